@@ -1,0 +1,113 @@
+"""Devices and levels from the mappings that describe them, with every field checked."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from shardplan.cluster import units
+from shardplan.cluster.hardware import PRECISIONS, Device, Level, plausible_without_unit
+from shardplan.errors import InputError, suggestion
+
+DEVICE_KEYS = ("name", "memory", "compute", "memory_bandwidth", "reserve", "launch")
+LEVEL_KEYS = ("name", "size", "bandwidth", "latency")
+
+_SYNONYMS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8"}
+_SYNONYMS |= {"reserved": "reserve", "reservedmemory": "reserve", "launchoverhead": "launch"}
+_READERS: dict[str, tuple[Callable[[Any, str], float], str]] = {
+    "B": (units.parse_bytes, "GiB"),
+    "B/s": (units.parse_bandwidth, "GB/s"),
+    "FLOP/s": (units.parse_flops, "TFLOP/s"),
+    "s": (units.parse_seconds, "us"),
+}
+
+
+def keyed(
+    value: object, where: str, known: Collection[str], required: Collection[str] = ()
+) -> dict[str, Any]:
+    """A mapping under its proper keys, however they were capitalised or hyphenated."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"Expected keys and values for {where}: {', '.join(known)}.")
+    proper = {key.replace("_", ""): key for key in known}
+    proper |= {other: key for other, key in _SYNONYMS.items() if key in known}
+    fields: dict[str, Any] = {}
+    for written, item in value.items():
+        key = proper.get(re.sub(r"[\s_-]", "", str(written).lower()))
+        if key is None:
+            hint = suggestion(str(written), known)
+            if str(written)[:1].isdigit():
+                hint = " Inside { }, a comma ends the value; write numbers without commas."
+            elif ":" in str(written):
+                hint = " YAML needs a space after each colon."
+            raise InputError(
+                f"Unknown key '{str(written)[:60]}' in {where}.{hint} The keys are {', '.join(known)}."
+            )
+        if key in fields:
+            raise InputError(f"The key '{key}' is given twice in {where}. Remove one.")
+        fields[key] = item
+    fields = {key: item for key, item in fields.items() if item is not None}
+    if missing := [key for key in required if key not in fields]:
+        raise InputError(f"No value for {' or '.join(map(repr, missing))} in {where}. Add it.")
+    return fields
+
+
+def device_from(value: object, where: str) -> Device:
+    fields = keyed(value, where, DEVICE_KEYS, required=("memory", "compute", "memory_bandwidth"))
+    memory = int(_amount(fields["memory"], "B", f"the memory of {where}"))
+    reserve = int(_amount(fields.get("reserve", 0), "B", f"the reserve of {where}", zero=True))
+    if reserve >= memory:
+        raise InputError(
+            f"The reserve of {where}, {units.format_bytes(reserve)}, leaves none of its "
+            f"{units.format_bytes(memory)} of memory. State a smaller reserve."
+        )
+    return Device(
+        name=_name(fields.get("name", "custom"), where),
+        memory_bytes=memory,
+        reserve_bytes=reserve,
+        launch_seconds=_amount(fields.get("launch", 0), "s", f"the launch time of {where}", zero=True),
+        memory_bytes_per_second=_amount(
+            fields["memory_bandwidth"], "B/s", f"the memory bandwidth of {where}"
+        ),
+        flops=_peaks(fields["compute"], f"the compute of {where}"),
+    )
+
+
+def level_from(value: object, where: str, default_name: str) -> Level:
+    fields = keyed(value, where, LEVEL_KEYS, required=("size", "bandwidth"))
+    size = units.parse_count(fields["size"], f"the size of {where}")
+    if size < 1:
+        raise InputError(f"The size of {where} is 0. It must be at least 1.")
+    return Level(
+        name=_name(fields.get("name", default_name), where),
+        size=size,
+        bytes_per_second=_amount(fields["bandwidth"], "B/s", f"the bandwidth of {where}"),
+        latency_seconds=_amount(fields.get("latency", 0), "s", f"the latency of {where}", zero=True),
+    )
+
+
+def _peaks(value: object, what: str) -> tuple[float, ...]:
+    if not isinstance(value, Mapping):
+        return (_amount(value, "FLOP/s", what),) * len(PRECISIONS)
+    given = keyed(value, what, PRECISIONS, required=("float32",))
+    peaks = {name: _amount(item, "FLOP/s", f"{what} in {name}") for name, item in given.items()}
+    half = peaks.get("bfloat16", peaks.get("float16", peaks["float32"]))
+    return tuple(peaks.get(name, half) for name in PRECISIONS)
+
+
+def _amount(value: object, unit: str, what: str, *, zero: bool = False) -> float:
+    read, usual = _READERS[unit]
+    amount = read(value, what)
+    subject = f"T{what[1:]} is {value}"
+    if not zero and amount < 1:
+        raise InputError(f"{subject}. It must be at least 1 {unit}.")
+    if not units.has_unit(value) and not plausible_without_unit(amount, unit):
+        raise InputError(
+            f"{subject}, which without a unit means {value} {unit}. Add one, as in '{value} {usual}'."
+        )
+    return amount
+
+
+def _name(value: object, where: str) -> str:
+    name = str(value).strip() if isinstance(value, str | int) else ""
+    if not 0 < len(name) <= 64 or not name.isprintable():
+        raise InputError(f"The name of {where} must be one line of 1 to 64 characters.")
+    return name

@@ -1,0 +1,95 @@
+"""A cluster is one kind of device and the levels of links between them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from shardplan.errors import InputError
+
+MAX_DEVICES = 131_072
+PRECISIONS = ("float32", "float16", "bfloat16", "float8")
+
+# A bare number below these is a forgotten unit (`memory: 80`), and so is a bare time of a second or more.
+LEAST_BARE = {"B": 1024, "B/s": 1e5, "FLOP/s": 1e6}
+
+
+def plausible_without_unit(amount: float, unit: str) -> bool:
+    return amount < 1 if unit == "s" else amount == 0 or amount >= LEAST_BARE[unit]
+
+
+def _written(amount: float, unit: str) -> float | str:
+    return amount if plausible_without_unit(amount, unit) else f"{amount!r} {unit}"
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One accelerator. `reserve_bytes` is what the allocator, CUDA and NCCL take beside the tensors."""
+
+    name: str
+    memory_bytes: int
+    reserve_bytes: int
+    launch_seconds: float
+    memory_bytes_per_second: float
+    flops: tuple[float, ...]  # dense peaks, in the order of PRECISIONS
+
+    def peak_flops(self, dtype: str) -> float:
+        """The dense peak for a dtype's name. Types with no peak of their own run at float32's."""
+        name = "float8" if dtype.startswith("float8") else dtype
+        return self.flops[PRECISIONS.index(name) if name in PRECISIONS else 0]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "memory": _written(self.memory_bytes, "B"),
+            "reserve": _written(self.reserve_bytes, "B"),
+            "launch": _written(self.launch_seconds, "s"),
+            "memory_bandwidth": _written(self.memory_bytes_per_second, "B/s"),
+            "compute": {name: _written(self.peak_flops(name), "FLOP/s") for name in PRECISIONS},
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    """`size` units joined by links. The bandwidth is each device's, in one direction."""
+
+    name: str
+    size: int
+    bytes_per_second: float
+    latency_seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "size": self.size,
+            "bandwidth": _written(self.bytes_per_second, "B/s"),
+            "latency": _written(self.latency_seconds, "s"),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    """A device and its link levels, outermost first: racks, nodes, devices."""
+
+    device: Device
+    levels: tuple[Level, ...]
+
+    def __post_init__(self) -> None:
+        if self.devices > MAX_DEVICES:
+            raise InputError(
+                f"The cluster has {self.devices:,} devices, and the limit is {MAX_DEVICES:,}. Use fewer."
+            )
+
+    @property
+    def devices(self) -> int:
+        return math.prod(level.size for level in self.levels)
+
+    @property
+    def name(self) -> str:
+        """`h100:8x8` if that spells this very cluster, else `64 × h100`."""
+        from shardplan.cluster.presets import preset_spelling  # Presets are made of these classes.
+
+        return preset_spelling(self) or f"{self.devices} × {self.device.name}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every number spelled out, so that a saved plan outlives a change to a preset."""
+        return {"device": self.device.to_dict(), "levels": [level.to_dict() for level in self.levels]}

@@ -1,0 +1,83 @@
+"""A cluster from a name, a YAML or JSON file, or a mapping."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardplan.cluster.fields import DEVICE_KEYS, device_from, keyed, level_from
+from shardplan.cluster.hardware import Cluster, Device
+from shardplan.cluster.presets import find_preset, preset, preset_cluster
+from shardplan.documents import parse_json, read_text
+from shardplan.errors import InputError
+
+MAX_CLUSTER_FILE_BYTES = 2**20
+
+
+def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files: bool = True) -> Cluster:
+    """Read `h100:8x8`, a file or a mapping. With `allow_files=False` no path is looked at."""
+    if isinstance(spec, Cluster):
+        return spec
+    if isinstance(spec, Mapping):
+        return _from_mapping(spec, "the cluster")
+    if not isinstance(spec, str | os.PathLike):
+        raise InputError(
+            "A cluster is a name like h100:8x8, a YAML or JSON file, or a mapping with device and levels."
+        )
+    if isinstance(spec, str) and find_preset(spec.partition(":")[0]):
+        return preset_cluster(spec)
+    text = os.fspath(spec)
+    named_like_a_file = not isinstance(spec, str) or re.search(r"[/\\]|\.(ya?ml|json)$", text, re.IGNORECASE)
+    if allow_files and (named_like_a_file or os.path.exists(text)):
+        return _from_mapping(_read(text), text)
+    if named_like_a_file:
+        raise InputError(
+            "Cluster files are not read here. Give a name like h100:8x8, or the file's contents as an object."
+        )
+    if (swapped := re.fullmatch(r"\s*([\dx]*\d)\s*[x×:]\s*(\D.*)", text)) and find_preset(swapped[2]):
+        raise InputError(
+            f"Unknown cluster '{text}'. The device comes first: write {swapped[2]}:{swapped[1]}."
+        )
+    return preset_cluster(text)
+
+
+def _from_mapping(value: object, where: str) -> Cluster:
+    fields = keyed(value, where, ("device", "levels"), required=("device", "levels"))
+    device = _device(fields["device"], f"the device in {where}")
+    listed = fields["levels"]
+    if not isinstance(listed, list | tuple):
+        raise InputError(
+            f"The levels in {where} must be a list, outermost first, each like "
+            "'- {name: gpus, size: 8, bandwidth: 450 GB/s, latency: 5 us}'."
+        )
+    if len(listed) > 32:
+        raise InputError(
+            f"There are {len(listed)} levels in {where}, and the limit is 32. List kinds of link, not nodes."
+        )
+    levels = tuple(level_from(item, f"level {n} in {where}", f"level{n}") for n, item in enumerate(listed, 1))
+    names = [level.name for level in levels]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"Two levels in {where} are named '{repeated[0]}'. Rename or remove one.")
+    return Cluster(device, levels)
+
+
+def _device(value: object, where: str) -> Device:
+    if isinstance(value, str):
+        return preset(value).device
+    fields = keyed(value, where, (*DEVICE_KEYS, "preset"))
+    if "preset" in fields:
+        name = fields.pop("preset")
+        if not isinstance(name, str):
+            raise InputError(f"The preset of {where} must be a name, like h100.")
+        fields = preset(name).device.to_dict() | fields
+    return device_from(fields, where)
+
+
+def _read(path: str) -> Any:
+    text = read_text(path, MAX_CLUSTER_FILE_BYTES)
+    if path.lower().endswith(".json") or re.match(r'\s*\{\s*"', text):
+        return parse_json(text, f"cluster file {path}")
+    from shardplan.cluster.yaml_text import parse_yaml  # Importing PyYAML is slow, and names need none.
+
+    return parse_yaml(text, f"The cluster file {path}")

@@ -1,0 +1,107 @@
+"""A mesh factors a cluster's devices into axes, row-major, so the last axis is the nearest."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.cluster.hardware import Cluster, Level
+from shardplan.cluster.presets import preset
+from shardplan.cluster.shapes import format_shape, parse_shape
+from shardplan.errors import InputError
+
+MAX_AXES = 4
+EVEN_BYTES_PER_SECOND = 100e9
+
+
+@dataclass(frozen=True, slots=True)
+class Mesh:
+    shape: tuple[int, ...]
+    cluster: Cluster
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        shape = parse_shape(self.shape, "the mesh")
+        if len(shape) > MAX_AXES:
+            raise InputError(
+                f"The mesh has {len(shape)} axes, and the limit is {MAX_AXES}. Merge some of them."
+            )
+        if math.prod(shape) != self.cluster.devices:
+            natural = [level.size for level in self.cluster.levels][:MAX_AXES]
+            example = (
+                natural if math.prod(natural) == self.cluster.devices and natural else [self.cluster.devices]
+            )
+            raise InputError(
+                f"The mesh {format_shape(shape)} has {math.prod(shape):,} devices, but the cluster "
+                f"{self.cluster.name} has {self.cluster.devices:,}. "
+                f"The sizes must multiply to that, like {format_shape(example)}."
+            )
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "_hash", hash((shape, self.cluster)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mesh, (self.shape, self.cluster)  # Hashes of names differ between processes.
+
+    @classmethod
+    def even(cls, shape: str | int | Sequence[int]) -> Self:
+        """A mesh whose links are all equal and have no latency, so only bytes count."""
+        sizes = parse_shape(shape, "the mesh")
+        links = Level("links", math.prod(sizes), EVEN_BYTES_PER_SECOND, 0.0)
+        return cls(sizes, Cluster(preset("cpu").device, (links,)))
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.shape)
+
+    def size(self, axes: Iterable[int]) -> int:
+        """How many devices are in a group that spans these axes."""
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def level_names(self, axis: int) -> tuple[str, ...]:
+        """The levels whose links this axis uses, outermost first."""
+        return tuple(crossing.level.name for crossing in crossings(self, (axis,)))
+
+
+@dataclass(frozen=True, slots=True)
+class Crossing:
+    """How the worst-placed group uses one level's links."""
+
+    level: Level
+    units: int  # the most units, under one parent, that a group joins
+    sharing: int  # the fewest members in such a unit; the group has only their share of its links
+    share: float  # the largest part of its group that a member reaches over this level
+
+
+def group_ranks(mesh_shape: tuple[int, ...], axes: Iterable[int]) -> NDArray[np.int64]:
+    """One row for each group that spans `axes`, with its ranks in rising order."""
+    spanned = sorted(axes)
+    others = [axis for axis in range(len(mesh_shape)) if axis not in spanned]
+    ranks = np.arange(math.prod(mesh_shape), dtype=np.int64).reshape(mesh_shape)
+    return ranks.transpose(others + spanned).reshape(-1, math.prod(mesh_shape[axis] for axis in spanned))
+
+
+@lru_cache(maxsize=8192)
+def crossings(mesh: Mesh, axes: tuple[int, ...]) -> tuple[Crossing, ...]:
+    """Found from the real ranks, so it holds for groups that straddle nodes too."""
+    ranks = group_ranks(mesh.shape, axes)
+    members = ranks.shape[1]
+    # Offsetting each group by a whole cluster keeps the list sorted and the groups apart.
+    places = (ranks + np.arange(len(ranks))[:, None] * mesh.devices).ravel()
+    found = []
+    unit_devices = mesh.devices
+    for level in mesh.cluster.levels:
+        unit_devices //= level.size
+        units, in_unit = np.unique(places // unit_devices, return_counts=True)
+        _, parent, siblings = np.unique(units // level.size, return_inverse=True, return_counts=True)
+        if siblings.max() > 1:
+            outside = np.bincount(parent, weights=in_unit)[parent] - in_unit
+            sharing = int(in_unit[outside > 0].min())
+            found.append(Crossing(level, int(siblings.max()), sharing, float(outside.max()) / members))
+    return tuple(found)

@@ -1,0 +1,91 @@
+"""Named devices, and the clusters that `h100:8x8` spells."""
+
+import re
+import tomllib
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from shardplan.cluster.fields import device_from, level_from
+from shardplan.cluster.hardware import Cluster, Device, Level
+from shardplan.cluster.shapes import format_shape, parse_shape
+from shardplan.errors import InputError, suggestion
+
+
+@dataclass(frozen=True, slots=True)
+class Preset:
+    """A device with the links that it usually has. `node.size` is a full node."""
+
+    device: Device
+    node: Level
+    network: Level
+    aliases: tuple[str, ...]
+
+    def cluster(self, sizes: tuple[int, ...]) -> Cluster:
+        levels = (self.network, self.node)[-len(sizes) :]
+        return Cluster(
+            self.device, tuple(replace(level, size=n) for level, n in zip(levels, sizes, strict=True))
+        )
+
+
+@cache
+def _presets() -> dict[str, Preset]:
+    presets = {}
+    for name, table in tomllib.loads(Path(__file__).with_name("devices.toml").read_text("utf-8")).items():
+        node = level_from(table.pop("node"), name, "gpus")
+        network = level_from(table.pop("network") | {"size": 1}, name, "nodes")
+        aliases = tuple(table.pop("aliases", ()))
+        presets[name] = Preset(device_from(table | {"name": name}, name), node, network, aliases)
+    return presets
+
+
+def device_presets() -> list[str]:
+    return list(_presets())
+
+
+def find_preset(name: str) -> Preset | None:
+    key = re.sub(r"[\s_]+", "-", name.strip().lower())
+    return next((p for known, p in _presets().items() if key == known or key in p.aliases), None)
+
+
+def preset(name: str) -> Preset:
+    if found := find_preset(name):
+        return found
+    longer = [known for known in _presets() if known.startswith(f"{name.strip().lower()}-")]
+    hint = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else suggestion(name[:60], _presets())
+    raise InputError(f"Unknown device '{name[:60]}'.{hint} The presets are {', '.join(_presets())}.")
+
+
+def preset_cluster(spec: str) -> Cluster:
+    """`h100` is one device, `h100:4` one node, `h100:8x8` eight nodes, and `h100:16` two full nodes."""
+    name, colon, counts = spec.partition(":")
+    chosen = preset(name)
+    name, full = chosen.device.name, chosen.node.size
+    sizes = parse_shape(counts, f"the size of the {name} cluster") if colon else (1,)
+    if len(sizes) > 2:
+        raise InputError(
+            f"'{spec}' has {len(sizes)} levels, but a preset has nodes x devices. "
+            "Describe more levels in a YAML file."
+        )
+    if len(sizes) == 1 and sizes[0] > full:
+        if sizes[0] % full:
+            raise InputError(
+                f"{sizes[0]} × {name} do not fill nodes of {full}. "
+                f"Write nodes x devices, like {name}:{sizes[0] // full}x{full}."
+            )
+        sizes = (sizes[0] // full, full)
+    return chosen.cluster(sizes)
+
+
+def preset_spelling(cluster: Cluster) -> str | None:
+    """The short name that loads as this cluster, if there is one."""
+    chosen = _presets().get(cluster.device.name)
+    sizes = tuple(level.size for level in cluster.levels)
+    if (
+        chosen
+        and len(sizes) in (1, 2)
+        and chosen.cluster(sizes) == cluster
+        and (len(sizes) == 2 or sizes[0] <= chosen.node.size)
+    ):
+        return f"{cluster.device.name}:{format_shape(sizes)}"
+    return None

@@ -1,0 +1,144 @@
+"""Reading text and JSON files as people really save them, and writing files atomically."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from shardplan.errors import InputError
+
+MAX_FILE_BYTES = 256 * 2**20
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\u202f]")
+_TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*,)|,(?=\s*[\]}}])")
+_UNFINISHED_WORD = re.compile(r"[\w.+\-\\]*")
+
+
+def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> str:
+    """The text of a file in any common encoding, with `\\n` for every line end."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(max_bytes + 1)
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}. Check the name and the folder.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Name a file in it.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Check that it is the right file.")
+    try:
+        text = _decode(data).lstrip("\ufeff").rstrip("\x1a")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not text, or is cut off inside a character. Save it as UTF-8.") from None
+    if _CONTROL.search(text):
+        raise InputError(f"{path} holds binary data, not text. If it is compressed, unpack it first.")
+    if not text.strip():
+        raise InputError(f"{path} is empty. Check that it was saved in full.")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding)
+    # UTF-16 without a mark: mostly ASCII, so every second byte is zero.
+    head = data[:512]
+    for zeros, others, encoding in (
+        (head[1::2], head[::2], "utf-16-le"),
+        (head[::2], head[1::2], "utf-16-be"),
+    ):
+        if zeros.count(0) > len(zeros) / 2 and others.count(0) < len(others) / 8:
+            return data.decode(encoding)
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def read_json(path: str | os.PathLike[str], what: str, max_bytes: int = MAX_FILE_BYTES) -> Any:
+    """The value in a JSON file. `what` names the file's role in messages, such as 'graph'."""
+    return parse_json(read_text(path, max_bytes), f"{what} {path}")
+
+
+def parse_json(text: str, what: str) -> Any:
+    """JSON with comments and trailing commas allowed, and a key given twice refused."""
+    subject = what[:1].upper() + what[1:] if what.lower().startswith("the ") else f"The {what}"
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            seen: set[str] = set()
+            for key, _ in pairs:
+                if key in seen:
+                    raise InputError(f"{subject} gives the key '{key}' twice in one object. Remove one.")
+                seen.add(key)
+        return found
+
+    try:
+        try:
+            return json.loads(text, object_pairs_hook=unique)
+        except json.JSONDecodeError:
+            relaxed = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+            return json.loads(relaxed, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{subject} {_fault(error)}") from None
+    except RecursionError:
+        raise InputError(f"{subject} nests too deeply to read. Check that it is the right file.") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"{subject} holds a number with thousands of digits. Shorten it.") from None
+
+
+def _blank(match: re.Match[str]) -> str:
+    """Spaces in place of a comment or comma, so that lines and columns stay true."""
+    return match[1] or re.sub(r"[^\n]", " ", match[0])
+
+
+def _fault(error: json.JSONDecodeError) -> str:
+    place = f"line {error.lineno}, column {error.colno}"
+    rest = error.doc[error.pos :].strip()
+    if not error.doc.strip():
+        return "holds no value. Check that it was saved in full."
+    unfinished = error.pos > 0 and error.msg != "Extra data" and _UNFINISHED_WORD.fullmatch(rest)
+    if unfinished or error.msg.startswith("Unterminated"):
+        return f"is cut off at {place}. Copy or save it again in full."
+    advice = "Use straight double quotes." if rest[:1] in "'\u2018\u2019\u201c\u201d" else "Mend it there."
+    cause = error.msg.removesuffix(" at").lower()
+    return f"is not valid JSON at {place}, near {rest.partition(chr(10))[0][:24]!r}: {cause}. {advice}"
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write UTF-8 so that a reader sees the old file or the new one, never a part."""
+    named = Path(os.path.expanduser(path))
+    try:
+        if named.exists() and not named.is_file():
+            named.write_text(text, encoding="utf-8")  # A pipe or /dev/stdout cannot be replaced.
+            return
+        target = Path(os.path.realpath(named))
+        draft = target.with_name(f".{os.urandom(8).hex()}.part")
+        try:
+            draft.write_text(text, encoding="utf-8", newline="\n")
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except FileNotFoundError:
+        raise InputError(f"Cannot write {path}: there is no folder {named.parent}. Make it first.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot write {path}: {cause}. Choose another file.") from None

@@ -1,0 +1,107 @@
+"""The step graph weighed for one tensor on one mesh."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from shardplan.cluster import MAX_AXES, Mesh
+from shardplan.cluster.collectives import COLLECTIVES, tariff, transfer_seconds
+from shardplan.resharding.layout import Layout
+from shardplan.resharding.shortest import Floats
+from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of
+from shardplan.resharding.steps import LOCAL_KINDS, STEP_KINDS, Step
+
+# Among equally fast paths: the fewest collectives, then named ones, then the fewest local copies.
+TIE_BREAKS = np.array(
+    [{"exchange": 15.0, "permute": 11.0}.get(k, 1.0 if k in LOCAL_KINDS else 10.0) for k in STEP_KINDS]
+)
+
+
+@lru_cache(maxsize=256)
+def _edge_tariffs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats, Floats]:
+    """For each edge: latency, seconds a byte, and its buffer as multiples of the shards before and after."""
+    table = np.zeros((4, len(STEP_KINDS), 1 << len(mesh.shape)))
+    for k, kind in enumerate(STEP_KINDS):
+        for mask in range(table.shape[2]) if kind in COLLECTIVES else ():
+            members = mesh.size(axes_of(mask))
+            shards = {"all_gather": (members, 0), "reduce_scatter": (0, members)}.get(kind, (1, 1))
+            table[:, k, mask] = (*tariff(mesh, kind, axes_of(mask)), *shards)
+    latency, per_byte, of_before, of_after = (row[graph.kind, graph.axes] for row in table)
+    return latency, per_byte, of_before, of_after
+
+
+class PricedGraph:
+    """Seconds and bytes of every edge, from the fullest shard at each of its ends."""
+
+    def __init__(
+        self, graph: StepGraph, shape: tuple[int, ...], itemsize: int, mesh: Mesh, latency: bool
+    ) -> None:
+        self.graph, self.shape, self.itemsize, self.mesh = graph, shape, itemsize, mesh
+        fullest = -(-np.array(shape, np.int64) // graph.parts)
+        self.shard_bytes: Floats = fullest.prod(axis=1, dtype=np.float64) * itemsize
+        start, per_byte, of_before, of_after = _edge_tariffs(graph, mesh)
+        self.nbytes = np.maximum(
+            self.shard_bytes[graph.before] * of_before, self.shard_bytes[graph.after] * of_after
+        )
+        streaming = self.nbytes * per_byte
+        self.seconds: Floats = transfer_seconds(start, streaming) if latency else streaming
+        # Ten over 2×3 and over 3×2 are different pieces, so no permute joins them.
+        uneven = (np.array(shape, np.int64) % graph.parts[graph.before[graph.recut]] != 0) & graph.recut_dims
+        self.seconds[graph.recut[uneven.any(axis=1)]] = np.inf
+
+    @cached_property
+    def temporary_bytes(self) -> Floats:
+        """Send and receive buffers. Pieces along dimension 0, in rank order, need none: they lie in place."""
+        graph = self.graph
+        before, after = self.shard_bytes[graph.before], self.shard_bytes[graph.after]
+        in_place = _in_place(graph)
+        packed = np.where(in_place[graph.after, graph.axes], 0.0, before)
+        unpacked = np.where(in_place[graph.before, graph.axes], 0.0, after)
+        members = np.array([self.mesh.size(axes_of(m)) for m in range(1 << len(self.mesh.shape))])[graph.axes]
+        by_kind = {
+            "all_gather": self.nbytes
+            + unpacked,  # Gloo stages the output; an uneven gather repeats its input.
+            "all_to_all": packed + unpacked,
+            "reduce_scatter": packed + self.nbytes,
+            "all_reduce": (members + 1) * np.ceil(before / self.itemsize / members) * self.itemsize,
+        }
+        found = np.select(
+            [graph.kind == STEP_KINDS.index(kind) for kind in by_kind], list(by_kind.values()), 0.0
+        )
+        return np.where(members > 1, found, 0.0)
+
+    def step(self, edge: int) -> Step:
+        graph = self.graph
+        kind, after = STEP_KINDS[graph.kind[edge]], graph.after[edge]
+        layout = graph.layouts[after]
+        return Step(
+            kind,
+            axes_of(int(graph.axes[edge])),
+            layout,
+            float(self.seconds[edge]),
+            int(self.nbytes[edge]),
+            int(self.shard_bytes[after]),
+            int(self.temporary_bytes[edge]),
+            spread_axes(graph.layouts[graph.before[edge]], layout) if kind == "permute" else (),
+        )
+
+
+def spread_axes(before: Layout, after: Layout) -> tuple[int, ...]:
+    """Replica axes along which a few devices would do all the sending, if each asked the nearest."""
+    held = before.sharded
+    return tuple(
+        sorted(
+            a for old, new in zip(before.dims, after.dims, strict=True) if old for a in new if a not in held
+        )
+    )
+
+
+@lru_cache(maxsize=256)
+def _in_place(graph: StepGraph) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+    """[layout, mask]: whether these axes, in rising order, are the innermost on dimension 0."""
+    found = np.zeros((len(graph.layouts), 1 << MAX_AXES), bool)
+    for n, layout in enumerate(graph.layouts):
+        leading = layout.dims[0] if layout.dims else ()
+        for suffix in (leading[first:] for first in range(len(leading))):
+            found[n, mask_of(suffix)] = list(suffix) == sorted(suffix)
+    return found

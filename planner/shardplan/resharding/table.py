@@ -1,0 +1,101 @@
+"""Costs between many layouts of one tensor at once, for the planner."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardplan.cluster import Mesh, format_shape
+from shardplan.errors import InputError
+from shardplan.resharding.layout import Layout
+from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
+from shardplan.resharding.shortest import Floats, all_distances, distances, last_edges
+from shardplan.resharding.stepgraph import step_graph
+from shardplan.resharding.steps import Step
+from shardplan.resharding.universe import Universe, narrow_universe, pendings_near, whole_universe
+
+_SMALL_GRAPH = 80  # layouts; below this all pairs cost less than a few calls for single sources
+_SWEEP_COST = 20  # Bellman-Ford's time for one edge and source, in cell updates of Floyd-Warshall
+
+
+class PathTable:
+    """Cheapest paths of named steps between layouts that have at most a sum pending.
+
+    The direct exchange is left out: pricing it takes work for every pair of devices.
+    """
+
+    def __init__(self, shape: Sequence[int], itemsize: int, mesh: Mesh, *, latency: bool = True) -> None:
+        self.shape, self.itemsize, self.mesh, self.latency = tuple(shape), itemsize, mesh, latency
+        self._pendings = pendings_near(((("sum", (0,)),),), len(mesh.shape))
+        self._whole = whole_universe(len(self.shape), len(mesh.shape), self._pendings)
+        self._searches: dict[Universe, _Search] = {}
+
+    def seconds(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Floats:
+        """A matrix with one row for each source and one column for each target."""
+        if not len(sources) or not len(targets):
+            return np.zeros((len(sources), len(targets)))
+        if self._whole is None:
+            return np.array(
+                [[sum(step.seconds for step in self.steps(s, t)) for t in targets] for s in sources], float
+            )
+        search = self._search(self._whole)
+        return search.rows(search.nodes(sources)).take(search.nodes(targets), axis=1)
+
+    def steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
+        """The path whose cost `seconds` gives; empty if the layouts are equal."""
+        if source == target:
+            return ()
+        ends = (source, target)
+        search = self._search(
+            self._whole or narrow_universe(self.shape, len(self.mesh.shape), self._pendings, ends)
+        )
+        return search.steps(*search.nodes(ends))
+
+    def _search(self, universe: Universe) -> "_Search":
+        if universe not in self._searches:
+            graph = step_graph(universe, self.mesh.shape)
+            self._searches[universe] = _Search(
+                PricedGraph(graph, self.shape, self.itemsize, self.mesh, self.latency)
+            )
+        return self._searches[universe]
+
+
+class _Search:
+    """Distances from the sources asked for so far."""
+
+    def __init__(self, priced: PricedGraph) -> None:
+        self.priced, self.graph = priced, priced.graph
+        self._rows: dict[int, Floats] = {}
+        self._trees: dict[int, list[int]] = {}
+
+    def nodes(self, layouts: Sequence[Layout]) -> list[int]:
+        try:
+            return [self.graph.index[layout] for layout in layouts]
+        except KeyError as error:
+            raise InputError(
+                f"'{error.args[0]}' is not a layout of a {format_shape(self.priced.shape)} tensor "
+                f"on the mesh {format_shape(self.priced.mesh.shape)} with at most a sum pending."
+            ) from None
+
+    def rows(self, sources: list[int]) -> Floats:
+        graph = self.graph
+        if missing := list(set(sources) - self._rows.keys()):
+            nodes, edges = len(graph.layouts), (graph.before, graph.after, self.priced.seconds)
+            if nodes <= _SMALL_GRAPH or nodes**3 < _SWEEP_COST * len(missing) * len(graph.before):
+                self._rows.update(enumerate(all_distances(nodes, *edges)))
+            else:
+                self._rows.update(zip(missing, distances(nodes, *edges, np.array(missing)), strict=True))
+        return np.array([self._rows[source] for source in sources])
+
+    def steps(self, source: int, target: int) -> tuple[Step, ...]:
+        graph = self.graph
+        if source not in self._trees:
+            reach = self.rows([source])[0]
+            self._trees[source] = last_edges(
+                graph.before, graph.after, self.priced.seconds, TIE_BREAKS[graph.kind], source, reach
+            )
+        steps = []
+        while target != source:
+            edge = self._trees[source][target]
+            steps.append(self.priced.step(edge))
+            target = int(graph.before[edge])
+        return tuple(reversed(steps))

@@ -1,0 +1,80 @@
+"""The set of layouts that a search may pass through."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from shardplan.resharding.layout import Axes, Dims, Layout, Pending, normal_pending
+
+MAX_LAYOUTS = 2500
+
+
+@dataclass(frozen=True, slots=True)
+class Universe:
+    rank: int
+    homes: tuple[Axes, ...]  # for each mesh axis, the tensor dimensions that it may split
+    pendings: tuple[Pending, ...]
+
+    def layouts(self) -> tuple[Layout, ...]:
+        found = []
+        for pending in self.pendings:
+            taken = {axis for _, axes in pending for axis in axes}
+            choices: list[Dims] = [((),) * self.rank]
+            for axis, homes in enumerate(self.homes):
+                if axis not in taken:
+                    choices += [
+                        (*dims[:dim], (*dims[dim][:place], axis, *dims[dim][place:]), *dims[dim + 1 :])
+                        for dims in choices
+                        for dim in homes
+                        for place in range(len(dims[dim]) + 1)
+                    ]
+            found += [Layout(dims, pending) for dims in choices]
+        return tuple(found)
+
+
+def all_layouts(rank: int, axes: int, kinds: Iterable[str] = ()) -> tuple[Layout, ...]:
+    """Every layout of a tensor with `rank` dimensions that has at most one of `kinds` pending."""
+    pendings = pendings_near(tuple(((kind, (0,)),) for kind in kinds), axes)
+    return Universe(rank, (tuple(range(rank)),) * axes, pendings).layouts()
+
+
+@lru_cache(maxsize=1024)
+def pendings_near(ends: tuple[Pending, ...], axes: int) -> tuple[Pending, ...]:
+    """What can be pending between these ends: a tail of one, under its next kind on any free axes.
+
+    With nothing pending at either end nothing is on the way, since padding and summing never beats a gather.
+    """
+    found: set[Pending] = {()}
+    for pending in ends:
+        for n, (kind, _) in enumerate(pending):
+            tail = pending[n + 1 :]
+            free = [axis for axis in range(axes) if all(axis not in taken for _, taken in tail)]
+            for count in range(1, len(free) + 1):
+                found.update(
+                    normal_pending(((kind, chosen), *tail)) for chosen in itertools.combinations(free, count)
+                )
+    return tuple(sorted(found))
+
+
+@lru_cache(maxsize=1024)
+def whole_universe(rank: int, axes: int, pendings: tuple[Pending, ...]) -> Universe | None:
+    """Every layout with one of `pendings`, or None if they are more than MAX_LAYOUTS."""
+    count = 0
+    for pending in pendings:
+        free = axes - sum(len(taken) for _, taken in pending)
+        count += sum(math.comb(free, used) * math.prod(range(rank, rank + used)) for used in range(free + 1))
+    return Universe(rank, (tuple(range(rank)),) * axes, pendings) if count <= MAX_LAYOUTS else None
+
+
+def narrow_universe(
+    shape: tuple[int, ...], axes: int, pendings: tuple[Pending, ...], ends: Iterable[Layout]
+) -> Universe:
+    """For too many layouts: an axis splits only what it splits at either end, or the longest dimension."""
+    homes = [{shape.index(max(shape))} for _ in range(axes)]
+    for layout in ends:
+        for dim, splitting in enumerate(layout.dims):
+            for axis in splitting:
+                homes[axis].add(dim)
+    return Universe(len(shape), tuple(tuple(sorted(dims)) for dims in homes), pendings)
