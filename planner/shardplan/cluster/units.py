@@ -160,7 +160,8 @@ def _bandwidth_unit(unit: str, subject: str) -> Decimal | None:
     if len(noun) == 1 and (unit.isupper() or (unit.islower() and per != "ps")):
         letter = prefix.capitalize()
         raise InputError(
-            f"{subject}, which may be bytes or bits, 8 times apart. Write {letter}B/s for bytes or {letter}b/s for bits."
+            f"{subject}, which may be bytes or bits, 8 times apart. "
+            f"Write {letter}B/s for bytes or {letter}b/s for bits."
         )
     bits = noun == "b" or noun.lower().startswith("bit")
     return Decimal(_PREFIXES[prefix.lower()]) / (8 if bits else 1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardplan.cluster import MAX_AXES, Mesh
 from shardplan.cluster.collectives import COLLECTIVES, tariff, transfer_seconds
-from shardplan.resharding.layout import Layout
+from shardplan.resharding.exchange import spread_axes
 from shardplan.resharding.shortest import Floats
 from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of
 from shardplan.resharding.steps import LOCAL_KINDS, STEP_KINDS, Step
@@ -84,16 +84,6 @@ class PricedGraph:
             int(self.temporary_bytes[edge]),
             spread_axes(graph.layouts[graph.before[edge]], layout) if kind == "permute" else (),
         )
-
-
-def spread_axes(before: Layout, after: Layout) -> tuple[int, ...]:
-    """Replica axes along which a few devices would do all the sending, if each asked the nearest."""
-    held = before.sharded
-    return tuple(
-        sorted(
-            a for old, new in zip(before.dims, after.dims, strict=True) if old for a in new if a not in held
-        )
-    )
 
 
 @lru_cache(maxsize=256)

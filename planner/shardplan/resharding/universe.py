@@ -59,13 +59,15 @@ def pendings_near(ends: tuple[Pending, ...], axes: int) -> tuple[Pending, ...]:
 
 
 @lru_cache(maxsize=1024)
-def whole_universe(rank: int, axes: int, pendings: tuple[Pending, ...]) -> Universe | None:
-    """Every layout with one of `pendings`, or None if they are more than MAX_LAYOUTS."""
+def whole_universe(
+    rank: int, axes: int, pendings: tuple[Pending, ...], limit: int = MAX_LAYOUTS
+) -> Universe | None:
+    """Every layout with one of `pendings`, or None if they are more than `limit`."""
     count = 0
     for pending in pendings:
         free = axes - sum(len(taken) for _, taken in pending)
         count += sum(math.comb(free, used) * math.prod(range(rank, rank + used)) for used in range(free + 1))
-    return Universe(rank, (tuple(range(rank)),) * axes, pendings) if count <= MAX_LAYOUTS else None
+    return Universe(rank, (tuple(range(rank)),) * axes, pendings) if count <= limit else None
 
 
 def narrow_universe(
