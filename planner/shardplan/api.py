@@ -1,0 +1,70 @@
+"""The public functions. Those that need torch import it when called."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardplan.cluster import Cluster, load_cluster
+from shardplan.errors import InputError
+from shardplan.frontend.models import Config, Model, find_model
+from shardplan.graph.graph import Graph
+from shardplan.plans.options import Options
+from shardplan.plans.plan import Plan
+from shardplan.plans.workload import make_workload
+from shardplan.request import Request, check_options
+
+if TYPE_CHECKING:
+    import torch
+
+ClusterSpec = str | Path | Mapping[str, Any] | Cluster
+
+
+def capture(model: "torch.nn.Module", example_inputs: Any) -> Graph:
+    """The graph of a model whose forward gives the loss. Its weights may be on the meta device.
+
+    `example_inputs` is a tuple or a dict of the model's arguments; only their shapes and types are read.
+    """
+    from shardplan.frontend.capture import capture_module
+
+    return capture_module(model, example_inputs)
+
+
+def plan(model: Model, cluster: ClusterSpec, **options: Any) -> Plan:
+    """The fastest sharding that fits. Raises NoFitError if there is none.
+
+    `model` is a Graph, a Hugging Face config as a dict, or a MODEL of the command line. The options are the
+    command line's in snake_case: batch, seq, micro_batch, precision, recompute, optimizer, attention, freeze,
+    mesh, recipe, pins, memory_limit and time_limit.
+    """
+    return make_request(model, cluster, options).run()
+
+
+def estimate(model: Model, cluster: ClusterSpec, **options: Any) -> Plan:
+    """The plan of one `recipe`, whether or not it fits. Takes the options of `plan`."""
+    return make_request(model, cluster, options, estimate=True).run()
+
+
+def make_request(
+    model: Model, cluster: ClusterSpec, options: Mapping[str, Any], *, estimate: bool = False
+) -> Request:
+    """The model comes last, since tracing it takes longest."""
+    if cluster is None:
+        raise InputError("Give a cluster, such as 'h100:8x8'.")
+    hardware, settings = load_cluster(cluster), Options.read(options)
+    check_options(hardware, settings, estimate)
+    return Request(find_model(model), hardware, settings, estimate)
+
+
+def graph_of(model: Model, *, batch: int | None = None, seq: int | None = None) -> Graph:
+    """The graph of any MODEL, with these sizes as its example."""
+    options = Options.read({"batch": batch, "seq": seq})
+    found = find_model(model)
+    graph = found.graph(options.seq) if isinstance(found, Config) else found
+    workload = make_workload(graph, options)  # refuses sizes that the graph cannot take
+    if "batch" not in graph.symbols and workload.batch != workload.program.example_batch:
+        raise InputError(
+            f"{graph.name} is fixed to a batch of {workload.program.example_batch}; give --batch when planning."
+        )
+    graph.check_sizes(sizes := workload.sizes(workload.batch))
+    return replace(graph, symbols=sizes)

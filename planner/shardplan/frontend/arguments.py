@@ -1,0 +1,65 @@
+"""A model's arguments as named tensors, however the caller passed them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Positional and keyword arguments from a tuple, a dict, or one tensor."""
+    if isinstance(inputs, Tensor):
+        return (inputs,), {}
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    if isinstance(inputs, tuple | list):
+        return tuple(inputs), {}
+    raise InputError(f"Inputs are a tuple or a dict of the model's arguments, not {type(inputs).__name__}.")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    leaves: dict[str, Any]
+    """Every tensor and plain value by its path, such as `input_ids` or `batch.images`."""
+    structure: pytree.TreeSpec
+
+    @staticmethod
+    def bind(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+        signature = inspect.signature(model.forward)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(f"The inputs do not match {type(model).__name__}.forward: {error}.") from error
+        names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+        names += [f"args{index}" for index in range(len(args))]
+        placed, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+        leaves = {}
+        for path, leaf in placed:
+            side, *steps = (getattr(step, fields(step)[0].name) for step in path)  # type: ignore[arg-type]
+            steps[0] = steps[0] if side else names[steps[0]]
+            leaves[".".join(map(str, steps))] = leaf
+        return Arguments(leaves, structure)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that are not tensors, which a trace takes as fixed."""
+        return {
+            path: leaf if isinstance(leaf, bool | int | str) else repr(leaf)
+            for path, leaf in self.leaves.items()
+            if leaf is not None and not isinstance(leaf, Tensor)
+        }
+
+    def filled(self, tensors: Mapping[str, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call with other tensors."""
+        args, kwargs = pytree.tree_unflatten(list({**self.leaves, **tensors}.values()), self.structure)
+        return args, kwargs

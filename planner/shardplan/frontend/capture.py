@@ -1,0 +1,161 @@
+"""Any `nn.Module` to a Graph."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import InputKind
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.hf_attention import hugging_face_parts
+from shardplan.frontend.lowering import Lowering, Value
+from shardplan.frontend.mutation import remove_mutation
+from shardplan.frontend.symbols import Symbols
+from shardplan.frontend.tracing import PREFIX, Trace, trace
+from shardplan.graph.graph import SOURCES, Graph, Node
+from shardplan.graph.passes import simplify
+
+MAX_CONSTANT_ELEMENTS = 1 << 20
+
+
+class ValuelessConstantError(InputError):
+    """The model keeps a plain tensor that was made on the meta device."""
+
+
+def capture_module(model: torch.nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
+    return _renumbered(_with_ranges(simplify(raw_graph(model, example_inputs, name))))
+
+
+def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
+    """The trace as a graph that can run, before the passes that only simplify it."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    arguments = Arguments.bind(model, *split_inputs(example_inputs))
+    traced = trace(model, arguments)
+    program = traced.program
+    fakes = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
+    specs = list(zip(program.graph_signature.input_specs, fakes, strict=True))
+    inputs = dict(
+        zip(arguments.tensors, (f for s, f in specs if s.kind == InputKind.USER_INPUT), strict=True)
+    )
+    symbols = Symbols(inputs, traced.symbols)
+    sizes = {
+        s: arguments.tensors[path].shape[d] for path, dims in traced.symbols.items() for d, s in dims.items()
+    }
+    if any(sizes[symbol] != size for symbol, size in symbols.fixed.items()):
+        raise InputError("The model fixes its batch size; give it example inputs of at least 2 samples.")
+    example = {symbol: sizes[symbol] for symbol in symbols.names}
+
+    lowering = Lowering(symbols)
+    outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
+    origin = {"settings": arguments.settings, "returns": traced.returns, "training": model.training}
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
+        origin["tied"] = tied
+    if model in hugging_face_parts(model):
+        origin["config"] = {**model.config.to_diff_dict(), "architectures": [type(model).__name__]}  # type: ignore[union-attr,operator]
+    graph = Graph(
+        tuple(lowering.nodes),
+        outputs[traced.loss].name,
+        name or type(model).__name__,
+        example,
+        symbols.guards(example),
+        tuple(output.name for output in outputs),
+        origin=origin,
+        passes=dict(lowering.passes),
+        warnings=traced.warnings,
+    )
+    return remove_mutation(graph, lowering.views)
+
+
+def _sources(
+    lowering: Lowering, model: torch.nn.Module, traced: Trace, inputs: dict[str, Tensor]
+) -> list[Value]:
+    """One node for each tensor, under the name that `named_parameters()` gives it; tied weights share one."""
+    values: dict[int, Value] = {}
+    state: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    state |= model.named_buffers(remove_duplicate=False)
+    given = iter([lowering.source(input_name(path, state), "input", fake) for path, fake in inputs.items()])
+    for name, parameter in model.named_parameters():
+        frozen = {} if parameter.requires_grad else {"trainable": False}
+        values[id(parameter)] = lowering.source(name, "parameter", parameter, **frozen)
+    for name, buffer in model.named_buffers():
+        values[id(buffer)] = lowering.source(name, "buffer", buffer)
+    sources = []
+    placeholders = [node for node in traced.program.graph.nodes if node.op == "placeholder"]
+    for spec, node in zip(traced.program.graph_signature.input_specs, placeholders, strict=True):
+        name = (spec.target or "").removeprefix(PREFIX)
+        if spec.kind == InputKind.USER_INPUT:
+            sources.append(next(given))
+        elif name in state:
+            sources.append(Value(values[id(state[name])].name, node.meta["val"]))
+        else:
+            constant = _values(name, traced.program.constants[spec.target or ""])
+            sources.append(lowering.source(f"%{name}", "constant", node.meta["val"], values=constant))
+    return sources
+
+
+def input_name(path: str, taken: Any) -> str:
+    return f"input:{path}" if path in taken else path
+
+
+def _values(name: str, constant: Any) -> tuple[Any, ...]:
+    advice = "Register it as a buffer."
+    if type(constant) is not Tensor or constant.is_meta:
+        raise ValuelessConstantError(f"The model's constant '{name}' has no values to record. {advice}")
+    if constant.numel() > MAX_CONSTANT_ELEMENTS or constant.is_complex():
+        raise InputError(f"The model's constant '{name}' is complex or has over 2^20 elements. {advice}")
+    return tuple(constant.detach().flatten().tolist())
+
+
+def _with_ranges(graph: Graph) -> Graph:
+    """Notes the values that each integer input may take: the rows of the table, or the classes, it picks from."""
+    picks_from: dict[str, int] = {}
+    for node in reversed(graph.nodes):
+        if node.kind in ("embedding", "cross_entropy_loss", "nll_loss_nd"):
+            table = graph.by_name[node.operands[0]].shape
+            limit, names = table[0 if node.kind == "embedding" or len(table) == 1 else 1], node.operands[1:2]
+        elif node.name in picks_from and node.kind not in ("arange", "cumsum", "eq", "ne"):
+            limit, names = picks_from[node.name], node.operands
+        else:
+            continue
+        for name in names:
+            if isinstance(limit, int) and "int" in graph.by_name[name].dtype:
+                picks_from[name] = min(limit, picks_from.get(name, limit))
+    nodes = tuple(
+        replace(node, attrs={"range": (0, picks_from[node.name])})
+        if node.op == "input" and node.name in picks_from
+        else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=nodes)
+
+
+def _renumbered(graph: Graph) -> Graph:
+    """Names such as `linear_3`, in order, whatever the passes did on the way."""
+    counts: Counter[str] = Counter()
+    names: dict[str, str] = {}
+    for node in graph.nodes:
+        name = node.name
+        while name.startswith("%") or (name != node.name and name in graph.by_name):
+            counts[node.kind] += 1
+            name = f"{node.kind}_{counts[node.kind]}"
+        names[node.name] = name
+
+    def renamed(node: Node) -> Node:
+        return replace(
+            node, name=names[node.name], inputs=tuple(name and names[name] for name in node.inputs)
+        )
+
+    ordered = sorted(graph.nodes, key=lambda node: SOURCES.index(node.op) if node.is_source else len(SOURCES))
+    return replace(
+        graph,
+        nodes=tuple(renamed(node) for node in ordered),
+        loss=names[graph.loss],
+        outputs=tuple(names[name] for name in graph.outputs),
+        updates={target: names[value] for target, value in graph.updates.items()},
+    )

@@ -1,0 +1,131 @@
+"""Hugging Face configs: presets, files as people save them, and the Hub."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from shardplan.documents import read_json
+from shardplan.errors import InputError, suggestion
+
+MAX_LAYERS = 1024
+
+_LAYERS = re.compile(r"(num|n)_(\w+_)?layers?|\w+coder_layers")
+_COUNTS = re.compile(
+    rf"{_LAYERS.pattern}|\w*(hidden|intermediate|vocab)_size|num_\w*heads|n_(embd|head|inner|positions)"
+    r"|head_dim|d_(model|ff|kv)|max_position_embeddings|sliding_window"
+)
+_MAIN_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("vocab_size", "max_position_embeddings", "tie_word_embeddings", "model_type", "architectures"),
+)
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+@cache
+def _presets() -> dict[str, Any]:
+    presets: dict[str, Any] = json.loads(resources.files(__package__).joinpath("presets.json").read_text())[
+        "models"
+    ]
+    return presets
+
+
+def model_presets() -> list[str]:
+    return list(_presets())
+
+
+def preset_config(name: str) -> tuple[str, dict[str, Any]] | None:
+    """`Llama-3-8B` and `llama3_8b` both find `llama3-8b`."""
+    wanted = re.sub(r"[-_ ]", "", name.lower())
+    return next(
+        ((key, dict(config)) for key, config in _presets().items() if key.replace("-", "") == wanted), None
+    )
+
+
+def hub_config(name: str) -> Any:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        file = hf_hub_download(name, "config.json")
+    except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+        raise InputError(
+            f"'{name}' is not a file or a preset, and the Hugging Face Hub did not give its config.json "
+            f"({reason}).{suggestion(name.rpartition('/')[2], model_presets())} "
+            "For a gated model, log in or pass its config.json."
+        ) from error
+    return read_json(Path(file), "config")
+
+
+def clean_config(document: Any) -> dict[str, Any]:
+    """Reads `"4096"`, `4096.0`, `"True"` and `Hidden_Size` as they were meant.
+
+    transformers keeps a key that it does not know and uses its default instead, which would plan another
+    model without a word. So a key that is nearly one of the main ones is refused.
+    """
+    if not isinstance(document, Mapping):
+        raise InputError(f"A model config is a JSON object, not {type(document).__name__}.")
+    config = _cleaned(document)
+    if not isinstance(config.get("model_type"), str):
+        raise InputError("The config has no 'model_type', such as \"llama\", so its model is unknown.")
+    config["model_type"] = config["model_type"].strip().lower()
+    if isinstance(config.get("architectures"), str):
+        config["architectures"] = [config["architectures"]]
+    if not isinstance(config.get("architectures") or [], list):
+        raise InputError("The config's 'architectures' must be a list of class names.")
+    for key in _MAIN_KEYS:
+        typo = next((given for given in config if key not in config and _one_edit_apart(given, key)), None)
+        if typo:
+            raise InputError(f"The config has the unknown key '{typo}'. Did you mean '{key}'?")
+    return config
+
+
+def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for given, value in document.items():
+        key = re.sub(r"[\s-]+", "_", str(given).strip())
+        if key not in ("id2label", "label2id"):
+            key = key.lower() if len(key) > 3 else key
+            value = _cleaned(value) if isinstance(value, Mapping) else _meant(key, value)
+        if key in config and config[key] != value:
+            raise InputError(f"The config gives '{key}' twice, as {config[key]!r} and {value!r}.")
+        config[key] = value
+    return config
+
+
+def _meant(key: str, value: Any) -> Any:
+    if isinstance(value, str) and not re.search(r"name|version|token$|path", key):
+        text = value.strip()
+        if re.fullmatch(r"\d{1,3}([,_ \u00a0\u202f']\d{3})+", text):
+            text = re.sub(r"\D", "", text)
+        if re.fullmatch(r"[-+]?\d{1,18}", text):
+            value = int(text)
+        elif re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
+            value = float(text)
+        else:
+            value = _WORDS.get(
+                text.lower(), text.lower() if re.search(r"_act|activation|dtype", key) else text
+            )
+    if not _COUNTS.fullmatch(key) or value is None or isinstance(value, list):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < 0:
+        raise InputError(f"The config's '{key}' must be a whole number, not {value!r}.")
+    if value == 0 and key in _MAIN_KEYS:
+        raise InputError(f"The config's '{key}' must be at least 1.")
+    if _LAYERS.fullmatch(key) and value > MAX_LAYERS:
+        raise InputError(f"The config's '{key}' is {value:,.0f}; the limit is {MAX_LAYERS:,} layers.")
+    return int(value)
+
+
+def _one_edit_apart(first: str, second: str) -> bool:
+    """One letter missing, added or changed, two neighbours swapped, or only the underscores different."""
+    if first.replace("_", "") == second.replace("_", ""):
+        return True
+    while first and second and first[0] == second[0]:
+        first, second = first[1:], second[1:]
+    while first and second and first[-1] == second[-1]:
+        first, second = first[:-1], second[:-1]
+    return max(len(first), len(second)) == 1 or (len(first) == 2 and first == second[::-1])

@@ -1,0 +1,128 @@
+"""Makes transformers trace its attention as real training runs it: no S×S mask and no repeated heads.
+
+Whatever is not recognised here goes through transformers' own dense mask, so that no mask is dropped.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from shardplan.frontend.attention import attention_marker, restrict
+
+NAME = "shardplan"
+_HARMLESS = frozenset({"sliding_window", "position_ids", "cache_position", "use_cache", "num_items_in_batch"})
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Not a tensor on purpose: a model that edits its mask fails loudly, and is traced as it is instead."""
+
+    padding: Tensor | None
+    causal: bool
+    window: int | None = None
+
+
+def hugging_face_parts(model: torch.nn.Module) -> list[Any]:
+    if "transformers" not in sys.modules:
+        return []
+    from transformers import PreTrainedModel
+
+    return [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+
+
+@contextmanager
+def training_attention(model: torch.nn.Module, *, compact: bool, packed: bool) -> Iterator[None]:
+    """Turns the key-value cache off and, if `compact`, attention into one operator, for one trace."""
+    with ExitStack() as stack:
+        parts = hugging_face_parts(model)
+        for config in {id(part.config): part.config for part in parts}.values():
+            if getattr(config, "use_cache", False):
+                stack.enter_context(patch.object(config, "use_cache", False))
+        if parts and compact:
+            from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+            AttentionInterface.register(NAME, _attention)
+            AttentionMaskInterface.register(NAME, _mask)
+            for part in parts:
+                if part._supports_attention_backend or part._supports_sdpa:
+                    stack.enter_context(patch.object(part.config, "_attn_implementation_internal", NAME))
+            if not packed:  # a trace cannot see that positions made by the model are one sequence
+                stack.enter_context(
+                    patch.object(masking_utils, "find_packed_sequence_indices", lambda ids: None)
+                )
+        yield
+
+
+def _mask(**arguments: Any) -> Any:
+    from transformers import masking_utils
+
+    function, padding = arguments["mask_function"], arguments.get("attention_mask")
+    if not arguments.get("q_offset") and not arguments.get("kv_offset"):
+        if function is masking_utils.bidirectional_mask_function:
+            return _Mask(padding, causal=False)
+        if function is masking_utils.causal_mask_function:
+            return _Mask(padding, causal=True)
+        if window := _causal_window(function):
+            return _Mask(padding, causal=True, window=window)
+    dense = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return masking_utils.sdpa_mask(**arguments | dense)
+
+
+def _causal_window(function: Callable[..., Any]) -> int | None:
+    from transformers import masking_utils
+
+    model = masking_utils.sliding_window_causal_mask_function(1)
+    if getattr(function, "__code__", None) is not model.__code__:
+        return None
+    parts, expected = (inspect.getclosurevars(f).nonlocals["mask_functions"] for f in (function, model))
+    if [getattr(part, "__code__", None) for part in parts] != [part.__code__ for part in expected]:
+        return None
+    return int(inspect.getclosurevars(parts[0]).nonlocals["sliding_window"])
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Mask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    unknown = [
+        name
+        for name, item in rest.items()
+        if name not in _HARMLESS and item is not None and item is not False
+    ]
+    if set(unknown) - {"return_dict", "output_hidden_states"}:
+        raise NotImplementedError(f"attention with {', '.join(unknown)}")
+    mask, causal, window = None, False, None
+    if isinstance(attention_mask, _Mask):
+        causal, window = attention_mask.causal, attention_mask.window
+        mask = None if attention_mask.padding is None else attention_mask.padding[:, None, None, :]
+    elif attention_mask is None:
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    else:
+        mask = attention_mask
+    if position_bias is not None:
+        added = mask is not None and mask.is_floating_point()
+        mask = (
+            position_bias
+            if mask is None
+            else position_bias + mask
+            if added
+            else restrict(position_bias, mask)
+        )
+    result = attention_marker(query, key, value, mask, float(dropout), causal, scaling, window, softcap)
+    return result.transpose(1, 2).contiguous(), None

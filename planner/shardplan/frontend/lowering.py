@@ -1,0 +1,186 @@
+"""From torch's exported program to our nodes."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+
+from shardplan.errors import InputError
+from shardplan.frontend.decomposition import decomposition, is_known
+from shardplan.frontend.symbols import Symbols, UnknownSizeError
+from shardplan.frontend.tracing import PREFIX
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.graph import Node
+from shardplan.graph.schema import MAX_NODES
+
+_CHECKS = re.compile(
+    r"aten\.(_assert|_functional_assert|sym_constrain|_functional_sym_constrain|_is_all_true)"
+)
+_SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
+_PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor of the trace: its node, and torch's fake tensor for it."""
+
+    name: str
+    fake: Tensor
+
+
+class Lowering:
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols = symbols
+        self.nodes: list[Node] = []
+        self.views: set[str] = set()
+        """Nodes that share memory with their first operand."""
+        self.passes = Counter({"remove assertions": 0, "decompose operators with no rule": 0})
+        self._module = ""
+
+    def source(self, name: str, op: str, fake: Tensor, **attrs: Any) -> Value:
+        module = name.rpartition(".")[0] if op in ("parameter", "buffer") else ""
+        self.nodes.append(Node(name, op, (), self.symbols.shape(fake), _dtype(fake), attrs, module))
+        return Value(name, fake)
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Any], *, inlined: bool = False) -> Any:
+        """Lowers a graph, given what its placeholders stand for, and returns what its output does."""
+        given = iter(arguments)
+        known: dict[fx.Node, Any] = {}
+        for node in module.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            if node.op == "placeholder":
+                known[node] = next(given)
+            elif node.op == "get_attr":
+                known[node] = getattr(module, node.target)
+            elif node.op == "output":
+                return args[0]
+            else:
+                if not inlined:
+                    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+                    self._module = (paths[-1] + ".").removeprefix(PREFIX).rstrip(".") if paths else ""
+                try:
+                    known[node] = self._call(node.target, args, kwargs, node.meta.get("val"))
+                except UnknownSizeError as error:
+                    raise InputError(
+                        f"Cannot trace the model: {node.target} in '{self._module or 'forward'}' depends on the "
+                        f"values in a tensor for a size or a number, so its cost is unknown.{_line(node)}"
+                    ) from error
+        raise AssertionError("an fx graph ends in its output")
+
+    def _call(self, target: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if _CHECKS.match(str(target)):
+            self.passes["remove assertions"] += 1
+            return None
+        if str(target) == "wrap_with_set_grad_enabled":
+            results = self.run(args[1], args[2:])
+            return results if args[0] else [self._detached(result) for result in results]
+        if str(target) == "wrap_with_autocast":  # the types that autocast chose are in the fake tensors
+            return self.run(args[4], args[5:])
+        if not isinstance(fake, Tensor | list | tuple):
+            return fake  # arithmetic on sizes
+        if not isinstance(target, OpOverload):
+            raise InputError(
+                f"Cannot trace the model: '{self._module or 'forward'}' uses {target}, which has no form in a graph."
+            )
+        named = (
+            dict(zip((argument.name for argument in target._schema.arguments), args, strict=False)) | kwargs
+        )
+        if target._opname in _SPLITS:
+            return self._slices(named["self"], named.get("dim", 0), fake)
+        if not is_known(target, fake):
+            leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
+            fakes = [leaf.fake if isinstance(leaf, Value) else leaf for leaf in leaves]
+            if (parts := decomposition(target, fakes, structure)) is not None:
+                self.passes["decompose operators with no rule"] += 1
+                return self.run(parts, leaves, inlined=True)
+        return self._operator(target, named, fake)
+
+    def _operator(self, target: OpOverload, named: dict[str, Any], fake: Any) -> Any:
+        inputs: list[Value | None] = []
+        attrs: dict[str, Any] = {}
+        for argument in target._schema.arguments:
+            value, kind = named.get(argument.name), str(argument.type)
+            if argument.is_write and (inputs or not target._opname.endswith("_")):
+                raise InputError(
+                    f"Cannot trace the model: {target} in '{self._module}' writes into an argument."
+                )
+            if "Tensor" in kind and isinstance(value, list | tuple):
+                inputs += value
+            elif "Tensor" in kind and isinstance(value, Value | None):
+                inputs.append(value)
+            elif argument.name in named and argument.name not in _PLACEMENT:
+                attrs[argument.name] = self._attribute(value)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        op = str(target).removesuffix(".default")
+        if isinstance(fake, Tensor):
+            return self._add(op, inputs, attrs, fake)
+        if torch.Tag.nondeterministic_seeded in target.tags:
+            raise InputError(
+                f"Cannot trace the model: {target} in '{self._module}' is random and has several results."
+            )
+        return [
+            self._add(op, inputs, attrs | {"output": index}, part) if isinstance(part, Tensor) else part
+            for index, part in enumerate(fake)
+        ]
+
+    def _slices(self, source: Value, dim: int, pieces: Sequence[Tensor]) -> list[Value]:
+        values = []
+        start: Any = 0
+        for piece in pieces:
+            end = start + piece.shape[dim]
+            attrs = {"dim": dim, "start": self._attribute(start), "end": self._attribute(end)}
+            values.append(self._add("aten.slice.Tensor", [source], attrs, piece))
+            start = end
+        return values
+
+    def _detached(self, value: Any) -> Any:
+        return self._add("aten.detach", [value], {}, value.fake) if isinstance(value, Value) else value
+
+    def _add(self, op: str, inputs: Sequence[Value | None], attrs: dict[str, Any], fake: Tensor) -> Value:
+        if len(self.nodes) >= MAX_NODES:
+            raise InputError(f"The model has more than {MAX_NODES:,} operators, which is the limit.")
+        name = f"%{len(self.nodes)}"
+        if any(not isinstance(value, Value | None) for value in inputs):
+            raise InputError(
+                f"Cannot trace the model: {op} in '{self._module}' reads a tensor from outside it."
+            )
+        names = tuple(None if value is None else value.name for value in inputs)
+        self.nodes.append(Node(name, op, names, self.symbols.shape(fake), _dtype(fake), attrs, self._module))
+        if inputs and inputs[0] is not None and inputs[0].fake.untyped_storage() is fake.untyped_storage():
+            self.views.add(name)
+        return Value(name, fake)
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(self._attribute(item) for item in value)
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self.symbols.attribute(value)
+        if isinstance(value, torch.dtype | torch.memory_format):
+            return str(value).removeprefix("torch.")
+        if isinstance(value, bool | int | float | str | None):
+            return value
+        raise InputError(
+            f"Cannot trace the model: '{self._module}' passes a {type(value).__name__} to an operator."
+        )
+
+
+def _dtype(fake: Tensor) -> str:
+    name = str(fake.dtype).removeprefix("torch.")
+    if name not in ITEMSIZE:
+        raise InputError(f"The model has a tensor of type {name}, which a graph cannot hold.")
+    return name
+
+
+def _line(node: fx.Node) -> str:
+    places = re.findall(r'File "(.*?)", line (\d+).*\n\s*(.*)', node.meta.get("stack_trace") or "")
+    places = [place for place in places if "/torch/" not in place[0] and "/frontend/" not in place[0]]
+    return "\n  at {}, line {}: {}".format(*places[-1]) if places else ""

@@ -1,0 +1,107 @@
+"""What the user called the model, to a Graph. torch is imported only if something must be traced."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardplan.documents import read_json
+from shardplan.errors import InputError, suggestion
+from shardplan.frontend.cache import cached_graph
+from shardplan.frontend.configs import clean_config, hub_config, model_presets, preset_config
+from shardplan.graph.graph import Graph
+
+_OTHER_FORMS = (
+    "a Hugging Face id such as owner/name, a folder, a config.json, a saved graph or file.py:function"
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A Hugging Face model that has yet to be captured."""
+
+    name: str
+    settings: Mapping[str, Any]
+
+    def graph(self, seq: int | None) -> Graph:
+        """One capture serves every length for which its trace holds."""
+        graph = self._captured(None)
+        if seq is None or ("seq" in graph.symbols and not graph.broken_guard({**graph.symbols, "seq": seq})):
+            return graph
+        return self._captured(seq)
+
+    def _captured(self, seq: int | None) -> Graph:
+        def capture() -> Graph:
+            from shardplan.frontend.huggingface import capture_config
+
+            return capture_config(self.settings, self.name, seq)
+
+        return cached_graph({"name": self.name, "config": self.settings, "seq": seq}, capture)
+
+
+Model = Graph | Config | str | Path | Mapping[str, Any]
+
+
+def find_model(model: Model) -> Graph | Config:
+    if isinstance(model, Graph | Config):
+        return model
+    if isinstance(model, Mapping):
+        return _from_document(model, None)
+    if not isinstance(model, str | Path):
+        raise InputError(
+            f"The model must be a Graph, a name or a config, not {type(model).__name__}. "
+            "Capture a torch module first: shardplan.capture(model, example_inputs)."
+        )
+    text = str(model).strip()
+    if isinstance(model, str) and preset_config(text):
+        return preset(text)
+    if match := re.fullmatch(r"(.+\.py):(\w+)", text):
+        from shardplan.frontend.user_code import capture_function
+
+        return capture_function(Path(match[1]).expanduser(), match[2])
+    if text.endswith(".py"):
+        raise InputError(f"Name the function that returns (model, example_inputs): {text}:build.")
+    return _from_place(text)
+
+
+def preset(name: str, otherwise: str = _OTHER_FORMS) -> Config:
+    if found := preset_config(name):
+        return Config(*found)
+    raise InputError(
+        f"There is no model '{name[:200]}'.{suggestion(name[:200], model_presets())} "
+        f"Give a preset ({', '.join(model_presets())}), {otherwise}."
+    )
+
+
+def from_config(document: Any, name: str | None = None) -> Config:
+    settings = clean_config(document)
+    return Config(name or settings["model_type"], settings)
+
+
+def _from_place(text: str) -> Graph | Config:
+    path = Path(text).expanduser()
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except (OSError, ValueError):
+        is_folder = exists = False
+    if is_folder and text:
+        path = path / "config.json"
+    elif not exists and not text.lower().endswith(".json"):
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not Path(text).parent.is_dir():
+            return from_config(hub_config(text), text)
+        return preset(text)
+    name = path.resolve().parent.name if path.name == "config.json" else path.stem
+    return _from_document(read_json(path, "model"), name)
+
+
+def _from_document(document: Any, name: str | None) -> Graph | Config:
+    if isinstance(document, Mapping) and "stages" in document and "graph" in document:
+        raise InputError("This is a saved plan. Give the model, or a graph from `shardplan capture`.")
+    if (
+        isinstance(document, Mapping)
+        and "model_type" not in document
+        and {"nodes", "format", "loss"} & document.keys()
+    ):
+        return Graph.from_dict(document)
+    return from_config(document, name)

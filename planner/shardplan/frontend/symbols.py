@@ -1,0 +1,90 @@
+"""Gives torch's anonymous size symbols their names: `batch` and `seq`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.graph.sizes import Dim, Symbolic, evaluate
+
+
+class UnknownSizeError(Exception):
+    """A size or a number depends on the values in a tensor."""
+
+
+class Symbols:
+    def __init__(self, fakes: Mapping[str, Tensor], open_dims: Mapping[str, Mapping[int, str]]) -> None:
+        places = [
+            (name, fakes[path].shape[dim]) for path, dims in open_dims.items() for dim, name in dims.items()
+        ]
+        self._environment: Any = next(
+            (size.node.shape_env for _, size in places if not isinstance(size, int)), None
+        )
+        expressions = [(name, _expression(size)) for name, size in places]
+        # A size that the model fixed in one input is fixed in all that share its name.
+        self.fixed = {name: int(value) for name, value in expressions if value.is_Integer}
+        self._names: dict[Any, Any] = {}
+        for name, value in expressions:
+            if value.is_Symbol:
+                named = sympy.Symbol(name, integer=True, positive=True)
+                self._names.setdefault(
+                    value, sympy.Integer(self.fixed[name]) if name in self.fixed else named
+                )
+        self.names = sorted({str(value) for value in self._names.values() if value.is_Symbol})
+        self._texts: dict[Any, Any] = {}
+
+    def shape(self, fake: Tensor) -> tuple[Dim, ...]:
+        return tuple(size if isinstance(size, int) else self._text(_expression(size)) for size in fake.shape)
+
+    def attribute(self, value: Any) -> Any:
+        text = self._text(_expression(value))
+        return Symbolic(text) if isinstance(text, str) else text
+
+    def _text(self, expression: Any) -> Any:
+        if expression not in self._texts:
+            if not expression.free_symbols <= self._names.keys():
+                raise UnknownSizeError
+            named = expression.xreplace(self._names)
+            self._texts[expression] = str(named) if named.free_symbols else evaluate(str(named), {})
+        return self._texts[expression]
+
+    def guards(self, example: Mapping[str, int]) -> tuple[str, ...]:
+        """What the trace assumed of the sizes. Like torch, we take a size of 1 to act as any other."""
+        if self._environment is None:
+            return ()
+        found = []
+        for guard in self._environment.guards:
+            expression = self._environment.simplify(guard.expr)
+            if not expression.free_symbols <= self._names.keys():
+                continue
+            text = self._text(expression)
+            if isinstance(text, str) and text not in found and not _only_excludes_one(expression):
+                found.append(text)
+        try:
+            return tuple(guard for guard in found if evaluate(guard, example))
+        except InputError as error:
+            raise InputError(
+                f"Cannot trace the model: its sizes must obey {found}, which a graph cannot say."
+            ) from error
+
+
+def _expression(size: Any) -> Any:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def _only_excludes_one(expression: Any) -> bool:
+    """Conditions such as `batch != 1` or `batch*seq >= 2`, which torch adds while it works out strides."""
+    ones = dict.fromkeys(expression.free_symbols, sympy.Integer(1))
+    if isinstance(expression, sympy.Ne):
+        return bool(
+            expression.xreplace(ones) == sympy.false and not expression.has(torch.utils._sympy.functions.Mod)
+        )
+    twos = dict.fromkeys(expression.free_symbols, sympy.Integer(2))
+    return bool(
+        expression.xreplace(ones) == sympy.false
+        and expression.xreplace(twos) == sympy.true
+        and not expression.has(sympy.Eq)
+    )

@@ -1,0 +1,211 @@
+"""Runs `torch.export` on a model without weights, with batch and sequence left open where it allows."""
+
+import contextlib
+import io
+import logging
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError, ShardplanError
+from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.hf_attention import hugging_face_parts, training_attention
+
+PREFIX = "traced."
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: torch.export.ExportedProgram
+    symbols: dict[str, dict[int, str]]
+    """For each input, the symbol that each of its open dimensions stands for."""
+    loss: int
+    """Which of the program's outputs is the loss."""
+    returns: dict[str, Any]
+    warnings: tuple[str, ...]
+
+
+class _Flat(torch.nn.Module):
+    """The model with tensors alone going in and out, which any model can be exported as."""
+
+    def __init__(self, model: torch.nn.Module, arguments: Arguments) -> None:
+        super().__init__()
+        self.traced = model
+        found: dict[str, Any] = {}
+        # In closures, because export puts back the attributes that a forward pass changes.
+        self.fill = lambda tensors: arguments.filled(dict(zip(arguments.tensors, tensors, strict=True)))
+        self.found = lambda: found
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        args, kwargs = self.fill(tensors)
+        result = self.traced(*args, **kwargs)
+        leaves, structure = pytree.tree_flatten(result)
+        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        plain = {str(i): leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+        self.found().update(loss=_loss_index(result, outputs), structure=structure, plain=plain)
+        return outputs
+
+
+def _loss_index(result: Any, outputs: list[Tensor]) -> int:
+    named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    for index, output in enumerate(outputs):
+        single = all(isinstance(size, int) and size == 1 for size in output.shape)
+        if single and output.is_floating_point() and (named is None or output is named):
+            return index
+    returned = (
+        ", ".join(f"a {output.dim()}-dimensional {output.dtype}" for output in outputs[:3]) or "no tensor"
+    )
+    raise InputError(
+        f"The model must return its loss, one floating-point number, but it returns {returned}. "
+        "Pass it labels, or wrap it in a module whose forward computes the loss."
+    )
+
+
+def trace(model: torch.nn.Module, arguments: Arguments) -> Trace:
+    symbols = _open_dims(arguments.tensors)
+    batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
+    attempts = [symbols, batch_only, {path: {} for path in symbols}]
+    first_error = None
+    for compact in (True, False) if hugging_face_parts(model) else (False,):
+        for index, attempt in enumerate(attempts):
+            if attempt in attempts[:index]:
+                continue
+            try:
+                return _export(model, arguments, attempt, compact)
+            except ShardplanError:
+                raise
+            except Exception as error:  # the model's own code can raise anything
+                first_error = error if not any(attempt.values()) or first_error is None else first_error
+    assert first_error is not None
+    raise InputError(f"Cannot trace {type(model).__name__}: {describe_failure(first_error)}") from first_error
+
+
+def _open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
+    """Dimension 0 is the batch. Dimension 1 of token ids, or of a batch of vectors, is a sequence."""
+    shaped = {path: tensor for path, tensor in tensors.items() if tensor.dim()}
+    batch = next((tensor.shape[0] for tensor in shaped.values()), None)
+    batched = {path: tensor for path, tensor in shaped.items() if tensor.shape[0] == batch}
+    symbols: dict[str, dict[int, str]] = {path: {0: "batch"} if path in batched else {} for path in tensors}
+    lengths: dict[int, str] = {}
+    for tensor in batched.values():
+        if tensor.dim() == 2 + tensor.is_floating_point() and tensor.shape[1] > 1:
+            lengths.setdefault(tensor.shape[1], f"seq{len(lengths) + 1}" if lengths else "seq")
+    for path, tensor in batched.items():
+        if tensor.dim() in (2, 3) and tensor.shape[1] in lengths:
+            symbols[path][1] = lengths[tensor.shape[1]]
+    return symbols
+
+
+def _export(
+    model: torch.nn.Module, arguments: Arguments, symbols: dict[str, dict[int, str]], compact: bool
+) -> Trace:
+    flat = _Flat(model, arguments)
+    packed = any("position_ids" in path for path in arguments.tensors)
+    with (
+        _quiet(),
+        _without_weights(model) as mode,
+        training_attention(model, compact=compact, packed=packed),
+        _custom_gradients() as functions,
+        torch.enable_grad(),
+    ):
+        with mode:  # torch fixes any size of 1, so a batch of one is traced as two
+            tensors = [
+                torch.empty(
+                    [max(n, 2) if d in symbols[path] else n for d, n in enumerate(t.shape)], dtype=t.dtype
+                )
+                for path, t in arguments.tensors.items()
+            ]
+        dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.values()]
+        program = torch.export.export(flat, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+    found = flat.found()
+    notes = tuple(
+        f"{name} has a backward of its own, which a trace cannot see; the graph differentiates its forward."
+        for name in sorted(functions)
+    )
+    return Trace(program, symbols, found["loss"], _returns(found["structure"], found["plain"]), notes)
+
+
+def _returns(structure: pytree.TreeSpec, plain: Mapping[str, Any]) -> dict[str, Any]:
+    """How to put the output tensors together again, if torch can write that down."""
+    try:
+        text = pytree.treespec_dumps(structure)
+    except NotImplementedError:
+        return {}
+    values = {index: leaf if isinstance(leaf, bool | int | str) else None for index, leaf in plain.items()}
+    return {"structure": text, "plain": values}
+
+
+@contextlib.contextmanager
+def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
+    """Puts fake CPU tensors in for the weights. On the meta device, constants made in forward lose their values."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    stand_ins: dict[int, Tensor] = {}
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            for table in (module._parameters, module._buffers):
+                real = {name: tensor for name, tensor in table.items() if tensor is not None}
+                for tensor in real.values():
+                    with mode:
+                        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                        if isinstance(tensor, torch.nn.Parameter):
+                            fake = torch.nn.Parameter(fake, tensor.requires_grad)
+                    stand_ins.setdefault(id(tensor), fake)
+                stack.callback(table.update, real)
+                table.update({name: stand_ins[id(tensor)] for name, tensor in real.items()})  # type: ignore[misc]
+        yield mode
+
+
+@contextlib.contextmanager
+def _custom_gradients() -> Iterator[set[str]]:
+    seen: set[str] = set()
+    apply = vars(torch.autograd.Function)["apply"].__func__
+
+    def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if not cls.__module__.startswith("torch."):
+            seen.add(cls.__name__)
+        return apply(cls, *args, **kwargs)
+
+    with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
+        yield seen
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints its half-built graph; the error that we raise says what matters."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def describe_failure(error: BaseException) -> str:
+    """The cause, and the last line of the model's own code on the way to it."""
+    if isinstance(error, GuardOnDataDependentSymNode):
+        cause = "it branches on the values in a tensor, which a trace does not have (torch.where can often do instead)"
+    else:
+        cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+    standard, installed = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((*_NOT_THE_MODEL, "<"))
+        and (frame.filename.startswith(installed) or not frame.filename.startswith(standard))
+    ]
+    if not frames:
+        return cause
+    return f"{cause}\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"

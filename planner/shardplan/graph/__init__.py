@@ -1,0 +1,1 @@
+"""The graph format, the operator table, passes and folding."""

@@ -1,0 +1,80 @@
+"""What must hold of a graph that a user wrote, before anything is planned from it."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from shardplan.errors import InputError, suggestion
+from shardplan.graph.dtypes import FLOATING, ITEMSIZE
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.operators import factoring_of
+from shardplan.graph.sizes import bind_shape
+
+MAX_ELEMENTS = 2**50
+
+
+def checked(graph: Graph) -> Graph:
+    """The graph with its nodes in an order in which they can run."""
+    _check_names(graph)
+    graph = replace(graph, nodes=_ordered(graph))
+    for node in graph.nodes:
+        _check_tensor(graph, node)
+    seen = set()
+    for node in graph.nodes:
+        operands = tuple(name and graph.by_name[name].shape for name in node.inputs)
+        key = (node.op, node.shape, operands, tuple(node.attrs.items()))
+        if not node.is_source and key not in seen:
+            seen.add(key)
+            factoring_of(node, graph.call(node, graph.symbols))
+    graph.check_sizes(graph.symbols)
+    loss = graph.by_name[graph.loss]
+    if any(dim != 1 for dim in loss.shape) or loss.dtype not in FLOATING:
+        raise InputError(
+            f"The loss '{loss.name}' must be one floating-point number, not {loss.dtype} {list(loss.shape)}."
+        )
+    return graph
+
+
+def _check_names(graph: Graph) -> None:
+    if len(graph.by_name) < len(graph.nodes):
+        name = Counter(node.name for node in graph.nodes).most_common(1)[0][0]
+        raise InputError(f"The graph defines '{name}' more than once.")
+    references = [(f"node '{node.name}' reads", name) for node in graph.nodes for name in node.operands]
+    references.append(("loss is", graph.loss))
+    references += [("outputs name", name) for name in graph.outputs]
+    references += [("updates name", name) for pair in graph.updates.items() for name in pair]
+    for place, name in references:
+        if name not in graph.by_name:
+            hint = suggestion(name, graph.by_name) or " Is the graph cut off?"
+            raise InputError(f"The graph's {place} '{name}', which nothing defines.{hint}")
+
+
+def _ordered(graph: Graph) -> tuple[Node, ...]:
+    position = {node.name: index for index, node in enumerate(graph.nodes)}
+    edges = [(position[name], position[node.name]) for node in graph.nodes for name in node.operands]
+    if all(first < second for first, second in edges):
+        return graph.nodes
+    import networkx  # slow to import, and a captured graph is already in order
+
+    flow = networkx.DiGraph(edges)
+    flow.add_nodes_from(range(len(graph.nodes)))
+    if not networkx.is_directed_acyclic_graph(flow):
+        names = [graph.nodes[edge[0]].name for edge in networkx.find_cycle(flow)]
+        shown = names if len(names) <= 8 else [*names[:7], "..."]
+        raise InputError(f"The graph has a cycle: {' -> '.join([*shown, names[0]])}.")
+    return tuple(graph.nodes[index] for index in networkx.lexicographical_topological_sort(flow))
+
+
+def _check_tensor(graph: Graph, node: Node) -> None:
+    if node.dtype not in ITEMSIZE:
+        raise InputError(
+            f"'{node.name}' has the unknown dtype '{node.dtype}'.{suggestion(node.dtype, ITEMSIZE)}"
+        )
+    if node.is_source and node.op != "input" and not all(isinstance(dim, int) for dim in node.shape):
+        raise InputError(f"The shape of the {node.op} '{node.name}' must be plain numbers.")
+    shape = bind_shape(node.shape, graph.symbols)
+    if any(dim < 0 for dim in shape) or math.prod(shape) > MAX_ELEMENTS:
+        raise InputError(f"'{node.name}' has the shape {list(shape)}; a tensor holds 0 to 2^50 elements.")
+    if node.op == "constant" and len(node.attrs["values"]) != math.prod(shape):
+        count = len(node.attrs["values"])
+        raise InputError(f"The constant '{node.name}' has {count} values for the shape {list(shape)}.")

@@ -1,0 +1,180 @@
+"""Factor rules: which dimensions of an operator's operands and result run together.
+
+In `"... k, n k -> ... n"` each letter is a factor. Splitting a factor over a mesh axis shards every tensor
+that has it. A factor that the result lacks is summed over, unless the rule says that it stays whole.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from shardplan.graph.graph import Call
+from shardplan.graph.sizes import Shape
+
+Dims = tuple[tuple[str, ...], ...]
+"""For each dimension of a tensor its factors, outermost first. One that is broadcast or whole has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Factoring:
+    operands: tuple[Dims | None, ...]
+    result: Dims
+    sizes: Mapping[str, int]
+    whole: frozenset[str] = frozenset()
+    """Factors that no strategy may split."""
+    inner: frozenset[str] = frozenset()
+    """Factors that the operator reduces with a collective of its own, so nothing is left pending."""
+    loose: frozenset[str] = frozenset()
+    """Factors that may cut their dimension anywhere, because the operator's local code copes."""
+
+
+Rule = Callable[[Call], Factoring]
+
+
+def pattern(text: str, *, whole: str = "", inner: str = "") -> Rule:
+    """A rule from its notation. `...` broadcasts, `(a b)` is one dimension of two factors."""
+    left, arrow, right = text.partition("->")
+    if not arrow:
+        raise ValueError(f"the rule {text!r} has no '->'")
+    *operands, result = [re.findall(r"\([^)]*\)|\.\.\.|\w+", part) for part in [*left.split(","), right]]
+
+    def rule(call: Call) -> Factoring:
+        if len(call.shapes) > len(operands):
+            raise ValueError(f"it takes at most {len(operands)} inputs")
+        named = [
+            None if shape is None else _name_dims(terms, shape)
+            for terms, shape in zip(operands, call.shapes, strict=False)
+        ]
+        return measure(call, named, _name_dims(result, call.shape), whole=whole.split(), inner=inner.split())
+
+    return rule
+
+
+def _name_dims(terms: list[str], shape: Shape) -> Dims:
+    spare = len(shape) - len(terms) + terms.count("...")
+    if spare < 0 or (spare and "..." not in terms):
+        raise ValueError(f"{list(shape)} does not have the dimensions '{' '.join(terms)}'")
+    dims: list[tuple[str, ...]] = []
+    for term in terms:
+        dims += _numbered(spare) if term == "..." else [tuple(term.strip("()").split())]
+    return tuple(dims)
+
+
+def _numbered(rank: int) -> Dims:
+    """Factors counted from the last dimension, as broadcasting aligns them."""
+    return tuple((f"d{rank - dim}",) for dim in range(rank))
+
+
+def measure(
+    call: Call,
+    operands: Sequence[Dims | None],
+    result: Dims,
+    *,
+    whole: Iterable[str] = (),
+    inner: Iterable[str] = (),
+) -> Factoring:
+    """Reads the factors' sizes off the shapes, and raises ValueError if the shapes disagree."""
+    places = [
+        place
+        for dims, shape in zip([*operands, result], [*call.shapes, call.shape], strict=True)
+        if dims is not None and shape is not None
+        for place in zip(dims, shape, strict=True)
+    ]
+    sizes: dict[str, int] = {}
+    for factors, size in sorted(places, key=lambda place: (len(place[0]), place[1] == 1)):
+        unknown = [factor for factor in factors if factor not in sizes]
+        known = math.prod(sizes.get(factor, 1) for factor in factors)
+        if len(unknown) == 1 and known and size % known == 0:
+            sizes[unknown[0]] = size // known
+        elif unknown or (factors and size not in (1, known)):
+            raise ValueError(f"a dimension of {size} meets one of {known}")
+    for factors, size in zip(result, call.shape, strict=True):
+        if factors and size != math.prod(sizes[factor] for factor in factors):
+            raise ValueError("the result's shape does not follow from the inputs'")
+
+    def unbroadcast(dims: Dims, shape: Shape) -> Dims:
+        return tuple(
+            factors if size == math.prod(sizes[factor] for factor in factors) else ()
+            for factors, size in zip(dims, shape, strict=True)
+        )
+
+    named = tuple(
+        None if dims is None or shape is None else unbroadcast(dims, shape)
+        for dims, shape in zip(operands, call.shapes, strict=True)
+    )
+    return Factoring(named, result, sizes, frozenset(whole), frozenset(inner))
+
+
+def broadcast(call: Call) -> Factoring:
+    """Elementwise, with broadcasting; also a tensor made from nothing."""
+    if any(shape is not None and len(shape) > len(call.shape) for shape in call.shapes):
+        raise ValueError("an input has more dimensions than the result")
+    named = [None if shape is None else _numbered(len(shape)) for shape in call.shapes]
+    return measure(call, named, _numbered(len(call.shape)))
+
+
+def elementwise(call: Call) -> Factoring:
+    """As `broadcast`, but the result is no larger than its inputs make it."""
+    factoring = broadcast(call)
+    if {factors for dims in factoring.operands if dims for factors in dims} < set(factoring.result):
+        raise ValueError("the result's shape does not follow from the inputs'")
+    return factoring
+
+
+def opaque(call: Call) -> Factoring:
+    """No factors at all: the operator runs replicated."""
+    return Factoring(
+        tuple(None if shape is None else ((),) * len(shape) for shape in call.shapes),
+        ((),) * len(call.shape),
+        {},
+    )
+
+
+def chosen_dims(call: Call, attr: str = "dim", default: int | None = None) -> list[int]:
+    """The first operand's dimensions that an attribute names; all of them if it names none."""
+    rank = len(call.operand(0))
+    value = call.attrs.get(attr, default)
+    dims = range(rank) if value in (None, ()) else value if isinstance(value, tuple) else [value]
+    if any(not -max(rank, 1) <= dim < max(rank, 1) for dim in dims):
+        raise ValueError(f"'{attr}' is {value}, but the input has {rank} dimensions")
+    return sorted({dim % rank for dim in dims}) if rank else []
+
+
+def except_dims(call: Call, dims: Iterable[int]) -> Factoring:
+    """Dimensions run together from the left, except these, which stay whole and may change size."""
+    whole = set(dims)
+
+    def name(shape: Shape) -> Dims:
+        return tuple(() if dim in whole else (f"d{dim}",) for dim in range(len(shape)))
+
+    rank = len(call.shape)
+    named = [
+        None if shape is None else name(shape) if len(shape) == rank else ((),) * len(shape)
+        for shape in call.shapes
+    ]
+    return measure(call, named, name(call.shape))
+
+
+def along(attr: str = "dim", default: int | None = None) -> Rule:
+    """An operator that works along the dimensions named by an attribute, such as softmax."""
+    return lambda call: except_dims(call, chosen_dims(call, attr, default))
+
+
+def reduction(*, inner: bool = False, whole: bool = False) -> Rule:
+    """Reduces over `dim`: to a pending sum, by a collective of its own (`inner`), or not if split."""
+
+    def rule(call: Call) -> Factoring:
+        source = tuple((f"d{dim}",) for dim in range(len(call.operand(0))))
+        dims = chosen_dims(call)
+        kept = len(call.shape) == len(source)
+        result = tuple(
+            () if dim in dims else name for dim, name in enumerate(source) if kept or dim not in dims
+        )
+        reduced = frozenset(f"d{dim}" for dim in dims)
+        factoring = measure(call, [source], result)
+        return replace(
+            factoring, inner=reduced if inner else frozenset(), whole=reduced if whole else frozenset()
+        )
+
+    return rule

@@ -1,0 +1,139 @@
+"""Graphs to and from JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from shardplan.documents import write_text
+from shardplan.errors import InputError
+from shardplan.graph.checks import checked
+from shardplan.graph.graph import SOURCES, Graph, Node
+from shardplan.graph.schema import FORMAT, GraphFile, Tensor, first_problem
+from shardplan.graph.sizes import Symbolic
+
+
+def graph_to_dict(graph: Graph) -> dict[str, Any]:
+    document = {
+        "format": FORMAT,
+        "name": graph.name,
+        "symbols": dict(graph.symbols),
+        "guards": list(graph.guards),
+        **{f"{op}s": [_source_to_dict(node) for node in graph.sources(op)] for op in SOURCES},
+        "nodes": [_node_to_dict(node) for node in graph.nodes if not node.is_source],
+        "loss": graph.loss,
+        "outputs": list(graph.outputs),
+        "updates": dict(graph.updates),
+        "origin": dict(graph.origin),
+        "passes": dict(graph.passes),
+        "warnings": list(graph.warnings),
+    }
+    return {key: value for key, value in document.items() if value or key in ("inputs", "parameters")}
+
+
+def graph_from_dict(document: Any) -> Graph:
+    if not isinstance(document, Mapping):
+        raise InputError(f"A graph is a JSON object, not {type(document).__name__}.")
+    version = document.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(
+            f"This graph is in format {version}; upgrade shardplan, which reads format {FORMAT}."
+        )
+    try:
+        file = GraphFile.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"The graph is not valid: {first_problem(error)}.") from error
+    nodes = [
+        *(_source(item, "input", {"range": item.range} if item.range else {}) for item in file.inputs),
+        *(
+            _source(item, "parameter", {} if item.trainable else {"trainable": False})
+            for item in file.parameters
+        ),
+        *(_source(item, "buffer", {}) for item in file.buffers),
+        *(_source(item, "constant", {"values": _decode(item.values)}) for item in file.constants),
+    ]
+    for item in file.nodes:
+        if item.op in SOURCES:
+            raise InputError(f"The graph's node '{item.name}' belongs in the list '{item.op}s'.")
+        op = item.op if "." in item.op else f"aten.{item.op}"
+        attrs = {key: _decode(value) for key, value in item.attrs.items()}
+        nodes.append(
+            Node(item.name, op, tuple(item.inputs), tuple(item.shape), item.dtype, attrs, item.module)
+        )
+    graph = Graph(
+        tuple(nodes),
+        file.loss,
+        file.name,
+        file.symbols,
+        tuple(file.guards),
+        tuple(file.outputs),
+        file.updates,
+        file.origin,
+        file.passes,
+        tuple(file.warnings),
+    )
+    return checked(graph)
+
+
+def save_document(file: str | Path, document: Mapping[str, Any]) -> None:
+    write_text(Path(file), dump_document(document) + "\n")
+
+
+def dump_document(value: Any, indent: str = "") -> str:
+    """JSON with a line for each node or parameter, which reads and diffs better than either extreme."""
+    flat = json.dumps(value, allow_nan=False)
+    children = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(children, list) or len(flat) <= 320 or not children:
+        return flat
+    if isinstance(value, list) and not isinstance(value[0], dict | list | str):
+        return flat
+    inner = indent + " "
+    lines = [dump_document(child, inner) for child in children]
+    if isinstance(value, dict):
+        lines = [f"{json.dumps(key)}: {line}" for key, line in zip(value, lines, strict=True)]
+    return f"{flat[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{flat[-1]}"
+
+
+def _source(item: Tensor, op: str, attrs: dict[str, Any]) -> Node:
+    module = item.name.rpartition(".")[0] if op in ("parameter", "buffer") else ""
+    return Node(item.name, op, (), tuple(item.shape), item.dtype, attrs, module)
+
+
+def _source_to_dict(node: Node) -> dict[str, Any]:
+    extra = {key: _encode(value) for key, value in node.attrs.items()}
+    return {"name": node.name, "shape": list(node.shape), "dtype": node.dtype, **extra}
+
+
+def _node_to_dict(node: Node) -> dict[str, Any]:
+    document: dict[str, Any] = {"name": node.name, "op": node.op, "inputs": list(node.inputs)}
+    if node.attrs:
+        document["attrs"] = {key: _encode(value) for key, value in node.attrs.items()}
+    document |= {"shape": list(node.shape), "dtype": node.dtype}
+    return document | ({"module": node.module} if node.module else {})
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Symbolic):
+        return {"size": value.expression}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return [_encode(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def _decode(value: Any, depth: int = 0) -> Any:
+    match value:
+        case list() | tuple() if depth < 3:
+            return tuple(_decode(item, depth + 1) for item in value)
+        case {"size": str(expression)}:
+            return Symbolic(expression)
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case None | bool() | int() | float() | str():
+            return value
+    raise InputError(
+        f"The graph holds the value {str(value)[:60]}. An attribute is a number, a text, a list, "
+        '{"size": EXPRESSION} or {"float": "inf"}.'
+    )

@@ -1,0 +1,174 @@
+"""What operators compute, keep for backward and exchange. Each function reads one device's share of a call."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.graph import Call
+
+OUTPUT = -1
+Saves = Callable[[Sequence[bool]], Sequence[int]]
+"""From which operands need a gradient, the operands (or OUTPUT) that backward needs."""
+
+
+def nothing(needs: Sequence[bool]) -> Sequence[int]:
+    return ()
+
+
+def inputs(needs: Sequence[bool]) -> Sequence[int]:
+    return range(len(needs))
+
+
+def everything(needs: Sequence[bool]) -> Sequence[int]:
+    return (*range(len(needs)), OUTPUT)
+
+
+def only(*indices: int) -> Saves:
+    return lambda needs: [index for index in indices if index < len(needs)]
+
+
+def other_factor(needs: Sequence[bool]) -> Sequence[int]:
+    """A product's gradient for one operand needs the other: a frozen weight's input is not kept."""
+    return [1 - index for index in range(2) if len(needs) > 1 and needs[index]]
+
+
+def quotient(needs: Sequence[bool]) -> Sequence[int]:
+    return () if len(needs) < 2 else (0, 1) if needs[1] else (1,)
+
+
+def operand_bytes(call: Call, index: int) -> int:
+    shape, dtype = call.shapes[index], call.dtypes[index]
+    return 0 if shape is None or dtype is None else math.prod(shape) * ITEMSIZE[dtype]
+
+
+def result_bytes(call: Call) -> int:
+    return math.prod(call.shape) * ITEMSIZE[call.dtype]
+
+
+def first_operand_bytes(call: Call) -> int:
+    return operand_bytes(call, 0)
+
+
+def elements(call: Call) -> int:
+    return math.prod(call.shape)
+
+
+def zero(call: Call) -> int:
+    return 0
+
+
+def all_bytes(call: Call) -> int:
+    return result_bytes(call) + sum(operand_bytes(call, index) for index in range(len(call.shapes)))
+
+
+def lookup_bytes(call: Call) -> int:
+    """A lookup reads only the rows that it returns."""
+    return 2 * result_bytes(call)
+
+
+def matmul_flops(call: Call) -> float:
+    return 2.0 * math.prod(call.shape) * call.operand(0)[-1]
+
+
+def einsum_flops(call: Call) -> float:
+    terms = call.attrs["equation"].replace(" ", "").partition("->")[0].split(",")
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(terms, call.shapes, strict=True):
+        before, _, after = term.partition("...")
+        spare = len(shape or ()) - len(before) - len(after)
+        letters: list[str | int] = [*before, *range(-spare, 0), *after]
+        for letter, size in zip(letters, shape or (), strict=True):
+            sizes[letter] = max(size, sizes.get(letter, 1))
+    return 2.0 * math.prod(sizes.values())
+
+
+def convolution_flops(call: Call) -> float:
+    return 2.0 * math.prod(call.shape) * math.prod(call.operand(1)[1:])
+
+
+def transposed_convolution_flops(call: Call) -> float:
+    return 2.0 * math.prod(call.operand(0)) * math.prod(call.operand(1)[1:])
+
+
+def score_count(call: Call) -> int:
+    return math.prod(call.shape[:-1]) * call.operand(1)[-2]
+
+
+def attention_flops(call: Call) -> float:
+    """Both products over every query and key, as MFU counts them."""
+    return 2.0 * score_count(call) * (call.operand(0)[-1] + call.shape[-1])
+
+
+def attention_density(call: Call) -> float:
+    """The share of the scores that a fused kernel computes under a causal mask or a window."""
+    if call.attrs.get("unfused") or not call.attrs.get("is_causal"):
+        return 1.0
+    keys = max(call.operand(1)[-2], 1)
+    reach: float = min(call.attrs.get("window") or keys, keys) / keys
+    return reach - reach * reach / 2
+
+
+def attention_stash(call: Call) -> int:
+    """A fused kernel keeps one number a query. Unfused attention keeps its probabilities."""
+    if not call.attrs.get("unfused"):
+        return 4 * math.prod(call.shape[:-1])
+    itemsize = ITEMSIZE[call.dtype]
+    dropped = itemsize + 1 if call.attrs.get("dropout_p") else 0
+    return score_count(call) * (itemsize * (2 if call.attrs.get("softcap") else 1) + dropped)
+
+
+def attention_workspace(call: Call) -> int:
+    return 2 * score_count(call) * ITEMSIZE[call.dtype] if call.attrs.get("unfused") else 0
+
+
+def attention_bytes(call: Call) -> int:
+    return all_bytes(call) + 2 * (attention_workspace(call) + attention_stash(call))
+
+
+def row_statistics(call: Call) -> int:
+    """A mean and a deviation in float32 for each normalised row."""
+    return 8 * math.prod(call.shape[: len(call.shape) - len(call.attrs.get("normalized_shape", (0,)))])
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A collective inside an operator, over the mesh axes that split these factors."""
+
+    factors: tuple[str, ...]
+    kind: str
+    forward_bytes: int
+    backward_bytes: int = 0
+
+
+def no_exchanges(call: Call) -> list[Exchange]:
+    return []
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"d{dim}" for dim in range(count))
+
+
+def class_loss_exchanges(call: Call) -> list[Exchange]:
+    """Split classes share a maximum and two sums for each token; a mean needs the count of all labels."""
+    logits = call.operand(0)
+    tokens = math.prod(logits[:1] + logits[2:]) * max(ITEMSIZE[call.dtype], 4)
+    exchanges = [Exchange(("v",), "all_reduce", tokens), Exchange(("v",), "all_reduce", 2 * tokens)]
+    if call.attrs.get("reduction", 1) == 1:
+        exchanges.append(Exchange(("b", *_numbered(len(logits))), "all_reduce", 8))
+    return exchanges
+
+
+def batch_norm_exchanges(call: Call) -> list[Exchange]:
+    if not call.attrs.get("training"):
+        return []
+    nbytes = 2 * call.shape[1] * 8
+    return [Exchange(_numbered(len(call.shape)), "all_reduce", nbytes, nbytes)]
+
+
+def attention_exchanges(call: Call) -> list[Exchange]:
+    """Split causal queries swap their second half with the mirror device, so that all do equal work."""
+    if not call.attrs.get("is_causal") or call.attrs.get("unfused"):
+        return []
+    halves = operand_bytes(call, 0) // 2, result_bytes(call) // 2
+    return [Exchange(("s",), "permute", half, half) for half in halves]

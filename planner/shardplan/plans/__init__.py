@@ -1,0 +1,1 @@
+"""Workloads, recipes and plans; the simulator; and plans in words."""

@@ -1,0 +1,80 @@
+"""What a reader should know before trusting a plan."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from shardplan.cluster import format_bytes, format_seconds
+from shardplan.graph.operators import has_rule
+from shardplan.plans.plan import Baseline, SolverReport
+from shardplan.plans.simulator import Simulation
+
+NEAR_THE_LIMIT = 0.95
+NOTABLE_WASTE = 0.05
+
+
+def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: SolverReport) -> Iterator[str]:
+    setting = simulation.setting
+    workload, reserve = setting.workload, setting.mesh.cluster.device.reserve_bytes
+    yield from workload.graph.warnings
+    yield from _without_rules(simulation)
+    yield from _repeated_products(simulation)
+    spare = setting.tensor_limit_bytes - simulation.peak.nbytes
+    if spare < 0:
+        yield f"It does not fit: each device needs {format_bytes(-spare)} more."
+    elif simulation.peak.nbytes + reserve > NEAR_THE_LIMIT * setting.limit_bytes:
+        yield f"Only {format_bytes(spare)} is spare on the fullest device. A lower --memory-limit leaves a margin."
+    ranks = setting.mesh.size(setting.data_axes)
+    if workload.batch % ranks:
+        yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
+    if setting.passes > 1 and (node := workload.program.mixes_samples):
+        place = f"{node.kind} in '{node.module}'" if node.module else node.kind
+        yield f"{place} mixes samples, so {setting.passes} passes do not compute what one pass over the batch would."
+    if setting.recompute and not workload.structure.blocks:
+        yield "The model has no layers to recompute, so recompute changes nothing."
+    if solver.timed_out:
+        yield "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
+    faster = [
+        (b.step_seconds, b.name)
+        for b in baselines
+        if b.fits and b.step_seconds and b.step_seconds < 0.99 * simulation.step_seconds
+    ]
+    if faster:
+        yield f"{min(faster)[1]} would be faster than this recipe: {format_seconds(min(faster)[0])} a step."
+
+
+def _without_rules(simulation: Simulation) -> Iterator[str]:
+    routes = simulation.routes
+    found: dict[str, list[int]] = defaultdict(list)
+    for index in routes.program.operators:
+        if not has_rule(routes.program.nodes[index]):
+            found[routes.program.nodes[index].op].append(index)
+    for op, indices in found.items():
+        seconds = sum(routes.costs[i].forward_seconds + routes.costs[i].backward_seconds for i in indices)
+        seconds += sum(
+            step.seconds for i in indices for route in routes.of[i] for step in route.forward + route.backward
+        )
+        module = routes.program.nodes[indices[0]].module
+        yield (
+            f"{op} has no sharding rule, so it runs replicated ({len(indices)} in the graph"
+            f"{f', first in {module}' if module else ''}): {format_seconds(seconds * routes.setting.passes)} a step "
+            "for the bytes that it moves. Its arithmetic is not counted."
+        )
+
+
+def _repeated_products(simulation: Simulation) -> Iterator[str]:
+    routes, mesh = simulation.routes, simulation.setting.mesh
+    wasted: dict[int, float] = {}
+    for index in routes.program.operators:
+        if routes.program.rows[index].kernel in ("matmul", "attention"):
+            splitting = routes.assignment.strategy(index).axes_of(*routes.prices.factoring(index).sizes)
+            cost = routes.costs[index]
+            wasted[index] = (cost.forward_seconds + cost.backward_seconds) * (
+                1 - mesh.size(splitting) / mesh.devices
+            )
+    share = sum(wasted.values()) * routes.setting.passes / simulation.step_seconds
+    if share > NOTABLE_WASTE:
+        node = routes.program.nodes[max(wasted, key=wasted.__getitem__)]
+        yield (
+            f"{share:.0%} of the step is work that several devices repeat, "
+            f"most of all {node.kind} in '{node.module or node.name}'."
+        )

@@ -1,0 +1,267 @@
+"""Replays the last pass of a step tensor by tensor, to find the most memory that one device holds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shardplan.plans.routes import Route, Routes
+from shardplan.resharding import Step
+
+WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer"
+GATHERED, ACTIVATIONS, TRANSIENTS = "gathered_weights", "activations", "transients"
+KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED, ACTIVATIONS, TRANSIENTS)
+
+
+@dataclass(frozen=True)
+class Peak:
+    breakdown: dict[str, int]
+    """What is alive at the peak, by kind."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.breakdown.values())
+
+
+@dataclass(slots=True, eq=False)
+class _Buffer:
+    nbytes: int
+    kind: str
+    holders: int = 1
+    parameter: int | None = None
+    """Whose copy this is, if backward gathers it again instead of keeping it."""
+    remade: "tuple[_Buffer, Route] | None" = None
+    """What backward reshards to make this again, if it is not kept."""
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.live = dict.fromkeys(KINDS, 0)
+        self.peak = dict(self.live)
+        self._total = self._most = 0
+
+    def new(self, nbytes: int, kind: str = TRANSIENTS) -> _Buffer:
+        self.live[kind] += nbytes
+        self._total += nbytes
+        if self._total > self._most:
+            self._most, self.peak = self._total, dict(self.live)
+        return _Buffer(nbytes, kind)
+
+    def hold(self, buffer: _Buffer, *, saved: bool = False) -> _Buffer:
+        buffer.holders += 1
+        if saved and buffer.kind == TRANSIENTS:
+            self.live[TRANSIENTS] -= buffer.nbytes
+            self.live[ACTIVATIONS] += buffer.nbytes
+            buffer.kind = ACTIVATIONS
+        return buffer
+
+    def drop(self, *buffers: _Buffer) -> None:
+        for buffer in buffers:
+            buffer.holders -= 1
+            if buffer.holders == 0:
+                self.live[buffer.kind] -= buffer.nbytes
+                self._total -= buffer.nbytes
+
+    def moved(self, buffer: _Buffer, steps: Sequence[Step]) -> _Buffer:
+        """A new hold on the result of a path. The input stays."""
+        current = self.hold(buffer)
+        for step in steps:
+            following = self.new(step.output_bytes)
+            self.drop(self.new(step.temporary_bytes), current)
+            current = following
+        return current
+
+
+def peak_memory(routes: Routes) -> Peak:
+    replay = _Replay(routes)
+    replay.forward()
+    replay.backward()
+    return Peak(replay.ledger.peak)
+
+
+class _Replay:
+    def __init__(self, routes: Routes) -> None:
+        self.routes, self.program, self.setting = routes, routes.program, routes.setting
+        self.units, self.unit_parameters = routes.structure.units, routes.structure.unit_parameters
+        self.ledger = ledger = _Ledger()
+        self.values: dict[int, _Buffer] = {}
+        self.gradients: dict[int, _Buffer] = {}
+        self.saved: dict[int, list[_Buffer]] = {}
+        self.block_inputs: dict[range, dict[int, _Buffer]] = {}
+        self.accumulators: dict[int, _Buffer] = {}
+        self.remade: dict[_Buffer, _Buffer] = {}
+        self.kept: dict[int, _Buffer] = {}
+        self.copies: dict[int, _Buffer] = {}
+        prices, workload = routes.prices, routes.setting.workload
+        for index, node in enumerate(self.program.nodes):
+            if node.op == "parameter":
+                elements = prices.elements(index, routes.assignment.storage(index).layout)
+                ledger.new(elements * workload.master_itemsize(index), WEIGHTS)
+                ledger.new(int(elements * workload.state_itemsize(index)), OPTIMIZER)
+            elif node.is_source:
+                kind = TRANSIENTS if node.op == "input" else WEIGHTS
+                self.values[index] = ledger.hold(ledger.new(routes.costs[index].output_bytes, kind))
+        for index, move in routes.movements.items():
+            if move.zero < 3:
+                self.kept[index] = ledger.new(move.copy_bytes, GATHERED)
+            if self.setting.passes > 1:
+                self.accumulators[index] = ledger.new(move.accumulator_bytes, GRADIENTS)
+
+    def forward(self) -> None:
+        arriving = self._start_gather(self.unit_parameters[0])
+        for number, unit in enumerate(self.units):
+            self.values |= self._finish_gather(arriving)
+            arriving = self._start_gather(
+                self.unit_parameters[number + 1] if number + 1 < len(self.units) else []
+            )
+            for index in unit:
+                block = self.setting.recomputed.get(index)
+                if block is not None and index == block.start:
+                    self.block_inputs[block] = {
+                        source: self._keep(self.values[source]) for source in self._sources(block)
+                    }
+                self._run(index, self.values, saving=block is None, end=len(self.program.nodes))
+
+    def backward(self) -> None:
+        routes, ledger = self.routes, self.ledger
+        wanted: list[list[int]] = [[] for _ in self.units]
+        for index, number in routes.backward_units.items():
+            wanted[number].append(index)
+        self.gradients[self.program.index[self.program.graph.loss]] = ledger.new(0)
+        arriving = self._start_gather(wanted[-1])
+        reducing: list[_Buffer] = []
+        for number in reversed(range(len(self.units))):
+            self.copies |= self._finish_gather(arriving)
+            arriving = self._start_gather(wanted[number - 1] if number else [])
+            for index in reversed(self.units[number]):
+                block = self.setting.recomputed.get(index)
+                if block is not None and index == block[-1]:
+                    self._run_again(block)
+                self._differentiate(index)
+            parameters = self.unit_parameters[number]
+            ledger.drop(*(self.copies.pop(index) for index in parameters if index in self.copies))
+            if any(index in self.gradients for index in parameters):
+                ledger.drop(*reducing)
+                reducing = self._start_reduction(parameters)
+
+    def _sources(self, block: range) -> list[int]:
+        replayed = [index for index in block if index in self.setting.replayed]
+        return sorted(
+            {
+                route.source
+                for index in replayed
+                for route in self.routes.of[index]
+                if route.source not in block
+            }
+        )
+
+    def _start_gather(self, parameters: Iterable[int]) -> dict[int, tuple[_Buffer, _Buffer]]:
+        """Each copy, and the bucket that it travels in."""
+        started = {}
+        for index in parameters:
+            move = self.routes.movements[index]
+            if index in self.kept:
+                started[index] = self.ledger.hold(self.kept[index]), self.ledger.new(0)
+            else:
+                bucket = move.cast_bytes if move.gather else 0
+                started[index] = self.ledger.new(move.copy_bytes, GATHERED), self.ledger.new(bucket)
+                started[index][0].parameter = index
+        return started
+
+    def _finish_gather(self, started: dict[int, tuple[_Buffer, _Buffer]]) -> dict[int, _Buffer]:
+        spare = sum(
+            max((step.temporary_bytes for step in self.routes.movements[i].gather), default=0)
+            for i in started
+            if i not in self.kept
+        )
+        self.ledger.drop(self.ledger.new(spare), *(bucket for _, bucket in started.values()))
+        return {index: copy for index, (copy, _) in started.items()}
+
+    def _start_reduction(self, parameters: list[int]) -> list[_Buffer]:
+        ledger, moves = self.ledger, {i: self.routes.movements[i] for i in parameters if i in self.gradients}
+        packed = [ledger.new(move.gradient_bytes) for move in moves.values()]
+        ledger.drop(*(self.gradients.pop(index) for index in moves))
+        for index, move in moves.items():
+            if index not in self.accumulators:
+                self.accumulators[index] = ledger.new(move.accumulator_bytes, GRADIENTS)
+        return packed
+
+    def _keep(self, buffer: _Buffer) -> _Buffer:
+        """Holds what backward will need in order to have this buffer."""
+        if buffer.parameter is None:
+            self.ledger.hold(buffer.remade[0] if buffer.remade else buffer, saved=True)
+        return buffer
+
+    def _run(self, index: int, values: dict[int, _Buffer], *, saving: bool, end: int) -> None:
+        """One operator forward. Values that no reader before `end` needs are freed."""
+        ledger, facts, cost = self.ledger, self.program.facts[index], self.routes.costs[index]
+        operands = {}
+        for route in self.routes.of[index]:
+            operands[route.slot] = ledger.moved(values[route.source], route.forward)
+            if route.regathered and not values[route.source].remade:
+                operands[route.slot].remade = values[route.source], route
+        is_view = self.program.rows[index].kernel == "view"
+        values[index] = ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes)
+        stash = ledger.new(cost.stash_bytes)
+        if saving:
+            kept = [*(operands[slot] for slot in facts.saved), *[values[index]] * facts.saves_output, stash]
+            self.saved[index] = [self._keep(buffer) for buffer in kept]
+        ledger.drop(stash, *operands.values())
+        for source in {index, *(route.source for route in self.routes.of[index])}:
+            if not any(index < reader < end for reader, _ in reversed(self.program.readers[source])):
+                ledger.drop(values.pop(source))
+
+    def _run_again(self, block: range) -> None:
+        replayed = [index for index in block if index in self.setting.replayed]
+        values = {
+            source: self.ledger.hold(self._restored(buffer))
+            for source, buffer in self.block_inputs[block].items()
+        }
+        for index in replayed:
+            self._run(index, values, saving=True, end=replayed[-1] + 1)
+        self._release(self.block_inputs.pop(block).values())
+
+    def _restored(self, buffer: _Buffer) -> _Buffer:
+        if buffer.parameter is not None:
+            return self.copies[buffer.parameter]
+        if buffer.remade and buffer not in self.remade:
+            self.remade[buffer] = self.ledger.moved(buffer.remade[0], buffer.remade[1].forward)
+        return self.remade.get(buffer, buffer)
+
+    def _release(self, kept: Iterable[_Buffer]) -> None:
+        self.ledger.drop(
+            *(buffer.remade[0] if buffer.remade else buffer for buffer in kept if buffer.parameter is None)
+        )
+
+    def _differentiate(self, index: int) -> None:
+        ledger, cost = self.ledger, self.routes.costs[index]
+        kept = self.saved.pop(index, [])
+        gradient = self.gradients.pop(index, None)
+        if gradient is None:
+            self._release(kept)
+            return
+        for buffer in kept:
+            self._restored(buffer)
+        workspace = ledger.new(cost.workspace_bytes)
+        flowing = [
+            (route, made)
+            for route in self.routes.of[index]
+            if (made := cost.gradient_bytes[route.slot]) is not None
+        ]
+        results = [ledger.new(made) if made else ledger.hold(gradient) for _, made in flowing]
+        ledger.drop(workspace, gradient)
+        self._release(kept)
+        for (route, _), result in zip(flowing, results, strict=True):
+            for buffer in [buffer for buffer in self.remade if buffer.remade and buffer.remade[1] is route]:
+                ledger.drop(self.remade.pop(buffer))
+            arrived = ledger.moved(result, route.backward)
+            ledger.drop(result)
+            self._add_gradient(route.source, arrived)
+
+    def _add_gradient(self, index: int, arrived: _Buffer) -> None:
+        """Autograd adds in place when nothing else holds the earlier gradient."""
+        if index not in self.gradients:
+            self.gradients[index] = arrived
+        elif self.gradients[index].holders == 1:
+            self.ledger.drop(arrived)
+        else:
+            earlier, self.gradients[index] = self.gradients[index], self.ledger.new(arrived.nbytes)
+            self.ledger.drop(earlier, arrived)

@@ -1,0 +1,117 @@
+"""Everything that a user can say about a plan, besides the model and the cluster."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from shardplan.cluster import parse_bytes, parse_shape
+from shardplan.errors import InputError, suggestion
+from shardplan.graph.schema import first_problem
+from shardplan.plans.recipe import parse_recipe
+
+MAX_BATCH = 1 << 24
+MAX_SEQ = 1 << 24
+DEFAULT_TIME_LIMIT = 30.0
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
+def _pins(value: Any) -> Any:
+    """A dict, or `GLOB=LAYOUT` texts as on the command line."""
+    if not isinstance(value, str | list | tuple):
+        return value or {}
+    pins: dict[str, str] = {}
+    for text in [value] if isinstance(value, str) else value:
+        glob, equals, layout = str(text).rpartition("=")
+        if not equals or not glob.strip():
+            raise InputError(f"The pin '{text}' must be GLOB=LAYOUT, such as '*.q_proj.weight=S1,R'.")
+        if pins.setdefault(glob.strip(), layout.strip()) != layout.strip():
+            raise InputError(f"'{glob.strip()}' is pinned twice, to different layouts.")
+    return pins
+
+
+def _optional(parse: Any, *schema: Any) -> BeforeValidator:
+    kinds = schema[0]
+    for kind in schema[1:]:
+        kinds = kinds | kind
+    return BeforeValidator(
+        lambda value: None if value is None else parse(value), json_schema_input_type=kinds | None
+    )
+
+
+Precision = Literal["bf16-mixed", "bf16", "fp32"]
+Recompute = Literal["none", "full", "auto"]
+Optimizer = Literal["adamw", "adamw8bit", "sgd"]
+Attention = Literal["fused", "unfused"]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_BATCH)]
+_CHOICES = {"precision": Precision, "recompute": Recompute, "optimizer": Optimizer, "attention": Attention}
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    batch: Count | None = Field(None, description="Samples in one optimizer step, over all devices")
+    seq: Annotated[Count, Field(le=MAX_SEQ)] | None = Field(None, description="Tokens in one sample")
+    micro_batch: Count | None = Field(
+        None, description="Samples that one data-parallel rank takes in one pass"
+    )
+    precision: Annotated[Precision, BeforeValidator(_word)] = "bf16-mixed"
+    recompute: Annotated[Recompute, BeforeValidator(_word)] = "auto"
+    optimizer: Annotated[Optimizer, BeforeValidator(_word)] = "adamw"
+    attention: Annotated[Attention, BeforeValidator(_word)] = "fused"
+    freeze: Annotated[
+        tuple[str, ...],
+        BeforeValidator(
+            lambda globs: (globs,) if isinstance(globs, str) else globs,
+            json_schema_input_type=str | list[str],
+        ),
+    ] = Field((), description="Globs of parameters that are not trained")
+    mesh: Annotated[
+        tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str, list[int])
+    ] = None
+    recipe: Annotated[dict[str, int] | None, _optional(lambda v: _recipe(v), str, dict[str, int])] = None
+    pins: Annotated[
+        dict[str, str], BeforeValidator(_pins, json_schema_input_type=dict[str, str] | list[str])
+    ] = Field(
+        {}, max_length=10_000, description="The layout of the master copy, for each glob of parameter names"
+    )
+    memory_limit: Annotated[int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str, int)] = (
+        None
+    )
+    time_limit: float = Field(DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search")
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """From keyword arguments, where None means that an option was left out."""
+        try:
+            return cls.model_validate({key: value for key, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(describe_invalid(error, list(cls.model_fields))) from error
+
+
+def _recipe(value: Any) -> dict[str, int]:
+    if not isinstance(value, str | Mapping):
+        raise InputError("A recipe is text such as 'shard=8,tp=8', or a dict of degrees.")
+    return parse_recipe(value)
+
+
+def describe_invalid(error: ValidationError, fields: list[str]) -> str:
+    problem = error.errors()[0]
+    name = str(problem["loc"][0]) if problem["loc"] else ""
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+        return str(cause)
+    if problem["type"] == "extra_forbidden":
+        return f"There is no option '{name}'.{suggestion(name, fields)}"
+    if name in _CHOICES:
+        choices = get_args(_CHOICES[name])
+        return f"The {name} must be one of {', '.join(choices)}, not '{problem['input']}'."
+    return f"Bad option {first_problem(error)}."

@@ -1,0 +1,184 @@
+"""A Plan: the decisions, the graph that they are about, and what the simulator predicts of them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from shardplan.documents import read_json
+from shardplan.errors import InputError
+from shardplan.graph.format import save_document
+from shardplan.graph.schema import first_problem
+
+FORMAT = 1
+KNOWN_REQUIREMENTS: frozenset[str] = frozenset()
+
+
+class _Part(BaseModel):
+    # A field from a later version is kept. One that changes the meaning is announced in `requires`.
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class MeshReport(_Part):
+    shape: list[int]
+    names: list[str]
+    data_axes: list[int] = Field(description="The axes that split the batch")
+
+
+class WorkloadReport(_Part):
+    model: str
+    parameter_count: int
+    batch: int
+    seq: int | None
+    precision: str
+    optimizer: str
+    assumed: list[str] = Field(description="Which of batch and seq were not given")
+
+
+class TimeReport(_Part):
+    """These add up to the step."""
+
+    compute_seconds: float
+    blocking_seconds: float = Field(description="Collectives between operators")
+    exposed_seconds: float = Field(description="Waiting for parameter gathers and gradient reductions")
+    optimizer_seconds: float
+
+
+class MemoryReport(_Part):
+    peak_bytes: int = Field(description="Live tensors on the fullest device")
+    reserve_bytes: int = Field(description="What the allocator, CUDA and NCCL take on top")
+    limit_bytes: int
+    breakdown: dict[str, int] = Field(description="The tensors alive at the peak, by kind")
+
+
+class ParameterPlan(_Part):
+    shape: list[int]
+    layout: str = Field(description="Of the master copy, its gradient and its optimizer state")
+    compute_layout: str
+    zero: Literal[1, 2, 3]
+
+
+class OperatorPlan(_Part):
+    inputs: list[str | None]
+    input_gradients: list[str | None]
+    output: str
+    output_gradient: str
+    regather: bool = False
+
+
+class Stage(_Part):
+    strategies: list[OperatorPlan]
+    operators: dict[str, int] = Field(description="For each node of the graph, its index in strategies")
+
+
+class SolverReport(_Part):
+    gap: float
+    bound_seconds: float
+    seconds: float
+    candidates: int
+    timed_out: bool
+
+
+class Baseline(_Part):
+    name: str
+    step_seconds: float | None = Field(description="None if it cannot run at all; the note says why")
+    fits: bool
+    peak_bytes: int | None = None
+    recipe: dict[str, int] | None = None
+    micro_batch: int | None = None
+    recompute: str | None = None
+    note: str | None = None
+
+
+class ModuleLayouts(_Part):
+    module: str
+    stored: str | None
+    computed: str | None
+    input: str
+    output: str
+
+
+class BlockReport(_Part):
+    name: str
+    count: int = Field(description="How many blocks are sharded just so")
+    modules: list[ModuleLayouts]
+
+
+class CollectiveReport(_Part):
+    what: str
+    kind: str
+    axes: list[int]
+    calls: int = Field(description="In one step")
+    bytes: int = Field(description="The full buffers of all its calls")
+    seconds: float
+    blocking: bool
+
+
+class Plan(_Part):
+    """Sizes are bytes and times are seconds. Every figure is a prediction."""
+
+    id: str = Field(description="Names the request")
+    digest: str = Field(description="The hash of the decisions")
+    format: Literal[1]
+    requires: list[str]
+    summary: str
+    fits: bool
+    step_seconds: float
+    step_seconds_range: tuple[float, float] | None = Field(description="None: the costs are not calibrated")
+    tokens_per_second: float = Field(description="Samples, for a model with no sequence")
+    mfu: float
+    time: TimeReport
+    memory: MemoryReport
+    workload: WorkloadReport
+    cluster: dict[str, Any]
+    mesh: MeshReport
+    micro_batch: int
+    passes: int
+    recompute: Literal["none", "full"]
+    recipe: dict[str, int] | None
+    solver: SolverReport
+    baselines: list[Baseline]
+    warnings: list[str]
+    block: BlockReport
+    collectives: list[CollectiveReport]
+    parameters: dict[str, ParameterPlan]
+    stages: list[Stage] = Field(min_length=1)
+    graph: dict[str, Any] = Field(repr=False)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.workload.model}: {self.summary}>"
+
+    __str__ = __repr__
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def save(self, file: str | Path) -> None:
+        save_document(file, self.to_dict())
+
+    @classmethod
+    def load(cls, file: str | Path) -> Self:
+        return cls.from_dict(read_json(Path(file), "plan"))
+
+    @classmethod
+    def from_dict(cls, document: Any) -> Self:
+        if not isinstance(document, Mapping) or "stages" not in document:
+            raise InputError(
+                "This is not a plan. `shardplan plan MODEL --cluster C -o plan.json` writes one."
+            )
+        version, requires = document.get("format"), document.get("requires")
+        if isinstance(version, int) and version > FORMAT:
+            raise InputError(
+                f"This plan is in format {version}; upgrade shardplan, which reads format {FORMAT}."
+            )
+        if isinstance(requires, list) and (
+            unknown := [str(r) for r in requires if str(r) not in KNOWN_REQUIREMENTS]
+        ):
+            raise InputError(
+                f"This plan requires {', '.join(unknown)}, which this shardplan does not know. Upgrade it."
+            )
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise InputError(f"The plan is not valid: {first_problem(error)}.") from error

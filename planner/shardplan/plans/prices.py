@@ -1,0 +1,215 @@
+"""What operators, tensors and parameters cost in one setting. The solver and the simulator both read these."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shardplan.cluster import Mesh, collective_seconds, kernel_seconds
+from shardplan.graph import work
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.factors import Factoring
+from shardplan.graph.graph import Call
+from shardplan.graph.operators import factoring_of
+from shardplan.graph.sizes import Shape
+from shardplan.plans.setting import Setting
+from shardplan.resharding import Layout, PathTable, fullest_shape
+from shardplan.strategies.fanout import FAN_OUT
+from shardplan.strategies.strategy import Strategy
+
+ATTENTION_BACKWARD = 2.5
+"""A fused backward makes five products to forward's two, since it computes the scores again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    kind: str
+    axes: tuple[int, ...]
+    nbytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class OperatorCost:
+    """On the fullest device, for one pass."""
+
+    forward_seconds: float
+    backward_seconds: float
+    forward_collectives: tuple[Collective, ...]
+    backward_collectives: tuple[Collective, ...]
+    output_bytes: int
+    stash_bytes: int
+    workspace_bytes: int
+    gradient_bytes: tuple[int | None, ...]
+    """What backward allocates for each operand: None for no gradient, 0 for a view of the result's."""
+
+
+class Tables:
+    """Path tables and shard sizes of one mesh, shared by all settings on it."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self._paths: dict[tuple[Shape, int, bool], PathTable] = {}
+        self._shapes: dict[tuple[Shape, Layout], Shape] = {}
+
+    def paths(self, shape: Shape, itemsize: int, *, latency: bool = True) -> PathTable:
+        key = shape, itemsize, latency
+        if key not in self._paths:
+            self._paths[key] = PathTable(shape, itemsize, self.mesh, latency=latency)
+        return self._paths[key]
+
+    def shard(self, shape: Shape, layout: Layout) -> Shape:
+        if (found := self._shapes.get((shape, layout))) is None:
+            found = self._shapes[shape, layout] = fullest_shape(shape, layout, self.mesh.shape)
+        return found
+
+    def elements(self, shape: Shape, layouts: Sequence[Layout]) -> list[int]:
+        return [math.prod(self.shard(shape, layout)) for layout in layouts]
+
+
+class Prices:
+    def __init__(self, setting: Setting, tables: Tables) -> None:
+        self.setting, self.tables = setting, tables
+        self.workload, self.program = setting.workload, setting.workload.program
+        self.device = setting.mesh.cluster.device
+        self._calls: dict[int, tuple[Call, Factoring]] = {}
+        self._costs: dict[tuple[int, tuple[str, ...]], OperatorCost] = {}
+
+    def _factored(self, index: int) -> tuple[Call, Factoring]:
+        signature = self.program.facts[index].signature
+        if signature not in self._calls:
+            node = self.program.nodes[index]
+            call = self.program.graph.call(node, self.setting.sizes)
+            self._calls[signature] = call, factoring_of(node, call)
+        return self._calls[signature]
+
+    def call(self, index: int) -> Call:
+        return self._factored(index)[0]
+
+    def factoring(self, index: int) -> Factoring:
+        return self._factored(index)[1]
+
+    def itemsize(self, index: int) -> int:
+        return ITEMSIZE[self.program.nodes[index].dtype]
+
+    def paths(self, index: int) -> PathTable:
+        return self.tables.paths(self.call(index).shape, self.itemsize(index))
+
+    def elements(self, index: int, layout: Layout) -> int:
+        return math.prod(self.tables.shard(self.call(index).shape, layout))
+
+    def streaming_seconds(self, nbytes: float) -> float:
+        """Moving bytes within a kernel that handles many tensors at once, so that launches do not count."""
+        whole = kernel_seconds(self.device, flops=0, moved_bytes=nbytes, dtype="float32", kind="memory")
+        return whole - self.device.launch_seconds
+
+    def update_bytes(self, index: int) -> float:
+        """What a fused optimizer moves for each element: it reads the gradient, and rewrites the rest."""
+        if not self.program.facts[index].needs_gradient:
+            return 0
+        return 3 * self.workload.master_itemsize(index) + 2 * self.workload.state_itemsize(index)
+
+    def cast_bytes(self, index: int) -> int:
+        """What converting one element between the master's type and the computing type moves."""
+        master = self.workload.master_itemsize(index)
+        return 0 if master == self.itemsize(index) else master + self.itemsize(index)
+
+    def operator(self, index: int, strategy: Strategy) -> OperatorCost:
+        key = self.workload.structure.site_of[index], strategy.uses
+        if key not in self._costs:
+            self._costs[key] = self._operator(index, strategy)
+        return self._costs[key]
+
+    def _operator(self, index: int, strategy: Strategy) -> OperatorCost:
+        node, row, facts, whole = (
+            self.program.nodes[index],
+            self.program.rows[index],
+            self.program.facts[index],
+            self.call(index),
+        )
+        shapes = tuple(
+            None if shape is None or layout is None else self.tables.shard(shape, layout)
+            for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
+        )
+        call = replace(whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output))
+        output = work.result_bytes(call)
+        if node.is_source:
+            return OperatorCost(0, 0, (), (), output, 0, 0, ())
+
+        def seconds(moved_bytes: float, flops: float = 0) -> float:
+            kind = row.kernel if flops and row.kernel != "view" else "memory"
+            return kernel_seconds(
+                self.device, flops=flops, moved_bytes=moved_bytes, dtype=call.dtype, kind=kind
+            )
+
+        flops = row.flops(call) * (work.attention_density(call) if row.kernel == "attention" else 1)
+        stash, workspace = (
+            (row.stash_bytes(call), row.workspace_bytes(call)) if facts.needs_gradient else (0, 0)
+        )
+        gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))
+        if not facts.needs_gradient:
+            backward = 0.0
+        elif row.kernel == "attention":
+            backward = seconds(
+                2 * row.moved_bytes(call), flops * (2 if call.attrs.get("unfused") else ATTENTION_BACKWARD)
+            )
+        elif row.kernel == "matmul":
+            backward = sum(
+                seconds(work.all_bytes(call), flops) if slot < 2 else seconds(output)
+                for slot, made in enumerate(gradients)
+                if made
+            )
+        elif node.op == FAN_OUT:
+            arriving = sum(
+                self.program.facts[reader].needs_gradient for reader, _ in self.program.readers[index]
+            )
+            backward = (arriving - 1) * seconds(3 * output)
+        else:
+            kept = output * facts.saves_output + sum(work.operand_bytes(call, slot) for slot in facts.saved)
+            kept //= (
+                2 if len(facts.saved) == sum(map(bool, gradients)) == 2 else 1
+            )  # each needs only the other
+            backward = sum(
+                seconds(output + made + kept + stash + 2 * workspace) for made in gradients if made
+            )
+        exchanges = [(exchange, self._live_axes(strategy, exchange)) for exchange in row.exchanges(call)]
+        exchanges += self._inner_reduction(index, strategy, output) if not exchanges else []
+        return OperatorCost(
+            0 if row.kernel == "view" else seconds(row.moved_bytes(call), flops),
+            backward,
+            tuple(self._collective(e.kind, axes, e.forward_bytes) for e, axes in exchanges if axes),
+            tuple(
+                self._collective(e.kind, axes, e.backward_bytes)
+                for e, axes in exchanges
+                if axes and e.backward_bytes and facts.needs_gradient
+            ),
+            output,
+            stash,
+            workspace,
+            gradients,
+        )
+
+    def _gradient_bytes(self, index: int, call: Call, slot: int) -> int | None:
+        if not self.program.facts[index].operand_gradients[slot]:
+            return None
+        nbytes = work.operand_bytes(call, slot)
+        same = (nbytes == work.result_bytes(call) and call.dtypes[slot] == call.dtype) or self.program.nodes[
+            index
+        ].kind == "cat"
+        return 0 if same and self.program.rows[index].hands_back else nbytes
+
+    def _live_axes(self, strategy: Strategy, exchange: work.Exchange) -> tuple[int, ...]:
+        return tuple(
+            axis for axis in strategy.axes_of(*exchange.factors) if self.setting.mesh.shape[axis] > 1
+        )
+
+    def _inner_reduction(
+        self, index: int, strategy: Strategy, nbytes: int
+    ) -> list[tuple[work.Exchange, tuple[int, ...]]]:
+        """A max, min or product finishes by itself: once for the value, and once to count ties or zeros."""
+        exchange = work.Exchange(tuple(self.factoring(index).inner), "all_reduce", nbytes)
+        return [(exchange, self._live_axes(strategy, exchange))] * 2
+
+    def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> Collective:
+        return Collective(
+            kind, axes, nbytes, collective_seconds(self.setting.mesh, kind, axes, float(nbytes))
+        )

@@ -1,0 +1,96 @@
+"""Recipes: the usual ways to shard, as degrees."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from shardplan.errors import InputError, suggestion
+
+DEGREES = ("replicate", "shard", "cp", "ulysses", "tp")
+"""Also the roles of a mesh's axes, from the outermost to the nearest."""
+_NOT_YET = {"ep": "Expert parallelism", "pp": "Pipeline parallelism"}
+_ALIASES = {"dp": "replicate", "ddp": "replicate", "fsdp": "shard"}
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    replicate: int = 1
+    shard: int = 1
+    zero: int = 3
+    tp: int = 1
+    sp: int = 0
+    cp: int = 1
+    ulysses: int = 1
+
+    @property
+    def axes(self) -> tuple[tuple[str, int], ...]:
+        """The role and size of each axis of the recipe's own mesh."""
+        return tuple((role, getattr(self, role)) for role in DEGREES if getattr(self, role) > 1) or (
+            ("replicate", 1),
+        )
+
+    @property
+    def devices(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    def to_dict(self) -> dict[str, int]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return spell(
+            {
+                field.name: value
+                for field in fields(self)
+                if (value := getattr(self, field.name)) != field.default
+            }
+        )
+
+
+def spell(degrees: Mapping[str, int]) -> str:
+    return ",".join(f"{key}={value}" for key, value in degrees.items()) or "replicate=1"
+
+
+def parse_recipe(given: str | Mapping[str, Any]) -> dict[str, int]:
+    """The keys given in `shard=8,tp=8`, or in a dict."""
+    pairs: list[Any] = list(given.items()) if isinstance(given, Mapping) else []
+    if isinstance(given, str):
+        pairs = [
+            part.partition("=")[::2] for part in re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", given)) if part
+        ]
+    keys = [field.name for field in fields(Recipe)]
+    degrees: dict[str, int] = {}
+    for name, text in pairs:
+        key = str(name).lower()
+        if key not in keys and key not in _NOT_YET:
+            hint = f" Did you mean '{_ALIASES[key]}'?" if key in _ALIASES else suggestion(key, keys)
+            raise InputError(
+                f"The recipe has the unknown key '{name}'.{hint} Its keys are {', '.join(keys)}."
+            )
+        low, high = {"zero": (1, 3), "sp": (0, 1)}.get(key, (1, 10**6))
+        number = int(text) if isinstance(text, int) or re.fullmatch(r"[0-9]{1,9}", str(text)) else -1
+        if not low <= number <= high:
+            raise InputError(
+                f"In the recipe, {key} must be a whole number from {low} to {high:,}, not '{text}'."
+            )
+        if degrees.setdefault(key, number) != number:
+            raise InputError(f"The recipe gives {key} twice.")
+    for key, name in _NOT_YET.items():
+        if degrees.pop(key, 1) > 1:
+            raise InputError(f"{name} is not supported, so the recipe's {key} must be 1.")
+    return {key: degrees[key] for key in keys if key in degrees}
+
+
+def divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    """Every way to write `number` as a product of `count` whole numbers, in order."""
+    if count == 0:
+        yield from [()] * (number == 1)
+        return
+    for first in divisors(number):
+        yield from ((first, *rest) for rest in factorings(number // first, count - 1))

@@ -1,0 +1,87 @@
+"""What the outer search fixes, and the decisions that the solver then makes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardplan.cluster import Mesh
+from shardplan.plans.recipe import Recipe
+from shardplan.plans.workload import Workload
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import Strategy
+
+DATA, MODEL = "data", "model"
+"""The roles of axes outside a recipe: one carries the batch, and the other is the solver's to use."""
+DATA_ROLES = (DATA, "replicate", "shard")
+
+
+@dataclass(frozen=True)
+class Setting:
+    workload: Workload
+    mesh: Mesh
+    roles: tuple[str, ...]
+    recipe: Recipe | None
+    micro_batch: int
+    passes: int
+    recompute: bool
+
+    @property
+    def data_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, role in enumerate(self.roles) if role in DATA_ROLES)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """A short last pass is priced as a full one."""
+        samples = min(self.micro_batch * self.mesh.size(self.data_axes), self.workload.batch)
+        return self.workload.sizes(samples)
+
+    @cached_property
+    def recomputed(self) -> dict[int, range]:
+        """For each node of a recomputed block, that block."""
+        blocks = self.workload.structure.blocks if self.recompute else []
+        return {index: block for block in blocks for index in block}
+
+    @cached_property
+    def replayed(self) -> set[int]:
+        """The nodes that run twice. A block's replay stops once it has all that backward needs."""
+        facts, rows = self.workload.program.facts, self.workload.program.rows
+        found: set[int] = set()
+        for block in set(self.recomputed.values()):
+            keeping = [
+                i
+                for i in block
+                if facts[i].saved or facts[i].saves_output or (rows[i].random and facts[i].needs_gradient)
+            ]
+            found.update(range(block.start, max(keeping, default=-1) + 1))
+        return found
+
+    @property
+    def limit_bytes(self) -> int:
+        limit = self.workload.options.memory_limit
+        return self.mesh.cluster.device.memory_bytes if limit is None else limit
+
+    @property
+    def tensor_limit_bytes(self) -> int:
+        return self.limit_bytes - self.mesh.cluster.device.reserve_bytes
+
+
+@dataclass(frozen=True)
+class Assignment:
+    setting: Setting
+    choices: Sequence[Strategy | Storage]
+    """By site."""
+
+    def strategy(self, index: int) -> Strategy:
+        choice = self.choices[self.setting.workload.structure.site_of[index]]
+        assert isinstance(choice, Strategy)
+        return choice
+
+    def storage(self, index: int) -> Storage:
+        choice = self.choices[self.setting.workload.structure.site_of[index]]
+        assert isinstance(choice, Storage)
+        return choice
+
+
+def per_rank(batch: int, ranks: int) -> int:
+    return math.ceil(batch / ranks)

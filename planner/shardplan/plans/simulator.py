@@ -1,0 +1,40 @@
+"""Every figure that a user sees comes from here."""
+
+from dataclasses import dataclass
+
+from shardplan.plans.memory import Peak, peak_memory
+from shardplan.plans.prices import Prices
+from shardplan.plans.routes import Routes
+from shardplan.plans.setting import Assignment, Setting
+from shardplan.plans.timeline import Timing, time_step
+
+
+@dataclass(frozen=True)
+class Simulation:
+    routes: Routes
+    timing: Timing
+    peak: Peak
+
+    @property
+    def setting(self) -> Setting:
+        return self.routes.setting
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timing.step_seconds
+
+    @property
+    def fits(self) -> bool:
+        return self.peak.nbytes <= self.setting.tensor_limit_bytes
+
+    @property
+    def model_flops(self) -> float:
+        """A step's work as MFU counts it: three times forward's products, with attention not halved if causal."""
+        program, prices, setting = self.routes.program, self.routes.prices, self.setting
+        forward = sum(program.rows[index].flops(prices.call(index)) for index in program.operators)
+        return 3 * forward * setting.workload.batch / setting.sizes.get("batch", program.example_batch)
+
+
+def simulate(prices: Prices, assignment: Assignment) -> Simulation:
+    routes = Routes(prices, assignment)
+    return Simulation(routes, time_step(routes), peak_memory(routes))

@@ -1,0 +1,120 @@
+"""A plan in the words that training engineers use."""
+
+from collections import Counter
+from itertools import groupby
+
+from shardplan.cluster import Mesh
+from shardplan.plans.recipe import Recipe
+from shardplan.plans.routes import Routes
+from shardplan.strategies.strategy import Strategy
+
+_STAGES = {3: "FSDP", 2: "ZeRO-2", 1: "ZeRO-1"}
+_REPLICATED = "data parallel"
+_RECIPE_ROLES: dict[str, tuple[str, dict[str, int]]] = {
+    _REPLICATED: ("replicate", {}),
+    **{name: ("shard", {"zero": zero}) for zero, name in _STAGES.items()},
+    "tensor parallel": ("tp", {}),
+    "tensor and sequence parallel": ("tp", {"sp": 1}),
+    "context parallel": ("cp", {}),
+    "Ulysses sequence parallel": ("ulysses", {}),
+}
+_NOTABLE_SHARE = 0.1
+
+
+def summary(routes: Routes) -> str:
+    """Such as `FSDP over 8 nodes, tensor and sequence parallel over 8 GPUs`."""
+    mesh = routes.setting.mesh
+    live = [axis for axis, size in enumerate(mesh.shape) if size > 1]
+    roles = {axis: _mixture(_role(routes, axis)) for axis in live}
+    phrases = []
+    for (main, rest), axes in groupby(live, roles.__getitem__):
+        phrases.append(f"{main} over {group_name(mesh, tuple(axes))}{rest}")
+    text = ", ".join(phrases) or "one device"
+    return text[0].upper() + text[1:]
+
+
+def nearest_recipe(routes: Routes) -> tuple[tuple[str, ...], Recipe] | None:
+    """The role that each axis mostly plays, and the recipe of those roles."""
+    mesh = routes.setting.mesh
+    roles, settings = [], {}
+    for axis, size in enumerate(mesh.shape):
+        name = _mixture(_role(routes, axis))[0].partition(" with ")[0] if size > 1 else _REPLICATED
+        if name not in _RECIPE_ROLES:
+            return None
+        roles.append(_RECIPE_ROLES[name][0])
+        settings |= _RECIPE_ROLES[name][1]
+    degrees = {role: mesh.size(axis for axis, given in enumerate(roles) if given == role) for role in roles}
+    return tuple(roles), Recipe(**degrees, **settings)
+
+
+def group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
+    """`8 nodes` if the group has one device in each, else `64 GPUs`."""
+    levels = {name for axis in axes for name in mesh.level_names(axis)}
+    device = mesh.cluster.device.name
+    plain = "processes" if device == "cpu" else "devices" if device == "custom" else "GPUs"
+    outer = [level.name for level in mesh.cluster.levels[:-1]]
+    return f"{mesh.size(axes):,} {next(iter(levels)) if len(levels) == 1 and levels <= set(outer) else plain}"
+
+
+def axis_names(roles: tuple[str, ...]) -> list[str]:
+    return [f"{role}{axis}" if roles.count(role) > 1 else role for axis, role in enumerate(roles)]
+
+
+def _mixture(shares: Counter[str]) -> tuple[str, str]:
+    (main, _), *others = shares.most_common() or [("replicated", 1)]
+    total = shares.total()
+    notes = [f"{amount / total:.0%} {name}" for name, amount in others if amount > _NOTABLE_SHARE * total]
+    return main, f" ({', '.join(notes)})" if notes else ""
+
+
+def _role(routes: Routes, axis: int) -> Counter[str]:
+    return _data_role(routes, axis) if axis in routes.setting.data_axes else _model_role(routes, axis)
+
+
+def _data_role(routes: Routes, axis: int) -> Counter[str]:
+    """By the weights held in each way."""
+    shares: Counter[str] = Counter()
+    for index in routes.movements:
+        storage = routes.assignment.storage(index)
+        name = _STAGES[storage.zero] if axis in storage.layout.sharded else _REPLICATED
+        shares[name] += routes.setting.workload.elements(index)
+    return shares
+
+
+def _model_role(routes: Routes, axis: int) -> Counter[str]:
+    """By the products' work done in each way."""
+    program, prices = routes.program, routes.prices
+    splits: dict[str, Counter[str]] = {kind: Counter() for kind in ("matmul", "attention", "memory")}
+    for index in program.operators:
+        row, facts = program.rows[index], program.facts[index]
+        if (
+            row.kernel == "view"
+            or facts.is_table
+            or facts.is_weight
+            or (row.kernel == "memory" and facts.is_inner)
+        ):
+            continue
+        call = prices.call(index)
+        splits[row.kernel][_split(routes, index, routes.assignment.strategy(index), axis)] += int(
+            row.flops(call)
+        ) or row.moved_bytes(call)
+    mostly = {kind: max(found, key=found.__getitem__, default="") for kind, found in splits.items()}
+    names = {
+        "features": "tensor and sequence parallel" if mostly["memory"] == "sequence" else "tensor parallel",
+        "sequence": {"features": "Ulysses sequence parallel", "sequence": "context parallel"}.get(
+            mostly["attention"], "sequence parallel"
+        ),
+        "nothing": "replicated compute",
+    }
+    shares = Counter({names[split]: amount for split, amount in splits["matmul"].items()})
+    held = _data_role(routes, axis).most_common(1)
+    if mostly["matmul"] in ("sequence", "nothing") and held and held[0][0] != _REPLICATED:
+        shares[f"{names[mostly['matmul']]} with {held[0][0]}"] = shares.pop(names[mostly["matmul"]])
+    return shares
+
+
+def _split(routes: Routes, index: int, strategy: Strategy, axis: int) -> str:
+    factoring = routes.prices.factoring(index)
+    if strategy.uses[axis] in routes.program.facts[index].sequence_factors(factoring):
+        return "sequence"
+    return "features" if strategy.uses[axis] in factoring.sizes else "nothing"

@@ -1,0 +1,147 @@
+"""One training step of one model: the graph as it will run, with the batch, precision and optimizer settled."""
+
+import math
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from shardplan.errors import InputError, suggestion
+from shardplan.graph.dtypes import FLOATING, ITEMSIZE
+from shardplan.graph.graph import Graph
+from shardplan.graph.passes import simplify
+from shardplan.graph.precision import at_precision
+from shardplan.plans.options import Options
+from shardplan.resharding import Layout
+from shardplan.strategies.program import Program, with_sizes
+from shardplan.strategies.structure import Structure, structure
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    program: Program
+    structure: Structure
+    options: Options
+    batch: int
+    seq: int | None
+    pins: dict[str, tuple[str, str]]
+    """For each pinned parameter, the glob that matched it and the layout as written."""
+
+    @property
+    def graph(self) -> Graph:
+        return self.program.graph
+
+    def sizes(self, samples: int) -> dict[str, int]:
+        """The graph's symbols for a pass of this many samples."""
+        return dict(with_sizes(self.graph, batch=samples, seq=self.seq))
+
+    def pinned(self, index: int, axes: int) -> Layout | None:
+        node = self.program.nodes[index]
+        if node.name not in self.pins:
+            return None
+        glob, text = self.pins[node.name]
+        try:
+            layout = Layout.parse(text, len(node.shape), axes)
+        except InputError as error:
+            raise InputError(f"The pin '{glob}' cannot hold for {node.name}. {error}") from error
+        if layout.pending:
+            raise InputError(
+                f"The pin '{glob}={text}' has a pending reduction, which a stored weight cannot."
+            )
+        return layout
+
+    def master_itemsize(self, index: int) -> int:
+        """Under mixed precision a trained weight is stored in float32; a frozen one as it is used."""
+        node = self.program.nodes[index]
+        mixed = self.options.precision == "bf16-mixed" and node.attrs.get("trainable", True)
+        return max(ITEMSIZE[node.dtype], 4 if mixed and node.dtype in FLOATING else 0)
+
+    def state_itemsize(self, index: int) -> float:
+        """Optimizer bytes for each element. Plain SGD has none; 8-bit moments have a scale for each 256."""
+        if not self.program.facts[index].needs_gradient:
+            return 0
+        return {"adamw": 2 * self.master_itemsize(index), "adamw8bit": 2 * (1 + 4 / 256), "sgd": 0}[
+            self.options.optimizer
+        ]
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """Weights, gradients and optimizer state of the whole model."""
+        return sum(self.state_bytes_of(index) for index in self.program.parameters)
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        trained = (index for index in self.program.parameters if self.program.facts[index].needs_gradient)
+        return sum(self.elements(index) * self.master_itemsize(index) for index in trained)
+
+    def elements(self, index: int) -> int:
+        return math.prod(int(dim) for dim in self.program.nodes[index].shape)
+
+    def state_bytes_of(self, index: int) -> int:
+        copies = 1 + self.program.facts[index].needs_gradient
+        return int(self.elements(index) * (copies * self.master_itemsize(index) + self.state_itemsize(index)))
+
+
+def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
+    graph = _prepared(graph, options)
+    program = Program(graph)
+    if not any(program.facts[index].needs_gradient for index in program.parameters):
+        raise InputError(
+            f"The loss of {graph.name} depends on no trainable parameter, so there is nothing to train."
+        )
+    pins: dict[str, tuple[str, str]] = {}
+    for glob, layout in options.pins.items():
+        pins |= dict.fromkeys(matching_parameters(graph, glob, "pin"), (glob, layout))
+    batch = options.batch or program.example_batch
+    seq = _sequence_length(program, options.seq)
+    if "batch" not in graph.symbols and batch % program.example_batch:
+        raise InputError(
+            f"The graph of {graph.name} is fixed to passes of {program.example_batch} samples, so the batch must be "
+            f"a multiple of that, not {batch}."
+        )
+    return Workload(program, structure(program, pins, fold=fold), options, batch, seq, pins)
+
+
+def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:
+    """A tied weight answers to each of its names."""
+    names = {node.name: node.name for node in graph.sources("parameter")} | dict(
+        graph.origin.get("tied") or {}
+    )
+    found = [name for alias, name in names.items() if alias == glob or fnmatchcase(alias, glob)]
+    if not found:
+        wider = next(
+            (g for g in (f"*{glob}", f"{glob}*", f"*{glob}*") if any(fnmatchcase(n, g) for n in names)), None
+        )
+        hint = f" Did you mean '{wider}'?" if wider else suggestion(glob, names)
+        examples = f" Names look like '{list(names)[len(names) // 2]}'." if names and not hint else ""
+        raise InputError(f"The {what} '{glob}' matches no parameter of {graph.name}.{hint}{examples}")
+    return found
+
+
+def _prepared(graph: Graph, options: Options) -> Graph:
+    frozen = {name for glob in options.freeze for name in matching_parameters(graph, glob, "freeze pattern")}
+    nodes = []
+    for node in graph.nodes:
+        if node.name in frozen:
+            node = replace(node, attrs={"trainable": False})
+        elif node.kind == "scaled_dot_product_attention" and options.attention == "unfused":
+            node = replace(node, attrs={**node.attrs, "unfused": True})
+        nodes.append(node)
+    graph = replace(graph, nodes=tuple(nodes))
+    if not graph.passes:  # written by hand
+        graph = simplify(graph)
+    return at_precision(graph, "float32" if options.precision == "fp32" else "bfloat16")
+
+
+def _sequence_length(program: Program, seq: int | None) -> int | None:
+    graph = program.graph
+    if "seq" in graph.symbols:
+        graph.check_sizes(with_sizes(graph, seq=seq))
+        return seq or graph.symbols["seq"]
+    fixed = next(
+        (node.shape[1] for node in graph.sources("input") if len(node.shape) == 2 + (node.dtype in FLOATING)),
+        None,
+    )
+    if seq is not None and seq != fixed:
+        cause = f"is fixed to sequences of {fixed}" if fixed else "has no sequence"
+        raise InputError(f"The graph of {graph.name} {cause}, so it cannot be planned for a length of {seq}.")
+    return fixed if isinstance(fixed, int) else None

@@ -1,0 +1,188 @@
+"""Writes a simulated assignment down as a Plan."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardplan.graph.precision import native_dtype
+from shardplan.plans import plan as parts
+from shardplan.plans.cautions import cautions
+from shardplan.plans.plan import Plan
+from shardplan.plans.routes import Routes
+from shardplan.plans.simulator import Simulation
+from shardplan.plans.timeline import Traffic
+from shardplan.plans.words import axis_names, summary
+from shardplan.resharding import Layout
+from shardplan.strategies.fanout import FAN_OUT
+
+MAX_COLLECTIVES = 20
+DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages", "graph")
+
+
+def write_plan(
+    simulation: Simulation, identity: str, baselines: Sequence[parts.Baseline], solver: parts.SolverReport
+) -> Plan:
+    routes, setting, timing = simulation.routes, simulation.setting, simulation.timing
+    workload, mesh, options = setting.workload, setting.mesh, setting.workload.options
+    graph = replace(workload.graph, symbols=setting.sizes)
+    peak_flops = mesh.devices * mesh.cluster.device.peak_flops(native_dtype(graph))
+    plan = Plan(
+        id=identity,
+        digest="",
+        format=1,
+        requires=[],
+        summary=summary(routes),
+        fits=simulation.fits,
+        step_seconds=timing.step_seconds,
+        step_seconds_range=None,
+        tokens_per_second=workload.batch * (workload.seq or 1) / timing.step_seconds,
+        mfu=simulation.model_flops / peak_flops / timing.step_seconds,
+        time=parts.TimeReport(**{name: getattr(timing, name) for name in parts.TimeReport.model_fields}),
+        memory=parts.MemoryReport(
+            peak_bytes=simulation.peak.nbytes,
+            reserve_bytes=mesh.cluster.device.reserve_bytes,
+            limit_bytes=setting.limit_bytes,
+            breakdown=simulation.peak.breakdown,
+        ),
+        workload=parts.WorkloadReport(
+            model=graph.name,
+            parameter_count=graph.parameter_count,
+            batch=workload.batch,
+            seq=workload.seq,
+            precision=options.precision,
+            optimizer=options.optimizer,
+            assumed=["batch"] * (options.batch is None)
+            + ["seq"] * (options.seq is None and "seq" in graph.symbols),
+        ),
+        cluster=mesh.cluster.to_dict(),
+        mesh=parts.MeshReport(
+            shape=list(mesh.shape), names=axis_names(setting.roles), data_axes=list(setting.data_axes)
+        ),
+        micro_batch=setting.micro_batch,
+        passes=setting.passes,
+        recompute="full" if setting.recompute else "none",
+        recipe=setting.recipe and setting.recipe.to_dict(),
+        solver=solver,
+        baselines=list(baselines),
+        warnings=list(cautions(simulation, baselines, solver)),
+        block=_block(routes),
+        collectives=_collectives(simulation),
+        parameters={
+            routes.program.nodes[index].name: _parameter(routes, index) for index in routes.program.parameters
+        },
+        stages=[_stage(routes)],
+        graph=graph.to_dict(),
+    )
+    return plan.model_copy(update={"digest": decisions_digest(plan)})
+
+
+def decisions_digest(plan: Plan) -> str:
+    return digest_of([plan.model_dump(mode="json", include=set(DECISIONS)), plan.workload.precision])
+
+
+def digest_of(document: Any) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _parameter(routes: Routes, index: int) -> parts.ParameterPlan:
+    storage, readers = routes.assignment.storage(index), routes.program.readers[index]
+    computed = routes.assignment.strategy(readers[0][0]).input(readers[0][1]) if readers else storage.layout
+    shape = list(routes.prices.call(index).shape)
+    return parts.ParameterPlan(
+        shape=shape, layout=str(storage.layout), compute_layout=str(computed), zero=storage.zero
+    )  # type: ignore[arg-type]
+
+
+def _stage(routes: Routes) -> parts.Stage:
+    def texts(layouts: Sequence[Layout | None]) -> list[str | None]:
+        return [None if layout is None else str(layout) for layout in layouts]
+
+    numbers: dict[Any, int] = {}
+    operators = {}
+    for index, found in routes.of.items():
+        strategy = replace(
+            routes.assignment.strategy(index), uses=(), regather=any(route.regathered for route in found)
+        )
+        operators[routes.program.nodes[index].name] = numbers.setdefault(strategy, len(numbers))
+    strategies = [
+        parts.OperatorPlan(
+            inputs=texts(strategy.inputs),
+            input_gradients=texts(strategy.input_gradients),
+            output=str(strategy.output),
+            output_gradient=str(strategy.output_gradient),
+            regather=strategy.regather,
+        )
+        for strategy in numbers
+    ]
+    return parts.Stage(strategies=strategies, operators=operators)
+
+
+def _block(routes: Routes) -> parts.BlockReport:
+    """The commonest block, or the whole model if it has none: each module with a weight or attention."""
+    program, structure = routes.program, routes.structure
+    spans = structure.blocks or [range(program.operators[0], len(program.nodes))]
+    patterns = [tuple(structure.site_of[index] for index in span) for span in spans]
+    pattern, count = Counter(patterns).most_common(1)[0]
+    span = spans[patterns.index(pattern)]
+    match = re.match(r"(.*?\.)??\d+(?=\.|$)", program.nodes[span[0]].module) if structure.blocks else None
+    prefix = match[0] if match else ""
+    modules: dict[str, parts.ModuleLayouts] = {}
+    for index in span:
+        node, strategy = program.nodes[index], routes.assignment.strategy(index)
+        weights = [
+            program.roots[s] for _, s in program.edges(index) if program.is_parameter(program.roots[s])
+        ]
+        if program.facts[index].is_weight or not (weights or program.rows[index].kernel == "attention"):
+            continue
+        slot = next((slot for slot, source in program.edges(index) if not program.facts[source].is_weight), 0)
+        weight = _parameter(routes, weights[0]) if weights else None
+        name = (program.nodes[weights[0]].module if weights else node.module).removeprefix(prefix).lstrip(
+            "."
+        ) or node.name
+        modules.setdefault(
+            name,
+            parts.ModuleLayouts(
+                module=name,
+                stored=weight and weight.layout,
+                computed=weight and weight.compute_layout,
+                input=str(strategy.input(slot)),
+                output=str(strategy.output),
+            ),
+        )
+    return parts.BlockReport(name=prefix, count=count, modules=list(modules.values()))
+
+
+def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
+    routes = simulation.routes
+    merged: dict[tuple[str, str, tuple[int, ...], bool], Traffic] = {}
+    for (what, site, kind, axes), traffic in simulation.timing.traffic.items():
+        if site >= 0:
+            node = routes.program.nodes[routes.structure.sites[site]]
+            place = re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(
+                ":shared" * (node.op == FAN_OUT)
+            )
+            what = f"{what} of {place}"
+        total = merged.setdefault((what, kind, axes, site >= 0), Traffic())
+        total.calls, total.nbytes, total.seconds = (
+            total.calls + traffic.calls,
+            total.nbytes + traffic.nbytes,
+            total.seconds + traffic.seconds,
+        )
+    return [
+        parts.CollectiveReport(
+            what=what,
+            kind=kind,
+            axes=list(axes),
+            calls=t.calls,
+            bytes=t.nbytes,
+            seconds=t.seconds,
+            blocking=blocking,
+        )
+        for (what, kind, axes, blocking), t in sorted(merged.items(), key=lambda item: -item[1].seconds)[
+            :MAX_COLLECTIVES
+        ]
+    ]

@@ -1,0 +1,79 @@
+"""A request for a plan, checked and normalised, so that equal requests have equal ids."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardplan.cluster import Cluster, Mesh
+from shardplan.errors import InputError
+from shardplan.frontend.models import Config
+from shardplan.graph.graph import Graph
+from shardplan.home import code_digest
+from shardplan.plans.options import MAX_BATCH, Options
+from shardplan.plans.plan import Plan
+from shardplan.plans.recipe import Recipe
+from shardplan.plans.workload import make_workload
+from shardplan.plans.writing import digest_of
+from shardplan.search.candidates import exact_recipe
+from shardplan.search.planning import find_plan
+from shardplan.search.searcher import Progress
+from shardplan.version import __version__
+
+TOKENS_PER_DEVICE = 8192
+"""With no batch given, a Hugging Face model gets at least this many tokens for each device."""
+SAMPLES_PER_DEVICE = 32
+"""And one with no sequence, this many samples."""
+_PLANNER = ("cluster", "resharding", "graph", "strategies", "solver", "plans", "search", "frontend")
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Graph | Config
+    cluster: Cluster
+    options: Options
+    estimate: bool = False
+
+    def __post_init__(self) -> None:
+        check_options(self.cluster, self.options, self.estimate)
+
+    @cached_property
+    def id(self) -> str:
+        model = (
+            self.model.to_dict() if isinstance(self.model, Graph) else [self.model.name, self.model.settings]
+        )
+        options = self.options.model_dump() | {"pins": list(self.options.pins.items())}  # a later pin wins
+        return digest_of(
+            [model, self.cluster.to_dict(), options, self.estimate, __version__, code_digest(*_PLANNER)]
+        )
+
+    def run(self, progress: Progress = lambda text: None) -> Plan:
+        graph = self.model
+        if isinstance(graph, Config):
+            progress(f"Capturing {graph.name}")
+            graph = self._with_usual_batch(graph.graph(self.options.seq))
+        progress("Folding the graph")
+        return find_plan(
+            make_workload(graph, self.options), self.cluster, self.id, progress, estimate=self.estimate
+        )
+
+    def _with_usual_batch(self, graph: Graph) -> Graph:
+        if "batch" not in graph.symbols:
+            return graph
+        seq = (self.options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
+        samples = -(-TOKENS_PER_DEVICE // seq) if seq else SAMPLES_PER_DEVICE
+        step = self.options.micro_batch or 1
+        batch = min(self.cluster.devices * -(-samples // step) * step, MAX_BATCH)
+        return replace(graph, symbols={**graph.symbols, "batch": batch})
+
+
+def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
+    """What can be refused before a model is captured."""
+    if options.mesh is not None:
+        Mesh(options.mesh, cluster)
+    if options.batch and options.micro_batch and options.batch % options.micro_batch:
+        raise InputError(
+            f"The batch of {options.batch} is not a multiple of the micro-batch of {options.micro_batch}."
+        )
+    if estimate and options.recipe is None:
+        raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
+    if options.recipe is not None and (estimate or cluster.devices % Recipe(**options.recipe).devices):
+        exact_recipe(options.recipe, cluster)

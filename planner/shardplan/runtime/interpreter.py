@@ -1,0 +1,144 @@
+"""Runs a graph's operators in plain PyTorch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from shardplan.errors import InputError
+from shardplan.frontend.attention import attend
+from shardplan.graph.graph import Call, Graph, Node
+
+Operands = Sequence[Any]
+"""Tensors, with None for an optional one that is left out."""
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _attention(call: Call, operands: Operands, device: torch.device) -> Tensor:
+    return attend(*operands, **{key: value for key, value in call.attrs.items() if key != "enable_gqa"})
+
+
+def _cross_entropy(call: Call, operands: Operands, device: torch.device) -> Tensor:
+    """Classes go last, where they lie in memory; torch would otherwise copy the logits."""
+    logits, target, *weight = operands
+    if logits.dim() > 2:
+        soft = target.dim() == logits.dim()
+        logits, target = (
+            logits.movedim(1, -1).flatten(0, -2),
+            target.movedim(1, -1).flatten(0, -2) if soft else target.flatten(),
+        )
+    loss: Tensor = torch.ops.aten.cross_entropy_loss(logits, target, *weight, **call.attrs)
+    return loss.reshape(call.shape)
+
+
+def _made(function: Callable[..., Tensor], *attrs: str) -> Callable[[Call, Operands, torch.device], Tensor]:
+    return lambda call, operands, device: function(
+        call.shape, *(call.attrs[name] for name in attrs), dtype=torch_dtype(call.dtype), device=device
+    )
+
+
+# Operators whose arguments are the node's own shape or type, which on a device is its share of it.
+_BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
+    "view": lambda call, operands, device: operands[0].reshape(call.shape),
+    "expand": lambda call, operands, device: operands[0].expand(call.shape),
+    "to": lambda call, operands, device: operands[0].to(torch_dtype(call.dtype)),
+    "clone": lambda call, operands, device: (
+        operands[0].contiguous()
+        if call.attrs.get("memory_format") == "contiguous_format"
+        else operands[0].clone()
+    ),
+    "fan_out": lambda call, operands, device: operands[0],
+    "result": lambda call, operands, device: operands[0],
+    "full": _made(torch.full, "fill_value"),
+    "rand": _made(torch.rand),
+    "randn": _made(torch.randn),
+    "scaled_dot_product_attention": _attention,
+    "cross_entropy_loss": _cross_entropy,
+}
+
+
+def run_operator(node: Node, call: Call, operands: Operands, device: torch.device) -> Tensor:
+    if node.kind in _BY_SHAPE and "output" not in call.attrs:
+        return _BY_SHAPE[node.kind](call, operands, device)
+    attrs = {key: value for key, value in call.attrs.items() if key != "output"}
+    overload, slots = _overload(node.op, len(operands), frozenset(attrs))
+    arguments = {
+        name: operands[slot] if isinstance(slot, int | slice) else None for name, slot in slots.items()
+    }
+    for name, value in attrs.items():
+        arguments[name] = getattr(torch, value) if name in ("dtype", "memory_format") and value else value
+    if "device" in slots:
+        arguments["device"] = device
+    if "dtype" in slots and not operands:
+        arguments["dtype"] = torch_dtype(call.dtype)
+    result = overload(**arguments)
+    if not isinstance(result, Tensor):
+        result = result[call.attrs.get("output", 0)]
+    return result.to(torch_dtype(call.dtype))  # type: ignore[no-any-return]
+
+
+@cache
+def _overload(op: str, count: int, attrs: frozenset[str]) -> tuple[Any, dict[str, int | slice | None]]:
+    """The ATen overload that takes these arguments, and which operands go to which of its parameters."""
+    namespace, name, *given = op.split(".")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    if packet is None:
+        raise InputError(f"The graph uses {op}, which this process does not have. Import its library first.")
+    for overload in (
+        getattr(packet, choice) for choice in [*given, *packet.overloads()] if hasattr(packet, choice)
+    ):
+        if (slots := _slots(overload, count, attrs)) is not None:
+            return overload, slots
+    raise InputError(f"{op} does not take {count} tensors and the attributes {sorted(attrs)}.")
+
+
+def _slots(overload: OpOverload, count: int, attrs: frozenset[str]) -> dict[str, int | slice | None] | None:
+    parameters = overload._schema.arguments
+    if overload._schema.is_mutable or not attrs <= {parameter.name for parameter in parameters}:
+        return None
+    tensors = [p for p in parameters if "Tensor" in str(p.type) and p.name not in attrs]
+    slots: dict[str, int | slice | None] = {}
+    taken = 0
+    for index, parameter in enumerate(tensors):
+        if "List" in str(parameter.type):
+            end = count - (len(tensors) - index - 1)
+            slots[parameter.name], taken = slice(taken, end), end
+        elif taken < count:
+            slots[parameter.name], taken = taken, taken + 1
+        elif "Optional" in str(parameter.type):
+            slots[parameter.name] = None
+    for parameter in parameters:
+        if parameter.name in ("device", "dtype") and "Optional" in str(parameter.type):
+            slots.setdefault(parameter.name, None)
+        elif parameter.name not in {*slots, *attrs} and not parameter.has_default_value():
+            return None
+    return slots if taken == count else None
+
+
+def source_value(node: Node, device: torch.device) -> Tensor:
+    values = torch.tensor(node.attrs["values"], dtype=torch_dtype(node.dtype), device=device)
+    return values.reshape([int(dim) for dim in node.shape])
+
+
+def run_graph(
+    graph: Graph, tensors: Mapping[str, Tensor], sizes: Mapping[str, int] | None = None
+) -> dict[str, Tensor]:
+    """Every node's value, unsharded, from the graph's inputs, parameters and buffers by name."""
+    device = next(iter(tensors.values())).device
+    values: dict[str, Tensor] = {}
+    for node in graph.nodes:
+        if node.op == "constant":
+            values[node.name] = source_value(node, device)
+        elif node.is_source:
+            values[node.name] = tensors[node.name].to(torch_dtype(node.dtype))
+        else:
+            operands = [None if name is None else values[name] for name in node.inputs]
+            values[node.name] = run_operator(node, graph.call(node, sizes or graph.symbols), operands, device)
+    return values

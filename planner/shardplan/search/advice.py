@@ -1,0 +1,115 @@
+"""When nothing fits: what takes the memory, which pin is to blame, and changes that were tried and do fit."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from shardplan.cluster import Cluster, Level, format_bytes
+from shardplan.cluster.hardware import MAX_DEVICES
+from shardplan.plans.simulator import Simulation
+from shardplan.plans.workload import Workload
+from shardplan.search import candidates
+from shardplan.search.searcher import Searcher
+
+MAX_DOUBLINGS = 3
+
+
+def no_fit_message(leanest: Simulation) -> str:
+    setting = leanest.setting
+    workload, cluster = setting.workload, setting.mesh.cluster
+    reserve = cluster.device.reserve_bytes
+    parts = sorted(leanest.peak.breakdown.items(), key=lambda part: -part[1])
+    lines = [
+        f"No plan fits {workload.graph.name} on {cluster.name} ({format_bytes(setting.limit_bytes)} each"
+        + (f", of which {format_bytes(reserve)} is reserved for the runtime)." if reserve else ")."),
+        f"The leanest plan found takes {format_bytes(leanest.peak.nbytes)} a device: "
+        + ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes)
+        + ".",
+    ]
+    if workload.state_bytes / cluster.devices > setting.tensor_limit_bytes:
+        even = format_bytes(workload.state_bytes / cluster.devices)
+        lines.append(
+            f"Weights, gradients and optimizer state alone take {even} a device, even when split evenly."
+        )
+    if workload.pins and _fits(replace(workload, pins={}), cluster, same_mesh=True):
+        lines.append(_blame(leanest))
+    if ways := list(_ways_out(leanest)):
+        lines.append(f"It would fit {'; or '.join(ways)}.")
+    else:
+        lines.append(
+            "More devices alone are not enough: try a shorter sequence, a smaller batch or larger devices."
+        )
+    return "\n".join(lines)
+
+
+def _blame(leanest: Simulation) -> str:
+    routes, workload = leanest.routes, leanest.setting.workload
+    excess: Counter[tuple[str, str]] = Counter()
+    for name, pin in workload.pins.items():
+        index = routes.program.index[name]
+        share = routes.prices.elements(index, routes.assignment.storage(index).layout) / max(
+            workload.elements(index), 1
+        )
+        excess[pin] += int(workload.state_bytes_of(index) * (share - 1 / leanest.setting.mesh.devices))
+    (glob, layout), nbytes = excess.most_common(1)[0]
+    return (
+        f"The pin '{glob}={layout}' is to blame: it keeps {format_bytes(nbytes)} more on a device than an even "
+        "split would, and without pins the model fits."
+    )
+
+
+def _ways_out(leanest: Simulation) -> Iterator[str]:
+    workload, cluster = leanest.setting.workload, leanest.setting.mesh.cluster
+    options = workload.options
+    needed = leanest.peak.nbytes + cluster.device.reserve_bytes
+    if options.memory_limit is not None and needed <= cluster.device.memory_bytes:
+        unit, name = (2**30, "GiB") if needed >= 2**30 else (2**20, "MiB")
+        yield f"with --memory-limit {math.ceil(100 * needed / unit) / 100:g}{name}"
+    changes: list[tuple[str, bool, dict[str, Any]]] = [
+        ("with --recompute auto", options.recompute == "none", {"recompute": "auto"}),
+        ("without --micro-batch", options.micro_batch is not None, {"micro_batch": None}),
+        ("without --recipe", options.recipe is not None, {"recipe": None}),
+        ("with --optimizer adamw8bit", options.optimizer == "adamw", {"optimizer": "adamw8bit"}),
+        ("with --precision bf16", options.precision == "bf16-mixed", {"precision": "bf16"}),
+    ]
+    for text, applies, change in changes:
+        if applies and _fits(
+            replace(workload, options=options.model_copy(update=change)), cluster, same_mesh=True
+        ):
+            yield text
+    free = replace(workload, pins={}, options=options.model_copy(update={"recipe": None, "mesh": None}))
+    if leanest.setting.tensor_limit_bytes > 0:
+        enough = workload.state_bytes / leanest.setting.tensor_limit_bytes / cluster.devices
+        first = max(1, math.ceil(math.log2(enough)))
+        for growth in (2**power for power in range(first, first + MAX_DOUBLINGS)):
+            if cluster.devices * growth <= MAX_DEVICES and _fits(
+                free, _grown(cluster, growth), same_mesh=False
+            ):
+                yield f"on {cluster.devices * growth:,} devices"
+                break
+
+
+def _grown(cluster: Cluster, growth: int) -> Cluster:
+    """Only whether it fits is asked of this cluster, so its links do not matter."""
+    outer, *inner = cluster.levels or (Level("devices", 1, 1e11, 0.0),)
+    return replace(cluster, levels=(replace(outer, size=outer.size * growth), *inner))
+
+
+def _fits(workload: Workload, cluster: Cluster, *, same_mesh: bool) -> bool:
+    """Whether one of the usual recipes fits, or of those with the user's degrees: a quick test that errs towards no."""
+    mesh = candidates.given_mesh(workload, cluster) if same_mesh else None
+    if workload.options.recipe is None:
+        recipes = [
+            recipe
+            for found in candidates.baseline_recipes(workload, cluster, mesh).values()
+            for recipe in found
+        ]
+    else:
+        recipes = candidates.completions(workload.options.recipe, workload, cluster, mesh)
+    searcher = Searcher(0, lambda text: None, gap=0.05)
+    return any(
+        searcher.fastest(candidates.recipe_settings(workload, cluster, recipe, mesh), "")
+        for recipe in recipes[::-1]
+    )

@@ -1,0 +1,100 @@
+"""The options of each site in one setting. A recipe is this same space, with fewer options."""
+
+from dataclasses import replace
+
+from shardplan.plans.prices import Prices
+from shardplan.plans.routes import may_regather
+from shardplan.plans.setting import DATA_ROLES, MODEL
+from shardplan.resharding import Layout
+from shardplan.strategies.fanout import FAN_OUT, RESULT
+from shardplan.strategies.storage import Storage, master_layouts
+from shardplan.strategies.strategy import IDLE, Strategy, factor_uses, idle_uses, pending_uses, strategies
+
+Options = list[Strategy] | list[Storage]
+
+
+def site_options(prices: Prices) -> list[Options]:
+    sites = prices.workload.structure.sites
+    return [_storages(prices, i) if prices.program.is_parameter(i) else _strategies(prices, i) for i in sites]
+
+
+def _strategies(prices: Prices, index: int) -> list[Strategy]:
+    setting, factoring = prices.setting, prices.factoring(index)
+    idle = idle_uses(prices.program.facts[index].needs_gradient)
+    wanted = [
+        _uses(prices, index, role) if size > 1 else [IDLE]
+        for role, size in zip(setting.roles, setting.mesh.shape, strict=True)
+    ]
+    # Where the sizes rule out what a role asks for, its axis idles: first a model axis, then any.
+    for relaxed in ((), set(setting.roles) - set(DATA_ROLES), setting.roles):
+        options = [
+            list(dict.fromkeys(uses + idle * (role in relaxed)))
+            for uses, role in zip(wanted, setting.roles, strict=True)
+        ]
+        if found := list(strategies(factoring, options, setting.mesh.shape)):
+            break
+    regathers = MODEL in setting.roles or (setting.recipe is not None and bool(setting.recipe.sp))
+    if regathers and any(may_regather(setting, index, slot) for slot, _ in prices.program.edges(index)):
+        found += [replace(strategy, regather=True) for strategy in found]
+    return found
+
+
+def _uses(prices: Prices, index: int, role: str) -> list[str]:
+    """What an axis with this role may do in this node."""
+    program, factoring = prices.program, prices.factoring(index)
+    node, facts, row = program.nodes[index], program.facts[index], program.rows[index]
+    factors, idle = factor_uses(factoring), idle_uses(facts.needs_gradient)
+    batch = [factor for factor in facts.batch_factors(factoring) if factor in factors]
+    sequence = [
+        factor for factor in facts.sequence_factors(factoring) if factor in factors and factor not in batch
+    ]
+    features = [factor for factor in factors if factor not in batch and factor not in sequence]
+    pending = [] if facts.is_table or facts.is_weight else pending_uses(row, prices.call(index))
+    if node.op in (RESULT, "buffer", "constant"):
+        return [IDLE]
+    if role in DATA_ROLES:
+        return batch or ([IDLE] if node.op == "input" else idle + pending)
+    if facts.is_table or node.op == "input":
+        return [IDLE]
+    if role == MODEL:
+        return [*sequence, *features, *idle, *pending]
+    if role == "ulysses" and row.kernel == "attention":
+        return features
+    if role in ("cp", "ulysses"):
+        return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
+    assert prices.setting.recipe is not None
+    if not any(facts.batch) or not node.shape:
+        return features + idle + pending if not row.is_loss else features or idle
+    if row.kernel == "attention":
+        return features
+    if (row.kernel == "matmul" and any(facts.weight_operands)) or node.kind == "embedding":
+        in_result = {factor for dim in factoring.result for factor in dim}
+        return [factor for factor in features if (factor in in_result) == facts.is_inner]
+    if facts.is_inner:
+        return features + idle
+    split = sequence if prices.setting.recipe.sp else []
+    return split + idle if node.op == FAN_OUT else split or [IDLE]
+
+
+def _storages(prices: Prices, index: int) -> list[Storage]:
+    setting, recipe, shape = prices.setting, prices.setting.recipe, prices.call(index).shape
+    live = [axis for axis, size in enumerate(setting.mesh.shape) if size > 1]
+    pinned = prices.workload.pinned(index, len(setting.mesh.shape))
+    if recipe is None:
+        accumulates = setting.passes > 1 and prices.program.facts[index].needs_gradient
+        stages = [3, 2, 1] if accumulates else [3, 2]
+        return [
+            Storage(layout, zero)
+            for layout in ([pinned] if pinned else master_layouts(shape, live))
+            for zero in stages
+        ]
+    if pinned:
+        return [Storage(pinned, recipe.zero)]
+    # As in FSDP: the first dimension of each tensor-parallel shard is split again, also over the sequence's axes.
+    sharding = ("shard", "cp", "ulysses") if recipe.shard > 1 else ()
+    outer = tuple(axis for axis in live if setting.roles[axis] in sharding)
+    parallel = master_layouts(shape, [axis for axis in live if setting.roles[axis] == "tp"])
+    return [
+        Storage(Layout((layout.dims[0] + outer, *layout.dims[1:])) if shape else layout, recipe.zero)
+        for layout in parallel
+    ]

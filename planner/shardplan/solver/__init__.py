@@ -1,0 +1,7 @@
+"""Chooses one option for each node of a graph with pairwise costs. Knows nothing of tensors."""
+
+from shardplan.solver.problem import Edge, Problem, Solution
+from shardplan.solver.relaxation import Relaxation, relax
+from shardplan.solver.solving import close_gap, solve
+
+__all__ = ["Edge", "Problem", "Relaxation", "Solution", "close_gap", "relax", "solve"]

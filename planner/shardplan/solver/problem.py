@@ -1,0 +1,81 @@
+"""What the solver is asked, and what it answers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Choice = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    first: int
+    second: int
+    costs: Floats
+    """By the first node's option, the second's, and row. An infinite cost forbids the pair."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Every option adds an amount, never negative, to each of several rows.
+
+    The cost is the sum, over `clocks`, of the largest total among a clock's rows: work that overlaps takes
+    as long as its slowest part. The total of each row in `limits` must stay within its limit.
+    """
+
+    nodes: Sequence[Floats]
+    """For each node, its amounts by option and row."""
+    edges: Sequence[Edge]
+    clocks: Sequence[Sequence[int]]
+    limits: Mapping[int, float]
+
+    def totals(self, choice: Sequence[int]) -> Floats:
+        parts = [amounts[option] for amounts, option in zip(self.nodes, choice, strict=True)]
+        parts += [edge.costs[choice[edge.first], choice[edge.second]] for edge in self.edges]
+        totals: Floats = np.sum(parts, axis=0)
+        return totals
+
+    def cost_of(self, totals: Floats) -> float:
+        """Infinite if a limit is broken or a forbidden pair is used."""
+        if not np.isfinite(totals).all() or any(totals[row] > limit for row, limit in self.limits.items()):
+            return math.inf
+        return float(sum(max(totals[row] for row in clock) for clock in self.clocks))
+
+    def cost(self, choice: Sequence[int]) -> float:
+        return self.cost_of(self.totals(choice))
+
+    def merged(self) -> "Problem":
+        """The same problem with at most one edge a pair, and only between nodes that both have a choice."""
+        nodes = [amounts.copy() for amounts in self.nodes]
+        pairs: dict[tuple[int, int], Floats] = {}
+        for edge in self.edges:
+            first, second, costs = edge.first, edge.second, edge.costs
+            if first > second:
+                first, second, costs = second, first, costs.transpose(1, 0, 2)
+            if first == second:
+                nodes[first] += np.diagonal(costs).T
+            elif costs.shape[0] == 1:
+                nodes[second] += costs[0]
+            elif costs.shape[1] == 1:
+                nodes[first] += costs[:, 0]
+            else:
+                pairs[first, second] = pairs.get((first, second), 0) + costs
+        return Problem(nodes, [Edge(*pair, costs) for pair, costs in pairs.items()], self.clocks, self.limits)
+
+
+@dataclass(frozen=True, slots=True)
+class Solution:
+    choice: Choice | None
+    """None if nothing within the limits was found."""
+    cost: float
+    lower_bound: float
+    """No choice costs less. Infinite if none is within the limits."""
+    timed_out: bool = False
+
+    @property
+    def gap(self) -> float:
+        return max(0.0, 1 - self.lower_bound / self.cost) if 0 < self.cost < math.inf else 0.0

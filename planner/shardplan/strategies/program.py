@@ -1,0 +1,186 @@
+"""A graph with everything about it that does not depend on the mesh."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardplan.graph.dtypes import DIFFERENTIABLE
+from shardplan.graph.factors import Factoring
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.operators import Operator, factoring_of, operator_of
+from shardplan.graph.sizes import bind_shape
+from shardplan.graph.work import OUTPUT
+from shardplan.strategies.dimensions import Marks, batch_dims, marked_factors, sequence_dims
+from shardplan.strategies.fanout import table_names, with_fan_outs
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What is known of one node. Nodes with equal facts have the same strategies, at the same costs."""
+
+    signature: int
+    """Equal for nodes with the same operator, attributes, shapes and types."""
+    needs_gradient: bool
+    operand_gradients: tuple[bool, ...]
+    saved: tuple[int, ...]
+    """The operands that backward needs."""
+    saves_output: bool
+    is_table: bool
+    """It comes from no weight and no floating-point input, so every device makes its own."""
+    is_weight: bool
+    """It comes from parameters and no input, like a transposed weight."""
+    weight_operands: tuple[bool, ...]
+    batch: tuple[Marks, ...]
+    """The dimensions that carry the batch, in each operand and, last, in the result."""
+    sequence: tuple[Marks, ...]
+    is_inner: bool
+    """It lies between a pair of products, where Megatron's tensor parallelism keeps features split."""
+
+    def batch_factors(self, factoring: Factoring) -> list[str]:
+        return marked_factors(factoring, self.batch[:-1], self.batch[-1])
+
+    def sequence_factors(self, factoring: Factoring) -> list[str]:
+        return marked_factors(factoring, self.sequence[:-1], self.sequence[-1])
+
+
+class Program:
+    """Nodes are known by their position in `nodes`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph = with_fan_outs(graph)
+        self.nodes = graph.nodes
+        self.index = {node.name: index for index, node in enumerate(self.nodes)}
+        self.operands = [
+            tuple(None if name is None else self.index[name] for name in node.inputs) for node in self.nodes
+        ]
+        self.rows: list[Operator] = [operator_of(node) for node in self.nodes]
+        self.parameters = [index for index, node in enumerate(self.nodes) if node.op == "parameter"]
+        self.operators = [index for index, node in enumerate(self.nodes) if not node.is_source]
+        self.readers: list[list[tuple[int, int]]] = [[] for _ in self.nodes]
+        """For each node, the nodes that read it, and as which operand."""
+        self.roots: list[int] = []
+        """For each node, the one whose memory it is a view of."""
+        for index, node in enumerate(self.nodes):
+            for slot, source in self.edges(index):
+                self.readers[source].append((index, slot))
+            is_view = self.rows[index].kernel == "view"
+            self.roots.append(self.roots[self.index[node.operands[0]]] if is_view else index)
+        self._signatures, self._factorings = self._factored()
+        self.facts = self._facts()
+
+    def edges(self, index: int) -> list[tuple[int, int]]:
+        """The slot and the source of each operand."""
+        return [(slot, source) for slot, source in enumerate(self.operands[index]) if source is not None]
+
+    def is_parameter(self, index: int) -> bool:
+        return self.nodes[index].op == "parameter"
+
+    @cached_property
+    def example_batch(self) -> int:
+        shapes = (bind_shape(node.shape, self.graph.symbols) for node in self.graph.sources("input"))
+        return self.graph.symbols.get("batch") or next((shape[0] for shape in shapes if shape), 1)
+
+    @cached_property
+    def mixes_samples(self) -> Node | None:
+        """A node that makes one sample's loss depend on others. Smaller passes would change what it computes."""
+        pooled: set[int] = set()
+        for index in self.operators:
+            node, facts, factoring = self.nodes[index], self.facts[index], self._factorings[index]
+            factors = facts.batch_factors(factoring)
+            reads_batch, reads_pooled = any(facts.batch[:-1]), any(s in pooled for _, s in self.edges(index))
+            normalises = node.kind == "batch_norm" and node.attrs.get("training")
+            if normalises or (facts.batch[-1] and reads_pooled) or (len(factors) > 1 and not facts.is_table):
+                return node
+            if reads_pooled or (reads_batch and not facts.batch[-1]):
+                pooled.add(index)
+        return None
+
+    def _factored(self) -> tuple[list[int], list[Factoring]]:
+        # A batch of one would look like a dimension that is broadcast.
+        sizes = {name: max(size, 2) for name, size in self.graph.symbols.items()}
+        known: dict[Hashable, tuple[int, Factoring]] = {}
+        found = []
+        for node, sources in zip(self.nodes, self.operands, strict=True):
+            operands = tuple(
+                None if s is None else (self.nodes[s].shape, self.nodes[s].dtype) for s in sources
+            )
+            key = (node.op, node.shape, node.dtype, operands, tuple(node.attrs.items()))
+            if key not in known:
+                known[key] = len(known), factoring_of(node, self.graph.call(node, sizes))
+            found.append(known[key])
+        return [signature for signature, _ in found], [factoring for _, factoring in found]
+
+    def _facts(self) -> list[Facts]:
+        tables = table_names(self.graph)
+        gradients, weights = self._gradients(), self._weights(tables)
+        batch = batch_dims(self.nodes, self.operands, self._factorings, self.example_batch)
+        sequence = sequence_dims(self.nodes, self.operands, self._factorings, batch)
+        inner = self._inner(weights)
+        none: Marks = frozenset()
+        facts = []
+        for index, sources in enumerate(self.operands):
+            needs = tuple(gradients[index] and source is not None and gradients[source] for source in sources)
+            saved = self.rows[index].saves(needs) if any(needs) else ()
+            tensors = (*sources, index)
+            facts.append(
+                Facts(
+                    self._signatures[index],
+                    gradients[index],
+                    needs,
+                    tuple(slot for slot in saved if slot != OUTPUT and sources[slot] is not None),
+                    OUTPUT in saved,
+                    self.nodes[index].name in tables,
+                    weights[index],
+                    tuple(source is not None and weights[source] for source in sources),
+                    tuple(none if tensor is None else batch[tensor] for tensor in tensors),
+                    tuple(none if tensor is None else sequence[tensor] for tensor in tensors),
+                    inner[index],
+                )
+            )
+        return facts
+
+    def _gradients(self) -> list[bool]:
+        """A node needs a gradient if it lies on a way from a trained parameter to the loss."""
+        reached: list[bool] = []
+        for index, node in enumerate(self.nodes):
+            trained = node.op == "parameter" and node.attrs.get("trainable", True)
+            flows = node.kind != "detach" and any(reached[source] for _, source in self.edges(index))
+            reached.append(bool(trained or flows) and node.dtype in DIFFERENTIABLE)
+        needed = [False] * len(self.nodes)
+        loss = self.index[self.graph.loss]
+        for index in reversed(range(len(self.nodes))):
+            needed[index] = reached[index] and (
+                index == loss or any(needed[r] for r, _ in self.readers[index])
+            )
+        return needed
+
+    def _weights(self, tables: set[str]) -> list[bool]:
+        from_inputs: list[bool] = []
+        for index, node in enumerate(self.nodes):
+            sized = any(isinstance(dim, str) for dim in node.shape)
+            from_inputs.append(
+                node.op == "input" or sized or any(from_inputs[s] for _, s in self.edges(index))
+            )
+        return [
+            not given and node.name not in tables for given, node in zip(from_inputs, self.nodes, strict=True)
+        ]
+
+    def _inner(self, weights: list[bool]) -> list[bool]:
+        """Products with a weight alternate: one enters the inner region, and the next leaves it."""
+        inner: list[bool] = []
+        for index, node in enumerate(self.nodes):
+            sources = [source for _, source in self.edges(index)]
+            within = any(inner[source] for source in sources)
+            if self.rows[index].kernel == "matmul" and any(weights[source] for source in sources):
+                within = not within
+            elif node.kind in ("add", "cat"):  # joining the residual stream
+                within &= all(inner[s] or weights[s] or self.nodes[s].shape != node.shape for s in sources)
+            elif node.kind == "layer_norm":
+                within &= len(node.shape) > 3
+            inner.append(within and not weights[index])
+        return inner
+
+
+def with_sizes(graph: Graph, **sizes: int | None) -> Mapping[str, int]:
+    """The graph's example sizes, with these in place of those that it has as symbols."""
+    return {name: sizes.get(name) or size for name, size in graph.symbols.items()}

@@ -1,0 +1,38 @@
+"""The ways to hold a parameter."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardplan.resharding import Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    layout: Layout
+    """Of the master copy, its gradient and its optimizer state."""
+    zero: int
+    """The ZeRO stage.
+
+    3: the copy that operators read is made for each use, and gradients are reduced after each pass.
+    2: that copy is made once and kept for the step.
+    1: gradients also add up where they arise, and are reduced once a step.
+    """
+
+    def accumulator(self, gradient: Layout) -> Layout:
+        """Where the gradients of a step's passes add up. Replicas are summed only once, at the end."""
+        if self.zero == 1:
+            return gradient
+        return self.layout.with_sum(axis for axis in gradient.summed if axis not in self.layout.sharded)
+
+
+def master_layouts(shape: Sequence[int], axes: Sequence[int]) -> Iterator[Layout]:
+    """Every way to split the first two dimensions over some of these axes, in every order."""
+    dims = [dim for dim, size in enumerate(shape) if size > 1][:2]
+    for placement in itertools.product([None, *dims], repeat=len(axes)):
+        on_dims = [
+            [axis for axis, place in zip(axes, placement, strict=True) if place == dim]
+            for dim in range(len(shape))
+        ]
+        for orders in itertools.product(*map(itertools.permutations, on_dims)):
+            yield Layout(orders)

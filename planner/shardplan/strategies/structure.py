@@ -1,0 +1,145 @@
+"""How a program's nodes group: into sites that share a decision, blocks that recompute, and prefetch units."""
+
+import math
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+from shardplan.graph.folding import find_folds
+from shardplan.graph.sizes import bind_shape
+from shardplan.strategies.fanout import FAN_OUT, RESULT
+from shardplan.strategies.program import Program
+
+BUCKET_ELEMENTS = 4 << 20
+LEAST_UNITS = 8
+LEAST_BLOCK_NODES = 3
+
+
+@dataclass(frozen=True)
+class Structure:
+    site_of: list[int]
+    """Copies of a repeated block have the same sites, and so the same strategies."""
+    sites: list[int]
+    """The first node of each site."""
+    blocks: list[range]
+    """The layers of the model: what `recompute` runs again."""
+    block_of: dict[int, int]
+    units: list[range]
+    """Runs of operators whose parameters are gathered together, and whose gradients are reduced together."""
+    unit_of: dict[int, int]
+    """Also of each parameter that is used: the unit of its first reader."""
+    unit_parameters: list[list[int]]
+
+
+def structure(
+    program: Program, labels: Mapping[str, Hashable] | None = None, *, fold: bool = True
+) -> Structure:
+    """Parameters with different `labels` never share a site."""
+    copies = _copies(program)
+    site_of = _sites(program, copies if fold else [], labels or {})
+    sites: dict[int, int] = {}
+    for index, site in enumerate(site_of):
+        sites.setdefault(site, index)
+    spans = _module_blocks(program) or [range(copy[0], copy[-1] + 1) for run in copies for copy in run]
+    blocks = [
+        block for block in (_trimmed(program, span) for span in spans) if len(block) >= LEAST_BLOCK_NODES
+    ]
+    units = _units(program, blocks)
+    unit_of = {index: number for number, unit in enumerate(units) for index in unit}
+    unit_parameters: list[list[int]] = [[] for _ in units]
+    for index in program.parameters:
+        if program.readers[index]:
+            unit_of[index] = unit_of[program.readers[index][0][0]]
+            unit_parameters[unit_of[index]].append(index)
+    block_of = {index: number for number, block in enumerate(blocks) for index in block}
+    return Structure(
+        site_of,
+        [sites[site] for site in range(len(sites))],
+        blocks,
+        block_of,
+        units,
+        unit_of,
+        unit_parameters,
+    )
+
+
+def _copies(program: Program) -> list[list[list[int]]]:
+    """For each repeated block, the nodes of each of its copies. Fan-outs follow their readers instead."""
+    order = [index for index in program.operators if program.nodes[index].op != FAN_OUT]
+    position = dict(zip(order, range(len(order)), strict=True))
+    changes = [0] * (len(order) + 1)
+    for index in order:
+        readers = [reader for reader, _ in program.readers[index]]
+        if readers and program.nodes[readers[0]].op == FAN_OUT:
+            readers = [reader for reader, _ in program.readers[readers[0]]]
+        if readers and not program.facts[index].is_table:
+            changes[position[index] + 1] += 1
+            changes[position.get(readers[-1], len(order) - 1) + 1] -= 1
+    weighted = [any(program.facts[index].weight_operands) for index in order]
+    folds = find_folds([program.facts[index] for index in order], weighted, list(accumulate(changes)))
+    return [
+        [
+            order[start : start + fold.period]
+            for start in range(fold.start, fold.start + fold.count * fold.period, fold.period)
+        ]
+        for fold in folds
+    ]
+
+
+def _sites(program: Program, copies: list[list[list[int]]], labels: Mapping[str, Hashable]) -> list[int]:
+    leader = {
+        index: first for run in copies for copy in run for index, first in zip(copy, run[0], strict=True)
+    }
+    keys: dict[Hashable, int] = {}
+    site_of = [0] * len(program.nodes)
+    for index in reversed(range(len(program.nodes))):
+        node = program.nodes[index]
+        key: Hashable = leader.get(index, index)
+        if node.op in (FAN_OUT, "parameter", "buffer"):
+            readers = tuple((site_of[reader], slot) for reader, slot in program.readers[index])
+            key = (program.facts[index], readers, labels.get(node.name))
+        site_of[index] = keys.setdefault(key, len(keys))
+    return site_of
+
+
+def _module_blocks(program: Program) -> list[range]:
+    """The outermost numbered modules, such as `model.layers.3`, that read a weight."""
+
+    def layer(index: int) -> str | None:
+        match = re.match(r"(.*?\.)??\d+(?=\.|$)", program.nodes[index].module)
+        return match and match[0]
+
+    runs = [list(run) for name, run in groupby(program.operators, layer) if name]
+    return [
+        range(run[0], run[-1] + 1)
+        for run in runs
+        if len(run) >= LEAST_BLOCK_NODES and any(any(program.facts[index].weight_operands) for index in run)
+    ]
+
+
+def _trimmed(program: Program, span: range) -> range:
+    """A fan-out of a block's result prepares the next block's input, so it is kept and not run again."""
+    while span and program.nodes[span[-1]].op in (FAN_OUT, RESULT):
+        span = span[:-1]
+    return span
+
+
+def _units(program: Program, blocks: list[range]) -> list[range]:
+    """A unit ends at a block's edge, or outside blocks before a weight, once it holds a bucket of weights."""
+    least = min(BUCKET_ELEMENTS, program.graph.parameter_count // LEAST_UNITS)
+    starts, inside = {block.start for block in blocks}, {index for block in blocks for index in block}
+    cuts = [program.operators[0]]
+    held = 0
+    for index in program.operators:
+        elements = sum(
+            math.prod(bind_shape(program.nodes[source].shape, {}))
+            for _, source in program.edges(index)
+            if program.is_parameter(source)
+        )
+        may_cut = index in starts or (index not in inside and (elements > 0 or index - 1 in inside))
+        if may_cut and held >= max(least, 1) and program.nodes[index].op != RESULT:
+            cuts.append(index)
+            held = 0
+        held += elements
+    return [range(start, end) for start, end in zip(cuts, [*cuts[1:], len(program.nodes)], strict=True)]

@@ -1,0 +1,61 @@
+"""`shardplan capture`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from shardplan.api import graph_of
+from shardplan.graph.format import dump_document
+from shardplan.graph.operators import has_rule
+from shardplan_service.cli.plan import AsJson, Batch, Model, Seq
+from shardplan_service.cli.terminal import check_output, console, printable, progress
+
+
+def capture(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to save the graph.")],
+    batch: Batch = None,
+    seq: Seq = None,
+    as_json: AsJson = False,
+) -> None:
+    """Trace a model into a graph file, from which planning needs no torch."""
+    check_output(output, model)
+    with progress() as say:
+        say(f"Capturing {model}")
+        graph = graph_of(model, batch=batch, seq=seq)
+    graph.save(output)
+    nodes = sum(not node.is_source for node in graph.nodes)
+    no_rule = Counter(node.op for node in graph.nodes if not has_rule(node))
+    if as_json:
+        report = {
+            "file": str(output),
+            "nodes": nodes,
+            "parameter_count": graph.parameter_count,
+            "symbols": dict(graph.symbols),
+        }
+        report |= {
+            "passes": dict(graph.passes),
+            "operators_without_rules": dict(no_rule),
+            "warnings": list(graph.warnings),
+        }
+        typer.echo(dump_document(report))
+        return
+    screen = console()
+    sizes = ", ".join(f"{name} = {size}" for name, size in graph.symbols.items()) or "none"
+    screen.print(printable(f"Saved {graph.name} to {output}"), style="bold")
+    screen.print(
+        f"{nodes:,} operators, {graph.parameter_count:,} parameters. Sizes that a plan can change: {sizes}.\n"
+    )
+    table = Table("Pass", "Nodes", box=None, pad_edge=False)
+    table.columns[1].justify = "right"
+    for name, count in graph.passes.items():
+        table.add_row(printable(name), f"{count:,}")
+    screen.print(table)
+    for warning in [
+        *graph.warnings,
+        *(f"{op} has no sharding rule; {n} of them will run replicated." for op, n in no_rule.items()),
+    ]:
+        screen.print(printable(f"Warning: {warning}"), style="yellow")

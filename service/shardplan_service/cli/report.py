@@ -1,0 +1,153 @@
+"""A plan on one screen."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardplan.cluster import format_bytes, format_seconds, format_shape, load_cluster
+from shardplan.plans.plan import Baseline, ModuleLayouts, Plan
+from shardplan.plans.recipe import Recipe
+from shardplan_service.cli.terminal import printable
+
+MAX_MODULES = 10
+MAX_COLLECTIVES = 4
+
+
+def print_plan(screen: Console, plan: Plan) -> None:
+    workload = plan.workload
+    title = f"{workload.model} ({_count(workload.parameter_count)} parameters) on {load_cluster(plan.cluster).name}"
+    screen.print(printable(title), style="bold")
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="bold", no_wrap=True)
+    for label, text in (
+        ("Plan", _decisions(plan)),
+        ("Fits", _memory(plan)),
+        ("Step", _speed(plan)),
+        ("For", _workload(plan)),
+    ):
+        facts.add_row(label, Text("\n".join(map(printable, text))))
+    screen.print(facts)
+    _table(
+        screen,
+        ["Baseline", "Step", "Against plan", "Peak", "Settings"],
+        (_baseline(plan, b) for b in plan.baselines),
+    )
+    block = plan.block
+    name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
+    _table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
+    screen.print("For each dimension: S0 is split over mesh axis 0, R is not split.", style="dim")
+    collectives = [
+        [
+            c.what,
+            c.kind,
+            ",".join(map(str, c.axes)),
+            f"{c.calls:,}",
+            format_seconds(c.seconds),
+            "blocks" if c.blocking else "behind compute",
+        ]
+        for c in plan.collectives[:MAX_COLLECTIVES]
+    ]
+    _table(screen, ["Costliest collectives", "Kind", "Axes", "Calls", "A step", ""], collectives)
+    screen.print()
+    for warning in plan.warnings:
+        screen.print(printable(f"Warning: {warning}"), style="yellow")
+    screen.print(
+        "Figures are predictions from an uncalibrated cost model, not measurements.",
+        style="dim",
+    )
+
+
+def _count(number: float) -> str:
+    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size), (0, ""))
+    return f"{number / size:.3g}{unit}" if 0 < number / (size or 1) < 999.5 and size else f"{number:,.0f}"
+
+
+def _decisions(plan: Plan) -> list[str]:
+    passes = f"{plan.passes} pass{'es' * (plan.passes > 1)}"
+    recipe = f", recipe {Recipe(**plan.recipe)}" if plan.recipe else ""
+    mesh = f"mesh {format_shape(plan.mesh.shape)} ({', '.join(plan.mesh.names)})"
+    return [
+        plan.summary,
+        f"{mesh}, micro-batch {plan.micro_batch} in {passes}, recompute {plan.recompute}{recipe}",
+    ]
+
+
+def _memory(plan: Plan) -> list[str]:
+    memory = plan.memory
+    reserve = f" + {format_bytes(memory.reserve_bytes)} reserve" if memory.reserve_bytes else ""
+    parts = sorted(memory.breakdown.items(), key=lambda part: -part[1])
+    return [
+        f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{reserve}, "
+        f"of {format_bytes(memory.limit_bytes)} a device",
+        ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes),
+    ]
+
+
+def _speed(plan: Plan) -> list[str]:
+    time = plan.time
+    parts = {"compute": time.compute_seconds, "blocking collectives": time.blocking_seconds}
+    parts |= {"waiting for weights and gradients": time.exposed_seconds, "optimizer": time.optimizer_seconds}
+    unit = "tokens" if plan.workload.seq else "samples"
+    return [
+        f"{format_seconds(plan.step_seconds)}, {plan.tokens_per_second:,.0f} {unit} a second, "
+        f"MFU {plan.mfu:.1%} (solver gap {plan.solver.gap:.1%})",
+        ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items() if seconds),
+    ]
+
+
+def _workload(plan: Plan) -> list[str]:
+    workload = plan.workload
+    sizes = f"batch {workload.batch:,}" + (f", sequence length {workload.seq:,}" if workload.seq else "")
+    assumed = (
+        f" (assumed; set {' and '.join(f'--{name}' for name in workload.assumed)})"
+        if workload.assumed
+        else ""
+    )
+    return [f"{sizes}{assumed}, {workload.precision}, {workload.optimizer}"]
+
+
+def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
+    if baseline.step_seconds is None or baseline.peak_bytes is None or baseline.recipe is None:
+        return [baseline.name, "-", "cannot run", "-", baseline.note or ""]
+    settings = (
+        f"{Recipe(**baseline.recipe)}, micro-batch {baseline.micro_batch}, recompute {baseline.recompute}"
+    )
+    if not baseline.fits:
+        return [baseline.name, "-", "does not fit", format_bytes(baseline.peak_bytes), settings]
+    ratio = f"{baseline.step_seconds / plan.step_seconds - 1:+.1%}"
+    return [
+        baseline.name,
+        format_seconds(baseline.step_seconds),
+        ratio,
+        format_bytes(baseline.peak_bytes),
+        settings,
+    ]
+
+
+def _modules(modules: Sequence[ModuleLayouts]) -> list[list[str]]:
+    """Neighbours that are sharded alike share a row: `attn.q_proj, k_proj`."""
+    rows: list[list[str]] = []
+    parent = None
+    for module in modules:
+        layouts = [module.stored or "-", module.computed or "-", module.input, module.output]
+        above, _, leaf = module.module.rpartition(".")
+        if rows and rows[-1][1:] == layouts and above == parent and len(rows[-1][0]) < 40:
+            rows[-1][0] += f", {leaf}"
+        else:
+            rows.append([module.module, *layouts])
+        parent = above
+    more = len(rows) - MAX_MODULES
+    return rows if more <= 1 else [*rows[:MAX_MODULES], [f"and {more} more in --json"]]
+
+
+def _table(screen: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*map(printable, header), box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    if table.row_count:
+        screen.print()
+        screen.print(table)

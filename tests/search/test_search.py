@@ -1,0 +1,195 @@
+import itertools
+import math
+import random
+import re
+
+import pytest
+import torch
+
+import shardplan
+from shardplan import NoFitError
+from shardplan.cluster import Mesh, load_cluster
+from shardplan.plans.options import Options
+from shardplan.plans.simulator import simulate
+from shardplan.plans.workload import make_workload
+from shardplan.search.candidates import free_settings
+from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, formulate
+from shardplan.search.searcher import Searcher
+from shardplan.solver import solve
+from tests import zoo
+from tests.models import cluster, llama, mlp
+
+
+def formulations(graph, hardware, shape, fold=True, **options):
+    workload, searcher = make_workload(graph, Options.read(options), fold=fold), Searcher(60, print)
+    for setting in free_settings(workload, Mesh(shape, load_cluster(hardware))):
+        yield formulate(searcher.prices(setting)), searcher.floor(setting)
+
+
+def big_weights(plan):
+    return [p for name, p in plan.parameters.items() if "mlp" in name or "fc" in name]
+
+
+@pytest.mark.parametrize("graph", [lambda: mlp(64, 256, 65536), lambda: llama(3, 256)])
+def test_a_small_model_with_a_large_batch_is_data_parallel(graph):
+    plan = shardplan.plan(
+        graph(), "h100:2x4", **({"batch": 512, "seq": 1024} if "seq" in graph().symbols else {})
+    )
+    assert plan.mesh.data_axes == list(range(len(plan.mesh.shape)))
+    assert all(p.compute_layout == "R,R" for p in big_weights(plan))
+
+
+def test_weights_are_sharded_when_memory_is_short():
+    options = {"batch": 64, "seq": 128, "micro_batch": 1}
+    hardware = cluster(8, bandwidths=("5 GB/s",))
+    roomy = shardplan.plan(llama(), hardware, **options)
+    tight = shardplan.plan(llama(), hardware, memory_limit="300 MiB", **options)
+    assert tight.memory.peak_bytes <= 300 << 20 < roomy.memory.peak_bytes
+    assert all("S" in p.layout for p in big_weights(tight))
+    assert not next(b for b in tight.baselines if b.name == "DDP").fits
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_batch_smaller_than_the_cluster_splits_features_or_the_sequence(batch):
+    plan = shardplan.plan(llama(), cluster(8), batch=batch, seq=4096)
+    alone = shardplan.plan(llama(), cluster(1), batch=batch, seq=4096)
+    assert re.search("tensor|sequence|context", plan.summary.lower())
+    assert plan.time.compute_seconds < alone.time.compute_seconds / 6
+    assert alone.summary == "One device"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_plan_is_slower_than_a_baseline_that_fits_or_faster_than_its_bound(seed):
+    rng = random.Random(seed)
+    hardware = cluster(
+        *rng.choice([(4,), (6,), (2, 2), (2, 4)]), memory=rng.choice(["700 MiB", "1 GiB", "16 GiB"])
+    )
+    plan = shardplan.plan(llama(), hardware, batch=rng.choice([3, 8, 24]), seq=rng.choice([64, 500, 1024]))
+    assert plan.fits
+    assert plan.memory.peak_bytes <= plan.memory.limit_bytes
+    assert [b.name for b in plan.baselines] == ["DDP", "FSDP", "HSDP", "FSDP+TP+SP"]
+    assert all(plan.step_seconds <= b.step_seconds for b in plan.baselines if b.fits)
+    assert 0 < plan.solver.bound_seconds <= plan.step_seconds
+
+
+def test_a_baseline_is_what_estimate_gives_for_its_recipe():
+    options = {"batch": 8, "seq": 256}
+    for baseline in shardplan.plan(llama(), cluster(2, 2), **options).baselines:
+        estimate = shardplan.estimate(llama(), cluster(2, 2), recipe=baseline.recipe, **options)
+        assert estimate.step_seconds == pytest.approx(baseline.step_seconds)
+        assert estimate.recipe == baseline.recipe
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
+def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
+    graph, rng = shardplan.capture(zoo.model(name), zoo.inputs(name)), random.Random(0)
+    for formulation, floor in formulations(graph, "h100:2x2", (2, 2)):
+        for _ in range(2):
+            choice = [rng.randrange(len(options)) for options in formulation.options]
+            simulation = simulate(formulation.prices, formulation.assignment(choice))
+            solver_seconds = formulation.problem.cost(choice) / (1 + TIE_BREAK)
+            assert floor.seconds * 0.99 <= solver_seconds <= simulation.step_seconds * (1 + 1e-9)
+            assert floor.nbytes <= simulation.peak.nbytes
+
+
+def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks():
+    for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), batch=4, seq=1024):
+        choice = solve(formulation.problem, gap=0.05).choice
+        peak = simulate(formulation.prices, formulation.assignment(choice)).peak.nbytes
+        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak * 1.001
+
+
+@pytest.mark.parametrize("limit", ["16 GiB", "95 MiB"])
+def test_the_solver_equals_brute_force_on_a_real_graph(limit):
+    for formulation, _ in formulations(mlp(batch=2), cluster(2), (2,), memory_limit=limit, micro_batch=2):
+        problem = formulation.problem.merged()
+        best = min(map(problem.cost, itertools.product(*(range(len(node)) for node in problem.nodes))))
+        assert best < math.inf
+        assert solve(formulation.problem).cost == pytest.approx(best, rel=1e-6)
+
+
+@pytest.mark.parametrize(("batch", "seq"), [(2, 2048), (4, 64)])
+def test_folded_and_unfolded_solves_agree_on_three_layers(batch, seq):
+    def best(fold):
+        found = list(
+            formulations(
+                llama(3),
+                cluster(2, 4),
+                (2, 4),
+                fold,
+                batch=batch,
+                seq=seq,
+                micro_batch=batch // 2,
+                recompute="none",
+            )
+        )
+        return min(solve(f.problem, gap=1e-3).cost for f, _ in found if f.prices.setting.data_axes), len(
+            found[0][0].options
+        )
+
+    (folded, few), (unfolded, many) = best(True), best(False)
+    assert many > 2 * few
+    assert unfolded == pytest.approx(folded, rel=0.01)
+
+
+def test_a_pin_holds_for_just_the_parameters_that_it_matches():
+    plan = shardplan.plan(
+        llama(), cluster(2, 2), batch=8, seq=128, pins={"*.layers.1.mlp.up_proj.weight": "R,S10"}
+    )
+    layouts = [plan.parameters[f"model.layers.{layer}.mlp.up_proj.weight"].layout for layer in range(3)]
+    assert layouts[1] == "R,S10"
+    assert layouts[0] == layouts[2] != "R,S10"
+
+
+def test_a_partial_recipe_fixes_only_its_keys():
+    plan = shardplan.plan(llama(), cluster(2, 4), batch=8, seq=128, recipe="tp=2")
+    assert plan.recipe["tp"] == 2
+    assert plan.recipe["replicate"] * plan.recipe["shard"] == 4
+
+
+def test_a_model_that_mixes_samples_is_never_split_into_passes_unasked():
+    graph = shardplan.capture(zoo.model("resnet"), zoo.inputs("resnet"))
+    with pytest.raises(NoFitError):
+        shardplan.plan(graph, cluster(2, memory="2 MiB"), batch=4096)
+    asked = shardplan.plan(graph, cluster(2, memory="2 MiB"), batch=4096, micro_batch=2)
+    assert any("batch_norm" in warning and "mixes samples" in warning for warning in asked.warnings)
+
+
+def test_a_tied_weight_is_stored_once_and_answers_to_both_names():
+    model = zoo.model("gpt2")
+    plan = shardplan.plan(
+        shardplan.capture(model, zoo.inputs("gpt2")), "cpu:1", pins={"lm_head.weight": "S0,R"}
+    )
+    assert list(plan.parameters) == [name for name, _ in model.named_parameters()]
+    assert plan.parameters["transformer.wte.weight"].layout == "S0,R"
+    assert plan.memory.breakdown["optimizer"] == 8 * sum(map(torch.numel, model.parameters()))
+
+
+def test_when_nothing_fits_the_message_gives_the_memory_and_advice_that_works():
+    options = {"batch": 16, "seq": 64}
+    with pytest.raises(NoFitError, match=r"optimizer [\d.]+ MiB(.|\n)*alone take") as raised:
+        shardplan.plan(llama(), cluster(2, memory="300 MiB"), **options)
+    assert "--precision bf16" in str(raised.value)
+    assert shardplan.plan(llama(), cluster(2, memory="300 MiB"), precision="bf16", **options).fits
+    devices = int(re.search(r"on (\d+) devices", str(raised.value))[1])
+    assert shardplan.plan(llama(), cluster(devices, memory="300 MiB"), **options).fits
+    assert not shardplan.estimate(llama(), cluster(2, memory="300 MiB"), recipe="shard=2", **options).fits
+
+
+def test_the_pin_to_blame_is_named_and_the_suggested_limit_is_enough():
+    options = {"batch": 8, "seq": 64, "pins": {"*norm*": "R", "*mlp*": "R,R"}}
+    with pytest.raises(NoFitError, match=r"pin '\*mlp\*=R,R' is to blame") as raised:
+        shardplan.plan(llama(), cluster(8), memory_limit="300MiB", **options)
+    assert shardplan.plan(
+        llama(),
+        cluster(8),
+        memory_limit=re.search(r"--memory-limit ([\d.]+\wiB)", str(raised.value))[1],
+        **options,
+    ).fits
+
+
+def test_a_search_that_is_cut_short_still_gives_a_plan_and_says_so():
+    plan = shardplan.plan(llama(), cluster(2, 4), batch=8, seq=512, time_limit=1e-6)
+    assert plan.fits
+    assert plan.solver.timed_out
+    assert any("time limit" in warning for warning in plan.warnings)
