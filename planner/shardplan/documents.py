@@ -20,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_MARKDOWN_FENCE = re.compile(r"(\s*+)```\w* *(\n.*\n)```\s*", re.DOTALL)  # copied with a code block
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\u202f]")
 _TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*,)|,(?=\s*[\]}}])")
@@ -47,7 +48,9 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> 
         raise InputError(f"{path} holds binary data, not text. If it is compressed, unpack it first.")
     if not text.strip():
         raise InputError(f"{path} is empty. Check that it was saved in full.")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    fenced = _MARKDOWN_FENCE.fullmatch(text)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _decode(data: bytes) -> str:

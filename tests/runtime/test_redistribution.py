@@ -83,7 +83,7 @@ def run_paths(paths):
 
 def assert_paths_exact(paths):
     """Returns how often each kind of step ran."""
-    by_rank = on_ranks(run_paths, paths[0].mesh.devices, paths)
+    by_rank = on_ranks(run_paths, paths[0].mesh.devices, paths, timeout=120 + len(paths) / 5)
     for path, outcomes in zip(paths, zip(*by_rank, strict=True), strict=True):
         mesh = path.mesh.shape
         results, forward, backward = zip(*outcomes, strict=True)

@@ -44,8 +44,9 @@ def keyed(
         if key in fields:
             raise InputError(f"The key '{key}' is given twice in {where}. Remove one.")
         fields[key] = item
-    fields = {key: item for key, item in fields.items() if item is not None}
-    if missing := [key for key in required if key not in fields]:
+    # A key left blank is more likely unfinished than a wish for the default.
+    missing = [key for key in known if fields.get(key) is None and (key in required or key in fields)]
+    if missing:
         raise InputError(f"No value for {' or '.join(map(repr, missing))} in {where}. Add it.")
     return fields
 
@@ -108,6 +109,6 @@ def _amount(value: object, unit: str, what: str, *, zero: bool = False) -> float
 
 def _name(value: object, where: str) -> str:
     name = str(value).strip() if isinstance(value, str | int) else ""
-    if not 0 < len(name) <= 64 or not name.isprintable():
+    if not 0 < len(name) <= 64 or re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
         raise InputError(f"The name of {where} must be one line of 1 to 64 characters.")
     return name

@@ -1,5 +1,6 @@
 """YAML read with every value left as text, so that `010` is not octal and `no` is not false."""
 
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -12,8 +13,7 @@ _PASTED = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\u2
 
 def parse_yaml(text: str, subject: str) -> Any:
     try:
-        text = text.translate(_PASTED).expandtabs(4)
-        documents = [_value(node, subject, {}) for node in yaml.compose_all(text, yaml.BaseLoader)]
+        documents = [_value(node, subject, {}) for node in _compose(text.translate(_PASTED))]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -30,6 +30,14 @@ def parse_yaml(text: str, subject: str) -> Any:
     if len(documents) != 1:
         raise InputError(f"{subject} holds {len(documents)} YAML documents. It must hold one.")
     return documents[0]
+
+
+def _compose(text: str) -> list[yaml.Node]:
+    """YAML forbids indenting with tabs, so try the widths that editors give them."""
+    for width in (2, 4) if "\t" in text else ():
+        with suppress(yaml.YAMLError):
+            return list(yaml.compose_all(text.expandtabs(width), yaml.BaseLoader))
+    return list(yaml.compose_all(text.expandtabs(8), yaml.BaseLoader))
 
 
 def _value(node: yaml.Node, subject: str, seen: dict[int, Any]) -> Any:

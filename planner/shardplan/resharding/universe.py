@@ -44,7 +44,7 @@ def all_layouts(rank: int, axes: int, kinds: Iterable[str] = ()) -> tuple[Layout
 def pendings_near(ends: tuple[Pending, ...], axes: int) -> tuple[Pending, ...]:
     """What can be pending between these ends: a tail of one, under its next kind on any free axes.
 
-    With nothing pending at either end nothing is on the way, since padding and summing never beats a gather.
+    With nothing pending at either end nothing is on the way: values are only copied, never padded and summed.
     """
     found: set[Pending] = {()}
     for pending in ends:

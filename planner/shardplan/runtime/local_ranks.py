@@ -4,6 +4,7 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from shardplan.errors import ShardplanError
 
 Result = TypeVar("Result")
 
+_LIBRARY_FRAME = re.compile(r"/(torch|multiprocessing|shardplan/runtime)/|<string>")
 _GRACE_SECONDS = 0.3  # for the first failure's cause to arrive, when its victims report sooner
 
 
@@ -100,7 +102,8 @@ def _whereabouts(processes: dict[int, BaseProcess], folder: Path) -> str:
     places = defaultdict(list)
     for rank, process in processes.items():
         dump = folder / f"{process.pid}.stack"
-        frames = dump.read_text().splitlines()[1:4] if dump.exists() else []
+        frames = dump.read_text().splitlines()[1:] if dump.exists() else []
+        frames = [frame for frame in frames if not _LIBRARY_FRAME.search(frame)][:3] or frames[:3]
         places["\n".join(frames) or "  still starting"].append(rank)
     ordered = sorted(places.items(), key=lambda item: len(item[1]))
     return "\n".join(f"Rank {', '.join(map(str, ranks))}:\n{place}" for place, ranks in ordered)

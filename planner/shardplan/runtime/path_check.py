@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +23,12 @@ _RANK_BYTES = 64 * 2**20  # a forked rank's own memory, before any tensor
 _ORACLE_BYTES = 16  # for each element of a shard: indices, expected values and their differences
 
 _MOVED_ONLY = ("float8", "complex", "uint16", "uint32", "uint64")  # torch lacks some reduction for these
-_COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -128,7 +128,8 @@ def _print_direction(
     console.print(f"\n{title}: {format_seconds(seconds)}, {format_bytes(received)} received", style="bold")
     console.print(_step_table(steps))
     console.print(
-        f"Memory: {format_bytes(memory.allocated_bytes)} allocated, {format_bytes(memory.temporary_bytes)} temporary, "
+        f"Memory: {format_bytes(memory.allocated_bytes)} allocated, "
+        f"{format_bytes(memory.temporary_bytes)} temporary, "
         f"{format_bytes(memory.peak_bytes)} at the peak with the input"
     )
 
