@@ -15,14 +15,13 @@ from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.reducing import identity
 
-_FEW_RANKS = 16  # up to here, asking through rank 0 takes the fewest messages and rounds
-_NOTES_TAG = 0x5348  # keeps the notes apart from the caller's own point-to-point messages
+_FEW_RANKS = 16  # up to here one round of direct messages beats a ring
 
 
 def redistribute(local: Tensor, path: Path, *, check: bool = True) -> Tensor:
     """This rank's shard under `path.target`, from its shard under `path.source`. Call it on every rank.
 
-    With `check`, the ranks first compare notes in a few tiny messages, so that a wrong shape, dtype or path
+    With `check`, the ranks first compare notes in one tiny collective, so that a wrong shape, dtype or path
     on one is an error on all. The result may be `local` itself if the path moves nothing.
     """
     if not isinstance(path, Path):
@@ -115,20 +114,12 @@ def _compare(notes: list[int], device: torch.device) -> list[list[int]]:
     ranks = dist.get_world_size()
     own = torch.tensor(notes, dtype=torch.int64, device=device)
     everyone = own.repeat(ranks, 1)
-    if ranks > _FEW_RANKS or device.type != "cpu":
-        dist.all_gather_single(everyone.view(-1), own)
-    elif dist.get_rank() == 0:
-        _finish([dist.irecv(everyone[rank], rank, tag=_NOTES_TAG) for rank in range(1, ranks)])
-        _finish([dist.isend(everyone, rank, tag=_NOTES_TAG) for rank in range(1, ranks)])
+    if ranks <= _FEW_RANKS and device.type == "cpu":
+        dist.all_to_all_single(everyone, everyone.clone())
     else:
-        _finish([dist.irecv(everyone, 0, tag=_NOTES_TAG), dist.isend(own, 0, tag=_NOTES_TAG)])
+        dist.all_gather_single(everyone.view(-1), own)
     found: list[list[int]] = everyone.tolist()
     return found
-
-
-def _finish(messages: list[Any]) -> None:
-    for message in messages:
-        message.wait()
 
 
 def _wrong_shape(path: Path, rank: int, shape: tuple[int, ...] | None) -> InputError:
