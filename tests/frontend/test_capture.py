@@ -44,9 +44,9 @@ def test_packed_sequences_do_not_see_each_other():
 
 def test_a_model_on_meta_gives_the_same_graph_and_an_example_of_one_sample_is_enough():
     inputs = zoo.inputs("gpt2", batch=1)
-    real = shardplan.capture(zoo.model("gpt2"), inputs)
+    real = shardplan.capture(zoo.model("llama"), inputs)
     meta = shardplan.capture(
-        zoo.model("gpt2").to("meta"), {key: value.to("meta") for key, value in inputs.items()}
+        zoo.model("llama").to("meta"), {key: value.to("meta") for key, value in inputs.items()}
     )
     assert (meta.nodes, meta.symbols) == (real.nodes, {"batch": 1, "seq": 12})
     assert real.by_name["input_ids"].attrs["range"] == (0, zoo.VOCAB)
@@ -83,7 +83,7 @@ def test_a_model_that_cannot_be_traced_names_the_line(mode, code):
 def test_a_missing_loss_and_wrong_inputs_are_named():
     with pytest.raises(InputError, match="must return its loss"):
         shardplan.capture(Awkward("no loss"), (torch.randn(4, 3),))
-    with pytest.raises(InputError, match="do not match Awkward.forward"):
+    with pytest.raises(InputError, match=r"do not match Awkward\.forward"):
         shardplan.capture(Awkward(""), {"z": torch.randn(4, 3)})
 
 

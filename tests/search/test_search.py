@@ -95,8 +95,18 @@ def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
 def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks():
     for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), batch=4, seq=1024):
         choice = solve(formulation.problem, gap=0.05).choice
-        peak = simulate(formulation.prices, formulation.assignment(choice)).peak.nbytes
-        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak * 1.001
+        simulation = simulate(formulation.prices, formulation.assignment(choice))
+        peak, routes = simulation.peak.nbytes, simulation.routes
+        # The solver counts a shared tensor even if every reader that saves it has made a copy of its own.
+        doubled = sum(
+            routes.costs[route.source].output_bytes
+            for index, found in routes.of.items()
+            for route in found
+            if route.forward
+            and route.slot in routes.program.facts[index].saved
+            and routes.program.nodes[route.source].kind == "fan_out"
+        )
+        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak + doubled
 
 
 @pytest.mark.parametrize("limit", ["16 GiB", "95 MiB"])

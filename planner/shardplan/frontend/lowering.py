@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from shardplan.errors import InputError
 from shardplan.frontend.decomposition import decomposition, is_known
 from shardplan.frontend.symbols import Symbols, UnknownSizeError
-from shardplan.frontend.tracing import PREFIX
+from shardplan.frontend.tracing import NOT_THE_MODEL, PREFIX
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Node
 from shardplan.graph.schema import MAX_NODES
@@ -94,7 +94,7 @@ class Lowering:
             dict(zip((argument.name for argument in target._schema.arguments), args, strict=False)) | kwargs
         )
         if target._opname in _SPLITS:
-            return self._slices(named["self"], named.get("dim", 0), fake)
+            return self._slices(named["self"], named.get("dim", 0), list(fake))
         if not is_known(target, fake):
             leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
             fakes = [leaf.fake if isinstance(leaf, Value) else leaf for leaf in leaves]
@@ -182,5 +182,5 @@ def _dtype(fake: Tensor) -> str:
 
 def _line(node: fx.Node) -> str:
     places = re.findall(r'File "(.*?)", line (\d+).*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    places = [place for place in places if "/torch/" not in place[0] and "/frontend/" not in place[0]]
+    places = [place for place in places if not place[0].startswith(NOT_THE_MODEL)]
     return "\n  at {}, line {}: {}".format(*places[-1]) if places else ""

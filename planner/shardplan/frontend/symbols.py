@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
+from torch.utils._sympy.functions import Mod
 
 from shardplan.errors import InputError
 from shardplan.graph.sizes import Dim, Symbolic, evaluate
@@ -17,7 +17,7 @@ class UnknownSizeError(Exception):
 
 class Symbols:
     def __init__(self, fakes: Mapping[str, Tensor], open_dims: Mapping[str, Mapping[int, str]]) -> None:
-        places = [
+        places: list[tuple[str, Any]] = [
             (name, fakes[path].shape[dim]) for path, dims in open_dims.items() for dim, name in dims.items()
         ]
         self._environment: Any = next(
@@ -79,9 +79,7 @@ def _only_excludes_one(expression: Any) -> bool:
     """Conditions such as `batch != 1` or `batch*seq >= 2`, which torch adds while it works out strides."""
     ones = dict.fromkeys(expression.free_symbols, sympy.Integer(1))
     if isinstance(expression, sympy.Ne):
-        return bool(
-            expression.xreplace(ones) == sympy.false and not expression.has(torch.utils._sympy.functions.Mod)
-        )
+        return bool(expression.xreplace(ones) == sympy.false and not expression.has(Mod))
     twos = dict.fromkeys(expression.free_symbols, sympy.Integer(2))
     return bool(
         expression.xreplace(ones) == sympy.false

@@ -6,7 +6,7 @@ import logging
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.hf_attention import hugging_face_parts, training_attention
 
 PREFIX = "traced."
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,10 @@ class _Flat(torch.nn.Module):
         self.traced = model
         found: dict[str, Any] = {}
         # In closures, because export puts back the attributes that a forward pass changes.
-        self.fill = lambda tensors: arguments.filled(dict(zip(arguments.tensors, tensors, strict=True)))
-        self.found = lambda: found
+        self.fill: Callable[[list[Tensor]], Any] = lambda tensors: arguments.filled(
+            dict(zip(arguments.tensors, tensors, strict=True))
+        )
+        self.found: Callable[[], dict[str, Any]] = lambda: found
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.fill(tensors)
@@ -76,7 +78,7 @@ def _loss_index(result: Any, outputs: list[Tensor]) -> int:
 def trace(model: torch.nn.Module, arguments: Arguments) -> Trace:
     symbols = _open_dims(arguments.tensors)
     batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
-    attempts = [symbols, batch_only, {path: {} for path in symbols}]
+    attempts: list[dict[str, dict[int, str]]] = [symbols, batch_only, {path: {} for path in symbols}]
     first_error = None
     for compact in (True, False) if hugging_face_parts(model) else (False,):
         for index, attempt in enumerate(attempts):
@@ -154,7 +156,8 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
     stand_ins: dict[int, Tensor] = {}
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            for table in (module._parameters, module._buffers):
+            tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+            for table in tables:
                 real = {name: tensor for name, tensor in table.items() if tensor is not None}
                 for tensor in real.values():
                     with mode:
@@ -163,7 +166,7 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
                             fake = torch.nn.Parameter(fake, tensor.requires_grad)
                     stand_ins.setdefault(id(tensor), fake)
                 stack.callback(table.update, real)
-                table.update({name: stand_ins[id(tensor)] for name, tensor in real.items()})  # type: ignore[misc]
+                table.update({name: stand_ins[id(tensor)] for name, tensor in real.items()})
         yield mode
 
 
@@ -203,7 +206,7 @@ def describe_failure(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((*_NOT_THE_MODEL, "<"))
+        if not frame.filename.startswith((*NOT_THE_MODEL, "<"))
         and (frame.filename.startswith(installed) or not frame.filename.startswith(standard))
     ]
     if not frames:

@@ -46,6 +46,10 @@ def pattern(text: str, *, whole: str = "", inner: str = "") -> Rule:
             None if shape is None else _name_dims(terms, shape)
             for terms, shape in zip(operands, call.shapes, strict=False)
         ]
+        if {f for dim in _name_dims(result, call.shape) for f in dim} - {
+            f for dims in named if dims for dim in dims for f in dim
+        }:
+            raise ValueError("an input is missing, or the result has a dimension that no input has")
         return measure(call, named, _name_dims(result, call.shape), whole=whole.split(), inner=inner.split())
 
     return rule

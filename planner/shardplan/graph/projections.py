@@ -13,7 +13,10 @@ def _unflattened(editor: Editor, node: Node) -> Node | None:
     if node.kind != "view" or len(node.shape) != 2:
         return None
     source = editor[node.inputs[0]]
-    return source if len(source.shape) > 2 and source.shape[-1] == node.shape[-1] else None
+    for leading in reversed(range(2, len(source.shape))):
+        if _product(source.shape[leading:]) == node.shape[1]:
+            return editor.view(node, source, (*source.shape[:leading], node.shape[1]))
+    return None
 
 
 def undo_flatten(editor: Editor, node: Node) -> Node | None:

@@ -56,7 +56,7 @@ class ParameterPlan(_Part):
     shape: list[int]
     layout: str = Field(description="Of the master copy, its gradient and its optimizer state")
     compute_layout: str
-    zero: Literal[1, 2, 3]
+    zero: int = Field(ge=1, le=3, description="The ZeRO stage")
 
 
 class OperatorPlan(_Part):

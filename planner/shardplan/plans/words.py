@@ -36,7 +36,8 @@ def summary(routes: Routes) -> str:
 def nearest_recipe(routes: Routes) -> tuple[tuple[str, ...], Recipe] | None:
     """The role that each axis mostly plays, and the recipe of those roles."""
     mesh = routes.setting.mesh
-    roles, settings = [], {}
+    roles = []
+    settings: dict[str, int] = {}
     for axis, size in enumerate(mesh.shape):
         name = _mixture(_role(routes, axis))[0].partition(" with ")[0] if size > 1 else _REPLICATED
         if name not in _RECIPE_ROLES:

@@ -65,7 +65,7 @@ def write_plan(
         micro_batch=setting.micro_batch,
         passes=setting.passes,
         recompute="full" if setting.recompute else "none",
-        recipe=setting.recipe and setting.recipe.to_dict(),
+        recipe=setting.recipe.to_dict() if setting.recipe else None,
         solver=solver,
         baselines=list(baselines),
         warnings=list(cautions(simulation, baselines, solver)),
@@ -94,7 +94,7 @@ def _parameter(routes: Routes, index: int) -> parts.ParameterPlan:
     shape = list(routes.prices.call(index).shape)
     return parts.ParameterPlan(
         shape=shape, layout=str(storage.layout), compute_layout=str(computed), zero=storage.zero
-    )  # type: ignore[arg-type]
+    )
 
 
 def _stage(routes: Routes) -> parts.Stage:
@@ -147,8 +147,8 @@ def _block(routes: Routes) -> parts.BlockReport:
             name,
             parts.ModuleLayouts(
                 module=name,
-                stored=weight and weight.layout,
-                computed=weight and weight.compute_layout,
+                stored=weight.layout if weight else None,
+                computed=weight.compute_layout if weight else None,
                 input=str(strategy.input(slot)),
                 output=str(strategy.output),
             ),

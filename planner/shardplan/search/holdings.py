@@ -69,10 +69,8 @@ def holdings(prices: Prices) -> Holdings:
         if facts.saves_output:
             counted.add(index)
             count(site_of[index], OUTPUT, index, end)
-        for slot in facts.saved:
-            source = program.operands[index][slot]
-            assert source is not None
-            if program.is_parameter(source):
+        for slot, source in program.edges(index):
+            if slot not in facts.saved or program.is_parameter(source):
                 continue
             first = program.roots[source] not in counted and not _is_broadcast(prices, source)
             if (

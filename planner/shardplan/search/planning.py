@@ -106,7 +106,7 @@ def _baselines(
                 step_seconds=simulation.step_seconds,
                 fits=simulation.fits,
                 peak_bytes=simulation.peak.nbytes,
-                recipe=setting.recipe and setting.recipe.to_dict(),
+                recipe=setting.recipe.to_dict() if setting.recipe else None,
                 micro_batch=setting.micro_batch,
                 recompute="full" if setting.recompute else "none",
             )

@@ -95,5 +95,5 @@ def _consistent(problem: Problem, nodes: list[Mask], pairs: list[Mask]) -> tuple
             pairs[number] = pairs[number] & nodes[edge.first][:, None] & nodes[edge.second]
             for node, partnered in ((edge.first, pairs[number].any(1)), (edge.second, pairs[number].any(0))):
                 changed |= bool((nodes[node] != partnered).any())
-                nodes[node] = partnered
+                nodes[node] = np.asarray(partnered)
     return nodes, pairs

@@ -21,9 +21,18 @@ def solve(problem: Problem, *, time_limit: float = math.inf, gap: float = 0.0) -
 
 
 def close_gap(
-    relaxation: Relaxation, *, cutoff: float = math.inf, deadline: float = math.inf, gap: float = 0.0
+    relaxation: Relaxation,
+    *,
+    cutoff: float = math.inf,
+    deadline: float = math.inf,
+    gap: float = 0.0,
+    thorough: bool = True,
+    max_variables: int = MAX_VARIABLES,
 ) -> Solution:
-    """Until the best choice is within `gap` of the bound, or the bound reaches `cutoff`."""
+    """Until the best choice is within `gap` of the bound, or the bound reaches `cutoff`.
+
+    If not `thorough`, it stops after the first program that finds a choice.
+    """
     best, floor = relaxation.best, relaxation.best.lower_bound
 
     def wanted() -> float:
@@ -35,7 +44,7 @@ def close_gap(
 
     regrets = relaxation.regrets()
     ranked = np.sort(np.concatenate([regret.ravel() for regret in regrets]))
-    most = float(np.nextafter(ranked[MAX_VARIABLES], -np.inf)) if len(ranked) > MAX_VARIABLES else math.inf
+    most = float(np.nextafter(ranked[max_variables], -np.inf)) if len(ranked) > max_variables else math.inf
     unit = floor if floor > 0 else 1.0
     reach = FIRST_REACH * unit
     while best.lower_bound < wanted():
@@ -50,7 +59,7 @@ def close_gap(
         best = replace(
             found if found.cost < best.cost else best, lower_bound=bound, timed_out=found.timed_out
         )
-        if found.timed_out or reach >= min(wanted() - floor, most):
+        if found.timed_out or reach >= min(wanted() - floor, most) or (best.choice and not thorough):
             break
-        reach = math.inf
+        reach = math.inf if thorough or reach > unit else 8 * reach
     return replace(best, lower_bound=min(best.lower_bound, best.cost))

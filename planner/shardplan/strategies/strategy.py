@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shardplan.graph.factors import Dims, Factoring
 from shardplan.graph.graph import Call
@@ -77,14 +78,22 @@ def strategies(
 
 def derive(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> Strategy | None:
     """The layouts that these uses mean, or None if some tensor's shards would not be plain chunks."""
+    if not _chunks_agree(factoring, _axes_by_factor(uses), mesh):
+        return None
+    return _layouts(factoring.operands, factoring.result, factoring.inner, uses)
+
+
+def _axes_by_factor(uses: Uses) -> dict[str, tuple[int, ...]]:
     axes: dict[str, tuple[int, ...]] = {}
     for axis, use in enumerate(uses):
-        if use in factoring.sizes:
+        if use[0] not in (IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL):
             axes[use] = (*axes.get(use, ()), axis)
-    if not all(
-        _chunks_agree(dims, factoring, axes, mesh) for dims in (*factoring.operands, factoring.result) if dims
-    ):
-        return None
+    return axes
+
+
+@lru_cache(maxsize=1 << 16)
+def _layouts(operands: tuple[Dims | None, ...], result: Dims, inner: frozenset[str], uses: Uses) -> Strategy:
+    axes = _axes_by_factor(uses)
 
     def split(dims: Dims) -> Layout:
         return Layout(tuple(tuple(axis for factor in dim for axis in axes.get(factor, ())) for dim in dims))
@@ -96,14 +105,14 @@ def derive(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> Strategy | 
     passing = [axis for axis, use in enumerate(uses) if use.startswith(PENDING_ALL)]
     inputs: list[Layout | None] = []
     gradients: list[Layout | None] = []
-    for slot, dims in enumerate(factoring.operands):
+    for slot, dims in enumerate(operands):
         layout = None if dims is None else split(dims)
         pending = [axis for axis in passing if uses[axis] in (PENDING_ALL, f"+{slot}")]
         beside = [axis for axis in passing if axis not in pending]
         inputs.append(layout and layout.with_sum(pending))
         gradients.append(layout and layout.with_sum([*lacking(layout), *late, *beside]))
-    output = split(factoring.result)
-    summed = [axis for axis in lacking(output) if uses[axis] not in factoring.inner]
+    output = split(result)
+    summed = [axis for axis in lacking(output) if uses[axis] not in inner]
     return Strategy(
         uses, tuple(inputs), tuple(gradients), output.with_sum([*summed, *passing]), output.with_sum(late)
     )
@@ -124,18 +133,18 @@ def _keeps_devices_busy(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -
     return True
 
 
-def _chunks_agree(
-    dims: Dims, factoring: Factoring, axes: Mapping[str, tuple[int, ...]], mesh: Sequence[int]
-) -> bool:
+def _chunks_agree(factoring: Factoring, axes: Mapping[str, tuple[int, ...]], mesh: Sequence[int]) -> bool:
     """In a dimension of several factors, splitting one must give each device a plain chunk of the whole.
 
     12 heads of 64 over 8 devices are 2,2,2,2,2,2,0,0 heads, but 768 columns are 96 each: those disagree.
     """
-    for dim in dims:
+    for dim in (
+        dim for dims in (*factoring.operands, factoring.result) if dims for dim in dims if len(dim) > 1
+    ):
         split = [
             index for index, factor in enumerate(dim) if factor in axes and factor not in factoring.loose
         ]
-        if len(dim) < 2 or not split:
+        if not split:
             continue
         sizes = [factoring.sizes[factor] for factor in dim]
         parts = [tuple(mesh[axis] for axis in axes.get(factor, ())) for factor in dim]

@@ -41,13 +41,12 @@ class PlanRequest(Options):
         return Request(self._model(), load_cluster(self.cluster, allow_files=False), options, estimate)
 
     def _model(self) -> Graph | Config:
-        match self.model:
-            case str(name):
-                return preset(name, 'or {"config": {...}} or {"graph": {...}}')
-            case {"config": config, **rest} if not rest:
-                return from_config(config)
-            case {"graph": graph, **rest} if not rest:
-                return Graph.from_dict(graph)
+        if isinstance(self.model, str):
+            return preset(self.model, 'or {"config": {...}} or {"graph": {...}}')
+        if self.model.keys() == {"config"}:
+            return from_config(self.model["config"])
+        if self.model.keys() == {"graph"}:
+            return Graph.from_dict(self.model["graph"])
         raise InputError('The model must be a preset\'s name, {"config": {...}} or {"graph": {...}}.')
 
 
