@@ -15,7 +15,7 @@ from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import digest_of
 from shardplan.search.candidates import exact_recipe
 from shardplan.search.planning import find_plan
-from shardplan.search.searcher import Progress
+from shardplan.search.progress import Progress, Update, silent
 from shardplan.version import __version__
 
 TOKENS_PER_DEVICE = 8192
@@ -45,12 +45,12 @@ class Request:
             [model, self.cluster.to_dict(), options, self.estimate, __version__, code_digest(*_PLANNER)]
         )
 
-    def run(self, progress: Progress = lambda text: None) -> Plan:
+    def run(self, progress: Progress = silent) -> Plan:
         graph = self.model
         if isinstance(graph, Config):
-            progress(f"Capturing {graph.name}")
+            progress(Update(f"Capturing {graph.name}"))
             graph = self._with_usual_batch(graph.graph(self.options.seq))
-        progress("Folding the graph")
+        progress(Update("Folding the graph"))
         return find_plan(
             make_workload(graph, self.options), self.cluster, self.id, progress, estimate=self.estimate
         )

@@ -11,6 +11,7 @@ from shardplan.cluster.hardware import MAX_DEVICES
 from shardplan.plans.simulator import Simulation
 from shardplan.plans.workload import Workload
 from shardplan.search import candidates
+from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 
 MAX_DOUBLINGS = 3
@@ -108,7 +109,7 @@ def _fits(workload: Workload, cluster: Cluster, *, same_mesh: bool) -> bool:
         ]
     else:
         recipes = candidates.completions(workload.options.recipe, workload, cluster, mesh)
-    searcher = Searcher(0, lambda text: None, gap=0.05)
+    searcher = Searcher(0, silent, gap=0.05)
     return any(
         searcher.fastest(candidates.recipe_settings(workload, cluster, recipe, mesh), "")
         for recipe in recipes[::-1]

@@ -13,7 +13,8 @@ from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
 from shardplan.search import candidates
 from shardplan.search.advice import no_fit_message
-from shardplan.search.searcher import RECIPE_MARGIN, Found, Progress, Searcher
+from shardplan.search.progress import Progress, silent
+from shardplan.search.searcher import RECIPE_MARGIN, Found, Searcher
 
 
 def find_plan(
@@ -42,10 +43,10 @@ def find_plan(
         bounds = dict(searcher.bounds)
         pinned_mesh = settings[0].mesh if workload.pins else mesh
         baselines, _ = _baselines(
-            Searcher(workload.options.time_limit, progress), workload, cluster, pinned_mesh
+            Searcher(workload.options.time_limit, silent), workload, cluster, pinned_mesh
         )
     if best is None:
-        progress("Nothing fits; looking for what would")
+        searcher.say("Nothing fits; looking for what would")
         best = searcher.smallest(settings)
         if not estimate and not best.simulation.fits:
             raise NoFitError(no_fit_message(best.simulation))

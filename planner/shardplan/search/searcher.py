@@ -2,15 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from shardplan.cluster import Mesh
 from shardplan.plans.prices import Prices, Tables
 from shardplan.plans.setting import MODEL, Setting
 from shardplan.plans.simulator import Simulation, simulate
+from shardplan.plans.words import summary
 from shardplan.search.floors import Floor, floor
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, formulate
+from shardplan.search.progress import Progress, Update
 from shardplan.search.tidying import tidied
 from shardplan.solver import Problem, Solution, close_gap, relax
 from shardplan.solver.solving import MAX_VARIABLES
@@ -23,8 +25,6 @@ RECIPE_MARGIN = 0.005
 MAX_TIGHTENINGS = 8
 VARIABLES_A_SECOND = 150
 """The size of the largest ILP follows from the time limit and not from the clock, so plans repeat."""
-
-Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,15 @@ class Searcher:
         """For each setting seen, a step time that no plan in it beats; infinite if none fits."""
         self.unfinished: list[Setting] = []
         self._variables = min(max(int(time_limit * VARIABLES_A_SECOND), 2000), MAX_VARIABLES)
+        self._said = Update("")
         self._open: set[Setting] = set()
         self._tables: dict[Mesh, Tables] = {}
         self._floors: dict[Hashable, Floor] = {}
+
+    def say(self, stage: str, best: Found | None = None) -> None:
+        if best and best.step_seconds < (self._said.best_seconds or math.inf):
+            self._said = Update(stage, best.step_seconds, summary(best.simulation.routes))
+        self.progress(replace(self._said, stage=stage))
 
     def prices(self, setting: Setting) -> Prices:
         return Prices(setting, self._tables.setdefault(setting.mesh, Tables(setting.mesh)))
@@ -76,12 +82,12 @@ class Searcher:
         for number, setting in enumerate(ordered):
             least = self.floor(setting)
             self.bounds[setting] = least.seconds if least.nbytes <= setting.tensor_limit_bytes else math.inf
-            self.progress(f"{label}: candidate {number + 1} of {len(ordered)}")
+            self.say(f"{label}: candidate {number + 1} of {len(ordered)}", best)
             best = self._challenge(best, setting, thorough=False)
             rough += [setting] * (setting in self._open)
         for setting in sorted(rough, key=self.bounds.__getitem__):
             if best is None or self.bounds[setting] * (1 + TIE_BREAK) < best.solution.cost * (1 - self.gap):
-                self.progress(f"{label}: closing the gap")
+                self.say(f"{label}: closing the gap", best)
                 best = self._challenge(best, setting, thorough=True)
         return best
 

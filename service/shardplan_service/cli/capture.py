@@ -23,8 +23,7 @@ def capture(
 ) -> None:
     """Trace a model into a graph file, from which planning needs no torch."""
     check_output(output, model)
-    with progress() as say:
-        say(f"Capturing {model}")
+    with progress(f"Capturing {model}"):
         graph = graph_of(model, batch=batch, seq=seq)
     graph.save(output)
     nodes = sum(not node.is_source for node in graph.nodes)

@@ -66,8 +66,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
             "time_limit": time_limit,
         }
         check_output(output, model, cluster)
-        with progress() as say:
-            say("Reading the model")
+        with progress("Reading the model") as say:
             found = make_request(model, cluster, options, estimate=name == "estimate").run(say)
         if as_json:
             typer.echo(dump_document(found.to_dict()))

@@ -1,14 +1,16 @@
 """What all commands share when they talk to a terminal."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
+from shardplan.cluster import format_seconds
 from shardplan.errors import InputError
+from shardplan.search.progress import Progress, Update
 
 PIPED_WIDTH = 110
 
@@ -26,10 +28,19 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress(first: str) -> Iterator[Progress]:
     """A spinner on stderr, if that is a terminal."""
-    with Console(stderr=True).status("Starting") as status:
-        yield lambda text: status.update(Text(printable(text)))
+    with Console(stderr=True).status(Text(printable(first))) as status:
+
+        def show(update: Update) -> None:
+            best = (
+                f". Best so far: {format_seconds(update.best_seconds)}, {update.best_summary}"
+                if update.best_seconds
+                else ""
+            )
+            status.update(Text(printable(update.stage + best)))
+
+        yield show
 
 
 def check_output(file: Path | None, *inputs: str) -> None:

@@ -1,0 +1,19 @@
+"""What a search tells whoever is waiting for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    stage: str
+    best_seconds: float | None = None
+    """The step time of the best plan so far that fits."""
+    best_summary: str | None = None
+
+
+Progress = Callable[[Update], None]
+
+
+def silent(update: Update) -> None:
+    """Progress for nobody."""

@@ -1,0 +1,84 @@
+"""`shardplan validate`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardplan.cluster import format_bytes, format_seconds
+from shardplan.errors import InputError
+from shardplan.plans.plan import Plan
+from shardplan_service.cli.terminal import printable
+
+
+def validate(
+    file: Annotated[Path, typer.Argument(help="A saved plan.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Run the full-size step on fake tensors, for its memory.")
+    ] = False,
+    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Optimizer steps to run.")] = 2,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="The most ranks to start. Default: the GPUs, or 8.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="file.py:function, to compare with your own module.")
+    ] = None,
+    imports: Annotated[
+        list[str] | None, typer.Option("--import", help="A module that defines custom operators.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86_400, help="Seconds until the ranks are ended.")
+    ] = 600,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON document and nothing else.")
+    ] = False,
+) -> None:
+    """Run a plan with real collectives and compare it with the unsharded model.
+
+    Under your own torchrun it runs at full size, and measures time and memory instead.
+    """
+    plan = Plan.load(file)
+    if dry_run and (ranks or model):
+        raise InputError(
+            "--dry-run starts no ranks and compares no values, so it takes neither --ranks nor --model."
+        )
+    from shardplan.runtime import validation  # loads torch
+
+    if "TORCHELASTIC_RUN_ID" in os.environ and not dry_run:
+        report = validation.measure(plan, steps=steps, imports=imports or ())
+        if os.environ["RANK"] != "0":
+            raise typer.Exit(int(not report["ok"]))
+    else:
+        report = validation.validate(
+            plan,
+            dry_run=dry_run,
+            steps=steps,
+            ranks=ranks,
+            model=model,
+            imports=imports or (),
+            timeout=timeout,
+        )
+    typer.echo(json.dumps(report, indent=1) if as_json else "\n".join(map(printable, _lines(report))))
+    raise typer.Exit(int(not report["ok"]))
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    lines = [f"{'Passed' if report['ok'] else 'FAILED'}: {report['ran']}"]
+    for failure in report["failures"]:
+        lines += failure.splitlines()
+    for name, error in report.get("errors", {}).items():
+        lines.append(f"  largest relative error, {name.replace('_', ' ')}: {error:.2g}")
+    for row in report.get("collectives", []):
+        lines.append(
+            f"  {row['kind']} over axes {row['axes']}: {row['calls']} calls, {format_bytes(row['bytes'])}; "
+            f"predicted {row['predicted_calls']}, {format_bytes(row['predicted_bytes'])}"
+        )
+    for key, label, spell in (("step_seconds", "step", format_seconds), ("peak_bytes", "peak", format_bytes)):
+        if report.get(key) is not None:
+            got, predicted = report[key], report[f"predicted_{key}"]
+            lines.append(
+                f"  {label}: {spell(got)}; predicted {spell(predicted)} ({predicted / got - 1:+.1%})"
+            )
+    return lines + [f"Note: {note}" for note in report["notes"]]
