@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from shardplan.frontend.huggingface import build_model
+from tests.diffusion import DiffusionTransformer, UNet
 
 VOCAB = 67
 TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -51,8 +52,14 @@ CONFIGS = {
 }
 
 
+OUR_OWN = {"dit": DiffusionTransformer, "unet": UNet}
+NAMES = [*CONFIGS, *OUR_OWN]
+
+
 def model(name, dtype=torch.float32, **changes):
     torch.manual_seed(0)
+    if name in OUR_OWN:
+        return OUR_OWN[name]().to(dtype)
     built = build_model(CONFIGS[name] | changes, dtype)
     built.set_attn_implementation("eager")  # the plainest attention is the oracle
     with torch.no_grad():
@@ -64,6 +71,13 @@ def model(name, dtype=torch.float32, **changes):
 def inputs(name, batch=4, seq=12, seed=0):
     """Text is padded on the left and on the right, and the samples count different numbers of labels."""
     generator = torch.Generator().manual_seed(seed)
+    if name in OUR_OWN:
+        images, noise = torch.randn(2, batch, 3, 12, 12, generator=generator)
+        return {
+            "images": images.clone(),
+            "noise": noise.clone(),
+            "steps": torch.randint(100, (batch,), generator=generator),
+        }
     if name in ("vit", "resnet"):
         size = 12 if name == "vit" else 24
         pixels = torch.randn(batch, 3, size, size, generator=generator)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardplan.api import capture, estimate, plan
 from shardplan.errors import InputError, NoFitError, ShardplanError
+from shardplan.frontend.rules import register_rule
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan.resharding import neighbours, reshard
@@ -12,6 +13,8 @@ from shardplan.version import __version__
 
 if TYPE_CHECKING:
     from shardplan.runtime import Sharded, gather_whole, redistribute, shard_of
+    from shardplan.runtime.training.module import accumulate, parallelize
+    from shardplan.runtime.validation import validate
 
 __all__ = [
     "Graph",
@@ -21,19 +24,24 @@ __all__ = [
     "Sharded",
     "ShardplanError",
     "__version__",
+    "accumulate",
     "capture",
     "estimate",
     "gather_whole",
     "neighbours",
+    "parallelize",
     "plan",
     "redistribute",
+    "register_rule",
     "reshard",
     "shard_of",
+    "validate",
 ]
+_HOMES = {"accumulate": ".training.module", "parallelize": ".training.module", "validate": ".validation"}
 
 
 def __getattr__(name: str) -> Any:
     """The runtime's names load torch, so they load when first used."""
     if name in __all__:
-        return getattr(import_module("shardplan.runtime"), name)
+        return getattr(import_module(f"shardplan.runtime{_HOMES.get(name, '')}"), name)
     raise AttributeError(f"module 'shardplan' has no attribute '{name}'")

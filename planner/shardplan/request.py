@@ -73,6 +73,10 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
         raise InputError(
             f"The batch of {options.batch} is not a multiple of the micro-batch of {options.micro_batch}."
         )
+    if options.memory_limit is not None and options.memory_limit < 1024:
+        raise InputError(
+            f"The memory limit of {options.memory_limit} bytes seems to lack a unit, as in 70GiB."
+        )
     if estimate and options.recipe is None:
         raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
     if options.recipe is not None and (estimate or cluster.devices % Recipe(**options.recipe).devices):

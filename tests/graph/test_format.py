@@ -54,6 +54,8 @@ def changed(index, **fields):
         (changed(0, shape=["bacth", 4096]), "Cannot work out the size 'bacth'"),
         (changed(0, dtype="float23"), "Did you mean 'float32'"),
         (changed(0, shpae=[1]), r"nodes\[0\].shpae: there is no such field"),
+        (changed(0, op="liner"), "Did you mean 'linear'"),
+        (changed(1, op="softmax"), "lacks the attribute 'dim'"),
         (changed(1, op="permute"), "lacks the attribute 'dims'"),
         (lambda document: document.update(loss="out"), "must be one floating-point number"),
         (lambda document: document.update(format=2), "format 2; upgrade"),

@@ -14,6 +14,7 @@ from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
 from shardplan.search.candidates import free_settings
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, formulate
+from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 from shardplan.solver import solve
 from tests import zoo
@@ -21,7 +22,7 @@ from tests.models import cluster, llama, mlp
 
 
 def formulations(graph, hardware, shape, fold=True, **options):
-    workload, searcher = make_workload(graph, Options.read(options), fold=fold), Searcher(60, print)
+    workload, searcher = make_workload(graph, Options.read(options), fold=fold), Searcher(60, silent)
     for setting in free_settings(workload, Mesh(shape, load_cluster(hardware))):
         yield formulate(searcher.prices(setting)), searcher.floor(setting)
 
@@ -203,3 +204,48 @@ def test_a_search_that_is_cut_short_still_gives_a_plan_and_says_so():
     assert plan.fits
     assert plan.solver.timed_out
     assert any("time limit" in warning for warning in plan.warnings)
+
+
+class Custom(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.cube, self.function = torch.nn.Parameter(torch.zeros(64, 64, 64)), function
+        self.student, self.teacher = torch.nn.Linear(64, 4096), torch.nn.Linear(64, 4096)
+        self.gru, self.lstm = torch.nn.GRU(64, 8, batch_first=True), torch.nn.LSTM(64, 8, batch_first=True)
+
+    def forward(self, x):
+        return self.function(self, x).mean()
+
+
+def custom_plan(function, x, hardware="h100:4", **options):
+    return shardplan.plan(shardplan.capture(Custom(function), (x,)), hardware, **options)
+
+
+def test_a_weight_whose_third_dimension_is_split_has_a_tensor_parallel_baseline():
+    plan = custom_plan(lambda m, x: torch.einsum("bi,ijk,bj->bk", x, m.cube, x), torch.zeros(16, 64))
+    assert all(baseline.fits for baseline in plan.baselines)
+
+
+def test_recurrent_layers_plan_and_uncounted_arithmetic_is_flagged():
+    assert custom_plan(lambda m, x: m.gru(x)[0], torch.zeros(16, 3, 64), "cpu:2").fits
+    assert any(
+        "lstm" in text for text in custom_plan(lambda m, x: m.lstm(x)[0], torch.zeros(16, 3, 64)).warnings
+    )
+    unpriced = custom_plan(lambda m, x: torch.nn.functional.bilinear(x, x, m.cube), torch.zeros(16, 64))
+    assert unpriced.warnings[0].startswith("Do not rely on the step time")
+
+
+def test_mfu_counts_only_the_gradients_that_are_computed_and_features_are_not_tokens():
+    x = torch.zeros(4096, 64, dtype=torch.uint8)
+    plan = custom_plan(
+        lambda m, x: m.student(x.float()) - m.teacher(x.float()).detach(), x, cluster(1), precision="fp32"
+    )
+    assert plan.mfu == pytest.approx(3 * 2 * 4096 * 64 * 4096 / 1e14 / plan.step_seconds)
+    assert (plan.workload.seq, plan.tokens_per_second) == (None, pytest.approx(4096 / plan.step_seconds))
+
+
+def test_a_pin_against_the_recipe_and_a_limit_above_the_device_are_not_hidden():
+    assert shardplan.estimate(mlp(), cluster(4), recipe="shard=4", pins={"*": "R,R"}).recipe is None
+    assert shardplan.estimate(mlp(), cluster(4), recipe="shard=4", pins={"*": "S0,R"}).recipe["shard"] == 4
+    assert "above the 16 GiB" in shardplan.plan(mlp(), cluster(1), memory_limit="80GiB").warnings[0]
+    assert shardplan.plan(mlp(), "h100:1x2", pins={"fc1.weight": "S1,R"}).mesh.shape == [1, 2]

@@ -25,8 +25,8 @@ def test_megatrons_layouts_follow_from_one_line_of_factors():
             map(str, (*found.inputs, found.output, *found.input_gradients, found.output_gradient))
         )
 
-    assert spelled("d1", "n") == "S0,R S1,R S0,S1 S0,R+sum1 S1,R+sum0 S0,S1"
-    assert spelled("d1", "k") == "S0,S1 R,S1 S0,R+sum1 S0,S1 R,S1+sum0 S0,R"
+    assert spelled("#1", "n") == "S0,R S1,R S0,S1 S0,R+sum1 S1,R+sum0 S0,S1"
+    assert spelled("#1", "k") == "S0,S1 R,S1 S0,R+sum1 S0,S1 R,S1+sum0 S0,R"
     assert spelled("-", "~") == "R,R R,R R,R R,R+sum1 R,R+sum1 R,R+sum1"
 
 

@@ -1,11 +1,10 @@
 """A model's arguments as named tensors, however the caller passed them."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -30,12 +29,14 @@ class Arguments:
     structure: pytree.TreeSpec
 
     @staticmethod
-    def bind(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
-        signature = inspect.signature(model.forward)
+    def bind(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+        signature = inspect.signature(forward)
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise InputError(f"The inputs do not match {type(model).__name__}.forward: {error}.") from error
+            raise InputError(
+                f"The inputs do not match {getattr(forward, '__qualname__', 'forward')}: {error}."
+            ) from error
         names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
         names += [f"args{index}" for index in range(len(args))]
         placed, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))

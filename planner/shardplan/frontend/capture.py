@@ -14,7 +14,7 @@ from shardplan.frontend.hf_attention import hugging_face_parts
 from shardplan.frontend.lowering import Lowering, Value
 from shardplan.frontend.mutation import remove_mutation
 from shardplan.frontend.symbols import Symbols
-from shardplan.frontend.tracing import PREFIX, Trace, trace
+from shardplan.frontend.tracing import PREFIX, Trace, quiet, trace
 from shardplan.graph.graph import SOURCES, Graph, Node
 from shardplan.graph.passes import simplify
 
@@ -33,7 +33,11 @@ def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = No
     """The trace as a graph that can run, before the passes that only simplify it."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    arguments = Arguments.bind(model, *split_inputs(example_inputs))
+    arguments = (
+        example_inputs
+        if isinstance(example_inputs, Arguments)
+        else Arguments.bind(model.forward, *split_inputs(example_inputs))
+    )
     traced = trace(model, arguments)
     program = traced.program
     fakes = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
@@ -42,16 +46,26 @@ def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = No
         zip(arguments.tensors, (f for s, f in specs if s.kind == InputKind.USER_INPUT), strict=True)
     )
     symbols = Symbols(inputs, traced.symbols)
+    while True:
+        lowering = Lowering(symbols)
+        with quiet():
+            outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
+        symbols = Symbols(inputs, traced.symbols)
+        if (
+            symbols.names == lowering.symbols.names
+        ):  # else a decomposition fixed a size, as an unrolled RNN does
+            break
     sizes = {
         s: arguments.tensors[path].shape[d] for path, dims in traced.symbols.items() for d, s in dims.items()
     }
     if any(sizes[symbol] != size for symbol, size in symbols.fixed.items()):
         raise InputError("The model fixes its batch size; give it example inputs of at least 2 samples.")
     example = {symbol: sizes[symbol] for symbol in symbols.names}
-
-    lowering = Lowering(symbols)
-    outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
-    origin = {"settings": arguments.settings, "returns": traced.returns, "training": model.training}
+    origin = {
+        "settings": arguments.settings,
+        "returns": traced.returns,
+        "evaluating": evaluating_modules(model),
+    }
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
@@ -97,6 +111,10 @@ def _sources(
             constant = _values(name, traced.program.constants[spec.target or ""])
             sources.append(lowering.source(f"%{name}", "constant", node.meta["val"], values=constant))
     return sources
+
+
+def evaluating_modules(model: torch.nn.Module) -> list[str]:
+    return [path for path, module in model.named_modules() if not module.training]
 
 
 def input_name(path: str, taken: Any) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -61,26 +62,46 @@ def hub_config(name: str) -> Any:
 
 
 def clean_config(document: Any) -> dict[str, Any]:
-    """Reads `"4096"`, `4096.0`, `"True"` and `Hidden_Size` as they were meant.
-
-    transformers keeps a key that it does not know and uses its default instead, which would plan another
-    model without a word. So a key that is nearly one of the main ones is refused.
-    """
+    """Reads `"4096"`, `4096.0`, `"True"` and `Hidden_Size` as they were meant."""
     if not isinstance(document, Mapping):
         raise InputError(f"A model config is a JSON object, not {type(document).__name__}.")
     config = _cleaned(document)
     if not isinstance(config.get("model_type"), str):
         raise InputError("The config has no 'model_type', such as \"llama\", so its model is unknown.")
     config["model_type"] = config["model_type"].strip().lower()
+    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+        raise InputError(
+            f"The config's num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})."
+        )
     if isinstance(config.get("architectures"), str):
         config["architectures"] = [config["architectures"]]
     if not isinstance(config.get("architectures") or [], list):
         raise InputError("The config's 'architectures' must be a list of class names.")
-    for key in _MAIN_KEYS:
-        typo = next((given for given in config if key not in config and _one_edit_apart(given, key)), None)
-        if typo:
-            raise InputError(f"The config has the unknown key '{typo}'. Did you mean '{key}'?")
     return config
+
+
+def check_sizes_given(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], aliases: Mapping[str, str]
+) -> list[str]:
+    """Warnings for main sizes that fall back to a default; an error if one seems to be given under a wrong name.
+
+    transformers keeps a key that it does not know and uses its default instead, which would plan another model
+    without a word.
+    """
+    named = {aliases.get(key, key) for key in given}
+    missing = [key for key in defaults if key not in named and (_COUNTS.fullmatch(key) or key in _MAIN_KEYS)]
+    for key in sorted(named - defaults.keys()):
+        if near := get_close_matches(key, missing, 1, 0.55 if _COUNTS.fullmatch(key) else 0.85):
+            raise InputError(f"A {given['model_type']} config has no key '{key}'. Did you mean '{near[0]}'?")
+    main = {
+        aliases.get(key, key)
+        for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+    }
+    assumed = [f"{key} = {defaults[key]}" for key in missing if key in main]
+    return [
+        f"The config leaves sizes out, so transformers' defaults were used: {', '.join(assumed)}."
+    ] * bool(assumed)
 
 
 def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
@@ -101,6 +122,10 @@ def _meant(key: str, value: Any) -> Any:
         text = value.strip()
         if re.fullmatch(r"\d{1,3}([,_ \u00a0\u202f']\d{3})+", text):
             text = re.sub(r"\D", "", text)
+        if _COUNTS.fullmatch(key) and re.fullmatch(r"\d{1,3}(\.\d{3})+", text):
+            raise InputError(
+                f"The config's '{key}' is '{text}', where the dot could mean two things. Leave it out."
+            )
         if re.fullmatch(r"[-+]?\d{1,18}", text):
             value = int(text)
         elif re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
@@ -118,14 +143,3 @@ def _meant(key: str, value: Any) -> Any:
     if _LAYERS.fullmatch(key) and value > MAX_LAYERS:
         raise InputError(f"The config's '{key}' is {value:,.0f}; the limit is {MAX_LAYERS:,} layers.")
     return int(value)
-
-
-def _one_edit_apart(first: str, second: str) -> bool:
-    """One letter missing, added or changed, two neighbours swapped, or only the underscores different."""
-    if first.replace("_", "") == second.replace("_", ""):
-        return True
-    while first and second and first[0] == second[0]:
-        first, second = first[1:], second[1:]
-    while first and second and first[-1] == second[-1]:
-        first, second = first[:-1], second[:-1]
-    return max(len(first), len(second)) == 1 or (len(first) == 2 and first == second[::-1])

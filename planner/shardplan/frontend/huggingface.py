@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.capture import capture_module
+from shardplan.frontend.configs import check_sizes_given
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.graph import Graph
 
@@ -33,6 +34,7 @@ _TASKS = {
 
 def capture_config(settings: Mapping[str, Any], name: str, seq: int | None) -> Graph:
     """Traced in bfloat16, so that the model's own conversions to float32 show in the graph."""
+    assumed = _assumed_sizes(settings)
     with torch.device("meta"):
         model = build_model(settings, torch.bfloat16)
     limit = _position_limit(model)
@@ -44,7 +46,7 @@ def capture_config(settings: Mapping[str, Any], name: str, seq: int | None) -> G
     )
     length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
     graph = capture_module(model, example_inputs(model, EXAMPLE_BATCH, length), name)
-    guards, warnings = graph.guards, graph.warnings
+    guards, warnings = graph.guards, (*graph.warnings, *assumed)
     if limit and "seq" in graph.symbols:
         guards += (f"seq <= {limit}",)
     asked = settings.get("architectures")
@@ -55,6 +57,15 @@ def capture_config(settings: Mapping[str, Any], name: str, seq: int | None) -> G
     if settings.get("quantization_config"):
         warnings += ("The config's quantization is ignored: weights are planned at the training precision.",)
     return replace(graph, guards=guards, warnings=warnings)
+
+
+def _assumed_sizes(settings: Mapping[str, Any]) -> list[str]:
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        return []
+    kind = transformers.CONFIG_MAPPING[settings["model_type"]]
+    return check_sizes_given(
+        settings, {field.name: field.default for field in fields(kind)}, kind.attribute_map
+    )
 
 
 def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:

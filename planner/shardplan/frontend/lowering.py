@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 
 from shardplan.errors import InputError
 from shardplan.frontend.decomposition import decomposition, is_known
+from shardplan.frontend.rules import registered_rule
 from shardplan.frontend.symbols import Symbols, UnknownSizeError
 from shardplan.frontend.tracing import NOT_THE_MODEL, PREFIX
 from shardplan.graph.dtypes import ITEMSIZE
@@ -95,7 +96,7 @@ class Lowering:
         )
         if target._opname in _SPLITS:
             return self._slices(named["self"], named.get("dim", 0), list(fake))
-        if not is_known(target, fake):
+        if not is_known(target, fake) and not registered_rule(str(target)):
             leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
             fakes = [leaf.fake if isinstance(leaf, Value) else leaf for leaf in leaves]
             if (parts := decomposition(target, fakes, structure)) is not None:
@@ -122,8 +123,9 @@ class Lowering:
             inputs.pop()
         op = str(target).removesuffix(".default")
         if isinstance(fake, Tensor):
-            return self._add(op, inputs, attrs, fake)
-        if torch.Tag.nondeterministic_seeded in target.tags:
+            rule = registered_rule(op)
+            return self._add(op, inputs, attrs | ({"rule": rule} if rule else {}), fake)
+        if torch.Tag.nondeterministic_seeded in target.tags and attrs.get("dropout") != 0:
             raise InputError(
                 f"Cannot trace the model: {target} in '{self._module}' is random and has several results."
             )

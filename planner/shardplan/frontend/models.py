@@ -1,5 +1,6 @@
 """What the user called the model, to a Graph. torch is imported only if something must be traced."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ def find_model(model: Model) -> Graph | Config:
     if match := re.fullmatch(r"(.+\.py):(\w+)", text):
         from shardplan.frontend.user_code import capture_function
 
-        return capture_function(Path(match[1]).expanduser(), match[2])
+        return capture_function(Path(os.path.expanduser(match[1])), match[2])
     if text.endswith(".py"):
         raise InputError(f"Name the function that returns (model, example_inputs): {text}:build.")
     return _from_place(text)
@@ -68,6 +69,8 @@ def find_model(model: Model) -> Graph | Config:
 def preset(name: str, otherwise: str = _OTHER_FORMS) -> Config:
     if found := preset_config(name):
         return Config(*found)
+    if "mixtral" in name.lower():
+        raise InputError(f"There is no preset for '{name[:200]}': mixtures of experts are not supported.")
     raise InputError(
         f"There is no model '{name[:200]}'.{suggestion(name[:200], model_presets())} "
         f"Give a preset ({', '.join(model_presets())}), {otherwise}."
@@ -80,7 +83,7 @@ def from_config(document: Any, name: str | None = None) -> Config:
 
 
 def _from_place(text: str) -> Graph | Config:
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     try:
         is_folder, exists = path.is_dir(), path.exists()
     except (OSError, ValueError):

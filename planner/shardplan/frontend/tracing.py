@@ -56,11 +56,11 @@ class _Flat(torch.nn.Module):
         leaves, structure = pytree.tree_flatten(result)
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         plain = {str(i): leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
-        self.found().update(loss=_loss_index(result, outputs), structure=structure, plain=plain)
+        self.found().update(loss=loss_index(result, outputs), structure=structure, plain=plain)
         return outputs
 
 
-def _loss_index(result: Any, outputs: list[Tensor]) -> int:
+def loss_index(result: Any, outputs: list[Tensor]) -> int:
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     for index, output in enumerate(outputs):
         single = all(isinstance(size, int) and size == 1 for size in output.shape)
@@ -116,7 +116,7 @@ def _export(
     flat = _Flat(model, arguments)
     packed = any("position_ids" in path for path in arguments.tensors)
     with (
-        _quiet(),
+        quiet(),
         _without_weights(model) as mode,
         training_attention(model, compact=compact, packed=packed),
         _custom_gradients() as functions,
@@ -185,7 +185,7 @@ def _custom_gradients() -> Iterator[set[str]]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failed export prints its half-built graph; the error that we raise says what matters."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -199,7 +199,10 @@ def _quiet() -> Iterator[None]:
 def describe_failure(error: BaseException) -> str:
     """The cause, and the last line of the model's own code on the way to it."""
     if isinstance(error, GuardOnDataDependentSymNode):
-        cause = "it branches on the values in a tensor, which a trace does not have (torch.where can often do instead)"
+        cause = (
+            "it branches on the values in a tensor, which a trace does not have "
+            "(torch.where can often do instead; for torch.distributions, pass validate_args=False)"
+        )
     else:
         cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
     standard, installed = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")

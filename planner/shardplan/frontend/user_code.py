@@ -30,6 +30,12 @@ def capture_function(file: Path, name: str) -> Graph:
         return capture_module(*_build(function, label), label)
 
 
+def build_function(file: Path, name: str) -> tuple[torch.nn.Module, Any]:
+    """The model with its real weights, and its example inputs."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return _build(_load(file, name), f"{file.name}:{name}")
+
+
 def _load(file: Path, name: str) -> Any:
     if not file.is_file():
         raise InputError(f"There is no file '{file}'.")

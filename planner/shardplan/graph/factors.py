@@ -39,6 +39,9 @@ def pattern(text: str, *, whole: str = "", inner: str = "") -> Rule:
         raise ValueError(f"the rule {text!r} has no '->'")
     *operands, result = [re.findall(r"\([^)]*\)|\.\.\.|\w+", part) for part in [*left.split(","), right]]
 
+    if unknown := set(whole.split()) - set(re.findall(r"\w+", text)):
+        raise ValueError(f"{text!r} has no factor '{min(unknown)}' to keep whole")
+
     def rule(call: Call) -> Factoring:
         if len(call.shapes) > len(operands):
             raise ValueError(f"it takes at most {len(operands)} inputs")
@@ -67,7 +70,7 @@ def _name_dims(terms: list[str], shape: Shape) -> Dims:
 
 def _numbered(rank: int) -> Dims:
     """Factors counted from the last dimension, as broadcasting aligns them."""
-    return tuple((f"d{rank - dim}",) for dim in range(rank))
+    return tuple((f"#{rank - dim}",) for dim in range(rank))
 
 
 def measure(
@@ -140,8 +143,8 @@ def chosen_dims(call: Call, attr: str = "dim", default: int | None = None) -> li
     rank = len(call.operand(0))
     value = call.attrs.get(attr, default)
     dims = range(rank) if value in (None, ()) else value if isinstance(value, tuple) else [value]
-    if any(not -max(rank, 1) <= dim < max(rank, 1) for dim in dims):
-        raise ValueError(f"'{attr}' is {value}, but the input has {rank} dimensions")
+    if any(not isinstance(dim, int) or not -max(rank, 1) <= dim < max(rank, 1) for dim in dims):
+        raise ValueError(f"'{attr}' is {value!r}, which is not one of the input's {rank} dimensions")
     return sorted({dim % rank for dim in dims}) if rank else []
 
 
@@ -162,7 +165,13 @@ def except_dims(call: Call, dims: Iterable[int]) -> Factoring:
 
 def along(attr: str = "dim", default: int | None = None) -> Rule:
     """An operator that works along the dimensions named by an attribute, such as softmax."""
-    return lambda call: except_dims(call, chosen_dims(call, attr, default))
+
+    def rule(call: Call) -> Factoring:
+        if default is None and attr == "dim" and attr not in call.attrs:
+            raise KeyError(attr)
+        return except_dims(call, chosen_dims(call, attr, default))
+
+    return rule
 
 
 def reduction(*, inner: bool = False, whole: bool = False) -> Rule:

@@ -9,11 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from shardplan.documents import write_text
-from shardplan.errors import InputError
+from shardplan.errors import InputError, suggestion
 from shardplan.graph.checks import checked
 from shardplan.graph.graph import SOURCES, Graph, Node
+from shardplan.graph.operators import OPERATORS
 from shardplan.graph.schema import FORMAT, GraphFile, Tensor, first_problem
 from shardplan.graph.sizes import Symbolic
+from shardplan.graph.spelling import SPELLINGS
 
 
 def graph_to_dict(graph: Graph) -> dict[str, Any]:
@@ -58,6 +60,11 @@ def graph_from_dict(document: Any) -> Graph:
     for item in file.nodes:
         if item.op in SOURCES:
             raise InputError(f"The graph's node '{item.name}' belongs in the list '{item.op}s'.")
+        if "." not in item.op and item.op not in (known := {*OPERATORS, *SPELLINGS}):
+            raise InputError(
+                f"The graph's node '{item.name}' has the unknown operator '{item.op}'.{suggestion(item.op, known)} "
+                f"If it is an ATen operator with no rule, write 'aten.{item.op}'; it then runs replicated."
+            )
         op = item.op if "." in item.op else f"aten.{item.op}"
         attrs = {key: _decode(value) for key, value in item.attrs.items()}
         nodes.append(

@@ -1,8 +1,9 @@
 """The operator table. Everything that the planner knows of an operator is its row here."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from shardplan.errors import InputError
@@ -55,8 +56,25 @@ def rule(names: str, factors: Rule | str, **columns: Any) -> None:
 
 
 def operator_of(node: Node) -> Operator:
-    # One of several results, such as the indices of `max`, is not what the row describes.
-    return NO_RULE if "output" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
+    if (
+        "output" in node.attrs
+    ):  # one of several results, such as the indices of `max`, is not what a row describes
+        return NO_RULE
+    return _users_row(node.attrs["rule"]) if "rule" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
+
+
+@lru_cache(maxsize=1024)
+def _users_row(written: Any) -> Operator:
+    """The row of a node that carries its own rule: the factors, and those that stay whole."""
+    try:
+        text, whole = written
+        factors = pattern(text, whole=whole)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"A node's rule must be [FACTORS, WHOLE], not {written}: {error}.") from error
+    flops = partial(work.pattern_flops, factors)
+    *operands, result = (set(re.findall(r"\w+", part)) for part in re.split(",|->", text))
+    is_product = len(operands) > 1 and bool(set().union(*operands) - result)
+    return Operator(factors, saves=inputs, kernel="matmul" if is_product else "memory", flops=flops)
 
 
 def has_rule(node: Node) -> bool:

@@ -23,9 +23,15 @@ def native_dtype(graph: Graph) -> str:
 def at_precision(graph: Graph, dtype: str) -> Graph:
     """`float32` widens every half type. `bfloat16` narrows a float32 model; a half model stays as it is."""
     if dtype == "float32":
-        nodes = tuple(_retyped(node, dtype) if node.dtype in HALF else node for node in graph.nodes)
-        return tidy(replace(graph, nodes=nodes))
+        return tidy(widened(graph))
     return _narrowed(graph, dtype) if native_dtype(graph) in ("float32", "float64") else graph
+
+
+def widened(graph: Graph) -> Graph:
+    """The same nodes, in float32 wherever they were in a half type."""
+    return replace(
+        graph, nodes=tuple(_retyped(node, "float32") if node.dtype in HALF else node for node in graph.nodes)
+    )
 
 
 def _narrowed(graph: Graph, dtype: str) -> Graph:

@@ -21,7 +21,7 @@ def _becomes(
 def _swapped(node: Node) -> dict[str, Any]:
     dims = list(range(len(node.shape)))
     if len(dims) > 1:
-        first, second = node.attrs.get("dim0", -2), node.attrs.get("dim1", -1)
+        first, second = (-2, -1) if node.kind == "mT" else (node.attrs["dim0"], node.attrs["dim1"])
         dims[first], dims[second] = dims[second], dims[first]
     return {"dims": tuple(dims)}
 
@@ -118,5 +118,5 @@ SPELLINGS = {kind: change for kinds, change in _ROWS.items() for kind in kinds.s
 
 
 def respell(editor: Editor, node: Node) -> Node | None:
-    change = SPELLINGS.get(node.kind)
+    change = None if "rule" in node.attrs else SPELLINGS.get(node.kind)
     return None if change is None else change(editor, node)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Call
@@ -83,6 +84,13 @@ def einsum_flops(call: Call) -> float:
     return 2.0 * math.prod(sizes.values())
 
 
+def pattern_flops(rule: Callable[[Call], Any], call: Call) -> float:
+    """A user's operator that sums over a factor of several operands is priced as a product."""
+    factoring = rule(call)
+    summed = factoring.sizes.keys() - {factor for dim in factoring.result for factor in dim}
+    return 2.0 * math.prod(factoring.sizes.values()) if summed and len(call.shapes) > 1 else 0.0
+
+
 def convolution_flops(call: Call) -> float:
     return 2.0 * math.prod(call.shape) * math.prod(call.operand(1)[1:])
 
@@ -139,6 +147,8 @@ class Exchange:
     kind: str
     forward_bytes: int
     backward_bytes: int = 0
+    single_pass: bool = False
+    """Needed only if the step is one pass; a longer step works it out beforehand."""
 
 
 def no_exchanges(call: Call) -> list[Exchange]:
@@ -155,7 +165,7 @@ def class_loss_exchanges(call: Call) -> list[Exchange]:
     tokens = math.prod(logits[:1] + logits[2:]) * max(ITEMSIZE[call.dtype], 4)
     exchanges = [Exchange(("v",), "all_reduce", tokens), Exchange(("v",), "all_reduce", 2 * tokens)]
     if call.attrs.get("reduction", 1) == 1:
-        exchanges.append(Exchange(("b", *_numbered(len(logits))), "all_reduce", 8))
+        exchanges.append(Exchange(("b", *_numbered(len(logits))), "all_reduce", 8, single_pass=True))
     return exchanges
 
 
@@ -166,9 +176,19 @@ def batch_norm_exchanges(call: Call) -> list[Exchange]:
     return [Exchange(_numbered(len(call.shape)), "all_reduce", nbytes, nbytes)]
 
 
+def is_zigzag(call: Call) -> bool:
+    """Whether split queries can be balanced: they split evenly, and no mask has a row for each of them."""
+    if not call.attrs.get("is_causal") or call.attrs.get("unfused") or len(call.shape) != 4:
+        return False
+    rows = any(shape is not None and len(shape) > 1 and shape[-2] > 1 for shape in call.shapes[3:])
+    return (
+        not rows and call.shape[2] > 0 and call.shape[2] % 2 == 0 and call.operand(1)[2] % call.shape[2] == 0
+    )
+
+
 def attention_exchanges(call: Call) -> list[Exchange]:
     """Split causal queries swap their second half with the mirror device, so that all do equal work."""
-    if not call.attrs.get("is_causal") or call.attrs.get("unfused"):
+    if not is_zigzag(call):
         return []
     halves = operand_bytes(call, 0) // 2, result_bytes(call) // 2
     return [Exchange(("s",), "permute", half, half) for half in halves]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardplan.cluster import format_bytes, format_seconds
+from shardplan.graph.dtypes import HALF
 from shardplan.graph.operators import has_rule
 from shardplan.plans.plan import Baseline, SolverReport
 from shardplan.plans.simulator import Simulation
@@ -15,7 +16,22 @@ NOTABLE_WASTE = 0.05
 def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: SolverReport) -> Iterator[str]:
     setting = simulation.setting
     workload, reserve = setting.workload, setting.mesh.cluster.device.reserve_bytes
+    yield from _unpriced_weights(simulation)
     yield from workload.graph.warnings
+    if setting.limit_bytes > (real := setting.mesh.cluster.device.memory_bytes):
+        yield f"The memory limit is above the {format_bytes(real)} that each device has."
+    if workload.pins and any(baseline.recipe for baseline in baselines):
+        yield "The pins hold in the baselines too, so these are not quite their recipes."
+    program = workload.program
+    products = [
+        program.nodes[i]
+        for i in program.operators
+        if program.rows[i].kernel == "matmul" and any(program.facts[i].weight_operands)
+    ]
+    if workload.options.precision != "fp32" and (
+        wide := [node for node in products if node.dtype not in HALF]
+    ):
+        yield f"{len(wide)} of {len(products)} products, such as '{wide[0].name}', are {wide[0].dtype} in the graph."
     yield from _without_rules(simulation)
     yield from _repeated_products(simulation)
     spare = setting.tensor_limit_bytes - simulation.peak.nbytes
@@ -26,9 +42,9 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     ranks = setting.mesh.size(setting.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
-    if setting.passes > 1 and (node := workload.program.mixes_samples):
+    if setting.passes > 1 and (node := workload.pooling.obstacle):
         place = f"{node.kind} in '{node.module}'" if node.module else node.kind
-        yield f"{place} mixes samples, so {setting.passes} passes do not compute what one pass over the batch would."
+        yield f"{place} mixes samples, so {setting.passes} passes may not compute what one over the whole batch would."
     if setting.recompute and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
     if solver.timed_out:
@@ -40,6 +56,21 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     ]
     if faster:
         yield f"{min(faster)[1]} would be faster than this recipe: {format_seconds(min(faster)[0])} a step."
+
+
+def _unpriced_weights(simulation: Simulation) -> Iterator[str]:
+    program, workload = simulation.routes.program, simulation.setting.workload
+    readers = [index for index in program.operators if not has_rule(program.nodes[index])]
+    roots = {program.roots[source] for index in readers for _, source in program.edges(index)}
+    share = (
+        sum(workload.elements(root) for root in roots if program.is_parameter(root))
+        / workload.graph.parameter_count
+    )
+    if share > NOTABLE_WASTE:
+        yield (
+            f"Do not rely on the step time or the MFU: {share:.0%} of the weights go through operators with no rule, "
+            "whose arithmetic is not counted."
+        )
 
 
 def _without_rules(simulation: Simulation) -> Iterator[str]:

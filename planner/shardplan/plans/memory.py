@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardplan.plans.routes import Route, Routes
-from shardplan.resharding import Step
+from shardplan.resharding import LOCAL_KINDS, Step
 
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer"
 GATHERED, ACTIVATIONS, TRANSIENTS = "gathered_weights", "activations", "transients"
@@ -30,6 +30,19 @@ class _Buffer:
     """Whose copy this is, if backward gathers it again instead of keeping it."""
     remade: "tuple[_Buffer, Route] | None" = None
     """What backward reshards to make this again, if it is not kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Gather:
+    copies: dict[int, _Buffer]
+    outbox: _Buffer
+    unpacking_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Reduction:
+    parameters: list[int]
+    buffers: list[_Buffer]
 
 
 class _Ledger:
@@ -100,10 +113,10 @@ class _Replay:
                 kind = TRANSIENTS if node.op == "input" else WEIGHTS
                 self.values[index] = ledger.hold(ledger.new(routes.costs[index].output_bytes, kind))
         for index, move in routes.movements.items():
-            if move.zero < 3:
-                self.kept[index] = ledger.new(move.copy_bytes, GATHERED)
             if self.setting.passes > 1:
                 self.accumulators[index] = ledger.new(move.accumulator_bytes, GRADIENTS)
+                if move.zero < 3:
+                    self.kept[index] = ledger.new(move.copy_bytes, GATHERED)
 
     def forward(self) -> None:
         arriving = self._start_gather(self.unit_parameters[0])
@@ -122,12 +135,10 @@ class _Replay:
 
     def backward(self) -> None:
         routes, ledger = self.routes, self.ledger
-        wanted: list[list[int]] = [[] for _ in self.units]
-        for index, number in routes.backward_units.items():
-            wanted[number].append(index)
+        wanted = routes.needed_in_backward
         self.gradients[self.program.index[self.program.graph.loss]] = ledger.new(0)
         arriving = self._start_gather(wanted[-1])
-        reducing: list[_Buffer] = []
+        reducing = _Reduction([], [])
         for number in reversed(range(len(self.units))):
             self.copies |= self._finish_gather(arriving)
             arriving = self._start_gather(wanted[number - 1] if number else [])
@@ -139,8 +150,9 @@ class _Replay:
             parameters = self.unit_parameters[number]
             ledger.drop(*(self.copies.pop(index) for index in parameters if index in self.copies))
             if any(index in self.gradients for index in parameters):
-                ledger.drop(*reducing)
+                self._finish_reduction(reducing)
                 reducing = self._start_reduction(parameters)
+        self._finish_reduction(reducing)
 
     def _sources(self, block: range) -> list[int]:
         replayed = [index for index in block if index in self.setting.replayed]
@@ -153,36 +165,56 @@ class _Replay:
             }
         )
 
-    def _start_gather(self, parameters: Iterable[int]) -> dict[int, tuple[_Buffer, _Buffer]]:
-        """Each copy, and the bucket that it travels in."""
-        started = {}
+    def _start_gather(self, parameters: Iterable[int]) -> _Gather:
+        """A bucket's shards are converted and packed, and arrive in one buffer."""
+        ledger, copies, packed = self.ledger, {}, []
         for index in parameters:
             move = self.routes.movements[index]
             if index in self.kept:
-                started[index] = self.ledger.hold(self.kept[index]), self.ledger.new(0)
+                copies[index] = ledger.hold(self.kept[index])
+                continue
+            copies[index] = ledger.new(move.copy_bytes, GATHERED)
+            if move.zero == 3:
+                copies[index].parameter = index
             else:
-                bucket = move.cast_bytes if move.gather else 0
-                started[index] = self.ledger.new(move.copy_bytes, GATHERED), self.ledger.new(bucket)
-                started[index][0].parameter = index
-        return started
-
-    def _finish_gather(self, started: dict[int, tuple[_Buffer, _Buffer]]) -> dict[int, _Buffer]:
-        spare = sum(
-            max((step.temporary_bytes for step in self.routes.movements[i].gather), default=0)
-            for i in started
-            if i not in self.kept
+                self.kept[index] = ledger.hold(copies[index])
+            packed += [move] * any(step.kind not in LOCAL_KINDS for step in move.gather)
+        unpacking = sum(
+            move.copy_bytes
+            for move in packed
+            if len(packed) > 1 or any(s.temporary_bytes for s in move.gather)
         )
-        self.ledger.drop(self.ledger.new(spare), *(bucket for _, bucket in started.values()))
-        return {index: copy for index, (copy, _) in started.items()}
+        return _Gather(copies, ledger.new(sum(move.shard_bytes for move in packed)), unpacking)
 
-    def _start_reduction(self, parameters: list[int]) -> list[_Buffer]:
-        ledger, moves = self.ledger, {i: self.routes.movements[i] for i in parameters if i in self.gradients}
-        packed = [ledger.new(move.gradient_bytes) for move in moves.values()]
-        ledger.drop(*(self.gradients.pop(index) for index in moves))
-        for index, move in moves.items():
+    def _finish_gather(self, gather: _Gather) -> dict[int, _Buffer]:
+        self.ledger.drop(self.ledger.new(gather.unpacking_bytes), gather.outbox)
+        return gather.copies
+
+    def _start_reduction(self, parameters: list[int]) -> _Reduction:
+        """Gradients are converted, packed into a bucket and sent, while autograd still holds them."""
+        ledger = self.ledger
+        moves = {i: self.routes.movements[i] for i in parameters if i in self.gradients}
+        sent = {i: move for i, move in moves.items() if move.each_pass or move.each_step}
+        converted = ledger.new(
+            sum(move.gradient_bytes for i, move in moves.items() if move.converts or i not in sent)
+        )
+        first = [(move.each_pass + move.each_step)[0] for move in sent.values()]
+        as_it_is = len(first) == 1 and first[0].kind != "all_reduce" and not first[0].temporary_bytes
+        bucket = ledger.new(0 if as_it_is else sum(move.gradient_bytes for move in sent.values()))
+        results = ledger.new(sum(step.output_bytes for step in first if step.kind != "all_reduce"))
+        ledger.drop(converted, *(self.gradients.pop(index) for index in moves))
+        self._finish_reduction(_Reduction([index for index in moves if index not in sent], []))
+        return _Reduction(
+            list(sent), [bucket, results, ledger.new(sum(m.gradient_bytes for m in sent.values()) * as_it_is)]
+        )
+
+    def _finish_reduction(self, reduction: _Reduction) -> None:
+        self.ledger.drop(*reduction.buffers)
+        for index in reduction.parameters:
             if index not in self.accumulators:
-                self.accumulators[index] = ledger.new(move.accumulator_bytes, GRADIENTS)
-        return packed
+                self.accumulators[index] = self.ledger.new(
+                    self.routes.movements[index].master_gradient_bytes, GRADIENTS
+                )
 
     def _keep(self, buffer: _Buffer) -> _Buffer:
         """Holds what backward will need in order to have this buffer."""

@@ -111,6 +111,8 @@ def describe_invalid(error: ValidationError, fields: list[str]) -> str:
         return str(cause)
     if problem["type"] == "extra_forbidden":
         return f"There is no option '{name}'.{suggestion(name, fields)}"
+    if name == "precision" and "fp16" in str(problem["input"]).lower():
+        return "The precision bf16-mixed stands for fp16 too: they take the same time and memory."
     if name in _CHOICES:
         choices = get_args(_CHOICES[name])
         return f"The {name} must be one of {', '.join(choices)}, not '{problem['input']}'."

@@ -1,5 +1,7 @@
 """A Plan: the decisions, the graph that they are about, and what the simulator predicts of them."""
 
+import math
+from collections import namedtuple
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,9 +12,14 @@ from shardplan.documents import read_json
 from shardplan.errors import InputError
 from shardplan.graph.format import save_document
 from shardplan.graph.schema import first_problem
+from shardplan.resharding import coordinates
 
 FORMAT = 1
 KNOWN_REQUIREMENTS: frozenset[str] = frozenset()
+
+
+DataShard = namedtuple("DataShard", ["index", "count"])
+"""As `DistributedSampler` takes them: `rank=index, num_replicas=count`."""
 
 
 class _Part(BaseModel):
@@ -150,6 +157,16 @@ class Plan(_Part):
         return f"<Plan for {self.workload.model}: {self.summary}>"
 
     __str__ = __repr__
+
+    def data_shard(self, rank: int) -> DataShard:
+        """Which part of each batch this rank loads. Ranks that differ only on other axes load the same."""
+        shape = self.mesh.shape
+        if not isinstance(rank, int) or not 0 <= rank < math.prod(shape):
+            raise InputError(f"The plan has ranks 0 to {math.prod(shape) - 1}, not {rank!r}.")
+        index, count, coords = 0, 1, coordinates(tuple(shape), rank)
+        for axis in self.mesh.data_axes:
+            index, count = index * shape[axis] + coords[axis], count * shape[axis]
+        return DataShard(index, count)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -145,6 +145,8 @@ class Prices:
         stash, workspace = (
             (row.stash_bytes(call), row.workspace_bytes(call)) if facts.needs_gradient else (0, 0)
         )
+        if strategy.axes_of(*self.factoring(index).inner):
+            workspace = 0  # the code for split classes makes the gradient in one go
         gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))
         if not facts.needs_gradient:
             backward = 0.0
@@ -171,12 +173,19 @@ class Prices:
             backward = sum(
                 seconds(output + made + kept + stash + 2 * workspace) for made in gradients if made
             )
-        exchanges = [(exchange, self._live_axes(strategy, exchange)) for exchange in row.exchanges(call)]
+        exchanges = [
+            (exchange, self._live_axes(index, strategy, exchange)) for exchange in row.exchanges(call)
+        ]
+        counted_early = self.setting.passes > 1 and index in self.workload.pooling.shares
         exchanges += self._inner_reduction(index, strategy, output) if not exchanges else []
         return OperatorCost(
             0 if row.kernel == "view" else seconds(row.moved_bytes(call), flops),
             backward,
-            tuple(self._collective(e.kind, axes, e.forward_bytes) for e, axes in exchanges if axes),
+            tuple(
+                self._collective(e.kind, axes, e.forward_bytes)
+                for e, axes in exchanges
+                if axes and not (e.single_pass and counted_early)
+            ),
             tuple(
                 self._collective(e.kind, axes, e.backward_bytes)
                 for e, axes in exchanges
@@ -197,17 +206,20 @@ class Prices:
         ].kind == "cat"
         return 0 if same and self.program.rows[index].hands_back else nbytes
 
-    def _live_axes(self, strategy: Strategy, exchange: work.Exchange) -> tuple[int, ...]:
-        return tuple(
+    def _live_axes(self, index: int, strategy: Strategy, exchange: work.Exchange) -> tuple[int, ...]:
+        axes = tuple(
             axis for axis in strategy.axes_of(*exchange.factors) if self.setting.mesh.shape[axis] > 1
         )
+        uneven = exchange.kind == "permute" and self.call(index).shape[2] % self.setting.mesh.size(axes)
+        return () if uneven else axes
 
     def _inner_reduction(
         self, index: int, strategy: Strategy, nbytes: int
     ) -> list[tuple[work.Exchange, tuple[int, ...]]]:
         """A max, min or product finishes by itself: once for the value, and once to count ties or zeros."""
-        exchange = work.Exchange(tuple(self.factoring(index).inner), "all_reduce", nbytes)
-        return [(exchange, self._live_axes(strategy, exchange))] * 2
+        inner, elements = tuple(self.factoring(index).inner), nbytes // self.itemsize(index)
+        exchanges = [work.Exchange(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
+        return [(exchange, self._live_axes(index, strategy, exchange)) for exchange in exchanges]
 
     def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> Collective:
         return Collective(

@@ -26,6 +26,9 @@ class Routes:
         self.setting = setting = prices.setting
         self.program, self.structure = program, structure = prices.program, setting.workload.structure
         self.backward_units = backward_units(setting)
+        self.needed_in_backward: list[list[int]] = [[] for _ in structure.units]
+        for index, unit in self.backward_units.items():
+            self.needed_in_backward[unit].append(index)
         self.costs: dict[int, OperatorCost] = {}
         self.of: dict[int, list[Route]] = {}
         self.movements: dict[int, Movement] = {}

@@ -8,6 +8,7 @@ from functools import cached_property
 from shardplan.cluster import Mesh
 from shardplan.plans.recipe import Recipe
 from shardplan.plans.workload import Workload
+from shardplan.resharding import Layout
 from shardplan.strategies.storage import Storage
 from shardplan.strategies.strategy import Strategy
 
@@ -25,6 +26,8 @@ class Setting:
     micro_batch: int
     passes: int
     recompute: bool
+    symbols: tuple[tuple[str, int], ...] = ()
+    """The sizes of a pass that is really run, where these are not the planned ones."""
 
     @property
     def data_axes(self) -> tuple[int, ...]:
@@ -34,7 +37,7 @@ class Setting:
     def sizes(self) -> dict[str, int]:
         """A short last pass is priced as a full one."""
         samples = min(self.micro_batch * self.mesh.size(self.data_axes), self.workload.batch)
-        return self.workload.sizes(samples)
+        return dict(self.symbols) or self.workload.sizes(samples)
 
     @cached_property
     def recomputed(self) -> dict[int, range]:
@@ -55,6 +58,15 @@ class Setting:
             ]
             found.update(range(block.start, max(keeping, default=-1) + 1))
         return found
+
+    def recipe_layout(self, parallel: Layout) -> Layout:
+        """As in FSDP: a tensor-parallel shard's first dimension is split again, also over the sequence's axes."""
+        sharding = ("shard", "cp", "ulysses") if self.recipe and self.recipe.shard > 1 else ()
+        outer = tuple(
+            axis for axis, role in enumerate(self.roles) if role in sharding and self.mesh.shape[axis] > 1
+        )
+        dims = tuple(tuple(axis for axis in dim if self.roles[axis] == "tp") for dim in parallel.dims)
+        return Layout((dims[0] + outer, *dims[1:]) if dims else ())
 
     @property
     def limit_bytes(self) -> int:

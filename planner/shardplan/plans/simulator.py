@@ -29,10 +29,16 @@ class Simulation:
 
     @property
     def model_flops(self) -> float:
-        """A step's work as MFU counts it: three times forward's products, with attention not halved if causal."""
+        """A step's work as MFU counts it: each product and its gradients, with causal attention not halved."""
         program, prices, setting = self.routes.program, self.routes.prices, self.setting
-        forward = sum(program.rows[index].flops(prices.call(index)) for index in program.operators)
-        return 3 * forward * setting.workload.batch / setting.sizes.get("batch", program.example_batch)
+        total = 0.0
+        for index in program.operators:
+            row, facts = program.rows[index], program.facts[index]
+            gradients = (
+                2 * facts.needs_gradient if row.kernel == "attention" else sum(facts.operand_gradients[:2])
+            )
+            total += (1 + gradients) * row.flops(prices.call(index))
+        return total * setting.workload.batch / setting.sizes.get("batch", program.example_batch)
 
 
 def simulate(prices: Prices, assignment: Assignment) -> Simulation:

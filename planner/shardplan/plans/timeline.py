@@ -1,8 +1,9 @@
 """Replays a step on a compute stream and a network stream.
 
 A collective between operators blocks both. Parameter gathers and gradient reductions queue on the network
-and advance while the device computes: each unit's gather is started one unit ahead, and its reduction may
-run until the next unit's backward ends. Nothing overlaps across the ends of a forward or a backward pass.
+and advance while the device computes. A unit's gather starts one unit ahead, and its reduction when its
+backward ends. A path's next collective starts only at a unit's edge, as in the runtime, and nothing overlaps
+across the ends of a forward or a backward pass.
 """
 
 from collections import defaultdict
@@ -73,6 +74,14 @@ def buckets(paths: Iterable[Sequence[Step]]) -> dict[tuple[int, str, tuple[int, 
     return found
 
 
+@dataclass(slots=True)
+class _Convoy:
+    stages: list[float]
+    """The seconds of the collectives that have yet to start."""
+    done_at: float = 0.0
+    """The point of the queue at which those under way end."""
+
+
 class _Replay:
     """Each phase is replayed once and counted `repeats` times."""
 
@@ -89,32 +98,32 @@ class _Replay:
             [i for i in unit if first or routes.movements[i].zero == 3]
             for unit in routes.structure.unit_parameters
         ]
-        ready = self._gather(wanted[0])
+        arriving = self._gather(wanted[0])
         for number, unit in enumerate(routes.structure.units):
-            self._wait(ready)
-            ready = self._gather(wanted[number + 1] if number + 1 < len(wanted) else [])
+            self._finish([arriving])
+            arriving = self._gather(wanted[number + 1] if number + 1 < len(wanted) else [])
             for index in unit:
                 self._run_forward(index)
 
     def backward(self, repeats: int, *, last: bool) -> None:
         self._repeats, routes = repeats, self.routes
         units = routes.structure.units
-        wanted: list[list[int]] = [[] for _ in units]
-        for index, number in routes.backward_units.items():
-            if routes.movements[index].zero == 3:
-                wanted[number].append(index)
-        ready, reduced = self._gather(wanted[-1]), 0.0
+        wanted = [[i for i in unit if routes.movements[i].zero == 3] for unit in routes.needed_in_backward]
+        arriving = self._gather(wanted[-1])
+        reducing: list[_Convoy] = []
         for number in reversed(range(len(units))):
-            self._wait(ready)
-            ready = self._gather(wanted[number - 1] if number else [])
+            self._finish([arriving])
+            arriving = self._gather(wanted[number - 1] if number else [])
             for index in units[number]:
                 self._run_backward(index)
             moves = [routes.movements[index] for index in routes.structure.unit_parameters[number]]
             if any(move.gradient_bytes for move in moves):
-                self._wait(reduced)
+                reducing = [convoy for convoy in reducing if self._advance(convoy)]
                 self._work(sum(move.gradient_seconds for move in moves))
-                reduced = self._queue("gradients", [move.each_pass + move.each_step * last for move in moves])
-        self._wait(reduced)
+                reducing.append(
+                    self._start("gradients", [move.each_pass + move.each_step * last for move in moves])
+                )
+        self._finish(reducing)
 
     def _run_forward(self, index: int) -> None:
         cost = self.routes.costs[index]
@@ -148,23 +157,33 @@ class _Replay:
                     step.seconds,
                 )
 
-    def _gather(self, parameters: list[int]) -> float:
+    def _gather(self, parameters: list[int]) -> _Convoy:
         moves = [self.routes.movements[index] for index in parameters]
         self._work(sum(move.cast_seconds for move in moves))
-        return self._queue("weights", [move.gather for move in moves])
+        return self._start("weights", [move.gather for move in moves])
 
-    def _queue(self, what: str, paths: list[tuple[Step, ...]]) -> float:
-        """Returns the point of the queue at which these are done."""
-        shared = buckets(paths)
-        for (_, kind, axes), nbytes in shared.items():
+    def _start(self, what: str, paths: list[tuple[Step, ...]]) -> _Convoy:
+        stages: dict[int, float] = defaultdict(float)
+        for (number, kind, axes), nbytes in buckets(paths).items():
             seconds = collective_seconds(self.routes.setting.mesh, kind, axes, float(nbytes))
-            self._queued += seconds
+            stages[number] += seconds
             self._count((what, -1, kind, axes), nbytes, seconds)
-        return self._queued if shared else 0.0
+        convoy = _Convoy([stages[number] for number in sorted(stages)])
+        self._advance(convoy)
+        return convoy
 
-    def _wait(self, point: float) -> None:
-        self.exposed += max(point - self._sent, 0) * self._repeats
-        self._sent = max(point, self._sent)
+    def _advance(self, convoy: _Convoy) -> bool:
+        """Waits for a convoy's collectives under way, starts its next, and says whether there were any."""
+        self.exposed += max(convoy.done_at - self._sent, 0) * self._repeats
+        self._sent = max(convoy.done_at, self._sent)
+        if not convoy.stages:
+            return False
+        convoy.done_at = self._queued = self._queued + convoy.stages.pop(0)
+        return True
+
+    def _finish(self, convoys: list[_Convoy]) -> None:
+        while convoys:
+            convoys = [convoy for convoy in convoys if self._advance(convoy)]
 
     def _count(self, key: TrafficKey, nbytes: int, seconds: float) -> None:
         traffic = self.traffic[key]

@@ -34,11 +34,13 @@ class Movement:
     """From there to the master's layout."""
     copy_bytes: int
     """0 if the reader takes the master itself."""
-    cast_bytes: int
-    """The master's shard in the computing type, if it must be converted first."""
+    shard_bytes: int
+    """The master's shard, in the computing type."""
+    converts: bool
     gradient_bytes: int
     """As it arises, once converted to the master's type."""
     accumulator_bytes: int
+    master_gradient_bytes: int
     cast_seconds: float
     gradient_seconds: float
     """Converting the gradient of one pass, and adding it to the others."""

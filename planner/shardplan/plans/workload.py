@@ -1,17 +1,20 @@
 """One training step of one model: the graph as it will run, with the batch, precision and optimizer settled."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from shardplan.errors import InputError, suggestion
-from shardplan.graph.dtypes import FLOATING, ITEMSIZE
-from shardplan.graph.graph import Graph
+from shardplan.graph.dtypes import HALF, ITEMSIZE
+from shardplan.graph.graph import Graph, Node
 from shardplan.graph.passes import simplify
 from shardplan.graph.precision import at_precision
+from shardplan.graph.sizes import bind_shape
 from shardplan.plans.options import Options
 from shardplan.resharding import Layout
+from shardplan.strategies.pooling import Pooling, pooling
 from shardplan.strategies.program import Program, with_sizes
 from shardplan.strategies.structure import Structure, structure
 
@@ -29,6 +32,14 @@ class Workload:
     @property
     def graph(self) -> Graph:
         return self.program.graph
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        return pooling(self.program)
+
+    @property
+    def tokens_per_sample(self) -> int | None:
+        return _tokens(self.program, self.sizes(self.batch))
 
     def sizes(self, samples: int) -> dict[str, int]:
         """The graph's symbols for a pass of this many samples."""
@@ -50,18 +61,11 @@ class Workload:
         return layout
 
     def master_itemsize(self, index: int) -> int:
-        """Under mixed precision a trained weight is stored in float32; a frozen one as it is used."""
-        node = self.program.nodes[index]
-        mixed = self.options.precision == "bf16-mixed" and node.attrs.get("trainable", True)
-        return max(ITEMSIZE[node.dtype], 4 if mixed and node.dtype in FLOATING else 0)
+        return ITEMSIZE[master_dtype(self.program.nodes[index], self.options.precision)]
 
     def state_itemsize(self, index: int) -> float:
-        """Optimizer bytes for each element. Plain SGD has none; 8-bit moments have a scale for each 256."""
-        if not self.program.facts[index].needs_gradient:
-            return 0
-        return {"adamw": 2 * self.master_itemsize(index), "adamw8bit": 2 * (1 + 4 / 256), "sgd": 0}[
-            self.options.optimizer
-        ]
+        trained = self.program.facts[index].needs_gradient
+        return optimizer_itemsize(self.options.optimizer, self.master_itemsize(index)) if trained else 0
 
     @cached_property
     def state_bytes(self) -> int:
@@ -81,12 +85,24 @@ class Workload:
         return int(self.elements(index) * (copies * self.master_itemsize(index) + self.state_itemsize(index)))
 
 
+def optimizer_itemsize(optimizer: str, master_itemsize: int) -> float:
+    """Optimizer bytes for each element. Plain SGD has none; 8-bit moments have a scale for each 256."""
+    return {"adamw": 2 * master_itemsize, "adamw8bit": 2 * (1 + 4 / 256), "sgd": 0}[optimizer]
+
+
+def master_dtype(parameter: Node, precision: str) -> str:
+    """Under mixed precision a trained weight is stored in float32; a frozen one as it is used."""
+    mixed = precision == "bf16-mixed" and parameter.attrs.get("trainable", True)
+    return "float32" if mixed and parameter.dtype in HALF else parameter.dtype
+
+
 def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
     graph = _prepared(graph, options)
     program = Program(graph)
     if not any(program.facts[index].needs_gradient for index in program.parameters):
         raise InputError(
-            f"The loss of {graph.name} depends on no trainable parameter, so there is nothing to train."
+            f"The loss of {graph.name} ('{graph.loss}', the first single number that it returns) depends on no "
+            "trainable parameter, so there is nothing to train."
         )
     pins: dict[str, tuple[str, str]] = {}
     for glob, layout in options.pins.items():
@@ -137,11 +153,16 @@ def _sequence_length(program: Program, seq: int | None) -> int | None:
     if "seq" in graph.symbols:
         graph.check_sizes(with_sizes(graph, seq=seq))
         return seq or graph.symbols["seq"]
-    fixed = next(
-        (node.shape[1] for node in graph.sources("input") if len(node.shape) == 2 + (node.dtype in FLOATING)),
-        None,
-    )
+    fixed = _tokens(program, graph.symbols)
     if seq is not None and seq != fixed:
         cause = f"is fixed to sequences of {fixed}" if fixed else "has no sequence"
         raise InputError(f"The graph of {graph.name} {cause}, so it cannot be planned for a length of {seq}.")
-    return fixed if isinstance(fixed, int) else None
+    return fixed
+
+
+def _tokens(program: Program, sizes: Mapping[str, int]) -> int | None:
+    """The length of the first input dimension that the model really treats as a sequence."""
+    for node in program.graph.sources("input"):
+        if dims := program.facts[program.index[node.name]].sequence[-1]:
+            return bind_shape(node.shape, sizes)[min(dims)]
+    return None

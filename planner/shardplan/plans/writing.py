@@ -39,7 +39,7 @@ def write_plan(
         fits=simulation.fits,
         step_seconds=timing.step_seconds,
         step_seconds_range=None,
-        tokens_per_second=workload.batch * (workload.seq or 1) / timing.step_seconds,
+        tokens_per_second=workload.batch * (workload.tokens_per_sample or 1) / timing.step_seconds,
         mfu=simulation.model_flops / peak_flops / timing.step_seconds,
         time=parts.TimeReport(**{name: getattr(timing, name) for name in parts.TimeReport.model_fields}),
         memory=parts.MemoryReport(
@@ -52,11 +52,11 @@ def write_plan(
             model=graph.name,
             parameter_count=graph.parameter_count,
             batch=workload.batch,
-            seq=workload.seq,
+            seq=workload.tokens_per_sample,
             precision=options.precision,
             optimizer=options.optimizer,
             assumed=["batch"] * (options.batch is None)
-            + ["seq"] * (options.seq is None and "seq" in graph.symbols),
+            + ["seq"] * (options.seq is None and "seq" in graph.symbols and bool(workload.tokens_per_sample)),
         ),
         cluster=mesh.cluster.to_dict(),
         mesh=parts.MeshReport(
@@ -65,7 +65,7 @@ def write_plan(
         micro_batch=setting.micro_batch,
         passes=setting.passes,
         recompute="full" if setting.recompute else "none",
-        recipe=setting.recipe.to_dict() if setting.recipe else None,
+        recipe=setting.recipe.to_dict() if setting.recipe and _pins_keep_the_recipe(routes) else None,
         solver=solver,
         baselines=list(baselines),
         warnings=list(cautions(simulation, baselines, solver)),
@@ -78,6 +78,17 @@ def write_plan(
         graph=graph.to_dict(),
     )
     return plan.model_copy(update={"digest": decisions_digest(plan)})
+
+
+def _pins_keep_the_recipe(routes: Routes) -> bool:
+    setting = routes.setting
+    for name in setting.workload.pins:
+        index = routes.program.index[name]
+        stored, computed = routes.assignment.storage(index).layout, _parameter(routes, index).compute_layout
+        parallel = Layout.parse(computed, len(stored.dims), len(setting.roles))
+        if stored != setting.recipe_layout(parallel):
+            return False
+    return True
 
 
 def decisions_digest(plan: Plan) -> str:

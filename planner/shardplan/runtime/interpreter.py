@@ -67,7 +67,7 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
 def run_operator(node: Node, call: Call, operands: Operands, device: torch.device) -> Tensor:
     if node.kind in _BY_SHAPE and "output" not in call.attrs:
         return _BY_SHAPE[node.kind](call, operands, device)
-    attrs = {key: value for key, value in call.attrs.items() if key != "output"}
+    attrs = {key: value for key, value in call.attrs.items() if key not in ("output", "rule")}
     overload, slots = _overload(node.op, len(operands), frozenset(attrs))
     arguments = {
         name: operands[slot] if isinstance(slot, int | slice) else None for name, slot in slots.items()

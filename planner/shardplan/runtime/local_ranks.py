@@ -26,7 +26,7 @@ from shardplan.errors import ShardplanError
 
 Result = TypeVar("Result")
 
-_LIBRARY_FRAME = re.compile(r"/(torch|multiprocessing|shardplan/runtime)/|<string>")
+_LIBRARY_FRAME = re.compile(r"/(torch|multiprocessing|shardplan/runtime)/|<string>|<frozen")
 _GRACE_SECONDS = 0.3  # for the first failure's cause to arrive, when its victims report sooner
 
 
@@ -87,21 +87,21 @@ def _collect(
         first, *later = (message for _, message in sorted(failures))
         raise RankError("\n".join([first, *(f"Then: {message.splitlines()[0]}" for message in later[:3])]))
     if waiting:
-        stuck = {rank: processes[rank] for rank in waiting}
-        raise RankError(f"The ranks did not finish in {timeout:g} s.\n{_whereabouts(stuck, folder)}")
+        stuck = {rank: processes[rank].pid or 0 for rank in waiting}
+        raise RankError(f"The ranks did not finish in {timeout:g} s.\n{whereabouts(stuck, folder)}")
     return [results[rank] for rank in range(len(pipes))]
 
 
-def _whereabouts(processes: dict[int, BaseProcess], folder: Path) -> str:
+def whereabouts(pids: dict[int, int], folder: Path) -> str:
     """Where each rank is, the odd one out first: the rest are usually waiting for it."""
-    for process in processes.values():
+    for pid in pids.values():
         with suppress(ProcessLookupError):
-            if process.pid and (folder / f"{process.pid}.stack").exists():
-                os.kill(process.pid, signal.SIGUSR1)
+            if (folder / f"{pid}.stack").exists():
+                os.kill(pid, signal.SIGUSR1)
     time.sleep(_GRACE_SECONDS)
     places = defaultdict(list)
-    for rank, process in processes.items():
-        dump = folder / f"{process.pid}.stack"
+    for rank, pid in pids.items():
+        dump = folder / f"{pid}.stack"
         frames = dump.read_text().splitlines()[1:] if dump.exists() else []
         frames = [frame for frame in frames if not _LIBRARY_FRAME.search(frame)][:3] or frames[:3]
         places["\n".join(frames) or "  still starting"].append(rank)

@@ -29,7 +29,9 @@ def no_fit_message(leanest: Simulation) -> str:
         + ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes)
         + ".",
     ]
-    if workload.state_bytes / cluster.devices > setting.tensor_limit_bytes:
+    if setting.tensor_limit_bytes <= 0:
+        lines.append("The reserve alone is more than the limit.")
+    elif workload.state_bytes / cluster.devices > setting.tensor_limit_bytes:
         even = format_bytes(workload.state_bytes / cluster.devices)
         lines.append(
             f"Weights, gradients and optimizer state alone take {even} a device, even when split evenly."
@@ -88,7 +90,11 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
             if cluster.devices * growth <= MAX_DEVICES and _fits(
                 free, _grown(cluster, growth), same_mesh=False
             ):
-                yield f"on {cluster.devices * growth:,} devices"
+                dropped = [name for name in ("pins", "recipe", "mesh") if getattr(options, name)]
+                yield (
+                    f"on {cluster.devices * growth:,} devices"
+                    + f" without the {' and '.join(dropped)}" * bool(dropped)
+                )
                 break
 
 

@@ -27,7 +27,8 @@ def given_mesh(workload: Workload, cluster: Cluster) -> Mesh | None:
     """Pins name mesh axes, so with pins and no mesh the axes are the cluster's levels."""
     shape = workload.options.mesh
     if shape is None and workload.pins and workload.options.recipe is None:
-        shape = level_sizes(cluster)
+        levels = tuple(level.size for level in cluster.levels)
+        shape = levels if 0 < len(levels) <= MAX_AXES else level_sizes(cluster)
     return None if shape is None else Mesh(shape, cluster)
 
 
@@ -88,7 +89,7 @@ def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
     if given is not None:
         sizes = [given] * (batch % (given * ranks) == 0)
     else:
-        sizes = [] if ranks > batch else [share] if workload.program.mixes_samples else divisors(share)[::-1]
+        sizes = [] if ranks > batch else [share] if workload.pooling.obstacle else divisors(share)[::-1]
     return [
         (size, share // size)
         for size in sizes
@@ -105,6 +106,8 @@ def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
 
 def why_no_passes(workload: Workload, ranks: int) -> str:
     batch, micro_batch = workload.batch, workload.options.micro_batch
+    if micro_batch and batch % micro_batch:
+        return f"the example's batch of {batch} is not a multiple of {micro_batch}; give --batch"
     if ranks > batch:
         return f"a batch of {batch} cannot feed {ranks} data-parallel ranks"
     if "batch" not in workload.graph.symbols:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from shardplan.plans.prices import Prices
 from shardplan.plans.routes import may_regather
 from shardplan.plans.setting import DATA_ROLES, MODEL
-from shardplan.resharding import Layout
 from shardplan.strategies.fanout import FAN_OUT, RESULT
 from shardplan.strategies.storage import Storage, master_layouts
 from shardplan.strategies.strategy import IDLE, Strategy, factor_uses, idle_uses, pending_uses, strategies
@@ -90,11 +89,5 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
         ]
     if pinned:
         return [Storage(pinned, recipe.zero)]
-    # As in FSDP: the first dimension of each tensor-parallel shard is split again, also over the sequence's axes.
-    sharding = ("shard", "cp", "ulysses") if recipe.shard > 1 else ()
-    outer = tuple(axis for axis in live if setting.roles[axis] in sharding)
-    parallel = master_layouts(shape, [axis for axis in live if setting.roles[axis] == "tp"])
-    return [
-        Storage(Layout((layout.dims[0] + outer, *layout.dims[1:])) if shape else layout, recipe.zero)
-        for layout in parallel
-    ]
+    parallel = master_layouts(shape, [axis for axis in live if setting.roles[axis] == "tp"], None)
+    return [Storage(setting.recipe_layout(layout), recipe.zero) for layout in parallel]

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.factors import Factoring
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.operators import Operator, factoring_of, operator_of
 from shardplan.graph.sizes import bind_shape
 from shardplan.graph.work import OUTPUT
@@ -65,7 +65,7 @@ class Program:
                 self.readers[source].append((index, slot))
             is_view = self.rows[index].kernel == "view"
             self.roots.append(self.roots[self.index[node.operands[0]]] if is_view else index)
-        self._signatures, self._factorings = self._factored()
+        self._signatures, self.factorings = self._factored()
         self.facts = self._facts()
 
     def edges(self, index: int) -> list[tuple[int, int]]:
@@ -79,21 +79,6 @@ class Program:
     def example_batch(self) -> int:
         shapes = (bind_shape(node.shape, self.graph.symbols) for node in self.graph.sources("input"))
         return self.graph.symbols.get("batch") or next((shape[0] for shape in shapes if shape), 1)
-
-    @cached_property
-    def mixes_samples(self) -> Node | None:
-        """A node that makes one sample's loss depend on others. Smaller passes would change what it computes."""
-        pooled: set[int] = set()
-        for index in self.operators:
-            node, facts, factoring = self.nodes[index], self.facts[index], self._factorings[index]
-            factors = facts.batch_factors(factoring)
-            reads_batch, reads_pooled = any(facts.batch[:-1]), any(s in pooled for _, s in self.edges(index))
-            normalises = node.kind == "batch_norm" and node.attrs.get("training")
-            if normalises or (facts.batch[-1] and reads_pooled) or (len(factors) > 1 and not facts.is_table):
-                return node
-            if reads_pooled or (reads_batch and not facts.batch[-1]):
-                pooled.add(index)
-        return None
 
     def _factored(self) -> tuple[list[int], list[Factoring]]:
         # A batch of one would look like a dimension that is broadcast.
@@ -113,8 +98,8 @@ class Program:
     def _facts(self) -> list[Facts]:
         tables = table_names(self.graph)
         gradients, weights = self._gradients(), self._weights(tables)
-        batch = batch_dims(self.nodes, self.operands, self._factorings, self.example_batch)
-        sequence = sequence_dims(self.nodes, self.operands, self._factorings, batch)
+        batch = batch_dims(self.nodes, self.operands, self.factorings, self.example_batch)
+        sequence = sequence_dims(self.nodes, self.operands, self.factorings, batch)
         inner = self._inner(weights)
         none: Marks = frozenset()
         facts = []

@@ -83,6 +83,11 @@ def derive(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> Strategy | 
     return _layouts(factoring.operands, factoring.result, factoring.inner, uses)
 
 
+def single_axis(factoring: Factoring, use: str) -> Strategy:
+    """What one use does, as if on a mesh of one axis whose size suits it."""
+    return _layouts(factoring.operands, factoring.result, factoring.inner, (use,))
+
+
 def _axes_by_factor(uses: Uses) -> dict[str, tuple[int, ...]]:
     axes: dict[str, tuple[int, ...]] = {}
     for axis, use in enumerate(uses):

@@ -52,7 +52,8 @@ def capture(
     table.columns[1].justify = "right"
     for name, count in graph.passes.items():
         table.add_row(printable(name), f"{count:,}")
-    screen.print(table)
+    if table.row_count:
+        screen.print(table)
     for warning in [
         *graph.warnings,
         *(f"{op} has no sharding rule; {n} of them will run replicated." for op, n in no_rule.items()),

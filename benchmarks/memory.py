@@ -1,0 +1,52 @@
+"""The simulator's peak beside the dry run's, for full-size plans; with --validate, also scaled validation.
+
+python benchmarks/memory.py [--validate]
+"""
+
+import sys
+import time
+
+import shardplan
+
+TOLERANCE, VALIDATION_SECONDS = 0.03, 120
+LLAMA = {"seq": 8192}
+BERT = {"batch": 1024, "seq": 512}
+CASES = [
+    ("llama3-8b", "h100:8x8", "shard=64", LLAMA | {"batch": 128}),
+    ("llama3-8b", "h100:8x8", "replicate=8,shard=8", LLAMA | {"batch": 128, "recompute": "full"}),
+    ("llama3-8b", "h100:8x8", "shard=8,tp=8,sp=1", LLAMA | {"batch": 64}),
+    ("llama3-8b", "h100:8x8", "shard=16,cp=4,zero=2", LLAMA | {"batch": 32}),
+    ("llama3-8b", "h100:8x8", None, LLAMA | {"batch": 32}),
+    ("llama3-70b", "h100:32x8", "shard=256", LLAMA | {"batch": 512}),
+    ("llama3-70b", "h100:32x8", "shard=32,tp=8,sp=1", LLAMA | {"batch": 512}),
+    ("llama3-70b", "h100:32x8", "shard=32,tp=8,zero=1", LLAMA | {"batch": 512}),
+    ("bert-base", "h100:2x8", "replicate=16", BERT),
+    ("bert-base", "h100:2x8", "shard=16", BERT | {"recompute": "full", "micro_batch": 8}),
+    ("bert-base", "h100:2x8", "replicate=4,tp=4", BERT),
+]
+
+
+def main() -> int:
+    failed = False
+    for model, cluster, recipe, options in CASES:
+        plan = (
+            shardplan.estimate(model, cluster, recipe=recipe, **options)
+            if recipe
+            else shardplan.plan(model, cluster, **options)
+        )
+        peak = shardplan.validate(plan, dry_run=True)["peak_bytes"]
+        error = plan.memory.peak_bytes / peak - 1
+        failed |= abs(error) > TOLERANCE
+        line = f"{model:11} {cluster:10} {recipe or 'searched':22} recompute {plan.recompute:5} dry run {peak / 2**30:6.2f} GiB, simulator {error:+.2%}"
+        if "--validate" in sys.argv:
+            started = time.perf_counter()
+            report = shardplan.validate(plan)
+            seconds = time.perf_counter() - started
+            failed |= not report["ok"] or seconds > VALIDATION_SECONDS
+            line += f"; validation {'passed' if report['ok'] else report['failures']} in {seconds:.0f} s {' '.join(report['notes'])}"
+        print(line, flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""Factor rules for users' own operators. A capture writes them into the graph, so they travel with it."""
+
+from typing import Any
+
+from shardplan.errors import InputError
+from shardplan.graph.factors import pattern
+from shardplan.graph.graph import Node
+
+_REGISTERED: dict[str, tuple[str, str]] = {}
+
+
+def register_rule(op: Any, factors: str, *, whole: str = "") -> None:
+    """Says how an operator may be split. Call it before `capture`.
+
+    `op` is a `torch.library.custom_op`, one of `torch.ops`, or a name such as `"mylib::scale"`. `factors` names
+    the dimensions of each tensor argument and of the result, as in `"... k, n k -> ... n"`. A factor that the
+    result lacks is summed over, unless it is among the `whole` ones, which are never split.
+    """
+    name = str(getattr(op, "_qualname", op)).replace("::", ".")
+    if name.count(".") not in (1, 2) or not name.replace(".", "_").isidentifier():
+        raise InputError(
+            f"'{name}' is not an operator. Define it with torch.library.custom_op, so that a trace keeps it whole."
+        )
+    try:
+        pattern(factors, whole=whole)
+    except ValueError as error:
+        raise InputError(f"Bad rule for {name}: {error}.") from error
+    _REGISTERED[_kind(name)] = factors, whole
+
+
+def registered_rule(op: str) -> tuple[str, str] | None:
+    return _REGISTERED.get(_kind(op))
+
+
+def _kind(op: str) -> str:
+    return Node("", op, (), (), "").kind

@@ -1,0 +1,60 @@
+"""A training graph with some of its modules in eval mode. Nodes keep their names, so a plan still applies."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.passes import tidy
+
+
+def in_eval(graph: Graph, evaluating: Callable[[str], bool]) -> Graph:
+    """Dropout stops, and batch norm reads its running statistics and leaves them alone."""
+    changed = {
+        node.name: _evaluating(node) for node in graph.nodes if not node.is_source and evaluating(node.module)
+    }
+    frozen = {node.module for node in changed.values() if node.kind == "batch_norm"}
+    return replace(
+        graph,
+        nodes=tuple(changed.get(node.name, node) for node in graph.nodes),
+        updates={
+            name: value for name, value in graph.updates.items() if graph.by_name[name].module not in frozen
+        },
+    )
+
+
+def _evaluating(node: Node) -> Node:
+    if node.kind == "batch_norm" and len(node.inputs) == 5:
+        return replace(node, attrs={**node.attrs, "training": False})
+    return without_dropout(node)
+
+
+def without_dropout(node: Node) -> Node:
+    if node.kind == "dropout":
+        return replace(node, op="aten.alias", attrs={})
+    if node.attrs.get("dropout_p"):
+        return replace(node, attrs={**node.attrs, "dropout_p": 0.0})
+    return node
+
+
+def first_difference(first: Graph, second: Graph) -> Node | None:
+    """A node of either graph that the other lacks, whatever their nodes are called."""
+    known: dict[Hashable, int] = {}
+
+    def meanings(graph: Graph) -> dict[int, Node]:
+        numbers: dict[str | None, int] = {None: -1}
+        for node in graph.nodes:
+            attrs = frozenset((key, value) for key, value in node.attrs.items() if value)
+            named = node.name if node.is_source and node.op != "constant" else None
+            key = (
+                node.kind,
+                named,
+                attrs,
+                node.shape,
+                node.dtype,
+                tuple(numbers[name] for name in node.inputs),
+            )
+            numbers[node.name] = known.setdefault(key, len(known))
+        return {numbers[node.name]: node for node in graph.nodes}
+
+    ours, theirs = meanings(tidy(first)), meanings(tidy(second))
+    return next(((ours | theirs)[number] for number in sorted(ours.keys() ^ theirs.keys())), None)

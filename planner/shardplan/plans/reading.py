@@ -1,0 +1,131 @@
+"""From a saved Plan back to routes, also for other sizes than it was made for."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from shardplan.cluster import Mesh, load_cluster
+from shardplan.errors import InputError
+from shardplan.graph.graph import Graph
+from shardplan.plans.options import Options
+from shardplan.plans.plan import OperatorPlan, Plan
+from shardplan.plans.prices import Prices, Tables
+from shardplan.plans.routes import Routes
+from shardplan.plans.setting import DATA, MODEL, Assignment, Setting
+from shardplan.plans.workload import Workload
+from shardplan.resharding import Layout
+from shardplan.strategies.program import Program
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import IDLE, Strategy, derive, idle_uses, pending_uses, single_axis
+from shardplan.strategies.structure import structure
+
+
+class Reading:
+    """A plan's decisions on its own graph, or on a variant with the same node names."""
+
+    def __init__(self, plan: Plan, graph: Graph | None = None) -> None:
+        self.plan = plan
+        self.graph = graph or Graph.from_dict(plan.graph)
+        self.mesh = Mesh(tuple(plan.mesh.shape), load_cluster(plan.cluster, allow_files=False))
+        self.program = program = Program(self.graph)
+        stage = plan.stages[0]
+        self._decisions: list[Hashable] = []
+        for node in program.nodes:
+            if node.op == "parameter" and node.name in plan.parameters:
+                self._decisions.append((plan.parameters[node.name].layout, plan.parameters[node.name].zero))
+            elif 0 <= stage.operators.get(node.name, -1) < len(stage.strategies):
+                self._decisions.append(stage.operators[node.name])
+            else:
+                raise InputError(f"The plan is damaged: it has no layouts for '{node.name}'.")
+        self.structure = found = structure(program)
+        if any(
+            self._decisions[found.sites[site]] != made
+            for site, made in zip(found.site_of, self._decisions, strict=True)
+        ):
+            self.structure = structure(program, fold=False)
+        self._tables = Tables(self.mesh)
+
+    def routes(self, sizes: Mapping[str, int] | None = None, passes: int | None = None) -> Routes:
+        """Where sizes rule a strategy out (a batch of one, a length that does not split), its axis idles."""
+        plan = self.plan
+        options = Options.read({"precision": plan.workload.precision, "optimizer": plan.workload.optimizer})
+        options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
+        workload = Workload(self.program, self.structure, options, plan.workload.batch, plan.workload.seq, {})
+        roles = tuple(DATA if axis in plan.mesh.data_axes else MODEL for axis in range(len(plan.mesh.shape)))
+        symbols = tuple((sizes or self.graph.symbols).items())
+        setting = Setting(
+            workload,
+            self.mesh,
+            roles,
+            None,
+            plan.micro_batch,
+            passes or plan.passes,
+            plan.recompute == "full",
+            symbols,
+        )
+        prices = Prices(setting, self._tables)
+        return Routes(
+            prices, Assignment(setting, [self._choice(prices, index) for index in self.structure.sites])
+        )
+
+    def storage(self, name: str) -> Storage:
+        given = self.plan.parameters[name]
+        layout = Layout.parse(given.layout, len(self.graph.by_name[name].shape), len(self.mesh.shape))
+        if layout.pending:
+            raise InputError(f"The plan is damaged: '{name}' is stored with a pending reduction.")
+        return Storage(layout, given.zero)
+
+    def check(self) -> None:
+        """At the plan's own sizes, every layout written in it must be one that a strategy gives."""
+        routes, stage = self.routes(), self.plan.stages[0]
+        for index in self.structure.sites:
+            name = self.program.nodes[index].name
+            if index not in routes.of:
+                continue
+            written = self._parsed(index, stage.strategies[stage.operators[name]])
+            if _layouts(routes.assignment.strategy(index)) != written:
+                raise InputError(
+                    f"The plan is damaged: the layouts of '{name}' do not follow from its operator's rule."
+                )
+
+    def _choice(self, prices: Prices, index: int) -> Strategy | Storage:
+        node, stage = self.program.nodes[index], self.plan.stages[0]
+        if node.op == "parameter":
+            return self.storage(node.name)
+        written = stage.strategies[stage.operators[node.name]]
+        wanted, factoring = self._parsed(index, written), prices.factoring(index)
+        factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
+        candidates = [*idle_uses(True), *factors, *pending_uses(self.program.rows[index], prices.call(index))]
+        roles = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
+        uses = [roles.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
+        for axis in sorted(range(len(uses)), key=lambda axis: (axis in self.plan.mesh.data_axes, -axis)):
+            if derive(factoring, tuple(uses), self.mesh.shape):
+                break
+            uses[axis] = IDLE
+        strategy = derive(factoring, tuple(uses), self.mesh.shape)
+        assert strategy is not None
+        return replace(strategy, regather=written.regather)
+
+    def _parsed(self, index: int, written: OperatorPlan) -> list[Layout | None]:
+        nodes, sources = self.program.nodes, self.program.operands[index]
+        texts = [*written.inputs, *written.input_gradients, written.output, written.output_gradient]
+        tensors = [*sources, *sources, index, index]
+        if len(texts) != len(tensors):
+            raise InputError(f"The plan is damaged: '{nodes[index].name}' has the wrong number of layouts.")
+        return [
+            None
+            if text is None or tensor is None
+            else Layout.parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
+            for text, tensor in zip(texts, tensors, strict=True)
+        ]
+
+
+def _layouts(strategy: Strategy) -> list[Layout | None]:
+    return [*strategy.inputs, *strategy.input_gradients, strategy.output, strategy.output_gradient]
+
+
+def _on_axis(layouts: Sequence[Layout | None], axis: int) -> Hashable:
+    """What one axis does to each tensor: the dimension that it splits, and whether a sum is pending on it."""
+    return tuple(
+        layout and (tuple(dim for dim, axes in enumerate(layout.dims) if axis in axes), axis in layout.summed)
+        for layout in layouts
+    )

@@ -1,0 +1,128 @@
+"""A call's tensors: checked against the graph, and cut into passes and shards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.errors import InputError
+from shardplan.graph.dtypes import FLOATING
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.sizes import bind_shape
+from shardplan.plans.reading import Reading
+from shardplan.resharding import Layout, PathTable, shard_ranges
+from shardplan.runtime.collectives import run_steps
+from shardplan.runtime.groups import Groups
+from shardplan.runtime.interpreter import torch_dtype
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's part of an input. It is either whole, or split evenly over the data axes by `shard_inputs`."""
+
+    local: Tensor
+    shape: tuple[int, ...]
+    layout: Layout
+
+    def as_layout(self, target: Layout, reading: Reading, groups: Groups) -> Tensor:
+        if not self.layout.sharded:
+            return self.local[
+                tuple(
+                    slice(*bounds)
+                    for bounds in shard_ranges(self.shape, target, groups.mesh_shape, groups.rank)
+                )
+            ]
+        if target == self.layout:
+            return self.local
+        steps = PathTable(self.shape, self.local.itemsize, reading.mesh).steps(self.layout, target)
+        return run_steps(self.local, self.shape, self.layout, steps, groups)
+
+
+def batch_layout(reading: Reading, rank: int) -> Layout:
+    axes = tuple(axis for axis in reading.plan.mesh.data_axes if reading.mesh.shape[axis] > 1)
+    return Layout((axes, *((),) * (rank - 1)))
+
+
+def has_batch(reading: Reading, name: str) -> bool:
+    return 0 in reading.program.facts[reading.program.index[name]].batch[-1]
+
+
+def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Part]:
+    parts = {}
+    for node in reading.graph.sources("input"):
+        tensor = tensors[node.name]
+        _check_kind(node, tensor)
+        is_split = isinstance(tensor, DTensor)
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        layout = batch_layout(reading, tensor.dim()) if is_split else Layout.replicated(tensor.dim())
+        parts[node.name] = Part(
+            local.detach().to(device, torch_dtype(node.dtype)), tuple(tensor.shape), layout
+        )
+    return parts
+
+
+def _check_kind(node: Node, tensor: Tensor) -> None:
+    if tensor.is_floating_point() != (node.dtype in FLOATING):
+        raise InputError(
+            f"The input '{node.name}' is {tensor.dtype}, but the model was traced with {node.dtype}."
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise InputError(
+            f"The input '{node.name}' requires a gradient, but a plan computes only the parameters'."
+        )
+
+
+def read_sizes(graph: Graph, parts: Mapping[str, Part]) -> dict[str, int]:
+    """The graph's symbols in this call."""
+    sizes = dict(graph.symbols)
+    for node in reversed(graph.sources("input")):
+        sizes |= {
+            dim: size
+            for dim, size in zip(node.shape, parts[node.name].shape, strict=False)
+            if isinstance(dim, str) and dim in sizes
+        }
+    for node in graph.sources("input"):
+        given, expected = parts[node.name].shape, bind_shape(node.shape, sizes)
+        if given != expected or 0 in sizes.values():
+            cause = "and no size may be 0" if given == expected else f"which here is {list(expected)}"
+            raise InputError(
+                f"The input '{node.name}' has the shape {list(given)}, but was traced as {list(node.shape)}, {cause}."
+            )
+    graph.check_sizes(sizes)
+    return sizes
+
+
+def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) -> list[dict[str, Part]]:
+    """Passes of the plan's size; the last may be short."""
+    batched = [name for name in parts if has_batch(reading, name)]
+    lengths = {name: parts[name].shape[0] if parts[name].shape else 0 for name in batched}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"The inputs have different numbers of samples: {lengths}.")
+    ranks, total = reading.plan.data_shard(0).count, max(lengths.values(), default=0)
+    size = (
+        reading.plan.micro_batch * ranks
+        if "batch" in reading.graph.symbols
+        else reading.program.example_batch
+    )
+    if total <= size:
+        return [dict(parts)]
+    if size % ranks or not all(parts[name].layout.sharded for name in batched):  # all must be cut alike
+        parts = {name: whole_part(part, reading, groups) for name, part in parts.items()}
+
+    def piece(part: Part, start: int) -> Part:
+        count, among = min(size, total - start), ranks if part.layout.sharded else 1
+        return Part(
+            part.local[start // among : (start + count) // among], (count, *part.shape[1:]), part.layout
+        )
+
+    return [
+        {name: piece(part, start) if name in batched else part for name, part in parts.items()}
+        for start in range(0, total, size)
+    ]
+
+
+def whole_part(part: Part, reading: Reading, groups: Groups) -> Part:
+    whole = Layout.replicated(len(part.shape))
+    return Part(part.as_layout(whole, reading, groups), part.shape, whole)

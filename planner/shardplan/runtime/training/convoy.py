@@ -1,0 +1,70 @@
+"""Many tensors on their paths at once. Those whose next collectives are alike share one."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shardplan.resharding import LOCAL_KINDS, Layout, Step
+from shardplan.runtime.collectives import Move, Transfer, bucket_key, run_steps, start_step
+from shardplan.runtime.groups import Groups
+
+Stop = Step | Callable[[Tensor], Tensor]
+"""A step of a path, or local work on the way."""
+
+
+@dataclass(slots=True)
+class _Traveller:
+    shape: tuple[int, ...]
+    layout: Layout
+    stops: deque[Stop]
+
+
+class Convoy:
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
+        self._travellers: dict[int, _Traveller] = {}
+        self._tensors: dict[int, Tensor] = {}
+        self._moving: list[tuple[list[int], Transfer]] = []
+
+    def add(
+        self, key: int, local: Tensor, shape: tuple[int, ...], layout: Layout, stops: Iterable[Stop]
+    ) -> None:
+        self._travellers[key], self._tensors[key] = _Traveller(shape, layout, deque(stops)), local
+
+    def land(self) -> None:
+        """Waits for the collectives under way."""
+        while self._moving:
+            keys, transfer = self._moving.pop(0)
+            self._tensors.update(zip(keys, transfer.wait(), strict=True))
+
+    def advance(self) -> bool:
+        """Starts each tensor's next collective, and says whether there was any."""
+        self.land()
+        buckets: dict[Hashable, dict[int, Move]] = defaultdict(dict)
+        for key, traveller in self._travellers.items():
+            while traveller.stops:
+                stop, source = traveller.stops.popleft(), traveller.layout
+                if not isinstance(stop, Step):
+                    self._tensors[key] = stop(self._tensors[key])
+                    continue
+                traveller.layout = stop.layout
+                if stop.kind in LOCAL_KINDS:
+                    self._tensors[key] = run_steps(
+                        self._tensors[key], traveller.shape, source, [stop], self._groups
+                    )
+                    continue
+                move = Move(self._tensors.pop(key), traveller.shape, source, stop)
+                buckets[bucket_key(move)][key] = move
+                break
+        self._moving = [
+            (list(moves), start_step(list(moves.values()), self._groups)) for moves in buckets.values()
+        ]
+        return bool(self._moving)
+
+    def finish(self) -> dict[int, Tensor]:
+        while self.advance():
+            pass
+        tensors, self._tensors, self._travellers = self._tensors, {}, {}
+        return tensors

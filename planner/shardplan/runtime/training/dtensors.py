@@ -1,0 +1,36 @@
+"""Layouts as DTensor placements, so that torch's optimizers, clipping and checkpoints work on our shards."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardplan.resharding import Layout
+
+
+def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:
+    found: list[Placement] = [
+        Partial() if axis in layout.summed else Replicate() for axis in range(len(mesh_shape))
+    ]
+    for dim, axes in enumerate(layout.dims):
+        for position, axis in enumerate(axes):
+            # DTensor splits in mesh order. An axis that we split after a later one is strided by that one.
+            earlier = math.prod(mesh_shape[other] for other in axes[:position] if other > axis)
+            found[axis] = Shard(dim) if earlier == 1 else _StridedShard(dim, split_factor=earlier)
+    return found
+
+
+def as_dtensor(local: Tensor, shape: Sequence[int], layout: Layout, mesh: DeviceMesh) -> DTensor:
+    stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(
+        local.contiguous(),
+        mesh,
+        placements(layout, mesh.shape),
+        run_check=False,
+        shape=torch.Size(shape),
+        stride=stride,
+    )

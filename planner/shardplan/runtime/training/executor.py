@@ -1,0 +1,198 @@
+"""One forward pass on one rank, which leaves autograd ready for the backward."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.graph.graph import Node
+from shardplan.resharding import Layout
+from shardplan.runtime.collectives import run_steps
+from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.local_code import local_code
+from shardplan.runtime.training.parameters import Parameters, StepState
+from shardplan.runtime.training.randomness import seeded
+from shardplan.runtime.training.saving import Remake, Replay, keep, remaking
+from shardplan.runtime.training.schedule import Schedule, Totals, Work
+
+Observer = Callable[[Work, Tensor], None]
+_NOTHING: AbstractContextManager[None] = nullcontext()
+
+
+class Pass:
+    def __init__(
+        self,
+        schedule: Schedule,
+        step: StepState,
+        totals: Totals,
+        seed: tuple[int, ...],
+        *,
+        last: bool,
+        observer: Observer | None = None,
+    ) -> None:
+        self.schedule, self.totals, self.seed, self.observer = schedule, totals, seed, observer
+        self.parameters = Parameters(schedule, step, last=last)
+        self._pooling = None if totals.sizes is None else schedule.setting.workload.pooling
+        self._remakes: dict[int, Remake] = {}
+        self._differentiated = False
+
+    def forward(self, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
+        """From the local inputs, buffers and constants, to the `wanted` nodes."""
+        schedule, program, parameters = self.schedule, self.schedule.program, self.parameters
+        training = torch.is_grad_enabled()
+        recomputed, replayed = (
+            (schedule.setting.recomputed, schedule.setting.replayed) if training else ({}, set())
+        )
+        results = {index: values[index] for index in wanted & values.keys()}
+        replay = None
+        for number, unit in enumerate(schedule.structure.units):
+            for index, copy in parameters.enter(number).items():
+                values[index] = copy
+                if training and parameters.is_gathered_again(index):
+                    self._remakes[index] = Remake(copy, partial(parameters.again, index), once=False)
+            copy = last = None  # type: ignore[assignment]
+            for index in unit:
+                if index in replayed and index == recomputed[index].start:
+                    replay = self._replay([i for i in recomputed[index] if i in replayed], values)
+                with replay.forgetting() if replay and index in replayed else _NOTHING:
+                    value = self._run(
+                        schedule.works[index], values, saving=training and index not in replayed
+                    )
+                last = value.grad_fn or last
+                if index in wanted:
+                    results[index] = value
+                if self.observer:
+                    self.observer(schedule.works[index], value)
+                del value
+            if last is not None:
+                last.register_prehook(partial(_reach, parameters, number))
+        self._remakes.clear()
+        loss = program.index[program.graph.loss]
+        if results[loss].requires_grad:
+            results[loss] = apply(_Backward, results[loss], self)
+        return results
+
+    def _run(self, work: Work, values: dict[int, Tensor], *, saving: bool, again: bool = False) -> Tensor:
+        program, index = self.schedule.program, work.index
+        operands: list[Tensor | None] = [None] * len(work.call.shapes)
+        remakes: dict[int, Remake] = {}
+        for route, edge in work.operands:
+            source = values[route.source]
+            operands[route.slot] = operand = source if edge is None else edge.cross(source)
+            if not again and not route.forward and route.source in self._remakes:
+                remakes[route.slot] = self._remakes[route.source]
+            elif saving and route.regathered and edge and route.source not in self._remakes:
+                remakes[route.slot] = Remake(operand, partial(edge.move, source.detach()), once=True)
+        if again and work.node.kind == "batch_norm":  # its running statistics have had this batch
+            operands[3:] = [None if statistic is None else statistic.clone() for statistic in operands[3:]]
+        facts = program.facts[index]
+        dropped = [remakes[slot] for slot in facts.saved if slot in remakes] if saving else []
+        with (
+            remaking(dropped) if dropped else _NOTHING,
+            _NOTHING if facts.needs_gradient else torch.no_grad(),
+        ):
+            value = values[index] = self._compute(work, operands)
+        if not facts.needs_gradient and value.requires_grad:
+            value = values[index] = value.detach()
+        if 0 in remakes and program.rows[index].kernel == "view" and remakes[0].holds(value):
+            self._remakes[index] = remakes[0]
+        for finished in work.finished:
+            del values[finished]
+            self._remakes.pop(finished, None)
+        return value
+
+    def _compute(self, work: Work, operands: list[Tensor | None]) -> Tensor:
+        pooling, totals, index = self._pooling, self.totals, work.index
+        if pooling and index in pooling.totals:
+            whole = Layout.replicated(len(work.whole.shape))
+            steps = self.schedule.routes.prices.paths(index).steps(whole, work.strategy.output)
+            return run_steps(totals.values[index], work.whole.shape, whole, steps, work.groups)
+        if (
+            totals.sizes and pooling and work.node.kind in ("mul", "div")
+        ):  # dividing by the batch means the step's
+            work = replace(
+                work,
+                call=replace(
+                    work.call, attrs=self.schedule.program.graph.call(work.node, totals.sizes).attrs
+                ),
+            )
+        with self._stream(work) if _is_random(work.node) else _NOTHING:
+            value = local_code(work.node)(work, operands, totals.values.get(index))
+        # The step's loss is the mean of its passes', so that a term that no sample affects counts once.
+        return value * totals.passes if pooling and index in pooling.shares else value
+
+    def _stream(self, work: Work) -> AbstractContextManager[None]:
+        shard = (work.groups.coords[axis] for axis in work.strategy.output.sharded)
+        return seeded(work.device, *self.seed, work.index, *shard)
+
+    def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> Replay:
+        works = [self.schedule.works[index] for index in indices]
+        sources = {route.source for work in works for route, _ in work.operands} - set(indices)
+        inputs = {
+            source: (
+                keep(values[source], [self._remakes[source]] if source in self._remakes else []),
+                values[source].requires_grad,
+            )
+            for source in sorted(sources)
+        }
+        unit = self.schedule.structure.unit_of[indices[0]]
+
+        def run_again() -> None:
+            self.parameters.reach(unit)
+            local = {
+                source: kept().detach().requires_grad_(trained) for source, (kept, trained) in inputs.items()
+            }
+            inputs.clear()
+            for work in works:
+                self._run(work, local, saving=False, again=True)
+
+        return Replay(run_again)
+
+    def start_backward(self) -> None:
+        if self._differentiated:
+            raise InputError(
+                "A parallelized pass can be differentiated only once. Run the forward pass again."
+            )
+        if torch.is_grad_enabled():
+            raise InputError("A parallelized model has no second derivatives, so create_graph must be False.")
+        self._differentiated = True
+        self.parameters.reach(len(self.schedule.structure.units) - 1)
+        torch.autograd.Variable._execution_engine.queue_callback(self.parameters.finish)
+
+
+def _reach(parameters: Parameters, unit: int, gradients: Any) -> None:
+    parameters.reach(unit)
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, loss: Tensor, run: Pass) -> Tensor:
+        context.run = run
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        context.run.start_backward()
+        return gradient, None
+
+
+def _is_random(node: Node) -> bool:
+    if node.kind == "scaled_dot_product_attention":
+        return bool(node.attrs.get("dropout_p"))
+    return _is_seeded(node.op)
+
+
+@cache
+def _is_seeded(op: str) -> bool:
+    """A user's operator may draw numbers without saying so."""
+    namespace, name, *_ = op.split(".")
+    if namespace != "aten":
+        return namespace != "shardplan"
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)

@@ -1,0 +1,275 @@
+"""`parallelize` and `accumulate`: the user's own module, trained under a plan."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.capture import capture_module, evaluating_modules, input_name
+from shardplan.graph.graph import Graph
+from shardplan.graph.modes import first_difference, in_eval
+from shardplan.plans.plan import Plan
+from shardplan.plans.reading import Reading
+from shardplan.plans.workload import master_dtype
+from shardplan.plans.writing import decisions_digest
+from shardplan.resharding import shard_ranges
+from shardplan.runtime.groups import Groups
+from shardplan.runtime.interpreter import torch_dtype
+from shardplan.runtime.training.agreement import agree, mismatch
+from shardplan.runtime.training.batches import has_batch
+from shardplan.runtime.training.dtensors import as_dtensor
+from shardplan.runtime.training.engine import Engine, Output, State
+from shardplan.runtime.training.joining import joined
+
+
+def parallelize(model: torch.nn.Module, plan: Plan | str | Path) -> torch.nn.Module:
+    """Shards the model in place and returns it. Call it on every rank, and make the optimizer afterwards.
+
+    Parameters become DTensors under their own names, with the values of rank 0.
+    """
+    if isinstance(model, Parallelized):
+        raise InputError("The model is already parallelized.")
+    if not isinstance(model, torch.nn.Module) or not isinstance(plan, Plan | str | Path):
+        raise InputError("parallelize takes a torch.nn.Module and a Plan, or the path of a saved one.")
+    runner = Runner(model, plan if isinstance(plan, Plan) else Plan.load(plan))
+    model.__class__ = type(
+        type(model).__name__, (Parallelized, type(model)), {"__module__": type(model).__module__}
+    )
+    vars(model)["_runner"] = runner
+    return model
+
+
+def accumulate(model: torch.nn.Module, inputs: Any) -> Tensor:
+    """All passes of one step, forward and backward. Gives the loss, and adds to the gradients, of the whole batch."""
+    if not isinstance(model, Parallelized):
+        raise InputError("accumulate takes a model that parallelize has returned.")
+    engine, state, tensors = model._runner.prepare(*split_inputs(inputs))
+    return engine.step(state, tensors)
+
+
+class Parallelized:
+    """What `parallelize` puts in front of a model's own class."""
+
+    _runner: "Runner"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        engine, state, tensors = self._runner.prepare(args, kwargs)
+        return self._runner.returned(engine.forward(state, tensors))
+
+    def shard_inputs(self, part: Any, *more: Any) -> Any:
+        """Marks this rank's part of a batch (see `Plan.data_shard`), a tuple or a dict, as being just that."""
+        return self._runner.shard_inputs((part, *more) if more else part)
+
+
+def local_device() -> torch.device:
+    if "nccl" in dist.get_backend() and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank() % torch.cuda.device_count())))
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class Runner:
+    def __init__(self, model: torch.nn.Module, plan: Plan) -> None:
+        self.model, self.plan, self.original_class = model, plan, type(model)
+        if not dist.is_initialized():
+            raise InputError(
+                "There is no process group. Start the ranks with torchrun, and call init_process_group first."
+            )
+        self.device = local_device()
+        try:
+            self.reading = Reading(plan)
+            self.reading.check()
+            problem = mismatch(model, self.reading.graph)
+        except InputError as error:
+            problem = str(error)
+        self.seed, self.calls = agree(decisions_digest(plan), problem), 0
+        self.groups, self.graph = Groups.of(plan.mesh.shape), self.reading.graph
+        self.mesh = init_device_mesh(
+            self.device.type, tuple(plan.mesh.shape), mesh_dim_names=tuple(plan.mesh.names)
+        )
+        self.signature = model.forward
+        self.engines: dict[tuple[tuple[str, ...], tuple[str, ...]], Engine] = {}
+        self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}
+        self._shard_state()
+        # The model's own hooks are part of the graph, so they must not run around it as well.
+        self.hooks = {name: dict(getattr(model, name)) for name in ("_forward_pre_hooks", "_forward_hooks")}
+        for name in self.hooks:
+            getattr(model, name).clear()
+
+    def _shard_state(self) -> None:
+        places = defaultdict(list)
+        for module in self.model.modules():
+            for table in (module._parameters, module._buffers):
+                for key, tensor in table.items():
+                    places[id(tensor)].append((table, key))
+        for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
+            made = tensor.detach().to(self.device, memory_format=torch.contiguous_format)
+            if name in self.layouts:
+                made = made.to(
+                    torch_dtype(master_dtype(self.graph.by_name[name], self.plan.workload.precision))
+                ).contiguous()
+            if made.numel():
+                dist.broadcast(made.reshape(-1).view(torch.uint8), 0)
+            if name in self.layouts:
+                ranges = shard_ranges(
+                    made.shape, self.layouts[name], self.groups.mesh_shape, self.groups.rank
+                )
+                shard = as_dtensor(
+                    made[tuple(slice(*bounds) for bounds in ranges)].clone(),
+                    made.shape,
+                    self.layouts[name],
+                    self.mesh,
+                )
+                made = torch.nn.Parameter(
+                    shard, tensor.requires_grad and self.graph.by_name[name].attrs.get("trainable", True)
+                )
+            for table, key in places[id(tensor)]:
+                table[key] = made  # type: ignore[assignment]
+
+    def prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Engine, State, dict[str, Tensor]]:
+        arguments = Arguments.bind(self.signature, args, kwargs)
+        parameters: dict[str, Any] = dict(self.model.named_parameters())
+        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in self.graph.by_name}
+        tensors = self._traced_inputs(arguments)
+        key = (
+            tuple(evaluating_modules(self.model)),
+            tuple(name for name, p in parameters.items() if not p.requires_grad),
+        )
+        if key not in self.engines:
+            self.engines[key] = Engine(
+                Reading(self.plan, self._variant(arguments, *key)), self.groups, self.device
+            )
+
+        def deliver(name: str, gradient: Tensor) -> None:
+            parameter = parameters[name]
+            if parameter.grad is None:
+                parameter.grad = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
+            else:
+                parameter.grad._local_tensor.add_(gradient)
+
+        self.calls += 1
+        shards = {name: parameter._local_tensor.detach() for name, parameter in parameters.items()}
+        return self.engines[key], State(shards, buffers, deliver, (self.seed, self.calls)), tensors
+
+    def _input_names(self, arguments: Arguments) -> dict[str, str]:
+        """For each tensor argument, the graph's name for it. A graph written by hand goes by position."""
+        traced = [node.name for node in self.graph.sources("input")]
+        if (
+            not self.graph.origin
+            and len(traced) == len(arguments.tensors)
+            and set(traced) != arguments.tensors.keys()
+        ):
+            return dict(zip(arguments.tensors, traced, strict=True))
+        state = {node.name for node in self.graph.nodes if node.op in ("parameter", "buffer")}
+        return {path: input_name(path, state) for path in arguments.tensors}
+
+    def _traced_inputs(self, arguments: Arguments) -> dict[str, Tensor]:
+        names, traced = self._input_names(arguments), [node.name for node in self.graph.sources("input")]
+        advice = f"It was traced with {', '.join(traced)}; capture it with the arguments that you will pass."
+        for path, name in names.items():
+            if name not in traced:
+                raise InputError(f"The plan's graph does not take '{path}'. {advice}")
+        if missing := [name for name in traced if name not in names.values()]:
+            raise InputError(f"The input '{missing[0]}' is missing. {advice}")
+        given, fixed = arguments.settings, self.graph.origin.get("settings", {})
+        for path in sorted({*given, *fixed}):
+            if given.get(path) != fixed.get(path):
+                raise InputError(
+                    f"The argument '{path}' is {given.get(path)!r}, but the model was traced with {fixed.get(path)!r}."
+                )
+        return {names[path]: tensor for path, tensor in arguments.tensors.items()}
+
+    def _variant(self, arguments: Arguments, evaluating: tuple[str, ...], frozen: tuple[str, ...]) -> Graph:
+        """The plan's graph for the model's present modes and frozen parameters."""
+        for node in self.graph.sources("parameter"):
+            if not node.attrs.get("trainable", True) and node.name not in frozen:
+                raise InputError(f"'{node.name}' requires a gradient, but the plan was made with it frozen.")
+        nodes = tuple(
+            replace(node, attrs={"trainable": False}) if node.name in frozen else node
+            for node in self.graph.nodes
+        )
+        graph, traced = replace(self.graph, nodes=nodes), set(self.graph.origin.get("evaluating", ()))
+        if traced != set(evaluating):
+            self._check_modes(arguments, traced, set(evaluating))
+        return in_eval(graph, (set(evaluating) - traced).__contains__)
+
+    def _check_modes(self, arguments: Arguments, traced: set[str], now: set[str]) -> None:
+        """Traces the model in both modes: nothing but dropout and batch norm may differ."""
+        dtype = next(self.model.parameters()).dtype
+        blanks = {
+            path: torch.empty(
+                tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype, device="meta"
+            )
+            for path, tensor in arguments.tensors.items()
+        }
+        graphs = []
+        for evaluating in (traced, now):
+            with self._as_it_was(evaluating):
+                graphs.append(
+                    capture_module(self.model, replace(arguments, leaves=arguments.leaves | blanks))
+                )
+        if node := first_difference(in_eval(graphs[0], (now - traced).__contains__), graphs[1]):
+            mode, other = ("eval", "train") if now - traced else ("train", "eval")
+            raise InputError(
+                f"In {mode} mode the model computes something that was not traced: {node.kind} in "
+                f"'{node.module or 'forward'}' differs from {other} mode. Capture and plan it in {mode} mode."
+            )
+
+    @contextmanager
+    def _as_it_was(self, evaluating: set[str]) -> Iterator[None]:
+        model, ours = self.model, type(self.model)
+        modes = {module: module.training for module in model.modules()}
+        hooks = {name: getattr(model, name) for name in self.hooks}
+        try:
+            model.__class__ = self.original_class
+            vars(model).update(self.hooks)
+            for path, module in model.named_modules():
+                module.training = path not in evaluating
+            yield
+        finally:
+            model.__class__ = ours
+            vars(model).update(hooks)
+            for module, training in modes.items():
+                module.training = training
+
+    def returned(self, outputs: list[Output]) -> Any:
+        """What the model's own forward returns. A tensor that is not whole on every rank is a DTensor."""
+        tensors = [
+            as_dtensor(output.local, output.shape, output.layout, self.mesh)
+            if output.layout.sharded or output.layout.pending
+            else output.local
+            for output in outputs
+        ]
+        form = self.graph.origin.get("returns")
+        if not form:
+            return tensors[0] if len(tensors) == 1 else tuple(tensors)
+        structure, given = pytree.treespec_loads(form["structure"]), iter(tensors)
+        plain = form["plain"]
+        return pytree.tree_unflatten(
+            [plain[str(n)] if str(n) in plain else next(given) for n in range(structure.num_leaves)],
+            structure,
+        )
+
+    def shard_inputs(self, part: Any) -> Any:
+        arguments = Arguments.bind(self.signature, *split_inputs(part))
+        names = self._input_names(arguments)
+        batched = {
+            path: tensor.to(self.device)
+            for path, tensor in arguments.tensors.items()
+            if names[path] in self.graph.by_name and has_batch(self.reading, names[path])
+        }
+        args, kwargs = arguments.filled(joined(batched, self.reading, self.groups, self.mesh))
+        return args[0] if isinstance(part, Tensor) else kwargs if isinstance(part, Mapping) else args

@@ -1,0 +1,35 @@
+"""Random operators draw from a stream of their own: equal on replicas and when recomputed, else different."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def current_state(device: torch.device) -> Tensor:
+    return _generator(device).get_state()
+
+
+@contextmanager
+def restored(device: torch.device, state: Tensor | None) -> Iterator[None]:
+    """Draws from this state, and leaves the user's stream where it was."""
+    before = current_state(device)
+    try:
+        if state is not None:
+            _generator(device).set_state(state)
+        yield
+    finally:
+        _generator(device).set_state(before)
+
+
+@contextmanager
+def seeded(device: torch.device, *key: int) -> Iterator[None]:
+    with restored(device, None):
+        _generator(device).manual_seed(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7]))
+        yield

@@ -1,0 +1,88 @@
+"""Saved tensors that are made again for backward instead of kept."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Remake:
+    """A tensor that backward can have again, with the same strides: a gathered weight, a resharded operand."""
+
+    def __init__(self, tensor: Tensor, make: Callable[[], Tensor], *, once: bool) -> None:
+        self._storage, self._start, self._size = (
+            tensor.untyped_storage()._cdata,
+            tensor.storage_offset(),
+            tensor.numel(),
+        )
+        self._make, self._once = make, once
+        self._made: Tensor | None = None
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Only to be asked while the original is alive."""
+        inside = self._start <= tensor.storage_offset() < self._start + max(self._size, 1)
+        return inside and tensor.untyped_storage()._cdata == self._storage
+
+    def get(self) -> Tensor:
+        made = self._make() if self._made is None else self._made
+        self._made = made if self._once else None
+        return made
+
+    def view_like(self, tensor: Tensor) -> Callable[[], Tensor]:
+        size, stride, offset = tensor.size(), tensor.stride(), tensor.storage_offset() - self._start
+
+        def view() -> Tensor:
+            made = self.get()
+            return made.as_strided(size, stride, made.storage_offset() + offset)
+
+        return view
+
+
+def keep(tensor: Tensor, remakes: Sequence[Remake]) -> Callable[[], Tensor]:
+    """A way to have this tensor's values later, which holds its memory only if it must."""
+    for remake in remakes:
+        if remake.holds(tensor):
+            return remake.view_like(tensor)
+    kept = tensor.detach()
+    return lambda: kept
+
+
+def remaking(remakes: Sequence[Remake]) -> Any:
+    """While this is on, autograd does not keep these tensors or views of them."""
+
+    def unpack(kept: Callable[[], Tensor]) -> Tensor:
+        for remake in remakes:  # all at once, so that every rank runs their collectives in one order
+            remake.get()
+        return kept()
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor, remakes), unpack)
+
+
+class Replay:
+    """A recomputed block. Its first run saves nothing; the second hands over what that would have saved."""
+
+    def __init__(self, run_again: Callable[[], None]) -> None:
+        self._run_again: Callable[[], None] | None = run_again
+        self._saved: list[Tensor | None] = []
+        self._count = 0
+
+    def forgetting(self) -> Any:
+        return torch.autograd.graph.saved_tensors_hooks(self._number, self._take)
+
+    def _number(self, tensor: Tensor) -> int:
+        self._count += 1
+        return self._count - 1
+
+    def _take(self, number: int) -> Tensor:
+        if self._run_again is not None:
+            run_again, self._run_again = self._run_again, None
+            saved = self._saved
+            with (
+                torch.enable_grad(),
+                torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda t: t),
+            ):
+                run_again()
+        tensor, self._saved[number] = self._saved[number], None
+        assert tensor is not None
+        return tensor

@@ -1,0 +1,82 @@
+"""Counts and sums over a whole step, worked out from its inputs before the first pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.graph.passes import remove_dead_nodes
+from shardplan.plans.reading import Reading
+from shardplan.runtime.groups import Groups
+from shardplan.runtime.interpreter import run_graph
+from shardplan.runtime.training.batches import Part, read_sizes, whole_part
+from shardplan.runtime.training.local_code import MEAN, label_count, loss_count, mean_count
+from shardplan.runtime.training.schedule import Totals
+from shardplan.strategies.pooling import COUNTED_LOSSES, Pooling
+
+Parts = Mapping[str, Part]
+
+
+def step_totals(
+    reading: Reading,
+    pooling: Pooling,
+    groups: Groups,
+    buffers: Mapping[str, Tensor],
+    whole: Parts,
+    passes: Sequence[Parts],
+) -> Totals:
+    if len(passes) == 1 or pooling.obstacle:
+        return Totals()
+    program, graph = reading.program, reading.program.graph
+    is_fixed = "batch" not in graph.symbols
+    if is_fixed and pooling.totals:
+        name = program.nodes[min(pooling.totals)].name
+        raise InputError(
+            f"The loss reduces its inputs in '{name}', which a graph of fixed batch cannot do over several passes."
+        )
+    # A graph of fixed size cannot take the whole step at once, so its counts are added up pass by pass.
+    pieces = passes if is_fixed else [whole]
+    sizes = read_sizes(replace(graph, guards=()), pieces[0])
+    nodes = {index: program.nodes[index] for index in sorted(pooling.shares)}
+    means = {
+        i: n
+        for i, n in nodes.items()
+        if n.kind == "mean" or (program.rows[i].is_loss and n.attrs.get("reduction", MEAN) == MEAN)
+    }
+    labels = [name for node in means.values() if node.kind in COUNTED_LOSSES for name in node.operands[1:]]
+    needed = [*(program.nodes[index].name for index in pooling.totals), *labels]
+    found: dict[int, Tensor] = {}
+    for piece in pieces:
+        values = _unsharded(reading, groups, buffers, piece, sizes, needed) if needed else {}
+        found |= {index: values[program.nodes[index].name] for index in pooling.totals}
+        for index, node in means.items():
+            call = graph.call(node, sizes)
+            if node.kind in COUNTED_LOSSES:
+                count = label_count(call, *(values[name] for name in node.operands[1:]))
+            else:
+                count = torch.tensor(mean_count(call)) if node.kind == "mean" else loss_count(call)
+            found[index] = found.get(index, 0) + count
+    return Totals(len(passes), sizes, found)
+
+
+def _unsharded(
+    reading: Reading,
+    groups: Groups,
+    buffers: Mapping[str, Tensor],
+    parts: Parts,
+    sizes: Mapping[str, int],
+    needed: list[str],
+) -> dict[str, Tensor]:
+    """Only the inputs that these nodes read are gathered: labels and masks, which are small."""
+    graph = remove_dead_nodes(
+        replace(reading.program.graph, loss=needed[0], outputs=tuple(needed), updates={})
+    )
+    graph = replace(
+        graph, nodes=tuple(node for node in graph.nodes if graph.users[node.name] or node.name in needed)
+    )
+    inputs = {
+        node.name: whole_part(parts[node.name], reading, groups).local for node in graph.sources("input")
+    }
+    return run_graph(graph, {**inputs, **buffers}, sizes)

@@ -1,0 +1,212 @@
+"""What the ranks must match: a few steps of the unsharded model in plain PyTorch."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.tracing import loss_index
+from shardplan.graph.graph import Graph
+from shardplan.graph.modes import without_dropout
+from shardplan.graph.precision import widened
+from shardplan.graph.sizes import bind_shape
+from shardplan.plans.plan import Plan
+from shardplan.plans.reading import Reading
+from shardplan.runtime.training.agreement import mismatch
+from shardplan.runtime.training.batches import has_batch
+from shardplan.runtime.validation.stand_ins import GraphModule, is_trained, random_inputs, random_tensor
+from shardplan.strategies.pooling import pooling
+
+Loss = Callable[[Mapping[str, Tensor]], Tensor]
+
+
+def make_optimizer(model: torch.nn.Module, name: str) -> torch.optim.Optimizer:
+    """A large epsilon, or Adam would blow the rounding of gradients that should be zero up to a full step."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return (
+        torch.optim.SGD(trained, lr=1e-3) if name == "sgd" else torch.optim.AdamW(trained, lr=1e-3, eps=1e-3)
+    )
+
+
+def make_case(
+    plan: Plan, steps: int, users_model: tuple[torch.nn.Module, Arguments] | None
+) -> tuple[dict[str, Any], str, list[str]]:
+    """The plans, weights, inputs and expected results for the ranks; what the oracle was; and notes."""
+    planned = Graph.from_dict(plan.graph)
+    graph, notes = _deterministic(planned)
+    exact = widened(graph)
+    reading = Reading(plan, exact)
+    in_passes = plan.passes > 1 and pooling(reading.program).obstacle is not None
+    notes += ["The model mixes samples, so it was compared pass by pass."] * in_passes
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        batched = {node.name: has_batch(reading, node.name) for node in exact.sources("input")}
+        fixed = "batch" not in exact.symbols
+        sizes = dict(exact.symbols) if fixed else {**exact.symbols, "batch": plan.workload.batch}
+        inputs = random_inputs(exact, sizes, batched, plan.passes if fixed else 1)
+        own_noise = any(node.kind in ("rand", "randn") for node in planned.nodes)
+        model, loss, oracle = _oracle(
+            exact, inputs, None if own_noise else users_model, rebuild=not own_noise and not fixed
+        )
+    weights = {
+        name: tensor.detach().clone() for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
+    passes = (
+        _passes(inputs, batched, plan.workload.batch, reading.program.example_batch)
+        if in_passes
+        else [(inputs, 1.0)]
+    )
+    if (
+        fixed and not in_passes and plan.passes > 1
+    ):  # the graph cannot take the whole step, so one pass is checked
+        inputs = _passes(inputs, batched, plan.workload.batch, reading.program.example_batch)[0][0]
+        passes, plan = [(inputs, 1.0)], plan.model_copy(update={"passes": 1})
+        notes.append("The graph has a fixed batch, so one pass was checked.")
+    optimizer = make_optimizer(model, plan.workload.optimizer)
+    expected: list[dict[str, Any]] = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        total = torch.zeros(())
+        for part, share in passes:
+            value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
+            value.backward()
+            total = total + value.detach().reshape(())
+        gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        expected.append({"loss": total, "gradients": gradients if len(expected) < 2 else None})
+        optimizer.step()
+    if not all(step["loss"].isfinite() for step in expected):
+        raise InputError(
+            "The unsharded model's loss is not finite on made-up weights and inputs. Give your own with --model."
+        )
+    final = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    variants = [exact] + [graph] * any(
+        a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
+    )
+    plans = [
+        json.dumps(plan.to_dict() | {"graph": replace(g, origin={"settings": {}}, outputs=()).to_dict()})
+        for g in variants
+    ]
+    return (
+        {"plans": plans, "weights": weights, "inputs": inputs, "steps": expected, "final": final},
+        oracle,
+        notes,
+    )
+
+
+def _passes(
+    inputs: Mapping[str, Tensor], batched: Mapping[str, bool], batch: int, size: int
+) -> list[tuple[dict[str, Tensor], float]]:
+    return [
+        (
+            {
+                name: tensor[start : start + size] if batched[name] else tensor
+                for name, tensor in inputs.items()
+            },
+            min(size, batch - start) / batch,
+        )
+        for start in range(0, batch, size)
+    ]
+
+
+def _deterministic(graph: Graph) -> tuple[Graph, list[str]]:
+    """Shards draw other random numbers than the whole does, so nothing may be random."""
+    nodes = tuple(
+        replace(node, op="aten.full", attrs={"fill_value": 0.5})
+        if node.kind in ("rand", "randn")
+        else without_dropout(node)
+        for node in graph.nodes
+    )
+    notes = ["Dropout and other noise were turned off on both sides."] * (nodes != graph.nodes)
+    return replace(graph, nodes=nodes), notes
+
+
+def _oracle(
+    graph: Graph,
+    inputs: Mapping[str, Tensor],
+    users_model: tuple[torch.nn.Module, Arguments] | None,
+    *,
+    rebuild: bool,
+) -> tuple[torch.nn.Module, Loss, str]:
+    if users_model is not None:
+        model, arguments = copy.deepcopy(users_model[0]), users_model[1]
+        if problem := mismatch(model, graph):
+            raise InputError(problem)
+        return _plain(model, graph), lambda tensors: _call(model, *arguments.filled(tensors)), "your module"
+    if rebuild and "config" in graph.origin and (built := _rebuilt(graph)) is not None:
+        return (
+            _plain(built, graph),
+            lambda tensors: _call(built, (), tensors),
+            f"transformers' {type(built).__name__}",
+        )
+    for flags in (True, False):  # a made-up mask may hide everything one way, and nothing the other
+        state = [*graph.sources("parameter"), *graph.sources("buffer")]
+        tensors = {node.name: random_tensor(node, bind_shape(node.shape, {}), flags=flags) for node in state}
+        probe = {
+            node.name: inputs[node.name][tuple(map(slice, bind_shape(node.shape, graph.symbols)))]
+            for node in graph.sources("input")
+        }
+        with torch.no_grad():
+            if GraphModule(graph, tensors)(**probe).isfinite().all():
+                break
+    module = GraphModule(graph, tensors)
+    return module, lambda tensors: module(**tensors), "the unsharded graph"
+
+
+def _rebuilt(graph: Graph) -> torch.nn.Module | None:
+    from shardplan.frontend.huggingface import (
+        build_model,
+    )  # transformers is slow to import, and often not needed
+
+    config = graph.origin["config"]
+    try:
+        model = build_model(config | {"use_cache": False}, torch.float32)
+    except InputError:
+        return None
+    if mismatch(model, replace(graph, origin={})) or [type(model).__name__] != config.get("architectures"):
+        return None
+    model.set_attn_implementation("eager")
+    with torch.no_grad():
+        for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    return model  # type: ignore[no-any-return]
+
+
+def _plain(model: torch.nn.Module, graph: Graph) -> torch.nn.Module:
+    """In the graph's modes and types, with its frozen parameters."""
+    evaluating = set(graph.origin.get("evaluating", ()))
+    for path, module in model.named_modules():
+        module.training = path not in evaluating
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(is_trained(graph.by_name[name]))
+    return (
+        model.float()
+        if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters())
+        else model
+    )
+
+
+def _call(model: torch.nn.Module, args: Any, kwargs: Any) -> Tensor:
+    with _NoDropout():
+        result = model(*args, **kwargs)
+    outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+    return outputs[loss_index(result, outputs)]
+
+
+class _NoDropout(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if name == "dropout":
+            return args[0] if args else kwargs["input"]
+        place = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}.get(name)
+        if place is not None and len(args) > place:
+            args = (*args[:place], 0.0, *args[place + 1 :])
+        elif place is not None:
+            kwargs["dropout_p"] = 0.0
+        return function(*args, **kwargs)

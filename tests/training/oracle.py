@@ -1,0 +1,79 @@
+"""Plans made in unusual ways, and the comparison with plain PyTorch that the ranks run."""
+
+import copy
+import random
+
+import torch
+
+import shardplan
+from shardplan.cluster import Mesh, load_cluster
+from shardplan.plans.options import Options
+from shardplan.plans.plan import SolverReport
+from shardplan.plans.recipe import Recipe, parse_recipe
+from shardplan.plans.setting import Assignment
+from shardplan.plans.simulator import simulate
+from shardplan.plans.workload import make_workload
+from shardplan.plans.writing import write_plan
+from shardplan.search.candidates import free_settings, recipe_settings
+from shardplan.search.progress import silent
+from shardplan.search.searcher import Searcher
+from shardplan.search.space import site_options
+
+NO_SOLVER = SolverReport(gap=0, bound_seconds=0, seconds=0, candidates=0, timed_out=False)
+
+
+def random_plan(graph, mesh, seed, **options):
+    """Any setting, and at each site any option: what the solver may pick, however rarely."""
+    rng, hardware = random.Random(seed), load_cluster(f"cpu:{torch.Size(mesh).numel()}")
+    workload = make_workload(graph, Options.read({"precision": "fp32"} | options), fold=False)
+    settings = [s for s in free_settings(workload, Mesh(mesh, hardware)) if s.passes <= 2]
+    roles = sorted({setting.roles for setting in settings})
+    setting = rng.choice([s for s in settings if s.roles == roles[::-1][seed % len(roles)]])
+    prices = Searcher(1, silent).prices(setting)
+    choices = [rng.choice(options) for options in site_options(prices)]
+    return write_plan(simulate(prices, Assignment(setting, choices)), f"random {seed}", [], NO_SOLVER)
+
+
+def loss_of(result):
+    return getattr(result, "loss", result)
+
+
+def assert_gradients_match(sharded, plain, tolerance=2e-4, label=""):
+    scale = max(float(p.grad.abs().max()) for p in plain.parameters() if p.grad is not None)
+    for (name, got), want in zip(sharded.named_parameters(), plain.parameters(), strict=True):
+        assert (got.grad is None) == (want.grad is None), f"{label}: {name}"
+        if want.grad is not None:
+            floor = tolerance * (float(want.grad.abs().max()) + 0.01 * scale)
+            torch.testing.assert_close(
+                got.grad.full_tensor(),
+                want.grad,
+                atol=floor,
+                rtol=0,
+                msg=lambda m, n=name: f"{label}: {n}: {m}",
+            )
+
+
+def assert_step_matches(model, plan, inputs, tolerance=2e-4):
+    """One step under the plan gives the loss, gradients and buffers of the unsharded model."""
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan)
+    label = f"{plan.id}, {plan.summary}, {plan.passes} passes, recompute {plan.recompute}"
+    expected = loss_of(plain(**inputs))
+    expected.backward()
+    torch.testing.assert_close(
+        shardplan.accumulate(sharded, inputs),
+        expected.detach(),
+        atol=0,
+        rtol=tolerance,
+        msg=lambda m: f"{label}: {m}",
+    )
+    assert_gradients_match(sharded, plain, tolerance, label)
+    for got, want in zip(sharded.buffers(), plain.buffers(), strict=True):
+        torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+    return sharded, plain
+
+
+def recipe_plan(graph, recipe, **options):
+    """As `estimate`, without the time that its baselines take."""
+    workload, recipe = make_workload(graph, Options.read(options)), Recipe(**parse_recipe(recipe))
+    settings = recipe_settings(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None)
+    return write_plan(Searcher(5, silent).fastest(settings[:1], "").simulation, str(recipe), [], NO_SOLVER)
