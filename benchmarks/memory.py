@@ -37,13 +37,14 @@ def main() -> int:
         peak = shardplan.validate(plan, dry_run=True)["peak_bytes"]
         error = plan.memory.peak_bytes / peak - 1
         failed |= abs(error) > TOLERANCE
-        line = f"{model:11} {cluster:10} {recipe or 'searched':22} recompute {plan.recompute:5} dry run {peak / 2**30:6.2f} GiB, simulator {error:+.2%}"
+        line = f"{model:11} {cluster:10} {recipe or 'searched':22} recompute {plan.recompute:5}"
+        line += f" dry run {peak / 2**30:6.2f} GiB, simulator {error:+.2%}"
         if "--validate" in sys.argv:
             started = time.perf_counter()
             report = shardplan.validate(plan)
             seconds = time.perf_counter() - started
             failed |= not report["ok"] or seconds > VALIDATION_SECONDS
-            line += f"; validation {'passed' if report['ok'] else report['failures']} in {seconds:.0f} s {' '.join(report['notes'])}"
+            line += f"; validation {'passed' if report['ok'] else report['failures']} in {seconds:.0f} s"
         print(line, flush=True)
     return failed
 

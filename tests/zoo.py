@@ -1,5 +1,7 @@
 """Small models of many families, with inputs. Sizes are odd on purpose, so that shards come out uneven."""
 
+import importlib
+
 import torch
 import transformers
 
@@ -94,3 +96,5 @@ def inputs(name, batch=4, seq=12, seed=0):
 
 
 transformers.logging.set_verbosity_error()
+for _config in CONFIGS.values():  # ranks are forked from a process that has imported this module
+    importlib.import_module("transformers.models.{0}.modeling_{0}".format(_config["model_type"]))

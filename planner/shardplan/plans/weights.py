@@ -56,12 +56,11 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
     copy_bytes = (
         prices.elements(index, strategy.input(slot)) * prices.itemsize(index) if gather or cast else 0
     )
-    cast_bytes, cast_seconds = (
-        shard * prices.itemsize(index) if cast else 0,
-        prices.streaming_seconds(shard * cast),
-    )
+    shard_bytes, cast_seconds = shard * prices.itemsize(index), prices.streaming_seconds(shard * cast)
     if not program.facts[index].needs_gradient:
-        return Movement(storage.zero, gather, (), (), copy_bytes, cast_bytes, 0, 0, cast_seconds, 0)
+        return Movement(
+            storage.zero, gather, (), (), copy_bytes, shard_bytes, cast > 0, 0, 0, 0, cast_seconds, 0
+        )
     gradient = strategy.input_gradient(slot)
     accumulator = storage.accumulator(gradient)
     paths = prices.tables.paths(prices.call(index).shape, master)
@@ -73,9 +72,11 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
         paths.steps(gradient, accumulator),
         paths.steps(accumulator, storage.layout),
         copy_bytes,
-        cast_bytes,
+        shard_bytes,
+        cast > 0,
         arising * master,
         adding * master,
+        shard * master,
         cast_seconds,
         prices.streaming_seconds(arising * cast + added),
     )

@@ -35,11 +35,16 @@ class RankError(ShardplanError):
 
 
 def run_on_ranks(
-    function: Callable[..., Result], ranks: int, *args: Any, timeout: float = 120.0, backend: str = "gloo"
+    function: Callable[..., Result],
+    ranks: int,
+    *args: Any,
+    timeout: float = 120.0,
+    backend: str = "gloo",
+    preload: Sequence[str] = (),
 ) -> list[Result]:
     """Each rank's `function(*args)`, run in an initialised process group. `function` must be importable."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])  # Torch is imported once, not once a rank.
+    context.set_forkserver_preload([__name__, *preload])  # Torch is imported once, not once a rank.
     job = pickle.dumps((function, args))
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
