@@ -1,23 +1,42 @@
-"""The HTTP application. It checks requests and never loads torch."""
+"""The HTTP application. It checks requests, reads the cache and submits jobs; it never loads torch."""
 
 from fastapi import FastAPI
+from starlette.middleware.gzip import GZipMiddleware
 
 from shardplan.version import __version__
-from shardplan_service import problems
-from shardplan_service.limits import BodyLimit
-from shardplan_service.routes import plans, reshard
+from shardplan_service import openapi, problems
+from shardplan_service.bodies import Bodies
+from shardplan_service.gate import Gate
+from shardplan_service.keys import Keys, Rates
+from shardplan_service.metrics import Metrics
+from shardplan_service.routes import batches, health, jobs, names, plans, reshard, validations
+from shardplan_workers.fingerprint import planner_fingerprint
+from shardplan_workers.settings import Settings
+from shardplan_workers.store import Store
+
+__all__ = ["create_app"]
 
 
-def create_app() -> FastAPI:
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """Set `app.state.stopping` to end waits and event streams before a shutdown."""
+    settings = settings or Settings.read()
+    keys = Keys(settings.api_keys)
     # The interactive pages load scripts from another host, which a cluster may not reach.
-    app = FastAPI(title="shardplan", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(BodyLimit)
+    app = FastAPI(
+        title="shardplan",
+        version=f"{__version__}+{planner_fingerprint()}",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.store = Store.open(settings)
+    app.state.metrics = Metrics(app.state.store)
+    app.state.stopping = False
+    app.add_middleware(GZipMiddleware, minimum_size=1024, compresslevel=3)
+    app.add_middleware(Bodies, settings)
+    app.add_middleware(Gate, keys, Rates(settings.max_requests_per_second), app.state.metrics)
     problems.install(app)
-    app.include_router(plans.router)
-    app.include_router(reshard.router)
-
-    @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
+    openapi.install(app, keyed=bool(keys))
+    for routes in (plans, jobs, validations, batches, names, reshard, health):
+        app.include_router(routes.router)
     return app

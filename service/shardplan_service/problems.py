@@ -10,8 +10,17 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from shardplan.errors import InputError, NoFitError, ShardplanError
+from shardplan_workers.records import StoreUnavailableError
+from shardplan_workers.store import ConflictError, NotYoursError, QueueFullError
 
 MEDIA_TYPE = "application/problem+json"
+_STATUS = {
+    InputError: 422,
+    NotYoursError: 403,
+    ConflictError: 409,
+    QueueFullError: 429,
+    StoreUnavailableError: 503,
+}
 
 
 class Problem(BaseModel):
@@ -31,23 +40,25 @@ def problem(
 
 def install(app: FastAPI) -> None:
     @app.exception_handler(ShardplanError)
-    def ours(request: Request, error: ShardplanError) -> JSONResponse:
+    async def ours(request: Request, error: ShardplanError) -> JSONResponse:
         if isinstance(error, NoFitError):
             return problem(422, str(error), "Nothing fits")
-        return problem(422 if isinstance(error, InputError) else 500, str(error))
+        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+        return problem(status, str(error), headers={"Retry-After": "1"} if status in (429, 503) else None)
 
     @app.exception_handler(HTTPException)
-    def http(request: Request, error: HTTPException) -> JSONResponse:
+    async def http(request: Request, error: HTTPException) -> JSONResponse:
         return problem(error.status_code, str(error.detail), headers=error.headers)
 
     @app.exception_handler(RequestValidationError)
-    def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
         cause = first.get("ctx", {}).get("error")
-        if first["type"] == "json_invalid":
-            return problem(400, f"The body is not valid JSON: {cause}, at character {first['loc'][-1]}.")
         if isinstance(first.get("input"), bytes):
             return problem(415, "Send the body as JSON, with the header Content-Type: application/json.")
-        field = ".".join(str(part) for part in first["loc"][1:] if "[" not in str(part)) or "The body"
+        parts = [str(part) for part in first["loc"][1:]]
+        field = (
+            ".".join(part for part in parts if "[" not in part and part != "constrained-str") or "The body"
+        )
         message = "there is no such field" if first["type"] == "extra_forbidden" else cause or first["msg"]
         return problem(422, f"{field}: {message}")

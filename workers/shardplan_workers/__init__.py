@@ -1,1 +1,1 @@
-"""Does the heavy work of the service, away from the process that answers requests."""
+"""Jobs, the store, the queue and the worker loop: the heavy work, away from the process that answers requests."""

@@ -7,13 +7,22 @@ import typer
 
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.version import __version__
-from shardplan_service.cli import capture, plan, reshard, serve, validate
+from shardplan_service.cli import batch, capture, plan, reshard, serve, validate
 from shardplan_service.cli.terminal import printable
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (plan.plan, plan.estimate, capture.capture, reshard.reshard, validate.validate, serve.serve):
+for command in (
+    plan.plan,
+    plan.estimate,
+    capture.capture,
+    reshard.reshard,
+    validate.validate,
+    batch.batch,
+    serve.serve,
+    serve.worker,
+):
     app.command()(command)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardplan.api import make_request
+from shardplan.errors import InputError
 from shardplan.graph.format import dump_document
 from shardplan_service.cli.report import print_plan
 from shardplan_service.cli.terminal import check_output, console, progress
@@ -20,6 +21,10 @@ Model = Annotated[
 Batch = Annotated[int | None, typer.Option(help="The global batch, in samples.")]
 Seq = Annotated[int | None, typer.Option(help="The sequence length, in tokens.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ask this service. Its key is read from SHARDPLAN_API_KEY.")
+]
+Deadline = Annotated[float, typer.Option(min=0.1, help="Seconds to keep asking the server for an answer.")]
 
 
 def _command(name: str, description: str) -> Callable[..., None]:
@@ -45,6 +50,12 @@ def _command(name: str, description: str) -> Callable[..., None]:
         ] = None,
         memory_limit: Annotated[str | None, typer.Option(help="For each device, like 70GiB.")] = None,
         time_limit: Annotated[float | None, typer.Option(help="Seconds for the search. Default: 30.")] = None,
+        server: Server = None,
+        saved_as: Annotated[
+            str | None,
+            typer.Option("--name", help="The server's plan of this name; if it has none, this one."),
+        ] = None,
+        deadline: Deadline = 900,
         output: Annotated[
             Path | None, typer.Option("--output", "-o", help="Also save the plan here.")
         ] = None,
@@ -66,8 +77,19 @@ def _command(name: str, description: str) -> Callable[..., None]:
             "time_limit": time_limit,
         }
         check_output(output, model, cluster)
+        if saved_as is not None and server is None:
+            raise InputError("--name needs --server, which keeps the names. To keep a plan here, use -o.")
         with progress("Reading the model") as say:
-            found = make_request(model, cluster, options, estimate=name == "estimate").run(say)
+            if server is None:
+                found = make_request(model, cluster, options, estimate=name == "estimate").run(say)
+            else:
+                from shardplan_service.client import Client  # httpx is slow to import
+
+                with Client(server, deadline=deadline) as client:
+                    ask = client.estimate if name == "estimate" else client.plan
+                    found = ask(model, cluster, name=saved_as, progress=say, **options)
+        if saved_as is not None:
+            typer.echo(f"This is the plan named '{saved_as}'. For other options, use another name.", err=True)
         if as_json:
             typer.echo(dump_document(found.to_dict()))
         else:

@@ -1,85 +1,75 @@
 """`/v1/plans` and `/v1/estimates`."""
 
-import os
-import re
-import threading
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, HTTPException, Query, Response
-from pydantic import Field
+from fastapi import APIRouter, Response
+from starlette.concurrency import run_in_threadpool
 
-from shardplan.cluster import load_cluster
-from shardplan.errors import InputError
-from shardplan.frontend.models import Config, from_config, preset
-from shardplan.graph.graph import Graph
-from shardplan.home import home
-from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
-from shardplan.request import Request
-from shardplan_workers.isolation import plan_in_process
+from shardplan_service.forms import Checker, PlanRequest
+from shardplan_service.openapi import problems
+from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, Wait, found
+from shardplan_workers.jobs import PLAN_QUEUE, Failure, Figures, Job
+from shardplan_workers.listings import Page
+from shardplan_workers.payloads import pack_request
+from shardplan_workers.store import ConflictError, new_id
 
 router = APIRouter(tags=["plans"])
-_processes = threading.Semaphore(os.cpu_count() or 1)
 
-Wait = Annotated[
-    float | None, Query(ge=0, description="Accepted for later use; the reply always waits for the plan")
-]
-
-
-class PlanRequest(Options):
-    model: str | dict[str, Any] = Field(
-        description='A preset, {"config": {...}} or {"graph": {...}}', examples=["gpt2"]
-    )
-    cluster: str | dict[str, Any] = Field(
-        description="A name, or a cluster file's content", examples=["h100:8x8"]
-    )
-
-    def checked(self, *, estimate: bool) -> Request:
-        """A request is data: no name in it is taken as a path, a URL or code."""
-        options = Options.read({name: getattr(self, name) for name in Options.model_fields})
-        return Request(self._model(), load_cluster(self.cluster, allow_files=False), options, estimate)
-
-    def _model(self) -> Graph | Config:
-        if isinstance(self.model, str):
-            return preset(self.model, 'or {"config": {...}} or {"graph": {...}}')
-        if self.model.keys() == {"config"}:
-            return from_config(self.model["config"])
-        if self.model.keys() == {"graph"}:
-            return Graph.from_dict(self.model["graph"])
-        raise InputError('The model must be a preset\'s name, {"config": {...}} or {"graph": {...}}.')
+_REPLIES: dict[int | str, dict[str, Any]] = {
+    202: {"model": Job, "description": "Not ready yet; Location names the job"},
+    **problems(404, 409, 500),
+}
 
 
-@router.post("/v1/plans", response_model=Plan)
-def create_plan(body: PlanRequest, wait: Wait = None) -> Response:
+@router.post("/v1/plans", response_model=Plan, responses=_REPLIES)
+async def create_plan(call: Call, body: PlanRequest, wait: Wait = 0) -> Response:
     """The fastest sharding that fits; 422 if there is none."""
-    return _planned(body.checked(estimate=False))
+    return await _planned(call, body, wait, estimate=False)
 
 
-@router.post("/v1/estimates", response_model=Plan)
-def create_estimate(body: PlanRequest, wait: Wait = None) -> Response:
+@router.post("/v1/estimates", response_model=Plan, responses=_REPLIES)
+async def create_estimate(call: Call, body: PlanRequest, wait: Wait = 0) -> Response:
     """The plan of one recipe, whether or not it fits."""
-    return _planned(body.checked(estimate=True))
+    return await _planned(call, body, wait, estimate=True)
 
 
-@router.get("/v1/plans/{id}", response_model=Plan)
-def read_plan(id: str) -> Response:
-    if not re.fullmatch(r"[0-9a-f]{32}", id) or not _file(id).is_file():
-        raise HTTPException(404, "There is no plan with this id.")
-    return Response(
-        _file(id).read_bytes(), media_type="application/json", headers={"Location": f"/v1/plans/{id}"}
+@router.get("/v1/plans")
+def list_plans(call: Call, after: After = "", limit: Limit = 100) -> Page[Figures]:
+    """Cached plans, newest first."""
+    return call.store.page("plans", Figures, after, limit)
+
+
+@router.get("/v1/plans/{id}", response_model=Plan, responses=NOT_MODIFIED)
+def read_plan(call: Call, id: str) -> Response:
+    return call.plan(id, found(call.store.plan(id), "plan"))
+
+
+async def _planned(call: Call, body: PlanRequest, wait: float, *, estimate: bool) -> Response:
+    job = await run_in_threadpool(_cached_or_submitted, call, body, estimate)
+    if not isinstance(job, Job):
+        return job
+    call.request.state.job = job.id
+    if wait and not job.ended:
+        job = await call.job_after(job.id, wait)
+    if not job.ended:
+        return call.accepted(job, f"/v1/jobs/{job.id}")
+    if job.error:
+        raise job.error.error()
+    if job.state == "cancelled":
+        raise ConflictError(f"The job {job.id} was cancelled while this request waited. Send it again.")
+    return await run_in_threadpool(read_plan, call, job.plan_id)
+
+
+def _cached_or_submitted(call: Call, body: PlanRequest, estimate: bool) -> Response | Job:
+    request = Checker(call.store).request(
+        {name: getattr(body, name) for name in body.model_fields_set}, estimate=estimate
     )
-
-
-def _planned(request: Request) -> Response:
-    file = _file(request.id)
-    if not file.is_file():
-        with _processes:
-            plan = plan_in_process(request)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        plan.save(file)
-    return read_plan(request.id)
-
-
-def _file(identity: str) -> Path:
-    return home() / "plans" / f"{identity}.json"
+    answer = call.store.answer(request.id)
+    call.request.app.state.metrics.lookups.labels("miss" if answer is None else "hit").inc()
+    if isinstance(answer, Failure):
+        raise answer.error()
+    if answer is not None:
+        return call.plan(request.id, answer)
+    call.store.check_room(PLAN_QUEUE)
+    return call.store.submit(Job(id=new_id(), plan_id=request.id, owner=call.caller), pack_request(request))

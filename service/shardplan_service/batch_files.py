@@ -1,0 +1,191 @@
+"""Batch files in YAML, JSON, JSON Lines or CSV, to the body of `POST /v1/batches`."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from shardplan.cluster import parse_count, parse_seconds
+from shardplan.cluster.units import has_unit
+from shardplan.cluster.yaml_text import parse_yaml
+from shardplan.documents import parse_json, read_text
+from shardplan.errors import InputError, suggestion
+from shardplan.plans.options import Options
+from shardplan_service.client import cluster_spec, model_spec
+from shardplan_service.forms import BatchRequest, RowRequest
+
+MAX_FILE_BYTES = 32 << 20
+
+_FIELDS = tuple(RowRequest.model_fields)
+_ALIASES = {"pin": "pins", "batch_size": "batch", "seq_len": "seq", "microbatch": "micro_batch"}
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def read_batch_file(path: Path) -> dict[str, Any]:
+    """Models and clusters that are files are read here; one beside the batch file comes first."""
+    text, reader = read_text(path, MAX_FILE_BYTES), _Reader(path)
+    form = _form_of(path, text)
+    if form in ("csv", "lines"):
+        placed = _table_rows(text, path) if form == "csv" else _json_lines(text, path)
+        return reader.listed([reader.row(row, f"Line {line} of {path}") for line, row in placed])
+    subject = f"The batch file {path}"
+    return reader.document(parse_json(text, subject) if form == "json" else parse_yaml(text, subject))
+
+
+def _form_of(path: Path, text: str) -> str:
+    start = re.sub(r"^(\s|#.*|//.*)+", "", text)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return "yaml"
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return "csv"
+    if start.startswith("["):
+        return "json"
+    if start.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+        return (
+            "lines"
+            if re.search(r"^\s*\{.*\},?\s*$", start.partition("\n")[0])
+            and not re.match(r'\{\s*"(requests|models|clusters|options|defaults)"', start)
+            else "json"
+        )
+    return "yaml" if re.match(r"-|\w+:(\s|$)", start) else "csv"
+
+
+def _json_lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip() and not line.lstrip().startswith(("#", "//")):
+            yield number, parse_json(line.strip().rstrip(","), f"The row on line {number} of {path}")
+
+
+def _table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """The header is the first line with a `model` and a `cluster` column; titles may stand above it."""
+    lines = text.split("\n")
+    start, delimiter = _header(lines, path)
+    table = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
+    try:
+        header = [cell.strip() for cell in next(table)]
+        for cells in ([cell.strip() for cell in row] for row in table):
+            line = start + table.line_num
+            if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+                continue
+            if any(cells[len(header) :]) or any(
+                cell and not name for name, cell in zip(header, cells, strict=False)
+            ):
+                raise InputError(
+                    f"Line {line} of {path} has a value under no column name. "
+                    f"Name its column, or put quotes round a value with '{delimiter}' in it."
+                )
+            if line == len(lines) and len(cells) < len(header):
+                raise InputError(
+                    f"Line {line} of {path} is cut off: it has {len(cells)} of {len(header)} cells."
+                )
+            yield (
+                line,
+                _keyed(zip(header, cells, strict=False), _FIELDS, f"The header of {path}"),
+            )
+    except csv.Error as error:
+        raise InputError(f"Line {start + table.line_num} of {path} is not valid CSV: {error}.") from None
+
+
+def _header(lines: list[str], path: Path) -> tuple[int, str]:
+    for number, line in enumerate(lines[:50]):
+        for delimiter in ",;\t|":
+            if {"model", "cluster"} <= {_word(cell.strip().strip('"')) for cell in line.split(delimiter)}:
+                return number, delimiter
+    raise InputError(
+        f"{path} has no header line with the columns model and cluster. Add one, such as model,cluster,batch."
+    )
+
+
+def _word(key: Any) -> str:
+    word = re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip()).lower()).strip("_")
+    return _ALIASES.get(word, word)
+
+
+def _keyed(pairs: Any, known: Collection[str], place: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for given, value in pairs:
+        if not given or str(given).startswith("#"):  # a column of notes
+            continue
+        if (key := _word(given)) not in known:
+            raise InputError(
+                f"{place} has the unknown field '{given}'.{suggestion(key, known)} "
+                f"The fields are {', '.join(known)}; start the name with # to have it ignored."
+            )
+        if key in found:
+            raise InputError(f"{place} gives '{key}' twice. Remove one.")
+        found[key] = value.strip() if isinstance(value, str) else value
+    return {key: value for key, value in found.items() if value not in (None, "")}
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._named = cache(self._resolved)  # a model in many rows is captured once
+
+    def document(self, document: Any) -> dict[str, Any]:
+        if isinstance(document, list):
+            document = {"requests": document}
+        if not isinstance(document, dict):
+            raise InputError(f"{self.path} must hold a list of requests, or models, clusters and options.")
+        body = _keyed(document.items(), BatchRequest.model_fields, str(self.path))
+        for key, value in body.items():
+            items = value if isinstance(value, list) else [value]
+            places = [f"Entry {number} of {key} in {self.path}" for number in range(1, len(items) + 1)]
+            if key in ("models", "clusters"):
+                body[key] = [
+                    self.row({key[:-1]: item}, at).get(key[:-1])
+                    for item, at in zip(items, places, strict=True)
+                ]
+            elif key == "defaults":
+                body[key] = self.row(value, f"The defaults of {self.path}")
+            else:
+                body[key] = [self.row(item or {}, at) for item, at in zip(items, places, strict=True)]
+        return body
+
+    def listed(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        if not rows:
+            raise InputError(f"{self.path} has no rows. Add one under the header.")
+        if all("model" in row and row["model"] is rows[0]["model"] for row in rows):  # a graph travels once
+            rest = [{key: value for key, value in row.items() if key != "model"} for row in rows]
+            return {"defaults": {"model": rows[0]["model"]}, "requests": rest}
+        return {"requests": rows}
+
+    def row(self, given: Any, place: str) -> dict[str, Any]:
+        if not isinstance(given, dict):
+            raise InputError(f"{place} must be fields with their values, such as batch: 64.")
+        try:
+            row = {
+                key: self._value(key, value) for key, value in _keyed(given.items(), _FIELDS, "It").items()
+            }
+            Options.read({key: value for key, value in row.items() if key in Options.model_fields})
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+        return row
+
+    def _value(self, key: str, value: Any) -> Any:
+        if key in ("model", "cluster"):
+            return self._named(key, value) if isinstance(value, str) else self._resolved(key, value)
+        if key in ("batch", "seq", "micro_batch"):
+            return parse_count(value, f"the {key}")
+        if key == "time_limit":
+            return parse_seconds(value if has_unit(value) else f"{value} s", "the time_limit")
+        if key == "estimate":
+            if str(value).lower() not in _TRUTH:
+                raise InputError(f"The estimate must be true or false, not '{value}'.")
+            return _TRUTH[str(value).lower()]
+        if key in ("freeze", "pins") and isinstance(value, str):
+            return re.split(r"[;\s]+", value)
+        return str(value) if key == "label" else value
+
+    def _resolved(self, key: str, value: Any) -> Any:
+        if isinstance(value, str):
+            beside = self.path.parent / value
+            if (
+                re.search(r"\.(json|ya?ml|py:\w+)$|/", value)
+                and Path(re.sub(r"(?<=\.py):\w+$", "", str(beside))).exists()
+            ):
+                value = str(beside)
+        return model_spec(value) if key == "model" else cluster_spec(value)

@@ -1,0 +1,46 @@
+"""A batch's results as CSV."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from shardplan.cluster import format_shape
+from shardplan.plans.options import Options
+from shardplan_workers.batches import Batch
+
+_FIGURES = ("step_seconds", "tokens_per_second", "mfu", "peak_bytes", "summary", "passes")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CHOSEN = ("mesh", "micro_batch", "recompute")
+
+
+def as_csv(batch: Batch) -> str:
+    """A column for each option that some row gives. What the planner chose has `plan_` before its name."""
+    options = [
+        name for name in (*Options.model_fields, "estimate") if any(name in row.options for row in batch.rows)
+    ]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    chosen = [f"plan_{name}" for name in _CHOSEN]
+    writer.writerow(
+        ["row", "label", "model", "cluster", *options, "state", *_FIGURES, *chosen, "plan_id", "detail"]
+    )
+    for number, row in enumerate(batch.rows, 1):
+        asked = [row.label, row.model, row.cluster, *map(row.options.get, options)]
+        figures = [getattr(row.figures, name, None) for name in (*_FIGURES, *_CHOSEN, "plan_id")]
+        writer.writerow([number, *map(_cell, [*asked, row.state, *figures, row.detail])])
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = " ".join(f"{key}={item}" for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        value = format_shape(value) if value and isinstance(value[0], int) else " ".join(value)
+    if isinstance(value, str):
+        value = _CONTROL.sub("?", value)  # the CSV may go to a terminal
+    if isinstance(value, str) and (
+        value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
+    ):
+        return f"'{value}"  # or a spreadsheet would run it as a formula
+    return value

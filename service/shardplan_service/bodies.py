@@ -1,0 +1,122 @@
+"""Reads and unzips a body, and refuses it before any route sees it unless it is plain JSON within the limits."""
+
+import json
+import math
+import zlib
+from collections import Counter
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardplan.cluster import format_bytes
+from shardplan_service.problems import problem
+from shardplan_workers.settings import Settings, variable
+
+_SMALL_BYTES = 16 << 10
+
+
+class Bodies:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self.app, self.settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (
+            scope["type"] != "http"
+            or scope["method"] not in ("POST", "PUT")
+            or not scope["path"].startswith("/v1")
+        ):
+            await self.app(scope, receive, send)
+            return
+        try:
+            body = await self._read(Request(scope, receive))
+        except HTTPException as error:
+            await problem(error.status_code, error.detail)(scope, receive, send)
+            return
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self.app(scope, replay, send)
+
+    async def _read(self, request: Request) -> bytes:
+        zipped = _is_zipped(request.headers)
+        if (stated := request.headers.get("content-length", "")).isdecimal():
+            self._check_size(int(stated))
+        data = bytearray()
+        try:
+            async for chunk in request.stream():
+                data += chunk
+                self._check_size(len(data))
+        except ClientDisconnect:
+            raise HTTPException(400, "The connection closed before the body's end.") from None
+        if zipped or len(data) > _SMALL_BYTES:
+            return await run_in_threadpool(self._checked, bytes(data), zipped)
+        return self._checked(bytes(data), zipped)
+
+    def _check_size(self, size: int, when: str = "") -> None:
+        if size > self.settings.max_body_bytes:
+            limit = f"{format_bytes(self.settings.max_body_bytes)} ({variable('max_body_bytes')})"
+            raise HTTPException(413, f"The body is larger than the limit of {limit}{when}.")
+
+    def _checked(self, body: bytes, zipped: bool) -> bytes:
+        if zipped:
+            body = self._unzipped(body)
+        if not body:
+            return body
+        try:
+            self._check_values(json.loads(body, object_pairs_hook=_unique))
+        except RecursionError:
+            raise self._too_deep() from None
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {str(error)[:200]}.") from None
+        return body
+
+    def _unzipped(self, body: bytes) -> bytes:
+        reader = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        try:
+            plain = reader.decompress(body, self.settings.max_body_bytes + 1)
+        except zlib.error:
+            raise HTTPException(400, "The body is not gzip, though Content-Encoding says so.") from None
+        self._check_size(len(plain), " once unzipped")
+        if not reader.eof or reader.unused_data:
+            raise HTTPException(400, "The gzipped body is cut off, or has more after its end.")
+        return plain
+
+    def _check_values(self, document: Any) -> None:
+        level = [document]
+        for _ in range(self.settings.max_nesting + 1):
+            inner: list[Any] = []
+            for value in level:
+                if isinstance(value, str):
+                    value.encode()  # raises for half a surrogate pair
+                elif isinstance(value, dict):
+                    inner += (*value, *value.values())
+                elif isinstance(value, list):
+                    inner += value
+                elif isinstance(value, float) and not math.isfinite(value):
+                    raise ValueError(f"{value} is not a finite number")
+            if not (level := inner):
+                return
+        raise self._too_deep()
+
+    def _too_deep(self) -> HTTPException:
+        limit = f"{self.settings.max_nesting} levels ({variable('max_nesting')})"
+        return HTTPException(422, f"The body nests deeper than the limit of {limit}.")
+
+
+def _is_zipped(headers: Headers) -> bool:
+    encoding = headers.get("content-encoding", "identity").strip().lower()
+    if encoding not in ("identity", "gzip"):
+        raise HTTPException(415, "Content-Encoding must be gzip, or be left out.")
+    return encoding == "gzip"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"it gives the key '{Counter(key for key, _ in pairs).most_common(1)[0][0]}' twice")
+    return found

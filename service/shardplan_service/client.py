@@ -1,0 +1,268 @@
+"""A typed client of the HTTP service. It loads neither FastAPI nor, unless it must capture a model, torch.
+
+with Client("http://localhost:8000") as client:
+    plan = client.plan("llama3-8b", "h100:8x8", batch=512, name="run-42")
+"""
+
+import contextlib
+import os
+import random
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from shardplan.cluster import Cluster, load_cluster
+from shardplan.cluster.presets import find_preset
+from shardplan.errors import InputError, NoFitError, ShardplanError
+from shardplan.frontend.configs import preset_config
+from shardplan.frontend.models import Model, find_model
+from shardplan.plans.options import Options
+from shardplan.plans.plan import Plan
+from shardplan.search.progress import Progress, Update, silent
+from shardplan_workers.batches import Batch
+from shardplan_workers.jobs import Job
+from shardplan_workers.names import NAME_PATTERN, SAVED
+from shardplan_workers.payloads import model_document, pack
+
+__all__ = ["Batch", "Client", "DeadlineError", "Job", "ServiceError"]
+
+ClusterSpec = str | Path | Mapping[str, Any] | Cluster
+
+_RETRIED = (429, 502, 503, 504)
+_REPLY_SECONDS = 60
+
+
+class ServiceError(ShardplanError):
+    """The server refused for some other reason than bad input."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class DeadlineError(ServiceError):
+    """Time ran out. A job that had started goes on, so a later call finds its plan."""
+
+
+class Client:
+    """`deadline` is the seconds that one call may take, with all its retries. `key` defaults to SHARDPLAN_API_KEY."""
+
+    def __init__(self, url: str, key: str | None = None, *, deadline: float = 900) -> None:
+        key = (key or os.environ.get("SHARDPLAN_API_KEY", "")).strip()
+        if not re.fullmatch(r"[!-~]*", key):
+            raise InputError("The API key must be ASCII with no spaces. Check SHARDPLAN_API_KEY.")
+        try:
+            address = httpx.URL(url)
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise InputError(f"The server '{url}' is not a URL. Write it like http://localhost:8000.")
+        self.deadline = deadline
+        self._name = str(address.copy_with(username=None, password=None))
+        self._http = httpx.Client(base_url=address, headers={"Authorization": f"Bearer {key}"} if key else {})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def plan(
+        self,
+        model: Model,
+        cluster: ClusterSpec,
+        *,
+        name: str | None = None,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> Plan:
+        """As `shardplan.plan`. With `name`, the plan saved under it; if there is none yet, this one becomes it."""
+        return self._planned("plans", model, cluster, options, name, progress)
+
+    def estimate(
+        self,
+        model: Model,
+        cluster: ClusterSpec,
+        *,
+        name: str | None = None,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> Plan:
+        return self._planned("estimates", model, cluster, options, name, progress)
+
+    def named_plan(self, name: str) -> Plan | None:
+        return self._named_plan(name, self._end())
+
+    def save_cluster(self, name: str, cluster: ClusterSpec, *, replace: bool = False) -> str:
+        """Returns what requests call it."""
+        path = f"{_name_path('clusters', name)}?replace={replace}"
+        self._send("PUT", path, self._end(), {"cluster": cluster_spec(cluster)})
+        return SAVED + name
+
+    def validate(self, plan: Plan | str, *, progress: Progress = silent, **options: Any) -> dict[str, Any]:
+        """The report on a plan of this server's. Options: dry_run, steps, devices, hosts and ranks."""
+        end, plan_id = self._end(), plan if isinstance(plan, str) else plan.id
+        reply = self._send("POST", f"/v1/plans/{quote(plan_id, safe='')}/validations", end, options)
+        return self._finished(Job.model_validate(reply.json()), end, progress).report or {}
+
+    def job(self, job_id: str) -> Job:
+        return Job.model_validate(self._send("GET", f"/v1/jobs/{quote(job_id, safe='')}", self._end()).json())
+
+    def cancel(self, job_id: str) -> Job:
+        return Job.model_validate(
+            self._send("DELETE", f"/v1/jobs/{quote(job_id, safe='')}", self._end()).json()
+        )
+
+    def submit_batch(self, body: Mapping[str, Any]) -> Batch:
+        """Starts the batch, or resumes it. `body` is that of `POST /v1/batches`."""
+        return Batch.model_validate(self._send("POST", "/v1/batches", self._end(), body).json())
+
+    def batch(self, batch_id: str) -> Batch:
+        path = f"/v1/batches/{quote(batch_id, safe='')}"
+        return Batch.model_validate(self._send("GET", path, self._end()).json())
+
+    def cancel_batch(self, batch_id: str) -> Batch:
+        path = f"/v1/batches/{quote(batch_id, safe='')}"
+        return Batch.model_validate(self._send("DELETE", path, self._end()).json())
+
+    def _end(self) -> float:
+        return time.monotonic() + self.deadline
+
+    def _planned(
+        self,
+        route: str,
+        model: Model,
+        cluster: ClusterSpec,
+        options: Mapping[str, Any],
+        name: str | None,
+        progress: Progress,
+    ) -> Plan:
+        end = self._end()
+        if name is not None and (saved := self._named_plan(name, end)):
+            return saved
+        body = Options.read(options).model_dump(mode="json", exclude_defaults=True)
+        body |= {"cluster": cluster_spec(cluster), "model": model_spec(model)}
+        while (reply := self._send("POST", f"/v1/{route}", end, body)).status_code == 202:
+            with _unless(404):  # the store has lost it, so ask again
+                job = self._finished(Job.model_validate(reply.json()), end, progress)
+                reply = self._send("GET", f"/v1/plans/{job.plan_id}", end)
+                break
+        plan = Plan.from_dict(reply.json())
+        if name is None:
+            return plan
+        with _unless(409):  # another launcher named its plan first, and all must run the same one
+            self._send("PUT", _name_path("plans", name), end, {"plan_id": plan.id})
+        return self._named_plan(name, end) or plan
+
+    def _named_plan(self, name: str, end: float) -> Plan | None:
+        with _unless(404):
+            return Plan.from_dict(self._send("GET", _name_path("plans", name), end).json())
+        return None
+
+    def _finished(self, job: Job, end: float, progress: Progress) -> Job:
+        try:
+            while not job.ended:
+                progress(Update(job.stage or "Waiting for a worker", job.best_seconds, job.best_summary))
+                if (left := end - time.monotonic()) <= 0:
+                    raise DeadlineError(
+                        f"The job {job.id} is still {job.state} after {self.deadline:g} s. Ask again later."
+                    )
+                wait = min(left, 20 if progress is silent else 0.5)
+                job = Job.model_validate(
+                    self._send("GET", f"/v1/jobs/{job.id}?wait={wait:.2f}", end + 1).json()
+                )
+        except KeyboardInterrupt:
+            with contextlib.suppress(ServiceError):
+                self._send("DELETE", f"/v1/jobs/{job.id}", time.monotonic() + 2)
+            raise
+        if job.error:
+            raise job.error.error()
+        if job.state == "cancelled":
+            raise ServiceError(f"The job {job.id} was cancelled. Send the request again.")
+        return job
+
+    def _send(self, method: str, path: str, end: float, body: Any = None) -> httpx.Response:
+        """Every request is safe to repeat: equal ones share their work."""
+        content = None if body is None else pack(body)
+        headers = {} if body is None else {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+        pause = 0.1
+        while True:
+            seconds = min(max(end - time.monotonic(), 0.1), _REPLY_SECONDS)
+            try:
+                reply = self._http.request(method, path, content=content, headers=headers, timeout=seconds)
+            except httpx.TransportError as error:
+                cause, asked = str(error) or type(error).__name__, ""
+            else:
+                if reply.is_success and "json" in reply.headers.get("content-type", ""):
+                    return reply
+                if reply.status_code not in _RETRIED:
+                    raise self._error(reply)
+                cause, asked = str(self._error(reply)), reply.headers.get("retry-after", "")
+            delay = (int(asked) if asked.isdecimal() else 0) + random.uniform(pause / 2, pause)
+            if time.monotonic() + delay >= end:
+                raise DeadlineError(
+                    f"The server {self._name} gave no answer within {self.deadline:g} s: {cause.rstrip('.')}. "
+                    "Check the address, or allow more time."
+                )
+            time.sleep(delay)
+            pause = min(2 * pause, 5)
+
+    def _error(self, reply: httpx.Response) -> ShardplanError:
+        if reply.headers.get("content-type") != "application/problem+json":
+            return ServiceError(
+                f"{self._name} answered {reply.status_code}, and not as shardplan does. Check the address."
+            )
+        problem = reply.json()
+        if problem["title"] == "Nothing fits":
+            return NoFitError(problem["detail"])
+        if reply.status_code == 401:
+            return InputError(f"{self._name} needs an API key that it knows. Put yours in SHARDPLAN_API_KEY.")
+        if reply.status_code in (400, 413, 422):
+            return InputError(problem["detail"])
+        return ServiceError(problem["detail"], reply.status_code)
+
+
+def model_spec(model: Model) -> str | dict[str, Any]:
+    """Files, Hub ids and the user's code are read here, since the server reads none."""
+    if isinstance(model, str) and (found := preset_config(model.strip())):
+        return found[0]
+    if isinstance(model, Mapping) and model.keys() - {"name"} in ({"config"}, {"graph"}):
+        return dict(model)
+    return model_document(find_model(model))
+
+
+def cluster_spec(cluster: ClusterSpec) -> str | dict[str, Any]:
+    """A preset goes by name, so that the server's tables give its numbers."""
+    if isinstance(cluster, str) and cluster.startswith(SAVED):
+        return cluster
+    loaded = load_cluster(cluster)
+    return (
+        loaded.name
+        if isinstance(cluster, str) and find_preset(cluster.partition(":")[0])
+        else loaded.to_dict()
+    )
+
+
+def _name_path(shelf: str, name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            f"The name '{name}' must be up to 128 letters, digits and . _ -, starting with a letter or digit."
+        )
+    return f"/v1/names/{shelf}/{name}"
+
+
+@contextlib.contextmanager
+def _unless(status: int) -> Iterator[None]:
+    try:
+        yield
+    except ServiceError as error:
+        if error.status != status:
+            raise

@@ -1,0 +1,176 @@
+"""The bodies that ask for plans, and their way to a Request. No name in one is a path, a URL or code."""
+
+import re
+from collections.abc import Iterator
+from itertools import product
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+
+from shardplan.cluster import Cluster, load_cluster
+from shardplan.errors import InputError
+from shardplan.frontend.models import Config, from_config, preset
+from shardplan.graph.graph import Graph
+from shardplan.plans.options import Options
+from shardplan.request import Request
+from shardplan_workers import names
+from shardplan_workers.allowed import check_config, checked_graph
+from shardplan_workers.batches import Row
+from shardplan_workers.store import Store
+
+Text = Annotated[str, Field(max_length=200)]
+ModelSpec = Annotated[
+    Text | dict[str, Any],
+    Field(
+        description='A preset, {"config": {...}} with an optional "name", or {"graph": {...}}',
+        examples=["gpt2"],
+    ),
+]
+ClusterSpec = Annotated[
+    Text | dict[str, Any],
+    Field(description="A name, saved:NAME, or a cluster file's content", examples=["h100:8x8"]),
+]
+_NODES_PER_ROW = 20
+"""A batch's graphs may hold this many times `max_nodes`, summed over its rows."""
+
+
+class PlanRequest(Options):
+    model: ModelSpec
+    cluster: ClusterSpec
+
+
+class RowRequest(Options):
+    model: ModelSpec | None = None
+    cluster: ClusterSpec | None = None
+    label: Text | None = Field(None, description="Comes back with the result")
+    estimate: StrictBool = Field(False, description="Price the recipe, as /v1/estimates does")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in self.model_fields_set and value is not None}
+
+
+class BatchRequest(BaseModel):
+    """Either `requests`, or every combination of `models`, `clusters` and `options`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    requests: list[RowRequest] = []
+    models: list[ModelSpec] = []
+    clusters: list[ClusterSpec] = []
+    options: Annotated[
+        list[RowRequest],
+        BeforeValidator(
+            lambda given: [given] if isinstance(given, dict) else given,
+            json_schema_input_type=list[RowRequest] | RowRequest,
+        ),
+    ] = []
+    defaults: RowRequest | None = Field(None, description="For whatever a row leaves out")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_list(cls, given: Any) -> Any:
+        return {"requests": given} if isinstance(given, list) else given
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.requests) == bool(self.models or self.clusters or self.options):
+            raise ValueError("give either requests, or models, clusters and options")
+        return self
+
+    @property
+    def size(self) -> int:
+        return len(self.requests) or (len(self.models) or 1) * (len(self.clusters) or 1) * (
+            len(self.options) or 1
+        )
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        defaults = self.defaults.given() if self.defaults else {}
+        models = [{"model": model} for model in self.models] or [{}]
+        clusters = [{"cluster": cluster} for cluster in self.clusters] or [{}]
+        others = [row.given() for row in self.requests or self.options] or [{}]
+        for model, cluster, other in product(models, clusters, others):
+            yield defaults | model | cluster | other
+
+
+class Checker:
+    """With `trusted`, graphs are the user's own, on the user's machine, and may hold any operator."""
+
+    def __init__(self, store: Store, *, trusted: bool = False) -> None:
+        self.store, self.settings, self.trusted = store, store.settings, trusted
+        self._models: dict[int, tuple[Any, Graph | Config]] = {}
+
+    def request(self, fields: dict[str, Any], *, estimate: bool) -> Request:
+        options = Options.read({name: fields[name] for name in Options.model_fields if name in fields})
+        if "time_limit" in fields:
+            self.settings.check(
+                "max_job_seconds", options.time_limit, f"time_limit: it is {options.time_limit:g} s"
+            )
+        return Request(self._model(fields["model"]), self.cluster(fields["cluster"]), options, estimate)
+
+    def entries(self, batch: BatchRequest) -> list[tuple[Row, Request | None]]:
+        """A row that cannot be planned does not stop the others; its result says why."""
+        self.settings.check("max_batch_rows", batch.size, f"The batch has {batch.size:,} rows")
+        entries: list[tuple[Row, Request | None]] = []
+        nodes = 0
+        for number, fields in enumerate(batch.rows(), 1):
+            if missing := next((key for key in ("model", "cluster") if key not in fields), None):
+                raise InputError(f"Row {number} has no {missing}. Give it one, or put one in defaults.")
+            shown = {
+                name: value for name, value in fields.items() if name not in ("model", "cluster", "label")
+            }
+            model, cluster = (
+                fields[key] if isinstance(fields[key], str) else "" for key in ("model", "cluster")
+            )
+            row, request = Row(label=fields.get("label"), model=model, cluster=cluster, options=shown), None
+            try:
+                request = self.request(fields, estimate=fields.get("estimate", False))
+                row.model, row.cluster = request.model.name, cluster or request.cluster.name
+                nodes += len(request.model.nodes) if isinstance(request.model, Graph) else 0
+            except InputError as error:
+                row.state, row.detail = "failed", str(error)
+            if nodes > (most := _NODES_PER_ROW * self.settings.max_nodes):
+                raise InputError(
+                    f"The graphs of rows 1 to {number} hold over {most:,} nodes. Split the batch."
+                )
+            entries.append((row, request))
+        return entries
+
+    def cluster(self, spec: str | dict[str, Any]) -> Cluster:
+        if isinstance(spec, str) and spec.startswith(names.SAVED):
+            name = spec.removeprefix(names.SAVED)
+            saved = (
+                names.find(self.store, "clusters", name) if re.fullmatch(names.NAME_PATTERN, name) else None
+            )
+            if saved is None or saved.cluster is None:
+                raise InputError(f"cluster: none is saved as '{name}'. GET /v1/names/clusters lists them.")
+            spec = saved.cluster
+        try:
+            cluster = load_cluster(spec, allow_files=False)
+        except InputError as error:
+            raise InputError(f"cluster: {error}") from error
+        self.settings.check("max_devices", cluster.devices, f"cluster: it has {cluster.devices:,} devices")
+        return cluster
+
+    def _model(self, spec: str | dict[str, Any]) -> Graph | Config:
+        if id(spec) not in self._models:  # the rows of a batch share one graph, which is read once
+            try:
+                self._models[id(spec)] = (spec, self._read_model(spec))
+            except InputError as error:
+                raise InputError(f"model: {error}") from error
+        return self._models[id(spec)][1]
+
+    def _read_model(self, spec: str | dict[str, Any]) -> Graph | Config:
+        if isinstance(spec, str):
+            config = preset(spec, 'or {"config": {...}} or {"graph": {...}}')
+        elif spec.keys() == {"graph"}:
+            return (
+                Graph.from_dict(spec["graph"])
+                if self.trusted
+                else checked_graph(spec["graph"], self.settings)
+            )
+        elif spec.keys() - {"name"} == {"config"} and isinstance(name := spec.get("name", ""), str):
+            config = from_config(spec["config"], name[:200])
+        else:
+            raise InputError('It must be a preset\'s name, {"config": {...}} or {"graph": {...}}.')
+        check_config(config.settings, self.settings)
+        return config

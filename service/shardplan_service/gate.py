@@ -1,0 +1,77 @@
+"""What every request passes: it gets an id, shows its key, keeps to its rate, and is logged and counted."""
+
+import logging
+import math
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardplan_service.keys import Keys, Rates
+from shardplan_service.metrics import Metrics
+from shardplan_service.problems import problem
+from shardplan_workers.logs import log
+from shardplan_workers.settings import variable
+
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_UNLOGGED = ("/healthz", "/readyz", "/metrics")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Keys, rates: Rates, metrics: Metrics) -> None:
+        self.app, self.keys, self.rates, self.metrics = app, keys, rates, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        started, headers, status = time.perf_counter(), Headers(scope=scope), 0
+        given = headers.get("x-request-id", "")
+        request_id = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(8)
+        state = scope.setdefault("state", {})
+        state["caller"] = self.keys.caller(headers.get("authorization", ""))
+
+        async def stamped(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                stamps = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *stamps]
+            await send(message)
+
+        try:
+            await (self._refusal(scope["path"], state["caller"]) or self.app)(scope, receive, stamped)
+        except Exception:
+            log("request fault", logging.ERROR, trace=True, request_id=request_id)
+            if not status:
+                detail = f"shardplan met a fault of its own. The server's log has it under {request_id}."
+                await problem(500, detail)(scope, receive, stamped)
+        seconds = time.perf_counter() - started
+        self.metrics.observe(scope["method"], getattr(scope.get("route"), "path", None), status, seconds)
+        if scope["path"] not in _UNLOGGED:
+            asked = {"method": scope["method"], "path": scope["path"][:200], "caller": state["caller"]}
+            started_job = {"job": state["job"]} if "job" in state else {}
+            log(
+                "request",
+                request_id=request_id,
+                **asked,
+                status=status,
+                seconds=round(seconds, 4),
+                **started_job,
+            )
+
+    def _refusal(self, path: str, caller: str | None) -> ASGIApp | None:
+        if not path.startswith("/v1"):
+            return None
+        if caller is None:
+            detail = "This server needs an API key that it knows. Send the header Authorization: Bearer KEY."
+            return problem(401, detail, headers={"WWW-Authenticate": "Bearer"})
+        if seconds := self.rates.wait_seconds(caller):
+            detail = (
+                f"'{caller}' is over the limit of {self.rates.per_second:g} requests a second "
+                f"({variable('max_requests_per_second')}). Slow down."
+            )
+            return problem(429, detail, headers={"Retry-After": str(math.ceil(seconds))})
+        return None

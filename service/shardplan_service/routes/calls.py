@@ -1,0 +1,103 @@
+"""What routes share: the store and the caller, parameters, waiting, and replies with an ETag."""
+
+import asyncio
+import gzip
+import hashlib
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, HTTPException, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from shardplan_workers.jobs import Job
+from shardplan_workers.store import Store
+
+Found = TypeVar("Found")
+
+MAX_WAIT_SECONDS = 600
+JSON = "application/json"
+NOT_MODIFIED: dict[int | str, dict[str, Any]] = {304: {"description": "It is as If-None-Match says"}}
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
+
+Wait = Annotated[
+    float, Query(ge=0, description=f"Seconds to wait for the end; at most {MAX_WAIT_SECONDS} count")
+]
+After = Annotated[str, Query(pattern=r"^[ -~]*$", max_length=400, description="The previous page's `next`")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+
+
+@dataclass(frozen=True)
+class _Call:
+    request: Request
+    store: Store
+    caller: str
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self.request.app.state.stopping)
+
+    async def watch(self, look: Callable[[], Found], seconds: float) -> AsyncIterator[Found]:
+        """Looks at least once, and then less and less often. No thread is held in between."""
+        deadline, pause = time.monotonic() + seconds, 0.02
+        while True:
+            yield await run_in_threadpool(look)
+            if (
+                (left := deadline - time.monotonic()) <= 0
+                or self.stopping
+                or await self.request.is_disconnected()
+            ):
+                return
+            await asyncio.sleep(min(pause, left))
+            pause = min(pause * 1.3, 0.25)
+
+    async def job_after(self, job_id: str, seconds: float, what: str = "job") -> Job:
+        """The job once it has ended, or as it is when the time is up."""
+        async for job in self.watch(
+            lambda: found(self.store.job(job_id), what), min(seconds, MAX_WAIT_SECONDS)
+        ):
+            if job.ended:
+                break
+        return job
+
+    def accepted(self, job: Job, location: str) -> Response:
+        self.request.state.job = job.id
+        return Response(job.model_dump_json(), 202, {"Location": location, "Retry-After": "1"}, JSON)
+
+    def plan(self, plan_id: str, zipped: bytes) -> Response:
+        """A plan is stored gzipped and mostly sent so. Gzip's trailer has its checksum, which serves as a tag."""
+        headers = {"Content-Location": f"/v1/plans/{plan_id}", "Vary": "Accept-Encoding"}
+        if _ACCEPTS_GZIP.search(self.request.headers.get("accept-encoding", "")):
+            body, headers["Content-Encoding"] = zipped, "gzip"
+        else:
+            body = gzip.decompress(zipped)
+        return self.tagged(body, JSON, headers, f"{plan_id}-{zipped[-8:].hex()}")
+
+    def tagged(
+        self,
+        body: bytes,
+        media_type: str = JSON,
+        headers: dict[str, str] | None = None,
+        tag: str | None = None,
+    ) -> Response:
+        quoted = f'"{tag or hashlib.sha256(body).hexdigest()[:32]}"'
+        caching = {"ETag": f"W/{quoted}", "Cache-Control": "private, no-cache"}
+        known = self.request.headers.get("if-none-match", "")
+        if self.request.method == "GET" and (quoted in known or known.strip() == "*"):
+            return Response(status_code=304, headers=caching)
+        return Response(body, 200, (headers or {}) | caching, media_type)
+
+
+async def _call(request: Request) -> _Call:
+    return _Call(request, request.app.state.store, request.state.caller)
+
+
+Call = Annotated[_Call, Depends(_call)]
+
+
+def found(value: Found | None, what: str) -> Found:
+    if value is None:
+        raise HTTPException(404, f"There is no such {what}. It may have expired; send its request again.")
+    return value

@@ -1,0 +1,77 @@
+"""`/v1/jobs`, and the workers that run them."""
+
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
+
+from shardplan_service.openapi import problems
+from shardplan_service.routes.calls import After, Call, Limit, Wait, found
+from shardplan_workers.jobs import Job, WorkerCard
+from shardplan_workers.listings import Page
+from shardplan_workers.records import StoreUnavailableError
+
+router = APIRouter(tags=["jobs"])
+
+_KEEP_ALIVE_SECONDS = 15
+_STREAM = "text/event-stream"
+_DATA = {
+    "type": "string",
+    "contentMediaType": "application/json",
+    "contentSchema": {"$ref": "#/components/schemas/Job"},
+}
+_EVENT = {"type": "object", "properties": {"data": _DATA}}
+
+
+@router.get("/v1/jobs")
+def list_jobs(call: Call, after: After = "", limit: Limit = 100) -> Page[Job]:
+    """The caller's jobs, newest first."""
+    page = call.store.page(f"jobs:{call.caller}", Job, after, limit)
+    return Page(items=call.store.with_progress(page.items), next=page.next)
+
+
+@router.get("/v1/jobs/{id}")
+async def read_job(call: Call, id: str, wait: Wait = 0) -> Job:
+    return await call.job_after(id, wait)
+
+
+@router.delete("/v1/jobs/{id}", responses=problems(403))
+def cancel_job(call: Call, id: str) -> Job:
+    """Others who asked for the same plan still get it. A job that has ended stays as it is."""
+    return found(call.store.cancel(id, call.caller), "job")
+
+
+@router.get(
+    "/v1/jobs/{id}/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {_STREAM: {"schema": _EVENT}}}},
+)
+async def follow_job(call: Call, id: str) -> StreamingResponse:
+    """Server-sent events: the job as JSON each time it changes, until it ends."""
+    await call.job_after(id, 0)
+    return StreamingResponse(
+        _events(call, id),
+        media_type=_STREAM,
+        headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+    )
+
+
+@router.get("/v1/workers")
+def list_workers(call: Call, after: After = "", limit: Limit = 100) -> Page[WorkerCard]:
+    return call.store.page("workers", WorkerCard, after, limit)
+
+
+async def _events(call: Call, job_id: str) -> AsyncIterator[str]:
+    shown, sent = None, 0.0
+    with contextlib.suppress(StoreUnavailableError):  # the stream ends, and an EventSource connects again
+        async for job in call.watch(lambda: call.store.job(job_id), math.inf):
+            if job is None:
+                return
+            if job != shown or time.monotonic() - sent > _KEEP_ALIVE_SECONDS:
+                yield f"data: {job.model_dump_json()}\n\n" if job != shown else ":\n\n"
+                shown, sent = job, time.monotonic()
+            if job.ended:
+                return

@@ -1,0 +1,76 @@
+"""`/v1/names`: plans and clusters that last."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Path, Query, Response
+from pydantic import BaseModel, ConfigDict
+
+from shardplan.plans.plan import Plan
+from shardplan_service.forms import Checker, ClusterSpec, Text
+from shardplan_service.openapi import problems
+from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, found
+from shardplan_workers import names
+from shardplan_workers.listings import Page
+from shardplan_workers.names import Named, Shelf
+
+router = APIRouter(tags=["names"])
+
+Name = Annotated[str, Path(pattern=names.NAME_PATTERN)]
+Replace = Annotated[bool, Query(description="Let the name mean something else than it does")]
+
+
+class PlanToName(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    plan_id: Text
+
+
+class ClusterToName(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    cluster: ClusterSpec
+
+
+@router.put("/v1/names/plans/{name}", responses=problems(403, 409))
+def name_plan(call: Call, name: Name, body: PlanToName, replace: Replace = False) -> Named:
+    """The plan and its reports no longer expire."""
+    named = Named(name=name, owner=call.caller, plan_id=found(body.plan_id or None, "plan"))
+    return found(names.save(call.store, "plans", named, replace=replace), "plan")
+
+
+@router.put("/v1/names/clusters/{name}", responses=problems(403, 409))
+def name_cluster(call: Call, name: Name, body: ClusterToName, replace: Replace = False) -> Named:
+    """Saved with every number spelled out. Requests then call it `saved:NAME`."""
+    named = Named(name=name, owner=call.caller, cluster=Checker(call.store).cluster(body.cluster).to_dict())
+    return found(names.save(call.store, "clusters", named, replace=replace), "cluster")
+
+
+@router.get("/v1/names/plans/{name}", response_model=Plan, responses=NOT_MODIFIED)
+def read_named_plan(call: Call, name: Name) -> Response:
+    plan_id = _known(names.find(call.store, "plans", name), name).plan_id or ""
+    return call.plan(plan_id, found(call.store.plan(plan_id), "plan"))
+
+
+@router.get("/v1/names/clusters/{name}")
+def read_named_cluster(call: Call, name: Name) -> Named:
+    return _known(names.find(call.store, "clusters", name), name)
+
+
+@router.get("/v1/names/{shelf}")
+def list_names(call: Call, shelf: Shelf, after: After = "", limit: Limit = 100) -> Page[Named]:
+    return call.store.page(f"names:{shelf}", Named, after, limit)
+
+
+@router.delete("/v1/names/plans/{name}", responses=problems(403))
+def unname_plan(call: Call, name: Name) -> Named:
+    """With its last name gone, the plan expires like any other."""
+    return _known(names.remove(call.store, "plans", name, call.caller), name)
+
+
+@router.delete("/v1/names/clusters/{name}", responses=problems(403))
+def unname_cluster(call: Call, name: Name) -> Named:
+    return _known(names.remove(call.store, "clusters", name, call.caller), name)
+
+
+def _known(named: Named | None, name: str) -> Named:
+    if named is None:
+        raise HTTPException(404, f"Nothing is saved as '{name}'. PUT to this address saves it.")
+    return named

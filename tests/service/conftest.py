@@ -1,0 +1,1 @@
+from tests.workers.fixtures import backend, service, stack  # noqa: F401

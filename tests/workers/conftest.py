@@ -1,0 +1,1 @@
+from tests.workers.fixtures import backend, stack  # noqa: F401

@@ -1,0 +1,62 @@
+"""Which models a request may bring. A validation runs their operators, and `aten.from_file` reads files."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardplan.errors import InputError
+from shardplan.frontend.configs import clean_config
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.operators import OPERATORS
+from shardplan.graph.spelling import SPELLINGS
+from shardplan_workers.settings import Settings
+
+# These have no rule, so they run replicated, but they only compute on their operands.
+_HARMLESS = """
+acos asin cosh sinh argsort sort topk cumprod cummax logcumsumexp scatter scatter_add scatter_reduce index_add
+index_put index_copy masked_scatter one_hot bucketize searchsorted stack split split_with_sizes chunk unbind
+narrow diagonal diag_embed eye linspace outer repeat_interleave unfold im2col pixel_shuffle pixel_unshuffle
+glu prelu instance_norm native_layer_norm native_group_norm native_dropout convolution var_mean median kl_div
+cosine_similarity upsample_bicubic2d polar view_as_real view_as_complex histc bincount _grouped_mm
+"""
+ALLOWED = frozenset({*OPERATORS, *SPELLINGS, *_HARMLESS.split()})
+
+_SPELLED = re.compile(r"(aten|shardplan)\.\w+(\.[A-Za-z]\w*)?", re.ASCII)
+_LAYERS = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|\w+coder_layers|depths?")
+
+
+def is_allowed(node: Node) -> bool:
+    """Only the operator's name counts; no attribute can vouch for it."""
+    return node.is_source or (_SPELLED.fullmatch(node.op) is not None and node.kind in ALLOWED)
+
+
+def checked_graph(document: Any, settings: Settings) -> Graph:
+    if isinstance(document, Mapping):
+        lists = [document.get(key) for key in ("inputs", "parameters", "buffers", "constants", "nodes")]
+        count = sum(len(listed) for listed in lists if isinstance(listed, list))
+        settings.check("max_nodes", count, f"The graph has {count:,} nodes")
+    graph = Graph.from_dict(document)
+    if node := next((node for node in graph.nodes if not is_allowed(node)), None):
+        raise InputError(
+            f"The graph's node '{node.name}' uses the operator {node.op}, which is not on the server's "
+            "allow-list. Plan and validate this model on your own machine."
+        )
+    if graph.origin.get("config") is not None:  # a validation builds this model to compare with
+        check_config(clean_config(graph.origin["config"]), settings)
+    return graph
+
+
+def check_config(config: Mapping[str, Any], settings: Settings) -> None:
+    for key, layers in _layer_counts(config):
+        settings.check("max_layers", layers, f"The config's '{key}' asks for {layers:,} layers")
+
+
+def _layer_counts(value: Any, key: str = "") -> Iterator[tuple[str, int]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _layer_counts(item, str(name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _layer_counts(item, key)
+    elif isinstance(value, int) and _LAYERS.fullmatch(key):
+        yield key, value

@@ -1,0 +1,130 @@
+"""One attempt at one piece of work: its process, its heartbeat and its end."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shardplan.search.progress import Update
+from shardplan_workers import tasks
+from shardplan_workers.isolation import CrashError, LimitError, isolated
+from shardplan_workers.jobs import BATCH_QUEUE, Failure, Outcome
+from shardplan_workers.leases import Lease
+from shardplan_workers.logs import log
+from shardplan_workers.payloads import unpack
+from shardplan_workers.records import StoreUnavailableError
+from shardplan_workers.validations import Gathering, HostError, Order
+
+_NEWS_SECONDS = 0.25
+_CANCEL_SECONDS = 1.0
+
+
+class _AbandonedError(Exception):
+    """The work was cancelled or given to another worker, or this worker must stop."""
+
+
+class Attempt:
+    def __init__(self, lease: Lease, address: str, abort: threading.Event) -> None:
+        self.lease, self.address, self.abort = lease, address, abort
+        self.settings = lease.store.settings
+        self.progress = self.reported = lease.work.progress
+        self.started = self.renewed = time.monotonic()
+        self.gathering: Gathering | None = None
+
+    def run(self) -> None:
+        work, lease = self.lease.work, self.lease
+        log("job started", work=work.id, kind=work.kind, jobs=work.jobs[:10], attempt=self.progress.attempts)
+        try:
+            outcome = self._outcome()
+        except (_AbandonedError, StoreUnavailableError):
+            self._insist(lease.give_back)
+            log("job left", work=work.id)
+        except CrashError as error:
+            crash = f"{error} on {self.progress.worker}, at the stage '{self.progress.stage}'"
+            self._insist(lambda: lease.give_back(crash))
+            log("job crashed", logging.WARNING, work=work.id, cause=crash)
+        else:
+            counted = self._insist(lambda: lease.finish(outcome))
+            seconds, cause = round(time.monotonic() - self.started, 3), outcome.error and outcome.error.cause
+            log("job ended" if counted else "job left", work=work.id, seconds=seconds, error=cause)
+
+    def _outcome(self) -> Outcome:
+        try:
+            if self.lease.work.kind == "plan":
+                return self._follow(tasks.make_plan, self.lease.payload, self.lease.work.queue == BATCH_QUEUE)
+            order = Order.model_validate(unpack(self.lease.payload))
+            if order.hosts > 1 and order.index == 0:
+                return self._lead(order)
+            self._note(Update("Validating"))
+            return self._follow(tasks.validate_plan, order)
+        except LimitError as error:
+            return Outcome(error=Failure(cause="over_limit", detail=str(error)))
+        except HostError as error:
+            return Outcome(error=error.failure)
+
+    def _lead(self, order: Order) -> Outcome:
+        self.gathering = gathering = Gathering.call(self.lease, order, self.address)
+        self._note(Update("Waiting for the other hosts"))
+        if not self._await(
+            lambda: all(job.state != "queued" for job in gathering.others()), self.settings.max_job_seconds
+        ):
+            raise LimitError(
+                f"{order.hosts} workers were not free together within {self.settings.max_job_seconds:g} s. "
+                "Start more, or ask for fewer hosts."
+            )
+        self._note(Update("Validating"))
+        outcome = self._follow(tasks.validate_plan, gathering.order)
+        # If a host died, ours may fail before its lease runs out; only then is the real cause known.
+        self._await(lambda: all(job.ended for job in gathering.others()), 2 * self.settings.lease_seconds)
+        if outcome.report:
+            outcome.report["workers"] = [self.progress.worker, *(job.worker for job in gathering.others())]
+        return outcome
+
+    def _follow(self, task: Callable[..., None], *arguments: Any) -> Outcome:
+        with isolated(self.settings, task, self.settings, *arguments) as messages:
+            while not isinstance(message := next(messages), Outcome):
+                if isinstance(message, Update):
+                    self._note(message)
+                elif isinstance(message, str):
+                    log("job fault", logging.ERROR, work=self.lease.work.id, traceback=message)
+                self._beat()
+            return message
+
+    def _await(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with contextlib.suppress(StoreUnavailableError):
+                if condition():
+                    return True
+            self._beat()
+            time.sleep(_NEWS_SECONDS)
+        return False
+
+    def _note(self, update: Update) -> None:
+        best = {"best_seconds": update.best_seconds, "best_summary": update.best_summary}
+        news = {"stage": update.stage, **(best if update.best_seconds else {})}
+        self.progress = self.progress.model_copy(update=news)
+
+    def _beat(self) -> None:
+        """Renewing the lease is also how a cancel is noticed. While the store is away, the job goes on."""
+        if self.abort.is_set():
+            raise _AbandonedError
+        due = _NEWS_SECONDS if self.progress != self.reported else _CANCEL_SECONDS
+        if time.monotonic() - self.renewed < min(due, self.settings.heartbeat_seconds):
+            return
+        self.renewed = time.monotonic()
+        with contextlib.suppress(StoreUnavailableError):
+            if not self.lease.renew(self.progress):
+                raise _AbandonedError
+            self.reported = self.progress
+            if self.gathering:
+                self.gathering.others()
+
+    def _insist(self, report: Callable[[], bool]) -> bool:
+        while True:
+            with contextlib.suppress(StoreUnavailableError):
+                return report()
+            if self.abort.wait(0.5):
+                return False  # the lease will run out

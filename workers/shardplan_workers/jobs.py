@@ -1,0 +1,114 @@
+"""A Job is one caller's submission. Equal submissions share one Work."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from shardplan.errors import InputError, NoFitError, ShardplanError
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+Kind = Literal["plan", "validation", "ranks"]
+"""`ranks` is one further host's part in a validation."""
+
+PLAN_QUEUE, BATCH_QUEUE = "plan", "batch"
+
+
+class Failure(BaseModel):
+    cause: Literal["no_fit", "bad_input", "over_limit", "crashed", "fault"]
+    detail: str
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether the same request would only fail in the same way again."""
+        return self.cause in ("no_fit", "bad_input")
+
+    def error(self) -> ShardplanError:
+        kinds = {"no_fit": NoFitError, "bad_input": InputError, "over_limit": InputError}
+        return kinds.get(self.cause, ShardplanError)(self.detail)
+
+
+class Figures(BaseModel):
+    """The few numbers of a plan that a list shows."""
+
+    plan_id: str
+    model: str
+    summary: str
+    fits: bool
+    step_seconds: float
+    tokens_per_second: float
+    mfu: float
+    peak_bytes: int
+    mesh: list[int]
+    micro_batch: int
+    passes: int
+    recompute: str
+
+
+class Progress(BaseModel):
+    stage: str | None = None
+    best_seconds: float | None = Field(default=None, description="The step time of the best plan so far")
+    best_summary: str | None = None
+    attempts: int = Field(default=0, description="How often a worker has started it")
+    worker: str | None = None
+
+
+class Job(Progress):
+    id: str
+    kind: Kind = "plan"
+    state: State = "queued"
+    plan_id: str
+    owner: str = Field(description="The name of the key that submitted it")
+    queue: str = PLAN_QUEUE
+    created_at: float = Field(default=0, description="Seconds since 1970")
+    ended_at: float | None = None
+    error: Failure | None = None
+    figures: Figures | None = None
+    report: dict[str, Any] | None = Field(
+        default=None, description="Of a validation, as `shardplan validate --json`"
+    )
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+    @property
+    def work_id(self) -> str:
+        """Meaningful until the job ends."""
+        return self.plan_id if self.kind == "plan" else self.id
+
+
+class Work(BaseModel):
+    id: str
+    kind: Kind
+    queue: str
+    jobs: list[str] = []
+    progress: Progress = Progress()
+    token: str | None = None
+    """Set while it runs. Only the holder of the newest token may report on it."""
+    lease_until: float = 0
+    crashes: int = 0
+    hosts: int = 1
+    leader: tuple[str, str] | None = None
+    """For `ranks`, the id and token of the validation that they are part of."""
+
+
+class Outcome(BaseModel):
+    plan_id: str | None = None
+    """As the worker's planner names the request, which during an upgrade is not as the API did."""
+    plan: bytes | None = None
+    """Gzipped JSON."""
+    figures: Figures | None = None
+    report: dict[str, Any] | None = None
+    error: Failure | None = None
+
+
+class WorkerCard(BaseModel):
+    """What a worker says of itself."""
+
+    id: str
+    address: str = Field(description="Where other workers reach it")
+    version: str = Field(description="The release and the planner's fingerprint, which should be the API's")
+    jobs: int = Field(description="Plans that it makes at once, besides one kept for launchers")
+    validates: bool
+    cpus: int
+    gpus: list[str]

@@ -1,0 +1,77 @@
+"""What a back end provides: records that expire, sorted sets, counters and queues, changed all at once.
+
+The rules of jobs are written once, on top of this, so SQLite and Redis cannot come to differ in them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from pydantic import BaseModel
+
+from shardplan.errors import ShardplanError
+
+Result = TypeVar("Result")
+Document = TypeVar("Document", bound=BaseModel)
+
+
+class StoreUnavailableError(ShardplanError):
+    """The store cannot be used just now. The same call may work later."""
+
+
+@dataclass
+class Change:
+    """One transaction. It is applied only if nothing that it read has changed since."""
+
+    fetch: Callable[[str], bytes | None]
+    writes: dict[str, tuple[bytes | None, float | None]] = field(default_factory=dict)
+    members: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """For a set and a member, whether it is added or removed."""
+    tickets: list[tuple[str, str]] = field(default_factory=list)
+    """A queue and the id to deliver on it."""
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def get(self, key: str) -> bytes | None:
+        return self.writes[key][0] if key in self.writes else self.fetch(key)
+
+    def read(self, key: str, kind: type[Document]) -> Document | None:
+        return parsed(self.get(key), kind)
+
+    def put(self, key: str, value: bytes | BaseModel, seconds: float | None = None) -> None:
+        """With no `seconds` the record never expires."""
+        self.writes[key] = (value if isinstance(value, bytes) else value.model_dump_json().encode(), seconds)
+
+    def delete(self, key: str) -> None:
+        self.writes[key] = (None, None)
+
+
+def parsed(value: bytes | None, kind: type[Document]) -> Document | None:
+    return None if value is None else kind.model_validate_json(value)
+
+
+class Records(Protocol):
+    def now(self) -> float:
+        """The store's clock, so that hosts need not agree on the time."""
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    def change(self, edit: Callable[[Change], Result]) -> Result:
+        """`edit` may be called more than once."""
+
+    def members(self, name: str, after: str = "", before: str = "\x7f", limit: int = -1) -> list[str]:
+        """The members of a set that lie strictly between two ASCII texts, in order."""
+
+    def size(self, name: str) -> int: ...
+
+    def counts(self) -> dict[str, int]: ...
+
+    def receive(self, queues: Sequence[str]) -> str | None:
+        """The oldest id of the first queue that has one. Waits up to a second."""
+
+    def undelivered(self, queue: str) -> set[str]: ...
+
+    def drop_expired(self) -> None: ...
+
+    def cautions(self) -> list[str]:
+        """Whatever in the back end's own set-up could lose a job."""

@@ -1,0 +1,115 @@
+"""What a job's own process does. Each task sends Updates, and then one Outcome."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardplan.errors import InputError, NoFitError, ShardplanError
+from shardplan.frontend.cache import graphs_kept_in
+from shardplan.graph.graph import Graph
+from shardplan.plans.plan import Plan
+from shardplan_workers.allowed import checked_graph
+from shardplan_workers.fingerprint import planner_fingerprint
+from shardplan_workers.isolation import Send
+from shardplan_workers.jobs import Failure, Figures, Outcome
+from shardplan_workers.payloads import pack, unpack, unpack_request
+from shardplan_workers.records import StoreUnavailableError
+from shardplan_workers.settings import Settings
+from shardplan_workers.store import Store
+from shardplan_workers.validations import Order
+
+PLANNER = planner_fingerprint()
+"""Taken in the process that jobs are forked from."""
+_BATCH_NICENESS = 10
+
+
+@dataclass(frozen=True)
+class StoredGraphs:
+    """One worker's capture serves all. If the store is away, that only costs time."""
+
+    store: Store
+
+    def load(self, key: str) -> Graph | None:
+        with contextlib.suppress(StoreUnavailableError, InputError):
+            if found := self.store.records.get([f"graph:{key}"])[0]:
+                return Graph.from_dict(unpack(found))
+        return None
+
+    def save(self, key: str, graph: Graph) -> None:
+        packed, seconds = pack(graph.to_dict()), self.store.settings.plan_ttl_seconds
+        with contextlib.suppress(StoreUnavailableError):
+            self.store.records.change(lambda change: change.put(f"graph:{key}", packed, seconds))
+
+
+def make_plan(send: Send, settings: Settings, payload: bytes, is_batch: bool) -> None:
+    if is_batch:
+        os.nice(_BATCH_NICENESS)
+    with _reported(send) as outcome, graphs_kept_in(StoredGraphs(Store.open(settings))):
+        request = unpack_request(payload)
+        outcome.plan_id = request.id
+        plan = request.run(send)
+        outcome.plan, outcome.figures = pack(plan.to_dict()), _figures(plan)
+
+
+def validate_plan(send: Send, settings: Settings, order: Order) -> None:
+    if order.devices == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with _reported(send) as outcome:
+        plan = Plan.from_dict(order.plan)
+        checked_graph(plan.graph, settings)
+        from shardplan.runtime.validation import Rendezvous, validate  # loads torch
+
+        meeting = Rendezvous(order.address, order.port, order.hosts, order.index) if order.hosts > 1 else None
+        outcome.report = validate(
+            plan,
+            dry_run=order.dry_run,
+            steps=order.steps,
+            ranks=order.ranks,
+            timeout=settings.max_job_seconds,
+            rendezvous=meeting,
+        )
+
+
+def name_gpus(send: Send, look: bool) -> None:
+    """In a process of its own, because a process that has touched CUDA cannot be forked."""
+    if not look:
+        send([])
+        return
+    import torch
+
+    send([torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())])
+
+
+@contextlib.contextmanager
+def _reported(send: Send) -> Iterator[Outcome]:
+    outcome = Outcome()
+    try:
+        yield outcome
+    except NoFitError as error:
+        outcome.error = Failure(cause="no_fit", detail=str(error))
+    except ShardplanError as error:
+        outcome.error = Failure(
+            cause="bad_input" if isinstance(error, InputError) else "fault", detail=str(error)
+        )
+    except MemoryError:
+        outcome.error = Failure(cause="over_limit", detail="The job ran out of memory. Ask for less.")
+    except Exception as error:
+        send(traceback.format_exc())
+        detail = f"shardplan met a fault of its own ({type(error).__name__}). The worker's log has the trace."
+        outcome.error = Failure(cause="fault", detail=detail)
+    send(outcome)
+
+
+def _figures(plan: Plan) -> Figures:
+    same = {name: getattr(plan, name) for name in Figures.model_fields.keys() & Plan.model_fields.keys()}
+    return Figures.model_validate(
+        same
+        | {
+            "plan_id": plan.id,
+            "model": plan.workload.model,
+            "peak_bytes": plan.memory.peak_bytes,
+            "mesh": plan.mesh.shape,
+        }
+    )
