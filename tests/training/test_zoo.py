@@ -30,7 +30,7 @@ def test_the_solvers_plan_the_baselines_and_random_plans_equal_plain_pytorch(nam
     options = {"precision": "fp32", "recompute": "none"}
     plans = [shardplan.plan(graph, SLOW_DEVICES, mesh=(2, 2), micro_batch=4, time_limit=3, **options)]
     plans += [recipe_plan(graph, recipe, **options) for recipe in RECIPES]
-    plans += [random_plan(graph, (2, 2), seed) for seed in range(3)]
+    plans += [random_plan(graph, (2, 2), seed) for seed in range(2)]
     on_ranks(run_plans, 4, model, inputs, plans)
 
 

@@ -1,7 +1,7 @@
 """The operator table. Everything that the planner knows of an operator is its row here."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Literal
@@ -32,7 +32,7 @@ class Operator:
     moved_bytes: Callable[[Call], int] = work.all_bytes
     stash_bytes: Callable[[Call], int] = work.zero
     """What it keeps for backward besides operands and result, such as dropout's mask."""
-    workspace_bytes: Callable[[Call], int] = work.zero
+    workspace_bytes: Callable[[Call, Sequence[bool]], int] = lambda call, needs: 0
     """What its backward allocates and frees again."""
     exchanges: Callable[[Call], list[work.Exchange]] = work.no_exchanges
     linear: Literal["all", "either", "first", None] = None
@@ -115,7 +115,7 @@ rule(
     moved_bytes=work.attention_bytes,
     saves=everything,
     stash_bytes=work.attention_stash,
-    workspace_bytes=work.attention_workspace,
+    workspace_bytes=lambda call, needs: work.attention_workspace(call),
     exchanges=work.attention_exchanges,
     promotes=slice(3),
 )
@@ -132,12 +132,13 @@ pointwise = partial(rule, factors=elementwise, promotes=ALL)
 pointwise("add", linear="all", hands_back=True)
 pointwise("sub", linear="all")
 pointwise("neg", linear="first")
-pointwise("mul", saves=other_factor, linear="either")
-pointwise("div", saves=work.quotient)
+pointwise("mul", saves=other_factor, linear="either", workspace_bytes=work.before_unbroadcast)
+pointwise("div", saves=work.quotient, workspace_bytes=work.before_unbroadcast)
+pointwise("pow square", saves=inputs, workspace_bytes=lambda call, needs: 2 * work.result_bytes(call))
 pointwise("rsub floor ceil round trunc sign floor_divide remainder fmod")
 pointwise("exp exp2 expm1 tanh tan sigmoid relu sqrt rsqrt reciprocal", saves=only(OUTPUT))
 pointwise(
-    "pow square abs log log2 log10 log1p sin cos atan atan2 erf silu gelu mish softplus elu selu leaky_relu "
+    "abs log log2 log10 log1p sin cos atan atan2 erf silu gelu mish softplus elu selu leaky_relu "
     "relu6 hardtanh hardswish hardsigmoid log_sigmoid clamp clamp_min clamp_max maximum minimum nan_to_num lerp",
     saves=inputs,
 )
@@ -195,7 +196,7 @@ loss(
     saves=only(1, 2),
     moved_bytes=lambda call: 2 * work.first_operand_bytes(call),
     stash_bytes=work.first_operand_bytes,  # the log-probabilities
-    workspace_bytes=work.first_operand_bytes,  # their gradient
+    workspace_bytes=lambda call, needs: work.first_operand_bytes(call),  # their gradient
     exchanges=work.class_loss_exchanges,
 )
 loss("nll_loss_nd", shapes.nll_loss, exchanges=work.class_loss_exchanges)

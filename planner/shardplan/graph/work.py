@@ -59,6 +59,15 @@ def zero(call: Call) -> int:
     return 0
 
 
+def before_unbroadcast(call: Call, needs: Sequence[bool]) -> int:
+    """The gradient of a broadcast factor has the result's size before it is summed."""
+    return (
+        result_bytes(call)
+        if any(need and shape != call.shape for need, shape in zip(needs, call.shapes, strict=True))
+        else 0
+    )
+
+
 def all_bytes(call: Call) -> int:
     return result_bytes(call) + sum(operand_bytes(call, index) for index in range(len(call.shapes)))
 

@@ -195,14 +195,25 @@ class _Replay:
         ledger = self.ledger
         moves = {i: self.routes.movements[i] for i in parameters if i in self.gradients}
         sent = {i: move for i, move in moves.items() if move.each_pass or move.each_step}
-        converted = ledger.new(
-            sum(move.gradient_bytes for i, move in moves.items() if move.converts or i not in sent)
+        converted = {
+            i: ledger.new(move.gradient_bytes * (move.converts or i not in sent)) for i, move in moves.items()
+        }
+        # One that stays where it arose is added to the earlier passes' sum before the bucket is packed.
+        ledger.drop(
+            *(converted.pop(i) for i, move in moves.items() if i in self.accumulators and not move.each_pass)
         )
         first = [(move.each_pass + move.each_step)[0] for move in sent.values()]
         as_it_is = len(first) == 1 and first[0].kind != "all_reduce" and not first[0].temporary_bytes
         bucket = ledger.new(0 if as_it_is else sum(move.gradient_bytes for move in sent.values()))
         results = ledger.new(sum(step.output_bytes for step in first if step.kind != "all_reduce"))
-        ledger.drop(converted, *(self.gradients.pop(index) for index in moves))
+        ledger.drop(*converted.values(), *(self.gradients.pop(index) for index in moves))
+        ledger.drop(
+            *(
+                self.accumulators.pop(i)
+                for i, move in sent.items()
+                if i in self.accumulators and not move.each_pass
+            )
+        )
         self._finish_reduction(_Reduction([index for index in moves if index not in sent], []))
         return _Reduction(
             list(sent), [bucket, results, ledger.new(sum(m.gradient_bytes for m in sent.values()) * as_it_is)]

@@ -143,7 +143,9 @@ class Prices:
 
         flops = row.flops(call) * (work.attention_density(call) if row.kernel == "attention" else 1)
         stash, workspace = (
-            (row.stash_bytes(call), row.workspace_bytes(call)) if facts.needs_gradient else (0, 0)
+            (row.stash_bytes(call), row.workspace_bytes(call, facts.operand_gradients))
+            if facts.needs_gradient
+            else (0, 0)
         )
         if strategy.axes_of(*self.factoring(index).inner):
             workspace = 0  # the code for split classes makes the gradient in one go

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.errors import InputError
@@ -17,6 +18,8 @@ from shardplan.strategies.program import Program
 from shardplan.strategies.storage import Storage
 from shardplan.strategies.strategy import IDLE, Strategy, derive, idle_uses, pending_uses, single_axis
 from shardplan.strategies.structure import structure
+
+_parse = lru_cache(maxsize=4096)(Layout.parse)
 
 
 class Reading:
@@ -43,22 +46,29 @@ class Reading:
         ):
             self.structure = structure(program, fold=False)
         self._tables = Tables(self.mesh)
+        self._planned: Routes | None = None
 
-    def routes(self, sizes: Mapping[str, int] | None = None, passes: int | None = None) -> Routes:
+    def routes(self, sizes: Mapping[str, int] | None = None) -> Routes:
         """Where sizes rule a strategy out (a batch of one, a length that does not split), its axis idles."""
+        if sizes and sizes != self.graph.symbols:
+            return self._routes(sizes)
+        self._planned = self._planned or self._routes(self.graph.symbols)
+        return self._planned
+
+    def _routes(self, sizes: Mapping[str, int]) -> Routes:
         plan = self.plan
         options = Options.read({"precision": plan.workload.precision, "optimizer": plan.workload.optimizer})
         options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
         workload = Workload(self.program, self.structure, options, plan.workload.batch, plan.workload.seq, {})
         roles = tuple(DATA if axis in plan.mesh.data_axes else MODEL for axis in range(len(plan.mesh.shape)))
-        symbols = tuple((sizes or self.graph.symbols).items())
+        symbols = tuple(sizes.items())
         setting = Setting(
             workload,
             self.mesh,
             roles,
             None,
             plan.micro_batch,
-            passes or plan.passes,
+            plan.passes,
             plan.recompute == "full",
             symbols,
         )
@@ -114,7 +124,7 @@ class Reading:
         return [
             None
             if text is None or tensor is None
-            else Layout.parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
+            else _parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
             for text, tensor in zip(texts, tensors, strict=True)
         ]
 

@@ -113,7 +113,7 @@ def _moments(prices: Prices) -> tuple[list[int], list[int]]:
     def size(index: int) -> int:
         call, row = prices.call(index), program.rows[index]
         return (
-            (row.moved_bytes(call) + row.workspace_bytes(call))
+            (row.moved_bytes(call) + row.workspace_bytes(call, program.facts[index].operand_gradients))
             * (row.kernel != "view")
             * program.facts[index].needs_gradient
         )

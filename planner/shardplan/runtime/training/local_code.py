@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardplan.graph.factors import chosen_dims
 from shardplan.graph.graph import Call, Node
+from shardplan.graph.operators import operator_of
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import Operands, run_operator, torch_dtype
 from shardplan.runtime.reducing import reduce_local
@@ -26,6 +27,8 @@ LocalCode = Callable[[Work, Operands, Tensor | None], Tensor]
 
 
 def plain(work: Work, operands: Operands, count: Tensor | None = None, **attrs: object) -> Tensor:
+    if 0 in work.call.shape and operands and operator_of(work.node).kernel != "view":
+        return _zeros_from(work, operands)  # some kernels refuse an empty shard
     call = replace(work.call, attrs={**work.call.attrs, **attrs}) if attrs else work.call
     return run_operator(work.node, call, operands, work.device)
 
@@ -40,10 +43,11 @@ def _biased(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
 
 
 def _zeros_from(work: Work, operands: Operands) -> Tensor:
-    zero = sum(
-        (operand.sum() * 0 for operand in operands if operand is not None),
-        torch.zeros((), device=work.device),
-    )
+    """Zeros that read and save every operand, so that backward runs the same collectives as on other ranks."""
+    zero = torch.zeros((), device=work.device)
+    for operand in operands:
+        if operand is not None and operand.is_floating_point():
+            zero = zero + torch.atleast_1d(operand)[:0].square().sum()
     return zero.to(torch_dtype(work.call.dtype)).expand(work.call.shape).contiguous()
 
 
@@ -145,7 +149,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
             else torch.zeros_like(largest)
         )
         total, picked = all_reduce(torch.stack([shifted.exp_().sum(-1), picked]), "sum", axes, groups)
-        context.save_for_backward(shifted.div_(total.unsqueeze(-1)), place, here, counted)
+        context.save_for_backward(shifted.div_(total.unsqueeze(-1)).to(logits.dtype), place, here, counted)
         losses: Tensor = (total.log() - picked).masked_fill(~counted, 0)
         return losses.to(logits.dtype)
 

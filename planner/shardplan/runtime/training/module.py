@@ -149,8 +149,10 @@ class Runner:
             tuple(name for name, p in parameters.items() if not p.requires_grad),
         )
         if key not in self.engines:
+            graph = self._variant(arguments, *key)
+            same = (graph.nodes, graph.updates) == (self.graph.nodes, self.graph.updates)
             self.engines[key] = Engine(
-                Reading(self.plan, self._variant(arguments, *key)), self.groups, self.device
+                self.reading if same else Reading(self.plan, graph), self.groups, self.device
             )
 
         def deliver(name: str, gradient: Tensor) -> None:

@@ -1,0 +1,115 @@
+"""Every strategy of every row of the operator table, on real ranks, against the unsharded operator.
+
+Calls are found from each operator's schema, so a new row is covered as it stands, or fails for want of one.
+"""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from shardplan.cluster import Mesh, load_cluster
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.operators import OPERATORS
+from shardplan.plans.options import Options
+from shardplan.plans.prices import Prices, Tables
+from shardplan.plans.routes import Routes
+from shardplan.plans.setting import MODEL, Assignment, Setting
+from shardplan.plans.workload import Workload
+from shardplan.resharding import Layout
+from shardplan.runtime import Groups
+from shardplan.runtime.interpreter import run_graph
+from shardplan.runtime.training.executor import Pass
+from shardplan.runtime.training.parameters import StepState
+from shardplan.runtime.training.schedule import Schedule, Totals
+from shardplan.strategies.program import Program
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses
+from shardplan.strategies.structure import structure
+from tests.ranks import on_ranks
+from tests.training.examples import CPU, examples
+
+MESH = (2, 2)
+SIZES = {"even": (4, 4, 4, 4), "uneven": (3, 5, 7, 2)}  # over four ranks, 3, 5 and 2 leave some shards empty
+
+
+def weighed(node, operands):
+    """A graph whose loss is the sum of the result times weights: their gradient is then the result itself."""
+    tensors = {name: x for name, x in zip(node.inputs, operands, strict=True) if name}
+    tensors["w"] = torch.rand(node.shape, dtype=torch.float64)
+    sources = [
+        Node(name, "parameter" if x.is_floating_point() else "buffer", (), tuple(x.shape), str(x.dtype)[6:])
+        for name, x in tensors.items()
+    ]
+    tail = [
+        Node("p", "aten.mul", ("y", "w"), node.shape, "float64"),
+        Node("loss", "aten.sum", ("p",), (), "float64"),
+    ]
+    return Graph((*sources, node, *tail), "loss"), tensors
+
+
+def run_strategies(cases):
+    groups, tables, count = Groups.of(MESH), Tables(Mesh(MESH, load_cluster("cpu:4"))), 0
+    for graph, tensors, sample in cases:
+        program = Program(graph)
+        workload = Workload(program, structure(program, fold=False), Options(precision="fp32"), 1, None, {})
+        prices = Prices(Setting(workload, tables.mesh, (MODEL, MODEL), None, 1, 1, False), tables)
+        index, loss = program.index["y"], program.index[program.graph.loss]
+        row, factoring = program.rows[index], prices.factoring(index)
+        leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
+        run_graph(graph, leaves)["loss"].backward()
+        choices = [
+            Storage(Layout.replicated(len(program.nodes[i].shape)), 3)
+            if program.is_parameter(i)
+            else derive(prices.factoring(i), (IDLE, IDLE), MESH)
+            for i in workload.structure.sites
+        ]
+        uses = [*factor_uses(factoring), *idle_uses(True), *pending_uses(row, prices.call(index))]
+        strategies = [s for pair in itertools.product(uses, repeat=2) if (s := derive(factoring, pair, MESH))]
+        for strategy in random.Random(count).sample(strategies, min(sample or 10**6, len(strategies))):
+            choices[workload.structure.site_of[index]] = strategy
+            gradients = {}
+            step = StepState(
+                {i: tensors[program.nodes[i].name] for i in program.parameters}, gradients.__setitem__
+            )
+            run = Pass(
+                Schedule(Routes(prices, Assignment(prices.setting, choices)), groups, CPU),
+                step,
+                Totals(),
+                (0,),
+                last=True,
+            )
+            label = f"{graph.by_name['y']} {[list(x.shape) for x in tensors.values()]} {strategy.uses}"
+            try:
+                buffers = {program.index[node.name]: tensors[node.name] for node in graph.sources("buffer")}
+                run.forward(buffers, {loss})[loss].backward()
+                for i in program.parameters:
+                    want = leaves[program.nodes[i].name].grad
+                    if (
+                        row.random and not program.nodes[index].inputs
+                    ):  # nothing to compare with but other ranks
+                        want = gradients[i].clone()
+                        torch.distributed.broadcast(want, 0)
+                    torch.testing.assert_close(
+                        gradients.get(i, 0 * tensors[program.nodes[i].name]),
+                        0 * tensors[program.nodes[i].name] if want is None else want,
+                    )
+            except Exception as error:
+                raise AssertionError(f"{label}: {error}") from error
+            count += 1
+    return count
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+def test_every_strategy_of_every_rule(sizes):
+    """The first operator of a row runs all strategies, and the others of that row a few."""
+    cases, rows = [], set()
+    for kind, row in OPERATORS.items():
+        first = id(row) not in rows
+        rows.add(id(row))
+        most = 6 if row.kernel == "attention" or row.is_loss else 3
+        found = examples(kind, SIZES[sizes], most if first else 1)
+        assert found, f"no stock call fits {kind}; add operands or attributes to tests/training/examples.py"
+        cases += [(*weighed(*example), None if first else 4) for example in found]
+    assert min(on_ranks(run_strategies, 4, cases, timeout=600)) > 1000
