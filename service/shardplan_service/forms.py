@@ -157,6 +157,10 @@ class Checker:
                 self._models[id(spec)] = (spec, self._read_model(spec))
             except InputError as error:
                 raise InputError(f"model: {error}") from error
+            except OverflowError as error:
+                raise InputError(
+                    "model: It holds a number too large to be a size. Check its sizes."
+                ) from error
         return self._models[id(spec)][1]
 
     def _read_model(self, spec: str | dict[str, Any]) -> Graph | Config:

@@ -144,6 +144,7 @@ BAD = {
     "100,00. nodes; .*MAX_NODES": {"model": {"graph": mlp_document() | {"nodes": [0] * 100_000}}},
     "from_file.*allow-list": {"model": {"graph": FILE_READER}},
     "600 layers; .*MAX_LAYERS": {"model": {"config": llama_config(600)}},
+    "^model: ": {"model": {"config": llama_config(10**400)}},
     "There is no model '/": {"model": str(MLP)},
     "There is no model 'ex": {"model": "examples/small_transformer.py:build"},
     "must be a preset": {"model": {"file": "x"}},
