@@ -1,6 +1,6 @@
 """The simulator's peak beside the dry run's, for full-size plans; with --validate, also scaled validation.
 
-python benchmarks/memory.py [--validate]
+python benchmarks/memory.py [--validate] [MODEL...]
 """
 
 import sys
@@ -28,7 +28,8 @@ CASES = [
 
 def main() -> int:
     failed = False
-    for model, cluster, recipe, options in CASES:
+    models = [argument for argument in sys.argv[1:] if argument != "--validate"]
+    for model, cluster, recipe, options in (case for case in CASES if case[0] in models or not models):
         plan = (
             shardplan.estimate(model, cluster, recipe=recipe, **options)
             if recipe

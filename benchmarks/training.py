@@ -1,8 +1,8 @@
 """A training step under a recipe, beside torch's own DDP, FSDP2 and tensor parallelism, on 4 CPU ranks.
 
-    python -m benchmarks.training
+    python -m benchmarks.training [--unfused]
 
-The two sides take turns, so that other load on the machine slows both alike.
+Both sides use fused AdamW, unless --unfused. They take turns, so that other load on the machine slows both alike.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def tensor_parallel(model):
         return parallelize_module(model, init_device_mesh("cpu", (RANKS,)), columns | rows | ends)
 
 
-def race(model, plan, theirs, tokens):
+def race(model, plan, theirs, tokens, fused):
     """Each side's step times, and its last loss."""
     index, count = plan.data_shard(dist.get_rank())
     mine = tokens.chunk(count)[index]
@@ -70,8 +70,8 @@ def race(model, plan, theirs, tokens):
         return loss
 
     sides = [
-        (our_pass, torch.optim.AdamW(ours.parameters(), 1e-4)),
-        (their_pass, torch.optim.AdamW(other.parameters(), 1e-4)),
+        (our_pass, torch.optim.AdamW(ours.parameters(), 1e-4, fused=fused)),
+        (their_pass, torch.optim.AdamW(other.parameters(), 1e-4, fused=fused)),
     ]
     times, losses = [[], []], [0.0, 0.0]
     for round_ in range(ROUNDS + 2):
@@ -91,7 +91,7 @@ def main() -> int:
     torch.manual_seed(0)
     model, tokens = build_model(CONFIG, torch.float32), torch.randint(CONFIG["vocab_size"], (BATCH, SEQ))
     graph = shardplan.capture(model, {"input_ids": tokens, "labels": tokens})
-    failed = False
+    failed, fused = False, "--unfused" not in sys.argv
     for recipe, theirs in (("replicate", ddp), ("shard", fsdp), ("tp", tensor_parallel)):
         options = {
             "precision": "fp32",
@@ -99,7 +99,17 @@ def main() -> int:
             "micro_batch": BATCH if recipe == "tp" else BATCH // RANKS,
         }
         plan = shardplan.estimate(graph, f"cpu:{RANKS}", recipe={recipe: RANKS}, **options)
-        results = run_on_ranks(race, RANKS, model, plan, theirs, tokens, timeout=900)
+        results = run_on_ranks(
+            race,
+            RANKS,
+            model,
+            plan,
+            theirs,
+            tokens,
+            fused,
+            timeout=900,
+            preload=["benchmarks.training", type(model).__module__],
+        )
         ours, other = results[0][0]
         ratio = statistics.median(a / b for a, b in zip(ours, other, strict=True))
         losses = [statistics.mean(result[1][side] for result in results) for side in (0, 1)]

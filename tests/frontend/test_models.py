@@ -41,7 +41,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
         ({"hidden_size": "wide"}, "'hidden_size' must be a whole number"),
         ({"Hidden_Size": 128}, "gives 'hidden_size' twice"),
         ({"num_hidden_layers": 0}, "at least 1"),
-        ({"num_hidden_layers": 10**6}, "the limit is 1,024 layers"),
+        ({"num_hidden_layers": 10**400}, "the limit is 1,024 layers"),
         ({"vocab_size": "32.000"}, "could mean two things"),
         ({"num_key_value_heads": 3}, "must be a multiple of num_key_value_heads"),
         (

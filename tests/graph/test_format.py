@@ -75,7 +75,7 @@ def test_a_file_that_is_cut_off_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["__import__('os')", "batch.real", "9**9**9", "'a'*9", "1//0", "(" * 400, "[1]"]
+    "text", ["__import__('os')", "batch.real", "9**9**9", "'a'*9", "1//0", "1e999", "(" * 400, "[1]"]
 )
 def test_a_size_is_arithmetic_and_nothing_else(text):
     with pytest.raises(InputError, match="must be arithmetic"):

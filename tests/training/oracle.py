@@ -14,6 +14,7 @@ from shardplan.plans.setting import Assignment
 from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import write_plan
+from shardplan.runtime.validation.comparing import traffic
 from shardplan.search.candidates import free_settings, recipe_settings
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
@@ -53,14 +54,20 @@ def assert_gradients_match(sharded, plain, tolerance=2e-4, label=""):
             )
 
 
-def assert_step_matches(model, plan, inputs, tolerance=2e-4):
-    """One step under the plan gives the loss, gradients and buffers of the unsharded model."""
-    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan)
+def assert_step_matches(model, plan, inputs, tolerance=2e-4, check=False):
+    """One step under the plan matches the unsharded model, and runs the predicted collectives."""
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan, check=check)
     label = f"{plan.id}, {plan.summary}, {plan.passes} passes, recompute {plan.recompute}"
     expected = loss_of(plain(**inputs))
     expected.backward()
+    with sharded._runner.groups.recording() as log:
+        loss = shardplan.accumulate(sharded, inputs)
+    for row in traffic(sharded._runner.reading.routes(), log):
+        assert row["calls"] == row["predicted_calls"] and row["bytes"] <= row["predicted_bytes"], (
+            f"{label}: {row}"
+        )
     torch.testing.assert_close(
-        shardplan.accumulate(sharded, inputs),
+        loss,
         expected.detach(),
         atol=0,
         rtol=tolerance,

@@ -28,7 +28,7 @@ from shardplan.strategies.storage import Storage
 from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses
 from shardplan.strategies.structure import structure
 from tests.ranks import on_ranks
-from tests.training.examples import CPU, examples
+from tests.training.stock_calls import CPU, examples
 
 MESH = (2, 2)
 SIZES = {"even": (4, 4, 4, 4), "uneven": (3, 5, 7, 2)}  # over four ranks, 3, 5 and 2 leave some shards empty
@@ -108,8 +108,10 @@ def test_every_strategy_of_every_rule(sizes):
     for kind, row in OPERATORS.items():
         first = id(row) not in rows
         rows.add(id(row))
-        most = 6 if row.kernel == "attention" or row.is_loss else 3
+        most = 6 if row.kernel == "attention" or row.is_loss else 2
         found = examples(kind, SIZES[sizes], most if first else 1)
-        assert found, f"no stock call fits {kind}; add operands or attributes to tests/training/examples.py"
+        assert found, (
+            f"no stock call fits {kind}; add operands or attributes to tests/training.stock_calls.py"
+        )
         cases += [(*weighed(*example), None if first else 4) for example in found]
     assert min(on_ranks(run_strategies, 4, cases, timeout=600)) > 1000

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.tensor import distribute_tensor
 from torch.nn import functional
 
 import shardplan
@@ -101,6 +103,7 @@ class Small(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.fc, self.unused, self.loss = nn.Linear(width, width), nn.Linear(3, 3), loss
+        self.register_buffer("centre", torch.zeros(width))
 
     def forward(self, x, mask):
         return self.loss(self, self.fc(x), mask)
@@ -112,6 +115,24 @@ def masked_mean(model, y, mask):
 
 def summed_over_batch_size(model, y, mask):
     return y.exp().sum() / y.shape[0] + y.abs().mean()
+
+
+def batch_size_as_a_tensor(model, y, mask):
+    return y.square().sum() / (mask.sum() + y.shape[0]) + y.sum() / torch.full((), y.shape[0])
+
+
+def weighed_by_position(model, y, mask):
+    return (y.square().sum(-1) * torch.arange(y.shape[0])).mean()
+
+
+def shifted_mask(model, y, mask):
+    return (y.square().sum(-1) * mask.roll(1, 0)).mean()
+
+
+def moving_centre(model, y, mask):
+    loss = (y - model.centre).square().mean()
+    model.centre.lerp_(y.detach().mean(0), 0.5)
+    return loss
 
 
 def contrastive(model, y, mask):
@@ -126,13 +147,17 @@ def run_cases(cases):
 def test_passes_add_up_to_the_whole_batch_for_any_loss_that_can_be_split():
     inputs = {"x": torch.randn(12, 6), "mask": torch.tensor([0.0] * 5 + [1.0] * 7)}
     cases = []
-    for loss in (masked_mean, summed_over_batch_size, contrastive):
+    separable = (masked_mean, summed_over_batch_size, batch_size_as_a_tensor)
+    for loss in (*separable, contrastive, weighed_by_position, shifted_mask, moving_centre):
         model = Small(loss)
         model.fc.bias.requires_grad_(False)
         graph = shardplan.capture(model, inputs)
-        micro_batch = None if loss is contrastive else 2
-        cases.append((model, recipe_plan(graph, "shard=2,tp=2", micro_batch=micro_batch, **FP32), inputs))
-    assert [plan.passes for _, plan, _ in cases] == [3, 3, 1]
+        plan = recipe_plan(graph, "shard=2,tp=2", micro_batch=2, **FP32)
+        assert plan.passes == 3
+        assert any("mixes samples" in warning for warning in plan.warnings) == (loss not in separable)
+        cases.append(
+            (model, plan if loss in separable else recipe_plan(graph, "shard=2,tp=2", **FP32), inputs)
+        )
     on_ranks(run_cases, 4, cases)
 
 
@@ -312,7 +337,16 @@ def refusals(plans, gpt2_plan):
     refused(
         "config has resid_pdrop = 0.5", shardplan.parallelize, zoo.model("gpt2", resid_pdrop=0.5), gpt2_plan
     )
+    refused(
+        "not the one that the plan was made for: .* in 'forward'",
+        shardplan.parallelize(Small(masked_mean), plans[0]),
+        **inputs,
+    )
+    lopsided = Small(noisy)
+    lopsided.fc.bias.requires_grad_(dist.get_rank() == 0)
+    refused("differ in which parameters are frozen", shardplan.parallelize(lopsided, plans[0]), **inputs)
     model = shardplan.parallelize(Small(noisy), plans[0])
+    refused("'x' differs between ranks 0 and 1", model, inputs["x"] * dist.get_rank(), inputs["mask"])
     refused("already parallelized", shardplan.parallelize, model, plans[0])
     refused(r"'x' has the shape \[4, 5\]", model, torch.ones(4, 5), inputs["mask"])
     refused("'mask' is torch.int64", model, inputs["x"], inputs["mask"].long())
@@ -333,4 +367,51 @@ def test_what_was_not_traced_or_planned_is_refused_by_name():
     plans = [recipe_plan(graph, recipe, **FP32) for recipe in ("shard=2", "replicate=2", "shard=4")]
     on_ranks(
         refusals, 2, plans, recipe_plan(shardplan.capture(zoo.model("gpt2"), zoo.inputs("gpt2")), "shard=2")
+    )
+
+
+class Channels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.drop, self.head = nn.Embedding(8, 6), nn.Dropout1d(0.5), nn.Linear(6, 8)
+
+    def forward(self, tokens, labels):
+        x = self.drop(self.words(tokens)) * torch.tensor([1.0, 2, 3, 4, 5, 6])
+        return functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+
+def everyday_calls(plans, folder):
+    plain, model = Channels().eval(), shardplan.parallelize(Channels(), plans[0])
+    tokens = torch.arange(12).view(4, 3) % 8
+    with torch.inference_mode():
+        model(tokens, tokens)
+    model(tokens, tokens).backward()
+    model.eval().zero_grad()
+    seen = []
+    model.head.bias.register_hook(lambda gradient: gradient * 0)
+    model.head.bias.register_post_accumulate_grad_hook(seen.append)
+    replicated = distribute_tensor(tokens, model.head.bias.device_mesh)
+    torch.testing.assert_close(shardplan.accumulate(model, (replicated, tokens)), plain(tokens, tokens))
+    assert len(seen) == 1
+    assert not model.head.bias.grad.full_tensor().any()
+
+    other = shardplan.parallelize(
+        Channels().apply(lambda m: getattr(m, "reset_parameters", int)()), plans[1]
+    ).eval()
+    checkpoint.save(model.state_dict(), checkpoint_id=folder)
+    checkpoint.load(other.state_dict(), checkpoint_id=folder)
+    torch.testing.assert_close(other(tokens, tokens), plain(tokens, tokens))
+    for inputs, message in (
+        ((tokens + 1, tokens), "outside the embedding of 'words'"),
+        ((tokens, tokens - 1), "label is outside"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            other(*inputs)
+
+
+def test_inference_mode_hooks_dtensor_inputs_checkpoints_and_bad_tokens(tmp_path):
+    graph = shardplan.capture(Channels(), (torch.zeros(4, 3, dtype=torch.int64),) * 2)
+    on_ranks(
+        everyday_calls, 2, [recipe_plan(graph, recipe, **FP32) for recipe in ("shard=2", "tp=2")], tmp_path
     )

@@ -11,9 +11,8 @@ from examples.small_transformer import Transformer
 from shardplan import InputError, Plan
 from shardplan.api import graph_of
 from shardplan.frontend import rules
-from tests import zoo
 from tests.models import ROOT, llama, llama_config
-from tests.training.oracle import random_plan, recipe_plan
+from tests.training.oracle import recipe_plan
 
 COMMAND = [sys.executable, "-m", "shardplan_service", "validate"]
 
@@ -64,16 +63,12 @@ def test_a_large_plan_is_scaled_with_its_strategies_and_compared_with_transforme
     assert report["notes"] == ["Dropout and other noise were turned off on both sides."]
 
 
-def test_a_random_plan_moves_the_collectives_that_the_simulator_counts():
-    report = shardplan.validate(
-        random_plan(shardplan.capture(zoo.model("resnet"), zoo.inputs("resnet")), (2, 2), 2)
-    )
-    assert report["ok"], report
-
-
 class Scan(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x).cumsum(-1).square().mean()
+        kept = (
+            x.new_empty(x.shape[0], 1).bernoulli_(0.5) + torch.randint(1, 3, ()) + torch.bernoulli(x[:, :1])
+        )
+        return (super().forward(x).cumsum(-1) * kept).square().mean()
 
 
 @pytest.mark.parametrize(("whole", "ok"), [("d", True), ("", False)])

@@ -141,5 +141,5 @@ def _meant(key: str, value: Any) -> Any:
     if value == 0 and key in _MAIN_KEYS:
         raise InputError(f"The config's '{key}' must be at least 1.")
     if _LAYERS.fullmatch(key) and value > MAX_LAYERS:
-        raise InputError(f"The config's '{key}' is {value:,.0f}; the limit is {MAX_LAYERS:,} layers.")
+        raise InputError(f"The config's '{key}' is too large: the limit is {MAX_LAYERS:,} layers.")
     return int(value)

@@ -15,6 +15,7 @@ from shardplan.graph.factors import (
     along,
     broadcast,
     elementwise,
+    except_dims,
     opaque,
     pattern,
     reduction,
@@ -99,7 +100,7 @@ def factoring_of(node: Node, call: Call) -> Factoring:
 product = partial(rule, kernel="matmul", flops=work.matmul_flops, saves=other_factor, promotes=ALL)
 product("linear", "... k, n k, n -> ... n")
 product("matmul mm bmm", shapes.matmul)
-product("einsum", shapes.einsum, flops=work.einsum_flops, saves=inputs)
+product("einsum", shapes.einsum, flops=work.einsum_flops, saves=work.other_factors)
 product("conv1d conv2d conv3d", shapes.convolution, flops=work.convolution_flops, saves=only(0, 1))
 product(
     "conv_transpose1d conv_transpose2d conv_transpose3d",
@@ -149,6 +150,7 @@ pointwise("where", saves=only(0), promotes=NOT_FIRST)
 pointwise("masked_fill", saves=only(1), promotes=None)
 rule("to clone", elementwise, linear="first", hands_back=True)
 rule("dropout", elementwise, stash_bytes=work.elements, random=True)
+rule("feature_dropout", lambda call: except_dims(call, range(2, len(call.shape))), random=True)
 
 # Views
 view = partial(rule, kernel="view", linear="first", hands_back=True)

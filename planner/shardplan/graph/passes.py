@@ -11,6 +11,8 @@ from shardplan.graph.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.rewriting import Editor, counted, rewrite
 from shardplan.graph.spelling import respell
 
+DROPOUTS = ("dropout", "feature_dropout")
+
 
 def simplify(graph: Graph) -> Graph:
     """Every pass that needs no torch. The graph must be free of in-place updates."""
@@ -70,7 +72,7 @@ def remove_no_op(editor: Editor, node: Node) -> Node | None:
         return source
     if node.kind == "permute" and list(node.attrs["dims"]) == list(range(len(node.shape))):
         return source
-    if node.kind == "dropout" and not (node.attrs.get("p") and node.attrs.get("train")):
+    if node.kind in DROPOUTS and not (node.attrs.get("p") and node.attrs.get("train")):
         return source
     return source if _is_plain_copy(node) and not _is_returned(editor.graph, node) else None
 

@@ -74,7 +74,10 @@ def evaluate(expression: Dim, sizes: Mapping[str, int]) -> Any:
     if expression in sizes:
         return sizes[expression]
     try:
-        return _value(_parse(expression), sizes)
+        value = _value(_parse(expression), sizes)
+        if not math.isfinite(value):
+            raise ValueError("not a number")
+        return value
     except (KeyError, SyntaxError, ValueError, TypeError, ArithmeticError) as error:
         known = ", ".join(sizes) or "none"
         raise InputError(

@@ -46,6 +46,18 @@ def _copy(editor: Editor, node: Node) -> Node:
     return editor.add(node, "aten.clone", editor.add(node, "aten.expand", source))
 
 
+def _bernoulli(editor: Editor, node: Node) -> Node | None:
+    """With a fixed probability it reads nothing, so each device can draw its own shard."""
+    if "p" not in node.attrs:
+        return None
+    drawn = editor.add(node, "aten.rand", dtype="float32")
+    return editor.cast(
+        node,
+        editor.add(node, "aten.lt.Scalar", drawn, dtype="bool", attrs={"other": node.attrs["p"]}),
+        node.dtype,
+    )
+
+
 def _view(editor: Editor, node: Node) -> Node | None:
     if editor[node.inputs[0]].dtype != node.dtype:
         return replace(node, attrs={**node.attrs, "output": 0})  # reinterprets bits, which has no rule
@@ -107,6 +119,7 @@ _ROWS: dict[str, Rewrite] = {
     "full full_like new_full scalar_tensor": _filled(),
     "rand rand_like": _becomes("aten.rand", 0),
     "randn randn_like": _becomes("aten.randn", 0),
+    "bernoulli": _bernoulli,
     "copy fill": _copy,
     "max min": _extreme,
     "addmm baddbmm": _addmm,

@@ -34,6 +34,10 @@ def other_factor(needs: Sequence[bool]) -> Sequence[int]:
     return [1 - index for index in range(2) if len(needs) > 1 and needs[index]]
 
 
+def other_factors(needs: Sequence[bool]) -> Sequence[int]:
+    return [index for index in range(len(needs)) if any(needs[:index]) or any(needs[index + 1 :])]
+
+
 def quotient(needs: Sequence[bool]) -> Sequence[int]:
     return () if len(needs) < 2 else (0, 1) if needs[1] else (1,)
 

@@ -239,7 +239,7 @@ class _Replay:
         operands = {}
         for route in self.routes.of[index]:
             operands[route.slot] = ledger.moved(values[route.source], route.forward)
-            if route.regathered and not values[route.source].remade:
+            if route.regathered:
                 operands[route.slot].remade = values[route.source], route
         is_view = self.program.rows[index].kernel == "view"
         values[index] = ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes)

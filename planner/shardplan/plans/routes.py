@@ -1,6 +1,6 @@
 """An assignment with the steps of every edge worked out, once for each pair of sites."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardplan.plans.prices import OperatorCost, Prices
 from shardplan.plans.setting import Assignment, Setting
@@ -43,6 +43,27 @@ class Routes:
                 self.movements[index] = by_site[site] = by_site.get(site) or movement(
                     prices, assignment, index
                 )
+        self._drop_needless_regathers()
+
+    def _drop_needless_regathers(self) -> None:
+        """An operand is gathered again only if backward reads it, and never from one that is itself not kept."""
+        program, setting = self.program, self.setting
+        remade: dict[int, Route] = {}
+        needed: set[int] = set()
+        for index in program.operators:
+            for route in self.of[index]:
+                earlier = remade.get(route.source)
+                origin = (route if route.regathered and not earlier else None) if route.forward else earlier
+                if index in setting.replayed:
+                    needed.add(id(earlier))  # a recomputed block keeps its inputs
+                elif route.slot in program.facts[index].saved:
+                    needed.add(id(origin))
+                if origin and program.rows[index].kernel == "view":
+                    remade[index] = origin
+        for found in self.of.values():
+            found[:] = [
+                replace(r, regathered=False) if r.regathered and id(r) not in needed else r for r in found
+            ]
 
     def _route(self, index: int, slot: int, source: int) -> Route:
         if self.program.is_parameter(source):

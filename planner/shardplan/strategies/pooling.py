@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from shardplan.graph.factors import elementwise
 from shardplan.graph.graph import Node
+from shardplan.graph.operators import operator_of
+from shardplan.graph.sizes import Symbolic, mentions
 from shardplan.strategies.program import Program
 
 COUNTED_LOSSES = ("cross_entropy_loss", "nll_loss_nd")
@@ -23,6 +26,9 @@ def pooling(program: Program) -> Pooling:
     for index in reversed(program.operators):
         if index in matters:
             matters.update(source for _, source in program.edges(index))
+    for name, value in program.graph.updates.items():  # each pass would read what the one before it left
+        if program.index[name] in matters and program.nodes[program.index[name]].op == "buffer":
+            return Pooling(frozenset(), frozenset(), program.nodes[program.roots[program.index[value]]])
     learned, pooled = set(program.parameters), set[int]()
     shares, totals = set[int](), set[int]()
     for index in program.operators:
@@ -33,8 +39,10 @@ def pooling(program: Program) -> Pooling:
         if index not in matters:
             continue
         from_pool = [source in pooled for source in sources]
-        if facts.batch[-1]:
-            separable = not any(from_pool) and (facts.is_table or _keeps_samples_apart(program, index))
+        if _names_batch(program.nodes[index]) and not reads_batch_size(program.nodes[index]):
+            separable = _only_picks_rows(program, index)
+        elif facts.batch[-1]:
+            separable = not any(from_pool) and _keeps_samples_apart(program, index)
         elif any(facts.batch):
             counted_early = program.nodes[index].kind not in COUNTED_LOSSES or not learned.intersection(
                 sources[1:]
@@ -51,11 +59,46 @@ def pooling(program: Program) -> Pooling:
     return Pooling(frozenset(shares), frozenset(totals), None)
 
 
+def reads_batch_size(node: Node) -> bool:
+    """Whether the batch size is a number that this node computes with. In a pass it is the whole step's."""
+    return _names_batch(node) and (node.kind == "full" or operator_of(node).factors is elementwise)
+
+
+def _names_batch(node: Node) -> bool:
+    values = [
+        item for value in node.attrs.values() for item in (value if isinstance(value, tuple) else [value])
+    ]
+    return any(isinstance(value, Symbolic) and mentions(value.expression, "batch") for value in values)
+
+
+def _only_picks_rows(program: Program, index: int) -> bool:
+    """`x[arange(batch), ...]` gives each sample its own row, in a pass as in the whole batch."""
+    if program.nodes[program.roots[index]].kind != "arange" or program.nodes[
+        program.roots[index]
+    ].attrs.keys() - {"end", "dtype"}:
+        return False
+    return all(
+        _only_picks_rows(program, reader)
+        if program.rows[reader].kernel == "view"
+        else (program.nodes[reader].kind, slot) == ("index", 1)
+        for reader, slot in program.readers[index]
+    )
+
+
 def _keeps_samples_apart(program: Program, index: int) -> bool:
     node, facts, factoring = program.nodes[index], program.facts[index], program.factorings[index]
     if node.kind == "batch_norm" and node.attrs.get("training"):
         return False
     factors = facts.batch_factors(factoring)
+    if any(
+        dims and not dims[dim]
+        for dims, marks in zip(factoring.operands, facts.batch, strict=False)
+        for dim in marks
+    ):
+        rows = program.operands[index][1:2]  # it needs some operand's whole batch
+        return node.kind == "index" and any(
+            row is not None and _only_picks_rows(program, row) for row in rows
+        )
     return len(factors) == 1 and factors[0] not in factoring.whole
 
 

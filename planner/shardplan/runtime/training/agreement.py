@@ -2,11 +2,13 @@
 
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
@@ -21,7 +23,7 @@ _COSMETIC = re.compile(
 def agree(digest: str, problem: str | None) -> int:
     """Raises on every rank if any has a problem or another plan. Gives a seed that all share."""
     notes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(notes, (digest, problem, torch.initial_seed()))
+    dist.all_gather_object(notes, (digest, problem, zlib.crc32(torch.get_rng_state().numpy().tobytes())))
     for rank, (other, their_problem, _) in enumerate(notes):
         if other != notes[0][0]:
             raise InputError(
@@ -33,6 +35,34 @@ def agree(digest: str, problem: str | None) -> int:
     if problem:
         raise InputError(problem)
     return int(notes[0][2])
+
+
+def agree_on_call(state: object, tensors: Mapping[str, torch.Tensor], data_index: int) -> None:
+    """Ranks in different modes would run different collectives, and ones with different data would drop some."""
+    sums = {}
+    for name, tensor in tensors.items():
+        split = isinstance(tensor, DTensor)
+        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().cpu().contiguous()
+        sums[name] = (
+            split,
+            tuple(tensor.shape),
+            zlib.crc32(local.reshape(-1).view(torch.uint8).numpy().tobytes()),
+        )
+    notes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(notes, (state, sums, data_index))
+    first_with = {index: rank for rank, (_, _, index) in reversed(list(enumerate(notes)))}
+    for rank, (their_state, their_sums, index) in enumerate(notes):
+        if their_state != notes[0][0]:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in which parameters are frozen or which modules are in eval mode."
+            )
+        for name, (split, *_) in their_sums.items():
+            other = first_with[index] if split else 0
+            if their_sums[name] != notes[other][1].get(name):
+                raise InputError(
+                    f"'{name}' differs between ranks {other} and {rank}. Give every rank the whole batch, or load "
+                    "each rank's part by plan.data_shard(rank) and pass it through model.shard_inputs."
+                )
 
 
 def mismatch(model: torch.nn.Module, graph: Graph) -> str | None:

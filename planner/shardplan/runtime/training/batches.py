@@ -16,6 +16,7 @@ from shardplan.resharding import Layout, PathTable, shard_ranges
 from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import torch_dtype
+from shardplan.runtime.training.dtensors import placements
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,16 @@ def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.de
     for node in reading.graph.sources("input"):
         tensor = tensors[node.name]
         _check_kind(node, tensor)
-        is_split = isinstance(tensor, DTensor)
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        layout = batch_layout(reading, tensor.dim()) if is_split else Layout.replicated(tensor.dim())
+        local, layout = tensor, Layout.replicated(tensor.dim())
+        if isinstance(tensor, DTensor):
+            split, shape = batch_layout(reading, tensor.dim()), reading.mesh.shape
+            as_loaded = tuple(tensor.device_mesh.shape) == shape and list(tensor.placements) == placements(
+                split, shape
+            )
+            even = tensor.dim() > 0 and len(tensor) % reading.plan.data_shard(0).count == 0
+            local, layout = (
+                (tensor.to_local(), split) if as_loaded and even else (tensor.full_tensor(), layout)
+            )
         parts[node.name] = Part(
             local.detach().to(device, torch_dtype(node.dtype)), tuple(tensor.shape), layout
         )

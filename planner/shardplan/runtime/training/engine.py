@@ -49,10 +49,11 @@ class Engine:
         self.observer: Observer | None = None
         self._pooling = pooling(self.program)
         self._schedule = lru_cache(maxsize=16)(self._make_schedule)
-        self._constants = {
-            self.program.index[node.name]: source_value(node, device)
-            for node in self.graph.sources("constant")
-        }
+        with torch.inference_mode(False):  # they outlive the call that makes the engine
+            self._constants = {
+                self.program.index[node.name]: source_value(node, device)
+                for node in self.graph.sources("constant")
+            }
 
     def forward(self, state: State, inputs: Mapping[str, Tensor]) -> list[Output]:
         """One pass. Gives what the model returns; only the loss is tied to autograd."""

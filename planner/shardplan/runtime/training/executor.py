@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardplan.errors import InputError
-from shardplan.graph.graph import Node
 from shardplan.resharding import Layout
 from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.training.edges import apply
 from shardplan.runtime.training.local_code import local_code
 from shardplan.runtime.training.parameters import Parameters, StepState
-from shardplan.runtime.training.randomness import seeded
+from shardplan.runtime.training.randomness import is_random, seeded
 from shardplan.runtime.training.saving import Remake, Replay, keep, remaking
 from shardplan.runtime.training.schedule import Schedule, Totals, Work
+from shardplan.strategies.pooling import reads_batch_size
 
 Observer = Callable[[Work, Tensor], None]
 _NOTHING: AbstractContextManager[None] = nullcontext()
@@ -86,7 +86,7 @@ class Pass:
             operands[route.slot] = operand = source if edge is None else edge.cross(source)
             if not again and not route.forward and route.source in self._remakes:
                 remakes[route.slot] = self._remakes[route.source]
-            elif saving and route.regathered and edge and route.source not in self._remakes:
+            elif saving and route.regathered and edge:
                 remakes[route.slot] = Remake(operand, partial(edge.move, source.detach()), once=True)
         if again and work.node.kind == "batch_norm":  # its running statistics have had this batch
             operands[3:] = [None if statistic is None else statistic.clone() for statistic in operands[3:]]
@@ -112,16 +112,14 @@ class Pass:
             whole = Layout.replicated(len(work.whole.shape))
             steps = self.schedule.routes.prices.paths(index).steps(whole, work.strategy.output)
             return run_steps(totals.values[index], work.whole.shape, whole, steps, work.groups)
-        if (
-            totals.sizes and pooling and work.node.kind in ("mul", "div")
-        ):  # dividing by the batch means the step's
+        if totals.sizes and reads_batch_size(work.node):
             work = replace(
                 work,
                 call=replace(
                     work.call, attrs=self.schedule.program.graph.call(work.node, totals.sizes).attrs
                 ),
             )
-        with self._stream(work) if _is_random(work.node) else _NOTHING:
+        with self._stream(work) if is_random(work.node) else _NOTHING:
             value = local_code(work.node)(work, operands, totals.values.get(index))
         # The step's loss is the mean of its passes', so that a term that no sample affects counts once.
         return value * totals.passes if pooling and index in pooling.shares else value
@@ -179,20 +177,3 @@ class _Backward(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         context.run.start_backward()
         return gradient, None
-
-
-def _is_random(node: Node) -> bool:
-    if node.kind == "scaled_dot_product_attention":
-        return bool(node.attrs.get("dropout_p"))
-    return _is_seeded(node.op)
-
-
-@cache
-def _is_seeded(op: str) -> bool:
-    """A user's operator may draw numbers without saying so."""
-    namespace, name, *_ = op.split(".")
-    if namespace != "aten":
-        return namespace != "shardplan"
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)

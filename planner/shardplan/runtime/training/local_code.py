@@ -81,6 +81,7 @@ def _embedding(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
         return plain(work, operands)
     weight, tokens = operands
     start = work.start(0, 0)
+    _require((tokens >= 0) & (tokens < work.whole.operand(0)[0]), work, "An index is outside the embedding")
     if not len(weight):
         return _zeros_from(work, [weight])
     elsewhere = (tokens < start) | (tokens >= start + len(weight))
@@ -91,6 +92,11 @@ def _embedding(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
         padding_idx=padding if 0 <= padding < len(weight) else -1,
     )
     return rows.masked_fill_(elsewhere.unsqueeze(-1), 0)
+
+
+def _require(holds: Tensor, work: Work, message: str) -> None:
+    """A split table cannot tell a bad index from another rank's. This check does not wait for a GPU."""
+    torch._assert_async(holds.all(), f"{message} of '{work.node.module or work.node.name}'.")
 
 
 def label_count(call: Call, target: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -125,6 +131,8 @@ def _class_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
 
 def _split_classes(work: Work, logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> Tensor:
     counted = target != work.call.attrs.get("ignore_index", -100)
+    known = (target >= 0) & (target < work.whole.operand(0)[1])
+    _require(known | ~counted, work, "A label is outside the classes")
     losses: Tensor = apply(_SplitCrossEntropy, logits, target - work.start(0, 1), counted, axes, work.groups)
     return losses
 

@@ -1,9 +1,7 @@
 """`parallelize` and `accumulate`: the user's own module, trained under a plan."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,9 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
-from shardplan.frontend.capture import capture_module, evaluating_modules, input_name
+from shardplan.frontend.capture import evaluating_modules, input_name
 from shardplan.graph.graph import Graph
-from shardplan.graph.modes import first_difference, in_eval
+from shardplan.graph.modes import in_eval
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.workload import master_dtype
@@ -26,23 +24,26 @@ from shardplan.plans.writing import decisions_digest
 from shardplan.resharding import shard_ranges
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import torch_dtype
-from shardplan.runtime.training.agreement import agree, mismatch
+from shardplan.runtime.training.agreement import agree, agree_on_call, mismatch
 from shardplan.runtime.training.batches import has_batch
+from shardplan.runtime.training.devices import local_device
 from shardplan.runtime.training.dtensors import as_dtensor
 from shardplan.runtime.training.engine import Engine, Output, State
 from shardplan.runtime.training.joining import joined
+from shardplan.runtime.training.retracing import HOOKS, Original
 
 
-def parallelize(model: torch.nn.Module, plan: Plan | str | Path) -> torch.nn.Module:
+def parallelize(model: torch.nn.Module, plan: Plan | str | Path, *, check: bool = True) -> torch.nn.Module:
     """Shards the model in place and returns it. Call it on every rank, and make the optimizer afterwards.
 
-    Parameters become DTensors under their own names, with the values of rank 0.
+    Parameters become DTensors under their own names, with the values of rank 0. With `check`, the first call
+    traces the model to be sure that the plan is for it; a Hugging Face model is checked by its config instead.
     """
     if isinstance(model, Parallelized):
         raise InputError("The model is already parallelized.")
     if not isinstance(model, torch.nn.Module) or not isinstance(plan, Plan | str | Path):
         raise InputError("parallelize takes a torch.nn.Module and a Plan, or the path of a saved one.")
-    runner = Runner(model, plan if isinstance(plan, Plan) else Plan.load(plan))
+    runner = Runner(model, plan if isinstance(plan, Plan) else Plan.load(plan), check)
     model.__class__ = type(
         type(model).__name__, (Parallelized, type(model)), {"__module__": type(model).__module__}
     )
@@ -72,16 +73,9 @@ class Parallelized:
         return self._runner.shard_inputs((part, *more) if more else part)
 
 
-def local_device() -> torch.device:
-    if "nccl" in dist.get_backend() and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank() % torch.cuda.device_count())))
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
 class Runner:
-    def __init__(self, model: torch.nn.Module, plan: Plan) -> None:
-        self.model, self.plan, self.original_class = model, plan, type(model)
+    def __init__(self, model: torch.nn.Module, plan: Plan, check: bool) -> None:
+        self.model, self.plan, self.original, self.unchecked = model, plan, Original(model), check
         if not dist.is_initialized():
             raise InputError(
                 "There is no process group. Start the ranks with torchrun, and call init_process_group first."
@@ -103,8 +97,7 @@ class Runner:
         self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}
         self._shard_state()
         # The model's own hooks are part of the graph, so they must not run around it as well.
-        self.hooks = {name: dict(getattr(model, name)) for name in ("_forward_pre_hooks", "_forward_hooks")}
-        for name in self.hooks:
+        for name in HOOKS:
             getattr(model, name).clear()
 
     def _shard_state(self) -> None:
@@ -119,7 +112,7 @@ class Runner:
                 made = made.to(
                     torch_dtype(master_dtype(self.graph.by_name[name], self.plan.workload.precision))
                 ).contiguous()
-            if made.numel():
+            if made.numel() and name in self.graph.by_name:
                 dist.broadcast(made.reshape(-1).view(torch.uint8), 0)
             if name in self.layouts:
                 ranges = shard_ranges(
@@ -149,6 +142,7 @@ class Runner:
             tuple(name for name, p in parameters.items() if not p.requires_grad),
         )
         if key not in self.engines:
+            agree_on_call(key, tensors, self.plan.data_shard(self.groups.rank).index)
             graph = self._variant(arguments, *key)
             same = (graph.nodes, graph.updates) == (self.graph.nodes, self.graph.updates)
             self.engines[key] = Engine(
@@ -156,11 +150,14 @@ class Runner:
             )
 
         def deliver(name: str, gradient: Tensor) -> None:
+            """As autograd would, hooks included."""
             parameter = parameters[name]
-            if parameter.grad is None:
-                parameter.grad = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
-            else:
-                parameter.grad._local_tensor.add_(gradient)
+            arrived = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
+            for hook in list((parameter._backward_hooks or {}).values()):
+                arrived = arrived if (changed := hook(arrived)) is None else changed
+            parameter.grad = arrived if parameter.grad is None else parameter.grad.add_(arrived)
+            for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+                hook(parameter)
 
         self.calls += 1
         shards = {name: parameter._local_tensor.detach() for name, parameter in parameters.items()}
@@ -204,48 +201,13 @@ class Runner:
             for node in self.graph.nodes
         )
         graph, traced = replace(self.graph, nodes=nodes), set(self.graph.origin.get("evaluating", ()))
-        if traced != set(evaluating):
-            self._check_modes(arguments, traced, set(evaluating))
+        if "evaluating" in graph.origin:  # else it was written by hand
+            whole = self.unchecked and "config" not in graph.origin
+            self.original.check(
+                self.graph, arguments, self._input_names(arguments), set(evaluating), whole=whole
+            )
+            self.unchecked = False
         return in_eval(graph, (set(evaluating) - traced).__contains__)
-
-    def _check_modes(self, arguments: Arguments, traced: set[str], now: set[str]) -> None:
-        """Traces the model in both modes: nothing but dropout and batch norm may differ."""
-        dtype = next(self.model.parameters()).dtype
-        blanks = {
-            path: torch.empty(
-                tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype, device="meta"
-            )
-            for path, tensor in arguments.tensors.items()
-        }
-        graphs = []
-        for evaluating in (traced, now):
-            with self._as_it_was(evaluating):
-                graphs.append(
-                    capture_module(self.model, replace(arguments, leaves=arguments.leaves | blanks))
-                )
-        if node := first_difference(in_eval(graphs[0], (now - traced).__contains__), graphs[1]):
-            mode, other = ("eval", "train") if now - traced else ("train", "eval")
-            raise InputError(
-                f"In {mode} mode the model computes something that was not traced: {node.kind} in "
-                f"'{node.module or 'forward'}' differs from {other} mode. Capture and plan it in {mode} mode."
-            )
-
-    @contextmanager
-    def _as_it_was(self, evaluating: set[str]) -> Iterator[None]:
-        model, ours = self.model, type(self.model)
-        modes = {module: module.training for module in model.modules()}
-        hooks = {name: getattr(model, name) for name in self.hooks}
-        try:
-            model.__class__ = self.original_class
-            vars(model).update(self.hooks)
-            for path, module in model.named_modules():
-                module.training = path not in evaluating
-            yield
-        finally:
-            model.__class__ = ours
-            vars(model).update(hooks)
-            for module, training in modes.items():
-                module.training = training
 
     def returned(self, outputs: list[Output]) -> Any:
         """What the model's own forward returns. A tensor that is not whole on every rank is a DTensor."""

@@ -3,9 +3,12 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
+
+from shardplan.graph.graph import Node
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -33,3 +36,20 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
     with restored(device, None):
         _generator(device).manual_seed(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7]))
         yield
+
+
+def is_random(node: Node) -> bool:
+    if node.kind == "scaled_dot_product_attention":
+        return bool(node.attrs.get("dropout_p"))
+    return _is_seeded(node.op)
+
+
+@cache
+def _is_seeded(op: str) -> bool:
+    """A user's operator may draw numbers without saying so."""
+    namespace, name, *_ = op.split(".")
+    if namespace != "aten":
+        return namespace != "shardplan"
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)

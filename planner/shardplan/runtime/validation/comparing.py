@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.graph.graph import Graph
-from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
+from shardplan.plans.reading import Reading
 from shardplan.plans.routes import Routes
 from shardplan.plans.timeline import time_step
 from shardplan.resharding import shard_ranges
@@ -52,7 +52,7 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
         with runner.groups.recording() as log:
             note("loss", "the loss", accumulate(model, case["inputs"]).reshape(()), expected["loss"], 1e-6)
         if number == 0:
-            collectives = _traffic(runner.reading.routes(), log)
+            collectives = traffic(runner.reading.routes(), log)
         if (gradients := expected["gradients"]) is not None:
             floor = NOISE_FLOOR * max(float(g.abs().max()) for g in gradients.values() if g.numel()) + 1e-30
             for name, parameter in model.named_parameters():
@@ -86,27 +86,35 @@ def _half_error(plan: Plan, case: Mapping[str, Any]) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-def _traffic(routes: Routes, log: Sequence[Collective]) -> list[dict[str, Any]]:
+def traffic(routes: Routes, log: Sequence[Collective]) -> list[dict[str, Any]]:
     mesh = routes.setting.mesh
     names = ("calls", "bytes", "predicted_calls", "predicted_bytes")
     rows: dict[tuple[str, tuple[int, ...]], dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
-    for (_, _, kind, axes), traffic in time_step(routes).traffic.items():
+    for (_, _, kind, axes), counted in time_step(routes).traffic.items():
         if mesh.size(axes) > 1:
-            rows[kind, axes]["predicted_calls"] += traffic.calls
-            rows[kind, axes]["predicted_bytes"] += traffic.nbytes
+            rows[kind, axes]["predicted_calls"] += counted.calls
+            rows[kind, axes]["predicted_bytes"] += counted.nbytes
     for collective in log:
         rows[collective.kind, collective.axes]["calls"] += 1
         rows[collective.kind, collective.axes]["bytes"] += collective.nbytes
     return [{"kind": kind, "axes": list(axes), **row} for (kind, axes), row in sorted(rows.items())]
 
 
-def _is_even(plan: Plan) -> bool:
+def _is_even(routes: Routes) -> bool:
     """Uneven shards are priced as if all were the fullest, so fewer bytes really move."""
-    graph, devices = Graph.from_dict(plan.graph), math.prod(plan.mesh.shape)
+    tensors = [(index, routes.assignment.strategy(index).output) for index in routes.of]
+    for index, found in routes.of.items():
+        for route in found:
+            tensors += [(route.source, step.layout) for step in route.forward + route.backward]
+            tensors.append((route.source, routes.assignment.strategy(index).input(route.slot)))
+    for index, move in routes.movements.items():
+        tensors += [(index, step.layout) for step in move.gather + move.each_pass + move.each_step]
+        tensors.append((index, routes.assignment.storage(index).layout))
+    mesh = routes.setting.mesh
     return all(
-        size == 1 or size % devices == 0
-        for node in graph.nodes
-        for size in bind_shape(node.shape, graph.symbols)
+        size % mesh.size(axes) == 0
+        for index, layout in tensors
+        for size, axes in zip(routes.prices.call(index).shape, layout.dims, strict=True)
     )
 
 
@@ -130,7 +138,7 @@ def _report(
         failures.append(
             f"{len(wrong)} of {len(errors)} results differ, first {name} ({kind}), by {error:.2g} of its size."
         )
-    even = _is_even(plan)
+    even = _is_even(Reading(plan).routes())
     for row in collectives:
         too_few = even and row["bytes"] < row["predicted_bytes"]
         if row["calls"] != row["predicted_calls"] or row["bytes"] > row["predicted_bytes"] or too_few:

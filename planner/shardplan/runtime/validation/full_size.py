@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan.errors import InputError
+from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -25,8 +26,8 @@ from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.agreement import agree
 from shardplan.runtime.training.batches import has_batch
+from shardplan.runtime.training.devices import local_device
 from shardplan.runtime.training.engine import Engine, State
-from shardplan.runtime.training.module import local_device
 from shardplan.runtime.training.randomness import seeded
 from shardplan.runtime.validation.stand_ins import random_inputs, random_tensor
 
@@ -114,6 +115,16 @@ class _Training:
         return tracker.peak + sum(costs[self.engine.program.index[name]].output_bytes for name in self.inputs)
 
 
+def import_operators(modules: Sequence[str]) -> None:
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:  # the user's module can raise anything
+            raise InputError(
+                f"Cannot import '{name}', which must be on PYTHONPATH: {describe_failure(error)}"
+            ) from error
+
+
 def dry_run(plan: Plan) -> dict[str, Any]:
     """Rank 0, which has the fullest shards, with collectives that move nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -160,8 +171,7 @@ def _memory_report(plan: Plan, peak: int) -> dict[str, Any]:
 
 def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[str, Any]:
     """On every rank of the user's own torchrun: real steps, after one that warms up."""
-    for name in imports:
-        importlib.import_module(name)
+    import_operators(imports)
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")

@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.tracing import loss_index
-from shardplan.graph.graph import Graph
+from shardplan.graph.dtypes import FLOATING
+from shardplan.graph.graph import Graph, Node
 from shardplan.graph.modes import without_dropout
 from shardplan.graph.precision import widened
 from shardplan.graph.sizes import bind_shape
@@ -21,6 +22,7 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.runtime.training.agreement import mismatch
 from shardplan.runtime.training.batches import has_batch
+from shardplan.runtime.training.randomness import is_random
 from shardplan.runtime.validation.stand_ins import GraphModule, is_trained, random_inputs, random_tensor
 from shardplan.strategies.pooling import pooling
 
@@ -51,7 +53,10 @@ def make_case(
         fixed = "batch" not in exact.symbols
         sizes = dict(exact.symbols) if fixed else {**exact.symbols, "batch": plan.workload.batch}
         inputs = random_inputs(exact, sizes, batched, plan.passes if fixed else 1)
-        own_noise = any(node.kind in ("rand", "randn") for node in planned.nodes)
+        own_noise = any(map(_is_noise, planned.nodes))
+        notes += ["The model draws random numbers, so its graph was the reference."] * (
+            own_noise and users_model is not None
+        )
         model, loss, oracle = _oracle(
             exact, inputs, None if own_noise else users_model, rebuild=not own_noise and not fixed
         )
@@ -117,14 +122,19 @@ def _passes(
 
 def _deterministic(graph: Graph) -> tuple[Graph, list[str]]:
     """Shards draw other random numbers than the whole does, so nothing may be random."""
-    nodes = tuple(
-        replace(node, op="aten.full", attrs={"fill_value": 0.5})
-        if node.kind in ("rand", "randn")
-        else without_dropout(node)
-        for node in graph.nodes
-    )
+    nodes = tuple(_constant(node) if _is_noise(node) else without_dropout(node) for node in graph.nodes)
     notes = ["Dropout and other noise were turned off on both sides."] * (nodes != graph.nodes)
     return replace(graph, nodes=nodes), notes
+
+
+def _is_noise(node: Node) -> bool:
+    return node.op.startswith("aten.") and is_random(without_dropout(node))
+
+
+def _constant(node: Node) -> Node:
+    """A value that the operator could have drawn. Its operands stay, unread, so that the plan still applies."""
+    value = 1 if node.kind == "bernoulli" else 0.25 if node.dtype in FLOATING else node.attrs.get("low", 0)
+    return replace(node, op="aten.full", attrs={"fill_value": value})
 
 
 def _oracle(
@@ -202,7 +212,7 @@ def _call(model: torch.nn.Module, args: Any, kwargs: Any) -> Tensor:
 class _NoDropout(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
-        if name == "dropout":
+        if name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
             return args[0] if args else kwargs["input"]
         place = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}.get(name)
         if place is not None and len(args) > place:

@@ -1,6 +1,5 @@
 """`validate`: scale the plan if need be, make a reference, run the ranks, and say what ran."""
 
-import importlib
 import math
 import re
 import time
@@ -26,7 +25,7 @@ CPU_RANKS = 8
 
 
 def validate(
-    plan: Plan,
+    plan: Plan | str | Path,
     *,
     dry_run: bool = False,
     steps: int = 2,
@@ -43,13 +42,8 @@ def validate(
     """
     if steps < 1 or (ranks is not None and ranks < 1):
         raise InputError("A validation needs at least one step and one rank.")
-    for name in imports:
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise InputError(
-                f"Cannot import '{name}': {error}. It must be installed, or on PYTHONPATH."
-            ) from error
+    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    full_size.import_operators(imports)
     if dry_run:
         return full_size.dry_run(plan)
     started, reading = time.monotonic(), Reading(plan)
