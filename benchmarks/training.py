@@ -54,6 +54,15 @@ def tensor_parallel(model):
         return parallelize_module(model, init_device_mesh("cpu", (RANKS,)), columns | rows | ends)
 
 
+def optimizer(model, fused):
+    """torch's tensor parallelism leaves norms as plain tensors, which a fused step cannot mix with DTensors."""
+    kinds = {type(parameter.data) for parameter in model.parameters()}
+    groups = [
+        {"params": [p for p in model.parameters() if type(p.data) is kind]} for kind in sorted(kinds, key=str)
+    ]
+    return torch.optim.AdamW(groups, 1e-4, fused=fused)
+
+
 def race(model, plan, theirs, tokens, fused):
     """Each side's step times, and its last loss."""
     index, count = plan.data_shard(dist.get_rank())
@@ -70,8 +79,8 @@ def race(model, plan, theirs, tokens, fused):
         return loss
 
     sides = [
-        (our_pass, torch.optim.AdamW(ours.parameters(), 1e-4, fused=fused)),
-        (their_pass, torch.optim.AdamW(other.parameters(), 1e-4, fused=fused)),
+        (our_pass, optimizer(ours, fused)),
+        (their_pass, optimizer(other, fused)),
     ]
     times, losses = [[], []], [0.0, 0.0]
     for round_ in range(ROUNDS + 2):

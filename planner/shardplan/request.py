@@ -22,7 +22,7 @@ TOKENS_PER_DEVICE = 8192
 """With no batch given, a Hugging Face model gets at least this many tokens for each device."""
 SAMPLES_PER_DEVICE = 32
 """And one with no sequence, this many samples."""
-_PLANNER = ("cluster", "resharding", "graph", "strategies", "solver", "plans", "search", "frontend")
+_PLANNER = ("cluster", "resharding", "graph", "strategies", "solver", "plans", "search", "frontend", ".")
 
 
 @dataclass(frozen=True)

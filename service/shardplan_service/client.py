@@ -5,9 +5,11 @@ with Client("http://localhost:8000") as client:
 """
 
 import contextlib
+import logging
 import os
 import random
 import re
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -190,9 +192,10 @@ class Client:
         return job
 
     def _send(self, method: str, path: str, end: float, body: Any = None) -> httpx.Response:
-        """Every request is safe to repeat: equal ones share their work."""
+        """Every request is safe to repeat: its key leads the server to the job that it made before."""
         content = None if body is None else pack(body)
         headers = {} if body is None else {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+        headers["Idempotency-Key"] = secrets.token_hex(16)
         pause = 0.1
         while True:
             seconds = min(max(end - time.monotonic(), 0.1), _REPLY_SECONDS)
@@ -211,6 +214,10 @@ class Client:
                 raise DeadlineError(
                     f"The server {self._name} gave no answer within {self.deadline:g} s: {cause.rstrip('.')}. "
                     "Check the address, or allow more time."
+                )
+            if pause == 0.8:  # once, and not for a hiccup
+                logging.getLogger(__name__).warning(
+                    "No answer yet from %s (%s); trying again.", self._name, cause
                 )
             time.sleep(delay)
             pause = min(2 * pause, 5)

@@ -75,6 +75,9 @@ class BatchRequest(BaseModel):
     def _one_form(self) -> Self:
         if bool(self.requests) == bool(self.models or self.clusters or self.options):
             raise ValueError("give either requests, or models, clusters and options")
+        for name, listed in (("model", self.models), ("cluster", self.clusters)):
+            if listed and any(name in row.given() for row in self.options):
+                raise ValueError(f"options cannot give a {name} beside the list of {name}s")
         return self
 
     @property

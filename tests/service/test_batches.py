@@ -139,3 +139,16 @@ def test_a_doubtful_batch_file_is_refused_with_the_place(tmp_path, name, text, m
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
         read_batch_file(tmp_path / name)
+
+
+def test_a_repeated_post_finds_its_job_and_options_cannot_override_a_list(service):
+    body = slow()
+    first, again, other = (
+        service.http.post("/v1/plans", json=body, headers={"Idempotency-Key": key}).json()["id"]
+        for key in "aab"
+    )
+    assert first == again != other
+    for job in (first, other):
+        service.http.delete(f"/v1/jobs/{job}")
+    sweep = {"models": [body["model"]], "clusters": ["h100:2"], "options": [{"cluster": "h100:4"}]}
+    assert "beside the list of clusters" in service.http.post("/v1/batches", json=sweep).json()["detail"]

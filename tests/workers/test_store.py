@@ -155,3 +155,12 @@ def test_a_store_of_a_later_format_is_refused(stack):
     store.records.change(lambda change: change.put("format", b"2"))
     with pytest.raises(InputError, match="format 2"):
         store.check_format()
+
+
+def test_a_job_sent_again_is_the_same_job_until_its_plan_has_left_the_cache(stack):
+    store, job = stack.store(), Job(id="same", plan_id="p", owner="ann")
+    store.submit(job, b"payload")
+    assert take(store).finish(made())
+    assert store.submit(job, b"payload").state == "done"
+    store.records.change(lambda change: change.delete("plan:p"))
+    assert store.submit(job, b"payload").state == "queued"

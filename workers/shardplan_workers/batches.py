@@ -53,9 +53,15 @@ def submit_batch(store: Store, entries: Sequence[tuple[Row, Request | None]], ow
     """A row with no request was refused already, and says why."""
     batch_id = digest_of([owner, [(row.model_dump(), request and request.id) for row, request in entries]])
     old = read_batch(store, batch_id)
-    if old and not {row.state for row in old.rows if row.job_id} & {"failed", "cancelled"}:
+    asked = [request.id for _, request in entries if request]
+    unanswered = sum(store.answer(identity) is None for identity in asked)
+    if (
+        old
+        and not {row.state for row in old.rows if row.job_id} & {"failed", "cancelled"}
+        and not (old.ended and unanswered)
+    ):
         return old
-    store.check_room(BATCH_QUEUE, sum(request is not None for _, request in entries))
+    store.check_room(BATCH_QUEUE, unanswered)
     rows = []
     for number, (row, request) in enumerate(entries):
         if request:

@@ -120,7 +120,7 @@ class Store:
 
         def edit(change: Change) -> Job:
             old = change.read(f"job:{job.id}", Job)
-            if old and (not old.ended or old.state == "done" or (old.error and old.error.is_answer)):
+            if old and (not old.ended or _is_answered(change, old)):
                 return old
             if old:
                 _list_job(change, old, listed=False)
@@ -205,6 +205,12 @@ def forget(change: Change, work: Work) -> None:
     change.delete(f"work:{work.id}")
     change.delete(f"payload:{work.id}")
     change.members[f"queued:{work.queue}", work.id] = change.members["running", work.id] = False
+
+
+def _is_answered(change: Change, job: Job) -> bool:
+    """A plan job's answer stands only while the cache holds its plan or its refusal."""
+    answered = job.state == "done" or bool(job.error and job.error.is_answer)
+    return answered and (job.kind != "plan" or _cached(change, job.plan_id) is not None)
 
 
 def _cached(change: Change, plan_id: str) -> Outcome | None:

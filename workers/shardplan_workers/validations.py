@@ -56,13 +56,21 @@ def queues_for(card: WorkerCard) -> list[str]:
     return [f"{role}-{need}" for role in ("join", "validate") for need in needs]
 
 
-def submit_validation(store: Store, plan_id: str, asked: ValidationRequest, owner: str) -> Job | None:
+def submit_validation(
+    store: Store, plan_id: str, asked: ValidationRequest, owner: str, job_id: str | None = None
+) -> Job | None:
     if (packed := store.plan(plan_id)) is None:
         return None
     plan = unpack(packed)
     checked_graph(plan["graph"], store.settings)
     order = Order(**dict(place(asked, math.prod(plan["mesh"]["shape"]), store.workers())), plan=plan)
-    job = Job(id=new_id(), kind="validation", plan_id=plan_id, owner=owner, queue=f"validate-{order.queue}")
+    job = Job(
+        id=job_id or new_id(),
+        kind="validation",
+        plan_id=plan_id,
+        owner=owner,
+        queue=f"validate-{order.queue}",
+    )
     store.check_room(job.queue)
     return store.submit(job, pack(order.model_dump()), hosts=order.hosts)
 

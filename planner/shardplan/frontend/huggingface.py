@@ -85,6 +85,8 @@ def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
             if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
                 config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
             model = getattr(transformers, class_name)._from_config(config, dtype=dtype)
+        except (MemoryError, OSError):
+            raise  # the machine's fault, not the config's
         except Exception as error:  # transformers raises whatever a bad number leads to
             detail = (
                 " ".join(str(error).split())[:400]
@@ -96,8 +98,14 @@ def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
 
 
 def _without_code(settings: Any) -> Any:
+    if isinstance(settings, list):
+        return [_without_code(item) for item in settings]
     if not isinstance(settings, Mapping):
         return settings
+    if "timm" in str(settings.get("model_type")):
+        raise InputError(
+            "A config that names a timm model loads another library's code. Use file.py:function."
+        )
     unsafe = (
         "auto_map",
         "quantization_config",
@@ -115,7 +123,7 @@ def _without_code(settings: Any) -> Any:
 
 def _model_class(model_type: str, architectures: list[str]) -> str:
     known = [name for table in _TASKS.values() for name in _names(table.get(model_type))]
-    if not known or "timm" in model_type:
+    if not known:
         raise InputError(
             f"There is no known training loss for the model type '{model_type}'. "
             "Give the model and its inputs as file.py:function."

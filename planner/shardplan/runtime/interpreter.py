@@ -92,7 +92,7 @@ def _overload(op: str, count: int, attrs: frozenset[str]) -> tuple[Any, dict[str
     if packet is None:
         raise InputError(f"The graph uses {op}, which this process does not have. Import its library first.")
     for overload in (
-        getattr(packet, choice) for choice in [*given, *packet.overloads()] if hasattr(packet, choice)
+        getattr(packet, choice) for choice in [*given, *packet.overloads()] if choice in packet.overloads()
     ):
         if (slots := _slots(overload, count, attrs)) is not None:
             return overload, slots

@@ -1,5 +1,6 @@
 """`shardplan batch`."""
 
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -112,6 +113,9 @@ def _follow(
     batch: "Batch", look: Callable[[], "Batch"], cancel: Callable[[], object], say: Progress
 ) -> "Batch":
     printed = time.monotonic()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # or the next batch here would run this one's rows first
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
         while not batch.ended:
             say(Update(_summary(batch)))

@@ -1,6 +1,5 @@
 """`shardplan serve` and `shardplan worker`. They import the service only when run, so other commands start fast."""
 
-import contextlib
 import ipaddress
 import logging
 import os
@@ -131,6 +130,9 @@ def _caution(store: "Store") -> None:
     from shardplan_workers.logs import log
     from shardplan_workers.records import StoreUnavailableError
 
-    with contextlib.suppress(StoreUnavailableError):
-        for caution in store.records.cautions():
-            log(caution, logging.WARNING)
+    try:
+        cautions = store.records.cautions()
+    except StoreUnavailableError as error:
+        cautions = [str(error)]
+    for caution in cautions:
+        log(caution, logging.WARNING)

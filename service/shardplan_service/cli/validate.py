@@ -44,7 +44,7 @@ def validate(
         raise InputError(
             "--dry-run starts no ranks and compares no values, so it takes neither --ranks nor --model."
         )
-    from shardplan.runtime import validation  # loads torch
+    import shardplan.runtime.validation as validation  # loads torch
 
     if "TORCHELASTIC_RUN_ID" in os.environ and not dry_run:
         report = validation.measure(plan, steps=steps, imports=imports or ())

@@ -12,8 +12,9 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, HTTPException, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from shardplan.plans.writing import digest_of
 from shardplan_workers.jobs import Job
-from shardplan_workers.store import Store
+from shardplan_workers.store import Store, new_id
 
 Found = TypeVar("Found")
 
@@ -65,6 +66,11 @@ class _Call:
     def accepted(self, job: Job, location: str) -> Response:
         self.request.state.job = job.id
         return Response(job.model_dump_json(), 202, {"Location": location, "Retry-After": "1"}, JSON)
+
+    def job_id(self, asked: object) -> str:
+        """A request sent again with the same `Idempotency-Key` finds its job instead of making another."""
+        key = self.request.headers.get("idempotency-key")
+        return digest_of([self.caller, key, asked]) if key else new_id()
 
     def plan(self, plan_id: str, zipped: bytes) -> Response:
         """A plan is stored gzipped and mostly sent so. Gzip's trailer has its checksum, which serves as a tag."""

@@ -12,7 +12,7 @@ from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, Wai
 from shardplan_workers.jobs import PLAN_QUEUE, Failure, Figures, Job
 from shardplan_workers.listings import Page
 from shardplan_workers.payloads import pack_request
-from shardplan_workers.store import ConflictError, new_id
+from shardplan_workers.store import ConflictError
 
 router = APIRouter(tags=["plans"])
 
@@ -72,4 +72,6 @@ def _cached_or_submitted(call: Call, body: PlanRequest, estimate: bool) -> Respo
     if answer is not None:
         return call.plan(request.id, answer)
     call.store.check_room(PLAN_QUEUE)
-    return call.store.submit(Job(id=new_id(), plan_id=request.id, owner=call.caller), pack_request(request))
+    return call.store.submit(
+        Job(id=call.job_id(request.id), plan_id=request.id, owner=call.caller), pack_request(request)
+    )

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
-from shardplan.cluster import load_cluster
 from shardplan.resharding import StepKind, reshard
+from shardplan_service.forms import Checker
+from shardplan_service.routes.calls import Call
 
 router = APIRouter(tags=["resharding"])
 
@@ -67,14 +68,14 @@ class ReshardPath(_Document):
 
 
 @router.post("/v1/reshard")
-def find_path(request: ReshardRequest) -> ReshardPath:
+def find_path(call: Call, request: ReshardRequest) -> ReshardPath:
     """The cheapest way from one layout of a tensor to another. Bytes are the worst device's."""
     path = reshard(
         request.shape,
         request.mesh,
         request.source,
         request.target,
-        cluster=None if request.cluster is None else load_cluster(request.cluster, allow_files=False),
+        cluster=None if request.cluster is None else Checker(call.store).cluster(request.cluster),
         dtype=request.dtype,
         forward_only=request.forward_only,
         memory_limit=request.memory_limit,

@@ -21,9 +21,9 @@ async def create_validation(
     call: Call, id: str, body: ValidationRequest | None = None, wait: Wait = 0
 ) -> Job | Response:
     """Has workers run the plan on real ranks. `report.ok` says whether it matched the unsharded model."""
-    submitted = await run_in_threadpool(
-        submit_validation, call.store, id, body or ValidationRequest(), call.caller
-    )
+    asked = body or ValidationRequest()
+    job_id = call.job_id([id, asked.model_dump()])
+    submitted = await run_in_threadpool(submit_validation, call.store, id, asked, call.caller, job_id)
     job = await call.job_after(found(submitted, "plan").id, wait)
     return job if job.ended else call.accepted(job, f"/v1/validations/{job.id}")
 

@@ -68,28 +68,11 @@ def make_case(
         if in_passes
         else [(inputs, 1.0)]
     )
-    if (
-        fixed and not in_passes and plan.passes > 1
-    ):  # the graph cannot take the whole step, so one pass is checked
+    if fixed and not in_passes and plan.passes > 1:
         inputs = _passes(inputs, batched, plan.workload.batch, reading.program.example_batch)[0][0]
         passes, plan = [(inputs, 1.0)], plan.model_copy(update={"passes": 1})
         notes.append("The graph has a fixed batch, so one pass was checked.")
-    optimizer = make_optimizer(model, plan.workload.optimizer)
-    expected: list[dict[str, Any]] = []
-    for _ in range(steps):
-        optimizer.zero_grad()
-        total = torch.zeros(())
-        for part, share in passes:
-            value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
-            value.backward()
-            total = total + value.detach().reshape(())
-        gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-        expected.append({"loss": total, "gradients": gradients if len(expected) < 2 else None})
-        optimizer.step()
-    if not all(step["loss"].isfinite() for step in expected):
-        raise InputError(
-            "The unsharded model's loss is not finite on made-up weights and inputs. Give your own with --model."
-        )
+    expected = _train(model, loss, passes, plan.workload.optimizer, steps)
     final = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     variants = [exact] + [graph] * any(
         a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
@@ -103,6 +86,29 @@ def make_case(
         oracle,
         notes,
     )
+
+
+def _train(
+    model: torch.nn.Module, loss: Loss, passes: list[tuple[dict[str, Tensor], float]], kind: str, steps: int
+) -> list[dict[str, Any]]:
+    """Each step's loss and, for the first two, its gradients."""
+    optimizer = make_optimizer(model, kind)
+    expected: list[dict[str, Any]] = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        total = torch.zeros(())
+        for part, share in passes:
+            value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
+            value.backward()
+            total = total + value.detach().reshape(())
+        if not total.isfinite():
+            raise InputError(
+                "The unsharded loss is not finite on made-up weights and inputs. Try your own, with --model."
+            )
+        gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        expected.append({"loss": total, "gradients": gradients if len(expected) < 2 else None})
+        optimizer.step()
+    return expected
 
 
 def _passes(
