@@ -9,7 +9,9 @@ import torch
 import shardplan
 from shardplan import NoFitError
 from shardplan.cluster import Mesh, load_cluster
+from shardplan.plans import memory
 from shardplan.plans.options import Options
+from shardplan.plans.routes import Routes
 from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
 from shardplan.search.candidates import free_settings
@@ -98,21 +100,24 @@ def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
             assert floor.nbytes <= simulation.peak.nbytes
 
 
+def test_the_memory_replay_frees_every_buffer_once_whatever_the_choices():
+    rng = random.Random(0)
+    for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), batch=2, seq=64):
+        choice = [rng.randrange(len(options)) for options in formulation.options]
+        replay = memory._Replay(Routes(formulation.prices, formulation.assignment(choice)))
+        inputs = replay.ledger.live["transients"]
+        replay.forward()
+        replay.backward()
+        assert min(replay.ledger.peak.values()) >= 0
+        assert replay.ledger.live["transients"] + replay.ledger.live["activations"] == inputs
+
+
 def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks():
     for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), batch=4, seq=1024):
         choice = solve(formulation.problem, gap=0.05).choice
         simulation = simulate(formulation.prices, formulation.assignment(choice))
-        peak, routes = simulation.peak.nbytes, simulation.routes
-        # The solver counts a shared tensor even if every reader that saves it has made a copy of its own.
-        doubled = sum(
-            routes.costs[route.source].output_bytes
-            for index, found in routes.of.items()
-            for route in found
-            if route.forward
-            and route.slot in routes.program.facts[index].saved
-            and routes.program.nodes[route.source].kind == "fan_out"
-        )
-        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak + doubled
+        peak = simulation.peak.nbytes
+        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak
 
 
 @pytest.mark.parametrize("limit", ["16 GiB", "95 MiB"])

@@ -127,6 +127,7 @@ def test_a_failing_rank_ends_the_run_comes_first_and_leaves_no_process(with_faul
     [
         ("shard=64", {"micro_batch": 1, "recompute": "full"}),
         ("replicate=64", {"micro_batch": 1}),
+        ("shard=16,cp=4", {}),
         ("shard=16,tp=4,sp=1", {}),
         ("shard=16,tp=4,zero=1", {"micro_batch": 4, "recompute": "full"}),
     ],
@@ -135,6 +136,16 @@ def test_the_simulators_peak_is_within_three_percent_of_the_dry_runs(recipe, opt
     plan = recipe_plan(llama(), recipe, batch=128, seq=2048, **{"recompute": "none"} | options)
     assert plan.memory.peak_bytes == pytest.approx(
         shardplan.validate(plan, dry_run=True)["peak_bytes"], rel=0.03
+    )
+
+
+def test_the_peak_is_right_where_activations_are_gathered_again():
+    options = {"batch": 4, "micro_batch": 4, "seq": 2048, "recompute": "none"}
+    roomy = recipe_plan(llama(9), "tp=8,sp=1", **options)
+    tight = recipe_plan(llama(9), "tp=8,sp=1", memory_limit=int(0.85 * roomy.memory.peak_bytes), **options)
+    assert any(strategy.regather for strategy in tight.stages[0].strategies)
+    assert tight.memory.peak_bytes == pytest.approx(
+        shardplan.validate(tight, dry_run=True)["peak_bytes"], rel=0.03
     )
 
 

@@ -133,7 +133,10 @@ def attention_density(call: Call) -> float:
 def attention_stash(call: Call) -> int:
     """A fused kernel keeps one number a query. Unfused attention keeps its probabilities."""
     if not call.attrs.get("unfused"):
-        return 4 * math.prod(call.shape[:-1])
+        swapped = (
+            is_zigzag(call) and call.operand(1)[2] > call.shape[2]
+        )  # its result, before it is swapped back
+        return 4 * math.prod(call.shape[:-1]) + swapped * result_bytes(call)
     itemsize = ITEMSIZE[call.dtype]
     dropped = itemsize + 1 if call.attrs.get("dropout_p") else 0
     return score_count(call) * (itemsize * (2 if call.attrs.get("softcap") else 1) + dropped)

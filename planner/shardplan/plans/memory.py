@@ -59,6 +59,7 @@ class _Ledger:
         return _Buffer(nbytes, kind)
 
     def hold(self, buffer: _Buffer, *, saved: bool = False) -> _Buffer:
+        assert buffer.holders > 0, "a buffer that was freed cannot be held again"
         buffer.holders += 1
         if saved and buffer.kind == TRANSIENTS:
             self.live[TRANSIENTS] -= buffer.nbytes
@@ -72,6 +73,8 @@ class _Ledger:
             if buffer.holders == 0:
                 self.live[buffer.kind] -= buffer.nbytes
                 self._total -= buffer.nbytes
+                if buffer.remade:
+                    self.drop(buffer.remade[0])
 
     def moved(self, buffer: _Buffer, steps: Sequence[Step]) -> _Buffer:
         """A new hold on the result of a path. The input stays."""
@@ -240,7 +243,7 @@ class _Replay:
         for route in self.routes.of[index]:
             operands[route.slot] = ledger.moved(values[route.source], route.forward)
             if route.regathered:
-                operands[route.slot].remade = values[route.source], route
+                operands[route.slot].remade = ledger.hold(values[route.source]), route
         is_view = self.program.rows[index].kernel == "view"
         values[index] = ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes)
         stash = ledger.new(cost.stash_bytes)

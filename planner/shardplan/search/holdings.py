@@ -53,7 +53,7 @@ def holdings(prices: Prices) -> Holdings:
     counted = {index for index, node in enumerate(program.nodes) if node.is_source}
     for index in program.operators:
         facts, block = program.facts[index], setting.recomputed.get(index)
-        end = math.inf if block is None else block.stop
+        end = math.inf if block is None else block.stop - 0.5
         if index in setting.replayed and block is not None:
             for _, source in program.edges(index):
                 if (

@@ -22,6 +22,8 @@ from shardplan.runtime.training.schedule import Work
 NONE, MEAN, SUM = 0, 1, 2
 """A loss's `reduction`, as ATen numbers it."""
 
+_ROW_PIECES = 16
+
 LocalCode = Callable[[Work, Operands, Tensor | None], Tensor]
 """The last argument is the count by which a mean divides, if that is the whole step's and not this pass's."""
 
@@ -145,20 +147,23 @@ class _SplitCrossEntropy(torch.autograd.Function):
         context: Any, logits: Tensor, target: Tensor, counted: Tensor, axes: tuple[int, ...], groups: Groups
     ) -> Tensor:
         wide, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[-1]
-        largest = all_reduce(
-            reduce_local("max", logits, (logits.dim() - 1,), wide).reshape(target.shape), "max", axes, groups
-        )
-        shifted = logits - largest.unsqueeze(-1)
-        here = counted & (target >= 0) & (target < classes)
+        rows, here = logits.reshape(target.numel(), classes), counted & (target >= 0) & (target < classes)
         place = (target * here).unsqueeze(-1)
-        picked = (
-            shifted.gather(-1, place).squeeze(-1).masked_fill(~here, 0)
-            if classes
-            else torch.zeros_like(largest)
+        own = rows.amax(1, keepdim=True) if classes else rows.new_full((len(rows), 1), -math.inf)
+        largest = all_reduce(own.to(wide), "max", axes, groups)
+        picked = logits.gather(-1, place).reshape(-1, 1) - largest if classes else largest
+        # A few rows at a time, so that half-precision logits are never all in float32.
+        size = max(math.ceil(len(rows) / _ROW_PIECES), 1)
+        pieces = [slice(start, start + size) for start in range(0, max(len(rows), 1), size)]
+        sums = torch.cat([(rows[piece] - largest[piece]).exp_().sum(1, keepdim=True) for piece in pieces])
+        total, picked = all_reduce(
+            torch.stack([sums, picked.masked_fill(~here.reshape(-1, 1), 0)]), "sum", axes, groups
         )
-        total, picked = all_reduce(torch.stack([shifted.exp_().sum(-1), picked]), "sum", axes, groups)
-        context.save_for_backward(shifted.div_(total.unsqueeze(-1)).to(logits.dtype), place, here, counted)
-        losses: Tensor = (total.log() - picked).masked_fill(~counted, 0)
+        probabilities = torch.empty_like(rows)
+        for piece in pieces:
+            probabilities[piece] = (rows[piece] - largest[piece]).exp_().div_(total[piece])
+        context.save_for_backward(probabilities.reshape(logits.shape), place, here, counted)
+        losses: Tensor = (total.log() - picked).reshape(target.shape).masked_fill(~counted, 0)
         return losses.to(logits.dtype)
 
     @staticmethod
