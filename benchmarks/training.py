@@ -117,7 +117,7 @@ def main() -> int:
             tokens,
             fused,
             timeout=900,
-            preload=["benchmarks.training", type(model).__module__],
+            preload=["shardplan.runtime.validation", type(model).__module__],
         )
         ours, other = results[0][0]
         ratio = statistics.median(a / b for a, b in zip(ours, other, strict=True))
