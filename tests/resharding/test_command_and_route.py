@@ -3,14 +3,12 @@ from dataclasses import replace
 
 import pytest
 import typer
-from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from typer.testing import CliRunner
 
 from shardplan import resharding
-from shardplan.errors import InputError
+from shardplan_service.app import create_app
 from shardplan_service.cli.reshard import reshard
-from shardplan_service.routes.reshard import router
 
 
 def run(line):
@@ -25,15 +23,18 @@ def test_the_command_and_the_route_give_the_same_path(tmp_path):
         ("all_to_all", [0, 1], "S01,R,R")
     ]
     assert (printed["received_bytes"], printed["peak_bytes"]) == (30 * 2**20, 32 * 2**20)
-    app = FastAPI()
-    app.include_router(router)
-    client = TestClient(app)
+    client = TestClient(create_app())
     request = {"shape": [512] * 3, "mesh": [4, 4], "source": "R,S01,R", "target": "S01,R,R"}
     assert client.post("/v1/reshard", json=request).json() == printed
     assert client.post("/v1/reshard", json=request | {"colour": 1}).status_code == 422
     (tmp_path / "c.yaml").write_text("device: h100\nlevels: [{size: 16, bandwidth: 1 GB/s}]")
-    with pytest.raises(InputError, match="not read here"):
-        client.post("/v1/reshard", json=request | {"cluster": str(tmp_path / "c.yaml")})
+    refused = client.post("/v1/reshard", json=request | {"cluster": str(tmp_path / "c.yaml")})
+    assert "not read here" in refused.json()["detail"]
+    client.put("/v1/names/clusters/ours", json={"cluster": "h100:2x8"})
+    saved, named = (
+        client.post("/v1/reshard", json=request | {"cluster": name}) for name in ("saved:ours", "h100:2x8")
+    )
+    assert saved.json() == named.json() != printed
 
 
 def test_small_cases_are_drawn_and_neighbours_listed():
