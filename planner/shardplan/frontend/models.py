@@ -13,6 +13,7 @@ from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.configs import clean_config, hub_config, model_presets, preset_config
 from shardplan.graph.graph import Graph
 
+FILE_AND_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _OTHER_FORMS = (
     "a Hugging Face id such as owner/name, a folder, a config.json, a saved graph or file.py:function"
 )
@@ -57,7 +58,7 @@ def find_model(model: Model) -> Graph | Config:
     text = str(model).strip()
     if isinstance(model, str) and preset_config(text):
         return preset(text)
-    if match := re.fullmatch(r"(.+\.py):(\w+)", text):
+    if match := FILE_AND_FUNCTION.fullmatch(text):
         from shardplan.frontend.user_code import capture_function
 
         return capture_function(Path(os.path.expanduser(match[1])), match[2])

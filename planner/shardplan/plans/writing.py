@@ -18,6 +18,7 @@ from shardplan.plans.timeline import Traffic
 from shardplan.plans.words import axis_names, summary
 from shardplan.resharding import Layout
 from shardplan.strategies.fanout import FAN_OUT
+from shardplan.strategies.structure import layer_of
 
 MAX_COLLECTIVES = 20
 DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages", "graph")
@@ -139,8 +140,7 @@ def _block(routes: Routes) -> parts.BlockReport:
     patterns = [tuple(structure.site_of[index] for index in span) for span in spans]
     pattern, count = Counter(patterns).most_common(1)[0]
     span = spans[patterns.index(pattern)]
-    match = re.match(r"(.*?\.)??\d+(?=\.|$)", program.nodes[span[0]].module) if structure.blocks else None
-    prefix = match[0] if match else ""
+    prefix = (layer_of(program.nodes[span[0]].module) or "") if structure.blocks else ""
     modules: dict[str, parts.ModuleLayouts] = {}
     for index in span:
         node, strategy = program.nodes[index], routes.assignment.strategy(index)

@@ -103,14 +103,16 @@ def _sites(program: Program, copies: list[list[list[int]]], labels: Mapping[str,
     return site_of
 
 
+def layer_of(module: str) -> str | None:
+    """The outermost numbered module on a path: `model.layers.3` for `model.layers.3.mlp`."""
+    match = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
+    return match[0] if match else None
+
+
 def _module_blocks(program: Program) -> list[range]:
-    """The outermost numbered modules, such as `model.layers.3`, that read a weight."""
-
-    def layer(index: int) -> str | None:
-        match = re.match(r"(.*?\.)??\d+(?=\.|$)", program.nodes[index].module)
-        return match and match[0]
-
-    runs = [list(run) for name, run in groupby(program.operators, layer) if name]
+    """The layers that read a weight."""
+    layers = groupby(program.operators, lambda index: layer_of(program.nodes[index].module))
+    runs = [list(run) for name, run in layers if name]
     return [
         range(run[0], run[-1] + 1)
         for run in runs

@@ -1,7 +1,6 @@
 """`validate`: scale the plan if need be, make a reference, run the ranks, and say what ran."""
 
 import math
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from shardplan.cluster import format_shape
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.models import FILE_AND_FUNCTION
 from shardplan.frontend.user_code import build_function
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -78,7 +78,7 @@ def validate(
 def _users_model(model: str | None) -> tuple[torch.nn.Module, Arguments] | None:
     if model is None:
         return None
-    if not (match := re.fullmatch(r"(.+\.py):(\w+)", model)):
+    if not (match := FILE_AND_FUNCTION.fullmatch(model)):
         raise InputError(f"The model to compare with is given as file.py:function, not '{model}'.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
