@@ -77,6 +77,8 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
         raise InputError(
             f"The memory limit of {options.memory_limit} bytes seems to lack a unit, as in 70GiB."
         )
+    if options.inference and options.recompute not in ("auto", "none"):
+        raise InputError("With --inference there is no backward pass, so there is nothing to recompute.")
     if estimate and options.recipe is None:
         raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
     if options.recipe is not None and (estimate or cluster.devices % Recipe(**options.recipe).devices):

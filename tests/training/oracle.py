@@ -7,8 +7,8 @@ import torch
 
 import shardplan
 from shardplan.cluster import Mesh, load_cluster
+from shardplan.plans.findings import SolverReport
 from shardplan.plans.options import Options
-from shardplan.plans.plan import SolverReport
 from shardplan.plans.recipe import Recipe, parse_recipe
 from shardplan.plans.setting import Assignment
 from shardplan.plans.simulator import simulate

@@ -27,6 +27,13 @@ def in_eval(graph: Graph, evaluating: Callable[[str], bool]) -> Graph:
     )
 
 
+def for_inference(graph: Graph) -> Graph:
+    """Every module in eval mode, and every parameter frozen."""
+    graph = in_eval(graph, lambda module: True)
+    nodes = tuple(replace(n, attrs={"trainable": False}) if n.op == "parameter" else n for n in graph.nodes)
+    return replace(graph, nodes=nodes)
+
+
 def _evaluating(node: Node) -> Node:
     if node.kind == "batch_norm" and len(node.inputs) == 5:
         return replace(node, attrs={**node.attrs, "training": False})

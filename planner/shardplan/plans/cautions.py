@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from shardplan.cluster import format_bytes, format_seconds
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.operators import has_rule
-from shardplan.plans.plan import Baseline, SolverReport
+from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.simulator import Simulation
 
 NEAR_THE_LIMIT = 0.95
@@ -45,9 +45,11 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     if setting.passes > 1 and (node := workload.pooling.obstacle):
         place = f"{node.kind} in '{node.module}'" if node.module else node.kind
         yield f"{place} mixes samples, so {setting.passes} passes may not compute what one over the whole batch would."
-    if setting.recompute and not workload.structure.blocks:
+    if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
-    if solver.timed_out:
+    if solver.interrupted:
+        yield "The search was interrupted, so a faster plan may exist."
+    elif solver.timed_out:
         yield "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
     faster = [
         (b.step_seconds, b.name)

@@ -102,6 +102,7 @@ class _Replay:
         self.gradients: dict[int, _Buffer] = {}
         self.saved: dict[int, list[_Buffer]] = {}
         self.block_inputs: dict[range, dict[int, _Buffer]] = {}
+        self.spared: dict[int, tuple[_Buffer, _Buffer]] = {}
         self.accumulators: dict[int, _Buffer] = {}
         self.remade: dict[_Buffer, _Buffer] = {}
         self.kept: dict[int, _Buffer] = {}
@@ -245,8 +246,14 @@ class _Replay:
             if route.regathered:
                 operands[route.slot].remade = ledger.hold(values[route.source]), route
         is_view = self.program.rows[index].kernel == "view"
-        values[index] = ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes)
-        stash = ledger.new(cost.stash_bytes)
+        if index in self.spared:
+            values[index], stash = self.spared.pop(index)
+        else:
+            values[index] = ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes)
+            stash = ledger.new(cost.stash_bytes)
+            if index in self.setting.replays.spared:
+                result = self._keep(values[index]) if index in self.setting.replays.held else ledger.new(0)
+                self.spared[index] = result, self._keep(stash)
         if saving:
             kept = [*(operands[slot] for slot in facts.saved), *[values[index]] * facts.saves_output, stash]
             self.saved[index] = [self._keep(buffer) for buffer in kept]

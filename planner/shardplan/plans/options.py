@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
 
 from shardplan.cluster import parse_bytes, parse_shape
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.schema import first_problem
 from shardplan.plans.recipe import parse_recipe
+from shardplan.plans.recompute import parse_recompute
 
 MAX_BATCH = 1 << 24
 MAX_SEQ = 1 << 24
@@ -48,12 +49,11 @@ def _optional(parse: Any, *schema: Any) -> BeforeValidator:
     )
 
 
-Precision = Literal["bf16-mixed", "bf16", "fp32"]
-Recompute = Literal["none", "full", "auto"]
+Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
 Optimizer = Literal["adamw", "adamw8bit", "sgd"]
 Attention = Literal["fused", "unfused"]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_BATCH)]
-_CHOICES = {"precision": Precision, "recompute": Recompute, "optimizer": Optimizer, "attention": Attention}
+_CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
 
 
 class Options(BaseModel):
@@ -65,9 +65,14 @@ class Options(BaseModel):
         None, description="Samples that one data-parallel rank takes in one pass"
     )
     precision: Annotated[Precision, BeforeValidator(_word)] = "bf16-mixed"
-    recompute: Annotated[Recompute, BeforeValidator(_word)] = "auto"
+    recompute: Annotated[str, BeforeValidator(parse_recompute, json_schema_input_type=str | int)] = Field(
+        "auto", description="none, selective, full, auto, or a number of whole blocks"
+    )
     optimizer: Annotated[Optimizer, BeforeValidator(_word)] = "adamw"
     attention: Annotated[Attention, BeforeValidator(_word)] = "fused"
+    compile: StrictBool = Field(False, description="Chains of pointwise operators are fused")
+    fused_loss: StrictBool = Field(False, description="The loss never holds all the logits")
+    inference: StrictBool = Field(False, description="Plan the forward pass alone")
     freeze: Annotated[
         tuple[str, ...],
         BeforeValidator(

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from shardplan.documents import read_json
 from shardplan.errors import InputError
 from shardplan.graph.format import save_document
 from shardplan.graph.schema import first_problem
+from shardplan.plans.findings import Alternative, Baseline, SolverReport
+from shardplan.plans.part import Part
 from shardplan.resharding import coordinates
 
 FORMAT = 1
@@ -22,18 +24,13 @@ DataShard = namedtuple("DataShard", ["index", "count"])
 """As `DistributedSampler` takes them: `rank=index, num_replicas=count`."""
 
 
-class _Part(BaseModel):
-    # A field from a later version is kept. One that changes the meaning is announced in `requires`.
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-
-class MeshReport(_Part):
+class MeshReport(Part):
     shape: list[int]
     names: list[str]
     data_axes: list[int] = Field(description="The axes that split the batch")
 
 
-class WorkloadReport(_Part):
+class WorkloadReport(Part):
     model: str
     parameter_count: int
     batch: int
@@ -43,7 +40,7 @@ class WorkloadReport(_Part):
     assumed: list[str] = Field(description="Which of batch and seq were not given")
 
 
-class TimeReport(_Part):
+class TimeReport(Part):
     """These add up to the step."""
 
     compute_seconds: float
@@ -52,21 +49,21 @@ class TimeReport(_Part):
     optimizer_seconds: float
 
 
-class MemoryReport(_Part):
+class MemoryReport(Part):
     peak_bytes: int = Field(description="Live tensors on the fullest device")
     reserve_bytes: int = Field(description="What the allocator, CUDA and NCCL take on top")
     limit_bytes: int
     breakdown: dict[str, int] = Field(description="The tensors alive at the peak, by kind")
 
 
-class ParameterPlan(_Part):
+class ParameterPlan(Part):
     shape: list[int]
     layout: str = Field(description="Of the master copy, its gradient and its optimizer state")
     compute_layout: str
     zero: int = Field(ge=1, le=3, description="The ZeRO stage")
 
 
-class OperatorPlan(_Part):
+class OperatorPlan(Part):
     inputs: list[str | None]
     input_gradients: list[str | None]
     output: str
@@ -74,31 +71,12 @@ class OperatorPlan(_Part):
     regather: bool = False
 
 
-class Stage(_Part):
+class Stage(Part):
     strategies: list[OperatorPlan]
     operators: dict[str, int] = Field(description="For each node of the graph, its index in strategies")
 
 
-class SolverReport(_Part):
-    gap: float
-    bound_seconds: float
-    seconds: float
-    candidates: int
-    timed_out: bool
-
-
-class Baseline(_Part):
-    name: str
-    step_seconds: float | None = Field(description="None if it cannot run at all; the note says why")
-    fits: bool
-    peak_bytes: int | None = None
-    recipe: dict[str, int] | None = None
-    micro_batch: int | None = None
-    recompute: str | None = None
-    note: str | None = None
-
-
-class ModuleLayouts(_Part):
+class ModuleLayouts(Part):
     module: str
     stored: str | None
     computed: str | None
@@ -106,13 +84,13 @@ class ModuleLayouts(_Part):
     output: str
 
 
-class BlockReport(_Part):
+class BlockReport(Part):
     name: str
     count: int = Field(description="How many blocks are sharded just so")
     modules: list[ModuleLayouts]
 
 
-class CollectiveReport(_Part):
+class CollectiveReport(Part):
     what: str
     kind: str
     axes: list[int]
@@ -122,7 +100,7 @@ class CollectiveReport(_Part):
     blocking: bool
 
 
-class Plan(_Part):
+class Plan(Part):
     """Sizes are bytes and times are seconds. Every figure is a prediction."""
 
     id: str = Field(description="Names the request")
@@ -138,14 +116,21 @@ class Plan(_Part):
     time: TimeReport
     memory: MemoryReport
     workload: WorkloadReport
+    options: dict[str, Any] = Field(default={}, description="Those of the request that are not defaults")
     cluster: dict[str, Any]
     mesh: MeshReport
     micro_batch: int
     passes: int
-    recompute: Literal["none", "full"]
+    recompute: str = Field(description="none, selective, full, or the first so many: 12 blocks")
     recipe: dict[str, int] | None
     solver: SolverReport
     baselines: list[Baseline]
+    alternatives: list[Alternative] = Field(
+        default=[], description="The fastest other ways to shard that were found"
+    )
+    tradeoff: list[Alternative] = Field(
+        default=[], description="From this plan on, each is slower and leaner"
+    )
     warnings: list[str]
     block: BlockReport
     collectives: list[CollectiveReport]
@@ -157,6 +142,11 @@ class Plan(_Part):
         return f"<Plan for {self.workload.model}: {self.summary}>"
 
     __str__ = __repr__
+
+    @property
+    def inference(self) -> bool:
+        """Whether it is for the forward pass alone."""
+        return bool(self.options.get("inference"))
 
     def data_shard(self, rank: int) -> DataShard:
         """Which part of each batch this rank loads. Ranks that differ only on other axes load the same."""

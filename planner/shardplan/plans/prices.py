@@ -1,18 +1,17 @@
 """What operators, tensors and parameters cost in one setting. The solver and the simulator both read these."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardplan.cluster import Mesh, collective_seconds, kernel_seconds
+from shardplan.cluster import collective_seconds, kernel_seconds
 from shardplan.graph import work
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.factors import Factoring
 from shardplan.graph.graph import Call
 from shardplan.graph.operators import factoring_of
-from shardplan.graph.sizes import Shape
 from shardplan.plans.setting import Setting
-from shardplan.resharding import Layout, PathTable, fullest_shape
+from shardplan.plans.tables import Tables
+from shardplan.resharding import Layout, PathTable
 from shardplan.strategies.fanout import FAN_OUT
 from shardplan.strategies.strategy import Strategy
 
@@ -43,36 +42,17 @@ class OperatorCost:
     """What backward allocates for each operand: None for no gradient, 0 for a view of the result's."""
 
 
-class Tables:
-    """Path tables and shard sizes of one mesh, shared by all settings on it."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
-        self._paths: dict[tuple[Shape, int, bool], PathTable] = {}
-        self._shapes: dict[tuple[Shape, Layout], Shape] = {}
-
-    def paths(self, shape: Shape, itemsize: int, *, latency: bool = True) -> PathTable:
-        key = shape, itemsize, latency
-        if key not in self._paths:
-            self._paths[key] = PathTable(shape, itemsize, self.mesh, latency=latency)
-        return self._paths[key]
-
-    def shard(self, shape: Shape, layout: Layout) -> Shape:
-        if (found := self._shapes.get((shape, layout))) is None:
-            found = self._shapes[shape, layout] = fullest_shape(shape, layout, self.mesh.shape)
-        return found
-
-    def elements(self, shape: Shape, layouts: Sequence[Layout]) -> list[int]:
-        return [math.prod(self.shard(shape, layout)) for layout in layouts]
-
-
 class Prices:
     def __init__(self, setting: Setting, tables: Tables) -> None:
         self.setting, self.tables = setting, tables
         self.workload, self.program = setting.workload, setting.workload.program
         self.device = setting.mesh.cluster.device
-        self._calls: dict[int, tuple[Call, Factoring]] = {}
-        self._costs: dict[tuple[int, tuple[str, ...]], OperatorCost] = {}
+        # Settings that differ only in roles, recipe or recompute share these.
+        sizes = tuple(setting.sizes.items())
+        self._calls: dict[int, tuple[Call, Factoring]] = self.workload.memo(("calls", sizes))
+        self._costs: dict[tuple[int, tuple[str, ...]], OperatorCost] = tables.memo(
+            ("operators", self.workload, sizes, setting.passes > 1)
+        )
 
     def _factored(self, index: int) -> tuple[Call, Factoring]:
         signature = self.program.facts[index].signature

@@ -9,9 +9,11 @@ from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
 from shardplan.plans.options import Options
 from shardplan.plans.plan import OperatorPlan, Plan
-from shardplan.plans.prices import Prices, Tables
+from shardplan.plans.prices import Prices
+from shardplan.plans.recompute import Recompute
 from shardplan.plans.routes import Routes
 from shardplan.plans.setting import DATA, MODEL, Assignment, Setting
+from shardplan.plans.tables import Tables
 from shardplan.plans.workload import Workload
 from shardplan.resharding import Layout
 from shardplan.strategies.program import Program
@@ -57,7 +59,10 @@ class Reading:
 
     def _routes(self, sizes: Mapping[str, int]) -> Routes:
         plan = self.plan
-        options = Options.read({"precision": plan.workload.precision, "optimizer": plan.workload.optimizer})
+        given = {name: value for name, value in plan.options.items() if name in Options.model_fields}
+        options = Options.read(
+            given | {"precision": plan.workload.precision, "optimizer": plan.workload.optimizer}
+        )
         options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
         workload = Workload(self.program, self.structure, options, plan.workload.batch, plan.workload.seq, {})
         roles = tuple(DATA if axis in plan.mesh.data_axes else MODEL for axis in range(len(plan.mesh.shape)))
@@ -69,7 +74,7 @@ class Reading:
             None,
             plan.micro_batch,
             plan.passes,
-            plan.recompute == "full",
+            Recompute.read(plan.recompute, len(self.structure.blocks)),
             symbols,
         )
         prices = Prices(setting, self._tables)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from shardplan.cluster import Mesh
 from shardplan.plans.recipe import Recipe
+from shardplan.plans.recompute import Recompute, Replays
 from shardplan.plans.workload import Workload
 from shardplan.resharding import Layout
 from shardplan.strategies.storage import Storage
@@ -25,7 +26,7 @@ class Setting:
     recipe: Recipe | None
     micro_batch: int
     passes: int
-    recompute: bool
+    recompute: Recompute
     symbols: tuple[tuple[str, int], ...] = ()
     """The sizes of a pass that is really run, where these are not the planned ones."""
 
@@ -40,24 +41,20 @@ class Setting:
         return dict(self.symbols) or self.workload.sizes(samples)
 
     @cached_property
-    def recomputed(self) -> dict[int, range]:
-        """For each node of a recomputed block, that block."""
-        blocks = self.workload.structure.blocks if self.recompute else []
-        return {index: block for block in blocks for index in block}
+    def replays(self) -> Replays:
+        return self.workload.replays(self.recompute)
 
     @cached_property
-    def replayed(self) -> set[int]:
-        """The nodes that run twice. A block's replay stops once it has all that backward needs."""
-        facts, rows = self.workload.program.facts, self.workload.program.rows
-        found: set[int] = set()
-        for block in set(self.recomputed.values()):
-            keeping = [
-                i
-                for i in block
-                if facts[i].saved or facts[i].saves_output or (rows[i].random and facts[i].needs_gradient)
-            ]
-            found.update(range(block.start, max(keeping, default=-1) + 1))
-        return found
+    def recomputed(self) -> dict[int, range]:
+        return self.replays.recomputed
+
+    @cached_property
+    def replayed(self) -> frozenset[int]:
+        return self.replays.replayed
+
+    @property
+    def recompute_text(self) -> str:
+        return self.recompute.spell(len(self.workload.structure.blocks))
 
     def recipe_layout(self, parallel: Layout) -> Layout:
         """As in FSDP: a tensor-parallel shard's first dimension is split again, also over the sequence's axes."""

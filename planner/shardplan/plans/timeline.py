@@ -125,17 +125,18 @@ class _Replay:
                 )
         self._finish(reducing)
 
-    def _run_forward(self, index: int) -> None:
+    def _run_forward(self, index: int, *, computes: bool = True) -> None:
         cost = self.routes.costs[index]
         for route in self.routes.of[index]:
             self._block("activations", route.source, route.forward)
-        self._block("activations", index, cost.forward_collectives)
-        self._work(cost.forward_seconds)
+        if computes:
+            self._block("activations", index, cost.forward_collectives)
+            self._work(cost.forward_seconds)
 
     def _run_backward(self, index: int) -> None:
         cost = self.routes.costs[index]
         if index in self.routes.setting.replayed:
-            self._run_forward(index)
+            self._run_forward(index, computes=index not in self.routes.setting.replays.spared)
         for route in self.routes.of[index]:
             self._block("activation gradients", route.source, route.backward)
             if route.regathered:

@@ -1,18 +1,21 @@
 """One training step of one model: the graph as it will run, with the batch, precision and optimizer settled."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any
 
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import HALF, ITEMSIZE
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.modes import for_inference
 from shardplan.graph.passes import simplify
 from shardplan.graph.precision import at_precision
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.options import Options
+from shardplan.plans.recompute import Recompute, Replays, replays
 from shardplan.resharding import Layout
 from shardplan.strategies.pooling import Pooling, pooling
 from shardplan.strategies.program import Program, with_sizes
@@ -36,6 +39,15 @@ class Workload:
     @cached_property
     def pooling(self) -> Pooling:
         return pooling(self.program)
+
+    @cached_property
+    def memo(self) -> Callable[[Hashable], dict[Any, Any]]:
+        """For each key, a dict in which to keep what follows from that key and this workload alone."""
+        return cache(lambda key: {})
+
+    @cached_property
+    def replays(self) -> Callable[[Recompute], Replays]:
+        return lru_cache(maxsize=32)(partial(replays, self.program, self.structure.blocks))
 
     @property
     def tokens_per_sample(self) -> int | None:
@@ -99,10 +111,10 @@ def master_dtype(parameter: Node, precision: str) -> str:
 def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
     graph = _prepared(graph, options)
     program = Program(graph)
-    if not any(program.facts[index].needs_gradient for index in program.parameters):
+    if not options.inference and not any(program.facts[i].needs_gradient for i in program.parameters):
         raise InputError(
             f"The loss of {graph.name} ('{graph.loss}', the first single number that it returns) depends on no "
-            "trainable parameter, so there is nothing to train."
+            "trainable parameter, so there is nothing to train. To plan the forward pass alone, use --inference."
         )
     pins: dict[str, tuple[str, str]] = {}
     for glob, layout in options.pins.items():
@@ -145,6 +157,8 @@ def _prepared(graph: Graph, options: Options) -> Graph:
     graph = replace(graph, nodes=tuple(nodes))
     if not graph.passes:  # written by hand
         graph = simplify(graph)
+    if options.inference:
+        graph = for_inference(graph)
     return at_precision(graph, "float32" if options.precision == "fp32" else "bfloat16")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from shardplan.graph.precision import native_dtype
 from shardplan.plans import plan as parts
 from shardplan.plans.cautions import cautions
+from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
 from shardplan.plans.simulator import Simulation
@@ -25,7 +26,7 @@ DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages
 
 
 def write_plan(
-    simulation: Simulation, identity: str, baselines: Sequence[parts.Baseline], solver: parts.SolverReport
+    simulation: Simulation, identity: str, baselines: Sequence[Baseline], solver: SolverReport
 ) -> Plan:
     routes, setting, timing = simulation.routes, simulation.setting, simulation.timing
     workload, mesh, options = setting.workload, setting.mesh, setting.workload.options
@@ -59,13 +60,14 @@ def write_plan(
             assumed=["batch"] * (options.batch is None)
             + ["seq"] * (options.seq is None and "seq" in graph.symbols and bool(workload.tokens_per_sample)),
         ),
+        options=options.model_dump(mode="json", exclude_defaults=True),
         cluster=mesh.cluster.to_dict(),
         mesh=parts.MeshReport(
             shape=list(mesh.shape), names=axis_names(setting.roles), data_axes=list(setting.data_axes)
         ),
         micro_batch=setting.micro_batch,
         passes=setting.passes,
-        recompute="full" if setting.recompute else "none",
+        recompute=setting.recompute_text,
         recipe=setting.recipe.to_dict() if setting.recipe and _pins_keep_the_recipe(routes) else None,
         solver=solver,
         baselines=list(baselines),

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from shardplan.cluster import Cluster, Mesh, format_shape
 from shardplan.errors import InputError
 from shardplan.plans.recipe import DEGREES, Recipe, divisors, factorings, spell
+from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, Setting, per_rank
 from shardplan.plans.workload import Workload
 
@@ -73,7 +74,9 @@ def _settings(
 ) -> Iterator[Setting]:
     ranks = mesh.size(axis for axis, role in enumerate(roles) if role in DATA_ROLES)
     wanted = workload.options.recompute
-    recomputes = [False, True] if wanted == "auto" and workload.structure.blocks else [wanted == "full"]
+    total = 0 if workload.options.inference else len(workload.structure.blocks)
+    words = ["none", "selective", "full"] if wanted == "auto" else [wanted]
+    recomputes = dict.fromkeys(Recompute.read(word, total) for word in words)
     for (micro_batch, passes), recompute in itertools.product(pass_sizes(workload, ranks), recomputes):
         yield Setting(workload, mesh, roles, recipe, micro_batch, passes, recompute)
 

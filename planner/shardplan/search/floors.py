@@ -29,9 +29,9 @@ def floor(prices: Prices) -> Floor:
     seconds = 0.0
     for index in program.operators:
         cost = whole[structure.site_of[index]]
-        seconds += split(cost.forward_seconds) * (1 + (index in setting.replayed)) + split(
-            cost.backward_seconds
-        )
+        seconds += split(cost.forward_seconds) * (
+            1 + (index in setting.replayed) - (index in setting.replays.spared)
+        ) + split(cost.backward_seconds)
     saved = 0.0
     for (key, what), counts in held.holdings(prices).counts.items():
         if isinstance(key, int) and what in (held.OUTPUT, held.STASH):

@@ -65,7 +65,7 @@ class _Builder:
         self.held = held.holdings(prices)
         self.rows = TIME_ROWS + self.held.moments
         self.copies = Counter(self.site_of)
-        self.replays = Counter(self.site_of[index] for index in self.setting.replayed)
+        self.replays = Counter(self.site_of[i] for i in self.setting.replayed - self.setting.replays.spared)
         self.needed = backward_units(self.setting)
         others = self.setting.passes - 1
         # How often something happens in each of the four phases

@@ -63,6 +63,9 @@ def holdings(prices: Prices) -> Holdings:
                 ):
                     counted.add(program.roots[source])
                     count(site_of[source], OUTPUT, block.start)
+        if index in setting.replays.spared:
+            counts[site_of[index], STASH] += positions >= end
+            counts[site_of[index], OUTPUT] += (positions >= end) * (index in setting.replays.held)
         if not facts.needs_gradient:
             continue
         count(site_of[index], STASH, index, end)

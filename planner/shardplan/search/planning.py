@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from shardplan.cluster import Cluster, Mesh
 from shardplan.errors import InputError, NoFitError
-from shardplan.plans.plan import Baseline, Plan, SolverReport
+from shardplan.plans.findings import Baseline, SolverReport
+from shardplan.plans.plan import Plan
 from shardplan.plans.setting import Setting
 from shardplan.plans.words import nearest_recipe
 from shardplan.plans.workload import Workload
@@ -109,7 +110,7 @@ def _baselines(
                 peak_bytes=simulation.peak.nbytes,
                 recipe=setting.recipe.to_dict() if setting.recipe else None,
                 micro_batch=setting.micro_batch,
-                recompute="full" if setting.recompute else "none",
+                recompute=setting.recompute_text,
             )
         )
         if simulation.fits and (best is None or found.step_seconds < best.step_seconds):

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from shardplan.cluster import Mesh
-from shardplan.plans.prices import Prices, Tables
+from shardplan.plans.prices import Prices
 from shardplan.plans.setting import MODEL, Setting
 from shardplan.plans.simulator import Simulation, simulate
+from shardplan.plans.tables import Tables
 from shardplan.plans.words import summary
 from shardplan.search.floors import Floor, floor
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, formulate

@@ -1,29 +1,40 @@
 """The commands, and the exit status of each kind of error."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.version import __version__
-from shardplan_service.cli import batch, capture, plan, reshard, serve, validate
 from shardplan_service.cli.terminal import printable
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-for command in (
-    plan.plan,
-    plan.estimate,
-    capture.capture,
-    reshard.reshard,
-    validate.validate,
-    batch.batch,
-    serve.serve,
-    serve.worker,
-):
-    app.command()(command)
+COMMANDS = {
+    "plan": "plan",
+    "estimate": "plan",
+    "capture": "capture",
+    "reshard": "reshard",
+    "validate": "validate",
+    "calibrate": "calibrate",
+    "solve": "solve",
+    "batch": "batch",
+    "serve": "serve",
+    "worker": "serve",
+}
+"""Each is the function of its name in this module, which is imported only when it is needed."""
+
+
+def make_app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_common)
+    for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
+        if find_spec(module := f"shardplan_service.cli.{COMMANDS[name]}"):
+            app.command()(getattr(import_module(module), name))
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -32,7 +43,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _common(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -46,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
         if hasattr(stream, "reconfigure"):  # a terminal that lacks "×" still gets the plan
             stream.reconfigure(errors="replace")
     try:
-        app(arguments, prog_name="shardplan")
+        make_app(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="shardplan")
     except ShardplanError as error:
         typer.echo("\n".join(map(printable, str(error).splitlines())), err=True)
         sys.exit(3 if isinstance(error, NoFitError) else 2 if isinstance(error, InputError) else 1)

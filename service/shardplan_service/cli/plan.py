@@ -36,10 +36,17 @@ def _command(name: str, description: str) -> Callable[..., None]:
         micro_batch: Annotated[
             int | None, typer.Option(help="Samples for one data-parallel rank in one pass.")
         ] = None,
-        precision: Annotated[str, typer.Option(help="bf16-mixed, bf16 or fp32.")] = "bf16-mixed",
-        recompute: Annotated[str, typer.Option(help="none, full or auto.")] = "auto",
+        precision: Annotated[str, typer.Option(help="bf16-mixed, bf16, fp32 or fp8.")] = "bf16-mixed",
+        recompute: Annotated[
+            str, typer.Option(help="none, selective, full, auto, or a number of blocks.")
+        ] = "auto",
         optimizer: Annotated[str, typer.Option(help="adamw, adamw8bit or sgd.")] = "adamw",
         attention: Annotated[str, typer.Option(help="fused or unfused.")] = "fused",
+        compiled: Annotated[bool, typer.Option("--compile", help="Pointwise operators are fused.")] = False,
+        fused_loss: Annotated[
+            bool, typer.Option("--fused-loss", help="The logits are never all held.")
+        ] = False,
+        inference: Annotated[bool, typer.Option("--inference", help="Plan the forward pass alone.")] = False,
         freeze: Annotated[
             list[str] | None, typer.Option(metavar="GLOB", help="Parameters that are not trained.")
         ] = None,
@@ -69,6 +76,9 @@ def _command(name: str, description: str) -> Callable[..., None]:
             "recompute": recompute,
             "optimizer": optimizer,
             "attention": attention,
+            "compile": compiled,
+            "fused_loss": fused_loss,
+            "inference": inference,
             "freeze": freeze,
             "mesh": mesh,
             "recipe": recipe,

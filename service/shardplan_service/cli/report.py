@@ -7,7 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from shardplan.cluster import format_bytes, format_seconds, format_shape, load_cluster
-from shardplan.plans.plan import Baseline, ModuleLayouts, Plan
+from shardplan.plans.findings import Baseline
+from shardplan.plans.plan import ModuleLayouts, Plan
 from shardplan.plans.recipe import Recipe
 from shardplan_service.cli.terminal import printable
 
@@ -105,7 +106,9 @@ def _workload(plan: Plan) -> list[str]:
         if workload.assumed
         else ""
     )
-    return [f"{sizes}{assumed}, {workload.precision}, {workload.optimizer}"]
+    return [
+        f"{sizes}{assumed}, {workload.precision}, {'forward only' if plan.inference else workload.optimizer}"
+    ]
 
 
 def _baseline(plan: Plan, baseline: Baseline) -> list[str]:

@@ -46,7 +46,7 @@ class Pass:
         schedule, program, parameters = self.schedule, self.schedule.program, self.parameters
         training = torch.is_grad_enabled()
         recomputed, replayed = (
-            (schedule.setting.recomputed, schedule.setting.replayed) if training else ({}, set())
+            (schedule.setting.recomputed, schedule.setting.replayed) if training else ({}, frozenset())
         )
         results = {index: values[index] for index in wanted & values.keys()}
         replay = None
@@ -59,10 +59,11 @@ class Pass:
             for index in unit:
                 if index in replayed and index == recomputed[index].start:
                     replay = self._replay([i for i in recomputed[index] if i in replayed], values)
-                with replay.forgetting() if replay and index in replayed else _NOTHING:
-                    value = self._run(
-                        schedule.works[index], values, saving=training and index not in replayed
-                    )
+                if replay is None or index not in replayed:
+                    value = self._run(schedule.works[index], values, saving=training)
+                else:
+                    with replay.forgetting():
+                        value = self._run(schedule.works[index], values, saving=False, replay=replay)
                 last = value.grad_fn or last
                 if index in wanted:
                     results[index] = value
@@ -77,7 +78,15 @@ class Pass:
             results[loss] = apply(_Backward, results[loss], self)
         return results
 
-    def _run(self, work: Work, values: dict[int, Tensor], *, saving: bool, again: bool = False) -> Tensor:
+    def _run(
+        self,
+        work: Work,
+        values: dict[int, Tensor],
+        *,
+        saving: bool,
+        replay: Replay | None = None,
+        again: bool = False,
+    ) -> Tensor:
         program, index = self.schedule.program, work.index
         operands: list[Tensor | None] = [None] * len(work.call.shapes)
         remakes: dict[int, Remake] = {}
@@ -96,7 +105,12 @@ class Pass:
             remaking(dropped) if dropped else _NOTHING,
             _NOTHING if facts.needs_gradient else torch.no_grad(),
         ):
-            value = values[index] = self._compute(work, operands)
+            spared = replay is not None and index in self.schedule.setting.replays.spared
+            value = values[index] = (
+                self._spare(work, operands, replay, again)
+                if replay and spared
+                else self._compute(work, operands)
+            )
         if not facts.needs_gradient and value.requires_grad:
             value = values[index] = value.detach()
         if 0 in remakes and program.rows[index].kernel == "view" and remakes[0].holds(value):
@@ -104,6 +118,20 @@ class Pass:
         for finished in work.finished:
             del values[finished]
             self._remakes.pop(finished, None)
+        return value
+
+    def _spare(self, work: Work, operands: list[Tensor | None], replay: Replay, again: bool) -> Tensor:
+        """Selective recompute: the first run's result serves the second, whose operands serve backward."""
+        index, facts = work.index, self.schedule.program.facts[work.index]
+        saved = {slot: operand for slot in facts.saved if (operand := operands[slot]) is not None}
+        if again:
+            replay.operands |= {(index, slot): operand.detach() for slot, operand in saved.items()}
+            result = replay.results.pop(index, None)
+            return torch.empty(0) if result is None else result.requires_grad_(facts.needs_gradient)
+        with replay.sparing(index, saved):
+            value = self._compute(work, operands)
+        if index in self.schedule.setting.replays.held:
+            replay.results[index] = value.detach()
         return value
 
     def _compute(self, work: Work, operands: list[Tensor | None]) -> Tensor:
@@ -140,14 +168,14 @@ class Pass:
         }
         unit = self.schedule.structure.unit_of[indices[0]]
 
-        def run_again() -> None:
+        def run_again(replay: Replay) -> None:
             self.parameters.reach(unit)
             local = {
                 source: kept().detach().requires_grad_(trained) for source, (kept, trained) in inputs.items()
             }
             inputs.clear()
             for work in works:
-                self._run(work, local, saving=False, again=True)
+                self._run(work, local, saving=False, replay=replay, again=True)
 
         return Replay(run_again)
 

@@ -193,6 +193,8 @@ class Runner:
 
     def _variant(self, arguments: Arguments, evaluating: tuple[str, ...], frozen: tuple[str, ...]) -> Graph:
         """The plan's graph for the model's present modes and frozen parameters."""
+        if self.plan.inference and any(module.training for module in self.model.modules()):
+            raise InputError("The plan is for inference, so call model.eval() first.")
         for node in self.graph.sources("parameter"):
             if not node.attrs.get("trainable", True) and node.name not in frozen:
                 raise InputError(f"'{node.name}' requires a gradient, but the plan was made with it frozen.")
@@ -204,7 +206,12 @@ class Runner:
         if "evaluating" in graph.origin:  # else it was written by hand
             whole = self.unchecked and "config" not in graph.origin
             self.original.check(
-                self.graph, arguments, self._input_names(arguments), set(evaluating), whole=whole
+                self.graph,
+                arguments,
+                self._input_names(arguments),
+                set(evaluating),
+                whole=whole,
+                inference=self.plan.inference,
             )
             self.unchecked = False
         return in_eval(graph, (set(evaluating) - traced).__contains__)

@@ -11,7 +11,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.capture import capture_module
 from shardplan.graph.graph import Graph, Node
-from shardplan.graph.modes import first_difference, in_eval
+from shardplan.graph.modes import first_difference, for_inference, in_eval
 from shardplan.graph.sizes import bind_shape
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -26,7 +26,14 @@ class Original:
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
     def check(
-        self, graph: Graph, arguments: Arguments, names: Mapping[str, str], now: Set[str], *, whole: bool
+        self,
+        graph: Graph,
+        arguments: Arguments,
+        names: Mapping[str, str],
+        now: Set[str],
+        *,
+        whole: bool,
+        inference: bool,
     ) -> None:
         """Between the traced modes and those `now`, only dropout and batch norm may differ.
 
@@ -43,7 +50,7 @@ class Original:
         }
         arguments = replace(arguments, leaves=arguments.leaves | blanks)
         before = self._trace(arguments, traced)
-        if whole and (node := first_difference(graph, before)):
+        if whole and (node := first_difference(graph, for_inference(before) if inference else before)):
             raise InputError(
                 f"The model is not the one that the plan was made for: {_place(node)} differs. Capture and plan it "
                 "again or, to run the plan's graph all the same, pass check=False to parallelize."

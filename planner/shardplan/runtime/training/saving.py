@@ -1,6 +1,7 @@
 """Saved tensors that are made again for backward instead of kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,10 +63,14 @@ def remaking(remakes: Sequence[Remake]) -> Any:
 class Replay:
     """A recomputed block. Its first run saves nothing; the second hands over what that would have saved."""
 
-    def __init__(self, run_again: Callable[[], None]) -> None:
-        self._run_again: Callable[[], None] | None = run_again
+    def __init__(self, run_again: Callable[["Replay"], None]) -> None:
+        self._run_again: Callable[[Replay], None] | None = run_again
         self._saved: list[Tensor | None] = []
         self._count = 0
+        self.results: dict[int, Tensor] = {}
+        """Of the operators that the second run does not compute."""
+        self.operands: dict[tuple[int, int], Tensor] = {}
+        """What the second run would have given those operators, by node and slot."""
 
     def forgetting(self) -> Any:
         return torch.autograd.graph.saved_tensors_hooks(self._number, self._take)
@@ -74,7 +79,26 @@ class Replay:
         self._count += 1
         return self._count - 1
 
+    def sparing(self, index: int, operands: Mapping[int, Tensor]) -> Any:
+        """While this is on, autograd keeps what an operator makes, but takes its operands from the second run."""
+        return remaking(
+            [
+                Remake(tensor, partial(self._operand, index, slot), once=True)
+                for slot, tensor in operands.items()
+            ]
+        )
+
+    def _operand(self, index: int, slot: int) -> Tensor:
+        self._run_once()
+        return self.operands.pop((index, slot))
+
     def _take(self, number: int) -> Tensor:
+        self._run_once()
+        tensor, self._saved[number] = self._saved[number], None
+        assert tensor is not None
+        return tensor
+
+    def _run_once(self) -> None:
         if self._run_again is not None:
             run_again, self._run_again = self._run_again, None
             saved = self._saved
@@ -82,7 +106,4 @@ class Replay:
                 torch.enable_grad(),
                 torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda t: t),
             ):
-                run_again()
-        tensor, self._saved[number] = self._saved[number], None
-        assert tensor is not None
-        return tensor
+                run_again(self)

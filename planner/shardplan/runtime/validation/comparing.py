@@ -32,6 +32,7 @@ NOISE_FLOOR = 1e-2
 def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     exact, *half = (Plan.from_dict(json.loads(text)) for text in case["plans"])
     model: Any = parallelize(GraphModule(Graph.from_dict(exact.graph), case["weights"]), exact)
+    model.train(not exact.inference)
     runner, optimizer = model._runner, make_optimizer(model, exact.workload.optimizer)
     errors: dict[tuple[str, str], float] = {}
 
@@ -53,14 +54,18 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
             note("loss", "the loss", accumulate(model, case["inputs"]).reshape(()), expected["loss"], 1e-6)
         if number == 0:
             collectives = traffic(runner.reading.routes(), log)
-        if (gradients := expected["gradients"]) is not None:
+        if gradients := expected["gradients"]:
             floor = NOISE_FLOOR * max(float(g.abs().max()) for g in gradients.values() if g.numel()) + 1e-30
             for name, parameter in model.named_parameters():
                 note("gradients", name, parameter.grad, gradients.get(name), floor)
         optimizer.step()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         note("weights", name, tensor.detach(), case["final"][name], 1e-2)
-    if half:
+    if half and exact.inference:
+        model = parallelize(GraphModule(Graph.from_dict(half[0].graph), case["weights"]), half[0]).eval()
+        loss, kind = accumulate(model, case["inputs"]).reshape(()), f"in_{half[0].workload.precision}"
+        note(kind, "the loss", loss, case["steps"][0]["loss"], 1e-6)
+    elif half:
         errors[f"in_{half[0].workload.precision}", "all gradients"] = _half_error(half[0], case)
 
     everyone: list[Any] = [None] * dist.get_world_size()

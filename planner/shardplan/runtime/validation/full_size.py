@@ -187,7 +187,8 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     agree(decisions_digest(plan), None)
     training = _Training(plan, device, plan.passes)
     kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW
-    optimizer, times = kind([shard for shard in training.trained if shard.numel()], lr=1e-5, fused=True), []
+    trained = [shard for shard in training.trained if shard.numel()] or [torch.zeros(1, device=device)]
+    optimizer, times = kind(trained, lr=1e-5, fused=True), []
     for _ in range(steps + 1):
         dist.barrier()
         started = time.perf_counter()

@@ -32,6 +32,9 @@ Loss = Callable[[Mapping[str, Tensor]], Tensor]
 def make_optimizer(model: torch.nn.Module, name: str) -> torch.optim.Optimizer:
     """A large epsilon, or Adam would blow the rounding of gradients that should be zero up to a full step."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = trained or [
+        torch.nn.Parameter(torch.zeros(1))
+    ]  # torch refuses an optimizer of nothing, which inference has
     return (
         torch.optim.SGD(trained, lr=1e-3) if name == "sgd" else torch.optim.AdamW(trained, lr=1e-3, eps=1e-3)
     )
@@ -60,6 +63,8 @@ def make_case(
         model, loss, oracle = _oracle(
             exact, inputs, None if own_noise else users_model, rebuild=not own_noise and not fixed
         )
+    if plan.inference:
+        model.eval()
     weights = {
         name: tensor.detach().clone() for name, tensor in (*model.named_parameters(), *model.named_buffers())
     }
@@ -99,7 +104,8 @@ def _train(
         total = torch.zeros(())
         for part, share in passes:
             value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
-            value.backward()
+            if value.requires_grad:
+                value.backward()
             total = total + value.detach().reshape(())
         if not total.isfinite():
             raise InputError(

@@ -18,6 +18,7 @@ from shardplan.graph.sizes import bind_shape
 from shardplan.plans.options import Options
 from shardplan.plans.plan import OperatorPlan, Plan, Stage
 from shardplan.plans.reading import Reading
+from shardplan.plans.recompute import WORDS
 from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import write_plan
@@ -167,9 +168,18 @@ def _small_model(plan: Plan, graph: Graph) -> Graph:
     }
     unfused = any(node.attrs.get("unfused") for node in graph.nodes)
     options = Options.read(
-        {"precision": plan.workload.precision, "attention": "unfused" if unfused else "fused"}
+        {
+            "precision": plan.workload.precision,
+            "attention": "unfused" if unfused else "fused",
+            "inference": plan.inference,
+        }
     )
     return make_workload(capture_module(model, inputs, graph.name), options).graph
+
+
+def _some_blocks(recompute: str) -> str:
+    """A shallower model still has blocks of both kinds."""
+    return recompute if recompute in WORDS else "1 block"
 
 
 def _places(graph: Graph) -> dict[str, Hashable]:
@@ -217,6 +227,7 @@ def _transferred(
             "mesh": plan.mesh.model_copy(update={"shape": list(mesh)}),
             "micro_batch": math.ceil(samples / data_ranks),
             "passes": passes,
+            "recompute": _some_blocks(plan.recompute),
             "workload": plan.workload.model_copy(
                 update={"batch": samples * passes, "seq": graph.symbols.get("seq")}
             ),

@@ -1,0 +1,41 @@
+"""What a search reports beside its plan: how good the answer is, and what else it found."""
+
+from pydantic import Field
+
+from shardplan.plans.part import Part
+
+
+class SolverReport(Part):
+    gap: float = Field(description="How far the answer may be from the best on its mesh, as a fraction")
+    bound_seconds: float = Field(description="No plan in any candidate searched is faster")
+    seconds: float
+    candidates: int
+    solved: int = Field(default=0, description="The candidates that the solver worked on")
+    undecided: int = Field(
+        0, description="Those neither solved nor excluded by a bound when the search ended"
+    )
+    timed_out: bool
+    interrupted: bool = False
+
+
+class Baseline(Part):
+    name: str
+    step_seconds: float | None = Field(description="None if it cannot run at all; the note says why")
+    fits: bool
+    peak_bytes: int | None = None
+    recipe: dict[str, int] | None = None
+    micro_batch: int | None = None
+    recompute: str | None = None
+    note: str | None = None
+
+
+class Alternative(Part):
+    """Another plan that fits. Asking with its mesh, recipe, micro-batch and recompute gives it in full."""
+
+    summary: str
+    step_seconds: float
+    peak_bytes: int
+    mesh: list[int]
+    recipe: dict[str, int] | None
+    micro_batch: int
+    recompute: str

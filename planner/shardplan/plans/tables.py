@@ -1,0 +1,35 @@
+"""Path tables and shard sizes of one mesh, shared by all settings on it."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from shardplan.cluster import Mesh
+from shardplan.graph.sizes import Shape
+from shardplan.resharding import Layout, PathTable, fullest_shape
+
+
+class Tables:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self._paths: dict[tuple[Shape, int, bool], PathTable] = {}
+        self._shapes: dict[tuple[Shape, Layout], Shape] = {}
+        self._memos: dict[Hashable, dict[Any, Any]] = {}
+
+    def paths(self, shape: Shape, itemsize: int, *, latency: bool = True) -> PathTable:
+        key = shape, itemsize, latency
+        if key not in self._paths:
+            self._paths[key] = PathTable(shape, itemsize, self.mesh, latency=latency)
+        return self._paths[key]
+
+    def shard(self, shape: Shape, layout: Layout) -> Shape:
+        if (found := self._shapes.get((shape, layout))) is None:
+            found = self._shapes[shape, layout] = fullest_shape(shape, layout, self.mesh.shape)
+        return found
+
+    def elements(self, shape: Shape, layouts: Sequence[Layout]) -> list[int]:
+        return [math.prod(self.shard(shape, layout)) for layout in layouts]
+
+    def memo(self, key: Hashable) -> dict[Any, Any]:
+        """A dict in which to keep what follows from this key and the mesh alone."""
+        return self._memos.setdefault(key, {})
