@@ -12,7 +12,7 @@ class SolverReport(Part):
     candidates: int
     solved: int = Field(default=0, description="The candidates that the solver worked on")
     undecided: int = Field(
-        0, description="Those neither solved nor excluded by a bound when the search ended"
+        default=0, description="Those neither solved nor excluded by a bound when the search ended"
     )
     timed_out: bool
     interrupted: bool = False
