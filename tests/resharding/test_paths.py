@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from shardplan.cluster import Mesh, collective_seconds, load_cluster
-from shardplan.cluster.collectives import LINK_EFFICIENCY
+from shardplan.cluster.hardware import LINK_EFFICIENCY
 from shardplan.errors import InputError, NoFitError
 from shardplan.resharding import (
     Layout,

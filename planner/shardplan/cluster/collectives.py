@@ -1,65 +1,57 @@
-"""What a collective costs: latency, plus bytes over a bandwidth that rises with the message size."""
+"""What a collective costs: the least time of the algorithms that its library can choose from."""
 
-import math
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.cluster.algorithms import Tariff, algorithms
+from shardplan.cluster.hardware import COLLECTIVES
 from shardplan.cluster.mesh import Mesh, crossings
 from shardplan.errors import InputError
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
-LINK_EFFICIENCY = 0.8  # the part of a link's nominal speed that NCCL reaches on large messages
-ALL_REDUCE_LATENCIES = 1.5  # its two halves are pipelined, so it starts up in less than twice the time
-
 Amount = TypeVar("Amount", float, NDArray[np.float64])
-
-
-class Tariff(NamedTuple):
-    latency_seconds: float
-    seconds_per_byte: float
 
 
 def collective_seconds(
     mesh: Mesh, kind: str, axes: Iterable[int], nbytes: Amount, *, latency: bool = True
 ) -> Amount:
-    """The time of one collective, with all groups over `axes` running at once.
+    """The time of one collective, with all groups over `axes` running at once. It is concave in the bytes.
 
     `nbytes` is the full buffer, as nccl-tests counts it: an all-gather's output, a reduce-scatter's input,
     and otherwise what one device holds. With `latency=False` only the bytes count, which is a floor.
     """
-    price = tariff(mesh, kind, tuple(axes))
-    streaming = nbytes * price.seconds_per_byte
-    return transfer_seconds(price.latency_seconds, streaming) if latency else streaming
-
-
-def transfer_seconds(latency_seconds: Any, streaming_seconds: Amount) -> Amount:
-    """The last term is the ramp: a message nears full speed only once it far outlasts the latency."""
-    total: Amount = latency_seconds + streaming_seconds + (latency_seconds * streaming_seconds) ** 0.5
-    return total
+    offers = tariffs(mesh, kind, tuple(axes))
+    if not latency:
+        return nbytes * offers[-1].seconds_per_byte
+    times = [start + nbytes * per_byte for start, per_byte in offers]
+    least: Amount = np.minimum.reduce(times) if isinstance(nbytes, np.ndarray) else min(times)
+    return least
 
 
 @lru_cache(maxsize=32768)
-def tariff(mesh: Mesh, kind: str, axes: tuple[int, ...]) -> Tariff:
+def tariffs(mesh: Mesh, kind: str, axes: tuple[int, ...]) -> tuple[Tariff, ...]:
+    """The algorithms that win at some size, from the quickest to start to the fastest at streaming."""
     if kind not in COLLECTIVES:
         raise InputError(f"Unknown collective '{kind}'. The kinds are {', '.join(COLLECTIVES)}.")
     crossed = crossings(mesh, tuple(sorted(axes)))
     if not crossed:
-        return Tariff(0.0, 0.0)
-    start = sum(c.level.latency_seconds * math.ceil(math.log2(c.units)) for c in crossed)
-    if kind == "permute":
-        start = max(c.level.latency_seconds for c in crossed)
-        per_byte = max(1 / c.level.bytes_per_second for c in crossed)
-    elif kind == "all_to_all":
-        per_byte = max(c.share / c.level.bytes_per_second for c in crossed)
-    else:
-        # Rings enter a node once, so they spread over the network cards of all the members in it.
-        per_byte = (1 - 1 / mesh.size(axes)) * max(
-            1 / (c.sharing * c.level.bytes_per_second) for c in crossed
-        )
-        if kind == "all_reduce":
-            start, per_byte = ALL_REDUCE_LATENCIES * start, 2 * per_byte
-    return Tariff(start, per_byte / LINK_EFFICIENCY)
+        return (Tariff(0.0, 0.0),)
+    kept: list[Tariff] = []
+    for offer in sorted(algorithms(kind, crossed, mesh.size(axes))):
+        if kept and offer.seconds_per_byte >= kept[-1].seconds_per_byte:
+            continue
+        while len(kept) > 1 and _overtakes(offer, kept[-2]) <= _overtakes(kept[-1], kept[-2]):
+            kept.pop()
+        kept.append(offer)
+    scale = mesh.cluster.device.correction
+    return tuple(Tariff(start * scale, per_byte * scale) for start, per_byte in kept)
+
+
+def _overtakes(faster: Tariff, quicker: Tariff) -> float:
+    """The size from which the faster streaming makes up for the later start."""
+    return (faster.latency_seconds - quicker.latency_seconds) / (
+        quicker.seconds_per_byte - faster.seconds_per_byte
+    )

@@ -1,15 +1,27 @@
 """Devices and levels from the mappings that describe them, with every field checked."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from shardplan.cluster import units
-from shardplan.cluster.hardware import PRECISIONS, Device, Level, plausible_without_unit
+from shardplan.cluster.hardware import (
+    COLLECTIVES,
+    LINK_EFFICIENCY,
+    LINK_KINDS,
+    PRECISIONS,
+    USUAL_EFFICIENCY,
+    USUAL_OVERLAP,
+    Device,
+    Efficiency,
+    Level,
+    plausible_without_unit,
+)
 from shardplan.errors import InputError, suggestion
 
-DEVICE_KEYS = ("name", "memory", "compute", "memory_bandwidth", "reserve", "launch")
-LEVEL_KEYS = ("name", "size", "bandwidth", "latency")
+DEVICE_KEYS: tuple[str, ...] = ("name", "memory", "compute", "memory_bandwidth", "reserve", "launch")
+DEVICE_KEYS += ("host", "efficiency", "overlap", "correction")
+LEVEL_KEYS = ("name", "size", "bandwidth", "latency", "kind", "efficiency", "crowding")
 
 _SYNONYMS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8"}
 _SYNONYMS |= {"reserved": "reserve", "reservedmemory": "reserve", "launchoverhead": "launch"}
@@ -69,20 +81,75 @@ def device_from(value: object, where: str) -> Device:
             fields["memory_bandwidth"], "B/s", f"the memory bandwidth of {where}"
         ),
         flops=_peaks(fields["compute"], f"the compute of {where}"),
+        efficiency=efficiency_from(fields.get("efficiency", {}), where),
+        host_seconds=_amount(fields.get("host", 0), "s", f"the host time of {where}", zero=True),
+        overlap_slowdown=_ratio(fields.get("overlap", USUAL_OVERLAP), f"the overlap of {where}", 0, 1),
+        correction=_ratio(fields.get("correction", 1), f"the correction of {where}", 0.01, 100),
     )
 
 
-def level_from(value: object, where: str, default_name: str) -> Level:
+def efficiency_from(value: object, where: str, usual: Efficiency = USUAL_EFFICIENCY) -> Efficiency:
+    """One number stands for products, attention and memory alike, and is all that is lost."""
+    what = f"the efficiency of {where}"
+    if not isinstance(value, Mapping):
+        share = _ratio(value, what, 0.001, 1)
+        return Efficiency(share, share, share, share, 1, 1, 1, 0, 0)
+    given = keyed(value, what, Efficiency._fields)
+    return usual._replace(
+        **{
+            key: _ratio(item, f"'{key}' in {what}", 0 if key.endswith("traffic") else 0.001, 4)
+            for key, item in given.items()
+        }
+    )
+
+
+def level_from(value: object, where: str, default_name: str, usual: Sequence[Level] = ()) -> Level:
+    """A level that does not state its kind is like the first of `usual` that is at most twice as fast."""
     fields = keyed(value, where, LEVEL_KEYS, required=("size", "bandwidth"))
     size = units.parse_count(fields["size"], f"the size of {where}")
     if size < 1:
         raise InputError(f"The size of {where} is 0. It must be at least 1.")
+    bandwidth = _amount(fields["bandwidth"], "B/s", f"the bandwidth of {where}")
+    if "kind" in fields:
+        kind = str(fields["kind"]).strip().lower()
+        if kind not in LINK_KINDS:
+            raise InputError(
+                f"The kind of {where} is '{kind[:60]}'.{suggestion(kind[:60], LINK_KINDS)} "
+                f"The kinds are {', '.join(LINK_KINDS)}."
+            )
+        like = next((level for level in usual if level.kind == kind), None)
+    else:
+        like = next((level for level in usual[:-1] if level.bytes_per_second <= 2 * bandwidth), None)
+        like = like or (usual[-1] if usual else None)
+        kind = like.kind if like else "network"
+    shares = like.efficiency if like else (LINK_EFFICIENCY,) * len(COLLECTIVES)
     return Level(
         name=_name(fields.get("name", default_name), where),
         size=size,
-        bytes_per_second=_amount(fields["bandwidth"], "B/s", f"the bandwidth of {where}"),
+        bytes_per_second=bandwidth,
         latency_seconds=_amount(fields.get("latency", 0), "s", f"the latency of {where}", zero=True),
+        kind=kind,
+        efficiency=_link_shares(fields.get("efficiency", {}), f"the efficiency of {where}", shares),
+        crowding=_ratio(
+            fields.get("crowding", like.crowding if like else 0), f"the crowding of {where}", 0, 4
+        ),
     )
+
+
+def _link_shares(value: object, what: str, usual: tuple[float, ...]) -> tuple[float, ...]:
+    given = (
+        keyed(value, what, COLLECTIVES) if isinstance(value, Mapping) else dict.fromkeys(COLLECTIVES, value)
+    )
+    return tuple(
+        _ratio(given.get(name, share), what, 0.001, 4) for name, share in zip(COLLECTIVES, usual, strict=True)
+    )
+
+
+def _ratio(value: object, what: str, least: float, most: float) -> float:
+    ratio = units.parse_ratio(value, what)
+    if not least <= ratio <= most:
+        raise InputError(f"T{what[1:]} is {value}. It must be from {least} to {most}, like 0.8 or 80%.")
+    return ratio
 
 
 def _peaks(value: object, what: str) -> tuple[float, ...]:

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from shardplan.cluster.fitted import FITTED
 from shardplan.errors import InputError
 
 MAX_DEVICES = 131_072
 PRECISIONS = ("float32", "float16", "bfloat16", "float8")
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
+LINK_KINDS = ("network", "nvswitch", "nvls", "direct", "pcie", "gloo")
+LINK_EFFICIENCY: float = FITTED["nccl"]["network_efficiency"]
 
 # A bare number below these is a forgotten unit (`memory: 80`), and so is a bare time of a second or more.
 LEAST_BARE = {"B": 1024, "B/s": 1e5, "FLOP/s": 1e6}
@@ -21,6 +25,28 @@ def _written(amount: float, unit: str) -> float | str:
     return amount if plausible_without_unit(amount, unit) else f"{amount!r} {unit}"
 
 
+class Efficiency(NamedTuple):
+    """The shares of a device's peaks that large kernels reach."""
+
+    matmul: float
+    attention: float
+    attention_backward: float
+    memory: float
+    sustained: float
+    """What products and attention keep of that speed over a whole step, under the power limit."""
+    float8: float
+    """A float8 product's efficiency, as a multiple of `matmul`."""
+    tuned_attention: float
+    """How many times faster than torch's own the attention kernels made for this device are."""
+    matmul_traffic: float
+    attention_traffic: float
+    """How much of the time to move operands and result adds to that of the arithmetic."""
+
+
+USUAL_EFFICIENCY = Efficiency(**FITTED["default"]["efficiency"])
+USUAL_OVERLAP: float = FITTED["default"]["overlap"]
+
+
 @dataclass(frozen=True, slots=True)
 class Device:
     """One accelerator. `reserve_bytes` is what the allocator, CUDA and NCCL take beside the tensors."""
@@ -31,6 +57,13 @@ class Device:
     launch_seconds: float
     memory_bytes_per_second: float
     flops: tuple[float, ...]  # dense peaks, in the order of PRECISIONS
+    efficiency: Efficiency = USUAL_EFFICIENCY
+    host_seconds: float = 0.0
+    """The host's time to issue one kernel, while the device runs earlier ones. A launch is the device's."""
+    overlap_slowdown: float = USUAL_OVERLAP
+    """The seconds of compute lost to each second of communication that runs beside it."""
+    correction: float = 1.0
+    """A factor on every time, from a step that was observed."""
 
     def peak_flops(self, dtype: str) -> float:
         """The dense peak for a dtype's name. Types with no peak of their own run at float32's."""
@@ -45,6 +78,10 @@ class Device:
             "launch": _written(self.launch_seconds, "s"),
             "memory_bandwidth": _written(self.memory_bytes_per_second, "B/s"),
             "compute": {name: _written(self.peak_flops(name), "FLOP/s") for name in PRECISIONS},
+            "efficiency": self.efficiency._asdict(),
+            "host": _written(self.host_seconds, "s"),
+            "overlap": self.overlap_slowdown,
+            "correction": self.correction,
         }
 
 
@@ -56,13 +93,27 @@ class Level:
     size: int
     bytes_per_second: float
     latency_seconds: float
+    kind: str = "network"
+    efficiency: tuple[float, ...] = (LINK_EFFICIENCY,) * len(COLLECTIVES)
+    """The share of the bandwidth that large messages reach, in the order of COLLECTIVES."""
+    crowding: float = 0.0
+    """A group of n units gets (n / 2) to this power less bandwidth than a pair, as behind one PCIe host."""
+
+    def achieved_bytes_per_second(self, collective: str) -> float:
+        return self.bytes_per_second * self.efficiency[COLLECTIVES.index(collective)]
 
     def to_dict(self) -> dict[str, Any]:
+        alike = len(set(self.efficiency)) == 1
         return {
             "name": self.name,
             "size": self.size,
             "bandwidth": _written(self.bytes_per_second, "B/s"),
             "latency": _written(self.latency_seconds, "s"),
+            "kind": self.kind,
+            "efficiency": self.efficiency[0]
+            if alike
+            else dict(zip(COLLECTIVES, self.efficiency, strict=True)),
+            "crowding": self.crowding,
         }
 
 

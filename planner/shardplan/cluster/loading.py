@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardplan.cluster.fields import DEVICE_KEYS, device_from, keyed, level_from
+from shardplan.cluster.fields import DEVICE_KEYS, device_from, efficiency_from, keyed, level_from
 from shardplan.cluster.hardware import Cluster, Device
 from shardplan.cluster.presets import find_preset, preset, preset_cluster
 from shardplan.documents import parse_json, read_text
@@ -44,7 +44,7 @@ def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files:
 
 def _from_mapping(value: object, where: str) -> Cluster:
     fields = keyed(value, where, ("device", "levels"), required=("device", "levels"))
-    device = _device(fields["device"], f"the device in {where}")
+    device, preset_name = _device(fields["device"], f"the device in {where}")
     listed = fields["levels"]
     if not isinstance(listed, list | tuple):
         raise InputError(
@@ -55,23 +55,31 @@ def _from_mapping(value: object, where: str) -> Cluster:
         raise InputError(
             f"There are {len(listed)} levels in {where}, and the limit is 32. List kinds of link, not nodes."
         )
-    levels = tuple(level_from(item, f"level {n} in {where}", f"level{n}") for n, item in enumerate(listed, 1))
+    # The links that the device usually has say what kind these are; only the innermost can be a node's.
+    usual = (known.node, known.network) if (known := find_preset(preset_name or device.name)) else ()
+    levels = tuple(
+        level_from(item, f"level {n} in {where}", f"level{n}", usual if n == len(listed) else usual[1:])
+        for n, item in enumerate(listed, 1)
+    )
     names = [level.name for level in levels]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two levels in {where} are named '{repeated[0]}'. Rename or remove one.")
     return Cluster(device, levels)
 
 
-def _device(value: object, where: str) -> Device:
+def _device(value: object, where: str) -> tuple[Device, str | None]:
+    """The device, and the preset that it starts from."""
     if isinstance(value, str):
-        return preset(value).device
+        return preset(value).device, value
     fields = keyed(value, where, (*DEVICE_KEYS, "preset"))
-    if "preset" in fields:
-        name = fields.pop("preset")
+    name = fields.pop("preset", None)
+    if name is not None:
         if not isinstance(name, str):
             raise InputError(f"The preset of {where} must be a name, like h100.")
-        fields = preset(name).device.to_dict() | fields
-    return device_from(fields, where)
+        known = preset(name).device
+        efficiency = efficiency_from(fields.get("efficiency", {}), where, known.efficiency)
+        fields = known.to_dict() | fields | {"efficiency": efficiency._asdict()}
+    return device_from(fields, where), name
 
 
 def _read(path: str) -> Any:

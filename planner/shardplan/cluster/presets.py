@@ -2,11 +2,14 @@
 
 import re
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from shardplan.cluster.fields import device_from, level_from
+from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.hardware import Cluster, Device, Level
 from shardplan.cluster.shapes import format_shape, parse_shape
 from shardplan.errors import InputError, suggestion
@@ -30,13 +33,35 @@ class Preset:
 
 @cache
 def _presets() -> dict[str, Preset]:
+    return presets_with(FITTED)
+
+
+def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
+    """A GPU with no fitted constants of its own takes those common to all, or those of the one it is `like`."""
     presets = {}
-    for name, table in tomllib.loads(Path(__file__).with_name("devices.toml").read_text("utf-8")).items():
+    for name, stated in _datasheets().items():
+        table = _merged(fitted["default"], {"network": {"efficiency": fitted["nccl"]["network_efficiency"]}})
+        if name != "cpu":
+            table = _merged(table, fitted["gpu"])
+        for source in (stated.get("like"), name):
+            table = _merged(table, fitted["devices"].get(source, {}))
+        table = _merged(table, stated)
+        table.pop("like", None)
         node = level_from(table.pop("node"), name, "gpus")
         network = level_from(table.pop("network") | {"size": 1}, name, "nodes")
         aliases = tuple(table.pop("aliases", ()))
         presets[name] = Preset(device_from(table | {"name": name}, name), node, network, aliases)
     return presets
+
+
+@cache
+def _datasheets() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("devices.toml").read_text("utf-8"))
+
+
+def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key: {**under[key], **over[key]} for key in over if isinstance(under.get(key), dict)}
+    return {**under, **over, **both}
 
 
 def device_presets() -> list[str]:

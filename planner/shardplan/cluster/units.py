@@ -64,6 +64,11 @@ def parse_count(value: str | int | float, what: str) -> int:
     return int(count)
 
 
+def parse_ratio(value: object, what: str) -> float:
+    """`0.8` or `80%`."""
+    return float(_quantity(value, what, "0.8", lambda unit, _: Decimal("0.01") if unit == "%" else None))
+
+
 def has_unit(value: object) -> bool:
     return isinstance(value, str) and bool((found := _QUANTITY.fullmatch(_tidy(value))) and found[2])
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.cluster import Mesh
-from shardplan.cluster.collectives import LINK_EFFICIENCY, transfer_seconds
 from shardplan.resharding.holdings import dimension_ranges, group_places
 from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.shortest import TIE, Floats
@@ -140,10 +139,12 @@ def _price(
     )
     busiest = np.maximum(sent, received)[:, :-1].max(axis=2)
     messages = np.maximum(messages_out, messages_in)[:, :-1].max(axis=2)
-    speeds = np.array([level.bytes_per_second * LINK_EFFICIENCY for level in levels])
+    speeds = np.array([level.achieved_bytes_per_second("all_to_all") for level in levels])
     hops = np.ceil(np.log2(messages + 1)) + MESSAGE_LATENCIES * messages
     latency = hops @ np.array([level.latency_seconds for level in levels])
-    seconds = transfer_seconds(latency, (busiest / speeds).max(axis=1, initial=0.0))
+    streaming = (busiest / speeds).max(axis=1, initial=0.0)
+    # No library tunes an exchange, so it nears full speed only once it far outlasts the latency.
+    seconds = (latency + streaming + np.sqrt(latency * streaming)) * mesh.cluster.device.correction
     moved = np.maximum(sent[:, :-1].sum(axis=1), received[:, :-1].sum(axis=1)).max(axis=1)
     output = received.sum(axis=1).max(axis=1)
     figures = np.stack([seconds, moved, output, sent.sum(axis=1).max(axis=1) + output], axis=1).tolist()

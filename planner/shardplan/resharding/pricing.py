@@ -5,7 +5,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from shardplan.cluster import MAX_AXES, Mesh
-from shardplan.cluster.collectives import COLLECTIVES, tariff, transfer_seconds
+from shardplan.cluster.collectives import tariffs
+from shardplan.cluster.hardware import COLLECTIVES
 from shardplan.resharding.exchange import spread_axes
 from shardplan.resharding.shortest import Floats
 from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of
@@ -19,14 +20,23 @@ TIE_BREAKS = np.array(
 
 @lru_cache(maxsize=256)
 def _edge_tariffs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats, Floats]:
-    """For each edge: latency, seconds a byte, and its buffer as multiples of the shards before and after."""
-    table = np.zeros((4, len(STEP_KINDS), 1 << len(mesh.shape)))
-    for k, kind in enumerate(STEP_KINDS):
-        for mask in range(table.shape[2]) if kind in COLLECTIVES else ():
-            members = mesh.size(axes_of(mask))
-            shards = {"all_gather": (members, 0), "reduce_scatter": (0, members)}.get(kind, (1, 1))
-            table[:, k, mask] = (*tariff(mesh, kind, axes_of(mask)), *shards)
-    latency, per_byte, of_before, of_after = (row[graph.kind, graph.axes] for row in table)
+    """By algorithm and edge, latency and seconds a byte; by edge, its buffer in shards before and after.
+
+    A collective with fewer algorithms than another repeats its last, which is the fastest at streaming.
+    """
+    masks = range(1 << len(mesh.shape))
+    offers = {(kind, mask): tariffs(mesh, kind, axes_of(mask)) for kind in COLLECTIVES for mask in masks}
+    most = max(map(len, offers.values()))
+    prices, shards = (
+        np.zeros((2, most, len(STEP_KINDS), len(masks))),
+        np.zeros((2, len(STEP_KINDS), len(masks))),
+    )
+    for (kind, mask), found in offers.items():
+        k, members = STEP_KINDS.index(kind), mesh.size(axes_of(mask))
+        prices[:, :, k, mask] = np.transpose(found + found[-1:] * (most - len(found)))
+        shards[:, k, mask] = {"all_gather": (members, 0), "reduce_scatter": (0, members)}.get(kind, (1, 1))
+    latency, per_byte = np.ascontiguousarray(prices[:, :, graph.kind, graph.axes])
+    of_before, of_after = np.ascontiguousarray(shards[:, graph.kind, graph.axes])
     return latency, per_byte, of_before, of_after
 
 
@@ -43,8 +53,9 @@ class PricedGraph:
         self.nbytes = np.maximum(
             self.shard_bytes[graph.before] * of_before, self.shard_bytes[graph.after] * of_after
         )
-        streaming = self.nbytes * per_byte
-        self.seconds: Floats = transfer_seconds(start, streaming) if latency else streaming
+        self.seconds: Floats = (
+            (start + self.nbytes * per_byte).min(axis=0) if latency else self.nbytes * per_byte[-1]
+        )
         # Ten over 2×3 and over 3×2 are different pieces, so no permute joins them.
         uneven = (np.array(shape, np.int64) % graph.parts[graph.before[graph.recut]] != 0) & graph.recut_dims
         self.seconds[graph.recut[uneven.any(axis=1)]] = np.inf
