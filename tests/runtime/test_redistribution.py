@@ -33,11 +33,11 @@ def terms_of(shape, mesh, layout, dtype=torch.float32):
 def counting_received():
     """Bytes from other ranks, read off the arguments of torch's own collectives."""
     total = Counter()
-    real = {name: getattr(dist, name) for name in ("all_to_all_single", "all_gather_single", "all_reduce")}
+    real = {name: getattr(dist, name) for name in ("irecv", "all_gather_single", "all_reduce")}
 
-    def all_to_all_single(out, given, incoming, outgoing, group, **options):
-        total["bytes"] += (sum(incoming) - incoming[dist.get_rank(group)]) * out.itemsize
-        return real["all_to_all_single"](out, given, incoming, outgoing, group, **options)
+    def irecv(out, **options):
+        total["bytes"] += out.nbytes
+        return real["irecv"](out, **options)
 
     def all_gather_single(out, given, group, **options):
         total["bytes"] += out.nbytes - given.nbytes
@@ -49,9 +49,7 @@ def counting_received():
         total["bytes"] += (own * (group.size() - 1) + len(tensor) - own) * tensor.itemsize
         return real["all_reduce"](tensor, group=group, **options)
 
-    with mock.patch.multiple(
-        dist, all_to_all_single=all_to_all_single, all_gather_single=all_gather_single, all_reduce=all_reduce
-    ):
+    with mock.patch.multiple(dist, irecv=irecv, all_gather_single=all_gather_single, all_reduce=all_reduce):
         yield total
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardplan.errors import InputError
 from shardplan.resharding import LOCAL_KINDS, Layout, Step, chunk_sizes, shard_ranges
 from shardplan.runtime.groups import Collective, Groups
+from shardplan.runtime.pairwise import Exchange
 from shardplan.runtime.pieces import (
     Routing,
     flat,
@@ -134,7 +135,7 @@ def _move_pieces(moves: Sequence[Move], routes: list[Routing], groups: Groups) -
     inbox = tensors[0].new_empty(sum(incoming))
     if step.kind == "all_gather" and all(route.even for route in routes):
         outbox, copied = flat(tensors), len(moves) > 1
-        work = dist.all_gather_single(_wire(inbox), _wire(outbox), group, async_op=True)
+        work = _all_gather(_wire(inbox), _wire(outbox), group)
     else:
         if step.kind == "all_gather":
             outbox, copied = flat(tensors).repeat(len(outgoing)), True
@@ -190,12 +191,24 @@ def _all_reduce(moves: Sequence[Move], groups: Groups) -> Transfer:
     return Transfer(_all_to_all(inbox, values, [own] * members, chunks, group), gather, [inbox])
 
 
+def _all_gather(inbox: Tensor, outbox: Tensor, group: dist.ProcessGroup) -> Any:
+    if group.size() == 2 and _is_gloo(inbox, group):  # with more members, a ring crosses a slow link less
+        return Exchange(inbox, [len(outbox)] * 2, [outbox.contiguous()] * 2, group)
+    return dist.all_gather_single(inbox, outbox, group, async_op=True)
+
+
 def _all_to_all(
     inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], group: dist.ProcessGroup
 ) -> Any:
     if inbox.dtype not in _NATIVE:
         incoming, outgoing = ([count * inbox.itemsize for count in counts] for counts in (incoming, outgoing))
+    if _is_gloo(inbox, group):
+        return Exchange(_wire(inbox), incoming, _wire(outbox).contiguous().split(outgoing), group)
     return dist.all_to_all_single(_wire(inbox), _wire(outbox), incoming, outgoing, group, async_op=True)
+
+
+def _is_gloo(buffer: Tensor, group: dist.ProcessGroup) -> bool:
+    return buffer.device.type == "cpu" and "gloo" in dist.get_backend(group)
 
 
 def _wire(buffer: Tensor) -> Tensor:
