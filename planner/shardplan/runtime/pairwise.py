@@ -22,7 +22,9 @@ class Exchange:
         own, parts = dist.get_rank(group), inbox.split(list(arriving))
         others = [(own + step) % len(parts) for step in range(1, len(parts))]
         works = [dist.irecv(parts[n], group=group, tag=_TAG, group_src=n) for n in others if len(parts[n])]
-        works += [dist.isend(leaving[n], group=group, tag=_TAG, group_dst=n) for n in others if len(leaving[n])]
+        works += [
+            dist.isend(leaving[n], group=group, tag=_TAG, group_dst=n) for n in others if len(leaving[n])
+        ]
         self._works = [work for work in works if work]
         parts[own].copy_(leaving[own])
         _UNDER_WAY.add(self)

@@ -1,0 +1,6 @@
+"""Other people's trainers: what each can express, and how it spells a plan."""
+
+from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.registry import LAUNCHERS, launcher_named
+
+__all__ = ["LAUNCHERS", "Launcher", "launcher_named"]

@@ -1,0 +1,109 @@
+"""What a launcher must know of a model: its layers and, for the families that it builds itself, its sizes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from shardplan.graph.graph import Graph
+from shardplan.strategies.structure import LEAST_BLOCK_NODES, layer_of
+
+LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+"""Decoders whose modules have the same names, and whose attention takes any share of its heads."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    """A causal language model, read from its weights where these tell."""
+
+    family: str
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied: bool
+    qkv_bias: bool
+    other_bias: bool
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    config: Mapping[str, Any]
+    """Hugging Face's; empty for a model of one's own."""
+    layers: tuple[str, ...]
+    """The numbered modules that hold weights, in the order in which they run."""
+    decoder: Decoder | None
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        config = graph.origin.get("config")
+        config = config if isinstance(config, Mapping) else {}
+        weighted = {layer_of(node.name.rpartition(".")[0]) for node in graph.sources("parameter")}
+        sizes = Counter(layer_of(node.module) for node in graph.nodes if not node.is_source)
+        layers = tuple(
+            name for name, size in sizes.items() if name and name in weighted and size >= LEAST_BLOCK_NODES
+        )
+        return cls(graph.name, config, layers, _decoder(graph, config, len(layers)))
+
+    @property
+    def class_name(self) -> str:
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
+    def is_llama_like(self) -> bool:
+        return self.decoder is not None and self.decoder.family in LLAMA_LIKE
+
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        return {"rope_type": "default", "rope_theta": 10_000.0, **(self.config.get("rope_parameters") or {})}
+
+    def window(self, seq: int) -> int | None:
+        """The sliding window, if sequences are long enough to feel it."""
+        window = self.config.get("sliding_window")
+        slides = "sliding_attention" in (self.config.get("layer_types") or ["sliding_attention"])
+        return window if isinstance(window, int) and slides and window < seq else None
+
+
+def _decoder(graph: Graph, config: Mapping[str, Any], layers: int) -> Decoder | None:
+    family, shapes = config.get("model_type"), {node.name: node.shape for node in graph.sources("parameter")}
+    tied = bool(graph.origin.get("tied"))
+    if not str(config.get("architectures")).endswith(("ForCausalLM']", "LMHeadModel']")):
+        return None
+    try:
+        if family == "gpt2":
+            vocab, hidden = map(int, shapes["transformer.wte.weight"])
+            heads, ffn = int(config["n_head"]), int(shapes["transformer.h.0.mlp.c_proj.weight"][0])
+            return Decoder(
+                family, layers, hidden, ffn, heads, heads, hidden // heads, vocab, tied, True, True
+            )
+        if family in LLAMA_LIKE:
+            vocab, hidden = map(int, shapes["model.embed_tokens.weight"])
+            heads, first = int(config["num_attention_heads"]), "model.layers.0"
+            queries, keys, ffn = (
+                int(shapes[f"{first}.{module}.weight"][0])
+                for module in ("self_attn.q_proj", "self_attn.k_proj", "mlp.up_proj")
+            )
+            head_dim = queries // heads
+            biases = [
+                f"{first}.{m}.bias" in shapes for m in ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj")
+            ]
+            return Decoder(
+                family,
+                layers,
+                hidden,
+                ffn,
+                heads,
+                keys // head_dim,
+                head_dim,
+                vocab,
+                tied,
+                biases[0],
+                any(biases[1:]),
+            )
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):  # a subclass or wrapper with other weights
+        pass
+    return None

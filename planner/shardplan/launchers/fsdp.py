@@ -1,0 +1,18 @@
+"""Limits of the launchers that run torch's `fully_shard` in a loop of their own."""
+
+from collections.abc import Iterator
+
+from shardplan.launchers.job import Job
+from shardplan.launchers.launcher import Departure
+
+
+def sequence_limits(job: Job) -> Iterator[str]:
+    if job.recipe.shard == 1 and job.recipe.cp * job.recipe.ulysses > 1:
+        yield "it always shards weights over the sequence's ranks, which a recipe does only with shard above 1"
+
+
+def regathering(job: Job, stages: tuple[int, ...]) -> Iterator[Departure]:
+    """For these ZeRO stages, whose price has one gather a step, the loop frees the weights after every pass."""
+    if job.stage in stages and job.passes > 1:
+        text = f"with zero={job.stage} it gathers the weights in each of the {job.passes} passes, not once a step"
+        yield Departure(text, job.names("zero"))

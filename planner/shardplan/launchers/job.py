@@ -1,0 +1,104 @@
+"""A training job in a launcher's terms, from a setting of the search or from a finished plan."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from shardplan.cluster import Cluster, load_cluster
+from shardplan.graph.graph import Graph
+from shardplan.launchers.architecture import Architecture
+from shardplan.plans.options import Options
+from shardplan.plans.plan import Plan
+from shardplan.plans.recipe import Recipe
+from shardplan.plans.setting import Setting
+from shardplan.plans.workload import Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    model: Architecture
+    cluster: Cluster
+    options: Options
+    recipe: Recipe
+    roles: tuple[str, ...]
+    """Of the mesh's axes that are longer than one, outermost first."""
+    batch: int
+    seq: int | None
+    micro_batch: int
+    passes: int
+    recompute: str
+
+    @classmethod
+    def of_setting(cls, setting: Setting, recipe: Recipe) -> Self:
+        workload = setting.workload
+        return cls(
+            architecture_of(workload),
+            setting.mesh.cluster,
+            workload.options,
+            recipe,
+            tuple(role for role, size in zip(setting.roles, setting.mesh.shape, strict=True) if size > 1),
+            workload.batch,
+            workload.seq,
+            setting.micro_batch,
+            setting.passes,
+            setting.recompute_text,
+        )
+
+    @classmethod
+    def of_plan(cls, plan: Plan, graph: Graph, recipe: Recipe) -> Self:
+        axes = zip(plan.mesh.names, plan.mesh.shape, strict=False)
+        return cls(
+            Architecture.of(graph),
+            load_cluster(plan.cluster, allow_files=False),
+            options_of(plan),
+            recipe,
+            tuple(name.rstrip("0123456789") for name, size in axes if size > 1),
+            plan.workload.batch,
+            plan.workload.seq,
+            plan.micro_batch,
+            plan.passes,
+            plan.recompute,
+        )
+
+    @property
+    def data_ranks(self) -> int:
+        return self.recipe.replicate * self.recipe.shard
+
+    @property
+    def stage(self) -> int:
+        """The ZeRO stage; 0 where nothing is sharded."""
+        return self.recipe.zero if self.recipe.shard > 1 else 0
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.recipe.tp > 1 and bool(self.recipe.sp)
+
+    @property
+    def recomputed_blocks(self) -> int:
+        count = self.recompute.split()[0]
+        return int(count) if count.isdecimal() else len(self.model.layers) * (self.recompute != "none")
+
+    @property
+    def per_node(self) -> int:
+        """The innermost level is taken to be one machine."""
+        return self.cluster.levels[-1].size if self.cluster.levels else 1
+
+    @property
+    def nodes(self) -> int:
+        return math.prod(level.size for level in self.cluster.levels[:-1])
+
+    def names(self, key: str) -> bool:
+        """Whether the user gave this key of the recipe."""
+        return key in (self.options.recipe or {})
+
+
+def architecture_of(workload: Workload) -> Architecture:
+    known: dict[None, Architecture] = workload.memo(Architecture)
+    if not known:
+        known[None] = Architecture.of(workload.graph)
+    return known[None]
+
+
+def options_of(plan: Plan) -> Options:
+    given = {name: value for name, value in plan.options.items() if name in Options.model_fields}
+    return Options.read(given | {"precision": plan.workload.precision, "optimizer": plan.workload.optimizer})

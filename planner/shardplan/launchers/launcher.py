@@ -1,0 +1,145 @@
+"""What every launcher has in common: the limits that it states as data, and one way to check them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardplan.cluster import Cluster
+from shardplan.errors import InputError
+from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
+from shardplan.launchers.job import Job, architecture_of
+from shardplan.plans.options import Options
+from shardplan.plans.recipe import DEGREES
+from shardplan.plans.setting import Setting
+from shardplan.plans.workload import Workload
+
+NO_RECIPE = "its layouts were chosen operator by operator, and follow no recipe of degrees"
+_KINDS = {
+    "tp": "tensor parallelism",
+    "sp": "sequence parallelism (sp=1)",
+    "cp": "context parallelism",
+    "ulysses": "Ulysses attention",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Departure:
+    """Something that a launcher runs a little otherwise than it was priced.
+
+    The search never chooses it. It is exported, with its text as a warning, only if the user `asked` for it by name.
+    """
+
+    text: str
+    asked: bool
+
+
+class Launcher:
+    name: str
+    package: str
+    version: str
+    """Of the package: the one whose spelling is written."""
+    also_checked: tuple[str, ...] = ()
+    """Other versions that read the same spelling."""
+    parallelisms: tuple[str, ...] = ()
+    """The keys of a recipe that it has, besides data parallelism."""
+    precisions: tuple[str, ...] = ("bf16-mixed", "bf16", "fp32")
+    optimizers: tuple[str, ...] = ("adamw",)
+    features: tuple[str, ...] = ()
+    """The flags, among those of `_features`, that its export carries out."""
+    recomputes: tuple[str, ...] = ("none", "full")
+    """With `blocks` for the first so many."""
+    split_families: tuple[str, ...] = LLAMA_LIKE
+    """The models to which it gives tensor parallelism."""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def check(self, workload: Workload, cluster: Cluster) -> None:
+        """Raises InputError if no setting at all could run this model with these options."""
+        if reason := self.refusal(architecture_of(workload), workload.options, workload.seq):
+            raise InputError(f"{self} cannot run this: {reason}.")
+
+    def objection(self, setting: Setting) -> str | None:
+        """Why this launcher cannot express a setting, as a clause; None if it can."""
+        if setting.recipe is None:
+            return NO_RECIPE
+        return self.objection_to(Job.of_setting(setting, setting.recipe))
+
+    def refusal(self, model: Architecture, options: Options, seq: int | None) -> str | None:
+        for kind, given, known in (
+            ("precision", options.precision, self.precisions),
+            ("optimizer", options.optimizer, self.optimizers),
+        ):
+            if given not in known:
+                return f"its export has no --{kind} {given}, only {', '.join(known)}"
+        if unknown := [flag for flag in _features(options) if flag not in self.features]:
+            return f"its export has no counterpart of {unknown[0]}"
+        return next(self.model_limits(model, seq), None)
+
+    def objection_to(self, job: Job) -> str | None:
+        return (
+            next(self._common_limits(job), None)
+            or next(self.limits(job), None)
+            or next((departure.text for departure in self.departures(job) if not departure.asked), None)
+        )
+
+    def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
+        """Why it cannot build this model."""
+        yield from ()
+
+    def limits(self, job: Job) -> Iterator[str]:
+        """Its own reasons against a job, beyond those that follow from its attributes."""
+        yield from ()
+
+    def departures(self, job: Job) -> Iterator[Departure]:
+        yield from ()
+
+    def _common_limits(self, job: Job) -> Iterator[str]:
+        recipe, decoder = job.recipe, job.model.decoder
+        used = {
+            "tp": recipe.tp > 1,
+            "sp": job.sequence_parallel,
+            "cp": recipe.cp > 1,
+            "ulysses": recipe.ulysses > 1,
+        }
+        for key, kind in _KINDS.items():
+            if used[key] and key not in self.parallelisms:
+                yield f"its export has no {kind}"
+        if recipe.cp > 1 and recipe.ulysses > 1:
+            yield "it takes either cp or ulysses, not both"
+        if list(job.roles) != [role for role in DEGREES for _ in range(job.roles.count(role))]:
+            yield f"it orders a mesh as {', '.join(DEGREES)}, not as {', '.join(job.roles)}"
+        if job.batch != job.micro_batch * job.passes * job.data_ranks:
+            yield (
+                f"a batch of {job.batch} is not {job.passes} × {job.micro_batch} samples on each of "
+                f"{job.data_ranks} data-parallel ranks"
+            )
+        if ("blocks" if job.recompute[0].isdecimal() else job.recompute) not in self.recomputes:
+            yield f"it has no recompute like '{job.recompute}', only {', '.join(self.recomputes)}"
+        if job.recompute != "none" and not job.model.layers:
+            yield "it recomputes numbered modules, and the model has none"
+        if recipe.tp > 1 and (decoder is None or decoder.family not in self.split_families):
+            yield f"its export has tensor parallelism only for causal models of type {', '.join(self.split_families)}"
+        if decoder and (ways := recipe.tp * recipe.ulysses) > 1:
+            for count, what in ((decoder.heads, "heads"), (decoder.kv_heads, "KV heads")):
+                if count % ways:
+                    yield f"{count} {what} do not split {ways} ways"
+            if decoder.ffn % recipe.tp:
+                yield f"an MLP of width {decoder.ffn} does not split {recipe.tp} ways"
+        # Balanced context parallelism gives each rank two pieces of the sequence.
+        pieces = (2 * recipe.cp if recipe.cp > 1 else recipe.ulysses) * (recipe.tp if used["sp"] else 1)
+        if pieces > 1 and (job.seq or 1) % pieces:
+            yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
+
+
+def _features(options: Options) -> list[str]:
+    """The options in use that a launcher must do something about."""
+    used = {
+        "--inference": options.inference,
+        "--pin": options.pins,
+        "--lora": getattr(options, "lora", None),
+        "--freeze": options.freeze,
+        "--attention unfused": options.attention == "unfused",
+        "--compile": options.compile,
+        "--fused-loss": options.fused_loss,
+    }
+    return [flag for flag, value in used.items() if value]

@@ -1,0 +1,32 @@
+"""Launchers by name."""
+
+import re
+
+from shardplan.errors import InputError, suggestion
+from shardplan.launchers.accelerate import Accelerate
+from shardplan.launchers.deepspeed import DeepSpeed
+from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.megatron import Megatron
+from shardplan.launchers.torch import Torch
+from shardplan.launchers.torchtitan import Torchtitan
+from shardplan.launchers.transformers import Transformers
+
+LAUNCHERS: dict[str, Launcher] = {
+    kind.name: kind() for kind in (Torch, Torchtitan, Accelerate, Transformers, Megatron, DeepSpeed)
+}
+
+
+def launcher_named(name: str) -> Launcher:
+    """`torchtitan`, or with a version for which it was checked: `torchtitan==0.4.0`, `torchtitan@0.4`."""
+    word, *version = re.split(r"\s*(?:==?|@|:)\s*|\s+", str(name).strip().lower()[:80], maxsplit=1)
+    if word not in LAUNCHERS:
+        raise InputError(
+            f"There is no launcher '{word}'.{suggestion(word, LAUNCHERS)} The launchers are {', '.join(LAUNCHERS)}."
+        )
+    launcher = LAUNCHERS[word]
+    known = (launcher.version, *launcher.also_checked)
+    if version and not any(f"{each}.".startswith(f"{version[0].removeprefix('v')}.") for each in known):
+        raise InputError(
+            f"The export for {word} is written for version {' or '.join(known)}, not '{version[0]}'."
+        )
+    return launcher
