@@ -40,6 +40,11 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> 
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Check that it is the right file.")
+    return text_of(data, path)
+
+
+def text_of(data: bytes, path: str | os.PathLike[str]) -> str:
+    """As `read_text`, for bytes that are at hand. `path` only names them in messages."""
     try:
         text = _decode(data).lstrip("\ufeff").rstrip("\x1a")
     except UnicodeDecodeError:

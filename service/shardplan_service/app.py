@@ -1,6 +1,6 @@
 """The HTTP application. It checks requests, reads the cache and submits jobs; it never loads torch."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.middleware.gzip import GZipMiddleware
 
 from shardplan.version import __version__
@@ -9,7 +9,8 @@ from shardplan_service.bodies import Bodies
 from shardplan_service.gate import Gate
 from shardplan_service.keys import Keys, Rates
 from shardplan_service.metrics import Metrics
-from shardplan_service.routes import batches, health, jobs, names, plans, reshard, validations
+from shardplan_service.queries import check_query
+from shardplan_service.routes import batches, health, jobs, names, plans, reshard, uploads, validations
 from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.settings import Settings
 from shardplan_workers.store import Store
@@ -28,6 +29,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        dependencies=[Depends(check_query)],
     )
     app.state.store = Store.open(settings)
     app.state.metrics = Metrics(app.state.store)
@@ -37,6 +39,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.add_middleware(Gate, keys, Rates(settings.max_requests_per_second), app.state.metrics)
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
-    for routes in (plans, jobs, validations, batches, names, reshard, health):
+    for routes in (plans, jobs, validations, batches, names, reshard, uploads, health):
         app.include_router(routes.router)
     return app

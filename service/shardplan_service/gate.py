@@ -17,6 +17,8 @@ from shardplan_workers.settings import variable
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _UNLOGGED = ("/healthz", "/readyz", "/metrics")
+_QUIET = "quiet-problems"
+"""A browser logs each 4xx as an error, even one that a page expects. This `Prefer` gets the problem under 200."""
 
 
 class Gate:
@@ -38,6 +40,9 @@ class Gate:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 stamps = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+                if 400 <= status < 500 and _QUIET in headers.get("prefer", ""):
+                    message["status"] = 200
+                    stamps += [(b"preference-applied", _QUIET.encode()), (b"cache-control", b"no-store")]
                 message["headers"] = [*message["headers"], *stamps]
             await send(message)
 

@@ -54,6 +54,8 @@ class Attempt:
         try:
             if self.lease.work.kind == "plan":
                 return self._follow(tasks.make_plan, self.lease.payload, self.lease.work.queue == BATCH_QUEUE)
+            if self.lease.work.kind == "inquiry":
+                return self._follow(tasks.answer_inquiry, self.lease.payload)
             order = Order.model_validate(unpack(self.lease.payload))
             if order.hosts > 1 and order.index == 0:
                 return self._lead(order)

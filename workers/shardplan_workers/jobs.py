@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 from shardplan.errors import InputError, NoFitError, ShardplanError
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
-Kind = Literal["plan", "validation", "ranks"]
-"""`ranks` is one further host's part in a validation."""
+Kind = Literal["plan", "validation", "ranks", "inquiry"]
+"""`ranks` is one further host's part in a validation. An `inquiry` is a short question, as in `inquiries.py`."""
 
-PLAN_QUEUE, BATCH_QUEUE = "plan", "batch"
+PLAN_QUEUE, BATCH_QUEUE, INQUIRY_QUEUE = "plan", "batch", "inquiry"
 
 
 class Failure(BaseModel):
@@ -32,6 +32,7 @@ class Figures(BaseModel):
 
     plan_id: str
     model: str
+    cluster: str = ""
     summary: str
     fits: bool
     step_seconds: float
@@ -42,6 +43,7 @@ class Figures(BaseModel):
     micro_batch: int
     passes: int
     recompute: str
+    timed_out: bool = Field(default=False, description="The time limit cut its search short")
 
 
 class Progress(BaseModel):
@@ -98,6 +100,8 @@ class Outcome(BaseModel):
     plan: bytes | None = None
     """Gzipped JSON."""
     figures: Figures | None = None
+    finding: bytes | None = None
+    """Gzipped JSON: the answer to an inquiry."""
     report: dict[str, Any] | None = None
     error: Failure | None = None
 

@@ -6,7 +6,7 @@ from functools import partial
 from shardplan_workers import listings
 from shardplan_workers.jobs import Failure, Figures, Job, Outcome, Progress, Work
 from shardplan_workers.records import Change, parsed
-from shardplan_workers.store import Store, enqueue, forget, new_id
+from shardplan_workers.store import Store, enqueue, forget, new_id, retime
 
 REFUSAL_SECONDS = 3600
 """How long 'nothing fits' and 'bad input' are cached."""
@@ -40,7 +40,7 @@ class Lease:
 
         def edit(change: Change) -> bool:
             if work := _held(change, self.work.id, self.work.token):
-                _end(self.store, change, work, now, _cache(self.store, change, now, outcome))
+                _end(self.store, change, work, now, _cache(self.store, change, work, now, outcome))
             return work is not None
 
         return self.store.records.change(edit)
@@ -132,18 +132,42 @@ def _retry(store: Store, change: Change, work: Work, now: float, crash: str | No
     _end(store, change, work, now, Outcome(error=Failure(cause="crashed", detail=detail)))
 
 
-def _cache(store: Store, change: Change, now: float, outcome: Outcome) -> Outcome:
+def _cache(store: Store, change: Change, work: Work, now: float, outcome: Outcome) -> Outcome:
     identity, seconds = outcome.plan_id, store.settings.plan_ttl_seconds
-    if outcome.plan and outcome.figures:
-        if change.get(f"plan:{identity}"):  # someone may hold that plan already, so it stays
-            figures = change.read(f"figures:{identity}", Figures) or outcome.figures
-            return Outcome(plan_id=identity, figures=figures)
+    if outcome.finding:
+        change.put(f"finding:{work.id}", outcome.finding, store.settings.job_ttl_seconds)
+    if identity is None or (outcome.error and not outcome.error.is_answer):
+        return outcome
+    old = change.read(f"figures:{identity}", Figures) if change.get(f"plan:{identity}") else None
+    new, named = outcome.figures, change.get(f"names-of:{identity}")
+    if old and not (new and old.timed_out and new.step_seconds < old.step_seconds and not named):
+        # Someone may hold that plan already, so it stays. A full search that found none faster makes it final.
+        if old.timed_out and new and not new.timed_out:
+            old = old.model_copy(update={"timed_out": False})
+            change.put(f"figures:{identity}", old, None if named else seconds)
+            for key in (f"plan:{identity}", f"request:{identity}"):
+                retime(change, key, None if named else seconds)
+        outcome = Outcome(plan_id=identity, figures=old)
+    elif outcome.plan and new:
+        if old:
+            _drop_reports(change, identity)
+        else:
+            listings.enlist(change, "plans", listings.newest_first(now), f"figures:{identity}")
         change.put(f"plan:{identity}", outcome.plan, seconds)
-        change.put(f"figures:{identity}", outcome.figures, seconds)
-        listings.enlist(change, "plans", listings.newest_first(now), f"figures:{identity}")
-    elif identity and outcome.error and outcome.error.is_answer:
+        change.put(f"figures:{identity}", new, seconds)
+        change.put(f"request:{identity}", change.get(f"payload:{work.id}") or b"", seconds)
+    elif outcome.error:
         change.put(f"refusal:{identity}", outcome.error, min(seconds, REFUSAL_SECONDS))
+    if outcome.figures and outcome.figures.timed_out:
+        change.put(f"fresh:{identity}", b"1", store.settings.provisional_seconds)
     return outcome
+
+
+def _drop_reports(change: Change, plan_id: str) -> None:
+    """They prove nothing about the plan that takes this one's place."""
+    for key in (change.get(f"reports:{plan_id}") or b"").decode().split():
+        change.delete(key)
+    change.delete(f"reports:{plan_id}")
 
 
 def _end(store: Store, change: Change, work: Work, now: float, outcome: Outcome | None) -> None:

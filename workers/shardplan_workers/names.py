@@ -75,5 +75,5 @@ def _count_names(store: Store, change: Change, plan_id: str | None, step: int) -
     else:
         change.delete(f"names-of:{plan_id}")
     reports = (change.get(f"reports:{plan_id}") or b"").decode().split()
-    for key in (f"plan:{plan_id}", f"figures:{plan_id}", f"reports:{plan_id}", *reports):
+    for key in (*(f"{kind}:{plan_id}" for kind in ("plan", "figures", "request", "reports")), *reports):
         retime(change, key, None if count else store.settings.plan_ttl_seconds)

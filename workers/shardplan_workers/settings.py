@@ -25,6 +25,7 @@ class Settings(BaseModel):
 
     plan_ttl_seconds: Seconds = 30 * DAY
     job_ttl_seconds: Seconds = 7 * DAY
+    provisional_seconds: Seconds = 600
     lease_seconds: Seconds = 30
     heartbeat_seconds: Seconds = 5
     drain_seconds: Annotated[float, Field(ge=0)] = 20

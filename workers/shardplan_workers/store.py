@@ -73,8 +73,19 @@ class Store:
 
     def answer(self, plan_id: str) -> bytes | Failure | None:
         """The cached plan, or the cached reason why there is none."""
-        plan, refusal = self.records.get([f"plan:{plan_id}", f"refusal:{plan_id}"])
-        return plan or parsed(refusal, Failure)
+        keys = [f"{kind}:{plan_id}" for kind in ("plan", "figures", "fresh", "names-of", "refusal")]
+        plan, figures, fresh, named, refusal = self.records.get(keys)
+        if plan and _stands(parsed(figures, Figures), fresh, named):
+            return plan
+        return parsed(refusal, Failure)
+
+    def request(self, plan_id: str) -> bytes | None:
+        """What was asked for, as `pack_request` wrote it."""
+        return self.records.get([f"request:{plan_id}"])[0]
+
+    def finding(self, inquiry_id: str) -> bytes | None:
+        """Gzipped JSON."""
+        return self.records.get([f"finding:{inquiry_id}"])[0]
 
     def workers(self) -> list[WorkerCard]:
         return self.page("workers", WorkerCard, limit=100_000).items
@@ -210,12 +221,20 @@ def forget(change: Change, work: Work) -> None:
 def _is_answered(change: Change, job: Job) -> bool:
     """A plan job's answer stands only while the cache holds its plan or its refusal."""
     answered = job.state == "done" or bool(job.error and job.error.is_answer)
+    if job.kind == "inquiry" and job.state == "done":
+        return change.get(f"finding:{job.id}") is not None
     return answered and (job.kind != "plan" or _cached(change, job.plan_id) is not None)
+
+
+def _stands(figures: Figures | None, fresh: bytes | None, named: bytes | None) -> bool:
+    """A plan whose search timed out answers its request only for a while, unless it has a name."""
+    return bool(fresh or named or not (figures and figures.timed_out))
 
 
 def _cached(change: Change, plan_id: str) -> Outcome | None:
     figures = change.read(f"figures:{plan_id}", Figures)
-    if figures and change.get(f"plan:{plan_id}"):
+    stands = _stands(figures, change.get(f"fresh:{plan_id}"), change.get(f"names-of:{plan_id}"))
+    if figures and stands and change.get(f"plan:{plan_id}"):
         return Outcome(figures=figures)
     refusal = change.read(f"refusal:{plan_id}", Failure)
     return Outcome(error=refusal) if refusal else None

@@ -6,12 +6,15 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from shardplan.cluster import load_cluster
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan_workers.allowed import checked_graph
+from shardplan_workers.findings import answer
 from shardplan_workers.fingerprint import planner_fingerprint
+from shardplan_workers.inquiries import Inquiry
 from shardplan_workers.isolation import Send
 from shardplan_workers.jobs import Failure, Figures, Outcome
 from shardplan_workers.payloads import pack, unpack, unpack_request
@@ -69,7 +72,12 @@ def validate_plan(send: Send, settings: Settings, order: Order) -> None:
             ranks=order.ranks,
             timeout=settings.max_job_seconds,
             rendezvous=meeting,
-        )
+        ) | {"digest": plan.digest}
+
+
+def answer_inquiry(send: Send, settings: Settings, payload: bytes) -> None:
+    with _reported(send) as outcome:
+        outcome.finding = pack(answer(Store.open(settings), Inquiry.model_validate(unpack(payload))))
 
 
 def name_gpus(send: Send, look: bool) -> None:
@@ -109,6 +117,8 @@ def _figures(plan: Plan) -> Figures:
         | {
             "plan_id": plan.id,
             "model": plan.workload.model,
+            "cluster": load_cluster(plan.cluster, allow_files=False).name,
+            "timed_out": plan.solver.timed_out,
             "peak_bytes": plan.memory.peak_bytes,
             "mesh": plan.mesh.shape,
         }

@@ -13,7 +13,7 @@ from pathlib import Path
 from shardplan.version import __version__
 from shardplan_workers import batches, isolation, leases, listings, tasks
 from shardplan_workers.attempt import Attempt
-from shardplan_workers.jobs import BATCH_QUEUE, PLAN_QUEUE, WorkerCard
+from shardplan_workers.jobs import BATCH_QUEUE, INQUIRY_QUEUE, PLAN_QUEUE, WorkerCard
 from shardplan_workers.logs import log
 from shardplan_workers.records import Change, StoreUnavailableError
 from shardplan_workers.store import Store
@@ -24,7 +24,7 @@ _WITH_TORCH = ("shardplan.frontend.huggingface", "torch._dynamo", "torch.export.
 
 
 class Worker:
-    """`jobs` slots take launchers' requests first and then batches. One more takes launchers' only."""
+    """`jobs` slots take launchers' requests, then batches. One more takes launchers' only, and one inquiries."""
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class Worker:
         """Until `stopping` is set. Jobs then get `drain_seconds` to end, and go back to the queue if they do not."""
         self._warm_up()
         queues = [[PLAN_QUEUE, BATCH_QUEUE]] * self.card.jobs + [[PLAN_QUEUE]] * (self.card.jobs > 0)
+        queues += [[INQUIRY_QUEUE]] * (self.card.jobs > 0)
         queues += [queues_for(self.card)] * self.card.validates  # one at a time, since it takes all the GPUs
         slots = [threading.Thread(target=self._serve, args=(each,), daemon=True) for each in queues]
         while not self._tidy() and not self.stopping.wait(

@@ -49,7 +49,7 @@ def find_model(model: Model) -> Graph | Config:
     if isinstance(model, Graph | Config):
         return model
     if isinstance(model, Mapping):
-        return _from_document(model, None)
+        return from_document(model, None)
     if not isinstance(model, str | Path):
         raise InputError(
             f"The model must be a Graph, a name or a config, not {type(model).__name__}. "
@@ -96,10 +96,10 @@ def _from_place(text: str) -> Graph | Config:
             return from_config(hub_config(text), text)
         return preset(text)
     name = path.resolve().parent.name if path.name == "config.json" else path.stem
-    return _from_document(read_json(path, "model"), name)
+    return from_document(read_json(path, "model"), name)
 
 
-def _from_document(document: Any, name: str | None) -> Graph | Config:
+def from_document(document: Any, name: str | None) -> Graph | Config:
     if isinstance(document, Mapping) and "stages" in document and "graph" in document:
         raise InputError("This is a saved plan. Give the model, or a graph from `shardplan capture`.")
     if (

@@ -73,13 +73,18 @@ class _Call:
         return digest_of([self.caller, key, asked]) if key else new_id()
 
     def plan(self, plan_id: str, zipped: bytes) -> Response:
-        """A plan is stored gzipped and mostly sent so. Gzip's trailer has its checksum, which serves as a tag."""
-        headers = {"Content-Location": f"/v1/plans/{plan_id}", "Vary": "Accept-Encoding"}
+        return self.zipped(plan_id, zipped, {"Content-Location": f"/v1/plans/{plan_id}"})
+
+    def zipped(
+        self, name: str, zipped: bytes, headers: dict[str, str] | None = None, media_type: str = JSON
+    ) -> Response:
+        """What is stored gzipped is mostly sent so. Gzip's trailer has its checksum, which serves as a tag."""
+        headers = {**(headers or {}), "Vary": "Accept-Encoding"}
         if _ACCEPTS_GZIP.search(self.request.headers.get("accept-encoding", "")):
             body, headers["Content-Encoding"] = zipped, "gzip"
         else:
             body = gzip.decompress(zipped)
-        return self.tagged(body, JSON, headers, f"{plan_id}-{zipped[-8:].hex()}")
+        return self.tagged(body, media_type, headers, f"{name}-{zipped[-8:].hex()}")
 
     def tagged(
         self,

@@ -1,17 +1,20 @@
 """`/v1/plans` and `/v1/estimates`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Response
 from starlette.concurrency import run_in_threadpool
 
+from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
+from shardplan.request import Request
 from shardplan_service.forms import Checker, PlanRequest
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, Wait, found
 from shardplan_workers.jobs import PLAN_QUEUE, Failure, Figures, Job
 from shardplan_workers.listings import Page
-from shardplan_workers.payloads import pack_request
+from shardplan_workers.payloads import pack_request, unpack
 from shardplan_workers.store import ConflictError
 
 router = APIRouter(tags=["plans"])
@@ -25,13 +28,13 @@ _REPLIES: dict[int | str, dict[str, Any]] = {
 @router.post("/v1/plans", response_model=Plan, responses=_REPLIES)
 async def create_plan(call: Call, body: PlanRequest, wait: Wait = 0) -> Response:
     """The fastest sharding that fits; 422 if there is none."""
-    return await _planned(call, body, wait, estimate=False)
+    return await _planned(call, lambda: _asked(call, body, estimate=False), wait)
 
 
 @router.post("/v1/estimates", response_model=Plan, responses=_REPLIES)
 async def create_estimate(call: Call, body: PlanRequest, wait: Wait = 0) -> Response:
     """The plan of one recipe, whether or not it fits."""
-    return await _planned(call, body, wait, estimate=True)
+    return await _planned(call, lambda: _asked(call, body, estimate=True), wait)
 
 
 @router.get("/v1/plans")
@@ -45,8 +48,28 @@ def read_plan(call: Call, id: str) -> Response:
     return call.plan(id, found(call.store.plan(id), "plan"))
 
 
-async def _planned(call: Call, body: PlanRequest, wait: float, *, estimate: bool) -> Response:
-    job = await run_in_threadpool(_cached_or_submitted, call, body, estimate)
+@router.post("/v1/plans/{id}/variants", response_model=Plan, responses=_REPLIES)
+async def create_variant(call: Call, id: str, body: Options, wait: Wait = 0) -> Response:
+    """Plans this plan's model and cluster again. The options given replace its own; null clears one."""
+    return await _planned(call, lambda: _varied(call, id, body), wait)
+
+
+def _asked(call: Call, body: PlanRequest, *, estimate: bool) -> Request:
+    return Checker(call.store).request(_given(body), estimate=estimate)
+
+
+def _varied(call: Call, plan_id: str, changes: Options) -> Request:
+    earlier = unpack(found(call.store.request(plan_id), "plan"))
+    fields = {"model": earlier["model"], "cluster": earlier["cluster"], **earlier["options"]}
+    return Checker(call.store).request(fields | _given(changes), estimate=False)
+
+
+def _given(body: Options) -> dict[str, Any]:
+    return {name: getattr(body, name) for name in body.model_fields_set}
+
+
+async def _planned(call: Call, read: Callable[[], Request], wait: float) -> Response:
+    job = await run_in_threadpool(lambda: _cached_or_submitted(call, read()))
     if not isinstance(job, Job):
         return job
     call.request.state.job = job.id
@@ -61,10 +84,7 @@ async def _planned(call: Call, body: PlanRequest, wait: float, *, estimate: bool
     return await run_in_threadpool(read_plan, call, job.plan_id)
 
 
-def _cached_or_submitted(call: Call, body: PlanRequest, estimate: bool) -> Response | Job:
-    request = Checker(call.store).request(
-        {name: getattr(body, name) for name in body.model_fields_set}, estimate=estimate
-    )
+def _cached_or_submitted(call: Call, request: Request) -> Response | Job:
     answer = call.store.answer(request.id)
     call.request.app.state.metrics.lookups.labels("miss" if answer is None else "hit").inc()
     if isinstance(answer, Failure):

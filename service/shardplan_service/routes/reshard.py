@@ -2,14 +2,23 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from starlette.concurrency import run_in_threadpool
 
-from shardplan.resharding import StepKind, reshard
+from shardplan.cluster import parse_shape
+from shardplan.resharding import Layout, StepKind, reshard
+from shardplan.resharding.queries import as_mesh
+from shardplan.resharding.universe import pendings_near, whole_universe
 from shardplan_service.forms import Checker
-from shardplan_service.routes.calls import Call
+from shardplan_service.routes.asking import REPLIES, ask
+from shardplan_service.routes.calls import Call, Wait
+from shardplan_workers.inquiries import Inquiry
 
 router = APIRouter(tags=["resharding"])
+
+_SMALL_LAYOUTS = 100
+_SMALL_LAYOUTS_TIMES_DEVICES = 2000
 
 Text = Annotated[str, Field(max_length=256)]
 Sizes = Annotated[list[StrictInt], Field(max_length=64)] | Text
@@ -67,17 +76,30 @@ class ReshardPath(_Document):
     memory: PathMemories
 
 
-@router.post("/v1/reshard")
-def find_path(call: Call, request: ReshardRequest) -> ReshardPath:
-    """The cheapest way from one layout of a tensor to another. Bytes are the worst device's."""
-    path = reshard(
-        request.shape,
-        request.mesh,
-        request.source,
-        request.target,
-        cluster=None if request.cluster is None else Checker(call.store).cluster(request.cluster),
-        dtype=request.dtype,
-        forward_only=request.forward_only,
-        memory_limit=request.memory_limit,
-    )
-    return ReshardPath.model_validate(path.to_dict())
+@router.post("/v1/reshard", response_model=ReshardPath, responses=REPLIES)
+async def find_path(call: Call, request: ReshardRequest, wait: Wait = 60) -> ReshardPath | Response:
+    """The cheapest way from one layout of a tensor to another. Bytes are the worst device's.
+
+    A small search is answered at once, and a larger one by a worker.
+    """
+    found = await run_in_threadpool(_path_or_inquiry, call, request)
+    return await ask(call, found, wait) if isinstance(found, Inquiry) else found
+
+
+def _path_or_inquiry(call: Call, request: ReshardRequest) -> ReshardPath | Inquiry:
+    arguments = request.model_dump()
+    if request.cluster is not None:
+        arguments["cluster"] = Checker(call.store).cluster(request.cluster).to_dict()
+    if _is_small(request):
+        return ReshardPath.model_validate(reshard(**arguments).to_dict())
+    return Inquiry(topic="reshard", arguments=arguments)
+
+
+def _is_small(request: ReshardRequest) -> bool:
+    """A search may price every pair of layouts for every pair of devices."""
+    rank = len(parse_shape(request.shape, "the tensor's shape", least=0))
+    mesh = as_mesh(request.mesh)
+    axes = len(mesh.shape)
+    pendings = tuple(Layout.parse(text, rank, axes).pending for text in (request.source, request.target))
+    most = min(_SMALL_LAYOUTS, _SMALL_LAYOUTS_TIMES_DEVICES // mesh.devices)
+    return whole_universe(rank, axes, pendings_near(pendings, axes), most) is not None

@@ -1,0 +1,49 @@
+"""`POST /v1/uploads`: a file as its user saved it, to the JSON that a request takes. Nothing is stored."""
+
+import json
+import re
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Base64Bytes, BaseModel, ConfigDict
+
+from shardplan.cluster import format_bytes
+from shardplan.cluster.yaml_text import parse_yaml
+from shardplan.documents import parse_json, text_of
+from shardplan.errors import InputError
+from shardplan.frontend.models import from_document
+from shardplan_service.forms import Checker, Text
+from shardplan_service.routes.calls import JSON, Call
+from shardplan_workers.payloads import model_document
+
+router = APIRouter(tags=["plans"])
+
+_MAX_CLUSTER_BYTES = 32 << 10  # YAML is slow to read
+
+
+class Upload(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    field: Literal["model", "cluster"]
+    name: Text
+    content: Base64Bytes
+
+
+@router.post("/v1/uploads", response_model=dict[str, object])
+def read_upload(call: Call, body: Upload) -> Response:
+    """The value for a request's `model` or `cluster`, from a config.json, a saved graph or a cluster file."""
+    text, subject = text_of(body.content, body.name), f"{body.field} file {body.name}"
+    if body.field == "model":
+        name = None if body.name == "config.json" else body.name.removesuffix(".json")
+        value = model_document(from_document(parse_json(text, subject), name))
+    elif len(body.content) > _MAX_CLUSTER_BYTES:
+        raise InputError(
+            f"The {subject} is over the limit of {format_bytes(_MAX_CLUSTER_BYTES)}. Check that it is the right file."
+        )
+    else:
+        is_json = body.name.lower().endswith(".json") or re.match(r'\s*\{\s*"', text)
+        document = parse_json(text, subject) if is_json else parse_yaml(text, f"The {subject}")
+        if not isinstance(document, dict):
+            raise InputError(f"The {subject} must give a device and its levels.")
+        value = Checker(call.store).cluster(document).to_dict()
+    return Response(json.dumps(value), media_type=JSON)
