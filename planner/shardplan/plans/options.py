@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    model_validator,
+)
 
 from shardplan.cluster import parse_bytes, parse_shape
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.schema import first_problem
 from shardplan.plans.recipe import parse_recipe
 from shardplan.plans.recompute import parse_recompute
+from shardplan.plans.tokens import names_tokens, parse_tokens
 
 MAX_BATCH = 1 << 24
 MAX_SEQ = 1 << 24
@@ -60,6 +69,9 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     batch: Count | None = Field(None, description="Samples in one optimizer step, over all devices")
+    batch_tokens: Annotated[
+        int | None, _optional(lambda v: parse_tokens(v, "the batch in tokens", 1024), str, int)
+    ] = Field(None, description="The batch in tokens instead; 4M is 4,194,304")
     seq: Annotated[Count, Field(le=MAX_SEQ)] | None = Field(None, description="Tokens in one sample")
     micro_batch: Count | None = Field(
         None, description="Samples that one data-parallel rank takes in one pass"
@@ -94,6 +106,22 @@ class Options(BaseModel):
     )
     time_limit: float = Field(DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_batch(cls, given: Any) -> Any:
+        """A batch of `4M tokens` is `batch_tokens`."""
+        if not isinstance(given, dict) or given.get("batch") is None:
+            return given
+        if given.get("batch_tokens") is not None:
+            raise InputError("Give the batch in samples or in tokens, not both.")
+        if names_tokens(given["batch"]):
+            return {
+                "batch_tokens" if key == "batch" else key: v
+                for key, v in given.items()
+                if key != "batch_tokens"
+            }
+        return given
+
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
         """From keyword arguments, where None means that an option was left out."""
@@ -118,6 +146,8 @@ def describe_invalid(error: ValidationError, fields: list[str]) -> str:
         return f"There is no option '{name}'.{suggestion(name, fields)}"
     if name == "precision" and "fp16" in str(problem["input"]).lower():
         return "The precision bf16-mixed stands for fp16 too: they take the same time and memory."
+    if name == "batch" and problem["type"] == "int_parsing":
+        return f"The batch is a number of samples, not '{str(problem['input'])[:60]}'. For tokens, use --batch-tokens."
     if name in _CHOICES:
         choices = get_args(_CHOICES[name])
         return f"The {name} must be one of {', '.join(choices)}, not '{problem['input']}'."

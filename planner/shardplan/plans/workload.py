@@ -14,8 +14,9 @@ from shardplan.graph.modes import for_inference
 from shardplan.graph.passes import simplify
 from shardplan.graph.precision import at_precision
 from shardplan.graph.sizes import bind_shape
-from shardplan.plans.options import Options
+from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.recompute import Recompute, Replays, replays
+from shardplan.plans.tokens import samples_in
 from shardplan.resharding import Layout
 from shardplan.strategies.pooling import Pooling, pooling
 from shardplan.strategies.program import Program, with_sizes
@@ -119,14 +120,28 @@ def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workl
     pins: dict[str, tuple[str, str]] = {}
     for glob, layout in options.pins.items():
         pins |= dict.fromkeys(matching_parameters(graph, glob, "pin"), (glob, layout))
-    batch = options.batch or program.example_batch
     seq = _sequence_length(program, options.seq)
+    if options.batch_tokens:
+        options = _in_samples(options, samples_in(options.batch_tokens, seq, graph.name))
+    batch = options.batch or program.example_batch
     if "batch" not in graph.symbols and batch % program.example_batch:
         raise InputError(
             f"The graph of {graph.name} is fixed to passes of {program.example_batch} samples, so the batch must be "
             f"a multiple of that, not {batch}."
         )
     return Workload(program, structure(program, pins, fold=fold), options, batch, seq, pins)
+
+
+def _in_samples(options: Options, batch: int) -> Options:
+    if batch > MAX_BATCH:
+        raise InputError(
+            f"That many tokens are {batch:,} samples, and the limit for a batch is {MAX_BATCH:,}."
+        )
+    if batch % (options.micro_batch or 1):
+        raise InputError(
+            f"The batch of {batch} is not a multiple of the micro-batch of {options.micro_batch}."
+        )
+    return options.model_copy(update={"batch": batch, "batch_tokens": None})
 
 
 def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:

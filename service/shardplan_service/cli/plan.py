@@ -19,6 +19,12 @@ Model = Annotated[
     ),
 ]
 Batch = Annotated[int | None, typer.Option(help="The global batch, in samples.")]
+SamplesOrTokens = Annotated[
+    str | None, typer.Option(metavar="N", help="The global batch, in samples, or like '4M tokens'.")
+]
+BatchTokens = Annotated[
+    str | None, typer.Option(metavar="N", help="The global batch in tokens; 4M is 4,194,304.")
+]
 Seq = Annotated[int | None, typer.Option(help="The sequence length, in tokens.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Server = Annotated[
@@ -31,7 +37,8 @@ def _command(name: str, description: str) -> Callable[..., None]:
     def command(
         model: Model,
         cluster: Annotated[str, typer.Option(help="Like h100:8x8 (8 nodes of 8), or a YAML or JSON file.")],
-        batch: Batch = None,
+        batch: SamplesOrTokens = None,
+        batch_tokens: BatchTokens = None,
         seq: Seq = None,
         micro_batch: Annotated[
             int | None, typer.Option(help="Samples for one data-parallel rank in one pass.")
@@ -70,6 +77,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
     ) -> None:
         options = {
             "batch": batch,
+            "batch_tokens": batch_tokens,
             "seq": seq,
             "micro_batch": micro_batch,
             "precision": precision,
