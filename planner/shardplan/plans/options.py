@@ -61,8 +61,9 @@ def _optional(parse: Any, *schema: Any) -> BeforeValidator:
 Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
 Optimizer = Literal["adamw", "adamw8bit", "sgd"]
 Attention = Literal["fused", "unfused"]
+Launcher = Literal["torch", "torchtitan", "accelerate", "transformers", "megatron", "deepspeed"]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_BATCH)]
-_CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
+_CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention, "launcher": Launcher}
 
 
 class Options(BaseModel):
@@ -84,6 +85,9 @@ class Options(BaseModel):
     attention: Annotated[Attention, BeforeValidator(_word)] = "fused"
     compile: StrictBool = Field(False, description="Chains of pointwise operators are fused")
     fused_loss: StrictBool = Field(False, description="The loss never holds all the logits")
+    launcher: Annotated[Launcher | None, BeforeValidator(_word)] = Field(
+        None, description="What will run the plan, if not shardplan's own runtime"
+    )
     inference: StrictBool = Field(False, description="Plan the forward pass alone")
     freeze: Annotated[
         tuple[str, ...],

@@ -40,6 +40,9 @@ class OperatorCost:
     workspace_bytes: int
     gradient_bytes: tuple[int | None, ...]
     """What backward allocates for each operand: None for no gradient, 0 for a view of the result's."""
+    forward_host_seconds: float = 0.0
+    backward_host_seconds: float = 0.0
+    """The host's time to issue its kernels, which passes while the device runs earlier ones."""
 
 
 class Prices:
@@ -47,6 +50,8 @@ class Prices:
         self.setting, self.tables = setting, tables
         self.workload, self.program = setting.workload, setting.workload.program
         self.device = setting.mesh.cluster.device
+        self.launch_seconds = self.device.launch_seconds * self.device.correction
+        """The least that an operator costs, if it costs anything."""
         # Settings that differ only in roles, recipe or recompute share these.
         sizes = tuple(setting.sizes.items())
         self._calls: dict[int, tuple[Call, Factoring]] = self.workload.memo(("calls", sizes))
@@ -80,7 +85,7 @@ class Prices:
     def streaming_seconds(self, nbytes: float) -> float:
         """Moving bytes within a kernel that handles many tensors at once, so that launches do not count."""
         whole = kernel_seconds(self.device, flops=0, moved_bytes=nbytes, dtype="float32", kind="memory")
-        return whole - self.device.launch_seconds
+        return whole - self.launch_seconds
 
     def update_bytes(self, index: int) -> float:
         """What a fused optimizer moves for each element: it reads the gradient, and rewrites the rest."""
@@ -92,6 +97,21 @@ class Prices:
         """What converting one element between the master's type and the computing type moves."""
         master = self.workload.master_itemsize(index)
         return 0 if master == self.itemsize(index) else master + self.itemsize(index)
+
+    def gradient_traffic(self, index: int) -> tuple[float, float]:
+        """The bytes that a pass moves for each element of a gradient as it arises, and of its accumulator."""
+        master = self.workload.master_itemsize(index)
+        if self.workload.habits.flat_buffers:  # the product reads the sum so far, and adds to it
+            return 0, master
+        return self.cast_bytes(index), 3 * master * (1 - 1 / self.setting.passes)
+
+    def reduce_itemsizes(self, index: int) -> tuple[int, int]:
+        """Of a gradient on its way to the accumulator, and from there to the master."""
+        master, half = self.workload.master_itemsize(index), self.workload.habits.half_reductions
+        return (
+            master if half == "none" else self.itemsize(index),
+            self.itemsize(index) if half == "all" else master,
+        )
 
     def operator(self, index: int, strategy: Strategy) -> OperatorCost:
         key = self.workload.structure.site_of[index], strategy.uses

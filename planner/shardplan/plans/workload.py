@@ -14,6 +14,7 @@ from shardplan.graph.modes import for_inference
 from shardplan.graph.passes import simplify
 from shardplan.graph.precision import at_precision
 from shardplan.graph.sizes import bind_shape
+from shardplan.plans.habits import HABITS, OWN, Habits
 from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.recompute import Recompute, Replays, replays
 from shardplan.plans.tokens import samples_in
@@ -32,6 +33,7 @@ class Workload:
     seq: int | None
     pins: dict[str, tuple[str, str]]
     """For each pinned parameter, the glob that matched it and the layout as written."""
+    habits: Habits = OWN
 
     @property
     def graph(self) -> Graph:
@@ -105,7 +107,7 @@ def optimizer_itemsize(optimizer: str, master_itemsize: int) -> float:
 
 def master_dtype(parameter: Node, precision: str) -> str:
     """Under mixed precision a trained weight is stored in float32; a frozen one as it is used."""
-    mixed = precision == "bf16-mixed" and parameter.attrs.get("trainable", True)
+    mixed = precision in ("bf16-mixed", "fp8") and parameter.attrs.get("trainable", True)
     return "float32" if mixed and parameter.dtype in HALF else parameter.dtype
 
 
@@ -129,7 +131,13 @@ def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workl
             f"The graph of {graph.name} is fixed to passes of {program.example_batch} samples, so the batch must be "
             f"a multiple of that, not {batch}."
         )
-    return Workload(program, structure(program, pins, fold=fold), options, batch, seq, pins)
+    return Workload(
+        program, structure(program, pins, fold=fold), options, batch, seq, pins, habits_of(options)
+    )
+
+
+def habits_of(options: Options) -> Habits:
+    return HABITS[options.launcher] if options.launcher else OWN
 
 
 def _in_samples(options: Options, batch: int) -> Options:

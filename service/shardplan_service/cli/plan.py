@@ -53,6 +53,10 @@ def _command(name: str, description: str) -> Callable[..., None]:
         fused_loss: Annotated[
             bool, typer.Option("--fused-loss", help="The logits are never all held.")
         ] = False,
+        launcher: Annotated[
+            str | None,
+            typer.Option("--for", help="torch, torchtitan, accelerate, transformers, megatron or deepspeed."),
+        ] = None,
         inference: Annotated[bool, typer.Option("--inference", help="Plan the forward pass alone.")] = False,
         freeze: Annotated[
             list[str] | None, typer.Option(metavar="GLOB", help="Parameters that are not trained.")
@@ -86,6 +90,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
             "attention": attention,
             "compile": compiled,
             "fused_loss": fused_loss,
+            "launcher": launcher,
             "inference": inference,
             "freeze": freeze,
             "mesh": mesh,
