@@ -1,6 +1,8 @@
 """Any `nn.Module` to a Graph."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +13,13 @@ from torch.export.graph_signature import InputKind
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.hf_attention import hugging_face_parts
+from shardplan.frontend.likeness import Layer, find_layers
 from shardplan.frontend.lowering import Lowering, Value
 from shardplan.frontend.mutation import remove_mutation
+from shardplan.frontend.repeats import DoubtError
 from shardplan.frontend.symbols import Symbols
 from shardplan.frontend.tracing import PREFIX, Trace, quiet, trace
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import SOURCES, Graph, Node
 from shardplan.graph.passes import simplify
 
@@ -25,11 +30,21 @@ class ValuelessConstantError(InputError):
     """The model keeps a plain tensor that was made on the meta device."""
 
 
-def capture_module(model: torch.nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
-    return _renumbered(_with_ranges(simplify(raw_graph(model, example_inputs, name))))
+@seldom_collected()
+def capture_module(
+    model: torch.nn.Module, example_inputs: Any, name: str | None = None, *, skip_repeats: bool = False
+) -> Graph:
+    """`skip_repeats` copies layers from their equals. It is for code that keeps no state outside its modules."""
+    graph = None
+    if skip_repeats:
+        with contextlib.suppress(DoubtError):
+            graph = raw_graph(model, example_inputs, name, find_layers(model))
+    return _renumbered(_with_ranges(simplify(graph or raw_graph(model, example_inputs, name))))
 
 
-def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
+def raw_graph(
+    model: torch.nn.Module, example_inputs: Any, name: str | None = None, layers: Sequence[Layer] = ()
+) -> Graph:
     """The trace as a graph that can run, before the passes that only simplify it."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -38,7 +53,7 @@ def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = No
         if isinstance(example_inputs, Arguments)
         else Arguments.bind(model.forward, *split_inputs(example_inputs))
     )
-    traced = trace(model, arguments)
+    traced = trace(model, arguments, list(layers))
     program = traced.program
     fakes = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
     specs = list(zip(program.graph_signature.input_specs, fakes, strict=True))
@@ -47,7 +62,7 @@ def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = No
     )
     symbols = Symbols(inputs, traced.symbols)
     while True:
-        lowering = Lowering(symbols)
+        lowering = Lowering(symbols, traced.calls)
         with quiet():
             outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
         symbols = Symbols(inputs, traced.symbols)
@@ -55,6 +70,7 @@ def raw_graph(model: torch.nn.Module, example_inputs: Any, name: str | None = No
             symbols.names == lowering.symbols.names
         ):  # else a decomposition fixed a size, as an unrolled RNN does
             break
+    lowering.replay.check_nothing_escapes([output.name for output in outputs])
     sizes = {
         s: arguments.tensors[path].shape[d] for path, dims in traced.symbols.items() for d, s in dims.items()
     }
@@ -165,9 +181,8 @@ def _renumbered(graph: Graph) -> Graph:
         names[node.name] = name
 
     def renamed(node: Node) -> Node:
-        return replace(
-            node, name=names[node.name], inputs=tuple(name and names[name] for name in node.inputs)
-        )
+        inputs = tuple([name and names[name] for name in node.inputs])
+        return Node(names[node.name], node.op, inputs, node.shape, node.dtype, node.attrs, node.module)
 
     ordered = sorted(graph.nodes, key=lambda node: SOURCES.index(node.op) if node.is_source else len(SOURCES))
     return replace(

@@ -32,7 +32,9 @@ _TASKS = {
 }
 
 
-def capture_config(settings: Mapping[str, Any], name: str, seq: int | None) -> Graph:
+def capture_config(
+    settings: Mapping[str, Any], name: str, seq: int | None, *, skip_repeats: bool = True
+) -> Graph:
     """Traced in bfloat16, so that the model's own conversions to float32 show in the graph."""
     assumed = _assumed_sizes(settings)
     with torch.device("meta"):
@@ -45,7 +47,9 @@ def capture_config(settings: Mapping[str, Any], name: str, seq: int | None) -> G
         config, "max_position_embeddings", None
     )
     length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
-    graph = capture_module(model, example_inputs(model, EXAMPLE_BATCH, length), name)
+    graph = capture_module(
+        model, example_inputs(model, EXAMPLE_BATCH, length), name, skip_repeats=skip_repeats
+    )
     guards, warnings = graph.guards, (*graph.warnings, *assumed)
     if limit and "seq" in graph.symbols:
         guards += (f"seq <= {limit}",)

@@ -13,6 +13,8 @@ from torch._ops import OpOverload
 
 from shardplan.errors import InputError
 from shardplan.frontend.decomposition import decomposition, is_known
+from shardplan.frontend.repeats import MARKER, Call
+from shardplan.frontend.replay import Replay
 from shardplan.frontend.rules import registered_rule
 from shardplan.frontend.symbols import Symbols, UnknownSizeError
 from shardplan.frontend.tracing import NOT_THE_MODEL, PREFIX
@@ -36,12 +38,13 @@ class Value:
 
 
 class Lowering:
-    def __init__(self, symbols: Symbols) -> None:
+    def __init__(self, symbols: Symbols, calls: Sequence[Call]) -> None:
         self.symbols = symbols
         self.nodes: list[Node] = []
         self.views: set[str] = set()
         """Nodes that share memory with their first operand."""
         self.passes = Counter({"remove assertions": 0, "decompose operators with no rule": 0})
+        self.replay = Replay(calls, self.nodes, self.views, self.passes)
         self._module = ""
 
     def source(self, name: str, op: str, fake: Tensor, **attrs: Any) -> Value:
@@ -61,6 +64,8 @@ class Lowering:
                 known[node] = getattr(module, node.target)
             elif node.op == "output":
                 return args[0]
+            elif node.target is MARKER:
+                self._marker(node, known)
             else:
                 if not inlined:
                     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -73,6 +78,21 @@ class Lowering:
                         f"values in a tensor for a size or a number, so its cost is unknown.{_line(node)}"
                     ) from error
         raise AssertionError("an fx graph ends in its output")
+
+    def _marker(self, node: Any, known: dict[fx.Node, Any]) -> None:
+        given, _, number = node.args
+        names = self.replay.marker(number, [known[tensor].name for tensor in given])
+        self._check_room()
+        known.update(
+            {tensor: Value(name, known[tensor].fake) for tensor, name in zip(given, names, strict=False)}
+        )
+        known[node] = [
+            Value(*made) for made in zip(names[len(given) :], node.meta.get("val") or (), strict=True)
+        ]
+
+    def _check_room(self) -> None:
+        if len(self.nodes) >= MAX_NODES:
+            raise InputError(f"The model has more than {MAX_NODES:,} operators, which is the limit.")
 
     def _call(self, target: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         if target is operator.getitem:
@@ -148,8 +168,7 @@ class Lowering:
         return self._add("aten.detach", [value], {}, value.fake) if isinstance(value, Value) else value
 
     def _add(self, op: str, inputs: Sequence[Value | None], attrs: dict[str, Any], fake: Tensor) -> Value:
-        if len(self.nodes) >= MAX_NODES:
-            raise InputError(f"The model has more than {MAX_NODES:,} operators, which is the limit.")
+        self._check_room()
         name = f"%{len(self.nodes)}"
         if any(not isinstance(value, Value | None) for value in inputs):
             raise InputError(

@@ -11,6 +11,7 @@ from shardplan.documents import read_json
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.configs import clean_config, hub_config, model_presets, preset_config
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 
 FILE_AND_FUNCTION = re.compile(r"(.+\.py):(\w+)")
@@ -33,6 +34,7 @@ class Config:
             return graph
         return self._captured(seq)
 
+    @seldom_collected()
     def _captured(self, seq: int | None) -> Graph:
         def capture() -> Graph:
             from shardplan.frontend.huggingface import capture_config

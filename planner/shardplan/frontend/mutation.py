@@ -22,11 +22,11 @@ def remove_mutation(graph: Graph, views: Set[str]) -> Graph:
     memory = _Memory(graph)
     changed = 0
     for node in graph.nodes:
-        current = replace(node, inputs=tuple(name and memory.read(name).name for name in node.inputs))
-        if _is_in_place(node):
+        current = node.reading(tuple([name and memory.read(name).name for name in node.inputs]))
+        if in_place := _is_in_place(node):
             changed += 1
             current = replace(current, op=_functional(node))
-        if _is_in_place(node) and node.kind not in _CHANGE_NO_VALUE:
+        if in_place and node.kind not in _CHANGE_NO_VALUE:
             memory.write(node, current)
         else:
             memory.add(node, current, is_view=node.name in views)

@@ -21,6 +21,8 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.hf_attention import hugging_face_parts, training_attention
+from shardplan.frontend.likeness import Layer
+from shardplan.frontend.repeats import Call, Repeats
 
 PREFIX = "traced."
 NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
@@ -35,6 +37,8 @@ class Trace:
     """Which of the program's outputs is the loss."""
     returns: dict[str, Any]
     warnings: tuple[str, ...]
+    calls: list[Call]
+    """The calls of layers that the program's markers stand for."""
 
 
 class _Flat(torch.nn.Module):
@@ -75,7 +79,8 @@ def loss_index(result: Any, outputs: list[Tensor]) -> int:
     )
 
 
-def trace(model: torch.nn.Module, arguments: Arguments) -> Trace:
+def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> Trace:
+    """Of the `layers`, those that repeat others are skipped."""
     symbols = _open_dims(arguments.tensors)
     batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
     attempts: list[dict[str, dict[int, str]]] = [symbols, batch_only, {path: {} for path in symbols}]
@@ -85,7 +90,7 @@ def trace(model: torch.nn.Module, arguments: Arguments) -> Trace:
             if attempt in attempts[:index]:
                 continue
             try:
-                return _export(model, arguments, attempt, compact)
+                return _export_skipping(model, arguments, attempt, compact, layers)
             except ShardplanError:
                 raise
             except Exception as error:  # the model's own code can raise anything
@@ -110,15 +115,37 @@ def _open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
     return symbols
 
 
+def _export_skipping(
+    model: torch.nn.Module,
+    arguments: Arguments,
+    symbols: dict[str, dict[int, str]],
+    compact: bool,
+    layers: list[Layer],
+) -> Trace:
+    """A failure counts only if it comes with nothing skipped, or skipping could change which attempt succeeds."""
+    for hide_weights in (True, False) if layers else ():
+        repeats = Repeats(layers, hide_weights=hide_weights)
+        with contextlib.suppress(Exception):
+            return _export(model, arguments, symbols, compact, repeats)
+        if not repeats.missed_weights:
+            break
+    return _export(model, arguments, symbols, compact, Repeats([], hide_weights=False))
+
+
 def _export(
-    model: torch.nn.Module, arguments: Arguments, symbols: dict[str, dict[int, str]], compact: bool
+    model: torch.nn.Module,
+    arguments: Arguments,
+    symbols: dict[str, dict[int, str]],
+    compact: bool,
+    repeats: Repeats,
 ) -> Trace:
     flat = _Flat(model, arguments)
     packed = any("position_ids" in path for path in arguments.tensors)
     with (
         quiet(),
-        _without_weights(model) as mode,
         training_attention(model, compact=compact, packed=packed),
+        repeats.skipping(),
+        _without_weights(model) as mode,
         _custom_gradients() as functions,
         torch.enable_grad(),
     ):
@@ -136,7 +163,9 @@ def _export(
         f"{name} has a backward of its own, which a trace cannot see; the graph differentiates its forward."
         for name in sorted(functions)
     )
-    return Trace(program, symbols, found["loss"], _returns(found["structure"], found["plain"]), notes)
+    return Trace(
+        program, symbols, found["loss"], _returns(found["structure"], found["plain"]), notes, repeats.calls
+    )
 
 
 def _returns(structure: pytree.TreeSpec, plain: Mapping[str, Any]) -> dict[str, Any]:

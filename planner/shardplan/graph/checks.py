@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 
 from shardplan.errors import InputError, suggestion
@@ -15,16 +16,20 @@ MAX_ELEMENTS = 2**50
 
 def checked(graph: Graph) -> Graph:
     """The graph with its nodes in an order in which they can run."""
-    _check_names(graph)
-    graph = replace(graph, nodes=_ordered(graph))
+    if not _is_sound_and_in_order(graph):
+        _check_names(graph)
+        graph = replace(graph, nodes=_ordered(graph))
+    shapes = {None: None} | {node.name: node.shape for node in graph.nodes}
+    unlike: dict[Hashable, Node] = {}
     for node in graph.nodes:
+        operands = [shapes[name] for name in node.inputs]
+        unlike.setdefault(
+            (node.op, node.shape, node.dtype, len(operands), *operands, *node.attrs.items()), node
+        )
+    for node in unlike.values():
         _check_tensor(graph, node)
-    seen = set()
-    for node in graph.nodes:
-        operands = tuple(name and graph.by_name[name].shape for name in node.inputs)
-        key = (node.op, node.shape, operands, tuple(node.attrs.items()))
-        if not node.is_source and key not in seen:
-            seen.add(key)
+    for node in unlike.values():
+        if not node.is_source:
             factoring_of(node, graph.call(node, graph.symbols))
     graph.check_sizes(graph.symbols)
     loss = graph.by_name[graph.loss]
@@ -33,6 +38,16 @@ def checked(graph: Graph) -> Graph:
             f"The loss '{loss.name}' must be one floating-point number, not {loss.dtype} {list(loss.shape)}."
         )
     return graph
+
+
+def _is_sound_and_in_order(graph: Graph) -> bool:
+    """Whether each name is defined once, before its first use. That spares a captured graph the slower checks."""
+    defined: set[str | None] = {None}
+    for node in graph.nodes:
+        if node.name in defined or not defined.issuperset(node.inputs):
+            return False
+        defined.add(node.name)
+    return defined >= graph.results and defined.issuperset(graph.updates)
 
 
 def _check_names(graph: Graph) -> None:
@@ -52,8 +67,6 @@ def _check_names(graph: Graph) -> None:
 def _ordered(graph: Graph) -> tuple[Node, ...]:
     position = {node.name: index for index, node in enumerate(graph.nodes)}
     edges = [(position[name], position[node.name]) for node in graph.nodes for name in node.operands]
-    if all(first < second for first, second in edges):
-        return graph.nodes
     import networkx  # slow to import, and a captured graph is already in order
 
     flow = networkx.DiGraph(edges)

@@ -11,13 +11,18 @@ from pydantic import ValidationError
 from shardplan.documents import write_text
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.checks import checked
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import SOURCES, Graph, Node
 from shardplan.graph.operators import OPERATORS
 from shardplan.graph.schema import FORMAT, GraphFile, Tensor, first_problem
 from shardplan.graph.sizes import Symbolic
 from shardplan.graph.spelling import SPELLINGS
 
+_to_json = json.JSONEncoder(allow_nan=False).encode
+_LINE = 320
 
+
+@seldom_collected()
 def graph_to_dict(graph: Graph) -> dict[str, Any]:
     document = {
         "format": FORMAT,
@@ -36,6 +41,7 @@ def graph_to_dict(graph: Graph) -> dict[str, Any]:
     return {key: value for key, value in document.items() if value or key in ("inputs", "parameters")}
 
 
+@seldom_collected()
 def graph_from_dict(document: Any) -> Graph:
     if not isinstance(document, Mapping):
         raise InputError(f"A graph is a JSON object, not {type(document).__name__}.")
@@ -91,17 +97,31 @@ def save_document(file: str | Path, document: Mapping[str, Any]) -> None:
 
 def dump_document(value: Any, indent: str = "") -> str:
     """JSON with a line for each node or parameter, which reads and diffs better than either extreme."""
-    flat = json.dumps(value, allow_nan=False)
-    children = list(value.values()) if isinstance(value, dict) else value
-    if not isinstance(children, list) or len(flat) <= 320 or not children:
+    if not _holds_many(value) and len(flat := _to_json(value)) <= _LINE:
         return flat
-    if isinstance(value, list) and not isinstance(value[0], dict | list | str):
-        return flat
+    return _spread(value, indent)
+
+
+def _holds_many(value: Any) -> bool:
+    """Whether it is plainly too long for a line, which spares encoding a large part once for each level above it."""
+    if not isinstance(value, dict | list):
+        return False
+    return len(value) > _LINE // 2 or any(
+        map(_holds_many, value.values() if isinstance(value, dict) else value)
+    )
+
+
+def _spread(value: Any, indent: str) -> str:
     inner = indent + " "
-    lines = [dump_document(child, inner) for child in children]
     if isinstance(value, dict):
-        lines = [f"{json.dumps(key)}: {line}" for key, line in zip(value, lines, strict=True)]
-    return f"{flat[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{flat[-1]}"
+        lines = [f"{_to_json(key)}: {dump_document(child, inner)}" for key, child in value.items()]
+    elif isinstance(value, list) and isinstance(value[0], dict | list | str):
+        rows = zip(map(_to_json, value), value, strict=True)
+        lines = [flat if len(flat) <= _LINE else _spread(child, inner) for flat, child in rows]
+    else:
+        return _to_json(value)
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
 def _source(item: Tensor, op: str, attrs: dict[str, Any]) -> Node:
@@ -118,8 +138,10 @@ def _node_to_dict(node: Node) -> dict[str, Any]:
     document: dict[str, Any] = {"name": node.name, "op": node.op, "inputs": list(node.inputs)}
     if node.attrs:
         document["attrs"] = {key: _encode(value) for key, value in node.attrs.items()}
-    document |= {"shape": list(node.shape), "dtype": node.dtype}
-    return document | ({"module": node.module} if node.module else {})
+    document["shape"], document["dtype"] = list(node.shape), node.dtype
+    if node.module:
+        document["module"] = node.module
+    return document
 
 
 def _encode(value: Any) -> Any:
@@ -131,15 +153,15 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(value: Any, depth: int = 0) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value
     match value:
         case list() | tuple() if depth < 3:
-            return tuple(_decode(item, depth + 1) for item in value)
+            return tuple([_decode(item, depth + 1) for item in value])
         case {"size": str(expression)}:
             return Symbolic(expression)
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
-        case None | bool() | int() | float() | str():
-            return value
     raise InputError(
         f"The graph holds the value {str(value)[:60]}. An attribute is a number, a text, a list, "
         '{"size": EXPRESSION} or {"float": "inf"}.'

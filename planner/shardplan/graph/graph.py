@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from shardplan.errors import InputError
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.sizes import Dim, Shape, bind_shape, bind_value, evaluate
 
 SOURCES = ("input", "parameter", "buffer", "constant")
@@ -32,10 +33,7 @@ class Node:
     @property
     def kind(self) -> str:
         """`add` for `aten.add.Tensor`; other libraries' operators keep their namespace."""
-        parts = self.op.split(".")
-        if len(parts) == 1:
-            return self.op
-        return parts[1] if parts[0] in ("aten", "shardplan") else f"{parts[0]}.{parts[1]}"
+        return _kind(self.op)
 
     @property
     def is_source(self) -> bool:
@@ -44,6 +42,20 @@ class Node:
     @property
     def operands(self) -> list[str]:
         return [name for name in self.inputs if name is not None]
+
+    def reading(self, inputs: tuple[str | None, ...]) -> "Node":
+        """The same node with other operands, in a fraction of the time that `dataclasses.replace` takes."""
+        if inputs == self.inputs:
+            return self
+        return Node(self.name, self.op, inputs, self.shape, self.dtype, self.attrs, self.module)
+
+
+@lru_cache(maxsize=4096)
+def _kind(op: str) -> str:
+    parts = op.split(".")
+    if len(parts) == 1:
+        return op
+    return parts[1] if parts[0] in ("aten", "shardplan") else f"{parts[0]}.{parts[1]}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +161,7 @@ class Graph:
         return graph_from_dict(document)
 
     @staticmethod
+    @seldom_collected()
     def load(file: str | Path) -> "Graph":
         from shardplan.documents import read_json
 

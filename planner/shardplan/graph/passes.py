@@ -5,6 +5,7 @@ from functools import reduce
 
 from shardplan.errors import InputError
 from shardplan.graph.dtypes import promote
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
 from shardplan.graph.projections import cut_fused_projection, undo_flatten
@@ -12,8 +13,11 @@ from shardplan.graph.rewriting import Editor, counted, rewrite
 from shardplan.graph.spelling import respell
 
 DROPOUTS = ("dropout", "feature_dropout")
+_KEEP_VALUES = ("view", "expand", "slice", "alias", "to")
+_MAY_DO_NOTHING = frozenset({*_KEEP_VALUES, *DROPOUTS, "permute", "cat", "clone", "add", "sub", "mul", "div"})
 
 
+@seldom_collected()
 def simplify(graph: Graph) -> Graph:
     """Every pass that needs no torch. The graph must be free of in-place updates."""
     graph = tidy(rewrite(graph, "unify spellings", _respell))
@@ -52,7 +56,7 @@ def promote_types(editor: Editor, node: Node) -> Node | None:
 
 
 def remove_no_op(editor: Editor, node: Node) -> Node | None:
-    if len(node.inputs) != 1 and node.kind != "cat":
+    if node.kind not in _MAY_DO_NOTHING or (len(node.inputs) != 1 and node.kind != "cat"):
         return None
     if node.kind == "cat":
         pieces = [name for name in node.operands if 0 not in editor[name].shape]
@@ -68,7 +72,7 @@ def remove_no_op(editor: Editor, node: Node) -> Node | None:
         return origin if origin.shape == node.shape else replace(node, inputs=source.inputs)
     if (source.shape, source.dtype) != (node.shape, node.dtype):
         return None
-    if node.kind in ("view", "expand", "slice", "alias", "to"):
+    if node.kind in _KEEP_VALUES:
         return source
     if node.kind == "permute" and list(node.attrs["dims"]) == list(range(len(node.shape))):
         return source
@@ -103,10 +107,12 @@ def _is_returned(graph: Graph, node: Node) -> bool:
 
 def remove_dead_nodes(graph: Graph) -> Graph:
     """Inputs, parameters and buffers stay even if unused: they are the model's."""
-    alive = set(graph.results)
+    alive: set[str | None] = set(graph.results)
     for node in reversed(graph.nodes):
-        if node.name in alive or node.op in ("input", "parameter", "buffer"):
-            alive.update([node.name, *node.operands])
+        if node.name in alive:
+            alive.update(node.inputs)
+        elif node.op in ("input", "parameter", "buffer"):
+            alive.add(node.name)
     nodes = tuple(node for node in graph.nodes if node.name in alive)
     return replace(
         graph, nodes=nodes, passes=counted(graph, "remove dead nodes", len(graph.nodes) - len(nodes))

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from shardplan.graph.dtypes import FLOATING, HALF
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
 from shardplan.graph.passes import tidy
@@ -20,6 +21,7 @@ def native_dtype(graph: Graph) -> str:
     return counts.most_common(1)[0][0] if counts else "float32"
 
 
+@seldom_collected()
 def at_precision(graph: Graph, dtype: str) -> Graph:
     """`float32` widens every half type. `bfloat16` narrows a float32 model; a half model stays as it is."""
     if dtype == "float32":
@@ -57,7 +59,7 @@ def _narrowed(graph: Graph, dtype: str) -> Graph:
             else name
             for slot, name in enumerate(node.inputs)
         ]
-        node = replace(node, inputs=tuple(inputs))
+        node = node.reading(tuple(inputs))
         return _retyped(node, wanted) if node.dtype == wide else node
 
     nodes = tuple(_retyped(n, dtype) if n.is_source and n.name in narrow else n for n in graph.nodes)
@@ -66,4 +68,4 @@ def _narrowed(graph: Graph, dtype: str) -> Graph:
 
 def _retyped(node: Node, dtype: str) -> Node:
     attrs = {**node.attrs, "dtype": dtype} if node.attrs.get("dtype") == node.dtype else node.attrs
-    return replace(node, dtype=dtype, attrs=attrs)
+    return Node(node.name, node.op, node.inputs, node.shape, dtype, attrs, node.module)

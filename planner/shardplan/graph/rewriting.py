@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import SOURCES, Graph, Node
 from shardplan.graph.sizes import Dim
 
 
@@ -62,11 +62,11 @@ def rewrite(graph: Graph, name: str, change: Rewrite) -> Graph:
     """Runs a rewrite over the operators in order, and records under `name` how many it changed."""
     editor = Editor(graph)
     renamed: dict[str | None, str] = {}
-    changed = 0
+    stale, changed = renamed.keys(), 0
     for node in graph.nodes:
-        if any(operand in renamed for operand in node.inputs):
-            node = replace(node, inputs=tuple(renamed.get(operand, operand) for operand in node.inputs))
-        result = None if node.is_source else change(editor, node)
+        if not stale.isdisjoint(node.inputs):
+            node = node.reading(tuple([renamed.get(operand, operand) for operand in node.inputs]))
+        result = None if node.op in SOURCES else change(editor, node)
         changed += result is not None
         if result is None or result.name == node.name:
             editor.nodes[node.name] = result or node

@@ -1,0 +1,125 @@
+"""Which layers of a model are alike, judged by all that their forward passes can read."""
+
+import functools
+import re
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+INDEX = re.compile(r"_?(layer|block)_?(idx|id|index|num|number)")
+"""Attributes that number a layer. They do not set layers apart, so a trace must show that none is read."""
+
+_PLAIN = (bool, int, str, bytes, type(None), torch.dtype, torch.device)
+_TABLES = ("_parameters", "_buffers", "_modules")
+_MAX_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    module: nn.Module
+    kind: int
+    """Equal for layers that are alike."""
+    weights: tuple[str, ...]
+    """The graph's names for its parameters and buffers, in the same order in all layers of a kind."""
+
+
+def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -> Hashable:
+    """Equal only for values that act alike. What cannot be looked into equals nothing else."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if kind is float:
+        return kind, repr(value)
+    if isinstance(value, Tensor):
+        return tensor(value)
+    if isinstance(value, torch.SymInt):
+        return value.node.expr  # type: ignore[no-any-return]
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return value
+    parts: Any
+    if isinstance(value, Mapping):
+        parts = [part for pair in value.items() for part in pair]
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = value
+    elif isinstance(value, functools.partial):
+        parts = value.func, value.args, value.keywords
+    elif isinstance(value, types.MethodType) or not getattr(value, "__dict__", None):
+        return object()
+    else:
+        parts = [part for pair in vars(value).items() for part in pair]
+    if depth > _MAX_DEPTH:
+        return object()
+    return kind, *(describe(part, tensor, depth + 1) for part in parts)
+
+
+def find_layers(model: nn.Module) -> list[Layer]:
+    """The outermost members of module lists that have equals, and elsewhere the innermost members."""
+    kinds = _Kinds()
+    places = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
+    names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+    def within(parent: nn.Module, prefix: str) -> list[Layer]:
+        children = {name: child for name, child in parent.named_children() if places[id(child)] == 1}
+        members = {
+            name: member(prefix + name, child)
+            for name, child in children.items()
+            if isinstance(parent, nn.ModuleList | nn.Sequential)
+            and child._modules
+            and type(child).forward is not nn.Module.forward
+        }
+        counts = Counter(layer.kind for layer in members.values())
+        found = []
+        for name, child in children.items():
+            layer = members.get(name)
+            inner = [] if layer and counts[layer.kind] > 2 else within(child, f"{prefix}{name}.")
+            found += inner or ([layer] if layer else [])
+        return found
+
+    def member(path: str, module: nn.Module) -> Layer:
+        weights: dict[int, int] = {}
+        kind = kinds.of(module, weights)
+        return Layer(path, module, kind, tuple(names[weight] for weight in weights))
+
+    return within(model, "")
+
+
+class _Kinds:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._objects: dict[int, int] = {}
+
+    def of(self, module: nn.Module, weights: dict[int, int]) -> int:
+        """Numbers each weight in `weights` by its id, so that ties within a layer count too."""
+        parts: list[Hashable] = [type(module)]
+        for name, value in vars(module).items():
+            if name in _TABLES or (type(value) is int and INDEX.fullmatch(name)):
+                parts.append(name)
+            elif not (
+                name.endswith(("_hooks", "_kwargs", "_called")) and isinstance(value, dict) and not value
+            ):
+                parts += name, self._attribute(value)
+        for table in (module._parameters, module._buffers):
+            for name, weight in table.items():
+                parts.append(name)
+                if weight is not None:
+                    number = weights.setdefault(id(weight), len(weights))
+                    parts.append((type(weight), weight.shape, weight.dtype, weight.requires_grad, number))
+        for name, child in module._modules.items():
+            parts.append((name, None if child is None else self.of(child, weights)))
+        return self._number(tuple(parts))
+
+    def _attribute(self, value: Any) -> Hashable:
+        if type(value) in _PLAIN:
+            return type(value), value
+        if id(value) not in self._objects:  # every layer holds the config
+            self._objects[id(value)] = self._number(describe(value, id))
+        return self._objects[id(value)]
+
+    def _number(self, description: Hashable) -> int:
+        return self._numbers.setdefault(description, len(self._numbers))
