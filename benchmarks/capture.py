@@ -1,4 +1,4 @@
-"""CPU time to capture a config against its depth, and to load, convert and write the graph.
+"""CPU time to capture a config against its depth, and to read the saved graph again.
 
 python benchmarks/capture.py                  # Llama-3-8B's layers, at several depths
 python benchmarks/capture.py --equal [PATH]   # each config's graph against that of a full trace
@@ -22,31 +22,43 @@ def timed(function, *arguments, **options):
     return result, time.process_time() - start
 
 
+def folded(graph):
+    from shardplan.plans.options import Options
+    from shardplan.plans.workload import make_workload
+
+    return make_workload(graph, Options(seq=8192)).pooling
+
+
 def capture_once(layers):
     """The clock starts after the libraries are imported, and counts what they import lazily."""
     import torch  # noqa: F401
     import transformers  # noqa: F401
 
-    from shardplan.api import graph_of
     from shardplan.frontend.configs import preset_config
+    from shardplan.frontend.models import Config
 
-    config = preset_config("llama3-8b")[1] | {"num_hidden_layers": layers}
-    print(timed(graph_of, config, seq=8192)[1])
+    config = Config("llama", preset_config("llama3-8b")[1] | {"num_hidden_layers": layers})
+    graph, seconds = timed(config.graph, 8192)
+    print(seconds + timed(folded, graph)[1])
 
 
 def against_depth(depths):
     from shardplan import Graph
-    from shardplan.graph.precision import at_precision
+    from shardplan.plans.writing import digest_of
 
-    print("| Layers | Nodes | Capture | Load | To float32 | Save |\n|---|---|---|---|---|---|")
+    def reread(file):
+        graph = Graph.load(file)
+        digest_of(graph.to_dict())
+        folded(graph)
+        return graph
+
+    print("| Layers | Nodes | Capture and fold | Load, check, hash and fold |\n|---|---|---|---|")
     for layers in depths:
         with tempfile.TemporaryDirectory() as home:
             command = [sys.executable, __file__, "--once", str(layers)]
             seconds = float(subprocess.check_output(command, env=os.environ | {"SHARDPLAN_HOME": home}))
-            (file,) = Path(home).glob("graphs/*")
-            graph, load = timed(Graph.load, file)
-            times = [seconds, load, timed(at_precision, graph, "float32")[1], timed(graph.save, file)[1]]
-        print(f"| {layers} | {len(graph.nodes):,} | {' | '.join(f'{t:.2f} s' for t in times)} |", flush=True)
+            graph, again = timed(reread, *Path(home).glob("graphs/*"))
+        print(f"| {layers} | {len(graph.nodes):,} | {seconds:.1f} s | {again:.2f} s |", flush=True)
 
 
 def against_full_traces(files):

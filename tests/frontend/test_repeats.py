@@ -34,6 +34,7 @@ SWIN = {"embed_dim": 8, "depths": [6, 2], "num_heads": [2, 2], "image_size": 32,
 # Each with the number of layers that need no trace.
 FAMILIES = {
     "gpt2": (GPT2, 3),
+    "gpt2 scaled by depth": (GPT2 | {"n_layer": 3, "scale_attn_by_inverse_layer_idx": True}, 0),
     "qwen2": (deep("llama", 6, model_type="qwen2", **WINDOWED), 2),
     "t5": (zoo.CONFIGS["t5"] | {"num_layers": 4, "num_decoder_layers": 1}, 1),
     "albert": (deep("bert", 4, model_type="albert", embedding_size=8), 2),
@@ -49,8 +50,7 @@ MORE_FAMILIES = {
     "bert": (deep("bert", 6), 4),
     "vit": (deep("vit", 6), 4),
     "t5 with two stacks": (zoo.CONFIGS["t5"] | {"num_layers": 6}, 6),
-    "whisper": (zoo.CONFIGS["whisper"] | {"encoder_layers": 5, "decoder_layers": 6}, 7),
-    "gpt2 scaled by depth": (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, 0),
+    "whisper": (zoo.CONFIGS["whisper"] | {"encoder_layers": 5, "decoder_layers": 6}, 6),
     "swin": (SWIN | {"model_type": "swin", "drop_path_rate": 0.0}, 2),
     "swin with stochastic depth": (SWIN | {"model_type": "swin", "drop_path_rate": 0.1}, 0),
     "deepseek": (

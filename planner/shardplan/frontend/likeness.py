@@ -31,7 +31,7 @@ class Layer:
 
 def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -> Hashable:
     """Equal only for values that act alike. What cannot be looked into equals nothing else."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _PLAIN:
         return kind, value
     if kind is float:
@@ -116,7 +116,7 @@ class _Kinds:
 
     def _attribute(self, value: Any) -> Hashable:
         if type(value) in _PLAIN:
-            return type(value), value
+            return describe(value, id)
         if id(value) not in self._objects:  # every layer holds the config
             self._objects[id(value)] = self._number(describe(value, id))
         return self._objects[id(value)]

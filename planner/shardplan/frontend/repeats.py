@@ -26,9 +26,11 @@ _library.define("layer_marker(Tensor[] tensors, Tensor[] like, int call) -> Tens
 MARKER = torch.ops.shardplan.layer_marker.default
 
 
-@torch.library.register_fake("shardplan::layer_marker", lib=_library)
-def _(tensors: list[Tensor], like: list[Tensor], call: int) -> list[Tensor]:
+def _fake_marker(tensors: list[Tensor], like: list[Tensor], call: int) -> list[Tensor]:
     return [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in like]
+
+
+torch.library.register_fake("shardplan::layer_marker", _fake_marker, lib=_library)
 
 
 class DoubtError(Exception):

@@ -1,6 +1,8 @@
 """Adds the nodes that keep every cost a matter of one producer and one consumer."""
 
+from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.graph import Graph, Node
@@ -17,10 +19,11 @@ def with_fan_outs(graph: Graph) -> Graph:
     """
     graph = _with_results(graph)
     tables = table_names(graph)
+    readers = Counter(chain.from_iterable(node.inputs for node in graph.nodes))
     shared = {
         node.name: f"{node.name}:shared"
         for node in graph.nodes
-        if len(graph.users[node.name]) > 1 and node.name not in tables and node.op not in ("input", FAN_OUT)
+        if readers[node.name] > 1 and node.name not in tables and node.op not in ("input", FAN_OUT)
     }
     nodes: list[Node] = []
     placed: set[str] = set()
@@ -35,7 +38,7 @@ def with_fan_outs(graph: Graph) -> Graph:
         for name in node.operands:
             if name in shared and name not in placed:  # a parameter is not needed before its first reader
                 place(graph.by_name[name], node.module)
-        nodes.append(replace(node, inputs=tuple(name and shared.get(name, name) for name in node.inputs)))
+        nodes.append(node.reading(tuple([name and shared.get(name, name) for name in node.inputs])))
         if node.name in shared and not node.is_source:
             place(node, node.module)
     return replace(graph, nodes=tuple(nodes))

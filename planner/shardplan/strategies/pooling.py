@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardplan.graph.factors import elementwise
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Node
 from shardplan.graph.operators import operator_of
 from shardplan.graph.sizes import Symbolic, mentions
@@ -21,28 +22,35 @@ class Pooling:
     """A node that makes one sample's loss depend on others, so that passes compute something else."""
 
 
+@seldom_collected()
 def pooling(program: Program) -> Pooling:
     matters = {program.index[program.graph.loss]}
     for index in reversed(program.operators):
         if index in matters:
-            matters.update(source for _, source in program.edges(index))
+            matters.update(program.sources[index])
     for name, value in program.graph.updates.items():  # each pass would read what the one before it left
         if program.index[name] in matters and program.nodes[program.index[name]].op == "buffer":
             return Pooling(frozenset(), frozenset(), program.nodes[program.roots[program.index[value]]])
     learned, pooled = set(program.parameters), set[int]()
-    shares, totals = set[int](), set[int]()
+    shares, totals, apart = set[int](), set[int](), set[int]()
     for index in program.operators:
         facts, row = program.facts[index], program.rows[index]
-        sources = [source for _, source in program.edges(index)]
+        sources = program.sources[index]
         if row.random or learned.intersection(sources):
             learned.add(index)
         if index not in matters:
             continue
         from_pool = [source in pooled for source in sources]
-        if _names_batch(program.nodes[index]) and not reads_batch_size(program.nodes[index]):
+        if (
+            program.nodes[index].attrs
+            and _names_batch(program.nodes[index])
+            and not reads_batch_size(program.nodes[index])
+        ):
             separable = _only_picks_rows(program, index)
         elif facts.batch[-1]:
-            separable = not any(from_pool) and _keeps_samples_apart(program, index)
+            separable = not any(from_pool) and (id(facts) in apart or _keeps_samples_apart(program, index))
+            if program.nodes[index].kind != "index":  # for all others the facts decide
+                apart.add(id(facts))
         elif any(facts.batch):
             counted_early = program.nodes[index].kind not in COUNTED_LOSSES or not learned.intersection(
                 sources[1:]

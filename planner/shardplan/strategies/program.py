@@ -6,6 +6,7 @@ from functools import cached_property
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.factors import Factoring
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.graph.operators import Operator, factoring_of, operator_of
 from shardplan.graph.sizes import bind_shape
@@ -46,27 +47,30 @@ class Facts:
 class Program:
     """Nodes are known by their position in `nodes`."""
 
+    @seldom_collected()
     def __init__(self, graph: Graph) -> None:
         self.graph = graph = with_fan_outs(graph)
         self.nodes = graph.nodes
         self.index = {node.name: index for index, node in enumerate(self.nodes)}
         self.operands = [
-            tuple(None if name is None else self.index[name] for name in node.inputs) for node in self.nodes
+            tuple([None if name is None else self.index[name] for name in node.inputs]) for node in self.nodes
         ]
-        self.rows: list[Operator] = [operator_of(node) for node in self.nodes]
+        self.sources = [[source for source in sources if source is not None] for sources in self.operands]
+        """The operands that are given."""
+        self._signatures, self.factorings, self.rows = self._factored()
         self.parameters = [index for index, node in enumerate(self.nodes) if node.op == "parameter"]
         self.operators = [index for index, node in enumerate(self.nodes) if not node.is_source]
         self.readers: list[list[tuple[int, int]]] = [[] for _ in self.nodes]
         """For each node, the nodes that read it, and as which operand."""
         self.roots: list[int] = []
         """For each node, the one whose memory it is a view of."""
-        for index, node in enumerate(self.nodes):
+        for index in range(len(self.nodes)):
             for slot, source in self.edges(index):
                 self.readers[source].append((index, slot))
             is_view = self.rows[index].kernel == "view"
-            self.roots.append(self.roots[self.index[node.operands[0]]] if is_view else index)
-        self._signatures, self.factorings = self._factored()
+            self.roots.append(self.roots[self.sources[index][0]] if is_view else index)
         self.facts = self._facts()
+        """Equal facts are one object."""
 
     def edges(self, index: int) -> list[tuple[int, int]]:
         """The slot and the source of each operand."""
@@ -80,20 +84,20 @@ class Program:
         shapes = (bind_shape(node.shape, self.graph.symbols) for node in self.graph.sources("input"))
         return self.graph.symbols.get("batch") or next((shape[0] for shape in shapes if shape), 1)
 
-    def _factored(self) -> tuple[list[int], list[Factoring]]:
+    def _factored(self) -> tuple[list[int], list[Factoring], list[Operator]]:
         # A batch of one would look like a dimension that is broadcast.
         sizes = {name: max(size, 2) for name, size in self.graph.symbols.items()}
-        known: dict[Hashable, tuple[int, Factoring]] = {}
-        found = []
-        for node, sources in zip(self.nodes, self.operands, strict=True):
-            operands = tuple(
-                None if s is None else (self.nodes[s].shape, self.nodes[s].dtype) for s in sources
-            )
-            key = (node.op, node.shape, node.dtype, operands, tuple(node.attrs.items()))
-            if key not in known:
-                known[key] = len(known), factoring_of(node, self.graph.call(node, sizes))
-            found.append(known[key])
-        return [signature for signature, _ in found], [factoring for _, factoring in found]
+        types: dict[Hashable, int] = {}
+        type_of = [types.setdefault((node.shape, node.dtype), len(types)) for node in self.nodes]
+        known: dict[Hashable, int] = {}
+        signatures, factorings, rows = [], [], []
+        for node, own, sources in zip(self.nodes, type_of, self.operands, strict=True):
+            operands = tuple([None if source is None else type_of[source] for source in sources])
+            signatures.append(known.setdefault((node.op, own, operands, *node.attrs.items()), len(known)))
+            if len(rows) < len(known):
+                rows.append(operator_of(node))
+                factorings.append(factoring_of(node, self.graph.call(node, sizes)))
+        return signatures, [factorings[s] for s in signatures], [rows[s] for s in signatures]
 
     def _facts(self) -> list[Facts]:
         tables = table_names(self.graph)
@@ -102,26 +106,41 @@ class Program:
         sequence = sequence_dims(self.nodes, self.operands, self.factorings, batch)
         inner = self._inner(weights)
         none: Marks = frozenset()
-        facts = []
-        for index, sources in enumerate(self.operands):
+
+        def facts_of(index: int) -> Facts:
+            sources = self.operands[index]
             needs = tuple(gradients[index] and source is not None and gradients[source] for source in sources)
             saved = self.rows[index].saves(needs) if any(needs) else ()
             tensors = (*sources, index)
-            facts.append(
-                Facts(
-                    self._signatures[index],
-                    gradients[index],
-                    needs,
-                    tuple(slot for slot in saved if slot != OUTPUT and sources[slot] is not None),
-                    OUTPUT in saved,
-                    self.nodes[index].name in tables,
-                    weights[index],
-                    tuple(source is not None and weights[source] for source in sources),
-                    tuple(none if tensor is None else batch[tensor] for tensor in tensors),
-                    tuple(none if tensor is None else sequence[tensor] for tensor in tensors),
-                    inner[index],
-                )
+            return Facts(
+                self._signatures[index],
+                gradients[index],
+                needs,
+                tuple(slot for slot in saved if slot != OUTPUT and sources[slot] is not None),
+                OUTPUT in saved,
+                self.nodes[index].name in tables,
+                weights[index],
+                tuple(source is not None and weights[source] for source in sources),
+                tuple(none if tensor is None else batch[tensor] for tensor in tensors),
+                tuple(none if tensor is None else sequence[tensor] for tensor in tensors),
+                inner[index],
             )
+
+        traits = list(zip(gradients, weights, batch, sequence, strict=True))
+        known: dict[Hashable, Facts] = {}
+        distinct: dict[Facts, Facts] = {}
+        facts = []
+        for index, (node, sources) in enumerate(zip(self.nodes, self.sources, strict=True)):
+            key = (
+                self._signatures[index],
+                node.name in tables,
+                inner[index],
+                *[traits[t] for t in (*sources, index)],
+            )
+            if (found := known.get(key)) is None:
+                found = facts_of(index)
+                found = known[key] = distinct.setdefault(found, found)
+            facts.append(found)
         return facts
 
     def _gradients(self) -> list[bool]:
@@ -129,22 +148,22 @@ class Program:
         reached: list[bool] = []
         for index, node in enumerate(self.nodes):
             trained = node.op == "parameter" and node.attrs.get("trainable", True)
-            flows = node.kind != "detach" and any(reached[source] for _, source in self.edges(index))
+            flows = node.kind != "detach" and any(map(reached.__getitem__, self.sources[index]))
             reached.append(bool(trained or flows) and node.dtype in DIFFERENTIABLE)
         needed = [False] * len(self.nodes)
-        loss = self.index[self.graph.loss]
+        needed[self.index[self.graph.loss]] = reached[self.index[self.graph.loss]]
         for index in reversed(range(len(self.nodes))):
-            needed[index] = reached[index] and (
-                index == loss or any(needed[r] for r, _ in self.readers[index])
-            )
+            if needed[index]:
+                for source in self.sources[index]:
+                    needed[source] = reached[source]
         return needed
 
     def _weights(self, tables: set[str]) -> list[bool]:
         from_inputs: list[bool] = []
         for index, node in enumerate(self.nodes):
-            sized = any(isinstance(dim, str) for dim in node.shape)
+            sized = str in map(type, node.shape)
             from_inputs.append(
-                node.op == "input" or sized or any(from_inputs[s] for _, s in self.edges(index))
+                node.op == "input" or sized or any(from_inputs[s] for s in self.sources[index])
             )
         return [
             not given and node.name not in tables for given, node in zip(from_inputs, self.nodes, strict=True)
@@ -154,8 +173,8 @@ class Program:
         """Products with a weight alternate: one enters the inner region, and the next leaves it."""
         inner: list[bool] = []
         for index, node in enumerate(self.nodes):
-            sources = [source for _, source in self.edges(index)]
-            within = any(inner[source] for source in sources)
+            sources = self.sources[index]
+            within = any(map(inner.__getitem__, sources))
             if self.rows[index].kernel == "matmul" and any(weights[source] for source in sources):
                 within = not within
             elif node.kind in ("add", "cat"):  # joining the residual stream

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, groupby
 
 from shardplan.graph.folding import find_folds
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.sizes import bind_shape
 from shardplan.strategies.fanout import FAN_OUT, RESULT
 from shardplan.strategies.program import Program
@@ -32,6 +34,7 @@ class Structure:
     unit_parameters: list[list[int]]
 
 
+@seldom_collected()
 def structure(
     program: Program, labels: Mapping[str, Hashable] | None = None, *, fold: bool = True
 ) -> Structure:
@@ -77,7 +80,7 @@ def _copies(program: Program) -> list[list[list[int]]]:
             changes[position[index] + 1] += 1
             changes[position.get(readers[-1], len(order) - 1) + 1] -= 1
     weighted = [any(program.facts[index].weight_operands) for index in order]
-    folds = find_folds([program.facts[index] for index in order], weighted, list(accumulate(changes)))
+    folds = find_folds([id(program.facts[index]) for index in order], weighted, list(accumulate(changes)))
     return [
         [
             order[start : start + fold.period]
@@ -98,11 +101,12 @@ def _sites(program: Program, copies: list[list[list[int]]], labels: Mapping[str,
         key: Hashable = leader.get(index, index)
         if node.op in (FAN_OUT, "parameter", "buffer"):
             readers = tuple((site_of[reader], slot) for reader, slot in program.readers[index])
-            key = (program.facts[index], readers, labels.get(node.name))
+            key = (id(program.facts[index]), readers, labels.get(node.name))
         site_of[index] = keys.setdefault(key, len(keys))
     return site_of
 
 
+@lru_cache(maxsize=256)
 def layer_of(module: str) -> str | None:
     """The outermost numbered module on a path: `model.layers.3` for `model.layers.3.mlp`."""
     match = re.match(r"(.*?\.)??\d+(?=\.|$)", module)
@@ -129,16 +133,13 @@ def _trimmed(program: Program, span: range) -> range:
 
 def _units(program: Program, blocks: list[range]) -> list[range]:
     """A unit ends at a block's edge, or outside blocks before a weight, once it holds a bucket of weights."""
-    least = min(BUCKET_ELEMENTS, program.graph.parameter_count // LEAST_UNITS)
+    sizes = {index: math.prod(bind_shape(program.nodes[index].shape, {})) for index in program.parameters}
+    least = min(BUCKET_ELEMENTS, sum(sizes.values()) // LEAST_UNITS)
     starts, inside = {block.start for block in blocks}, {index for block in blocks for index in block}
     cuts = [program.operators[0]]
     held = 0
     for index in program.operators:
-        elements = sum(
-            math.prod(bind_shape(program.nodes[source].shape, {}))
-            for _, source in program.edges(index)
-            if program.is_parameter(source)
-        )
+        elements = sum([sizes.get(source, 0) for source in program.sources[index]])
         may_cut = index in starts or (index not in inside and (elements > 0 or index - 1 in inside))
         if may_cut and held >= max(least, 1) and program.nodes[index].op != RESULT:
             cuts.append(index)
