@@ -199,3 +199,15 @@ def test_finding_a_path_loads_no_torch():
         "import sys, shardplan.resharding as r; r.reshard(8, 2, 'S0', 'R'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("staying", [(0,), (1,), (0, 2)])
+def test_holding_the_batchs_axes_in_place_costs_a_path_nothing(staying):
+    mesh, shape = Mesh((4, 2, 4), load_cluster("h100:4x8")), (64, 512, 1024)
+    ends = [layout for layout in all_layouts(3, 3, ["sum"]) if layout.dims[0] == staying]
+    held, free = PathTable(shape, 2, mesh, staying=staying), PathTable(shape, 2, mesh)
+    assert held.seconds(ends, ends) == pytest.approx(free.seconds(ends, ends), rel=0.02)
+    for source, target in zip(ends, reversed(ends), strict=True):
+        steps = held.steps(source, target)
+        assert all(set(staying).isdisjoint(step.axes) for step in steps)
+        assert sum(step.seconds for step in steps) == pytest.approx(held.seconds([source], [target])[0, 0])

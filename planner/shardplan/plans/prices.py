@@ -77,7 +77,8 @@ class Prices:
         return ITEMSIZE[self.program.nodes[index].dtype]
 
     def paths(self, index: int) -> PathTable:
-        return self.tables.paths(self.call(index).shape, self.itemsize(index))
+        staying = () if self.program.is_parameter(index) else self.setting.data_axes
+        return self.tables.paths(self.call(index).shape, self.itemsize(index), staying=staying)
 
     def elements(self, index: int, layout: Layout) -> int:
         return math.prod(self.tables.shard(self.call(index).shape, layout))

@@ -30,7 +30,7 @@ class Setting:
     symbols: tuple[tuple[str, int], ...] = ()
     """The sizes of a pass that is really run, where these are not the planned ones."""
 
-    @property
+    @cached_property
     def data_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, role in enumerate(self.roles) if role in DATA_ROLES)
 

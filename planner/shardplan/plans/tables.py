@@ -12,14 +12,16 @@ from shardplan.resharding import Layout, PathTable, fullest_shape
 class Tables:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self._paths: dict[tuple[Shape, int, bool], PathTable] = {}
+        self._paths: dict[Hashable, PathTable] = {}
         self._shapes: dict[tuple[Shape, Layout], Shape] = {}
         self._memos: dict[Hashable, dict[Any, Any]] = {}
 
-    def paths(self, shape: Shape, itemsize: int, *, latency: bool = True) -> PathTable:
-        key = shape, itemsize, latency
+    def paths(
+        self, shape: Shape, itemsize: int, *, latency: bool = True, staying: tuple[int, ...] = ()
+    ) -> PathTable:
+        key = shape, itemsize, latency, staying
         if key not in self._paths:
-            self._paths[key] = PathTable(shape, itemsize, self.mesh, latency=latency)
+            self._paths[key] = PathTable(shape, itemsize, self.mesh, latency=latency, staying=staying)
         return self._paths[key]
 
     def shard(self, shape: Shape, layout: Layout) -> Shape:

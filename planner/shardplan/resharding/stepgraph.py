@@ -73,7 +73,8 @@ def _fixed_edges(universe: Universe) -> tuple[tuple[Layout, ...], dict[Layout, i
     finer: dict[tuple[int, Axes], list[tuple[int, int]]] = defaultdict(list)
     for n, layout in enumerate(layouts):
         for dims, axes, touched in _suffix_cuts(layout.dims):
-            finer[index[Layout(dims, layout.pending)], axes].append((n, touched))
+            if (coarser := index.get(Layout(dims, layout.pending))) is not None:
+                finer[coarser, axes].append((n, touched))
 
     edges: list[tuple[int, int, int, int]] = []
     blocks: list[Indices] = []

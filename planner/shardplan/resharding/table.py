@@ -6,12 +6,18 @@ import numpy as np
 
 from shardplan.cluster import Mesh, format_shape
 from shardplan.errors import InputError
-from shardplan.resharding.layout import Layout
+from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
 from shardplan.resharding.shortest import Floats, all_distances, distances, last_edges
 from shardplan.resharding.stepgraph import step_graph
 from shardplan.resharding.steps import Step
-from shardplan.resharding.universe import Universe, narrow_universe, pendings_near, whole_universe
+from shardplan.resharding.universe import (
+    Universe,
+    anchored_universe,
+    narrow_universe,
+    pendings_near,
+    whole_universe,
+)
 
 _SMALL_GRAPH = 80  # layouts; below this all pairs cost less than a few calls for single sources
 _SWEEP_COST = 20  # Bellman-Ford's time for one edge and source, in cell updates of Floyd-Warshall
@@ -20,24 +26,29 @@ _SWEEP_COST = 20  # Bellman-Ford's time for one edge and source, in cell updates
 class PathTable:
     """Cheapest paths of named steps between layouts that have at most a sum pending.
 
-    The direct exchange is left out: pricing it takes work for every pair of devices.
+    The direct exchange is left out: pricing it takes work for every pair of devices. Axes that are `staying`
+    take no part in a path at whose ends they split alike, as the axes that carry a batch do. That leaves
+    a graph of tens of layouts where there would be hundreds.
     """
 
-    def __init__(self, shape: Sequence[int], itemsize: int, mesh: Mesh, *, latency: bool = True) -> None:
+    def __init__(
+        self, shape: Sequence[int], itemsize: int, mesh: Mesh, *, latency: bool = True, staying: Axes = ()
+    ) -> None:
         self.shape, self.itemsize, self.mesh, self.latency = tuple(shape), itemsize, mesh, latency
+        self._staying = tuple(axis for axis in staying if mesh.shape[axis] > 1)
         self._pendings = pendings_near(((("sum", (0,)),),), len(mesh.shape))
         self._whole = whole_universe(len(self.shape), len(mesh.shape), self._pendings)
         self._searches: dict[Universe, _Search] = {}
 
     def seconds(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Floats:
-        """A matrix with one row for each source and one column for each target."""
+        """A matrix with one row for each source and one column for each target. No path is cheaper."""
         if not len(sources) or not len(targets):
             return np.zeros((len(sources), len(targets)))
-        if self._whole is None:
+        if (universe := self._universe([*sources, *targets])) is None:
             return np.array(
                 [[sum(step.seconds for step in self.steps(s, t)) for t in targets] for s in sources], float
             )
-        search = self._search(self._whole)
+        search = self._search(universe)
         return search.rows(search.nodes(sources)).take(search.nodes(targets), axis=1)
 
     def steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
@@ -46,9 +57,16 @@ class PathTable:
             return ()
         ends = (source, target)
         search = self._search(
-            self._whole or narrow_universe(self.shape, len(self.mesh.shape), self._pendings, ends)
+            self._universe(ends) or narrow_universe(self.shape, len(self.mesh.shape), self._pendings, ends)
         )
         return search.steps(*search.nodes(ends))
+
+    def _universe(self, ends: Sequence[Layout]) -> Universe | None:
+        axes, staying = len(self.mesh.shape), self._staying
+        first = anchored_universe(ends[0], staying, axes)
+        if first and all(anchored_universe(end, staying, axes) == first for end in ends):
+            return first
+        return self._whole
 
     def _search(self, universe: Universe) -> "_Search":
         if universe not in self._searches:

@@ -3,32 +3,32 @@
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from shardplan.resharding.layout import Axes, Dims, Layout, Pending, normal_pending
 
 MAX_LAYOUTS = 2500
 
 
-@dataclass(frozen=True, slots=True)
-class Universe:
+class Universe(NamedTuple):
     rank: int
     homes: tuple[Axes, ...]  # for each mesh axis, the tensor dimensions that it may split
     pendings: tuple[Pending, ...]
+    anchor: Dims = ()  # for each dimension, the outermost axes, which never move
 
     def layouts(self) -> tuple[Layout, ...]:
-        found = []
+        found, anchor = [], self.anchor or ((),) * self.rank
         for pending in self.pendings:
             taken = {axis for _, axes in pending for axis in axes}
-            choices: list[Dims] = [((),) * self.rank]
+            choices: list[Dims] = [anchor]
             for axis, homes in enumerate(self.homes):
                 if axis not in taken:
                     choices += [
                         (*dims[:dim], (*dims[dim][:place], axis, *dims[dim][place:]), *dims[dim + 1 :])
                         for dims in choices
                         for dim in homes
-                        for place in range(len(dims[dim]) + 1)
+                        for place in range(len(anchor[dim]), len(dims[dim]) + 1)
                     ]
             found += [Layout(dims, pending) for dims in choices]
         return tuple(found)
@@ -68,6 +68,26 @@ def whole_universe(
         free = axes - sum(len(taken) for _, taken in pending)
         count += sum(math.comb(free, used) * math.prod(range(rank, rank + used)) for used in range(free + 1))
     return Universe(rank, (tuple(range(rank)),) * axes, pendings) if count <= limit else None
+
+
+@lru_cache(maxsize=1 << 14)
+def anchored_universe(layout: Layout, staying: Axes, axes: int) -> Universe | None:
+    """The layouts, with at most a sum pending, in which `staying` split just as they do in this one.
+
+    None unless each of those axes splits a dimension before any other axis does.
+    """
+    anchor = tuple(tuple(itertools.takewhile(staying.__contains__, dim)) for dim in layout.dims)
+    if not staying or sum(map(len, anchor)) < len(staying):
+        return None
+    return _around(anchor, axes)
+
+
+@lru_cache(maxsize=1024)
+def _around(anchor: Dims, axes: int) -> Universe:
+    rank, staying = len(anchor), {axis for dim in anchor for axis in dim}
+    homes = tuple(() if axis in staying else tuple(range(rank)) for axis in range(axes))
+    sums = pendings_near(((("sum", (0,)),),), axes)
+    return Universe(rank, homes, tuple(p for p in sums if not p or staying.isdisjoint(p[0][1])), anchor)
 
 
 def narrow_universe(
