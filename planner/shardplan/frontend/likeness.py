@@ -31,8 +31,8 @@ class Layer:
 
 def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -> Hashable:
     """Equal only for values that act alike. What cannot be looked into equals nothing else."""
-    kind: type = type(value)
-    if kind in _PLAIN:
+    kind: Any = type(value)
+    if type(value) in _PLAIN:
         return kind, value
     if kind is float:
         return kind, repr(value)

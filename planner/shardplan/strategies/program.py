@@ -90,7 +90,7 @@ class Program:
         types: dict[Hashable, int] = {}
         type_of = [types.setdefault((node.shape, node.dtype), len(types)) for node in self.nodes]
         known: dict[Hashable, int] = {}
-        signatures, factorings, rows = [], [], []
+        signatures, factorings, rows = [], [], list[Operator]()
         for node, own, sources in zip(self.nodes, type_of, self.operands, strict=True):
             operands = tuple([None if source is None else type_of[source] for source in sources])
             signatures.append(known.setdefault((node.op, own, operands, *node.attrs.items()), len(known)))
