@@ -8,6 +8,7 @@ import pytest
 from shardplan.solver import Edge, Problem, relax, solve
 from shardplan.solver.elimination import Elimination
 from shardplan.solver.ilp import solve_ilp
+from shardplan.solver.ordering import Ordering
 
 
 def random_problem(seed, nodes=6, options=4, edges=9):
@@ -70,10 +71,12 @@ def test_elimination_is_exact_within_its_budget_and_a_bound_beyond_it(seed, budg
         term.reshape([3 if n in scope else 1 for n in range(5)])
         for term, scope in zip(terms, scopes, strict=True)
     )
-    elimination = Elimination([3] * 5, pairs, budget)
-    least, choice = elimination.minimise(terms)
-    for regret, scope in zip(elimination.regrets(terms), scopes, strict=True):
-        true = total.min(axis=tuple(n for n in range(5) if n not in scope))
+    elimination = Elimination(Ordering([3] * 5, pairs, budget))
+    values = elimination.forward(np.concatenate([term.ravel() for term in terms]))
+    least, choice = elimination.least(values), tuple(elimination.choose(values))
+    regrets = np.split(elimination.regrets(values), np.cumsum([term.size for term in terms])[:-1])
+    for regret, scope in zip(regrets, scopes, strict=True):
+        true = total.min(axis=tuple(n for n in range(5) if n not in scope)).ravel()
         assert (least + regret <= true + 1e-9).all()
         assert budget == 9 or np.allclose(least + regret, true)
     assert budget == 9 or total[choice] == pytest.approx(total.min())

@@ -2,6 +2,16 @@
 
 from shardplan.solver.problem import Edge, Problem, Solution
 from shardplan.solver.relaxation import Relaxation, relax
-from shardplan.solver.solving import close_gap, solve
+from shardplan.solver.solving import best_with, close_gap, regrets_of, solve
 
-__all__ = ["Edge", "Problem", "Relaxation", "Solution", "close_gap", "relax", "solve"]
+__all__ = [
+    "Edge",
+    "Problem",
+    "Relaxation",
+    "Solution",
+    "best_with",
+    "close_gap",
+    "regrets_of",
+    "relax",
+    "solve",
+]

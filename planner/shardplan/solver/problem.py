@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Choice = tuple[int, ...]
 
 
@@ -17,6 +19,31 @@ class Edge:
     second: int
     costs: Floats
     """By the first node's option, the second's, and row. An infinite cost forbids the pair."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Each node holds its option's usage while it is live, and the sum must always be within the limit."""
+
+    intervals: Ints
+    """For each node, the first moment at which it is live and the first at which it no longer is."""
+    usages: Ints
+    """For each option of each node in turn. Their sums must fit in 63 bits."""
+    limit: int
+
+    def profile(self, used: Ints) -> Ints:
+        """The total at each moment, given each node's usage."""
+        changes = np.zeros(self.intervals.max(initial=0) + 1, np.int64)
+        np.add.at(changes, self.intervals[:, 0], used)
+        np.subtract.at(changes, self.intervals[:, 1], used)
+        return changes.cumsum()[:-1]
+
+    def condensed(self) -> "Timeline":
+        """The same constraints on fewer moments: those after a start and before the next end."""
+        live = self.intervals[:, 0] < self.intervals[:, 1]
+        starts, ends = np.unique(self.intervals[live, 0]), np.unique(self.intervals[live, 1])
+        moments = np.unique(starts[np.searchsorted(starts, ends) - 1])
+        return Timeline(np.searchsorted(moments, self.intervals) * live[:, None], self.usages, self.limit)
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,7 @@ class Problem:
     edges: Sequence[Edge]
     clocks: Sequence[Sequence[int]]
     limits: Mapping[int, float]
+    timeline: Timeline | None = None
 
     def totals(self, choice: Sequence[int]) -> Floats:
         parts = [amounts[option] for amounts, option in zip(self.nodes, choice, strict=True)]
@@ -46,6 +74,10 @@ class Problem:
         return float(sum(max(totals[row] for row in clock) for clock in self.clocks))
 
     def cost(self, choice: Sequence[int]) -> float:
+        if self.timeline is not None:
+            timeline, firsts = self.timeline.condensed(), np.cumsum([0, *map(len, self.nodes)])[:-1]
+            if (timeline.profile(timeline.usages[firsts + choice]) > timeline.limit).any():
+                return math.inf
         return self.cost_of(self.totals(choice))
 
     def merged(self) -> "Problem":
@@ -64,7 +96,7 @@ class Problem:
                 nodes[first] += costs[:, 0]
             else:
                 pairs[first, second] = pairs.get((first, second), 0) + costs
-        return Problem(nodes, [Edge(*pair, costs) for pair, costs in pairs.items()], self.clocks, self.limits)
+        return replace(self, nodes=nodes, edges=[Edge(*pair, costs) for pair, costs in pairs.items()])
 
 
 @dataclass(frozen=True, slots=True)
