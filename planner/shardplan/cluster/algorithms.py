@@ -66,7 +66,7 @@ def algorithms(
 def _speed(kind: str, crossing: Crossing) -> float:
     """What one device's links achieve."""
     level = crossing.level
-    speed = level.achieved_bytes_per_second(kind) / (crossing.units / 2) ** level.crowding
+    speed: float = level.achieved_bytes_per_second(kind) / (crossing.units / 2) ** level.crowding
     return speed * min(1, (crossing.units - 1) / _DIRECT_PEERS) if level.kind == "direct" else speed
 
 

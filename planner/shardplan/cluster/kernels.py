@@ -1,6 +1,6 @@
 """What a kernel costs on the device. The host's time to issue it is counted apart, since the two overlap."""
 
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from shardplan.cluster.hardware import Device
 
@@ -10,6 +10,20 @@ ATTENTION_LAUNCHES = 4
 """A fused attention call is several kernels, and its last tiles leave most of the device idle."""
 
 
+class Rates(NamedTuple):
+    launch_seconds: float
+    seconds_per_flop: float
+    seconds_per_byte: float
+    exposed: float
+    """The share of the bytes' time that arithmetic does not hide."""
+
+    def seconds(self, flops: float, moved_bytes: float, launches: float = 1) -> float:
+        moving = moved_bytes * self.seconds_per_byte
+        return launches * self.launch_seconds + max(
+            flops * self.seconds_per_flop + self.exposed * moving, moving
+        )
+
+
 def kernel_seconds(
     device: Device, *, flops: float, moved_bytes: float, dtype: str, kind: KernelKind, launches: float = 1
 ) -> float:
@@ -17,23 +31,21 @@ def kernel_seconds(
 
     A product hides only part of its traffic, so a thin one, with many bytes for each FLOP, is less efficient.
     """
-    launch, per_flop, per_byte, exposed = kernel_rates(device, dtype, kind)
-    moving = moved_bytes * per_byte
-    return launches * launch + max(flops * per_flop + exposed * moving, moving)
+    return kernel_rates(device, dtype, kind).seconds(flops, moved_bytes, launches)
 
 
-def kernel_rates(device: Device, dtype: str, kind: KernelKind) -> tuple[Any, Any, Any, Any]:
-    """Seconds a launch, a FLOP and a byte, and the share of the bytes' time that arithmetic does not hide."""
+def kernel_rates(device: Device, dtype: str, kind: KernelKind, tuned: float = 0) -> Rates:
+    """`tuned` goes from 0 for the stock attention kernels to 1 for those made for the device."""
     efficiency, scale = device.efficiency, device.correction
-    launch, per_byte = (
-        device.launch_seconds * scale,
-        scale / (device.memory_bytes_per_second * efficiency.memory),
-    )
+    launch = device.launch_seconds * scale
+    per_byte = scale / (device.memory_bytes_per_second * efficiency.memory)
     if kind == "memory":  # Only products use tensor cores.
-        return launch, scale / (device.flops[0] * efficiency.memory), per_byte, 0.0
+        return Rates(launch, scale / (device.flops[0] * efficiency.memory), per_byte, 0.0)
     peak = device.peak_flops(dtype) * efficiency.sustained
     if kind == "matmul":
         share = efficiency.matmul * (efficiency.float8 if dtype.startswith("float8") else 1)
-        return launch, scale / (peak * share), per_byte, efficiency.matmul_traffic
-    share = efficiency.attention if kind == "attention" else efficiency.attention_backward
-    return ATTENTION_LAUNCHES * launch, scale / (peak * share), per_byte, efficiency.attention_traffic
+        return Rates(launch, scale / (peak * share), per_byte, efficiency.matmul_traffic)
+    # No attention kernel beats a plain product, however fast the stock one was measured to be.
+    gain = min(efficiency.tuned_attention, max(1, efficiency.matmul / efficiency.attention)) ** tuned
+    share = gain * (efficiency.attention if kind == "attention" else efficiency.attention_backward)
+    return Rates(ATTENTION_LAUNCHES * launch, scale / (peak * share), per_byte, efficiency.attention_traffic)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -25,6 +25,20 @@ from shardplan.graph.work import OUTPUT, everything, inputs, only, other_factor
 
 
 @dataclass(frozen=True, slots=True)
+class Fusion:
+    """A node's part in a kernel that it shares with its neighbours."""
+
+    written: bool
+    """Its result reaches memory."""
+    at_hand: tuple[int, ...]
+    """The operands that the kernel has made or read already."""
+    saved: tuple[int, ...]
+    """The operands (or OUTPUT) from which backward works out the rest again."""
+    chunks: int = 1
+    """It runs on so many parts of the tokens in turn, each forward and backward."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Operator:
     factors: Rule
     saves: work.Saves = work.nothing
@@ -44,6 +58,9 @@ class Operator:
     """An operand that was not broadcast gets the result's gradient itself, or a view of it."""
     is_loss: bool = False
     random: bool = False
+    fuses: bool = False
+    """A compiler can put it in one kernel with others of its kind."""
+    fusion: Fusion | None = None
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -61,7 +78,22 @@ def operator_of(node: Node) -> Operator:
         "output" in node.attrs
     ):  # one of several results, such as the indices of `max`, is not what a row describes
         return NO_RULE
-    return _users_row(node.attrs["rule"]) if "rule" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
+    row = _users_row(node.attrs["rule"]) if "rule" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
+    fusion = node.attrs.get("fusion")
+    return _fused_row(row, fusion) if isinstance(fusion, Fusion) else row
+
+
+@lru_cache(maxsize=1024)
+def _fused_row(row: Operator, fusion: Fusion) -> Operator:
+    if row.kernel == "matmul":
+        return replace(row, fusion=fusion)
+    return replace(
+        row,
+        saves=only(*fusion.saved),
+        stash_bytes=work.zero if row.is_loss else row.stash_bytes,
+        workspace_bytes=lambda call, needs: 0,
+        fusion=fusion,
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -129,7 +161,7 @@ lookup("index_select", shapes.index_select)
 lookup("index", shapes.index)
 
 # Elementwise
-pointwise = partial(rule, factors=elementwise, promotes=ALL)
+pointwise = partial(rule, factors=elementwise, promotes=ALL, fuses=True)
 pointwise("add", linear="all", hands_back=True)
 pointwise("sub", linear="all")
 pointwise("neg", linear="first")
@@ -148,8 +180,8 @@ pointwise("bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__
 pointwise("logical_and logical_or logical_xor logical_not", promotes=None)
 pointwise("where", saves=only(0), promotes=NOT_FIRST)
 pointwise("masked_fill", saves=only(1), promotes=None)
-rule("to clone", elementwise, linear="first", hands_back=True)
-rule("dropout", elementwise, stash_bytes=work.elements, random=True)
+rule("to clone", elementwise, linear="first", hands_back=True, fuses=True)
+rule("dropout", elementwise, stash_bytes=work.elements, random=True, fuses=True)
 rule("feature_dropout", lambda call: except_dims(call, range(2, len(call.shape))), random=True)
 
 # Views
@@ -162,10 +194,10 @@ view("select", shapes.select)
 view("alias detach fan_out result", elementwise)
 
 # Copies and new tensors
-rule("cat", along(default=0), promotes=ALL, hands_back=True)
+rule("cat", along(default=0), promotes=ALL, hands_back=True, fuses=True)
 rule("slice_scatter", along(default=0))
-rule("pad constant_pad_nd", shapes.pad)
-rule("repeat", shapes.repeat)
+rule("pad constant_pad_nd", shapes.pad, fuses=True)
+rule("repeat", shapes.repeat, fuses=True)
 rule("flip roll", along("dims"))
 rule("tril triu", shapes.matrices_whole)
 rule("full", broadcast)
@@ -173,15 +205,23 @@ rule("rand randn", broadcast, random=True)
 rule("arange", opaque)
 
 # Reductions and scans
-rule("sum mean", reduction())
+rule("sum mean", reduction(), fuses=True)
 rule("amax amin prod", reduction(inner=True), saves=everything)
-rule("var std logsumexp linalg_vector_norm argmax argmin any all", reduction(whole=True), saves=everything)
+rule("var std logsumexp linalg_vector_norm", reduction(whole=True), saves=everything, fuses=True)
+rule("argmax argmin any all", reduction(whole=True), saves=everything)
 rule("cumsum", along())
 rule("diff", along(default=-1))
-rule("softmax log_softmax _softmax _log_softmax", along(), saves=only(OUTPUT))
+rule("softmax log_softmax _softmax _log_softmax", along(), saves=only(OUTPUT), fuses=True)
 
 # Normalisation, pooling and resizing
-rule("layer_norm rms_norm", shapes.normalization, saves=inputs, stash_bytes=work.row_statistics, promotes=ALL)
+rule(
+    "layer_norm rms_norm",
+    shapes.normalization,
+    saves=inputs,
+    stash_bytes=work.row_statistics,
+    promotes=ALL,
+    fuses=True,
+)
 rule("group_norm", shapes.group_norm, saves=inputs, promotes=ALL)
 rule("batch_norm", shapes.batch_norm, saves=only(0, 1), exchanges=work.batch_norm_exchanges)
 for _dims in (1, 2, 3):

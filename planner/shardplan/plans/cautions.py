@@ -1,12 +1,14 @@
 """What a reader should know before trusting a plan."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardplan.cluster import format_bytes, format_seconds
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.operators import has_rule
+from shardplan.plans.confidence import unchecked
 from shardplan.plans.findings import Baseline, SolverReport
+from shardplan.plans.needs import asked_for, requirements, spell
 from shardplan.plans.simulator import Simulation
 
 NEAR_THE_LIMIT = 0.95
@@ -32,6 +34,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         wide := [node for node in products if node.dtype not in HALF]
     ):
         yield f"{len(wide)} of {len(products)} products, such as '{wide[0].name}', are {wide[0].dtype} in the graph."
+    yield from _kernels(simulation)
     yield from _without_rules(simulation)
     yield from _repeated_products(simulation)
     spare = setting.tensor_limit_bytes - simulation.peak.nbytes
@@ -58,6 +61,19 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     ]
     if faster:
         yield f"{min(faster)[1]} would be faster than this recipe: {format_seconds(min(faster)[0])} a step."
+    if reasons := unchecked(simulation):
+        yield f"Predictions were not checked against published runs for {'; '.join(reasons)}. The range is wider."
+
+
+def _kernels(simulation: Simulation) -> Iterator[str]:
+    workload, device = simulation.setting.workload, simulation.setting.mesh.cluster.device
+    required = requirements(workload)
+    if idle := [name for name in asked_for(workload.options) if name not in required]:
+        yield f"The model has no operators for {spell(idle)} to act on, so nothing is gained."
+    if required and workload.options.launcher is None:
+        yield f"This plan is for a launcher that does {spell(required)}. shardplan.parallelize does not."
+    if "float8" in required and device.peak_flops("float8") <= device.peak_flops("bfloat16"):
+        yield f"The device {device.name} is no faster in float8, so fp8 only adds conversions."
 
 
 def _unpriced_weights(simulation: Simulation) -> Iterator[str]:
@@ -97,13 +113,12 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
 def _repeated_products(simulation: Simulation) -> Iterator[str]:
     routes, mesh = simulation.routes, simulation.setting.mesh
     wasted: dict[int, float] = {}
-    for index in routes.program.operators:
+    for site, count in Counter(routes.structure.site_of).items():
+        index = routes.structure.sites[site]
         if routes.program.rows[index].kernel in ("matmul", "attention"):
             splitting = routes.assignment.strategy(index).axes_of(*routes.prices.factoring(index).sizes)
-            cost = routes.costs[index]
-            wasted[index] = (cost.forward_seconds + cost.backward_seconds) * (
-                1 - mesh.size(splitting) / mesh.devices
-            )
+            seconds = routes.cost(index).forward_seconds + routes.cost(index).backward_seconds
+            wasted[index] = count * seconds * (1 - mesh.size(splitting) / mesh.devices)
     share = sum(wasted.values()) * routes.setting.passes / simulation.step_seconds
     if share > NOTABLE_WASTE:
         node = routes.program.nodes[max(wasted, key=wasted.__getitem__)]

@@ -1,9 +1,11 @@
 """How each launcher runs a recipe, where that changes the time or the memory."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from shardplan.cluster.fitted import FITTED
+from shardplan.errors import InputError, suggestion
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,8 @@ class Habits:
     """The gradients that travel in the computing type and not in the master's."""
     shards_over_sequence: bool = False
     """Parameters are sharded over the axes that split the sequence, even with no `shard` degree."""
+    splits_loss: bool = True
+    """Tensor parallelism splits the loss by classes. Otherwise every rank holds all the logits."""
     tuned_attention: float = 0.0
     """From 0 for the stock attention kernels to 1 for those made for the device."""
     host: float = 1.0
@@ -32,8 +36,8 @@ OWN = Habits()
 HABITS = {
     "torch": OWN,
     "torchtitan": Habits(shards_over_sequence=True, **FITTED["launchers"]["torchtitan"]),
-    "accelerate": Habits(shards_over_sequence=True, half_reductions="sharded"),
-    "transformers": OWN,
+    "accelerate": Habits(shards_over_sequence=True, half_reductions="sharded", splits_loss=False),
+    "transformers": Habits(splits_loss=False),
     "megatron": Habits(
         fused_kernels=True,
         flat_buffers=True,
@@ -42,5 +46,20 @@ HABITS = {
         tuned_attention=1.0,
         **FITTED["launchers"]["megatron"],
     ),
-    "deepspeed": Habits(half_reductions="all"),
+    "deepspeed": Habits(half_reductions="all", splits_loss=False),
 }
+
+
+def parse_launcher(given: Any) -> str:
+    """A launcher's name, perhaps with a version, as in `torchtitan==0.4.0`."""
+    text = str(given).strip().lower()
+    name = re.fullmatch(r"([a-z]+)(\s*(==?|@)\s*[\w.+]{1,30})?", text)
+    if not name or name[1] not in HABITS:
+        raise InputError(
+            f"The launcher must be one of {', '.join(HABITS)}, not '{text[:60]}'.{suggestion(text[:60], HABITS)}"
+        )
+    return text
+
+
+def habits_of(launcher: str | None) -> Habits:
+    return OWN if launcher is None else HABITS[re.split(r"\W", launcher)[0]]

@@ -1,8 +1,13 @@
-"""Replays the last pass of a step tensor by tensor, to find the most memory that one device holds."""
+"""Replays the last pass of a step tensor by tensor, to find the most memory that one device holds.
+
+In a run of like units, each changes what is alive by the same amount, so the peak is at one of the run's ends.
+Its middle is therefore added in one go.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from shardplan.plans.outline import Gap, replay_at, wiring_of
 from shardplan.plans.routes import Route, Routes
 from shardplan.resharding import LOCAL_KINDS, Step
 
@@ -51,6 +56,18 @@ class _Ledger:
         self.peak = dict(self.live)
         self._total = self._most = 0
 
+    def repeat(self, before: dict[str, int], times: int) -> None:
+        """What has changed since `before` happens so many times more."""
+        for kind in KINDS:
+            change = (self.live[kind] - before[kind]) * times
+            self.live[kind] += change
+            self._total += change
+
+    def take_peak(self) -> dict[str, int]:
+        """The fullest instant since this was last asked."""
+        peak, self.peak, self._most = self.peak, dict(self.live), self._total
+        return peak
+
     def new(self, nbytes: int, kind: str = TRANSIENTS) -> _Buffer:
         self.live[kind] += nbytes
         self._total += nbytes
@@ -86,17 +103,28 @@ class _Ledger:
         return current
 
 
-def peak_memory(routes: Routes) -> Peak:
-    replay = _Replay(routes)
+Sample = tuple[str, int, dict[str, int]]
+"""forward, backward or optimizer; the node (or -1); and what was alive at the fullest instant since the last."""
+
+
+def peak_memory(routes: Routes, samples: list[Sample] | None = None) -> Peak:
+    """Given a list of `samples`, it skips no unit, and appends one after each operator."""
+    replay = _Replay(routes, samples)
     replay.forward()
     replay.backward()
-    return Peak(replay.ledger.peak)
+    if samples is None:
+        return Peak(replay.ledger.peak)
+    replay.sample("optimizer", -1)
+    return Peak(max((held for _, _, held in samples), key=lambda held: sum(held.values())))
 
 
 class _Replay:
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: Routes, samples: list[Sample] | None = None) -> None:
         self.routes, self.program, self.setting = routes, routes.program, routes.setting
         self.units, self.unit_parameters = routes.structure.units, routes.structure.unit_parameters
+        self.samples, self.gaps = samples, routes.outline.gaps if samples is None else []
+        skipped = {number for gap in self.gaps for number in gap.units}
+        self.order = [number for number in range(len(self.units)) if number not in skipped]
         self.ledger = ledger = _Ledger()
         self.values: dict[int, _Buffer] = {}
         self.gradients: dict[int, _Buffer] = {}
@@ -108,55 +136,87 @@ class _Replay:
         self.kept: dict[int, _Buffer] = {}
         self.copies: dict[int, _Buffer] = {}
         prices, workload = routes.prices, routes.setting.workload
-        for index, node in enumerate(self.program.nodes):
-            if node.op == "parameter":
-                elements = prices.elements(index, routes.assignment.storage(index).layout)
-                ledger.new(elements * workload.master_itemsize(index), WEIGHTS)
-                ledger.new(int(elements * workload.state_itemsize(index)), OPTIMIZER)
-            elif node.is_source:
-                kind = TRANSIENTS if node.op == "input" else WEIGHTS
-                self.values[index] = ledger.hold(ledger.new(routes.costs[index].output_bytes, kind))
-        for index, move in routes.movements.items():
-            if self.setting.passes > 1:
-                self.accumulators[index] = ledger.new(move.accumulator_bytes, GRADIENTS)
+        wiring = wiring_of(workload)
+        for site, count in wiring.parameter_sites.items():
+            index = routes.structure.sites[site]
+            elements = prices.elements(index, routes.assignment.storage(index).layout)
+            ledger.new(count * elements * workload.master_itemsize(index), WEIGHTS)
+            ledger.new(count * int(elements * workload.state_itemsize(index)), OPTIMIZER)
+        for index in wiring.other_sources:
+            kind = TRANSIENTS if self.program.nodes[index].op == "input" else WEIGHTS
+            self.values[index] = ledger.hold(ledger.new(routes.cost(index).output_bytes, kind))
+        for number in self.order:
+            self._carry_over(number, 1)
+        for gap in self.gaps:
+            for number in gap.units[: gap.period]:
+                self._carry_over(number, len(gap.units) // gap.period)
+
+    def _carry_over(self, number: int, copies: int) -> None:
+        """What the earlier passes have left."""
+        for index in self.unit_parameters[number]:
+            move = self.routes.movement(index)
+            if self.setting.passes > 1 or move.in_place:
+                self.accumulators[index] = self.ledger.new(copies * move.accumulator_bytes, GRADIENTS)
                 if move.zero < 3:
-                    self.kept[index] = ledger.new(move.copy_bytes, GATHERED)
+                    self.kept[index] = self.ledger.new(copies * move.copy_bytes, GATHERED)
+
+    def sample(self, phase: str, index: int) -> None:
+        if self.samples is not None:
+            self.samples.append((phase, index, self.ledger.take_peak()))
 
     def forward(self) -> None:
-        arriving = self._start_gather(self.unit_parameters[0])
-        for number, unit in enumerate(self.units):
+        measured = {gap.units.start - gap.period for gap in self.gaps}
+        gaps = {gap.units.start - 1: gap for gap in self.gaps}
+        arriving, before = self._start_gather(self.unit_parameters[0]), self.ledger.live
+        for number, following in zip(self.order, [*self.order[1:], None], strict=True):
+            before = dict(self.ledger.live) if number in measured else before
             self.values |= self._finish_gather(arriving)
-            arriving = self._start_gather(
-                self.unit_parameters[number + 1] if number + 1 < len(self.units) else []
-            )
-            for index in unit:
+            arriving = self._start_gather([] if following is None else self.unit_parameters[following])
+            for index in self.units[number]:
                 block = self.setting.recomputed.get(index)
                 if block is not None and index == block.start:
                     self.block_inputs[block] = {
                         source: self._keep(self.values[source]) for source in self._sources(block)
                     }
                 self._run(index, self.values, saving=block is None, end=len(self.program.nodes))
+                self.sample("forward", index)
+            if gap := gaps.get(number):
+                self._cross(gap, before, self.values, number, gap.units[-1])
 
     def backward(self) -> None:
         routes, ledger = self.routes, self.ledger
-        wanted = routes.needed_in_backward
+        measured = {gap.units[-1] + gap.period for gap in self.gaps}
+        gaps = {gap.units.stop: gap for gap in self.gaps}
+        wanted, order = routes.needed_in_backward, self.order[::-1]
         self.gradients[self.program.index[self.program.graph.loss]] = ledger.new(0)
-        arriving = self._start_gather(wanted[-1])
+        arriving, before = self._start_gather(wanted[-1]), ledger.live
         reducing = _Reduction([], [])
-        for number in reversed(range(len(self.units))):
+        for number, following in zip(order, [*order[1:], None], strict=True):
+            before = dict(ledger.live) if number in measured else before
             self.copies |= self._finish_gather(arriving)
-            arriving = self._start_gather(wanted[number - 1] if number else [])
+            arriving = self._start_gather([] if following is None else wanted[following])
             for index in reversed(self.units[number]):
-                block = self.setting.recomputed.get(index)
-                if block is not None and index == block[-1]:
+                if block := replay_at(self.setting, index):
                     self._run_again(block)
                 self._differentiate(index)
+                self.sample("backward", index)
             parameters = self.unit_parameters[number]
             ledger.drop(*(self.copies.pop(index) for index in parameters if index in self.copies))
             if any(index in self.gradients for index in parameters):
                 self._finish_reduction(reducing)
                 reducing = self._start_reduction(parameters)
+            if gap := gaps.get(number):
+                self._cross(gap, before, self.gradients, gap.units[-1], gap.units.start - 1)
         self._finish_reduction(reducing)
+        self.sample("backward", -1)
+
+    def _cross(
+        self, gap: Gap, before: dict[str, int], tensors: dict[int, _Buffer], old: int, new: int
+    ) -> None:
+        """The gap repeats what the last period did, and the tensors of one unit stand for those of another."""
+        self.ledger.repeat(before, len(gap.units) // gap.period)
+        shift = self.units[new].start - self.units[old].start
+        tensors.update({index + shift: tensors.pop(index) for index in self.units[old] if index in tensors})
 
     def _sources(self, block: range) -> list[int]:
         replayed = [index for index in block if index in self.setting.replayed]
@@ -164,7 +224,7 @@ class _Replay:
             {
                 route.source
                 for index in replayed
-                for route in self.routes.of[index]
+                for route in self.routes.into(index)
                 if route.source not in block
             }
         )
@@ -173,7 +233,7 @@ class _Replay:
         """A bucket's shards are converted and packed, and arrive in one buffer."""
         ledger, copies, packed = self.ledger, {}, []
         for index in parameters:
-            move = self.routes.movements[index]
+            move = self.routes.movement(index)
             if index in self.kept:
                 copies[index] = ledger.hold(self.kept[index])
                 continue
@@ -197,7 +257,7 @@ class _Replay:
     def _start_reduction(self, parameters: list[int]) -> _Reduction:
         """Gradients are converted, packed into a bucket and sent, while autograd still holds them."""
         ledger = self.ledger
-        moves = {i: self.routes.movements[i] for i in parameters if i in self.gradients}
+        moves = {i: self.routes.movement(i) for i in parameters if i in self.gradients}
         sent = {i: move for i, move in moves.items() if move.each_pass or move.each_step}
         converted = {
             i: ledger.new(move.gradient_bytes * (move.converts or i not in sent)) for i, move in moves.items()
@@ -228,7 +288,7 @@ class _Replay:
         for index in reduction.parameters:
             if index not in self.accumulators:
                 self.accumulators[index] = self.ledger.new(
-                    self.routes.movements[index].master_gradient_bytes, GRADIENTS
+                    self.routes.movement(index).master_gradient_bytes, GRADIENTS
                 )
 
     def _keep(self, buffer: _Buffer) -> _Buffer:
@@ -239,9 +299,9 @@ class _Replay:
 
     def _run(self, index: int, values: dict[int, _Buffer], *, saving: bool, end: int) -> None:
         """One operator forward. Values that no reader before `end` needs are freed."""
-        ledger, facts, cost = self.ledger, self.program.facts[index], self.routes.costs[index]
+        ledger, facts, cost = self.ledger, self.program.facts[index], self.routes.cost(index)
         operands = {}
-        for route in self.routes.of[index]:
+        for route in self.routes.into(index):
             operands[route.slot] = ledger.moved(values[route.source], route.forward)
             if route.regathered:
                 operands[route.slot].remade = ledger.hold(values[route.source]), route
@@ -258,7 +318,7 @@ class _Replay:
             kept = [*(operands[slot] for slot in facts.saved), *[values[index]] * facts.saves_output, stash]
             self.saved[index] = [self._keep(buffer) for buffer in kept]
         ledger.drop(stash, *operands.values())
-        for source in {index, *(route.source for route in self.routes.of[index])}:
+        for source in {index, *(route.source for route in self.routes.into(index))}:
             if not any(index < reader < end for reader, _ in reversed(self.program.readers[source])):
                 ledger.drop(values.pop(source))
 
@@ -285,7 +345,7 @@ class _Replay:
         )
 
     def _differentiate(self, index: int) -> None:
-        ledger, cost = self.ledger, self.routes.costs[index]
+        ledger, cost = self.ledger, self.routes.cost(index)
         kept = self.saved.pop(index, [])
         gradient = self.gradients.pop(index, None)
         if gradient is None:
@@ -296,7 +356,7 @@ class _Replay:
         workspace = ledger.new(cost.workspace_bytes)
         flowing = [
             (route, made)
-            for route in self.routes.of[index]
+            for route in self.routes.into(index)
             if (made := cost.gradient_bytes[route.slot]) is not None
         ]
         results = [ledger.new(made) if made else ledger.hold(gradient) for _, made in flowing]
@@ -311,7 +371,9 @@ class _Replay:
 
     def _add_gradient(self, index: int, arrived: _Buffer) -> None:
         """Autograd adds in place when nothing else holds the earlier gradient."""
-        if index not in self.gradients:
+        if index in self.accumulators and self.routes.movement(index).in_place:
+            self.ledger.drop(arrived)
+        elif index not in self.gradients:
             self.gradients[index] = arrived
         elif self.gradients[index].holders == 1:
             self.ledger.drop(arrived)

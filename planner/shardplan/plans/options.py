@@ -16,6 +16,7 @@ from pydantic import (
 from shardplan.cluster import parse_bytes, parse_shape
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.schema import first_problem
+from shardplan.plans.habits import parse_launcher
 from shardplan.plans.recipe import parse_recipe
 from shardplan.plans.recompute import parse_recompute
 from shardplan.plans.tokens import names_tokens, parse_tokens
@@ -61,9 +62,8 @@ def _optional(parse: Any, *schema: Any) -> BeforeValidator:
 Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
 Optimizer = Literal["adamw", "adamw8bit", "sgd"]
 Attention = Literal["fused", "unfused"]
-Launcher = Literal["torch", "torchtitan", "accelerate", "transformers", "megatron", "deepspeed"]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_BATCH)]
-_CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention, "launcher": Launcher}
+_CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
 
 
 class Options(BaseModel):
@@ -85,7 +85,7 @@ class Options(BaseModel):
     attention: Annotated[Attention, BeforeValidator(_word)] = "fused"
     compile: StrictBool = Field(False, description="Chains of pointwise operators are fused")
     fused_loss: StrictBool = Field(False, description="The loss never holds all the logits")
-    launcher: Annotated[Launcher | None, BeforeValidator(_word)] = Field(
+    launcher: Annotated[str | None, _optional(parse_launcher, str)] = Field(
         None, description="What will run the plan, if not shardplan's own runtime"
     )
     inference: StrictBool = Field(False, description="Plan the forward pass alone")

@@ -17,7 +17,7 @@ from shardplan.plans.part import Part
 from shardplan.resharding import coordinates
 
 FORMAT = 1
-KNOWN_REQUIREMENTS: frozenset[str] = frozenset()
+KNOWN_REQUIREMENTS: frozenset[str] = frozenset({"compile", "fused-loss", "float8"})
 
 
 DataShard = namedtuple("DataShard", ["index", "count"])
@@ -47,6 +47,7 @@ class TimeReport(Part):
     blocking_seconds: float = Field(description="Collectives between operators")
     exposed_seconds: float = Field(description="Waiting for parameter gathers and gradient reductions")
     optimizer_seconds: float
+    host_seconds: float = Field(default=0, description="Waiting for the host to issue kernels")
 
 
 class MemoryReport(Part):
@@ -110,7 +111,9 @@ class Plan(Part):
     summary: str
     fits: bool
     step_seconds: float
-    step_seconds_range: tuple[float, float] | None = Field(description="None: the costs are not calibrated")
+    step_seconds_range: tuple[float, float] | None = Field(
+        description="Where nine in ten published runs fell, around their predictions; wider outside what was checked"
+    )
     tokens_per_second: float = Field(description="Samples, for a model with no sequence")
     mfu: float
     time: TimeReport

@@ -3,20 +3,21 @@
 import math
 from dataclasses import dataclass, replace
 
-from shardplan.cluster import collective_seconds, kernel_seconds
+from shardplan.cluster import collective_seconds
 from shardplan.graph import work
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.factors import Factoring
 from shardplan.graph.graph import Call
 from shardplan.graph.operators import factoring_of
+from shardplan.plans.kernels import NOTHING, Kernels, Run
 from shardplan.plans.setting import Setting
 from shardplan.plans.tables import Tables
 from shardplan.resharding import Layout, PathTable
 from shardplan.strategies.fanout import FAN_OUT
 from shardplan.strategies.strategy import Strategy
 
-ATTENTION_BACKWARD = 2.5
-"""A fused backward makes five products to forward's two, since it computes the scores again."""
+COLLECTIVE_CALLS = 2
+"""The host's time to start a collective, in kernels: it also makes a buffer, and orders two streams."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +51,14 @@ class Prices:
         self.setting, self.tables = setting, tables
         self.workload, self.program = setting.workload, setting.workload.program
         self.device = setting.mesh.cluster.device
-        self.launch_seconds = self.device.launch_seconds * self.device.correction
+        self.kernels = Kernels(self.device, self.workload.habits)
+        self.launch_seconds = self.kernels.streaming.launch_seconds
         """The least that an operator costs, if it costs anything."""
         # Settings that differ only in roles, recipe or recompute share these.
         sizes = tuple(setting.sizes.items())
         self._calls: dict[int, tuple[Call, Factoring]] = self.workload.memo(("calls", sizes))
         self._costs: dict[tuple[int, tuple[str, ...]], OperatorCost] = tables.memo(
-            ("operators", self.workload, sizes, setting.passes > 1)
+            ("operators", self.workload, setting.mesh, sizes, setting.passes > 1)
         )
 
     def _factored(self, index: int) -> tuple[Call, Factoring]:
@@ -85,8 +87,7 @@ class Prices:
 
     def streaming_seconds(self, nbytes: float) -> float:
         """Moving bytes within a kernel that handles many tensors at once, so that launches do not count."""
-        whole = kernel_seconds(self.device, flops=0, moved_bytes=nbytes, dtype="float32", kind="memory")
-        return whole - self.launch_seconds
+        return nbytes * self.kernels.streaming.seconds_per_byte
 
     def update_bytes(self, index: int) -> float:
         """What a fused optimizer moves for each element: it reads the gradient, and rewrites the rest."""
@@ -136,13 +137,6 @@ class Prices:
         if node.is_source:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
 
-        def seconds(moved_bytes: float, flops: float = 0) -> float:
-            kind = row.kernel if flops and row.kernel != "view" else "memory"
-            return kernel_seconds(
-                self.device, flops=flops, moved_bytes=moved_bytes, dtype=call.dtype, kind=kind
-            )
-
-        flops = row.flops(call) * (work.attention_density(call) if row.kernel == "attention" else 1)
         stash, workspace = (
             (row.stash_bytes(call), row.workspace_bytes(call, facts.operand_gradients))
             if facts.needs_gradient
@@ -151,39 +145,19 @@ class Prices:
         if strategy.axes_of(*self.factoring(index).inner):
             workspace = 0  # the code for split classes makes the gradient in one go
         gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))
-        if not facts.needs_gradient:
-            backward = 0.0
-        elif row.kernel == "attention":
-            backward = seconds(
-                2 * row.moved_bytes(call), flops * (2 if call.attrs.get("unfused") else ATTENTION_BACKWARD)
-            )
-        elif row.kernel == "matmul":
-            backward = sum(
-                seconds(work.all_bytes(call), flops) if slot < 2 else seconds(output)
-                for slot, made in enumerate(gradients)
-                if made
-            )
-        elif node.op == FAN_OUT:
-            arriving = sum(
-                self.program.facts[reader].needs_gradient for reader, _ in self.program.readers[index]
-            )
-            backward = (arriving - 1) * seconds(3 * output)
-        else:
-            kept = output * facts.saves_output + sum(work.operand_bytes(call, slot) for slot in facts.saved)
-            kept //= (
-                2 if len(facts.saved) == sum(map(bool, gradients)) == 2 else 1
-            )  # each needs only the other
-            backward = sum(
-                seconds(output + made + kept + stash + 2 * workspace) for made in gradients if made
-            )
+        forward, backward = (
+            (NOTHING, self._summing(index, output))
+            if node.op == FAN_OUT
+            else self.kernels.of(row, call, facts, gradients)
+        )
         exchanges = [
             (exchange, self._live_axes(index, strategy, exchange)) for exchange in row.exchanges(call)
         ]
         counted_early = self.setting.passes > 1 and index in self.workload.pooling.shares
         exchanges += self._inner_reduction(index, strategy, output) if not exchanges else []
         return OperatorCost(
-            0 if row.kernel == "view" else seconds(row.moved_bytes(call), flops),
-            backward,
+            forward.seconds,
+            backward.seconds,
             tuple(
                 self._collective(e.kind, axes, e.forward_bytes)
                 for e, axes in exchanges
@@ -194,16 +168,41 @@ class Prices:
                 for e, axes in exchanges
                 if axes and e.backward_bytes and facts.needs_gradient
             ),
-            output,
+            output if row.fusion is None else output * row.fusion.written // row.fusion.chunks,
             stash,
             workspace,
             gradients,
+            forward.calls * self.kernels.host_seconds,
+            backward.calls * self.kernels.host_seconds,
         )
+
+    def _summing(self, index: int, nbytes: int) -> Run:
+        """Adding up the gradients of a tensor's readers. A fused kernel reads them all, and adds as it goes."""
+        program = self.program
+        readers = [
+            (program.rows[r], slot) for r, slot in program.readers[index] if program.facts[r].needs_gradient
+        ]
+        apart = [
+            row
+            for row, slot in readers
+            if not (row.fusion and (slot in row.fusion.at_hand or row.kernel == "view"))
+        ]
+        if len(apart) < 2 or not program.facts[index].needs_gradient:
+            return NOTHING
+        sums = len(apart) - 1
+        if program.rows[program.roots[index]].fusion:
+            return self.kernels.moving(sums * nbytes, 0)
+        return self.kernels.moving(3 * sums * nbytes, sums)
 
     def _gradient_bytes(self, index: int, call: Call, slot: int) -> int | None:
         if not self.program.facts[index].operand_gradients[slot]:
             return None
-        nbytes = work.operand_bytes(call, slot)
+        nbytes, row = work.operand_bytes(call, slot), self.program.rows[index]
+        if row.fusion and row.kernel != "matmul":
+            if slot in row.fusion.at_hand:
+                return 0
+            if row.kernel != "view" and (row.fusion.chunks > 1 or not row.fusion.written):
+                return nbytes // row.fusion.chunks
         same = (nbytes == work.result_bytes(call) and call.dtypes[slot] == call.dtype) or self.program.nodes[
             index
         ].kind == "cat"

@@ -1,11 +1,13 @@
 """An assignment with the steps of every edge worked out, once for each pair of sites."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
+from shardplan.plans.outline import outline_of
 from shardplan.plans.prices import OperatorCost, Prices
 from shardplan.plans.setting import Assignment, Setting
-from shardplan.plans.weights import Movement, backward_units, movement
-from shardplan.resharding import Step
+from shardplan.plans.weights import Movement, movement
+from shardplan.resharding import Layout, Step
 from shardplan.strategies.fanout import FAN_OUT
 
 
@@ -21,63 +23,103 @@ class Route:
 
 
 class Routes:
+    """Nothing is worked out before it is asked for, so a deep model's middle blocks may cost nothing."""
+
     def __init__(self, prices: Prices, assignment: Assignment) -> None:
-        self.prices, self.assignment = prices, assignment
-        self.setting = setting = prices.setting
-        self.program, self.structure = program, structure = prices.program, setting.workload.structure
-        self.backward_units = backward_units(setting)
-        self.needed_in_backward: list[list[int]] = [[] for _ in structure.units]
-        for index, unit in self.backward_units.items():
-            self.needed_in_backward[unit].append(index)
-        self.costs: dict[int, OperatorCost] = {}
-        self.of: dict[int, list[Route]] = {}
-        self.movements: dict[int, Movement] = {}
+        self.prices, self.assignment, self.setting = prices, assignment, prices.setting
+        self.program, self.structure = prices.program, prices.workload.structure
+        self.outline = outline_of(self.setting)
+        self.backward_units, self.needed_in_backward = (
+            self.outline.backward_units,
+            self.outline.needed_in_backward,
+        )
+        self._costs: dict[int, OperatorCost] = {}
+        self._movements: dict[int, Movement] = {}
+        self._routes: dict[int, list[Route]] = {}
         self._steps: dict[tuple[int, int, int], tuple[tuple[Step, ...], tuple[Step, ...]]] = {}
-        by_site: dict[int, Movement] = {}
-        for index in range(len(program.nodes)):
-            site = structure.site_of[index]
-            if not program.is_parameter(index):
-                self.costs[index] = prices.operator(index, assignment.strategy(index))
-                self.of[index] = [self._route(index, slot, source) for slot, source in program.edges(index)]
-            elif program.readers[index]:
-                self.movements[index] = by_site[site] = by_site.get(site) or movement(
-                    prices, assignment, index
-                )
-        self._drop_needless_regathers()
 
-    def _drop_needless_regathers(self) -> None:
-        """An operand is gathered again only if backward reads it, and never from one that is itself not kept."""
-        program, setting = self.program, self.setting
-        remade: dict[int, Route] = {}
-        needed: set[int] = set()
-        for index in program.operators:
-            for route in self.of[index]:
-                earlier = remade.get(route.source)
-                origin = (route if route.regathered and not earlier else None) if route.forward else earlier
-                if index in setting.replayed:
-                    needed.add(id(earlier))  # a recomputed block keeps its inputs
-                elif route.slot in program.facts[index].saved:
-                    needed.add(id(origin))
-                if origin and program.rows[index].kernel == "view":
-                    remade[index] = origin
-        for found in self.of.values():
-            found[:] = [
-                replace(r, regathered=False) if r.regathered and id(r) not in needed else r for r in found
-            ]
+    @cached_property
+    def of(self) -> dict[int, list[Route]]:
+        """For every node but the parameters."""
+        return {i: self.into(i) for i in range(len(self.program.nodes)) if not self.program.is_parameter(i)}
 
-    def _route(self, index: int, slot: int, source: int) -> Route:
-        if self.program.is_parameter(source):
-            return Route(slot, source, (), (), False)
-        key = self.structure.site_of[source], self.structure.site_of[index], slot
-        reader = self.assignment.strategy(index)
+    @cached_property
+    def costs(self) -> dict[int, OperatorCost]:
+        return {i: self.cost(i) for i in range(len(self.program.nodes)) if not self.program.is_parameter(i)}
+
+    @cached_property
+    def movements(self) -> dict[int, Movement]:
+        """For the parameters that are used."""
+        return {i: self.movement(i) for i in self.program.parameters if self.program.readers[i]}
+
+    def cost(self, index: int) -> OperatorCost:
+        site = self.structure.site_of[index]
+        if site not in self._costs:
+            self._costs[site] = self.prices.operator(index, self.assignment.strategy(index))
+        return self._costs[site]
+
+    def movement(self, index: int) -> Movement:
+        site = self.structure.site_of[index]
+        if site not in self._movements:
+            self._movements[site] = movement(self.prices, self.assignment, index)
+        return self._movements[site]
+
+    def into(self, index: int) -> list[Route]:
+        if index not in self._routes:
+            self._routes[index] = found = []
+            for slot, source in self.program.edges(index):
+                forward, backward = self._paths(index, slot)
+                again = bool(forward) and self._regathers(index, slot) and self._is_read_back(index, slot)
+                found.append(Route(slot, source, forward, backward, again and not self._is_remade(source)))
+        return self._routes[index]
+
+    def _paths(self, index: int, slot: int) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+        source, site_of = self.program.operands[index][slot], self.structure.site_of
+        assert source is not None
+        key = site_of[source], site_of[index], slot
         if key not in self._steps:
-            maker, paths = self.assignment.strategy(source), self.prices.paths(source)
-            flows = self.program.facts[index].operand_gradients[slot]
-            back = paths.steps(reader.input_gradient(slot), maker.output_gradient) if flows else ()
-            self._steps[key] = paths.steps(maker.output, reader.input(slot)), back
-        forward, backward = self._steps[key]
-        again = reader.regather and bool(forward) and may_regather(self.prices.setting, index, slot)
-        return Route(slot, source, forward, backward, again)
+            self._steps[key] = (), ()
+            if not self.program.is_parameter(source):
+                maker, reader = self.assignment.strategy(source), self.assignment.strategy(index)
+                flows = self.program.facts[index].operand_gradients[slot]
+                self._steps[key] = (
+                    self._between(source, maker.output, reader.input(slot)),
+                    self._between(source, reader.input_gradient(slot), maker.output_gradient)
+                    if flows
+                    else (),
+                )
+        return self._steps[key]
+
+    def _between(self, index: int, source: Layout, target: Layout) -> tuple[Step, ...]:
+        return () if source == target else self.prices.paths(index).steps(source, target)
+
+    def _regathers(self, index: int, slot: int) -> bool:
+        by_habit = self.prices.workload.habits.regathers and all(
+            step.kind == "all_gather" for step in self._paths(index, slot)[0]
+        )
+        return (by_habit or self.assignment.strategy(index).regather) and may_regather(
+            self.setting, index, slot
+        )
+
+    def _is_read_back(self, index: int, slot: int) -> bool:
+        """Whether backward reads this operand, or a view of it. A recomputed block keeps its inputs."""
+        program = self.program
+        if slot in program.facts[index].saved:
+            return True
+        return program.rows[index].kernel == "view" and any(
+            reader in self.setting.replayed
+            or (not self._paths(reader, at)[0] and self._is_read_back(reader, at))
+            for reader, at in program.readers[index]
+        )
+
+    def _is_remade(self, index: int) -> bool:
+        """Whether this is a view of an operand that is not kept, from which nothing can be gathered again."""
+        if self.program.rows[index].kernel != "view":
+            return False
+        slot, source = self.program.edges(index)[0]
+        if self._paths(index, slot)[0]:
+            return self._regathers(index, slot) and not self._is_remade(source)
+        return self._is_remade(source)
 
 
 def may_regather(setting: Setting, index: int, slot: int) -> bool:

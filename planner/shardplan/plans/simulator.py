@@ -1,5 +1,6 @@
 """Every figure that a user sees comes from here."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from shardplan.plans.memory import Peak, peak_memory
@@ -32,12 +33,13 @@ class Simulation:
         """A step's work as MFU counts it: each product and its gradients, with causal attention not halved."""
         program, prices, setting = self.routes.program, self.routes.prices, self.setting
         total = 0.0
-        for index in program.operators:
+        for site, count in Counter(setting.workload.structure.site_of[program.operators[0] :]).items():
+            index = setting.workload.structure.sites[site]
             row, facts = program.rows[index], program.facts[index]
             gradients = (
                 2 * facts.needs_gradient if row.kernel == "attention" else sum(facts.operand_gradients[:2])
             )
-            total += (1 + gradients) * row.flops(prices.call(index))
+            total += count * (1 + gradients) * row.flops(prices.call(index))
         return total * setting.workload.batch / setting.sizes.get("batch", program.example_batch)
 
 

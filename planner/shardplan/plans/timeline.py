@@ -3,15 +3,19 @@
 A collective between operators blocks both. Parameter gathers and gradient reductions queue on the network
 and advance while the device computes. A unit's gather starts one unit ahead, and its reduction when its
 backward ends. A path's next collective starts only at a unit's edge, as in the runtime, and nothing overlaps
-across the ends of a forward or a backward pass.
+across the ends of a forward or a backward pass. Compute is slower while traffic runs beside it.
+
+The host issues a unit's kernels while the device runs earlier ones. The device waits when it has caught up.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardplan.cluster import collective_seconds
-from shardplan.plans.prices import Collective
+from shardplan.plans.outline import replay_at, wiring_of
+from shardplan.plans.prices import COLLECTIVE_CALLS, Collective
 from shardplan.plans.routes import Routes
 from shardplan.resharding import Step
 from shardplan.resharding.steps import LOCAL_KINDS
@@ -35,33 +39,59 @@ class Timing:
     compute_seconds: float
     blocking_seconds: float
     exposed_seconds: float
-    """Waiting for parameter gathers and gradient reductions."""
+    """Waiting for parameter gathers and gradient reductions, and the compute that they slow."""
     optimizer_seconds: float
+    host_seconds: float
+    """Waiting for the host to issue kernels."""
     traffic: dict[TrafficKey, Traffic]
 
     @property
     def step_seconds(self) -> float:
-        return self.compute_seconds + self.blocking_seconds + self.exposed_seconds + self.optimizer_seconds
+        waiting = self.blocking_seconds + self.exposed_seconds + self.host_seconds
+        return self.compute_seconds + waiting + self.optimizer_seconds
 
 
-def time_step(routes: Routes) -> Timing:
-    replay, passes = _Replay(routes), routes.setting.passes
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One event. Those of the lanes compute, blocking, exposed, host and optimizer tile their phase."""
+
+    phase: str
+    """first forward, forward, backward, last backward or optimizer"""
+    repeats: int
+    lane: str
+    """One of those, or background: a gather or a reduction, from its start to its end."""
+    start: float
+    seconds: float
+    node: int
+    """For a bucket, a cast or a wait, the first node of the unit that it is for."""
+    what: str = ""
+    kind: str = ""
+    axes: tuple[int, ...] = ()
+    nbytes: int = 0
+
+
+def time_step(routes: Routes, spans: list[Span] | None = None) -> Timing:
+    """Given a list of `spans`, it also appends every event to that."""
+    replay, passes = _Replay(routes, spans), routes.setting.passes
     replay.forward(1, first=True)
-    replay.backward(1, last=True)
     if passes > 1:
         replay.forward(passes - 1, first=False)
         replay.backward(passes - 1, last=False)
-    prices, assignment = routes.prices, routes.assignment
-    updated = sum(
-        prices.elements(i, assignment.storage(i).layout) * prices.update_bytes(i)
-        for i in routes.program.parameters
-    )
+    replay.backward(1, last=True)
+    prices, updated = routes.prices, 0.0
+    for site, count in wiring_of(prices.workload).parameter_sites.items():
+        index = routes.structure.sites[site]
+        updated += (
+            count
+            * prices.elements(index, routes.assignment.storage(index).layout)
+            * prices.update_bytes(index)
+        )
+    optimizer = prices.streaming_seconds(updated)
+    if spans is not None and optimizer:
+        spans.append(Span("optimizer", 1, "optimizer", 0.0, optimizer, -1))
+    lanes = replay.lanes
     return Timing(
-        replay.compute,
-        replay.blocking,
-        replay.exposed,
-        prices.streaming_seconds(updated),
-        dict(replay.traffic),
+        lanes["compute"], lanes["blocking"], lanes["exposed"], optimizer, lanes["host"], replay.traffic()
     )
 
 
@@ -74,120 +104,273 @@ def buckets(paths: Iterable[Sequence[Step]]) -> dict[tuple[int, str, tuple[int, 
     return found
 
 
+class _Event(NamedTuple):
+    """A kernel, or a collective if it has a key."""
+
+    seconds: float
+    host_seconds: float
+    node: int
+    key: TrafficKey | None = None
+    nbytes: int = 0
+    what: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Stretch:
+    """A unit's operators in one direction, or one stage of a bucket's collectives."""
+
+    compute_seconds: float
+    network_seconds: float
+    host_seconds: float
+    collectives: list[_Event]
+
+    @classmethod
+    def of(cls, events: Iterable[_Event]) -> "_Stretch":
+        compute = network = host = 0.0
+        collectives = []
+        for event in events:
+            host += event.host_seconds
+            if event.key is None:
+                compute += event.seconds
+            else:
+                network += event.seconds
+                collectives.append(event)
+        return cls(compute, network, host, collectives)
+
+
+@dataclass(frozen=True, slots=True)
+class _Bucket:
+    """The parameters of a unit, or their gradients."""
+
+    packing_seconds: float
+    stages: list[_Stretch]
+    blocks: bool
+
+
 @dataclass(slots=True)
 class _Convoy:
-    stages: list[float]
-    """The seconds of the collectives that have yet to start."""
+    stages: list[_Stretch]
+    """The collectives that have yet to start."""
+    node: int
+    what: str
     done_at: float = 0.0
     """The point of the queue at which those under way end."""
 
 
 class _Replay:
-    """Each phase is replayed once and counted `repeats` times."""
+    """Each phase is replayed once and counted `repeats` times. Units of one kind are added up only once."""
 
-    def __init__(self, routes: Routes) -> None:
-        self.routes = routes
-        self.compute = self.blocking = self.exposed = 0.0
-        self.traffic: dict[TrafficKey, Traffic] = defaultdict(Traffic)
-        self._repeats = 1
+    def __init__(self, routes: Routes, spans: list[Span] | None) -> None:
+        self.routes, self.spans, self.kinds = routes, spans, routes.outline.kinds
+        self.lanes = dict.fromkeys(("compute", "blocking", "exposed", "host"), 0.0)
+        self._slowdown = routes.prices.device.overlap_slowdown
+        self._starting = COLLECTIVE_CALLS * routes.prices.kernels.host_seconds
+        self._stretches: dict[tuple[int, bool], _Stretch] = {}
+        self._buckets: dict[tuple[str, int], _Bucket | None] = {}
+        self._counts: Counter[_Stretch] = Counter()
+        self._begin("", 1)
+
+    def _begin(self, phase: str, repeats: int) -> None:
+        self._phase, self._repeats = phase, repeats
+        self._clock = self._issued = 0.0  # the device's time and the host's
         self._queued = self._sent = 0.0  # seconds of background traffic
+        self._under_way: list[tuple[float, _Event, int]] = []
+        self._since = 0.0
 
     def forward(self, repeats: int, *, first: bool) -> None:
-        self._repeats, routes = repeats, self.routes
-        wanted = [
-            [i for i in unit if first or routes.movements[i].zero == 3]
-            for unit in routes.structure.unit_parameters
-        ]
-        arriving = self._gather(wanted[0])
-        for number, unit in enumerate(routes.structure.units):
-            self._finish([arriving])
-            arriving = self._gather(wanted[number + 1] if number + 1 < len(wanted) else [])
-            for index in unit:
-                self._run_forward(index)
+        self._begin("first forward" if first else "forward", repeats)
+        wanted, count = "all" if first else "sharded", len(self.kinds)
+        arriving = self._start(wanted, 0)
+        for number in range(count):
+            self._finish(arriving)
+            arriving = self._start(wanted, number + 1) if number + 1 < count else []
+            self._run(number, backward=False)
 
     def backward(self, repeats: int, *, last: bool) -> None:
-        self._repeats, routes = repeats, self.routes
-        units = routes.structure.units
-        wanted = [[i for i in unit if routes.movements[i].zero == 3] for unit in routes.needed_in_backward]
-        arriving = self._gather(wanted[-1])
+        self._begin("last backward" if last else "backward", repeats)
+        leaving, count = "each step" if last else "each pass", len(self.kinds)
+        arriving = self._start("needed", count - 1)
         reducing: list[_Convoy] = []
-        for number in reversed(range(len(units))):
-            self._finish([arriving])
-            arriving = self._gather(wanted[number - 1] if number else [])
-            for index in units[number]:
-                self._run_backward(index)
-            moves = [routes.movements[index] for index in routes.structure.unit_parameters[number]]
-            if any(move.gradient_bytes for move in moves):
+        for number in reversed(range(count)):
+            self._finish(arriving)
+            arriving = self._start("needed", number - 1) if number else []
+            self._run(number, backward=True)
+            if self._bucket(leaving, number):
                 reducing = [convoy for convoy in reducing if self._advance(convoy)]
-                self._work(sum(move.gradient_seconds for move in moves))
-                reducing.append(
-                    self._start("gradients", [move.each_pass + move.each_step * last for move in moves])
-                )
+                reducing += self._start(leaving, number)
         self._finish(reducing)
 
-    def _run_forward(self, index: int, *, computes: bool = True) -> None:
-        cost = self.routes.costs[index]
-        for route in self.routes.of[index]:
-            self._block("activations", route.source, route.forward)
+    def traffic(self) -> dict[TrafficKey, Traffic]:
+        found: dict[TrafficKey, Traffic] = {}
+        for stretch, count in self._counts.items():
+            for event in stretch.collectives:
+                assert event.key is not None
+                traffic = found.setdefault(event.key, Traffic())
+                traffic.calls += count
+                traffic.nbytes += event.nbytes * count
+                traffic.seconds += event.seconds * count
+        return found
+
+    # What a unit does
+
+    def _events(self, number: int, backward: bool) -> Iterator[_Event]:
+        routes, unit = self.routes, self.routes.structure.units[number]
+        replays = routes.setting.replays
+        if not backward:
+            for index in unit:
+                yield from self._forward_events(index, "")
+            return
+        for index in reversed(unit):
+            for again in replay_at(routes.setting, index):
+                if again in replays.replayed:
+                    yield from self._forward_events(again, "recompute", again not in replays.spared)
+            cost, into = routes.cost(index), routes.into(index)
+            for route in into:
+                if route.regathered:
+                    yield from self._collectives("activations", route.source, route.forward)
+            if cost.backward_collectives:
+                yield from self._collectives("activation gradients", index, cost.backward_collectives)
+            yield _Event(cost.backward_seconds, cost.backward_host_seconds, index)
+            for route in into:
+                if route.backward:
+                    yield from self._collectives("activation gradients", route.source, route.backward)
+
+    def _forward_events(self, index: int, what: str, computes: bool = True) -> Iterator[_Event]:
+        for route in self.routes.into(index):
+            if route.forward:
+                yield from self._collectives("activations", route.source, route.forward)
         if computes:
-            self._block("activations", index, cost.forward_collectives)
-            self._work(cost.forward_seconds)
+            cost = self.routes.cost(index)
+            if cost.forward_collectives:
+                yield from self._collectives("activations", index, cost.forward_collectives)
+            yield _Event(cost.forward_seconds, cost.forward_host_seconds, index, what=what)
 
-    def _run_backward(self, index: int) -> None:
-        cost = self.routes.costs[index]
-        if index in self.routes.setting.replayed:
-            self._run_forward(index, computes=index not in self.routes.setting.replays.spared)
-        for route in self.routes.of[index]:
-            self._block("activation gradients", route.source, route.backward)
-            if route.regathered:
-                self._block("activations", route.source, route.forward)
-        self._block("activation gradients", index, cost.backward_collectives)
-        self._work(cost.backward_seconds)
-
-    def _work(self, seconds: float) -> None:
-        self.compute += seconds * self._repeats
-        self._sent = min(self._queued, self._sent + seconds)
-
-    def _block(self, what: str, index: int, steps: Sequence[Step | Collective]) -> None:
+    def _collectives(self, what: str, index: int, steps: Sequence[Step | Collective]) -> Iterator[_Event]:
+        site = self.routes.structure.site_of[index]
         for step in steps:
             if step.kind not in LOCAL_KINDS:
-                self.blocking += step.seconds * self._repeats
-                self._count(
-                    (what, self.routes.structure.site_of[index], step.kind, step.axes),
-                    step.nbytes,
-                    step.seconds,
+                yield _Event(
+                    step.seconds, self._starting, index, (what, site, step.kind, step.axes), step.nbytes
                 )
 
-    def _gather(self, parameters: list[int]) -> _Convoy:
-        moves = [self.routes.movements[index] for index in parameters]
-        self._work(sum(move.cast_seconds for move in moves))
-        return self._start("weights", [move.gather for move in moves])
+    def _bucket(self, which: str, number: int) -> _Bucket | None:
+        key = which, self.kinds[number]
+        if key not in self._buckets:
+            self._buckets[key] = self._packed(*key)
+        return self._buckets[key]
 
-    def _start(self, what: str, paths: list[tuple[Step, ...]]) -> _Convoy:
-        stages: dict[int, float] = defaultdict(float)
-        for (number, kind, axes), nbytes in buckets(paths).items():
-            seconds = collective_seconds(self.routes.setting.mesh, kind, axes, float(nbytes))
-            stages[number] += seconds
-            self._count((what, -1, kind, axes), nbytes, seconds)
-        convoy = _Convoy([stages[number] for number in sorted(stages)])
+    def _packed(self, which: str, number: int) -> _Bucket | None:
+        routes = self.routes
+        members = (routes.needed_in_backward if which == "needed" else routes.structure.unit_parameters)[
+            number
+        ]
+        moves = [routes.movement(index) for index in members]
+        if which.startswith("each"):
+            moves, what = [move for move in moves if move.gradient_bytes], "gradients"
+            packing = sum(move.gradient_seconds for move in moves)
+            paths = [move.each_pass + move.each_step * (which == "each step") for move in moves]
+        else:
+            moves, what = [move for move in moves if which == "all" or move.zero == 3], "weights"
+            packing, paths = sum(move.cast_seconds for move in moves), [move.gather for move in moves]
+        if not moves:
+            return None
+        stages: dict[int, list[_Event]] = defaultdict(list)
+        for (stage, kind, axes), nbytes in buckets(paths).items():
+            seconds = collective_seconds(routes.setting.mesh, kind, axes, float(nbytes))
+            stages[stage].append(_Event(seconds, self._starting, -1, (what, -1, kind, axes), nbytes))
+        blocks = not routes.prices.workload.habits.overlaps and all(move.zero < 3 for move in moves)
+        return _Bucket(packing, [_Stretch.of(stages[stage]) for stage in sorted(stages)], blocks)
+
+    # The clocks
+
+    def _run(self, number: int, *, backward: bool) -> None:
+        key = self.kinds[number], backward
+        if key not in self._stretches:
+            self._stretches[key] = _Stretch.of(self._events(*key))
+        stretch = self._stretches[key]
+        self._counts[stretch] += self._repeats
+        if self.spans is None:
+            self._work(stretch.compute_seconds, -1)
+            self._spend("blocking", stretch.network_seconds, -1)
+        else:
+            for event in self._events(number, backward):
+                if event.key is None:
+                    self._work(event.seconds, event.node, event.what)
+                else:
+                    self._note("blocking", self._clock, event.seconds, event.node, event)
+                    self._spend("blocking", event.seconds, None)
+        self._issued += stretch.host_seconds
+        if self._issued > self._clock:
+            waiting = self._issued - self._clock
+            self._send(min(waiting, self._queued - self._sent))
+            self._spend("host", waiting, self.routes.structure.units[number].start)
+
+    def _work(self, seconds: float, node: int, what: str = "") -> None:
+        """While traffic runs, compute keeps only a share of its speed."""
+        beside, speed = self._queued - self._sent, 1 - self._slowdown
+        if beside > 0:
+            beside = beside if beside * speed <= seconds else seconds / speed
+            self._send(beside)
+        self._spend("compute", seconds, node, what)
+        if beside > 0:
+            self._spend("exposed", beside * self._slowdown, node, "slowdown")
+
+    def _spend(self, lane: str, seconds: float, node: int | None, what: str = "") -> None:
+        if self.spans is not None and seconds and node is not None:
+            self.spans.append(Span(self._phase, self._repeats, lane, self._clock, seconds, node, what))
+        self.lanes[lane] += seconds * self._repeats
+        self._clock += seconds
+
+    def _send(self, seconds: float) -> None:
+        """The network works through so much of its queue, from now on."""
+        while self._under_way and self._under_way[0][0] <= (self._sent + seconds) * (1 + 1e-12):
+            done_at, event, node = self._under_way.pop(0)
+            end = self._clock + done_at - self._sent
+            self._note("background", self._since, end - self._since, node, event)
+            self._since = end
+        self._sent += seconds
+
+    def _note(self, lane: str, start: float, seconds: float, node: int, event: _Event) -> None:
+        assert self.spans is not None and event.key is not None
+        what, _, kind, axes = event.key
+        self.spans.append(
+            Span(self._phase, self._repeats, lane, start, seconds, node, what, kind, axes, event.nbytes)
+        )
+
+    def _start(self, which: str, number: int) -> list[_Convoy]:
+        if not (bucket := self._bucket(which, number)):
+            return []
+        what, node = (
+            "gradients" if which.startswith("each") else "weights",
+            self.routes.structure.units[number].start,
+        )
+        self._work(bucket.packing_seconds, node, what)
+        if not bucket.stages:
+            return []
+        convoy = _Convoy(list(bucket.stages), node, what)
         self._advance(convoy)
-        return convoy
+        if bucket.blocks:
+            self._finish([convoy])
+        return [convoy]
 
     def _advance(self, convoy: _Convoy) -> bool:
         """Waits for a convoy's collectives under way, starts its next, and says whether there were any."""
-        self.exposed += max(convoy.done_at - self._sent, 0) * self._repeats
-        self._sent = max(convoy.done_at, self._sent)
+        if (waiting := convoy.done_at - self._sent) > 0:
+            self._send(waiting)
+            self._spend("exposed", waiting, convoy.node, convoy.what)
         if not convoy.stages:
             return False
-        convoy.done_at = self._queued = self._queued + convoy.stages.pop(0)
+        stage = convoy.stages.pop(0)
+        self._counts[stage] += self._repeats
+        self._issued += stage.host_seconds
+        for event in stage.collectives:
+            self._queued += event.seconds
+            if self.spans is not None:
+                self._since = self._since if self._under_way else self._clock
+                self._under_way.append((self._queued, event, convoy.node))
+        convoy.done_at = self._queued
         return True
 
     def _finish(self, convoys: list[_Convoy]) -> None:
         while convoys:
             convoys = [convoy for convoy in convoys if self._advance(convoy)]
-
-    def _count(self, key: TrafficKey, nbytes: int, seconds: float) -> None:
-        traffic = self.traffic[key]
-        traffic.calls += self._repeats
-        traffic.nbytes += nbytes * self._repeats
-        traffic.seconds += seconds * self._repeats

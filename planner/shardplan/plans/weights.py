@@ -1,24 +1,16 @@
 """When each parameter's copy is needed, and the steps by which it and its gradient move."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from shardplan.plans.outline import outline_of
 from shardplan.plans.prices import Prices
 from shardplan.plans.setting import Assignment, Setting
-from shardplan.resharding import Step
+from shardplan.resharding import LOCAL_KINDS, Step
 
 
 def backward_units(setting: Setting) -> dict[int, int]:
     """For each parameter that backward reads, the last unit that does: the first to be reached."""
-    program, unit_of = setting.workload.program, setting.workload.structure.unit_of
-    needed: dict[int, int] = {}
-    for index in program.operators:
-        for slot, source in program.edges(index):
-            root = program.roots[source]
-            if program.is_parameter(root) and (
-                index in setting.replayed or slot in program.facts[index].saved
-            ):
-                needed[root] = unit_of[index]
-    return needed
+    return outline_of(setting).backward_units
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +36,8 @@ class Movement:
     cast_seconds: float
     gradient_seconds: float
     """Converting the gradient of one pass, and adding it to the others."""
+    in_place: bool
+    """Its copy and its gradient lie in a launcher's flat buffers, so nothing is packed or converted."""
 
 
 def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
@@ -57,26 +51,27 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
         prices.elements(index, strategy.input(slot)) * prices.itemsize(index) if gather or cast else 0
     )
     shard_bytes, cast_seconds = shard * prices.itemsize(index), prices.streaming_seconds(shard * cast)
+    flat, zero = prices.workload.habits.flat_buffers, storage.zero
+    if flat and zero == 3 and all(step.kind in LOCAL_KINDS for step in gather):
+        zero = 1
+    frozen = Movement(
+        zero, gather, (), (), copy_bytes, shard_bytes, cast > 0, 0, 0, 0, cast_seconds, 0, flat and zero < 3
+    )
     if not program.facts[index].needs_gradient:
-        return Movement(
-            storage.zero, gather, (), (), copy_bytes, shard_bytes, cast > 0, 0, 0, 0, cast_seconds, 0
-        )
+        return frozen
     gradient = strategy.input_gradient(slot)
     accumulator = storage.accumulator(gradient)
-    paths = prices.tables.paths(prices.call(index).shape, master)
+    first, second = (
+        prices.tables.paths(prices.call(index).shape, size) for size in prices.reduce_itemsizes(index)
+    )
     arising, adding = prices.elements(index, gradient), prices.elements(index, accumulator)
-    added = 3 * master * adding * (1 - 1 / prices.setting.passes)
-    return Movement(
-        storage.zero,
-        gather,
-        paths.steps(gradient, accumulator),
-        paths.steps(accumulator, storage.layout),
-        copy_bytes,
-        shard_bytes,
-        cast > 0,
-        arising * master,
-        adding * master,
-        shard * master,
-        cast_seconds,
-        prices.streaming_seconds(arising * cast + added),
+    per_arising, per_adding = prices.gradient_traffic(index)
+    return replace(
+        frozen,
+        each_pass=first.steps(gradient, accumulator),
+        each_step=second.steps(accumulator, storage.layout),
+        gradient_bytes=arising * master,
+        accumulator_bytes=adding * master,
+        master_gradient_bytes=shard * master,
+        gradient_seconds=prices.streaming_seconds(arising * per_arising + adding * per_adding),
     )

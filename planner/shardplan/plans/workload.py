@@ -9,19 +9,20 @@ from typing import Any
 
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import HALF, ITEMSIZE
+from shardplan.graph.fusion import with_float8, with_fusion
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.modes import for_inference
 from shardplan.graph.passes import simplify
 from shardplan.graph.precision import at_precision
 from shardplan.graph.sizes import bind_shape
-from shardplan.plans.habits import HABITS, OWN, Habits
+from shardplan.plans.habits import OWN, Habits, habits_of
 from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.recompute import Recompute, Replays, replays
 from shardplan.plans.tokens import samples_in
 from shardplan.resharding import Layout
 from shardplan.strategies.pooling import Pooling, pooling
 from shardplan.strategies.program import Program, with_sizes
-from shardplan.strategies.structure import Structure, structure
+from shardplan.strategies.structure import Structure, layer_of, structure
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +113,7 @@ def master_dtype(parameter: Node, precision: str) -> str:
 
 
 def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
-    graph = _prepared(graph, options)
+    graph = with_kernels(_prepared(graph, options), options)
     program = Program(graph)
     if not options.inference and not any(program.facts[i].needs_gradient for i in program.parameters):
         raise InputError(
@@ -132,12 +133,8 @@ def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workl
             f"a multiple of that, not {batch}."
         )
     return Workload(
-        program, structure(program, pins, fold=fold), options, batch, seq, pins, habits_of(options)
+        program, structure(program, pins, fold=fold), options, batch, seq, pins, habits_of(options.launcher)
     )
-
-
-def habits_of(options: Options) -> Habits:
-    return HABITS[options.launcher] if options.launcher else OWN
 
 
 def _in_samples(options: Options, batch: int) -> Options:
@@ -183,6 +180,19 @@ def _prepared(graph: Graph, options: Options) -> Graph:
     if options.inference:
         graph = for_inference(graph)
     return at_precision(graph, "float32" if options.precision == "fp32" else "bfloat16")
+
+
+def with_kernels(graph: Graph, options: Options) -> Graph:
+    """Marked with the kernels that the options and the launcher bring."""
+    if options.precision == "fp8":
+        graph = with_float8(graph)
+    return with_fusion(
+        graph,
+        chains=options.compile or habits_of(options.launcher).fused_kernels,
+        loss=options.compile,
+        head=options.fused_loss,
+        block_of=layer_of,
+    )
 
 
 def _sequence_length(program: Program, seq: int | None) -> int | None:

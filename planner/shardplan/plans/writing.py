@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardplan.graph.fusion import without_marks
 from shardplan.graph.precision import native_dtype
 from shardplan.plans import plan as parts
 from shardplan.plans.cautions import cautions
+from shardplan.plans.confidence import step_seconds_range
 from shardplan.plans.findings import Baseline, SolverReport
+from shardplan.plans.needs import requirements
 from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
 from shardplan.plans.simulator import Simulation
@@ -30,17 +33,20 @@ def write_plan(
 ) -> Plan:
     routes, setting, timing = simulation.routes, simulation.setting, simulation.timing
     workload, mesh, options = setting.workload, setting.mesh, setting.workload.options
-    graph = replace(workload.graph, symbols=setting.sizes)
-    peak_flops = mesh.devices * mesh.cluster.device.peak_flops(native_dtype(graph))
+    graph = replace(without_marks(workload.graph), symbols=setting.sizes)
+    requires = requirements(workload)
+    peak_flops = mesh.devices * mesh.cluster.device.peak_flops(
+        "float8" if "float8" in requires else native_dtype(graph)
+    )
     plan = Plan(
         id=identity,
         digest="",
         format=1,
-        requires=[],
+        requires=requires,
         summary=summary(routes),
         fits=simulation.fits,
         step_seconds=timing.step_seconds,
-        step_seconds_range=None,
+        step_seconds_range=step_seconds_range(simulation),
         tokens_per_second=workload.batch * (workload.tokens_per_sample or 1) / timing.step_seconds,
         mfu=simulation.model_flops / peak_flops / timing.step_seconds,
         time=parts.TimeReport(**{name: getattr(timing, name) for name in parts.TimeReport.model_fields}),
@@ -74,9 +80,7 @@ def write_plan(
         warnings=list(cautions(simulation, baselines, solver)),
         block=_block(routes),
         collectives=_collectives(simulation),
-        parameters={
-            routes.program.nodes[index].name: _parameter(routes, index) for index in routes.program.parameters
-        },
+        parameters=_parameters(routes),
         stages=[_stage(routes)],
         graph=graph.to_dict(),
     )
@@ -102,6 +106,14 @@ def digest_of(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
+def _parameters(routes: Routes) -> dict[str, parts.ParameterPlan]:
+    program, structure = routes.program, routes.structure
+    by_site = {
+        site: _parameter(routes, i) for site, i in enumerate(structure.sites) if program.is_parameter(i)
+    }
+    return {program.nodes[index].name: by_site[structure.site_of[index]] for index in program.parameters}
+
+
 def _parameter(routes: Routes, index: int) -> parts.ParameterPlan:
     storage, readers = routes.assignment.storage(index), routes.program.readers[index]
     computed = routes.assignment.strategy(readers[0][0]).input(readers[0][1]) if readers else storage.layout
@@ -116,12 +128,17 @@ def _stage(routes: Routes) -> parts.Stage:
         return [None if layout is None else str(layout) for layout in layouts]
 
     numbers: dict[Any, int] = {}
+    by_site: dict[tuple[int, bool], int] = {}
     operators = {}
-    for index, found in routes.of.items():
-        strategy = replace(
-            routes.assignment.strategy(index), uses=(), regather=any(route.regathered for route in found)
-        )
-        operators[routes.program.nodes[index].name] = numbers.setdefault(strategy, len(numbers))
+    for index, node in enumerate(routes.program.nodes):
+        if node.op == "parameter":
+            continue
+        chosen = routes.assignment.strategy(index)
+        may = chosen.regather or routes.prices.workload.habits.regathers
+        key = routes.structure.site_of[index], may and any(route.regathered for route in routes.into(index))
+        if key not in by_site:
+            by_site[key] = numbers.setdefault(replace(chosen, uses=(), regather=key[1]), len(numbers))
+        operators[node.name] = by_site[key]
     strategies = [
         parts.OperatorPlan(
             inputs=texts(strategy.inputs),

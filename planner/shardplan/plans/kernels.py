@@ -1,0 +1,135 @@
+"""The kernels that one operator runs on one device, forward and backward, and how long they take."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from shardplan.cluster import Device, KernelKind
+from shardplan.cluster.kernels import Rates, kernel_rates
+from shardplan.graph import work
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.graph import Call
+from shardplan.graph.operators import Fusion, Operator
+from shardplan.plans.habits import Habits
+from shardplan.strategies.program import Facts
+
+ATTENTION_BACKWARD = 2.5
+"""A fused backward makes five products to forward's two, since it computes the scores again."""
+VIEW_CALLS = 0.25
+"""A view starts no kernel, but the host still dispatches it and tells autograd."""
+
+
+class Run(NamedTuple):
+    """The device's time, and how many kernels the host issues."""
+
+    seconds: float
+    calls: float
+
+
+NOTHING = Run(0.0, 0.0)
+
+
+def _total(runs: Sequence[Run]) -> Run:
+    return Run(sum(run.seconds for run in runs), sum(run.calls for run in runs))
+
+
+class Kernels:
+    def __init__(self, device: Device, habits: Habits) -> None:
+        self._rates: Callable[[KernelKind, str], Rates] = cache(
+            lambda kind, dtype: kernel_rates(device, dtype, kind, habits.tuned_attention)
+        )
+        self.streaming = self._rates("memory", "float32")
+        self.host_seconds = device.host_seconds * device.correction * habits.host
+        self._has_float8 = device.peak_flops("float8") > device.peak_flops("bfloat16")
+
+    def moving(self, nbytes: float, calls: float = 1) -> Run:
+        return Run(self.streaming.seconds(0, nbytes, max(calls, 1)), calls)
+
+    def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> tuple[Run, Run]:
+        """Forward and backward. `gradients` is the bytes that backward makes for each operand."""
+        if row.kernel == "attention":
+            both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
+        elif row.kernel == "matmul":
+            both = self._product(row, call, gradients)
+        elif row.fusion is None:
+            both = self._alone(row, call, facts, gradients)
+        else:
+            both = self._fused(row, row.fusion, call, facts)
+        return both[0], both[1] if facts.needs_gradient else NOTHING
+
+    def _attention(self, row: Operator, call: Call) -> tuple[Run, Run]:
+        flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
+        forward, backward = (
+            self._rates("attention", call.dtype),
+            self._rates("attention_backward", call.dtype),
+        )
+        return Run(forward.seconds(flops, moved), 2), Run(
+            backward.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2
+        )
+
+    def _unfused_attention(self, call: Call) -> tuple[Run, Run]:
+        """Two products, a softmax that also scales and masks, and perhaps dropout, each over all the scores."""
+        count = work.score_count(call)
+        scores = count * ITEMSIZE[call.dtype]
+        product = self._rates("matmul", call.dtype).seconds(
+            work.attention_flops(call) / 2, scores + work.all_bytes(call) / 2
+        )
+        dropout = [self.moving(2 * scores + count)] * bool(call.attrs.get("dropout_p"))
+        return (
+            _total([Run(2 * product, 2), self.moving(2 * scores), *dropout]),
+            _total([Run(4 * product, 4), self.moving(3 * scores), *dropout]),
+        )
+
+    def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> tuple[Run, Run]:
+        chunks = row.fusion.chunks if row.fusion else 1
+        result, moved = work.result_bytes(call), row.moved_bytes(call)
+        casts: tuple[list[Run], list[Run]] = [], []
+        dtype = call.dtype
+        if call.attrs.get("float8"):
+            # An operand is read once, and written in float8 both as it is and transposed.
+            operands = [work.operand_bytes(call, slot) for slot in (0, 1)]
+            casts = [self.moving(2 * nbytes) for nbytes in operands], [self.moving(2 * result)]
+            moved -= sum(operands) // 2
+            dtype = "float8" if self._has_float8 else dtype
+        if chunks > 1:  # each chunk reads the weight, and adds to its gradient
+            moved += (chunks - 1) * work.operand_bytes(call, 1)
+        product = Run(self._rates("matmul", dtype).seconds(row.flops(call), moved, chunks), chunks)
+        backward = [
+            product if slot < 2 else self.moving(result) for slot, made in enumerate(gradients) if made
+        ]
+        return _total([product, *casts[0]]), _total([*backward, *casts[1]])
+
+    def _alone(
+        self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]
+    ) -> tuple[Run, Run]:
+        is_view = row.kernel == "view"
+        forward = (
+            Run(0, VIEW_CALLS)
+            if is_view
+            else Run(self.streaming.seconds(row.flops(call), row.moved_bytes(call)), 1)
+        )
+        made = [nbytes for nbytes in gradients if nbytes]
+        if not made:
+            return forward, Run(0, VIEW_CALLS)
+        result = work.result_bytes(call)
+        kept = result * facts.saves_output + sum(work.operand_bytes(call, slot) for slot in facts.saved)
+        kept //= 2 if len(facts.saved) == len(made) == 2 else 1  # each factor's gradient needs only the other
+        workspace = row.workspace_bytes(call, facts.operand_gradients)
+        read = result + kept + row.stash_bytes(call) + 2 * workspace
+        return forward, _total([self.moving(read + nbytes, 1 + (workspace > 0)) for nbytes in made])
+
+    def _fused(self, row: Operator, fusion: Fusion, call: Call, facts: Facts) -> tuple[Run, Run]:
+        """A kernel's traffic falls to the nodes at its edges, and the host's call to those that write."""
+        if row.kernel == "view":
+            return NOTHING, NOTHING
+        slots = [slot for slot in range(len(call.shapes)) if slot not in fusion.at_hand]
+        read = {slot: work.operand_bytes(call, slot) for slot in slots}
+        edge = work.result_bytes(call) * fusion.written + row.stash_bytes(call)
+        forward = edge + sum(read.values())
+        backward = edge + work.result_bytes(call) * facts.saves_output
+        for slot, nbytes in read.items():
+            backward += nbytes * (facts.operand_gradients[slot] + (slot in facts.saved or fusion.chunks > 1))
+        calls = fusion.written * fusion.chunks
+        return self.moving(forward, calls) if forward else NOTHING, self.moving(
+            backward, calls
+        ) if backward else NOTHING

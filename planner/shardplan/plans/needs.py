@@ -1,0 +1,54 @@
+"""The kernels that a plan was priced with and that shardplan's own runtime does not have."""
+
+from dataclasses import replace
+
+from shardplan.errors import InputError
+from shardplan.graph.graph import Graph
+from shardplan.plans.habits import habits_of
+from shardplan.plans.options import Options
+from shardplan.plans.plan import Plan
+from shardplan.plans.prices import Prices
+from shardplan.plans.reading import Reading
+from shardplan.plans.routes import Routes
+from shardplan.plans.workload import Workload, with_kernels
+
+FLAGS = {"compile": "--compile", "fused-loss": "--fused-loss", "float8": "--precision fp8"}
+
+
+def asked_for(options: Options) -> list[str]:
+    asked = options.compile, options.fused_loss, options.precision == "fp8"
+    return [name for name, wanted in zip(FLAGS, asked, strict=True) if wanted]
+
+
+def requirements(workload: Workload) -> list[str]:
+    """Those asked for that the model has a use for."""
+    fusions = [row.fusion for row in workload.program.rows if row.fusion]
+    used = {
+        "compile": bool(fusions),
+        "fused-loss": any(fusion.chunks > 1 for fusion in fusions),
+        "float8": any(node.attrs.get("float8") for node in workload.program.nodes),
+    }
+    return [name for name in asked_for(workload.options) if used[name]]
+
+
+def spell(names: list[str]) -> str:
+    return " and ".join(FLAGS[name] for name in names)
+
+
+def refuse_unrunnable(plan: Plan) -> None:
+    if names := [name for name in plan.requires if name in FLAGS]:
+        raise InputError(
+            f"This plan counts on {spell(names)}, which shardplan's runtime does not do: it would be slower and "
+            "might not fit. Export it for a launcher, or plan again without."
+        )
+
+
+def priced_routes(plan: Plan) -> Routes:
+    """The routes that give a plan's own figures. A plain Reading gives those of shardplan's runtime."""
+    options = Options.read(
+        {name: value for name, value in plan.options.items() if name in Options.model_fields}
+    )
+    plain = Reading(plan, with_kernels(Graph.from_dict(plan.graph), options)).routes()
+    workload = replace(plain.setting.workload, habits=habits_of(options.launcher))
+    setting = replace(plain.setting, workload=workload)
+    return Routes(Prices(setting, plain.prices.tables), replace(plain.assignment, setting=setting))
