@@ -13,7 +13,10 @@ from shardplan.version import __version__
 
 if TYPE_CHECKING:
     from shardplan.runtime import Sharded, gather_whole, redistribute, shard_of
+    from shardplan.runtime.training.checkpoints import load, save
+    from shardplan.runtime.training.initialisation import without_weights
     from shardplan.runtime.training.module import accumulate, parallelize
+    from shardplan.runtime.training.weight_export import save_weights
     from shardplan.runtime.validation import validate
 
 __all__ = [
@@ -28,16 +31,28 @@ __all__ = [
     "capture",
     "estimate",
     "gather_whole",
+    "load",
     "neighbours",
     "parallelize",
     "plan",
     "redistribute",
     "register_rule",
     "reshard",
+    "save",
+    "save_weights",
     "shard_of",
     "validate",
+    "without_weights",
 ]
-_HOMES = {"accumulate": ".training.module", "parallelize": ".training.module", "validate": ".validation"}
+_HOMES = {
+    "accumulate": ".training.module",
+    "parallelize": ".training.module",
+    "validate": ".validation",
+    "load": ".training.checkpoints",
+    "save": ".training.checkpoints",
+    "save_weights": ".training.weight_export",
+    "without_weights": ".training.initialisation",
+}
 
 
 def __getattr__(name: str) -> Any:

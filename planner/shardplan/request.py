@@ -49,7 +49,7 @@ class Request:
         graph = self.model
         if isinstance(graph, Config):
             progress(Update(f"Capturing {graph.name}"))
-            graph = self._with_usual_batch(graph.graph(self.options.seq))
+            graph = self._with_usual_batch(graph.graph(self.options.seq, padded=self.options.padded))
         progress(Update("Folding the graph"))
         return find_plan(
             make_workload(graph, self.options), self.cluster, self.id, progress, estimate=self.estimate

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind
 
 from shardplan.errors import InputError
+from shardplan.frontend.adapters import peft_origin
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.hf_attention import hugging_face_parts
 from shardplan.frontend.likeness import Layer, find_layers
@@ -95,7 +96,7 @@ def raw_graph(
         example,
         symbols.guards(example),
         tuple(output.name for output in outputs),
-        origin=origin,
+        origin=origin | peft_origin(model),
         passes=dict(lowering.passes),
         warnings=traced.warnings,
     )

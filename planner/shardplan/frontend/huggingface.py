@@ -33,7 +33,12 @@ _TASKS = {
 
 
 def capture_config(
-    settings: Mapping[str, Any], name: str, seq: int | None, *, skip_repeats: bool = True
+    settings: Mapping[str, Any],
+    name: str,
+    seq: int | None,
+    *,
+    skip_repeats: bool = True,
+    padded: bool = False,
 ) -> Graph:
     """Traced in bfloat16, so that the model's own conversions to float32 show in the graph."""
     assumed = _assumed_sizes(settings)
@@ -47,9 +52,10 @@ def capture_config(
         config, "max_position_embeddings", None
     )
     length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
-    graph = capture_module(
-        model, example_inputs(model, EXAMPLE_BATCH, length), name, skip_repeats=skip_repeats
-    )
+    inputs = example_inputs(model, EXAMPLE_BATCH, length)
+    if padded and "input_ids" in inputs:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
     guards, warnings = graph.guards, (*graph.warnings, *assumed)
     if limit and "seq" in graph.symbols:
         guards += (f"seq <= {limit}",)

@@ -27,21 +27,23 @@ class Config:
     name: str
     settings: Mapping[str, Any]
 
-    def graph(self, seq: int | None) -> Graph:
+    def graph(self, seq: int | None, *, padded: bool = False) -> Graph:
         """One capture serves every length for which its trace holds."""
-        graph = self._captured(None)
+        graph = self._captured(None, padded)
         if seq is None or ("seq" in graph.symbols and not graph.broken_guard({**graph.symbols, "seq": seq})):
             return graph
-        return self._captured(seq)
+        return self._captured(seq, padded)
 
     @seldom_collected()
-    def _captured(self, seq: int | None) -> Graph:
+    def _captured(self, seq: int | None, padded: bool) -> Graph:
         def capture() -> Graph:
             from shardplan.frontend.huggingface import capture_config
 
-            return capture_config(self.settings, self.name, seq)
+            return capture_config(self.settings, self.name, seq, padded=padded)
 
-        return cached_graph({"name": self.name, "config": self.settings, "seq": seq}, capture)
+        return cached_graph(
+            {"name": self.name, "config": self.settings, "seq": seq, "padded": padded}, capture
+        )
 
 
 Model = Graph | Config | str | Path | Mapping[str, Any]

@@ -15,6 +15,7 @@ from pydantic import (
 
 from shardplan.cluster import parse_bytes, parse_shape
 from shardplan.errors import InputError, suggestion
+from shardplan.graph.lora_settings import Lora
 from shardplan.graph.schema import first_problem
 from shardplan.plans.habits import parse_launcher
 from shardplan.plans.recipe import parse_recipe
@@ -96,6 +97,10 @@ class Options(BaseModel):
             json_schema_input_type=str | list[str],
         ),
     ] = Field((), description="Globs of parameters that are not trained")
+    lora: Annotated[str | None, _optional(lambda v: str(Lora.read(v)), str, dict[str, Any])] = Field(
+        None, description="Train only LoRA adapters, as in r=16,targets=all-linear"
+    )
+    padded: StrictBool = Field(False, description="A Hugging Face model is traced with an attention_mask")
     mesh: Annotated[
         tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str, list[int])
     ] = None

@@ -11,6 +11,8 @@ from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import HALF, ITEMSIZE
 from shardplan.graph.fusion import with_float8, with_fusion
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.lora import with_lora
+from shardplan.graph.lora_settings import Lora
 from shardplan.graph.modes import for_inference
 from shardplan.graph.passes import simplify
 from shardplan.graph.precision import at_precision
@@ -166,6 +168,10 @@ def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:
 
 
 def _prepared(graph: Graph, options: Options) -> Graph:
+    if options.padded and not any("mask" in node.name for node in graph.sources("input")):
+        raise InputError(f"{graph.name} was traced with no attention_mask, so --padded cannot hold for it.")
+    if options.lora:
+        graph = with_lora(graph, Lora.read(options.lora))
     frozen = {name for glob in options.freeze for name in matching_parameters(graph, glob, "freeze pattern")}
     nodes = []
     for node in graph.nodes:

@@ -62,6 +62,8 @@ def _uses(prices: Prices, index: int, role: str) -> list[str]:
     if role in ("cp", "ulysses"):
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.setting.recipe is not None
+    if facts.is_adapter:
+        return (sequence if prices.setting.recipe.sp else []) + features + idle + pending
     if not any(facts.batch) or not node.shape:
         return features + idle + pending if not row.is_loss else features or idle
     if row.kernel == "attention":

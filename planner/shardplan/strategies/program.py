@@ -8,6 +8,7 @@ from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.factors import Factoring
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
+from shardplan.graph.lora import adapter_nodes
 from shardplan.graph.operators import Operator, factoring_of, operator_of
 from shardplan.graph.sizes import bind_shape
 from shardplan.graph.work import OUTPUT
@@ -36,6 +37,8 @@ class Facts:
     sequence: tuple[Marks, ...]
     is_inner: bool
     """It lies between a pair of products, where Megatron's tensor parallelism keeps features split."""
+    is_adapter: bool = False
+    """It is part of a LoRA adapter, which a recipe leaves free to follow its layer."""
 
     def batch_factors(self, factoring: Factoring) -> list[str]:
         return marked_factors(factoring, self.batch[:-1], self.batch[-1])
@@ -104,7 +107,8 @@ class Program:
         gradients, weights = self._gradients(), self._weights(tables)
         batch = batch_dims(self.nodes, self.operands, self.factorings, self.example_batch)
         sequence = sequence_dims(self.nodes, self.operands, self.factorings, batch)
-        inner = self._inner(weights)
+        adapters = set(adapter_nodes(self.graph))
+        inner = self._inner(weights, adapters)
         none: Marks = frozenset()
 
         def facts_of(index: int) -> Facts:
@@ -124,6 +128,7 @@ class Program:
                 tuple(none if tensor is None else batch[tensor] for tensor in tensors),
                 tuple(none if tensor is None else sequence[tensor] for tensor in tensors),
                 inner[index],
+                self.nodes[index].name in adapters,
             )
 
         traits = list(zip(gradients, weights, batch, sequence, strict=True))
@@ -134,6 +139,7 @@ class Program:
             key = (
                 self._signatures[index],
                 node.name in tables,
+                node.name in adapters,
                 inner[index],
                 *[traits[t] for t in (*sources, index)],
             )
@@ -169,13 +175,15 @@ class Program:
             not given and node.name not in tables for given, node in zip(from_inputs, self.nodes, strict=True)
         ]
 
-    def _inner(self, weights: list[bool]) -> list[bool]:
+    def _inner(self, weights: list[bool], adapters: set[str]) -> list[bool]:
         """Products with a weight alternate: one enters the inner region, and the next leaves it."""
         inner: list[bool] = []
         for index, node in enumerate(self.nodes):
             sources = self.sources[index]
             within = any(map(inner.__getitem__, sources))
-            if self.rows[index].kernel == "matmul" and any(weights[source] for source in sources):
+            if node.name in adapters:
+                within = node.kind == "add" and inner[sources[0]]
+            elif self.rows[index].kernel == "matmul" and any(weights[source] for source in sources):
                 within = not within
             elif node.kind in ("add", "cat"):  # joining the residual stream
                 within &= all(inner[s] or weights[s] or self.nodes[s].shape != node.shape for s in sources)

@@ -61,6 +61,10 @@ def _command(name: str, description: str) -> Callable[..., None]:
         freeze: Annotated[
             list[str] | None, typer.Option(metavar="GLOB", help="Parameters that are not trained.")
         ] = None,
+        lora: Annotated[
+            str | None, typer.Option(help="Train adapters, like r=16,targets=all-linear.")
+        ] = None,
+        padded: Annotated[bool, typer.Option("--padded", help="Batches need an attention_mask.")] = False,
         mesh: Annotated[str | None, typer.Option(help="Like 8x8; the last axis is the nearest.")] = None,
         recipe: Annotated[str | None, typer.Option(help="Like shard=8,tp=8,sp=1.")] = None,
         pin: Annotated[
@@ -93,6 +97,8 @@ def _command(name: str, description: str) -> Callable[..., None]:
             "launcher": launcher,
             "inference": inference,
             "freeze": freeze,
+            "lora": lora,
+            "padded": padded,
             "mesh": mesh,
             "recipe": recipe,
             "pins": pin,

@@ -1,5 +1,6 @@
 """`parallelize` and `accumulate`: the user's own module, trained under a plan."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
+from shardplan.frontend.adapters import adapter_layers, switches
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.capture import evaluating_modules, input_name
 from shardplan.graph.graph import Graph
@@ -24,26 +26,45 @@ from shardplan.plans.writing import decisions_digest
 from shardplan.resharding import shard_ranges
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import torch_dtype
-from shardplan.runtime.training.agreement import agree, agree_on_call, mismatch
+from shardplan.runtime.training.agreement import agree, agree_on_call, mismatch, with_models_scale
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.devices import local_device
 from shardplan.runtime.training.dtensors import as_dtensor
 from shardplan.runtime.training.engine import Engine, Output, State
+from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.joining import joined
+from shardplan.runtime.training.padding import MASK, needs_no_mask, without_mask
 from shardplan.runtime.training.retracing import HOOKS, Original
+from shardplan.runtime.training.together import gathered, together
+from shardplan.runtime.training.weight_files import Weights
 
 
-def parallelize(model: torch.nn.Module, plan: Plan | str | Path, *, check: bool = True) -> torch.nn.Module:
+def parallelize(
+    model: torch.nn.Module,
+    plan: Plan | str | Path,
+    *,
+    weights: Weights | None = None,
+    fresh: Sequence[str] = (),
+    seed: int | None = None,
+    check: bool = True,
+) -> torch.nn.Module:
     """Shards the model in place and returns it. Call it on every rank, and make the optimizer afterwards.
 
-    Parameters become DTensors under their own names, with the values of rank 0. With `check`, the first call
-    traces the model to be sure that the plan is for it; a Hugging Face model is checked by its config instead.
+    Parameters become DTensors under their own names. Their values come from `weights` (a safetensors file, index or
+    folder, a Hugging Face id, or a list of these), but for the globs in `fresh`; else from rank 0's model. Whatever
+    is still on the meta device is initialised from `seed`, by default from rank 0's generator, alike on any mesh.
+
+    With `check`, the first call traces the model to be sure that the plan is for it; a Hugging Face model is checked
+    by its config instead.
     """
     if isinstance(model, Parallelized):
         raise InputError("The model is already parallelized.")
     if not isinstance(model, torch.nn.Module) or not isinstance(plan, Plan | str | Path):
         raise InputError("parallelize takes a torch.nn.Module and a Plan, or the path of a saved one.")
-    runner = Runner(model, plan if isinstance(plan, Plan) else Plan.load(plan), check)
+    if not isinstance(seed, int | None):
+        raise InputError(f"The seed must be a whole number, not {seed!r}.")
+    runner = Runner(model, plan, check, seed)
+    runner.shard_state(weights, fresh)
     model.__class__ = type(
         type(model).__name__, (Parallelized, type(model)), {"__module__": type(model).__module__}
     )
@@ -53,10 +74,16 @@ def parallelize(model: torch.nn.Module, plan: Plan | str | Path, *, check: bool 
 
 def accumulate(model: torch.nn.Module, inputs: Any) -> Tensor:
     """All passes of one step, forward and backward. Gives the loss, and adds to the gradients, of the whole batch."""
-    if not isinstance(model, Parallelized):
-        raise InputError("accumulate takes a model that parallelize has returned.")
-    engine, state, tensors = model._runner.prepare(*split_inputs(inputs))
+    engine, state, tensors = runner_of(model, "accumulate").prepare(*split_inputs(inputs))
     return engine.step(state, tensors)
+
+
+def runner_of(model: object, caller: str) -> "Runner":
+    if not isinstance(model, Parallelized):
+        raise InputError(
+            f"{caller} takes a model that parallelize has returned, not a {type(model).__name__}."
+        )
+    return model._runner
 
 
 class Parallelized:
@@ -74,66 +101,83 @@ class Parallelized:
 
 
 class Runner:
-    def __init__(self, model: torch.nn.Module, plan: Plan, check: bool) -> None:
-        self.model, self.plan, self.original, self.unchecked = model, plan, Original(model), check
+    def __init__(
+        self, model: torch.nn.Module, plan: Plan | str | Path, check: bool, seed: int | None
+    ) -> None:
+        self.model, self.original, self.unchecked = model, Original(model), check
         if not dist.is_initialized():
             raise InputError(
                 "There is no process group. Start the ranks with torchrun, and call init_process_group first."
             )
         self.device = local_device()
-        try:
-            self.reading = Reading(plan)
+        with together():
+            self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            if (devices := math.prod(plan.mesh.shape)) != (ranks := dist.get_world_size()):
+                raise InputError(
+                    f"The plan is for {devices} devices, but the process group has {ranks} ranks. "
+                    f"Start {devices} ranks, or plan for {ranks} devices."
+                )
+            self.graph = with_models_scale(Graph.from_dict(plan.graph), model)
+            self.reading = Reading(plan, self.graph)
             self.reading.check()
-            problem = mismatch(model, self.reading.graph)
-        except InputError as error:
-            problem = str(error)
-        self.seed, self.calls = agree(decisions_digest(plan), problem), 0
-        self.groups, self.graph = Groups.of(plan.mesh.shape), self.reading.graph
+            if problem := mismatch(model, self.graph):
+                raise InputError(problem)
+        shared = agree(decisions_digest(plan))
+        self.seed: int = gathered(shared if seed is None else seed)[0]
+        self.calls, self.groups = 0, Groups.of(plan.mesh.shape)
         self.mesh = init_device_mesh(
             self.device.type, tuple(plan.mesh.shape), mesh_dim_names=tuple(plan.mesh.names)
         )
         self.signature = model.forward
         self.engines: dict[tuple[tuple[str, ...], tuple[str, ...]], Engine] = {}
         self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}
-        self._shard_state()
+        self.initialised: set[str] = set()
+        """The tensors whose first values came from the seed."""
+        self._needs_no_mask, self._adapters = needs_no_mask(self.graph), adapter_layers(model)
+        self._switches = switches(self._adapters)
+
+    def shard_state(self, weights: Weights | None, fresh: Sequence[str]) -> None:
+        model, places = self.model, defaultdict(list)
+        for module in model.modules():
+            for table in (module._parameters, module._buffers):
+                for key, tensor in table.items():
+                    places[id(tensor)].append((table, key))
+        wanted = {
+            name: self._wanted(name, t) for name, t in (*model.named_parameters(), *model.named_buffers())
+        }
+        shards, self.initialised = first_shards(model, wanted, self.device, weights, fresh, self.seed)
+        for name, want in wanted.items():
+            made = shards[name]
+            if name in self.layouts:
+                made = torch.nn.Parameter(
+                    as_dtensor(made, want.tensor.shape, self.layouts[name], self.mesh),
+                    want.tensor.requires_grad and self.graph.by_name[name].attrs.get("trainable", True),
+                )
+            for table, key in places[id(want.tensor)]:
+                table[key] = made  # type: ignore[assignment]
         # The model's own hooks are part of the graph, so they must not run around it as well.
         for name in HOOKS:
             getattr(model, name).clear()
 
-    def _shard_state(self) -> None:
-        places = defaultdict(list)
-        for module in self.model.modules():
-            for table in (module._parameters, module._buffers):
-                for key, tensor in table.items():
-                    places[id(tensor)].append((table, key))
-        for name, tensor in [*self.model.named_parameters(), *self.model.named_buffers()]:
-            made = tensor.detach().to(self.device, memory_format=torch.contiguous_format)
-            if name in self.layouts:
-                made = made.to(
-                    torch_dtype(master_dtype(self.graph.by_name[name], self.plan.workload.precision))
-                ).contiguous()
-            if made.numel() and name in self.graph.by_name:
-                dist.broadcast(made.reshape(-1).view(torch.uint8), 0)
-            if name in self.layouts:
-                ranges = shard_ranges(
-                    made.shape, self.layouts[name], self.groups.mesh_shape, self.groups.rank
-                )
-                shard = as_dtensor(
-                    made[tuple(slice(*bounds) for bounds in ranges)].clone(),
-                    made.shape,
-                    self.layouts[name],
-                    self.mesh,
-                )
-                made = torch.nn.Parameter(
-                    shard, tensor.requires_grad and self.graph.by_name[name].attrs.get("trainable", True)
-                )
-            for table, key in places[id(tensor)]:
-                table[key] = made  # type: ignore[assignment]
+    def _wanted(self, name: str, tensor: Tensor) -> Wanted:
+        if name not in self.layouts:
+            return Wanted(
+                tensor, [(0, size) for size in tensor.shape], tensor.dtype, name in self.graph.by_name
+            )
+        ranges = shard_ranges(tensor.shape, self.layouts[name], self.groups.mesh_shape, self.groups.rank)
+        dtype = master_dtype(self.graph.by_name[name], self.plan.workload.precision)
+        return Wanted(tensor, ranges, torch_dtype(dtype), shared=True)
+
+    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        arguments = Arguments.bind(self.signature, args, kwargs)
+        return without_mask(arguments, self.device) if self._needs_no_mask else arguments
 
     def prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Engine, State, dict[str, Tensor]]:
-        arguments = Arguments.bind(self.signature, args, kwargs)
+        if switches(self._adapters) != self._switches:
+            raise InputError("Adapters cannot be merged, switched or turned off in a parallelized model.")
+        arguments = self._bound(args, kwargs)
         parameters: dict[str, Any] = dict(self.model.named_parameters())
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in self.graph.by_name}
         tensors = self._traced_inputs(arguments)
@@ -143,7 +187,8 @@ class Runner:
         )
         if key not in self.engines:
             agree_on_call(key, tensors, self.plan.data_shard(self.groups.rank).index)
-            graph = self._variant(arguments, *key)
+            with together():
+                graph = self._variant(arguments, *key)
             same = (graph.nodes, graph.updates) == (self.graph.nodes, self.graph.updates)
             self.engines[key] = Engine(
                 self.reading if same else Reading(self.plan, graph), self.groups, self.device
@@ -180,6 +225,7 @@ class Runner:
         advice = f"It was traced with {', '.join(traced)}; capture it with the arguments that you will pass."
         for path, name in names.items():
             if name not in traced:
+                advice += " For a preset or a config, plan with --padded." * (name == MASK)
                 raise InputError(f"The plan's graph does not take '{path}'. {advice}")
         if missing := [name for name in traced if name not in names.values()]:
             raise InputError(f"The input '{missing[0]}' is missing. {advice}")
@@ -235,7 +281,7 @@ class Runner:
         )
 
     def shard_inputs(self, part: Any) -> Any:
-        arguments = Arguments.bind(self.signature, *split_inputs(part))
+        arguments = self._bound(*split_inputs(part))
         names = self._input_names(arguments)
         batched = {
             path: tensor.to(self.device)

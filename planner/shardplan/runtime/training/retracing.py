@@ -11,6 +11,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.capture import capture_module
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.lora import without_adapters
 from shardplan.graph.modes import first_difference, for_inference, in_eval
 from shardplan.graph.sizes import bind_shape
 
@@ -50,7 +51,12 @@ class Original:
         }
         arguments = replace(arguments, leaves=arguments.leaves | blanks)
         before = self._trace(arguments, traced)
-        if whole and (node := first_difference(graph, for_inference(before) if inference else before)):
+        pair = [graph, for_inference(before) if inference else before]
+        if (
+            "lora" in graph.origin
+        ):  # the adapters were checked by their settings, and peft spells them otherwise
+            pair = [without_adapters(each) for each in pair]
+        if whole and (node := first_difference(*pair)):
             raise InputError(
                 f"The model is not the one that the plan was made for: {_place(node)} differs. Capture and plan it "
                 "again or, to run the plan's graph all the same, pass check=False to parallelize."

@@ -184,7 +184,7 @@ def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[
 
 def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     device = local_device()
-    agree(decisions_digest(plan), None)
+    agree(decisions_digest(plan))
     training = _Training(plan, device, plan.passes)
     kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW
     trained = [shard for shard in training.trained if shard.numel()] or [torch.zeros(1, device=device)]

@@ -11,16 +11,18 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
+from shardplan.frontend.adapters import base_model, is_peft, wrapped
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.tracing import loss_index
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.lora import lora_of
 from shardplan.graph.modes import without_dropout
 from shardplan.graph.precision import widened
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.runtime.training.agreement import mismatch
+from shardplan.runtime.training.agreement import mismatch, with_models_scale
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.randomness import is_random
 from shardplan.runtime.validation.stand_ins import GraphModule, is_trained, random_inputs, random_tensor
@@ -45,6 +47,8 @@ def make_case(
 ) -> tuple[dict[str, Any], str, list[str]]:
     """The plans, weights, inputs and expected results for the ranks; what the oracle was; and notes."""
     planned = Graph.from_dict(plan.graph)
+    if users_model is not None:
+        planned = with_models_scale(planned, users_model[0])
     graph, notes = _deterministic(planned)
     exact = widened(graph)
     reading = Reading(plan, exact)
@@ -165,7 +169,7 @@ def _oracle(
         return (
             _plain(built, graph),
             lambda tensors: _call(built, (), tensors),
-            f"transformers' {type(built).__name__}",
+            f"transformers' {type(base_model(built)).__name__}" + " with peft's adapters" * is_peft(built),
         )
     for flags in (True, False):  # a made-up mask may hide everything one way, and nothing the other
         state = [*graph.sources("parameter"), *graph.sources("buffer")]
@@ -189,11 +193,15 @@ def _rebuilt(graph: Graph) -> torch.nn.Module | None:
     config = graph.origin["config"]
     try:
         model = build_model(config | {"use_cache": False}, torch.float32)
+        if [type(model).__name__] != config.get("architectures"):
+            return None
+        model.set_attn_implementation("eager")
+        if lora := lora_of(graph):
+            model = wrapped(model, lora)
     except InputError:
         return None
-    if mismatch(model, replace(graph, origin={})) or [type(model).__name__] != config.get("architectures"):
+    if mismatch(model, replace(graph, origin={})):
         return None
-    model.set_attn_implementation("eager")
     with torch.no_grad():
         for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
             parameter.add_(torch.randn_like(parameter), alpha=0.02)

@@ -11,9 +11,12 @@ import torch
 
 from shardplan.cluster import format_shape, load_cluster
 from shardplan.errors import InputError
+from shardplan.frontend.adapters import wrapped
 from shardplan.frontend.capture import capture_module
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
+from shardplan.graph.lora import PREFIX, adapter_nodes, lora_of, with_lora
+from shardplan.graph.precision import native_dtype
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.options import Options
 from shardplan.plans.plan import OperatorPlan, Plan, Stage
@@ -146,17 +149,15 @@ def _small_model(plan: Plan, graph: Graph) -> Graph:
         build_model,
     )  # transformers is slow to import, and often not needed
 
+    lora, traced = lora_of(graph), bool(graph.origin.get("peft"))
     with torch.device("meta"):
         model = build_model(small_config(graph.origin["config"]), torch.bfloat16)
-    evaluating = set(graph.origin.get("evaluating", ()))
+        if lora and traced:
+            wide = any(node.dtype != native_dtype(graph) for node in adapter_nodes(graph).values())
+            model = wrapped(model, lora, wide_adapters=wide)
+    evaluating, prefix = set(graph.origin.get("evaluating", ())), PREFIX * bool(lora and not traced)
     for path, module in model.named_modules():
-        module.training = path not in evaluating
-    for name, parameter in model.named_parameters():
-        if name not in graph.by_name:
-            raise InputError(
-                f"{graph.name} is not the model that its config builds, so it cannot be made smaller. Use --dry-run."
-            )
-        parameter.requires_grad_(graph.by_name[name].attrs.get("trainable", True))
+        module.training = (prefix + path).rstrip(".") not in evaluating
     sizes = dict.fromkeys(graph.symbols, SMALL_SEQ) | {"batch": 2}
     inputs = {
         node.name: torch.empty(
@@ -174,7 +175,17 @@ def _small_model(plan: Plan, graph: Graph) -> Graph:
             "inference": plan.inference,
         }
     )
-    return make_workload(capture_module(model, inputs, graph.name), options).graph
+    small = capture_module(model, inputs, graph.name)
+    if lora and not traced:
+        small = with_lora(small, lora)
+    if any(node.name not in graph.by_name for node in small.sources("parameter")):
+        raise InputError(
+            f"{graph.name} is not the model that its config builds, so it cannot be made smaller. Use --dry-run."
+        )
+    nodes = tuple(
+        replace(n, attrs=graph.by_name[n.name].attrs) if n.op == "parameter" else n for n in small.nodes
+    )
+    return make_workload(replace(small, nodes=nodes), options).graph
 
 
 def _some_blocks(recompute: str) -> str:

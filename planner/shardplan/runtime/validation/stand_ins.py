@@ -9,8 +9,7 @@ from torch import Tensor
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.sizes import bind_shape
 from shardplan.runtime.interpreter import run_graph, torch_dtype
-
-IGNORED_LABEL = -100
+from shardplan.runtime.training.padding import IGNORED_LABEL
 
 
 class GraphModule(torch.nn.Module):

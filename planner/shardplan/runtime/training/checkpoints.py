@@ -1,0 +1,203 @@
+"""`save` and `load`: a run's state as one of torch's distributed checkpoints, which any other plan can read."""
+
+import io
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.optim import Optimizer
+
+from shardplan.errors import InputError, ShardplanError
+from shardplan.runtime.training import save_folders
+from shardplan.runtime.training.filling import listed
+from shardplan.runtime.training.module import Runner, runner_of
+from shardplan.runtime.training.names import persistent_state
+from shardplan.runtime.training.optimizer_state import empty_shards, restore_state, split_state
+from shardplan.runtime.training.save_folders import RUN
+from shardplan.runtime.training.together import gathered, together
+
+FORMAT = 1
+Place = str | os.PathLike[str]
+
+
+def save(
+    folder: Place,
+    model: torch.nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    keep: int | None = 2,
+    frozen: bool = True,
+) -> Path:
+    """On every rank: adds a save to a folder that all ranks share, and gives its path. A crash harms no earlier one.
+
+    `extra` is rank 0's plain values and tensors, such as the step or a scheduler's state. Only the last `keep` saves
+    stay; None keeps all. Without `frozen`, parameters that are not trained are left out.
+    """
+    root, runner, first = place(folder, "save"), runner_of(model, "save"), dist.get_rank() == 0
+    with together():
+        if keep is not None and (not isinstance(keep, int) or keep < 1):
+            raise InputError(f"keep is a number of saves, at least 1, or None for all; not {keep!r}.")
+        tensors = persistent_state(model)
+        left_out = [name for name, p in model.named_parameters() if not frozen and not p.requires_grad]
+        shards, settings = ({}, None) if optimizer is None else split_state(model, optimizer)
+        run = _serialised(
+            {
+                "format": FORMAT,
+                "shapes": {name: tuple(tensor.shape) for name, tensor in tensors.items()},
+                "left_out": {name: runner.seed if name in runner.initialised else None for name in left_out},
+                "optimizer": settings,
+                "random": (runner.seed, runner.calls),
+                "extra": dict(extra or {}),
+            }
+        )
+    draft, failure = None, f"Cannot save to {root}"
+    with together(), file_errors(failure):
+        draft = save_folders.begin(root) if first else None
+    draft = Path(gathered(draft)[0])
+    state = {"model": _without(tensors, left_out), "optimizer": shards}
+    _collectively(lambda: dcp.save(state, checkpoint_id=draft), failure)  # type: ignore[attr-defined]
+    with together(), file_errors(failure):
+        if first:
+            if problem := _damage(draft):
+                raise ShardplanError(f"{failure}: {problem}. Every rank must see the same folder.")
+            (draft / RUN).write_bytes(run)
+            save_folders.flush(draft / RUN)
+            save_folders.finish(draft, keep)
+    return save_folders.finished(draft)
+
+
+def load(
+    folder: Place, model: torch.nn.Module, optimizer: Optimizer | None = None, *, missing_ok: bool = False
+) -> dict[str, Any]:
+    """On every rank: restores the folder's newest save, or the one named, under the model's present plan.
+
+    Gives the save's `extra`. With `missing_ok`, a folder with no save yet changes nothing and gives an empty dict.
+    """
+    root, runner = place(folder, "load"), runner_of(model, "load")
+    with together(), file_errors(f"Cannot read {root}"):
+        found = save_folders.newest(root)
+    names = gathered(found and found.name)
+    if odd := next((rank for rank, name in enumerate(names) if name != names[0]), None):
+        raise InputError(
+            f"In {root}, rank 0 finds {names[0] or 'no save'} and rank {odd} {names[odd] or 'no save'}. "
+            "Every rank must see the same folder."
+        )
+    if found is None:
+        if missing_ok:
+            return {}
+        raise InputError(f"There is no finished save in {root}. For safetensors, use parallelize's weights.")
+    with together():
+        run, tensors = _read_run(found), persistent_state(model)
+        try:
+            _check(run, tensors, runner)
+            if optimizer is not None and run["optimizer"] is None:
+                raise InputError("it was saved with no optimizer")
+            shards = {} if optimizer is None else empty_shards(model, optimizer, run["optimizer"])
+        except InputError as error:
+            raise InputError(f"{found} does not suit this run: {str(error).rstrip('.')}.") from error
+    state = {"model": _without(tensors, list(run["left_out"])), "optimizer": shards}
+    _collectively(lambda: dcp.load(state, checkpoint_id=found), f"Cannot load {found}")  # type: ignore[attr-defined]
+    if optimizer is not None:
+        restore_state(model, optimizer, run["optimizer"], shards)
+    runner.seed, runner.calls = run["random"]
+    runner.initialised &= run["left_out"].keys()
+    return dict(run["extra"])
+
+
+def place(folder: object, caller: str) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise InputError(f"{caller} takes a folder first, then the model.")
+    return Path(folder).expanduser()
+
+
+@contextmanager
+def file_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardplanError(f"{failure}: {error}.") from error
+
+
+def _collectively(work: Callable[[], object], failure: str) -> None:
+    """torch raises this on every rank, if any fails."""
+    try:
+        work()
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise ShardplanError(f"{failure}: on rank {rank}, {type(cause).__name__}: {cause}") from error
+
+
+def _without(tensors: Mapping[str, Tensor], names: list[str]) -> dict[str, Tensor]:
+    return {name: tensors[name].detach() for name in sorted(tensors.keys() - names)}
+
+
+def _serialised(run: Mapping[str, Any]) -> bytes:
+    """What could not be read back is refused now, not at the resume."""
+    file = io.BytesIO()
+    try:
+        torch.save(run, file)
+        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise InputError(
+            "extra and the optimizer's settings may hold only numbers, texts, tensors, and lists and dicts of them. "
+            "For a scheduler or a loader, pass its state_dict()."
+        ) from error
+    return file.getvalue()
+
+
+def _damage(save: Path) -> str | None:
+    try:
+        items = dcp.FileSystemReader(save).read_metadata().storage_data.values()  # type: ignore[attr-defined]
+    except Exception:  # unpickling raises whatever the bytes lead to
+        return "its .metadata is missing or unreadable"
+    ends: dict[str, int] = {}
+    for item in items:
+        ends[item.relative_path] = max(item.offset + item.length, ends.get(item.relative_path, 0))
+    for name, end in ends.items():
+        if not (save / name).is_file() or (save / name).stat().st_size < end:
+            return f"{name} is missing or cut short"
+    return None
+
+
+def _read_run(save: Path) -> dict[str, Any]:
+    problem = _damage(save)
+    try:
+        run: dict[str, Any] = torch.load(save / RUN, map_location="cpu", weights_only=True)
+        version = run["format"]
+    except Exception:  # as above
+        problem = f"its {RUN} is missing or unreadable"
+    if problem:
+        earlier = [other for other in save_folders.saves(save.parent) if other.name < save.name]
+        advice = f" To go back to the save before it, load {earlier[-1]}." if earlier else ""
+        raise InputError(f"{save} is damaged: {problem}.{advice}")
+    if version > FORMAT:
+        raise InputError(f"{save} is in format {version}; upgrade shardplan, which reads format {FORMAT}.")
+    return run
+
+
+def _check(run: Mapping[str, Any], tensors: Mapping[str, Tensor], runner: Runner) -> None:
+    shapes = run["shapes"]
+    if missing := [name for name in tensors if name not in shapes]:
+        raise InputError(f"it lacks {listed(missing)}")
+    if unknown := [name for name in shapes if name not in tensors]:
+        raise InputError(f"the model has no {listed(unknown)}")
+    for name, tensor in tensors.items():
+        if shapes[name] != tuple(tensor.shape):
+            raise InputError(
+                f"'{name}' has the shape {list(shapes[name])} there, and {list(tensor.shape)} here"
+            )
+    for name, seed in run["left_out"].items():
+        if seed != (runner.seed if name in runner.initialised else None):
+            source = "the same weights" if seed is None else f"seed={seed}"
+            raise InputError(
+                f"it leaves out frozen parameters such as '{name}', so parallelize needs {source}"
+            )

@@ -1,0 +1,90 @@
+"""An optimizer's state by parameter names, which are the same under every plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from shardplan.errors import InputError
+
+Shards = dict[str, dict[str, Tensor]]
+"""For each parameter, the DTensors of its state."""
+
+
+def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, dict[str, Any]]:
+    """What is spread over the ranks, and what all of them hold alike."""
+    groups, state = _group_names(model, optimizer), optimizer.state_dict()
+    names = [name for group in groups for name in group]
+    shards: Shards = {}
+    plain: dict[str, dict[str, Any]] = {}
+    for index, entries in state["state"].items():
+        name = names[index]
+        shards[name] = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
+        plain[name] = {key: value for key, value in entries.items() if key not in shards[name]}
+        for key, value in plain[name].items():
+            if isinstance(value, list | tuple | dict) or (isinstance(value, Tensor) and value.numel() > 1):
+                raise InputError(
+                    f"{type(optimizer).__name__} keeps its '{key}' outside DTensors, so it cannot be saved by shards."
+                )
+    return shards, {
+        "kind": type(optimizer).__name__,
+        "groups": [group | {"params": its} for group, its in zip(state["param_groups"], groups, strict=True)],
+        "plain": plain,
+        "shards": {
+            name: {key: (tuple(t.shape), t.dtype) for key, t in its.items()} for name, its in shards.items()
+        },
+    }
+
+
+def empty_shards(model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[str, Any]) -> Shards:
+    """Room for the saved state under the present plan. Only parameters that had some get any."""
+    if saved["kind"] != type(optimizer).__name__:
+        raise InputError(f"it holds the state of {saved['kind']}, not of {type(optimizer).__name__}")
+    ours = {name: n for n, group in enumerate(_group_names(model, optimizer)) for name in group}
+    theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
+    for name in (*ours, *theirs):
+        if ours.get(name) != theirs.get(name):
+            then, now = (f"group {side[name]}" if name in side else "no group" for side in (theirs, ours))
+            raise InputError(f"'{name}' was in {then} of the optimizer, and is now in {now}")
+    if len(saved["groups"]) != len(optimizer.param_groups):
+        raise InputError(
+            f"the optimizer had {len(saved['groups'])} groups, and has {len(optimizer.param_groups)}"
+        )
+    parameters: dict[str, Any] = dict(model.named_parameters())
+
+    def room(parameter: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if shape == tuple(parameter.shape):
+            return torch.empty_like(parameter.detach(), dtype=dtype)
+        mesh, whole = parameter.device_mesh, torch.empty(shape, dtype=dtype, device=parameter.device)
+        return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+    return {
+        name: {key: room(parameters[name], *kind) for key, kind in entries.items()}
+        for name, entries in saved["shards"].items()
+    }
+
+
+def restore_state(
+    model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], shards: Shards
+) -> None:
+    groups = _group_names(model, optimizer)
+    index = {name: number for number, name in enumerate(name for group in groups for name in group)}
+    settings = [
+        {key: value for key, value in group.items() if key != "param_names"}
+        | {"params": [index[n] for n in names]}
+        for group, names in zip(saved["groups"], groups, strict=True)
+    ]
+    state = {index[name]: saved["plain"][name] | shards[name] for name in shards}
+    optimizer.load_state_dict({"state": state, "param_groups": settings})
+
+
+def _group_names(model: torch.nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
+        raise InputError("The optimizer has a parameter that is not the model's. Make it after parallelize.")
+    return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
