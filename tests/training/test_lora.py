@@ -11,6 +11,7 @@ from torch import nn
 
 import shardplan
 from shardplan import InputError
+from shardplan.frontend.huggingface import build_model
 from shardplan.graph.lora import with_lora
 from shardplan.graph.lora_settings import Lora
 from shardplan.runtime.validation.stand_ins import GraphModule
@@ -127,14 +128,22 @@ def test_tensor_parallelism_keeps_megatrons_pairs_around_adapters(llama):
         assert twin.compute_layout == plain[name].compute_layout != "R,R"
 
 
-def test_the_predicted_peak_is_the_dry_runs(llama):
-    wrapped = adapted(zoo.model("llama", torch.bfloat16), lora_dropout=0.1)
+def test_the_predicted_peak_is_the_dry_runs():
+    sizes = {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "vocab_size": 4096,
+        "max_position_embeddings": 1024,
+    }
+    with torch.device("meta"):
+        model = build_model(zoo.CONFIGS["llama"] | sizes, torch.bfloat16)
+        wrapped = adapted(model, lora_dropout=0.1)
+    inputs = zoo.inputs("llama", 8, 1024)
+    graph = shardplan.capture(model, inputs)
     plans = [
-        recipe_plan(shardplan.capture(wrapped, zoo.inputs("llama", 8)), "shard=4", batch=256, micro_batch=64),
-        recipe_plan(llama[1], "shard=2,tp=2", lora="r=4", batch=256, micro_batch=64, recompute="full"),
-        recipe_plan(
-            llama[1], "shard=4", freeze=["*.layers.0.*", "*mlp*", "*embed*"], batch=256, micro_batch=64
-        ),
+        recipe_plan(shardplan.capture(wrapped, inputs), "shard=4", micro_batch=2),
+        recipe_plan(graph, "shard=2,tp=2", lora="r=16", micro_batch=4, recompute="full"),
+        recipe_plan(graph, "shard=4", freeze=["*.layers.0.*", "*mlp*", "*embed*"], micro_batch=2),
     ]
     for plan in plans:
         peak = shardplan.validate(plan, dry_run=True)["peak_bytes"]

@@ -37,7 +37,7 @@ def without_weights() -> Iterator[None]:
     That is their buffers, and each parameter of at most 2^20 elements whose module has no `reset_parameters`.
     """
 
-    def hollow(module: Module, name: str, parameter: Parameter | None) -> Parameter | None:
+    def hollow(module: Module, name: str, parameter: Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:
             return None
         if parameter.numel() <= SMALL_ELEMENTS and not any(hasattr(module, reset) for reset in _RESETS):
@@ -135,8 +135,7 @@ class Initialiser:
                 yield own
         for module in chain:  # peft comes after the model is built
             if hasattr(type(module), "reset_lora_parameters"):
-                configs = getattr(base_model(self._model), "peft_config", None) or self._model.peft_config
-                for adapter, config in configs.items():
+                for adapter, config in base_model(self._model).peft_config.items():
                     yield partial(module.reset_lora_parameters, adapter, config.init_lora_weights)
 
     def warn(self) -> None:

@@ -114,7 +114,7 @@ class Runner:
             self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
             if (devices := math.prod(plan.mesh.shape)) != (ranks := dist.get_world_size()):
                 raise InputError(
-                    f"The plan is for {devices} devices, but the process group has {ranks} ranks. "
+                    f"The plan's mesh has {devices} devices, but the process group has {ranks} ranks. "
                     f"Start {devices} ranks, or plan for {ranks} devices."
                 )
             self.graph = with_models_scale(Graph.from_dict(plan.graph), model)
