@@ -20,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")  # in a program's output that was sent to a file
 _MARKDOWN_FENCE = re.compile(r"(\s*+)```\w* *(\n.*\n)```\s*", re.DOTALL)  # copied with a code block
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\u202f]")
@@ -46,7 +47,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> 
 def text_of(data: bytes, path: str | os.PathLike[str]) -> str:
     """As `read_text`, for bytes that are at hand. `path` only names them in messages."""
     try:
-        text = _decode(data).lstrip("\ufeff").rstrip("\x1a")
+        text = _COLOUR.sub("", _decode(data)).lstrip("\ufeff").rstrip("\x1a")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not text, or is cut off inside a character. Save it as UTF-8.") from None
     if _CONTROL.search(text):

@@ -10,7 +10,17 @@ from shardplan_service.gate import Gate
 from shardplan_service.keys import Keys, Rates
 from shardplan_service.metrics import Metrics
 from shardplan_service.queries import check_query
-from shardplan_service.routes import batches, health, jobs, names, plans, reshard, uploads, validations
+from shardplan_service.routes import (
+    batches,
+    calibrations,
+    health,
+    jobs,
+    names,
+    plans,
+    reshard,
+    uploads,
+    validations,
+)
 from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.settings import Settings
 from shardplan_workers.store import Store
@@ -39,6 +49,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.add_middleware(Gate, keys, Rates(settings.max_requests_per_second), app.state.metrics)
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
-    for routes in (plans, jobs, validations, batches, names, reshard, uploads, health):
+    for routes in (plans, jobs, validations, calibrations, batches, names, reshard, uploads, health):
         app.include_router(routes.router)
     return app

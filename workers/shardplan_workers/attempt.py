@@ -59,8 +59,7 @@ class Attempt:
             order = Order.model_validate(unpack(self.lease.payload))
             if order.hosts > 1 and order.index == 0:
                 return self._lead(order)
-            self._note(Update("Validating"))
-            return self._follow(tasks.validate_plan, order)
+            return self._carry_out(order)
         except LimitError as error:
             return Outcome(error=Failure(cause="over_limit", detail=str(error)))
         except HostError as error:
@@ -76,13 +75,16 @@ class Attempt:
                 f"{order.hosts} workers were not free together within {self.settings.max_job_seconds:g} s. "
                 "Start more, or ask for fewer hosts."
             )
-        self._note(Update("Validating"))
-        outcome = self._follow(tasks.validate_plan, gathering.order)
+        outcome = self._carry_out(gathering.order)
         # If a host died, ours may fail before its lease runs out; only then is the real cause known.
         self._await(lambda: all(job.ended for job in gathering.others()), 2 * self.settings.lease_seconds)
         if outcome.report:
             outcome.report["workers"] = [self.progress.worker, *(job.worker for job in gathering.others())]
         return outcome
+
+    def _carry_out(self, order: Order) -> Outcome:
+        self._note(Update("Calibrating" if order.calibration else "Validating"))
+        return self._follow(tasks.calibrate_cluster if order.calibration else tasks.validate_plan, order)
 
     def _follow(self, task: Callable[..., None], *arguments: Any) -> Outcome:
         with isolated(self.settings, task, self.settings, *arguments) as messages:

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 from shardplan.errors import InputError, NoFitError, ShardplanError
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
-Kind = Literal["plan", "validation", "ranks", "inquiry"]
-"""`ranks` is one further host's part in a validation. An `inquiry` is a short question, as in `inquiries.py`."""
+Kind = Literal["plan", "validation", "calibration", "ranks", "inquiry"]
+"""`ranks` is one further host's part in a job. An `inquiry` is a short question, as in `inquiries.py`."""
 
 PLAN_QUEUE, BATCH_QUEUE, INQUIRY_QUEUE = "plan", "batch", "inquiry"
 
@@ -66,7 +66,7 @@ class Job(Progress):
     error: Failure | None = None
     figures: Figures | None = None
     report: dict[str, Any] | None = Field(
-        default=None, description="Of a validation, as `shardplan validate --json`"
+        default=None, description="As `shardplan validate --json` or `shardplan calibrate --json`"
     )
 
     @property

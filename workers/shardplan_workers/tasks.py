@@ -6,12 +6,14 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from shardplan.calibration import Calibration, calibrate
 from shardplan.cluster import load_cluster
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan_workers.allowed import checked_graph
+from shardplan_workers.calibrations import CalibrationRequest
 from shardplan_workers.findings import answer
 from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.inquiries import Inquiry
@@ -78,6 +80,32 @@ def validate_plan(send: Send, settings: Settings, order: Order) -> None:
 def answer_inquiry(send: Send, settings: Settings, payload: bytes) -> None:
     with _reported(send) as outcome:
         outcome.finding = pack(answer(Store.open(settings), Inquiry.model_validate(unpack(payload))))
+
+
+def calibrate_cluster(send: Send, settings: Settings, order: Order) -> None:
+    if order.devices == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with _reported(send) as outcome:
+        asked = CalibrationRequest.model_validate(order.calibration)
+        evidence = asked.evidence(Plan.from_dict(order.plan) if order.plan else None)
+        found: Calibration | None
+        if asked.measure:
+            from shardplan.runtime.local_ranks import Rendezvous  # loads torch
+            from shardplan.runtime.measuring import calibrate_on_ranks
+
+            meeting = (
+                Rendezvous(order.address, order.port, order.hosts, order.index) if order.hosts > 1 else None
+            )
+            found = calibrate_on_ranks(
+                evidence,
+                order.ranks,
+                quick=asked.measure.quick,
+                timeout=settings.max_job_seconds,
+                rendezvous=meeting,
+            )
+        else:
+            found = calibrate(evidence)
+        outcome.report = found.to_dict() if found else None
 
 
 def name_gpus(send: Send, look: bool) -> None:

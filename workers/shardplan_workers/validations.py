@@ -40,7 +40,9 @@ class ValidationRequest(BaseModel):
 class Order(ValidationRequest):
     """A request with its choices made, as one host gets it."""
 
-    plan: dict[str, Any]
+    plan: dict[str, Any] = {}
+    calibration: dict[str, Any] | None = None
+    """A calibration gathers its hosts as a validation does."""
     index: int = 0
     address: str = ""
     port: int = 0
@@ -96,7 +98,7 @@ def place(asked: ValidationRequest, devices: int, workers: list[WorkerCard]) -> 
         kind = " with GPUs" if asked.devices == "gpu" else ""
         count = sum(count > 0 for count in gpus) if kind else len(gpus)
         raise ConflictError(
-            f"This validation needs {asked.hosts} worker(s){kind}, and {count} are running. "
+            f"This job needs {asked.hosts} worker(s){kind}, and {count} are running. "
             "Start more, or ask for fewer hosts or for CPUs."
         )
     ranks = min(asked.ranks or max(USUAL_CPU_RANKS // asked.hosts, 1), share)
@@ -118,7 +120,11 @@ class Gathering:
         job_ids = [new_id() for _ in range(1, order.hosts)]
         for index, job_id in enumerate(job_ids, 1):
             job = Job(
-                id=job_id, kind="ranks", plan_id=order.plan["id"], owner="-", queue=f"join-{order.queue}"
+                id=job_id,
+                kind="ranks",
+                plan_id=order.plan.get("id", ""),
+                owner="-",
+                queue=f"join-{order.queue}",
             )
             payload = pack(order.model_dump() | {"index": index})
             lease.store.submit(job, payload, leader=(lease.work.id, lease.work.token or ""))

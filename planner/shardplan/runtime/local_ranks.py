@@ -14,6 +14,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -34,6 +35,16 @@ class RankError(ShardplanError):
     """A rank raised, died or ran out of time. The message starts with the one that failed first."""
 
 
+@dataclass(frozen=True)
+class Rendezvous:
+    """Joins the ranks of several hosts, each with as many. Host 0 listens at the address."""
+
+    address: str
+    port: int
+    hosts: int
+    index: int
+
+
 def run_on_ranks(
     function: Callable[..., Result],
     ranks: int,
@@ -41,8 +52,9 @@ def run_on_ranks(
     timeout: float = 120.0,
     backend: str = "gloo",
     preload: Sequence[str] = (),
+    rendezvous: Rendezvous | None = None,
 ) -> list[Result]:
-    """Each rank's `function(*args)`, run in an initialised process group. `function` must be importable."""
+    """Each local rank's `function(*args)`, in an initialised process group. `function` must be importable."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, *preload])  # Torch is imported once, not once a rank.
     job = pickle.dumps((function, args))
@@ -55,7 +67,9 @@ def run_on_ranks(
                 pipes.append(reader)
                 with writer:
                     process = context.Process(
-                        target=_rank, args=(job, rank, ranks, backend, folder, writer), daemon=True
+                        target=_rank,
+                        args=(job, rank, ranks, backend, folder, writer, rendezvous),
+                        daemon=True,
                     )
                     process.start()
                 processes.append(process)
@@ -114,18 +128,26 @@ def whereabouts(pids: dict[int, int], folder: Path) -> str:
     return "\n".join(f"Rank {', '.join(map(str, ranks))}:\n{place}" for place, ranks in ordered)
 
 
-def _rank(job: bytes, rank: int, ranks: int, backend: str, folder: str, pipe: Connection) -> None:
+def _rank(
+    job: bytes,
+    rank: int,
+    ranks: int,
+    backend: str,
+    folder: str,
+    pipe: Connection,
+    rendezvous: Rendezvous | None,
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets it too, and ends the ranks.
     threading.Thread(target=_end_with_caller, daemon=True).start()
     with open(f"{folder}/{os.getpid()}.stack", "w") as stack:
         faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
         try:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
             torch.set_num_threads(1)
             if backend == "nccl":
                 torch.cuda.set_device(rank)
             function, args = pickle.loads(job)
-            dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+            _join(rank, ranks, backend, folder, rendezvous)
             report = pickle.dumps((None, function(*args)))
         except BaseException as error:
             report = pickle.dumps((time.time(), f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
@@ -133,6 +155,16 @@ def _rank(job: bytes, rank: int, ranks: int, backend: str, folder: str, pipe: Co
         pipe.send_bytes(report)
         # Leaving now would close sockets that slower ranks still read from.
         _end_with_caller()
+
+
+def _join(rank: int, ranks: int, backend: str, folder: str, rendezvous: Rendezvous | None) -> None:
+    if rendezvous is None:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+        return
+    rank, ranks = rendezvous.index * ranks + rank, rendezvous.hosts * ranks
+    store = dist.TCPStore(rendezvous.address, rendezvous.port, ranks, is_master=rank == 0)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
 
 def _end_with_caller() -> None:

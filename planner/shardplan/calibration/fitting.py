@@ -1,0 +1,61 @@
+"""Scales a few constants until a cost model, taken as a black box, gives the measured times."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+
+_REACH = math.log(1e6)
+_PULL = 1e-5  # towards the starting value, which decides where the timings do not
+_OUTLIER = 0.1  # errors above this share count by their size, not by its square
+_TELLING = 0.3
+
+
+class Factor(NamedTuple):
+    value: float
+    """1 if the timings say nothing of it, and the nearest to 1 that suits them if they only bound it."""
+    settled: bool
+    """Whether a change either way would show in some timing."""
+
+
+def fit_factors(
+    predict: Callable[[Sequence[float]], Times], count: int, measured: Times, weights: Times
+) -> list[Factor]:
+    """A factor for each of `count` constants.
+
+    Costs are maxima and minima, with plateaus where a gradient finds nothing. So each constant in turn is
+    scanned, over a range that shrinks.
+    """
+    logs = [0.0] * count
+
+    def errors(place: int, value: float) -> Times:
+        factors = [math.exp(value if at == place else other) for at, other in enumerate(logs)]
+        return np.log(np.maximum(predict(factors), 1e-12) / measured)
+
+    def loss(place: int, value: float) -> float:
+        return float(np.average(np.hypot(errors(place, value), _OUTLIER), weights=weights)) + _PULL * abs(
+            value
+        )
+
+    for reach, points in [(_REACH, 41), *((0.7**turn, 5) for turn in range(20))]:
+        for place in range(count):
+            scanned = np.clip(logs[place] + np.linspace(-reach, reach, points), -_REACH, _REACH).tolist()
+            logs[place] = min((loss(place, value), value) for value in scanned)[1]
+
+    def factor(place: int) -> Factor:
+        here = errors(place, logs[place])
+        back = -math.copysign(0.2, logs[place])
+        shows = [
+            np.abs(errors(place, logs[place] + step) - here).max() > _TELLING * 0.2 for step in (back, -back)
+        ]
+        return Factor(math.exp(logs[place]) if shows[0] else 1.0, all(shows))
+
+    return [factor(place) for place in range(count)]
+
+
+def median_error(predicted: Times, measured: Times) -> float:
+    return float(np.median(np.abs(predicted / measured - 1)))

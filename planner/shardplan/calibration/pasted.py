@@ -1,0 +1,39 @@
+"""A log as people paste it: from a terminal, a launcher, a mail or a web page."""
+
+import html
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardplan.errors import InputError
+
+MAX_LOG_BYTES = 16 << 20
+_LONGEST_LINE = 4000
+
+_COLOUR = re.compile(r"(?:\x1b|\^\[|\\e|\\033)?\[[0-9;]{1,12}m|\x1b\[[0-9;]*[mK]")
+_LAUNCHER = re.compile(r"^(?:\s*>)*\s*(?:\[[\w@.,-]+\]<std\w+>:|\d+:(?=\s|#))?")  # quoting, mpirun and srun
+_INVISIBLE = str.maketrans("\u2212\u2013|", "-- ", '\u200b\ufeff"*`')
+
+
+@dataclass(frozen=True)
+class Log:
+    name: str
+    """For messages only."""
+    text: str
+
+    @cached_property
+    def lines(self) -> list[str]:
+        text = self.text.replace("\r\n", "\n").replace("\r", "\n")
+        return [_plain(line[:_LONGEST_LINE]) for line in text.split("\n")]
+
+    def fault(self, number: int, reason: str) -> InputError:
+        """Lines count from 1."""
+        return InputError(
+            f"{self.name}, line {number}: {reason}\n  {' '.join(self.lines[number - 1].split())[:160]}"
+        )
+
+
+def _plain(line: str) -> str:
+    line = unicodedata.normalize("NFKC", html.unescape(_COLOUR.sub("", line))).translate(_INVISIBLE)
+    return _LAUNCHER.sub("", line).rstrip()

@@ -1,0 +1,106 @@
+"""A calibration on the ranks of the user's torchrun, or on ranks that are started for it."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardplan.calibration import Calibration, Evidence, Machine, Measurements, calibrate
+from shardplan.calibration.levels import units_of
+from shardplan.errors import InputError
+from shardplan.runtime.groups import Groups
+from shardplan.runtime.local_ranks import Rendezvous, run_on_ranks
+from shardplan.runtime.measuring.kernels import time_kernels, time_launch
+from shardplan.runtime.measuring.links import time_collectives, time_overlap
+from shardplan.runtime.measuring.stopwatch import Stopwatch
+from shardplan.runtime.training.devices import local_device
+
+ROUND_SECONDS = 0.04
+QUICK_ROUND_SECONDS = 0.004
+CPU_RANKS = 2
+
+
+def calibrate_here(evidence: Evidence, *, quick: bool = False) -> Calibration | None:
+    """On every rank of a torchrun. Rank 0 gets the result."""
+    dist.init_process_group(_backend(evidence))
+    try:
+        return _on_rank(evidence, quick)
+    finally:
+        dist.destroy_process_group()
+
+
+def calibrate_on_ranks(
+    evidence: Evidence,
+    ranks: int | None = None,
+    *,
+    quick: bool = False,
+    timeout: float = 1800,
+    rendezvous: Rendezvous | None = None,
+) -> Calibration | None:
+    """Starts `ranks` on this host, by default one for each GPU. Of several hosts, the first gets the result."""
+    backend, gpus = _backend(evidence), torch.cuda.device_count()
+    if backend == "nccl" and ranks and ranks > gpus:
+        raise InputError(f"This host has {gpus} GPUs, too few for {ranks} ranks.")
+    ranks = ranks or (gpus if backend == "nccl" else CPU_RANKS)
+    results = run_on_ranks(
+        _answer,
+        ranks,
+        evidence,
+        quick,
+        backend=backend,
+        timeout=timeout,
+        preload=[__name__],
+        rendezvous=rendezvous,
+    )
+    if isinstance(results[0], InputError):
+        raise results[0]
+    return results[0]
+
+
+def _backend(evidence: Evidence) -> str:
+    asked = evidence.cluster or evidence.preset
+    return "nccl" if torch.cuda.device_count() and not (asked and asked.device.name == "cpu") else "gloo"
+
+
+def _answer(evidence: Evidence, quick: bool) -> Calibration | InputError | None:
+    try:
+        return _on_rank(evidence, quick)
+    except InputError as error:  # the user's mistake, and no failure of a rank
+        return error
+
+
+def _on_rank(evidence: Evidence, quick: bool) -> Calibration | None:
+    watch = Stopwatch(local_device(), QUICK_ROUND_SECONDS if quick else ROUND_SECONDS)
+    machine = _machine(watch.device)
+    start = evidence.start(machine, [])
+    evidence.timings(start, [])  # whatever is wrong with the logs is said before the measuring
+    groups = Groups.of(units_of(start, machine.nodes, machine.per_node))
+    kernels, collectives = tuple(time_kernels(watch)), list(time_collectives(watch, groups))
+    measured = Measurements(
+        machine,
+        kernels,
+        tuple(collectives),
+        launch_seconds=time_launch(watch) if machine.device == "cpu" else None,
+        overlap_slowdown=time_overlap(watch, groups, collectives) if collectives else None,
+    )
+    try:
+        return calibrate(evidence, measured) if groups.rank == 0 else None
+    finally:
+        dist.barrier()
+
+
+def _machine(device: torch.device) -> Machine:
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    ranks = dist.get_world_size()
+    everyone: list[Any] = [None] * ranks
+    own = (gpu.name if gpu else "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+    dist.all_gather_object(everyone, (own, gpu and gpu.total_memory))
+    (name, per_node), memory = everyone[0]
+    for rank, (theirs, _) in enumerate(everyone):
+        if theirs != (name, per_node):
+            raise InputError(
+                f"Rank 0 is one of {per_node} on {name}, but rank {rank} is one of {theirs[1]} on {theirs[0]}. "
+                "A cluster has one kind of node, so measure each kind apart."
+            )
+    return Machine(name, ranks // per_node, per_node, memory)
