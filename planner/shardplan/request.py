@@ -13,16 +13,27 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.recipe import Recipe
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import digest_of
-from shardplan.search.candidates import exact_recipe
-from shardplan.search.planning import find_plan
+from shardplan.search.planning import Scope, find_plan
 from shardplan.search.progress import Progress, Update, silent
+from shardplan.search.recipes import exact_recipe
 from shardplan.version import __version__
 
 TOKENS_PER_DEVICE = 8192
 """With no batch given, a Hugging Face model gets at least this many tokens for each device."""
 SAMPLES_PER_DEVICE = 32
 """And one with no sequence, this many samples."""
-_PLANNER = ("cluster", "resharding", "graph", "strategies", "solver", "plans", "search", "frontend", ".")
+_PLANNER = (
+    "cluster",
+    "resharding",
+    "graph",
+    "strategies",
+    "solver",
+    "plans",
+    "launchers",
+    "search",
+    "frontend",
+    ".",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,8 @@ class Request:
     cluster: Cluster
     options: Options
     estimate: bool = False
+    recipes_only: bool = False
+    """Tunes the usual recipes alone, which is quicker."""
 
     def __post_init__(self) -> None:
         check_options(self.cluster, self.options, self.estimate)
@@ -42,8 +55,12 @@ class Request:
         )
         options = self.options.model_dump() | {"pins": list(self.options.pins.items())}  # a later pin wins
         return digest_of(
-            [model, self.cluster.to_dict(), options, self.estimate, __version__, code_digest(*_PLANNER)]
+            [model, self.cluster.to_dict(), options, self._scope, __version__, code_digest(*_PLANNER)]
         )
+
+    @property
+    def _scope(self) -> Scope:
+        return "estimate" if self.estimate else "recipes" if self.recipes_only else "everything"
 
     def run(self, progress: Progress = silent) -> Plan:
         graph = self.model
@@ -51,9 +68,10 @@ class Request:
             progress(Update(f"Capturing {graph.name}"))
             graph = self._with_usual_batch(graph.graph(self.options.seq, padded=self.options.padded))
         progress(Update("Folding the graph"))
-        return find_plan(
-            make_workload(graph, self.options), self.cluster, self.id, progress, estimate=self.estimate
-        )
+        workload, unrestricted = make_workload(graph, self.options), None
+        if self.options.launcher and self._scope == "everything":
+            unrestricted = make_workload(graph, self.options.model_copy(update={"launcher": None}))
+        return find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
 
     def _with_usual_batch(self, graph: Graph) -> Graph:
         if "batch" not in graph.symbols:

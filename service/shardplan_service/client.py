@@ -172,7 +172,8 @@ class Client:
     def _finished(self, job: Job, end: float, progress: Progress) -> Job:
         try:
             while not job.ended:
-                progress(Update(job.stage or "Waiting for a worker", job.best_seconds, job.best_summary))
+                stage = job.stage or "Waiting for a worker"
+                progress(Update(stage, job.best_seconds, job.best_summary, job.bound_seconds))
                 if (left := end - time.monotonic()) <= 0:
                     raise DeadlineError(
                         f"The job {job.id} is still {job.state} after {self.deadline:g} s. Ask again later."

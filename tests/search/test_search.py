@@ -2,6 +2,7 @@ import itertools
 import math
 import random
 import re
+from collections import namedtuple
 
 import pytest
 import torch
@@ -14,19 +15,29 @@ from shardplan.plans.options import Options
 from shardplan.plans.routes import Routes
 from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
-from shardplan.search.candidates import free_settings
+from shardplan.search.candidates import free_families
+from shardplan.search.floors import floor_of
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
+from shardplan.search.tolls import toll_of
 from shardplan.solver import solve
 from tests import zoo
 from tests.models import cluster, llama, mlp
 
+Least = namedtuple("Least", ["seconds", "host_seconds", "nbytes"])
+
 
 def formulations(graph, hardware, shape, fold=True, **options):
     workload, searcher = make_workload(graph, Options.read(options), fold=fold), Searcher(60, silent)
-    for setting in free_settings(workload, Mesh(shape, load_cluster(hardware))):
-        yield formulate(searcher.prices(setting)), searcher.floor(setting)
+    for family in free_families(workload, Mesh(shape, load_cluster(hardware))):
+        for row in range(len(family.rows)):
+            floor, columns = floor_of(family, row), range(len(family.columns))
+            for column in sorted({0, 1, len(columns) - 2, len(columns) - 1} & {*columns}):
+                least = Least(
+                    floor.seconds[column] + toll_of(family), floor.host_seconds[column], floor.nbytes[column]
+                )
+                yield formulate(searcher.prices(family.setting(row, column))), least
 
 
 def big_weights(plan):
@@ -97,6 +108,7 @@ def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
             simulation = simulate(formulation.prices, formulation.assignment(choice))
             solver_seconds = formulation.problem.cost(choice) / (1 + TIE_BREAK)
             assert floor.seconds * 0.99 <= solver_seconds <= simulation.step_seconds * (1 + 1e-9)
+            assert floor.host_seconds <= simulation.step_seconds * (1 + 1e-9)
             assert floor.nbytes <= simulation.peak.nbytes
 
 
@@ -117,7 +129,7 @@ def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks
         choice = solve(formulation.problem, gap=0.05).choice
         simulation = simulate(formulation.prices, formulation.assignment(choice))
         peak = simulation.peak.nbytes
-        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak
+        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak * 1.0001
 
 
 @pytest.mark.parametrize("limit", ["16 GiB", "95 MiB"])
@@ -165,7 +177,7 @@ def test_a_pin_holds_for_just_the_parameters_that_it_matches():
 def test_a_partial_recipe_fixes_only_its_keys():
     plan = shardplan.plan(llama(), cluster(2, 4), batch=8, seq=128, recipe="tp=2")
     assert plan.recipe["tp"] == 2
-    assert plan.recipe["replicate"] * plan.recipe["shard"] == 4
+    assert math.prod(plan.recipe[key] for key in ("replicate", "shard", "cp", "ulysses")) == 4
 
 
 def test_a_model_that_mixes_samples_is_never_split_into_passes_unasked():

@@ -15,7 +15,7 @@ from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import write_plan
 from shardplan.runtime.validation.comparing import traffic
-from shardplan.search.candidates import free_settings, recipe_settings
+from shardplan.search.candidates import free_families, recipe_family
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 from shardplan.search.space import site_options
@@ -27,7 +27,8 @@ def random_plan(graph, mesh, seed, **options):
     """Any setting, and at each site any option: what the solver may pick, however rarely."""
     rng, hardware = random.Random(seed), load_cluster(f"cpu:{torch.Size(mesh).numel()}")
     workload = make_workload(graph, Options.read({"precision": "fp32"} | options), fold=False)
-    settings = [s for s in free_settings(workload, Mesh(mesh, hardware)) if s.passes <= 2]
+    families = free_families(workload, Mesh(mesh, hardware))
+    settings = [s for family in families for s in family.settings() if s.passes <= 2]
     roles = sorted({setting.roles for setting in settings})
     setting = rng.choice([s for s in settings if s.roles == roles[::-1][seed % len(roles)]])
     prices = Searcher(1, silent).prices(setting)
@@ -82,5 +83,5 @@ def assert_step_matches(model, plan, inputs, tolerance=2e-4, check=False):
 def recipe_plan(graph, recipe, **options):
     """As `estimate`, without the time that its baselines take."""
     workload, recipe = make_workload(graph, Options.read(options)), Recipe(**parse_recipe(recipe))
-    settings = recipe_settings(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None)
-    return write_plan(Searcher(5, silent).fastest(settings[:1], "").simulation, str(recipe), [], NO_SOLVER)
+    family = recipe_family(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None)
+    return write_plan(Searcher(5, silent).fastest([family], "").simulation, str(recipe), [], NO_SOLVER)

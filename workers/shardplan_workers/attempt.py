@@ -107,7 +107,7 @@ class Attempt:
         return False
 
     def _note(self, update: Update) -> None:
-        best = {"best_seconds": update.best_seconds, "best_summary": update.best_summary}
+        best = {name: getattr(update, name) for name in ("best_seconds", "best_summary", "bound_seconds")}
         news = {"stage": update.stage, **(best if update.best_seconds else {})}
         self.progress = self.progress.model_copy(update=news)
 

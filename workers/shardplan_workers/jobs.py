@@ -50,6 +50,7 @@ class Progress(BaseModel):
     stage: str | None = None
     best_seconds: float | None = Field(default=None, description="The step time of the best plan so far")
     best_summary: str | None = None
+    bound_seconds: float | None = None
     attempts: int = Field(default=0, description="How often a worker has started it")
     worker: str | None = None
 

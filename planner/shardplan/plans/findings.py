@@ -30,7 +30,7 @@ class Baseline(Part):
 
 
 class Alternative(Part):
-    """Another plan that fits. Asking with its mesh, recipe, micro-batch and recompute gives it in full."""
+    """Another plan that fits. Asking with its mesh, recipe, micro-batch and recompute gives it, or a faster one."""
 
     summary: str
     step_seconds: float

@@ -134,6 +134,9 @@ class Plan(Part):
     tradeoff: list[Alternative] = Field(
         default=[], description="From this plan on, each is slower and leaner"
     )
+    unrestricted: Alternative | None = Field(
+        default=None, description="For a launcher's plan: what the same request gives with no launcher"
+    )
     warnings: list[str]
     block: BlockReport
     collectives: list[CollectiveReport]

@@ -58,7 +58,11 @@ class Setting:
 
     def recipe_layout(self, parallel: Layout) -> Layout:
         """As in FSDP: a tensor-parallel shard's first dimension is split again, also over the sequence's axes."""
-        sharding = ("shard", "cp", "ulysses") if self.recipe and self.recipe.shard > 1 else ()
+        recipe = self.recipe
+        sharded = recipe and (
+            recipe.shard > 1 or recipe.zero < 3 or self.workload.habits.shards_over_sequence
+        )
+        sharding = ("shard", "cp", "ulysses") if sharded else ()
         outer = tuple(
             axis for axis, role in enumerate(self.roles) if role in sharding and self.mesh.shape[axis] > 1
         )

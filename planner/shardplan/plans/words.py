@@ -3,6 +3,8 @@
 from collections import Counter
 from itertools import groupby
 
+import numpy as np
+
 from shardplan.cluster import Mesh
 from shardplan.plans.recipe import Recipe
 from shardplan.plans.routes import Routes
@@ -75,30 +77,37 @@ def _role(routes: Routes, axis: int) -> Counter[str]:
 def _data_role(routes: Routes, axis: int) -> Counter[str]:
     """By the weights held in each way."""
     shares: Counter[str] = Counter()
-    for index in routes.movements:
-        storage = routes.assignment.storage(index)
-        name = _STAGES[storage.zero] if axis in storage.layout.sharded else _REPLICATED
-        shares[name] += routes.setting.workload.elements(index)
+    for index, copies in _sites(routes):
+        if routes.program.is_parameter(index) and routes.program.readers[index]:
+            storage = routes.assignment.storage(index)
+            name = _STAGES[storage.zero] if axis in storage.layout.sharded else _REPLICATED
+            shares[name] += copies * routes.setting.workload.elements(index)
     return shares
+
+
+def _sites(routes: Routes) -> list[tuple[int, int]]:
+    """The first node of each site, in the graph's order, and the number of its copies."""
+    copies = np.bincount(routes.structure.site_of).tolist()
+    return sorted(zip(routes.structure.sites, copies, strict=True))
 
 
 def _model_role(routes: Routes, axis: int) -> Counter[str]:
     """By the products' work done in each way."""
     program, prices = routes.program, routes.prices
     splits: dict[str, Counter[str]] = {kind: Counter() for kind in ("matmul", "attention", "memory")}
-    for index in program.operators:
+    for index, copies in _sites(routes):
         row, facts = program.rows[index], program.facts[index]
         if (
             row.kernel == "view"
+            or program.nodes[index].is_source
             or facts.is_table
             or facts.is_weight
             or (row.kernel == "memory" and facts.is_inner)
         ):
             continue
         call = prices.call(index)
-        splits[row.kernel][_split(routes, index, routes.assignment.strategy(index), axis)] += int(
-            row.flops(call)
-        ) or row.moved_bytes(call)
+        split = _split(routes, index, routes.assignment.strategy(index), axis)
+        splits[row.kernel][split] += copies * (int(row.flops(call)) or row.moved_bytes(call))
     mostly = {kind: max(found, key=found.__getitem__, default="") for kind, found in splits.items()}
     names = {
         "features": "tensor and sequence parallel" if mostly["memory"] == "sequence" else "tensor parallel",

@@ -8,13 +8,17 @@ from typing import Any
 
 from shardplan.cluster import Cluster, Level, format_bytes
 from shardplan.cluster.hardware import MAX_DEVICES
+from shardplan.errors import InputError
 from shardplan.plans.simulator import Simulation
 from shardplan.plans.workload import Workload
-from shardplan.search import candidates
+from shardplan.search import recipes
+from shardplan.search.exploring import Brief
+from shardplan.search.meshes import given_mesh
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 
 MAX_DOUBLINGS = 3
+ANY_GAP = 0.5
 
 
 def no_fit_message(leanest: Simulation) -> str:
@@ -106,17 +110,10 @@ def _grown(cluster: Cluster, growth: int) -> Cluster:
 
 def _fits(workload: Workload, cluster: Cluster, *, same_mesh: bool) -> bool:
     """Whether one of the usual recipes fits, or of those with the user's degrees: a quick test that errs towards no."""
-    mesh = candidates.given_mesh(workload, cluster) if same_mesh else None
-    if workload.options.recipe is None:
-        recipes = [
-            recipe
-            for found in candidates.baseline_recipes(workload, cluster, mesh).values()
-            for recipe in found
-        ]
-    else:
-        recipes = candidates.completions(workload.options.recipe, workload, cluster, mesh)
-    searcher = Searcher(0, silent, gap=0.05)
-    return any(
-        searcher.fastest(candidates.recipe_settings(workload, cluster, recipe, mesh), "")
-        for recipe in recipes[::-1]
-    )
+    mesh, degrees = given_mesh(workload, cluster) if same_mesh else None, workload.options.recipe
+    try:
+        families = recipes.expressible(recipes.completions(degrees or {}, workload, cluster, mesh))
+    except InputError:
+        return False
+    searcher, brief = Searcher(0, silent), Brief(math.inf, ANY_GAP, 0)
+    return bool(families and searcher.fastest(recipes.usual(families), "", counts=False, brief=brief))

@@ -1,61 +1,118 @@
-"""The settings that the outer search tries: meshes, data axes, recipes, micro-batches and recompute."""
+"""The settings that the outer search tries, in families that share a mesh and the roles of its axes."""
 
 import itertools
-import math
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 from shardplan.cluster import Cluster, Mesh, format_shape
-from shardplan.errors import InputError
-from shardplan.plans.recipe import DEGREES, Recipe, divisors, factorings, spell
+from shardplan.launchers import Launcher
+from shardplan.plans.recipe import DEGREES, Recipe, divisors
 from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, Setting, per_rank
 from shardplan.plans.workload import Workload
+from shardplan.search.meshes import all_meshes, level_sizes, likeness
 
-MAX_AXES = 3
-MAX_MODEL_AXES = 2
-
-
-def level_sizes(cluster: Cluster) -> tuple[int, ...]:
-    """The cluster's own levels as a mesh; beyond three, the outer ones merge."""
-    sizes = [level.size for level in cluster.levels if level.size > 1] or [1]
-    return (
-        (math.prod(sizes[: 1 - MAX_AXES]), *sizes[1 - MAX_AXES :]) if len(sizes) > MAX_AXES else tuple(sizes)
-    )
+MOST_ALIKE = 2
+"""Of the axes with one role, on a mesh that is neither the user's nor the cluster's own."""
 
 
-def given_mesh(workload: Workload, cluster: Cluster) -> Mesh | None:
-    """Pins name mesh axes, so with pins and no mesh the axes are the cluster's levels."""
-    shape = workload.options.mesh
-    if shape is None and workload.pins and workload.options.recipe is None:
-        levels = tuple(level.size for level in cluster.levels)
-        shape = levels if 0 < len(levels) <= MAX_AXES else level_sizes(cluster)
-    return None if shape is None else Mesh(shape, cluster)
+@dataclass(frozen=True)
+class Family:
+    """A grid of settings: a row for each micro-batch, and a column for each recompute."""
+
+    workload: Workload
+    mesh: Mesh
+    roles: tuple[str, ...]
+    recipe: Recipe | None = None
+    launcher: Launcher | None = None
+    """Only the settings that it can express count."""
+
+    @cached_property
+    def data_ranks(self) -> int:
+        return self.mesh.size(axis for axis, role in enumerate(self.roles) if role in DATA_ROLES)
+
+    @cached_property
+    def model_axes(self) -> list[int]:
+        return [axis for axis, role in enumerate(self.roles) if role not in DATA_ROLES]
+
+    @cached_property
+    def rows(self) -> list[tuple[int, int]]:
+        kept: dict[int, list[tuple[int, int]]] = self.workload.memo("pass sizes")
+        if self.data_ranks not in kept:
+            kept[self.data_ranks] = pass_sizes(self.workload, self.data_ranks)
+        return kept[self.data_ranks]
+
+    @property
+    def columns(self) -> list[Recompute]:
+        kept: dict[None, list[Recompute]] = self.workload.memo("recomputes")
+        if None not in kept:
+            kept[None] = recomputes(self.workload)
+        return kept[None]
+
+    def setting(self, row: int, column: int) -> Setting:
+        return Setting(
+            self.workload, self.mesh, self.roles, self.recipe, *self.rows[row], self.columns[column]
+        )
+
+    def allowed(self, row: int) -> list[bool]:
+        """For each column, whether the launcher can run it. To a launcher, all parts of the blocks are alike."""
+        if self.launcher is None:
+            return [True] * len(self.columns)
+        total, first = len(self.workload.structure.blocks), min(1, len(self.columns) - 1)
+        like = [first if 0 < each.blocks < total else column for column, each in enumerate(self.columns)]
+        verdicts = {
+            column: self.launcher.objection(self.setting(row, column)) is None for column in set(like)
+        }
+        return [verdicts[column] for column in like]
+
+    def settings(self) -> Iterator[Setting]:
+        cells = itertools.product(range(len(self.rows)), range(len(self.columns)))
+        return itertools.starmap(self.setting, cells)
 
 
-def usual_meshes(workload: Workload, cluster: Cluster) -> list[Mesh]:
-    """The cluster's levels, the flat mesh and, for a small batch, the one with as many data ranks as it allows."""
-    shapes = [level_sizes(cluster), (cluster.devices,)]
-    ranks = math.gcd(workload.batch // (workload.options.micro_batch or 1), cluster.devices)
-    if 1 < ranks < cluster.devices:
-        shapes.append((ranks, cluster.devices // ranks))
-    return [Mesh(shape, cluster) for shape in dict.fromkeys(shapes)]
+def recomputes(workload: Workload) -> list[Recompute]:
+    """With `auto`: every number of blocks from none to all, and then selective."""
+    wanted = workload.options.recompute
+    total = 0 if workload.options.inference else len(workload.structure.blocks)
+    if wanted != "auto":
+        return [Recompute.read(wanted, total)]
+    return [*map(Recompute, range(total + 1)), *[Recompute(total, selective=True)] * (total > 0)]
 
 
-def free_settings(workload: Workload, mesh: Mesh) -> list[Setting]:
-    """Each way to share the axes between data and model. Three model axes come only when nothing else will do."""
+def free_families(workload: Workload, mesh: Mesh) -> list[Family]:
+    """Each way to share this mesh's axes between data and model. Four model axes come only if nothing else will do."""
     ways = itertools.product(*([DATA, MODEL] if size > 1 else [DATA] for size in mesh.shape))
-    settings = [setting for roles in ways for setting in _settings(workload, mesh, roles, None)]
-    return [setting for setting in settings if setting.roles.count(MODEL) <= MAX_MODEL_AXES] or settings
+    families = [family for roles in ways if (family := Family(workload, mesh, roles)).rows]
+    return [family for family in families if len(family.model_axes) < 4] or families
 
 
-def recipe_settings(workload: Workload, cluster: Cluster, recipe: Recipe, mesh: Mesh | None) -> list[Setting]:
+def all_families(workload: Workload, cluster: Cluster) -> list[Family]:
+    """Over all meshes. Of two that are alike, the one that has its model axes nearer stays."""
+    levels = level_sizes(cluster)
+    families = [
+        family
+        for mesh in all_meshes(workload, cluster)
+        for family in free_families(workload, mesh)
+        if mesh.shape == levels or max(map(family.roles.count, (DATA, MODEL))) <= MOST_ALIKE
+    ]
+    return distinct(sorted(families, key=lambda family: (len(family.roles), family.roles)))
+
+
+def distinct(families: Iterable[Family]) -> list[Family]:
+    kept: dict[Hashable, Family] = {}
+    for family in families:
+        kept.setdefault(likeness(family.mesh, family.roles), family)
+    return list(kept.values())
+
+
+def recipe_family(workload: Workload, cluster: Cluster, recipe: Recipe, mesh: Mesh | None) -> Family | None:
+    """None if the recipe cannot run on this mesh or with this batch."""
     roles = _roles(recipe, mesh) if mesh else tuple(role for role, _ in recipe.axes)
     if roles is None:
-        return []
-    return list(
-        _settings(workload, mesh or Mesh(tuple(size for _, size in recipe.axes), cluster), roles, recipe)
-    )
+        return None
+    family = Family(workload, mesh or Mesh(tuple(size for _, size in recipe.axes), cluster), roles, recipe)
+    return family if family.rows else None
 
 
 def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
@@ -67,18 +124,6 @@ def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
         if all(size == getattr(recipe, role) for role, size in sizes.items()):
             return roles
     return None
-
-
-def _settings(
-    workload: Workload, mesh: Mesh, roles: tuple[str, ...], recipe: Recipe | None
-) -> Iterator[Setting]:
-    ranks = mesh.size(axis for axis, role in enumerate(roles) if role in DATA_ROLES)
-    wanted = workload.options.recompute
-    total = 0 if workload.options.inference else len(workload.structure.blocks)
-    words = ["none", "selective", "full"] if wanted == "auto" else [wanted]
-    recomputes = dict.fromkeys(Recompute.read(word, total) for word in words)
-    for (micro_batch, passes), recompute in itertools.product(pass_sizes(workload, ranks), recomputes):
-        yield Setting(workload, mesh, roles, recipe, micro_batch, passes, recompute)
 
 
 def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
@@ -118,72 +163,3 @@ def why_no_passes(workload: Workload, ranks: int) -> str:
     if micro_batch and batch % (micro_batch * ranks):
         return f"a batch of {batch} is not a multiple of {micro_batch} samples on each of {ranks} data-parallel ranks"
     return f"the graph holds only while {' and '.join(workload.graph.guards)}"
-
-
-def _inner_sizes(cluster: Cluster, mesh: Mesh | None) -> list[int]:
-    """The sizes of groups of neighbours: a node, a rack, and so on up to the whole."""
-    return sorted(
-        set(itertools.accumulate(reversed(mesh.shape if mesh else level_sizes(cluster)), operator.mul))
-    )
-
-
-def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> dict[str, list[Recipe]]:
-    """The usual recipes, each with the degrees over which it is tuned."""
-    devices, inner = cluster.devices, _inner_sizes(cluster, mesh)
-    if mesh is None:
-        hybrid = inner[:-1] or divisors(devices)[-2:-1]
-        least_tp = devices // math.gcd(workload.batch, devices)
-        parallel = sorted({*(size for size in divisors(inner[0]) if size <= 16), least_tp})
-    else:
-        hybrid, parallel = inner[:-1], inner
-    recipes = {
-        "DDP": [Recipe(replicate=devices)],
-        "FSDP": [Recipe(shard=devices)] * (devices > 1),
-        "HSDP": [Recipe(replicate=devices // size, shard=size) for size in hybrid if size > 1],
-        "FSDP+TP+SP": [Recipe(shard=devices // size, tp=size, sp=1) for size in parallel if size > 1],
-    }
-    return {name: found for name, found in recipes.items() if found}
-
-
-def exact_recipe(degrees: Mapping[str, int], cluster: Cluster) -> Recipe:
-    recipe = Recipe(**degrees)
-    if recipe.devices != cluster.devices:
-        rest, left = divmod(cluster.devices, recipe.devices)
-        mended = {**degrees, "shard": recipe.shard * rest}
-        raise InputError(
-            f"The recipe {spell(degrees)} takes {recipe.devices} devices, but {cluster.name} has {cluster.devices}. "
-            f"The degrees must multiply to that{'' if left else f', as in {spell(mended)}'}."
-        )
-    return recipe
-
-
-def completions(
-    degrees: Mapping[str, int], workload: Workload, cluster: Cluster, mesh: Mesh | None
-) -> list[Recipe]:
-    """Recipes with these keys. Of the open degrees, the usual ones are tried; all, if none of those can run."""
-    rest, left = divmod(cluster.devices, Recipe(**degrees).devices)
-    open_keys = [key for key in DEGREES if key not in degrees]
-    if left or (rest > 1 and not open_keys):
-        exact_recipe(degrees, cluster)
-    every = [
-        Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))
-        for sizes in factorings(rest, len(open_keys))
-    ]
-    runnable = [r for r in every if len(r.axes) <= 4 and recipe_settings(workload, cluster, r, mesh)]
-    if not runnable:
-        raise InputError(f"No recipe with {spell(degrees)} can run: {why_not(workload, every[-1], mesh)}.")
-    inner = _inner_sizes(cluster, mesh)
-
-    def is_usual(recipe: Recipe) -> bool:
-        aligned = recipe.shard == 1 or recipe.devices // recipe.replicate in inner
-        rules = {"cp": recipe.cp == 1, "ulysses": recipe.ulysses == 1, "tp": recipe.tp <= inner[0]}
-        return all(holds or key in degrees for key, holds in rules.items()) and (
-            aligned or bool({"shard", "replicate"} & degrees.keys())
-        )
-
-    return [
-        Recipe(**{**recipe.to_dict(), "zero": zero, "sp": sp})
-        for recipe in list(filter(is_usual, runnable)) or runnable
-        for zero in ([3, 2, 1] if recipe.shard > 1 and "zero" not in degrees else [recipe.zero])
-        for sp in ([1, 0] if recipe.tp > 1 and "sp" not in degrees else [recipe.sp])
-    ]

@@ -1,42 +1,95 @@
 """Cheap bounds that rule settings out before their tables are built: all work and all memory split evenly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shardplan.graph import work
-from shardplan.plans.prices import Prices
+import numpy as np
+
+from shardplan.cluster import Mesh
+from shardplan.plans.prices import OperatorCost, Prices
+from shardplan.plans.recompute import Recompute
+from shardplan.plans.setting import DATA, MODEL
+from shardplan.plans.tables import Tables
 from shardplan.search import holdings as held
-from shardplan.strategies.strategy import IDLE, derive
+from shardplan.search.candidates import Family
+from shardplan.search.census import Census, census_of
+from shardplan.search.space import role_uses
+from shardplan.solver.problem import Floats
+from shardplan.strategies.strategy import IDLE, derive, strategies
 
 
 @dataclass(frozen=True, slots=True)
 class Floor:
-    seconds: float
-    nbytes: float
+    """For each recompute of one micro-batch."""
+
+    seconds: Floats
+    """Of the device's own work."""
+    host_seconds: Floats
+    """Issuing kernels takes as long for a small micro-batch as for a large one."""
+    nbytes: Floats
 
 
-def floor(prices: Prices) -> Floor:
-    program, setting, structure = prices.program, prices.setting, prices.workload.structure
-    devices, launch = setting.mesh.devices, prices.device.launch_seconds
-    whole = {}
-    for site, index in enumerate(structure.sites):
-        strategy = derive(prices.factoring(index), (IDLE,) * len(setting.roles), setting.mesh.shape)
-        assert strategy is not None
-        whole[site] = prices.operator(index, strategy)
+def floor_of(family: Family, row: int) -> Floor:
+    """It depends on the family only through its number of data ranks."""
+    kept: dict[tuple[int, int], Floor] = family.workload.memo(("floors", family.mesh.cluster))
+    if (key := (family.data_ranks, row)) not in kept:
+        kept[key] = _floor(family, row)
+    return kept[key]
 
-    def split(seconds: float) -> float:
-        return launch + (seconds - launch) / devices if seconds else 0.0
 
-    seconds = 0.0
-    for index in program.operators:
-        cost = whole[structure.site_of[index]]
-        seconds += split(cost.forward_seconds) * (
-            1 + (index in setting.replayed) - (index in setting.replays.spared)
-        ) + split(cost.backward_seconds)
-    saved = 0.0
-    for (key, what), counts in held.holdings(prices).counts.items():
-        if isinstance(key, int) and what in (held.OUTPUT, held.STASH):
-            saved += counts[0] * (whole[key].output_bytes if what == held.OUTPUT else whole[key].stash_bytes)
-        elif isinstance(key, tuple) and what == held.OPERAND:
-            saved += counts[0] * work.result_bytes(prices.call(structure.sites[key[0]]))
-    state = prices.workload.state_bytes - (setting.passes == 1) * prices.workload.gradient_bytes
-    return Floor(seconds * setting.passes, (state + saved) / devices)
+def _floor(family: Family, row: int) -> Floor:
+    workload, ranks, devices = family.workload, family.data_ranks, family.mesh.devices
+    mesh = Mesh((ranks, devices // ranks), family.mesh.cluster)
+    setting = replace(family.setting(row, 0), mesh=mesh, roles=(DATA, MODEL), recipe=None)
+    prices = Prices(setting, Tables(mesh))
+    census = census_of(prices)
+    kept: dict[None, tuple[Floats, Floats]] = workload.memo("counts by recompute")
+    if None not in kept:
+        kept[None] = _by_column(census, family.columns)
+    replays, holds = kept[None]
+    shares = np.array([_share(prices, index) for index in workload.structure.sites])
+    forward, backward, forward_host, backward_host = shares[:, :4].T
+    state = workload.state_bytes - (setting.passes == 1) * workload.gradient_bytes
+    return Floor(
+        setting.passes * (replays @ forward + census.copies @ (forward + backward)),
+        setting.passes * (replays @ forward_host + census.copies @ (forward_host + backward_host)),
+        state / devices + (shares[:, 4:].ravel() @ holds).max(axis=1, initial=0),
+    )
+
+
+def _by_column(census: Census, columns: list[Recompute]) -> tuple[Floats, Floats]:
+    """The replays and the holdings of each site. A kept operand counts as its maker's result."""
+    replays, holds = [], []
+    makers = [maker for maker, _, _ in census.edges]
+    for recompute in columns:
+        counts = census.counts(recompute)
+        replays.append(counts.replays)
+        holds.append(counts.site_held.copy())
+        np.add.at(holds[-1][:, held.OUTPUT], makers, counts.edge_held[:, held.OPERAND])
+    return np.array(replays), np.array(holds).reshape(len(columns), -1, census.moments)
+
+
+def _share(prices: Prices, index: int) -> tuple[float, ...]:
+    """A device's least part of one node: four times, and then the bytes of each holding."""
+    if prices.program.is_parameter(index):
+        return (0.0,) * 7
+    factoring, shape = prices.factoring(index), prices.setting.mesh.shape
+    whole = derive(factoring, (IDLE, IDLE), shape)
+    assert whole is not None
+    uses = role_uses(prices, index, DATA) if shape[0] > 1 else [IDLE]
+    split = [prices.operator(index, each) for each in strategies(factoring, [uses, [IDLE]], shape)]
+    unsplit, devices = prices.operator(index, whole), shape[0] * shape[1]
+    costs, parts = (split, shape[1]) if split else ([unsplit], devices)
+    return (
+        min(cost.forward_seconds for cost in costs) / parts,
+        min(cost.backward_seconds for cost in costs) / parts,
+        min(cost.forward_host_seconds for cost in costs),
+        min(cost.backward_host_seconds for cost in costs),
+        unsplit.output_bytes / devices * (not prices.program.nodes[index].is_source),
+        unsplit.stash_bytes / devices,
+        _working_bytes(unsplit) / devices,
+    )
+
+
+def _working_bytes(cost: OperatorCost) -> int:
+    """Without the workspace, which some splits do not need."""
+    return cost.output_bytes + sum(filter(None, cost.gradient_bytes))

@@ -1,30 +1,26 @@
-"""One setting as a Problem for the solver.
+"""One setting as a Problem for the solver: each amount, times how often it counts in each row.
 
 A step has four phases: the first forward pass, the other forward passes, the other backward passes and the
 last. Each is a clock with two rows, since it lasts at least as long as its compute with the collectives that
 block it, and at least as long as all its network traffic. The simulator never comes out faster.
 """
 
-import math
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from shardplan.plans.prices import Prices
-from shardplan.plans.routes import may_regather
+from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import Assignment
-from shardplan.plans.weights import backward_units
-from shardplan.resharding import Layout
+from shardplan.search import amounts as column
 from shardplan.search import holdings as held
-from shardplan.search.holdings import EdgeKey
-from shardplan.search.space import Options, site_options
+from shardplan.search.amounts import Amounts, amounts_for
+from shardplan.search.census import AGAIN, AGAIN_AT_ONCE, REGATHERS, REPLAYS
+from shardplan.search.space import Options
 from shardplan.solver import Edge, Problem
 from shardplan.solver.problem import Floats
-from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import Strategy
 
 CLOCKS = ((0, 1), (2, 3), (4, 5), (6, 7), (8,))
 TIME_ROWS = 9
@@ -44,260 +40,134 @@ class Formulation:
         )
 
 
-def formulate(prices: Prices) -> Formulation:
-    builder = _Builder(prices)
-    sites = range(len(builder.options))
+@dataclass(frozen=True, slots=True)
+class Leanest:
+    """The far corner of a range of settings: its recompute, and its micro-batch as a share of the first's."""
+
+    recompute: Recompute
+    share: float = 1.0
+
+
+def formulate(
+    prices: Prices, amounts: Amounts | None = None, limit: float | None = None, leanest: Leanest | None = None
+) -> Formulation:
+    """With `leanest`, a relaxation of a whole range: the time of this setting with the memory of that one.
+
+    More recompute or more passes never save time, and never take more memory.
+    """
+    amounts = amounts or amounts_for(prices)
+    rates = _Rates(prices, amounts, leanest or Leanest(prices.setting.recompute))
+    operators, parameters = rates.operators(), rates.parameters()
+    activations, weights = rates.activations(), rates.weights()
     nodes = [
-        builder.parameter(s) if prices.program.is_parameter(builder.sites[s]) else builder.operator(s)
-        for s in sites
+        table @ (parameters if amounts.is_parameter[site] else operators)[site]
+        for site, table in enumerate(amounts.sites)
     ]
-    edges = [Edge(key[0], key[1], builder.edge(key, readers)) for key, readers in builder.edges().items()]
-    limits = dict.fromkeys(range(TIME_ROWS, builder.rows), float(prices.setting.tensor_limit_bytes))
-    return Formulation(prices, builder.options, Problem(nodes, edges, CLOCKS, limits))
+    edges = []
+    for number, ((source, reader, _), table) in enumerate(
+        zip(amounts.census.edges, amounts.edges, strict=True)
+    ):
+        rate = (weights if amounts.is_parameter[source] else activations)[number]
+        costs = (table.reshape(-1, len(rate)) @ rate).reshape(*table.shape[:2], -1)
+        if number in amounts.forbidden:
+            costs[amounts.forbidden[number]] = np.inf
+        edges.append(Edge(source, reader, costs))
+    most = float(prices.setting.tensor_limit_bytes if limit is None else limit)
+    problem = Problem(nodes, edges, CLOCKS, dict.fromkeys(range(TIME_ROWS, rates.rows), most))
+    return Formulation(prices, amounts.options, problem)
 
 
-class _Builder:
-    def __init__(self, prices: Prices) -> None:
-        self.prices, self.program, self.setting = prices, prices.program, prices.setting
-        self.structure = prices.workload.structure
-        self.sites, self.site_of = self.structure.sites, self.structure.site_of
-        self.options = site_options(prices)
-        self.held = held.holdings(prices)
-        self.rows = TIME_ROWS + self.held.moments
-        self.copies = Counter(self.site_of)
-        self.replays = Counter(self.site_of[i] for i in self.setting.replayed - self.setting.replays.spared)
-        self.needed = backward_units(self.setting)
-        others = self.setting.passes - 1
+class _Rates:
+    """What one second or byte of each amount adds to each row, for all sites or edges at once."""
+
+    def __init__(self, prices: Prices, amounts: Amounts, leanest: Leanest) -> None:
+        self.prices, self.census, self.share = prices, amounts.census, leanest.share
+        self.rows = TIME_ROWS + self.census.moments
+        self.timed = self.census.counts(prices.setting.recompute)
+        self.held = self.census.counts(leanest.recompute)
+        others = prices.setting.passes - 1
         # How often something happens in each of the four phases
         self.forward, self.backward = np.array([1, others, 0, 0]), np.array([0, 0, others, 1])
         self.first, self.last = np.array([1, 0, 0, 0]), np.array([0, 0, 0, 1])
 
-    def _time(self, phases: Any, *, compute: bool = False, network: bool = False) -> Floats:
-        """What one second adds to each row."""
-        row = np.zeros(self.rows)
-        row[0:8:2], row[1:8:2] = phases * compute, phases * network
-        row[8] = TIE_BREAK * phases.sum() * network
-        return row
-
-    def _memory(self, key: int | EdgeKey, what: str) -> Floats:
-        """What one byte adds to each row."""
-        row = np.zeros(self.rows)
-        row[TIME_ROWS:] = self.held.counts.get((key, what), 0)
-        return row
-
-    def _amounts(self, shape: tuple[int, ...], parts: list[tuple[Any, Floats]]) -> Floats:
-        quantities = np.empty((*shape, len(parts)))
-        for number, (quantity, _) in enumerate(parts):
-            quantities[..., number] = quantity
-        amounts: Floats = quantities @ np.array([row for _, row in parts])
-        return amounts
-
-    def _always(self) -> Floats:
-        return (np.arange(self.rows) >= TIME_ROWS).astype(np.float64)
-
-    def operator(self, site: int) -> Floats:
-        index = self.sites[site]
-        costs = [
-            self.prices.operator(index, strategy) for strategy in cast(list[Strategy], self.options[site])
-        ]
-        forward = self.copies[site] * self.forward + self.replays[site] * self.backward
-        backward = self.copies[site] * self.backward
-        outputs = (
-            self._always() * self.copies[site]
-            if self.program.nodes[index].is_source
-            else self._memory(site, held.OUTPUT)
-        )
-        at_work = [
-            cost.output_bytes + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes))
-            for cost in costs
-        ]
-        return self._amounts(
-            (len(costs),),
-            [
-                ([cost.forward_seconds for cost in costs], self._time(forward, compute=True)),
-                ([cost.backward_seconds for cost in costs], self._time(backward, compute=True)),
-                (
-                    [sum(c.seconds for c in cost.forward_collectives) for cost in costs],
-                    self._time(forward, compute=True, network=True),
-                ),
-                (
-                    [sum(c.seconds for c in cost.backward_collectives) for cost in costs],
-                    self._time(backward, compute=True, network=True),
-                ),
-                ([cost.output_bytes for cost in costs], outputs),
-                ([cost.stash_bytes for cost in costs], self._memory(site, held.STASH)),
-                (at_work, self._memory(site, held.AT_WORK)),
-            ],
+    def operators(self) -> Floats:
+        copies, holds = self.census.copies, self.held.site_held
+        forward = np.outer(copies, self.forward) + np.outer(self.timed.replays, self.backward)
+        backward = np.outer(copies, self.backward)
+        nodes, sites = self.prices.program.nodes, self.prices.workload.structure.sites
+        is_source = np.array([nodes[index].is_source for index in sites])[:, None]
+        results = np.where(is_source, copies[:, None], holds[:, held.OUTPUT])
+        return _stacked(
+            {
+                column.FORWARD: self._time(forward, network=0),
+                column.BACKWARD: self._time(backward, network=0),
+                column.FORWARD_TALK: self._time(forward),
+                column.BACKWARD_TALK: self._time(backward),
+                column.RESULT_BYTES: self._memory(results * self.share),
+                column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
+                column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
+            }
         )
 
-    def parameter(self, site: int) -> Floats:
-        index, prices = self.sites[site], self.prices
-        shards = self._elements(
-            index, [storage.layout for storage in cast(list[Storage], self.options[site])]
-        )
-        itemsize = prices.workload.master_itemsize(index) + prices.workload.state_itemsize(index)
-        row = itemsize * self._always()
-        row[8] = prices.streaming_seconds(1e9 * prices.update_bytes(index)) / 1e9
-        return np.outer(shards * self.copies[site], row)
-
-    def edges(self) -> dict[EdgeKey, list[int]]:
-        """The readers on each edge between sites."""
-        found: dict[EdgeKey, list[int]] = defaultdict(list)
-        for index in self.program.operators:
-            for slot, source in self.program.edges(index):
-                found[self.site_of[source], self.site_of[index], slot].append(index)
-        return found
-
-    def edge(self, key: EdgeKey, readers: list[int]) -> Floats:
-        from_parameter = self.program.is_parameter(self.sites[key[0]])
-        return self._weight_edge(key, readers) if from_parameter else self._activation_edge(key, readers)
-
-    def _elements(self, index: int, layouts: Sequence[Layout]) -> Floats:
-        return np.array(self.prices.tables.elements(self.prices.call(index).shape, layouts), dtype=np.float64)
-
-    def _activation_edge(self, key: EdgeKey, readers: list[int]) -> Floats:
-        source, slot = self.sites[key[0]], key[2]
-        makers, takers = (
-            cast(list[Strategy], self.options[key[0]]),
-            cast(list[Strategy], self.options[key[1]]),
-        )
-        made, taken = [maker.output for maker in makers], [taker.input(slot) for taker in takers]
-        differ, paths = _differ(made, taken), self.prices.paths
-        there = paths(source).seconds(made, taken) if differ.any() else 0.0
-        back: Any = 0.0
-        if self.program.facts[readers[0]].operand_gradients[slot]:
-            given, wanted = (
-                [taker.input_gradient(slot) for taker in takers],
-                [maker.output_gradient for maker in makers],
-            )
-            back = paths(source).seconds(given, wanted).T if len({*given, *wanted}) > 1 else 0.0
-        replays = sum(reader in self.setting.replayed for reader in readers)
-        regathers = (
-            sum(may_regather(self.setting, reader, slot) for reader in readers) if takers[-1].regather else 0
-        )
-        again = differ & [taker.regather and regathers > 0 for taker in takers]
-        itemsize = self.prices.itemsize(source)
-        before, after = (
-            self._elements(source, made)[:, None] * itemsize,
-            self._elements(source, taken) * itemsize,
-        )
-        return self._amounts(
-            differ.shape,
-            [
-                (
-                    there,
-                    self._time(
-                        len(readers) * self.forward + replays * self.backward, compute=True, network=True
-                    ),
-                ),
-                (back, self._time(len(readers) * self.backward, compute=True, network=True)),
-                (there * again, self._time(regathers * self.backward, compute=True, network=True)),
-                (np.where(again, before, after), self._memory(key, held.OPERAND)),
-                (after * (differ & ~again), self._memory(key, held.OWN_COPY)),
-            ],
+    def parameters(self) -> Floats:
+        update = np.zeros((len(self.census.copies), self.rows))
+        update[:, CLOCKS[-1][0]] = self.census.copies
+        return _stacked(
+            {column.STATE_BYTES: self._memory(self.census.copies[:, None]), column.UPDATE: update}
         )
 
-    def _weight_edge(self, key: EdgeKey, readers: list[int]) -> Floats:
-        prices, index, slot = self.prices, self.sites[key[0]], key[2]
-        storages, takers = (
-            cast(list[Storage], self.options[key[0]]),
-            cast(list[Strategy], self.options[key[1]]),
-        )
-        members = [cast(int, self.program.operands[reader][slot]) for reader in readers]
-        stored, taken = [storage.layout for storage in storages], [taker.input(slot) for taker in takers]
-        each_use = np.array([storage.zero == 3 for storage in storages])[:, None]
-        unit_of, last_unit = self.structure.unit_of, len(self.structure.units) - 1
-        # Nothing runs before the first unit's gather, nor after its reduction, so those cannot hide.
-        count, in_first = len(members), sum(unit_of[member] == 0 for member in members)
-        again = sum(member in self.needed for member in members)
-        again_first = sum(self.needed.get(member) == last_unit for member in members)
-
-        def background(phases: Any, total: int, exposed: int) -> Floats:
-            return self._time(phases * (total - exposed), network=True) + self._time(
-                phases * exposed, compute=True, network=True
-            )
-
-        itemsize, master = prices.itemsize(index), prices.workload.master_itemsize(index)
-        share = min(self._bucket_share(member) for member in members)
-        gather = self._bucketed(index, itemsize, share, stored, taken)
-        second = prices.streaming_seconds(1e9) / 1e9
-        casting = self._elements(index, stored)[:, None] * prices.cast_bytes(index) * second
-        copy = self._elements(index, taken) * itemsize * (_differ(stored, taken) | (master != itemsize))
-        parts = [
-            (
-                gather * each_use,
-                background(self.forward, count, in_first) + background(self.backward, again, again_first),
-            ),
-            (gather * ~each_use, background(self.first, count, in_first)),
-            (casting * each_use, self._time(count * self.forward + again * self.backward, compute=True)),
-            (casting * ~each_use, self._time(count * self.first, compute=True)),
-            (copy * each_use, self._memory(key, held.COPY)),
-            (copy * ~each_use, self._memory(key, held.KEPT_COPY)),
-        ]
-        if self.program.facts[index].needs_gradient:
-            gradients = [taker.input_gradient(slot) for taker in takers]
-            each_pass, each_step, adding = self._reductions(index, share, storages, gradients)
-            arising = self._elements(index, gradients)
-            moved = arising * prices.cast_bytes(index) + 3 * master * adding * (1 - 1 / self.setting.passes)
-            parts += [
-                (each_pass, background(self.backward, count, in_first)),
-                (each_step, background(self.last, count, in_first)),
-                (moved * second, self._time(count * self.backward, compute=True)),
-                (arising * itemsize, self._memory(key, held.GRADIENT)),
-                (arising * master, self._memory(key, held.REDUCING)),
-                (adding * master, self._memory(key, held.ACCUMULATOR)),
-            ]
-        amounts = self._amounts((len(storages), len(takers)), parts)
-        if (
-            self.setting.recipe is not None and len(storages) > 1
-        ):  # tensor parallelism stores what it computes with
-            parallel = {axis for axis, role in enumerate(self.setting.roles) if role == "tp"}
-            amounts[_differ(_only(stored, parallel), _only(taken, parallel))] = np.inf
-        return amounts
-
-    def _bucket_share(self, index: int) -> float:
-        """A unit's parameters share each collective, and so its latency."""
-        unit = self.structure.unit_parameters[self.structure.unit_of[index]]
-        sizes = {member: math.prod(self.prices.call(member).shape) for member in unit}
-        return sizes[index] / max(sum(sizes.values()), 1)
-
-    def _bucketed(
-        self, index: int, itemsize: int, share: float, sources: list[Layout], targets: list[Layout]
-    ) -> Floats:
-        shape, paths = self.prices.call(index).shape, self.prices.tables.paths
-        alone = paths(shape, itemsize).seconds(sources, targets)
-        return share * alone + (1 - share) * paths(shape, itemsize, latency=False).seconds(sources, targets)
-
-    def _reductions(
-        self, index: int, share: float, storages: list[Storage], gradients: list[Layout]
-    ) -> tuple[Floats, Floats, Floats]:
-        """By storage and gradient: the seconds each pass, the seconds each step, and the accumulator's elements."""
-        known: dict[Layout, int] = {}
-        distinct = {gradient: number for number, gradient in enumerate(dict.fromkeys(gradients))}
-        middle = np.array(
-            [[known.setdefault(s.accumulator(g), len(known)) for g in distinct] for s in storages]
-        )
-        middle = middle[:, [distinct[gradient] for gradient in gradients]]
-        master, between = self.prices.workload.master_itemsize(index), list(known)
-        each_pass = self._bucketed(index, master, share, gradients, between)[
-            np.arange(len(gradients)), middle
-        ]
-        each_step = self._bucketed(index, master, share, between, [s.layout for s in storages])
-        return (
-            each_pass,
-            each_step[middle, np.arange(len(storages))[:, None]],
-            self._elements(index, between)[middle],
+    def activations(self) -> Floats:
+        copies, repeats, holds = self.census.edge_copies, self.timed.edge_repeats, self.held.edge_held
+        there = np.outer(copies, self.forward) + np.outer(repeats[:, REPLAYS], self.backward)
+        return _stacked(
+            {
+                column.THERE: self._time(there),
+                column.BACK: self._time(np.outer(copies, self.backward)),
+                column.THERE_AGAIN: self._time(np.outer(repeats[:, REGATHERS], self.backward)),
+                column.KEPT_BYTES: self._memory(holds[:, held.OPERAND] * self.share),
+                column.OWN_BYTES: self._memory(holds[:, held.OWN_COPY] * self.share),
+            }
         )
 
+    def weights(self) -> Floats:
+        copies, first, holds = self.census.edge_copies, self.census.in_first_unit, self.held.edge_held
+        again, at_once = self.timed.edge_repeats[:, AGAIN], self.timed.edge_repeats[:, AGAIN_AT_ONCE]
+        each_use = np.outer(copies, self.forward) + np.outer(again, self.backward)
+        sums = holds[:, held.ACCUMULATOR] if self.prices.setting.passes == 1 else copies[:, None]
+        return _stacked(
+            {
+                column.GATHER_EACH: self._background(self.forward, copies, first)
+                + self._background(self.backward, again, at_once),
+                column.GATHER_ONCE: self._background(self.first, copies, first),
+                column.CAST_EACH: self._time(each_use, network=0),
+                column.CAST_ONCE: self._time(np.outer(copies, self.first), network=0),
+                column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),
+                column.COPY_ONCE_BYTES: self._memory(holds[:, held.KEPT_COPY]),
+                column.REDUCE_EACH: self._background(self.backward, copies, first),
+                column.REDUCE_ONCE: self._background(self.last, copies, first),
+                column.ADDING: self._time(np.outer(copies, self.backward), network=0),
+                column.GRADIENT_BYTES: self._memory(holds[:, held.GRADIENT]),
+                column.REDUCING_BYTES: self._memory(holds[:, held.REDUCING]),
+                column.ACCUMULATOR_BYTES: self._memory(sums),
+            }
+        )
 
-def _differ(first: Sequence[Layout], second: Sequence[Layout]) -> Any:
-    codes: dict[Layout, int] = {}
-    rows, columns = ([codes.setdefault(layout, len(codes)) for layout in side] for side in (first, second))
-    return np.not_equal.outer(rows, columns)
+    def _time(self, phases: Any, *, compute: float = 1, network: float = 1) -> Floats:
+        rates = np.zeros((len(phases), self.rows))
+        rates[:, 0:8:2], rates[:, 1:8:2] = phases * compute, phases * network
+        rates[:, 8] = TIE_BREAK * network * phases.sum(axis=1)
+        return rates
+
+    def _background(self, phases: Any, total: Floats, exposed: Floats) -> Floats:
+        """Nothing runs before the first unit's gather, nor after its reduction, so those cannot hide."""
+        hidden = self._time(np.outer(total - exposed, phases), compute=self.prices.device.overlap_slowdown)
+        return hidden + self._time(np.outer(exposed, phases))
+
+    def _memory(self, counts: Floats) -> Floats:
+        rates = np.zeros((len(counts), self.rows))
+        rates[:, TIME_ROWS:] = counts
+        return rates
 
 
-def _only(layouts: Sequence[Layout], axes: set[int]) -> list[Layout]:
-    return [
-        Layout(tuple(tuple(axis for axis in dim if axis in axes) for dim in layout.dims))
-        for layout in layouts
-    ]
+def _stacked(rates: dict[int, Floats]) -> Floats:
+    return np.stack([rates[amount] for amount in range(len(rates))], axis=1)

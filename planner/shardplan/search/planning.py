@@ -2,139 +2,159 @@
 
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, Literal
 
 from shardplan.cluster import Cluster, Mesh
 from shardplan.errors import InputError, NoFitError
-from shardplan.plans.findings import Baseline, SolverReport
+from shardplan.graph.garbage import seldom_collected
+from shardplan.launchers import launcher_named
+from shardplan.plans.findings import Alternative, Baseline, SolverReport
 from shardplan.plans.plan import Plan
-from shardplan.plans.setting import Setting
 from shardplan.plans.words import nearest_recipe
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
-from shardplan.search import candidates
+from shardplan.search import candidates, recipes, rivals
 from shardplan.search.advice import no_fit_message
+from shardplan.search.candidates import Family
+from shardplan.search.exploring import Brief
+from shardplan.search.meshes import given_mesh
 from shardplan.search.progress import Progress, silent
-from shardplan.search.searcher import RECIPE_MARGIN, Found, Searcher
+from shardplan.search.searcher import GAP, RECIPE_MARGIN, Found, Searcher
+
+Scope = Literal["everything", "recipes", "estimate"]
+"""`recipes` tunes the usual ones alone. `estimate` takes one as it is, and reports it even if it does not fit."""
 
 
+@seldom_collected()
 def find_plan(
-    workload: Workload, cluster: Cluster, identity: str, progress: Progress, *, estimate: bool = False
+    workload: Workload,
+    cluster: Cluster,
+    identity: str,
+    progress: Progress,
+    scope: Scope = "everything",
+    unrestricted: Workload | None = None,
 ) -> Plan:
-    """With `estimate`, the recipe is taken as it is, and is reported even if it does not fit."""
-    started = time.monotonic()
-    searcher = Searcher(workload.options.time_limit, progress)
-    mesh = candidates.given_mesh(workload, cluster)
-    settings = _asked_for(workload, cluster, mesh, estimate)
-    for index in workload.program.parameters:  # a bad pin is refused before any work
-        workload.pinned(index, min(len(setting.mesh.shape) for setting in settings))
+    """`unrestricted` is the workload without its launcher. On Ctrl-C the best plan so far is the answer."""
+    started, options = time.monotonic(), workload.options
+    searcher, mesh = Searcher(options.time_limit, progress), given_mesh(workload, cluster)
+    families = _asked_for(workload, cluster, mesh, scope)
+    for index in workload.program.parameters if workload.pins else ():  # a bad pin is refused before any work
+        workload.pinned(index, min(len(family.roles) for family in families))
+    baselines: list[Baseline] = []
+    shown: dict[str, Any] = {}
+    best, interrupted = None, False
+    try:
+        best = _fastest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
+        if scope == "everything":
+            rivals.look_around(searcher, families, best)
+            shown["alternatives"] = rivals.alternatives(searcher.found, best)
+            shown["tradeoff"] = rivals.tradeoff(searcher.found, best)
+        if options.recipe is not None:
+            pinned_mesh = families[0].mesh if workload.pins else mesh
+            baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
+        if unrestricted is not None:
+            shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
+    except KeyboardInterrupt:
+        best, interrupted = best or searcher.best, True
+        if best is None:
+            raise
+    plan = write_plan(best.simulation, identity, baselines, _report(searcher, best, started, interrupted))
+    return plan.model_copy(update={**shown, "warnings": [*plan.warnings, *_launchers_objection(best)]})
+
+
+def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: Scope) -> list[Family]:
+    degrees, launcher = workload.options.recipe, workload.options.launcher
+    if scope == "estimate":
+        recipe = recipes.exact_recipe(degrees or {}, cluster)
+        if family := candidates.recipe_family(workload, cluster, recipe, mesh):
+            return recipes.expressible([family]) or [family]
+        raise InputError(f"The recipe {recipe} cannot run: {candidates.why_not(workload, recipe, mesh)}.")
+    if degrees is None and launcher is None and scope == "everything":
+        free = (
+            candidates.free_families(workload, mesh) if mesh else candidates.all_families(workload, cluster)
+        )
+        if not free:
+            raise InputError(f"No plan can run: {candidates.why_no_passes(workload, 1)}.")
+        return candidates.distinct(free) if not workload.pins else free
+    if launcher is not None:
+        launcher_named(launcher).check(workload, cluster)
+    every = recipes.completions(degrees or {}, workload, cluster, mesh)
+    if not (families := recipes.expressible(every)):
+        raise InputError(
+            f"{launcher} can run no recipe here. Of {every[0].recipe}: {recipes.objection(every[0])}."
+        )
+    return recipes.usual(families) if scope == "recipes" else families
+
+
+def _fastest(
+    searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline]
+) -> Found | None:
+    """With no recipe given, it begins from the baselines, which it adds to the list as they come."""
+    workload, cluster = families[0].workload, families[0].mesh.cluster
+    searcher.expect(families)
     if workload.options.recipe is None:
-        baselines, best = _baselines(searcher, workload, cluster, mesh)
-        if (
-            best
-            and mesh is None
-            and all(setting.mesh != best.simulation.setting.mesh for setting in settings)
-        ):
-            settings += candidates.free_settings(workload, best.simulation.setting.mesh)
-        found = searcher.fastest(settings, "Searching", best)
-        best = found if found is None or found is best else _plainest(searcher, found)
-        bounds = dict(searcher.bounds)
+        for baseline in rivals.baselines(searcher, workload, cluster, mesh, counts=True):
+            baselines.append(baseline)
+    fresh = [family for family in families if searcher.outcomes[family].open_bounds]
+    best = searcher.fastest(fresh, "Searching", searcher.best)
+    if best is None or best.family.recipe is not None:
+        return best
+    if (nearest := nearest_recipe(best.simulation.routes)) is None:
+        return best
+    plain = replace(best.family, roles=nearest[0], recipe=nearest[1])
+    brief = Brief(best.step_seconds / (1 - RECIPE_MARGIN), GAP, searcher.deadline)
+    return searcher.fastest([plain], "Simplifying", brief=brief) or best
+
+
+def _leanest(searcher: Searcher, families: Sequence[Family], scope: Scope) -> Found:
+    searcher.say("Nothing fits; looking for what would")
+    found = searcher.smallest(families)
+    if scope != "estimate" and not found.simulation.fits:
+        raise NoFitError(no_fit_message(found.simulation))
+    return found
+
+
+def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Alternative | None:
+    """In the time that is left."""
+    earlier.say("Searching without the launcher's limits")
+    searcher, mesh = Searcher(earlier.deadline - time.monotonic(), silent), given_mesh(workload, cluster)
+    best = _fastest(searcher, _asked_for(workload, cluster, mesh, "everything"), mesh, [])
+    return best and rivals.described(best)
+
+
+def _launchers_objection(best: Found) -> Iterator[str]:
+    """Only an estimate gets this far with something that its launcher cannot express."""
+    setting = best.setting
+    if (name := setting.workload.options.launcher) is None:
+        return
+    launcher = launcher_named(name)
+    try:
+        launcher.check(setting.workload, setting.mesh.cluster)
+    except InputError as error:
+        yield f"There is no export of this estimate. {error}"
     else:
-        best = searcher.fastest(settings, "Searching")
-        bounds = dict(searcher.bounds)
-        pinned_mesh = settings[0].mesh if workload.pins else mesh
-        baselines, _ = _baselines(
-            Searcher(workload.options.time_limit, silent), workload, cluster, pinned_mesh
-        )
-    if best is None:
-        searcher.say("Nothing fits; looking for what would")
-        best = searcher.smallest(settings)
-        if not estimate and not best.simulation.fits:
-            raise NoFitError(no_fit_message(best.simulation))
-    report = _report(searcher, bounds, best, time.monotonic() - started)
-    return write_plan(best.simulation, identity, baselines, report)
+        if reason := launcher.objection(setting):
+            yield f"There is no export of this estimate to {launcher}: {reason}."
 
 
-def _plainest(searcher: Searcher, found: Found) -> Found:
-    """The recipe that a plan most resembles, if that is about as fast; else the plan."""
-    setting = found.simulation.setting
-    nearest = nearest_recipe(found.simulation.routes)
-    if nearest is None:
-        return found
-    plain = searcher.fastest([replace(setting, roles=nearest[0], recipe=nearest[1])], "Simplifying")
-    return plain if plain and plain.step_seconds * (1 - RECIPE_MARGIN) <= found.step_seconds else found
-
-
-def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, estimate: bool) -> list[Setting]:
-    degrees = workload.options.recipe
-    if degrees is None:
-        meshes = [mesh] if mesh else candidates.usual_meshes(workload, cluster)
-        if settings := [setting for each in meshes for setting in candidates.free_settings(workload, each)]:
-            return settings
-        raise InputError(f"No plan can run: {candidates.why_no_passes(workload, 1)}.")
-    if not estimate:
-        recipes = candidates.completions(degrees, workload, cluster, mesh)
-        return [
-            setting
-            for recipe in recipes
-            for setting in candidates.recipe_settings(workload, cluster, recipe, mesh)
-        ]
-    recipe = candidates.exact_recipe(degrees, cluster)
-    if settings := candidates.recipe_settings(workload, cluster, recipe, mesh):
-        return settings
-    raise InputError(f"The recipe {recipe} cannot run: {candidates.why_not(workload, recipe, mesh)}.")
-
-
-def _baselines(
-    searcher: Searcher, workload: Workload, cluster: Cluster, mesh: Mesh | None
-) -> tuple[list[Baseline], Found | None]:
-    """Each usual recipe at its best, under the same mesh, pins and limit as the plan; and the fastest of them."""
-    baselines, best = [], None
-    for name, recipes in candidates.baseline_recipes(workload, cluster, mesh).items():
-        settings = [
-            setting
-            for recipe in recipes
-            for setting in candidates.recipe_settings(workload, cluster, recipe, mesh)
-        ]
-        if not settings:
-            note = candidates.why_not(workload, recipes[-1], mesh)
-            baselines.append(Baseline(name=name, step_seconds=None, fits=False, note=note))
-            continue
-        found = searcher.fastest(settings, name) or searcher.smallest(settings)
-        simulation, setting = found.simulation, found.simulation.setting
-        baselines.append(
-            Baseline(
-                name=name,
-                step_seconds=simulation.step_seconds,
-                fits=simulation.fits,
-                peak_bytes=simulation.peak.nbytes,
-                recipe=setting.recipe.to_dict() if setting.recipe else None,
-                micro_batch=setting.micro_batch,
-                recompute=setting.recompute_text,
-            )
-        )
-        if simulation.fits and (best is None or found.step_seconds < best.step_seconds):
-            best = found
-    return baselines, best
-
-
-def _report(searcher: Searcher, bounds: dict[Setting, float], best: Found, seconds: float) -> SolverReport:
-    chosen, solution = best.simulation.setting, best.solution
-
-    def is_rival(setting: Setting) -> bool:
-        """The same choice with more freedom, or one on the same mesh that time did not allow."""
-        same = all(
-            getattr(setting, name) == getattr(chosen, name) for name in ("data_axes", "passes", "recompute")
-        )
-        return setting.mesh == chosen.mesh and (
-            (same and not setting.recipe) or setting in searcher.unfinished
-        )
-
-    least = min([solution.lower_bound, *(bound for setting, bound in bounds.items() if is_rival(setting))])
+def _report(searcher: Searcher, best: Found, started: float, interrupted: bool) -> SolverReport:
+    chosen, outcomes = best.family, searcher.outcomes
+    least = cost = best.finding.solver_seconds
+    for family, outcome in outcomes.items():
+        if family.mesh == chosen.mesh:
+            least = min([least, *outcome.open_bounds]) if family.recipe in (None, chosen.recipe) else least
+            if family == chosen or (family.recipe is None and family.model_axes == chosen.model_axes):
+                least = min(least, outcome.bounds[best.finding.row])
+    undecided = searcher.undecided(best)
     return SolverReport(
-        gap=max(0.0, 1 - least / solution.cost) if 0 < solution.cost < math.inf else 0.0,
-        bound_seconds=min(best.step_seconds, *bounds.values()),
-        seconds=seconds,
-        candidates=len(bounds),
-        timed_out=bool(searcher.unfinished),
+        gap=max(0.0, 1 - least / cost) if 0 < cost < math.inf else 0.0,
+        bound_seconds=min(best.step_seconds, searcher.bound_seconds or math.inf),
+        seconds=time.monotonic() - started,
+        candidates=sum(len(family.rows) * len(family.columns) for family in outcomes),
+        solved=sum(outcome.solved for outcome in outcomes.values()),
+        undecided=undecided,
+        timed_out=bool(undecided) and not interrupted,
+        interrupted=interrupted,
     )

@@ -10,6 +10,8 @@ class Update:
     best_seconds: float | None = None
     """The step time of the best plan so far that fits."""
     best_summary: str | None = None
+    bound_seconds: float | None = None
+    """No candidate, seen or not, is faster."""
 
 
 Progress = Callable[[Update], None]

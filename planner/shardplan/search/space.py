@@ -21,7 +21,7 @@ def _strategies(prices: Prices, index: int) -> list[Strategy]:
     setting, factoring = prices.setting, prices.factoring(index)
     idle = idle_uses(prices.program.facts[index].needs_gradient)
     wanted = [
-        _uses(prices, index, role) if size > 1 else [IDLE]
+        role_uses(prices, index, role) if size > 1 else [IDLE]
         for role, size in zip(setting.roles, setting.mesh.shape, strict=True)
     ]
     # Where the sizes rule out what a role asks for, its axis idles: first a model axis, then any.
@@ -38,7 +38,7 @@ def _strategies(prices: Prices, index: int) -> list[Strategy]:
     return found
 
 
-def _uses(prices: Prices, index: int, role: str) -> list[str]:
+def role_uses(prices: Prices, index: int, role: str) -> list[str]:
     """What an axis with this role may do in this node."""
     program, factoring = prices.program, prices.factoring(index)
     node, facts, row = program.nodes[index], program.facts[index], program.rows[index]
@@ -89,7 +89,9 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
             for layout in ([pinned] if pinned else master_layouts(shape, live))
             for zero in stages
         ]
+    unsharded = prices.workload.habits.flat_buffers and recipe.shard == 1 and recipe.zero == 3
+    zero = 1 if unsharded else recipe.zero
     if pinned:
-        return [Storage(pinned, recipe.zero)]
+        return [Storage(pinned, zero)]
     parallel = master_layouts(shape, [axis for axis in live if setting.roles[axis] == "tp"], None)
-    return [Storage(setting.recipe_layout(layout), recipe.zero) for layout in parallel]
+    return [Storage(setting.recipe_layout(layout), zero) for layout in parallel]

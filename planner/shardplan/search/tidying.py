@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from shardplan.plans.setting import Assignment
+from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.timeline import buckets
 from shardplan.plans.weights import movement
 from shardplan.search.formulation import Formulation
@@ -16,7 +17,20 @@ from shardplan.strategies.storage import Storage
 SMALL_SHARE = 0.01
 
 
-def tidied(formulation: Formulation, choice: Sequence[int]) -> Assignment:
+def simulated(
+    formulation: Formulation, choice: Sequence[int], limit: float, untouched: Sequence[int] = ()
+) -> Simulation:
+    """The solver's choice or its tidied form: the faster of those within `limit`, or else the leaner."""
+    plain, tidy = formulation.assignment(choice), _tidied(formulation, choice)
+    mixed = [plain.choices[site] if site in untouched else each for site, each in enumerate(tidy.choices)]
+    forms = [Assignment(plain.setting, mixed), plain]
+    runs = [
+        simulate(formulation.prices, form) for form in forms[: 1 + (forms[0].choices != forms[1].choices)]
+    ]
+    return min(runs, key=lambda run: (max(run.peak.nbytes, limit), run.step_seconds))
+
+
+def _tidied(formulation: Formulation, choice: Sequence[int]) -> Assignment:
     prices, assignment = formulation.prices, formulation.assignment(_plainest(formulation, choice))
     workload, structure = prices.workload, prices.workload.structure
     choices = list(assignment.choices)

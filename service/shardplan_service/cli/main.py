@@ -14,6 +14,8 @@ from shardplan_service.cli.terminal import printable
 COMMANDS = {
     "plan": "plan",
     "estimate": "plan",
+    "explain": "explain",
+    "diff": "explain",
     "capture": "capture",
     "reshard": "reshard",
     "validate": "validate",

@@ -1,16 +1,16 @@
 """A plan on one screen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from shardplan.cluster import format_bytes, format_seconds, format_shape, load_cluster
-from shardplan.plans.findings import Baseline
+from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.plan import ModuleLayouts, Plan
 from shardplan.plans.recipe import Recipe
-from shardplan_service.cli.terminal import printable
+from shardplan_service.cli.terminal import print_table, printable
 
 MAX_MODULES = 10
 MAX_COLLECTIVES = 4
@@ -26,18 +26,26 @@ def print_plan(screen: Console, plan: Plan) -> None:
         ("Plan", _decisions(plan)),
         ("Fits", _memory(plan)),
         ("Step", _speed(plan)),
+        ("Search", _search(plan)),
         ("For", _workload(plan)),
     ):
         facts.add_row(label, Text("\n".join(map(printable, text))))
     screen.print(facts)
-    _table(
+    print_table(
         screen,
         ["Baseline", "Step", "Against plan", "Peak", "Settings"],
         (_baseline(plan, b) for b in plan.baselines),
     )
+    others = [*plan.alternatives, *plan.tradeoff[1:]]
+    kinds = ["next best"] * len(plan.alternatives) + ["leaner"] * len(plan.tradeoff[1:])
+    print_table(
+        screen,
+        ["Others", "Step", "Against plan", "Peak", "How"],
+        ([kind, *_alternative(plan, other)] for kind, other in zip(kinds, others, strict=True)),
+    )
     block = plan.block
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
-    _table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
+    print_table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
     screen.print("For each dimension: S0 is split over mesh axis 0, R is not split.", style="dim")
     collectives = [
         [
@@ -50,14 +58,11 @@ def print_plan(screen: Console, plan: Plan) -> None:
         ]
         for c in plan.collectives[:MAX_COLLECTIVES]
     ]
-    _table(screen, ["Costliest collectives", "Kind", "Axes", "Calls", "A step", ""], collectives)
+    print_table(screen, ["Costliest collectives", "Kind", "Axes", "Calls", "A step", ""], collectives)
     screen.print()
     for warning in plan.warnings:
         screen.print(printable(f"Warning: {warning}"), style="yellow")
-    screen.print(
-        "Figures are predictions from an uncalibrated cost model, not measurements.",
-        style="dim",
-    )
+    screen.print("Figures are predictions, not measurements.", style="dim")
 
 
 def _count(number: float) -> str:
@@ -90,11 +95,39 @@ def _speed(plan: Plan) -> list[str]:
     time = plan.time
     parts = {"compute": time.compute_seconds, "blocking collectives": time.blocking_seconds}
     parts |= {"waiting for weights and gradients": time.exposed_seconds, "optimizer": time.optimizer_seconds}
+    parts["waiting for the host"] = time.host_seconds
+    spread = plan.step_seconds_range
+    likely = f" (likely {format_seconds(spread[0])} to {format_seconds(spread[1])})" if spread else ""
     unit = "tokens" if plan.workload.seq else "samples"
     return [
-        f"{format_seconds(plan.step_seconds)}, {plan.tokens_per_second:,.0f} {unit} a second, "
-        f"MFU {plan.mfu:.1%} (solver gap {plan.solver.gap:.1%})",
+        f"{format_seconds(plan.step_seconds)}{likely}, {plan.tokens_per_second:,.0f} {unit} a second, "
+        f"MFU {plan.mfu:.1%}",
         ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items() if seconds),
+    ]
+
+
+def _search(plan: Plan) -> list[str]:
+    solver, free = plan.solver, plan.unrestricted
+    undecided = f", {solver.undecided:,} undecided" * bool(solver.undecided)
+    lines = [
+        f"{solver.candidates:,} candidate{'s' * (solver.candidates > 1)}{undecided}, none faster than "
+        f"{format_seconds(solver.bound_seconds)}; solver gap {solver.gap:.1%}"
+    ]
+    if free and free.step_seconds < plan.step_seconds * 0.995:
+        gain = 1 - free.step_seconds / plan.step_seconds
+        lines.append(f"without --for, a step would take {gain:.1%} less time: {free.summary}")
+    elif free:
+        lines.append(f"without --for there is no gain: a step would take {format_seconds(free.step_seconds)}")
+    return lines
+
+
+def _alternative(plan: Plan, other: Alternative) -> list[str]:
+    how = str(Recipe(**other.recipe)) if other.recipe else f"{other.summary}; mesh {format_shape(other.mesh)}"
+    return [
+        format_seconds(other.step_seconds),
+        f"{other.step_seconds / plan.step_seconds - 1:+.1%}",
+        format_bytes(other.peak_bytes),
+        f"{how}, micro-batch {other.micro_batch}, recompute {other.recompute}",
     ]
 
 
@@ -106,9 +139,9 @@ def _workload(plan: Plan) -> list[str]:
         if workload.assumed
         else ""
     )
-    return [
-        f"{sizes}{assumed}, {workload.precision}, {'forward only' if plan.inference else workload.optimizer}"
-    ]
+    launcher = f", on {plan.options['launcher']}" if plan.options.get("launcher") else ""
+    training = "forward only" if plan.inference else workload.optimizer
+    return [f"{sizes}{assumed}, {workload.precision}, {training}{launcher}"]
 
 
 def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
@@ -143,14 +176,3 @@ def _modules(modules: Sequence[ModuleLayouts]) -> list[list[str]]:
         parent = above
     more = len(rows) - MAX_MODULES
     return rows if more <= 1 else [*rows[:MAX_MODULES], [f"and {more} more in --json"]]
-
-
-def _table(screen: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*map(printable, header), box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*map(printable, row))
-    if table.row_count:
-        screen.print()
-        screen.print(table)

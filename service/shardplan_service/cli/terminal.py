@@ -1,11 +1,13 @@
 """What all commands share when they talk to a terminal."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from shardplan.cluster import format_seconds
@@ -13,6 +15,7 @@ from shardplan.errors import InputError
 from shardplan.search.progress import Progress, Update
 
 PIPED_WIDTH = 110
+LINE_SECONDS = 3
 
 
 def console() -> Console:
@@ -27,18 +30,33 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def print_table(screen: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*map(printable, header), box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    if table.row_count:
+        screen.print()
+        screen.print(table)
+
+
 @contextmanager
 def progress(first: str) -> Iterator[Progress]:
-    """A spinner on stderr, if that is a terminal."""
-    with Console(stderr=True).status(Text(printable(first))) as status:
+    """On stderr: a spinner on a terminal, and elsewhere a line now and then once the work has lasted a while."""
+    screen, due = Console(stderr=True, highlight=False), time.monotonic() + LINE_SECONDS
+    with screen.status(Text(printable(first))) as status:
 
         def show(update: Update) -> None:
-            best = (
-                f". Best so far: {format_seconds(update.best_seconds)}, {update.best_summary}"
-                if update.best_seconds
-                else ""
-            )
-            status.update(Text(printable(update.stage + best)))
+            nonlocal due
+            text = update.stage
+            if update.best_seconds:
+                bound = f" (bound {format_seconds(update.bound_seconds)})" if update.bound_seconds else ""
+                text += f". Best so far: {format_seconds(update.best_seconds)}{bound}, {update.best_summary}"
+            status.update(Text(printable(text)))
+            if not screen.is_terminal and time.monotonic() >= due:
+                screen.print(Text(printable(text)), soft_wrap=True)
+                due = time.monotonic() + LINE_SECONDS
 
         yield show
 

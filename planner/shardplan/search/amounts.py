@@ -1,0 +1,218 @@
+"""The seconds and bytes of each option of a site, and of each pair of options on an edge, for one copy and pass."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.plans.prices import Prices
+from shardplan.plans.recompute import Recompute
+from shardplan.resharding import Layout
+from shardplan.search.census import REGATHERS, census_of
+from shardplan.search.space import site_options
+from shardplan.solver.problem import Floats
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import Strategy
+
+# The last dimension of an operator's amounts,
+FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = OPERATOR = range(7)
+# of a parameter's,
+STATE_BYTES, UPDATE = PARAMETER = range(2)
+# of an edge between operators,
+THERE, BACK, THERE_AGAIN, KEPT_BYTES, OWN_BYTES = ACTIVATION = range(5)
+# and of an edge from a parameter, whose copy is made for each use or once a step.
+WEIGHT = range(12)
+GATHER_EACH, GATHER_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = WEIGHT[:6]
+REDUCE_EACH, REDUCE_ONCE, ADDING, GRADIENT_BYTES, REDUCING_BYTES, ACCUMULATOR_BYTES = WEIGHT[6:]
+
+
+class _Spread(NamedTuple):
+    """A layout for each option, as the distinct ones and each option's place among them."""
+
+    layouts: list[Layout]
+    places: NDArray[np.intp]
+
+
+class Amounts:
+    """They serve every recompute with which the same operands may be gathered again."""
+
+    def __init__(self, prices: Prices) -> None:
+        self.prices, self.census = prices, census_of(prices)
+        self._program, self._sites = prices.program, prices.workload.structure.sites
+        self.options = site_options(prices)
+        self._regathers = self.census.counts(prices.setting.recompute).edge_repeats[:, REGATHERS] > 0
+        self._per_byte = prices.streaming_seconds(1e9) / 1e9
+        self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}
+        self.forbidden: dict[int, NDArray[np.bool_]] = {}
+        """For some edges, the pairs that a recipe rules out."""
+        self.is_parameter = [self._program.is_parameter(index) for index in self._sites]
+        self.sites = [
+            self._parameter(site) if is_parameter else self._operator(site)
+            for site, is_parameter in enumerate(self.is_parameter)
+        ]
+        self.edges = [
+            self._weight(number, *key) if self.is_parameter[key[0]] else self._activation(number, *key)
+            for number, key in enumerate(self.census.edges)
+        ]
+
+    def _operator(self, site: int) -> Floats:
+        index = self._sites[site]
+        costs = [self.prices.operator(index, strategy) for strategy in self._strategies(site)]
+        return np.array(
+            [
+                (
+                    cost.forward_seconds,
+                    cost.backward_seconds,
+                    sum(each.seconds for each in cost.forward_collectives),
+                    sum(each.seconds for each in cost.backward_collectives),
+                    cost.output_bytes,
+                    cost.stash_bytes,
+                    cost.output_bytes + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
+                )
+                for cost in costs
+            ],
+            np.float64,
+        )
+
+    def _parameter(self, site: int) -> Floats:
+        index, workload = self._sites[site], self.prices.workload
+        itemsize = workload.master_itemsize(index) + workload.state_itemsize(index)
+        each = [itemsize, self.prices.update_bytes(index) * self._per_byte]
+        return np.outer(self._elements(index, self._spread(site, None)), each)
+
+    def _activation(self, number: int, maker: int, taker: int, slot: int) -> Floats:
+        source, paths = self._sites[maker], self.prices.paths(self._sites[maker])
+        made, taken = self._spread(maker, None), self._spread(taker, slot)
+        differ = _differ(made, taken)
+        amounts = np.zeros((*differ.shape, len(ACTIVATION)))
+        if self._program.facts[self._sites[taker]].operand_gradients[slot]:
+            given, wanted = self._spread(taker, slot, gradient=True), self._spread(maker, None, gradient=True)
+            if len(given.layouts) > 1 or given.layouts != wanted.layouts:
+                amounts[..., BACK] = _widened(paths.seconds(given.layouts, wanted.layouts), given, wanted).T
+        itemsize = self.prices.itemsize(source)
+        amounts[..., KEPT_BYTES] = after = self._elements(source, taken) * itemsize
+        if not differ.any():
+            return amounts
+        amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken)
+        amounts[..., OWN_BYTES] = after * differ
+        if self._regathers[number]:
+            again = differ & [strategy.regather for strategy in self._strategies(taker)]
+            before = self._elements(source, made)[:, None] * itemsize
+            amounts[..., THERE_AGAIN] = amounts[..., THERE] * again
+            amounts[..., KEPT_BYTES] = np.where(again, before, after)
+            amounts[..., OWN_BYTES] *= ~again
+        return amounts
+
+    def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:
+        prices, index, setting = self.prices, self._sites[holder], self.prices.setting
+        storages, share = cast(list[Storage], self.options[holder]), self.census.bucket_shares[number]
+        stored, taken = self._spread(holder, None), self._spread(taker, slot)
+        itemsize, master = prices.itemsize(index), prices.workload.master_itemsize(index)
+        each_use = np.array([storage.zero == 3 for storage in storages])[:, None]
+        gather = _widened(
+            self._bucketed(index, itemsize, share, stored.layouts, taken.layouts), stored, taken
+        )
+        cast_ = self._elements(index, stored)[:, None] * prices.cast_bytes(index) * self._per_byte
+        copy = self._elements(index, taken) * itemsize * (_differ(stored, taken) | (master != itemsize))
+        amounts = np.zeros((*gather.shape, len(WEIGHT)))
+        for each, once, amount in (
+            (GATHER_EACH, GATHER_ONCE, gather),
+            (CAST_EACH, CAST_ONCE, cast_),
+            (COPY_EACH_BYTES, COPY_ONCE_BYTES, copy),
+        ):
+            amounts[..., each], amounts[..., once] = amount * each_use, amount * ~each_use
+        if self._program.facts[index].needs_gradient:
+            gradients = self._spread(taker, slot, gradient=True)
+            between = _accumulators(tuple(storages), tuple(gradients.layouts))
+            first, second = prices.reduce_itemsizes(index)
+            each_pass = self._bucketed(index, first, share, gradients.layouts, between.layouts)
+            each_step = self._bucketed(index, second, share, between.layouts, stored.layouts)
+            middle = between.places[:, gradients.places]
+            arising = self._elements(index, gradients)
+            adding = self._elements(index, _Spread(between.layouts, middle))
+            per_arising, per_adding = prices.gradient_traffic(index)
+            passing = each_use | (not prices.workload.habits.flat_buffers)
+            amounts[..., REDUCE_EACH] = each_pass[gradients.places, middle]
+            amounts[..., REDUCE_ONCE] = each_step[middle, stored.places[:, None]]
+            amounts[..., ADDING] = (arising * per_arising + adding * per_adding) * self._per_byte
+            amounts[..., GRADIENT_BYTES] = arising * itemsize * passing
+            amounts[..., REDUCING_BYTES] = arising * first * passing
+            amounts[..., ACCUMULATOR_BYTES] = adding * master
+        if (
+            setting.recipe is not None and len(storages) > 1
+        ):  # tensor parallelism stores what it computes with
+            parallel = {axis for axis, role in enumerate(setting.roles) if role == "tp"}
+            self.forbidden[number] = _differ(_only(stored, parallel), _only(taken, parallel))
+        return amounts
+
+    def _strategies(self, site: int) -> list[Strategy]:
+        return cast(list[Strategy], self.options[site])
+
+    def _spread(self, site: int, slot: int | None, *, gradient: bool = False) -> _Spread:
+        """Of one operand, or with no slot of the result or the master copy."""
+        if (key := (site, slot, gradient)) not in self._spreads:
+            strategies = self._strategies(site)
+            if self.is_parameter[site]:
+                layouts = [storage.layout for storage in cast(list[Storage], self.options[site])]
+            elif slot is None:
+                layouts = [each.output_gradient if gradient else each.output for each in strategies]
+            else:
+                layouts = [each.input_gradient(slot) if gradient else each.input(slot) for each in strategies]
+            self._spreads[key] = _distinct(layouts)
+        return self._spreads[key]
+
+    def _elements(self, index: int, spread: _Spread) -> Floats:
+        elements = self.prices.tables.elements(self.prices.call(index).shape, spread.layouts)
+        return np.array(elements, np.float64)[spread.places]
+
+    def _bucketed(
+        self, index: int, itemsize: int, share: float, sources: list[Layout], targets: list[Layout]
+    ) -> Floats:
+        shape, paths = self.prices.call(index).shape, self.prices.tables.paths
+        alone = paths(shape, itemsize).seconds(sources, targets)
+        return share * alone + (1 - share) * paths(shape, itemsize, latency=False).seconds(sources, targets)
+
+
+def amounts_for(prices: Prices) -> Amounts:
+    """Where only some blocks recompute, the others may still gather an operand again."""
+    setting = prices.setting
+    if 0 < setting.recompute.blocks < len(prices.workload.structure.blocks):
+        prices = Prices(replace(setting, recompute=Recompute()), prices.tables)
+    return Amounts(prices)
+
+
+def _distinct(layouts: Sequence[Layout]) -> _Spread:
+    known: dict[Layout, int] = {}
+    places = [known.setdefault(layout, len(known)) for layout in layouts]
+    return _Spread(list(known), np.array(places, np.intp))
+
+
+@lru_cache(maxsize=512)
+def _accumulators(storages: tuple[Storage, ...], gradients: tuple[Layout, ...]) -> _Spread:
+    """By storage and gradient."""
+    layouts, places = _distinct([each.accumulator(gradient) for each in storages for gradient in gradients])
+    return _Spread(layouts, places.reshape(len(storages), len(gradients)))
+
+
+def _widened(matrix: Floats, rows: _Spread, columns: _Spread) -> Floats:
+    return matrix.take(rows.places, axis=0).take(columns.places, axis=1)
+
+
+def _differ(first: _Spread, second: _Spread) -> Any:
+    codes: dict[Layout, int] = {}
+    rows, columns = (
+        np.array([codes.setdefault(layout, len(codes)) for layout in side.layouts])[side.places]
+        for side in (first, second)
+    )
+    return rows[:, None] != columns
+
+
+def _only(spread: _Spread, axes: set[int]) -> _Spread:
+    kept = [
+        Layout(tuple(tuple(axis for axis in dim if axis in axes) for dim in layout.dims))
+        for layout in spread.layouts
+    ]
+    return _Spread(kept, spread.places)

@@ -1,0 +1,254 @@
+"""Why a module's layouts won: each is forced to be otherwise, and the plan is solved and simulated again."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+from pydantic import Field
+
+from shardplan.cluster import format_bytes, format_seconds
+from shardplan.errors import InputError, suggestion
+from shardplan.plans.part import Part
+from shardplan.plans.plan import Plan, TimeReport
+from shardplan.plans.reading import Reading
+from shardplan.plans.simulator import Simulation, simulate
+from shardplan.plans.workload import matching_parameters
+from shardplan.search.formulation import TIME_ROWS, formulate
+from shardplan.search.tidying import SMALL_SHARE, simulated
+from shardplan.solver import Problem, Solution, best_with, regrets_of
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import Strategy
+
+MAX_DECISIONS = 16
+OTHERS_TRIED = 3
+TIGHTENINGS = 3
+TIE = 0.0005
+
+_STAGES = {3: "gathered for each use", 2: "gathered once a step", 1: "gathered and reduced once a step"}
+_PARTS = {
+    "compute_seconds": "compute",
+    "blocking_seconds": "collectives between operators",
+    "exposed_seconds": "waiting for weights and gradients",
+    "optimizer_seconds": "the optimizer",
+    "host_seconds": "waiting for the host",
+}
+
+
+class Other(Part):
+    """The best plan found with this choice instead."""
+
+    choice: str
+    step_seconds: float
+    peak_bytes: int
+    fits: bool
+    extra_seconds: dict[str, float] = Field(description="What each part of the step's time gains")
+
+
+class Decision(Part):
+    subject: str = Field(description="A parameter, or an operator and its module")
+    copies: int = Field(description="How many layers share this decision")
+    choice: str
+    reason: str
+    others: list[Other]
+
+
+class Explanation(Part):
+    module: str
+    step_seconds: float
+    peak_bytes: int
+    decisions: list[Decision]
+    notes: list[str]
+
+
+def explain(plan: Plan, module: str) -> Explanation:
+    """`module` is a module's path, a parameter's name, the end of either, or a glob."""
+    inquiry = _Inquiry(plan)
+    nodes = inquiry.nodes_of(module.strip())
+    notes = ["The mesh, micro-batch and recompute stay as they are."]
+    if inquiry.is_bound:
+        notes.append("The other weights and products keep the recipe's layouts.")
+    if len(nodes) > MAX_DECISIONS:
+        notes.append(f"{len(nodes) - MAX_DECISIONS} more decisions are not shown. Name a smaller module.")
+    return Explanation(
+        module=module,
+        step_seconds=inquiry.own.step_seconds,
+        peak_bytes=inquiry.own.peak.nbytes,
+        decisions=[inquiry.decision(index) for index in nodes[:MAX_DECISIONS]],
+        notes=notes,
+    )
+
+
+class _Inquiry:
+    def __init__(self, plan: Plan) -> None:
+        routes = Reading(plan).routes()
+        self.plan, self.prices, self.program = plan, routes.prices, routes.program
+        self.structure, self.chosen = routes.structure, routes.assignment.choices
+        self.own = simulate(routes.prices, routes.assignment)
+        self.formulation = formulate(routes.prices)
+        self.is_bound = bool(plan.options.get("recipe") or plan.options.get("launcher"))
+        self.pins = {
+            self.structure.site_of[self.program.index[name]]: glob
+            for glob in plan.options.get("pins") or {}
+            for name in matching_parameters(self.program.graph, glob, "pin")
+        }
+
+    def nodes_of(self, module: str) -> list[int]:
+        """One node for each site: the large weights and the products, or failing those whatever there is."""
+        program, workload = self.program, self.prices.workload
+        tied = dict(program.graph.origin.get("tied") or {})
+        paths = [node.name if node.op == "parameter" else node.module for node in program.nodes]
+        for patterns in ((module, f"{module}.*"), (f"*.{module}", f"*.{module}.*")):
+            aliased = {name for alias, name in tied.items() if _matches(alias, patterns)}
+            inside = [
+                i for i, path in enumerate(paths) if path and (_matches(path, patterns) or path in aliased)
+            ]
+            if inside:
+                break
+        else:
+            known = sorted(set(filter(None, paths)))
+            hint = suggestion(module, known) or f" Names look like '{known[len(known) // 2]}'."
+            raise InputError(f"The plan for {self.plan.workload.model} has no module '{module}'.{hint}")
+        weights = [index for index in inside if program.is_parameter(index) and program.readers[index]]
+        least = SMALL_SHARE * max(map(workload.elements, weights), default=0)
+        weights = [index for index in weights if workload.elements(index) >= least]
+        readers = [program.readers[index][0][0] for index in weights]
+        working = [i for i in inside if not program.nodes[i].is_source and program.rows[i].kernel != "view"]
+        products = [index for index in working if program.rows[index].kernel in ("matmul", "attention")]
+        operators = sorted({*products, *(i for i in readers if program.rows[i].kernel != "view")}) or working
+        first: dict[int, int] = {}
+        for index in sorted([*weights, *operators], key=self._place):
+            first.setdefault(self.structure.site_of[index], index)
+        return list(first.values()) or inside[:1]
+
+    def decision(self, index: int) -> Decision:
+        site, node = self.structure.site_of[index], self.program.nodes[index]
+        others = sorted(self._others(index), key=lambda other: (not other.fits, other.step_seconds))
+        return Decision(
+            subject=node.name if node.op == "parameter" else f"{node.kind} in {node.module or node.name}",
+            copies=self.structure.site_of.count(site),
+            choice=self._spelled(index, self.chosen[site]),
+            reason=self._reason(site, others),
+            others=others,
+        )
+
+    def _place(self, index: int) -> tuple[int, int]:
+        """A weight comes just before its reader."""
+        return (self.program.readers[index][0][0], 0) if self.program.is_parameter(index) else (index, 1)
+
+    def _others(self, index: int) -> Iterator[Other]:
+        site = self.structure.site_of[index]
+        options: Sequence[Strategy | Storage] = self.formulation.options[site]
+        problem = self._with_the_rest_held(index)
+        unlimited = replace(problem, limits={})
+        bounds = regrets_of(unlimited, Solution(None, math.inf, 0.0), site)
+        within = regrets_of(problem, Solution(None, math.inf, 0.0), site)
+        tried = {self._essence(index, self.chosen[site])}
+        # The best that promise to fit, and then the best if memory were no object.
+        for ranking, most in ((within, OTHERS_TRIED), (bounds, OTHERS_TRIED + 1)):
+            for option in np.argsort(ranking, kind="stable").tolist():
+                essence = self._essence(index, options[option])
+                if len(tried) <= most and essence not in tried and bounds[option] < math.inf:
+                    tried.add(essence)
+                    if run := self._forced(problem, site, option) or self._forced(unlimited, site, option):
+                        yield self._other(self._spelled(index, options[option]), run)
+
+    def _with_the_rest_held(self, index: int) -> Problem:
+        """Pins hold elsewhere. So do a given recipe's weights and products, but for this node's own partner."""
+        program, site_of, problem = self.program, self.structure.site_of, self.formulation.problem
+        partners = [reader for reader, _ in program.readers[index]] if program.is_parameter(index) else []
+        partners += [program.roots[source] for _, source in program.edges(index)]
+        free = {site_of[i] for i in partners if program.is_parameter(i) != program.is_parameter(index)}
+        nodes = list(problem.nodes)
+        for site, first in enumerate(self.structure.sites):
+            heavy = program.is_parameter(first) or program.rows[first].kernel in ("matmul", "attention")
+            if site != site_of[index] and (
+                site in self.pins or (self.is_bound and heavy and site not in free)
+            ):
+                same = [_same(option, self.chosen[site]) for option in self.formulation.options[site]]
+                if any(same):
+                    nodes[site] = np.where(np.array(same)[:, None], nodes[site], np.inf)
+        return replace(problem, nodes=nodes)
+
+    def _forced(self, problem: Problem, site: int, option: int) -> Simulation | None:
+        limit, run = self.prices.setting.tensor_limit_bytes, None
+        for _ in range(TIGHTENINGS):
+            if (choice := best_with(problem, site, option).choice) is None:
+                break
+            run = simulated(self.formulation, choice, limit, untouched=[site, *self.pins])
+            if run.fits or not problem.limits:
+                break
+            tighter = problem.totals(choice)[TIME_ROWS:].max() - (run.peak.nbytes - limit) - limit * 0.002
+            problem = replace(problem, limits=dict.fromkeys(problem.limits, tighter))
+        return run
+
+    def _other(self, choice: str, run: Simulation) -> Other:
+        parts = {
+            name: getattr(run.timing, name) - getattr(self.own.timing, name)
+            for name in TimeReport.model_fields
+        }
+        return Other(
+            choice=choice,
+            step_seconds=run.step_seconds,
+            peak_bytes=run.peak.nbytes,
+            fits=run.fits,
+            extra_seconds=parts,
+        )
+
+    def _essence(self, index: int, option: Strategy | Storage) -> Hashable:
+        """Options that differ only in details, such as the order of axes, are one choice."""
+        if isinstance(option, Storage):
+            return option.layout.sharded, option.zero if option.layout.sharded else 0
+        return tuple(use if use in self.prices.factoring(index).sizes else None for use in option.uses)
+
+    def _spelled(self, index: int, option: Strategy | Storage) -> str:
+        if isinstance(option, Storage):
+            return f"stored as {option.layout}" + f", {_STAGES[option.zero]}" * bool(option.layout.sharded)
+        operands = [str(option.input(slot)) or "R" for slot, _ in self.program.edges(index)]
+        return f"{' and '.join(operands)} → {str(option.output) or 'R'}"
+
+    def _reason(self, site: int, others: list[Other]) -> str:
+        seconds, fitting = self.own.step_seconds, [other for other in others if other.fits]
+        if site in self.pins:
+            fixed = f"The pin '{self.pins[site]}' fixes it. "
+        else:
+            fixed = "The recipe fixes it. " * self.is_bound
+        if not others:
+            rival = self.plan.alternatives[0] if self.plan.alternatives else None
+            elsewhere = (
+                rival
+                and f" The next best way to shard is {_change(rival.step_seconds, seconds)}: {rival.summary}."
+            )
+            return f"{fixed}It is the only way on this mesh, with these axes carrying the batch.{elsewhere or ''}"
+        text = fixed
+        if fitting:
+            best = fitting[0]
+            text += f"The next best, {best.choice}, is {_change(best.step_seconds, seconds)}"
+            if best.step_seconds > seconds * (1 + TIE):
+                part = max(best.extra_seconds, key=best.extra_seconds.__getitem__)
+                text += f": {format_seconds(best.extra_seconds[part])} more of {_PARTS.get(part, part)}"
+            elif best.step_seconds < seconds * (1 - TIE) and not fixed:
+                text += ", which the search gave up for a plain recipe or left within its gap"
+            text += ". "
+        too_large = [other for other in others if not other.fits]
+        if too_large and (not fitting or too_large[0].step_seconds < seconds * (1 - TIE)):
+            other = too_large[0]
+            excess = format_bytes(other.peak_bytes - self.prices.setting.tensor_limit_bytes)
+            text += f"Another, {other.choice}, is {_change(other.step_seconds, seconds)} and lacks {excess} a device."
+        return text.strip()
+
+
+def _change(seconds: float, own: float) -> str:
+    share = seconds / own - 1
+    return "as fast" if abs(share) <= TIE else f"{abs(share):.1%} {'slower' if share > 0 else 'faster'}"
+
+
+def _matches(path: str, patterns: Sequence[str]) -> bool:
+    return any(path == pattern or fnmatchcase(path, pattern) for pattern in patterns)
+
+
+def _same(option: Strategy | Storage, chosen: Strategy | Storage) -> bool:
+    if isinstance(option, Strategy) and isinstance(chosen, Strategy):
+        return (option.inputs, option.output) == (chosen.inputs, chosen.output)
+    return option == chosen

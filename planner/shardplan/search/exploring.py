@@ -1,0 +1,266 @@
+"""Finds the fastest plans in one family: bound ranges of its grid, solve what is left, and simulate.
+
+The solver chooses a row's recompute. Each row's choice is simulated, and if the simulator finds that it does
+not fit, the row is solved again under a tighter limit.
+"""
+
+import heapq
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardplan.plans.prices import Prices
+from shardplan.plans.setting import MODEL, Setting
+from shardplan.plans.simulator import Simulation
+from shardplan.search.amounts import Amounts, amounts_for
+from shardplan.search.candidates import Family
+from shardplan.search.floors import floor_of
+from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate
+from shardplan.search.tidying import simulated
+from shardplan.search.tolls import toll_of
+from shardplan.solver import Solution, close_gap, relax
+from shardplan.solver.problem import Floats
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import Strategy
+
+ROUGH_GAP = 0.01
+"""A problem that a few branches bring this close gets no more."""
+MAX_TIGHTENINGS = 8
+ROOMY = 0.4
+"""Where the floor of memory is below this share of the limit, the quickest setting is tried first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Brief:
+    cutoff: float
+    """Only a faster plan is of use."""
+    gap: float
+    deadline: float
+    """It holds only once there is a plan, so that "nothing fits" is always true."""
+    limit: float | None = None
+    """For tensors, if not the workload's own."""
+    multipliers: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    row: int
+    column: int
+    choices: Sequence[Strategy | Storage]
+    step_seconds: float
+    peak_bytes: int
+    solver_seconds: float
+    multipliers: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    bounds: list[float]
+    """For each row, a step time that none of its plans beats; infinite if none fits."""
+    findings: list[Finding]
+    solved: int = 0
+    open_bounds: Sequence[float] = ()
+    """Those of the settings that time did not allow."""
+
+
+def first_bound(family: Family) -> float:
+    """For the whole family, without building anything for its mesh."""
+    floor = floor_of(family, 0)
+    return float(np.maximum(floor.seconds + toll_of(family), floor.host_seconds).min())
+
+
+def explore(family: Family, brief: Brief, prices_of: Callable[[Setting], Prices]) -> Outcome:
+    return _Explorer(family, brief, prices_of).run()
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    column: int
+    formulation: Formulation
+    solution: Solution
+    multipliers: Floats
+    is_roomy: bool
+    """The limit cost it nothing, so more passes or more recompute cannot help."""
+
+
+class _Explorer:
+    def __init__(self, family: Family, brief: Brief, prices_of: Callable[[Setting], Prices]) -> None:
+        self.family, self.brief, self.prices_of = family, brief, prices_of
+        self.cutoff, self.multipliers = brief.cutoff, brief.multipliers
+        self.limit = family.setting(0, 0).tensor_limit_bytes if brief.limit is None else brief.limit
+        self.columns = family.columns
+        self.chain = len(self.columns) - (len(self.columns) > 1)
+        """The columns before this recompute more and more blocks. Selective stands apart."""
+        floors, toll = [floor_of(family, row) for row in range(len(family.rows))], toll_of(family)
+        self.needs = np.array([floor.nbytes for floor in floors])
+        self.hosts = np.array([floor.host_seconds for floor in floors])
+        self.bounds = np.array([floor.seconds + toll for floor in floors])
+        """Of the solver's time, which leaves the host out."""
+        self.bounds[self.needs > self.limit] = math.inf
+        self.settled = np.zeros(self.bounds.shape, bool)
+        for row in range(len(family.rows)):
+            if self._open(row).any():
+                self.bounds[row, np.logical_not(family.allowed(row))] = math.inf
+        self.solved: set[tuple[int, int]] = set()
+        self.findings: list[Finding] = []
+        self._amounts: dict[tuple[int, bool], Amounts] = {}
+
+    def run(self) -> Outcome:
+        least = np.maximum(self.bounds, self.hosts).min(axis=1)
+        order = sorted(range(len(least)), key=lambda row: float(f"{least[row]:.9e}"))
+        for row in order:
+            if self._open(row).any() and not self._is_late() and (row != order[0] or not self._is_roomy(row)):
+                self._bound_from(row)
+            if self._open(row).any() and not self._is_late():
+                self._solve_row(row)
+        bounds = np.maximum(self.bounds, self.hosts)
+        still = [bound for row in order for bound in bounds[row, self._open(row)].tolist()]
+        return Outcome(bounds.min(axis=1).tolist(), self.findings, len(self.solved), still)
+
+    def _open(self, row: int) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+        return (np.maximum(self.bounds[row], self.hosts[row]) < self.cutoff) & ~self.settled[row]
+
+    def _is_late(self) -> bool:
+        return self.cutoff < math.inf and time.monotonic() > self.brief.deadline
+
+    def _is_roomy(self, row: int) -> bool:
+        return bool(self.needs[row, self._open(row).argmax()] < ROOMY * self.limit)
+
+    def _formulate(self, row: int, column: int, limit: float, leanest: Leanest | None = None) -> Formulation:
+        prices = self.prices_of(self.family.setting(row, column))
+        key = row, self.columns[column].blocks == len(self.family.workload.structure.blocks)
+        if key not in self._amounts:
+            self._amounts = {known: kept for known, kept in self._amounts.items() if known[0] == row}
+            self._amounts[key] = amounts_for(prices)
+        return formulate(prices, self._amounts[key], limit, leanest)
+
+    def _bound_from(self, row: int) -> None:
+        """One bound for this row and all with more passes."""
+        opens = np.array([self._open(below) for below in range(row, len(self.bounds))])
+        last, columns = row + np.flatnonzero(opens.any(axis=1))[-1], np.flatnonzero(opens.any(axis=0))
+        if (
+            last == row or not opens[0, columns[0]]
+        ):  # a floor says that this row's recompute is the dearer part
+            return
+        low, high = (
+            (0 if columns[-1] == self.chain else int(columns[0])),
+            min(int(columns[-1]), self.chain - 1),
+        )
+        leanest = Leanest(self.columns[high], self.family.rows[last][0] / self.family.rows[row][0])
+        bound = self._bound(self._formulate(row, low, self.limit, leanest), self.cutoff)
+        box = self.bounds[row : last + 1, low : columns[-1] + 1]
+        np.maximum(box, bound, out=box)
+
+    def _bound(self, formulation: Formulation, ceiling: float) -> float:
+        found = relax(formulation.problem, cutoff=_in_solver(ceiling), prices=self.multipliers)
+        return found.best.lower_bound / (1 + TIE_BREAK)
+
+    def _solve_row(self, row: int) -> None:
+        limit, bounds = self.limit, self.bounds[row]
+        for attempt in range(MAX_TIGHTENINGS):
+            if (answer := self._best_in_row(row, bounds, limit)) is None:
+                break
+            formulation, solution = answer.formulation, answer.solution
+            assert solution.choice is not None
+            simulation = simulated(formulation, solution.choice, self.limit)
+            if simulation.peak.nbytes <= self.limit:
+                self._record(row, answer, simulation)
+                break
+            counted = formulation.problem.totals(solution.choice)[TIME_ROWS:].max()
+            limit = counted - (simulation.peak.nbytes - self.limit) - self.limit * 0.001 * 2**attempt
+            bounds = np.where(self.needs[row] > limit, math.inf, bounds)  # no longer true bounds, so a copy
+        self.settled[row] |= not self._is_late()
+
+    def _record(self, row: int, answer: _Answer, simulation: Simulation) -> None:
+        self.settled[row, answer.column] = not answer.solution.timed_out
+        if answer.is_roomy:
+            self.settled[self._beyond(row, answer.column)] = True
+        if self.brief.cutoff < math.inf and _leaves_an_axis_idle(simulation):
+            return
+        choices, seconds = simulation.routes.assignment.choices, simulation.step_seconds
+        peak, cost = simulation.peak.nbytes, answer.solution.cost / (1 + TIE_BREAK)
+        self.findings.append(Finding(row, answer.column, choices, seconds, peak, cost, answer.multipliers))
+        self.cutoff = min(self.cutoff, seconds * (1 - self.brief.gap))
+
+    def _beyond(self, row: int, column: int) -> tuple[slice, slice]:
+        """The settings with as many passes or more, and this recompute or more."""
+        return slice(row, None), slice(column, self.chain if 0 < column < self.chain else None)
+
+    def _best_in_row(self, row: int, bounds: Floats, limit: float) -> _Answer | None:
+        """Branches on the number of recomputed blocks, lowest bound first."""
+        best, ceiling, wanted = None, self.cutoff, self._open(row)
+        spans = [(0.0, 0, self.chain), (0.0, self.chain, len(self.columns))]
+        while spans and not self._is_late():
+            promised, start, stop = heapq.heappop(spans)
+            columns = start + np.flatnonzero(wanted[start:stop] & (bounds[start:stop] < ceiling))
+            if not len(columns):
+                continue
+            low, high, least = int(columns[0]), int(columns[-1]), float(bounds[columns].min())
+            if least > promised:
+                heapq.heappush(spans, (least, low, high + 1))
+            elif low == high:
+                if answer := self._solve(row, low, bounds, limit, ceiling):
+                    best, ceiling = answer, answer.solution.cost / (1 + TIE_BREAK) * (1 - self.brief.gap)
+            else:
+                middle = low + 1
+                if low or self.needs[row, low] >= ROOMY * limit:
+                    relaxed = self._formulate(row, low, limit, Leanest(self.columns[high]))
+                    np.maximum(
+                        bounds[low : high + 1], self._bound(relaxed, ceiling), out=bounds[low : high + 1]
+                    )
+                    middle = low + (high - low + 2) // 3
+                heapq.heappush(spans, (least, low, middle))
+                heapq.heappush(spans, (least, middle, high + 1))
+        return best
+
+    def _solve(self, row: int, column: int, bounds: Floats, limit: float, ceiling: float) -> _Answer | None:
+        formulation, gap, cutoff = self._formulate(row, column, limit), self.brief.gap, _in_solver(ceiling)
+        deadline = self.brief.deadline if self.cutoff < math.inf else math.inf
+        relaxation = relax(formulation.problem, cutoff=cutoff, deadline=deadline, prices=self.multipliers)
+        solution = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=gap, thorough=False)
+        rough = max(gap, ROUGH_GAP)
+        if solution.lower_bound < min(cutoff, solution.cost) * (1 - rough) and not solution.timed_out:
+            deadline = max(self.brief.deadline, time.monotonic() + 2 * (self.cutoff == math.inf))
+            further = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=rough)
+            bound = max(solution.lower_bound, further.lower_bound)
+            solution = replace(min(further, solution, key=lambda each: each.cost), lower_bound=bound)
+        self.solved.add((row, column))
+        bounds[column] = max(bounds[column], solution.lower_bound / (1 + TIE_BREAK))
+        unlimited = relaxation.best.lower_bound * (not relaxation.prices[TIME_ROWS:].any())
+        if unlimited < math.inf:
+            beyond = self._beyond(row, column)
+            for box in (self.bounds[beyond], bounds[beyond[1]]):
+                np.maximum(box, unlimited / (1 + TIE_BREAK), out=box)
+        if solution.choice is None or solution.cost >= cutoff:
+            return None
+        self.multipliers = relaxation.prices
+        is_roomy = math.inf > unlimited >= solution.cost * (1 - rough)
+        return _Answer(column, formulation, solution, relaxation.prices, is_roomy)
+
+
+def _in_solver(seconds: float) -> float:
+    """A hair above, so that a bound that reaches it is not below `seconds` once rounded."""
+    return seconds * (1 + TIE_BREAK) * (1 + 1e-12)
+
+
+def _leaves_an_axis_idle(simulation: Simulation) -> bool:
+    """A plan whose devices mostly repeat each other's products is a plan for a smaller cluster."""
+    prices, assignment = simulation.routes.prices, simulation.routes.assignment
+    program, structure = prices.program, prices.workload.structure
+    copies = np.bincount(structure.site_of)
+    flops = {
+        index: copies[site] * float(program.rows[index].flops(prices.call(index)))
+        for site, index in enumerate(structure.sites)
+        if not program.nodes[index].is_source
+    }
+
+    def repeated(axis: int) -> float:
+        return sum(
+            n for i, n in flops.items() if assignment.strategy(i).uses[axis] not in prices.factoring(i).sizes
+        )
+
+    axes = [axis for axis, role in enumerate(prices.setting.roles) if role == MODEL]
+    return any(2 * repeated(axis) >= sum(flops.values()) > 0 for axis in axes)

@@ -1,0 +1,107 @@
+"""What a plan is shown beside: the usual recipes, the next best ways to shard, and leaner plans."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+from shardplan.cluster import Cluster, Mesh
+from shardplan.plans.findings import Alternative, Baseline
+from shardplan.plans.workload import Workload
+from shardplan.search.candidates import Family, recipe_family, why_not
+from shardplan.search.exploring import Brief
+from shardplan.search.recipes import baseline_recipes, expressible, objection
+from shardplan.search.searcher import Found, Searcher
+
+MAX_ALTERNATIVES = 3
+RUNNERS_UP = 4
+WITHIN = 1.5
+"""A plan slower than this multiple of the best is no alternative."""
+LEANER_SHARES = (0.75, 0.5, 0.25)
+LEANER_BY = 0.05
+COARSE_GAP = 0.03
+
+
+def baselines(
+    searcher: Searcher, workload: Workload, cluster: Cluster, mesh: Mesh | None, *, counts: bool
+) -> Iterator[Baseline]:
+    """Each usual recipe at its best, under the same mesh, pins, limit and launcher as the plan."""
+    for name, recipes in baseline_recipes(workload, cluster, mesh).items():
+        every = [family for recipe in recipes if (family := recipe_family(workload, cluster, recipe, mesh))]
+        if not (families := expressible(every)):
+            note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
+            yield Baseline(name=name, step_seconds=None, fits=False, note=note)
+            continue
+        found = searcher.fastest(families, name, counts=counts) or searcher.smallest(families)
+        setting = found.setting
+        yield Baseline(
+            name=name,
+            step_seconds=found.step_seconds,
+            fits=found.peak_bytes <= setting.tensor_limit_bytes,
+            peak_bytes=found.peak_bytes,
+            recipe=setting.recipe.to_dict() if setting.recipe else None,
+            micro_batch=setting.micro_batch,
+            recompute=setting.recompute_text,
+        )
+
+
+def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> None:
+    """Roughly solves the families with the next lowest bounds, and the best plan's own under smaller limits.
+
+    The search itself drops a candidate as soon as it cannot win, so it would leave little to compare.
+    """
+    seen = {_kind(found.family) for found in searcher.found}
+    runners: dict[Hashable, Family] = {}
+    for family in sorted(families, key=lambda family: min(searcher.outcomes[family].bounds)):
+        if len(family.model_axes) < 2 and _kind(family) not in seen:
+            runners.setdefault(_kind(family), family)
+    brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, None, best.finding.multipliers)
+    for family in list(runners.values())[:RUNNERS_UP]:
+        searcher.fastest([family], "Alternatives", counts=False, brief=brief)
+    leanest = min(searcher.found, key=lambda found: found.peak_bytes, default=best)
+    for share in LEANER_SHARES:
+        limit = share * best.peak_bytes
+        known = [found.step_seconds for found in searcher.found if found.peak_bytes <= limit]
+        brief = Brief(min(known, default=best.step_seconds * 3), COARSE_GAP, searcher.deadline, limit)
+        among = list(dict.fromkeys([best.family, leanest.family]))
+        if not searcher.fastest(among, "Leaner plans", counts=False, brief=brief) and not known:
+            break
+
+
+def alternatives(found: Sequence[Found], best: Found) -> list[Alternative]:
+    """The fastest plan of each other way to shard."""
+    kinds, summaries, listed = {_kind(best.family)}, {best.summary}, []
+    for each in sorted(found, key=lambda each: each.step_seconds):
+        if len(listed) == MAX_ALTERNATIVES or each.step_seconds > WITHIN * best.step_seconds:
+            break
+        if _kind(each.family) not in kinds and each.summary not in summaries:
+            listed.append(described(each))
+            kinds.add(_kind(each.family))
+            summaries.add(each.summary)
+    return listed
+
+
+def tradeoff(found: Sequence[Found], best: Found) -> list[Alternative]:
+    """The best plan, and then the fastest found that is clearly leaner than the one before."""
+    front, lightest = [], math.inf
+    for each in [best, *sorted(found, key=lambda each: each.step_seconds)]:
+        if each.peak_bytes < lightest * (1 - LEANER_BY):
+            front.append(each)
+            lightest = each.peak_bytes
+    return [described(each) for each in front]
+
+
+def _kind(family: Family) -> Hashable:
+    """Ways to shard differ in how they split the model, or as recipes."""
+    return family.recipe or tuple(sorted(family.mesh.shape[axis] for axis in family.model_axes))
+
+
+def described(found: Found) -> Alternative:
+    setting = found.setting
+    return Alternative(
+        summary=found.summary,
+        step_seconds=found.step_seconds,
+        peak_bytes=found.peak_bytes,
+        mesh=list(setting.mesh.shape),
+        recipe=setting.recipe.to_dict() if setting.recipe else None,
+        micro_batch=setting.micro_batch,
+        recompute=setting.recompute_text,
+    )

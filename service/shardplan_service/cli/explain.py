@@ -1,0 +1,86 @@
+"""`shardplan explain` and `shardplan diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardplan.cluster import format_bytes, format_seconds
+from shardplan.graph.format import dump_document
+from shardplan.plans.comparing import Row, compare
+from shardplan.plans.plan import Plan
+from shardplan.search import explaining
+from shardplan_service.cli.plan import AsJson
+from shardplan_service.cli.terminal import console, print_table, printable, progress
+
+MAX_WEIGHTS = 20
+
+PlanFile = Annotated[Path, typer.Argument(help="A plan saved with -o.")]
+
+
+def explain(
+    plan: PlanFile,
+    module: Annotated[str, typer.Argument(help="Such as model.layers.0.mlp, q_proj, or a parameter's name.")],
+    as_json: AsJson = False,
+) -> None:
+    """Say why a module's layouts won, and what the next best would cost."""
+    with progress("Solving again with other layouts"):
+        found = explaining.explain(Plan.load(plan), module)
+    if as_json:
+        typer.echo(dump_document(found.model_dump(mode="json")))
+        return
+    screen, own = console(), [format_seconds(found.step_seconds), "chosen", format_bytes(found.peak_bytes)]
+    for decision in found.decisions:
+        copies = f" (× {decision.copies})" * (decision.copies > 1)
+        screen.print(printable(decision.subject + copies), style="bold")
+        screen.print(printable(decision.reason))
+        others = [
+            [
+                other.choice,
+                format_seconds(other.step_seconds),
+                f"{other.step_seconds / found.step_seconds - 1:+.2%}",
+                format_bytes(other.peak_bytes) + ", does not fit" * (not other.fits),
+            ]
+            for other in decision.others
+        ]
+        print_table(screen, ["Layouts", "Step", "Against plan", "Peak"], [[decision.choice, *own], *others])
+        screen.print()
+    screen.print(" ".join(found.notes), style="dim")
+
+
+def diff(first: PlanFile, second: PlanFile, as_json: AsJson = False) -> None:
+    """Compare two plans: their decisions, time and memory."""
+    found = compare(Plan.load(first), Plan.load(second))
+    if as_json:
+        typer.echo(dump_document(found.model_dump(mode="json")))
+        return
+    screen, names = console(), [str(first), str(second)]
+    screen.print(
+        "The plans make the same decisions." if found.same_decisions else "The plans differ.", style="bold"
+    )
+    if not found.same_work:
+        screen.print(
+            "Their steps do different work, so compare tokens a second and not step times.", style="yellow"
+        )
+    print_table(screen, ["", *names, "Change"], map(_cells, found.rows))
+    weights = [
+        [
+            change.names + f" (× {change.count})" * (change.count > 1),
+            change.first or "-",
+            change.second or "-",
+        ]
+        for change in found.weights
+    ]
+    more = [[f"and {len(weights) - MAX_WEIGHTS} more in --json"]] * (len(weights) > MAX_WEIGHTS)
+    print_table(screen, ["Weights that differ", *names], weights[:MAX_WEIGHTS] + more)
+
+
+def _cells(row: Row) -> list[str]:
+    first, second = row.first, row.second
+    if isinstance(first, str) or isinstance(second, str):
+        return [row.name, str(first), str(second), "" if first == second else "differs"]
+    spell = {"seconds": format_seconds, "bytes": format_bytes, "share": "{:.1%}".format}.get(
+        row.unit, "{:,.0f}".format
+    )
+    change = "" if first == second else f"{second / first - 1:+.1%}" if first else "new"
+    return [row.name, spell(first), spell(second), change]
