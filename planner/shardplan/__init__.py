@@ -7,6 +7,7 @@ from shardplan.api import capture, estimate, plan
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.rules import register_rule
 from shardplan.graph.graph import Graph
+from shardplan.launchers import Export, export
 from shardplan.plans.plan import Plan
 from shardplan.resharding import neighbours, reshard
 from shardplan.version import __version__
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from shardplan.runtime.validation import validate
 
 __all__ = [
+    "Export",
     "Graph",
     "InputError",
     "NoFitError",
@@ -30,6 +32,7 @@ __all__ = [
     "accumulate",
     "capture",
     "estimate",
+    "export",
     "gather_whole",
     "load",
     "neighbours",

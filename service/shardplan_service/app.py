@@ -13,6 +13,7 @@ from shardplan_service.queries import check_query
 from shardplan_service.routes import (
     batches,
     calibrations,
+    exports,
     health,
     jobs,
     names,
@@ -49,6 +50,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.add_middleware(Gate, keys, Rates(settings.max_requests_per_second), app.state.metrics)
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
-    for routes in (plans, jobs, validations, calibrations, batches, names, reshard, uploads, health):
+    for routes in (plans, exports, jobs, validations, calibrations, batches, names, reshard, uploads, health):
         app.include_router(routes.router)
     return app

@@ -23,6 +23,7 @@ from shardplan.cluster.presets import find_preset
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.configs import preset_config
 from shardplan.frontend.models import Model, find_model
+from shardplan.launchers import Export, launcher_named
 from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
 from shardplan.search.progress import Progress, Update, silent
@@ -114,6 +115,12 @@ class Client:
         end, plan_id = self._end(), plan if isinstance(plan, str) else plan.id
         reply = self._send("POST", f"/v1/plans/{quote(plan_id, safe='')}/validations", end, options)
         return self._finished(Job.model_validate(reply.json()), end, progress).report or {}
+
+    def export(self, plan: Plan | str, launcher: str) -> Export:
+        """As `shardplan.export`, for a plan of this server's."""
+        plan_id = quote(plan if isinstance(plan, str) else plan.id, safe="")
+        path = f"/v1/plans/{plan_id}/export/{launcher_named(launcher).name}?format=json"
+        return Export.model_validate(self._send("GET", path, self._end()).json())
 
     def job(self, job_id: str) -> Job:
         return Job.model_validate(self._send("GET", f"/v1/jobs/{quote(job_id, safe='')}", self._end()).json())

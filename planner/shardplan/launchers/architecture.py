@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from shardplan.graph.graph import Graph
@@ -31,7 +32,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str
+    graph: Graph
     config: Mapping[str, Any]
     """Hugging Face's; empty for a model of one's own."""
     layers: tuple[str, ...]
@@ -47,11 +48,23 @@ class Architecture:
         layers = tuple(
             name for name, size in sizes.items() if name and name in weighted and size >= LEAST_BLOCK_NODES
         )
-        return cls(graph.name, config, layers, _decoder(graph, config, len(layers)))
+        return cls(graph, config, layers, _decoder(graph, config, len(layers)))
+
+    @property
+    def name(self) -> str:
+        return self.graph.name
+
+    @cached_property
+    def has_scalar_weight(self) -> bool:
+        return any(not node.shape for node in self.graph.sources("parameter"))
+
+    @property
+    def is_causal(self) -> bool:
+        return _is_causal(self.config)
 
     @property
     def class_name(self) -> str:
-        return str((self.config.get("architectures") or [""])[0])
+        return _class_name(self.config)
 
     @property
     def is_llama_like(self) -> bool:
@@ -59,7 +72,12 @@ class Architecture:
 
     @property
     def rope(self) -> Mapping[str, Any]:
-        return {"rope_type": "default", "rope_theta": 10_000.0, **(self.config.get("rope_parameters") or {})}
+        given = self.config.get("rope_parameters")
+        return {
+            "rope_type": "default",
+            "rope_theta": 10_000.0,
+            **(given if isinstance(given, Mapping) else {}),
+        }
 
     def window(self, seq: int) -> int | None:
         """The sliding window, if sequences are long enough to feel it."""
@@ -68,10 +86,19 @@ class Architecture:
         return window if isinstance(window, int) and slides and window < seq else None
 
 
+def _class_name(config: Mapping[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list | tuple) and names else ""
+
+
+def _is_causal(config: Mapping[str, Any]) -> bool:
+    return _class_name(config).endswith(("ForCausalLM", "LMHeadModel"))
+
+
 def _decoder(graph: Graph, config: Mapping[str, Any], layers: int) -> Decoder | None:
     family, shapes = config.get("model_type"), {node.name: node.shape for node in graph.sources("parameter")}
     tied = bool(graph.origin.get("tied"))
-    if not str(config.get("architectures")).endswith(("ForCausalLM']", "LMHeadModel']")):
+    if not _is_causal(config):
         return None
     try:
         if family == "gpt2":

@@ -1,8 +1,10 @@
 """DeepSpeed: its JSON."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from shardplan.launchers.job import Job
+from shardplan.launchers.templates import as_json
 from shardplan.launchers.trainer import TrainerLauncher
 
 
@@ -16,3 +18,20 @@ class DeepSpeed(TrainerLauncher):
     def limits(self, job: Job) -> Iterator[str]:
         if job.recipe.replicate > 1 and job.recipe.shard > 1:
             yield "ZeRO shards over all data-parallel ranks or none, so it has no replicate together with shard"
+
+    def files(self, job: Job) -> dict[str, str]:
+        mixed = job.options.precision == "bf16-mixed"
+        config: dict[str, Any] = {
+            "train_batch_size": job.batch,
+            "train_micro_batch_size_per_gpu": job.micro_batch,
+            "gradient_accumulation_steps": job.passes,
+            "gradient_clipping": 1.0,  # Trainer's default, which it requires to be the same here
+            "bf16": {"enabled": mixed},
+            "zero_optimization": {"stage": job.stage} | ({"overlap_comm": True} if job.stage else {}),
+        }
+        if mixed and job.stage:
+            config["data_types"] = {"grad_accum_dtype": "fp32"}
+        if job.recipe.tp > 1:
+            config["tensor_parallel"] = {"autotp_size": job.recipe.tp}
+            config["tensor_parallel"] |= {"vocab_parallel_lm_head": True, "vocab_parallel_embedding": True}
+        return {"ds_config.json": as_json(config)} | self.trainer_files(job, {"deepspeed": "ds_config.json"})

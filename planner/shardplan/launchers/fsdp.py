@@ -7,8 +7,8 @@ from shardplan.launchers.launcher import Departure
 
 
 def sequence_limits(job: Job) -> Iterator[str]:
-    if job.recipe.shard == 1 and job.recipe.cp * job.recipe.ulysses > 1:
-        yield "it always shards weights over the sequence's ranks, which a recipe does only with shard above 1"
+    if not job.stage and job.recipe.cp * job.recipe.ulysses > 1:
+        yield "it always shards weights over the sequence's ranks"
 
 
 def regathering(job: Job, stages: tuple[int, ...]) -> Iterator[Departure]:

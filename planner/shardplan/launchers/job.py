@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from shardplan.cluster import Cluster, load_cluster
-from shardplan.graph.graph import Graph
+from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
+from shardplan.plans.habits import HABITS, OWN
 from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
-from shardplan.plans.recipe import Recipe
+from shardplan.plans.recipe import DEGREES, Recipe, parse_recipe
 from shardplan.plans.setting import Setting
 from shardplan.plans.workload import Workload
 
@@ -45,14 +46,28 @@ class Job:
         )
 
     @classmethod
-    def of_plan(cls, plan: Plan, graph: Graph, recipe: Recipe) -> Self:
-        axes = zip(plan.mesh.names, plan.mesh.shape, strict=False)
-        return cls(
-            Architecture.of(graph),
+    def of_plan(cls, plan: Plan, model: Architecture) -> Self:
+        recipe, cluster = (
+            Recipe(**parse_recipe(plan.recipe or {})),
             load_cluster(plan.cluster, allow_files=False),
+        )
+        axes = [
+            (name.rstrip("0123456789"), n) for name, n in zip(plan.mesh.names, plan.mesh.shape, strict=False)
+        ]
+        degrees = {role: math.prod(size for name, size in axes if name == role) for role in DEGREES}
+        if recipe.devices != cluster.devices or any(
+            getattr(recipe, role) != n for role, n in degrees.items()
+        ):
+            raise InputError(
+                f"The plan is damaged: its recipe {recipe} is not that of its mesh on {cluster.name}. "
+                "For other degrees, use `shardplan estimate --recipe`."
+            )
+        return cls(
+            model,
+            cluster,
             options_of(plan),
             recipe,
-            tuple(name.rstrip("0123456789") for name, size in axes if size > 1),
+            tuple(name for name, size in axes if size > 1),
             plan.workload.batch,
             plan.workload.seq,
             plan.micro_batch,
@@ -67,7 +82,9 @@ class Job:
     @property
     def stage(self) -> int:
         """The ZeRO stage; 0 where nothing is sharded."""
-        return self.recipe.zero if self.recipe.shard > 1 else 0
+        recipe, habits = self.recipe, HABITS.get(self.options.launcher or "", OWN)
+        over_sequence = habits.shards_over_sequence and recipe.cp * recipe.ulysses > 1
+        return recipe.zero if recipe.shard > 1 or over_sequence else 0
 
     @property
     def sequence_parallel(self) -> bool:

@@ -1,5 +1,6 @@
 """What every launcher has in common: the limits that it states as data, and one way to check them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from shardplan.cluster import Cluster
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
 from shardplan.launchers.job import Job, architecture_of
+from shardplan.launchers.shell import torchrun
 from shardplan.plans.options import Options
 from shardplan.plans.recipe import DEGREES
 from shardplan.plans.setting import Setting
@@ -32,7 +34,7 @@ class Departure:
     asked: bool
 
 
-class Launcher:
+class Launcher(ABC):
     name: str
     package: str
     version: str
@@ -44,7 +46,7 @@ class Launcher:
     precisions: tuple[str, ...] = ("bf16-mixed", "bf16", "fp32")
     optimizers: tuple[str, ...] = ("adamw",)
     features: tuple[str, ...] = ()
-    """The flags, among those of `_features`, that its export carries out."""
+    """The flags, among those of `features_of`, that its export carries out."""
     recomputes: tuple[str, ...] = ("none", "full")
     """With `blocks` for the first so many."""
     split_families: tuple[str, ...] = LLAMA_LIKE
@@ -71,7 +73,7 @@ class Launcher:
         ):
             if given not in known:
                 return f"its export has no --{kind} {given}, only {', '.join(known)}"
-        if unknown := [flag for flag in _features(options) if flag not in self.features]:
+        if unknown := [flag for flag in features_of(options) if flag not in self.features]:
             return f"its export has no counterpart of {unknown[0]}"
         return next(self.model_limits(model, seq), None)
 
@@ -91,6 +93,22 @@ class Launcher:
         yield from ()
 
     def departures(self, job: Job) -> Iterator[Departure]:
+        yield from ()
+
+    @abstractmethod
+    def files(self, job: Job) -> dict[str, str]:
+        """The text of each file, by its name. The first is the launcher's config."""
+
+    def command(self, job: Job) -> str:
+        """What each node runs, in a shell where `$here` is the export's folder."""
+        return torchrun(job, '"$here/train.py"')
+
+    def environment(self, job: Job) -> dict[str, str | None]:
+        """Variables to set for the command; None for one to unset."""
+        return {}
+
+    def notes(self, job: Job) -> Iterator[str]:
+        """What the user must know or add."""
         yield from ()
 
     def _common_limits(self, job: Job) -> Iterator[str]:
@@ -131,15 +149,15 @@ class Launcher:
             yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
 
 
-def _features(options: Options) -> list[str]:
-    """The options in use that a launcher must do something about."""
-    used = {
+def features_of(options: Options) -> dict[str, list[str]]:
+    """The options in use that a launcher must do something about, each with its words on the command line."""
+    switches = {
         "--inference": options.inference,
         "--pin": options.pins,
         "--lora": getattr(options, "lora", None),
-        "--freeze": options.freeze,
         "--attention unfused": options.attention == "unfused",
         "--compile": options.compile,
         "--fused-loss": options.fused_loss,
     }
-    return [flag for flag, value in used.items() if value]
+    used = {flag: flag.split() for flag, value in switches.items() if value}
+    return used | ({"--freeze": [f"--freeze={glob}" for glob in options.freeze]} if options.freeze else {})

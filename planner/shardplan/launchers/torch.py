@@ -1,6 +1,10 @@
 """Plain PyTorch: a script of `init_device_mesh`, `parallelize_module` and `fully_shard`."""
 
+from collections.abc import Iterator
+
+from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.templates import training_script
 
 
 class Torch(Launcher):
@@ -10,3 +14,27 @@ class Torch(Launcher):
     optimizers = ("adamw", "sgd")
     features = ("--freeze", "--attention unfused", "--compile")
     recomputes = ("none", "selective", "full", "blocks")
+
+    def limits(self, job: Job) -> Iterator[str]:
+        if job.model.has_scalar_weight:
+            yield "fully_shard takes no parameter without dimensions"
+        if job.options.attention == "unfused" and not job.model.config:
+            yield "the script chooses the attention kernel only for Hugging Face models"
+
+    def files(self, job: Job) -> dict[str, str]:
+        recipe, model = job.recipe, job.model
+        has_own_head = model.is_llama_like and model.decoder is not None and not model.decoder.tied
+        settings = {
+            "mesh": {"replicate": recipe.replicate, "shard": recipe.shard, "tp": recipe.tp},
+            "sequence_parallel": job.sequence_parallel,
+            "zero": recipe.zero,
+            "micro_batch": job.micro_batch,
+            "passes": job.passes,
+            "recomputed_layers": job.recomputed_blocks,
+            "selective": job.recompute == "selective",
+            "compile": job.options.compile,
+            "optimizer": job.options.optimizer,
+            "layers": list(model.layers),
+            "other_units": ["model.embed_tokens", "lm_head"] if has_own_head else [],
+        }
+        return {"train.py": training_script("torch", job, settings, version=self.version)}

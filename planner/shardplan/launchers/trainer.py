@@ -1,9 +1,12 @@
 """The launchers that are driven by Hugging Face's `Trainer`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.templates import as_json, training_script
 
 
 class TrainerLauncher(Launcher):
@@ -13,3 +16,37 @@ class TrainerLauncher(Launcher):
     def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
         if not model.config:
             yield "its export loads a Hugging Face model; for one of your own, use torch or shardplan.parallelize"
+
+    def notes(self, job: Job) -> Iterator[str]:
+        recompute = ", with activation checkpointing" if job.recompute == "full" else ""
+        yield (
+            f"The trainer must run micro-batches of {job.micro_batch}, {job.passes} to a step{recompute}. "
+            "training_args.json says so."
+        )
+
+    def trainer_files(
+        self, job: Job, arguments: Mapping[str, Any], shards_at_load: str = "never"
+    ) -> dict[str, str]:
+        """`shards_at_load` says when the script loads the model with distributed_config.json."""
+        settings = {"shards_at_load": shards_at_load}
+        return {
+            "training_args.json": as_json(training_arguments(job) | dict(arguments)),
+            "train.py": training_script("trainer", job, settings, launcher=self),
+        }
+
+
+def training_arguments(job: Job) -> dict[str, Any]:
+    """For `TrainingArguments`."""
+    arguments: dict[str, Any] = {
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": job.passes,
+        "activation_checkpointing": job.recompute == "full",
+        "bf16": job.options.precision == "bf16-mixed",
+        "optim": "sgd" if job.options.optimizer == "sgd" else "adamw_torch_fused",
+    }
+    return arguments | ({"torch_compile": True} if job.options.compile else {})
+
+
+def reducing_each_pass() -> dict[str, Any]:
+    """Otherwise Trainer defers FSDP's reductions, and every rank holds whole gradients."""
+    return {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}

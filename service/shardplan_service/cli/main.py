@@ -19,6 +19,7 @@ COMMANDS = {
     "capture": "capture",
     "reshard": "reshard",
     "validate": "validate",
+    "export": "export",
     "calibrate": "calibrate",
     "solve": "solve",
     "batch": "batch",

@@ -1,0 +1,145 @@
+"""From a Plan to the files that a launcher reads."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from shardplan.cluster import format_bytes
+from shardplan.documents import write_text
+from shardplan.errors import InputError
+from shardplan.graph.graph import Graph
+from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.job import Job, options_of
+from shardplan.launchers.launcher import NO_RECIPE, Launcher
+from shardplan.launchers.refusal import refusal_text
+from shardplan.launchers.registry import LAUNCHERS, launcher_named
+from shardplan.launchers.shell import launch_script, sbatch_script, slug
+from shardplan.launchers.templates import as_json
+from shardplan.plans.plan import Plan
+
+MANIFEST = "export.json"
+
+
+class Export(BaseModel):
+    """A plan as one launcher reads it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    launcher: str
+    version: str = Field(description="Of the launcher: the one whose spelling this is")
+    config_name: str = Field(description="Which of the files is the launcher's config")
+    files: dict[Annotated[str, Field(pattern=r"^\w[\w.]*$")], str] = Field(
+        description="The text of each file, by its name", repr=False
+    )
+    notes: tuple[str, ...] = Field(description="What to know before starting the job")
+
+    @property
+    def config(self) -> str:
+        return self.files[self.config_name]
+
+    def save(self, folder: str | Path, *, force: bool = False) -> None:
+        """Replaces an earlier export, but without `force` no file that was edited or came from elsewhere."""
+        folder = Path(os.path.expanduser(folder))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            ours = _untouched(folder)
+            in_the_way = [
+                name
+                for name, text in self.files.items()
+                if name not in ours
+                and (folder / name).exists()
+                and (folder / name).read_bytes() != text.encode()
+            ]
+            if in_the_way and not force:
+                raise InputError(
+                    f"Exporting to '{folder}' would overwrite your {', '.join(in_the_way)}. "
+                    "Choose another folder, or use --force."
+                )
+            for name in ours - self.files.keys():
+                (folder / name).unlink()
+            for name, text in self.files.items():
+                write_text(folder / name, text)
+                if text.startswith("#!"):
+                    (folder / name).chmod((folder / name).stat().st_mode | 0o111)
+        except OSError as error:
+            raise InputError(f"Cannot write in the folder '{folder}': {error.strerror}.") from error
+
+
+def export(plan: Plan, launcher: str) -> Export:
+    """Raises InputError, with the command that plans for the launcher, if it cannot express the plan."""
+    target = launcher_named(launcher)
+    model = Architecture.of(Graph.from_dict(plan.graph))
+    if reason := _objection(plan, model, target):
+        raise InputError(refusal_text(plan, model, target, reason))
+    job = Job.of_plan(plan, model)
+    title = (
+        f"{slug(model.name)} on {job.nodes} x {job.per_node} devices, for {target.package} {target.version}."
+    )
+    try:
+        files = target.files(job)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The plan's model has a setting that is not what it should be: {error}.") from error
+    files["launch.sh"] = launch_script(title, target.environment(job), target.command(job))
+    files["train.sbatch"] = sbatch_script(title, job)
+    notes = _notes(plan, job, target)
+    files[MANIFEST] = as_json(
+        {
+            "launcher": target.name,
+            "package": target.package,
+            "version": target.version,
+            "plan": {"id": plan.id, "digest": plan.digest, "summary": plan.summary},
+            "notes": notes,
+            "sha256": {name: _digest(text.encode()) for name, text in files.items()},
+        }
+    )
+    return Export(
+        launcher=target.name, version=target.version, config_name=next(iter(files)), files=files, notes=notes
+    )
+
+
+def objections(plan: Plan) -> dict[str, str | None]:
+    """For each launcher, why it cannot express the plan; None if it can."""
+    model = Architecture.of(Graph.from_dict(plan.graph))
+    return {name: _objection(plan, model, launcher) for name, launcher in LAUNCHERS.items()}
+
+
+def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | None:
+    if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
+        return reason
+    return NO_RECIPE if plan.recipe is None else launcher.objection_to(Job.of_plan(plan, model))
+
+
+def _notes(plan: Plan, job: Job, launcher: Launcher) -> tuple[str, ...]:
+    notes = [f"Unlike what was priced, {departure.text}." for departure in launcher.departures(job)]
+    if not plan.fits:
+        needed = format_bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes)
+        notes.append(
+            f"The plan is not expected to fit: it needs {needed} of {format_bytes(plan.memory.limit_bytes)}."
+        )
+    if job.options.launcher != launcher.name:
+        notes.append(
+            f"The plan's time and memory are those of {job.options.launcher or 'the shardplan runtime'}. "
+            f"For those of {launcher.name}, plan with --for {launcher.name}."
+        )
+    return (*notes, *launcher.notes(job))
+
+
+def _untouched(folder: Path) -> set[str]:
+    """The files that an earlier export wrote here, and that are still as it wrote them."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        written = json.loads((folder / MANIFEST).read_bytes())["sha256"]
+        present = (file for file in folder.iterdir() if file.name in written and file.is_file())
+        return {
+            MANIFEST,
+            *(file.name for file in present if _digest(file.read_bytes()) == written[file.name]),
+        }
+    return set()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,41 @@
+"""What to tell a user whose plan a launcher cannot express: why, and the command that plans for it."""
+
+import re
+import shlex
+
+from shardplan.cluster import load_cluster
+from shardplan.cluster.presets import preset_spelling
+from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.job import options_of
+from shardplan.launchers.launcher import Launcher, features_of
+from shardplan.launchers.registry import LAUNCHERS
+from shardplan.plans.plan import Plan
+
+
+def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str) -> str:
+    able = [each for each in LAUNCHERS.values() if not any(each.model_limits(model, plan.workload.seq))]
+    chosen = launcher if launcher in able else able[0]
+    way = "Plan for it" if chosen is launcher else f"The model suits {', '.join(each.name for each in able)}"
+    return f"{launcher} cannot express this plan: {reason}. {way}:\n  {planning_command(plan, chosen)}"
+
+
+def planning_command(plan: Plan, launcher: Launcher) -> str:
+    """With the plan's workload, less what the launcher lacks. A plan keeps no paths, so a file is MODEL or CLUSTER."""
+    options, name = options_of(plan), plan.workload.model
+    cluster = preset_spelling(load_cluster(plan.cluster, allow_files=False)) or "CLUSTER"
+    words = ["shardplan", "plan", name if re.fullmatch(r"\w[\w./:+-]*", name, re.ASCII) else "MODEL"]
+    words += ["--cluster", cluster, "--batch", str(plan.workload.batch)]
+    if plan.workload.seq:
+        words += ["--seq", str(plan.workload.seq)]
+    for key, known in (
+        ("precision", launcher.precisions),
+        ("optimizer", launcher.optimizers),
+        ("recompute", launcher.recomputes),
+    ):
+        if plan.options.get(key) in known:
+            words += [f"--{key}", plan.options[key]]
+    for flag, spelled in features_of(options).items():
+        words += spelled if flag in launcher.features else []
+    if options.memory_limit:
+        words += ["--memory-limit", f"{options.memory_limit}B"]
+    return shlex.join([*words, "--for", launcher.name, "-o", f"plan-{launcher.name}.json"])
