@@ -9,6 +9,7 @@ import sys
 from fnmatch import fnmatchcase
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -74,10 +75,16 @@ class Case:
             losses_of = [lambda: model(*inputs)] * STEPS
         else:
             model = transformers.AutoModelForCausalLM.from_pretrained(self.weights).train()
+            if "lora" in self.options:
+                torch.manual_seed(0)
+                model = peft.get_peft_model(
+                    model, peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear")
+                )
             batches = torch.from_numpy(np.load(self.data).astype("int64")).view(STEPS, BATCH, SEQ)
             losses_of = [lambda ids=ids: model(input_ids=ids, labels=ids).loss for ids in batches]
         frozen = self.options.get("freeze", "")
         trained = [weight for name, weight in model.named_parameters() if not fnmatchcase(name, frozen)]
+        trained = [weight for weight in trained if weight.requires_grad]
         rate, with_trainer = RATES[self.options["optimizer"]], self.launcher != "torch"
         if self.options["optimizer"] == "sgd":
             optimizer = torch.optim.SGD(trained, rate)

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from shardplan.graph.graph import Graph
+from shardplan.graph.lora import lora_of
+from shardplan.graph.lora_settings import Lora
 from shardplan.strategies.structure import LEAST_BLOCK_NODES, layer_of
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
@@ -57,6 +59,10 @@ class Architecture:
     @cached_property
     def has_scalar_weight(self) -> bool:
         return any(not node.shape for node in self.graph.sources("parameter"))
+
+    @property
+    def lora(self) -> Lora | None:
+        return lora_of(self.graph)
 
     @property
     def is_causal(self) -> bool:

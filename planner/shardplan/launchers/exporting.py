@@ -121,7 +121,7 @@ def _notes(plan: Plan, job: Job, launcher: Launcher) -> tuple[str, ...]:
         notes.append(
             f"The plan is not expected to fit: it needs {needed} of {format_bytes(plan.memory.limit_bytes)}."
         )
-    if job.options.launcher != launcher.name:
+    if job.options.launcher is None or launcher_named(job.options.launcher) is not launcher:
         notes.append(
             f"The plan's time and memory are those of {job.options.launcher or 'the shardplan runtime'}. "
             f"For those of {launcher.name}, plan with --for {launcher.name}."

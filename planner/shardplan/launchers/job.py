@@ -7,7 +7,7 @@ from typing import Self
 from shardplan.cluster import Cluster, load_cluster
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
-from shardplan.plans.habits import HABITS, OWN
+from shardplan.plans.habits import habits_of
 from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
 from shardplan.plans.recipe import DEGREES, Recipe, parse_recipe
@@ -82,7 +82,7 @@ class Job:
     @property
     def stage(self) -> int:
         """The ZeRO stage; 0 where nothing is sharded."""
-        recipe, habits = self.recipe, HABITS.get(self.options.launcher or "", OWN)
+        recipe, habits = self.recipe, habits_of(self.options.launcher)
         over_sequence = habits.shards_over_sequence and recipe.cp * recipe.ulysses > 1
         return recipe.zero if recipe.shard > 1 or over_sequence else 0
 

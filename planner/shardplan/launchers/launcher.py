@@ -73,7 +73,7 @@ class Launcher(ABC):
         ):
             if given not in known:
                 return f"its export has no --{kind} {given}, only {', '.join(known)}"
-        if unknown := [flag for flag in features_of(options) if flag not in self.features]:
+        if unknown := [flag for flag in features_of(model, options) if flag not in self.features]:
             return f"its export has no counterpart of {unknown[0]}"
         return next(self.model_limits(model, seq), None)
 
@@ -135,6 +135,8 @@ class Launcher(ABC):
             yield f"it has no recompute like '{job.recompute}', only {', '.join(self.recomputes)}"
         if job.recompute != "none" and not job.model.layers:
             yield "it recomputes numbered modules, and the model has none"
+        if job.model.lora and recipe.devices > job.data_ranks:
+            yield "its export runs LoRA with data parallelism alone"
         if recipe.tp > 1 and (decoder is None or decoder.family not in self.split_families):
             yield f"its export has tensor parallelism only for causal models of type {', '.join(self.split_families)}"
         if decoder and (ways := recipe.tp * recipe.ulysses) > 1:
@@ -149,15 +151,18 @@ class Launcher(ABC):
             yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
 
 
-def features_of(options: Options) -> dict[str, list[str]]:
+def features_of(model: Architecture, options: Options) -> dict[str, list[str]]:
     """The options in use that a launcher must do something about, each with its words on the command line."""
     switches = {
         "--inference": options.inference,
         "--pin": options.pins,
-        "--lora": getattr(options, "lora", None),
         "--attention unfused": options.attention == "unfused",
         "--compile": options.compile,
         "--fused-loss": options.fused_loss,
     }
     used = {flag: flag.split() for flag, value in switches.items() if value}
-    return used | ({"--freeze": [f"--freeze={glob}" for glob in options.freeze]} if options.freeze else {})
+    if model.lora:
+        used["--lora"] = ["--lora", options.lora] if options.lora else []
+    if options.freeze:
+        used["--freeze"] = [f"--freeze={glob}" for glob in options.freeze]
+    return used

@@ -13,13 +13,18 @@ from shardplan.plans.plan import Plan
 
 
 def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str) -> str:
-    able = [each for each in LAUNCHERS.values() if not any(each.model_limits(model, plan.workload.seq))]
+    def suits(each: Launcher) -> bool:
+        return not any(each.model_limits(model, plan.workload.seq)) and (
+            "--lora" in each.features or not model.lora
+        )
+
+    able = list(filter(suits, LAUNCHERS.values()))
     chosen = launcher if launcher in able else able[0]
     way = "Plan for it" if chosen is launcher else f"The model suits {', '.join(each.name for each in able)}"
-    return f"{launcher} cannot express this plan: {reason}. {way}:\n  {planning_command(plan, chosen)}"
+    return f"{launcher} cannot express this plan: {reason}. {way}:\n  {planning_command(plan, model, chosen)}"
 
 
-def planning_command(plan: Plan, launcher: Launcher) -> str:
+def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str:
     """With the plan's workload, less what the launcher lacks. A plan keeps no paths, so a file is MODEL or CLUSTER."""
     options, name = options_of(plan), plan.workload.model
     cluster = preset_spelling(load_cluster(plan.cluster, allow_files=False)) or "CLUSTER"
@@ -34,8 +39,9 @@ def planning_command(plan: Plan, launcher: Launcher) -> str:
     ):
         if plan.options.get(key) in known:
             words += [f"--{key}", plan.options[key]]
-    for flag, spelled in features_of(options).items():
+    for flag, spelled in features_of(model, options).items():
         words += spelled if flag in launcher.features else []
+    words += ["--padded"] * options.padded
     if options.memory_limit:
         words += ["--memory-limit", f"{options.memory_limit}B"]
     return shlex.join([*words, "--for", launcher.name, "-o", f"plan-{launcher.name}.json"])

@@ -8,6 +8,7 @@ from string import Template
 from typing import Any
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
+from shardplan.graph.lora_settings import ALL_LINEAR, Lora
 from shardplan.graph.sizes import bind_shape
 from shardplan.launchers.job import Job
 
@@ -30,6 +31,7 @@ def training_script(script: str, job: Job, settings: Mapping[str, Any], **values
         "precision": options.precision,
         "attention": "eager" if options.attention == "unfused" else None,
         "freeze": list(options.freeze),
+        "lora": model.lora and _peft_settings(model.lora),
         **settings,
         "class": model.class_name,
         "causal": model.is_causal,
@@ -46,6 +48,16 @@ def training_script(script: str, job: Job, settings: Mapping[str, Any], **values
 
 def as_json(document: Mapping[str, Any]) -> str:
     return json.dumps(document, indent=2) + "\n"
+
+
+def _peft_settings(lora: Lora) -> dict[str, Any]:
+    return {
+        "r": lora.r,
+        "lora_alpha": lora.scale * lora.r,
+        "lora_dropout": lora.dropout,
+        "target_modules": ALL_LINEAR if lora.targets == (ALL_LINEAR,) else list(lora.targets),
+        "modules_to_save": list(lora.save) or None,
+    }
 
 
 def _inputs(job: Job) -> dict[str, tuple[tuple[int, ...], int, int]]:

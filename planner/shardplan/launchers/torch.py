@@ -12,7 +12,7 @@ class Torch(Launcher):
     version = "2.13.0"
     parallelisms = ("tp", "sp")
     optimizers = ("adamw", "sgd")
-    features = ("--freeze", "--attention unfused", "--compile")
+    features = ("--lora", "--freeze", "--attention unfused", "--compile")
     recomputes = ("none", "selective", "full", "blocks")
 
     def limits(self, job: Job) -> Iterator[str]:

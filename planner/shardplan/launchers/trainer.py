@@ -11,7 +11,7 @@ from shardplan.launchers.templates import as_json, training_script
 
 class TrainerLauncher(Launcher):
     optimizers: tuple[str, ...] = ("adamw", "sgd")
-    features = ("--freeze", "--attention unfused", "--compile")
+    features: tuple[str, ...] = ("--lora", "--freeze", "--attention unfused", "--compile")
 
     def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
         if not model.config:

@@ -27,6 +27,7 @@ class Transformers(TrainerLauncher):
     name = package = "transformers"
     version = "5.27.1"
     parallelisms = ("tp",)
+    features = ("--freeze", "--attention unfused", "--compile")
 
     def limits(self, job: Job) -> Iterator[str]:
         if job.stage == 1 and job.recipe.replicate > 1 and job.passes > 1:
