@@ -20,7 +20,7 @@ def parse_tokens(value: Any, what: str, base: int = 1000) -> int:
     found = re.fullmatch(rf"(.*?[\d.])\s*({'|'.join(_POWERS)})(i?)", text)
     if found:
         scale = (1024 if found[3] else base) ** _POWERS[found[2]]
-        count = round(parse_ratio(found[1], what) * scale)
+        count: int = round(parse_ratio(found[1], what) * scale)
     elif re.search(r"\d$", text):
         count = parse_count(text, what)
     else:
