@@ -56,6 +56,16 @@ def test_small_messages_leave_the_bandwidth_as_it_was():
     assert "too small to show its bandwidth" in notes
 
 
+@pytest.mark.parametrize("sizes", [[1 << 27], [1 << 26, 1 << 28]])
+def test_large_messages_alone_set_the_bandwidth_and_leave_the_latency(sizes):
+    cluster, notes = calibrated(nccl_log("all_gather", 1, 4, lambda size: size / 13e9, sizes=sizes))
+    assert seconds(cluster, "all_gather", (0,), 2.0**27) == pytest.approx(2**27 / 13e9, rel=0.02)
+    assert cluster.levels[0].latency_seconds == pytest.approx(
+        load_cluster("h100:4").levels[0].latency_seconds
+    )
+    assert "The latency of 'gpus' hardly shows" in notes
+
+
 def test_a_larger_cluster_keeps_its_size_and_a_smaller_one_is_refused():
     log = nccl_log("all_gather", 2, 8)
     assert calibrated(log, cluster=load_cluster("h100:64x8"))[0].devices == 512

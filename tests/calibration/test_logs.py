@@ -70,6 +70,7 @@ def test_a_paste_reads_as_the_clean_log(paste):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("\n" * 200_001, "log has over 200,000 lines"),
         ("\nhello", "line 2: from here to the end there is no table"),
         (GATHER[: GATHER.index("-1") + 12], "line 5: the row is cut off"),
         (GATHER[: GATHER.index("#wrong")], "line 4: no rows follow"),

@@ -31,7 +31,7 @@ class CalibrationRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     logs: list[Annotated[str, Field(max_length=MAX_LOG_BYTES)]] = Field(
-        default=[], max_length=64, description="The text that nccl-tests or `nvidia-smi topo -m` printed"
+        default=[], max_length=16, description="The text that nccl-tests or `nvidia-smi topo -m` printed"
     )
     cluster: Annotated[str, Field(max_length=200)] | dict[str, Any] | None = Field(
         default=None, description="To start from: a name, saved:NAME, or a cluster file's content"

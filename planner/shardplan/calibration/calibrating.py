@@ -137,9 +137,10 @@ def _placed(table: Table, node_devices: int, devices: int) -> tuple[int, int]:
     """The nodes of a table's ranks, and how many each had."""
     if table.per_node:
         return table.ranks[0] // table.per_node, table.per_node
-    possible = [count for count in table.ranks if count <= node_devices or count % node_devices == 0]
-    if len(possible) > 1 and devices in possible:
-        possible = [devices]
+    least, stop = table.ranks.start, table.ranks.stop
+    in_one = range(least, min(stop, node_devices))
+    in_full = range(math.ceil(least / node_devices) * node_devices, stop, node_devices)
+    possible = [devices] if devices in in_one or devices in in_full else [*in_one[:2], *in_full[:2]]
     if len(possible) != 1:
         count = f"{table.ranks[0]} to {table.ranks[-1]}" if len(table.ranks) > 1 else table.ranks[0]
         raise table.log.fault(
@@ -176,7 +177,7 @@ def calibrate(evidence: Evidence, measured: Measurements | None = None) -> Calib
         cluster = replace(cluster, device=device)
     elif timings or evidence.topology:
         notes.append("No kernel was timed, so the device's speed is assumed.")
-    if timings or evidence.topology:
+    if timings or measured or evidence.topology:
         cluster, more = fit_links(cluster, timings, notes)
         fits += more
     notes += [

@@ -41,10 +41,11 @@ def fit_factors(
             value
         )
 
-    for reach, points in [(_REACH, 41), *((0.7**turn, 5) for turn in range(20))]:
-        for place in range(count):
-            scanned = np.clip(logs[place] + np.linspace(-reach, reach, points), -_REACH, _REACH).tolist()
-            logs[place] = min((loss(place, value), value) for value in scanned)[1]
+    def scan(places: Sequence[int]) -> None:
+        for reach, points in [(_REACH, 41), *((0.7**turn, 5) for turn in range(20))]:
+            for place in places:
+                scanned = np.clip(logs[place] + np.linspace(-reach, reach, points), -_REACH, _REACH).tolist()
+                logs[place] = min((loss(place, value), value) for value in scanned)[1]
 
     def factor(place: int) -> Factor:
         here = errors(place, logs[place])
@@ -54,7 +55,12 @@ def fit_factors(
         ]
         return Factor(math.exp(logs[place]) if shows[0] else 1.0, all(shows))
 
-    return [factor(place) for place in range(count)]
+    scan(range(count))
+    shown = [place for place in range(count) if factor(place).value != 1]
+    if len(shown) < count:  # the others go back to their start, and these make up for it
+        logs[:] = [value * (place in shown) for place, value in enumerate(logs)]
+        scan(shown)
+    return [factor(place) if place in shown else Factor(1.0, False) for place in range(count)]
 
 
 def median_error(predicted: Times, measured: Times) -> float:

@@ -33,6 +33,9 @@ class _Timings:
         least = min(timing.seconds for timing in timings)
         streamed = {t.kind for t in timings if t.nbytes >= _LARGE_BYTES or t.seconds >= 8 * least}
         self.kinds = [kind for kind in COLLECTIVES if kind in streamed]
+        # And bandwidth hides the latency, unless some messages take much longer for each byte than others.
+        paces = [timing.seconds / timing.nbytes for timing in timings]
+        self.show_latency = not streamed or max(paces) > 4 * min(paces)
         self.seconds = np.array([timing.seconds for each in series.values() for timing in each])
         self.largest = int(np.concatenate(list(self.sizes.values())).argmax())
         self.weights = np.concatenate(
@@ -77,7 +80,7 @@ def _fit_level(
     def scaled(factors: Sequence[float]) -> Cluster:
         *speeds, delay, inside = factors
         levels = list(cluster.levels)
-        levels[place] = _scaled(levels[place], timed.kinds, speeds, delay)
+        levels[place] = _scaled(levels[place], timed.kinds, speeds, delay if timed.show_latency else 1)
         for inner in untimed:
             levels[inner] = _scaled(levels[inner], COLLECTIVES[:1], [inside], 1)
         return replace(cluster, levels=tuple(levels))

@@ -9,7 +9,7 @@ from functools import cached_property
 from shardplan.errors import InputError
 
 MAX_LOG_BYTES = 16 << 20
-_LONGEST_LINE = 4000
+MAX_LINES, _LONGEST_LINE = 200_000, 4000
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\e|\\033)?\[[0-9;]{1,12}m|\x1b\[[0-9;]*[mK]")
 _LAUNCHER = re.compile(r"^(?:\s*>)*\s*(?:\[[\w@.,-]+\]<std\w+>:|\d+:(?=\s|#))?")  # quoting, mpirun and srun
@@ -25,6 +25,10 @@ class Log:
     @cached_property
     def lines(self) -> list[str]:
         text = self.text.replace("\r\n", "\n").replace("\r", "\n")
+        if text.count("\n") > MAX_LINES:
+            raise InputError(
+                f"{self.name} has over {MAX_LINES:,} lines. Keep the tables, and leave out the rest."
+            )
         return [_plain(line[:_LONGEST_LINE]) for line in text.split("\n")]
 
     def fault(self, number: int, reason: str) -> InputError:

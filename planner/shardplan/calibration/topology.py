@@ -46,7 +46,7 @@ def read_topologies(log: Log) -> list[tuple[int, Topology]]:
     """Each matrix in the log, with its first line."""
     matrices: list[tuple[int, int, list[_Row]]] = []
     for number, written in enumerate(log.lines, 1):
-        line = written.upper()
+        line = "" if " NCCL " in written else written.upper()
         if header := _HEADER.search(line):
             matrices.append((number, header[0].count("GPU"), []))
         for found in _ROW.finditer(line):

@@ -60,10 +60,9 @@ def _attention(
 
 def _streams(watch: Stopwatch, lengths: tuple[int, ...]) -> Iterator[KernelTiming]:
     for length in lengths:
-        left, right = torch.randn(2, length, device=watch.device)
-        yield KernelTiming(
-            "memory", "float32", 0, 3 * left.nbytes, watch.seconds(partial(torch.add, left, right))
-        )
+        left, right, result = torch.randn(3, length, device=watch.device)
+        seconds = watch.seconds(partial(torch.add, left, right, out=result))
+        yield KernelTiming("memory", "float32", 0, 3 * left.nbytes, seconds)
 
 
 def time_launch(watch: Stopwatch) -> float:

@@ -20,8 +20,8 @@ class Stopwatch:
     round_seconds: float
 
     def seconds(self, call: Callable[[], object]) -> float:
-        """The median round, after a call that warms up and one that says how many fill a round."""
-        call()
+        """The median round, after calls that warm up the allocator and one that says how many fill a round."""
+        self._round(call, 2)
         once = self._round(call, 1)
         calls = min(math.ceil(self.round_seconds / once), _MOST_CALLS)
         rounds = [once] * (calls == 1)
