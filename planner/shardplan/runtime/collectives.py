@@ -141,7 +141,7 @@ def _move_pieces(moves: Sequence[Move], routes: list[Routing], groups: Groups) -
             outbox, copied = flat(tensors).repeat(len(outgoing)), True
         else:
             outbox, copied = pack(tensors, sent), needs_buffer(sent)
-        work = _all_to_all(inbox, outbox, incoming, outgoing, group)
+        work = start_all_to_all(inbox, outbox, incoming, outgoing, group)
     _record(groups, step, max(len(inbox), len(outbox)), len(inbox) - incoming[routes[0].place], inbox)
     scratch = [outbox] * copied + [inbox] * needs_buffer(received)
     return Transfer(work, lambda: unpack(inbox, received), scratch)
@@ -163,7 +163,7 @@ def _reduce_scatter(moves: Sequence[Move], routes: list[Routing], groups: Groups
         work = dist.reduce_scatter_single(result, outbox, group=group, async_op=True)
         return Transfer(work, lambda: _split(result, shapes), scratch)
     inbox = outbox.new_empty(members * own)
-    work = _all_to_all(inbox, outbox, [own] * members, outgoing, group)
+    work = start_all_to_all(inbox, outbox, [own] * members, outgoing, group)
     return Transfer(work, lambda: _split(_fold(kind, inbox, members), shapes), [*scratch, inbox])
 
 
@@ -185,10 +185,10 @@ def _all_reduce(moves: Sequence[Move], groups: Groups) -> Transfer:
     def gather() -> list[Tensor]:
         inbox.view(members, own).copy_(_fold(kind, inbox, members))
         result = values.new_empty(len(values))
-        _all_to_all(result, inbox, chunks, [own] * members, group).wait()
+        start_all_to_all(result, inbox, chunks, [own] * members, group).wait()
         return _split(result, shapes)
 
-    return Transfer(_all_to_all(inbox, values, [own] * members, chunks, group), gather, [inbox])
+    return Transfer(start_all_to_all(inbox, values, [own] * members, chunks, group), gather, [inbox])
 
 
 def _all_gather(inbox: Tensor, outbox: Tensor, group: dist.ProcessGroup) -> Any:
@@ -197,7 +197,7 @@ def _all_gather(inbox: Tensor, outbox: Tensor, group: dist.ProcessGroup) -> Any:
     return dist.all_gather_single(inbox, outbox, group, async_op=True)
 
 
-def _all_to_all(
+def start_all_to_all(
     inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], group: dist.ProcessGroup
 ) -> Any:
     if inbox.dtype not in _NATIVE:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.resharding import Layout, Step
-from shardplan.runtime.collectives import run_steps
+from shardplan.runtime.collectives import run_steps, start_all_to_all
 from shardplan.runtime.groups import Collective, Groups
 
 
@@ -86,7 +86,7 @@ class _Mirror(torch.autograd.Function):
         counts = [0] * groups.size(axes)
         counts[-1 - dist.get_rank(group)] = len(outbox)
         inbox = torch.empty_like(outbox)
-        dist.all_to_all_single(inbox, outbox, counts, counts, group)
+        start_all_to_all(inbox, outbox, counts, counts, group).wait()
         for log in groups.logs:
             log.append(Collective("permute", axes, *[inbox.numel() * inbox.itemsize] * 2))
         return inbox.view(local.shape)
