@@ -74,10 +74,14 @@ def test_the_table_equals_dijkstra_over_steps_found_by_brute_force(shape, mesh_s
     table = PathTable(shape, 4, mesh, latency=latency)
     np.testing.assert_allclose(table.seconds(layouts[-1:], layouts), expected[-1:], rtol=1e-9)
     np.testing.assert_allclose(table.seconds(layouts, layouts), expected, rtol=1e-9)
+    later = table.later_seconds(layouts, layouts)
     for (i, old), (j, new) in itertools.product(list(enumerate(layouts))[::3], enumerate(layouts)):
         steps = table.steps(old, new)
         assert math.isclose(sum(step.seconds for step in steps), expected[i, j], rel_tol=1e-8)
         assert (steps[-1].layout if steps else old) == new
+        paid = [step.seconds for step in steps if step.seconds]
+        assert later[i, j] <= sum(paid[1:]) * (1 + 1e-8)
+        assert (later[i, j] > 0) == (len(paid) > 1)
 
 
 def test_a_path_is_the_shortest_over_the_listed_neighbours():

@@ -17,7 +17,7 @@ class Tables:
         self._memos: dict[Hashable, dict[Any, Any]] = {}
 
     def paths(
-        self, shape: Shape, itemsize: int, *, latency: bool = True, staying: tuple[int, ...] = ()
+        self, shape: Shape, itemsize: int, *, latency: float = 1.0, staying: tuple[int, ...] = ()
     ) -> PathTable:
         key = shape, itemsize, latency, staying
         if key not in self._paths:

@@ -5,12 +5,28 @@ from dataclasses import dataclass, replace
 from shardplan.plans.outline import outline_of
 from shardplan.plans.prices import Prices
 from shardplan.plans.setting import Assignment, Setting
-from shardplan.resharding import LOCAL_KINDS, Step
+from shardplan.resharding import LOCAL_KINDS, PathTable, Step
 
 
 def backward_units(setting: Setting) -> dict[int, int]:
     """For each parameter that backward reads, the last unit that does: the first to be reached."""
     return outline_of(setting).backward_units
+
+
+def parameter_paths(prices: Prices, index: int, itemsize: int) -> PathTable:
+    """A unit's parameters share each collective, so each bears only its share of the latency.
+
+    Paths are thus chosen as for the whole bucket, and small tensors take the same ones as large.
+    """
+    workload, site_of = prices.workload, prices.workload.structure.site_of
+    shares: dict[int, float] = workload.memo("bucket shares")
+    if not shares:
+        for unit in workload.structure.unit_parameters:
+            sizes = [workload.elements(member) for member in unit]
+            total = max(sum(sizes), 1)
+            for member, size in zip(unit, sizes, strict=True):
+                shares[site_of[member]] = min(shares.get(site_of[member], 1.0), size / total)
+    return prices.tables.paths(prices.call(index).shape, itemsize, latency=shares[site_of[index]])
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +61,9 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
     reader, slot = program.readers[index][0]
     strategy = assignment.strategy(reader)
     master = prices.workload.master_itemsize(index)
-    gather = prices.paths(index).steps(storage.layout, strategy.input(slot))
+    gather = parameter_paths(prices, index, prices.itemsize(index)).steps(
+        storage.layout, strategy.input(slot)
+    )
     shard, cast = prices.elements(index, storage.layout), prices.cast_bytes(index)
     copy_bytes = (
         prices.elements(index, strategy.input(slot)) * prices.itemsize(index) if gather or cast else 0
@@ -61,9 +79,7 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
         return frozen
     gradient = strategy.input_gradient(slot)
     accumulator = storage.accumulator(gradient)
-    first, second = (
-        prices.tables.paths(prices.call(index).shape, size) for size in prices.reduce_itemsizes(index)
-    )
+    first, second = (parameter_paths(prices, index, size) for size in prices.reduce_itemsizes(index))
     arising, adding = prices.elements(index, gradient), prices.elements(index, accumulator)
     per_arising, per_adding = prices.gradient_traffic(index)
     return replace(

@@ -19,32 +19,39 @@ TIE_BREAKS = np.array(
 
 
 @lru_cache(maxsize=256)
-def _edge_tariffs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats, Floats]:
-    """By algorithm and edge, latency and seconds a byte; by edge, its buffer in shards before and after.
+def _tariff_table(mesh: Mesh) -> tuple[Floats, Floats]:
+    """By algorithm, kind and axes, latency and seconds a byte; and the buffer, in shards before and after.
 
     A collective with fewer algorithms than another repeats its last, which is the fastest at streaming.
     """
     masks = range(1 << len(mesh.shape))
     offers = {(kind, mask): tariffs(mesh, kind, axes_of(mask)) for kind in COLLECTIVES for mask in masks}
     most = max(map(len, offers.values()))
-    prices, shards = (
-        np.zeros((2, most, len(STEP_KINDS), len(masks))),
-        np.zeros((2, len(STEP_KINDS), len(masks))),
-    )
+    prices = np.zeros((2, most, len(STEP_KINDS), len(masks)))
+    shards = np.zeros((2, len(STEP_KINDS), len(masks)))
     for (kind, mask), found in offers.items():
         k, members = STEP_KINDS.index(kind), mesh.size(axes_of(mask))
         prices[:, :, k, mask] = np.transpose(found + found[-1:] * (most - len(found)))
         shards[:, k, mask] = {"all_gather": (members, 0), "reduce_scatter": (0, members)}.get(kind, (1, 1))
+    return prices, shards
+
+
+@lru_cache(maxsize=64)
+def _edge_tariffs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats, Floats]:
+    prices, shards = _tariff_table(mesh)
     latency, per_byte = np.ascontiguousarray(prices[:, :, graph.kind, graph.axes])
     of_before, of_after = np.ascontiguousarray(shards[:, graph.kind, graph.axes])
     return latency, per_byte, of_before, of_after
 
 
 class PricedGraph:
-    """Seconds and bytes of every edge, from the fullest shard at each of its ends."""
+    """Seconds and bytes of every edge, from the fullest shard at each of its ends.
+
+    `latency` is the share of each collective's that the tensor bears: less than all, if it travels with others.
+    """
 
     def __init__(
-        self, graph: StepGraph, shape: tuple[int, ...], itemsize: int, mesh: Mesh, latency: bool
+        self, graph: StepGraph, shape: tuple[int, ...], itemsize: int, mesh: Mesh, latency: float
     ) -> None:
         self.graph, self.shape, self.itemsize, self.mesh = graph, shape, itemsize, mesh
         fullest = -(-np.array(shape, np.int64) // graph.parts)
@@ -53,9 +60,7 @@ class PricedGraph:
         self.nbytes = np.maximum(
             self.shard_bytes[graph.before] * of_before, self.shard_bytes[graph.after] * of_after
         )
-        self.seconds: Floats = (
-            (start + self.nbytes * per_byte).min(axis=0) if latency else self.nbytes * per_byte[-1]
-        )
+        self.seconds: Floats = (latency * start + self.nbytes * per_byte).min(axis=0)
         # Ten over 2×3 and over 3×2 are different pieces, so no permute joins them.
         uneven = (np.array(shape, np.int64) % graph.parts[graph.before[graph.recut]] != 0) & graph.recut_dims
         self.seconds[graph.recut[uneven.any(axis=1)]] = np.inf

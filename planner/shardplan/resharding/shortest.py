@@ -44,6 +44,23 @@ def all_distances(nodes: int, before: Indices, after: Indices, weights: Floats) 
     return found
 
 
+def after_first_cost(
+    nodes: int, before: Indices, after: Indices, weights: Floats, targets: list[int]
+) -> Floats:
+    """[target, node]: the least that a cheapest path still costs after its first edge that is not free."""
+    order = np.argsort(before, kind="stable")
+    before, after, weights = before[order], after[order], weights[order]
+    left = distances(nodes, after, before, weights, np.array(targets))
+    rows, edges = np.nonzero(weights + left[:, after] <= left[:, before] * (1 + TIE))
+    paid, starts, ends = weights[edges] > 0, (rows, before[edges]), (rows, after[edges])
+    found = left.copy()
+    while True:
+        known = found.copy()
+        np.minimum.at(found, starts, np.where(paid, left[ends], found[ends]))
+        if np.array_equal(found, known):
+            return found
+
+
 def last_edges(
     before: Indices, after: Indices, weights: Floats, ties: Floats, source: int, reach: Floats
 ) -> list[int]:

@@ -8,7 +8,7 @@ from shardplan.cluster import Mesh, format_shape
 from shardplan.errors import InputError
 from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
-from shardplan.resharding.shortest import Floats, all_distances, distances, last_edges
+from shardplan.resharding.shortest import Floats, after_first_cost, all_distances, distances, last_edges
 from shardplan.resharding.stepgraph import step_graph
 from shardplan.resharding.steps import Step
 from shardplan.resharding.universe import (
@@ -32,7 +32,7 @@ class PathTable:
     """
 
     def __init__(
-        self, shape: Sequence[int], itemsize: int, mesh: Mesh, *, latency: bool = True, staying: Axes = ()
+        self, shape: Sequence[int], itemsize: int, mesh: Mesh, *, latency: float = 1.0, staying: Axes = ()
     ) -> None:
         self.shape, self.itemsize, self.mesh, self.latency = tuple(shape), itemsize, mesh, latency
         self._staying = tuple(axis for axis in staying if mesh.shape[axis] > 1)
@@ -50,6 +50,13 @@ class PathTable:
             )
         search = self._search(universe)
         return search.rows(search.nodes(sources)).take(search.nodes(targets), axis=1)
+
+    def later_seconds(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Floats:
+        """The part of `seconds` that comes after a path's first collective; the least, if several paths tie."""
+        if (universe := self._universe([*sources, *targets])) is None:
+            return np.zeros((len(sources), len(targets)))
+        search = self._search(universe)
+        return search.later(search.nodes(targets)).take(search.nodes(sources), axis=1).T
 
     def steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
         """The path whose cost `seconds` gives; empty if the layouts are equal."""
@@ -83,6 +90,7 @@ class _Search:
     def __init__(self, priced: PricedGraph) -> None:
         self.priced, self.graph = priced, priced.graph
         self._rows: dict[int, Floats] = {}
+        self._later: dict[int, Floats] = {}
         self._trees: dict[int, list[int]] = {}
 
     def nodes(self, layouts: Sequence[Layout]) -> list[int]:
@@ -103,6 +111,16 @@ class _Search:
             else:
                 self._rows.update(zip(missing, distances(nodes, *edges, np.array(missing)), strict=True))
         return np.array([self._rows[source] for source in sources])
+
+    def later(self, targets: list[int]) -> Floats:
+        """By target and source."""
+        if missing := sorted(set(targets) - self._later.keys()):
+            graph = self.graph
+            found = after_first_cost(
+                len(graph.layouts), graph.before, graph.after, self.priced.seconds, missing
+            )
+            self._later.update(zip(missing, found, strict=True))
+        return np.array([self._later[target] for target in targets])
 
     def steps(self, source: int, target: int) -> tuple[Step, ...]:
         graph = self.graph

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardplan.plans.prices import Prices
 from shardplan.plans.recompute import Recompute
+from shardplan.plans.weights import parameter_paths
 from shardplan.resharding import Layout
 from shardplan.search.census import REGATHERS, census_of
 from shardplan.search.space import site_options
@@ -24,9 +25,11 @@ STATE_BYTES, UPDATE = PARAMETER = range(2)
 # of an edge between operators,
 THERE, BACK, THERE_AGAIN, KEPT_BYTES, OWN_BYTES = ACTIVATION = range(5)
 # and of an edge from a parameter, whose copy is made for each use or once a step.
-WEIGHT = range(12)
-GATHER_EACH, GATHER_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = WEIGHT[:6]
-REDUCE_EACH, REDUCE_ONCE, ADDING, GRADIENT_BYTES, REDUCING_BYTES, ACCUMULATOR_BYTES = WEIGHT[6:]
+WEIGHT = range(14)
+GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = (
+    WEIGHT[:8]
+)
+REDUCE_EACH, REDUCE_ONCE, ADDING, GRADIENT_BYTES, REDUCING_BYTES, ACCUMULATOR_BYTES = WEIGHT[8:]
 
 
 class _Spread(NamedTuple):
@@ -108,18 +111,20 @@ class Amounts:
 
     def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:
         prices, index, setting = self.prices, self._sites[holder], self.prices.setting
-        storages, share = cast(list[Storage], self.options[holder]), self.census.bucket_shares[number]
+        storages = cast(list[Storage], self.options[holder])
         stored, taken = self._spread(holder, None), self._spread(taker, slot)
         itemsize, master = prices.itemsize(index), prices.workload.master_itemsize(index)
         each_use = np.array([storage.zero == 3 for storage in storages])[:, None]
-        gather = _widened(
-            self._bucketed(index, itemsize, share, stored.layouts, taken.layouts), stored, taken
-        )
+        paths = parameter_paths(prices, index, itemsize)
+        gather = _widened(paths.seconds(stored.layouts, taken.layouts), stored, taken)
+        # Only a gather's first collective runs beside compute.
+        late = _widened(paths.later_seconds(stored.layouts, taken.layouts), stored, taken)
         cast_ = self._elements(index, stored)[:, None] * prices.cast_bytes(index) * self._per_byte
         copy = self._elements(index, taken) * itemsize * (_differ(stored, taken) | (master != itemsize))
         amounts = np.zeros((*gather.shape, len(WEIGHT)))
         for each, once, amount in (
-            (GATHER_EACH, GATHER_ONCE, gather),
+            (GATHER_EACH, GATHER_ONCE, np.maximum(gather - late, 0)),
+            (LATE_EACH, LATE_ONCE, late),
             (CAST_EACH, CAST_ONCE, cast_),
             (COPY_EACH_BYTES, COPY_ONCE_BYTES, copy),
         ):
@@ -128,8 +133,8 @@ class Amounts:
             gradients = self._spread(taker, slot, gradient=True)
             between = _accumulators(tuple(storages), tuple(gradients.layouts))
             first, second = prices.reduce_itemsizes(index)
-            each_pass = self._bucketed(index, first, share, gradients.layouts, between.layouts)
-            each_step = self._bucketed(index, second, share, between.layouts, stored.layouts)
+            each_pass = parameter_paths(prices, index, first).seconds(gradients.layouts, between.layouts)
+            each_step = parameter_paths(prices, index, second).seconds(between.layouts, stored.layouts)
             middle = between.places[:, gradients.places]
             arising = self._elements(index, gradients)
             adding = self._elements(index, _Spread(between.layouts, middle))
@@ -167,13 +172,6 @@ class Amounts:
     def _elements(self, index: int, spread: _Spread) -> Floats:
         elements = self.prices.tables.elements(self.prices.call(index).shape, spread.layouts)
         return np.array(elements, np.float64)[spread.places]
-
-    def _bucketed(
-        self, index: int, itemsize: int, share: float, sources: list[Layout], targets: list[Layout]
-    ) -> Floats:
-        shape, paths = self.prices.call(index).shape, self.prices.tables.paths
-        alone = paths(shape, itemsize).seconds(sources, targets)
-        return share * alone + (1 - share) * paths(shape, itemsize, latency=False).seconds(sources, targets)
 
 
 def amounts_for(prices: Prices) -> Amounts:

@@ -54,7 +54,10 @@ class Census:
         self.edges = list(self.readers)
         self._numbers = {key: number for number, key in enumerate(self.edges)}
         self.edge_copies = np.array([len(readers) for readers in self.readers.values()], np.float64)
-        self.in_first_unit, self.bucket_shares = self._buckets()
+        first = [self._edge(*program.readers[index][0]) for index in structure.unit_parameters[0]]
+        self.in_first_unit = np.bincount(np.array(first, np.intp), minlength=len(self.edges)).astype(
+            np.float64
+        )
         self._sums: dict[Recompute, list[Floats]] = {}
 
     def counts(self, recompute: Recompute) -> Counts:
@@ -63,21 +66,6 @@ class Census:
             return Counts(*(sums[-1] for sums in self._running_sums(recompute)))
         pairs = zip(self._running_sums(Recompute(total)), self._running_sums(Recompute()), strict=True)
         return Counts(*(full[blocks - 1] + none[-1] - none[blocks - 1] for full, none in pairs))
-
-    def _buckets(self) -> tuple[Floats, Floats]:
-        """For each edge from a parameter: its copies in the first unit, and its share of a unit's weights.
-
-        A unit's parameters share each collective, and so its latency.
-        """
-        program, structure, elements = self._program, self._structure, self._prices.workload.elements
-        first, shares = np.zeros(len(self.edges)), np.ones(len(self.edges))
-        for number, unit in enumerate(structure.unit_parameters):
-            sizes = [elements(index) for index in unit]
-            for index, size in zip(unit, sizes, strict=True):
-                edge = self._edge(*program.readers[index][0])
-                first[edge] += number == 0
-                shares[edge] = min(shares[edge], size / max(sum(sizes), 1))
-        return first, shares
 
     def _edge(self, index: int, slot: int) -> int:
         source, site_of = self._program.operands[index][slot], self._structure.site_of

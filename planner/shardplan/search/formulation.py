@@ -139,6 +139,8 @@ class _Rates:
                 column.GATHER_EACH: self._background(self.forward, copies, first)
                 + self._background(self.backward, again, at_once),
                 column.GATHER_ONCE: self._background(self.first, copies, first),
+                column.LATE_EACH: self._time(each_use),
+                column.LATE_ONCE: self._time(np.outer(copies, self.first)),
                 column.CAST_EACH: self._time(each_use, network=0),
                 column.CAST_ONCE: self._time(np.outer(copies, self.first), network=0),
                 column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),

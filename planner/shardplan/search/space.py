@@ -62,6 +62,8 @@ def role_uses(prices: Prices, index: int, role: str) -> list[str]:
     if role in ("cp", "ulysses"):
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.setting.recipe is not None
+    if row.is_loss and not prices.workload.habits.splits_loss:
+        return idle
     if facts.is_adapter:
         return (sequence if prices.setting.recipe.sp else []) + features + idle + pending
     if not any(facts.batch) or not node.shape:
