@@ -29,6 +29,8 @@ class Setting:
     recompute: Recompute
     symbols: tuple[tuple[str, int], ...] = ()
     """The sizes of a pass that is really run, where these are not the planned ones."""
+    busy: bool = False
+    """Model axes must split every product that they can, and may split the batch."""
 
     @cached_property
     def data_axes(self) -> tuple[int, ...]:

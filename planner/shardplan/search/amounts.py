@@ -1,6 +1,6 @@
 """The seconds and bytes of each option of a site, and of each pair of options on an edge, for one copy and pass."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -15,15 +15,16 @@ from shardplan.resharding import Layout
 from shardplan.search.census import REGATHERS, census_of
 from shardplan.search.space import site_options
 from shardplan.solver.problem import Floats
+from shardplan.strategies.fanout import FAN_OUT
 from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import Strategy
+from shardplan.strategies.strategy import IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL, Strategy, Uses
 
 # The last dimension of an operator's amounts,
 FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = OPERATOR = range(7)
 # of a parameter's,
 STATE_BYTES, UPDATE = PARAMETER = range(2)
-# of an edge between operators,
-THERE, BACK, THERE_AGAIN, KEPT_BYTES, OWN_BYTES = ACTIVATION = range(5)
+# of an edge between operators, where the last three hold if the reader may gather its operand again,
+THERE, BACK, KEPT_BYTES, OWN_BYTES, THERE_AGAIN, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = ACTIVATION = range(7)
 # and of an edge from a parameter, whose copy is made for each use or once a step.
 WEIGHT = range(14)
 GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = (
@@ -40,15 +41,21 @@ class _Spread(NamedTuple):
 
 
 class Amounts:
-    """They serve every recompute with which the same operands may be gathered again."""
+    """They serve every recompute. Sites with the same options, such as a block's two norms, share theirs."""
 
     def __init__(self, prices: Prices) -> None:
-        self.prices, self.census = prices, census_of(prices)
+        self.prices = prices = Prices(replace(prices.setting, recompute=Recompute()), prices.tables)
+        self.census, setting = census_of(prices), prices.setting
         self._program, self._sites = prices.program, prices.workload.structure.sites
         self.options = site_options(prices)
-        self._regathers = self.census.counts(prices.setting.recompute).edge_repeats[:, REGATHERS] > 0
+        self._regathers = self.census.counts(Recompute()).edge_repeats[:, REGATHERS] > 0
         self._per_byte = prices.streaming_seconds(1e9) / 1e9
         self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}
+        self._known: dict[Hashable, Floats] = {}
+        self._kinds: dict[Hashable, int] = prices.workload.memo("kinds of site")
+        self._kernels: dict[Hashable, tuple[float, ...]] = prices.workload.memo(
+            ("kernels", setting.mesh.cluster, tuple(setting.sizes.items()), setting.passes > 1)
+        )
         self.forbidden: dict[int, NDArray[np.bool_]] = {}
         """For some edges, the pairs that a recipe rules out."""
         self.is_parameter = [self._program.is_parameter(index) for index in self._sites]
@@ -62,23 +69,36 @@ class Amounts:
         ]
 
     def _operator(self, site: int) -> Floats:
-        index = self._sites[site]
-        costs = [self.prices.operator(index, strategy) for strategy in self._strategies(site)]
-        return np.array(
-            [
-                (
-                    cost.forward_seconds,
-                    cost.backward_seconds,
-                    sum(each.seconds for each in cost.forward_collectives),
-                    sum(each.seconds for each in cost.backward_collectives),
-                    cost.output_bytes,
-                    cost.stash_bytes,
-                    cost.output_bytes + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
-                )
-                for cost in costs
-            ],
-            np.float64,
+        index, mesh = self._sites[site], self.prices.setting.mesh.shape
+        alone = self._program.nodes[index].op == FAN_OUT or index in self.prices.workload.pooling.shares
+        kind = site if alone else self._program.facts[index]
+        number = self._kinds.setdefault(kind, len(self._kinds))
+        if (key := (number, id(self.options[site]))) not in self._known:
+            self._known[key] = np.array(
+                [
+                    self._costs(index, each, (number, _parts(each.uses, mesh)))
+                    for each in self._strategies(site)
+                ]
+            )
+        return self._known[key]
+
+    def _costs(self, index: int, strategy: Strategy, key: Hashable) -> tuple[float, ...]:
+        """Without collectives, they depend only on the parts into which each factor is cut, on whatever mesh."""
+        if found := self._kernels.get(key):
+            return found
+        cost = self.prices.operator(index, strategy)
+        found = (
+            cost.forward_seconds,
+            cost.backward_seconds,
+            sum(each.seconds for each in cost.forward_collectives),
+            sum(each.seconds for each in cost.backward_collectives),
+            cost.output_bytes,
+            cost.stash_bytes,
+            cost.output_bytes + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
         )
+        if not (cost.forward_collectives or cost.backward_collectives):
+            self._kernels[key] = found
+        return found
 
     def _parameter(self, site: int) -> Floats:
         index, workload = self._sites[site], self.prices.workload
@@ -87,6 +107,12 @@ class Amounts:
         return np.outer(self._elements(index, self._spread(site, None)), each)
 
     def _activation(self, number: int, maker: int, taker: int, slot: int) -> Floats:
+        key = id(self.options[maker]), id(self.options[taker]), slot, bool(self._regathers[number])
+        if key not in self._known:
+            self._known[key] = self._moved(maker, taker, slot, regathers=key[-1])
+        return self._known[key]
+
+    def _moved(self, maker: int, taker: int, slot: int, *, regathers: bool) -> Floats:
         source, paths = self._sites[maker], self.prices.paths(self._sites[maker])
         made, taken = self._spread(maker, None), self._spread(taker, slot)
         differ = _differ(made, taken)
@@ -97,16 +123,15 @@ class Amounts:
                 amounts[..., BACK] = _widened(paths.seconds(given.layouts, wanted.layouts), given, wanted).T
         itemsize = self.prices.itemsize(source)
         amounts[..., KEPT_BYTES] = after = self._elements(source, taken) * itemsize
-        if not differ.any():
-            return amounts
-        amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken)
-        amounts[..., OWN_BYTES] = after * differ
-        if self._regathers[number]:
+        if differ.any():
+            amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken)
+            amounts[..., OWN_BYTES] = after * differ
+        if regathers:
             again = differ & [strategy.regather for strategy in self._strategies(taker)]
             before = self._elements(source, made)[:, None] * itemsize
             amounts[..., THERE_AGAIN] = amounts[..., THERE] * again
-            amounts[..., KEPT_BYTES] = np.where(again, before, after)
-            amounts[..., OWN_BYTES] *= ~again
+            amounts[..., KEPT_AGAIN_BYTES] = np.where(again, before, after)
+            amounts[..., OWN_AGAIN_BYTES] = amounts[..., OWN_BYTES] * ~again
         return amounts
 
     def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:
@@ -158,7 +183,7 @@ class Amounts:
 
     def _spread(self, site: int, slot: int | None, *, gradient: bool = False) -> _Spread:
         """Of one operand, or with no slot of the result or the master copy."""
-        if (key := (site, slot, gradient)) not in self._spreads:
+        if (key := (id(self.options[site]), slot, gradient)) not in self._spreads:
             strategies = self._strategies(site)
             if self.is_parameter[site]:
                 layouts = [storage.layout for storage in cast(list[Storage], self.options[site])]
@@ -174,12 +199,13 @@ class Amounts:
         return np.array(elements, np.float64)[spread.places]
 
 
-def amounts_for(prices: Prices) -> Amounts:
-    """Where only some blocks recompute, the others may still gather an operand again."""
-    setting = prices.setting
-    if 0 < setting.recompute.blocks < len(prices.workload.structure.blocks):
-        prices = Prices(replace(setting, recompute=Recompute()), prices.tables)
-    return Amounts(prices)
+@lru_cache(maxsize=1 << 14)
+def _parts(uses: Uses, mesh: tuple[int, ...]) -> Hashable:
+    parts: dict[str, int] = {}
+    for use, size in zip(uses, mesh, strict=True):
+        if use[0] not in (IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL):
+            parts[use] = parts.get(use, 1) * size
+    return tuple(sorted(parts.items()))
 
 
 def _distinct(layouts: Sequence[Layout]) -> _Spread:

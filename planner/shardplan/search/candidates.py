@@ -27,6 +27,7 @@ class Family:
     recipe: Recipe | None = None
     launcher: Launcher | None = None
     """Only the settings that it can express count."""
+    busy: bool = False
 
     @cached_property
     def data_ranks(self) -> int:
@@ -52,7 +53,13 @@ class Family:
 
     def setting(self, row: int, column: int) -> Setting:
         return Setting(
-            self.workload, self.mesh, self.roles, self.recipe, *self.rows[row], self.columns[column]
+            self.workload,
+            self.mesh,
+            self.roles,
+            self.recipe,
+            *self.rows[row],
+            self.columns[column],
+            busy=self.busy,
         )
 
     def allowed(self, row: int) -> list[bool]:

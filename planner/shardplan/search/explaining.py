@@ -10,9 +10,9 @@ from pydantic import Field
 
 from shardplan.cluster import format_bytes, format_seconds
 from shardplan.errors import InputError, suggestion
+from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import Part
 from shardplan.plans.plan import Plan, TimeReport
-from shardplan.plans.reading import Reading
 from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.workload import matching_parameters
 from shardplan.search.formulation import TIME_ROWS, formulate
@@ -82,7 +82,7 @@ def explain(plan: Plan, module: str) -> Explanation:
 
 class _Inquiry:
     def __init__(self, plan: Plan) -> None:
-        routes = Reading(plan).routes()
+        routes = priced_routes(plan)
         self.plan, self.prices, self.program = plan, routes.prices, routes.program
         self.structure, self.chosen = routes.structure, routes.assignment.choices
         self.own = simulate(routes.prices, routes.assignment)

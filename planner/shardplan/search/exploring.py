@@ -15,7 +15,7 @@ import numpy as np
 from shardplan.plans.prices import Prices
 from shardplan.plans.setting import MODEL, Setting
 from shardplan.plans.simulator import Simulation
-from shardplan.search.amounts import Amounts, amounts_for
+from shardplan.search.amounts import Amounts
 from shardplan.search.candidates import Family
 from shardplan.search.floors import floor_of
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate
@@ -64,6 +64,10 @@ class Outcome:
     solved: int = 0
     open_bounds: Sequence[float] = ()
     """Those of the settings that time did not allow."""
+    idle_seconds: float = math.inf
+    """Of the fastest plan that was passed over because it leaves an axis idle."""
+    busy_bounds: Sequence[float] = ()
+    """If there was one, the rows' bounds for plans that split every product."""
 
 
 def first_bound(family: Family) -> float:
@@ -73,7 +77,18 @@ def first_bound(family: Family) -> float:
 
 
 def explore(family: Family, brief: Brief, prices_of: Callable[[Setting], Prices]) -> Outcome:
-    return _Explorer(family, brief, prices_of).run()
+    """Where the optimum leaves an axis idle, the best plan that uses it is still wanted."""
+    explorer = _Explorer(family, brief, prices_of)
+    outcome = explorer.run()
+    if outcome.idle_seconds == math.inf:
+        return outcome
+    busy = _Explorer(replace(family, busy=True), replace(brief, cutoff=explorer.cutoff), prices_of).run()
+    return replace(
+        outcome,
+        findings=outcome.findings + busy.findings,
+        open_bounds=max(outcome.open_bounds, busy.open_bounds, key=len),
+        busy_bounds=busy.bounds,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,19 +121,23 @@ class _Explorer:
                 self.bounds[row, np.logical_not(family.allowed(row))] = math.inf
         self.solved: set[tuple[int, int]] = set()
         self.findings: list[Finding] = []
-        self._amounts: dict[tuple[int, bool], Amounts] = {}
+        self.idle_seconds = math.inf
+        self._amounts: dict[int, Amounts] = {}
+        several = [row for row, (_, passes) in enumerate(family.rows) if passes > 1 and self._open(row).any()]
+        self._lender = min(several, default=len(family.rows))
 
     def run(self) -> Outcome:
         least = np.maximum(self.bounds, self.hosts).min(axis=1)
         order = sorted(range(len(least)), key=lambda row: float(f"{least[row]:.9e}"))
         for row in order:
-            if self._open(row).any() and not self._is_late() and (row != order[0] or not self._is_roomy(row)):
+            is_hopeful = row == order[0] and self._is_roomy(row)
+            if self._open(row).any() and not self._is_late() and not is_hopeful:
                 self._bound_from(row)
             if self._open(row).any() and not self._is_late():
                 self._solve_row(row)
         bounds = np.maximum(self.bounds, self.hosts)
         still = [bound for row in order for bound in bounds[row, self._open(row)].tolist()]
-        return Outcome(bounds.min(axis=1).tolist(), self.findings, len(self.solved), still)
+        return Outcome(bounds.min(axis=1).tolist(), self.findings, len(self.solved), still, self.idle_seconds)
 
     def _open(self, row: int) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
         return (np.maximum(self.bounds[row], self.hosts[row]) < self.cutoff) & ~self.settled[row]
@@ -129,13 +148,17 @@ class _Explorer:
     def _is_roomy(self, row: int) -> bool:
         return bool(self.needs[row, self._open(row).argmax()] < ROOMY * self.limit)
 
-    def _formulate(self, row: int, column: int, limit: float, leanest: Leanest | None = None) -> Formulation:
-        prices = self.prices_of(self.family.setting(row, column))
-        key = row, self.columns[column].blocks == len(self.family.workload.structure.blocks)
-        if key not in self._amounts:
-            self._amounts = {known: kept for known, kept in self._amounts.items() if known[0] == row}
-            self._amounts[key] = amounts_for(prices)
-        return formulate(prices, self._amounts[key], limit, leanest)
+    def _formulate(
+        self, row: int, column: int, limit: float, leanest: Leanest | None = None, *, exact: bool = False
+    ) -> Formulation:
+        """Unless `exact`, a row that has no amounts of its own yet borrows those of one with fewer passes."""
+        lender = row if exact or row in self._amounts else min(row, self._lender)
+        if lender not in self._amounts:
+            self._amounts = {known: kept for known, kept in self._amounts.items() if known == self._lender}
+            self._amounts[lender] = Amounts(self.prices_of(self.family.setting(lender, 0)))
+        return formulate(
+            self.prices_of(self.family.setting(row, column)), self._amounts[lender], limit, leanest
+        )
 
     def _bound_from(self, row: int) -> None:
         """One bound for this row and all with more passes."""
@@ -179,6 +202,7 @@ class _Explorer:
         if answer.is_roomy:
             self.settled[self._beyond(row, answer.column)] = True
         if self.brief.cutoff < math.inf and _leaves_an_axis_idle(simulation):
+            self.idle_seconds = min(self.idle_seconds, simulation.step_seconds)
             return
         choices, seconds = simulation.routes.assignment.choices, simulation.step_seconds
         peak, cost = simulation.peak.nbytes, answer.solution.cost / (1 + TIE_BREAK)
@@ -193,6 +217,7 @@ class _Explorer:
         """Branches on the number of recomputed blocks, lowest bound first."""
         best, ceiling, wanted = None, self.cutoff, self._open(row)
         spans = [(0.0, 0, self.chain), (0.0, self.chain, len(self.columns))]
+        doubted: set[int] = set()
         while spans and not self._is_late():
             promised, start, stop = heapq.heappop(spans)
             columns = start + np.flatnonzero(wanted[start:stop] & (bounds[start:stop] < ceiling))
@@ -200,6 +225,10 @@ class _Explorer:
                 continue
             low, high, least = int(columns[0]), int(columns[-1]), float(bounds[columns].min())
             if least > promised:
+                heapq.heappush(spans, (least, low, high + 1))
+            elif low == high and self._lender < row and row not in self._amounts and low not in doubted:
+                doubted.add(low)
+                bounds[low] = max(least, self._bound(self._formulate(row, low, limit), ceiling))
                 heapq.heappush(spans, (least, low, high + 1))
             elif low == high:
                 if answer := self._solve(row, low, bounds, limit, ceiling):
@@ -217,7 +246,11 @@ class _Explorer:
         return best
 
     def _solve(self, row: int, column: int, bounds: Floats, limit: float, ceiling: float) -> _Answer | None:
-        formulation, gap, cutoff = self._formulate(row, column, limit), self.brief.gap, _in_solver(ceiling)
+        formulation, gap, cutoff = (
+            self._formulate(row, column, limit, exact=True),
+            self.brief.gap,
+            _in_solver(ceiling),
+        )
         deadline = self.brief.deadline if self.cutoff < math.inf else math.inf
         relaxation = relax(formulation.problem, cutoff=cutoff, deadline=deadline, prices=self.multipliers)
         solution = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=gap, thorough=False)

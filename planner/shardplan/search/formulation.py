@@ -16,7 +16,7 @@ from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import Assignment
 from shardplan.search import amounts as column
 from shardplan.search import holdings as held
-from shardplan.search.amounts import Amounts, amounts_for
+from shardplan.search.amounts import Amounts
 from shardplan.search.census import AGAIN, AGAIN_AT_ONCE, REGATHERS, REPLAYS
 from shardplan.search.space import Options
 from shardplan.solver import Edge, Problem
@@ -53,9 +53,10 @@ def formulate(
 ) -> Formulation:
     """With `leanest`, a relaxation of a whole range: the time of this setting with the memory of that one.
 
-    More recompute or more passes never save time, and never take more memory.
+    More recompute or more passes never save time, and never take more memory. The `amounts` of a larger
+    micro-batch give a relaxation too, since a part of an activation costs at least its share of the whole.
     """
-    amounts = amounts or amounts_for(prices)
+    amounts = amounts or Amounts(prices)
     rates = _Rates(prices, amounts, leanest or Leanest(prices.setting.recompute))
     operators, parameters = rates.operators(), rates.parameters()
     activations, weights = rates.activations(), rates.weights()
@@ -81,7 +82,9 @@ class _Rates:
     """What one second or byte of each amount adds to each row, for all sites or edges at once."""
 
     def __init__(self, prices: Prices, amounts: Amounts, leanest: Leanest) -> None:
-        self.prices, self.census, self.share = prices, amounts.census, leanest.share
+        self.prices, self.census = prices, amounts.census
+        self.part = prices.setting.micro_batch / amounts.prices.setting.micro_batch
+        self.share = self.part * leanest.share
         self.rows = TIME_ROWS + self.census.moments
         self.timed = self.census.counts(prices.setting.recompute)
         self.held = self.census.counts(leanest.recompute)
@@ -92,8 +95,8 @@ class _Rates:
 
     def operators(self) -> Floats:
         copies, holds = self.census.copies, self.held.site_held
-        forward = np.outer(copies, self.forward) + np.outer(self.timed.replays, self.backward)
-        backward = np.outer(copies, self.backward)
+        forward = self.part * (np.outer(copies, self.forward) + np.outer(self.timed.replays, self.backward))
+        backward = self.part * np.outer(copies, self.backward)
         nodes, sites = self.prices.program.nodes, self.prices.workload.structure.sites
         is_source = np.array([nodes[index].is_source for index in sites])[:, None]
         results = np.where(is_source, copies[:, None], holds[:, held.OUTPUT])
@@ -118,14 +121,19 @@ class _Rates:
 
     def activations(self) -> Floats:
         copies, repeats, holds = self.census.edge_copies, self.timed.edge_repeats, self.held.edge_held
-        there = np.outer(copies, self.forward) + np.outer(repeats[:, REPLAYS], self.backward)
+        forward, backward = self.part * self.forward, self.part * self.backward
+        there = np.outer(copies, forward) + np.outer(repeats[:, REPLAYS], backward)
+        kept, own = (self._memory(holds[:, what] * self.share) for what in (held.OPERAND, held.OWN_COPY))
+        may = (repeats[:, REGATHERS] > 0)[:, None]  # not if every copy is recomputed
         return _stacked(
             {
                 column.THERE: self._time(there),
-                column.BACK: self._time(np.outer(copies, self.backward)),
-                column.THERE_AGAIN: self._time(np.outer(repeats[:, REGATHERS], self.backward)),
-                column.KEPT_BYTES: self._memory(holds[:, held.OPERAND] * self.share),
-                column.OWN_BYTES: self._memory(holds[:, held.OWN_COPY] * self.share),
+                column.BACK: self._time(np.outer(copies, backward)),
+                column.KEPT_BYTES: kept * ~may,
+                column.OWN_BYTES: own * ~may,
+                column.THERE_AGAIN: self._time(np.outer(repeats[:, REGATHERS], backward)),
+                column.KEPT_AGAIN_BYTES: kept * may,
+                column.OWN_AGAIN_BYTES: own * may,
             }
         )
 

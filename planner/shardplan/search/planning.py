@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from shardplan.cluster import Cluster, Mesh
+from shardplan.cluster import Cluster, Mesh, format_seconds
 from shardplan.errors import InputError, NoFitError
 from shardplan.graph.garbage import seldom_collected
 from shardplan.launchers import launcher_named
@@ -22,6 +22,8 @@ from shardplan.search.exploring import Brief
 from shardplan.search.meshes import given_mesh
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import GAP, RECIPE_MARGIN, Found, Searcher
+
+NOTABLY_FASTER = 0.02
 
 Scope = Literal["everything", "recipes", "estimate"]
 """`recipes` tunes the usual ones alone. `estimate` takes one as it is, and reports it even if it does not fit."""
@@ -61,7 +63,9 @@ def find_plan(
         if best is None:
             raise
     plan = write_plan(best.simulation, identity, baselines, _report(searcher, best, started, interrupted))
-    return plan.model_copy(update={**shown, "warnings": [*plan.warnings, *_launchers_objection(best)]})
+    return plan.model_copy(
+        update={**shown, "warnings": [*plan.warnings, *_launchers_objection(best), *_idling(searcher, best)]}
+    )
 
 
 def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: Scope) -> list[Family]:
@@ -139,6 +143,15 @@ def _launchers_objection(best: Found) -> Iterator[str]:
             yield f"There is no export of this estimate to {launcher}: {reason}."
 
 
+def _idling(searcher: Searcher, best: Found) -> Iterator[str]:
+    seconds = min(outcome.idle_seconds for outcome in searcher.outcomes.values())
+    if seconds < best.step_seconds * (1 - NOTABLY_FASTER):
+        yield (
+            f"Fewer devices would be faster: a step takes about {format_seconds(seconds)} if some only repeat the "
+            "work of others. This plan keeps them all busy."
+        )
+
+
 def _report(searcher: Searcher, best: Found, started: float, interrupted: bool) -> SolverReport:
     chosen, outcomes = best.family, searcher.outcomes
     least = cost = best.finding.solver_seconds
@@ -146,7 +159,7 @@ def _report(searcher: Searcher, best: Found, started: float, interrupted: bool) 
         if family.mesh == chosen.mesh:
             least = min([least, *outcome.open_bounds]) if family.recipe in (None, chosen.recipe) else least
             if family == chosen or (family.recipe is None and family.model_axes == chosen.model_axes):
-                least = min(least, outcome.bounds[best.finding.row])
+                least = min(least, (outcome.busy_bounds or outcome.bounds)[best.finding.row])
     undecided = searcher.undecided(best)
     return SolverReport(
         gap=max(0.0, 1 - least / cost) if 0 < cost < math.inf else 0.0,

@@ -1,6 +1,8 @@
 """The options of each site in one setting. A recipe is this same space, with fewer options."""
 
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import lru_cache
 
 from shardplan.plans.prices import Prices
 from shardplan.plans.routes import may_regather
@@ -13,8 +15,21 @@ Options = list[Strategy] | list[Storage]
 
 
 def site_options(prices: Prices) -> list[Options]:
-    sites = prices.workload.structure.sites
-    return [_storages(prices, i) if prices.program.is_parameter(i) else _strategies(prices, i) for i in sites]
+    """Sites with equal facts get the same list."""
+    program, setting = prices.program, prices.setting
+    regathers = MODEL in setting.roles or (setting.recipe is not None and bool(setting.recipe.sp))
+    known: dict[Hashable, list[Strategy]] = {}
+    options: list[Options] = []
+    for index in prices.workload.structure.sites:
+        if program.is_parameter(index):
+            options.append(_storages(prices, index))
+            continue
+        again = regathers and any(may_regather(setting, index, slot) for slot, _ in program.edges(index))
+        if (key := (id(program.facts[index]), again)) not in known:
+            found = _strategies(prices, index)
+            known[key] = found + [replace(strategy, regather=True) for strategy in found] if again else found
+        options.append(known[key])
+    return options
 
 
 def _strategies(prices: Prices, index: int) -> list[Strategy]:
@@ -32,9 +47,6 @@ def _strategies(prices: Prices, index: int) -> list[Strategy]:
         ]
         if found := list(strategies(factoring, options, setting.mesh.shape)):
             break
-    regathers = MODEL in setting.roles or (setting.recipe is not None and bool(setting.recipe.sp))
-    if regathers and any(may_regather(setting, index, slot) for slot, _ in prices.program.edges(index)):
-        found += [replace(strategy, regather=True) for strategy in found]
     return found
 
 
@@ -55,6 +67,10 @@ def role_uses(prices: Prices, index: int, role: str) -> list[str]:
         return batch or ([IDLE] if node.op == "input" else idle + pending)
     if facts.is_table or node.op == "input":
         return [IDLE]
+    if role == MODEL and prices.setting.busy:
+        # Links this slow reward data parallelism in some layers and tensor parallelism in others.
+        splits = [*batch, *sequence, *features]
+        return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
     if role == MODEL:
         return [*sequence, *features, *idle, *pending]
     if role == "ulysses" and row.kernel == "attention":
@@ -85,15 +101,20 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
     pinned = prices.workload.pinned(index, len(setting.mesh.shape))
     if recipe is None:
         accumulates = setting.passes > 1 and prices.program.facts[index].needs_gradient
-        stages = [3, 2, 1] if accumulates else [3, 2]
-        return [
-            Storage(layout, zero)
-            for layout in ([pinned] if pinned else master_layouts(shape, live))
-            for zero in stages
-        ]
+        stages = (3, 2, 1) if accumulates else (3, 2)
+        return (
+            [Storage(pinned, zero) for zero in stages]
+            if pinned
+            else _every_storage(shape, tuple(live), stages)
+        )
     unsharded = prices.workload.habits.flat_buffers and recipe.shard == 1 and recipe.zero == 3
     zero = 1 if unsharded else recipe.zero
     if pinned:
         return [Storage(pinned, zero)]
     parallel = master_layouts(shape, [axis for axis in live if setting.roles[axis] == "tp"], None)
     return [Storage(setting.recipe_layout(layout), zero) for layout in parallel]
+
+
+@lru_cache(maxsize=256)
+def _every_storage(shape: tuple[int, ...], axes: tuple[int, ...], stages: tuple[int, ...]) -> list[Storage]:
+    return [Storage(layout, zero) for layout in master_layouts(shape, axes) for zero in stages]

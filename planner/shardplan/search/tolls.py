@@ -50,7 +50,7 @@ def _toll(family: Family, axis: int) -> float:
     minima: dict[Hashable, float] = family.workload.memo(("tolls", mesh.cluster))
     recipe = family.recipe and Recipe(sp=family.recipe.sp * (role == "tp"))
     sizes = tuple(setting.sizes.items())
-    if (kind := (sizes, role, recipe)) not in sketches:
+    if (kind := (sizes, role, recipe, family.busy)) not in sketches:
         flat = Mesh((mesh.devices,), mesh.cluster)
         alone = replace(setting, mesh=flat, roles=(role,), recipe=recipe, symbols=sizes)
         sketches[kind] = _sketch(Prices(alone, Tables(flat)))
