@@ -13,11 +13,13 @@ from shardplan_service.queries import check_query
 from shardplan_service.routes import (
     batches,
     calibrations,
+    dashboard,
     exports,
     health,
     jobs,
     names,
     plans,
+    questions,
     reshard,
     uploads,
     validations,
@@ -50,6 +52,19 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.add_middleware(Gate, keys, Rates(settings.max_requests_per_second), app.state.metrics)
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
-    for routes in (plans, exports, jobs, validations, calibrations, batches, names, reshard, uploads, health):
+    for routes in (
+        plans,
+        questions,
+        exports,
+        jobs,
+        validations,
+        calibrations,
+        batches,
+        names,
+        reshard,
+        uploads,
+        health,
+        dashboard,
+    ):
         app.include_router(routes.router)
     return app

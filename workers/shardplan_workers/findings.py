@@ -4,13 +4,36 @@ from collections.abc import Callable
 from typing import Any
 
 from shardplan.errors import InputError
+from shardplan.launchers import LAUNCHERS, export
+from shardplan.plans.comparing import compare
 from shardplan.plans.plan import Plan
+from shardplan.plans.replaying import replay
 from shardplan.resharding import reshard
+from shardplan.search.explaining import explain
 from shardplan_workers.inquiries import Inquiry, Topic
 from shardplan_workers.payloads import unpack
 from shardplan_workers.store import Store
 
+
+def replay_of(plan: Plan) -> dict[str, Any]:
+    return replay(plan).model_dump(mode="json")
+
+
+def exports_of(plan: Plan) -> list[dict[str, Any]]:
+    found = []
+    for launcher in LAUNCHERS:
+        try:
+            found.append(export(plan, launcher).model_dump(mode="json"))
+        except InputError as error:
+            found.append({"launcher": launcher, "refusal": str(error)})
+    return found
+
+
 _ANSWERS: dict[Topic, Callable[..., Any]] = {
+    "replay": replay_of,
+    "explanation": lambda plan, module: explain(plan, module).model_dump(mode="json"),
+    "comparison": lambda first, second: compare(first, second).model_dump(mode="json"),
+    "exports": exports_of,
     "reshard": lambda **arguments: reshard(**arguments).to_dict(),
 }
 

@@ -9,7 +9,7 @@ from shardplan_workers.jobs import INQUIRY_QUEUE, Job
 from shardplan_workers.payloads import pack
 from shardplan_workers.store import Store
 
-Topic = Literal["replay", "explanation", "comparison", "reshard"]
+Topic = Literal["replay", "explanation", "comparison", "exports", "reshard"]
 
 
 class Inquiry(BaseModel):

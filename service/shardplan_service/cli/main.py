@@ -20,6 +20,7 @@ COMMANDS = {
     "reshard": "reshard",
     "validate": "validate",
     "export": "export",
+    "report": "page",
     "calibrate": "calibrate",
     "solve": "solve",
     "batch": "batch",

@@ -61,6 +61,8 @@ def _asked(call: Call, body: PlanRequest, *, estimate: bool) -> Request:
 def _varied(call: Call, plan_id: str, changes: Options) -> Request:
     earlier = unpack(found(call.store.request(plan_id), "plan"))
     fields = {"model": earlier["model"], "cluster": earlier["cluster"], **earlier["options"]}
+    if changes.model_fields_set & {"batch", "batch_tokens"}:
+        fields |= {"batch": None, "batch_tokens": None}  # two spellings of one option
     return Checker(call.store).request(fields | _given(changes), estimate=False)
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from starlette.concurrency import run_in_threadpool
 
 from shardplan.cluster import parse_shape
+from shardplan.errors import InputError
 from shardplan.resharding import Layout, StepKind, reshard
 from shardplan.resharding.queries import as_mesh
 from shardplan.resharding.universe import pendings_near, whole_universe
@@ -100,6 +101,11 @@ def _is_small(request: ReshardRequest) -> bool:
     rank = len(parse_shape(request.shape, "the tensor's shape", least=0))
     mesh = as_mesh(request.mesh)
     axes = len(mesh.shape)
-    pendings = tuple(Layout.parse(text, rank, axes).pending for text in (request.source, request.target))
+    pendings = []
+    for field in ("source", "target"):
+        try:
+            pendings.append(Layout.parse(getattr(request, field), rank, axes).pending)
+        except InputError as error:
+            raise InputError(f"{field}: {error}") from error
     most = min(_SMALL_LAYOUTS, _SMALL_LAYOUTS_TIMES_DEVICES // mesh.devices)
-    return whole_universe(rank, axes, pendings_near(pendings, axes), most) is not None
+    return whole_universe(rank, axes, pendings_near(tuple(pendings), axes), most) is not None

@@ -1,0 +1,62 @@
+"""How soon the page of Llama-3-405B is usable in Chromium, on its first visit and on later ones.
+
+`python benchmarks/dashboard.py [PLAN.json]` starts a server on loopback, and exits with 1 if the page takes over 2 s.
+It serves the plan given, or makes one.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import shardplan
+from shardplan_workers.payloads import pack
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.dashboard.browsing import chromium, watched_page
+from tests.workers.stack import Stack
+
+TARGET_SECONDS = 2
+LATER_VISITS = 3
+
+
+def visit(browser, address: str) -> list[float]:
+    """With an empty browser cache. Usable: the figures are shown, and a search of the tree has answered."""
+    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        page, started = watched_page(context, address.partition("/plans")[0]), time.perf_counter()
+        page.goto(address, wait_until="commit")
+        page.locator('.tiles [data-figure="step_seconds"]').wait_for()
+        page.get_by_role("searchbox").fill("q_proj")
+        page.get_by_text("126 of ").wait_for()
+        times = [time.perf_counter() - started]
+        for section in ("#fit", "#time"):
+            page.locator(f"{section} .chart").scroll_into_view_if_needed()
+            page.locator(f"{section} .chart .scatterlayer path").first.wait_for(state="attached")
+            times.append(time.perf_counter() - started)
+        assert not page.trouble, page.trouble
+        return times
+
+
+def main() -> int:
+    if sys.argv[1:]:
+        plan = shardplan.Plan.load(sys.argv[1])
+    else:
+        plan = shardplan.estimate(
+            "llama3-405b", "h100:128x8", batch=512, seq=8192, recipe="shard=128,tp=8,sp=1"
+        )
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder), "sqlite", preload_torch=False) as stack:
+        stack.start_api()
+        stack.start_worker()
+        stack.store().records.change(lambda change: change.put(f"plan:{plan.id}", pack(plan.to_dict())))
+        with chromium() as browser:
+            first, *later = (visit(browser, f"{stack.url}/plans/{plan.id}") for _ in range(1 + LATER_VISITS))
+    medians = [statistics.median(times) for times in zip(*later, strict=True)]
+    print(f"{'':14}{'usable':>10}{'memory chart':>14}{'timeline':>10}")
+    for name, (usable, memory, timeline) in (("first visit", first), ("later visits", medians)):
+        print(f"{name:14}{usable:8.2f} s{memory:12.2f} s{timeline:8.2f} s")
+    return int(max(first[0], medians[0]) > TARGET_SECONDS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The dashboard: `markup/`, `styles/` and `scripts/`, put together as a served page or as one offline file."""

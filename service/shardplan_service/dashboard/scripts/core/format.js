@@ -1,0 +1,39 @@
+// Sizes and times are rounded as the command line rounds them.
+
+const digits = (x) => (Math.abs(x) >= 100 ? x.toFixed(0) : String(Number(x.toPrecision(3))));
+
+const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"].map((name, n) => [name, 1024 ** n]);
+const TIME_UNITS = ["s", "ms", "µs", "ns"].map((name, n) => [name, 1000 ** -n]);
+
+/** The name and size of the unit in which a value reads best. */
+export const byteUnit = (n) => BYTE_UNITS.find(([, size]) => Math.abs(n) / size < 1023.5) ?? BYTE_UNITS.at(-1);
+export const timeUnit = (s) => TIME_UNITS.find(([, size]) => !s || Math.abs(s) >= 0.9995 * size) ?? TIME_UNITS.at(-1);
+
+const inUnit = (value, [name, size]) => `${digits(value / size)}\u00a0${name}`;
+export const bytes = (n) => inUnit(n, byteUnit(n));
+export const seconds = (s) => inUnit(s, timeUnit(s));
+export const whole = (n) => Math.round(n).toLocaleString("en-US");
+export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export const shape = (sizes) => sizes.join(" × ") || "scalar";
+export const plural = (n, one, many = `${one}s`) => `${whole(n)} ${n === 1 ? one : many}`;
+export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const spaced = (name) => name.replaceAll("_", " ");
+export const collective = (kind) => kind.replaceAll("_", "-");
+export const axes = (numbers) => `${numbers.length > 1 ? "axes" : "axis"} ${numbers.join(", ")}`;
+export const sum = (numbers) => numbers.reduce((total, n) => total + n, 0);
+
+export const count = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format;
+
+export function change(from, to) {
+  if (from === to) return "same";
+  return from ? `${to > from ? "+" : "−"}${percent(Math.abs(to / from - 1))}` : "";
+}
+
+export function recipe(degrees) {
+  const usual = { zero: 3, sp: 0 };
+  const unusual = Object.entries(degrees).filter(([key, value]) => value !== (usual[key] ?? 1));
+  return unusual.map((pair) => pair.join("=")).join(",") || "replicate=1";
+}
+
+export const moment = (since1970) =>
+  new Date(1000 * since1970).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

@@ -1,0 +1,82 @@
+// Plotly, loaded after the page's first paint, and drawn again when the theme or the width changes.
+import { el, fill, note } from "../core/dom.js";
+import { given } from "../core/given.js";
+
+let loading = null;
+
+function plotly() {
+  loading ??= new Promise((resolve, reject) => {
+    if (window.Plotly) return resolve(window.Plotly);
+    const script = el("script", { src: given.plotly, onload: () => resolve(window.Plotly), onerror: reject });
+    requestAnimationFrame(() => document.head.append(script));
+  });
+  return loading;
+}
+
+/** Plotly reads a few HTML tags in its texts, so names go through this. */
+export const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+/** A colour of theme.css, as it is just now. */
+export function colour(name) {
+  const probe = document.body.appendChild(el("span", { style: { color: `var(--${name})` } }));
+  const found = getComputedStyle(probe).color;
+  probe.remove();
+  return found;
+}
+
+export function axis(title, more = {}) {
+  const line = colour("line");
+  const titled = title ? { title: { text: title, standoff: 8, font: { size: 12 } } } : {};
+  return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, fixedrange: true, ...titled, ...more };
+}
+
+/** A dashed line across a chart, such as the memory limit. */
+export function rule(side, value, text) {
+  const across = side === "y" ? { xref: "paper", x0: 0, x1: 1, y0: value, y1: value } : { yref: "paper", y0: 0, y1: 1, x0: value, x1: value };
+  const label = { text, font: { color: colour("ink"), size: 12 }, textangle: 0, padding: 4 };
+  const placed = side === "y" ? { textposition: "start", xanchor: "left", yanchor: "bottom" } : { textposition: "end", xanchor: "right", yanchor: "top" };
+  return { type: "line", ...across, line: { color: colour("ink"), width: 1.5, dash: "dash" }, label: { ...label, ...placed } };
+}
+
+/**
+ * `describe(width)` gives `{ data, layout }`, and is called for each drawing. Nothing is drawn until the chart nears
+ * the screen. `node.redraw()` draws it again, and `ready` is called once, after the first drawing.
+ */
+export function chart(label, height, describe, ready = () => {}) {
+  const node = el("div", { class: "chart", role: "img", "aria-label": label, style: { height: `${height}px` } });
+  let width = 0;
+  node.redraw = async () => {
+    const library = await plotly().catch(() => fill(node, note("bad", null, "The charts could not be loaded. Reload the page.")));
+    if (!library || !node.isConnected) return;
+    const isFirst = !width;
+    width = node.clientWidth;
+    const { data, layout } = describe(width);
+    await library.react(node, data, { ...usualLayout(), width, height, ...layout }, { displayModeBar: false, showTips: false });
+    if (isFirst) ready(node);
+  };
+  const nearing = new IntersectionObserver(
+    (entries) => {
+      if (!entries.some((entry) => entry.isIntersecting)) return;
+      nearing.disconnect();
+      node.redraw();
+    },
+    { rootMargin: "600px" },
+  );
+  nearing.observe(node);
+  new ResizeObserver(() => width && node.clientWidth !== width && node.redraw()).observe(node);
+  addEventListener("themechange", () => width && node.redraw());
+  return node;
+}
+
+function usualLayout() {
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12 };
+  return {
+    font: { ...font, color: colour("muted") },
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    margin: { l: 10, r: 10, t: 10, b: 10 },
+    showlegend: false,
+    dragmode: false,
+    hoverlabel: { align: "left", bgcolor: colour("card"), bordercolor: colour("edge"), font: { ...font, color: colour("ink") } },
+  };
+}

@@ -1,0 +1,160 @@
+// One device's step on four lanes. Each colour is a single filled shape, so that 100,000 spans still zoom freely.
+import { el, fill, view } from "../core/dom.js";
+import { download } from "../core/files.js";
+import { axes, bytes, capital, collective, seconds, timeUnit } from "../core/format.js";
+import { legend, timeKind } from "./bars.js";
+import { axis, chart, colour, plain } from "./charts.js";
+import { perfettoTrace } from "./trace.js";
+
+const ROWS = ["Compute", "Blocking", "Exposed", "Network"];
+const LOOKS = {
+  compute: { row: 0, ...timeKind("compute_seconds") },
+  recompute: { row: 0, name: "Recompute", colour: "sky" },
+  optimizer: { row: 0, ...timeKind("optimizer_seconds") },
+  blocking: { row: 1, ...timeKind("blocking_seconds"), hatched: false },
+  exposed: { row: 2, ...timeKind("exposed_seconds"), hatched: false },
+  host: { row: 0, ...timeKind("host_seconds"), hatched: false },
+  weights: { row: 3, name: "Gathering weights", colour: "green" },
+  gradients: { row: 3, name: "Reducing gradients", colour: "yellow" },
+};
+const PURPOSES = {
+  "compute weights": "converting weights",
+  "compute gradients": "converting and adding gradients",
+  "exposed weights": "waiting for weights",
+  "exposed gradients": "waiting for gradients",
+  "exposed slowdown": "compute slowed by the traffic beside it",
+};
+const MARGIN = { l: 64, r: 8, t: 24, b: 44 };
+const HEIGHT = 240;
+const HINT = "Drag across the chart to zoom, and double-click to go back. Point at a span to see what it is.";
+
+function lookOf({ lane, what }) {
+  const known = LOOKS[lane === "background" || what === "recompute" ? what : lane];
+  return known ?? { row: lane === "background" ? 3 : 0, ...timeKind(`${lane}_seconds`) };
+}
+
+/** The phases end to end, each once, and their spans on that clock. */
+function laidOut({ phases, activities, operators }) {
+  const looks = activities.map(lookOf);
+  let clock = 0;
+  const placed = phases.map((phase) => ({ ...phase, start: clock, end: (clock += phase.seconds) }));
+  const spans = placed.flatMap((phase) =>
+    phase.spans.map(([activity, operator, start, length, size]) => ({
+      ...activities[activity],
+      ...operators[operator],
+      look: looks[activity],
+      phase,
+      start: phase.start + start / 1e9,
+      end: phase.start + (start + length) / 1e9,
+      size,
+    })),
+  );
+  return { phases: placed, spans, total: clock, looks: [...new Map(looks.map((look) => [look.name, look])).values()] };
+}
+
+/** Spans in view as corners of rectangles. Those closer than `gap` are joined. */
+function outline(spans, row, [from, to], gap, unit) {
+  const runs = [];
+  for (const { start, end } of spans) {
+    if (end < from || start > to) continue;
+    if (runs.length && Math.abs(start - runs.at(-1)[1]) < gap) runs.at(-1)[1] = end;
+    else runs.push([start, end]);
+  }
+  return {
+    x: runs.flatMap(([start, end]) => [start, start, end, end].map((x) => x / unit)),
+    y: runs.flatMap(() => [row + 0.36, row - 0.36, row - 0.36, row + 0.36]),
+  };
+}
+
+/** Stretches to jump to: each phase, and within it the layer in the middle. */
+function stretches({ phases, spans, total }) {
+  const found = [["The whole step", 0, total]];
+  for (const phase of phases) {
+    const inLayers = spans.filter((span) => span.phase === phase && span.lane === "compute" && span.layer && !PURPOSES[`compute ${span.what}`]);
+    const layer = inLayers[inLayers.length >> 1]?.layer;
+    const own = inLayers.filter((span) => span.layer === layer);
+    found.push([capital(phase.name), phase.start, phase.end]);
+    if (layer) found.push([`${capital(phase.name)} of ${layer}`, own[0].start, own.at(-1).end]);
+  }
+  return found;
+}
+
+function spanWords(span) {
+  const what = span.kind ? `${collective(span.kind)} of ${bytes(span.size)} over ${axes(span.axes)}` : (PURPOSES[`${span.lane} ${span.what}`] ?? (span.lane === "compute" && span.op));
+  const details = [what, span.module && `${span.lane === "background" ? "for" : "in"} ${span.module}`, `(${span.phase.name})`];
+  return [el("strong", {}, `${span.look.name}, ${seconds(span.end - span.start)}`), `: ${details.filter(Boolean).join(" ")}`];
+}
+
+export function timeline(replay) {
+  const ui = view("timeline");
+  const step = laidOut(replay);
+  const [unitName, unit] = timeUnit(step.total);
+  const byLook = step.looks.map((look) => step.spans.filter((span) => span.look.name === look.name));
+  let range = [0, step.total];
+
+  function describe(width) {
+    const pixel = (range[1] - range[0]) / (width - MARGIN.l - MARGIN.r);
+    const data = step.looks.map((look, n) => ({
+      ...outline(byLook[n], look.row, range, pixel / 50, unit),
+      type: "scatter",
+      mode: "lines",
+      line: { width: 0, simplify: false },
+      fill: "toself",
+      fillcolor: colour(look.colour),
+      hoverinfo: "skip",
+    }));
+    const inView = step.phases.map((phase) => ({ ...phase, from: Math.max(phase.start, range[0]), to: Math.min(phase.end, range[1]) }));
+    const title = ({ name, repeats }) => (repeats > 1 ? `${name} × ${repeats}` : name);
+    const layout = {
+      margin: MARGIN,
+      dragmode: "zoom",
+      xaxis: axis(`Time (${unitName})`, { range: range.map((x) => x / unit), fixedrange: false, automargin: false, showgrid: false, showline: true, ticks: "outside" }),
+      yaxis: axis(null, { range: [ROWS.length - 0.5, -0.5], tickvals: [...ROWS.keys()], ticksuffix: " ", ticktext: ROWS, showgrid: false, automargin: false }),
+      shapes: step.phases.slice(1).map(({ start }) => ({ type: "line", x0: start / unit, x1: start / unit, yref: "paper", y0: 0, y1: 1.1, line: { color: colour("edge"), width: 1 } })),
+      annotations: inView
+        .filter((phase) => (phase.to - phase.from) / pixel > 6.5 * title(phase).length)
+        .map((phase) => ({ text: plain(title(phase)), x: (phase.from + phase.to) / 2 / unit, xref: "x", yref: "paper", y: 1, yanchor: "bottom", showarrow: false })),
+    };
+    return { data, layout };
+  }
+
+  const node = chart("Timeline of compute, exposed communication and the network", HEIGHT, describe, () =>
+    node.on("plotly_relayout", (event) => {
+      const dragged = [event["xaxis.range[0]"], event["xaxis.range[1]"]].map((x) => x * unit);
+      show(...(dragged.some(Number.isNaN) ? [0, step.total] : dragged));
+    }),
+  );
+
+  function show(from, to) {
+    const length = Math.min(Math.max(to - from, 1e-6), step.total);
+    const start = Math.min(Math.max(from, 0), step.total - length);
+    range = [start, start + length];
+    ui.jump.selectedIndex = targets.findIndex((target) => target[1] === from && target[2] === to) + 1;
+    node.redraw();
+  }
+
+  node.addEventListener("pointermove", ({ clientX, clientY }) => {
+    const box = node.getBoundingClientRect();
+    const pixel = (range[1] - range[0]) / (box.width - MARGIN.l - MARGIN.r);
+    const time = range[0] + (clientX - box.left - MARGIN.l) * pixel;
+    const row = Math.floor((ROWS.length * (clientY - box.top - MARGIN.t)) / (HEIGHT - MARGIN.t - MARGIN.b));
+    const within = (slack) => step.spans.find((span) => span.look.row === row && span.start - slack <= time && time <= span.end + slack);
+    const span = within(0) ?? within(2 * pixel);
+    fill(ui.readout, span ? spanWords(span) : el("span", { class: "muted" }, HINT));
+  });
+
+  const targets = stretches(step);
+  const move = (left, right) => () => show(range[0] + left * (range[1] - range[0]), range[1] + right * (range[1] - range[0]));
+  fill(ui.jump, el("option", { hidden: "" }, "Zoomed by hand"), targets.map(([text]) => el("option", {}, text)));
+  ui.jump.selectedIndex = 1;
+  ui.jump.onchange = () => show(...targets[ui.jump.selectedIndex - 1].slice(1));
+  [ui.in.onclick, ui.out.onclick] = [move(1 / 3, -1 / 3), move(-1, 1)];
+  [ui.earlier.onclick, ui.later.onclick] = [move(-0.5, -0.5), move(0.5, 0.5)];
+  ui.trace.onclick = () => download("trace.json", JSON.stringify(perfettoTrace(replay)));
+  fill(ui.chart, node);
+  fill(ui.readout, el("span", { class: "muted" }, HINT));
+  fill(ui.legend, legend(step.looks.toSorted((a, b) => a.row - b.row)));
+  const repeated = step.phases.some(({ repeats }) => repeats > 1) ? " Passes that repeat are drawn once." : "";
+  fill(ui.caption, `“Blocking” and “Exposed” are communication that delays the step; “Network” runs beside compute.${repeated}`);
+  return ui.root;
+}

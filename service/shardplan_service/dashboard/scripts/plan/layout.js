@@ -1,0 +1,73 @@
+// What is it?
+import { el, empty, figure, fill, view } from "../core/dom.js";
+import { plural, shape, whole } from "../core/format.js";
+import { product } from "../drawings/geometry.js";
+import { meshPicture } from "../drawings/mesh.js";
+import { tensorPanel } from "./tensor.js";
+import { moduleTree } from "./tree.js";
+
+const RECOMPUTE = {
+  none: "Nothing is recomputed.",
+  selective: "Backward recomputes the cheaper operators of each block.",
+  full: "Backward recomputes every block.",
+};
+
+/** Whether a name holds each piece of the search, in order. A space or `*` parts the pieces. */
+function matches(name, pieces) {
+  let from = 0;
+  return pieces.every((piece) => {
+    const found = name.toLowerCase().indexOf(piece, from);
+    from = found + piece.length;
+    return found >= 0;
+  });
+}
+
+export function layoutSection(plan, pin) {
+  const ui = view("layout");
+  const parameters = Object.entries(plan.parameters);
+  fill(
+    ui.answer,
+    el("strong", {}, `${plan.summary}.`),
+    [` The mesh is ${shape(plan.mesh.shape)}. Each data-parallel rank takes a micro-batch of `, figure(plan, "micro_batch", whole)],
+    [", in ", figure(plan, "passes", (n) => plural(n, "pass", "passes")), " a step. "],
+    RECOMPUTE[plan.recompute] ?? `Backward recomputes ${plan.recompute}.`,
+  );
+  fill(ui.mesh, meshPicture(plan));
+
+  function show(parameter, row) {
+    ui.tree.querySelector("[aria-current]")?.removeAttribute("aria-current");
+    row.ariaCurrent = "true";
+    fill(ui.tensor, tensorPanel(plan, parameter, pin));
+    return ui.tensor.firstChild;
+  }
+
+  function choose(parameter, row) {
+    const panel = show(parameter, row);
+    panel.explain();
+    if (panel.getBoundingClientRect().top > ui.tree.getBoundingClientRect().bottom) panel.scrollIntoView(); // one column
+  }
+
+  function search() {
+    const pieces = ui.search.value.toLowerCase().split(/[\s*]+/).filter(Boolean);
+    const found = parameters.filter(([name]) => matches(name, pieces));
+    fill(ui.found, pieces.length ? `${whole(found.length)} of ` : "", plural(parameters.length, "tensor"), ", each with its stored layout");
+    fill(ui.tree, found.length ? moduleTree(found, choose) : empty("No parameter has such a name."));
+  }
+
+  ui.search.oninput = search;
+  search();
+  const weight = ({ parameter }) => parameter.copies * product(parameter.shape);
+  const [largest] = [...ui.tree.querySelectorAll("button")].sort((a, b) => weight(b) - weight(a));
+  if (largest) whenSeen(show(largest.parameter, largest), (panel) => panel.explain());
+  return ui.root;
+}
+
+/** An explanation costs a worker some time, so none is asked for before its panel is on the screen. */
+function whenSeen(node, act) {
+  const watch = new IntersectionObserver((entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    watch.disconnect();
+    act(node);
+  });
+  watch.observe(node);
+}

@@ -1,0 +1,82 @@
+// The module tree, from the parameters' names. Numbered siblings that are sharded alike fold into one.
+import { badge, code, el } from "../core/dom.js";
+import { count, shape, sum } from "../core/format.js";
+import { product } from "../drawings/geometry.js";
+
+const MOST_OPEN_ROWS = 60;
+
+function grow(parameters) {
+  const root = { children: new Map() };
+  for (const [name, parameter] of parameters) {
+    let node = root;
+    for (const part of name.split(".")) {
+      if (!node.children.has(part)) node.children.set(part, { label: part, children: new Map() });
+      node = node.children.get(part);
+    }
+    node.parameter = { ...parameter, name };
+  }
+  return root;
+}
+
+/** `0–3, 8`, or the start of a longer list. */
+function numbering(labels) {
+  const runs = [];
+  for (const n of labels.map(Number)) {
+    if (runs.at(-1)?.[1] === n - 1) runs.at(-1)[1] = n;
+    else runs.push([n, n]);
+  }
+  const texts = runs.map(([first, last]) => (first === last ? first : `${first}–${last}`));
+  return (texts.length > 4 ? [...texts.slice(0, 3), "…", texts.at(-1)] : texts).join(", ");
+}
+
+/** Gives `{ label, copies, elements, parameter, children, signature }`. Equal signatures are sharded alike. */
+function fold({ label, parameter, children }) {
+  const alike = Map.groupBy([...children.values()].map(fold), (child) => (/^\d+$/.test(child.key) ? child.signature : child));
+  const folded = [...alike.values()].map((group) => {
+    const [first] = group;
+    return { ...first, copies: group.length, label: (group.length > 1 ? numbering(group.map(({ key }) => key)) : first.key) + first.tail };
+  });
+  const own = parameter && [parameter.shape, parameter.layout, parameter.compute_layout, parameter.zero];
+  const signature = JSON.stringify(own ?? null) + folded.map((child) => `${child.label}(${child.signature})`).join();
+  const elements = sum([parameter ? product(parameter.shape) : 0, ...folded.map((child) => child.copies * child.elements)]);
+  const [only] = folded;
+  const joins = label !== undefined && !parameter && folded.length === 1 && only.copies === 1;
+  const rest = joins ? { parameter: only.parameter, children: only.children, tail: `.${only.label}` } : { parameter, children: folded, tail: "" };
+  return { key: label, signature, elements, ...rest };
+}
+
+/**
+ * Draws `[name, parameter]` pairs. Of several folded blocks only the first is open, and a closed module's rows are
+ * made when it opens. `choose` is told a parameter, with the number of copies that its row stands for.
+ */
+export function moduleTree(parameters, choose) {
+  let rows = 0;
+
+  function leaf({ label, parameter, copies }, above) {
+    const chosen = { ...parameter, copies: copies * above };
+    const onclick = (event) => choose(chosen, event.currentTarget);
+    const name = el("span", {}, code(label), copies > 1 && badge(`× ${copies}`));
+    const node = el("button", { type: "button", onclick }, name, el("span", { class: "muted" }, shape(parameter.shape)), code(parameter.layout));
+    return Object.assign(node, { parameter: chosen });
+  }
+
+  function branch(module, above, open) {
+    const summary = el("summary", {}, code(module.label), module.copies > 1 && badge(`× ${module.copies}`));
+    summary.append(el("span", { class: "muted" }, count(module.elements * module.copies)));
+    const node = el("details", { open: open && "" }, summary);
+    const inside = () => node.children.length === 1 && node.append(el("div", {}, level(module, above * module.copies)));
+    if (open) inside();
+    node.addEventListener("toggle", inside);
+    return node;
+  }
+
+  function level({ children }, above) {
+    const blocks = children.filter((child) => /^\d+$/.test(child.key) && child.children.length);
+    const commonest = blocks.toSorted((a, b) => b.copies - a.copies)[0];
+    rows += children.length;
+    const opens = (child) => rows < MOST_OPEN_ROWS && (child === commonest || !blocks.includes(child));
+    return children.map((child) => [child.parameter && leaf(child, above), child.children.length > 0 && branch(child, above, opens(child))]);
+  }
+
+  return level(fold(grow(parameters)), 1);
+}
