@@ -30,6 +30,8 @@ class Tuning(NamedTuple):
     network_latency: float
     """Real hops over a network, as a multiple of NCCL's own figures."""
     network_efficiency: float
+    simple_ramp: float
+    """The microseconds that the Simple protocol's large chunks take to reach full speed."""
 
 
 TUNING = Tuning(**FITTED["nccl"])
@@ -81,7 +83,8 @@ def _microsecond(level: Level, tuning: Tuning) -> float:
 
 
 def _start(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> float:
-    return _START[protocol] * max(_microsecond(c.level, tuning) for c in crossed)
+    ramp = tuning.simple_ramp * _microsecond(crossed[-1].level, tuning) if protocol == SIMPLE else 0
+    return ramp + _START[protocol] * max(_microsecond(c.level, tuning) for c in crossed)
 
 
 def _share(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> float:
@@ -164,7 +167,7 @@ def _sent_seconds_per_byte(kind: str, crossed: Sequence[Crossing]) -> float:
 def _point_to_point(kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning) -> Tariff:
     """All sends start together: one hop on the slowest level, and a little to post each message."""
     hop = max(_RING_HOP[_family(c.level)][SIMPLE] * _microsecond(c.level, tuning) for c in crossed)
-    start, per_byte = _start(crossed, SIMPLE, tuning) + hop, _sent_seconds_per_byte(kind, crossed)
+    start, per_byte = _start(crossed, LL, tuning) + hop, _sent_seconds_per_byte(kind, crossed)
     if kind == "permute":
         return Tariff(start, per_byte)
     posting = (members - 1) * _RING_HOP["nvlink"][LL] * _microsecond(crossed[-1].level, tuning)

@@ -12,7 +12,11 @@ from shardplan.cluster.fields import device_from, level_from
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.hardware import Cluster, Device, Level
 from shardplan.cluster.shapes import format_shape, parse_shape
+from shardplan.cluster.units import parse_bytes
 from shardplan.errors import InputError, suggestion
+
+CONTEXT_BYTES = 2**30
+"""An estimate of what the driver, CUDA and NCCL take. No published figure includes it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,7 @@ def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
     for name, stated in _datasheets().items():
         table = _merged(fitted["default"], {"network": {"efficiency": fitted["nccl"]["network_efficiency"]}})
         if name != "cpu":
-            table = _merged(table, fitted["gpu"])
+            table = _merged(table, fitted["gpu"]) | {"reserve": _reserve(stated["memory"], fitted)}
         for source in (stated.get("like"), name):
             table = _merged(table, fitted["devices"].get(source, {}))
         table = _merged(table, stated)
@@ -52,6 +56,11 @@ def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
         aliases = tuple(table.pop("aliases", ()))
         presets[name] = Preset(device_from(table | {"name": name}, name), node, network, aliases)
     return presets
+
+
+def _reserve(memory: str, fitted: Mapping[str, Any]) -> int:
+    """On a full device, to the nearest 64 MiB."""
+    return round((CONTEXT_BYTES + fitted["reserve"]["share"] * parse_bytes(memory, "memory")) / 2**26) << 26
 
 
 @cache

@@ -37,16 +37,14 @@ def with_float8(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def with_fusion(
-    graph: Graph, *, chains: bool, loss: bool, head: bool, block_of: Callable[[str], Hashable]
-) -> Graph:
-    """Fuses the `chains` of cheap operators between a block's products, perhaps up to and with the `loss`.
+def with_fusion(graph: Graph, *, chains: bool, head: bool, block_of: Callable[[str], Hashable]) -> Graph:
+    """Fuses the `chains` of cheap operators between a block's products.
 
     With `head`, the last product and the cross-entropy run together, on a part of the tokens at a time.
     """
     marks = _chunked(graph) if head else {}
     if chains:
-        marks |= _fused(graph, _kernels(graph, loss, block_of, set(marks)))
+        marks |= _fused(graph, _kernels(graph, block_of, set(marks)))
     nodes = (
         replace(n, attrs={**n.attrs, "fusion": marks[n.name]}) if n.name in marks else n for n in graph.nodes
     )
@@ -80,16 +78,13 @@ def _chunked(graph: Graph) -> dict[str, Fusion]:
     return marks
 
 
-def _kernels(
-    graph: Graph, loss: bool, block_of: Callable[[str], Hashable], taken: set[str]
-) -> dict[str, Hashable]:
+def _kernels(graph: Graph, block_of: Callable[[str], Hashable], taken: set[str]) -> dict[str, Hashable]:
     """Operators can share a kernel if they are in one block, and come after equally many that cannot."""
     depth: dict[str, int] = {}
     kernels: dict[str, Hashable] = {}
     for node in graph.nodes:
         row = operator_of(node)
-        fuses = row.fuses or row.kernel == "view" or (loss and node.kind == "cross_entropy_loss")
-        fuses = fuses and node.name not in taken
+        fuses = (row.fuses or row.kernel == "view") and node.name not in taken
         depth[node.name] = max((depth[name] + (not fuses) for name in node.operands), default=0)
         if fuses:
             kernels[node.name] = depth[node.name], block_of(node.module)
@@ -121,7 +116,7 @@ def _fused(graph: Graph, kernels: dict[str, Hashable]) -> dict[str, Fusion]:
         if node.name not in kernels:
             continue
         row, needs = operator_of(node), [name in trained for name in node.inputs]
-        slots = set(row.saves(needs) if node.name in trained else ()) | ({0} if row.is_loss else set())
+        slots = set(row.saves(needs) if node.name in trained else ())
         if node.name not in written and (node.name in again or OUTPUT in slots):
             slots = set(range(len(node.inputs)))
         tensors = {

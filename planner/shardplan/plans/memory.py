@@ -313,8 +313,11 @@ class _Replay:
             stash = ledger.new(cost.stash_bytes)
             if index in self.setting.replays.spared:
                 result = self._keep(values[index]) if index in self.setting.replays.held else ledger.new(0)
+                if cost.forward_collectives and self.program.rows[index].kernel == "attention":
+                    ledger.drop(stash)  # it also keeps its swapped queries, which no replay makes
+                    stash = ledger.new(cost.stash_bytes + operands[0].nbytes)
                 self.spared[index] = result, self._keep(stash)
-        if saving:
+        if saving and facts.needs_gradient:
             kept = [*(operands[slot] for slot in facts.saved), *[values[index]] * facts.saves_output, stash]
             self.saved[index] = [self._keep(buffer) for buffer in kept]
         ledger.drop(stash, *operands.values())

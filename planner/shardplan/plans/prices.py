@@ -137,11 +137,8 @@ class Prices:
         if node.is_source:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
 
-        stash, workspace = (
-            (row.stash_bytes(call), row.workspace_bytes(call, facts.operand_gradients))
-            if facts.needs_gradient
-            else (0, 0)
-        )
+        stash = row.stash_bytes(call)
+        workspace = row.workspace_bytes(call, facts.operand_gradients) if facts.needs_gradient else 0
         if strategy.axes_of(*self.factoring(index).inner):
             workspace = 0  # the code for split classes makes the gradient in one go
         gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))

@@ -195,7 +195,6 @@ def with_kernels(graph: Graph, options: Options) -> Graph:
     return with_fusion(
         graph,
         chains=options.compile or habits_of(options.launcher).fused_kernels,
-        loss=options.compile,
         head=options.fused_loss,
         block_of=layer_of,
     )

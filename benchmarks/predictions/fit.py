@@ -1,0 +1,71 @@
+"""Fits every constant in cluster/fitted.toml to published measurements: python -m benchmarks.predictions.fit
+
+It also writes folds.json: for each family of models, the constants fitted without its runs.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from benchmarks.predictions import published, timings
+from benchmarks.predictions.constants import FOLDS_FILE, KERNELS, LINKS, STEPS, as_toml, rounded, tables
+from benchmarks.predictions.steps import fit_steps, source_weights, teaching
+from shardplan.cluster import fitted
+
+HEADER = """\
+# Written by `python -m benchmarks.predictions.fit`. docs/predictions.md explains each constant.
+#
+# Fitted to measurements published by:
+#   Kernels: aiconfigurator (Apache-2.0, NVIDIA) and SimuMax (Apache-2.0, Moore Threads Technology).
+#   Collectives: aiconfigurator, vidur (MIT, Microsoft), vTrain (MIT, VIA Research Group at KAIST),
+#     awsome-distributed-training (MIT-0, Amazon.com), cluster-toolkit (Apache-2.0, Google) and
+#     SkyPilot (Apache-2.0, the SkyPilot authors).
+#   Steps: LLM Foundry (Apache-2.0, MosaicML), vTrain, SimuMax and torchtitan (BSD-3-Clause, Meta Platforms).
+#   The reserve: SimuMax.
+"""
+COVERAGE = 0.9
+
+
+def reserve_share(folder: Path) -> float:
+    """What the allocator holds beyond the tensors, as a share of all that it holds."""
+    rows = [row for row in published.table(folder, "training_runs") if row["peak_allocated_gib"]]
+    return fmean(1 - float(row["peak_allocated_gib"]) / float(row["peak_reserved_gib"]) for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=published.FOLDER)
+    folder = parser.parse_args().folder
+    constants = KERNELS | LINKS | STEPS | {"reserve": reserve_share(folder)}
+    kernels = list(filter(timings.teaches_kernels, published.table(folder, "kernels")))
+    collectives = list(filter(timings.teaches_links, published.table(folder, "collectives")))
+    constants = timings.fitted_to(constants, timings.kernel_errors, kernels, KERNELS)
+    constants = rounded(timings.fitted_to(constants, timings.collective_errors, collectives, LINKS))
+    runs = teaching(published.runs(folder))
+    constants, folds, errors = fit_steps(runs, constants)
+    tails = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
+    low, high = np.quantile(np.exp(-errors), tails, weights=source_weights(runs), method="inverted_cdf")
+    devices = {published.preset_name(run.row["gpu"]) for run in runs}
+    document = tables(rounded(constants)) | {
+        "errors": {"low": float(low), "high": float(high)},
+        "checked": {
+            "devices": sorted(devices),
+            "launchers": sorted({run.options["launcher"] for run in runs}),
+            "most_devices": max(run.count("gpus") for run in runs),
+            "longest": max(run.count("seq") for run in runs),
+        },
+    }
+    Path(fitted.__file__).with_suffix(".toml").write_text(HEADER + as_toml(document), "utf-8")
+    without = {name: rounded({key: fold[key] for key in STEPS}) for name, fold in folds.items()}
+    lines = (
+        f"{json.dumps(name)}: {json.dumps(c)}" for name, c in {"all": rounded(constants), **without}.items()
+    )
+    FOLDS_FILE.write_text("{\n " + ",\n ".join(lines) + "\n}\n", "utf-8")
+    print(f"Fitted to {len(kernels)} kernels, {len(collectives)} collectives and {len(runs)} runs.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Fits the constants that only whole steps show, with the simulator itself as the model.
+
+The simulator's times are linearised in the constants' logarithms, a round at a time. Each fold of the
+cross-validation is fitted on the last round's linearisation.
+"""
+
+import copy
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from benchmarks.predictions.constants import STEPS, Constants, fit, launchers_with, robust, tables
+from benchmarks.predictions.published import Run
+from shardplan.cluster import Mesh
+from shardplan.cluster.presets import presets_with
+from shardplan.plans.habits import habits_of
+from shardplan.plans.options import Options
+from shardplan.plans.prices import Prices
+from shardplan.plans.recipe import Recipe
+from shardplan.plans.routes import Routes
+from shardplan.plans.simulator import Simulation
+from shardplan.plans.timeline import time_step
+from shardplan.plans.workload import Workload, make_workload
+from shardplan.search.candidates import recipe_family
+from shardplan.search.progress import silent
+from shardplan.search.searcher import Searcher
+
+ROUNDS = 3
+NUDGE = 0.05
+MOST_RUNS_OF_A_SOURCE = 170
+
+
+def teaching(runs: Sequence[Run]) -> list[Run]:
+    """Runs that a request describes in full; of a large source, a seeded sample of its single-node runs."""
+    rng, usable = np.random.default_rng(0), [run for run in runs if run.is_expressed]
+    counts = Counter(run.source for run in usable)
+    return [
+        run
+        for run in usable
+        if run.count("gpus") > 8 or rng.random() * counts[run.source] < MOST_RUNS_OF_A_SOURCE
+    ]
+
+
+def source_weights(runs: Sequence[Run]) -> np.ndarray:
+    """Each source counts the same, however many runs it has."""
+    counts = Counter(run.source for run in runs)
+    return np.array([len(runs) / len(counts) / counts[run.source] for run in runs])
+
+
+@cache
+def _workload(graph, kernels: tuple) -> Workload:
+    return make_workload(graph, Options.read(dict(kernels)))
+
+
+def simulated(run: Run, constants: Constants) -> Simulation:
+    """What `estimate` finds, without its baselines."""
+    options = Options.read(run.options)
+    kernels = tuple(
+        (key, run.options[key]) for key in ("precision", "attention", "compile", "fused_loss", "launcher")
+    )
+    workload = replace(_workload(run.graph, kernels), options=options, batch=options.batch, seq=options.seq)
+    cluster = run.cluster(presets_with(tables(constants)), constants["slow_h100.peak"])
+    family, searcher = recipe_family(workload, cluster, Recipe(**options.recipe), None), Searcher(30, silent)
+    return (searcher.fastest([family], "", counts=False) or searcher.smallest([family])).simulation
+
+
+def log_seconds(
+    runs: Sequence[Run], routes: Sequence[Routes], constants: Constants, known: dict
+) -> np.ndarray:
+    """The same shardings under other constants. `known` spares the runs that a change does not concern."""
+    fitted, found = tables(constants), []
+    presets = presets_with(fitted)
+    with launchers_with(fitted):
+        for run, old in zip(runs, routes, strict=True):
+            key = run, run.cluster(presets, constants["slow_h100.peak"]), habits_of(run.options["launcher"])
+            if key not in known:
+                workload = copy.copy(old.setting.workload)  # which keeps what it has worked out
+                object.__setattr__(workload, "habits", key[2])
+                setting = replace(old.setting, workload=workload, mesh=Mesh(old.setting.mesh.shape, key[1]))
+                prices = Prices(setting, old.prices.tables)
+                known[key] = time_step(Routes(prices, replace(old.assignment, setting=setting))).step_seconds
+                prices._costs.clear()
+            found.append(known[key])
+    return np.log(found)
+
+
+def fit_steps(
+    runs: Sequence[Run], constants: Constants
+) -> tuple[Constants, dict[str, Constants], np.ndarray]:
+    """The constants; those fitted without each fold; and each run's error under its own fold's."""
+    routes, known = [simulated(run, constants).routes for run in runs], {}
+    measured, weights = np.log([run.seconds for run in runs]), np.sqrt(source_weights(runs))
+    for number in range(ROUNDS):
+        centre, times = constants, log_seconds(runs, routes, constants, known)
+        print(f"Round {number + 1}: median error {np.median(abs(times - measured)):.1%}", file=sys.stderr)
+        nudged = [centre | {name: centre[name] * np.exp(-NUDGE)} for name in STEPS]
+        slopes = np.transpose([times - log_seconds(runs, routes, near, known) for near in nudged]) / NUDGE
+
+        def solved(using: np.ndarray, centre=centre, errors=times - measured, slopes=slopes) -> Constants:
+            def residuals(other: Mapping[str, float]) -> np.ndarray:
+                moves = np.log([other[name] / centre[name] for name in STEPS])
+                return using * robust(errors + slopes @ moves)
+
+            return fit(centre, residuals, STEPS, pull=0.2)
+
+        constants = solved(weights)
+    names = np.array([run.fold for run in runs])
+    folds = {str(name): solved(weights * (names != name)) for name in sorted(set(names))}
+    errors = np.zeros(len(runs))
+    for name, without in folds.items():
+        left_out = np.flatnonzero(names == name)
+        errors[left_out] = log_seconds(
+            [runs[i] for i in left_out], [routes[i] for i in left_out], without, known
+        )
+    return constants, folds, errors - measured
