@@ -11,7 +11,7 @@ from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import asked_for, requirements, spell
 from shardplan.plans.simulator import Simulation
 
-NEAR_THE_LIMIT = 0.95
+NEAR_THE_LIMIT = 0.9
 NOTABLE_WASTE = 0.05
 
 

@@ -11,6 +11,7 @@ from shardplan.plans.prices import Prices
 from shardplan.plans.reading import Reading
 from shardplan.plans.routes import Routes
 from shardplan.plans.workload import Workload, with_kernels
+from shardplan.strategies.fanout import FAN_OUT, RESULT
 
 FLAGS = {"compile": "--compile", "fused-loss": "--fused-loss", "float8": "--precision fp8"}
 
@@ -48,7 +49,23 @@ def priced_routes(plan: Plan) -> Routes:
     options = Options.read(
         {name: value for name, value in plan.options.items() if name in Options.model_fields}
     )
-    plain = Reading(plan, with_kernels(Graph.from_dict(plan.graph), options)).routes()
+    plain = Reading(plan, _marked(Graph.from_dict(plan.graph), options)).routes()
     workload = replace(plain.setting.workload, habits=habits_of(options.launcher))
     setting = replace(plain.setting, workload=workload)
     return Routes(Prices(setting, plain.prices.tables), replace(plain.assignment, setting=setting))
+
+
+def _marked(graph: Graph, options: Options) -> Graph:
+    """Planning marks a graph before it adds fan-outs and results, so those are taken out for the marking."""
+    sources: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        if node.op in (FAN_OUT, RESULT):
+            sources[node.name] = sources[node.operands[0]]
+        else:
+            sources[node.name] = node.name
+            nodes.append(replace(node, inputs=tuple(name and sources[name] for name in node.inputs)))
+    outputs = tuple(sources[name] for name in graph.results)
+    bare = replace(graph, nodes=tuple(nodes), loss=sources[graph.loss], outputs=outputs, updates={})
+    marked = with_kernels(bare, options).by_name
+    return replace(graph, nodes=tuple(replace(n, attrs=marked.get(n.name, n).attrs) for n in graph.nodes))

@@ -1,0 +1,175 @@
+"""Fusion, float8, the host, overlap and launchers, against arithmetic done on paper and published runs."""
+
+
+import pytest
+
+import shardplan
+from benchmarks.predictions import published
+from shardplan.cluster.presets import preset
+from shardplan.plans.memory import peak_memory
+from shardplan.plans.needs import priced_routes, refuse_unrunnable
+from shardplan.plans.timeline import time_step
+from tests.models import cluster, llama, mlp
+
+TOKENS, WIDTH = 4 * 2048, 1024
+
+
+def one_device(layers=3, device="h100", **options):
+    usual = {"recipe": "replicate=1", "batch": 4, "micro_batch": 4, "seq": 2048, "recompute": "none"}
+    return shardplan.estimate(llama(layers), device, **usual | options)
+
+
+def with_device(hardware, **stated):
+    return hardware | {"device": hardware["device"] | stated}
+
+
+def test_a_compiled_layer_keeps_only_what_enters_and_leaves_its_products():
+    shallow, deep = (one_device(layers, compile=True).memory.breakdown["activations"] for layers in (3, 9))
+    # Each norm's input and result; Q, K, V and attention's result; gate, up and their product; a number a head.
+    kept = 2 * WIDTH * (4 + (1 + 0.5 + 0.5 + 1) + 3 * 4) + 4 * 16
+    assert deep - shallow == 6 * TOKENS * kept
+    assert one_device(compile=True).time.compute_seconds < 0.8 * one_device().time.compute_seconds
+
+
+def test_a_fused_loss_never_holds_the_logits():
+    plain, fused = (
+        one_device(recompute="full", fused_loss=flag, device=cluster(1)) for flag in (False, True)
+    )
+    assert fused.step_seconds < plain.step_seconds
+    config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
+    config |= {"num_attention_heads": 2, "vocab_size": 32768}
+    plain, fused = (
+        shardplan.estimate(
+            config, cluster(1), recipe="tp=1", batch=4, micro_batch=4, seq=2048, fused_loss=flag
+        )
+        for flag in (False, True)
+    )
+    logits = TOKENS * 32768 * 2
+    assert fused.memory.peak_bytes < logits / 2
+    assert (
+        plain.memory.peak_bytes > 6 * logits
+    )  # in float32: log-probabilities, their gradient, and the logits'
+
+
+def test_float8_speeds_up_large_products_only_where_the_device_has_it():
+    def estimate(device, precision):
+        return shardplan.estimate(
+            mlp(8192, 32768, 16384), device, recipe="tp=1", micro_batch=16384, precision=precision
+        )
+
+    half, narrow = estimate("h100", "bf16-mixed"), estimate("h100", "fp8")
+    assert 1.4 < half.time.compute_seconds / narrow.time.compute_seconds < 2
+    assert narrow.mfu * narrow.step_seconds * 1979 == pytest.approx(half.mfu * half.step_seconds * 989)
+    assert narrow.memory.breakdown["optimizer"] == half.memory.breakdown["optimizer"]
+    older = estimate("a100-80gb", "fp8")
+    assert older.step_seconds > estimate("a100-80gb", "bf16-mixed").step_seconds
+    assert any("no faster in float8" in warning for warning in older.warnings)
+
+
+def test_a_plan_says_which_kernels_it_counts_on(tmp_path):
+    plan = one_device(compile=True, fused_loss=True, precision="fp8")
+    plan.save(tmp_path / "plan.json")
+    assert shardplan.Plan.load(tmp_path / "plan.json").requires == ["compile", "fused-loss", "float8"]
+    assert plan.graph == one_device().graph
+    assert any("for a launcher that does --compile and --fused-loss" in warning for warning in plan.warnings)
+    with pytest.raises(shardplan.InputError, match="counts on --compile"):
+        refuse_unrunnable(plan)
+    idle = shardplan.estimate(mlp(), "h100", recipe="tp=1", fused_loss=True)
+    assert idle.requires == []
+    assert any("no operators for --fused-loss" in warning for warning in idle.warnings)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"launcher": "megatron"},
+        {"launcher": "DeepSpeed==0.20.3"},
+        {"compile": True, "fused_loss": True, "precision": "fp8"},
+    ],
+)
+def test_a_saved_plan_gives_its_own_figures_again(options):
+    plan = shardplan.estimate(
+        llama(),
+        "h100:2x2",
+        recipe="shard=2,tp=2,zero=1",
+        batch=8,
+        seq=256,
+        micro_batch=2,
+        recompute="none",
+        **options,
+    )
+    routes = priced_routes(plan)
+    assert time_step(routes).compute_seconds == pytest.approx(plan.time.compute_seconds, rel=1e-12)
+    assert time_step(routes).step_seconds == pytest.approx(plan.step_seconds, rel=1e-12)
+    assert peak_memory(routes).nbytes == plan.memory.peak_bytes
+
+
+def test_the_host_bounds_small_passes_and_hides_behind_large_ones():
+    slow_host = with_device(cluster(1), host="30 us")
+    tiny, twice = (one_device(device=slow_host, seq=8, batch=n, micro_batch=n) for n in (1, 2))
+    assert tiny.time.host_seconds > 0.8 * tiny.step_seconds
+    assert twice.step_seconds == pytest.approx(tiny.step_seconds, rel=0.01)
+    assert one_device(device=slow_host).step_seconds == pytest.approx(
+        one_device(device=cluster(1)).step_seconds, rel=0.01
+    )
+    assert one_device(device=cluster(1), seq=8).time.host_seconds == 0
+
+
+def test_traffic_that_hides_behind_compute_still_costs_its_share():
+    free, dear = (
+        shardplan.estimate(
+            llama(9),
+            with_device(cluster(2), overlap=share),
+            recipe="shard=2",
+            batch=8,
+            micro_batch=4,
+            seq=2048,
+            recompute="none",
+        )
+        for share in (0, 0.25)
+    )
+    hidden = sum(c.seconds for c in free.collectives if not c.blocking) - free.time.exposed_seconds
+    assert hidden > free.time.exposed_seconds
+    assert dear.step_seconds - free.step_seconds == pytest.approx(0.25 * hidden, rel=0.02)
+
+
+def test_launchers_differ_as_their_table_says():
+    def estimate(launcher):
+        options = {"batch": 8, "micro_batch": 4, "seq": 512, "recompute": "none"}
+        return shardplan.estimate(llama(), cluster(2), recipe="shard=2,zero=1", launcher=launcher, **options)
+
+    def reduced(plan):
+        return sum(c.bytes for c in plan.collectives if c.what == "gradients")
+
+    own, megatron, deepspeed = map(estimate, (None, "megatron", "deepspeed"))
+    count = own.workload.parameter_count
+    assert (reduced(own), reduced(megatron), reduced(deepspeed)) == (4 * count, 4 * count, 2 * count)
+    held = megatron.memory.breakdown
+    assert (held["gathered_weights"], held["gradients"], held["optimizer"]) == (
+        2 * count,
+        4 * count,
+        4 * count,
+    )
+    background = sum(c.seconds for c in megatron.collectives if not c.blocking)
+    assert megatron.time.exposed_seconds == pytest.approx(background)
+    assert own.time.exposed_seconds < 0.8 * background
+    with pytest.raises(shardplan.InputError, match="Did you mean 'megatron'"):
+        estimate("megatorn")
+
+
+def test_the_range_is_wider_and_says_why_outside_what_was_checked():
+    checked, other = one_device(), one_device(device="mi300x", precision="fp32")
+    assert not any("not checked" in warning for warning in checked.warnings)
+    assert any("the device mi300x; float32" in warning for warning in other.warnings)
+    (low, high), (lower, higher) = (
+        [end / p.step_seconds for end in p.step_seconds_range] for p in (checked, other)
+    )
+    assert 0.5 < lower < low < 1 < high < higher < 2
+
+
+@pytest.mark.skipif(not published.FOLDER.is_dir(), reason="needs the published measurements")
+def test_published_runs_fall_in_their_ranges_and_take_their_memory():
+    for run in [run for run in published.runs(published.FOLDER) if run.source == "simumax"][::4]:
+        plan = shardplan.estimate(run.graph, run.cluster({"b200": preset("b200")}, 1), **run.options)
+        assert plan.step_seconds_range[0] < run.seconds < plan.step_seconds_range[1]
+        assert plan.memory.peak_bytes / 2**30 == pytest.approx(float(run.row["peak_allocated_gib"]), rel=0.05)
