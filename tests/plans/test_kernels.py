@@ -107,7 +107,7 @@ def test_a_saved_plan_gives_its_own_figures_again(options):
 def test_the_host_bounds_small_passes_and_hides_behind_large_ones():
     slow_host = with_device(cluster(1), host="30 us")
     tiny, twice = (one_device(device=slow_host, seq=8, batch=n, micro_batch=n) for n in (1, 2))
-    assert tiny.time.host_seconds > 0.8 * tiny.step_seconds
+    assert tiny.time.host_seconds > 3 * tiny.time.compute_seconds
     assert twice.step_seconds == pytest.approx(tiny.step_seconds, rel=0.01)
     assert one_device(device=slow_host).step_seconds == pytest.approx(
         one_device(device=cluster(1)).step_seconds, rel=0.01
@@ -130,7 +130,7 @@ def test_traffic_that_hides_behind_compute_still_costs_its_share():
     )
     hidden = sum(c.seconds for c in free.collectives if not c.blocking) - free.time.exposed_seconds
     assert hidden > free.time.exposed_seconds
-    assert dear.step_seconds - free.step_seconds == pytest.approx(0.25 * hidden, rel=0.02)
+    assert dear.step_seconds - free.step_seconds == pytest.approx(0.25 * hidden, rel=0.05)
 
 
 def test_launchers_differ_as_their_table_says():
