@@ -1,64 +1,94 @@
-"""Plans whole models as a user would, from cold caches, and checks what comes back.
+"""How long planning takes, from cold caches and with sequences of 8192, against its targets for 2 cores.
 
-python benchmarks/planning.py            # the README's command: time and peak memory
-python benchmarks/planning.py FOLDER     # also every dense config.json listed in FOLDER/ORIGINS.md
+python -m benchmarks.planning [mesh] [search] [scaling]
 """
 
 import json
-import math
-import os
-import re
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-SECONDS, PEAK_BYTES = 60, 2e9
+from benchmarks.commands import Run, plan
+from shardplan.frontend.models import find_model
+
+AUTOPARALLEL_CPU_SECONDS = 205
+"""For Llama-3-8B on a 32×8 mesh, on a 2-core machine, with its imports left out."""
+IMPORTS = "import torch, transformers, transformers.models.llama.modeling_llama, shardplan_service.cli.plan"
+Check = tuple[str, bool]
 
 
-def plan(model: str, cluster: str) -> tuple[dict[str, Any], float, float, int]:
-    """The plan, and the command's wall time, CPU time and peak memory."""
-    command = [sys.executable, "-m", "shardplan_service", "plan", model, "--cluster", cluster, "--json"]
-    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile() as output:
-        started = time.perf_counter()
-        child = subprocess.Popen(command, stdout=output, env=os.environ | {"SHARDPLAN_HOME": home})
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            sys.exit(f"Planning {model} failed.")
-        output.seek(0)
-        return (
-            json.load(output),
-            time.perf_counter() - started,
-            usage.ru_utime + usage.ru_stime,
-            usage.ru_maxrss * 1024,
+def timed(model: object, cluster: str, batch: int, *more: object) -> tuple[Run, str]:
+    run = plan(model, "--cluster", cluster, "--batch", batch, "--seq", 8192, *more)
+    solver = run.plan["solver"]
+    return run, (
+        f"{run.seconds:.1f} s, {run.cpu_seconds:.1f} s of CPU, {run.peak_bytes / 1e9:.2f} GB; "
+        f"search {solver['seconds']:.1f} s, {solver['candidates']:,} candidates, {solver['solved']} solved, "
+        f"{solver['undecided']} undecided, gap {solver['gap']:.2%}, "
+        f"step {run.plan['step_seconds'] / solver['bound_seconds'] - 1:.2%} above the bound"
+    )
+
+
+def is_complete(run: Run, gap: float) -> bool:
+    return run.plan["solver"]["gap"] <= gap and not run.plan["solver"]["undecided"]
+
+
+def import_cpu_seconds() -> float:
+    code = f"{IMPORTS}; import time; print(time.process_time())"
+    return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+
+
+def mesh(folder: Path) -> Iterator[Check]:
+    run, text = timed("llama3-8b", "h100:32x8", 64, "--mesh", "32x8")
+    own = run.cpu_seconds - import_cpu_seconds()
+    yield f"8B on 32x8: {own:.1f} s of CPU without imports; {text}", own <= AUTOPARALLEL_CPU_SECONDS / 20
+    graph = folder / "graph.json"
+    capture = ["capture", "llama3-8b", "--seq", "8192", "-o", str(graph)]
+    subprocess.run([sys.executable, "-m", "shardplan_service", *capture], capture_output=True, check=True)
+    run, text = timed(graph, "h100:32x8", 64, "--mesh", "32x8")
+    yield f"8B on 32x8, from a saved graph: {text}", run.seconds < 2
+    for shape in ("8x8x4", "8x4x8"):
+        run, text = timed("llama3-8b", "h100:32x8", 64, "--mesh", shape)
+        yield f"8B on {shape}: {text}", run.seconds <= 20 and is_complete(run, 0.01)
+
+
+def search(folder: Path) -> Iterator[Check]:
+    for model, cluster, batch, seconds in (
+        ("llama3-8b", "h100:8x8", 128, 30),
+        ("llama3-70b", "h100:32x8", 512, 60),
+    ):
+        run, text = timed(model, cluster, batch)
+        yield (
+            f"{model} on {cluster}: {text}",
+            run.seconds <= seconds and run.peak_bytes < 2e9 and is_complete(run, 0.02),
         )
 
 
-def main() -> int:
-    _, wall, cpu, peak = plan("llama3-8b", "h100:8x8")
-    print(f"llama3-8b on h100:8x8: {wall:.1f} s ({cpu:.1f} s of CPU), {peak / 1e9:.2f} GB")
-    failed = wall > SECONDS or peak > PEAK_BYTES
-    for folder in map(Path, sys.argv[1:]):
-        for name, listed in re.findall(r"`(\S+\.json)` \| ([\d,]+)", (folder / "ORIGINS.md").read_text()):
-            if "num_local_experts" in (folder / name).read_text():
-                continue
-            count = int(listed.replace(",", ""))
-            cluster = f"h100:{8 if count < 2e10 else 32 if count < 1e11 else 128}x8"
-            found, wall, cpu, _ = plan(str(folder / name), cluster)
-            counted = sum(math.prod(parameter["shape"]) for parameter in found["parameters"].values())
-            best = min(baseline["step_seconds"] for baseline in found["baselines"] if baseline["fits"])
-            no_rule = [warning for warning in found["warnings"] if "no sharding rule" in warning]
-            ok = found["fits"] and counted == count and found["step_seconds"] <= best and not no_rule
-            failed |= not ok
-            print(
-                f"{'ok  ' if ok else 'FAIL'} {name:32} {cluster:11} {counted:>16,} {cpu:5.1f} s of CPU, "
-                f"{1 - found['step_seconds'] / best:5.1%} under the best baseline: {found['summary']}",
-                flush=True,
-            )
+def scaling(folder: Path) -> Iterator[Check]:
+    """With ten times the devices comes ten times the batch. Ten times the layers make 72B parameters."""
+    settings, config = dict(find_model("llama3-8b").settings), folder / "config.json"
+    config.write_text(json.dumps(settings | {"num_hidden_layers": 10 * settings["num_hidden_layers"]}))
+    base, text = timed("llama3-8b", "h100:8x8", 128)
+    yield f"8B on h100:8x8: {text}", True
+    for what, larger in (
+        ("layers", (config, "h100:8x8", 128)),
+        ("devices", ("llama3-8b", "h100:80x8", 1280)),
+    ):
+        run, text = timed(*larger)
+        ratio = run.seconds / base.seconds
+        yield f"ten times the {what}: {ratio:.2f} times as long; {text}", ratio < 2 and is_complete(run, 0.02)
+
+
+def main(names: list[str]) -> int:
+    parts, failed = {part.__name__: part for part in (mesh, search, scaling)}, False
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names or parts:
+            for text, holds in parts[name](Path(folder)):
+                print("ok  " if holds else "MISS", text, flush=True)
+                failed |= not holds
     return failed
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
