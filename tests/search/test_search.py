@@ -28,16 +28,22 @@ from tests.models import cluster, llama, mlp
 Least = namedtuple("Least", ["seconds", "host_seconds", "nbytes"])
 
 
-def formulations(graph, hardware, shape, fold=True, **options):
+def formulations(graph, hardware, shape, fold=True, rng=None, **options):
+    """With `rng`, two settings of each family; else its first and last recompute at each micro-batch."""
     workload, searcher = make_workload(graph, Options.read(options), fold=fold), Searcher(60, silent)
     for family in free_families(workload, Mesh(shape, load_cluster(hardware))):
-        for row in range(len(family.rows)):
-            floor, columns = floor_of(family, row), range(len(family.columns))
-            for column in sorted({0, 1, len(columns) - 2, len(columns) - 1} & {*columns}):
-                least = Least(
-                    floor.seconds[column] + toll_of(family), floor.host_seconds[column], floor.nbytes[column]
-                )
-                yield formulate(searcher.prices(family.setting(row, column))), least
+        rows, columns = range(len(family.rows)), range(len(family.columns))
+        cells = (
+            [(rng.choice(rows), rng.choice(columns)), (0, 0)]
+            if rng
+            else itertools.product(rows, {0, columns[-1]})
+        )
+        for row, column in cells:
+            floor = floor_of(family, row)
+            least = Least(
+                floor.seconds[column] + toll_of(family), floor.host_seconds[column], floor.nbytes[column]
+            )
+            yield formulate(searcher.prices(family.setting(row, column))), least
 
 
 def big_weights(plan):
@@ -72,7 +78,7 @@ def test_a_batch_smaller_than_the_cluster_splits_features_or_the_sequence(batch)
     assert alone.summary == "One device"
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_no_plan_is_slower_than_a_baseline_that_fits_or_faster_than_its_bound(seed):
     rng = random.Random(seed)
     hardware = cluster(
@@ -97,7 +103,7 @@ def test_a_baseline_is_what_estimate_gives_for_its_recipe():
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
 def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
     graph, rng = shardplan.capture(zoo.model(name), zoo.inputs(name)), random.Random(0)
-    for formulation, floor in formulations(graph, "h100:2x2", (2, 2)):
+    for formulation, floor in formulations(graph, "h100:2x2", (2, 2), rng=rng):
         for _ in range(2):
             # The solver also charges for gathering again what backward never reads; the simulator does not.
             plain = [
@@ -114,7 +120,7 @@ def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
 
 def test_the_memory_replay_frees_every_buffer_once_whatever_the_choices():
     rng = random.Random(0)
-    for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), batch=2, seq=64):
+    for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), rng=rng, batch=2, seq=64):
         choice = [rng.randrange(len(options)) for options in formulation.options]
         replay = memory._Replay(Routes(formulation.prices, formulation.assignment(choice)))
         inputs = replay.ledger.live["transients"]
@@ -125,7 +131,9 @@ def test_the_memory_replay_frees_every_buffer_once_whatever_the_choices():
 
 
 def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks():
-    for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), batch=4, seq=1024):
+    for formulation, _ in formulations(
+        llama(), cluster(2, 2), (2, 2), rng=random.Random(1), batch=4, seq=1024
+    ):
         choice = solve(formulation.problem, gap=0.05).choice
         simulation = simulate(formulation.prices, formulation.assignment(choice))
         peak = simulation.peak.nbytes

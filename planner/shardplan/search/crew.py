@@ -18,7 +18,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 Task, Result = TypeVar("Task"), TypeVar("Result")
 
-PATIENCE_SECONDS = 0.5
+PATIENCE_SECONDS = 0.3
 MAX_PROCESSES = 32
 
 

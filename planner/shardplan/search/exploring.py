@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +77,11 @@ def first_bound(family: Family) -> float:
     return float(np.maximum(floor.seconds + toll_of(family), floor.host_seconds).min())
 
 
+def rounded(number: float) -> float:
+    """Bounds that differ only by rounding keep their order, which is from plain to intricate."""
+    return float(f"{number:.6e}")
+
+
 def explore(family: Family, brief: Brief, prices_of: Callable[[Setting], Prices]) -> Outcome:
     """Where the optimum leaves an axis idle, the best plan that uses it is still wanted."""
     explorer = _Explorer(family, brief, prices_of)
@@ -112,7 +118,8 @@ class _Explorer:
         floors, toll = [floor_of(family, row) for row in range(len(family.rows))], toll_of(family)
         self.needs = np.array([floor.nbytes for floor in floors])
         self.hosts = np.array([floor.host_seconds for floor in floors])
-        self.bounds = np.array([floor.seconds + toll for floor in floors])
+        self.floors = np.array([floor.seconds + toll for floor in floors])
+        self.bounds = self.floors.copy()
         """Of the solver's time, which leaves the host out."""
         self.bounds[self.needs > self.limit] = math.inf
         self.settled = np.zeros(self.bounds.shape, bool)
@@ -127,17 +134,25 @@ class _Explorer:
         self._lender = min(several, default=len(family.rows))
 
     def run(self) -> Outcome:
-        least = np.maximum(self.bounds, self.hosts).min(axis=1)
-        order = sorted(range(len(least)), key=lambda row: float(f"{least[row]:.9e}"))
-        for row in order:
-            is_hopeful = row == order[0] and self._is_roomy(row)
-            if self._open(row).any() and not self._is_late() and not is_hopeful:
-                self._bound_from(row)
-            if self._open(row).any() and not self._is_late():
+        """The row with the lowest bound comes next: first to be bounded, and if it is still lowest to be solved."""
+        probed: set[int] = set()
+        rows = range(len(self.bounds))
+        while (waiting := [row for row in rows if self._open(row).any()]) and not self._is_late():
+            row = min(waiting, key=lambda row: rounded(self._least()[row, self._open(row)].min()))
+            if row in probed or len(waiting) == 1 or (not probed and self._is_roomy(row)):
                 self._solve_row(row)
-        bounds = np.maximum(self.bounds, self.hosts)
-        still = [bound for row in order for bound in bounds[row, self._open(row)].tolist()]
-        return Outcome(bounds.min(axis=1).tolist(), self.findings, len(self.solved), still, self.idle_seconds)
+            else:
+                self._bound_from(row)
+                self._bound_span(
+                    row, np.flatnonzero(self._open(row)[: self.chain]), self.bounds[row], self.limit
+                )
+            probed.add(row)
+        least = self._least()
+        still = [bound for row in rows for bound in least[row, self._open(row)].tolist()]
+        return Outcome(least.min(axis=1).tolist(), self.findings, len(self.solved), still, self.idle_seconds)
+
+    def _least(self) -> Floats:
+        return np.maximum(self.bounds, self.hosts)
 
     def _open(self, row: int) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
         return (np.maximum(self.bounds[row], self.hosts[row]) < self.cutoff) & ~self.settled[row]
@@ -164,21 +179,28 @@ class _Explorer:
         """One bound for this row and all with more passes."""
         opens = np.array([self._open(below) for below in range(row, len(self.bounds))])
         last, columns = row + np.flatnonzero(opens.any(axis=1))[-1], np.flatnonzero(opens.any(axis=0))
-        if (
-            last == row or not opens[0, columns[0]]
-        ):  # a floor says that this row's recompute is the dearer part
+        # Where this row needs more recompute than those below, the bound would leave out the dearer part.
+        if last < row + 2 or not opens[0, columns[0]]:
             return
-        low, high = (
-            (0 if columns[-1] == self.chain else int(columns[0])),
-            min(int(columns[-1]), self.chain - 1),
-        )
+        low = 0 if columns[-1] == self.chain else int(columns[0])
+        high = min(int(columns[-1]), self.chain - 1)
         leanest = Leanest(self.columns[high], self.family.rows[last][0] / self.family.rows[row][0])
         bound = self._bound(self._formulate(row, low, self.limit, leanest), self.cutoff)
         box = self.bounds[row : last + 1, low : columns[-1] + 1]
         np.maximum(box, bound, out=box)
 
+    def _bound_span(
+        self, row: int, columns: Any, bounds: Floats, limit: float, ceiling: float = math.inf
+    ) -> None:
+        if len(columns):
+            low, high = int(columns[0]), int(columns[-1])
+            relaxed = self._formulate(row, low, limit, Leanest(self.columns[high]))
+            bounds[low : high + 1] = np.maximum(bounds[low : high + 1], self._bound(relaxed, ceiling))
+
     def _bound(self, formulation: Formulation, ceiling: float) -> float:
-        found = relax(formulation.problem, cutoff=_in_solver(ceiling), prices=self.multipliers)
+        found = relax(
+            formulation.problem, cutoff=_in_solver(min(ceiling, self.cutoff)), prices=self.multipliers
+        )
         return found.best.lower_bound / (1 + TIE_BREAK)
 
     def _solve_row(self, row: int) -> None:
@@ -224,22 +246,27 @@ class _Explorer:
             if not len(columns):
                 continue
             low, high, least = int(columns[0]), int(columns[-1]), float(bounds[columns].min())
+            # Where the span's own ends differ by less than the gap, its leanest end stands for all of it.
+            spread = self.floors[row, high] - self.floors[row, low]
+            is_narrow = low == high or (low > 0 and spread <= self.brief.gap * least / 2)
             if least > promised:
                 heapq.heappush(spans, (least, low, high + 1))
-            elif low == high and self._lender < row and row not in self._amounts and low not in doubted:
-                doubted.add(low)
-                bounds[low] = max(least, self._bound(self._formulate(row, low, limit), ceiling))
+            elif (
+                is_narrow
+                and high not in doubted
+                and (low < high or (row > self._lender and row not in self._amounts))
+            ):
+                doubted.add(high)
+                self._bound_span(row, columns, bounds, limit, ceiling)
                 heapq.heappush(spans, (least, low, high + 1))
-            elif low == high:
-                if answer := self._solve(row, low, bounds, limit, ceiling):
+            elif is_narrow:
+                if answer := self._solve(row, high, bounds, limit, ceiling):
                     best, ceiling = answer, answer.solution.cost / (1 + TIE_BREAK) * (1 - self.brief.gap)
+                heapq.heappush(spans, (least, low, high))
             else:
                 middle = low + 1
                 if low or self.needs[row, low] >= ROOMY * limit:
-                    relaxed = self._formulate(row, low, limit, Leanest(self.columns[high]))
-                    np.maximum(
-                        bounds[low : high + 1], self._bound(relaxed, ceiling), out=bounds[low : high + 1]
-                    )
+                    self._bound_span(row, columns, bounds, limit, ceiling)
                     middle = low + (high - low + 2) // 3
                 heapq.heappush(spans, (least, low, middle))
                 heapq.heappush(spans, (least, middle, high + 1))

@@ -7,15 +7,15 @@ from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.workload import Workload
 from shardplan.search.candidates import Family, recipe_family, why_not
-from shardplan.search.exploring import Brief
+from shardplan.search.exploring import Brief, first_bound, rounded
 from shardplan.search.recipes import baseline_recipes, expressible, objection
 from shardplan.search.searcher import Found, Searcher
 
 MAX_ALTERNATIVES = 3
-RUNNERS_UP = 4
 WITHIN = 1.5
 """A plan slower than this multiple of the best is no alternative."""
 LEANER_SHARES = (0.75, 0.5, 0.25)
+LEANER_WITHIN = 3
 LEANER_BY = 0.05
 COARSE_GAP = 0.03
 
@@ -44,26 +44,22 @@ def baselines(
 
 
 def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> None:
-    """Roughly solves the families with the next lowest bounds, and the best plan's own under smaller limits.
+    """Roughly solves the families with the lowest floors, and the best plan's own under smaller limits.
 
     The search itself drops a candidate as soon as it cannot win, so it would leave little to compare.
     """
     seen = {_kind(found.family) for found in searcher.found}
     runners: dict[Hashable, Family] = {}
-    for family in sorted(families, key=lambda family: min(searcher.outcomes[family].bounds)):
-        if len(family.model_axes) < 2 and _kind(family) not in seen:
+    for family in sorted(families, key=lambda family: (rounded(first_bound(family)), len(family.roles))):
+        if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
             runners.setdefault(_kind(family), family)
     brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, None, best.finding.multipliers)
-    for family in list(runners.values())[:RUNNERS_UP]:
-        searcher.fastest([family], "Alternatives", counts=False, brief=brief)
-    leanest = min(searcher.found, key=lambda found: found.peak_bytes, default=best)
-    for share in LEANER_SHARES:
-        limit = share * best.peak_bytes
+    tasks = [(family, brief) for family in list(runners.values())[:MAX_ALTERNATIVES]]
+    for limit in (share * best.peak_bytes for share in LEANER_SHARES):
         known = [found.step_seconds for found in searcher.found if found.peak_bytes <= limit]
-        brief = Brief(min(known, default=best.step_seconds * 3), COARSE_GAP, searcher.deadline, limit)
-        among = list(dict.fromkeys([best.family, leanest.family]))
-        if not searcher.fastest(among, "Leaner plans", counts=False, brief=brief) and not known:
-            break
+        cutoff = min(known, default=best.step_seconds * LEANER_WITHIN)
+        tasks.append((best.family, Brief(cutoff, COARSE_GAP, searcher.deadline, limit)))
+    searcher.sample(tasks, "Looking for alternatives and leaner plans")
 
 
 def alternatives(found: Sequence[Found], best: Found) -> list[Alternative]:

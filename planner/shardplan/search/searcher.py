@@ -14,7 +14,7 @@ from shardplan.plans.tables import Tables
 from shardplan.plans.words import summary
 from shardplan.search.candidates import Family
 from shardplan.search.crew import Crew
-from shardplan.search.exploring import Brief, Finding, Outcome, explore, first_bound
+from shardplan.search.exploring import Brief, Finding, Outcome, explore, first_bound, rounded
 from shardplan.search.floors import floor_of
 from shardplan.search.formulation import formulate
 from shardplan.search.progress import Progress, Update
@@ -102,7 +102,7 @@ class Searcher:
         brief = brief or Brief(math.inf, GAP, self.deadline)
         bounds = [first_bound(family) for family in families]
         order = sorted(
-            range(len(families)), key=lambda n: (len(families[n].model_axes) > 1, _rounded(bounds[n]))
+            range(len(families)), key=lambda n: (len(families[n].model_axes) > 1, rounded(bounds[n]))
         )
         waiting, running, calm = deque(order), deque[int](), 0
         with Crew(lambda task: explore(families[task[0]], task[1], self.prices)) as crew:
@@ -128,6 +128,15 @@ class Searcher:
                     self._account(family, outcome, best)
         return best
 
+    def sample(self, tasks: Sequence[tuple[Family, Brief]], label: str) -> None:
+        """Adds to `found` what each family gives under its own brief."""
+        with Crew(lambda number: explore(*tasks[number], self.prices)) as crew:
+            for number in range(len(tasks)):
+                crew.give(number)
+            for family, _ in tasks:
+                self.say(label)
+                self.found += [Found(family, finding, self) for finding in crew.take().findings]
+
     def undecided(self, best: Found) -> int:
         """The settings that were neither solved nor shown to be too slow."""
         return sum(
@@ -143,7 +152,7 @@ class Searcher:
             rows = [row for row in range(len(family.rows)) if any(family.allowed(row))]
             needs = floor_of(family, rows[-1]).nbytes
             column = min((c for c, may in enumerate(family.allowed(rows[-1])) if may), key=needs.__getitem__)
-            corners.append((_rounded(needs[column]), len(family.model_axes), family, rows[-1], column))
+            corners.append((rounded(needs[column]), len(family.model_axes), family, rows[-1], column))
         leanest = sorted(corners, key=lambda corner: corner[:2])[:LEANEST_TRIED]
         plainest = sorted(corners, key=lambda corner: (corner[1], corner[0]))[:LEANEST_TRIED]
         tried = dict.fromkeys(corner[2:] for corner in plainest + leanest)
@@ -177,8 +186,3 @@ def _cutoff(best: Found | None, family: Family, gap: float) -> float:
         return math.inf
     plainer = best.family.recipe and not family.recipe
     return best.step_seconds * (1 - (max(RECIPE_MARGIN, gap) if plainer else gap))
-
-
-def _rounded(number: float) -> float:
-    """Bounds that differ only by rounding keep the order of their families, which is from plain to intricate."""
-    return float(f"{number:.6e}")
