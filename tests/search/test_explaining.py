@@ -37,10 +37,13 @@ def test_what_another_layout_would_cost_is_what_a_plan_pinned_to_it_costs():
 
 
 def test_the_reason_is_memory_where_the_faster_choice_does_not_fit():
-    asked = {"batch": 16384, "micro_batch": 256, "mesh": "4", "recipe": None}
+    asked = {"batch": 16384, "micro_batch": 256, "recipe": "shard=4"}
     hardware = cluster(4, bandwidths=("50 GB/s",))
-    roomy = shardplan.plan(mlp(), hardware, **asked)
-    tight = shardplan.plan(mlp(), hardware, memory_limit=int(roomy.memory.peak_bytes * 0.85), **asked)
+    lean, quick = (
+        shardplan.estimate(mlp(), hardware, **asked | {"recipe": f"shard=4,zero={z}"}) for z in (3, 1)
+    )
+    assert quick.step_seconds < lean.step_seconds and quick.memory.peak_bytes > lean.memory.peak_bytes
+    tight = shardplan.plan(mlp(), hardware, memory_limit=lean.memory.peak_bytes, **asked)
     decisions = explain(tight, "*").decisions
     assert any("faster and lacks" in decision.reason for decision in decisions)
     assert all(o.step_seconds >= tight.step_seconds * 0.99 for d in decisions for o in d.others if o.fits)

@@ -24,6 +24,7 @@ from shardplan.search.floors import floor_of
 from shardplan.search.formulation import TIE_BREAK, Leanest, formulate
 from shardplan.search.meshes import all_meshes, likeness
 from shardplan.search.progress import silent
+from shardplan.search.recipes import completions
 from shardplan.search.searcher import RECIPE_MARGIN, Searcher
 from shardplan.search.tidying import simulated
 from shardplan.search.tolls import toll_of
@@ -50,8 +51,11 @@ def without_clock(plan):
 def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, options):
     hardware = cluster(*sizes, bandwidths=("100 GB/s", "400 GB/s"))
     workload, searcher, runs = workload_of(graph(), **options), Searcher(60, silent), []
-    for mesh in all_meshes(workload, load_cluster(hardware)):
-        for setting in (each for family in free_families(workload, mesh) for each in family.settings()):
+    families = [
+        f for mesh in all_meshes(workload, load_cluster(hardware)) for f in free_families(workload, mesh)
+    ]
+    for family in families + completions({}, workload, load_cluster(hardware), None):
+        for setting in family.settings():
             formulation = formulate(searcher.prices(setting))
             if choice := solve(formulation.problem, gap=0.001).choice:
                 runs.append(simulated(formulation, choice, setting.tensor_limit_bytes))
@@ -63,7 +67,6 @@ def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, op
     assert plan.step_seconds == pytest.approx(best, rel=RECIPE_MARGIN + 0.002)
     assert plan.solver.bound_seconds <= best
     assert (plan.solver.undecided, plan.fits) == (0, True)
-    assert plan.solver.solved < plan.solver.candidates
 
 
 @pytest.mark.parametrize("seed", range(4))

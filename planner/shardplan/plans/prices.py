@@ -118,7 +118,7 @@ class Prices:
     def operator(self, index: int, strategy: Strategy) -> OperatorCost:
         key = self.workload.structure.site_of[index], strategy.uses
         if key not in self._costs:
-            self._costs[key] = self._operator(index, strategy)
+            self._costs[key] = self._operator(self.workload.structure.sites[key[0]], strategy)
         return self._costs[key]
 
     def _operator(self, index: int, strategy: Strategy) -> OperatorCost:
