@@ -19,7 +19,7 @@ from shardplan_workers.records import Change, StoreUnavailableError
 from shardplan_workers.store import Store
 from shardplan_workers.validations import queues_for
 
-_ALWAYS = ("shardplan_workers.tasks", "shardplan.solver.ilp")
+_ALWAYS = ("shardplan_workers.tasks", "highspy")
 _WITH_TORCH = ("shardplan.frontend.huggingface", "torch._dynamo", "torch.export._trace")
 
 

@@ -1,14 +1,15 @@
 """Chooses one option for each node of a graph with pairwise costs. Knows nothing of tensors."""
 
-from shardplan.solver.problem import Edge, Problem, Solution
-from shardplan.solver.relaxation import Relaxation, relax
-from shardplan.solver.solving import best_with, close_gap, regrets_of, solve
+from shardplan.solver.alternatives import best_with, regrets_of
+from shardplan.solver.problem import Edge, Problem, Solution, Timeline
+from shardplan.solver.solving import Relaxation, close_gap, relax, solve
 
 __all__ = [
     "Edge",
     "Problem",
     "Relaxation",
     "Solution",
+    "Timeline",
     "best_with",
     "close_gap",
     "regrets_of",

@@ -8,98 +8,143 @@ import heapq
 import itertools
 import math
 import time
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from shardplan.solver.ascent import Ascent
 from shardplan.solver.master import admissible
-from shardplan.solver.network import Network
+from shardplan.solver.oracle import Point, Priced, shifted
 from shardplan.solver.problem import Floats, Mask
-from shardplan.solver.relaxation import Ascent, Priced
 
 TILT = 0.5
 """The most that a price changes, as a logarithm."""
-REBUILD_ENTRIES = 10_000
-"""A network this large is built anew once most of it is barred."""
+REBUILD_WORK = 2e-3
+"""A network that takes this long to price is built anew once most of it is barred."""
 
 
-def branch_and_bound(ascent: Ascent, network: Network, prices: Floats, floor: float, branches: int) -> float:
-    """A lower bound, after at most this many branches, lowest bound first."""
-    serial = itertools.count(0, -1)
-    queue, closed = [(floor, next(serial), network, prices)], math.inf
-    for _ in range(branches):
-        if not queue or queue[0][0] >= ascent.wanted or time.monotonic() > ascent.deadline:
-            break
-        floor, _, network, prices = heapq.heappop(queue)
-        top = ascent.climb(_compact(network), prices, ascent.gap / 4)
-        if max(floor, top.bound) >= ascent.wanted:
-            closed = min(closed, max(floor, top.bound))
-            continue
+@dataclass(frozen=True, order=True, slots=True)
+class _Branch:
+    floor: float
+    serial: int
+    point: Point = field(compare=False)
+
+
+class Tree:
+    """Half of its work goes to the lowest bound, and half to dives, which find choices."""
+
+    def __init__(self, ascent: Ascent, point: Point, floor: float) -> None:
+        self._ascent, self._serials = ascent, itertools.count(0, -1)
+        self._queue = [_Branch(floor, next(self._serials), point)]
+        self._dive: list[_Branch] = []
+        self._closed, self._credit = math.inf, 0.0
+
+    @property
+    def bound(self) -> float:
+        return min([self._closed, *(branch.floor for branch in (*self._queue[:1], *self._dive))])
+
+    @property
+    def finished(self) -> bool:
+        return all(branch.floor >= self._ascent.wanted for branch in (*self._queue[:1], *self._dive))
+
+    def grow(self, work: float, *, whole: bool = False) -> None:
+        standing = self._ascent.standing
+        until = standing.work + work
+        while not self.finished and standing.work < until and time.monotonic() <= standing.deadline:
+            diving, before = bool(self._dive), standing.work
+            children = self._children(self._dive.pop() if diving else heapq.heappop(self._queue))
+            self._credit += (standing.work - before) * (-1 if diving else 1)
+            if children and (diving or self._credit >= 0):
+                children, self._dive = self._dive, children
+            for child in children:
+                heapq.heappush(self._queue, child)
+            if whole:
+                standing.prove(self.bound)
+
+    def _children(self, branch: _Branch) -> list[_Branch]:
+        """The more promising one last."""
+        ascent, floor = self._ascent, branch.floor
+        if floor < ascent.wanted:
+            point = compact(branch.point)
+            top = ascent.climb(point, max(ascent.gap / 4, 1e-5), 30 * point.oracle.work)
+            floor = max(floor, top.bound)
+        if floor >= ascent.wanted:
+            self._closed = min(self._closed, floor)
+            return []
         network, tilted = top.network, _tilted(ascent, top)
         starts = network.option_starts[:-1]
-        bounds = np.max([each.bound + each.regrets[: network.options] for each in (top, *tilted)], axis=0)
+        bounds = np.max([each.bound + each.regrets for each in (top, *tilted)], axis=0)
+        ascent.standing.work += top.point.oracle.work * (1 + len(tilted))
         kept = bounds < ascent.wanted
-        closed = min(closed, bounds[~kept].min(initial=math.inf))
+        self._closed = min(self._closed, bounds[~kept].min(initial=math.inf))
         if not np.logical_or.reduceat(kept, starts).all():
-            continue
+            return []
         if kept.sum() == len(starts):
-            closed = min(closed, ascent.offer(network, np.flatnonzero(kept) - starts))
-            continue
-        for side in _split(top, tilted, kept):
-            least = np.minimum.reduceat(np.where(side, bounds, np.inf), starts).max()
-            heapq.heappush(queue, (max(floor, least), next(serial), network.only(side), top.prices))
-    return float(min(closed, queue[0][0]) if queue else closed)
+            ascent.learn(network, choice := np.flatnonzero(kept) - starts)
+            self._closed = min(self._closed, network.cost(choice))
+            return []
+        sides = _split(top, tilted, kept)
+        if ascent.master and (heaviest := ascent.master.originals()[:1]):
+            options = np.maximum(network.local(heaviest[0]), 0) + starts
+            sides.sort(key=lambda side: side[options].sum())
+        return [
+            _Branch(
+                max(floor, np.minimum.reduceat(np.where(side, bounds, np.inf), starts).max()),
+                next(self._serials),
+                top.point.without_momentum(network=network.only(side)),
+            )
+            for side in sides
+        ]
 
 
-def _compact(network: Network) -> Network:
-    if len(network.amounts) < REBUILD_ENTRIES:
-        return network
-    kept = np.ones(network.options, bool)
-    kept[network.barred] = False
-    sizes = np.add.reduceat(kept, network.option_starts[:-1], dtype=np.int64)
-    return (
-        network.restricted(kept)
-        if sizes[network.pairs].prod(axis=1).sum() < len(network.amounts) / 2
-        else network
-    )
+def compact(point: Point) -> Point:
+    network, kept = point.network, point.network.open
+    if point.oracle.work < REBUILD_WORK or network.entries_with(kept) > len(network.amounts) / 2:
+        return point
+    return replace(Point.of(shifted(point).restricted(kept), point.prices), scale=point.scale)
 
 
 def _tilted(ascent: Ascent, top: Priced) -> list[Priced]:
     """The network at prices that favour one end of the mixture, and the other."""
-    if ascent.master is None or len(weights := (mixture := ascent.master.mixture())[0]) < 2:
+    if ascent.master is None or (direction := ascent.master.spread()) is None:
         return []
-    offsets = (mixture[2] - weights @ mixture[2]) / ascent.master.scales * (top.prices > 0)
-    direction = offsets[np.argmax(weights * (offsets**2).sum(axis=1))]
+    direction = direction * (top.prices > 0)
     direction *= TILT / max(np.abs(direction).max(), 1e-300)
-    tilted = [
-        Priced(top.network, admissible(top.network.problem, top.prices * np.exp(sign * direction)))
-        for sign in (1, -1)
-    ]
+    tilts: list[Floats] = [admissible(top.network, top.prices * np.exp(sign * direction)) for sign in (1, -1)]
+    tilted = [ascent.price(top.point.without_momentum(prices=prices), [top.choice]) for prices in tilts]
     for priced in tilted:
-        ascent.offer(top.network, priced.choice)
+        if priced.bound < math.inf:
+            ascent.learn(top.network, priced.choice)
     return tilted
 
 
-def _split(top: Priced, tilted: list[Priced], kept: Mask) -> tuple[Mask, Mask]:
-    """At the node where keeping either side hurts the other regime most; failing that, at the busiest."""
+def _split(top: Priced, tilted: list[Priced], kept: Mask) -> list[Mask]:
+    """At the node where keeping either side hurts the other regime most.
+
+    Failing that, at a node that the mixture or the messages leave open, or else at the busiest.
+    """
     network = top.network
-    starts, scores = network.option_starts[:-1], np.full(len(network.sizes), -1.0)
+    starts, scores = network.option_starts[:-1], np.zeros(len(network.sizes))
     if tilted:
-        first, second = (priced.regrets[: network.options] for priced in tilted)
+        first, second = (priced.regrets for priced in tilted)
         side = first < second
         harms = [
-            np.minimum.reduceat(np.where(mask & kept, regrets, np.inf), starts)
+            np.minimum.reduceat(np.where(mask & kept, regrets, np.inf), starts).clip(0)
             for mask, regrets in ((side, second), (~side, first))
         ]
         both = np.isfinite(harms[0] + harms[1])
         scores[both] = np.sqrt(harms[0][both]) * np.sqrt(harms[1][both])
-    node = int(scores.argmax())
-    if scores[node] <= 1e-12 * abs(top.bound):
+    node, tiny = int(scores.argmax()), 1e-9 * abs(top.bound)
+    if scores[node] <= tiny:
         counts = np.add.reduceat(kept, starts, dtype=np.int64)
         links = network.pairs[(counts[network.pairs] > 1).all(axis=1)]
-        node = int(((1 + np.bincount(links.ravel(), minlength=len(starts))) * (counts > 1)).argmax())
+        torn = np.add.reduceat(kept & (top.regrets <= 1e3 * tiny), starts, dtype=np.int64) > 1
+        degrees = 1 + np.bincount(links.ravel(), minlength=len(starts))
+        node = int(((degrees + torn * len(links)) * (counts > 1)).argmax())
         ranked = np.flatnonzero(kept[starts[node] : starts[node] + network.sizes[node]]) + starts[node]
+        ranked = ranked[top.regrets[ranked].argsort(kind="stable")]
         side = np.zeros(network.options, bool)
-        side[ranked[top.regrets[ranked].argsort(kind="stable")[: len(ranked) // 2]]] = True
+        side[ranked[::2] if torn[node] else ranked[: len(ranked) // 2]] = True
     elsewhere = np.ones(network.options, bool)
     elsewhere[starts[node] : starts[node] + network.sizes[node]] = False
-    return kept & (elsewhere | ~side), kept & (elsewhere | side)
+    return [kept & (elsewhere | ~side), kept & (elsewhere | side)]

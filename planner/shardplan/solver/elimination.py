@@ -44,6 +44,8 @@ class Elimination:
                 else:
                     alike.setdefault(max((len(bucket.terms) - 1).bit_length(), 2), []).append(bucket)
             self._steps += [_Small(ordering, group) for group in alike.values()]
+        self.steps = len(self._steps) + 2 * len(self._levels)
+        self.cells = sum(bucket.cells for bucket in ordering.buckets)
 
     def forward(self, given: Floats) -> Floats:
         """The values, given the entries of the nodes and pairs."""
@@ -54,28 +56,25 @@ class Elimination:
         return values
 
     def least(self, values: Floats) -> float:
-        """The sum of the terms that depend on no node: the minimum, if the ordering is exact and whole."""
+        """The sum of the terms that depend on no node: the minimum, if the ordering is exact."""
         return float(values[self._constants].sum())
 
     @cached_property
     def _choosers(self) -> list["_Chooser"]:
         return [_Chooser(self.ordering, buckets) for buckets in reversed(self._levels)]
 
-    def choose(self, values: Floats, rest: Ints | None = None) -> Ints:
-        """The best choice if the ordering is exact. `rest` has the options of the nodes left alone."""
-        choice = np.zeros(len(self.ordering.sizes), np.int64) if rest is None else rest.copy()
+    def choose(self, values: Floats) -> Ints:
+        """The best choice if the ordering is exact."""
+        choice = np.zeros(len(self.ordering.sizes), np.int64)
         for chooser in self._choosers:
             chooser.choose(values, choice)
         return choice
 
-    def regrets(self, values: Floats, rest: Floats | None = None) -> Floats:
-        """For each given entry, at least how much more than the minimum a choice that uses it costs.
-
-        `rest` has the same for the values of the terms left alone, and is infinite elsewhere.
-        """
-        regrets = np.full(len(values), np.inf) if rest is None else rest
+    def regrets(self, values: Floats) -> Floats:
+        """For each given entry, at least how much more than the minimum a choice that uses it costs."""
+        regrets = np.full(len(values), np.inf)
         regrets[self._constants] = 0
-        with np.errstate(invalid="ignore"):  # NaN where a message is infinite, which fmin skips
+        with np.errstate(invalid="ignore"):  # NaN where a message is infinite
             for step in reversed(self._steps):
                 step.backward(values, regrets)
         return regrets[: self.given]
@@ -126,7 +125,7 @@ class _Large:
 
     def backward(self, values: Floats, regrets: Floats) -> None:
         outside = regrets[self._message] - values[self._message]
-        outside[np.isnan(outside)] = np.inf
+        outside[~np.isfinite(outside)] = np.inf
         for part, table in self._tables(values):
             table += outside.reshape(self._shape[1:])
             for group in self._groups:

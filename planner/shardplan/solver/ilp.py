@@ -1,99 +1,114 @@
-"""The integer program, through PuLP and HiGHS, over the options that are still worth trying."""
+"""The integer program over the entries that are still worth trying.
+
+HiGHS can run far past its time limit, so it runs in a process of its own, which reports each find as it goes.
+"""
 
 import math
-from collections.abc import Sequence
+import subprocess
+import sys
+import time
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
-import highspy
 import numpy as np
-import pulp
-from numpy.typing import NDArray
 
-from shardplan.solver.problem import Problem, Solution
+from shardplan.solver.network import Network
+from shardplan.solver.problem import Floats, Ints, Mask
+from shardplan.solver.ragged import owners, ranges, starts_of
+from shardplan.solver.standing import Standing
 
-Mask = NDArray[np.bool_]
-_TOLERANCE = 1e-7
+SCALE = 1e4
+"""A typical cost, or a limit, in the program's units, so that small terms stay clear of HiGHS's tolerances."""
+TOLERANCE = 3e-10
+"""The share of HiGHS's bound that is not trusted."""
 
 
-def solve_ilp(problem: Problem, kept: Sequence[Mask], *, unit: float, gap: float, seconds: float) -> Solution:
-    """`kept` marks the options of each node and then the pairs of each edge; `unit` is a typical cost.
+def solve_ilp(standing: Standing, network: Network, kept: Mask, moments: Sequence[int]) -> None:
+    """`kept` marks all the entries that matter. Of the timeline it starts with these moments, and adds others
+    as its answers overfill them."""
+    moments, entries = list(moments), np.flatnonzero(kept)
+    options = entries[entries < network.options]
+    if not np.logical_or.reduceat(kept, network.starts[:-1]).all():
+        standing.prove(math.inf)
+        return
+    best = standing.best
+    unit = (best.cost if best.choice else best.lower_bound) / SCALE or 1.0
+    program: dict[str, Any] = {
+        "variables": len(entries),
+        "integers": len(options),
+        "equations": _equations(network, entries),
+    }
+    program |= {"gap": standing.gap / 2, "cutoff": standing.wanted / unit * (1 + 2 * TOLERANCE)}
+    amounts = network.amounts[entries]
+    program["clocks"] = [[amounts[:, row] / unit for row in clock] for clock in network.problem.clocks]
+    while not standing.over:
+        limits = [(amounts[:, row], limit) for row, limit in network.problem.limits.items()]
+        limits += [(network.usages_at(moment)[options], network.limits[-1]) for moment in moments]
+        program["limits"] = [_scaled(*each) for each in limits]
+        known = len(moments)
+        with closing(_reports(program, standing.deadline)) as reports:
+            for values, bound in reports:
+                if values is not None:
+                    choice = options[values > 0.5] - network.option_starts[:-1]
+                    standing.offer(network, choice, totals := network.totals(choice))
+                    excess = (totals - network.limits)[network.rows :]
+                    if excess.max(initial=0) > 0 and excess.argmax() not in moments:
+                        moments.append(int(excess.argmax()))
+                standing.prove(bound * unit * (1 - TOLERANCE))
+                if standing.settled:
+                    return
+        if len(moments) == known:
+            return
 
-    The problem must be merged. The bound that comes back holds for choices among the kept options only.
-    """
-    nodes, pairs = _consistent(problem, list(kept[: len(problem.nodes)]), list(kept[len(problem.nodes) :]))
-    if not all(mask.any() for mask in nodes):
-        return Solution(None, math.inf, math.inf)
-    model = pulp.LpProblem("strategies", pulp.LpMinimize)
-    variables: list[Any] = []
-    amounts = []
 
-    def new_variables(values: NDArray[np.float64], category: str) -> list[Any]:
-        made = [model.add_variable(f"x{len(variables) + n:07}", 0, 1, category) for n in range(len(values))]
-        variables.extend(made)
-        amounts.append(values)
-        return made
+def _scaled(amounts: Floats, limit: float) -> tuple[Floats, float]:
+    unit = (limit or np.abs(amounts).max() or 1.0) / SCALE
+    return amounts / unit, limit / unit
 
-    def require(terms: list[tuple[Any, float]], sense: int, value: float) -> None:
-        model.addConstraint(pulp.LpConstraint(pulp.LpAffineExpression(terms), sense, rhs=value))
 
-    picks = []
-    for values, mask in zip(problem.nodes, nodes, strict=True):
-        picks.append(
-            dict(zip(np.flatnonzero(mask).tolist(), new_variables(values[mask], "Integer"), strict=True))
-        )
-        require([(variable, 1) for variable in picks[-1].values()], pulp.LpConstraintEQ, 1)
-    for edge, mask in zip(problem.edges, pairs, strict=True):
-        both = new_variables(edge.costs[mask], "Continuous")  # whole numbers once the nodes' are
-        for node, options in zip((edge.first, edge.second), np.nonzero(mask), strict=True):
-            for option, pick in picks[node].items():
-                require(
-                    [(pick, -1), *((both[n], 1) for n in np.flatnonzero(options == option))],
-                    pulp.LpConstraintEQ,
-                    0,
-                )
-    table = np.concatenate(amounts)
-
-    def total(row: int, scale: float) -> list[tuple[Any, float]]:
-        return [(variables[n], float(table[n, row]) / scale) for n in np.flatnonzero(table[:, row])]
-
-    # In thousandths, so that small terms stay clear of HiGHS's tolerances.
-    times = [model.add_variable(f"t{number}", 0) for number in range(len(problem.clocks))]
-    for variable, clock in zip(times, problem.clocks, strict=True):
-        for row in clock:
-            require([*total(row, unit / 1000), (variable, -1)], pulp.LpConstraintLE, 0)
-    for row, limit in problem.limits.items():
-        require(total(row, limit / 1000 if limit > 0 else 1), pulp.LpConstraintLE, 1000 if limit > 0 else 0)
-    model.setObjective(pulp.lpSum(times))
-    model.solve(
-        pulp.HiGHS(
-            msg=False,
-            timeLimit=max(seconds, 0.05),
-            gapRel=gap,
-            gapAbs=0,
-            mip_feasibility_tolerance=_TOLERANCE,
-        )
+def _equations(network: Network, entries: Ints) -> list[tuple[list[int], int | None]]:
+    """Lists of variables that sum to another variable, or to 1: an option's pairs on an edge, a node's options."""
+    count, nodes = int((entries < network.options).sum()), network.pairs.ravel()
+    variables: list[int | None] = [-1] * network.options
+    for variable, option in enumerate(entries[:count].tolist()):
+        variables[option] = variable
+    edge = network.edge_starts.searchsorted(entries[count:], side="right") - 1
+    down, across = np.divmod(
+        entries[count:] - network.edge_starts[edge], network.sizes[network.pairs[edge, 1]]
     )
-
-    highs = model.solverModel  # PuLP calls a run that timed out "Optimal", so ask HiGHS itself
-    status, info = highs.getModelStatus(), highs.getInfo()
-    if status == highspy.HighsModelStatus.kInfeasible:
-        return Solution(None, math.inf, math.inf)
-    bound, stopped = info.mip_dual_bound * unit / 1000, status != highspy.HighsModelStatus.kOptimal
-    if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-        return Solution(None, math.inf, bound, stopped)
-    choice = tuple(max(pick, key=lambda option: pick[option].varValue) for pick in picks)
-    cost = problem.cost(choice)
-    return Solution(choice if cost < math.inf else None, cost, bound, stopped)
+    slots = starts_of(network.sizes[nodes]) + len(network.sizes)
+    equations: list[tuple[list[int], int | None]] = [([], None) for _ in network.sizes]
+    equations += [([], variables[option]) for option in ranges(network.starts[nodes], network.sizes[nodes])]
+    places = [owners(network.sizes)[entries[:count]], slots[2 * edge] + down, slots[2 * edge + 1] + across]
+    for first, these in zip((0, count, count), places, strict=True):
+        for variable, place in enumerate(these.tolist(), first):
+            equations[place][0].append(variable)
+    return [equation for equation in equations if equation != ([], -1)]
 
 
-def _consistent(problem: Problem, nodes: list[Mask], pairs: list[Mask]) -> tuple[list[Mask], list[Mask]]:
-    """Drops options that have no partner left on some edge, and pairs with a dropped option."""
-    changed = True
-    while changed:
-        changed = False
-        for number, edge in enumerate(problem.edges):
-            pairs[number] = pairs[number] & nodes[edge.first][:, None] & nodes[edge.second]
-            for node, partnered in ((edge.first, pairs[number].any(1)), (edge.second, pairs[number].any(0))):
-                changed |= bool((nodes[node] != partnered).any())
-                nodes[node] = np.asarray(partnered)
-    return nodes, pairs
+def _reports(program: dict[str, Any], deadline: float) -> Generator[tuple[Floats | None, float], None, None]:
+    """The options' variables if there is a new find, and the bound. Ends early if the process dies."""
+    ours, theirs = Pipe()
+    command = [sys.executable, "-P", str(Path(__file__).with_name("ilp_process.py")), str(theirs.fileno())]
+    with ours, theirs:
+        process = subprocess.Popen(
+            command,
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            theirs.close()
+            ours.send(program)
+            while (left := deadline - time.monotonic()) > 0:
+                if ours.poll(min(left, 60)):
+                    yield ours.recv()
+        except (EOFError, ConnectionError):
+            return
+        finally:
+            process.kill()
+            process.wait()

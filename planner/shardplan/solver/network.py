@@ -86,6 +86,12 @@ class Network:
         return limits
 
     @cached_property
+    def limited(self) -> Mask:
+        limited = np.arange(len(self.limits)) >= self.rows
+        limited[list(self.problem.limits)] = True
+        return limited
+
+    @cached_property
     def member_starts(self) -> Ints:
         """Where each of the caller's nodes starts in `origin.options`."""
         return starts_of(self.sizes[self.origin.owner])
@@ -96,25 +102,56 @@ class Network:
         return ranges(self.starts[self.origin.owner], self.sizes[self.origin.owner])
 
     @cached_property
+    def member_originals(self) -> Ints:
+        """For each element of `origin.options`, its place among all the caller's options."""
+        return np.add(self.origin.firsts.repeat(self.sizes[self.origin.owner]), self.origin.options)
+
+    @cached_property
     def member_usages(self) -> Ints:
         """For each element of `origin.options`, its usage."""
         assert self.timeline is not None
-        origin = self.origin
-        return self.timeline.usages.take(origin.firsts.repeat(self.sizes[origin.owner]) + origin.options)
+        return self.timeline.usages.take(self.member_originals)
 
     def original(self, choice: Ints) -> Ints:
         """The same choice in the caller's nodes and options."""
         return self.origin.options.take(self.member_starts[:-1] + choice[self.origin.owner])
 
-    def includes(self, originals: Ints) -> Mask:
-        """For each of several choices of the caller's options, whether all those options are still here."""
-        origin = self.origin
-        open_ = np.ones(self.options, bool)
-        open_[self.barred] = False
-        here = np.zeros(origin.count, bool)
-        options = origin.firsts.repeat(self.sizes[origin.owner]) + origin.options
-        here[options[open_[self.member_options]]] = True
-        return np.asarray(here[originals + origin.firsts].all(axis=1))
+    @cached_property
+    def _local_options(self) -> Ints:
+        """For each of the caller's options, the option of its owner that stands for it, or -1."""
+        found = np.full(self.origin.count, -1)
+        found[self.member_originals] = ranges(0, self.sizes[self.origin.owner])
+        return found
+
+    def local(self, original: Ints) -> Ints:
+        """A choice of the caller's options in this network's, with -1 at each node that has no such option."""
+        found, choice = self._local_options.take(self.origin.firsts + original), np.zeros_like(self.sizes)
+        choice[self.origin.owner] = found
+        choice[self.origin.owner[found != choice[self.origin.owner]]] = -1
+        return choice
+
+    def within(self, base: "Network") -> Mask:
+        """Which options of a network that this one was made from are still open here."""
+        if self.origin is base.origin:
+            return self.open
+        here = self.open[self.member_options]
+        firsts = base.starts[base.origin.owner].repeat(self.sizes[self.origin.owner])
+        found = np.zeros(base.options, bool)
+        found[(firsts + base._local_options.take(self.member_originals))[here]] = True
+        return found
+
+    @property
+    def open(self) -> Mask:
+        """The options that are not barred."""
+        kept = np.ones(self.options, bool)
+        kept[self.barred] = False
+        return kept
+
+    def entries_with(self, kept: Mask) -> int:
+        """About how many entries the network would have with only these options."""
+        sizes = np.add.reduceat(kept, self.option_starts[:-1], dtype=np.int64)
+        sizes[sizes == 1] = 0
+        return int(sizes.sum() + sizes[self.pairs].prod(axis=1).sum())
 
     def only(self, kept: Mask) -> "Network":
         """With the other options barred."""
@@ -141,29 +178,47 @@ class Network:
             return math.inf
         return self.problem.cost_of(self.amounts.take(self.entries(choice), axis=0).sum(axis=0))
 
-    def rents(self, prices: Floats) -> Floats:
-        """What each option pays for its usage, at a price for each moment."""
-        assert self.timeline is not None
-        held, origin = np.concatenate([[0], prices.cumsum()])[self.timeline.intervals], self.origin
-        rates = (held[:, 1] - held[:, 0]).repeat(self.sizes[origin.owner])
-        return np.bincount(self.member_options, rates * self.member_usages, self.options).astype(np.float64)
+    def cost_of(self, totals: Floats) -> float:
+        """Rounding may hide a slight excess here, which `cost` sees."""
+        overfull = (totals[self.rows :] > self.limits[self.rows :]).any()
+        return math.inf if overfull else self.problem.cost_of(totals[: self.rows])
+
+    @cached_property
+    def _usages(self) -> dict[int, Floats]:
+        return {}
+
+    def usages_at(self, moment: int) -> Floats:
+        """What each option holds at one moment. Few moments ever get a price, so these are kept."""
+        if moment not in self._usages:
+            assert self.timeline is not None
+            low, high = self.timeline.intervals.T
+            live = ((low <= moment) & (moment < high)).repeat(self.sizes[self.origin.owner])
+            usages = np.bincount(self.member_options, self.member_usages * live, self.options)
+            self._usages[moment] = usages.astype(np.float64)
+        return self._usages[moment]
 
     def priced(self, prices: Floats) -> Floats:
         """What each entry costs at these prices."""
+        return self._priced(prices, len(self.amounts))
+
+    def priced_options(self, prices: Floats) -> Floats:
+        return self._priced(prices, self.options)
+
+    def _priced(self, prices: Floats, count: int) -> Floats:
+        amounts, forbidden = self.amounts[:count], self._forbidden
         with np.errstate(invalid="ignore"):
-            values: Floats = self.amounts.dot(prices[: self.rows])
-        values[self._forbidden] = values[self.barred] = np.inf
-        if prices[self.rows :].any():
-            values[: self.options] += self.rents(prices[self.rows :])
+            values: Floats = amounts[:, 0] * prices[0] if self.rows == 1 else amounts.dot(prices[: self.rows])
+        values[forbidden[: forbidden.searchsorted(count)]] = values[self.barred] = np.inf
+        for moment in (prices[self.rows :] > 0).nonzero()[0].tolist():
+            values[: self.options] += prices[self.rows + moment] * self.usages_at(moment)
         return values
 
     @cached_property
     def _forbidden(self) -> Ints:
         return np.flatnonzero(~self.allowed)
 
-    def restricted(self, kept: Mask | None = None) -> "Network":
+    def restricted(self, kept: Mask) -> "Network":
         """With only the kept options, of which every node needs one."""
-        kept = np.ones(self.options, bool) if kept is None else kept
         sizes = np.add.reduceat(kept, self.option_starts[:-1], dtype=np.int64)
         return self.mapped(np.arange(len(sizes)), sizes, ranges(0, self.sizes)[kept])
 

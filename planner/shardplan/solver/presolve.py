@@ -16,19 +16,20 @@ WORTHWHILE = 0.9
 
 def presolve(network: Network, deadline: float) -> Network | None:
     """None if no choice is allowed."""
-    while time.monotonic() < deadline:
+    while True:
         before = len(network.amounts)
         links = Links(network)
         kept = links.supported(fitting(network))
         if not np.logical_or.reduceat(kept, network.option_starts[:-1]).all():
             return None
-        network = binding(links.contracted(kept))
+        if (contracted := links.contracted(kept)) is None:
+            return None
+        network = binding(contracted)
         if len(network.amounts) > before / 2 and time.monotonic() < deadline:
             kept = undominated(network, deadline)
             network = network if kept.all() else network.restricted(kept)
-        if len(network.amounts) > WORTHWHILE * before:
-            break
-    return network
+        if len(network.amounts) > WORTHWHILE * before or time.monotonic() > deadline:
+            return network
 
 
 def fitting(network: Network) -> Mask:
@@ -105,7 +106,7 @@ class Links:
             kept[lonely] = False
         return kept
 
-    def contracted(self, kept: Mask) -> Network:
+    def contracted(self, kept: Mask) -> Network | None:
         """Joins the nodes of each edge that allows at most one partner for each kept option."""
         network, partners = self._network, self._partners(kept)
         if not len(partners):
@@ -135,7 +136,7 @@ class Links:
         good[leading[(follows < 0) | ~kept[firsts.repeat(lengths) + follows]]] = False
         counts = np.add.reduceat(good, firsts, dtype=np.int64)[parent]
         if not counts.all():
-            return replace(network, amounts=np.full_like(network.amounts, np.inf))
+            return None
         return network.mapped(parent, counts, follows[good[leading]])
 
 

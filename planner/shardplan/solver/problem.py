@@ -60,6 +60,8 @@ class Problem:
     clocks: Sequence[Sequence[int]]
     limits: Mapping[int, float]
     timeline: Timeline | None = None
+    whole_costs: bool = False
+    """Whether every choice costs a whole number, so that a bound less than 1 below a cost proves it best."""
 
     def totals(self, choice: Sequence[int]) -> Floats:
         parts = [amounts[option] for amounts, option in zip(self.nodes, choice, strict=True)]

@@ -1,24 +1,53 @@
-"""The whole solver: a bound from prices, then branches, then the ILP on what the bound cannot rule out."""
+"""The whole solver: presolve, prices, local improvement and branches, then the ILP on what survives."""
 
+import itertools
 import math
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardplan.solver.branching import branch_and_bound
+from shardplan.solver.ascent import Ascent
+from shardplan.solver.branching import Tree
+from shardplan.solver.master import admissible
+from shardplan.solver.neighbourhoods import Neighbourhoods
 from shardplan.solver.network import Network
-from shardplan.solver.problem import Edge, Floats, Problem, Solution
-from shardplan.solver.relaxation import Ascent, Priced, Relaxation, relax
+from shardplan.solver.oracle import Oracle, Point, Priced, shifted
+from shardplan.solver.presolve import presolve
+from shardplan.solver.problem import Floats, Problem, Solution
+from shardplan.solver.standing import Standing
 
-FEW_BRANCHES, BRANCHES = 40, 1000
-MAX_VARIABLES = 40_000
-"""HiGHS does not keep its time limit on much larger programs."""
+CLOSE_ENOUGH = 1e-4
+"""The search for prices stops this near their best bound."""
+FEW_PRICINGS = 400
+"""The work of a search that is not thorough, in pricings of the whole network."""
+FIRST_WORK, WORK_BEFORE_ILP = 0.25, 15.0
+LATE_TURN = 16
+"""Branches do little for a network too large to eliminate, so there they start only now."""
+MAX_VARIABLES = 60_000
+"""HiGHS makes no headway on much larger programs."""
 
 
-def solve(problem: Problem, *, time_limit: float = math.inf, gap: float = 0.0) -> Solution:
-    deadline = time.monotonic() + time_limit
-    return close_gap(relax(problem, deadline=deadline), deadline=deadline, gap=gap)
+@dataclass(frozen=True)
+class Relaxation:
+    best: Solution
+    prices: Floats
+    point: Point
+
+
+def relax(
+    problem: Problem, *, cutoff: float = math.inf, deadline: float = math.inf, prices: Floats | None = None
+) -> Relaxation:
+    """A bound from prices alone. Stops once it reaches `cutoff`. `deadline` is a time of `time.monotonic`.
+
+    `prices`, from a similar problem, are tried first.
+    """
+    network = Network.of(problem)
+    standing = Standing(network, cutoff=cutoff, deadline=deadline)
+    top = Ascent(standing, network).climb(_start(network, prices), CLOSE_ENOUGH, whole=True)
+    standing.prove(top.bound)
+    return Relaxation(standing.best, top.prices, top.point)
 
 
 def close_gap(
@@ -28,62 +57,91 @@ def close_gap(
     deadline: float = math.inf,
     gap: float = 0.0,
     thorough: bool = True,
-    max_variables: int = MAX_VARIABLES,
 ) -> Solution:
     """Until the best choice is within `gap` of the bound, or the bound reaches `cutoff`.
 
-    If not `thorough`, it stops before the ILP, after a few branches.
+    If not `thorough`, it stops after a few dozen branches, and never starts the ILP.
     """
-    ascent = Ascent(relaxation.best, cutoff, gap, deadline)
-    network, floor = relaxation.network, relaxation.best.lower_bound
-    if floor >= ascent.wanted:
-        return relaxation.best
-    bound = branch_and_bound(
-        ascent, network, relaxation.prices, floor, BRANCHES if thorough else FEW_BRANCHES
-    )
-    best = replace(ascent.best, lower_bound=min(bound, ascent.best.cost))
-    if bound >= ascent.wanted:
-        return best
-    if time.monotonic() >= deadline or not thorough:
-        return replace(best, timed_out=time.monotonic() >= deadline)
-    from shardplan.solver.ilp import solve_ilp  # PuLP is slow to import, and most problems never need it
-
-    problem = network.problem.merged()
-    merged = Priced(Network.of(problem), relaxation.prices)
-    regrets, floor, unit = merged.regrets, merged.bound, floor if floor > 0 else 1.0
-    ranked = np.sort(regrets)
-    most = float(np.nextafter(ranked[max_variables], -np.inf)) if len(ranked) > max_variables else math.inf
-    reach = min(ascent.wanted - floor, most)
-    shapes = [table.shape[:-1] for table in (*problem.nodes, *(edge.costs for edge in problem.edges))]
-    masks = np.split((regrets <= reach + 1e-12 * unit) & np.isfinite(regrets), merged.network.starts[1:-1])
-    found = solve_ilp(
-        problem,
-        [mask.reshape(shape) for mask, shape in zip(masks, shapes, strict=True)],
-        unit=unit,
-        gap=gap,
-        seconds=min(deadline - time.monotonic(), 1e6),
-    )
-    bound = max(best.lower_bound, min(found.lower_bound, floor + reach))
-    best = found if found.cost < best.cost else best
-    return replace(best, lower_bound=min(bound, best.cost), timed_out=found.timed_out)
+    standing = Standing(relaxation.point.network, relaxation.best, cutoff, gap, deadline)
+    if not standing.over:
+        _search(standing, relaxation.point, thorough)
+    return _answer(standing)
 
 
-def regrets_of(problem: Problem, solution: Solution, node: int) -> Floats:
-    """For each option of a node, a cost that no choice with it beats. Infinite where there is no such choice."""
-    relaxation = relax(problem)
-    first, last = relaxation.network.starts[node : node + 2]
-    priced = Priced(relaxation.network, relaxation.prices)
-    bounds: Floats = priced.bound + priced.regrets[first:last]
-    return np.maximum(bounds, solution.lower_bound)
-
-
-def best_with(
-    problem: Problem, node: int, option: int, *, time_limit: float = 5.0, gap: float = 0.002
+def solve(
+    problem: Problem,
+    *,
+    time_limit: float = math.inf,
+    gap: float = 0.0,
+    progress: Callable[[Solution], None] | None = None,
 ) -> Solution:
-    """The best choice in which a node takes this option."""
-    size, rows = problem.nodes[node].shape
-    only = np.full((size, size, rows), np.inf)
-    only[option, option] = 0
-    return solve(
-        replace(problem, edges=[*problem.edges, Edge(node, node, only)]), time_limit=time_limit, gap=gap
+    """`progress` hears of each better choice or bound, so a caller that interrupts still has the best so far."""
+    deadline = time.monotonic() + time_limit
+    standing = Standing(Network.of(problem), gap=gap, deadline=deadline, progress=progress)
+    if (network := presolve(standing.root, deadline)) is None:
+        standing.prove(math.inf)
+    else:
+        _search(standing, _start(network, None), thorough=True)
+    return _answer(standing)
+
+
+def _start(network: Network, prices: Floats | None) -> Point:
+    fitting = prices is not None and len(prices) == len(network.limits)
+    return Point(
+        Oracle(network, recurs=True),
+        network,
+        admissible(network, np.array(prices) if fitting else np.zeros(len(network.limits))),
     )
+
+
+def _answer(standing: Standing) -> Solution:
+    return replace(standing.best, timed_out=standing.over and not standing.settled)
+
+
+def _search(standing: Standing, point: Point, thorough: bool) -> None:
+    """In turns, each with more work than the last."""
+    ascent = Ascent(standing, point.network)
+    neighbourhoods = Neighbourhoods(ascent)
+    budget = math.inf if thorough else FEW_PRICINGS * point.oracle.work
+    tree: Tree | None = None
+    ilp_tried = False
+    for turn in itertools.count():
+        work = min(max(FIRST_WORK * 1.3**turn, 15 * point.oracle.work), budget - standing.work)
+        top = ascent.climb(point, min(CLOSE_ENOUGH, max(standing.gap, 1e-7) / 4), work, whole=True)
+        standing.prove(top.bound)
+        assert ascent.latest is not None
+        latest, point = ascent.latest, ascent.latest.point if point.oracle.rough else top.point
+        if point.oracle.rough and not standing.over:
+            neighbourhoods.search(latest, work if turn else work / 3)
+        if standing.over:
+            return
+        if point.oracle.rough and (pruned := _pruned(standing, top)):
+            point, tree = pruned, None
+            continue
+        if not point.oracle.rough or (point.oracle.elimination and turn >= 2) or turn >= LATE_TURN:
+            tree = tree or Tree(ascent, top.point, top.bound)
+            tree.grow(work / (1 + 2 * point.oracle.rough) if thorough else budget - standing.work, whole=True)
+        if standing.over or standing.work >= budget or (tree and tree.finished):
+            return
+        if thorough and standing.work >= WORK_BEFORE_ILP and not ilp_tried:
+            from shardplan.solver.ilp import solve_ilp  # most problems never need it
+
+            bounds = top.bound + top.entry_regrets
+            if (kept := bounds < standing.wanted).sum() <= MAX_VARIABLES:
+                ilp_tried = True
+                standing.exclude(bounds[~kept].min(initial=math.inf))
+                solve_ilp(standing, top.network, kept, ascent.master.moments if ascent.master else [])
+
+
+def _pruned(standing: Standing, top: Priced) -> Point | None:
+    """Without the options that the bound rules out, if that leaves much less."""
+    network, bounds = top.network, top.bound + top.regrets
+    kept = bounds < standing.wanted
+    if network.entries_with(kept) > 0.6 * len(network.amounts):
+        return None
+    standing.exclude(bounds[~kept].min(initial=math.inf))
+    possible = np.logical_or.reduceat(kept, network.option_starts[:-1]).all()
+    if not possible:
+        standing.prove(math.inf)
+        return top.point
+    return replace(Point.of(shifted(top.point).restricted(kept), top.prices), scale=top.point.scale)
