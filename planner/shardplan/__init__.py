@@ -10,6 +10,7 @@ from shardplan.graph.graph import Graph
 from shardplan.launchers import Export, export
 from shardplan.plans.plan import Plan
 from shardplan.resharding import neighbours, reshard
+from shardplan.sizing import Sizing, size
 from shardplan.version import __version__
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "Plan",
     "Sharded",
     "ShardplanError",
+    "Sizing",
     "__version__",
     "accumulate",
     "capture",
@@ -44,6 +46,7 @@ __all__ = [
     "save",
     "save_weights",
     "shard_of",
+    "size",
     "validate",
     "without_weights",
 ]

@@ -83,7 +83,7 @@ class Job:
     def stage(self) -> int:
         """The ZeRO stage; 0 where nothing is sharded."""
         recipe, habits = self.recipe, habits_of(self.options.launcher)
-        over_sequence = habits.shards_over_sequence and recipe.cp * recipe.ulysses > 1
+        over_sequence = (habits.shards_over_sequence or recipe.zero < 3) and recipe.cp * recipe.ulysses > 1
         return recipe.zero if recipe.shard > 1 or over_sequence else 0
 
     @property

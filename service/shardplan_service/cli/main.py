@@ -16,6 +16,7 @@ COMMANDS = {
     "estimate": "plan",
     "explain": "explain",
     "diff": "explain",
+    "size": "size",
     "capture": "capture",
     "reshard": "reshard",
     "validate": "validate",

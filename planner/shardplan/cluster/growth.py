@@ -1,0 +1,46 @@
+"""Smaller and larger clusters of the same kind."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardplan.cluster.hardware import MAX_DEVICES, Cluster, Level
+from shardplan.cluster.loading import load_cluster
+from shardplan.cluster.presets import find_preset
+
+
+def growing(device: str | Path | Mapping[str, Any] | Cluster) -> Cluster:
+    """A preset stands for full nodes on its usual network; any other cluster for itself."""
+    preset = find_preset(device) if isinstance(device, str) else None
+    return preset.cluster((1, preset.node.size)) if preset else load_cluster(device)
+
+
+def sizes_of(pattern: Cluster, most: int) -> Iterator[tuple[int, bool]]:
+    """Counts of devices in rising order, each with whether it is a round one: a power of two, or a full unit.
+
+    A level has any number of units up to 8, and then grows by a quarter at most: 10, 12, 14, 16, 20 and so on.
+    Only the outermost of several levels grows past its size, since a single level is one machine.
+    """
+    yield 1, True
+    unit = 1
+    for depth, level in reversed(list(enumerate(pattern.levels))):
+        is_open = depth == 0 and len(pattern.levels) > 1
+        for units in range(2, (MAX_DEVICES // unit if is_open else level.size) + 1):
+            if units * unit > most:
+                return
+            odd_part, is_full = units // (units & -units), units == level.size and not is_open
+            if odd_part < 8 or is_full:
+                yield units * unit, odd_part == 1 or is_full
+        unit *= level.size
+
+
+def cluster_of(pattern: Cluster, devices: int) -> Cluster:
+    """For a count from `sizes_of`: the inner levels fill first."""
+    levels: list[Level] = []
+    for depth, level in reversed(list(enumerate(pattern.levels))):
+        rest = devices // math.prod(each.size for each in levels)
+        if rest > 1 or not levels:
+            levels.append(replace(level, size=rest if depth == 0 else min(rest, level.size)))
+    return replace(pattern, levels=tuple(reversed(levels)))

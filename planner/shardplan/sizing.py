@@ -1,0 +1,286 @@
+"""How many devices, for how long: the usual recipes, tuned on clusters of growing size."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from shardplan.cluster import Cluster, load_cluster
+from shardplan.cluster.growth import cluster_of, growing, sizes_of
+from shardplan.cluster.hardware import MAX_DEVICES
+from shardplan.cluster.units import parse_count, parse_ratio
+from shardplan.errors import InputError, NoFitError
+from shardplan.frontend.models import Config, Model, find_model
+from shardplan.graph.graph import Graph
+from shardplan.launchers import launcher_named
+from shardplan.plans.options import Options
+from shardplan.plans.part import Part
+from shardplan.plans.plan import Plan, WorkloadReport
+from shardplan.plans.tokens import parse_tokens
+from shardplan.plans.workload import make_workload
+from shardplan.request import Request
+from shardplan.search.progress import Progress, Update, silent
+
+Verdict = Literal["yes", "likely", "no"]
+
+DAY = 86_400
+USUAL_BATCH_TOKENS = 4 << 20
+USUAL_BATCH_SAMPLES = 4096
+SECONDS_PER_SIZE = 15.0
+DOUBLINGS = 6
+"""How far the table goes past the first size that fits, and the search for that size past the least possible."""
+LEAST_GAIN = 1.15
+"""Twice the devices must be this much faster, or the table ends."""
+METHOD = (
+    "Each size has the best of the usual recipes, tuned over degrees, micro-batch and recompute; "
+    "`shardplan plan` may find a faster plan."
+)
+_SPANS = {"h": 3600, "hour": 3600, "d": DAY, "day": DAY, "w": 7 * DAY, "week": 7 * DAY, "month": 30 * DAY}
+
+
+class Size(Part):
+    """One cluster. Ranges are the cost model's error; they leave out restarts, checkpoints and evaluation."""
+
+    devices: int
+    cluster: str
+    summary: str
+    recipe: dict[str, int] | None
+    micro_batch: int
+    recompute: str
+    peak_bytes: int
+    mfu: float
+    tokens_per_second: float
+    step_seconds: float
+    step_seconds_range: tuple[float, float]
+    seconds: float | None = Field(description="For all the tokens")
+    seconds_range: tuple[float, float] | None
+    days_range: tuple[float, float] | None
+    cost_range: tuple[float, float] | None = Field(description="In the price's currency")
+    meets_deadline: Verdict | None = Field(
+        description="yes: even at the slow end of the range; likely: at the prediction itself"
+    )
+
+
+class Sizing(Part):
+    workload: WorkloadReport
+    tokens: int | None
+    deadline_seconds: float | None
+    price: float | None = Field(description="Of one device for an hour")
+    smallest: int = Field(description="The fewest devices that fit")
+    smallest_for_deadline: int | None = Field(
+        description="The fewest that meet it at the slow end of the range"
+    )
+    sizes: list[Size]
+    method: str
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+def size(
+    model: Model,
+    device: str | Path | Mapping[str, Any] | Cluster,
+    *,
+    tokens: str | float | None = None,
+    deadline: str | float | None = None,
+    price: str | float | None = None,
+    max_devices: int | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Sizing:
+    """The smallest cluster that fits, and the time and cost of larger ones. Raises NoFitError if none fits.
+
+    `device` is a preset, or a cluster whose outermost level may grow. `deadline` is like `60d`, or seconds. `price`
+    is for one device and hour. The options are those of `plan`, and every size trains with the same batch.
+    """
+    goal = _Goal(tokens, deadline, price)
+    pattern = growing(device)
+    most = MAX_DEVICES if max_devices is None else parse_count(max_devices, "the most devices")
+    if most < 1:
+        raise InputError("The most devices must be at least 1.")
+    given = Options.read(options | {"time_limit": options.get("time_limit") or SECONDS_PER_SIZE})
+    if given.mesh or given.pins:
+        raise InputError("A mesh and pins belong to one cluster, so `size` takes neither.")
+    launcher = given.launcher and launcher_named(given.launcher)
+    graph = _graph(model, given, progress)
+    workload = make_workload(graph, given)
+    if launcher:
+        launcher.check(workload, pattern)
+    room = (given.memory_limit or pattern.device.memory_bytes) - pattern.device.reserve_bytes
+    least = math.ceil(workload.state_bytes / room) if room > 0 else math.inf
+    trials = _Trials(graph, pattern, given, goal, progress)
+    steps = [(count, doubled) for count, doubled in sizes_of(pattern, most) if count >= least]
+    if not steps:
+        need = f"at least {least:,} devices" if room > 0 else "more than is left beside the runtime's reserve"
+        raise NoFitError(
+            f"No cluster of {pattern.device.name} within the limits fits {graph.name}: "
+            f"weights, gradients and optimizer state alone take {need}."
+        )
+    trials.walk(steps)
+    return trials.sizing()
+
+
+def _graph(model: Model, options: Options, progress: Progress) -> Graph:
+    """A config has no batch of its own, so it gets a usual one: a power of two, which most sizes divide."""
+    found = find_model(model)
+    if not isinstance(found, Config):
+        return found
+    progress(Update(f"Capturing {found.name}"))
+    graph = found.graph(options.seq, padded=options.padded)
+    seq = (options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
+    samples = 2 ** max(0, round(math.log2(USUAL_BATCH_TOKENS / seq))) if seq else USUAL_BATCH_SAMPLES
+    batch = math.lcm(samples, options.micro_batch or 1)
+    return replace(graph, symbols={**graph.symbols, "batch": batch}) if "batch" in graph.symbols else graph
+
+
+class _Goal:
+    def __init__(self, tokens: Any, deadline: Any, price: Any) -> None:
+        self.tokens = None if tokens is None else parse_tokens(tokens, "the number of tokens")
+        self.deadline = None if deadline is None else _span(deadline)
+        self.price = None if price is None else _price(price)
+        if tokens is None and (deadline is not None or price is not None):
+            raise InputError("A deadline or a price needs the length of the run, such as --tokens 2T.")
+
+    def row(self, plan: Plan) -> Size:
+        cluster, (low, high) = load_cluster(plan.cluster), plan.step_seconds_range or (plan.step_seconds,) * 2
+        steps = -(-(self.tokens or 0) // (plan.workload.batch * (plan.workload.seq or 1)))
+
+        def scaled(factor: float | None) -> tuple[float, float] | None:
+            return (steps * low * factor, steps * high * factor) if steps and factor else None
+
+        return Size(
+            devices=cluster.devices,
+            cluster=cluster.name,
+            peak_bytes=plan.memory.peak_bytes,
+            step_seconds_range=(low, high),
+            seconds=steps * plan.step_seconds or None,
+            seconds_range=scaled(1),
+            days_range=scaled(1 / DAY),
+            cost_range=scaled(self.price and self.price * cluster.devices / 3600),
+            meets_deadline=self._verdict(steps * plan.step_seconds, steps * high),
+            **plan.model_dump(
+                include={
+                    "summary",
+                    "recipe",
+                    "micro_batch",
+                    "recompute",
+                    "mfu",
+                    "tokens_per_second",
+                    "step_seconds",
+                }
+            ),
+        )
+
+    def _verdict(self, predicted: float, slowest: float) -> Verdict | None:
+        if self.deadline is None:
+            return None
+        return "yes" if slowest <= self.deadline else "likely" if predicted <= self.deadline else "no"
+
+
+class _Trials:
+    """Doubles the cluster, and tries the sizes in between only where an answer lies among them."""
+
+    def __init__(
+        self, graph: Graph, pattern: Cluster, options: Options, goal: _Goal, progress: Progress
+    ) -> None:
+        self.graph, self.pattern, self.options, self.goal, self.progress = (
+            graph,
+            pattern,
+            options,
+            goal,
+            progress,
+        )
+        self.rows: dict[int, Size] = {}
+        self.failures: dict[int, InputError | NoFitError] = {}
+        self.warned: defaultdict[str, list[int]] = defaultdict(list)
+        self.workload: WorkloadReport | None = None
+
+    def walk(self, steps: list[tuple[int, bool]]) -> None:
+        counts = [count for count, _ in steps]
+        doublings = [count for count, doubled in steps if doubled or count == counts[-1]]
+        previous, shown = None, 0
+        for number, count in enumerate(doublings):
+            row = self._tried(count)
+            between = [each for each in counts if (doublings[number - 1] if number else 0) < each < count]
+            if row is None:
+                if previous or number >= DOUBLINGS:
+                    break
+                continue
+            if previous is None:
+                next(filter(None, map(self._tried, between)), None)
+            if row.meets_deadline == "yes" and (previous is None or previous.meets_deadline != "yes"):
+                next((r for r in map(self._tried, between) if r and r.meets_deadline == "yes"), None)
+            stalled = previous and previous.step_seconds < LEAST_GAIN * row.step_seconds
+            previous, shown = row, shown + 1
+            if stalled or (shown > DOUBLINGS and row.meets_deadline in (None, "yes")):
+                break
+
+    def _tried(self, count: int) -> Size | None:
+        if count not in self.rows and count not in self.failures:
+            cluster = cluster_of(self.pattern, count)
+            self.progress(Update(f"Tuning recipes on {cluster.name}"))
+            try:
+                plan = Request(self.graph, cluster, self.options, recipes_only=True).run()
+            except (InputError, NoFitError) as error:  # the options themselves were checked before
+                self.failures[count] = error
+            else:
+                if plan.solver.interrupted:
+                    raise KeyboardInterrupt
+                self.rows[count], self.workload = self.goal.row(plan), plan.workload
+                for warning in plan.warnings:
+                    self.warned[warning].append(count)
+        return self.rows.get(count)
+
+    def sizing(self) -> Sizing:
+        if self.workload is None:
+            errors = [error for _, error in sorted(self.failures.items())]
+            error = next((each for each in reversed(errors) if isinstance(each, NoFitError)), errors[0])
+            raise type(error)(f"No cluster of up to {max(self.failures):,} devices will do. {error}")
+        rows = [row for _, row in sorted(self.rows.items())]
+        return Sizing(
+            workload=self.workload,
+            tokens=self.goal.tokens,
+            deadline_seconds=self.goal.deadline,
+            price=self.goal.price,
+            smallest=rows[0].devices,
+            smallest_for_deadline=next((row.devices for row in rows if row.meets_deadline == "yes"), None),
+            sizes=rows,
+            method=METHOD,
+            warnings=list(self._warnings()),
+        )
+
+    def _warnings(self) -> Iterator[str]:
+        for warning, counts in self.warned.items():
+            some = ", ".join(map(str, sorted(counts)))
+            yield warning if len(counts) == len(self.rows) else f"On {some} devices: {warning}"
+        if (last := max(self.failures, default=0)) > max(self.rows):
+            yield f"The table ends before {last:,} devices. {str(self.failures[last]).splitlines()[0]}"
+
+
+def _span(given: Any) -> float:
+    found = re.fullmatch(rf"(.*?)\s*({'|'.join(_SPANS)})s?", str(given).strip().lower()[:60])
+    if isinstance(given, str) and not found:
+        raise InputError(f"The deadline is '{given[:60]}'. Write it with its unit, like 60d, 8w or 36h.")
+    seconds = (
+        parse_ratio(found[1], "the deadline") * _SPANS[found[2]]
+        if found
+        else parse_ratio(given, "the deadline")
+    )
+    if seconds <= 0:
+        raise InputError("The deadline must be more than zero.")
+    return seconds
+
+
+def _price(given: Any) -> float:
+    """`2.5`, `$2.50` or `2,50 €/h`."""
+    text = re.sub(r"[$€£¥]|usd|eur|(/|per )\s*(gpu[ /-]?)?h(ou)?r?$", "", str(given).strip().lower()[:60])
+    price = parse_ratio(text, "the price")
+    if price <= 0 or "%" in text:
+        raise InputError("The price is that of one device for an hour, above zero, like 2.50.")
+    return price

@@ -1,0 +1,127 @@
+"""`shardplan size`."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from shardplan import sizing
+from shardplan.cluster import format_bytes, format_seconds
+from shardplan.graph.format import dump_document
+from shardplan.plans.options import Options
+from shardplan.plans.recipe import Recipe
+from shardplan_service.cli.plan import AsJson, Model, plan
+from shardplan_service.cli.terminal import console, print_table, printable, progress
+
+_RENAMED = {"compiled": "compile"}
+_TAKEN = Options.model_fields.keys() - {"mesh", "time_limit"}
+
+
+def size(
+    model: Model,
+    device: Annotated[str, typer.Option(help="Like h100, or a cluster file whose outermost level may grow.")],
+    tokens: Annotated[str | None, typer.Option(help="The length of the run, like 2T.")] = None,
+    deadline: Annotated[str | None, typer.Option(help="Like 60d, 8w or 36h.")] = None,
+    price: Annotated[str | None, typer.Option(help="Of one device for an hour, like 2.50.")] = None,
+    max_devices: Annotated[int | None, typer.Option(help="The largest cluster to try.")] = None,
+    time_limit: Annotated[float | None, typer.Option(help="Seconds for each size. Default: 15.")] = None,
+    as_json: AsJson = False,
+    **workload: Any,
+) -> None:
+    """Find the smallest cluster that fits, the days and cost of larger ones, and the smallest for a deadline."""
+    options = {_RENAMED.get(name, name): value for name, value in workload.items()}
+    with progress("Reading the model") as say:
+        found = sizing.size(
+            model,
+            device,
+            tokens=tokens,
+            deadline=deadline,
+            price=price,
+            max_devices=max_devices,
+            time_limit=time_limit,
+            progress=say,
+            **options,
+        )
+    if as_json:
+        typer.echo(dump_document(found.to_dict()))
+        return
+    screen = console()
+    screen.print(printable(_title(found)), style="bold")
+    rows = [_cells(row) for row in found.sizes]
+    print_table(screen, list(rows[0]), (list(cells.values()) for cells in rows))
+    screen.print()
+    for line in _verdicts(found):
+        screen.print(printable(line))
+    for warning in found.warnings:
+        screen.print(printable(f"Warning: {warning}"), style="yellow")
+    screen.print(
+        f"{found.method} Ranges are the error of the prediction, without restarts, checkpoints or evaluation.",
+        style="dim",
+    )
+
+
+def _title(found: sizing.Sizing) -> str:
+    work = found.workload
+    noun = "tokens" if work.seq else "samples"
+    batch = f"{work.batch:,} × {work.seq:,} tokens" if work.seq else f"{work.batch:,} samples"
+    assumed = f" (assumed; set {' and '.join(f'--{name}' for name in work.assumed)})" if work.assumed else ""
+    return f"{work.model}{f', {found.tokens:,} {noun}' if found.tokens else ''}, {batch} a step{assumed}"
+
+
+def _cells(row: sizing.Size) -> dict[str, str]:
+    recompute = "" if row.recompute == "none" else f", recompute {row.recompute}"
+    cells = {
+        "Devices": f"{row.devices:,}",
+        "Plan": f"{Recipe(**row.recipe or {})}, micro-batch {row.micro_batch}{recompute}",
+        "Peak": format_bytes(row.peak_bytes),
+        "MFU": f"{row.mfu:.0%}",
+    }
+    if row.days_range:
+        cells["Days"] = "–".join(map(_rounded, row.days_range))
+    else:
+        cells["Step"] = "–".join(map(format_seconds, row.step_seconds_range))
+    if row.cost_range:
+        cells["Cost"] = "–".join(map(_rounded, row.cost_range))
+    return cells | ({"In time": row.meets_deadline} if row.meets_deadline else {})
+
+
+def _rounded(number: float) -> str:
+    """Three digits, which is more than a prediction has."""
+    number = float(f"{number:.3g}")
+    return (
+        f"{number / 1e6:.3g}M"
+        if 1e6 <= number < 1e9
+        else f"{number:,.0f}"
+        if number >= 100
+        else f"{number:g}"
+    )
+
+
+def _verdicts(found: sizing.Sizing) -> Iterator[str]:
+    named = {
+        row.devices: f"{row.devices:,} device{'s' * (row.devices > 1)} ({row.cluster})" for row in found.sizes
+    }
+    yield f"The smallest cluster that fits: {named[found.smallest]}."
+    if found.deadline_seconds is None:
+        return
+    days = f"{_rounded(found.deadline_seconds / sizing.DAY)} days"
+    if found.smallest_for_deadline:
+        yield f"The smallest that meets {days}, even at the slow end: {named[found.smallest_for_deadline]}."
+    else:
+        yield f"No size tried meets {days} at the slow end. A larger batch lets more devices help."
+
+
+def _with_workload_options() -> None:
+    """`size` takes the options that describe the work from `plan`, so that the two cannot differ."""
+    own = [each for each in inspect.signature(size).parameters.values() if each.kind is not each.VAR_KEYWORD]
+    shared = [
+        each
+        for name, each in inspect.signature(plan).parameters.items()
+        if _RENAMED.get(name, name) in _TAKEN
+    ]
+    size.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    size.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+
+
+_with_workload_options()

@@ -1,0 +1,21 @@
+"""The pages on launchers and sizing, with a small model on a small cluster."""
+
+import json
+
+from tests.docs.pages import run_page
+from tests.launchers.jobs import graph
+
+
+def test_the_launchers_page(tmp_path):
+    graph("llama").save(tmp_path / "small.json")
+    smaller = {"llama3-70b": "small.json", "h100:32x8": "h100:2x1", "4M --seq 8192": "64 --seq 16"}
+    titan, megatron, _ = run_page("launchers.md", tmp_path, smaller)
+    assert "num_tokens_per_train_step=64" in titan and "--global-batch-size 4" in megatron
+    assert json.loads((tmp_path / "job" / "export.json").read_text())["launcher"] == "torchtitan"
+
+
+def test_the_sizing_page(tmp_path):
+    graph("llama").save(tmp_path / "small.json")
+    smaller = {"llama3-70b": "small.json", "--device h100": "--device h100:2", '"h100"': '"h100:1"'}
+    table, _ = run_page("sizing.md", tmp_path, smaller)
+    assert "Cost" in table and "The smallest cluster that fits: 1 device" in table
