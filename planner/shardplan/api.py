@@ -34,8 +34,8 @@ def plan(model: Model, cluster: ClusterSpec, **options: Any) -> Plan:
     """The fastest sharding that fits. Raises NoFitError if there is none.
 
     `model` is a Graph, a Hugging Face config as a dict, or a MODEL of the command line. The options are the
-    command line's in snake_case: batch, seq, micro_batch, precision, recompute, optimizer, attention, freeze,
-    mesh, recipe, pins, memory_limit and time_limit.
+    command line's in snake_case, such as batch, seq, mesh, recipe and memory_limit; `--for` is launcher and
+    `--pin` is pins. Ctrl-C ends the search and returns the best plan so far, with `solver.interrupted` set.
     """
     return make_request(model, cluster, options).run()
 

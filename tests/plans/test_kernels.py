@@ -1,6 +1,5 @@
 """Fusion, float8, the host, overlap and launchers, against arithmetic done on paper and published runs."""
 
-
 import pytest
 
 import shardplan

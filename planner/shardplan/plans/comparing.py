@@ -64,7 +64,9 @@ def compare(first: Plan, second: Plan) -> Comparison:
 
 
 def _held(parameter: ParameterPlan | None) -> str | None:
-    return parameter and f"{parameter.layout} used as {parameter.compute_layout}, ZeRO-{parameter.zero}"
+    if parameter is None:
+        return None
+    return f"{parameter.layout} used as {parameter.compute_layout}, ZeRO-{parameter.zero}"
 
 
 def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:

@@ -24,7 +24,7 @@ from shardplan.plans.tokens import names_tokens, parse_tokens
 
 MAX_BATCH = 1 << 24
 MAX_SEQ = 1 << 24
-DEFAULT_TIME_LIMIT = 30.0
+DEFAULT_TIME_LIMIT = 60.0
 
 
 def _word(value: Any) -> Any:

@@ -12,8 +12,8 @@ from shardplan.errors import InputError
 from shardplan.plans.simulator import Simulation
 from shardplan.plans.workload import Workload
 from shardplan.search import recipes
-from shardplan.search.exploring import Brief
 from shardplan.search.meshes import given_mesh
+from shardplan.search.outcomes import Brief
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 

@@ -98,17 +98,17 @@ class Census:
     def _holds(self, prices: Prices) -> tuple[Floats, Floats]:
         site_of = self._structure.site_of
         owned = [(int(hold.start), hold) for hold in held.activation_holds(prices, self._moments)]
-        owned += [(hold.index, hold) for hold in held.parameter_holds(prices)]
+        owned += [(hold.node, hold) for hold in held.parameter_holds(prices)]
         at_sites = [(owner, hold) for owner, hold in owned if hold.slot is None]
         at_edges = [(owner, hold) for owner, hold in owned if hold.slot is not None]
         return (
             self._summed(
-                [(owner, site_of[hold.index], hold.what) for owner, hold in at_sites],
+                [(owner, site_of[hold.node], hold.what) for owner, hold in at_sites],
                 (len(self._structure.sites), len(held.SITE_HOLDINGS), self.moments),
                 self._alive(hold for _, hold in at_sites),
             ),
             self._summed(
-                [(owner, self._edge(hold.index, hold.slot or 0), hold.what) for owner, hold in at_edges],
+                [(owner, self._edge(hold.node, hold.slot or 0), hold.what) for owner, hold in at_edges],
                 (len(self.edges), len(held.EDGE_HOLDINGS), self.moments),
                 self._alive(hold for _, hold in at_edges),
             ),

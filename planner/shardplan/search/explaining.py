@@ -87,7 +87,7 @@ class _Inquiry:
         self.structure, self.chosen = routes.structure, routes.assignment.choices
         self.own = simulate(routes.prices, routes.assignment)
         self.formulation = formulate(routes.prices)
-        self.is_bound = bool(plan.options.get("recipe") or plan.options.get("launcher"))
+        self.is_bound = any(plan.options.get(name) is not None for name in ("recipe", "launcher"))
         self.pins = {
             self.structure.site_of[self.program.index[name]]: glob
             for glob in plan.options.get("pins") or {}

@@ -7,7 +7,7 @@ not fit, the row is solved again under a tighter limit.
 import heapq
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,55 +20,17 @@ from shardplan.search.amounts import Amounts
 from shardplan.search.candidates import Family
 from shardplan.search.floors import floor_of
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate
+from shardplan.search.outcomes import Brief, Finding, Outcome
 from shardplan.search.tidying import simulated
 from shardplan.search.tolls import toll_of
 from shardplan.solver import Solution, close_gap, relax
 from shardplan.solver.problem import Floats
-from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import Strategy
 
 ROUGH_GAP = 0.01
 """A problem that a few branches bring this close gets no more."""
 MAX_TIGHTENINGS = 8
 ROOMY = 0.4
 """Where the floor of memory is below this share of the limit, the quickest setting is tried first."""
-
-
-@dataclass(frozen=True, slots=True)
-class Brief:
-    cutoff: float
-    """Only a faster plan is of use."""
-    gap: float
-    deadline: float
-    """It holds only once there is a plan, so that "nothing fits" is always true."""
-    limit: float | None = None
-    """For tensors, if not the workload's own."""
-    multipliers: Floats | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    row: int
-    column: int
-    choices: Sequence[Strategy | Storage]
-    step_seconds: float
-    peak_bytes: int
-    solver_seconds: float
-    multipliers: Floats | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    bounds: list[float]
-    """For each row, a step time that none of its plans beats; infinite if none fits."""
-    findings: list[Finding]
-    solved: int = 0
-    open_bounds: Sequence[float] = ()
-    """Those of the settings that time did not allow."""
-    idle_seconds: float = math.inf
-    """Of the fastest plan that was passed over because it leaves an axis idle."""
-    busy_bounds: Sequence[float] = ()
-    """If there was one, the rows' bounds for plans that split every product."""
 
 
 def first_bound(family: Family) -> float:
@@ -152,9 +114,11 @@ class _Explorer:
         return Outcome(least.min(axis=1).tolist(), self.findings, len(self.solved), still, self.idle_seconds)
 
     def _least(self) -> Floats:
-        return np.maximum(self.bounds, self.hosts)
+        least: Floats = np.maximum(self.bounds, self.hosts)
+        return least
 
-    def _open(self, row: int) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+    def _open(self, row: int) -> Any:
+        """For each column, whether it may still hold a faster plan."""
         return (np.maximum(self.bounds[row], self.hosts[row]) < self.cutoff) & ~self.settled[row]
 
     def _is_late(self) -> bool:

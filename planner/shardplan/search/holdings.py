@@ -22,7 +22,7 @@ OPERAND, OWN_COPY, KEPT_COPY, COPY, GRADIENT, REDUCING, ACCUMULATOR = EDGE_HOLDI
 class Hold(NamedTuple):
     """Something alive at the positions from `start` up to `end`. Backward passes them from high to low."""
 
-    index: int
+    node: int
     slot: int | None
     """The operand of that node, if it is an edge that holds this."""
     what: int

@@ -18,8 +18,8 @@ from shardplan.plans.writing import write_plan
 from shardplan.search import candidates, recipes, rivals
 from shardplan.search.advice import no_fit_message
 from shardplan.search.candidates import Family
-from shardplan.search.exploring import Brief
 from shardplan.search.meshes import given_mesh
+from shardplan.search.outcomes import Brief
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import GAP, RECIPE_MARGIN, Found, Searcher
 
@@ -125,7 +125,7 @@ def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Al
     earlier.say("Searching without the launcher's limits")
     searcher, mesh = Searcher(earlier.deadline - time.monotonic(), silent), given_mesh(workload, cluster)
     best = _fastest(searcher, _asked_for(workload, cluster, mesh, "everything"), mesh, [])
-    return best and rivals.described(best)
+    return rivals.described(best) if best else None
 
 
 def _launchers_objection(best: Found) -> Iterator[str]:

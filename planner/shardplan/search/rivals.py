@@ -7,7 +7,8 @@ from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.workload import Workload
 from shardplan.search.candidates import Family, recipe_family, why_not
-from shardplan.search.exploring import Brief, first_bound, rounded
+from shardplan.search.exploring import first_bound, rounded
+from shardplan.search.outcomes import Brief
 from shardplan.search.recipes import baseline_recipes, expressible, objection
 from shardplan.search.searcher import Found, Searcher
 
@@ -64,7 +65,8 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
 
 def alternatives(found: Sequence[Found], best: Found) -> list[Alternative]:
     """The fastest plan of each other way to shard."""
-    kinds, summaries, listed = {_kind(best.family)}, {best.summary}, []
+    kinds, summaries = {_kind(best.family)}, {best.summary}
+    listed: list[Alternative] = []
     for each in sorted(found, key=lambda each: each.step_seconds):
         if len(listed) == MAX_ALTERNATIVES or each.step_seconds > WITHIN * best.step_seconds:
             break
@@ -86,8 +88,12 @@ def tradeoff(found: Sequence[Found], best: Found) -> list[Alternative]:
 
 
 def _kind(family: Family) -> Hashable:
-    """Ways to shard differ in how they split the model, or as recipes."""
-    return family.recipe or tuple(sorted(family.mesh.shape[axis] for axis in family.model_axes))
+    """Ways to shard differ in how they split the model, or in a recipe's degrees."""
+    return (
+        family.recipe.axes
+        if family.recipe
+        else tuple(sorted(family.mesh.shape[a] for a in family.model_axes))
+    )
 
 
 def described(found: Found) -> Alternative:

@@ -14,9 +14,10 @@ from shardplan.plans.tables import Tables
 from shardplan.plans.words import summary
 from shardplan.search.candidates import Family
 from shardplan.search.crew import Crew
-from shardplan.search.exploring import Brief, Finding, Outcome, explore, first_bound, rounded
+from shardplan.search.exploring import explore, first_bound, rounded
 from shardplan.search.floors import floor_of
 from shardplan.search.formulation import formulate
+from shardplan.search.outcomes import Brief, Finding, Outcome
 from shardplan.search.progress import Progress, Update
 from shardplan.search.tidying import simulated
 from shardplan.solver import close_gap, relax
@@ -72,7 +73,8 @@ class Searcher:
     def say(self, stage: str) -> None:
         best = self.best
         bound = self.bound_seconds and min(self.bound_seconds, best.step_seconds if best else math.inf)
-        self.progress(Update(stage, best and best.step_seconds, best and best.summary, bound))
+        seconds, words = (best.step_seconds, best.summary) if best else (None, None)
+        self.progress(Update(stage, seconds, words, bound))
 
     def prices(self, setting: Setting) -> Prices:
         return Prices(setting, self._tables(setting.mesh))
@@ -105,7 +107,10 @@ class Searcher:
             range(len(families)), key=lambda n: (len(families[n].model_axes) > 1, rounded(bounds[n]))
         )
         waiting, running, calm = deque(order), deque[int](), 0
-        with Crew(lambda task: explore(families[task[0]], task[1], self.prices)) as crew:
+        crew: Crew[tuple[int, Brief], Outcome] = Crew(
+            lambda task: explore(families[task[0]], task[1], self.prices)
+        )
+        with crew:
             while waiting or running:
                 while waiting and len(running) < (FIRST_LAG + calm // 2 if best else 1):
                     number = waiting.popleft()
@@ -130,7 +135,8 @@ class Searcher:
 
     def sample(self, tasks: Sequence[tuple[Family, Brief]], label: str) -> None:
         """Adds to `found` what each family gives under its own brief."""
-        with Crew(lambda number: explore(*tasks[number], self.prices)) as crew:
+        crew: Crew[int, Outcome] = Crew(lambda number: explore(*tasks[number], self.prices))
+        with crew:
             for number in range(len(tasks)):
                 crew.give(number)
             for family, _ in tasks:

@@ -140,4 +140,5 @@ def _changes(sources: list[Layout], targets: list[Layout]) -> NDArray[np.float64
             return SCATTER if any(target.dims) else REDUCE
         return SWAP if any(target.dims) else GATHER
 
-    return np.eye(SWAP + 1)[np.array([[change(source, target) for target in targets] for source in sources])]
+    kinds = np.array([[change(source, target) for target in targets] for source in sources])
+    return np.eye(SWAP + 1).take(kinds, axis=0)

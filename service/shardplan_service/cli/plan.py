@@ -71,7 +71,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
             list[str] | None, typer.Option(metavar="GLOB=LAYOUT", help="Where these weights are stored.")
         ] = None,
         memory_limit: Annotated[str | None, typer.Option(help="For each device, like 70GiB.")] = None,
-        time_limit: Annotated[float | None, typer.Option(help="Seconds for the search. Default: 30.")] = None,
+        time_limit: Annotated[float | None, typer.Option(help="Seconds for the search. Default: 60.")] = None,
         server: Server = None,
         saved_as: Annotated[
             str | None,

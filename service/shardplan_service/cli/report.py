@@ -1,5 +1,6 @@
 """A plan on one screen."""
 
+import re
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -13,7 +14,8 @@ from shardplan.plans.recipe import Recipe
 from shardplan_service.cli.terminal import print_table, printable
 
 MAX_MODULES = 10
-MAX_COLLECTIVES = 4
+MAX_COLLECTIVES = 3
+MAX_OTHERS = 2
 
 
 def print_plan(screen: Console, plan: Plan) -> None:
@@ -31,18 +33,7 @@ def print_plan(screen: Console, plan: Plan) -> None:
     ):
         facts.add_row(label, Text("\n".join(map(printable, text))))
     screen.print(facts)
-    print_table(
-        screen,
-        ["Baseline", "Step", "Against plan", "Peak", "Settings"],
-        (_baseline(plan, b) for b in plan.baselines),
-    )
-    others = [*plan.alternatives, *plan.tradeoff[1:]]
-    kinds = ["next best"] * len(plan.alternatives) + ["leaner"] * len(plan.tradeoff[1:])
-    print_table(
-        screen,
-        ["Others", "Step", "Against plan", "Peak", "How"],
-        ([kind, *_alternative(plan, other)] for kind, other in zip(kinds, others, strict=True)),
-    )
+    print_table(screen, ["Compared with", "Step", "Against plan", "Peak", "How"], _rivals(plan))
     block = plan.block
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
     print_table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
@@ -121,8 +112,23 @@ def _search(plan: Plan) -> list[str]:
     return lines
 
 
+def _rivals(plan: Plan) -> list[list[str]]:
+    """Baselines that cannot run for one reason share a row. The JSON has all alternatives and leaner plans."""
+    rows: list[list[str]] = []
+    for row in (_baseline(plan, baseline) for baseline in plan.baselines):
+        if rows and rows[-1][1:] == row[1:] and row[2] == "cannot run":
+            rows[-1][0] += f", {row[0]}"
+        else:
+            rows.append(row)
+    usual = [baseline.step_seconds for baseline in plan.baselines]
+    others = [other for other in plan.alternatives if other.step_seconds not in usual][:MAX_OTHERS]
+    leaner = [other for other in plan.tradeoff[1:] if other not in others and other.step_seconds not in usual]
+    rows += [["Next best", *_alternative(plan, other)] for other in others]
+    return rows + [["Leaner", *_alternative(plan, other)] for other in leaner[:MAX_OTHERS]]
+
+
 def _alternative(plan: Plan, other: Alternative) -> list[str]:
-    how = str(Recipe(**other.recipe)) if other.recipe else f"{other.summary}; mesh {format_shape(other.mesh)}"
+    how = str(Recipe(**other.recipe)) if other.recipe else re.sub(r" \([^)]*\)", "", other.summary)
     return [
         format_seconds(other.step_seconds),
         f"{other.step_seconds / plan.step_seconds - 1:+.1%}",
