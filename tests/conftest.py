@@ -1,9 +1,21 @@
+import os
+import runpy
+from pathlib import Path
+
 import pytest
+
+STARTUP = Path(__file__).parent / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
-    """Caches go to a folder of the test run, never the user's."""
+    """Caches go to a folder of the test run, never the user's. The run's workers share its captured graphs."""
+    home, run = tmp_path_factory.mktemp("home"), tmp_path_factory.getbasetemp()
+    graphs = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "graphs"
+    graphs.mkdir(exist_ok=True)
+    (home / "graphs").symlink_to(graphs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDPLAN_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("SHARDPLAN_HOME", str(home))
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
         yield

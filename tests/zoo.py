@@ -1,10 +1,13 @@
 """Small models of many families, with inputs. Sizes are odd on purpose, so that shards come out uneven."""
 
 import importlib
+from dataclasses import replace
 
 import torch
 import transformers
 
+import shardplan
+from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.huggingface import build_model
 from tests.diffusion import DiffusionTransformer, UNet
 
@@ -93,6 +96,12 @@ def inputs(name, batch=4, seq=12, seed=0):
     if name == "whisper":
         return {"labels": labels, "input_features": torch.randn(batch, 6, 20, generator=generator)}
     return {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+
+
+def graph(name, batch=4):
+    """Of the plain model and inputs. Traced once in a run, whichever worker asks first."""
+    traced = cached_graph({"zoo": name}, lambda: shardplan.capture(model(name), inputs(name)))
+    return replace(traced, symbols={**traced.symbols, "batch": batch})
 
 
 transformers.logging.set_verbosity_error()

@@ -18,8 +18,7 @@ def graph_loss(graph, model, inputs, **sizes):
 
 @pytest.mark.parametrize("name", zoo.CONFIGS)
 def test_the_graph_equals_the_padded_model_at_sizes_that_were_not_traced(name):
-    model = zoo.model(name)
-    graph = shardplan.capture(model, zoo.inputs(name))
+    model, graph = zoo.model(name), zoo.graph(name)
     assert [node.name for node in graph.sources("parameter")] == [key for key, _ in model.named_parameters()]
     assert all(has_rule(node) for node in graph.nodes)
     if name != "t5":  # whose position bias is a real S×S tensor
@@ -29,7 +28,6 @@ def test_the_graph_equals_the_padded_model_at_sizes_that_were_not_traced(name):
         torch.testing.assert_close(
             graph_loss(graph, model, inputs, batch=batch, seq=seq), model(**inputs).loss
         )
-    assert model.config._attn_implementation == "eager"
 
 
 def test_packed_sequences_do_not_see_each_other():
@@ -37,6 +35,7 @@ def test_packed_sequences_do_not_see_each_other():
     tokens = zoo.inputs("llama")["input_ids"]
     inputs = {"input_ids": tokens, "labels": tokens, "position_ids": torch.arange(12).expand(4, 12)}
     graph = shardplan.capture(model, inputs)
+    assert model.config._attn_implementation == "eager"
     packed = inputs | {"position_ids": inputs["position_ids"] % 5}
     assert not torch.allclose(model(**packed).loss, model(**inputs).loss)
     torch.testing.assert_close(graph_loss(graph, model, packed), model(**packed).loss)

@@ -1,7 +1,6 @@
 """Skipping repeated layers gives the graph of a full trace, whatever the layers and the loop over them do."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from shardplan.frontend import repeats
 from shardplan.frontend.capture import capture_module
 from shardplan.frontend.huggingface import capture_config
 from tests import zoo
+from tests.sweeps import THOROUGH
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ MORE_FAMILIES = {
         3,
     ),
 }
-if os.environ.get("SHARDPLAN_THOROUGH"):
+if THOROUGH:
     FAMILIES |= MORE_FAMILIES
 
 

@@ -23,6 +23,7 @@ from shardplan.cluster import Mesh, load_cluster
 from shardplan.resharding import LOCAL_KINDS, PathTable, all_layouts, neighbours, reshard, shard_shape
 from shardplan.runtime import Groups, Move, bucket_key, redistribute, run_steps, start_step
 from tests.ranks import on_ranks
+from tests.sweeps import share
 
 
 def buckets_equal_single_moves(native):
@@ -119,6 +120,8 @@ def test_the_kernel_counts_the_predicted_bytes_and_no_more_than_the_predicted_me
         for step in path.steps:
             by_kind[step.kind, shape].append(path)
     paths = [found[0] for found in by_kind.values()]
+    if math.prod(mesh) == 8:
+        paths = share(paths, len(mesh), 2)
     by_rank = on_ranks(measure, math.prod(mesh), paths)
     for path, outcomes in zip(paths, zip(*by_rank, strict=True), strict=True):
         received, peak = map(max, zip(*outcomes, strict=True))

@@ -13,6 +13,13 @@ def quick(**changes):
     return {"model": {"graph": graph}, "cluster": cluster(2), "batch": 64} | changes
 
 
+def held():
+    """Its search waits, with a first plan found, until `stack.release(body)`."""
+    body = quick()
+    body["model"]["graph"]["name"] = f"held{next(_numbers)}"
+    return body
+
+
 def slow(layers=12):
     """No two layers are alike, so nothing folds and the search takes a second or two."""
     widths = [256 * (number + 1) for number in range(layers + 1)]

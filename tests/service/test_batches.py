@@ -13,7 +13,8 @@ from shardplan.errors import InputError
 from shardplan_service.batch_files import read_batch_file
 from shardplan_service.forms import BatchRequest
 from tests.models import MLP, cluster
-from tests.service.asking import quick, slow
+from tests.service.asking import held, quick
+from tests.workers.fixtures import any_backend
 from tests.workers.stack import QUICK, SHARDPLAN, Stack, until
 
 RUNS = 'shardplan_runs_total{kind="plan"}'
@@ -51,9 +52,9 @@ def test_every_combination_gets_a_result_and_cells_stay_text(service):
 
 
 def test_a_launcher_passes_a_batch_that_fills_every_slot_and_a_stopped_batch_resumes(service):
-    body = [quick(), slow(), quick()]
+    body = [quick(), held(), quick()]
     path = service.http.post("/v1/batches", json=body).headers["location"]
-    blocker = service.http.post("/v1/batches", json=[slow(300)]).headers["location"]
+    blocker = service.http.post("/v1/batches", json=[held()]).headers["location"]
     until(lambda: service.http.get(path).json()["rows"][1]["state"] == "running")
     assert [row["state"] for row in service.http.delete(path).json()["rows"]] == [
         "done",
@@ -66,10 +67,12 @@ def test_a_launcher_passes_a_batch_that_fills_every_slot_and_a_stopped_batch_res
     assert service.http.delete(blocker).json()["counts"] == {"cancelled": 1}
 
     before = service.metric(RUNS)
+    service.release(*body)
     assert service.http.post("/v1/batches", json=body).headers["location"] == path
     assert ended(service, path)["counts"] == {"done": 3} and service.metric(RUNS) == before + 2
 
 
+@any_backend
 def test_commands_send_local_files_to_a_server_and_a_name_keeps_its_plan(service, tmp_path):
     (tmp_path / "ours.json").write_text(json.dumps(cluster(2)))
     line = ["plan", MLP, "--cluster", tmp_path / "ours.json", "--server", service.url, "--json"]
@@ -86,9 +89,8 @@ def test_commands_send_local_files_to_a_server_and_a_name_keeps_its_plan(service
 
 
 def test_a_local_batch_resumes_after_ctrl_c(tmp_path):
-    (file := tmp_path / "rows.jsonl").write_text(
-        "".join(f"{json.dumps(row)}\n" for row in (quick(), slow(), quick()))
-    )
+    rows = quick(), held(), quick()
+    (file := tmp_path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     with Stack(tmp_path, "sqlite", **QUICK) as stack:
         store = stack.store()
         store.check_format()
@@ -99,6 +101,7 @@ def test_a_local_batch_resumes_after_ctrl_c(tmp_path):
             first.wait(30) == 130
             and first.log.read_text() == "Stopped. The same command resumes the batch.\n"
         )
+        stack.release(*rows)
         assert json.loads(run(stack, "batch", file, "--json").stdout)["counts"] == {"done": 3}
         assert store.records.counts()["runs:plan"] == 4
 
@@ -142,7 +145,7 @@ def test_a_doubtful_batch_file_is_refused_with_the_place(tmp_path, name, text, m
 
 
 def test_a_repeated_post_finds_its_job_and_options_cannot_override_a_list(service):
-    body = slow()
+    body = held()
     first, again, other = (
         service.http.post("/v1/plans", json=body, headers={"Idempotency-Key": key}).json()["id"]
         for key in "aab"

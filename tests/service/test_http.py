@@ -10,7 +10,8 @@ import pytest
 
 import shardplan
 from tests.models import MLP, cluster, llama_config, mlp_document
-from tests.service.asking import quick, slow
+from tests.service.asking import held, quick
+from tests.workers.fixtures import any_backend
 from tests.workers.stack import until
 
 JSON = {"content-type": "application/json"}
@@ -41,25 +42,37 @@ def test_a_posted_graph_gets_the_plan_that_python_gives_and_it_can_be_read_again
     assert service.http.get(f"/v1/plans/{'0' * 32}").status_code == 404
 
 
+def jobs_of(service):
+    return {job["id"] for job in service.http.get("/v1/jobs?limit=100").json()["items"]}
+
+
 def test_fifty_equal_requests_at_once_solve_once(service):
-    body, before = slow(), service.metric(RUNS)
+    body, before = held(), service.metric(RUNS)
     bodies = [json.dumps(shuffled(body, random.Random(seed))) for seed in range(50)]
     assert len(set(bodies)) == 50
     with ThreadPoolExecutor(50) as pool:
-        replies = list(
-            pool.map(lambda text: service.http.post("/v1/plans?wait=120", content=text, headers=JSON), bodies)
+        earlier = jobs_of(service)
+        asked = pool.map(
+            lambda text: service.http.post("/v1/plans?wait=120", content=text, headers=JSON), bodies
         )
+        until(lambda: len(jobs_of(service) - earlier) == 50)
+        service.release(body)
+        replies = list(asked)
     assert {(reply.status_code, reply.content) for reply in replies} == {(200, replies[0].content)}
     assert service.metric(RUNS) == before + 1
 
 
 def test_one_callers_cancel_does_not_end_anothers_job_whose_events_show_progress(service):
-    body = slow()
+    body = held()
     first, second = (service.http.post("/v1/plans", json=body).json() for _ in range(2))
     with service.http.stream("GET", f"/v1/jobs/{second['id']}/events") as stream:
         until(lambda: service.job(first["id"])["state"] != "queued")
         assert service.http.delete(f"/v1/jobs/{first['id']}").json()["state"] == "cancelled"
-        events = [json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:")]
+        events = []
+        for line in filter(lambda line: line.startswith("data:"), stream.iter_lines()):
+            events.append(json.loads(line[5:]))
+            if events[-1]["best_seconds"]:
+                service.release(body)
     assert (events[-1]["state"], events[-1]["attempts"], service.job(first["id"])["state"]) == (
         "done",
         1,
@@ -102,6 +115,7 @@ def test_a_saved_cluster_is_the_cluster_and_lists_come_in_pages(service):
     )
 
 
+@any_backend
 def test_a_config_is_captured_by_a_worker_once_and_its_code_is_never_imported(service):
     (service.folder / "own.py").write_text("open('imported', 'w')")
     config = llama_config(1, 64) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "_name_or_path": "."}

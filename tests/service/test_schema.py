@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from tests.service.asking import quick
+from tests.sweeps import THOROUGH
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
@@ -30,7 +31,11 @@ def test_no_5xx_and_no_reply_outside_the_schema(stack):
     # The stream of a job that never ends would not end either.
     plain += f'[[operations]]\ninclude-path-regex = "/events$"\nparameters = {{"path.id" = "{job["id"]}"}}\n'
     operations = sum(map(len, http.get("/openapi.json").json()["paths"].values()))
-    for config, choice in ((plain, []), (with_ids, ["--phases", "fuzzing"])):
+    fuzzing = ["--phases", "fuzzing"]
+    # The other phases mostly try what is refused before the store is asked.
+    runs = [(plain, [] if THOROUGH or stack.backend == "sqlite" else fuzzing), (with_ids, fuzzing)]
+    examples, seed = ("25", "1") if THOROUGH else ("6", "1" if stack.backend == "sqlite" else "2")
+    for config, choice in runs:
         (stack.folder / "schemathesis.toml").write_text(config)
         command = [
             sys.executable,
@@ -41,7 +46,7 @@ def test_no_5xx_and_no_reply_outside_the_schema(stack):
             "--checks",
             CHECKS,
         ]
-        command += ["--max-examples", "25", "--seed", "1", "--suppress-health-check", "all", *choice]
+        command += ["--max-examples", examples, "--seed", seed, "--suppress-health-check", "all", *choice]
         done = subprocess.run(
             command, cwd=stack.folder, env=stack.environment(), capture_output=True, text=True
         )

@@ -12,7 +12,7 @@ import pytest
 from shardplan_service.client import Client
 from shardplan_workers.payloads import pack
 from tests.models import mlp
-from tests.workers.fixtures import needs_redis
+from tests.workers.fixtures import any_backend, needs_redis
 from tests.workers.stack import QUICK, Stack, said, until
 
 BODY = {
@@ -28,6 +28,7 @@ def planned(stack):
     return stack.http.post("/v1/estimates?wait=60", json=BODY).raise_for_status().json()["id"]
 
 
+@any_backend
 def test_a_posted_plan_is_validated_on_real_ranks_and_keeps_its_report(service):
     with Client(service.url) as client:
         report = client.validate(plan_id := planned(service), steps=1, devices="cpu")
@@ -85,7 +86,8 @@ def test_workers_on_two_hosts_join_one_validation_and_start_again_when_one_is_lo
 
         workers = [start(*host) for host in hosts]
         asked = {"hosts": 2, "steps": 1, "devices": "cpu"}
-        job_id = stack.http.post(f"/v1/plans/{planned(stack)}/validations", json=asked).json()["id"]
+        path = f"/v1/plans/{planned(stack)}/validations"
+        job_id = stack.http.post(path, json=asked).json()["id"]
         until(lambda: stack.job(job_id)["stage"] == "Validating")
         other = int(stack.job(job_id)["worker"] == workers[0].id)
         workers[other].terminate()
@@ -95,3 +97,4 @@ def test_workers_on_two_hosts_join_one_validation_and_start_again_when_one_is_lo
         assert (job["state"], job["attempts"]) == ("done", 2), job
         assert (job["report"]["ok"], job["report"]["ranks"]) == (True, 2), job["report"]
         assert set(job["report"]["workers"]) == {worker.id for worker in workers}
+        assert job["report"] in [kept["report"] for kept in stack.http.get(path).json()["items"]]

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import shardplan
+from shardplan.api import graph_of
 from shardplan.strategies.program import Program
 from shardplan.strategies.structure import structure
 from tests import zoo
@@ -22,9 +23,7 @@ def test_a_deeper_model_has_no_more_decisions():
     ("name", "key"), [("gemma2", "num_hidden_layers"), ("t5", "num_layers"), ("gpt2", "n_layer")]
 )
 def test_alternating_layers_two_stacks_and_tied_weights_fold_too(name, key):
-    shallow, deep = (
-        shardplan.capture(zoo.model(name, **{key: layers}), zoo.inputs(name)) for layers in (4, 6)
-    )
+    shallow, deep = (graph_of(zoo.CONFIGS[name] | {key: layers}) for layers in (4, 6))
     assert sites(shallow) == sites(deep)
 
 

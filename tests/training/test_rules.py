@@ -14,6 +14,7 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import OPERATORS
 from shardplan.plans.options import Options
 from shardplan.plans.prices import Prices, Tables
+from shardplan.plans.recompute import Recompute
 from shardplan.plans.routes import Routes
 from shardplan.plans.setting import MODEL, Assignment, Setting
 from shardplan.plans.workload import Workload
@@ -28,6 +29,7 @@ from shardplan.strategies.storage import Storage
 from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses
 from shardplan.strategies.structure import structure
 from tests.ranks import on_ranks
+from tests.sweeps import THOROUGH
 from tests.training.stock_calls import CPU, examples
 
 MESH = (2, 2)
@@ -49,12 +51,19 @@ def weighed(node, operands):
     return Graph((*sources, node, *tail), "loss"), tensors
 
 
-def run_strategies(cases):
+def pairs_of(uses, sizes):
+    """The mesh is square, so a pair's mirror image is left to the other sizes."""
+    if THOROUGH:
+        return itertools.product(uses, repeat=2)
+    return itertools.combinations_with_replacement(uses if sizes == "even" else uses[::-1], 2)
+
+
+def run_strategies(cases, sizes):
     groups, tables, count = Groups.of(MESH), Tables(Mesh(MESH, load_cluster("cpu:4"))), 0
     for graph, tensors, sample in cases:
         program = Program(graph)
         workload = Workload(program, structure(program, fold=False), Options(precision="fp32"), 1, None, {})
-        prices = Prices(Setting(workload, tables.mesh, (MODEL, MODEL), None, 1, 1, False), tables)
+        prices = Prices(Setting(workload, tables.mesh, (MODEL, MODEL), None, 1, 1, Recompute()), tables)
         index, loss = program.index["y"], program.index[program.graph.loss]
         row, factoring = program.rows[index], prices.factoring(index)
         leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
@@ -66,7 +75,7 @@ def run_strategies(cases):
             for i in workload.structure.sites
         ]
         uses = [*factor_uses(factoring), *idle_uses(True), *pending_uses(row, prices.call(index))]
-        strategies = [s for pair in itertools.product(uses, repeat=2) if (s := derive(factoring, pair, MESH))]
+        strategies = [s for pair in pairs_of(uses, sizes) if (s := derive(factoring, pair, MESH))]
         for strategy in random.Random(count).sample(strategies, min(sample or 10**6, len(strategies))):
             choices[workload.structure.site_of[index]] = strategy
             gradients = {}
@@ -113,5 +122,5 @@ def test_every_strategy_of_every_rule(sizes):
         assert found, (
             f"no stock call fits {kind}; add operands or attributes to tests/training.stock_calls.py"
         )
-        cases += [(*weighed(*example), None if first else 4) for example in found]
-    assert min(on_ranks(run_strategies, 4, cases, timeout=600)) > 1000
+        cases += [(*weighed(*example), None if first else 4 if THOROUGH else 2) for example in found]
+    assert min(on_ranks(run_strategies, 4, cases, sizes, timeout=600)) > 1000

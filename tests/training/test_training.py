@@ -312,7 +312,7 @@ def mixed(model, plan, inputs):
 
 def test_mixed_precision_keeps_float32_masters_and_stays_near_float32():
     model, inputs = zoo.model("gpt2"), zoo.inputs("gpt2")
-    on_ranks(mixed, 4, model, recipe_plan(shardplan.capture(model, inputs), "shard=2,tp=2,sp=1"), inputs)
+    on_ranks(mixed, 4, model, recipe_plan(zoo.graph("gpt2"), "shard=2,tp=2,sp=1"), inputs)
 
 
 def noisy(model, y, mask):
@@ -365,9 +365,7 @@ def refusals(plans, gpt2_plan):
 def test_what_was_not_traced_or_planned_is_refused_by_name():
     graph = shardplan.capture(Small(noisy), (torch.ones(4, 6), torch.ones(4)))
     plans = [recipe_plan(graph, recipe, **FP32) for recipe in ("shard=2", "replicate=2", "shard=4")]
-    on_ranks(
-        refusals, 2, plans, recipe_plan(shardplan.capture(zoo.model("gpt2"), zoo.inputs("gpt2")), "shard=2")
-    )
+    on_ranks(refusals, 2, plans, recipe_plan(zoo.graph("gpt2"), "shard=2"))
 
 
 class Channels(nn.Module):

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,9 @@ from shardplan import InputError, Plan
 from shardplan.api import graph_of
 from shardplan.frontend import rules
 from tests.models import ROOT, llama, llama_config
+from tests.training import forked
 from tests.training.oracle import recipe_plan
+from tests.workers.stack import until
 
 COMMAND = [sys.executable, "-m", "shardplan_service", "validate"]
 
@@ -57,7 +60,7 @@ def test_a_large_plan_is_scaled_with_its_strategies_and_compared_with_transforme
     plan = recipe_plan(
         graph_of(llama_config(3) | {"attention_dropout": 0.1}), "shard=4,tp=16,sp=1", batch=64, seq=1024
     )
-    report = shardplan.validate(plan)
+    report = forked.validate(plan)
     assert (report["ok"], report["ranks"], report["scaled"]) == (True, 4, True), report
     assert all(text in report["ran"] for text in ("mesh 4x16 to 2x2", "parameters to", "LlamaForCausalLM"))
     assert report["notes"] == ["Dropout and other noise were turned off on both sides."]
@@ -76,50 +79,51 @@ def test_a_users_rule_travels_with_the_plan_and_a_wrong_one_fails_at_its_operato
     monkeypatch.setattr(rules, "_REGISTERED", {})
     shardplan.register_rule(torch.ops.aten.cumsum, "... d -> ... d", whole=whole)
     plan = recipe_plan(shardplan.capture(Scan(8, 8), (torch.ones(4, 8),)), "tp=2", precision="fp32")
-    report = shardplan.validate(plan)
+    report = forked.validate(plan)
     assert (report["ok"], report["first_difference"]) == (ok, None if ok else "cumsum_1")
-
-
-@pytest.fixture
-def with_fault(graph, monkeypatch, tmp_path):
-    def run(fault, recipe, **options):
-        for name, value in {
-            "SHARDPLAN_TEST_FAULT": fault,
-            "SHARDPLAN_TEST_PIDS": tmp_path,
-            "PYTHONPATH": ROOT,
-        }.items():
-            monkeypatch.setenv(name, str(value))
-        plan = recipe_plan(graph, recipe, precision="fp32")
-        report = shardplan.validate(plan, imports=["tests.training.faults"], **options)
-        pids = [file.name for file in tmp_path.iterdir()]
-        assert len(pids) == plan.mesh.shape[0]
-        assert not any(Path("/proc", pid).exists() for pid in pids)
-        assert not report["ok"]
-        return report["failures"][0]
-
-    return run
 
 
 @pytest.mark.parametrize(
     ("fault", "recipe", "place"),
     [("dropped reduction", "tp=2", "in 'blocks.0"), ("swapped shard", "tp=2,sp=1", "in 'blocks.0.norm1'")],
 )
-def test_a_broken_collective_fails_at_the_first_operator_that_it_reaches(with_fault, fault, recipe, place):
-    failure = with_fault(fault, recipe)
+def test_a_broken_collective_fails_at_the_first_operator_that_it_reaches(graph, fault, recipe, place):
+    report = forked.validate(recipe_plan(graph, recipe, precision="fp32"), fault)
+    assert not report["ok"]
+    failure = report["failures"][0]
     assert failure.startswith("The first operator that differs")
     assert place in failure or "in 'embed'" in failure
 
 
 @pytest.mark.parametrize(
-    ("fault", "start"),
+    ("fault", "ranks", "start"),
     [
-        ("raises", "Rank 2 failed. ValueError: the fault of rank 2"),
-        ("exits", "Rank 2 died"),
-        ("sleeps", "The ranks did not finish in 60 s.\nRank 2:"),
+        ("raises", 2, "Rank 1 failed. ValueError: the fault of rank 1"),
+        ("exits", 2, "Rank 1 died"),
+        ("sleeps", 4, "The ranks did not finish in 3 s.\nRank 1:"),
     ],
+    ids=["raises", "exits", "sleeps"],
 )
-def test_a_failing_rank_ends_the_run_comes_first_and_leaves_no_process(with_fault, fault, start):
-    assert with_fault(fault, "tp=4,sp=1", timeout=60 if fault == "sleeps" else 300).startswith(start)
+def test_a_failing_rank_ends_the_run_comes_first_and_leaves_no_process(
+    graph, monkeypatch, tmp_path, fault, ranks, start
+):
+    class Patient(subprocess.Popen):
+        def wait(self, timeout=None):
+            """Starting the ranks does not count against the timeout."""
+            until(lambda: (tmp_path / "asleep").exists() or self.poll() is not None, 300)
+            return super().wait(timeout)
+
+    monkeypatch.setenv("SHARDPLAN_TEST_FAULT", fault)
+    monkeypatch.setenv("SHARDPLAN_TEST_PIDS", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    plan = recipe_plan(graph, f"tp={ranks},sp=1", precision="fp32")
+    monkeypatch.setattr(subprocess, "Popen", Patient)
+    report = shardplan.validate(plan, imports=["tests.training.faults"], timeout=3)
+    pids = [file.name for file in tmp_path.glob("[0-9]*")]
+    assert len(pids) == ranks
+    assert not any(Path("/proc", pid).exists() for pid in pids)
+    assert not report["ok"]
+    assert report["failures"][0].startswith(start)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import shardplan
 from shardplan.graph.operators import has_rule
 from tests import zoo
 from tests.ranks import on_ranks
+from tests.sweeps import share
 from tests.training.oracle import assert_step_matches, random_plan, recipe_plan
 
-RECIPES = ["replicate=4", "shard=4", "replicate=2,shard=2", "shard=2,tp=2,sp=1"]
+DATA_RECIPES = ["replicate=4", "shard=4", "replicate=2,shard=2"]
 MORE_RECIPES = ["shard=4,zero=1", "shard=4,zero=2", "tp=4", "cp=4", "shard=2,cp=2", "ulysses=2,tp=2,sp=1"]
 # Slow devices on fast links, so that the solver finds it worth splitting a model this small.
 SLOW_DEVICES = {
@@ -24,12 +25,13 @@ def run_plans(model, inputs, plans):
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_the_solvers_plan_the_baselines_and_random_plans_equal_plain_pytorch(name):
-    model, inputs = zoo.model(name), zoo.inputs(name, batch=8)
-    graph = shardplan.capture(model, inputs)
+    """The recipes that split only the batch treat all models alike, so the models take turns with them."""
+    model, inputs, graph = zoo.model(name), zoo.inputs(name, batch=8), zoo.graph(name, 8)
+    recipes = [*share(DATA_RECIPES, zoo.NAMES.index(name), 3), "shard=2,tp=2,sp=1"]
     assert all(has_rule(node) for node in graph.nodes)
     options = {"precision": "fp32", "recompute": "none"}
     plans = [shardplan.plan(graph, SLOW_DEVICES, mesh=(2, 2), micro_batch=4, time_limit=3, **options)]
-    plans += [recipe_plan(graph, recipe, **options) for recipe in RECIPES]
+    plans += [recipe_plan(graph, recipe, **options) for recipe in recipes]
     plans += [random_plan(graph, (2, 2), seed) for seed in range(2)]
     on_ranks(run_plans, 4, model, inputs, plans)
 
@@ -45,8 +47,7 @@ def test_the_other_recipes_with_accumulation_and_recompute():
 
 
 def test_three_axes():
-    model, inputs = zoo.model("llama"), zoo.inputs("llama")
-    graph = shardplan.capture(model, inputs)
+    model, inputs, graph = zoo.model("llama"), zoo.inputs("llama"), zoo.graph("llama")
     plans = [
         recipe_plan(graph, "shard=2,cp=2,tp=2,sp=1", precision="fp32"),
         *(random_plan(graph, (2, 2, 2), seed) for seed in range(2)),

@@ -18,6 +18,7 @@ import psutil
 from shardplan_workers.settings import Settings, variable
 from shardplan_workers.sqlite_records import SqliteRecords
 from shardplan_workers.store import Store
+from tests.workers.forking import Forked
 
 SHARDPLAN = [sys.executable, "-m", "shardplan_service"]
 QUICK = {"lease_seconds": 3, "heartbeat_seconds": 0.3, "preload_torch": False, "drain_seconds": 0}
@@ -41,6 +42,9 @@ def has_redis():
 
 
 class Stack(contextlib.ExitStack):
+    forks = True
+    """Whether `shardplan` commands are forked with their imports done."""
+
     def __init__(self, folder: Path, backend: str, **settings):
         super().__init__()
         self.folder, self.backend, self.settings = folder, backend, settings
@@ -57,19 +61,29 @@ class Stack(contextlib.ExitStack):
     def environment(self, **settings):
         ours = {variable(name): str(value) for name, value in (self.settings | settings).items()}
         others = {name: value for name, value in os.environ.items() if not name.startswith("SHARDPLAN_")}
-        return others | {"SHARDPLAN_HOME": str(self.folder), "NO_PROXY": "*", "no_proxy": "*"} | ours
+        folders = dict.fromkeys(["SHARDPLAN_HOME", "GATES"], str(self.folder))
+        return others | folders | {"NO_PROXY": "*", "no_proxy": "*"} | ours
+
+    def release(self, *bodies):
+        """Lets the jobs of these `held()` requests end, now and whenever they run again."""
+        for body in bodies:
+            (self.folder / body["model"]["graph"]["name"]).touch()
 
     def spawn(self, command, environment=None, **settings):
         log = self.folder / f"{next(self.numbers)}.log"
+        variables = self.environment(**settings) | (environment or {})
         with log.open("w") as file:
-            process = subprocess.Popen(
-                command,
-                env=self.environment(**settings) | (environment or {}),
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-            )
+            if self.forks and not environment and list(command[:3]) == SHARDPLAN:
+                process = Forked([*map(str, command[3:])], variables, self.folder, log)
+            else:
+                process = subprocess.Popen(
+                    command,
+                    env=variables,
+                    cwd=self.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=file,
+                )
         process.log = log
         self.callback(_end, process)
         return process
@@ -152,7 +166,10 @@ def is_alive(process):
 
 def _end(process):
     if process.poll() is None:
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(process.pid).children(recursive=True)
+        for member in [*family, process]:
             with contextlib.suppress(psutil.Error):
                 member.kill()
     process.wait()

@@ -1,0 +1,28 @@
+"""Validations whose ranks are forked, for tests of the comparison. Under torchrun each rank imports torch anew."""
+
+import io
+import json
+from unittest.mock import patch
+
+import torch
+
+import shardplan
+from shardplan.runtime.validation import validating
+from shardplan.runtime.validation.comparing import compare
+from tests.ranks import on_ranks
+from tests.training import faults
+
+
+def validate(plan, fault=None, **options):
+    def run_case(case, ranks, *_):
+        torch.save(dict(case), saved := io.BytesIO())
+        return json.loads(on_ranks(_compare, ranks, saved, fault)[0])
+
+    with patch.object(validating, "run_case", run_case):
+        return shardplan.validate(plan, **options)
+
+
+def _compare(saved, fault):
+    if fault:
+        faults.install(fault)
+    return json.dumps(compare(torch.load(io.BytesIO(saved.getvalue()), weights_only=True)))

@@ -1,0 +1,14 @@
+"""What the process that ranks are forked from imports, so that no rank has to."""
+
+import gc
+
+import torch._dynamo
+import torch.distributed.checkpoint
+import torch.export._trace
+import torch.testing._comparison  # noqa: F401
+
+import shardplan.runtime.validation  # noqa: F401
+import tests.training.oracle
+import tests.zoo  # noqa: F401
+
+gc.freeze()  # or a rank's first collection would copy every page that it shares
