@@ -1,0 +1,95 @@
+"""Real ranks: a worker's calibration, and the bytes that a plan sends between two hosts."""
+
+import contextlib
+import sys
+from functools import partial
+
+import pytest
+
+import shardplan
+from benchmarks.slow_network.link import UnavailableError, slow_link
+from benchmarks.slow_network.models import Case, decoder
+from benchmarks.slow_network.race import race, unsharded_loss
+from shardplan.cluster import load_cluster
+from tests.calibration.printed import nccl_log
+from tests.service.asking import quick
+from tests.workers.stack import QUICK, Stack
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+SLOW = {
+    "device": "cpu",
+    "levels": [
+        {"name": "nodes", "size": 2, "bandwidth": "25 Mb/s", "latency": "200 us"},
+        {"name": "processes", "size": 2, "bandwidth": "1 GB/s", "latency": "100 us"},
+    ],
+}
+
+
+@pytest.fixture
+def link():
+    """Not slowed down, since only bytes are counted."""
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(slow_link())
+        except UnavailableError as error:
+            pytest.skip(str(error))
+        yield made
+
+
+def test_the_plan_sends_fewer_bytes_over_the_slow_link_than_any_of_torchs_ways(link):
+    case = Case(partial(decoder, vocab=4096, layers=2), 16)
+    graph = shardplan.capture(*case.build())
+    plans = {
+        "planner": shardplan.plan(graph, SLOW, precision="fp32"),
+        "ours": shardplan.estimate(graph, SLOW, precision="fp32", recipe="replicate=2,shard=2,zero=1"),
+    }
+    baselines = ["DDP", "FSDP2", "HSDP", "TP"]
+    results = race(link, case, plans | dict.fromkeys(baselines), steps=1)
+    crossed = {name: result.crossed_bytes for name, result in results.items()}
+
+    # Each host must get the other's sum once. A ring of four crosses with one and a half times that.
+    gradients = 4 * plans["ours"].workload.parameter_count
+    for name, least in (("ours", gradients), ("HSDP", gradients), ("DDP", 1.5 * gradients)):
+        assert least <= crossed[name] <= 1.12 * least, crossed
+    assert 1.2 * crossed["planner"] < min(crossed[name] for name in baselines), crossed
+    assert [result.loss for result in results.values()] == pytest.approx(
+        [unsharded_loss(case, 1)] * 6, rel=1e-5
+    )
+
+
+def test_workers_calibrate_from_logs_a_step_and_their_own_ranks(tmp_path):
+    with Stack(tmp_path, "sqlite", **QUICK | {"lease_seconds": 60}) as stack:
+        http = stack.start_api()
+        for _ in range(2):
+            stack.start_worker("--address", "127.0.0.1", environment={"GLOO_SOCKET_IFNAME": LOOPBACK})
+
+        def report(**body):
+            job = http.post("/v1/calibrations?wait=280", json=body).raise_for_status().json()
+            assert job["state"] == "done" and http.get(f"/v1/calibrations/{job['id']}").json() == job, job
+            return job["report"]
+
+        fitted = report(logs=[nccl_log("all_gather", 2, 8)], nodes=16)["cluster"]
+        assert load_cluster(fitted).devices == 128
+        http.put("/v1/names/clusters/ours", json={"cluster": fitted}).raise_for_status()
+        plan = http.post(
+            "/v1/estimates?wait=60", json=quick(cluster="saved:ours", batch=128, recipe="shard=128")
+        ).json()
+        corrected = report(cluster="saved:ours", plan_id=plan["id"], step_seconds=2 * plan["step_seconds"])
+        assert corrected["cluster"]["device"]["correction"] == 2
+
+        measured = report(measure={"devices": "cpu", "hosts": 2, "ranks": 1, "quick": True})
+        assert [level["size"] for level in measured["cluster"]["levels"]] == [2, 1]
+        assert len(set(measured["workers"])) == 2
+        assert {"matmul kernels", "collectives over 'nodes'"} <= {fit["what"] for fit in measured["fits"]}
+
+        (tmp_path / "cluster.yaml").write_text("device: h100\nlevels: []")
+        for body, status, words in (
+            ({"logs": ["one\n1024 256 float sum -1"]}, 422, "logs[0], line 2: the row is cut off"),
+            ({"logs": ["cluster.yaml"]}, 422, "no table of nccl-tests"),
+            ({"cluster": "cluster.yaml", "measure": {}}, 422, "files are not read"),
+            ({}, 422, "Give logs"),
+            ({"plan_id": "gone", "step_seconds": 1}, 404, "no such plan"),
+            ({"measure": {"hosts": 3}}, 409, "needs 3 worker"),
+        ):
+            reply = http.post("/v1/calibrations", json=body)
+            assert (reply.status_code, words in reply.json()["detail"]) == (status, True), reply.text
