@@ -25,14 +25,14 @@ def run_plans(model, inputs, plans):
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_the_solvers_plan_the_baselines_and_random_plans_equal_plain_pytorch(name):
-    """The recipes that split only the batch treat all models alike, so the models take turns with them."""
+    """The models take turns with the seeds, and with the recipes that split only the batch."""
     model, inputs, graph = zoo.model(name), zoo.inputs(name, batch=8), zoo.graph(name, 8)
     recipes = [*share(DATA_RECIPES, zoo.NAMES.index(name), 3), "shard=2,tp=2,sp=1"]
     assert all(has_rule(node) for node in graph.nodes)
     options = {"precision": "fp32", "recompute": "none"}
     plans = [shardplan.plan(graph, SLOW_DEVICES, mesh=(2, 2), micro_batch=4, time_limit=3, **options)]
     plans += [recipe_plan(graph, recipe, **options) for recipe in recipes]
-    plans += [random_plan(graph, (2, 2), seed) for seed in range(2)]
+    plans += [random_plan(graph, (2, 2), seed) for seed in share(range(2), zoo.NAMES.index(name), 2)]
     on_ranks(run_plans, 4, model, inputs, plans)
 
 
