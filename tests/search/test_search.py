@@ -143,7 +143,7 @@ def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks
 @pytest.mark.parametrize("limit", ["16 GiB", "95 MiB"])
 def test_the_solver_equals_brute_force_on_a_real_graph(limit):
     for formulation, _ in formulations(mlp(batch=2), cluster(2), (2,), memory_limit=limit, micro_batch=2):
-        problem = formulation.problem.merged()
+        problem = formulation.problem
         best = min(map(problem.cost, itertools.product(*(range(len(node)) for node in problem.nodes))))
         assert best < math.inf
         assert solve(formulation.problem).cost == pytest.approx(best, rel=1e-6)

@@ -51,6 +51,7 @@ def find_plan(
         best = _fastest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
         if scope == "everything":
             rivals.look_around(searcher, families, best)
+            best = searcher.winner(best)
             shown["alternatives"] = rivals.alternatives(searcher.found, best)
             shown["tradeoff"] = rivals.tradeoff(searcher.found, best)
         if options.recipe is not None:
@@ -103,12 +104,17 @@ def _fastest(
             baselines.append(baseline)
     fresh = [family for family in families if searcher.outcomes[family].open_bounds]
     best = searcher.fastest(fresh, "Searching", searcher.best)
-    if best is None or best.family.recipe is not None:
+    # A free plan that only ties with a baseline may still point to a recipe that beats both.
+    free = min(
+        (found for found in searcher.found if found.family.recipe is None),
+        key=lambda found: found.step_seconds,
+        default=None,
+    )
+    if best is None or free is None or (nearest := nearest_recipe(free.simulation.routes)) is None:
         return best
-    if (nearest := nearest_recipe(best.simulation.routes)) is None:
-        return best
-    plain = replace(best.family, roles=nearest[0], recipe=nearest[1])
-    brief = Brief(best.step_seconds / (1 - RECIPE_MARGIN), GAP, searcher.deadline)
+    plain = replace(free.family, roles=nearest[0], recipe=nearest[1])
+    margin = 0 if best.family.recipe else RECIPE_MARGIN
+    brief = Brief(best.step_seconds / (1 - margin), GAP, searcher.deadline)
     return searcher.fastest([plain], "Simplifying", brief=brief) or best
 
 

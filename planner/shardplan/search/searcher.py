@@ -143,6 +143,13 @@ class Searcher:
                 self.say(label)
                 self.found += [Found(family, finding, self) for finding in crew.take().findings]
 
+    def winner(self, best: Found) -> Found:
+        """A rough answer may simulate faster than its family's exact one, since the solver's time is only a floor."""
+        for found in self.found:
+            if found.family in self.outcomes and found.step_seconds < _cutoff(best, found.family, GAP):
+                best = found
+        return best
+
     def undecided(self, best: Found) -> int:
         """The settings that were neither solved nor shown to be too slow."""
         return sum(
