@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -38,7 +39,8 @@ def predict(run: Run, folds: dict) -> Result:
     constants = folds["all"] | folds.get(run.fold, {})
     fitted = tables(constants)
     cluster = run.cluster(presets_with(fitted), constants["slow_h100.peak"])
-    with launchers_with(fitted):
+    # The baselines beside an estimate take most of its time, and change none of its figures.
+    with launchers_with(fitted), patch("shardplan.search.rivals.baselines", return_value=[]):
         plan = shardplan.estimate(run.graph, cluster, **run.options)
     return Result(run, plan.step_seconds, *plan.step_seconds_range, plan.memory.peak_bytes, plan.fits)
 
@@ -147,7 +149,7 @@ def main() -> None:
     results = []
     for run in runs:
         results.append(predict(run, folds))
-        print(f"{run.row['id']}: {results[-1].seconds:.4g} s, measured {run.seconds:.4g} s", file=sys.stderr)
+        print(f"{run.row['id']}: {results[-1].seconds:.5g} s, measured {run.seconds:.5g} s", file=sys.stderr)
     report_steps(results)
     report_choice(results)
     report_memory(results)

@@ -34,10 +34,11 @@ KERNELS |= {f"{name}.{kind}": 0.7 for name in TIMED for kind in ("matmul", "atte
 LINKS = dict(zip(Tuning._fields, (0.33, 0.38, 0.12, 0.85, 0.8, 1.5, 0.85, 20.0), strict=True))
 LINKS |= {f"{name}.link": 0.8 for name in LINKED} | {"l40s.crowding": 2.0}
 STEPS = {"memory": 0.8, "overlap": 0.2, "megatron.host": 2.0, "torchtitan.tuned": 0.5, "slow_h100.peak": 0.85}
+STEPS |= {"megatron.streaming": 1.2}
 STEPS |= {
     f"{name}.{kind}": x for name in ("a100-80gb", "h100") for kind, x in (("sustained", 0.85), ("tuned", 2.0))
 }
-_MOST = {"simple_ramp": 100, "network_latency": 10, "megatron.host": 10}
+_MOST = {"simple_ramp": 100, "network_latency": 10, "megatron.host": 10, "megatron.streaming": 2}
 _MOST |= dict.fromkeys(
     ("matmul_traffic", "attention_traffic", "fill_steps", "l40s.crowding", "v100.link"), 3.9
 )
@@ -97,7 +98,7 @@ def tables(c: Constants) -> dict:
         "devices": devices,
         "launchers": {
             "torchtitan": {"tuned_attention": c["torchtitan.tuned"]},
-            "megatron": {"host": c["megatron.host"]},
+            "megatron": {"host": c["megatron.host"], "streaming": c["megatron.streaming"]},
         },
     }
 

@@ -1,6 +1,7 @@
 """Fits every constant in cluster/fitted.toml to published measurements: python -m benchmarks.predictions.fit
 
-It also writes folds.json: for each family of models, the constants fitted without its runs.
+It also writes folds.json: for each family of models, the constants fitted without its runs. The search starts
+from the last fit. With no folds.json, run it twice.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import numpy as np
 
 from benchmarks.predictions import published, timings
 from benchmarks.predictions.constants import FOLDS_FILE, KERNELS, LINKS, STEPS, as_toml, rounded, tables
-from benchmarks.predictions.steps import fit_steps, source_weights, teaching
+from benchmarks.predictions.steps import fit_steps, sample
 from shardplan.cluster import fitted
 
 HEADER = """\
@@ -23,8 +24,8 @@ HEADER = """\
 #   Collectives: aiconfigurator, vidur (MIT, Microsoft), vTrain (MIT, VIA Research Group at KAIST),
 #     awsome-distributed-training (MIT-0, Amazon.com), cluster-toolkit (Apache-2.0, Google) and
 #     SkyPilot (Apache-2.0, the SkyPilot authors).
-#   Steps: LLM Foundry (Apache-2.0, MosaicML), vTrain, SimuMax and torchtitan (BSD-3-Clause, Meta Platforms).
-#   The reserve: SimuMax.
+#   Steps: LLM Foundry (Apache-2.0, MosaicML), vTrain and torchtitan (BSD-3-Clause, Meta Platforms).
+#   The reserve: SimuMax, whose steps also count towards the errors.
 """
 COVERAGE = 0.9
 
@@ -39,15 +40,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=published.FOLDER)
     folder = parser.parse_args().folder
-    constants = KERNELS | LINKS | STEPS | {"reserve": reserve_share(folder)}
+    last = json.loads(FOLDS_FILE.read_text("utf-8"))["all"] if FOLDS_FILE.exists() else {}
+    constants = KERNELS | LINKS | STEPS | last | {"reserve": reserve_share(folder)}
     kernels = list(filter(timings.teaches_kernels, published.table(folder, "kernels")))
     collectives = list(filter(timings.teaches_links, published.table(folder, "collectives")))
     constants = timings.fitted_to(constants, timings.kernel_errors, kernels, KERNELS)
     constants = rounded(timings.fitted_to(constants, timings.collective_errors, collectives, LINKS))
-    runs = teaching(published.runs(folder))
+    runs = sample(published.runs(folder))
     constants, folds, errors = fit_steps(runs, constants)
     tails = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
-    low, high = np.quantile(np.exp(-errors), tails, weights=source_weights(runs), method="inverted_cdf")
+    low, high = np.quantile(np.exp(-errors), tails, weights=list(runs.values()), method="inverted_cdf")
     devices = {published.preset_name(run.row["gpu"]) for run in runs}
     document = tables(rounded(constants)) | {
         "errors": {"low": float(low), "high": float(high)},

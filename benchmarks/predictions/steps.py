@@ -29,26 +29,29 @@ from shardplan.search.candidates import recipe_family
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 
-ROUNDS = 3
+ROUNDS = 2
 NUDGE = 0.05
-MOST_RUNS_OF_A_SOURCE = 170
+MOST_RUNS_OF_A_SOURCE = 100
 
 
-def teaching(runs: Sequence[Run]) -> list[Run]:
-    """Runs that a request describes in full; of a large source, a seeded sample of its single-node runs."""
+def sample(runs: Sequence[Run]) -> dict[Run, float]:
+    """The runs that a request describes in full, with weights under which each source counts the same.
+
+    Of a large source's single-node runs it takes a seeded sample, and each stands for those not taken.
+    """
     rng, usable = np.random.default_rng(0), [run for run in runs if run.is_expressed]
-    counts = Counter(run.source for run in usable)
-    return [
-        run
-        for run in usable
-        if run.count("gpus") > 8 or rng.random() * counts[run.source] < MOST_RUNS_OF_A_SOURCE
-    ]
+    counts, weights = Counter(run.source for run in usable), {}
+    for run in usable:
+        chance = 1 if run.count("gpus") > 8 else min(1, MOST_RUNS_OF_A_SOURCE / counts[run.source])
+        if rng.random() < chance:
+            weights[run] = 1 / chance / counts[run.source]
+    return {run: weight * len(weights) / len(counts) for run, weight in weights.items()}
 
 
-def source_weights(runs: Sequence[Run]) -> np.ndarray:
-    """Each source counts the same, however many runs it has."""
-    counts = Counter(run.source for run in runs)
-    return np.array([len(runs) / len(counts) / counts[run.source] for run in runs])
+def _teaches(runs: Sequence[Run]) -> np.ndarray:
+    """A device with runs of one model only is known by its kernels, so its runs can only check."""
+    models = Counter(gpu for gpu, _ in {(run.row["gpu"], run.fold) for run in runs})
+    return np.array([models[run.row["gpu"]] > 1 for run in runs])
 
 
 @cache
@@ -89,11 +92,15 @@ def log_seconds(
 
 
 def fit_steps(
-    runs: Sequence[Run], constants: Constants
+    weighed: Mapping[Run, float], constants: Constants
 ) -> tuple[Constants, dict[str, Constants], np.ndarray]:
     """The constants; those fitted without each fold; and each run's error under its own fold's."""
+    runs = list(weighed)
     routes, known = [simulated(run, constants).routes for run in runs], {}
-    measured, weights = np.log([run.seconds for run in runs]), np.sqrt(source_weights(runs))
+    measured, weights = (
+        np.log([run.seconds for run in runs]),
+        np.sqrt(list(weighed.values())) * _teaches(runs),
+    )
     for number in range(ROUNDS):
         centre, times = constants, log_seconds(runs, routes, constants, known)
         print(f"Round {number + 1}: median error {np.median(abs(times - measured)):.1%}", file=sys.stderr)

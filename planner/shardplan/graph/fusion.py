@@ -16,11 +16,12 @@ MARKS = ("fusion", "float8")
 
 def without_marks(graph: Graph) -> Graph:
     def plain(node: Node) -> Node:
-        return replace(node, attrs={key: value for key, value in node.attrs.items() if key not in MARKS})
+        if node.attrs.keys().isdisjoint(MARKS):
+            return node
+        attrs = {key: value for key, value in node.attrs.items() if key not in MARKS}
+        return Node(node.name, node.op, node.inputs, node.shape, node.dtype, attrs, node.module)
 
-    marked = [any(mark in node.attrs for mark in MARKS) for node in graph.nodes]
-    nodes = (plain(node) if has else node for node, has in zip(graph.nodes, marked, strict=True))
-    return replace(graph, nodes=tuple(nodes)) if any(marked) else graph
+    return replace(graph, nodes=tuple(map(plain, graph.nodes)))
 
 
 def with_float8(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from shardplan.cluster import format_bytes, format_seconds
 from shardplan.graph.dtypes import HALF
-from shardplan.graph.operators import has_rule
+from shardplan.graph.operators import NO_RULE
 from shardplan.plans.confidence import unchecked
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import asked_for, requirements, spell
@@ -78,7 +78,7 @@ def _kernels(simulation: Simulation) -> Iterator[str]:
 
 def _unpriced_weights(simulation: Simulation) -> Iterator[str]:
     program, workload = simulation.routes.program, simulation.setting.workload
-    readers = [index for index in program.operators if not has_rule(program.nodes[index])]
+    readers = [index for index in program.operators if program.rows[index] is NO_RULE]
     roots = {program.roots[source] for index in readers for _, source in program.edges(index)}
     share = (
         sum(workload.elements(root) for root in roots if program.is_parameter(root))
@@ -95,7 +95,7 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
     routes = simulation.routes
     found: dict[str, list[int]] = defaultdict(list)
     for index in routes.program.operators:
-        if not has_rule(routes.program.nodes[index]):
+        if routes.program.rows[index] is NO_RULE:
             found[routes.program.nodes[index].op].append(index)
     for op, indices in found.items():
         seconds = sum(routes.costs[i].forward_seconds + routes.costs[i].backward_seconds for i in indices)

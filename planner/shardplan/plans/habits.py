@@ -28,6 +28,8 @@ class Habits:
     """Tensor parallelism splits the loss by classes. Otherwise every rank holds all the logits."""
     tuned_attention: float = 0.0
     """From 0 for the stock attention kernels to 1 for those made for the device."""
+    streaming: float = 1.0
+    """The memory bandwidth that its kernels reach, as a multiple of what eager PyTorch's do."""
     host: float = 1.0
     """Its host time for a kernel, as a multiple of eager PyTorch's."""
 

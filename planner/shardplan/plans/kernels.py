@@ -1,6 +1,7 @@
 """The kernels that one operator runs on one device, forward and backward, and how long they take."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from shardplan.strategies.program import Facts
 
 ATTENTION_BACKWARD = 2.5
 """A fused backward makes five products to forward's two, since it computes the scores again."""
+BEST_STREAMING = 0.93
+"""About the share of the memory bandwidth that a plain copy reaches."""
 VIEW_CALLS = 0.25
 """A view starts no kernel, but the host still dispatches it and tells autograd."""
 
@@ -35,6 +38,9 @@ def _total(runs: Sequence[Run]) -> Run:
 
 class Kernels:
     def __init__(self, device: Device, habits: Habits) -> None:
+        usual = device.efficiency.memory
+        share = min(usual * habits.streaming, max(usual, BEST_STREAMING))
+        device = replace(device, efficiency=device.efficiency._replace(memory=share))
         self._rates: Callable[[KernelKind, str], Rates] = cache(
             lambda kind, dtype: kernel_rates(device, dtype, kind, habits.tuned_attention)
         )
@@ -74,10 +80,11 @@ class Kernels:
         product = self._rates("matmul", call.dtype).seconds(
             work.attention_flops(call) / 2, scores + work.all_bytes(call) / 2
         )
+        read = scores / 2 if call.attrs.get("is_causal") else scores  # the softmax skips what is masked
         dropout = [self.moving(2 * scores + count)] * bool(call.attrs.get("dropout_p"))
         return (
-            _total([Run(2 * product, 2), self.moving(2 * scores), *dropout]),
-            _total([Run(4 * product, 4), self.moving(3 * scores), *dropout]),
+            _total([Run(2 * product, 2), self.moving(read + scores), *dropout]),
+            _total([Run(4 * product, 4), self.moving(2 * read + scores), *dropout]),
         )
 
     def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> tuple[Run, Run]:

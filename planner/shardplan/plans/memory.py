@@ -137,6 +137,7 @@ class _Replay:
         self.copies: dict[int, _Buffer] = {}
         prices, workload = routes.prices, routes.setting.workload
         wiring = wiring_of(workload)
+        self.finished: dict[tuple[int, int], set[int]] = workload.memo("finished values")
         for site, count in wiring.parameter_sites.items():
             index = routes.structure.sites[site]
             elements = prices.elements(index, routes.assignment.storage(index).layout)
@@ -321,9 +322,18 @@ class _Replay:
             kept = [*(operands[slot] for slot in facts.saved), *[values[index]] * facts.saves_output, stash]
             self.saved[index] = [self._keep(buffer) for buffer in kept]
         ledger.drop(stash, *operands.values())
-        for source in {index, *(route.source for route in self.routes.into(index))}:
-            if not any(index < reader < end for reader, _ in reversed(self.program.readers[source])):
-                ledger.drop(values.pop(source))
+        for source in self._finished(index, end):
+            ledger.drop(values.pop(source))
+
+    def _finished(self, index: int, end: int) -> set[int]:
+        if (index, end) not in self.finished:
+            readers = self.program.readers
+            self.finished[index, end] = {
+                source
+                for source in (index, *(route.source for route in self.routes.into(index)))
+                if not any(index < reader < end for reader, _ in reversed(readers[source]))
+            }
+        return self.finished[index, end]
 
     def _run_again(self, block: range) -> None:
         replayed = [index for index in block if index in self.setting.replayed]

@@ -33,7 +33,7 @@ def write_plan(
 ) -> Plan:
     routes, setting, timing = simulation.routes, simulation.setting, simulation.timing
     workload, mesh, options = setting.workload, setting.mesh, setting.workload.options
-    graph = replace(without_marks(workload.graph), symbols=setting.sizes)
+    graph = replace(workload.graph, symbols=setting.sizes)
     requires = requirements(workload)
     peak_flops = mesh.devices * mesh.cluster.device.peak_flops(
         "float8" if "float8" in requires else native_dtype(graph)
@@ -82,7 +82,7 @@ def write_plan(
         collectives=_collectives(simulation),
         parameters=_parameters(routes),
         stages=[_stage(routes)],
-        graph=graph.to_dict(),
+        graph=without_marks(graph).to_dict(),
     )
     return plan.model_copy(update={"digest": decisions_digest(plan)})
 
@@ -99,7 +99,10 @@ def _pins_keep_the_recipe(routes: Routes) -> bool:
 
 
 def decisions_digest(plan: Plan) -> str:
-    return digest_of([plan.model_dump(mode="json", include=set(DECISIONS)), plan.workload.precision])
+    decisions = plan.model_dump(mode="json", include=set(DECISIONS) - {"graph"})
+    return digest_of(
+        [decisions | {"graph": plan.graph}, plan.workload.precision]
+    )  # the graph is JSON already
 
 
 def digest_of(document: Any) -> str:
