@@ -21,6 +21,11 @@ _STATUS = {
     QueueFullError: 429,
     StoreUnavailableError: 503,
 }
+_PLAINER = {
+    "extra_forbidden": "there is no such field",
+    "int_parsing": "Give a whole number.",
+    "float_parsing": "Give a number.",
+}
 
 
 class Problem(BaseModel):
@@ -60,5 +65,5 @@ def install(app: FastAPI) -> None:
         field = (
             ".".join(part for part in parts if "[" not in part and part != "constrained-str") or "The body"
         )
-        message = "there is no such field" if first["type"] == "extra_forbidden" else cause or first["msg"]
+        message = _PLAINER.get(first["type"]) or cause or first["msg"]
         return problem(422, f"{field}: {message}")

@@ -23,7 +23,8 @@ const PAGES = {
 document.documentElement.classList.toggle("offline", offline);
 if (!offline) offerToForget();
 for (const link of document.querySelectorAll(".top nav a")) {
-  if (link.getAttribute("href").replace(given.root, "") === given.page.split("/")[1]) link.ariaCurrent = "page";
+  if (link.getAttribute("href").replace(given.root, "") === given.page.split("/")[1])
+    link.ariaCurrent = "page";
 }
 await load(document.getElementById("main"), "Loading", (say) => PAGES[given.page](given.params, say));
 document.getElementById(location.hash.slice(1))?.scrollIntoView();

@@ -20,7 +20,8 @@ export async function send(method, url, body) {
   });
   if (reply.headers.get("content-type") === "application/problem+json") {
     const problem = new Problem(await reply.json());
-    if (problem.status === 401 && (key !== storedKey() || (await askForKey()))) return send(method, url, body);
+    if (problem.status === 401 && (key !== storedKey() || (await askForKey())))
+      return send(method, url, body);
     throw problem;
   }
   if (!reply.ok) throw new Problem({ status: reply.status, detail: `The server answered ${reply.status}.` });

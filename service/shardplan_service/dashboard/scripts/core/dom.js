@@ -23,8 +23,8 @@ export function view(name) {
   return { root, ...Object.fromEntries(slots) };
 }
 
-/** A long name may wrap after any of its dots. */
-export const dotted = (text) => text.split(/(?<=\.)/).map((part, n) => [n > 0 && el("wbr"), part]);
+/** A long name may wrap after any dot or comma. */
+export const dotted = (text) => text.split(/(?<=[.,])/).map((part, n) => [n > 0 && el("wbr"), part]);
 
 export const code = (text) => el("code", {}, dotted(text));
 export const link = (href, ...children) => el("a", { href }, children);
@@ -32,7 +32,8 @@ export const badge = (text, tone) => el("span", { class: ["badge", tone] }, text
 export const empty = (...children) => el("p", { class: "empty" }, children);
 export const aside = (...children) => el("p", { class: "muted small" }, children);
 export const button = (text, onclick, kind) => el("button", { type: "button", class: kind, onclick }, text);
-export const facts = (pairs) => pairs.filter(Boolean).map(([name, ...value]) => [el("dt", {}, name), el("dd", {}, value)]);
+export const facts = (pairs) =>
+  pairs.filter(Boolean).map(([name, ...value]) => [el("dt", {}, name), el("dd", {}, value)]);
 
 export function note(tone, title, ...children) {
   const role = tone === "bad" && "alert";
@@ -74,7 +75,13 @@ export async function load(node, waiting, make) {
   } catch (error) {
     if (error.name !== "Problem") console.error(error);
     const mayPass = ![404, 422].includes(error.status);
-    made = note("bad", null, error.message, " ", mayPass && button("Try again", () => load(node, waiting, make), "quiet"));
+    made = note(
+      "bad",
+      null,
+      error.message,
+      " ",
+      mayPass && button("Try again", () => load(node, waiting, make), "quiet"),
+    );
   }
   if (latest.get(node) === spinner) fill(node, made);
 }

@@ -6,8 +6,10 @@ const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"].map((name, n) => [na
 const TIME_UNITS = ["s", "ms", "µs", "ns"].map((name, n) => [name, 1000 ** -n]);
 
 /** The name and size of the unit in which a value reads best. */
-export const byteUnit = (n) => BYTE_UNITS.find(([, size]) => Math.abs(n) / size < 1023.5) ?? BYTE_UNITS.at(-1);
-export const timeUnit = (s) => TIME_UNITS.find(([, size]) => !s || Math.abs(s) >= 0.9995 * size) ?? TIME_UNITS.at(-1);
+export const byteUnit = (n) =>
+  BYTE_UNITS.find(([, size]) => Math.abs(n) / size < 1023.5) ?? BYTE_UNITS.at(-1);
+export const timeUnit = (s) =>
+  TIME_UNITS.find(([, size]) => !s || Math.abs(s) >= 0.9995 * size) ?? TIME_UNITS.at(-1);
 
 const inUnit = (value, [name, size]) => `${digits(value / size)}\u00a0${name}`;
 export const bytes = (n) => inUnit(n, byteUnit(n));
@@ -15,6 +17,8 @@ export const seconds = (s) => inUnit(s, timeUnit(s));
 export const whole = (n) => Math.round(n).toLocaleString("en-US");
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 export const shape = (sizes) => sizes.join(" × ") || "scalar";
+/** A scalar's layout has no entries, so it is shown as `R`. */
+export const spelled = (layout) => layout.replace(/^(?=\+|$)/, "R");
 export const plural = (n, one, many = `${one}s`) => `${whole(n)} ${n === 1 ? one : many}`;
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const spaced = (name) => name.replaceAll("_", " ");
@@ -22,11 +26,15 @@ export const collective = (kind) => kind.replaceAll("_", "-");
 export const axes = (numbers) => `${numbers.length > 1 ? "axes" : "axis"} ${numbers.join(", ")}`;
 export const sum = (numbers) => numbers.reduce((total, n) => total + n, 0);
 
-export const count = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format;
+export const count = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 })
+  .format;
 
 export function change(from, to) {
-  if (from === to) return "same";
-  return from ? `${to > from ? "+" : "−"}${percent(Math.abs(to / from - 1))}` : "";
+  if (Math.abs(to - from) <= 0.0005 * from) return "same";
+  if (!from) return "new";
+  return to > 10 * from
+    ? `× ${whole(to / from)}`
+    : `${to > from ? "+" : "−"}${percent(Math.abs(to / from - 1))}`;
 }
 
 export function recipe(degrees) {

@@ -23,7 +23,8 @@ const HINTS = [
 
 export const fieldProblem = (field, detail) => new Problem({ status: 422, detail: `${field}: ${detail}` });
 
-export const withoutSeparators = (text) => (/^\d{1,3}([, _]\d{3})+$/.test(text) ? text.replace(/\D/g, "") : text);
+export const withoutSeparators = (text) =>
+  /^\d{1,3}([, _]\d{3})+$/.test(text) ? text.replace(/\D/g, "") : text;
 
 /** The value of each field marked data-option; null where it is empty. */
 export function readOptions(form) {
@@ -34,10 +35,13 @@ export function readOptions(form) {
     if (input.type === "textarea") return text.split(/\s*\n\s*/);
     return ["batch", "seq", "micro_batch"].includes(input.name) ? withoutSeparators(text) : text;
   };
-  return Object.fromEntries([...form.querySelectorAll("[data-option]")].map((input) => [input.name, read(input)]));
+  return Object.fromEntries(
+    [...form.querySelectorAll("[data-option]")].map((input) => [input.name, read(input)]),
+  );
 }
 
-export const givenOnly = (options) => Object.fromEntries(Object.entries(options).filter(([, value]) => value));
+export const givenOnly = (options) =>
+  Object.fromEntries(Object.entries(options).filter(([, value]) => value));
 
 const typed = (form) => [...form.elements].filter((input) => input.name && input.type !== "file");
 
@@ -55,7 +59,8 @@ export function restoreFromAddress(form) {
   for (const input of typed(form).filter((each) => query.has(each.name))) {
     const value = query.get(input.name);
     if (input.type === "checkbox") input.checked = true;
-    else if (!input.options || [...input.options].some((option) => option.value === value)) input.value = value;
+    else if (!input.options || [...input.options].some((option) => option.value === value))
+      input.value = value;
   }
 }
 
@@ -85,15 +90,19 @@ export function onSubmit(form, outcome, act) {
 
 function showBeside(form, error) {
   if (error.status !== 422 || error.title === "Nothing fits") return false;
-  const placeOf = (name) => form.querySelector(`[data-field="${name}"]`) ?? form.querySelector(`[name="${name}"]`)?.closest(".field");
+  const placeOf = (name) =>
+    form.querySelector(`[data-field="${name}"]`) ?? form.querySelector(`[name="${name}"]`)?.closest(".field");
   const [prefix, named] = error.message.match(/^(\w+)(?:\.\S+)?: /) ?? [];
   const hinted = HINTS.find(([name, words]) => placeOf(name) && words.test(error.message));
   const place = placeOf(named) ?? (hinted && placeOf(hinted[0]));
   if (!place) return false;
   const text = placeOf(named) ? error.message.slice(prefix.length) : error.message;
   place.append(el("span", { class: "field-error", id: "field-error", role: "alert" }, text));
-  const inputs = [...place.querySelectorAll("input, select, textarea")].filter((input) => !input.closest("[hidden]"));
-  const input = inputs.find((each) => each.type !== "select-one" && (each.value || each.type === "file")) ?? inputs[0];
+  const inputs = [...place.querySelectorAll("input, select, textarea")].filter(
+    (input) => !input.closest("[hidden]"),
+  );
+  const input =
+    inputs.find((each) => each.type !== "select-one" && (each.value || each.type === "file")) ?? inputs[0];
   input.ariaInvalid = true;
   input.setAttribute("aria-describedby", "field-error");
   place.closest("details")?.setAttribute("open", "");

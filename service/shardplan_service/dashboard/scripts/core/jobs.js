@@ -11,7 +11,8 @@ export async function follow(job, place) {
   const ui = view("progress");
   const url = at`v1/jobs/${job.id}`;
   const started = Date.now();
-  ui.cancel.onclick = () => send("DELETE", url).catch((error) => ui.root.append(note("bad", null, error.message)));
+  ui.cancel.onclick = () =>
+    send("DELETE", url).catch((error) => ui.root.append(note("bad", null, error.message)));
   fill(place, ui.root);
   ui.root.scrollIntoView({ block: "nearest" });
   try {
@@ -38,8 +39,16 @@ function show(ui, job, started) {
   ui.elapsed.textContent = `${Math.round((Date.now() - started) / 1000)} s`;
   ui.best.hidden = !job.best_seconds;
   if (!job.best_seconds) return;
-  const floor = job.bound_seconds && el("span", { class: "muted" }, ` No candidate can beat ${seconds(job.bound_seconds)}.`);
-  fill(ui.best, "Best so far: ", el("strong", {}, seconds(job.best_seconds)), ` a step. ${job.best_summary}.`, floor);
+  const floor =
+    job.bound_seconds &&
+    el("span", { class: "muted" }, ` No candidate searched can beat ${seconds(job.bound_seconds)}.`);
+  fill(
+    ui.best,
+    "Best so far: ",
+    el("strong", {}, seconds(job.best_seconds)),
+    ` a step. ${job.best_summary}.`,
+    floor,
+  );
 }
 
 /** Sends a request for a plan, and resolves to the plan's id. */

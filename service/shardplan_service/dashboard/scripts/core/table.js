@@ -1,16 +1,23 @@
 import { button, el, fill } from "./dom.js";
 
 /**
- * A column is `{ name, cell(row), kind, key(row) }`. Its kind is "number", "wide" or nothing, and with a `key` it
+ * A column is `{ name, cell(row), kind, key(row) }`. Its kind is a class of tables.css, and with a `key` it
  * sorts. `order` is `{ column, sign }`; a caller that redraws the table passes the same object again.
+ * On a phone each row becomes a card, unless the table is `narrow` enough to stay one.
  */
-export function table(columns, rows, { chosen = () => false, order = {} } = {}) {
+export function table(columns, rows, { chosen = () => false, order = {}, narrow = false } = {}) {
   const body = el("tbody");
   const heads = columns.map((column, n) =>
-    el("th", { scope: "col", class: column.kind }, column.key ? button(column.name, () => sortBy(n), "quiet") : column.name),
+    el(
+      "th",
+      { scope: "col", class: column.kind },
+      column.key ? button(column.name, () => sortBy(n), "quiet") : column.name,
+    ),
   );
   const drawn = rows.map((row) => {
-    const cells = columns.map(({ name, kind, cell }) => el("td", { class: kind, "data-label": name }, cell(row)));
+    const cells = columns.map(({ name, kind, cell }) =>
+      el("td", { class: kind, "data-label": name }, cell(row)),
+    );
     return { row, node: el("tr", { class: chosen(row) && "chosen" }, cells) };
   });
 
@@ -24,11 +31,18 @@ export function table(columns, rows, { chosen = () => false, order = {} } = {}) 
     const sorted = key ? drawn.toSorted((a, b) => compare(key(a.row), key(b.row), order.sign)) : drawn;
     const direction = order.sign > 0 ? "ascending" : "descending";
     heads.forEach((head, n) => (head.ariaSort = n === order.column ? direction : null));
-    fill(body, sorted.map(({ node }) => node));
+    fill(
+      body,
+      sorted.map(({ node }) => node),
+    );
   }
 
   draw();
-  return el("div", { class: "table" }, el("table", {}, el("thead", {}, el("tr", {}, heads)), body));
+  return el(
+    "div",
+    { class: ["table", narrow ? "kept" : "cards"] },
+    el("table", {}, el("thead", {}, el("tr", {}, heads)), body),
+  );
 }
 
 /** Rows with no value come last either way. */

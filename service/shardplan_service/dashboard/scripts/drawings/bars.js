@@ -21,12 +21,19 @@ const TIME_PARTS = {
 
 export const memoryKind = (kind) => ({ name: capital(spaced(kind)), colour: MEMORY_COLOURS[kind] ?? "red" });
 
-export const timeKind = (key) => TIME_PARTS[key] ?? { name: capital(spaced(key.replace("_seconds", ""))), colour: "grey" };
+export const timeKind = (key) =>
+  TIME_PARTS[key] ?? { name: capital(spaced(key.replace("_seconds", ""))), colour: "grey" };
 
 export function memoryParts(plan) {
   const part = (path, value, look) => ({ ...look, value, label: figure(plan, `memory.${path}`, bytes) });
-  const kinds = Object.entries(plan.memory.breakdown).map(([kind, value]) => part(`breakdown.${kind}`, value, memoryKind(kind)));
-  const reserve = part("reserve_bytes", plan.memory.reserve_bytes, { name: "Reserve", colour: "grey", hatched: true });
+  const kinds = Object.entries(plan.memory.breakdown).map(([kind, value]) =>
+    part(`breakdown.${kind}`, value, memoryKind(kind)),
+  );
+  const reserve = part("reserve_bytes", plan.memory.reserve_bytes, {
+    name: "Reserve",
+    colour: "grey",
+    hatched: true,
+  });
   return [...kinds, reserve].filter(({ value }) => value > 0);
 }
 
@@ -37,7 +44,11 @@ export function timeParts(plan) {
 }
 
 const painted = (part, kind, style = {}) =>
-  el("span", { class: [kind, part.hatched && "hatched"], title: part.name, style: { "--colour": `var(--${part.colour})`, ...style } });
+  el("span", {
+    class: [kind, part.hatched && "hatched"],
+    title: part.name,
+    style: { "--colour": `var(--${part.colour})`, ...style },
+  });
 
 export const swatch = (part) => painted(part, "swatch");
 
@@ -56,4 +67,8 @@ export function bar(parts, scale, { kind, limit } = {}) {
 }
 
 export const legend = (parts) =>
-  el("ul", { class: "legend" }, parts.map((part) => el("li", {}, swatch(part), part.name, " ", part.label)));
+  el(
+    "ul",
+    { class: "legend" },
+    parts.map((part) => el("li", {}, swatch(part), part.name, " ", part.label)),
+  );

@@ -14,7 +14,8 @@ function plotly() {
 }
 
 /** Plotly reads a few HTML tags in its texts, so names go through this. */
-export const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+export const plain = (text) =>
+  String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 /** A colour of theme.css, as it is just now. */
 export function colour(name) {
@@ -27,15 +28,30 @@ export function colour(name) {
 export function axis(title, more = {}) {
   const line = colour("line");
   const titled = title ? { title: { text: title, standoff: 8, font: { size: 12 } } } : {};
-  return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, fixedrange: true, ...titled, ...more };
+  return {
+    gridcolor: line,
+    linecolor: line,
+    zeroline: false,
+    automargin: true,
+    fixedrange: true,
+    ...titled,
+    ...more,
+  };
 }
 
-/** A dashed line across a chart, such as the memory limit. */
-export function rule(side, value, text) {
-  const across = side === "y" ? { xref: "paper", x0: 0, x1: 1, y0: value, y1: value } : { yref: "paper", y0: 0, y1: 1, x0: value, x1: value };
-  const label = { text, font: { color: colour("ink"), size: 12 }, textangle: 0, padding: 4 };
-  const placed = side === "y" ? { textposition: "start", xanchor: "left", yanchor: "bottom" } : { textposition: "end", xanchor: "right", yanchor: "top" };
-  return { type: "line", ...across, line: { color: colour("ink"), width: 1.5, dash: "dash" }, label: { ...label, ...placed } };
+/** A dashed line across a chart at `{ x }` or `{ y }`, such as the memory limit: its shape and its label. */
+export function rule({ x, y }, text) {
+  const level = x === undefined;
+  const ends = level
+    ? { xref: "paper", x0: 0, x1: 1, y0: y, y1: y }
+    : { yref: "paper", y0: 0, y1: 1, x0: x, x1: x };
+  const place = level
+    ? { xref: "paper", x: 0, y, xanchor: "left", yanchor: "bottom", xshift: 3, yshift: 2 }
+    : { yref: "paper", y: 1, x, xanchor: "right", yanchor: "top", xshift: -3 };
+  return {
+    shape: { type: "line", ...ends, line: { color: colour("ink"), width: 1.5, dash: "dash" } },
+    label: { text, ...place, showarrow: false, font: { color: colour("ink") }, bgcolor: colour("card") },
+  };
 }
 
 /**
@@ -43,15 +59,27 @@ export function rule(side, value, text) {
  * the screen. `node.redraw()` draws it again, and `ready` is called once, after the first drawing.
  */
 export function chart(label, height, describe, ready = () => {}) {
-  const node = el("div", { class: "chart", role: "img", "aria-label": label, style: { height: `${height}px` } });
+  const node = el("div", {
+    class: "chart",
+    role: "img",
+    "aria-label": label,
+    style: { height: `${height}px` },
+  });
   let width = 0;
   node.redraw = async () => {
-    const library = await plotly().catch(() => fill(node, note("bad", null, "The charts could not be loaded. Reload the page.")));
+    const library = await plotly().catch(() =>
+      fill(node, note("bad", null, "The charts could not be loaded. Reload the page.")),
+    );
     if (!library || !node.isConnected) return;
     const isFirst = !width;
     width = node.clientWidth;
     const { data, layout } = describe(width);
-    await library.react(node, data, { ...usualLayout(), width, height, ...layout }, { displayModeBar: false, showTips: false });
+    await library.react(
+      node,
+      data,
+      { ...usualLayout(), width, height, ...layout },
+      { displayModeBar: false, showTips: false },
+    );
     if (isFirst) ready(node);
   };
   const nearing = new IntersectionObserver(
@@ -77,6 +105,11 @@ function usualLayout() {
     margin: { l: 10, r: 10, t: 10, b: 10 },
     showlegend: false,
     dragmode: false,
-    hoverlabel: { align: "left", bgcolor: colour("card"), bordercolor: colour("edge"), font: { ...font, color: colour("ink") } },
+    hoverlabel: {
+      align: "left",
+      bgcolor: colour("card"),
+      bordercolor: colour("edge"),
+      font: { ...font, color: colour("ink") },
+    },
   };
 }

@@ -13,7 +13,8 @@ export function parseLayout(text) {
 }
 
 /** Row-major, so the last size is the nearest. */
-export const coordinates = (sizes, index) => sizes.map((size, n) => Math.floor(index / product(sizes.slice(n + 1))) % size);
+export const coordinates = (sizes, index) =>
+  sizes.map((size, n) => Math.floor(index / product(sizes.slice(n + 1))) % size);
 
 export const indexOf = (sizes, coords) => sizes.reduce((index, size, n) => index * size + coords[n], 0);
 
@@ -30,22 +31,40 @@ export function pieceRange(size, parts, piece) {
 /** For each dimension, the number of the piece that a rank holds. */
 export function piecesOf(layout, mesh, rank) {
   const coords = coordinates(mesh, rank);
-  return layout.dims.map((axes) => indexOf(axes.map((axis) => mesh[axis]), axes.map((axis) => coords[axis])));
+  return layout.dims.map((axes) =>
+    indexOf(
+      axes.map((axis) => mesh[axis]),
+      axes.map((axis) => coords[axis]),
+    ),
+  );
 }
 
 export function shardRanges(shape, layout, mesh, rank) {
-  return piecesOf(layout, mesh, rank).map((piece, dim) => pieceRange(shape[dim], layout.dims[dim].map((axis) => mesh[axis]), piece));
+  return piecesOf(layout, mesh, rank).map((piece, dim) =>
+    pieceRange(
+      shape[dim],
+      layout.dims[dim].map((axis) => mesh[axis]),
+      piece,
+    ),
+  );
 }
 
 /** How many ranks hold these pieces, and the first `most` of them. */
 export function holders(layout, mesh, pieces, most) {
   const coords = mesh.map(() => 0);
   layout.dims.forEach((axes, dim) =>
-    coordinates(axes.map((axis) => mesh[axis]), pieces[dim]).forEach((index, n) => (coords[axes[n]] = index)),
+    coordinates(
+      axes.map((axis) => mesh[axis]),
+      pieces[dim],
+    ).forEach((index, n) => (coords[axes[n]] = index)),
   );
   const free = mesh.map((size, axis) => (layout.dims.flat().includes(axis) ? 1 : size));
   const count = product(free);
-  const nth = (_, n) => indexOf(mesh, coordinates(free, n).map((index, axis) => index + coords[axis]));
+  const nth = (_, n) =>
+    indexOf(
+      mesh,
+      coordinates(free, n).map((index, axis) => index + coords[axis]),
+    );
   return { count, first: Array.from({ length: Math.min(count, most) }, nth) };
 }
 

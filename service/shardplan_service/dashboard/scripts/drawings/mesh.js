@@ -17,13 +17,25 @@ export function meshPicture({ mesh, cluster }) {
 
   function draw(rank) {
     const own = coordinates(mesh.shape, rank);
-    const groups = mesh.shape.map((size, axis) => Array.from({ length: size }, (_, n) => indexOf(mesh.shape, own.with(axis, n))));
+    const groups = mesh.shape.map((size, axis) =>
+      Array.from({ length: size }, (_, n) => indexOf(mesh.shape, own.with(axis, n))),
+    );
     const telling = [rank, ...groups.flatMap((group) => group.slice(0, 2))];
-    const nodes = abridged(devices / inNode, MOST_NODES, telling.map((each) => Math.floor(each / inNode)));
-    const places = abridged(inNode, MOST_IN_A_NODE, telling.map((each) => each % inNode));
+    const nodes = abridged(
+      devices / inNode,
+      MOST_NODES,
+      telling.map((each) => Math.floor(each / inNode)),
+    );
+    const places = abridged(
+      inNode,
+      MOST_IN_A_NODE,
+      telling.map((each) => each % inNode),
+    );
 
     function device(other) {
-      const apart = coordinates(mesh.shape, other).flatMap((index, axis) => (index === own[axis] ? [] : [axis]));
+      const apart = coordinates(mesh.shape, other).flatMap((index, axis) =>
+        index === own[axis] ? [] : [axis],
+      );
       const style = apart.length === 1 && { "--colour": `var(--${AXIS_COLOURS[apart[0]]})` };
       const kinds = ["device", other === rank && "followed", style && "peer"];
       return el("span", { class: kinds, style, onclick: () => picker.set(other) }, other);
@@ -31,16 +43,26 @@ export function meshPicture({ mesh, cluster }) {
 
     const row = (node) => [
       el("span", {}, `node ${node}`),
-      el("div", { class: "node" }, places.map((place) => (place === null ? "…" : device(node * inNode + place)))),
+      el(
+        "div",
+        { class: "node" },
+        places.map((place) => (place === null ? "…" : device(node * inNode + place))),
+      ),
     ];
-    fill(ui.nodes, nodes.map((node) => (node === null ? [el("span", {}, "⋮"), el("span")] : row(node))));
+    fill(
+      ui.nodes,
+      nodes.map((node) => (node === null ? [el("span", {}, "⋮"), el("span")] : row(node))),
+    );
     fill(ui.axes, groups.map(axisWords));
   }
 
   function axisWords(group, axis) {
     const places = group.map((rank) => coordinates(sizes, rank));
     const crossed = cluster.levels.filter((_, n) => places.some((place) => place[n] !== places[0][n]));
-    const links = crossed.map(({ name, bandwidth }) => `${name} (${typeof bandwidth === "number" ? `${Number((bandwidth / 1e9).toPrecision(3))} GB/s` : bandwidth})`);
+    const links = crossed.map(
+      ({ name, bandwidth }) =>
+        `${name} (${typeof bandwidth === "number" ? `${Number((bandwidth / 1e9).toPrecision(3))} GB/s` : bandwidth})`,
+    );
     const ranks = group.length > 4 ? [...group.slice(0, 3), "…", group.at(-1)] : group;
     return el(
       "li",
@@ -48,7 +70,12 @@ export function meshPicture({ mesh, cluster }) {
       swatch({ colour: AXIS_COLOURS[axis] }),
       el("strong", {}, `Axis ${axis}, ${mesh.names[axis]}`),
       `: ${plural(group.length, "device")}${mesh.data_axes.includes(axis) ? " that split the batch" : ""}`,
-      el("small", {}, `Ranks ${ranks.join(", ")}`, links.length > 0 && `, over the links between ${links.join(" and ")}`),
+      el(
+        "small",
+        {},
+        `Ranks ${ranks.join(", ")}`,
+        links.length > 0 && `, over the links between ${links.join(" and ")}`,
+      ),
     );
   }
 

@@ -8,7 +8,9 @@ import { axis, chart, colour, plain, rule } from "./charts.js";
 export function memoryAgainstTime(series, { limit, onPick } = {}) {
   const shown = series.filter(({ points }) => points.length);
   const points = shown.flatMap((each) => each.points);
-  const [most, slowest] = ["peak_bytes", "step_seconds"].map((key) => Math.max(...points.map((point) => point[key])));
+  const [most, slowest] = ["peak_bytes", "step_seconds"].map((key) =>
+    Math.max(...points.map((point) => point[key])),
+  );
   const widest = Math.max(most, limit < 3 * most ? limit : 0);
   const [[sizeName, size], [timeName, time]] = [byteUnit(widest), timeUnit(slowest)];
 
@@ -24,7 +26,10 @@ export function memoryAgainstTime(series, { limit, onPick } = {}) {
       Math.abs(a.step_seconds - b.step_seconds) < 0.07 * (high - low);
     for (const point of points.filter(({ label }) => label).sort((a, b) => b.step_seconds - a.step_seconds)) {
       const taken = [...places].filter(([other]) => isNear(point, other)).map(([, place]) => place);
-      places.set(point, ["top center", "bottom center"].find((place) => !taken.includes(place)));
+      places.set(
+        point,
+        ["top center", "bottom center"].find((place) => !taken.includes(place)),
+      );
     }
     return places;
   }
@@ -37,24 +42,29 @@ export function memoryAgainstTime(series, { limit, onPick } = {}) {
     y: each.points.map((point) => point.step_seconds / time),
     text: each.points.map((point) => (places.get(point) ? plain(point.label) : "")),
     textposition: each.points.map((point) => places.get(point) ?? "top center"),
-    hovertext: each.points.map((point) => `${plain(point.name)}<br>${seconds(point.step_seconds)}, ${bytes(point.peak_bytes)}`),
+    hovertext: each.points.map(
+      (point) => `${plain(point.name)}<br>${seconds(point.step_seconds)}, ${bytes(point.peak_bytes)}`,
+    ),
     hoverinfo: "text",
     cliponaxis: false,
     marker: { color: colour(each.colour), symbol: each.symbol, size: each.size ?? 10 },
     line: { color: colour(each.colour), width: 1.5 },
   });
+  const limits = () => (limit > 0 && limit <= widest ? [rule({ x: limit / size }, "Fits up to here")] : []);
   const describe = (width) => ({
     data: shown.map((each) => trace(each, labelPlaces(width))),
     layout: {
       xaxis: axis(`Tensors at the peak (${sizeName} a device)`, { range: [0, (1.1 * widest) / size] }),
       yaxis: axis(`Step (${timeName})`, { range: [low / time, high / time] }),
-      shapes: limit <= widest ? [rule("x", limit / size, "Fits up to here")] : [],
+      shapes: limits().map(({ shape }) => shape),
+      annotations: limits().map(({ label }) => label),
       hovermode: "closest",
       showlegend: true,
       legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", font: { size: width < 500 ? 11 : 12 } },
     },
   });
   const listen = (node) =>
-    onPick && node.on("plotly_click", ({ points: [hit] }) => onPick(shown[hit.curveNumber].points[hit.pointIndex]));
+    onPick &&
+    node.on("plotly_click", ({ points: [hit] }) => onPick(shown[hit.curveNumber].points[hit.pointIndex]));
   return chart("Step time against memory. The table has the same figures.", 340, describe, listen);
 }

@@ -21,9 +21,11 @@ export function shardPicture(shape, text, mesh, rank, onPick) {
   const parts = layout.dims.map((each) => each.map((axis) => mesh[axis]));
   const splitFirst = [...shape.keys()].sort((a, b) => (product(parts[b]) > 1) - (product(parts[a]) > 1));
   const [down, across] = splitFirst.slice(0, 2).sort((a, b) => a - b);
-  const along = (dim, most) => (dim === undefined ? [0] : abridged(product(parts[dim]), most, [followed[dim]]));
+  const along = (dim, most) =>
+    dim === undefined ? [0] : abridged(product(parts[dim]), most, [followed[dim]]);
   const [rows, columns] = [along(down, MOST_ROWS), along(across, MOST_COLUMNS)];
-  const span = (dim, piece) => (dim === undefined || piece === null ? "" : pieceRange(shape[dim], parts[dim], piece).join(":"));
+  const span = (dim, piece) =>
+    dim === undefined || piece === null ? "" : pieceRange(shape[dim], parts[dim], piece).join(":");
 
   function cell(row, column) {
     if (row === null || column === null) return el("span", {}, row === null ? "⋮" : "…");
@@ -31,8 +33,18 @@ export function shardPicture(shape, text, mesh, rank, onPick) {
     const held = holders(layout, mesh, pieces, columns.length > 2 ? 2 : 4);
     const isEmpty = shardRanges(shape, layout, mesh, held.first[0]).some(([start, stop]) => start === stop);
     const isFollowed = pieces.every((piece, dim) => piece === followed[dim]);
-    const kinds = ["shard", layout.pending.length > 0 && "pending", isEmpty && "vacant", isFollowed && "followed"];
-    return el("span", { class: kinds, onclick: () => onPick(held.first[0]) }, rankList(held, mesh), isEmpty && " (empty)");
+    const kinds = [
+      "shard",
+      layout.pending.length > 0 && "pending",
+      isEmpty && "vacant",
+      isFollowed && "followed",
+    ];
+    return el(
+      "span",
+      { class: kinds, onclick: () => onPick(held.first[0]) },
+      rankList(held, mesh),
+      isEmpty && " (empty)",
+    );
   }
 
   const track = (piece, size) => (piece === null ? "1rem" : size);
@@ -45,12 +57,22 @@ export function shardPicture(shape, text, mesh, rank, onPick) {
     "div",
     { class: "shards", role: "img", "aria-label": layoutWords(text, mesh), style },
     el("span"),
-    columns.map((column) => el("span", {}, span(across, column).replace(":", ":\u200b"))),
-    rows.map((row) => [el("span", { class: "side" }, span(down, row)), columns.map((column) => cell(row, column))]),
+    columns.map((column) => el("span", { class: "above" }, span(across, column).replace(":", ":\u200b"))),
+    rows.map((row) => [
+      el("span", { class: "side" }, span(down, row)),
+      columns.map((column) => cell(row, column)),
+    ]),
   );
-  const hidden = splitFirst.slice(2).some((dim) => product(parts[dim]) > 1) ? `; the others as on rank ${rank}` : "";
+  const hidden = splitFirst.slice(2).some((dim) => product(parts[dim]) > 1)
+    ? `; the others as on rank ${rank}`
+    : "";
   const sides = shape.length > 2 ? ` Dimension ${down} runs down and ${across} across${hidden}.` : "";
-  return el("figure", { class: "stack tight" }, grid, el("figcaption", { class: "muted small" }, `Each shard lists its ranks.${sides}`));
+  return el(
+    "figure",
+    { class: "stack tight" },
+    grid,
+    el("figcaption", { class: "muted small" }, `Each shard lists its ranks.${sides}`),
+  );
 }
 
 function rankList({ count, first }, mesh) {
@@ -65,7 +87,9 @@ export function layoutWords(text, mesh) {
   const copying = [...mesh.keys()].filter((axis) => !used.includes(axis) && mesh[axis] > 1);
   if (!used.length) return "Every device holds all of it.";
   const phrases = [
-    ...dims.map((each, dim) => each.length && `dimension ${dim} is cut in ${whole(size(each))} over ${axes(each)}`),
+    ...dims.map(
+      (each, dim) => each.length && `dimension ${dim} is cut in ${whole(size(each))} over ${axes(each)}`,
+    ),
     ...pending.map((each) => `a ${each.kind} is pending over ${axes(each.axes)}`),
     copying.length && `each shard has ${whole(size(copying))} copies, along ${axes(copying)}`,
   ];

@@ -49,7 +49,12 @@ function laidOut({ phases, activities, operators }) {
       size,
     })),
   );
-  return { phases: placed, spans, total: clock, looks: [...new Map(looks.map((look) => [look.name, look])).values()] };
+  return {
+    phases: placed,
+    spans,
+    total: clock,
+    looks: [...new Map(looks.map((look) => [look.name, look])).values()],
+  };
 }
 
 /** Spans in view as corners of rectangles. Those closer than `gap` are joined. */
@@ -70,7 +75,10 @@ function outline(spans, row, [from, to], gap, unit) {
 function stretches({ phases, spans, total }) {
   const found = [["The whole step", 0, total]];
   for (const phase of phases) {
-    const inLayers = spans.filter((span) => span.phase === phase && span.lane === "compute" && span.layer && !PURPOSES[`compute ${span.what}`]);
+    const inLayers = spans.filter(
+      (span) =>
+        span.phase === phase && span.lane === "compute" && span.layer && !PURPOSES[`compute ${span.what}`],
+    );
     const layer = inLayers[inLayers.length >> 1]?.layer;
     const own = inLayers.filter((span) => span.layer === layer);
     found.push([capital(phase.name), phase.start, phase.end]);
@@ -80,9 +88,18 @@ function stretches({ phases, spans, total }) {
 }
 
 function spanWords(span) {
-  const what = span.kind ? `${collective(span.kind)} of ${bytes(span.size)} over ${axes(span.axes)}` : (PURPOSES[`${span.lane} ${span.what}`] ?? (span.lane === "compute" && span.op));
-  const details = [what, span.module && `${span.lane === "background" ? "for" : "in"} ${span.module}`, `(${span.phase.name})`];
-  return [el("strong", {}, `${span.look.name}, ${seconds(span.end - span.start)}`), `: ${details.filter(Boolean).join(" ")}`];
+  const what = span.kind
+    ? `${collective(span.kind)} of ${bytes(span.size)} over ${axes(span.axes)}`
+    : (PURPOSES[`${span.lane} ${span.what}`] ?? (span.lane === "compute" && span.op));
+  const details = [
+    what,
+    span.module && `${span.lane === "background" ? "for" : "in"} ${span.module}`,
+    `(${span.phase.name})`,
+  ];
+  return [
+    el("strong", {}, `${span.look.name}, ${seconds(span.end - span.start)}`),
+    `: ${details.filter(Boolean).join(" ")}`,
+  ];
 }
 
 export function timeline(replay) {
@@ -103,17 +120,53 @@ export function timeline(replay) {
       fillcolor: colour(look.colour),
       hoverinfo: "skip",
     }));
-    const inView = step.phases.map((phase) => ({ ...phase, from: Math.max(phase.start, range[0]), to: Math.min(phase.end, range[1]) }));
+    const inView = step.phases.map((phase) => ({
+      ...phase,
+      from: Math.max(phase.start, range[0]),
+      to: Math.min(phase.end, range[1]),
+    }));
     const title = ({ name, repeats }) => (repeats > 1 ? `${name} × ${repeats}` : name);
     const layout = {
       margin: MARGIN,
       dragmode: "zoom",
-      xaxis: axis(`Time (${unitName})`, { range: range.map((x) => x / unit), fixedrange: false, automargin: false, showgrid: false, showline: true, ticks: "outside" }),
-      yaxis: axis(null, { range: [ROWS.length - 0.5, -0.5], tickvals: [...ROWS.keys()], ticksuffix: " ", ticktext: ROWS, showgrid: false, automargin: false }),
-      shapes: step.phases.slice(1).map(({ start }) => ({ type: "line", x0: start / unit, x1: start / unit, yref: "paper", y0: 0, y1: 1.1, line: { color: colour("edge"), width: 1 } })),
+      xaxis: axis(`Time (${unitName})`, {
+        range: range.map((x) => x / unit),
+        fixedrange: false,
+        automargin: false,
+        showgrid: false,
+        showline: true,
+        ticks: "outside",
+      }),
+      yaxis: axis(null, {
+        range: [ROWS.length - 0.5, -0.5],
+        tickvals: [...ROWS.keys()],
+        ticksuffix: " ",
+        ticktext: ROWS,
+        showgrid: false,
+        automargin: false,
+      }),
+      shapes: step.phases
+        .slice(1)
+        .map(({ start }) => ({
+          type: "line",
+          x0: start / unit,
+          x1: start / unit,
+          yref: "paper",
+          y0: 0,
+          y1: 1.1,
+          line: { color: colour("edge"), width: 1 },
+        })),
       annotations: inView
         .filter((phase) => (phase.to - phase.from) / pixel > 6.5 * title(phase).length)
-        .map((phase) => ({ text: plain(title(phase)), x: (phase.from + phase.to) / 2 / unit, xref: "x", yref: "paper", y: 1, yanchor: "bottom", showarrow: false })),
+        .map((phase) => ({
+          text: plain(title(phase)),
+          x: (phase.from + phase.to) / 2 / unit,
+          xref: "x",
+          yref: "paper",
+          y: 1,
+          yanchor: "bottom",
+          showarrow: false,
+        })),
     };
     return { data, layout };
   }
@@ -138,14 +191,22 @@ export function timeline(replay) {
     const pixel = (range[1] - range[0]) / (box.width - MARGIN.l - MARGIN.r);
     const time = range[0] + (clientX - box.left - MARGIN.l) * pixel;
     const row = Math.floor((ROWS.length * (clientY - box.top - MARGIN.t)) / (HEIGHT - MARGIN.t - MARGIN.b));
-    const within = (slack) => step.spans.find((span) => span.look.row === row && span.start - slack <= time && time <= span.end + slack);
+    const within = (slack) =>
+      step.spans.find(
+        (span) => span.look.row === row && span.start - slack <= time && time <= span.end + slack,
+      );
     const span = within(0) ?? within(2 * pixel);
     fill(ui.readout, span ? spanWords(span) : el("span", { class: "muted" }, HINT));
   });
 
   const targets = stretches(step);
-  const move = (left, right) => () => show(range[0] + left * (range[1] - range[0]), range[1] + right * (range[1] - range[0]));
-  fill(ui.jump, el("option", { hidden: "" }, "Zoomed by hand"), targets.map(([text]) => el("option", {}, text)));
+  const move = (left, right) => () =>
+    show(range[0] + left * (range[1] - range[0]), range[1] + right * (range[1] - range[0]));
+  fill(
+    ui.jump,
+    el("option", { hidden: "" }, "Zoomed by hand"),
+    targets.map(([text]) => el("option", {}, text)),
+  );
   ui.jump.selectedIndex = 1;
   ui.jump.onchange = () => show(...targets[ui.jump.selectedIndex - 1].slice(1));
   [ui.in.onclick, ui.out.onclick] = [move(1 / 3, -1 / 3), move(-1, 1)];
@@ -154,7 +215,12 @@ export function timeline(replay) {
   fill(ui.chart, node);
   fill(ui.readout, el("span", { class: "muted" }, HINT));
   fill(ui.legend, legend(step.looks.toSorted((a, b) => a.row - b.row)));
-  const repeated = step.phases.some(({ repeats }) => repeats > 1) ? " Passes that repeat are drawn once." : "";
-  fill(ui.caption, `“Blocking” and “Exposed” are communication that delays the step; “Network” runs beside compute.${repeated}`);
+  const repeated = step.phases.some(({ repeats }) => repeats > 1)
+    ? " Passes that repeat are drawn once."
+    : "";
+  fill(
+    ui.caption,
+    `“Blocking” and “Exposed” are communication that delays the step; “Network” runs beside compute.${repeated}`,
+  );
   return ui.root;
 }

@@ -2,7 +2,7 @@
 import { get, send } from "../core/api.js";
 import { aside, button, el, empty, fill, heading, link } from "../core/dom.js";
 import { download } from "../core/files.js";
-import { plural, whole } from "../core/format.js";
+import { bytes, plural, spaced, whole } from "../core/format.js";
 import { at } from "../core/given.js";
 import { ended, failure } from "../core/jobs.js";
 import { table } from "../core/table.js";
@@ -15,9 +15,15 @@ const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", 
 function optionWords(options) {
   const spell = (value) => {
     if (Array.isArray(value)) return value.join(typeof value[0] === "number" ? "x" : " ");
-    return typeof value === "object" ? Object.entries(value).map((pair) => pair.join("=")).join(",") : value;
+    return typeof value === "object"
+      ? Object.entries(value)
+          .map((pair) => pair.join("="))
+          .join(",")
+      : value;
   };
-  return Object.entries(options).map(([name, value]) => `${name} ${spell(value)}`).join(" · ");
+  return Object.entries(options)
+    .map(([name, value]) => `${spaced(name)} ${name === "memory_limit" ? bytes(value) : spell(value)}`)
+    .join(" · ");
 }
 
 const COLUMNS = [
@@ -30,8 +36,13 @@ const COLUMNS = [
       el("small", {}, optionWords(row.options)),
     ],
   },
-  { name: "Cluster", key: (row) => row.cluster, cell: (row) => row.cluster },
-  { name: "Result", kind: "wide", key: (row) => row.state, cell: (row) => [stateBadge(row.state), el("small", {}, row.detail ?? row.figures?.summary)] },
+  { name: "Cluster", kind: "unbroken", key: (row) => row.cluster, cell: (row) => row.cluster },
+  {
+    name: "Result",
+    kind: "wide",
+    key: (row) => row.state,
+    cell: (row) => [stateBadge(row.state), el("small", {}, row.detail ?? row.figures?.summary)],
+  },
   ...figureColumns((row) => row.figures),
 ];
 
@@ -46,7 +57,10 @@ function batchChart(rows) {
     points: own.map((row) => ({ ...row.figures, name: `${row.label ?? row.model} on ${row.cluster}` })),
   }));
   const onPick = (point) => location.assign(at`plans/${point.plan_id}`);
-  return [memoryAgainstTime(series, { onPick }), aside("Each point is a row that fits. Choose one to open its plan.")];
+  return [
+    memoryAgainstTime(series, { onPick }),
+    aside("Each point is a row that fits. Choose one to open its plan."),
+  ];
 }
 
 export async function batchPage({ id }) {
@@ -60,17 +74,42 @@ export async function batchPage({ id }) {
     batch = latest;
     if (!isNews) return;
     cancel.hidden = ended(batch);
-    fill(status, stateBadge(batch.state), ` ${whole(batch.finished)} of ${plural(batch.total, "row")} have ended.`);
+    fill(
+      status,
+      stateBadge(batch.state),
+      ` ${whole(batch.finished)} of ${plural(batch.total, "row")} have ended.`,
+    );
     fill(rows, table(COLUMNS, batch.rows, { order }));
     fill(drawing, batchChart(batch.rows));
   }
 
   const act = (work) => () => work().catch((error) => rows.prepend(failure(error)));
-  const cancel = button("Cancel the rest", act(async () => show(await (await send("DELETE", url)).json())));
-  const csv = button("Download CSV", act(async () => download("batch.csv", await (await send("GET", `${url}?format=csv`)).blob())));
+  const cancel = button(
+    "Cancel the rest",
+    act(async () => show(await (await send("DELETE", url)).json())),
+  );
+  const csv = button(
+    "Download CSV",
+    act(async () => download("batch.csv", await (await send("GET", `${url}?format=csv`)).blob())),
+  );
   show(await get(url));
-  const top = el("div", { class: "row spread" }, heading(`Batch ${id.slice(0, 8)}`, status), el("div", { class: "row" }, cancel, csv));
-  const page = el("div", { class: "stack" }, top, el("div", { class: "card" }, el("h2", {}, "Memory against time"), drawing), rows);
-  keepFresh(rows, () => !ended(batch), async () => show(await get(url)));
+  const top = el(
+    "div",
+    { class: "row spread" },
+    heading(`Batch ${id.slice(0, 8)}`, status),
+    el("div", { class: "row" }, cancel, csv),
+  );
+  const page = el(
+    "div",
+    { class: "stack" },
+    top,
+    el("div", { class: "card" }, el("h2", {}, "Memory against time"), drawing),
+    rows,
+  );
+  keepFresh(
+    rows,
+    () => !ended(batch),
+    async () => show(await get(url)),
+  );
   return page;
 }

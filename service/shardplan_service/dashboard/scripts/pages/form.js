@@ -1,7 +1,15 @@
 // The first page: a model and a cluster in, a plan's page out.
 import { get, send } from "../core/api.js";
 import { el, fill, view } from "../core/dom.js";
-import { fieldProblem, givenOnly, keepInAddress, onSubmit, readOptions, restoreFromAddress, withoutSeparators } from "../core/forms.js";
+import {
+  fieldProblem,
+  givenOnly,
+  keepInAddress,
+  onSubmit,
+  readOptions,
+  restoreFromAddress,
+  withoutSeparators,
+} from "../core/forms.js";
 import { at, given } from "../core/given.js";
 import { planned } from "../core/jobs.js";
 
@@ -19,7 +27,9 @@ export async function formPage() {
   fill(form.device, options([...Object.keys(given.devices), ...saved], "h100"));
   form.launcher.append(...given.launchers.map((name) => el("option", {}, name)));
   restoreFromAddress(form);
-  ui.more.open = [...ui.more.querySelectorAll("input, textarea")].some((input) => (input.type === "checkbox" ? input.checked : input.value));
+  ui.more.open = [...ui.more.querySelectorAll("input, textarea")].some((input) =>
+    input.type === "checkbox" ? input.checked : input.value,
+  );
 
   function showFields() {
     ui.modelFile.hidden = form.model.value !== FILE;
@@ -28,15 +38,28 @@ export async function formPage() {
   }
   showFields();
   form.addEventListener("change", showFields);
-  form.device.addEventListener("change", () => (form.per_node.value = given.devices[form.device.value] ?? ""));
+  form.device.addEventListener(
+    "change",
+    () => (form.per_node.value = given.devices[form.device.value] ?? ""),
+  );
 
   onSubmit(form, ui.outcome, async () => {
     keepInAddress(form);
-    const model = form.model.value === FILE ? await uploaded("model", form.model_file) : JSON.stringify(form.model.value);
-    const cluster = form.device.value === FILE ? await uploaded("cluster", form.cluster_file) : JSON.stringify(clusterName(form));
+    const model =
+      form.model.value === FILE ? await uploaded("model", form.model_file) : JSON.stringify(form.model.value);
+    const cluster =
+      form.device.value === FILE
+        ? await uploaded("cluster", form.cluster_file)
+        : JSON.stringify(clusterName(form));
     // An upload stays text: read and written again here, its 1.0 would become 1, and its 64-bit integers be rounded.
-    const others = Object.entries(givenOnly(readOptions(form))).map(([name, value]) => `,"${name}":${JSON.stringify(value)}`);
-    const id = await planned(at`v1/plans`, `{"model":${model},"cluster":${cluster}${others.join("")}}`, ui.outcome);
+    const others = Object.entries(givenOnly(readOptions(form))).map(
+      ([name, value]) => `,"${name}":${JSON.stringify(value)}`,
+    );
+    const id = await planned(
+      at`v1/plans`,
+      `{"model":${model},"cluster":${cluster}${others.join("")}}`,
+      ui.outcome,
+    );
     fill(ui.outcome);
     location.assign(at`plans/${id}`);
   });
@@ -57,16 +80,26 @@ function clusterName(form) {
 async function uploaded(field, input) {
   const [file] = input.files;
   if (!file) throw fieldProblem(field, "Choose a file.");
-  if (file.size > given.max_upload_bytes) throw fieldProblem(field, `${file.name} is larger than this server takes.`);
+  if (file.size > given.max_upload_bytes)
+    throw fieldProblem(field, `${file.name} is larger than this server takes.`);
   const url = await new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(fieldProblem(field, `${file.name} has changed or cannot be read. Choose it again.`));
+    reader.onerror = () =>
+      reject(fieldProblem(field, `${file.name} has changed or cannot be read. Choose it again.`));
     reader.readAsDataURL(file);
   });
   try {
-    return await (await send("POST", at`v1/uploads`, { field, name: file.name.slice(-200), content: url.split(",")[1] ?? "" })).text();
+    return await (
+      await send("POST", at`v1/uploads`, {
+        field,
+        name: file.name.slice(-200),
+        content: url.split(",")[1] ?? "",
+      })
+    ).text();
   } catch (error) {
-    throw [413, 422].includes(error.status) ? fieldProblem(field, error.message.replace(`${field}: `, "")) : error;
+    throw [413, 422].includes(error.status)
+      ? fieldProblem(field, error.message.replace(`${field}: `, ""))
+      : error;
   }
 }

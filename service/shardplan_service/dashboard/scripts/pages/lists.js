@@ -1,7 +1,7 @@
 // Recent plans, jobs, workers and batches.
 import { get, pause, send } from "../core/api.js";
 import { badge, button, code, el, empty, fill, heading, link } from "../core/dom.js";
-import { bytes, count, moment, percent, plural, seconds, shape, spaced } from "../core/format.js";
+import { bytes, capital, count, moment, percent, plural, seconds, shape, spaced } from "../core/format.js";
 import { at } from "../core/given.js";
 import { ended, failure, follow } from "../core/jobs.js";
 import { table } from "../core/table.js";
@@ -19,7 +19,12 @@ export function figureColumns(of) {
     key: (row) => of(row)?.[key],
     cell: (row) => of(row) && el("data", { value: of(row)[key] }, format(of(row)[key])),
   });
-  return [column("Step", "step_seconds", seconds), column("Tokens/s", "tokens_per_second", count), column("MFU", "mfu", percent), column("Peak", "peak_bytes", bytes)];
+  return [
+    column("Step", "step_seconds", seconds),
+    column("Tokens/s", "tokens_per_second", count),
+    column("MFU", "mfu", percent),
+    column("Peak", "peak_bytes", bytes),
+  ];
 }
 
 /** Calls `refresh` every two seconds while `isLive()`, but not under a reader's hands or in a hidden tab. */
@@ -29,13 +34,21 @@ export async function keepFresh(place, isLive, refresh) {
   while (isLive()) {
     await pause(2);
     if (document.hidden || place.querySelector(":focus-visible")) continue;
-    await refresh().then(() => fill(trouble), (error) => fill(trouble, failure(error)));
+    await refresh().then(
+      () => fill(trouble),
+      (error) => fill(trouble, failure(error)),
+    );
   }
 }
 
 async function listPage({ title, about, url, columns, nothing, live = false, tools }) {
   const place = el("div", { class: "card stack" });
-  const page = el("div", { class: "stack" }, el("div", { class: "row spread" }, heading(title, about), tools), place);
+  const page = el(
+    "div",
+    { class: "stack" },
+    el("div", { class: "row spread" }, heading(title, about), tools),
+    place,
+  );
   const order = {};
   let [pages, drawn] = [1, null];
 
@@ -48,8 +61,20 @@ async function listPage({ title, about, url, columns, nothing, live = false, too
       next = found.next;
     }
     if (drawn === (drawn = JSON.stringify([items, next]))) return;
-    const act = (work) => () => work().then(refresh).catch((error) => place.append(failure(error)));
-    const more = next !== null && el("div", {}, button("Show more", act(async () => pages++)));
+    const act = (work) => () =>
+      work()
+        .then(refresh)
+        .catch((error) => place.append(failure(error)));
+    const more =
+      next !== null &&
+      el(
+        "div",
+        {},
+        button(
+          "Show more",
+          act(async () => pages++),
+        ),
+      );
     fill(place, items.length ? table(columns(act), items, { order }) : empty(nothing), more);
   }
 
@@ -60,7 +85,9 @@ async function listPage({ title, about, url, columns, nothing, live = false, too
 
 export function plansPage() {
   const picked = new Set();
-  const compare = button("Compare two", () => location.assign(at`plans/${[...picked][0]}/compare/${[...picked][1]}`));
+  const compare = button("Compare two", () =>
+    location.assign(at`plans/${[...picked][0]}/compare/${[...picked][1]}`),
+  );
   compare.disabled = true;
 
   function tick({ plan_id, model }) {
@@ -68,17 +95,32 @@ export function plansPage() {
       picked[target.checked ? "add" : "delete"](plan_id);
       compare.disabled = picked.size !== 2;
     };
-    return el("input", { type: "checkbox", "aria-label": `Compare ${model}`, checked: picked.has(plan_id) && "", onchange });
+    return el("input", {
+      type: "checkbox",
+      "aria-label": `Compare ${model}`,
+      checked: picked.has(plan_id) && "",
+      onchange,
+    });
   }
 
   const name = (row) => [
-    el("span", { class: "check" }, tick(row), link(at`plans/${row.plan_id}`, row.model, row.cluster && ` on ${row.cluster}`)),
+    el(
+      "span",
+      { class: "check" },
+      tick(row),
+      link(at`plans/${row.plan_id}`, row.model, row.cluster && ` on ${row.cluster}`),
+    ),
     [" ", !row.fits && stateBadge("no_fit"), row.timed_out && badge("timed out", "warn")],
-    el("small", {}, `${row.summary} · mesh ${shape(row.mesh)} · micro-batch ${row.micro_batch} · recompute ${row.recompute}`),
+    el(
+      "small",
+      {},
+      `${row.summary} · mesh ${shape(row.mesh)} · micro-batch ${row.micro_batch} · recompute ${row.recompute}`,
+    ),
   ];
   return listPage({
     title: "Plans",
-    about: "Every plan in the cache, newest first. Tick two to compare them.",
+    about:
+      "Every plan in the cache, newest first. Tick two to compare them. A model with no sequence counts samples as tokens.",
     url: at`v1/plans`,
     columns: () => [{ name: "Plan", key: (row) => row.model, cell: name }, ...figureColumns((row) => row)],
     nothing: ["No plans yet. ", link(at``, "Make the first one"), "."],
@@ -90,12 +132,19 @@ const resultOf = (job) => `${at`plans/${job.plan_id}`}${job.kind === "validation
 
 export function jobsPage() {
   const name = (job) => {
-    const text = job.figures ? `Plan of ${job.figures.model}` : `${job.kind === "plan" ? "Plan" : spaced(job.kind)} ${job.id.slice(0, 8)}`;
+    const text = job.figures ? `Plan of ${job.figures.model}` : `${capital(job.kind)} ${job.id.slice(0, 8)}`;
     const best = job.best_seconds && `best so far ${seconds(job.best_seconds)}`;
-    const detail = job.error?.detail ?? job.figures?.summary ?? job.report?.ran ?? [job.stage, best].filter(Boolean).join(", ");
+    const detail =
+      job.error?.detail ??
+      job.figures?.summary ??
+      job.report?.ran ??
+      [job.stage, best].filter(Boolean).join(", ");
     return [link(at`jobs/${job.id}`, text), el("small", {}, detail)];
   };
-  const state = (job) => (job.report?.ok === false ? badge("mismatch", "bad") : stateBadge(job.error?.cause === "no_fit" ? "no_fit" : job.state));
+  const state = (job) =>
+    job.report?.ok === false
+      ? badge("mismatch", "bad")
+      : stateBadge(job.error?.cause === "no_fit" ? "no_fit" : job.state);
   return listPage({
     title: "Jobs",
     about: "Yours, newest first.",
@@ -104,7 +153,18 @@ export function jobsPage() {
       { name: "Job", cell: name },
       { name: "State", cell: state },
       { name: "Submitted", kind: "number", cell: (job) => moment(job.created_at) },
-      { name: "Took", kind: "number", cell: (job) => (ended(job) ? seconds(job.ended_at - job.created_at) : button("Cancel", act(() => send("DELETE", at`v1/jobs/${job.id}`)), "quiet")) },
+      {
+        name: "Took",
+        kind: "number",
+        cell: (job) =>
+          ended(job)
+            ? seconds(job.ended_at - job.created_at)
+            : button(
+                "Cancel",
+                act(() => send("DELETE", at`v1/jobs/${job.id}`)),
+                "quiet",
+              ),
+      },
     ],
     nothing: "You have no jobs.",
     live: true,
@@ -115,23 +175,32 @@ export async function jobPage({ id }) {
   const job = await get(at`v1/jobs/${id}`);
   const place = el("div");
   follow(job, place).then(
-    (done) => (done.plan_id ? location.replace(resultOf(done)) : fill(place, el("pre", {}, JSON.stringify(done.report, null, 1)))),
+    (done) =>
+      done.kind !== "calibration" && done.plan_id
+        ? location.replace(resultOf(done))
+        : fill(place, el("pre", {}, JSON.stringify(done.report, null, 1))),
     (error) => fill(place, failure(error)),
   );
-  return el("div", { class: "narrow stack" }, heading(`Job ${id.slice(0, 8)}`, `Submitted ${moment(job.created_at)} by ${job.owner}.`), place);
+  return el(
+    "div",
+    { class: "narrow stack" },
+    heading(`Job ${id.slice(0, 8)}`, `Submitted ${moment(job.created_at)} by ${job.owner}.`),
+    place,
+  );
 }
 
 export function workersPage() {
-  const gpus = (card) => [...Map.groupBy(card.gpus, String)].map(([name, all]) => `${all.length} × ${name}`).join(", ") || "none";
+  const gpus = (card) =>
+    [...Map.groupBy(card.gpus, String)].map(([name, all]) => `${all.length} × ${name}`).join(", ") || "none";
   return listPage({
     title: "Workers",
     about: "The processes that make and validate plans.",
     url: at`v1/workers`,
     columns: () => [
       { name: "Worker", cell: (card) => [card.id, el("small", {}, card.address)] },
-      { name: "Plans at once", kind: "number", cell: (card) => card.jobs },
+      { name: "Plans at once", cell: (card) => card.jobs },
       { name: "Validates", cell: (card) => (card.validates ? "yes" : "no") },
-      { name: "CPUs", kind: "number", cell: (card) => card.cpus },
+      { name: "CPUs", cell: (card) => card.cpus },
       { name: "GPUs", cell: gpus },
       { name: "Version", kind: "wide", cell: (card) => code(card.version) },
     ],
@@ -150,6 +219,10 @@ export function batchesPage() {
       { name: "Size", kind: "number", cell: (batch) => plural(batch.total, "row") },
       { name: "Submitted", kind: "number", cell: (batch) => moment(batch.created_at) },
     ],
-    nothing: ["You have no batches. Send one with ", code(`shardplan batch sweep.yaml --server ${new URL(at``, location).href.slice(0, -1)}`), "."],
+    nothing: [
+      "You have no batches. Send one with ",
+      code(`shardplan batch sweep.yaml --server ${new URL(at``, location).href.slice(0, -1)}`),
+      ".",
+    ],
   });
 }

@@ -30,5 +30,10 @@ export async function planPage({ id }) {
 export async function comparePage({ id, other }, say) {
   const [a, b] = await Promise.all([id, other].map((each) => get(at`v1/plans/${each}`)));
   const card = el("div", { class: "card" }, await comparison(a, b, ["Plan A", "Plan B"], say));
-  return el("div", { class: "stack" }, heading(`Two plans for ${[...new Set([a.workload.model, b.workload.model])].join(" and ")}`), card);
+  return el(
+    "div",
+    { class: "stack" },
+    heading(`Two plans for ${[...new Set([a.workload.model, b.workload.model])].join(" and ")}`),
+    card,
+  );
 }

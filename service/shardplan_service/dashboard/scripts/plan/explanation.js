@@ -6,15 +6,27 @@ import { explanationOf } from "./findings.js";
 
 export async function explanation(plan, { name }, say) {
   const found = await explanationOf(plan, name, say);
-  if (!found) return aside("For the solver's reasons, run ", code("shardplan explain"), " with this plan and name.");
+  if (!found)
+    return aside("For the solver's reasons, run ", code("shardplan explain"), " with this plan and name.");
   const columns = [
     { name: "Instead", cell: (other) => [other.choice, " ", !other.fits && badge("does not fit", "bad")] },
     { name: "Step", kind: "number", cell: (other) => change(found.step_seconds, other.step_seconds) },
     { name: "Peak", kind: "number", cell: (other) => bytes(other.peak_bytes) },
   ];
   const decision = ({ subject, choice, reason, others }) => [
-    el("p", {}, el("strong", {}, subject === found.module ? "The weight" : subject.split(" in ")[0], `: ${choice}.`), ` ${reason}`),
-    others.length > 0 && el("details", { class: "small" }, el("summary", {}, "The other choices"), table(columns, others)),
+    el(
+      "p",
+      {},
+      el("strong", {}, subject === found.module ? "The weight" : subject.split(" in ")[0], `: ${choice}.`),
+      ` ${reason}`,
+    ),
+    others.length > 0 &&
+      el(
+        "details",
+        { class: "small" },
+        el("summary", {}, "The other choices"),
+        table(columns, others, { narrow: true }),
+      ),
   ];
   return el("div", { class: "stack tight" }, found.decisions.map(decision), aside(found.notes.join(" ")));
 }

@@ -18,13 +18,24 @@ export function replayOf(plan, say) {
 
 /** A plan outlives the cost tables that it was made with, and then its replay no longer adds up to its figures. */
 export function staleNote(plan, replay) {
-  const differs = Math.abs(replay.step_seconds / plan.step_seconds - 1) > 1e-6 || replay.peak_bytes !== plan.memory.peak_bytes;
+  const differs =
+    Math.abs(replay.step_seconds / plan.step_seconds - 1) > 1e-6 ||
+    replay.peak_bytes !== plan.memory.peak_bytes;
   const now = `${seconds(replay.step_seconds)} and ${bytes(replay.peak_bytes)}`;
-  return differs && note("warn", null, `This chart is from the installed cost model, which gives this plan ${now}. The other figures are as it was saved.`);
+  return (
+    differs &&
+    note(
+      "warn",
+      null,
+      `This chart is from the installed cost model, which gives this plan ${now}. The other figures are as it was saved.`,
+    )
+  );
 }
 
 export const explanationOf = (plan, name, say) =>
-  offline ? given.explanations.find(({ names }) => names.includes(name)) : ask(at`v1/plans/${plan.id}/explanation?module=${name}`, say);
+  offline
+    ? given.explanations.find(({ names }) => names.includes(name))
+    : ask(at`v1/plans/${plan.id}/explanation?module=${name}`, say);
 
 export const comparisonOf = (a, b, say) => ask(at`v1/plans/${a.id}/comparison/${b.id}`, say);
 

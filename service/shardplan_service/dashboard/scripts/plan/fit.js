@@ -12,7 +12,11 @@ export function fitSection(plan) {
   const gap = bytes(Math.abs(limit - peak - reserve));
   fill(
     ui.answer,
-    el("span", { class: ["verdict", plan.fits ? "good" : "bad"] }, plan.fits ? `Yes, with ${gap} to spare.` : `No, it is ${gap} over.`),
+    el(
+      "span",
+      { class: ["verdict", plan.fits ? "good" : "bad"] },
+      plan.fits ? `Yes, with ${gap} to spare.` : `No, it is ${gap} over.`,
+    ),
     [" At the peak the fullest device holds ", shown("peak"), " of tensors"],
     reserve > 0 && [" and a reserve of ", shown("reserve"), " for the runtime"],
     [", against a limit of ", shown("limit"), "."],
@@ -21,7 +25,14 @@ export function fitSection(plan) {
   load(ui.curve, "Replaying the step", async (say) => {
     const replay = await replayOf(plan, say);
     const which = plan.passes > 1 ? "The step's last pass" : "The step";
-    return [staleNote(plan, replay), curve(replay, limit - reserve), aside(`${which}, operator by operator, in the colours above.`)];
+    const { kinds, samples } = replay.memory;
+    const drawn = kinds.filter((_, n) => samples.some((sample) => sample.bytes[n])).map(memoryKind);
+    return [
+      staleNote(plan, replay),
+      aside(`${which}, operator by operator.`),
+      curve(replay, limit - reserve),
+      legend(drawn),
+    ];
   });
   return ui.root;
 }
@@ -32,11 +43,16 @@ function curve({ memory, operators }, room) {
   const top = room < 2 * peak ? Math.max(peak, room) : peak;
   const [unitName, unit] = byteUnit(top);
   const x = memory.samples.map((sample) => sample.place);
-  const phases = [...Map.groupBy(memory.samples, (sample) => sample.phase)].filter(([, samples]) => samples.length > x.length / 10);
+  const phases = [...Map.groupBy(memory.samples, (sample) => sample.phase)].filter(
+    ([, samples]) => samples.length > x.length / 10,
+  );
   const words = ({ phase, operator, bytes: sizes }) => [
     `${bytes(sum(sizes))} in ${plain(phase)}`,
     ...[operators[operator].module].filter(Boolean).map(plain),
-    ...memory.kinds.map((kind, n) => sizes[n] && `${plain(memoryKind(kind).name)} ${bytes(sizes[n])}`).filter(Boolean).reverse(),
+    ...memory.kinds
+      .map((kind, n) => sizes[n] && `${plain(memoryKind(kind).name)} ${bytes(sizes[n])}`)
+      .filter(Boolean)
+      .reverse(),
   ];
 
   return chart(`Memory over the step, which peaks at ${bytes(peak)}`, 270, () => {
@@ -44,21 +60,43 @@ function curve({ memory, operators }, room) {
       x,
       y: memory.samples.map((sample) => sample.bytes[n] / unit),
       stackgroup: "memory",
-      mode: "none",
+      mode: "lines",
+      line: { width: 0, shape: x.length < 100 ? "hvh" : "linear" },
       fillcolor: colour(memoryKind(kind).colour),
       hoverinfo: "skip",
     }));
     const hovertext = memory.samples.map((sample) => words(sample).join("<br>"));
-    const total = { x, y: totals.map((n) => n / unit), mode: "lines", line: { width: 0 }, hoverinfo: "text", hovertext };
-    const ticks = { tickvals: phases.map(([, all]) => (all[0].place + all.at(-1).place) / 2), ticktext: phases.map(([name]) => plain(name)) };
-    const mark = { x: x[totals.indexOf(peak)], y: peak / unit, text: `Peak ${bytes(peak)}`, font: { color: colour("ink") }, bgcolor: colour("card") };
+    const total = {
+      x,
+      y: totals.map((n) => n / unit),
+      mode: "lines",
+      line: { width: 0 },
+      hoverinfo: "text",
+      hovertext,
+    };
+    const ticks = {
+      tickvals: phases.map(([, all]) => (all[0].place + all.at(-1).place) / 2),
+      ticktext: phases.map(([name]) => plain(name)),
+    };
+    const mark = {
+      x: x[totals.indexOf(peak)],
+      y: peak / unit,
+      text: `Peak ${bytes(peak)}`,
+      font: { color: colour("ink") },
+      bgcolor: colour("card"),
+    };
     const side = mark.x > 0.8 * x.at(-1) ? -1 : 1;
+    const limits =
+      room > 0 && room <= top ? [rule({ y: room / unit }, `Room for tensors: ${bytes(room)}`)] : [];
     const layout = {
       hovermode: "x",
       xaxis: axis(null, { ...ticks, showgrid: false, range: [0, x.at(-1)] }),
       yaxis: axis(unitName, { range: [0, (1.14 * top) / unit] }),
-      shapes: room > 0 && room <= top ? [rule("y", room / unit, `Room for tensors: ${bytes(room)}`)] : [],
-      annotations: [{ ...mark, ax: 80 * side, ay: 12, arrowhead: 0, arrowwidth: 1, arrowcolor: colour("ink") }],
+      shapes: limits.map(({ shape }) => shape),
+      annotations: [
+        ...limits.map(({ label }) => label),
+        { ...mark, ax: 80 * side, ay: 12, arrowhead: 0, arrowwidth: 1, arrowcolor: colour("ink") },
+      ],
     };
     return { data: [...layers, total], layout };
   });

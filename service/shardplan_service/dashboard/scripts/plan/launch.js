@@ -11,19 +11,32 @@ export function launchSection(plan) {
   const ui = view("launch");
   load(ui.launchers, "Writing the configs", async (say) => {
     const exports = await exportsOf(plan, say);
-    const options = [[null, plan.requires.length ? "shardplan ✕" : "shardplan"], ...exports.map((each) => [each, each.refusal ? `${each.launcher} ✕` : each.launcher])];
+    const options = [
+      [null, plan.requires.length ? "shardplan ✕" : "shardplan"],
+      ...exports.map((each) => [each, each.refusal ? `${each.launcher} ✕` : each.launcher]),
+    ];
     const show = (chosen) => {
       if (!chosen) return fill(ui.files, ownRuntime(plan));
       const offer = !offline && chosen.launcher !== plan.options.launcher && planFor(plan, chosen.launcher);
       return fill(ui.files, chosen.refusal ? note("warn", null, chosen.refusal) : files(chosen), offer);
     };
-    return choices("Launcher", options, show, exports.find((each) => each.launcher === plan.options.launcher));
+    return choices(
+      "Launcher",
+      options,
+      show,
+      exports.find((each) => each.launcher === plan.options.launcher),
+    );
   });
   return ui.root;
 }
 
 function ownRuntime(plan) {
-  if (plan.requires.length) return note("warn", null, `This plan counts on ${plan.requires.join(" and ")}, which shardplan's own runtime does not do.`);
+  if (plan.requires.length)
+    return note(
+      "warn",
+      null,
+      `This plan counts on ${plan.requires.join(" and ")}, which shardplan's own runtime does not do.`,
+    );
   const ui = view("runtime");
   fill(ui.ranks, plural(product(plan.mesh.shape), "rank"));
   (plan.options.inference ? ui.training : ui.inference).remove();
@@ -34,20 +47,48 @@ function ownRuntime(plan) {
 function files({ launcher, version, config_name, files, notes }) {
   const [actions, text] = [el("div", { class: "row" }), el("pre", { tabindex: 0, role: "region" })];
   function show(name) {
-    fill(actions, copyButton(`Copy ${name}`, files[name]), button("Download", () => download(name, files[name])));
+    fill(
+      actions,
+      copyButton(`Copy ${name}`, files[name]),
+      button("Download", () => download(name, files[name])),
+    );
     fill(text, files[name]);
     Object.assign(text, { ariaLabel: name, scrollTop: 0 });
   }
-  const names = choices("File", Object.keys(files).map((name) => [name, name]), show, config_name);
-  const cautions = notes.length > 0 && note("warn", null, el("ul", {}, notes.map((each) => el("li", {}, each))));
-  return [cautions, el("div", { class: "row spread" }, names, actions), text, aside("Written for ", code(`${launcher} ${version}`), ".")];
+  const names = choices(
+    "File",
+    Object.keys(files).map((name) => [name, name]),
+    show,
+    config_name,
+  );
+  const cautions =
+    notes.length > 0 &&
+    note(
+      "warn",
+      null,
+      el(
+        "ul",
+        {},
+        notes.map((each) => el("li", {}, each)),
+      ),
+    );
+  return [
+    cautions,
+    el("div", { class: "row spread" }, names, actions),
+    text,
+    aside("Written for ", code(`${launcher} ${version}`), "."),
+  ];
 }
 
 function planFor(plan, launcher) {
   const outcome = el("div");
   const replan = async () => {
     try {
-      const id = await planned(at`v1/plans/${plan.id}/variants`, { launcher, batch: plan.workload.batch, recipe: null, mesh: null, pins: null }, outcome);
+      const id = await planned(
+        at`v1/plans/${plan.id}/variants`,
+        { launcher, batch: plan.workload.batch, recipe: null, mesh: null, pins: null },
+        outcome,
+      );
       location.assign(`${at`plans/${id}`}#launch`);
     } catch (error) {
       fill(outcome, failure(error));

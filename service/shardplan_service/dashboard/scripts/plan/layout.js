@@ -28,7 +28,10 @@ export function layoutSection(plan, pin) {
   fill(
     ui.answer,
     el("strong", {}, `${plan.summary}.`),
-    [` The mesh is ${shape(plan.mesh.shape)}. Each data-parallel rank takes a micro-batch of `, figure(plan, "micro_batch", whole)],
+    [
+      ` The mesh is ${plan.mesh.shape.length > 1 ? "" : "one axis of "}${shape(plan.mesh.shape)}. Each data-parallel rank takes a micro-batch of `,
+      figure(plan, "micro_batch", whole),
+    ],
     [", in ", figure(plan, "passes", (n) => plural(n, "pass", "passes")), " a step. "],
     RECOMPUTE[plan.recompute] ?? `Backward recomputes ${plan.recompute}.`,
   );
@@ -48,9 +51,17 @@ export function layoutSection(plan, pin) {
   }
 
   function search() {
-    const pieces = ui.search.value.toLowerCase().split(/[\s*]+/).filter(Boolean);
+    const pieces = ui.search.value
+      .toLowerCase()
+      .split(/[\s*]+/)
+      .filter(Boolean);
     const found = parameters.filter(([name]) => matches(name, pieces));
-    fill(ui.found, pieces.length ? `${whole(found.length)} of ` : "", plural(parameters.length, "tensor"), ", each with its stored layout");
+    fill(
+      ui.found,
+      pieces.length ? `${whole(found.length)} of ` : "",
+      plural(parameters.length, "tensor"),
+      ", each with its stored layout",
+    );
     fill(ui.tree, found.length ? moduleTree(found, choose) : empty("No parameter has such a name."));
   }
 

@@ -16,14 +16,23 @@ function clusterWords({ cluster }) {
 }
 
 function workloadWords({ workload, options }) {
-  const size = (name, key) => workload[key] && `${name} ${whole(workload[key])}${workload.assumed.includes(key) ? " (assumed)" : ""}`;
+  const size = (name, key) =>
+    workload[key] && `${name} ${whole(workload[key])}${workload.assumed.includes(key) ? " (assumed)" : ""}`;
   const update = options.inference ? "forward only" : workload.optimizer;
   const extras = [options.lora && "LoRA", options.launcher && `for ${options.launcher}`];
-  return [size("batch", "batch"), size("sequence", "seq"), workload.precision, update, ...extras].filter(Boolean).join(" · ");
+  return [size("batch", "batch"), size("sequence", "seq"), workload.precision, update, ...extras]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 export function stepRange(plan) {
-  return plan.step_seconds_range && [figure(plan, "step_seconds_range.0", seconds), " to ", figure(plan, "step_seconds_range.1", seconds)];
+  return (
+    plan.step_seconds_range && [
+      figure(plan, "step_seconds_range.0", seconds),
+      " to ",
+      figure(plan, "step_seconds_range.1", seconds),
+    ]
+  );
 }
 
 export function overview(plan) {
@@ -33,10 +42,18 @@ export function overview(plan) {
   fill(ui.title, title);
   fill(ui.workload, figure(plan, "workload.parameter_count", count), ` parameters · ${workloadWords(plan)}`);
   fill(ui.summary, plan.summary);
-  fill(ui.warnings, plan.warnings.map((text) => note("warn", "Warning.", text)));
+  fill(
+    ui.warnings,
+    plan.warnings.map((text) => note("warn", "Warning.", text)),
+  );
 
-  const tile = (name, value, ...below) => el("div", {}, el("dt", {}, name), el("dd", {}, value, el("small", {}, below)));
-  const verdict = el("span", { class: ["verdict", plan.fits ? "good" : "bad"] }, plan.fits ? "✓ Fits" : "✕ Does not fit");
+  const tile = (name, value, ...below) =>
+    el("div", {}, el("dt", {}, name), el("dd", {}, value, el("small", {}, below)));
+  const verdict = el(
+    "span",
+    { class: ["verdict", plan.fits ? "good" : "bad"] },
+    plan.fits ? "✓ Fits" : "✕ Does not fit",
+  );
   const used = bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes);
   fill(
     ui.tiles,
@@ -60,7 +77,9 @@ export function overview(plan) {
 function markCurrentQuestion(nav) {
   const links = [...nav.children];
   addEventListener("scroll", () => {
-    const passed = links.findLast((link) => document.querySelector(link.hash)?.getBoundingClientRect().top < innerHeight / 3);
+    const passed = links.findLast(
+      (link) => document.querySelector(link.hash)?.getBoundingClientRect().top < innerHeight / 3,
+    );
     if (!passed?.ariaCurrent) nav.scrollLeft = passed ? passed.offsetLeft - nav.offsetLeft - 40 : 0;
     links.forEach((link) => (link.ariaCurrent = link === passed ? "true" : null));
   });

@@ -1,6 +1,6 @@
 // One parameter: which device holds what, and why.
 import { choices, dotted, fill, load, view } from "../core/dom.js";
-import { shape, whole } from "../core/format.js";
+import { shape, spelled, whole } from "../core/format.js";
 import { product } from "../drawings/geometry.js";
 import { holding, layoutWords, rankPicker, shardPicture } from "../drawings/shards.js";
 import { explanation } from "./explanation.js";
@@ -30,15 +30,23 @@ export function tensorPanel(plan, parameter, pin) {
   }
 
   const forms = [
-    ["layout", `Stored ${parameter.layout}`],
-    ["compute_layout", `Used ${parameter.compute_layout}`],
+    ["layout", `Stored ${spelled(parameter.layout)}`],
+    ["compute_layout", `Used ${spelled(parameter.compute_layout)}`],
   ];
   fill(ui.name, dotted(parameter.name));
-  fill(ui.shape, shape(parameter.shape), parameter.copies > 1 && `, and ${whole(parameter.copies - 1)} more sharded alike`);
-  fill(ui.which, choices("Layout", forms, (key) => draw(parameter[key], rank)));
+  fill(
+    ui.shape,
+    shape(parameter.shape),
+    parameter.copies > 1 && `, and ${whole(parameter.copies - 1)} more sharded alike`,
+  );
+  fill(
+    ui.which,
+    choices("Layout", forms, (key) => draw(parameter[key], rank)),
+  );
   fill(ui.follow, picker);
   fill(ui.reason, reason(parameter));
   ui.pin.onclick = () => pin(parameter);
-  const explain = () => load(ui.explanation, "Pricing the other layouts", (say) => explanation(plan, parameter, say));
+  const explain = () =>
+    load(ui.explanation, "Pricing the other layouts", (say) => explanation(plan, parameter, say));
   return Object.assign(ui.root, { explain });
 }

@@ -1,6 +1,6 @@
 // Where does the time go?
 import { badge, code, dotted, el, empty, figure, fill, load, view } from "../core/dom.js";
-import { axes, bytes, capital, collective, percent, seconds, shape, whole } from "../core/format.js";
+import { axes, bytes, capital, collective, percent, seconds, shape, spelled, whole } from "../core/format.js";
 import { at, offline } from "../core/given.js";
 import { table } from "../core/table.js";
 import { bar, legend, timeParts } from "../drawings/bars.js";
@@ -16,30 +16,55 @@ export function timeSection(plan) {
   fill(
     ui.answer,
     el("strong", {}, `${share(plan.time.compute_seconds)} of the step is compute.`),
-    waiting ? ` The device waits for communication for ${seconds(waiting)}, or ${share(waiting)}.` : " The device never waits for communication.",
+    waiting
+      ? ` The device waits for communication for ${seconds(waiting)}, or ${share(waiting)}.`
+      : " The device never waits for communication.",
   );
   fill(ui.bar, bar(timeParts(plan), plan.step_seconds), legend(timeParts(plan)));
 
   const rows = plan.collectives.map((row, n) => ({ ...row, n, paths: el("div") }));
   const draw = (most) => {
-    const more = rows.length > most && el("button", { type: "button", class: "quiet", onclick: () => draw(rows.length) }, `Show all ${rows.length}`);
-    fill(ui.collectives, rows.length ? [collectivesTable(plan, rows.slice(0, most)), more] : empty("This plan runs no collective."));
+    const more =
+      rows.length > most &&
+      el(
+        "button",
+        { type: "button", class: "quiet", onclick: () => draw(rows.length) },
+        `Show all ${rows.length}`,
+      );
+    fill(
+      ui.collectives,
+      rows.length
+        ? [collectivesTable(plan, rows.slice(0, most)), more]
+        : empty("This plan runs no collective."),
+    );
   };
   draw(ROWS_AT_FIRST);
   load(ui.timeline, "Replaying the step", async (say) => {
     const replay = await replayOf(plan, say);
-    for (const row of rows) fill(row.paths, replay.paths[row.n].map((path) => route(plan, path, replay.cluster)));
+    for (const row of rows)
+      fill(
+        row.paths,
+        replay.paths[row.n].map((path) => route(plan, path, replay.cluster)),
+      );
     return [staleNote(plan, replay), timeline(replay)];
   });
   return ui.root;
 }
 
 function collectivesTable(plan, rows) {
-  const number = (name, key, format) => ({ name, kind: "number", cell: ({ n }) => figure(plan, `collectives.${n}.${key}`, format) });
+  const number = (name, key, format) => ({
+    name,
+    kind: "number",
+    cell: ({ n }) => figure(plan, `collectives.${n}.${key}`, format),
+  });
   const overlap = (row) => (row.blocking ? badge("blocks", "bad") : badge("beside compute"));
   const columns = [
     { name: "What moves, and its path", cell: (row) => [dotted(capital(row.what)), row.paths] },
-    { name: "", kind: "wide", cell: (row) => [`${collective(row.kind)} over ${axes(row.axes)}`, " ", overlap(row)] },
+    {
+      name: "",
+      kind: "wide",
+      cell: (row) => [`${collective(row.kind)} over ${axes(row.axes)}`, " ", overlap(row)],
+    },
     number("Calls", "calls", whole),
     number("Buffers", "bytes", bytes),
     number("A step", "seconds", seconds),
@@ -48,15 +73,20 @@ function collectivesTable(plan, rows) {
 }
 
 function route(plan, path, cluster) {
-  const steps = path.steps.map((step) => [el("span", { class: "muted" }, ` → ${collective(step.kind)} → `), code(step.layout)]);
+  const steps = path.steps.map((step) => [
+    el("span", { class: "muted" }, ` → ${collective(step.kind)} → `),
+    code(spelled(step.layout)),
+  ]);
   const query = new URLSearchParams({
-    source: path.source,
-    target: path.steps.at(-1).layout,
+    source: spelled(path.source),
+    target: spelled(path.steps.at(-1).layout),
     shape: path.shape.join("x") || "scalar",
     mesh: plan.mesh.shape.join("x"),
     dtype: path.dtype,
   });
   if (cluster) query.set("cluster", cluster);
-  const sizes = offline ? shape(path.shape) : el("a", { href: `${at`reshard`}?${query}`, title: "Open in the reshard explorer" }, shape(path.shape));
-  return el("div", { class: "route" }, sizes, ": ", code(path.source), steps);
+  const sizes = offline
+    ? shape(path.shape)
+    : el("a", { href: `${at`reshard`}?${query}`, title: "Open in the reshard explorer" }, shape(path.shape));
+  return el("div", { class: "route" }, sizes, ": ", code(spelled(path.source)), steps);
 }

@@ -1,6 +1,6 @@
 // The module tree, from the parameters' names. Numbered siblings that are sharded alike fold into one.
 import { badge, code, el } from "../core/dom.js";
-import { count, shape, sum } from "../core/format.js";
+import { count, shape, spelled, sum } from "../core/format.js";
 import { product } from "../drawings/geometry.js";
 
 const MOST_OPEN_ROWS = 60;
@@ -31,17 +31,29 @@ function numbering(labels) {
 
 /** Gives `{ label, copies, elements, parameter, children, signature }`. Equal signatures are sharded alike. */
 function fold({ label, parameter, children }) {
-  const alike = Map.groupBy([...children.values()].map(fold), (child) => (/^\d+$/.test(child.key) ? child.signature : child));
+  const alike = Map.groupBy([...children.values()].map(fold), (child) =>
+    /^\d+$/.test(child.key) ? child.signature : child,
+  );
   const folded = [...alike.values()].map((group) => {
     const [first] = group;
-    return { ...first, copies: group.length, label: (group.length > 1 ? numbering(group.map(({ key }) => key)) : first.key) + first.tail };
+    return {
+      ...first,
+      copies: group.length,
+      label: (group.length > 1 ? numbering(group.map(({ key }) => key)) : first.key) + first.tail,
+    };
   });
   const own = parameter && [parameter.shape, parameter.layout, parameter.compute_layout, parameter.zero];
-  const signature = JSON.stringify(own ?? null) + folded.map((child) => `${child.label}(${child.signature})`).join();
-  const elements = sum([parameter ? product(parameter.shape) : 0, ...folded.map((child) => child.copies * child.elements)]);
+  const signature =
+    JSON.stringify(own ?? null) + folded.map((child) => `${child.label}(${child.signature})`).join();
+  const elements = sum([
+    parameter ? product(parameter.shape) : 0,
+    ...folded.map((child) => child.copies * child.elements),
+  ]);
   const [only] = folded;
   const joins = label !== undefined && !parameter && folded.length === 1 && only.copies === 1;
-  const rest = joins ? { parameter: only.parameter, children: only.children, tail: `.${only.label}` } : { parameter, children: folded, tail: "" };
+  const rest = joins
+    ? { parameter: only.parameter, children: only.children, tail: `.${only.label}` }
+    : { parameter, children: folded, tail: "" };
   return { key: label, signature, elements, ...rest };
 }
 
@@ -56,7 +68,13 @@ export function moduleTree(parameters, choose) {
     const chosen = { ...parameter, copies: copies * above };
     const onclick = (event) => choose(chosen, event.currentTarget);
     const name = el("span", {}, code(label), copies > 1 && badge(`× ${copies}`));
-    const node = el("button", { type: "button", onclick }, name, el("span", { class: "muted" }, shape(parameter.shape)), code(parameter.layout));
+    const node = el(
+      "button",
+      { type: "button", onclick },
+      name,
+      el("span", { class: "muted" }, shape(parameter.shape)),
+      code(spelled(parameter.layout)),
+    );
     return Object.assign(node, { parameter: chosen });
   }
 
@@ -64,7 +82,8 @@ export function moduleTree(parameters, choose) {
     const summary = el("summary", {}, code(module.label), module.copies > 1 && badge(`× ${module.copies}`));
     summary.append(el("span", { class: "muted" }, count(module.elements * module.copies)));
     const node = el("details", { open: open && "" }, summary);
-    const inside = () => node.children.length === 1 && node.append(el("div", {}, level(module, above * module.copies)));
+    const inside = () =>
+      node.children.length === 1 && node.append(el("div", {}, level(module, above * module.copies)));
     if (open) inside();
     node.addEventListener("toggle", inside);
     return node;
@@ -75,7 +94,10 @@ export function moduleTree(parameters, choose) {
     const commonest = blocks.toSorted((a, b) => b.copies - a.copies)[0];
     rows += children.length;
     const opens = (child) => rows < MOST_OPEN_ROWS && (child === commonest || !blocks.includes(child));
-    return children.map((child) => [child.parameter && leaf(child, above), child.children.length > 0 && branch(child, above, opens(child))]);
+    return children.map((child) => [
+      child.parameter && leaf(child, above),
+      child.children.length > 0 && branch(child, above, opens(child)),
+    ]);
   }
 
   return level(fold(grow(parameters)), 1);

@@ -1,7 +1,19 @@
 // Can I trust it?
 import { send } from "../core/api.js";
 import { aside, badge, el, facts, figure, fill, load, note, view } from "../core/dom.js";
-import { axes, bytes, capital, change, collective, moment, percent, plural, seconds, spaced, whole } from "../core/format.js";
+import {
+  axes,
+  bytes,
+  capital,
+  change,
+  collective,
+  moment,
+  percent,
+  plural,
+  seconds,
+  spaced,
+  whole,
+} from "../core/format.js";
 import { at, offline } from "../core/given.js";
 import { ended, failure, follow } from "../core/jobs.js";
 import { table } from "../core/table.js";
@@ -34,7 +46,8 @@ export function trustSection(plan) {
     ui.validate.disabled = ui.dryRun.disabled = false;
   }
 
-  const submit = (body) => () => run(async () => (await send("POST", at`v1/plans/${plan.id}/validations`, body)).json());
+  const submit = (body) => () =>
+    run(async () => (await send("POST", at`v1/plans/${plan.id}/validations`, body)).json());
   ui.validate.onclick = submit({});
   ui.dryRun.onclick = submit({ dry_run: true });
   refresh();
@@ -48,31 +61,57 @@ function status(reports) {
   const values = !real
     ? [verdict("warn", "Not validated yet."), " No ranks have run this plan."]
     : real.ok
-      ? [verdict("good", "Validated."), ` It matched the unsharded model on ${plural(real.ranks, `${real.backend} rank`)}${real.scaled ? ", scaled down" : ""}.`]
+      ? [
+          verdict("good", "Validated."),
+          ` It matched the unsharded model on ${plural(real.ranks, `${real.backend} rank`)}${real.scaled ? ", scaled down" : ""}.`,
+        ]
       : [verdict("bad", "Validation failed."), " Do not launch it; the report says why."];
-  const memory = dry && (dry.ok ? " A dry run confirmed its memory." : [" ", verdict("bad", "The dry run failed.")]);
+  const memory =
+    dry && (dry.ok ? " A dry run confirmed its memory." : [" ", verdict("bad", "The dry run failed.")]);
   return [values, memory];
 }
 
 function certainties(plan) {
   const { solver } = plan;
   const range = stepRange(plan) ? [" Its range is ", stepRange(plan), "."] : " Its error is not known.";
-  const cut = solver.timed_out || solver.interrupted ? " The search was cut short, so a faster plan may exist." : "";
+  const cut =
+    solver.timed_out || solver.interrupted ? " The search was cut short, so a faster plan may exist." : "";
   return [
     ["The step time", "A prediction, which no validation here measures.", range],
-    ["The search", "Within ", figure(plan, "solver.gap", percent), " of the best on its mesh. No candidate can beat ", figure(plan, "solver.bound_seconds", seconds), `.${cut}`],
+    [
+      "The search",
+      "Within ",
+      figure(plan, "solver.gap", percent),
+      " of the best on its mesh. No candidate searched can beat ",
+      figure(plan, "solver.bound_seconds", seconds),
+      `.${cut}`,
+    ],
     ["Its decisions", el("code", {}, plan.digest)],
   ];
 }
 
 function reportOf({ report, ended_at }, open) {
   const against = (name, key, format) =>
-    report[key] && [name, `${format(report[key])}; predicted ${format(report[`predicted_${key}`])} (${change(report[key], report[`predicted_${key}`])})`];
-  const errors = Object.entries(report.errors ?? {}).map(([name, error]) => [`Largest relative error, ${spaced(name)}`, error?.toExponential(1)]);
+    report[key] && [
+      name,
+      `${format(report[key])}; predicted ${format(report[`predicted_${key}`])} (${change(report[key], report[`predicted_${key}`])})`,
+    ];
+  const errors = Object.entries(report.errors ?? {}).map(([name, error]) => [
+    `Largest relative error, ${spaced(name)}`,
+    error?.toExponential(1),
+  ]);
   const columns = [
     { name: "Collective", cell: (row) => `${collective(row.kind)} over ${axes(row.axes)}` },
-    { name: "Calls", kind: "number", cell: (row) => `${whole(row.calls)}, predicted ${whole(row.predicted_calls)}` },
-    { name: "Buffers", kind: "number", cell: (row) => `${bytes(row.bytes)}, predicted ${bytes(row.predicted_bytes)}` },
+    {
+      name: "Calls",
+      kind: "number",
+      cell: (row) => `${whole(row.calls)}, predicted ${whole(row.predicted_calls)}`,
+    },
+    {
+      name: "Buffers",
+      kind: "number",
+      cell: (row) => `${bytes(row.bytes)}, predicted ${bytes(row.predicted_bytes)}`,
+    },
   ];
   const title = `${"backend" in report ? "On real ranks" : "Dry run"}, ${moment(ended_at)}`;
   return el(
@@ -84,7 +123,11 @@ function reportOf({ report, ended_at }, open) {
       { class: "stack tight" },
       el("p", {}, `${capital(report.ran)}.`),
       report.failures?.map((text) => note("bad", null, text)),
-      el("dl", { class: "facts" }, facts([...errors, against("Peak", "peak_bytes", bytes), against("Step", "step_seconds", seconds)])),
+      el(
+        "dl",
+        { class: "facts" },
+        facts([...errors, against("Peak", "peak_bytes", bytes), against("Step", "step_seconds", seconds)]),
+      ),
       report.collectives?.length > 0 && table(columns, report.collectives),
       report.notes?.map((text) => aside(text)),
     ),

@@ -14,21 +14,46 @@ export function whatIfSection(plan) {
   const ui = view("what-if");
   const { form } = ui;
   const { options } = plan;
-  const degree = (key) => el("input", { name: key, inputmode: "numeric", value: options.recipe?.[key], placeholder: plan.recipe && `now ${plan.recipe[key]}` });
-  fill(ui.degrees, DEGREES.map((key) => el("label", { class: "field" }, key, degree(key))));
+  const degree = (key) =>
+    el("input", {
+      name: key,
+      inputmode: "numeric",
+      value: options.recipe?.[key],
+      placeholder: plan.recipe && `now ${plan.recipe[key]}`,
+    });
+  fill(
+    ui.degrees,
+    DEGREES.map((key) => el("label", { class: "field" }, key, degree(key))),
+  );
   const mesh = plan.mesh.shape.join("x");
-  const now = { micro_batch: plan.micro_batch, recompute: plan.recompute, mesh, memory_limit: bytes(plan.memory.limit_bytes) };
+  const now = {
+    micro_batch: plan.micro_batch,
+    recompute: plan.recompute,
+    mesh,
+    memory_limit: bytes(plan.memory.limit_bytes),
+  };
   for (const [name, value] of Object.entries(now)) {
     form[name].placeholder = `now ${value}`;
     form[name].value = [options[name] ?? []].flat().join("x");
   }
-  form.pins.value = Object.entries(options.pins ?? {}).map((pin) => pin.join("=")).join("\n");
-  fill(ui.pinHint, `One a line, like *.q_proj.weight=S0,R. With no other mesh or degrees, their axes are this plan's (${mesh}).`);
+  form.pins.value = Object.entries(options.pins ?? {})
+    .map((pin) => pin.join("="))
+    .join("\n");
+  fill(
+    ui.pinHint,
+    `One a line, like *.q_proj.weight=S0,R. With no other mesh or degrees, their axes are this plan's (${mesh}).`,
+  );
 
   async function compareWith(changes) {
     // A batch that was assumed could change with the micro-batch, and the two steps would not be the same work.
-    const id = await planned(at`v1/plans/${plan.id}/variants`, { batch: plan.workload.batch, ...changes }, ui.outcome);
-    await load(ui.outcome, "Comparing", async (say) => comparison(plan, await get(at`v1/plans/${id}`), ["This plan", "What if"], say));
+    const id = await planned(
+      at`v1/plans/${plan.id}/variants`,
+      { batch: plan.workload.batch, ...changes },
+      ui.outcome,
+    );
+    await load(ui.outcome, "Comparing", async (say) =>
+      comparison(plan, await get(at`v1/plans/${id}`), ["This plan", "What if"], say),
+    );
     ui.outcome.focus({ preventScroll: true });
     ui.outcome.scrollIntoView();
   }
@@ -37,7 +62,8 @@ export function whatIfSection(plan) {
     const changes = readOptions(form);
     const fixed = DEGREES.filter((key) => form[key].value.trim());
     const recipe = fixed.map((key) => `${key}=${form[key].value.trim()}`).join(",");
-    if (changes.pins && fixed.every((key) => Number(form[key].value) === plan.recipe?.[key])) changes.mesh ??= mesh;
+    if (changes.pins && fixed.every((key) => Number(form[key].value) === plan.recipe?.[key]))
+      changes.mesh ??= mesh;
     return compareWith({ ...changes, recompute: changes.recompute ?? "auto", recipe: recipe || null });
   });
 
