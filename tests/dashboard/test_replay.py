@@ -11,21 +11,14 @@ from shardplan.plans.plan import Plan
 from shardplan.resharding import Layout, neighbours
 from tests.models import cluster, llama
 
-FUSED = pytest.mark.xfail(strict=True, reason="A saved graph has fan-outs, so it fuses otherwise")
-
 
 @pytest.mark.parametrize(
     "options",
     [
         {"recipe": "shard=2,tp=2,sp=1", "micro_batch": 1, "recompute": "selective"},
         {"recipe": "replicate=2,shard=2,zero=1", "micro_batch": 2, "recompute": "full"},
-        pytest.param(
-            {"recipe": "shard=4", "micro_batch": 2, "recompute": "none", "compile": True}, marks=FUSED
-        ),
-        pytest.param(
-            {"recipe": "shard=2,tp=2", "micro_batch": 4, "recompute": "none", "launcher": "megatron"},
-            marks=FUSED,
-        ),
+        {"recipe": "shard=4", "micro_batch": 2, "recompute": "none", "compile": True},
+        {"recipe": "shard=2,tp=2", "micro_batch": 4, "recompute": "none", "launcher": "megatron"},
         {"recipe": "shard=2,cp=2", "micro_batch": 1, "inference": True},
     ],
 )

@@ -3,7 +3,8 @@ import { given, offline } from "./core/given.js";
 import { offerToForget } from "./core/key.js";
 import { batchPage } from "./pages/batch.js";
 import { formPage } from "./pages/form.js";
-import { batchesPage, jobPage, jobsPage, plansPage, workersPage } from "./pages/lists.js";
+import { jobPage, jobsPage } from "./pages/jobs.js";
+import { batchesPage, plansPage, workersPage } from "./pages/lists.js";
 import { comparePage, planPage } from "./pages/plan.js";
 import { reshardPage } from "./pages/reshard.js";
 

@@ -1,61 +1,15 @@
 // One device's step on four lanes. Each colour is a single filled shape, so that 100,000 spans still zoom freely.
 import { el, fill, view } from "../core/dom.js";
 import { download } from "../core/files.js";
-import { axes, bytes, capital, collective, seconds, timeUnit } from "../core/format.js";
-import { legend, timeKind } from "./bars.js";
+import { timeUnit } from "../core/format.js";
+import { legend } from "./bars.js";
 import { axis, chart, colour, plain } from "./charts.js";
+import { ROWS, laidOut, spanWords, stretches } from "./spans.js";
 import { perfettoTrace } from "./trace.js";
 
-const ROWS = ["Compute", "Blocking", "Exposed", "Network"];
-const LOOKS = {
-  compute: { row: 0, ...timeKind("compute_seconds") },
-  recompute: { row: 0, name: "Recompute", colour: "sky" },
-  optimizer: { row: 0, ...timeKind("optimizer_seconds") },
-  blocking: { row: 1, ...timeKind("blocking_seconds"), hatched: false },
-  exposed: { row: 2, ...timeKind("exposed_seconds"), hatched: false },
-  host: { row: 0, ...timeKind("host_seconds"), hatched: false },
-  weights: { row: 3, name: "Gathering weights", colour: "green" },
-  gradients: { row: 3, name: "Reducing gradients", colour: "yellow" },
-};
-const PURPOSES = {
-  "compute weights": "converting weights",
-  "compute gradients": "converting and adding gradients",
-  "exposed weights": "waiting for weights",
-  "exposed gradients": "waiting for gradients",
-  "exposed slowdown": "compute slowed by the traffic beside it",
-};
 const MARGIN = { l: 64, r: 8, t: 24, b: 44 };
 const HEIGHT = 240;
 const HINT = "Drag across the chart to zoom, and double-click to go back. Point at a span to see what it is.";
-
-function lookOf({ lane, what }) {
-  const known = LOOKS[lane === "background" || what === "recompute" ? what : lane];
-  return known ?? { row: lane === "background" ? 3 : 0, ...timeKind(`${lane}_seconds`) };
-}
-
-/** The phases end to end, each once, and their spans on that clock. */
-function laidOut({ phases, activities, operators }) {
-  const looks = activities.map(lookOf);
-  let clock = 0;
-  const placed = phases.map((phase) => ({ ...phase, start: clock, end: (clock += phase.seconds) }));
-  const spans = placed.flatMap((phase) =>
-    phase.spans.map(([activity, operator, start, length, size]) => ({
-      ...activities[activity],
-      ...operators[operator],
-      look: looks[activity],
-      phase,
-      start: phase.start + start / 1e9,
-      end: phase.start + (start + length) / 1e9,
-      size,
-    })),
-  );
-  return {
-    phases: placed,
-    spans,
-    total: clock,
-    looks: [...new Map(looks.map((look) => [look.name, look])).values()],
-  };
-}
 
 /** Spans in view as corners of rectangles. Those closer than `gap` are joined. */
 function outline(spans, row, [from, to], gap, unit) {
@@ -69,37 +23,6 @@ function outline(spans, row, [from, to], gap, unit) {
     x: runs.flatMap(([start, end]) => [start, start, end, end].map((x) => x / unit)),
     y: runs.flatMap(() => [row + 0.36, row - 0.36, row - 0.36, row + 0.36]),
   };
-}
-
-/** Stretches to jump to: each phase, and within it the layer in the middle. */
-function stretches({ phases, spans, total }) {
-  const found = [["The whole step", 0, total]];
-  for (const phase of phases) {
-    const inLayers = spans.filter(
-      (span) =>
-        span.phase === phase && span.lane === "compute" && span.layer && !PURPOSES[`compute ${span.what}`],
-    );
-    const layer = inLayers[inLayers.length >> 1]?.layer;
-    const own = inLayers.filter((span) => span.layer === layer);
-    found.push([capital(phase.name), phase.start, phase.end]);
-    if (layer) found.push([`${capital(phase.name)} of ${layer}`, own[0].start, own.at(-1).end]);
-  }
-  return found;
-}
-
-function spanWords(span) {
-  const what = span.kind
-    ? `${collective(span.kind)} of ${bytes(span.size)} over ${axes(span.axes)}`
-    : (PURPOSES[`${span.lane} ${span.what}`] ?? (span.lane === "compute" && span.op));
-  const details = [
-    what,
-    span.module && `${span.lane === "background" ? "for" : "in"} ${span.module}`,
-    `(${span.phase.name})`,
-  ];
-  return [
-    el("strong", {}, `${span.look.name}, ${seconds(span.end - span.start)}`),
-    `: ${details.filter(Boolean).join(" ")}`,
-  ];
 }
 
 export function timeline(replay) {
@@ -145,17 +68,15 @@ export function timeline(replay) {
         showgrid: false,
         automargin: false,
       }),
-      shapes: step.phases
-        .slice(1)
-        .map(({ start }) => ({
-          type: "line",
-          x0: start / unit,
-          x1: start / unit,
-          yref: "paper",
-          y0: 0,
-          y1: 1.1,
-          line: { color: colour("edge"), width: 1 },
-        })),
+      shapes: step.phases.slice(1).map(({ start }) => ({
+        type: "line",
+        x0: start / unit,
+        x1: start / unit,
+        yref: "paper",
+        y0: 0,
+        y1: 1.1,
+        line: { color: colour("edge"), width: 1 },
+      })),
       annotations: inView
         .filter((phase) => (phase.to - phase.from) / pixel > 6.5 * title(phase).length)
         .map((phase) => ({

@@ -7,7 +7,7 @@ import { at } from "../core/given.js";
 import { ended, failure } from "../core/jobs.js";
 import { table } from "../core/table.js";
 import { memoryAgainstTime } from "../drawings/scatter.js";
-import { figureColumns, keepFresh, stateBadge } from "./lists.js";
+import { figureColumns, keepFresh, stateBadge } from "./listing.js";
 
 const COLOURS = ["blue", "orange", "green", "pink", "sky", "red"];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "star", "hexagon"];

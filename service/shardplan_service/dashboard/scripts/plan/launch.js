@@ -5,11 +5,12 @@ import { plural } from "../core/format.js";
 import { at, offline } from "../core/given.js";
 import { failure, planned } from "../core/jobs.js";
 import { product } from "../drawings/geometry.js";
-import { exportsOf } from "./findings.js";
+import { exportsOf, replayOf } from "./findings.js";
 
 export function launchSection(plan) {
   const ui = view("launch");
   load(ui.launchers, "Writing the configs", async (say) => {
+    await Promise.allSettled([replayOf(plan, say)]); // a worker answers one at a time, and the charts come first
     const exports = await exportsOf(plan, say);
     const options = [
       [null, plan.requires.length ? "shardplan ✕" : "shardplan"],

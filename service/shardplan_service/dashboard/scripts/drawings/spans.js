@@ -1,0 +1,83 @@
+// A replay's spans as the timeline shows them: on one clock, each with its lane, colour and words.
+import { el } from "../core/dom.js";
+import { axes, bytes, capital, collective, seconds } from "../core/format.js";
+import { timeKind } from "./bars.js";
+
+export const ROWS = ["Compute", "Blocking", "Exposed", "Network"];
+const LOOKS = {
+  compute: { row: 0, ...timeKind("compute_seconds") },
+  recompute: { row: 0, name: "Recompute", colour: "yellow" },
+  optimizer: { row: 0, ...timeKind("optimizer_seconds") },
+  blocking: { row: 1, ...timeKind("blocking_seconds"), hatched: false },
+  exposed: { row: 2, ...timeKind("exposed_seconds"), hatched: false },
+  host: { row: 0, ...timeKind("host_seconds"), hatched: false },
+  weights: { row: 3, name: "Gathering weights", colour: "green" },
+  gradients: { row: 3, name: "Reducing gradients", colour: "sky" },
+};
+const PURPOSES = {
+  "compute weights": "converting weights",
+  "compute gradients": "converting and adding gradients",
+  "exposed weights": "waiting for weights",
+  "exposed gradients": "waiting for gradients",
+  "exposed slowdown": "compute slowed by the traffic beside it",
+};
+
+function lookOf({ lane, what }) {
+  const known = LOOKS[lane === "background" || what === "recompute" ? what : lane];
+  return known ?? { row: lane === "background" ? 3 : 0, ...timeKind(`${lane}_seconds`) };
+}
+
+/** The phases end to end, each once, and their spans on that clock. */
+export function laidOut({ phases, activities, operators }) {
+  const looks = activities.map(lookOf);
+  let clock = 0;
+  const placed = phases.map((phase) => ({ ...phase, start: clock, end: (clock += phase.seconds) }));
+  const spans = placed.flatMap((phase) =>
+    phase.spans.map(([activity, operator, start, length, size]) => ({
+      ...activities[activity],
+      ...operators[operator],
+      look: looks[activity],
+      phase,
+      start: phase.start + start / 1e9,
+      end: phase.start + (start + length) / 1e9,
+      size,
+    })),
+  );
+  return {
+    phases: placed,
+    spans,
+    total: clock,
+    looks: [...new Map(looks.map((look) => [look.name, look])).values()],
+  };
+}
+
+/** Stretches to jump to: each phase, and within it the layer in the middle. */
+export function stretches({ phases, spans, total }) {
+  const found = [["The whole step", 0, total]];
+  for (const phase of phases) {
+    const inLayers = spans.filter(
+      (span) =>
+        span.phase === phase && span.lane === "compute" && span.layer && !PURPOSES[`compute ${span.what}`],
+    );
+    const layer = inLayers[inLayers.length >> 1]?.layer;
+    const own = inLayers.filter((span) => span.layer === layer);
+    found.push([capital(phase.name), phase.start, phase.end]);
+    if (layer) found.push([`${capital(phase.name)} of ${layer}`, own[0].start, own.at(-1).end]);
+  }
+  return found;
+}
+
+export function spanWords(span) {
+  const what = span.kind
+    ? `${collective(span.kind)} of ${bytes(span.size)} over ${axes(span.axes)}`
+    : (PURPOSES[`${span.lane} ${span.what}`] ?? (span.lane === "compute" && span.op));
+  const details = [
+    what,
+    span.module && `${span.lane === "background" ? "for" : "in"} ${span.module}`,
+    `(${span.phase.name})`,
+  ];
+  return [
+    el("strong", {}, `${span.look.name}, ${seconds(span.end - span.start)}`),
+    `: ${details.filter(Boolean).join(" ")}`,
+  ];
+}
