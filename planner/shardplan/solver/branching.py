@@ -21,6 +21,8 @@ TILT = 0.5
 """The most that a price changes, as a logarithm."""
 REBUILD_WORK = 2e-3
 """A network that takes this long to price is built anew once most of it is barred."""
+WAITING_NUMBERS = 1 << 26
+"""About the most numbers that waiting branches may hold, if each has a network of its own."""
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -38,6 +40,8 @@ class Tree:
         self._queue = [_Branch(floor, next(self._serials), point)]
         self._dive: list[_Branch] = []
         self._closed, self._credit = math.inf, 0.0
+        held = point.network.amounts.size + 4 * len(point.network.origin.options)
+        self._most_waiting = min(max(WAITING_NUMBERS // held, 30), 2000)
 
     @property
     def bound(self) -> float:
@@ -52,7 +56,7 @@ class Tree:
         until = standing.work + work
         while not self.finished and standing.work < until and time.monotonic() <= standing.deadline:
             diving, before = bool(self._dive), standing.work
-            children = self._children(self._dive.pop() if diving else heapq.heappop(self._queue))
+            children = self._children(self._dive.pop() if diving else self._next())
             self._credit += (standing.work - before) * (-1 if diving else 1)
             if children and (diving or self._credit >= 0):
                 children, self._dive = self._dive, children
@@ -60,6 +64,14 @@ class Tree:
                 heapq.heappush(self._queue, child)
             if whole:
                 standing.prove(self.bound)
+
+    def _next(self) -> _Branch:
+        """The lowest; but once many wait, the newest, which keeps their number and memory from growing."""
+        if len(self._queue) <= self._most_waiting:
+            return heapq.heappop(self._queue)
+        newest = self._queue.pop(min(range(len(self._queue)), key=lambda place: self._queue[place].serial))
+        heapq.heapify(self._queue)
+        return newest
 
     def _children(self, branch: _Branch) -> list[_Branch]:
         """The more promising one last."""

@@ -9,15 +9,18 @@ from shardplan.solver.problem import Floats, Ints, Mask
 from shardplan.solver.ragged import alike, ranges, starts_of
 
 CHUNK = 1 << 17
-MAX_WORK = 1 << 24
-"""The most comparisons spent on one node."""
+MAX_WORK, MAX_TOTAL_WORK = 1 << 24, 1 << 29
+"""The most comparisons spent on one node, and on all. The cheapest nodes go first."""
 
 
 def undominated(network: Network, deadline: float) -> Mask:
     """An option goes if one that stays is no worse in any row, nor in any member's usage."""
     sizes, rows, count = network.sizes, network.rows, len(network.sizes)
     ends, others = network.pairs.ravel(), network.pairs[:, ::-1].ravel()
-    tried = (sizes > 1) & (sizes**2 * rows * (1 + np.bincount(ends, sizes[others], count)) <= MAX_WORK)
+    work = sizes**2 * rows * (1 + np.bincount(ends, sizes[others], count))
+    ranked = np.sort(work)
+    affordable = ranked[ranked.cumsum() <= MAX_TOTAL_WORK].max(initial=0)
+    tried = (sizes > 1) & (work <= MAX_WORK) & ((work < affordable) | (work.sum() <= MAX_TOTAL_WORK))
     places = starts_of(sizes**2 * tried)
     # By node, option, rival and row: the most that taking the rival can add.
     excess = np.zeros((places[-1], rows))

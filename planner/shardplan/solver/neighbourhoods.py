@@ -16,14 +16,19 @@ from shardplan.solver.ragged import owners
 WORK_EACH = 0.5
 """The most work spent on the branches of one neighbourhood, at first."""
 REGION_ENTRIES, REGION_TABLE = 600_000, 1 << 14
-TURNS = ("regret", "region", "region", "useful")
-RECENT = 16
+TURNS = ("regret", "region", "rival", "useful", "rival", "region", "useful")
+RECENT = 4
 """An option counts as useful for this many neighbourhoods."""
 
 
 class Neighbourhoods:
-    """Takes turns among three kinds: the options of least regret anywhere, all options in one region, and the
-    options that the last regions found useful, which lets one region spend the memory that another frees."""
+    """Takes turns among four kinds, each of which adds options to a known choice.
+
+    - regret: those of the mixture, and those of least regret anywhere.
+    - region: all options in one region of the best choice.
+    - rival: the same around a choice in the mixture, which may lead to another regime.
+    - useful: those that the last few found useful, so that one region can spend the memory that another frees.
+    """
 
     def __init__(self, ascent: Ascent) -> None:
         self._ascent, self._rng = ascent, np.random.default_rng(0)
@@ -51,6 +56,11 @@ class Neighbourhoods:
         turn = TURNS[self._count % len(TURNS)] if self._ascent.standing.best.choice else "regret"
         if turn == "region":
             return _spanned(network, parents[:1]) | _freed(network, rng)[owner]
+        if turn == "rival":
+            return (
+                _spanned(network, [parents[rng.integers(min(1, len(parents) - 1), len(parents))]])
+                | _freed(network, rng)[owner]
+            )
         if turn == "useful":
             stale = self._last_useful[network.member_originals] < self._count - RECENT
             useful = np.bincount(network.member_options[stale], minlength=network.options) == 0

@@ -19,7 +19,7 @@ from shardplan.solver.iopddl import Instance, read_instance
 from shardplan_service.cli.terminal import check_output, printable, progress
 
 MAX_SECONDS = 1e7
-RESERVE_SECONDS = 1.25
+RESERVE_SECONDS = 1.5
 """Of the time limit, this much or a fifth is kept for starting and for writing the answer."""
 
 
