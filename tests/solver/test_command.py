@@ -58,12 +58,13 @@ def changed(path, value):
         gzip.compress(TEXT.encode()),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        "// by hand\n" + TEXT.replace('limit": 10', 'limit": 10,'),
         TEXT.replace(str(NO), "1e18").replace(" 30", " 30.0").replace('limit": 10', 'limit": 1e1'),
         TEXT.replace(str(NO), str(10**30)),
         TEXT.replace(str(NO), str(2**63)),
         TEXT.replace(str(NO), "Infinity"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_every_spelling_of_a_problem_gives_its_best_solution(run, contents):
     status, answer = run(contents)
@@ -96,10 +97,10 @@ def test_a_problem_with_no_solution_exits_with_3(run, problem):
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
-        ("", "it is empty"),
-        (TEXT[:-9], "not valid JSON"),
-        (b"\x80\x81 PK", "not JSON text"),
-        ("[" * 5000, "not JSON text"),
+        ("", "is empty"),
+        (TEXT[:-9], "is cut off"),
+        (b"PK\x03\x04", "binary data"),
+        ("[" * 5000, "nests too deeply"),
         (gzip.compress(TEXT.encode())[:-20], "cut short"),
         ("[1]", "must be an object with 'problem'"),
         (changed(["nodes", "costs"], []), "it has no nodes"),

@@ -1,6 +1,5 @@
 """Reads the JSON format of the 2025 contest on intra-operator parallelism (IOPDDL) as a Problem."""
 
-import codecs
 import gzip
 import itertools
 import json
@@ -8,13 +7,13 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import simdjson
 
+from shardplan.documents import parse_json, text_of
 from shardplan.errors import InputError
 from shardplan.solver.problem import Edge, Ints, Problem, Solution, Timeline
 from shardplan.solver.ragged import starts_of
@@ -24,6 +23,10 @@ FORBIDDEN = 10**18
 MAX_BYTES = 2 << 30
 _LARGEST = 2**63 - 1
 _ARRAYS, _OBJECTS = (simdjson.Array, list), (simdjson.Object, dict)
+
+
+class _Fault(Exception):
+    """What is wrong in a file that is sound JSON."""
 
 
 @dataclass(frozen=True)
@@ -51,43 +54,32 @@ class Instance:
 
 def read_instance(path: Path) -> Instance:
     """The file may be gzipped."""
+    data = _contents(path)
     try:
-        text = _contents(path)
         try:
-            return _instance(simdjson.Parser().parse(text), path)
-        except (ValueError, RuntimeError, TypeError) as error:
-            if isinstance(error, InputError):
-                raise
-        # The quick parser takes only 64-bit integers in UTF-8, and cannot say where a fault is.
-        return _instance(json.loads(text, parse_float=Decimal), path)
-    except InputError as error:
-        raise InputError(f"Cannot read '{path}': {error}.") from None
-    except json.JSONDecodeError as error:
-        cause = f"it is not valid JSON ({error.msg} at line {error.lineno}, column {error.colno})"
-    except (UnicodeError, RecursionError, ValueError):
-        cause = "it is not JSON text"
+            return _instance(simdjson.Parser().parse(data), path)
+        except (ValueError, RuntimeError, TypeError):
+            pass  # The quick parser takes only 64-bit integers in strict JSON, and cannot say where a fault is.
+        return _instance(parse_json(text_of(bytes(data), path), f"problem {path}"), path)
+    except _Fault as fault:
+        raise InputError(f"Cannot read {path}: {fault}.") from None
+
+
+def _contents(path: Path) -> bytearray:
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            while max(len(data), path.stat().st_size) <= MAX_BYTES:
+                if not (chunk := source.read(1 << 24)):
+                    return data
+                data += chunk
+        cause = f"it holds more than {MAX_BYTES >> 30} GiB, which is the limit"
     except (EOFError, zlib.error, gzip.BadGzipFile):
         cause = "its gzip data is damaged or cut short"
     except OSError as error:
         cause = str(error.strerror or error).lower()
-    raise InputError(f"Cannot read '{path}': {cause}.")
-
-
-def _contents(path: Path) -> bytearray:
-    text, too_large = bytearray(), InputError(f"it holds more than {MAX_BYTES >> 30} GiB, which is the limit")
-    if path.stat().st_size > MAX_BYTES:
-        raise too_large
-    with path.open("rb") as file:
-        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        while chunk := source.read(1 << 24):
-            text += chunk
-            if len(text) > MAX_BYTES:
-                raise too_large
-    if text.startswith(codecs.BOM_UTF8):
-        del text[:3]
-    if not text[:4096].strip() and not text.strip():
-        raise InputError("it is empty")
-    return text
+    raise InputError(f"Cannot read {path}: {cause}.")
 
 
 def _instance(document: Any, path: Path) -> Instance:
@@ -95,14 +87,14 @@ def _instance(document: Any, path: Path) -> Instance:
     nodes = _field(problem, "nodes", "problem")
     node_costs, sizes = _lists(nodes, "nodes", "costs", FORBIDDEN)
     if not len(sizes) or not sizes.all():
-        raise InputError(f"node {sizes.argmin()} has no strategies" if len(sizes) else "it has no nodes")
+        raise _Fault(f"node {sizes.argmin()} has no strategies" if len(sizes) else "it has no nodes")
     edges = problem.get("edges", {"nodes": [], "costs": []})
     ends, lengths = _lists(edges, "edges", "nodes")
     _expect(lengths, np.full(len(lengths), 2), "edges.nodes", "an edge joins 2 nodes")
     pairs = ends.reshape(-1, 2)
     if (ends >= len(sizes)).any():
         place = (ends >= len(sizes)).argmax()
-        raise InputError(f"edge {place // 2} names node {ends[place]}, but the last node is {len(sizes) - 1}")
+        raise _Fault(f"edge {place // 2} names node {ends[place]}, but the last node is {len(sizes) - 1}")
     edge_costs, lengths = _lists(edges, "edges", "costs", FORBIDDEN)
     _expect(
         lengths, sizes[pairs].prod(axis=1), "edges.costs", "an edge has a cost for each pair of strategies"
@@ -130,14 +122,14 @@ def _instance(document: Any, path: Path) -> Instance:
 def _timeline(problem: Any, nodes: Any, sizes: Ints) -> Timeline | None:
     if problem.get("usage_limit") is None:
         if near := [key for key in problem if "limit" in key.lower() and key != "usage_limit"]:
-            raise InputError(f"problem has '{near[0][:40]}', but the limit is named 'usage_limit'")
+            raise _Fault(f"problem has '{near[0][:40]}', but the limit is named 'usage_limit'")
         return None
     limit = _whole(problem["usage_limit"], "usage_limit", _LARGEST)
     moments, lengths = _lists(nodes, "nodes", "intervals")
     _expect(lengths, np.full(len(sizes), 2), "nodes.intervals", "each node has a start and an end")
     intervals = moments.reshape(-1, 2)
     if (backwards := intervals[:, 0] > intervals[:, 1]).any():
-        raise InputError(f"nodes.intervals[{backwards.argmax()}] ends before it starts")
+        raise _Fault(f"nodes.intervals[{backwards.argmax()}] ends before it starts")
     usages, lengths = _lists(nodes, "nodes", "usages", _LARGEST)
     _expect(lengths, sizes, "nodes.usages", "each node has a usage for each of its costs")
     usages = np.minimum(usages, min(limit + 1, _LARGEST))  # all that exceed the limit are alike
@@ -145,13 +137,13 @@ def _timeline(problem: Any, nodes: Any, sizes: Ints) -> Timeline | None:
     most, (low, high) = np.maximum.reduceat(usages, starts_of(sizes)[:-1]), timeline.intervals.T
     count = int(high.max()) + 1
     if (np.bincount(low, most, count) - np.bincount(high, most, count)).cumsum().max() > 0.99 * _LARGEST:
-        raise InputError("the usages that are live together can add up to 2^63, which is past the limit")
+        raise _Fault("the usages that are live together can add up to 2^63, which is past the limit")
     return timeline
 
 
 def _field(parent: Any, key: str, where: str) -> Any:
     if not isinstance(parent, _OBJECTS) or key not in parent:
-        raise InputError(f"{where} must be an object with '{key}', as in the IOPDDL format")
+        raise _Fault(f"{where} must be an object with '{key}', as in the IOPDDL format")
     return parent[key]
 
 
@@ -159,10 +151,10 @@ def _lists(parent: Any, where: str, key: str, cap: int | None = None) -> tuple[I
     """A list of lists of whole numbers, end to end, and their lengths. Those past `cap` may come as `cap`."""
     lists, name = _field(parent, key, where), f"{where}.{key}"
     if not isinstance(lists, _ARRAYS):
-        raise InputError(f"{name} must be a list of lists")
+        raise _Fault(f"{name} must be a list of lists")
     lengths = np.array([len(each) if isinstance(each, _ARRAYS) else -1 for each in lists], np.int64)
     if (lengths < 0).any():
-        raise InputError(f"{name}[{lengths.argmin()}] must be a list")
+        raise _Fault(f"{name}[{lengths.argmin()}] must be a list")
     if isinstance(lists, simdjson.Array):
         numbers = np.frombuffer(lists.as_buffer(of_type="i"), np.int64) if lengths.any() else lengths[:0]
         if len(numbers) != lengths.sum() or numbers.min(initial=0) < 0:
@@ -179,23 +171,21 @@ def _lists(parent: Any, where: str, key: str, cap: int | None = None) -> tuple[I
 
 
 def _whole(number: Any, name: str, cap: int | None) -> int:
-    if isinstance(number, float) and math.isfinite(number):
-        raise ValueError("the slow parser keeps every digit")
-    if isinstance(number, bool) or not isinstance(number, int | float | Decimal) or not number >= 0:
-        shown = number if isinstance(number, Decimal) else json.dumps(number, default=lambda _: "...")[:40]
-        raise InputError(f"{name} is {shown}, but must be a whole number that is not negative")
+    if isinstance(number, bool) or not isinstance(number, int | float) or not number >= 0:
+        shown = json.dumps(number, default=lambda _: "...")[:40]
+        raise _Fault(f"{name} is {shown}, but must be a whole number that is not negative")
     if number > _LARGEST:
         if cap is None:
-            raise InputError(f"{name} is too large")
+            raise _Fault(f"{name} is too large")
         return cap
     if number != int(number):
-        raise InputError(f"{name} is {number}, but must be a whole number")
+        raise _Fault(f"{name} is {number}, but must be a whole number")
     return int(number)
 
 
 def _expect(lengths: Ints, wanted: Ints, name: str, reason: str) -> None:
     if len(lengths) != len(wanted):
-        raise InputError(f"{name} has {len(lengths)} lists, but needs {len(wanted)}: {reason}")
+        raise _Fault(f"{name} has {len(lengths)} lists, but needs {len(wanted)}: {reason}")
     if (wrong := lengths != wanted).any():
         place = wrong.argmax()
-        raise InputError(f"{name}[{place}] has {lengths[place]} numbers, but needs {wanted[place]}: {reason}")
+        raise _Fault(f"{name}[{place}] has {lengths[place]} numbers, but needs {wanted[place]}: {reason}")

@@ -1,5 +1,6 @@
 """Local improvement: solves small networks that hold the best choices so far and a few likely options more."""
 
+import itertools
 import math
 import time
 from dataclasses import replace
@@ -17,6 +18,8 @@ WORK_EACH = 0.5
 """The most work spent on the branches of one neighbourhood, at first."""
 REGION_ENTRIES, REGION_TABLE = 600_000, 1 << 14
 TURNS = ("regret", "region", "rival", "useful", "rival", "region", "useful")
+LARGE_TURNS = ("regret", "regret", "region", "regret", "useful")
+"""For a network too large to eliminate, of which a region is only a small part."""
 RECENT = 4
 """An option counts as useful for this many neighbourhoods."""
 
@@ -32,7 +35,7 @@ class Neighbourhoods:
 
     def __init__(self, ascent: Ascent) -> None:
         self._ascent, self._rng = ascent, np.random.default_rng(0)
-        self._count = 0
+        self._count, self._extras = 0, itertools.cycle([250, 500, 1000, 2000, 4000])
         self._last_useful = np.full(ascent.standing.root.options, -RECENT - 1)
 
     def search(self, latest: Priced, work: float) -> None:
@@ -53,28 +56,22 @@ class Neighbourhoods:
         network, rng, known = latest.network, self._rng, self._known()
         owner = owners(network.sizes)
         parents = [np.where(local < 0, latest.choice, local) for local in map(network.local, known)]
-        turn = TURNS[self._count % len(TURNS)] if self._ascent.standing.best.choice else "regret"
-        if turn == "region":
-            return _spanned(network, parents[:1]) | _freed(network, rng)[owner]
-        if turn == "rival":
-            return (
-                _spanned(network, [parents[rng.integers(min(1, len(parents) - 1), len(parents))]])
-                | _freed(network, rng)[owner]
-            )
+        turns = TURNS if latest.point.oracle.elimination else LARGE_TURNS
+        turn = turns[self._count % len(turns)] if self._ascent.standing.best.choice else "regret"
+        if turn in ("region", "rival"):
+            centre = 0 if turn == "region" else rng.integers(min(1, len(parents) - 1), len(parents))
+            return _spanned(network, [parents[centre]]) | _freed(network, rng)[owner]
         if turn == "useful":
             stale = self._last_useful[network.member_originals] < self._count - RECENT
-            useful = np.bincount(network.member_options[stale], minlength=network.options) == 0
+            useful: Mask = np.bincount(network.member_options[stale], minlength=network.options) == 0
             near = _ranks(network, rng) + len(owner) * (np.bincount(owner, useful) < 2)
-            return (
-                _spanned(network, parents[:1])
-                | useful & (near.argsort().argsort() < MAX_ROUGH_NODES - 1)[owner]
-            )
+            useful &= (near.argsort().argsort() < MAX_ROUGH_NODES - 1)[owner]
+            return _spanned(network, parents[:1]) | useful
         kept = _spanned(network, [*parents, latest.choice])
         undecided = np.add.reduceat(kept, network.option_starts[:-1], dtype=np.int64) > 1
         free = undecided | (_ranks(network, rng) < MAX_ROUGH_NODES - 1 - undecided.sum())
         others = np.flatnonzero(free[owner] & ~kept)
-        extra = 250 * 2 ** (self._count // len(TURNS) % 5)
-        kept[others[latest.regrets[others].argsort(kind="stable")[:extra]]] = True
+        kept[others[latest.regrets[others].argsort(kind="stable")[: next(self._extras)]]] = True
         return kept
 
     def _solve(self, latest: Priced, kept: Mask, work: float) -> None:

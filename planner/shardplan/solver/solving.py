@@ -112,7 +112,8 @@ def _search(standing: Standing, point: Point, thorough: bool) -> None:
         assert ascent.latest is not None
         latest, point = ascent.latest, ascent.latest.point if point.oracle.rough else top.point
         if point.oracle.rough and not standing.over:
-            neighbourhoods.search(latest, min(work * min(0.4 + turn / 2, 2), budget - standing.work))
+            share = min(0.4 + turn / 2, 2 if point.oracle.elimination else 1)
+            neighbourhoods.search(latest, min(work * share, budget - standing.work))
         if standing.over:
             return
         if point.oracle.rough and (pruned := _pruned(standing, top)):

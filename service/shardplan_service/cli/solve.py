@@ -13,13 +13,14 @@ from typing import Annotated, Any
 import typer
 
 from shardplan import solver
+from shardplan.documents import write_text
 from shardplan.errors import InputError, NoFitError
 from shardplan.search.progress import Update
 from shardplan.solver.iopddl import Instance, read_instance
 from shardplan_service.cli.terminal import check_output, printable, progress
 
 MAX_SECONDS = 1e7
-RESERVE_SECONDS = 1.5
+RESERVE_SECONDS = 2.0
 """Of the time limit, this much or a fifth is kept for starting and for writing the answer."""
 
 
@@ -64,10 +65,7 @@ def solve(
     answer |= {"status": status, "seconds": round(time.monotonic() - started, 3), "solution": best.choice}
     typer.echo(json.dumps(answer) if as_json else _text(answer))
     if output:
-        try:
-            output.write_text(json.dumps(answer) + "\n")
-        except OSError as error:
-            raise InputError(f"Cannot write '{output}': {error.strerror}.") from None
+        write_text(output, json.dumps(answer) + "\n")
 
 
 def _run(path: Path, seconds: float, gap: float) -> tuple[Instance | None, solver.Solution, str]:
