@@ -1,47 +1,52 @@
 """The scripts that are exported train on four real ranks as one process does."""
 
+import runpy
+import shutil
+import sys
+
 import numpy as np
+import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.launchers.training import OWN, Case, outputs_on_ranks
 
 CASES = [
     ("torch", "shard=2,tp=2,sp=1", "llama", {"recompute": "selective"}),
-    ("torch", "replicate=2,shard=2,zero=1", "llama", {"recompute": "1", "freeze": "*embed*"}),
     ("torch", "shard=4,zero=2", OWN, {"optimizer": "adamw"}),
     ("transformers", "replicate=2,shard=2", "llama", {"recompute": "full"}),
-    ("transformers", "shard=2,tp=2", "llama", {}),
     ("accelerate", "replicate=4", "llama", {"optimizer": "adamw"}),
 ]
-REFUSALS = {
-    "holed": "lacks 1 of the model's tensors, such as model.norm.weight",
-    "other": "parameters, not",
-    "floats": "token ids, as integers",
-}
 
 
-def test_each_export_has_the_losses_of_one_process_and_wrong_inputs_are_named_before_training(tmp_path):
-    folder = tmp_path
-    cases = [Case(folder, *given, **options) for *given, options in CASES]
-    case = cases[-1]
-    config, tensors = (
-        (case.weights / "config.json").read_text(),
-        load_file(case.weights / "model.safetensors"),
-    )
-    del tensors["model.norm.weight"]
-    for name, text in (("holed", config), ("other", config.replace(": 48", ": 64"))):
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(text)
-        save_file(tensors, folder / name / "model.safetensors")
-    np.save(folder / "floats.npy", np.zeros(1000))
-    wrong = [
-        ["--model", str(folder / "holed")],
-        ["--model", str(folder / "other")],
-        ["--data", f"{folder}/floats.npy"],
-    ]
-    runs = [(each.folder, each.arguments) for each in cases] + [(case.folder, given) for given in wrong]
-    outputs = outputs_on_ranks(runs)
-    for case, output in zip(cases, outputs, strict=False):
+def test_each_export_has_the_losses_of_one_process(tmp_path):
+    cases = [Case(tmp_path, *given, **options) for *given, options in CASES]
+    outputs = outputs_on_ranks([(case.folder, case.arguments) for case in cases])
+    for case, output in zip(cases, outputs, strict=True):
         case.check(output)
-    for cause, output in zip(REFUSALS.values(), outputs[len(cases) :], strict=True):
-        assert cause in output and "loss" not in output
+
+
+def test_wrong_ranks_models_and_data_are_named_before_training(tmp_path, monkeypatch):
+    case = Case(tmp_path, "accelerate", "replicate=4", optimizer="adamw")
+    script = runpy.run_path(str(case.folder / "train.py"))
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit, match="for 4 ranks, but 2 were started"):
+        script["main"]()
+
+    other = shutil.copytree(case.weights, tmp_path / "other") / "config.json"
+    other.write_text(other.read_text().replace('"intermediate_size": 48', '"intermediate_size": 64'))
+    with pytest.raises(SystemExit, match=f"{case.plan.workload.parameter_count:,} parameters, not"):
+        script["hugging_face_class"](str(other.parent))
+
+    tensors = load_file(case.weights / "model.safetensors")
+    holed = shutil.copytree(case.weights, tmp_path / "holed")
+    save_file(
+        {name: each for name, each in tensors.items() if name != "model.norm.weight"},
+        holed / "model.safetensors",
+    )
+    with pytest.raises(SystemExit, match=r"lacks 1 of the model's tensors, such as model\.norm\.weight"):
+        script["pretrained"](script["hugging_face_class"](str(holed))[0], str(holed))
+
+    np.save(tmp_path / "floats.npy", np.zeros(1000))
+    with pytest.raises(SystemExit, match="token ids, as integers"):
+        script["Samples"](str(tmp_path / "floats.npy"), 1)

@@ -102,7 +102,13 @@ class Case:
 
 def outputs_on_ranks(runs):
     """Rank 0's output of each folder's train.py with its arguments, all in one launch of four ranks."""
-    preload = [__name__, "transformers.trainer", "transformers.models.llama.modeling_llama"]
+    preload = [
+        __name__,
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "transformers.trainer",
+        "transformers.models.llama.modeling_llama",
+    ]
     return run_on_ranks(_run_scripts, 4, runs, timeout=900, preload=preload)[0]
 
 

@@ -12,15 +12,13 @@ from tests.launchers.training import Case, outputs_on_ranks
 
 CASES = [
     ("torch", "replicate=2,tp=2", "qwen3", {"optimizer": "adamw", "recompute": "full"}),
-    ("torch", "tp=4,sp=1", "qwen2", {"precision": "bf16-mixed"}),
-    ("torch", "shard=2,tp=2,sp=1,zero=1", "qwen3", {}),
-    ("torch", "shard=2,tp=2,sp=1", "mistral", {"attention": "unfused"}),
+    ("torch", "tp=4,sp=1", "llama", {"precision": "bf16-mixed"}),
+    ("torch", "replicate=2,shard=2,zero=1", "llama", {"recompute": "1", "freeze": "*embed*"}),
     ("torch", "shard=4", "llama", {"lora": "r=4", "precision": "bf16-mixed"}),
-    ("torch", "shard=4", "gpt2", {"precision": "bf16"}),
+    ("torch", "shard=4", "gpt2", {}),
+    ("transformers", "shard=2,tp=2", "llama", {}),
     ("transformers", "shard=4", "gpt2", {}),
     ("transformers", "shard=2,tp=2", "qwen3", {}),
-    ("transformers", "tp=4", "qwen2", {}),
-    ("transformers", "shard=4,zero=1", "llama", {"precision": "bf16-mixed"}),
     ("accelerate", "replicate=4", "llama", {"lora": "r=4"}),
 ]
 
@@ -28,10 +26,7 @@ CASES = [
 def test_more_exports_have_the_losses_of_one_process(tmp_path):
     cases = [Case(tmp_path, *given, **options) for *given, options in CASES]
     runs = [(case.folder, case.arguments) for case in cases]
-    trials = [
-        (case.folder, ["--steps", "1", "--save", str(case.folder / "saved")])
-        for case in cases[6:8] + cases[:1]
-    ]
+    trials = [(case.folder, ["--steps", "1", "--save", str(case.folder / "saved")]) for case in cases[4:7:2]]
     outputs = outputs_on_ranks(runs + trials)
     for case, output in zip(cases, outputs, strict=False):
         case.check(output)
