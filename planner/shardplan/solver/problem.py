@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,24 +81,6 @@ class Problem:
             if (timeline.profile(timeline.usages[firsts + choice]) > timeline.limit).any():
                 return math.inf
         return self.cost_of(self.totals(choice))
-
-    def merged(self) -> "Problem":
-        """The same problem with at most one edge a pair, and only between nodes that both have a choice."""
-        nodes = [amounts.copy() for amounts in self.nodes]
-        pairs: dict[tuple[int, int], Floats] = {}
-        for edge in self.edges:
-            first, second, costs = edge.first, edge.second, edge.costs
-            if first > second:
-                first, second, costs = second, first, costs.transpose(1, 0, 2)
-            if first == second:
-                nodes[first] += np.diagonal(costs).T
-            elif costs.shape[0] == 1:
-                nodes[second] += costs[0]
-            elif costs.shape[1] == 1:
-                nodes[first] += costs[:, 0]
-            else:
-                pairs[first, second] = pairs.get((first, second), 0) + costs
-        return replace(self, nodes=nodes, edges=[Edge(*pair, costs) for pair, costs in pairs.items()])
 
 
 @dataclass(frozen=True, slots=True)
