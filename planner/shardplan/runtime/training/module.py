@@ -19,6 +19,7 @@ from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.capture import evaluating_modules, input_name
 from shardplan.graph.graph import Graph
 from shardplan.graph.modes import in_eval
+from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.workload import master_dtype
@@ -112,6 +113,7 @@ class Runner:
         self.device = local_device()
         with together():
             self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            refuse_unrunnable(plan)
             if (devices := math.prod(plan.mesh.shape)) != (ranks := dist.get_world_size()):
                 raise InputError(
                     f"The plan's mesh has {devices} devices, but the process group has {ranks} ranks. "

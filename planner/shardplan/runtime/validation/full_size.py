@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardplan.errors import InputError
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.sizes import bind_shape
+from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.workload import master_dtype, optimizer_itemsize
@@ -66,6 +67,7 @@ class _Training:
     """One rank's shards, with no whole model anywhere."""
 
     def __init__(self, plan: Plan, device: torch.device, passes: int) -> None:
+        refuse_unrunnable(plan)
         reading, groups = Reading(plan), Groups.of(plan.mesh.shape)
         reading.check()
         self.plan, self.engine, graph = plan, Engine(reading, groups, device), reading.graph

@@ -9,23 +9,12 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardplan.runtime.local_ranks import RankError, whereabouts
-
-
-@dataclass(frozen=True)
-class Rendezvous:
-    """Joins several hosts in one validation. Host 0 listens at the address."""
-
-    address: str
-    port: int
-    hosts: int
-    index: int
+from shardplan.runtime.local_ranks import RankError, Rendezvous, whereabouts
 
 
 def run_case(

@@ -87,7 +87,10 @@ def make_case(
         a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
     )
     plans = [
-        json.dumps(plan.to_dict() | {"graph": replace(g, origin={"settings": {}}, outputs=()).to_dict()})
+        json.dumps(
+            plan.to_dict()
+            | {"requires": [], "graph": replace(g, origin={"settings": {}}, outputs=()).to_dict()}
+        )
         for g in variants
     ]
     return (

@@ -170,7 +170,7 @@ def _small_model(plan: Plan, graph: Graph) -> Graph:
     unfused = any(node.attrs.get("unfused") for node in graph.nodes)
     options = Options.read(
         {
-            "precision": plan.workload.precision,
+            "precision": plan.workload.precision.replace("fp8", "bf16-mixed"),
             "attention": "unfused" if unfused else "fused",
             "inference": plan.inference,
         }

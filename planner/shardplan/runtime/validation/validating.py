@@ -13,11 +13,12 @@ from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.models import FILE_AND_FUNCTION
 from shardplan.frontend.user_code import build_function
+from shardplan.plans.needs import FLAGS, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.runtime.local_ranks import RankError
+from shardplan.runtime.local_ranks import RankError, Rendezvous
 from shardplan.runtime.validation import full_size
-from shardplan.runtime.validation.launching import Rendezvous, run_case
+from shardplan.runtime.validation.launching import run_case
 from shardplan.runtime.validation.reference import make_case
 from shardplan.runtime.validation.scaling import scaled
 
@@ -57,6 +58,8 @@ def validate(
     if world % hosts:
         raise InputError(f"The plan runs on {world} ranks here, which {hosts} hosts cannot share evenly.")
     case, oracle, notes = make_case(small.plan, steps, _users_model(model))
+    if kernels := [name for name in plan.requires if name in FLAGS]:
+        notes.append(f"The sharding was checked with plain kernels, without {spell(kernels)}.")
     try:
         report = run_case(case, world // hosts, backend, imports, timeout, rendezvous)
     except RankError as error:
