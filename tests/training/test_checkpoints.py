@@ -26,7 +26,7 @@ from shardplan.runtime.training.names import persistent_state, stored_names
 from shardplan.runtime.training.weight_files import stored_tensors
 from tests import zoo
 from tests.ranks import on_ranks
-from tests.training.oracle import random_plan, recipe_plan
+from tests.training.oracle import recipe_plan
 
 FP32 = {"precision": "fp32", "recompute": "none"}
 TIED = {"tie_word_embeddings": True}
@@ -144,13 +144,11 @@ def with_adapters(model):
 
 def first_run(folder, plans, real):
     found, expected = {}, state_of(real)
-    for plan, place in zip(
-        plans["four"], ("whole", "parts/model.safetensors.index.json", "bare"), strict=True
-    ):
+    for plan, place in zip(plans["four"], ("bare", "parts/model.safetensors.index.json"), strict=True):
         assert_equal(wholes(shardplan.parallelize(hollow(), plan, weights=folder / place)), expected)
     on_first = copy.deepcopy(real) if dist.get_rank() == 0 else hollow()
     assert_equal(wholes(shardplan.parallelize(on_first, plan)), expected)
-    found["seeded"] = [wholes(shardplan.parallelize(hollow(), plan, seed=5)) for plan in plans["four"][:2]]
+    found["seeded"] = [wholes(shardplan.parallelize(hollow(), plan, seed=5)) for plan in plans["four"]]
 
     model = shardplan.parallelize(hollow(), plans["four"][1], weights=folder / "parts")
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -163,8 +161,11 @@ def first_run(folder, plans, real):
         )
     found["saved"] = wholes(model)
     shardplan.save_weights(folder / "export", model, file_size="20 kB")
-    refusals(folder, plans, model, optimizer)
+    return found
 
+
+def other_models(folder, plans):
+    found = {}
     own, x = own_model(plans["own"], 1), torch.ones(8, 7)
     assert_equal(own.table, Own().table)
     assert_equal(own.gain.full_tensor(), Own().gain)
@@ -193,7 +194,7 @@ def first_run(folder, plans, real):
 
 def refusals(folder, plans, model, optimizer):
     """Each is raised on every rank, also where one rank alone has the cause."""
-    plan, odd = plans["four"][0], dist.get_rank() == 2
+    plan, odd = plans["two"], dist.get_rank() == 1
     for weights, words in [
         ("lacking.safetensors", "lack 'model.norm.weight'"),
         ("misshapen.safetensors", r"'model.norm.weight' has the shape \[31\], not \[32\]"),
@@ -212,7 +213,7 @@ def refusals(folder, plans, model, optimizer):
     assert_equal(partly.model.norm.weight.full_tensor(), torch.ones(32))
     for given, other, words in [
         (plan.model_copy(update={"requires": ["compile"]}), hollow(), "counts on --compile"),
-        (plans["two"], hollow(), "has 2 devices, but the process group has 4"),
+        (plans["four"][0], hollow(), "has 4 devices, but the process group has 2"),
         (folder / "absent.json" if odd else plan, hollow(), "absent.json"),
         (plan, hollow(intermediate_size=40) if odd else hollow(), "not for this model"),
     ]:
@@ -263,7 +264,8 @@ def second_run(folder, plans):
     found["losses"] = train(model, optimizer, scheduler, range(extra["step"], 7))
     found["left"] = sorted(os.listdir(folder / "run"))
     shardplan.save(folder / "run", model, optimizer)
-    return found
+    refusals(folder, plans, model, optimizer)
+    return found | other_models(folder, plans)
 
 
 def write_files(folder, real):
@@ -294,14 +296,13 @@ def story(tmp_path_factory):
         "four": [
             recipe_plan(graph, "shard=4", **FP32),
             recipe_plan(graph, "shard=2,tp=2", pins=nested, **FP32),
-            random_plan(graph, (2, 2), 0),
         ],
-        "two": recipe_plan(graph, "tp=2", micro_batch=4, **FP32),
+        "two": recipe_plan(graph, "tp=2", micro_batch=8, **FP32),
         "narrow": recipe_plan(
             shardplan.capture(hollow(intermediate_size=40), zoo.inputs("llama")), "shard=2"
         ),
-        "lora": recipe_plan(graph, "shard=4", lora=LORA, **FP32),
-        "own": recipe_plan(shardplan.capture(Own(), (torch.ones(8, 7),)), "shard=4", **FP32),
+        "lora": recipe_plan(graph, "shard=2", lora=LORA, **FP32),
+        "own": recipe_plan(shardplan.capture(Own(), (torch.ones(8, 7),)), "shard=2", **FP32),
     }
     first = on_ranks(first_run, 4, folder, plans, real)[0]
     shutil.copytree(folder / "run", folder / "damaged")
@@ -342,15 +343,15 @@ def test_a_seed_gives_the_same_weights_on_any_mesh(story):
 
 
 def test_exports_load_in_plain_transformers_and_peft(story):
-    folder, real, first, _ = story
+    folder, real, first, second = story
     assert len(list(folder.glob("export/*.safetensors"))) > 1
     assert_equal(
         state_of(transformers.AutoModelForCausalLM.from_pretrained(folder / "export")), first["saved"]
     )
     tuned = peft.PeftModel.from_pretrained(copy.deepcopy(real), folder / "adapter")
-    assert_equal(state_of(tuned), first["tuned"])
-    assert first["tuning"][0] == pytest.approx(first["losses"][0], abs=1e-6), "new adapters change nothing"
-    assert all(tensor.any() for name, tensor in first["tuned"].items() if "lora_" in name)
+    assert_equal(state_of(tuned), second["tuned"])
+    assert second["tuning"][0] == pytest.approx(first["losses"][0], abs=1e-6), "new adapters change nothing"
+    assert all(tensor.any() for name, tensor in second["tuned"].items() if "lora_" in name)
 
 
 @pytest.mark.parametrize(

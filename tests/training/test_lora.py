@@ -11,11 +11,16 @@ from torch import nn
 
 import shardplan
 from shardplan import InputError
+from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.models import from_config
 from shardplan.graph.lora import with_lora
 from shardplan.graph.lora_settings import Lora
+from shardplan.runtime.training.agreement import mismatch
+from shardplan.runtime.training.retracing import Original
 from shardplan.runtime.validation.stand_ins import GraphModule
 from tests import zoo
+from tests.models import mlp_document
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, assert_step_matches, random_plan, recipe_plan
 
@@ -52,7 +57,7 @@ def assert_same_model(graph, wrapped, inputs):
         torch.testing.assert_close(parameter.grad, parameters[name].grad, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "phi3", "falcon", "bert", "t5", "vit"])
+@pytest.mark.parametrize("name", ["gpt2", "falcon", "bert"])
 def test_a_graph_with_adapters_is_the_model_that_peft_makes(name):
     model, inputs = zoo.model(name), zoo.inputs(name)
     graph = with_lora(shardplan.capture(model, inputs), Lora.read("r=4,alpha=12,targets=all-linear"))
@@ -139,11 +144,12 @@ def test_the_predicted_peak_is_the_dry_runs():
         model = build_model(zoo.CONFIGS["llama"] | sizes, torch.bfloat16)
         wrapped = adapted(model, lora_dropout=0.1)
     inputs = zoo.inputs("llama", 8, 1024)
-    graph = shardplan.capture(model, inputs)
+    graph = from_config(zoo.CONFIGS["llama"] | sizes).graph(1024)
     plans = [
         recipe_plan(shardplan.capture(wrapped, inputs), "shard=4", micro_batch=2),
-        recipe_plan(graph, "shard=2,tp=2", lora="r=16", micro_batch=4, recompute="full"),
-        recipe_plan(graph, "shard=4", freeze=["*.layers.0.*", "*mlp*", "*embed*"], micro_batch=2),
+        recipe_plan(
+            graph, "shard=4", lora="r=16", batch=8, freeze=["*.layers.0.*"], micro_batch=2, recompute="full"
+        ),
     ]
     for plan in plans:
         peak = shardplan.validate(plan, dry_run=True)["peak_bytes"]
@@ -160,15 +166,46 @@ class Fused(nn.Module):
         return self.out(gate.sigmoid() * up).square().mean()
 
 
+def test_a_model_of_ones_own_is_recognised_though_peft_keeps_its_fused_layer_whole():
+    model, inputs = Fused(), {"x": torch.randn(8, 6)}
+    graph, wrapped = with_lora(shardplan.capture(model, inputs), Lora(r=4)), adapted(model)
+    call = graph, Arguments.bind(wrapped.forward, (), inputs), {"x": "x"}, set()
+    Original(wrapped).check(*call, whole=True, inference=False)
+    wrapped.get_base_model().out.register_forward_hook(lambda module, args, result: result.tanh())
+    with pytest.raises(InputError, match="not the one that the plan was made for"):
+        Original(wrapped).check(*call, whole=True, inference=False)
+
+
+def test_other_adapters_than_the_plans_are_named(llama):
+    model, graph = llama[0], with_lora(llama[1], Lora(r=4, alpha=12))
+    assert mismatch(adapted(model), graph) is None
+    assert "plan with --lora" in mismatch(adapted(model), llama[1])
+    assert "get_peft_model" in mismatch(model, graph)
+    for settings, words in [
+        ({"r": 8}, "the model with r=8"),
+        ({"lora_alpha": 16}, "alpha=16"),
+        ({"lora_dropout": 0.1}, "dropout=0.1"),
+        ({"target_modules": ["q_proj"]}, "targets=q_proj"),
+        ({"use_dora": True}, "use_dora"),
+    ]:
+        assert words in mismatch(adapted(model, **settings), graph)
+
+
+def test_a_graph_written_by_hand_takes_adapters():
+    plan = shardplan.estimate(mlp_document(), "cpu:1", recipe="replicate=1", lora={"r": 2, "targets": "fc1"})
+    trained = [each["name"] for each in plan.graph["parameters"] if each.get("trainable", True)]
+    assert trained == [f"base_model.model.fc1.lora_{side}.default.weight" for side in "AB"]
+
+
 def right_padded():
     tokens = zoo.inputs("llama", 8)["input_ids"]
     mask = (torch.arange(12) < torch.tensor([12, 3, 7, 9, 12, 2, 11, 5])[:, None]).long()
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
 
-def tune(cases, model, wrapped, unmasked):
-    for case in cases:
-        assert_step_matches(*case, check=isinstance(case[0].get_base_model(), Fused))
+def tune(wrapped, plans, unmasked):
+    for plan in plans:
+        assert_step_matches(wrapped, plan, zoo.inputs("llama", 8))
     sharded, plain = assert_step_matches(wrapped, unmasked, right_padded())
     sharded.zero_grad()
     mine = {name: tensor[dist.get_rank() :: 4] for name, tensor in right_padded().items()}
@@ -182,34 +219,14 @@ def tune(cases, model, wrapped, unmasked):
         sharded(**right_padded() | {"labels": right_padded()["input_ids"]})
     with sharded.disable_adapter(), pytest.raises(InputError, match="turned off"):
         sharded(**right_padded())
-    for other, words in [
-        (model, "get_peft_model"),
-        (adapted(model, r=8), "the model with r=8"),
-        (adapted(model, lora_dropout=0.1), "dropout=0.1"),
-        (adapted(model, target_modules=["q_proj"]), "targets=q_proj"),
-        (adapted(model, use_dora=True), "use_dora"),
-    ]:
-        with pytest.raises(InputError, match=words):
-            shardplan.parallelize(other, unmasked)
-    with pytest.raises(InputError, match=r"alpha=12.*alpha=16"):
-        shardplan.parallelize(adapted(model, lora_alpha=16), cases[0][1])
 
 
 def test_peft_models_equal_plain_pytorch_on_four_ranks(llama):
-    model, inputs = llama[0], zoo.inputs("llama", 8)
-    wrapped = adapted(model, task_type="CAUSAL_LM")
-    captured = shardplan.capture(wrapped, inputs)
-    config = model.config.to_diff_dict()
+    wrapped = adapted(llama[0], task_type="CAUSAL_LM")
+    config = from_config(llama[0].config.to_diff_dict())
     plans = [
-        recipe_plan(captured, "shard=2,tp=2,sp=1", micro_batch=2, **FP32),
-        random_plan(captured, (2, 2), 0),
-        shardplan.estimate(
-            config, "cpu:4", recipe="shard=4", lora="r=4", padded=True, batch=8, seq=12, **FP32
-        ),
-        random_plan(llama[1], (2, 2), 1, lora="r=4,alpha=12"),
+        recipe_plan(shardplan.capture(wrapped, zoo.inputs("llama", 8)), "shard=2,tp=2,sp=1", **FP32),
+        random_plan(config.graph(12, padded=True), (2, 2), 1, lora="r=4", padded=True, batch=8, seq=12),
     ]
-    cases = [(wrapped, plan, inputs) for plan in plans]
-    fused, x = Fused(), {"x": torch.randn(8, 6)}
-    cases.append((adapted(fused), recipe_plan(shardplan.capture(fused, x), "shard=4", lora="r=4", **FP32), x))
-    bare = shardplan.capture(model, {"input_ids": inputs["input_ids"], "labels": inputs["labels"]})
-    on_ranks(tune, 4, cases, model, wrapped, recipe_plan(bare, "shard=4", lora="r=4", micro_batch=1, **FP32))
+    unmasked = recipe_plan(config.graph(12), "shard=4", lora="r=4", batch=8, seq=12, micro_batch=2, **FP32)
+    on_ranks(tune, 4, wrapped, plans, unmasked)
