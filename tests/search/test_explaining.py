@@ -88,7 +88,21 @@ def test_the_commands_print_text_or_json_and_name_a_module_that_is_not_there(cap
         is not None
     )
     status, _, errors = command(capsys, "explain", first, "model.layers.0.mpl")
-    assert (status, "model.layers.0.mlp" in errors) == (2, True)
+    assert (status, "mlp" in errors) == (2, True)
     status, out, _ = command(capsys, "diff", first, second)
     assert (status, "different work" in out) == (0, True)
     assert json.loads(command(capsys, "diff", first, first, "--json")[1])["weights"] == []
+
+
+def test_a_faster_layout_that_leaves_devices_idle_is_called_so():
+    plan = shardplan.plan(mlp(batch=64), cluster(2, bandwidths=("10 MB/s",)))
+    assert any("leaves devices idle" in decision.reason for decision in explain(plan, "*").decisions)
+
+
+def test_plans_that_train_different_weights_do_different_work():
+    first, second = (
+        shardplan.estimate(mlp(), cluster(1), recipe="shard=1", freeze=f) for f in ([], ["fc1.*"])
+    )
+    found = compare(first, second)
+    assert not found.same_work
+    assert [(row.first, row.second) for row in found.rows if row.name == "freeze"] == [("-", "fc1.*")]

@@ -65,7 +65,7 @@ def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, op
     )
     assert len({run.step_seconds for run in runs}) > 3
     assert plan.step_seconds == pytest.approx(best, rel=RECIPE_MARGIN + 0.002)
-    assert plan.solver.bound_seconds <= best
+    assert plan.solver.bound_seconds < best
     assert (plan.solver.undecided, plan.fits) == (0, True)
 
 
@@ -155,14 +155,17 @@ def test_the_plan_does_not_depend_on_the_number_of_processes(monkeypatch):
             os.kill(process, 0)
 
 
-def test_a_task_whose_process_dies_is_done_again_and_an_error_is_raised_as_it_is(monkeypatch):
+def test_a_task_whose_process_dies_or_hangs_is_done_again_and_an_error_is_raised_as_it_is(monkeypatch):
+    monkeypatch.setattr(crew, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0)
-    monkeypatch.setenv("SHARDPLAN_SEARCH_PROCESSES", "2")
+    monkeypatch.setenv("SHARDPLAN_SEARCH_PROCESSES", "4")
     parent = os.getpid()
 
     def work(number):
         if number == 1 and os.getpid() != parent:
             os.kill(os.getpid(), signal.SIGKILL)
+        if number == 2 and os.getpid() != parent:
+            signal.pause()
         return 12 // (4 - number)
 
     with crew.Crew(work) as team:
@@ -247,3 +250,15 @@ def test_a_plan_for_a_launcher_is_one_of_its_recipes_and_says_what_freedom_would
     assert plan.unrestricted.step_seconds == shardplan.plan(llama(), "h100:4", **asked).step_seconds
     estimate = shardplan.estimate(llama(), "h100:4", launcher="transformers", recipe="shard=2,cp=2", **asked)
     assert any("no export" in warning for warning in estimate.warnings)
+
+
+@pytest.mark.parametrize(
+    ("graph", "hardware", "options"),
+    [(llama, "h100:2", {"batch": 1, "seq": 64}), (mlp, "h100:2x6", {"batch": 2048})],
+)
+def test_where_the_host_sets_the_pace_no_recipe_is_faster_and_the_plan_says_so(graph, hardware, options):
+    plan, plain = (shardplan.plan(graph(), hardware, recipe=recipe, **options) for recipe in (None, {}))
+    assert plan.step_seconds <= plain.step_seconds * 1.003
+    assert plan.solver.gap <= 0.02
+    is_waiting = plan.time.host_seconds > 0.1 * plan.step_seconds
+    assert any("waits for the host" in warning for warning in plan.warnings) == is_waiting

@@ -17,6 +17,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             - {name: SHARDPLAN_MAX_JOB_BYTES, value: 8GiB}
+            - {name: SHARDPLAN_SEARCH_PROCESSES, value: "2"}
           livenessProbe:
             exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
             initialDelaySeconds: 120

@@ -51,7 +51,9 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
     if solver.interrupted:
-        yield "The search was interrupted, so a faster plan may exist."
+        yield "The search was interrupted" + (
+            ", so a faster plan may exist." if solver.undecided else " after its answer was known."
+        )
     elif solver.timed_out:
         yield "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
     faster = [

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 from shardplan.cluster import format_shape, load_cluster
 from shardplan.plans.part import Part
-from shardplan.plans.plan import ParameterPlan, Plan, TimeReport
+from shardplan.plans.plan import TIME_PARTS, ParameterPlan, Plan
 from shardplan.plans.recipe import Recipe
+
+_OPTIONS = ("attention", "compile", "fused_loss", "inference", "freeze", "lora", "padded", "pins")
 
 Unit = Literal["text", "seconds", "bytes", "count", "share"]
 
@@ -39,7 +41,11 @@ class Comparison(Part):
 def compare(first: Plan, second: Plan) -> Comparison:
     ours, theirs = _figures(first), _figures(second)
     rows = []
-    for name, unit in dict.fromkeys([*ours, *theirs]):
+    names = list(ours)
+    for place, key in enumerate(theirs):
+        if key not in ours:
+            names.insert(place, key)
+    for name, unit in names:
         absent = "-" if unit == "text" else 0
         values = ours.get((name, unit), absent), theirs.get((name, unit), absent)
         if any(values):
@@ -48,12 +54,9 @@ def compare(first: Plan, second: Plan) -> Comparison:
         (re.sub(r"\b\d+\b", "*", name), _held(first.parameters.get(name)), _held(second.parameters.get(name)))
         for name in dict.fromkeys([*first.parameters, *second.parameters])
     )
-    work = [
-        (plan.workload.parameter_count, plan.workload.batch, plan.workload.seq) for plan in (first, second)
-    ]
     return Comparison(
         same_decisions=first.digest == second.digest,
-        same_work=work[0] == work[1] and first.inference == second.inference,
+        same_work=_work(first) == _work(second),
         rows=rows,
         weights=[
             WeightChange(names=names, count=count, first=before, second=after)
@@ -61,6 +64,17 @@ def compare(first: Plan, second: Plan) -> Comparison:
             if before != after
         ],
     )
+
+
+def _work(plan: Plan) -> tuple[object, ...]:
+    workload, trained = plan.workload, [plan.options.get(name) for name in ("inference", "freeze", "lora")]
+    return workload.parameter_count, workload.batch, workload.seq, *trained
+
+
+def _option(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={given}" for key, given in value.items())
+    return ", ".join(map(str, value)) if isinstance(value, list) else "yes" if value is True else str(value)
 
 
 def _held(parameter: ParameterPlan | None) -> str | None:
@@ -71,15 +85,20 @@ def _held(parameter: ParameterPlan | None) -> str | None:
 
 def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:
     workload, memory = plan.workload, plan.memory
-    flags = [
-        name.replace("_", " ") for name in ("compile", "fused_loss", "inference") if plan.options.get(name)
-    ]
+    options: dict[tuple[str, Unit], str | float] = {
+        (name.replace("_", " "), "text"): _option(plan.options[name])
+        for name in _OPTIONS
+        if name in plan.options
+    }
     figures: dict[tuple[str, Unit], str | float] = {
         ("model", "text"): workload.model,
         ("cluster", "text"): load_cluster(plan.cluster, allow_files=False).name,
         ("batch", "count"): workload.batch,
         ("sequence length", "count"): workload.seq or 0,
-        ("training", "text"): ", ".join([workload.precision, workload.optimizer, *flags]),
+        ("precision", "text"): workload.precision,
+        ("optimizer", "text"): workload.optimizer,
+        **options,
+        ("memory limit", "bytes"): memory.limit_bytes,
         ("launcher", "text"): str(plan.options.get("launcher") or "shardplan"),
         ("plan", "text"): plan.summary,
         ("mesh", "text"): f"{format_shape(plan.mesh.shape)} ({', '.join(plan.mesh.names)})",
@@ -90,8 +109,8 @@ def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:
         ("fits", "text"): "yes" if plan.fits else "no",
         ("step", "seconds"): plan.step_seconds,
     }
-    for name in TimeReport.model_fields:
-        figures[f"step: {name.removesuffix('_seconds')}", "seconds"] = getattr(plan.time, name)
+    for name, words in TIME_PARTS.items():
+        figures[f"step: {words}", "seconds"] = getattr(plan.time, name)
     figures["tokens a second", "count"], figures["MFU", "share"] = plan.tokens_per_second, plan.mfu
     figures["peak memory", "bytes"] = memory.peak_bytes
     for kind, nbytes in memory.breakdown.items():

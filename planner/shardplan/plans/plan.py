@@ -50,6 +50,15 @@ class TimeReport(Part):
     host_seconds: float = Field(default=0, description="Waiting for the host to issue kernels")
 
 
+TIME_PARTS = {
+    "compute_seconds": "compute",
+    "blocking_seconds": "blocking collectives",
+    "exposed_seconds": "waiting for weights and gradients",
+    "optimizer_seconds": "optimizer",
+    "host_seconds": "waiting for the host",
+}
+
+
 class MemoryReport(Part):
     peak_bytes: int = Field(description="Live tensors on the fullest device")
     reserve_bytes: int = Field(description="What the allocator, CUDA and NCCL take on top")

@@ -46,7 +46,9 @@ def no_fit_message(leanest: Simulation) -> str:
         lines.append(f"It would fit {'; or '.join(ways)}.")
     else:
         lines.append(
-            "More devices alone are not enough: try a shorter sequence, a smaller batch or larger devices."
+            "Raise the memory limit."
+            if setting.tensor_limit_bytes <= 0
+            else "More devices alone are not enough: try a shorter sequence, a smaller batch or larger devices."
         )
     return "\n".join(lines)
 
@@ -75,7 +77,7 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
         unit, name = (2**30, "GiB") if needed >= 2**30 else (2**20, "MiB")
         yield f"with --memory-limit {math.ceil(100 * needed / unit) / 100:g}{name}"
     changes: list[tuple[str, bool, dict[str, Any]]] = [
-        ("with --recompute auto", options.recompute == "none", {"recompute": "auto"}),
+        ("with --recompute auto", options.recompute not in ("auto", "full"), {"recompute": "auto"}),
         ("without --micro-batch", options.micro_batch is not None, {"micro_batch": None}),
         ("without --recipe", options.recipe is not None, {"recipe": None}),
         ("with --optimizer adamw8bit", options.optimizer == "adamw", {"optimizer": "adamw8bit"}),

@@ -28,6 +28,7 @@ class Family:
     launcher: Launcher | None = None
     """Only the settings that it can express count."""
     busy: bool = False
+    """As in Setting."""
 
     @cached_property
     def data_ranks(self) -> int:

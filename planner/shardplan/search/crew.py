@@ -14,12 +14,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 PATIENCE_SECONDS = 0.3
+STALL_SECONDS = 5.0
 MAX_PROCESSES = 32
 
 
@@ -28,7 +30,11 @@ def cores() -> int:
     if sys.platform != "linux":
         return 1
     wanted, ranks = (os.environ.get(name, "") for name in ("SHARDPLAN_SEARCH_PROCESSES", "LOCAL_WORLD_SIZE"))
-    share = len(os.sched_getaffinity(0)) // (max(int(ranks), 1) if ranks.isdecimal() else 1)
+    usable = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # a container's quota, where "max" means none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        usable = min(usable, -(-quota // period))
+    share = usable // (max(int(ranks), 1) if ranks.isdecimal() else 1)
     return max(1, min(int(wanted) if wanted.isdecimal() else share, MAX_PROCESSES))
 
 
@@ -39,6 +45,7 @@ class Crew(Generic[Task, Result]):
         self._results: dict[int, Result] = {}
         self._members: dict[Connection, int] = {}
         self._busy: dict[Connection, tuple[int, Task]] = {}
+        self._cpu_seconds: dict[Connection, float] = {}
         self._given = self._taken = 0
         self._worked_seconds = 0.0
 
@@ -48,10 +55,6 @@ class Crew(Generic[Task, Result]):
     def __exit__(self, *_: object) -> None:
         for pipe in list(self._members):
             self._dismiss(pipe)
-
-    @property
-    def outstanding(self) -> int:
-        return self._given - self._taken
 
     def give(self, task: Task) -> None:
         self._queue.append((self._given, task))
@@ -83,7 +86,8 @@ class Crew(Generic[Task, Result]):
                     pipe.send(self._busy[pipe][1])
 
     def _collect(self) -> None:
-        ready = wait(list(self._busy))
+        if not (ready := wait(list(self._busy), STALL_SECONDS)):
+            self._end_the_stalled()
         for pipe in [pipe for pipe in self._busy if pipe in ready]:
             number, task = self._busy.pop(pipe)
             try:
@@ -93,6 +97,18 @@ class Crew(Generic[Task, Result]):
                 self._dismiss(pipe)
                 self._cores -= 1
                 self._results[number] = self._work(task)
+
+    def _end_the_stalled(self) -> None:
+        """A copy may wait for ever on a lock that another thread held at the fork. It then uses no CPU."""
+        import psutil
+
+        for pipe in self._busy:
+            with suppress(psutil.Error):
+                process = psutil.Process(self._members[pipe])
+                used = sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
+                if self._cpu_seconds.get(pipe) == used:
+                    process.kill()
+                self._cpu_seconds[pipe] = used
 
     def _hire(self) -> None:
         ours, theirs = Pipe()

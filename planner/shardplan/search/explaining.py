@@ -12,10 +12,12 @@ from shardplan.cluster import format_bytes, format_seconds
 from shardplan.errors import InputError, suggestion
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import Part
-from shardplan.plans.plan import Plan, TimeReport
+from shardplan.plans.plan import TIME_PARTS, Plan, TimeReport
 from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.workload import matching_parameters
-from shardplan.search.formulation import TIME_ROWS, formulate
+from shardplan.search.formulation import formulate, tightened
+from shardplan.search.idling import leaves_an_axis_idle
+from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.search.tidying import SMALL_SHARE, simulated
 from shardplan.solver import Problem, Solution, best_with, regrets_of
 from shardplan.strategies.storage import Storage
@@ -27,13 +29,6 @@ TIGHTENINGS = 3
 TIE = 0.0005
 
 _STAGES = {3: "gathered for each use", 2: "gathered once a step", 1: "gathered and reduced once a step"}
-_PARTS = {
-    "compute_seconds": "compute",
-    "blocking_seconds": "collectives between operators",
-    "exposed_seconds": "waiting for weights and gradients",
-    "optimizer_seconds": "the optimizer",
-    "host_seconds": "waiting for the host",
-}
 
 
 class Other(Part):
@@ -43,6 +38,7 @@ class Other(Part):
     step_seconds: float
     peak_bytes: int
     fits: bool
+    idles: bool = Field(description="Whether most of its products are repeated along an axis")
     extra_seconds: dict[str, float] = Field(description="What each part of the step's time gains")
 
 
@@ -108,7 +104,11 @@ class _Inquiry:
                 break
         else:
             known = sorted(set(filter(None, paths)))
-            hint = suggestion(module, known) or f" Names look like '{known[len(known) // 2]}'."
+            depth = module.count(".") + 1
+            hint = (
+                suggestion(module, sorted({".".join(path.split(".")[-depth:]) for path in known}))
+                or f" Names look like '{known[len(known) // 2]}'."
+            )
             raise InputError(f"The plan for {self.plan.workload.model} has no module '{module}'.{hint}")
         weights = [index for index in inside if program.is_parameter(index) and program.readers[index]]
         least = SMALL_SHARE * max(map(workload.elements, weights), default=0)
@@ -173,13 +173,13 @@ class _Inquiry:
 
     def _forced(self, problem: Problem, site: int, option: int) -> Simulation | None:
         limit, run = self.prices.setting.tensor_limit_bytes, None
-        for _ in range(TIGHTENINGS):
+        for attempt in range(TIGHTENINGS):
             if (choice := best_with(problem, site, option).choice) is None:
                 break
             run = simulated(self.formulation, choice, limit, untouched=[site, *self.pins])
             if run.fits or not problem.limits:
                 break
-            tighter = problem.totals(choice)[TIME_ROWS:].max() - (run.peak.nbytes - limit) - limit * 0.002
+            tighter = tightened(problem, choice, run.peak.nbytes, limit, attempt)
             problem = replace(problem, limits=dict.fromkeys(problem.limits, tighter))
         return run
 
@@ -193,6 +193,7 @@ class _Inquiry:
             step_seconds=run.step_seconds,
             peak_bytes=run.peak.nbytes,
             fits=run.fits,
+            idles=leaves_an_axis_idle(run),
             extra_seconds=parts,
         )
 
@@ -217,19 +218,20 @@ class _Inquiry:
         if not others:
             rival = self.plan.alternatives[0] if self.plan.alternatives else None
             elsewhere = (
-                rival
-                and f" The next best way to shard is {_change(rival.step_seconds, seconds)}: {rival.summary}."
+                rival and f" Another way to shard is {_change(rival.step_seconds, seconds)}: {rival.summary}."
             )
             return f"{fixed}It is the only way on this mesh, with these axes carrying the batch.{elsewhere or ''}"
         text = fixed
         if fitting:
             best = fitting[0]
-            text += f"The next best, {best.choice}, is {_change(best.step_seconds, seconds)}"
+            is_faster = best.step_seconds < seconds * (1 - TIE)
+            opening = "Another" if is_faster else "The next best"
+            text += f"{opening}, {best.choice}, is {_change(best.step_seconds, seconds)}"
             if best.step_seconds > seconds * (1 + TIE):
                 part = max(best.extra_seconds, key=best.extra_seconds.__getitem__)
-                text += f": {format_seconds(best.extra_seconds[part])} more of {_PARTS.get(part, part)}"
-            elif best.step_seconds < seconds * (1 - TIE) and not fixed:
-                text += ", which the search gave up for a plain recipe or left within its gap"
+                text += f": {format_seconds(best.extra_seconds[part])} more of {TIME_PARTS[part]}"
+            elif is_faster and not fixed:
+                text += f", {self._why_not(best)}"
             text += ". "
         too_large = [other for other in others if not other.fits]
         if too_large and (not fitting or too_large[0].step_seconds < seconds * (1 - TIE)):
@@ -237,6 +239,15 @@ class _Inquiry:
             excess = format_bytes(other.peak_bytes - self.prices.setting.tensor_limit_bytes)
             text += f"Another, {other.choice}, is {_change(other.step_seconds, seconds)} and lacks {excess} a device."
         return text.strip()
+
+    def _why_not(self, faster: Other) -> str:
+        if faster.idles:
+            return "but it leaves devices idle, as a smaller cluster would, and the search passes such plans over"
+        if faster.step_seconds >= self.own.step_seconds * (1 - RECIPE_MARGIN - GAP):
+            return "which is within the margin that the search leaves"
+        if self.plan.solver.undecided:
+            return "which the search was cut short of"
+        return "which the search missed: the solver weighs neither the host's time nor every collective's latency"
 
 
 def _change(seconds: float, own: float) -> str:

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from shardplan.plans.prices import Prices
-from shardplan.plans.setting import MODEL, Setting
+from shardplan.plans.setting import Setting
 from shardplan.plans.simulator import Simulation
 from shardplan.search.amounts import Amounts
 from shardplan.search.candidates import Family
 from shardplan.search.floors import floor_of
-from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate
+from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate, tightened
+from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.outcomes import Brief, Finding, Outcome
 from shardplan.search.tidying import simulated
 from shardplan.search.tolls import toll_of
@@ -53,7 +54,9 @@ def explore(family: Family, brief: Brief, prices_of: Callable[[Setting], Prices]
     busy = _Explorer(replace(family, busy=True), replace(brief, cutoff=explorer.cutoff), prices_of).run()
     return replace(
         outcome,
+        bounds=list(map(min, outcome.bounds, busy.bounds)),
         findings=outcome.findings + busy.findings,
+        solved=max(outcome.solved, busy.solved),
         open_bounds=max(outcome.open_bounds, busy.open_bounds, key=len),
         busy_bounds=busy.bounds,
     )
@@ -178,8 +181,9 @@ class _Explorer:
             if simulation.peak.nbytes <= self.limit:
                 self._record(row, answer, simulation)
                 break
-            counted = formulation.problem.totals(solution.choice)[TIME_ROWS:].max()
-            limit = counted - (simulation.peak.nbytes - self.limit) - self.limit * 0.001 * 2**attempt
+            limit = tightened(
+                formulation.problem, solution.choice, simulation.peak.nbytes, self.limit, attempt
+            )
             bounds = np.where(self.needs[row] > limit, math.inf, bounds)  # no longer true bounds, so a copy
         self.settled[row] |= not self._is_late()
 
@@ -187,11 +191,13 @@ class _Explorer:
         self.settled[row, answer.column] = not answer.solution.timed_out
         if answer.is_roomy:
             self.settled[self._beyond(row, answer.column)] = True
-        if self.brief.cutoff < math.inf and _leaves_an_axis_idle(simulation):
+        is_last_resort = self.family.busy and self.brief.cutoff == math.inf
+        if not is_last_resort and leaves_an_axis_idle(simulation):
             self.idle_seconds = min(self.idle_seconds, simulation.step_seconds)
             return
         choices, seconds = simulation.routes.assignment.choices, simulation.step_seconds
-        peak, cost = simulation.peak.nbytes, answer.solution.cost / (1 + TIE_BREAK)
+        peak = simulation.peak.nbytes
+        cost = max(answer.solution.cost / (1 + TIE_BREAK), float(self.hosts[row, answer.column]))
         self.findings.append(Finding(row, answer.column, choices, seconds, peak, cost, answer.multipliers))
         self.cutoff = min(self.cutoff, seconds * (1 - self.brief.gap))
 
@@ -268,23 +274,3 @@ class _Explorer:
 def _in_solver(seconds: float) -> float:
     """A hair above, so that a bound that reaches it is not below `seconds` once rounded."""
     return seconds * (1 + TIE_BREAK) * (1 + 1e-12)
-
-
-def _leaves_an_axis_idle(simulation: Simulation) -> bool:
-    """A plan whose devices mostly repeat each other's products is a plan for a smaller cluster."""
-    prices, assignment = simulation.routes.prices, simulation.routes.assignment
-    program, structure = prices.program, prices.workload.structure
-    copies = np.bincount(structure.site_of)
-    flops = {
-        index: copies[site] * float(program.rows[index].flops(prices.call(index)))
-        for site, index in enumerate(structure.sites)
-        if not program.nodes[index].is_source
-    }
-
-    def repeated(axis: int) -> float:
-        return sum(
-            n for i, n in flops.items() if assignment.strategy(i).uses[axis] not in prices.factoring(i).sizes
-        )
-
-    axes = [axis for axis, role in enumerate(prices.setting.roles) if role == MODEL]
-    return any(2 * repeated(axis) >= sum(flops.values()) > 0 for axis in axes)

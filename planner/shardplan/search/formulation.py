@@ -78,6 +78,11 @@ def formulate(
     return Formulation(prices, amounts.options, problem)
 
 
+def tightened(problem: Problem, choice: Sequence[int], peak: float, limit: float, attempt: int) -> float:
+    """The solver's next limit, after the simulator has found a choice's peak above the true one."""
+    return float(problem.totals(choice)[TIME_ROWS:].max() - (peak - limit) - limit * 0.001 * 2**attempt)
+
+
 class _Rates:
     """What one second or byte of each amount adds to each row, for all sites or edges at once."""
 

@@ -9,14 +9,16 @@ from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.recipe import divisors
 from shardplan.plans.workload import Workload
 
-MAX_AXES = 3
+MOST_AXES = 3
 
 
 def level_sizes(cluster: Cluster) -> tuple[int, ...]:
     """The cluster's own levels as a mesh; beyond three, the outer ones merge."""
     sizes = [level.size for level in cluster.levels if level.size > 1] or [1]
     return (
-        (math.prod(sizes[: 1 - MAX_AXES]), *sizes[1 - MAX_AXES :]) if len(sizes) > MAX_AXES else tuple(sizes)
+        (math.prod(sizes[: 1 - MOST_AXES]), *sizes[1 - MOST_AXES :])
+        if len(sizes) > MOST_AXES
+        else tuple(sizes)
     )
 
 
@@ -25,7 +27,7 @@ def given_mesh(workload: Workload, cluster: Cluster) -> Mesh | None:
     shape = workload.options.mesh
     if shape is None and workload.pins and workload.options.recipe is None:
         levels = tuple(level.size for level in cluster.levels)
-        shape = levels if 0 < len(levels) <= MAX_AXES else level_sizes(cluster)
+        shape = levels if 0 < len(levels) <= MOST_AXES else level_sizes(cluster)
     return None if shape is None else Mesh(shape, cluster)
 
 

@@ -15,7 +15,7 @@ class Brief:
     """Only a faster plan is of use."""
     gap: float
     deadline: float
-    """It holds only once there is a plan, so that "nothing fits" is always true."""
+    """It holds only once there is a plan, so that haste never says "nothing fits"."""
     limit: float | None = None
     """For tensors, if not the workload's own."""
     multipliers: Floats | None = None
@@ -29,6 +29,7 @@ class Finding:
     step_seconds: float
     peak_bytes: int
     solver_seconds: float
+    """The floor that the solver minimised, or the host's if that is higher."""
     multipliers: Floats | None = None
 
 

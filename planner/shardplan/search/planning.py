@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 from shardplan.cluster import Cluster, Mesh, format_seconds
@@ -12,18 +11,18 @@ from shardplan.graph.garbage import seldom_collected
 from shardplan.launchers import launcher_named
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
 from shardplan.plans.plan import Plan
-from shardplan.plans.words import nearest_recipe
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
 from shardplan.search import candidates, recipes, rivals
 from shardplan.search.advice import no_fit_message
 from shardplan.search.candidates import Family
 from shardplan.search.meshes import given_mesh
-from shardplan.search.outcomes import Brief
 from shardplan.search.progress import Progress, silent
-from shardplan.search.searcher import GAP, RECIPE_MARGIN, Found, Searcher
+from shardplan.search.searcher import Found, Searcher
+from shardplan.search.simplifying import simplified
 
 NOTABLY_FASTER = 0.02
+HOST_BOUND = 0.1
 
 Scope = Literal["everything", "recipes", "estimate"]
 """`recipes` tunes the usual ones alone. `estimate` takes one as it is, and reports it even if it does not fit."""
@@ -49,23 +48,24 @@ def find_plan(
     best, interrupted = None, False
     try:
         best = _fastest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
-        if scope == "everything":
-            rivals.look_around(searcher, families, best)
-            best = searcher.winner(best)
-            shown["alternatives"] = rivals.alternatives(searcher.found, best)
-            shown["tradeoff"] = rivals.tradeoff(searcher.found, best)
         if options.recipe is not None:
             pinned_mesh = families[0].mesh if workload.pins else mesh
             baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
+        if scope == "everything":
+            rivals.look_around(searcher, families, best)
+            best = searcher.winner(best)
         if unrestricted is not None:
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
     except KeyboardInterrupt:
         best, interrupted = best or searcher.best, True
         if best is None:
             raise
+    if scope == "everything":
+        found = [each for each in searcher.found if each.family in searcher.outcomes]
+        shown |= {"alternatives": rivals.alternatives(found, best), "tradeoff": rivals.tradeoff(found, best)}
     plan = write_plan(best.simulation, identity, baselines, _report(searcher, best, started, interrupted))
     return plan.model_copy(
-        update={**shown, "warnings": [*plan.warnings, *_launchers_objection(best), *_idling(searcher, best)]}
+        update={**shown, "warnings": [*plan.warnings, *_launchers_objection(best), *_caveats(searcher, best)]}
     )
 
 
@@ -104,18 +104,7 @@ def _fastest(
             baselines.append(baseline)
     fresh = [family for family in families if searcher.outcomes[family].open_bounds]
     best = searcher.fastest(fresh, "Searching", searcher.best)
-    # A free plan that only ties with a baseline may still point to a recipe that beats both.
-    free = min(
-        (found for found in searcher.found if found.family.recipe is None),
-        key=lambda found: found.step_seconds,
-        default=None,
-    )
-    if best is None or free is None or (nearest := nearest_recipe(free.simulation.routes)) is None:
-        return best
-    plain = replace(free.family, roles=nearest[0], recipe=nearest[1])
-    margin = 0 if best.family.recipe else RECIPE_MARGIN
-    brief = Brief(best.step_seconds / (1 - margin), GAP, searcher.deadline)
-    return searcher.fastest([plain], "Simplifying", brief=brief) or best
+    return best and simplified(searcher, best)
 
 
 def _leanest(searcher: Searcher, families: Sequence[Family], scope: Scope) -> Found:
@@ -149,12 +138,17 @@ def _launchers_objection(best: Found) -> Iterator[str]:
             yield f"There is no export of this estimate to {launcher}: {reason}."
 
 
-def _idling(searcher: Searcher, best: Found) -> Iterator[str]:
+def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:
     seconds = min(outcome.idle_seconds for outcome in searcher.outcomes.values())
     if seconds < best.step_seconds * (1 - NOTABLY_FASTER):
         yield (
             f"Fewer devices would be faster: a step takes about {format_seconds(seconds)} if some only repeat the "
-            "work of others. This plan keeps them all busy."
+            "work of others."
+        )
+    if (share := best.simulation.timing.host_seconds / best.step_seconds) > HOST_BOUND:
+        yield (
+            f"For {share:.0%} of the step the device waits for the host to issue kernels. The solver does not weigh "
+            "that, so a plan that is a few percent faster may exist. A larger batch would gain more."
         )
 
 

@@ -1,4 +1,4 @@
-"""What a plan is shown beside: the usual recipes, the next best ways to shard, and leaner plans."""
+"""What a plan is shown beside: the usual recipes, other ways to shard, and leaner plans."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -45,7 +45,7 @@ def baselines(
 
 
 def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> None:
-    """Roughly solves the families with the lowest floors, and the best plan's own under smaller limits.
+    """Roughly solves the families with the lowest floors, and under smaller limits those of two plans.
 
     The search itself drops a candidate as soon as it cannot win, so it would leave little to compare.
     """
@@ -55,11 +55,17 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
         if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
             runners.setdefault(_kind(family), family)
     brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, None, best.finding.multipliers)
-    tasks = [(family, brief) for family in list(runners.values())[:MAX_ALTERNATIVES]]
+    tasks = [
+        (family, brief)
+        for family in list(runners.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
+    ]
+    fitting = [found for found in searcher.found if found.family in searcher.outcomes]
+    leanest = min(fitting, key=lambda found: found.peak_bytes, default=best)
     for limit in (share * best.peak_bytes for share in LEANER_SHARES):
-        known = [found.step_seconds for found in searcher.found if found.peak_bytes <= limit]
+        known = [found.step_seconds for found in fitting if found.peak_bytes <= limit]
         cutoff = min(known, default=best.step_seconds * LEANER_WITHIN)
-        tasks.append((best.family, Brief(cutoff, COARSE_GAP, searcher.deadline, limit)))
+        lean = Brief(cutoff, COARSE_GAP, searcher.deadline, limit)
+        tasks += [(family, lean) for family in dict.fromkeys([best.family, leanest.family])]
     searcher.sample(tasks, "Looking for alternatives and leaner plans")
 
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from shardplan.cluster import format_bytes, format_seconds, format_shape, load_cluster
 from shardplan.plans.findings import Alternative, Baseline
-from shardplan.plans.plan import ModuleLayouts, Plan
+from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan
 from shardplan.plans.recipe import Recipe
 from shardplan_service.cli.terminal import print_table, printable
 
@@ -83,10 +83,7 @@ def _memory(plan: Plan) -> list[str]:
 
 
 def _speed(plan: Plan) -> list[str]:
-    time = plan.time
-    parts = {"compute": time.compute_seconds, "blocking collectives": time.blocking_seconds}
-    parts |= {"waiting for weights and gradients": time.exposed_seconds, "optimizer": time.optimizer_seconds}
-    parts["waiting for the host"] = time.host_seconds
+    parts = {words: getattr(plan.time, name) for name, words in TIME_PARTS.items()}
     spread = plan.step_seconds_range
     likely = f" (likely {format_seconds(spread[0])} to {format_seconds(spread[1])})" if spread else ""
     unit = "tokens" if plan.workload.seq else "samples"
@@ -123,7 +120,7 @@ def _rivals(plan: Plan) -> list[list[str]]:
     usual = [baseline.step_seconds for baseline in plan.baselines]
     others = [other for other in plan.alternatives if other.step_seconds not in usual][:MAX_OTHERS]
     leaner = [other for other in plan.tradeoff[1:] if other not in others and other.step_seconds not in usual]
-    rows += [["Next best", *_alternative(plan, other)] for other in others]
+    rows += [["Another way", *_alternative(plan, other)] for other in others]
     return rows + [["Leaner", *_alternative(plan, other)] for other in leaner[:MAX_OTHERS]]
 
 
