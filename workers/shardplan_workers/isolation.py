@@ -76,7 +76,7 @@ def _messages(settings: Settings, process: Any, pipe: Connection) -> Iterator[An
             )
         if now - measured >= _TICK_SECONDS:
             measured = now
-            if _resident_bytes(process.pid) > settings.max_job_bytes:
+            if _holds_more(process.pid, settings.max_job_bytes):
                 raise LimitError(
                     f"The job took more than this server's limit of {format_bytes(settings.max_job_bytes)} of "
                     f"memory ({variable('max_job_bytes')}). Ask for less, or run it on your own machine."
@@ -97,13 +97,20 @@ def _family(pid: int | None) -> list[psutil.Process]:
         return []
 
 
-def _resident_bytes(pid: int) -> int:
-    """Measured, since a limit on address space would break CUDA and thread pools."""
-    total = 0
-    for member in _family(pid):
+def _holds_more(pid: int, limit: int) -> bool:
+    """Measured, since a limit on address space would break CUDA and thread pools.
+
+    A search forks copies that share most of their pages. Counting those once is slower, so it comes second.
+    """
+    family, total = _family(pid), 0
+    for member in family:
         with contextlib.suppress(psutil.Error):
             total += member.memory_info().rss
-    return total
+    for member in family[1:] if total > limit else ():
+        with contextlib.suppress(psutil.Error):
+            held = member.memory_full_info()
+            total -= held.rss - held.uss
+    return total > limit
 
 
 def _run(pipe: Connection, scratch: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
