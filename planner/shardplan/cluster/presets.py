@@ -60,7 +60,8 @@ def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
 
 def _reserve(memory: str, fitted: Mapping[str, Any]) -> int:
     """On a full device, to the nearest 64 MiB."""
-    return round((CONTEXT_BYTES + fitted["reserve"]["share"] * parse_bytes(memory, "memory")) / 2**26) << 26
+    share: float = fitted["reserve"]["share"]
+    return round((CONTEXT_BYTES + share * parse_bytes(memory, "memory")) / 2**26) << 26
 
 
 @cache

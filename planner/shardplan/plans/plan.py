@@ -121,7 +121,7 @@ class Plan(Part):
     fits: bool
     step_seconds: float
     step_seconds_range: tuple[float, float] | None = Field(
-        description="Where nine in ten published runs fell, around their predictions; wider outside what was checked"
+        description="From the errors on published runs; wider outside what was checked"
     )
     tokens_per_second: float = Field(description="Samples, for a model with no sequence")
     mfu: float
