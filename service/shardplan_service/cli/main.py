@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -37,8 +36,7 @@ def make_app(arguments: list[str]) -> typer.Typer:
     )
     app.callback()(_common)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
-        if find_spec(module := f"shardplan_service.cli.{COMMANDS[name]}"):
-            app.command()(getattr(import_module(module), name))
+        app.command()(getattr(import_module(f"shardplan_service.cli.{COMMANDS[name]}"), name))
     return app
 
 
