@@ -118,6 +118,11 @@ def test_what_a_launcher_cannot_express_has_its_reason(launcher, recipe, changes
     assert cause in launcher_named(launcher).objection(setting(recipe, **changes))
 
 
+def test_transformers_is_given_no_plan_that_it_trains_wrongly():
+    assert "tied embeddings" in objections(planned("shard=4", "qwen3"))["transformers"]
+    assert "head norms" in objections(planned("tp=4", "qwen3"))["transformers"]
+
+
 def test_the_search_and_the_export_object_to_the_same_plans():
     chance, verdicts = random.Random(8), set()
     for sizes in chance.sample(list(factorings(4, len(DEGREES))), 5):

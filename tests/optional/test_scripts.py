@@ -18,7 +18,7 @@ CASES = [
     ("torch", "shard=4", "gpt2", {}),
     ("transformers", "shard=2,tp=2", "llama", {}),
     ("transformers", "shard=4", "gpt2", {}),
-    ("transformers", "shard=2,tp=2", "qwen3", {}),
+    ("transformers", "tp=4", "qwen3", {"micro_batch": 8}),
     ("accelerate", "replicate=4", "llama", {"lora": "r=4"}),
 ]
 

@@ -46,7 +46,7 @@ class Accelerate(TrainerLauncher):
         if own_fsdp:
             arguments = reducing_each_pass() if job.stage > 1 else {}
             arguments["activation_checkpointing"] = False  # FSDP's own does it
-            at_load = "on the CPU" if job.recipe.cp == 1 else "never"
+            at_load = "on the CPU" if job.recipe.cp == 1 and not job.model.ties_embed_tokens else "never"
         elif job.recipe.tp > 1:
             arguments, at_load = load_time_arguments(job), "always"
         else:

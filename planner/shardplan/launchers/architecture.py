@@ -61,6 +61,14 @@ class Architecture:
         return any(not node.shape for node in self.graph.sources("parameter"))
 
     @property
+    def ties_embed_tokens(self) -> bool:
+        """Whether a head shares the weight of a module named as in Llama."""
+        return any(
+            str(name).endswith("embed_tokens.weight")
+            for name in (self.graph.origin.get("tied") or {}).values()
+        )
+
+    @property
     def lora(self) -> Lora | None:
         return lora_of(self.graph)
 

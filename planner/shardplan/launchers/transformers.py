@@ -32,6 +32,8 @@ class Transformers(TrainerLauncher):
     def limits(self, job: Job) -> Iterator[str]:
         if job.stage == 1 and job.recipe.replicate > 1 and job.passes > 1:
             yield "with replicas it reduces gradients after every pass, so it has no zero=1"
+        if job.data_ranks > 1 and job.model.ties_embed_tokens:
+            yield "with tied embeddings, its FSDP leaves the losses of one process after the first step"
         accumulates = job.passes > 1 and (job.data_ranks == 1 or job.stage == 1)
         if job.recipe.tp > 1 and accumulates and job.model.config.get("model_type") == "qwen3":
             yield "it would sum the gradients of Qwen3's head norms over tp again in every pass, which is wrong"
