@@ -18,13 +18,7 @@ COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": tor
 
 def on_ranks(function: Callable[..., Result], ranks: int, *args: Any, timeout: float = 300) -> list[Result]:
     """Each rank's result of a module-level function. A failed assertion on any rank fails the test."""
-    return run_on_ranks(
-        function,
-        ranks,
-        *args,
-        timeout=timeout,
-        preload=["tests.warm", "peft", "torch.distributed.checkpoint"],
-    )
+    return run_on_ranks(function, ranks, *args, timeout=timeout, preload=["tests.warm"])
 
 
 def all_coords(mesh_shape: Sequence[int]) -> list[tuple[int, ...]]:

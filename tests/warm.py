@@ -2,6 +2,7 @@
 
 import gc
 
+import peft  # noqa: F401
 import torch._dynamo
 import torch.distributed.checkpoint
 import torch.export._trace
