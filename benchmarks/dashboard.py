@@ -4,11 +4,14 @@
 It serves the plan given, or makes one.
 """
 
+import contextlib
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import psutil
 
 import shardplan
 from shardplan_workers.payloads import pack
@@ -21,19 +24,31 @@ TARGET_SECONDS = 2
 LATER_VISITS = 3
 
 
+def cpu_seconds() -> float:
+    """Of the browser, its driver, the server and the worker. Unlike the clock, it ignores a busy machine."""
+    total = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
 def visit(browser, address: str) -> list[float]:
     """With an empty browser cache. Usable: the figures are shown, and a search of the tree has answered."""
     with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
-        page, started = watched_page(context, address.partition("/plans")[0]), time.perf_counter()
+        page = watched_page(context, address.partition("/plans")[0])
+        time.sleep(2)  # a new window's own start is not the page's
+        spent, started = cpu_seconds(), time.perf_counter()
         page.goto(address, wait_until="commit")
         page.locator('.tiles [data-figure="step_seconds"]').wait_for()
         page.get_by_role("searchbox").fill("q_proj")
         page.get_by_text("126 of ").wait_for()
-        times = [time.perf_counter() - started]
+        times = [time.perf_counter() - started, cpu_seconds() - spent]
         for section in ("#fit", "#time"):
             page.locator(f"{section} .chart").scroll_into_view_if_needed()
             page.locator(f"{section} .chart .scatterlayer path").first.wait_for(state="attached")
             times.append(time.perf_counter() - started)
+        page.locator(".loading").first.wait_for(state="detached")  # no job runs into the next visit
         assert not page.trouble, page.trouble
         return times
 
@@ -52,9 +67,9 @@ def main() -> int:
         with chromium() as browser:
             first, *later = (visit(browser, f"{stack.url}/plans/{plan.id}") for _ in range(1 + LATER_VISITS))
     medians = [statistics.median(times) for times in zip(*later, strict=True)]
-    print(f"{'':14}{'usable':>10}{'memory chart':>14}{'timeline':>10}")
-    for name, (usable, memory, timeline) in (("first visit", first), ("later visits", medians)):
-        print(f"{name:14}{usable:8.2f} s{memory:12.2f} s{timeline:8.2f} s")
+    print(f"{'':14}{'usable':>10}{'its CPU':>10}{'memory chart':>14}{'timeline':>10}")
+    for name, (usable, cpu, memory, timeline) in (("first visit", first), ("later visits", medians)):
+        print(f"{name:14}{usable:8.2f} s{cpu:8.2f} s{memory:12.2f} s{timeline:8.2f} s")
     return int(max(first[0], medians[0]) > TARGET_SECONDS)
 
 
