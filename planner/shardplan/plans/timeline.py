@@ -164,7 +164,8 @@ class _Replay:
         self.routes, self.spans, self.kinds = routes, spans, routes.outline.kinds
         self.lanes = dict.fromkeys(("compute", "blocking", "exposed", "host"), 0.0)
         self._slowdown = routes.prices.device.overlap_slowdown
-        self._starting = COLLECTIVE_CALLS * routes.prices.kernels.host_seconds
+        device = routes.prices.device  # starting a collective is torch's own work, under any launcher
+        self._starting = COLLECTIVE_CALLS * device.host_seconds * device.correction
         self._stretches: dict[tuple[int, bool], _Stretch] = {}
         self._buckets: dict[tuple[str, int], _Bucket | None] = {}
         self._counts: Counter[_Stretch] = Counter()
@@ -247,11 +248,14 @@ class _Replay:
 
     def _collectives(self, what: str, index: int, steps: Sequence[Step | Collective]) -> Iterator[_Event]:
         site = self.routes.structure.site_of[index]
+        # In flat buffers a fused weight is stored by heads, so the host has no pieces of it to move.
+        stored = (
+            self.routes.prices.workload.habits.flat_buffers and self.routes.program.facts[index].is_weight
+        )
+        starting = 0.0 if stored else self._starting
         for step in steps:
             if step.kind not in LOCAL_KINDS:
-                yield _Event(
-                    step.seconds, self._starting, index, (what, site, step.kind, step.axes), step.nbytes
-                )
+                yield _Event(step.seconds, starting, index, (what, site, step.kind, step.axes), step.nbytes)
 
     def _bucket(self, which: str, number: int) -> _Bucket | None:
         key = which, self.kinds[number]
