@@ -41,7 +41,11 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     if spare < 0:
         yield f"It does not fit: each device needs {format_bytes(-spare)} more."
     elif simulation.peak.nbytes + reserve > NEAR_THE_LIMIT * setting.limit_bytes:
-        yield f"Only {format_bytes(spare)} is spare on the fullest device. A lower --memory-limit leaves a margin."
+        near = f"It is near the limit: only {format_bytes(spare)} is spare on the fullest device"
+        if simulation.peak.nbytes + reserve > NEAR_THE_LIMIT * real:
+            yield f"{near}. A lower --memory-limit leaves a margin."
+        else:
+            yield f"{near}, besides the {format_bytes(real - setting.limit_bytes)} that --memory-limit leaves."
     ranks = setting.mesh.size(setting.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
