@@ -43,6 +43,10 @@ def run(tmp_path, capsys):
     return run
 
 
+def without(absent):
+    return {key: value for key, value in PROBLEM.items() if key != absent}
+
+
 def changed(path, value):
     problem = inner = copy.deepcopy(PROBLEM)
     for key in path[:-1]:
@@ -73,7 +77,12 @@ def test_every_spelling_of_a_problem_gives_its_best_solution(run, contents):
 
 
 def test_without_a_limit_usage_does_not_matter(run):
-    assert run({key: value for key, value in PROBLEM.items() if key != "usage_limit"})[1]["cost"] == 6
+    assert run(without("usage_limit"))[1]["cost"] == 6
+
+
+def test_edges_may_be_left_out_and_a_whole_problem_may_have_other_keys(run):
+    assert run(without("edges"))[1]["cost"] == 24
+    assert run(PROBLEM | {"comment": "ours"})[1].items() >= BEST.items()
 
 
 def test_costs_are_exact_past_64_bits(run):
@@ -118,9 +127,17 @@ def test_a_problem_with_no_solution_exits_with_3(run, problem):
         (changed(["edges", "nodes", 1], [3, 1]), "edge 1 names node 3"),
         (changed(["edges", "costs", 2], [0] * 4), "edges.costs[2] has 4 numbers, but needs 6"),
         (changed(["usage_limit"], "10"), 'usage_limit is "10"'),
-        (TEXT.replace("usage_limit", "usageLimit"), "the limit is named 'usage_limit'"),
+        (TEXT.replace("usage_limit", "usageLimit"), "unknown key 'usageLimit' and no 'usage_limit'"),
+        (TEXT.replace("usage_limit", "usage_limt"), "unknown key 'usage_limt' and no 'usage_limit'"),
+        (TEXT.replace('"edges"', '"edge"'), "unknown key 'edge' and no 'edges'"),
+        ("// by hand\n" + TEXT.replace('"edges"', '"Edges"'), "unknown key 'Edges' and no 'edges'"),
+        (json.dumps({"problem": without("edges"), "edges": PROBLEM["edges"]}), "the file has 'edges', which"),
+        (
+            without("usage_limit") | {"edges": PROBLEM["edges"] | {"usage_limit": 10}},
+            "edges has 'usage_limit'",
+        ),
     ],
-    ids=range(22),
+    ids=range(27),
 )
 def test_a_faulty_file_is_refused_with_its_cause(run, contents, cause):
     status, message = run(contents)

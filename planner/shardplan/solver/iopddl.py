@@ -22,6 +22,7 @@ FORBIDDEN = 10**18
 """A cost this high forbids its option or pair."""
 MAX_BYTES = 2 << 30
 _LARGEST = 2**63 - 1
+_KEYS = ("name", "nodes", "edges", "usage_limit")
 _ARRAYS, _OBJECTS = (simdjson.Array, list), (simdjson.Object, dict)
 
 
@@ -85,6 +86,7 @@ def _contents(path: Path) -> bytearray:
 def _instance(document: Any, path: Path) -> Instance:
     problem = _field(document, "problem", "the file")
     nodes = _field(problem, "nodes", "problem")
+    _refuse_strays(document, problem)
     node_costs, sizes = _lists(nodes, "nodes", "costs", FORBIDDEN)
     if not len(sizes) or not sizes.all():
         raise _Fault(f"node {sizes.argmin()} has no strategies" if len(sizes) else "it has no nodes")
@@ -119,10 +121,28 @@ def _instance(document: Any, path: Path) -> Instance:
     return Instance(name, whole, costs, sizes, pairs, sum(least.tolist()))
 
 
+def _refuse_strays(document: Any, problem: Any) -> None:
+    """Without its edges or its limit a problem is another one, so neither may be lost to a slip."""
+    absent = [key for key in ("edges", "usage_limit") if problem.get(key) is None]
+    if not absent:
+        return
+    if unknown := [key for key in problem if key not in _KEYS]:
+        raise _Fault(
+            f"problem has the unknown key '{unknown[0][:40]}' and no {' or '.join(map(repr, absent))}. "
+            "Rename or remove it"
+        )
+    for where, other in (
+        ("the file", document),
+        ("nodes", problem["nodes"]),
+        ("edges", problem.get("edges")),
+    ):
+        for key in absent:
+            if isinstance(other, _OBJECTS) and key in other:
+                raise _Fault(f"{where} has '{key}', which belongs directly in problem")
+
+
 def _timeline(problem: Any, nodes: Any, sizes: Ints) -> Timeline | None:
     if problem.get("usage_limit") is None:
-        if near := [key for key in problem if "limit" in key.lower() and key != "usage_limit"]:
-            raise _Fault(f"problem has '{near[0][:40]}', but the limit is named 'usage_limit'")
         return None
     limit = _whole(problem["usage_limit"], "usage_limit", _LARGEST)
     moments, lengths = _lists(nodes, "nodes", "intervals")
