@@ -12,7 +12,7 @@ from examples.small_transformer import Transformer
 from shardplan import InputError, Plan
 from shardplan.api import graph_of
 from shardplan.frontend import rules
-from tests.models import ROOT, llama, llama_config
+from tests.models import ROOT, llama, llama_config, mlp
 from tests.training import forked
 from tests.training.oracle import recipe_plan
 from tests.workers.stack import until
@@ -151,6 +151,14 @@ def test_the_peak_is_right_where_activations_are_gathered_again():
     assert tight.memory.peak_bytes == pytest.approx(
         shardplan.validate(tight, dry_run=True)["peak_bytes"], rel=0.03
     )
+
+
+def test_a_dry_run_of_a_launchers_plan_is_held_to_the_prediction_for_what_ran():
+    plan = shardplan.estimate(mlp(), "h100:2", recipe="shard=2,zero=1", micro_batch=512, launcher="megatron")
+    report = shardplan.validate(plan, dry_run=True)
+    assert report["predicted_peak_bytes"] == pytest.approx(report["peak_bytes"], rel=0.03)
+    assert plan.memory.peak_bytes != pytest.approx(report["peak_bytes"], rel=0.03)
+    assert report["ok"] and "The plan is for megatron" in report["notes"][-1]
 
 
 def test_a_dry_run_fails_a_plan_that_does_not_fit_or_was_underestimated(graph):

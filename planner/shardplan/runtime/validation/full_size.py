@@ -17,9 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardplan.errors import InputError
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.sizes import bind_shape
+from shardplan.plans.habits import OWN, habits_of
+from shardplan.plans.memory import peak_memory
 from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
+from shardplan.plans.timeline import time_step
 from shardplan.plans.workload import master_dtype, optimizer_itemsize
 from shardplan.plans.writing import decisions_digest
 from shardplan.resharding import shard_shape
@@ -149,24 +152,41 @@ def dry_run(plan: Plan) -> dict[str, Any]:
             peak = training.peak(state)
     finally:
         dist.destroy_process_group()
-    report = _memory_report(plan, peak)
+    _, predicted_peak, notes = _predicted(plan)
+    report = _memory_report(plan, peak, predicted_peak)
     report["ran"] = (
         f"a full-size step of {passes} pass{'es' * (passes > 1)} as rank 0 of {devices:,}, on fake tensors"
     )
-    report["notes"] = ["No values were computed, and attention and the optimizer were taken to be fused."]
+    report["notes"] = [
+        "No values were computed, and attention and the optimizer were taken to be fused.",
+        *notes,
+    ]
     return report
 
 
-def _memory_report(plan: Plan, peak: int) -> dict[str, Any]:
+def _predicted(plan: Plan) -> tuple[float, int, list[str]]:
+    """The step's seconds and the peak's bytes in shardplan's runtime, which is what runs here, and notes."""
+    launcher = plan.options.get("launcher")
+    if habits_of(launcher) == OWN:
+        return plan.step_seconds, plan.memory.peak_bytes, []
+    routes = Reading(plan).routes()
+    note = (
+        f"The plan is for {launcher}, but what ran and is predicted here is shardplan's runtime. "
+        "Do not calibrate with its step time."
+    )
+    return time_step(routes).step_seconds, peak_memory(routes).nbytes, [note]
+
+
+def _memory_report(plan: Plan, peak: int, predicted_peak: int) -> dict[str, Any]:
     memory, failures = plan.memory, []
     if peak + memory.reserve_bytes > memory.limit_bytes:
         failures.append("The peak and the reserve are over the memory limit.")
-    if peak > memory.peak_bytes * (1 + PEAK_TOLERANCE) + (1 << 20):
+    if peak > predicted_peak * (1 + PEAK_TOLERANCE) + (1 << 20):
         failures.append(f"The peak is more than {PEAK_TOLERANCE:.0%} above the prediction.")
     return {
         "ok": not failures,
         "peak_bytes": peak,
-        "predicted_peak_bytes": memory.peak_bytes,
+        "predicted_peak_bytes": predicted_peak,
         "failures": failures,
     }
 
@@ -211,9 +231,10 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
         )
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (statistics.median(times[1:]), peak))
-    report = _memory_report(plan, max(peak for _, peak in everyone))
+    predicted_seconds, predicted_peak, notes = _predicted(plan)
+    report = _memory_report(plan, max(peak for _, peak in everyone), predicted_peak)
     report["failures"] += ["The loss is not finite."] * (not finite)
-    notes = ["Weights and inputs were random, and no values were compared."]
+    notes += ["Weights and inputs were random, and no values were compared."]
     notes += ["AdamW stood in for the 8-bit optimizer, so the peak includes its larger state."] * (
         plan.workload.optimizer == "adamw8bit"
     )
@@ -225,6 +246,6 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
         "scaled": False,
         "max_error": None,
         "step_seconds": max(seconds for seconds, _ in everyone),
-        "predicted_step_seconds": plan.step_seconds,
+        "predicted_step_seconds": predicted_seconds,
         "notes": notes,
     }
