@@ -9,9 +9,10 @@ import pytest
 import shardplan
 from shardplan.calibration import Evidence, KernelTiming, Machine, Measurements, calibrate
 from shardplan.cluster import Mesh, collective_seconds, kernel_seconds, load_cluster
+from shardplan.plans.habits import HABITS
 from shardplan_service.cli.main import main
 from tests.calibration.printed import calibrated, matrix, nccl_log
-from tests.models import mlp
+from tests.models import llama, mlp
 
 
 def seconds(cluster, kind, axes, nbytes):
@@ -107,6 +108,93 @@ def test_an_observed_step_corrects_its_own_plan_and_the_others_alike(tmp_path, c
             assert estimate(file, recipe).step_seconds == pytest.approx(1.3 * usual, rel=2e-3)
     status, _, error = run(capsys, *observed, plan.step_seconds * 1300)
     assert status == 2 and "Check the unit" in error
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"launcher": name} for name in HABITS] + [{"compile": True}, {"fused_loss": True}, {"precision": "fp8"}],
+    ids=str,
+)
+def test_a_plans_own_time_needs_no_correction(options):
+    sizes = {"batch": 8, "micro_batch": 4, "seq": 2048, "recompute": "none"}
+    plan = shardplan.estimate(llama(), "h100:2", recipe="shard=2", **sizes, **options)
+    found = calibrate(Evidence(plan=plan, step_seconds=plan.step_seconds))
+    assert found.fits[0].error_before < 1e-9 and load_cluster(found.cluster).device.correction == 1
+    assert "speeds are assumed" in found.notes[0]
+
+
+def test_a_file_keeps_its_comments_but_those_on_what_was_replaced(tmp_path, capsys):
+    def comments(*arguments):
+        status, out, _ = run(capsys, *arguments, "-o", file)
+        written = " ".join(line[1:].strip() for line in file.read_text().splitlines() if line[0] == "#")
+        assert status == 0 and written == " ".join(out.splitlines())
+        return out.splitlines()
+
+    def step(factor):
+        time = f"{plan.step_seconds * factor}s"
+        return comments("--cluster", file, "--plan", tmp_path / "plan.json", "--step-time", time)
+
+    file, log = tmp_path / "ours.yaml", tmp_path / ("all-gather-" * 12)
+    log.write_text(nccl_log("all_gather", 1, 8))
+    plan = shardplan.estimate(mlp(), "h100:8", recipe="replicate=8", micro_batch=512)
+    plan.save(tmp_path / "plan.json")
+    first = comments(log, "--nodes", 2)
+    file.write_text("# Rack 4\n" + file.read_text())
+    kept = [f"Earlier: {line}" for line in ["Rack 4", *first]]
+    assert any("'nodes' alone, so the speed there is assumed" in line for line in kept)
+    for factor in (5, 6):
+        lines = step(factor)
+        assert [line for line in lines if line.startswith("Earlier")] == kept
+        assert any(line.startswith("The step took") for line in lines)
+    text = "\n".join(comments("--cluster", file, log))
+    assert text.count("Fitted to") == 1 and "The step took" not in text and "Rack 4" in text
+
+
+@pytest.mark.parametrize(("bus", "raised"), [(20e9, False), (900e9, True)])
+def test_untimed_inner_links_are_either_raised_or_assumed(bus, raised):
+    cluster, notes = calibrated(nccl_log("all_reduce", 2, 8, lambda size: 1e-4 + size * 30 / 16 / bus))
+    ours, usual = (
+        c.levels[-1].achieved_bytes_per_second("all_reduce") for c in (cluster, load_cluster("h100:8"))
+    )
+    assert (ours > 1.01 * usual) == ("'gpus' are raised" in notes) == raised
+    assert ("No timing is of 'gpus'" in notes) != raised
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes", "note"),
+    [
+        ({"device": "h100", "nodes": 4}, [4, 8], "the preset's 8 GPUs, not the 2"),
+        ({"nodes": 4}, [4, 8], "the preset's 8 GPUs, not the 2"),
+        ({"device": "h100"}, [8], "the preset's 8 GPUs, not the 2"),
+        ({}, [2], "only the 2 GPUs that ran"),
+    ],
+)
+def test_a_log_of_part_of_a_node_does_not_shrink_the_nodes_unsaid(given, sizes, note):
+    for listed in {True, "device" not in given}:
+        cluster, notes = calibrated(nccl_log("all_gather", 1, 2, listed=listed), **given)
+        assert [level.size for level in cluster.levels] == sizes and note in notes
+
+
+def test_a_matrix_or_a_measurement_gives_the_size_of_a_node():
+    cluster, notes = calibrated(matrix(4, lambda a, b: "NV18"), nccl_log("all_gather", 1, 2), nodes=4)
+    assert cluster.devices == 16 and "Nodes are taken" not in notes
+    found = calibrate(Evidence(nodes=4), Measurements(Machine("NVIDIA H200", 1, 2, 141 << 30), (), ()))
+    assert load_cluster(found.cluster).devices == 8 and "only the 2 GPUs that ran" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "link", "doubt"),
+    [
+        ("l40s", "NV4", "the l40s has none"),
+        ("h100", "SYS", "only PCIe"),
+        ("l40s", "SYS", ""),
+        ("h100", "NV4", ""),
+    ],
+)
+def test_a_matrix_that_does_not_suit_the_device_gets_a_note(device, link, doubt):
+    _, notes = calibrated(matrix(2, lambda a, b: link), device=device)
+    assert doubt in notes and ("Check the device" in notes) == bool(doubt)
+    assert ("an assumed 25 GB/s a link" in notes) == (link == "NV4")
 
 
 def test_the_command_writes_a_file_that_loads_as_its_json_does(tmp_path, capsys):

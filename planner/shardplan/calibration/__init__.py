@@ -1,6 +1,7 @@
 """A cluster file from timings, pasted logs and an observed step. The measuring itself is in `runtime`."""
 
 from shardplan.calibration.calibrating import Calibration, Evidence, calibrate
+from shardplan.calibration.comments import comments_on
 from shardplan.calibration.pasted import MAX_LOG_BYTES, Log
 from shardplan.calibration.timings import CollectiveTiming, KernelTiming, Machine, Measurements
 from shardplan.calibration.writing import cluster_text
@@ -16,4 +17,5 @@ __all__ = [
     "Measurements",
     "calibrate",
     "cluster_text",
+    "comments_on",
 ]

@@ -73,7 +73,9 @@ class Evidence:
         """The cluster before any timing is used."""
         names = [machine.device] if machine else []
         names = list(dict.fromkeys(names + [table.device for table in self.tables if table.device]))
-        cluster = self.cluster or self._usual_cluster(self.preset or _detected(names, machine), machine)
+        cluster = self.cluster or self._usual_cluster(
+            self.preset or _detected(names, machine), machine, notes
+        )
         if (
             machine
             and (machine.device == "cpu") != (cluster.device.name == "cpu")
@@ -93,13 +95,23 @@ class Evidence:
             )
         return with_topology(cluster, self.topology, notes)
 
-    def _usual_cluster(self, known: Preset, machine: Machine | None) -> Cluster:
-        """The least one that holds every run."""
+    def _usual_cluster(self, known: Preset, machine: Machine | None, notes: list[str]) -> Cluster:
+        """The least one that holds every run. A log may be of part of a node, so a stated cluster gets full ones."""
         seen = [(table.ranks[0] // table.per_node, table.per_node) for table in self.tables if table.per_node]
         seen += [(machine.nodes, machine.per_node)] if machine else []
         unplaced = [table for table in self.tables if not table.per_node]
         sizes = [size for _, size in seen] + [min(table.ranks[0], known.node.size) for table in unplaced]
-        per_node = self.topology.gpus if self.topology else max(sizes, default=known.node.size)
+        per_node = max(sizes, default=known.node.size)
+        if self.topology:
+            per_node = self.topology.gpus
+        elif per_node < known.node.size and known.device.name != "cpu":
+            ran = f"{per_node} GPU{'s' * (per_node > 1)} that ran on each"
+            if (self.preset or self.nodes) and not machine:
+                per_node = known.node.size
+                taken = f"the preset's {per_node} GPUs, not the {ran}"
+            else:
+                taken = f"only the {ran}"
+            notes.append(f"Nodes are taken to have {taken}. For another size, give a matrix or a cluster.")
         seen += [_placed(table, per_node, (self.nodes or 0) * per_node) for table in unplaced]
         most = max((count for count, _ in seen), default=1)
         nodes = self.nodes or most
@@ -180,6 +192,8 @@ def calibrate(evidence: Evidence, measured: Measurements | None = None) -> Calib
     if timings or measured or evidence.topology:
         cluster, more = fit_links(cluster, timings, notes)
         fits += more
+    else:
+        notes.append("No kernel or collective was timed, so their speeds are assumed to be as stated.")
     notes += [
         f"The fit to {fit.what} is poor. Measure again when nothing else runs, with every level stated."
         for fit in fits

@@ -12,6 +12,7 @@ from shardplan.errors import InputError
 
 # One link in one direction, by NVIDIA's datasheets. It is 25 GB/s from the V100 to the H200.
 _NVLINK_BYTES_PER_SECOND = {r"b[123]00": 50e9, r"a40\b|a[56]000|3090": 14.06e9, r"p100": 20e9, "": 25e9}
+_FAST_KINDS = ("nvswitch", "nvls", "direct")
 _MOST_NVLINKS = 18
 _DIRECT_PEERS = 7  # the bandwidth of a `direct` level is stated for this many
 
@@ -63,6 +64,7 @@ def with_topology(cluster: Cluster, topology: Topology, notes: list[str]) -> Clu
     """NVLink joins islands of GPUs, and PCIe joins the islands."""
     between, within = split_levels(cluster)
     islands = topology.islands()
+    notes += _doubts(cluster.device.name, topology)
     if len({len(island) for island in islands}) > 1:
         notes.append("NVLink joins the GPUs in sets of unequal size, so all links are taken to be PCIe.")
         islands = [[gpu] for gpu in range(topology.gpus)]
@@ -78,14 +80,27 @@ def with_topology(cluster: Cluster, topology: Topology, notes: list[str]) -> Clu
         pcie = stated[0] if stated else preset("l40s").node
         levels.append(replace(pcie, name="gpus" if len(islands[0]) == 1 else "islands", size=len(islands)))
     if len(islands[0]) > 1:
-        levels.append(_nvlink(cluster.device.name, within, topology, islands))
+        levels.append(_nvlink(cluster.device.name, within, topology, islands, notes))
     return replace(cluster, levels=(*_sharing_cards(cluster, between, topology, notes), *levels))
 
 
-def _nvlink(device: str, within: Sequence[Level], topology: Topology, islands: list[list[int]]) -> Level:
+def _doubts(device: str, topology: Topology) -> list[str]:
+    """A matrix names no GPU, so only its links can show that it is of another."""
+    kind = known.node.kind if (known := find_preset(device)) else None
+    has_nvlink = any(map(any, topology.nvlinks))
+    if has_nvlink and kind == "pcie":
+        return [f"The matrix shows NVLink, but the {device} has none. Check the device."]
+    if not has_nvlink and topology.gpus > 1 and kind in _FAST_KINDS:
+        return [f"The matrix shows only PCIe, but the {device} preset has faster links. Check the device."]
+    return []
+
+
+def _nvlink(
+    device: str, within: Sequence[Level], topology: Topology, islands: list[list[int]], notes: list[str]
+) -> Level:
     """Behind a switch, NV18 is all of a GPU's links, whoever the peer. Otherwise each peer has its own."""
     size, total = len(islands[0]), min(map(sum, topology.nvlinks))
-    like = next((level for level in reversed(within) if level.kind in ("nvswitch", "nvls", "direct")), None)
+    like = next((level for level in reversed(within) if level.kind in _FAST_KINDS), None)
     if size == 2:
         kind, links = "nvswitch", float(total)
     elif total > _MOST_NVLINKS:
@@ -93,6 +108,9 @@ def _nvlink(device: str, within: Sequence[Level], topology: Topology, islands: l
     else:
         kind, links = "direct", total * max(_DIRECT_PEERS / (size - 1), 1)
     speed = next(speed for name, speed in _NVLINK_BYTES_PER_SECOND.items() if re.search(name, device.lower()))
+    notes.append(
+        f"The matrix does not give NVLink's speed, so it starts as an assumed {speed / 1e9:g} GB/s a link."
+    )
     like = like or preset("a100-80gb").node
     return replace(like, name="gpus", size=size, kind=kind, bytes_per_second=links * speed)
 

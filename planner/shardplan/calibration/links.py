@@ -66,10 +66,13 @@ def fit_links(
             fits.append(Fit(f"collectives over '{level.name}'", len(own), before, after))
         elif level.size > 1:
             untimed.append(place)
-    if untimed:
-        names = ", ".join(f"'{start.levels[place].name}'" for place in sorted(untimed))
-        notes.append(f"No timing is of {names} alone, so the speed there is assumed.")
+    if assumed := [place for place in untimed if cluster.levels[place] == start.levels[place]]:
+        notes.append(f"No timing is of {_names(start, assumed)} alone, so the speed there is assumed.")
     return cluster, fits
+
+
+def _names(cluster: Cluster, places: Sequence[int]) -> str:
+    return ", ".join(f"'{cluster.levels[place].name}'" for place in sorted(places))
 
 
 def _fit_level(
@@ -91,7 +94,8 @@ def _fit_level(
         inside = max(float((unhindered / timed.seconds)[timed.largest]), 1)
     if inside > 1:
         notes.append(
-            f"Only inner links {inside:.3g} times as fast could carry these collectives, so they are raised."
+            f"Only inner links {inside:.3g} times as fast could carry these collectives, "
+            f"so those of {_names(cluster, untimed)} are raised. They may be faster still."
         )
     *speeds, delay = found = fit_factors(
         lambda factors: timed.predicted(scaled([*factors, inside])),

@@ -7,16 +7,19 @@ from shardplan.calibration.levels import node_size, resized, units_of
 from shardplan.calibration.timings import Fit
 from shardplan.cluster import Cluster, format_seconds, load_cluster
 from shardplan.errors import InputError
+from shardplan.plans.needs import priced_routes
 from shardplan.plans.plan import Plan
-from shardplan.plans.reading import Reading
 from shardplan.plans.timeline import time_step
 
+STEP = "the observed step"
+STEP_NOTES = ("The step took ", "The plan was made for ")
+"""How the notes on a step begin."""
 MOST_CORRECTION = 10
 _DOUBTFUL_CORRECTION = 1.5
 
 
 def correct(cluster: Cluster, plan: Plan, seconds: float, notes: list[str]) -> tuple[Cluster, Fit]:
-    """The plan may have run on a part of the cluster."""
+    """The plan ran with its own launcher and kernels, perhaps on a part of the cluster."""
     ran_on = load_cluster(plan.cluster, allow_files=False)
     per_node = node_size(ran_on)
     try:
@@ -28,7 +31,7 @@ def correct(cluster: Cluster, plan: Plan, seconds: float, notes: list[str]) -> t
 
     def predicted(correction: float) -> float:
         moved = plan.model_copy(update={"cluster": with_correction(part, correction).to_dict()})
-        return time_step(Reading(moved).routes()).step_seconds
+        return time_step(priced_routes(moved)).step_seconds
 
     plain = predicted(1)
     factor = seconds / plain
@@ -42,7 +45,7 @@ def correct(cluster: Cluster, plan: Plan, seconds: float, notes: list[str]) -> t
             f"{subject} One factor cannot say what is off, so plans may be misranked. Measure the links."
         )
     before = predicted(cluster.device.correction)
-    fit = Fit("the observed step", 1, abs(before / seconds - 1), abs(predicted(factor) / seconds - 1))
+    fit = Fit(STEP, 1, abs(before / seconds - 1), abs(predicted(factor) / seconds - 1))
     return with_correction(cluster, factor), fit
 
 

@@ -27,7 +27,11 @@ def cluster_text(document: Mapping[str, Any], comments: Sequence[str] = ()) -> s
     import yaml  # slow to import
 
     plain = ("".join(letter if letter.isprintable() else " " for letter in comment) for comment in comments)
-    lines = [line for text in plain for line in textwrap.wrap(text, 108, subsequent_indent="  ")]
+    # Only at spaces, so that the lines can be joined again.
+    wrapper = textwrap.TextWrapper(
+        108, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    lines = [line for text in plain for line in wrapper.wrap(text)]
     body = yaml.safe_dump(json.loads(json.dumps(document)), sort_keys=False, default_flow_style=False)
     return "".join(f"# {line}\n" for line in lines) + body
 

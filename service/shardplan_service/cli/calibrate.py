@@ -9,6 +9,7 @@ import typer
 
 from shardplan import calibration
 from shardplan.cluster import MAX_DEVICES, load_cluster, parse_seconds
+from shardplan.cluster.presets import find_preset
 from shardplan.documents import read_text, write_text
 from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
@@ -59,6 +60,7 @@ def calibrate(
         plan=None if plan is None else Plan.load(plan),
         step_seconds=None if step_time is None else parse_seconds(step_time, "the step time"),
     )
+    earlier = _file_of(cluster)
     if under_torchrun or ranks or not (logs or plan):
         from shardplan.runtime import measuring  # loads torch
 
@@ -71,7 +73,14 @@ def calibrate(
     else:
         found = calibration.calibrate(evidence)
     if found:
-        _show(found, output, as_json)
+        _show(found, earlier, output, as_json)
+
+
+def _file_of(cluster: str | None) -> str:
+    """Nothing for a preset, or for a pipe, which has been read."""
+    if not cluster or find_preset(cluster.partition(":")[0]):
+        return ""
+    return read_text(cluster) if os.path.isfile(os.path.expanduser(cluster)) else ""
 
 
 def _log(name: str) -> calibration.Log:
@@ -79,11 +88,8 @@ def _log(name: str) -> calibration.Log:
     return calibration.Log(name, read_text(path, calibration.MAX_LOG_BYTES))
 
 
-def _show(found: calibration.Calibration, output: Path | None, as_json: bool) -> None:
-    lines = [
-        f"Fitted to {fit.what} ({fit.timings} timed): median error {fit.error:.1%}, from {fit.error_before:.1%}."
-        for fit in found.fits
-    ] + found.notes
+def _show(found: calibration.Calibration, earlier: str, output: Path | None, as_json: bool) -> None:
+    lines = calibration.comments_on(found, earlier)
     text = calibration.cluster_text(found.cluster, lines)
     if as_json:
         typer.echo(json.dumps(found.to_dict(), indent=1))
