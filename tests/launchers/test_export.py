@@ -17,7 +17,8 @@ import yaml
 import shardplan
 from shardplan import InputError
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.launchers import LAUNCHERS, launcher_named, objections
+from shardplan.graph.graph import Graph
+from shardplan.launchers import LAUNCHERS, launcher_named
 from shardplan.plans.options import Options
 from shardplan.plans.recipe import DEGREES, Recipe, factorings
 from shardplan.plans.recompute import Recompute
@@ -50,6 +51,17 @@ def keywords(source, function):
         node for node in ast.walk(ast.parse(source)) if getattr(getattr(node, "func", 0), "id", 0) == function
     )
     return {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+
+
+def objections(plan):
+    """For each launcher, the reason in its refusal; None if it exports the plan."""
+    found = dict.fromkeys(LAUNCHERS)
+    for name in LAUNCHERS:
+        try:
+            shardplan.export(plan, name)
+        except InputError as error:
+            found[name] = re.search(r"this plan: (.*)\. (Plan for it|The model suits)", str(error))[1]
+    return found
 
 
 def run(*arguments):
@@ -134,6 +146,43 @@ def test_the_search_and_the_export_object_to_the_same_plans():
         assert objections(plan) == {name: launcher.objection(same) for name, launcher in LAUNCHERS.items()}
         verdicts |= {reason is None for reason in objections(plan).values()}
     assert verdicts == {True, False}
+
+
+def test_trainer_is_set_up_to_save_whole_weights():
+    accelerate = yaml.safe_load(shardplan.export(planned("shard=4"), "accelerate").config)
+    assert accelerate["fsdp_config"]["fsdp_state_dict_type"] == "FULL_STATE_DICT"
+    for recipe in ("shard=4", "tp=4"):
+        zero = json.loads(shardplan.export(planned(recipe), "deepspeed").config)["zero_optimization"]
+        assert zero["stage3_gather_16bit_weights_on_model_save"]
+
+
+@pytest.mark.parametrize("dropout", [None, "lora", "attention"])
+def test_dropout_is_never_recomputed_by_accelerates_fsdp_which_draws_new_masks(dropout):
+    plan = planned("shard=4", recompute="full", lora=f"r=4,dropout={0.1 * (dropout == 'lora')}")
+    if dropout == "attention":
+        model = Graph.from_dict(plan.graph)
+        nodes = [
+            replace(node, attrs={**node.attrs, "dropout_p": 0.1}) if "attention" in node.kind else node
+            for node in model.nodes
+        ]
+        plan = plan.model_copy(update={"graph": replace(model, nodes=tuple(nodes)).to_dict()})
+    files = shardplan.export(plan, "accelerate").files
+    by_fsdp = yaml.safe_load(files["accelerate.yaml"])["fsdp_config"]["fsdp_activation_checkpointing"]
+    by_trainer = json.loads(files["training_args.json"])["activation_checkpointing"]
+    assert (by_fsdp, by_trainer) == (not dropout, bool(dropout))
+
+
+def test_the_notes_say_what_is_saved_and_an_alpha_that_was_not_given():
+    for name in LAUNCHERS:
+        exported = shardplan.export(wide(), name)
+        assert ("keeps no checkpoints" in " ".join(exported.notes)) != (
+            "checkpointer=Check" in exported.config
+        )
+    assumed, given = (
+        shardplan.export(planned("shard=4", lora=text), "torch") for text in ("r=4", "r=4,alpha=3")
+    )
+    assert "'lora_alpha': 8.0" in assumed.config and "lora_alpha 8," in " ".join(assumed.notes)
+    assert "'lora_alpha': 3.0" in given.config and "alpha" not in " ".join(given.notes)
 
 
 def test_a_departure_that_was_asked_for_is_exported_with_a_warning():

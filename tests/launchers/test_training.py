@@ -3,11 +3,15 @@
 import runpy
 import shutil
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+import shardplan
+from examples import train_resumable
+from tests.launchers.jobs import planned
 from tests.launchers.training import OWN, Case, outputs_on_ranks
 
 CASES = [
@@ -50,3 +54,11 @@ def test_wrong_ranks_models_and_data_are_named_before_training(tmp_path, monkeyp
     np.save(tmp_path / "floats.npy", np.zeros(1000))
     with pytest.raises(SystemExit, match="token ids, as integers"):
         script["Samples"](str(tmp_path / "floats.npy"), 1)
+
+
+def test_a_model_without_weights_is_named_before_training(tmp_path, monkeypatch):
+    shardplan.export(planned("shard=4"), "torch").save(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    arguments = Namespace(model=f"{train_resumable.__file__}:build", data=None)
+    with pytest.raises(SystemExit, match=r"without weights: embed\.weight is on the meta device"):
+        runpy.run_path(str(tmp_path / "train.py"))["own_model"](arguments, None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardplan.errors import InputError
-from shardplan.graph.lora_settings import ALL_LINEAR, Lora
+from shardplan.graph.lora_settings import Lora
 
 # The settings that the layers themselves show, or that change nothing in a forward pass.
 _UNDERSTOOD = re.compile(
@@ -89,13 +89,7 @@ def wrapped(model: torch.nn.Module, lora: Lora, *, wide_adapters: bool = True) -
         import peft
     except ImportError as error:
         raise InputError("Building this model again takes peft. Install it, or use --dry-run.") from error
-    config = peft.LoraConfig(
-        r=lora.r,
-        lora_alpha=lora.scale * lora.r,
-        lora_dropout=lora.dropout,
-        target_modules=ALL_LINEAR if lora.targets == (ALL_LINEAR,) else list(lora.targets),
-        modules_to_save=list(lora.save) or None,
-    )
+    config = peft.LoraConfig(**lora.for_peft())
     try:
         with warnings.catch_warnings(action="ignore"):
             adapted: torch.nn.Module = peft.get_peft_model(

@@ -37,6 +37,16 @@ class Lora:
         """With no alpha, not 1: a product by 1 would be dropped from the graph, and could not be changed."""
         return 2.0 if self.alpha is None else self.alpha / self.r
 
+    def for_peft(self) -> dict[str, Any]:
+        """The arguments of its `LoraConfig`."""
+        return {
+            "r": self.r,
+            "lora_alpha": self.scale * self.r,
+            "lora_dropout": self.dropout,
+            "target_modules": ALL_LINEAR if self.targets == (ALL_LINEAR,) else list(self.targets),
+            "modules_to_save": list(self.save) or None,
+        }
+
     def __str__(self) -> str:
         alpha, dropout = (str(float(n)).removesuffix(".0") if n else "" for n in (self.alpha, self.dropout))
         values = self.r, alpha, dropout, "+".join(self.targets), "+".join(self.save)

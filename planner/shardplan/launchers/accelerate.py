@@ -45,7 +45,8 @@ class Accelerate(TrainerLauncher):
         own_fsdp = job.stage > 0 and job.recipe.tp == 1
         if own_fsdp:
             arguments = reducing_each_pass() if job.stage > 1 else {}
-            arguments["activation_checkpointing"] = False  # FSDP's own does it
+            if _fsdp_recomputes(job):
+                arguments["activation_checkpointing"] = False
             at_load = "on the CPU" if job.recipe.cp == 1 and not job.model.ties_embed_tokens else "never"
         elif job.recipe.tp > 1:
             arguments, at_load = load_time_arguments(job), "always"
@@ -75,6 +76,11 @@ class Accelerate(TrainerLauncher):
             yield "accelerate does not split a model. Load it with distributed_config.json, as train.py does."
 
 
+def _fsdp_recomputes(job: Job) -> bool:
+    """FSDP's checkpointing draws new dropout masks in backward, which makes gradients wrong. Trainer's does not."""
+    return job.recompute == "full" and not job.model.is_random
+
+
 def _config(job: Job, own_fsdp: bool) -> dict[str, Any]:
     recipe = job.recipe
     config: dict[str, Any] = {
@@ -93,9 +99,9 @@ def _config(job: Job, own_fsdp: bool) -> dict[str, Any]:
             "fsdp_version": 2,
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "fsdp_reshard_after_forward": job.stage == 3,
-            "fsdp_activation_checkpointing": job.recompute == "full",
+            "fsdp_activation_checkpointing": _fsdp_recomputes(job),
             "fsdp_cpu_ram_efficient_loading": True,
-            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+            "fsdp_state_dict_type": "FULL_STATE_DICT",  # with any other, Trainer.save_model writes nothing
         }
     if own_fsdp or recipe.tp > 1:
         sizes = {"dp_replicate": recipe.replicate, "dp_shard": recipe.shard, "tp": recipe.tp, "cp": recipe.cp}

@@ -13,6 +13,7 @@ from shardplan.strategies.structure import LEAST_BLOCK_NODES, layer_of
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 """Decoders whose modules have the same names, and whose attention takes any share of its heads."""
+_DRAWS = ("rand", "bernoulli", "uniform", "normal", "multinomial", "exponential", "poisson", "rrelu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,14 @@ class Architecture:
     @cached_property
     def has_scalar_weight(self) -> bool:
         return any(not node.shape for node in self.graph.sources("parameter"))
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether a pass draws random numbers, as any dropout does."""
+        return any(
+            node.attrs.get("dropout_p") or "dropout" in node.kind or node.kind.startswith(_DRAWS)
+            for node in self.graph.nodes
+        )
 
     @property
     def ties_embed_tokens(self) -> bool:

@@ -29,6 +29,8 @@ class DeepSpeed(TrainerLauncher):
             "bf16": {"enabled": mixed},
             "zero_optimization": {"stage": job.stage} | ({"overlap_comm": True} if job.stage else {}),
         }
+        if job.stage == 3 or job.recipe.tp > 1:  # or Trainer saves only DeepSpeed's own shards
+            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         if mixed and job.stage:
             config["data_types"] = {"grad_accum_dtype": "fp32"}
         if job.recipe.tp > 1:

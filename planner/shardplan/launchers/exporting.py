@@ -17,7 +17,7 @@ from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.job import Job, options_of
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.launchers.refusal import refusal_text
-from shardplan.launchers.registry import LAUNCHERS, launcher_named
+from shardplan.launchers.registry import launcher_named
 from shardplan.launchers.shell import launch_script, sbatch_script, slug
 from shardplan.launchers.templates import as_json
 from shardplan.plans.plan import Plan
@@ -102,12 +102,6 @@ def export(plan: Plan, launcher: str) -> Export:
     )
 
 
-def objections(plan: Plan) -> dict[str, str | None]:
-    """For each launcher, why it cannot express the plan; None if it can."""
-    model = Architecture.of(Graph.from_dict(plan.graph))
-    return {name: _objection(plan, model, launcher) for name, launcher in LAUNCHERS.items()}
-
-
 def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | None:
     if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
         return reason
@@ -125,6 +119,11 @@ def _notes(plan: Plan, job: Job, launcher: Launcher) -> tuple[str, ...]:
         notes.append(
             f"The plan's time and memory are those of {job.options.launcher or 'the shardplan runtime'}. "
             f"For those of {launcher.name}, plan with --for {launcher.name}."
+        )
+    if (lora := job.model.lora) and lora.alpha is None:
+        notes.append(
+            f"The plan names no LoRA alpha, so train.py has lora_alpha {lora.scale * lora.r:g}, twice the rank. "
+            "Change it there, or plan with alpha in --lora."
         )
     return (*notes, *launcher.notes(job))
 

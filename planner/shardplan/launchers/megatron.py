@@ -77,6 +77,7 @@ class Megatron(Launcher):
 
     def notes(self, job: Job) -> Iterator[str]:
         yield "Add your tokenizer, data, learning rate and --train-iters as arguments of launch.sh."
+        yield "It keeps no checkpoints unless you also add --save FOLDER --save-interval STEPS --load FOLDER."
 
 
 def _parallelism(job: Job) -> Flags:

@@ -8,11 +8,13 @@ from string import Template
 from typing import Any
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
-from shardplan.graph.lora_settings import ALL_LINEAR, Lora
 from shardplan.graph.sizes import bind_shape
 from shardplan.launchers.job import Job
 
 _NAMES_CODE = ("implementation", "auto_map", "kernel", "custom_pipelines", "quantization")
+NO_CHECKPOINTS = (
+    "train.py keeps no checkpoints on the way. With --save FOLDER it writes the weights at the end"
+)
 
 
 def filled(script: str, **values: object) -> str:
@@ -31,7 +33,7 @@ def training_script(script: str, job: Job, settings: Mapping[str, Any], **values
         "precision": options.precision,
         "attention": "eager" if options.attention == "unfused" else None,
         "freeze": list(options.freeze),
-        "lora": model.lora and _peft_settings(model.lora),
+        "lora": model.lora and model.lora.for_peft(),
         **settings,
         "class": model.class_name,
         "causal": model.is_causal,
@@ -48,16 +50,6 @@ def training_script(script: str, job: Job, settings: Mapping[str, Any], **values
 
 def as_json(document: Mapping[str, Any]) -> str:
     return json.dumps(document, indent=2) + "\n"
-
-
-def _peft_settings(lora: Lora) -> dict[str, Any]:
-    return {
-        "r": lora.r,
-        "lora_alpha": lora.scale * lora.r,
-        "lora_dropout": lora.dropout,
-        "target_modules": ALL_LINEAR if lora.targets == (ALL_LINEAR,) else list(lora.targets),
-        "modules_to_save": list(lora.save) or None,
-    }
 
 
 def _inputs(job: Job) -> dict[str, tuple[tuple[int, ...], int, int]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
-from shardplan.launchers.templates import training_script
+from shardplan.launchers.templates import NO_CHECKPOINTS, training_script
 
 
 class Torch(Launcher):
@@ -20,6 +20,9 @@ class Torch(Launcher):
             yield "fully_shard takes no parameter without dimensions"
         if job.options.attention == "unfused" and not job.model.config:
             yield "the script chooses the attention kernel only for Hugging Face models"
+
+    def notes(self, job: Job) -> Iterator[str]:
+        yield f"{NO_CHECKPOINTS}, for torch.distributed.checkpoint.load and not for --model."
 
     def files(self, job: Job) -> dict[str, str]:
         recipe, model = job.recipe, job.model

@@ -97,6 +97,10 @@ class Torchtitan(Launcher):
 
     def notes(self, job: Job) -> Iterator[str]:
         yield "Set HF_ASSETS_PATH to your tokenizer's folder, and your data and learning rate in titan_config.py."
+        yield (
+            "It saves to ./outputs/checkpoint every 500 steps, keeps the last two, and goes on from the latest there. "
+            "All nodes must share that folder."
+        )
         if job.options.compile:
             yield "It compiles the loss, the activation and the rotary embedding, and not whole layers."
 

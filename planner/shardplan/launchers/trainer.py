@@ -6,7 +6,7 @@ from typing import Any
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
-from shardplan.launchers.templates import as_json, training_script
+from shardplan.launchers.templates import NO_CHECKPOINTS, as_json, training_script
 
 
 class TrainerLauncher(Launcher):
@@ -23,6 +23,7 @@ class TrainerLauncher(Launcher):
             f"The trainer must run micro-batches of {job.micro_batch}, {job.passes} to a step{recompute}. "
             "training_args.json says so."
         )
+        yield f"{NO_CHECKPOINTS}."
 
     def trainer_files(
         self, job: Job, arguments: Mapping[str, Any], shards_at_load: str = "never"
