@@ -6,10 +6,12 @@ import shardplan
 from shardplan import InputError, NoFitError
 from shardplan.cluster import load_cluster
 from shardplan.cluster.growth import cluster_of, growing, sizes_of
+from shardplan.sizing import _doublings
 from shardplan_service.cli.main import main
 from tests.models import MLP, cluster, mlp
 
 NODES = cluster(2, 2, memory="60 MiB", bandwidths=("400 GB/s", "900 GB/s"), latency="0 us")
+QUICK = cluster(8, memory="80 GiB", bandwidths=("9000 GB/s",), latency="0 us")
 ASKED = {"batch": 1680 * 64, "micro_batch": 64, "max_devices": 16}
 
 
@@ -79,6 +81,24 @@ def test_bad_input_is_named(given, cause):
         shardplan.size(MLP, "h100", **given)
 
 
+def walked(device=QUICK, **asked):
+    found = shardplan.size(mlp(), device, **{"micro_batch": 4096, "recompute": "none"} | asked)
+    return [row.devices for row in found.sizes], found.ending, " ".join(found.warnings)
+
+
+def test_sizes_that_share_the_batch_are_found_past_those_that_do_not():
+    counts, ending, warnings = walked(batch=4096 * 15, recipe="tp=1,shard=1,cp=1,ulysses=1")
+    assert (counts, ending) == ([1, 3, 5], "one_machine")
+    assert "No row for 2, 4, 6, 7, 8 devices. The batch of 61,440 does not split evenly" in warnings
+    assert walked(batch=4096, recipe="tp=1,shard=1")[:2] == ([1], "batch")
+
+
+def test_sizes_are_multiples_of_what_the_recipe_takes():
+    counts, ending, warnings = walked(batch=4096 * 6, recipe="replicate=3,tp=1", max_devices=5)
+    assert (counts, ending) == ([3], "max_devices") and "No row" not in warnings
+    assert _doublings([(count, False) for count in (3, 6, 24, 48, 96, 120, 192)]) == [3, 6, 24, 48, 96, 192]
+
+
 def test_too_few_devices_are_refused_with_the_least_that_could_do():
     with pytest.raises(NoFitError, match="at least 3 devices"):
         shardplan.size(MLP, NODES, max_devices=2)
@@ -102,6 +122,16 @@ def test_the_command_says_its_method_and_a_deadline_that_is_out_of_reach(capsys)
             main(asked + more)
         assert ended.value.code == 0
     text, _, document = capsys.readouterr().out.partition("{")
-    assert "usual recipes, tuned" in text and "No size tried meets" in text
+    assert "usual recipes, tuned" in text and "No size tried meets 1 hour at" in text
     found = json.loads("{" + document)
     assert (found["deadline_seconds"], found["workload"]["precision"], found["smallest"]) == (3600, "fp32", 1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [("h100 --max-devices 1", "The table ends at --max-devices."), ("h100:1", "The cluster is one machine")],
+)
+def test_the_command_says_why_no_larger_size_was_tried(limit, cause, capsys):
+    with pytest.raises(SystemExit):
+        main(["size", str(MLP), "--tokens", "2000T", "--deadline", "1d", "--device", *limit.split()])
+    assert f"meets 1 day at the slow end. {cause}" in " ".join(capsys.readouterr().out.split())

@@ -21,12 +21,14 @@ from shardplan.launchers import launcher_named
 from shardplan.plans.options import Options
 from shardplan.plans.part import Part
 from shardplan.plans.plan import Plan, WorkloadReport
+from shardplan.plans.recipe import Recipe
 from shardplan.plans.tokens import parse_tokens
 from shardplan.plans.workload import make_workload
 from shardplan.request import Request
 from shardplan.search.progress import Progress, Update, silent
 
 Verdict = Literal["yes", "likely", "no"]
+Ending = Literal["enough", "stalled", "batch", "failed", "max_devices", "one_machine", "largest"]
 
 DAY = 86_400
 USUAL_BATCH_TOKENS = 4 << 20
@@ -76,6 +78,10 @@ class Sizing(Part):
         description="The fewest that meet it at the slow end of the range"
     )
     sizes: list[Size]
+    ending: Ending = Field(
+        description="Why the table ends: it is long enough; more devices gain little; larger sizes do not divide the "
+        "batch, or fail otherwise; or it has reached max_devices, a whole single machine, or the largest cluster"
+    )
     method: str
     warnings: list[str]
 
@@ -114,7 +120,7 @@ def size(
         launcher.check(workload, pattern)
     room = (given.memory_limit or pattern.device.memory_bytes) - pattern.device.reserve_bytes
     least = math.ceil(workload.state_bytes / room) if room > 0 else math.inf
-    trials = _Trials(graph, pattern, given, goal, progress)
+    trials = _Trials(graph, pattern, given, workload.batch, goal, progress)
     steps = [(count, doubled) for count, doubled in sizes_of(pattern, most) if count >= least]
     if not steps:
         need = f"at least {least:,} devices" if room > 0 else "more than is left beside the runtime's reserve"
@@ -122,8 +128,38 @@ def size(
             f"No cluster of {pattern.device.name} within the limits fits {graph.name}: "
             f"weights, gradients and optimizer state alone take {need}."
         )
-    trials.walk(steps)
-    return trials.sizing()
+    unit = Recipe(**given.recipe or {}).devices
+    if not (usable := [(count, doubled) for count, doubled in steps if count % unit == 0]):
+        raise InputError(
+            f"The recipe takes a multiple of {unit:,} devices, and no size of up to {_devices([steps[-1][0]])} "
+            "that `size` tries is one. For a cluster of your own, use `shardplan plan`."
+        )
+    return trials.sizing(trials.walk(usable) or _limit(pattern, most, unit))
+
+
+def _limit(pattern: Cluster, most: int, unit: int) -> Ending:
+    """What keeps the cluster from growing further."""
+    if any(count > most and count % unit == 0 for count, _ in sizes_of(pattern, MAX_DEVICES)):
+        return "max_devices"
+    return "largest" if len(pattern.levels) > 1 else "one_machine"
+
+
+def _doublings(steps: list[tuple[int, bool]]) -> list[int]:
+    """The round counts and the last. A recipe such as tp=3 leaves no round ones, so then the first is doubled."""
+    found = [count for count, doubled in steps if doubled]
+    for count, _ in steps:
+        if not found or count >= 2 * found[-1]:
+            found.append(count)
+    return sorted({*found, steps[-1][0]})
+
+
+def _stalls(smaller: Size, larger: Size) -> bool:
+    doublings = math.log2(larger.devices / smaller.devices)
+    return smaller.step_seconds < LEAST_GAIN**doublings * larger.step_seconds
+
+
+def _devices(counts: list[int]) -> str:
+    return f"{', '.join(map(str, sorted(counts)))} device{'s' * (counts != [1])}"
 
 
 def _graph(model: Model, options: Options, progress: Progress) -> Graph:
@@ -184,11 +220,12 @@ class _Goal:
 
 
 class _Trials:
-    """Doubles the cluster, and tries the sizes in between only where an answer lies among them."""
+    """Doubles the cluster, and tries the sizes in between only where they hold an answer or a doubling fails."""
 
     def __init__(
-        self, graph: Graph, pattern: Cluster, options: Options, goal: _Goal, progress: Progress
+        self, graph: Graph, pattern: Cluster, options: Options, batch: int, goal: _Goal, progress: Progress
     ) -> None:
+        self.batch = batch
         self.graph, self.pattern, self.options, self.goal, self.progress = (
             graph,
             pattern,
@@ -201,25 +238,56 @@ class _Trials:
         self.warned: defaultdict[str, list[int]] = defaultdict(list)
         self.workload: WorkloadReport | None = None
 
-    def walk(self, steps: list[tuple[int, bool]]) -> None:
-        counts = [count for count, _ in steps]
-        doublings = [count for count, doubled in steps if doubled or count == counts[-1]]
-        previous, shown = None, 0
+    def walk(self, steps: list[tuple[int, bool]]) -> Ending | None:
+        """Says why it stopped, unless it ran out of sizes."""
+        counts, doublings = [count for count, _ in steps], _doublings(steps)
+        previous: Size | None = None
+        shown = barren = 0
         for number, count in enumerate(doublings):
-            row = self._tried(count)
             between = [each for each in counts if (doublings[number - 1] if number else 0) < each < count]
+            row = self._tried(count)
+            if row is None and (previous or isinstance(self.failures[count], InputError)):
+                row = next(filter(None, map(self._tried, reversed(between))), None)
             if row is None:
-                if previous or number >= DOUBLINGS:
+                barren += 1
+                hopeful = any(each > count and self._shares_batch(each) for each in counts)
+                if not hopeful and barren > (1 if previous else DOUBLINGS):
+                    break
+                if (
+                    not previous
+                    and sum(isinstance(e, NoFitError) for e in self.failures.values()) > DOUBLINGS
+                ):
                     break
                 continue
+            smaller = [each for each in between if each < row.devices]
             if previous is None:
-                next(filter(None, map(self._tried, between)), None)
+                next(filter(None, map(self._tried, smaller)), None)
             if row.meets_deadline == "yes" and (previous is None or previous.meets_deadline != "yes"):
-                next((r for r in map(self._tried, between) if r and r.meets_deadline == "yes"), None)
-            stalled = previous and previous.step_seconds < LEAST_GAIN * row.step_seconds
-            previous, shown = row, shown + 1
-            if stalled or (shown > DOUBLINGS and row.meets_deadline in (None, "yes")):
-                break
+                next((r for r in map(self._tried, smaller) if r and r.meets_deadline == "yes"), None)
+            if previous and _stalls(previous, row):
+                return "stalled"
+            previous, shown, barren = row, shown + 1, 0
+            if shown > DOUBLINGS and row.meets_deadline in (None, "yes"):
+                return "enough"
+        if not barren:
+            return None
+        beyond = [count for count in self.failures if count > max(self.rows, default=0)]
+        return "batch" if all(map(self._fails_on_batch, beyond)) else "failed"
+
+    def _data_ranks(self, count: int) -> int:
+        """With no degrees but those that the recipe names."""
+        recipe = Recipe(**self.options.recipe or {})
+        return count // (recipe.tp * recipe.cp * recipe.ulysses)
+
+    def _shares_batch(self, count: int) -> bool:
+        """Only shardplan's own runtime, left to choose the micro-batch, takes uneven shares."""
+        ranks, options = self._data_ranks(count), self.options
+        if options.launcher or options.micro_batch:
+            return self.batch % (ranks * (options.micro_batch or 1)) == 0
+        return ranks <= self.batch
+
+    def _fails_on_batch(self, count: int) -> bool:
+        return isinstance(self.failures[count], InputError) and not self._shares_batch(count)
 
     def _tried(self, count: int) -> Size | None:
         if count not in self.rows and count not in self.failures:
@@ -237,11 +305,13 @@ class _Trials:
                     self.warned[warning].append(count)
         return self.rows.get(count)
 
-    def sizing(self) -> Sizing:
+    def sizing(self, ending: Ending) -> Sizing:
         if self.workload is None:
             errors = [error for _, error in sorted(self.failures.items())]
             error = next((each for each in reversed(errors) if isinstance(each, NoFitError)), errors[0])
-            raise type(error)(f"No cluster of up to {max(self.failures):,} devices will do. {error}")
+            if all(map(self._fails_on_batch, self.failures)):
+                error = InputError(self._uneven(list(self.failures)))
+            raise type(error)(f"No cluster of up to {_devices([max(self.failures)])} will do. {error}")
         rows = [row for _, row in sorted(self.rows.items())]
         return Sizing(
             workload=self.workload,
@@ -251,16 +321,29 @@ class _Trials:
             smallest=rows[0].devices,
             smallest_for_deadline=next((row.devices for row in rows if row.meets_deadline == "yes"), None),
             sizes=rows,
+            ending=ending,
             method=METHOD,
             warnings=list(self._warnings()),
         )
 
     def _warnings(self) -> Iterator[str]:
         for warning, counts in self.warned.items():
-            some = ", ".join(map(str, sorted(counts)))
-            yield warning if len(counts) == len(self.rows) else f"On {some} devices: {warning}"
-        if (last := max(self.failures, default=0)) > max(self.rows):
-            yield f"The table ends before {last:,} devices. {str(self.failures[last]).splitlines()[0]}"
+            yield warning if len(counts) == len(self.rows) else f"On {_devices(counts)}: {warning}"
+        if uneven := list(filter(self._fails_on_batch, self.failures)):
+            yield f"No row for {_devices(uneven)}. {self._uneven(uneven)}"
+        for count, error in sorted(self.failures.items()):
+            too_small = isinstance(error, NoFitError) and count < min(self.rows)
+            if count not in uneven and not too_small:
+                yield f"No row for {_devices([count])}. {str(error).splitlines()[0]}"
+
+    def _uneven(self, counts: list[int]) -> str:
+        micro_batch = self.options.micro_batch or 1
+        pieces = f" in micro-batches of {micro_batch}" * (micro_batch > 1)
+        return (
+            f"The batch of {self.batch:,} does not split evenly{pieces} over their data-parallel ranks, and no other "
+            f"recipe runs there. For {_devices([min(counts)])}, make --batch a multiple of "
+            f"{self._data_ranks(min(counts)) * micro_batch:,}."
+        )
 
 
 def _span(given: Any) -> float:

@@ -16,6 +16,15 @@ from shardplan_service.cli.terminal import console, print_table, printable, prog
 
 _RENAMED = {"compiled": "compile"}
 _TAKEN = Options.model_fields.keys() - {"mesh", "time_limit"}
+_ENDINGS: dict[sizing.Ending, str] = {
+    "enough": "Larger sizes were not tried.",
+    "stalled": "More devices gain little at this batch. A larger one may let them help.",
+    "batch": "The larger sizes that were tried cannot share this batch.",
+    "failed": "The larger sizes that were tried cannot run.",
+    "max_devices": "The table ends at --max-devices.",
+    "one_machine": "The cluster is one machine, and does not grow. For more, give a preset with no count, like h100.",
+    "largest": "The table ends at the largest cluster that can be planned.",
+}
 
 
 def size(
@@ -105,11 +114,13 @@ def _verdicts(found: sizing.Sizing) -> Iterator[str]:
     yield f"The smallest cluster that fits: {named[found.smallest]}."
     if found.deadline_seconds is None:
         return
-    days = f"{_rounded(found.deadline_seconds / sizing.DAY)} days"
+    unit, seconds = ("day", sizing.DAY) if found.deadline_seconds >= sizing.DAY else ("hour", 3600)
+    number = _rounded(found.deadline_seconds / seconds)
+    span = f"{number} {unit}{'s' * (number != '1')}"
     if found.smallest_for_deadline:
-        yield f"The smallest that meets {days}, even at the slow end: {named[found.smallest_for_deadline]}."
+        yield f"The smallest that meets {span}, even at the slow end: {named[found.smallest_for_deadline]}."
     else:
-        yield f"No size tried meets {days} at the slow end. A larger batch lets more devices help."
+        yield f"No size tried meets {span} at the slow end. {_ENDINGS[found.ending]}"
 
 
 def _with_workload_options() -> None:
