@@ -26,6 +26,10 @@ class Habits:
     """Parameters are sharded over the axes that split the sequence, even with no `shard` degree."""
     splits_loss: bool = True
     """Tensor parallelism splits the loss by classes. Otherwise every rank holds all the logits."""
+    autocast: bool = False
+    """Where no FSDP wraps the model, mixed precision is `torch.autocast` over float32 weights."""
+    ddp: bool = False
+    """Replicas alone run under DistributedDataParallel, and not under FSDP."""
     tuned_attention: float = 0.0
     """From 0 for the stock attention kernels to 1 for those made for the device."""
     streaming: float = 1.0
@@ -38,8 +42,10 @@ OWN = Habits()
 HABITS = {
     "torch": OWN,
     "torchtitan": Habits(shards_over_sequence=True, **FITTED["launchers"]["torchtitan"]),
-    "accelerate": Habits(shards_over_sequence=True, half_reductions="sharded", splits_loss=False),
-    "transformers": Habits(splits_loss=False),
+    "accelerate": Habits(
+        shards_over_sequence=True, half_reductions="sharded", splits_loss=False, autocast=True, ddp=True
+    ),
+    "transformers": Habits(splits_loss=False, autocast=True),
     "megatron": Habits(
         fused_kernels=True,
         flat_buffers=True,

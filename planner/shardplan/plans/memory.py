@@ -7,6 +7,7 @@ Its middle is therefore added in one go.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from shardplan.plans.autocast import CASTING_KERNELS, autocasts, has_buckets, widened
 from shardplan.plans.outline import Gap, replay_at, wiring_of
 from shardplan.plans.routes import Route, Routes
 from shardplan.resharding import LOCAL_KINDS, Step
@@ -137,12 +138,16 @@ class _Replay:
         self.copies: dict[int, _Buffer] = {}
         prices, workload = routes.prices, routes.setting.workload
         wiring = wiring_of(workload)
+        self.autocasts, buckets = autocasts(self.setting), has_buckets(self.setting)
+        self.wide = widened(workload) if self.autocasts else frozenset()
         self.finished: dict[tuple[int, int], set[int]] = workload.memo("finished values")
         for site, count in wiring.parameter_sites.items():
             index = routes.structure.sites[site]
             elements = prices.elements(index, routes.assignment.storage(index).layout)
             ledger.new(count * elements * workload.master_itemsize(index), WEIGHTS)
             ledger.new(count * int(elements * workload.state_itemsize(index)), OPTIMIZER)
+            if buckets and self.program.facts[index].needs_gradient:
+                ledger.new(count * elements * workload.master_itemsize(index), GRADIENTS)
         for index in wiring.other_sources:
             kind = TRANSIENTS if self.program.nodes[index].op == "input" else WEIGHTS
             self.values[index] = ledger.hold(ledger.new(routes.cost(index).output_bytes, kind))
@@ -189,6 +194,8 @@ class _Replay:
         measured = {gap.units[-1] + gap.period for gap in self.gaps}
         gaps = {gap.units.stop: gap for gap in self.gaps}
         wanted, order = routes.needed_in_backward, self.order[::-1]
+        if self.autocasts:  # forward's copies were saved
+            wanted = [[] for _ in wanted]
         self.gradients[self.program.index[self.program.graph.loss]] = ledger.new(0)
         arriving, before = self._start_gather(wanted[-1]), ledger.live
         reducing = _Reduction([], [])
@@ -240,7 +247,7 @@ class _Replay:
                 continue
             copies[index] = ledger.new(move.copy_bytes, GATHERED)
             if move.zero == 3:
-                copies[index].parameter = index
+                copies[index].parameter = None if self.autocasts else index
             else:
                 self.kept[index] = ledger.hold(copies[index])
             packed += [move] * any(step.kind not in LOCAL_KINDS for step in move.gather)
@@ -306,11 +313,20 @@ class _Replay:
             operands[route.slot] = ledger.moved(values[route.source], route.forward)
             if route.regathered:
                 operands[route.slot].remade = ledger.hold(values[route.source]), route
+            elif route.source in self.wide and self.program.rows[index].kernel in CASTING_KERNELS:
+                layout = self.routes.assignment.strategy(index).input(route.slot)
+                prices, wide = self.routes.prices, operands[route.slot]
+                operands[route.slot] = ledger.new(
+                    prices.elements(route.source, layout) * prices.itemsize(route.source)
+                )
+                ledger.drop(wide)
         is_view = self.program.rows[index].kernel == "view"
         if index in self.spared:
             values[index], stash = self.spared.pop(index)
         else:
-            values[index] = ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes)
+            values[index] = (
+                ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes * self._width(index))
+            )
             stash = ledger.new(cost.stash_bytes)
             if index in self.setting.replays.spared:
                 result = self._keep(values[index]) if index in self.setting.replays.held else ledger.new(0)
@@ -324,6 +340,10 @@ class _Replay:
         ledger.drop(stash, *operands.values())
         for source in self._finished(index, end):
             ledger.drop(values.pop(source))
+
+    def _width(self, index: int) -> int:
+        """A value's bytes, or its gradient's, as a multiple of those in the graph."""
+        return 2 if index in self.wide else 1
 
     def _finished(self, index: int, end: int) -> set[int]:
         if (index, end) not in self.finished:
@@ -372,7 +392,10 @@ class _Replay:
             for route in self.routes.into(index)
             if (made := cost.gradient_bytes[route.slot]) is not None
         ]
-        results = [ledger.new(made) if made else ledger.hold(gradient) for _, made in flowing]
+        results = [
+            ledger.new(made * self._width(route.source)) if made else ledger.hold(gradient)
+            for route, made in flowing
+        ]
         ledger.drop(workspace, gradient)
         self._release(kept)
         for (route, _), result in zip(flowing, results, strict=True):

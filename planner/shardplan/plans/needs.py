@@ -9,6 +9,7 @@ from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
 from shardplan.plans.prices import Prices
 from shardplan.plans.reading import Reading
+from shardplan.plans.recipe import Recipe, parse_recipe
 from shardplan.plans.routes import Routes
 from shardplan.plans.workload import Workload, with_kernels
 from shardplan.strategies.fanout import FAN_OUT, RESULT
@@ -51,7 +52,8 @@ def priced_routes(plan: Plan) -> Routes:
     )
     plain = Reading(plan, _marked(Graph.from_dict(plan.graph), options)).routes()
     workload = replace(plain.setting.workload, habits=habits_of(options.launcher))
-    setting = replace(plain.setting, workload=workload)
+    recipe = Recipe(**parse_recipe(plan.recipe)) if plan.recipe else None
+    setting = replace(plain.setting, workload=workload, priced_recipe=recipe)
     return Routes(Prices(setting, plain.prices.tables), replace(plain.assignment, setting=setting))
 
 

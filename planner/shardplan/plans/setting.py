@@ -31,6 +31,8 @@ class Setting:
     """The sizes of a pass that is really run, where these are not the planned ones."""
     busy: bool = False
     """Model axes must split every product that they can, and may split the batch."""
+    priced_recipe: Recipe | None = None
+    """Of a plan that was read back, whose layouts are given: it says how the launcher wraps the model."""
 
     @cached_property
     def data_axes(self) -> tuple[int, ...]:
