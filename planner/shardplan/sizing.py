@@ -155,7 +155,7 @@ def _doublings(steps: list[tuple[int, bool]]) -> list[int]:
 
 def _stalls(smaller: Size, larger: Size) -> bool:
     doublings = math.log2(larger.devices / smaller.devices)
-    return smaller.step_seconds < LEAST_GAIN**doublings * larger.step_seconds
+    return smaller.step_seconds < math.pow(LEAST_GAIN, doublings) * larger.step_seconds
 
 
 def _devices(counts: list[int]) -> str:
