@@ -15,12 +15,14 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 
 import shardplan
 from shardplan import InputError, ShardplanError
 from shardplan.frontend.huggingface import build_model
 from shardplan.runtime import RankError
 from shardplan.runtime.training import save_folders
+from shardplan.runtime.training.checksums import checksum, total
 from shardplan.runtime.training.initialisation import Initialiser
 from shardplan.runtime.training.names import persistent_state, stored_names
 from shardplan.runtime.training.weight_files import stored_tensors
@@ -160,6 +162,8 @@ def first_run(folder, plans, real):
             folder / "run", model, optimizer, extra={"step": step + 1, "lr": scheduler.state_dict()}
         )
     found["saved"] = wholes(model)
+    tuned = shardplan.parallelize(with_adapters(hollow()), plans["lora on four"], weights=folder / "bare")
+    shardplan.save(folder / "from four", tuned, frozen=False)
     shardplan.save_weights(folder / "export", model, file_size="20 kB")
     return found
 
@@ -185,11 +189,71 @@ def other_models(folder, plans):
     )
     assert_equal(wholes(both), found["tuned"])
     resumed = shardplan.parallelize(with_adapters(hollow()), plans["lora"], weights=folder / "whole")
+    shardplan.load(folder / "from four", resumed)  # another mesh, and frozen weights in another type
+    assert not any("embed_tokens" in name for name in written(folder / "from four/save-000001"))
     shardplan.load(folder / "tuning", resumed)
     assert_equal(wholes(resumed), found["tuned"])
     with pytest.raises(InputError, match="needs the same weights"):
         shardplan.load(folder / "tuning", shardplan.parallelize(with_adapters(hollow()), plans["lora"]))
+    other = shardplan.parallelize(with_adapters(hollow()), plans["lora"], weights=folder / "export")
+    before = copy.deepcopy(wholes(other))
+    for run in ("tuning", "from four"):
+        with pytest.raises(InputError, match=r"embed_tokens.*values differ.*needs the same weights"):
+            shardplan.load(folder / run, other)
+    assert_equal(wholes(other), before)
+    adapters_lose_nothing(folder, tuned, other)
+    frozen_parameters_survive(folder, plans["own"])
     return found
+
+
+def written(save):
+    return {key.removeprefix("model.") for key in FileSystemReader(save).read_metadata().state_dict_metadata}
+
+
+def adapters_lose_nothing(folder, tuned, other):
+    def refused(model):
+        with pytest.raises(
+            InputError, match=r"would lack '[^']*embed_tokens.weight', which.*modules_to_save"
+        ):
+            shardplan.save_weights(folder / "lossy", model)
+        assert not (folder / "lossy").exists()
+
+    shardplan.load(shardplan.save(folder / "all", tuned), other)
+    shardplan.save_weights(folder / "same adapter", other)  # restoring the base does not count as training it
+    weight = tuned.get_input_embeddings().weight.requires_grad_(True)
+    refused(tuned)
+    weight.requires_grad_(False).to_local().data.add_(dist.get_rank())
+    refused(tuned)
+    shardplan.load(shardplan.save(folder / "all", tuned, frozen=False), other)
+    refused(other)
+
+
+def frozen_parameters_survive(folder, plan):
+    def build(seed=1, frozen=True):
+        with shardplan.without_weights():
+            model = Own()
+        model.gain.data.normal_()
+        return shardplan.parallelize(model.requires_grad_(not frozen), plan, seed=seed, check=False)
+
+    def resumes(model, names):
+        save = shardplan.save(folder / "frozen", model, frozen=False, keep=1)
+        assert written(save) == names
+        shardplan.load(folder / "frozen", again := build())
+        assert_equal(wholes(again), wholes(model))
+        return again
+
+    model = resumes(build(), {"gain"})  # it came from rank 0
+    with pytest.raises(InputError, match=r"'fc.weight', 'fc.bias', whose.*needs seed=1"):
+        shardplan.load(folder / "frozen", build(seed=2))
+    if len(bias := model.fc.bias.to_local()) == 5 or dist.get_rank() == 1:  # the last value's holders
+        bias.data[-1] += 1
+    resumes(resumes(model, {"gain", "fc.bias"}), {"gain", "fc.bias"})
+
+    trained, everything = build(frozen=False), {"gain", "fc.weight", "fc.bias"}
+    shardplan.accumulate(trained, (torch.ones(8, 7),))
+    torch.optim.SGD(trained.parameters(), lr=0.1).step()
+    second_stage = resumes(trained.requires_grad_(False), everything)
+    resumes(second_stage, everything)
 
 
 def refusals(folder, plans, model, optimizer):
@@ -237,10 +301,25 @@ def refusals(folder, plans, model, optimizer):
         (lambda: shardplan.save(folder / "run", model, extra={"path": Path()}), "state_dict"),
         (lambda: shardplan.save(folder / "run", partly, optimizer), "after parallelize"),
         (lambda: shardplan.save(folder / "cut.safetensors", model), "Cannot save"),
+        (lambda: shardplan.save(folder / "run/save-000004", model), r"is one save.*Save to \S*run\.$"),
+        (lambda: shardplan.save(folder / "run/save-000004/more", model), r"Save to \S*run\.$"),
+        (lambda: shardplan.save(folder / "renamed", model), "is one save"),
+        (lambda: shardplan.save_weights(folder / "run/save-000004/weights", model), "deleted with the save"),
         (lambda: shardplan.save_weights(folder / "whole", model), "there already"),
     ]:
         with pytest.raises(ShardplanError, match=words):
             call()
+    for place, words in [
+        ("run/save-000007", "no finished save"),
+        ("run/save-3", "no finished save"),
+        ("run/save-000004.unfinished", "no finished save"),
+        ("cut.safetensors", "is a file"),
+        ("cut.safetensors/run", "is a file"),
+        ("unmounted/run", "is a link to"),
+        ("renamed", "run.pt is missing"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            shardplan.load(folder / place, model, missing_ok=True)
 
 
 def crash_in_a_save(folder, plan):
@@ -254,7 +333,9 @@ def second_run(folder, plans):
     found = {"seeded": copy.deepcopy(wholes(model))}
     optimizer, scheduler = make_optimizer(model)
     assert shardplan.load(folder / "new", model, optimizer, missing_ok=True) == {}
-    with pytest.raises(InputError, match=r"damaged: __1_0.distcp is missing or cut short.*save-000002"):
+    with pytest.raises(
+        InputError, match=r"damaged: __1_0.distcp is missing or cut short. Move it out.*save-000002"
+    ):
         shardplan.load(folder / "damaged", model, optimizer)
     with pytest.raises(InputError, match=r"has the shape \[48, 32\] there, and \[40, 32\] here"):
         shardplan.load(folder / "run", shardplan.parallelize(hollow(intermediate_size=40), plans["narrow"]))
@@ -302,11 +383,14 @@ def story(tmp_path_factory):
             shardplan.capture(hollow(intermediate_size=40), zoo.inputs("llama")), "shard=2"
         ),
         "lora": recipe_plan(graph, "shard=2", lora=LORA, **FP32),
+        "lora on four": recipe_plan(graph, "shard=2,tp=2", lora=LORA, precision="bf16", recompute="none"),
         "own": recipe_plan(shardplan.capture(Own(), (torch.ones(8, 7),)), "shard=2", **FP32),
     }
     first = on_ranks(first_run, 4, folder, plans, real)[0]
     shutil.copytree(folder / "run", folder / "damaged")
     os.truncate(folder / "damaged/save-000003/__1_0.distcp", 100)
+    shutil.copytree(folder / "run/save-000003", folder / "renamed", ignore=shutil.ignore_patterns("run.pt"))
+    (folder / "unmounted").symlink_to(folder / "absent")
     with pytest.raises(RankError, match="status 9"):
         on_ranks(crash_in_a_save, 2, folder, plans["two"])
     return folder, real, first, on_ranks(second_run, 2, folder, plans)[0]
@@ -334,6 +418,22 @@ def test_only_our_own_saves_are_ever_deleted(tmp_path):
         (draft := save_folders.begin(tmp_path)).joinpath(save_folders.RUN).touch()
         save_folders.finish(draft, keep=1)
     assert sorted(os.listdir(tmp_path)) == ["save-000001", "save-000003", "save-best", "save-best.unfinished"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+def test_a_checksum_ignores_the_cut_but_no_value_or_place(dtype):
+    whole = torch.randn(5, 1100, 3, generator=torch.Generator().manual_seed(0)).to(dtype)
+    want = checksum(whole, [0, 0, 0], dtype)
+    for dim, at in [(0, 0), (0, 2), (1, 1030), (2, 1)]:
+        left, right = whole.tensor_split([at], dim)
+        starts = [at * (d == dim) for d in range(3)]
+        assert total([checksum(left, [0, 0, 0], dtype), checksum(right, starts, dtype)]) == want
+    with patch("shardplan.runtime.training.checksums._PIECE_ELEMENTS", 1000):
+        assert checksum(whole, [0, 0, 0], dtype) == want
+    nudged = whole.clone()
+    nudged.view(torch.uint8)[4, 1099, 0] ^= 1
+    for other in (nudged, -whole, whole.flip(0), whole.roll(1024, 1), whole.flip(2)):
+        assert checksum(other, [0, 0, 0], dtype) != want
 
 
 def test_a_seed_gives_the_same_weights_on_any_mesh(story):

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,7 @@ from shardplan.runtime.training.optimizer_state import empty_shards, restore_sta
 from shardplan.runtime.training.save_folders import RUN
 from shardplan.runtime.training.together import gathered, together
 
-FORMAT = 1
+FORMAT = 2
 Place = str | os.PathLike[str]
 
 
@@ -40,20 +41,24 @@ def save(
     """On every rank: adds a save to a folder that all ranks share, and gives its path. A crash harms no earlier one.
 
     `extra` is rank 0's plain values and tensors, such as the step or a scheduler's state. Only the last `keep` saves
-    stay; None keeps all. Without `frozen`, parameters that are not trained are left out.
+    stay; None keeps all. Without `frozen`, frozen parameters that `weights` or the seed gives again are left out.
     """
     root, runner, first = place(folder, "save"), runner_of(model, "save"), dist.get_rank() == 0
+    changed, sources = runner.origins.changed(), runner.origins.sources
+    left_out = [n for n, _ in model.named_parameters() if not frozen and n in sources and n not in changed]
+    checksums = runner.origins.fingerprints(left_out)
     with together():
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise InputError(f"keep is a number of saves, at least 1, or None for all; not {keep!r}.")
         tensors = persistent_state(model)
-        left_out = [name for name, p in model.named_parameters() if not frozen and not p.requires_grad]
         shards, settings = ({}, None) if optimizer is None else split_state(model, optimizer)
         run = _serialised(
             {
                 "format": FORMAT,
                 "shapes": {name: tuple(tensor.shape) for name, tensor in tensors.items()},
-                "left_out": {name: runner.seed if name in runner.initialised else None for name in left_out},
+                "left_out": {name: sources[name] for name in left_out},
+                "checksums": checksums,
+                "changed": sorted(changed),
                 "optimizer": settings,
                 "random": (runner.seed, runner.calls),
                 "extra": dict(extra or {}),
@@ -61,6 +66,10 @@ def save(
         )
     draft, failure = None, f"Cannot save to {root}"
     with together(), file_errors(failure):
+        if first and (outer := save_folders.enclosing_save(root)):
+            raise InputError(
+                f"{failure}: {outer} is one save, not a folder of saves. Save to {outer.parent}."
+            )
         draft = save_folders.begin(root) if first else None
     draft = Path(gathered(draft)[0])
     state = {"model": _without(tensors, left_out), "optimizer": shards}
@@ -98,18 +107,19 @@ def load(
     with together():
         run, tensors = _read_run(found), persistent_state(model)
         try:
-            _check(run, tensors, runner)
+            _check(run, tensors)
             if optimizer is not None and run["optimizer"] is None:
                 raise InputError("it was saved with no optimizer")
             shards = {} if optimizer is None else empty_shards(model, optimizer, run["optimizer"])
         except InputError as error:
             raise InputError(f"{found} does not suit this run: {str(error).rstrip('.')}.") from error
+    _check_left_out(found, run, runner)
     state = {"model": _without(tensors, list(run["left_out"])), "optimizer": shards}
     _collectively(lambda: dcp.load(state, checkpoint_id=found), f"Cannot load {found}")  # type: ignore[attr-defined]
     if optimizer is not None:
         restore_state(model, optimizer, run["optimizer"], shards)
     runner.seed, runner.calls = run["random"]
-    runner.initialised &= run["left_out"].keys()
+    runner.origins.restored(tensors.keys() - run["left_out"].keys(), set(run.get("changed", ())))
     return dict(run["extra"])
 
 
@@ -177,14 +187,18 @@ def _read_run(save: Path) -> dict[str, Any]:
         problem = f"its {RUN} is missing or unreadable"
     if problem:
         earlier = [other for other in save_folders.saves(save.parent) if other.name < save.name]
-        advice = f" To go back to the save before it, load {earlier[-1]}." if earlier else ""
+        advice = (
+            f" Move it out of {save.parent} and load that folder to resume from {earlier[-1].name}."
+            if earlier
+            else ""
+        )
         raise InputError(f"{save} is damaged: {problem}.{advice}")
     if version > FORMAT:
         raise InputError(f"{save} is in format {version}; upgrade shardplan, which reads format {FORMAT}.")
     return run
 
 
-def _check(run: Mapping[str, Any], tensors: Mapping[str, Tensor], runner: Runner) -> None:
+def _check(run: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     shapes = run["shapes"]
     if missing := [name for name in tensors if name not in shapes]:
         raise InputError(f"it lacks {listed(missing)}")
@@ -195,9 +209,24 @@ def _check(run: Mapping[str, Any], tensors: Mapping[str, Tensor], runner: Runner
             raise InputError(
                 f"'{name}' has the shape {list(shapes[name])} there, and {list(tensor.shape)} here"
             )
-    for name, seed in run["left_out"].items():
-        if seed != (runner.seed if name in runner.initialised else None):
-            source = "the same weights" if seed is None else f"seed={seed}"
-            raise InputError(
-                f"it leaves out frozen parameters such as '{name}', so parallelize needs {source}"
+
+
+def _check_left_out(save: Path, run: Mapping[str, Any], runner: Runner) -> None:
+    """On every rank, and all come to the same end."""
+
+    def needs(names: list[str]) -> str:
+        seeds = {run["left_out"][name] for name in names}
+        sources = sorted("the same weights" if seed is None else f"seed={seed}" for seed in seeds)
+        return f"parallelize needs {' and '.join(sources)}"
+
+    if "checksums" not in run:  # format 1
+        if names := list(run["left_out"]):
+            warnings.warn(
+                f"{save} leaves out {listed(names)} with no checksums, so they cannot be checked: {needs(names)}.",
+                stacklevel=3,
             )
+    elif names := runner.origins.differing(run["checksums"]):
+        raise InputError(
+            f"{save} does not suit this run: it leaves out the frozen {listed(names)}, whose values differ here, "
+            f"so {needs(names)}, as in the run that saved it."
+        )

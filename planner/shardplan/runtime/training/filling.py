@@ -40,8 +40,8 @@ def first_shards(
     weights: Weights | None,
     fresh: Sequence[str],
     seed: int,
-) -> tuple[dict[str, Tensor], set[str]]:
-    """The shards by name, and which of them were initialised here. The model is left as it was."""
+) -> tuple[dict[str, Tensor], dict[str, int | None]]:
+    """The shards by name, and the seed of those made here or None for those read. The model is left as it was."""
     with together():
         if fresh and weights is None:
             raise InputError("fresh names the tensors that weights does not give, so it needs weights.")
@@ -75,7 +75,7 @@ def first_shards(
             if want.shared and whole.numel():
                 dist.broadcast(whole.view(-1).view(torch.uint8), 0)
             shards[name] = want.cut(whole)
-    return shards, set(made)
+    return shards, {name: None if name in stored else seed for name in (*stored, *made)}
 
 
 def _read(name: str, sources: Sequence[Stored], want: Wanted, device: torch.device) -> Tensor:

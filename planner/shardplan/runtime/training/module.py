@@ -34,6 +34,7 @@ from shardplan.runtime.training.dtensors import as_dtensor
 from shardplan.runtime.training.engine import Engine, Output, State
 from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.joining import joined
+from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.padding import MASK, needs_no_mask, without_mask
 from shardplan.runtime.training.retracing import HOOKS, Original
 from shardplan.runtime.training.together import gathered, together
@@ -133,8 +134,6 @@ class Runner:
         self.signature = model.forward
         self.engines: dict[tuple[tuple[str, ...], tuple[str, ...]], Engine] = {}
         self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}
-        self.initialised: set[str] = set()
-        """The tensors whose first values came from the seed."""
         self._needs_no_mask, self._adapters = needs_no_mask(self.graph), adapter_layers(model)
         self._switches = switches(self._adapters)
 
@@ -147,7 +146,7 @@ class Runner:
         wanted = {
             name: self._wanted(name, t) for name, t in (*model.named_parameters(), *model.named_buffers())
         }
-        shards, self.initialised = first_shards(model, wanted, self.device, weights, fresh, self.seed)
+        shards, sources = first_shards(model, wanted, self.device, weights, fresh, self.seed)
         for name, want in wanted.items():
             made = shards[name]
             if name in self.layouts:
@@ -157,6 +156,8 @@ class Runner:
                 )
             for table, key in places[id(want.tensor)]:
                 table[key] = made  # type: ignore[assignment]
+        starts = {name: [start for start, _ in want.ranges] for name, want in wanted.items()}
+        self.origins = Origins(model, starts, sources)
         # The model's own hooks are part of the graph, so they must not run around it as well.
         for name in HOOKS:
             getattr(model, name).clear()

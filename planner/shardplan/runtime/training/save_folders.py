@@ -5,22 +5,43 @@ import re
 import shutil
 from pathlib import Path
 
+from shardplan.errors import InputError
+
 RUN = "run.pt"
 _SAVE = re.compile(r"save-(\d{6,})")
 _UNFINISHED = ".unfinished"
+_LIKE_A_SAVE = re.compile(r"save-\d+(\.unfinished)?")
 
 
 def saves(folder: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in folder.glob("save-*") if _SAVE.fullmatch(path.name)]
-    return sorted(found, key=_number)
+    paths = (
+        folder.iterdir() if folder.exists() else ()
+    )  # glob would take an unreadable folder for an empty one
+    return sorted((path for path in paths if _SAVE.fullmatch(path.name)), key=_number)
 
 
 def newest(folder: Path) -> Path | None:
-    """Of a folder of saves, or the save that `folder` itself is."""
-    if (folder / RUN).is_file() and folder.suffix != _UNFINISHED:
-        return folder
-    return next(reversed(saves(folder)), None)
+    """Of a folder of saves, or the save that `folder` itself is. None only where a run may yet begin."""
+    for path in (folder, *folder.parents):
+        if path.is_symlink() and not path.exists():
+            raise InputError(f"{path} is a link to {path.readlink()}, which is not there.")
+        if path.exists() and not path.is_dir():
+            raise InputError(
+                f"{path} is a file, not a folder of saves. For safetensors, use parallelize's weights."
+            )
+    if not _is_save(folder):
+        return next(reversed(saves(folder)), None)
+    if folder.suffix == _UNFINISHED or not folder.exists():
+        raise InputError(f"There is no finished save {folder}. For the newest, load {folder.parent}.")
+    return folder
+
+
+def enclosing_save(folder: Path) -> Path | None:
+    """The save that a folder is or lies in. What is written there is never found, and is deleted with the save."""
+    real = folder.resolve()
+    numbered = [path for path in real.parents if _LIKE_A_SAVE.fullmatch(path.name)]
+    return numbered[-1] if numbered else real if _is_save(real) or _is_save(folder) else None
 
 
 def begin(folder: Path) -> Path:
@@ -54,6 +75,13 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _is_save(folder: Path) -> bool:
+    """By its name or, as it may have been renamed, by its files."""
+    return bool(_LIKE_A_SAVE.fullmatch(folder.name)) or any(
+        (folder / f).is_file() for f in (RUN, ".metadata")
+    )
 
 
 def _number(save: Path) -> int:

@@ -4,7 +4,7 @@ import copy
 import json
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from shardplan.frontend.adapters import is_peft
 from shardplan.frontend.hf_attention import hugging_face_parts
 from shardplan.resharding import shard_ranges
 from shardplan.runtime.training.checkpoints import Place, file_errors, place
+from shardplan.runtime.training.filling import listed
 from shardplan.runtime.training.module import Runner, runner_of
 from shardplan.runtime.training.names import is_adapter, persistent_state
-from shardplan.runtime.training.save_folders import flush
+from shardplan.runtime.training.save_folders import enclosing_save, flush
 from shardplan.runtime.training.together import together
 from shardplan.runtime.training.weight_files import INDEX, SINGLE
 
@@ -43,6 +44,10 @@ def save_weights(
         if first:
             if target.exists() and (not target.is_dir() or any(target.iterdir())):
                 raise InputError(f"{target} is there already. Give a new or an empty folder.")
+            if outer := enclosing_save(target):
+                raise InputError(
+                    f"{failure}: it would be deleted with the save {outer}. Give a folder outside it."
+                )
             draft.mkdir(parents=True)
     try:
         _write(runner, draft, dtype, limit, failure)
@@ -60,10 +65,9 @@ def save_weights(
 def _write(runner: Runner, draft: Path, dtype: torch.dtype | None, limit: int, failure: str) -> None:
     model: Any = runner.model
     state, first, adapted = persistent_state(model), dist.get_rank() == 0, is_peft(model)
+    changed = runner.origins.changed() if adapted else set()
     if adapted:
-        state = {
-            n: t for n, t in state.items() if t.requires_grad or is_adapter(n) or ".modules_to_save." in n
-        }
+        state = {n: t for n, t in state.items() if n in changed or is_adapter(n) or ".modules_to_save." in n}
     dtypes = {
         n: dtype if dtype and n in runner.layouts and t.is_floating_point() else t.dtype
         for n, t in state.items()
@@ -76,6 +80,7 @@ def _write(runner: Runner, draft: Path, dtype: torch.dtype | None, limit: int, f
         file = SINGLE if len(parts) == 1 else f"model-{number:05}-of-{len(parts):05}.safetensors"
         with together(), file_errors(failure):
             if first and adapted:
+                _check_adapter(model, tensors, changed)
                 model.save_pretrained(str(draft), state_dict=tensors, save_embedding_layers=False)
             elif first:
                 tensors = _as_published(model, tensors)
@@ -97,6 +102,25 @@ def _write(runner: Runner, draft: Path, dtype: torch.dtype | None, limit: int, f
             config.save_pretrained(draft)
             if getattr(model, "generation_config", None) is not None:
                 model.generation_config.to_json_file(draft / "generation_config.json")
+
+
+def _check_adapter(model: Any, tensors: dict[str, Tensor], changed: Collection[str]) -> None:
+    """peft drops whatever its config does not name. It renames the rest, so they are known by identity."""
+    from peft import get_peft_model_state_dict
+
+    kept = [
+        tensor
+        for adapter in model.peft_config
+        for tensor in get_peft_model_state_dict(
+            model, dict(tensors), adapter, save_embedding_layers=False
+        ).values()
+    ]
+    ids = set(map(id, kept))
+    if lost := [n for n, t in tensors.items() if n in changed and not is_adapter(n) and id(t) not in ids]:
+        raise InputError(
+            f"The adapter's file would lack {listed(lost)}, which this run trains or has changed. "
+            "Name their modules in peft's modules_to_save, or keep the whole model with shardplan.save."
+        )
 
 
 def _parts(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
