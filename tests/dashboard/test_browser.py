@@ -104,7 +104,57 @@ def check_figures(page, plan):
     expect(page.get_by_text("installed cost model")).to_have_count(0)
 
 
+def check_figures_say_what_they_cover(page, plan):
+    expect(page.locator("#trust .facts")).to_contain_text("With recipe replicate=2,shard=2 fixed: within")
+    best = min((row for row in plan["baselines"] if row["fits"]), key=lambda row: row["step_seconds"])
+    assert best["step_seconds"] < 0.999 * plan["step_seconds"]
+    expect(page.locator("#trust .facts")).to_contain_text(f"{best['name']} fits and is faster")
+    held = format_bytes(plan["memory"]["peak_bytes"] + plan["memory"]["reserve_bytes"])
+    expect(page.locator(".tiles small").first).to_have_text(
+        re.compile(rf"^{held.split()[0]}\s.*, with the reserve$")
+    )
+    expect(page.locator("#speed th", has_text="Peak")).to_have_text("Peak tensors")
+    expect(page.get_by_label("Zoom to")).to_have_value("Each phase once")
+    expect(page.locator("#time .xtitle")).to_contain_text(f"of a {format_seconds(plan['step_seconds'])} step")
+
+
+def check_a_row_pins_only_its_own_layers(page):
+    for search, layers in (("c_fc.weight", ["*"]), ("h.1 c_fc.weight", [1, 10, 11])):
+        page.get_by_label("Pins").fill("")
+        page.get_by_role("searchbox").fill(search)
+        page.locator(".tree button").press("Enter")
+        button(page, "Pin another layout…").press("Enter")
+        page.keyboard.type("R,S1")
+        pins = [f"transformer.h.{layer}.mlp.c_fc.weight=R,S1" for layer in layers]
+        expect(page.get_by_label("Pins")).to_have_value("\n".join(pins))
+
+
+def check_compare_says_when_its_plan_is_not_the_row(server, page):
+    plan = server.http.post("/v1/plans?wait=60", json=quick(batch=63)).json()  # which splits unevenly
+    exact, other = (next(row for row in plan["baselines"] if row["name"] == name) for name in ("DDP", "FSDP"))
+    other["peak_bytes"] += 2**20
+    page.route(f"**/v1/plans/{plan['id']}", lambda route: route.fulfill(json=plan))
+    page.goto(f"/plans/{plan['id']}")
+    for row in (exact, other):
+        line = page.locator("#speed tr", has_text=re.compile(f"^{row['name']} baseline"))
+        line.get_by_role("button", name="Compare").press("Enter")
+        expect(page.locator("#what-if .comparison")).to_contain_text("Peak tensors")
+        expect(page.locator("#what-if :focus")).to_be_in_viewport()
+        expect(page.get_by_text("not the row itself")).to_have_count(int(row is other))
+
+
+def check_an_address_hides_none_of_its_options(page):
+    page.goto("/?model=nosuch&device=saved:gone&recompute=full&compile=false")
+    expect(page.get_by_label("Recompute")).to_be_visible()
+    expect(page.get_by_label("torch.compile")).not_to_be_checked()
+    expect(page.get_by_label("Preset or file")).to_have_value("nosuch")
+    page.get_by_label("Preset or file").select_option("gpt2")
+    button(page, "Find the plan").click()
+    expect(page.get_by_role("group", name="Cluster").get_by_role("alert")).to_contain_text("gone")
+
+
 def test_from_the_form_to_a_plan_its_parts_and_an_export(server, page):
+    check_an_address_hides_none_of_its_options(page)
     page.goto("/")
     page.get_by_label("Preset or file").select_option("gpt2")
     page.get_by_label("Nodes").fill("1")
@@ -125,6 +175,8 @@ def test_from_the_form_to_a_plan_its_parts_and_an_export(server, page):
     check_figures(page, plan)
 
     expect(page.locator(".tree summary", has_text="0–11")).to_contain_text("× 12")
+    check_figures_say_what_they_cover(page, plan)
+    check_a_row_pins_only_its_own_layers(page)
     page.get_by_role("searchbox").fill("h.7 c_fc.weight")
     page.locator(".tree button").press("Enter")
     page.locator(".tensor").get_by_role("spinbutton").fill("3")
@@ -182,6 +234,11 @@ def test_uploads_then_pin_and_compare(server, page):
     plan = plan_shown(server, page)
     assert plan["cluster"]["levels"][0]["bandwidth"] == 25e9
 
+    expect(page.locator("#trust .facts")).to_contain_text("Within")
+    button(page, "megatron ✕").click()
+    expect(page.locator("#launch .note code")).to_contain_text("shardplan plan")
+    expect(button(page, "Find the best plan for megatron")).to_have_count(0)
+
     page.locator(".tree button", has_text="fc1.weight").click()
     button(page, "Pin another layout…").click()
     page.keyboard.type("S7,R")
@@ -200,6 +257,7 @@ def test_uploads_then_pin_and_compare(server, page):
         plan["step_seconds"],
         other["step_seconds"],
     ]
+    check_compare_says_when_its_plan_is_not_the_row(server, page)
 
 
 def test_markup_in_names_stays_text_and_the_plan_validates(server, page, hostile):
@@ -249,12 +307,15 @@ def test_a_model_that_does_not_fit_and_a_search_that_is_cancelled(server, page):
     for _ in ("from a worker", "from the cache"):
         ask(body, "memory_limit=1MiB")
         expect(page.get_by_role("alert")).to_contain_text("Nothing fits. No plan fits")
+        expect(page.get_by_role("alert")).to_contain_text("with “Memory limit”")
     estimate = server.http.post(
         "/v1/estimates?wait=60", json=quick(recipe="shard=2", memory_limit="1MiB")
     ).json()
     page.goto(f"/plans/{estimate['id']}")
     over = format_bytes(estimate["memory"]["peak_bytes"] - 2**20)
     expect(page.locator("#fit .answer")).to_contain_text(f"No, it is {over} over.")
+    expect(page.locator("#trust .facts")).to_contain_text("fixed: this plan does not fit")
+    expect(page.get_by_label("Memory limit")).to_have_value("1MiB")
 
     ask(slow(200), "")
     button(page, "Cancel").click()

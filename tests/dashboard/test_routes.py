@@ -50,6 +50,12 @@ def test_a_page_finds_its_files_under_any_prefix(http, path):
     assert found == {*files("scripts"), *files("styles")}
 
 
+@pytest.mark.parametrize("path", ["/plans", "/plans/a%3Fb", "/plans/a/compare/b"])
+def test_a_final_slash_leads_to_the_page_under_any_prefix(http, path):
+    location = http.get(f"{path}/?a=1", follow_redirects=False).headers["location"]
+    assert urljoin(f"/proxy/8000{path}/", location) == f"/proxy/8000{path}?a=1"
+
+
 def test_only_the_dashboards_own_files_are_served(http):
     script = http.get("/static/scripts/main.js")
     assert http.get(script.url, headers={"If-None-Match": script.headers["etag"]}).status_code == 304

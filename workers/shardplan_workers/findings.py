@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardplan.errors import InputError
-from shardplan.launchers import LAUNCHERS, export
+from shardplan.launchers import LAUNCHERS, export, plannable
 from shardplan.plans.comparing import compare
 from shardplan.plans.plan import Plan
 from shardplan.plans.replaying import replay
@@ -26,7 +26,8 @@ def exports_of(plan: Plan) -> list[dict[str, Any]]:
             found.append(export(plan, launcher).model_dump(mode="json"))
         except InputError as error:
             found.append({"launcher": launcher, "refusal": str(error)})
-    return found
+    able = plannable(plan)
+    return [each | {"plannable": each["launcher"] in able} for each in found]
 
 
 _ANSWERS: dict[Topic, Callable[..., Any]] = {

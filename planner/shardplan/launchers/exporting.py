@@ -102,6 +102,12 @@ def export(plan: Plan, launcher: str) -> Export:
     )
 
 
+def plannable(plan: Plan) -> list[str]:
+    """The launchers that can run the plan's model and workload, if not the plan itself."""
+    model, options = Architecture.of(Graph.from_dict(plan.graph)), options_of(plan)
+    return [name for name, each in LAUNCHERS.items() if not each.refusal(model, options, plan.workload.seq)]
+
+
 def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | None:
     if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
         return reason

@@ -3,8 +3,10 @@
 import gzip
 from functools import cache
 from typing import Any
+from urllib.parse import quote
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
 
 from shardplan.cluster.presets import device_presets, preset
 from shardplan.frontend.configs import model_presets
@@ -40,8 +42,17 @@ def page(call: Call) -> Response:
     return Response(html, media_type="text/html", headers=headers | {"Cache-Control": "no-cache"})
 
 
+def without_slash(request: Request) -> Response:
+    """The address is relative, so that it holds under a proxy's prefix."""
+    last = quote(request.scope["path"].split("/")[-2], safe="")
+    query = request.scope["query_string"].decode("latin-1")
+    return RedirectResponse(f"../{last}?{query}" if query else f"../{last}")
+
+
 for _path in _PAGES:
     router.get(_path)(page)
+    if _path != "/":
+        router.get(f"{_path}/")(without_slash)
 
 
 @router.get("/static/{name:path}")

@@ -36,5 +36,8 @@ async def read_comparison(call: Call, id: str, other: str, wait: Wait = 0) -> Re
 
 @router.get("/v1/plans/{id}/exports", response_model=list[dict[str, Any]])
 async def read_exports(call: Call, id: str, wait: Wait = 0) -> Response:
-    """For each launcher, its export, or as `refusal` why it cannot take the plan."""
+    """For each launcher, its export, or as `refusal` why it cannot take the plan.
+
+    `plannable` says whether it can run the model and workload at all.
+    """
     return await ask(call, Inquiry(topic="exports", plan_ids=[id]), wait)

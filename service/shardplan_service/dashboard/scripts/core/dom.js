@@ -14,7 +14,17 @@ export function el(tag, properties, ...children) {
   return node;
 }
 
-export const fill = (node, ...children) => node.replaceChildren(...present(children));
+/** If that removes what had the focus, the node takes it, so that the keyboard keeps its place. */
+export function fill(node, ...children) {
+  const hadFocus = node.contains(document.activeElement);
+  node.replaceChildren(...present(children));
+  if (hadFocus && !node.contains(document.activeElement)) focusOn(node);
+}
+
+export function focusOn(node) {
+  if (!node.hasAttribute("tabindex")) node.tabIndex = -1;
+  node.focus({ preventScroll: true });
+}
 
 /** A copy of a template in markup/: its `root`, and each element by its data-slot. */
 export function view(name) {

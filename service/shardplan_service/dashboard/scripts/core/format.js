@@ -13,6 +13,12 @@ export const timeUnit = (s) =>
 
 const inUnit = (value, [name, size]) => `${digits(value / size)}\u00a0${name}`;
 export const bytes = (n) => inUnit(n, byteUnit(n));
+/** For a field: the server reads it back as the same number. */
+export function exactBytes(n) {
+  const rounded = (size) => Number((n / size).toFixed(2));
+  const [name, size] = BYTE_UNITS.findLast(([, size]) => n >= size && Math.abs(rounded(size) * size - n) < 1);
+  return `${rounded(size)}${name}`;
+}
 export const seconds = (s) => inUnit(s, timeUnit(s));
 export const whole = (n) => Math.round(n).toLocaleString("en-US");
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;

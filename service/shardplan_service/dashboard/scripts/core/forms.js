@@ -2,6 +2,7 @@
 import { Problem } from "./api.js";
 import { el, fill } from "./dom.js";
 import { failure } from "./jobs.js";
+import { worded } from "./messages.js";
 
 /** Words by which a message that does not start with its field's name gives it away. The first match counts. */
 const HINTS = [
@@ -9,7 +10,7 @@ const HINTS = [
   ["freeze", /freeze|frozen/i],
   ["lora", /\blora\b/i],
   ["recipe", /recipe|degrees/i],
-  ["mesh", /^the mesh/i],
+  ["mesh", /^the mesh|(size in|read|given for) the mesh/i],
   ["launcher", /--for\b/],
   ["memory_limit", /memory limit/i],
   ["micro_batch", /micro-batch/i],
@@ -58,9 +59,11 @@ export function restoreFromAddress(form) {
   const query = new URLSearchParams(location.search);
   for (const input of typed(form).filter((each) => query.has(each.name))) {
     const value = query.get(input.name);
-    if (input.type === "checkbox") input.checked = true;
-    else if (!input.options || [...input.options].some((option) => option.value === value))
-      input.value = value;
+    // A value that a list lacks joins it, so that the server judges it and nothing takes its place unseen.
+    if (input.options && value && ![...input.options].some((option) => option.value === value))
+      input.append(el("option", { value }, value));
+    if (input.type === "checkbox") input.checked = !/^(0|false|no|off)$/i.test(value);
+    else if (value || !input.options) input.value = value;
   }
 }
 
@@ -97,7 +100,7 @@ function showBeside(form, error) {
   const place = placeOf(named) ?? (hinted && placeOf(hinted[0]));
   if (!place) return false;
   const text = placeOf(named) ? error.message.slice(prefix.length) : error.message;
-  place.append(el("span", { class: "field-error", id: "field-error", role: "alert" }, text));
+  place.append(el("span", { class: "field-error", id: "field-error", role: "alert" }, worded(text)));
   const inputs = [...place.querySelectorAll("input, select, textarea")].filter(
     (input) => !input.closest("[hidden]"),
   );

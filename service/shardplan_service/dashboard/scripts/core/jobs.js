@@ -3,14 +3,14 @@ import { NO_WORKER, Problem, get, pause, send } from "./api.js";
 import { el, fill, note, view } from "./dom.js";
 import { seconds } from "./format.js";
 import { at } from "./given.js";
+import { worded } from "./messages.js";
 
 export const ended = (job) => !["queued", "running"].includes(job.state);
 
 /** Resolves to the job once it is done. A failed or cancelled one is thrown as a Problem. */
-export async function follow(job, place) {
+export async function follow(job, place, started = Date.now()) {
   const ui = view("progress");
   const url = at`v1/jobs/${job.id}`;
-  const started = Date.now();
   ui.cancel.onclick = () =>
     send("DELETE", url).catch((error) => ui.root.append(note("bad", null, error.message)));
   fill(place, ui.root);
@@ -25,7 +25,7 @@ export async function follow(job, place) {
       });
     }
   } finally {
-    ui.root.remove();
+    if (ui.root.parentNode === place) fill(place);
   }
   if (job.state === "done") return job;
   if (!job.error) throw new Problem({ title: "Cancelled", detail: "The job was stopped." });
@@ -61,5 +61,5 @@ export async function planned(url, body, place) {
 export function failure(error) {
   if (error.name !== "Problem") console.error(error);
   const titled = ["Nothing fits", "Cancelled", "Failed"].includes(error.title);
-  return note(error.title === "Cancelled" ? null : "bad", titled && `${error.title}.`, error.message);
+  return note(error.title === "Cancelled" ? null : "bad", titled && `${error.title}.`, worded(error.message));
 }

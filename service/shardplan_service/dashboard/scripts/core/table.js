@@ -1,4 +1,4 @@
-import { button, el, fill } from "./dom.js";
+import { button, el, fill, focusOn } from "./dom.js";
 
 /**
  * A column is `{ name, cell(row), kind, key(row) }`. Its kind is a class of tables.css, and with a `key` it
@@ -44,6 +44,9 @@ export function table(columns, rows, { chosen = () => false, order = {}, narrow 
     el("table", {}, el("thead", {}, el("tr", {}, heads)), body),
   );
 }
+
+/** For a table that has just grown: reading goes on at its first new row. */
+export const focusRow = (place, n) => focusOn(place.querySelectorAll("tbody tr")[n]);
 
 /** Rows with no value come last either way. */
 function compare(a, b, sign) {

@@ -14,7 +14,7 @@ const MEMORY_COLOURS = {
 const TIME_PARTS = {
   compute_seconds: { name: "Compute", colour: "blue" },
   blocking_seconds: { name: "Blocking collectives", colour: "red", hatched: true },
-  exposed_seconds: { name: "Exposed gathers and reductions", colour: "orange", hatched: true },
+  exposed_seconds: { name: "Waiting for weights and gradients", colour: "orange", hatched: true },
   host_seconds: { name: "Waiting for the host", colour: "grey", hatched: true },
   optimizer_seconds: { name: "Optimizer", colour: "pink" },
 };

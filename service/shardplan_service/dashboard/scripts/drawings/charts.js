@@ -65,12 +65,12 @@ export function chart(label, height, describe, ready = () => {}) {
     "aria-label": label,
     style: { height: `${height}px` },
   });
-  let width = 0;
+  let [isWanted, width] = [false, 0];
   node.redraw = async () => {
     const library = await plotly().catch(() =>
       fill(node, note("bad", null, "The charts could not be loaded. Reload the page.")),
     );
-    if (!library || !node.isConnected) return;
+    if (!library || !node.clientWidth) return;
     const isFirst = !width;
     width = node.clientWidth;
     const { data, layout } = describe(width);
@@ -86,12 +86,13 @@ export function chart(label, height, describe, ready = () => {}) {
     (entries) => {
       if (!entries.some((entry) => entry.isIntersecting)) return;
       nearing.disconnect();
+      isWanted = true;
       node.redraw();
     },
     { rootMargin: "600px" },
   );
   nearing.observe(node);
-  new ResizeObserver(() => width && node.clientWidth !== width && node.redraw()).observe(node);
+  new ResizeObserver(() => isWanted && node.clientWidth !== width && node.redraw()).observe(node);
   addEventListener("themechange", () => width && node.redraw());
   return node;
 }

@@ -1,5 +1,6 @@
 import { byteUnit, bytes, seconds, timeUnit } from "../core/format.js";
 import { axis, chart, colour, plain, rule } from "./charts.js";
+import { placeLabels } from "./labels.js";
 
 /**
  * Memory against time. A series is `{ name, colour, symbol, size, joined, points }`, and a point
@@ -18,20 +19,17 @@ export function memoryAgainstTime(series, { limit, onPick } = {}) {
   const slack = 0.18 * Math.max(slowest - fastest, 0.05 * slowest);
   const [low, high] = [Math.max(fastest - slack, 0), slowest + slack];
 
-  /** A label goes below its point if another is just above, and is left to the tooltip if both places are taken. */
+  /** In pixels, and only roughly: Plotly settles the margins after this. */
   function labelPlaces(width) {
-    const places = new Map();
-    const isNear = (a, b) =>
-      (Math.abs(a.peak_bytes - b.peak_bytes) / widest) * width < 6 * (a.label.length + b.label.length) &&
-      Math.abs(a.step_seconds - b.step_seconds) < 0.07 * (high - low);
-    for (const point of points.filter(({ label }) => label).sort((a, b) => b.step_seconds - a.step_seconds)) {
-      const taken = [...places].filter(([other]) => isNear(point, other)).map(([, place]) => place);
-      places.set(
-        point,
-        ["top center", "bottom center"].find((place) => !taken.includes(place)),
-      );
-    }
-    return places;
+    const area = { width: width - 65, height: width < 500 ? 210 : 250 };
+    const across = (nbytes) => (area.width * nbytes) / (1.1 * widest);
+    const spots = points.map((point) => ({
+      label: point.label,
+      x: across(point.peak_bytes),
+      y: (area.height * (high - point.step_seconds)) / (high - low),
+    }));
+    const line = limit <= widest ? [{ x: across(limit), y: 0, width: 2, height: 2 * area.height }] : [];
+    return new Map(placeLabels(spots, area, line).map((place, n) => [points[n], place]));
   }
 
   const trace = (each, places) => ({

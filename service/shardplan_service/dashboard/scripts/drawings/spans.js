@@ -47,13 +47,14 @@ export function laidOut({ phases, activities, operators }) {
     phases: placed,
     spans,
     total: clock,
+    repeats: phases.some(({ repeats }) => repeats > 1),
     looks: [...new Map(looks.map((look) => [look.name, look])).values()],
   };
 }
 
 /** Stretches to jump to: each phase, and within it the layer in the middle. */
-export function stretches({ phases, spans, total }) {
-  const found = [["The whole step", 0, total]];
+export function stretches({ phases, spans, total, repeats }) {
+  const found = [[repeats ? "Each phase once" : "The whole step", 0, total]];
   for (const phase of phases) {
     const inLayers = spans.filter(
       (span) =>

@@ -1,7 +1,7 @@
 // One device's step on four lanes. Each colour is a single filled shape, so that 100,000 spans still zoom freely.
 import { el, fill, view } from "../core/dom.js";
 import { download } from "../core/files.js";
-import { timeUnit } from "../core/format.js";
+import { seconds, timeUnit } from "../core/format.js";
 import { legend } from "./bars.js";
 import { axis, chart, colour, plain } from "./charts.js";
 import { ROWS, laidOut, spanWords, stretches } from "./spans.js";
@@ -30,6 +30,9 @@ export function timeline(replay) {
   const step = laidOut(replay);
   const [unitName, unit] = timeUnit(step.total);
   const byLook = step.looks.map((look) => step.spans.filter((span) => span.look.name === look.name));
+  const clock = step.repeats
+    ? `Each phase once (${unitName}), of a ${seconds(replay.step_seconds)} step`
+    : `Time (${unitName})`;
   let range = [0, step.total];
 
   function describe(width) {
@@ -52,7 +55,7 @@ export function timeline(replay) {
     const layout = {
       margin: MARGIN,
       dragmode: "zoom",
-      xaxis: axis(`Time (${unitName})`, {
+      xaxis: axis(clock, {
         range: range.map((x) => x / unit),
         fixedrange: false,
         automargin: false,
@@ -136,9 +139,7 @@ export function timeline(replay) {
   fill(ui.chart, node);
   fill(ui.readout, el("span", { class: "muted" }, HINT));
   fill(ui.legend, legend(step.looks.toSorted((a, b) => a.row - b.row)));
-  const repeated = step.phases.some(({ repeats }) => repeats > 1)
-    ? " Passes that repeat are drawn once."
-    : "";
+  const repeated = step.repeats ? " Passes that repeat are drawn once." : "";
   fill(
     ui.caption,
     `“Blocking” and “Exposed” are communication that delays the step; “Network” runs beside compute.${repeated}`,

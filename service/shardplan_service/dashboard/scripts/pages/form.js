@@ -15,6 +15,11 @@ import { planned } from "../core/jobs.js";
 
 const FILE = "file";
 
+function isChanged(input) {
+  if (input.options) return input.selectedIndex > 0;
+  return input.type === "checkbox" ? input.checked : input.value !== "";
+}
+
 export async function formPage() {
   const ui = view("form");
   const { form } = ui;
@@ -27,9 +32,7 @@ export async function formPage() {
   fill(form.device, options([...Object.keys(given.devices), ...saved], "h100"));
   form.launcher.append(...given.launchers.map((name) => el("option", {}, name)));
   restoreFromAddress(form);
-  ui.more.open = [...ui.more.querySelectorAll("input, textarea")].some((input) =>
-    input.type === "checkbox" ? input.checked : input.value,
-  );
+  ui.more.open = [...ui.more.querySelectorAll("input, select, textarea")].some(isChanged);
 
   function showFields() {
     ui.modelFile.hidden = form.model.value !== FILE;
@@ -38,10 +41,13 @@ export async function formPage() {
   }
   showFields();
   form.addEventListener("change", showFields);
-  form.device.addEventListener(
-    "change",
-    () => (form.per_node.value = given.devices[form.device.value] ?? ""),
-  );
+
+  // "Devices a node" follows the device until it is given a value of its own.
+  const usual = () => String(given.devices[form.device.value] ?? form.per_node.value);
+  if (!new URLSearchParams(location.search).has("per_node")) form.per_node.value = usual();
+  let isTyped = form.per_node.value !== usual();
+  form.per_node.addEventListener("input", () => (isTyped = form.per_node.value !== ""));
+  form.device.addEventListener("change", () => isTyped || (form.per_node.value = usual()));
 
   onSubmit(form, ui.outcome, async () => {
     keepInAddress(form);

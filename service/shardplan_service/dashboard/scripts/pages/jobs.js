@@ -44,7 +44,7 @@ export function jobsPage() {
               ),
       },
     ],
-    nothing: "You have no jobs.",
+    nothing: ["You have no jobs. ", link(at``, "Ask for a plan"), " to start one."],
     live: true,
   });
 }
@@ -52,7 +52,7 @@ export function jobsPage() {
 export async function jobPage({ id }) {
   const job = await get(at`v1/jobs/${id}`);
   const place = el("div");
-  follow(job, place).then(
+  follow(job, place, Math.min(Date.now(), 1000 * job.created_at)).then(
     (done) =>
       done.kind !== "calibration" && done.plan_id
         ? location.replace(resultOf(done))
@@ -62,7 +62,11 @@ export async function jobPage({ id }) {
   return el(
     "div",
     { class: "narrow stack" },
-    heading(`Job ${id.slice(0, 8)}`, `Submitted ${moment(job.created_at)} by ${job.owner}.`),
+    heading(
+      `${capital(job.kind)} job ${id.slice(0, 8)}`,
+      `Submitted ${moment(job.created_at)}.`,
+      !ended(job) && " Its result opens here when it ends.",
+    ),
     place,
   );
 }

@@ -22,7 +22,7 @@ export function figureColumns(of) {
     column("Step", "step_seconds", seconds),
     column("Tokens/s", "tokens_per_second", count),
     column("MFU", "mfu", percent),
-    column("Peak", "peak_bytes", bytes),
+    column("Peak tensors", "peak_bytes", bytes),
   ];
 }
 

@@ -9,9 +9,18 @@ export async function explanation(plan, { name }, say) {
   if (!found)
     return aside("For the solver's reasons, run ", code("shardplan explain"), " with this plan and name.");
   const columns = [
-    { name: "Instead", cell: (other) => [other.choice, " ", !other.fits && badge("does not fit", "bad")] },
+    {
+      name: "Instead",
+      cell: (other) => [
+        other.choice,
+        " ",
+        !other.fits && badge("does not fit", "bad"),
+        " ",
+        other.idles && badge("leaves devices idle"),
+      ],
+    },
     { name: "Step", kind: "number", cell: (other) => change(found.step_seconds, other.step_seconds) },
-    { name: "Peak", kind: "number", cell: (other) => bytes(other.peak_bytes) },
+    { name: "Peak tensors", kind: "number", cell: (other) => bytes(other.peak_bytes) },
   ];
   const decision = ({ subject, choice, reason, others }) => [
     el(

@@ -4,8 +4,10 @@ import { copyButton, download } from "../core/files.js";
 import { plural } from "../core/format.js";
 import { at, offline } from "../core/given.js";
 import { failure, planned } from "../core/jobs.js";
+import { worded } from "../core/messages.js";
 import { product } from "../drawings/geometry.js";
 import { exportsOf, replayOf } from "./findings.js";
+import { fixedWords } from "./fixed.js";
 
 export function launchSection(plan) {
   const ui = view("launch");
@@ -18,8 +20,16 @@ export function launchSection(plan) {
     ];
     const show = (chosen) => {
       if (!chosen) return fill(ui.files, ownRuntime(plan));
-      const offer = !offline && chosen.launcher !== plan.options.launcher && planFor(plan, chosen.launcher);
-      return fill(ui.files, chosen.refusal ? note("warn", null, chosen.refusal) : files(chosen), offer);
+      const offer =
+        !offline &&
+        chosen.plannable &&
+        chosen.launcher !== plan.options.launcher &&
+        planFor(plan, chosen.launcher);
+      return fill(
+        ui.files,
+        chosen.refusal ? note("warn", null, worded(chosen.refusal)) : files(chosen),
+        offer,
+      );
     };
     return choices(
       "Launcher",
@@ -70,7 +80,9 @@ function files({ launcher, version, config_name, files, notes }) {
       el(
         "ul",
         {},
-        notes.map((each) => el("li", {}, each)),
+        notes.map((each) =>
+          el("li", {}, offline ? each : each.replace(/plan with --for \w+/, "use the button below")),
+        ),
       ),
     );
   return [
@@ -95,5 +107,11 @@ function planFor(plan, launcher) {
       fill(outcome, failure(error));
     }
   };
-  return [el("div", {}, button(`Find the best plan for ${launcher}`, replan)), outcome];
+  const { recipe, mesh, pins } = plan.options;
+  const dropped = fixedWords({ recipe, mesh, pins });
+  const offer = button(`Find the best plan for ${launcher}`, replan);
+  return [
+    el("div", { class: "row" }, offer, dropped && aside(`That search drops this plan's ${dropped}.`)),
+    outcome,
+  ];
 }

@@ -67,7 +67,7 @@ export function layoutSection(plan, pin) {
 
   ui.search.oninput = search;
   search();
-  const weight = ({ parameter }) => parameter.copies * product(parameter.shape);
+  const weight = ({ parameter }) => parameter.names.length * product(parameter.shape);
   const [largest] = [...ui.tree.querySelectorAll("button")].sort((a, b) => weight(b) - weight(a));
   if (largest) whenSeen(show(largest.parameter, largest), (panel) => panel.explain());
   return ui.root;

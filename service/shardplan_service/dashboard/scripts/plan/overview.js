@@ -5,6 +5,7 @@ import { copyButton, download } from "../core/files.js";
 import { bytes, count, percent, plural, seconds, whole } from "../core/format.js";
 import { at } from "../core/given.js";
 import { failure } from "../core/jobs.js";
+import { worded } from "../core/messages.js";
 import { product } from "../drawings/geometry.js";
 
 export const unitOf = (plan) => (plan.workload.seq ? "tokens" : "samples");
@@ -44,7 +45,7 @@ export function overview(plan) {
   fill(ui.summary, plan.summary);
   fill(
     ui.warnings,
-    plan.warnings.map((text) => note("warn", "Warning.", text)),
+    plan.warnings.map((text) => note("warn", "Warning.", worded(text))),
   );
 
   const tile = (name, value, ...below) =>
@@ -57,7 +58,13 @@ export function overview(plan) {
   const used = bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes);
   fill(
     ui.tiles,
-    tile("Memory", verdict, `${used} of `, figure(plan, "memory.limit_bytes", bytes)),
+    tile(
+      "Memory",
+      verdict,
+      `${used} of `,
+      figure(plan, "memory.limit_bytes", bytes),
+      plan.memory.reserve_bytes > 0 && ", with the reserve",
+    ),
     tile("Predicted step", figure(plan, "step_seconds", seconds), stepRange(plan) ?? "no range is known"),
     tile("Throughput", figure(plan, "tokens_per_second", count), `${unitOf(plan)} a second`),
     tile("MFU", figure(plan, "mfu", percent), "of the devices' peak"),

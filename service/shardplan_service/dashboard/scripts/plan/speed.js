@@ -2,7 +2,7 @@
 import { badge, button, el, figure, fill, view } from "../core/dom.js";
 import { bytes, change, percent, plural, recipe, seconds, whole } from "../core/format.js";
 import { offline } from "../core/given.js";
-import { table } from "../core/table.js";
+import { focusRow, table } from "../core/table.js";
 import { bar } from "../drawings/bars.js";
 import { memoryAgainstTime } from "../drawings/scatter.js";
 import { stepRange, unitOf } from "./overview.js";
@@ -60,7 +60,10 @@ export function speedSection(plan, open) {
       ".",
     ],
   );
-  const showLeaner = () => fill(ui.table, rowsTable(plan, [own, ...others, ...more], open));
+  function showLeaner() {
+    fill(ui.table, rowsTable(plan, [own, ...others, ...more], open));
+    focusRow(ui.table, 1 + others.length);
+  }
   fill(
     ui.table,
     rowsTable(plan, [own, ...others], open),
@@ -138,7 +141,7 @@ function rowsTable(plan, rows, open) {
       cell: (row) => row !== own && timed(row) && change(own.step_seconds, row.step_seconds),
     },
     {
-      name: "Peak",
+      name: "Peak tensors",
       kind: "number",
       cell: (row) => row.peak_bytes > 0 && figure(plan, `${row.path || "memory."}peak_bytes`, bytes),
     },

@@ -37,7 +37,7 @@ export function tensorPanel(plan, parameter, pin) {
   fill(
     ui.shape,
     shape(parameter.shape),
-    parameter.copies > 1 && `, and ${whole(parameter.copies - 1)} more sharded alike`,
+    parameter.names.length > 1 && `, and ${whole(parameter.names.length - 1)} more sharded alike`,
   );
   fill(
     ui.which,

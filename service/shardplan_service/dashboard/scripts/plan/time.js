@@ -1,8 +1,8 @@
 // Where does the time go?
-import { badge, code, dotted, el, empty, figure, fill, load, view } from "../core/dom.js";
+import { badge, button, code, dotted, el, empty, figure, fill, load, view } from "../core/dom.js";
 import { axes, bytes, capital, collective, percent, seconds, shape, spelled, whole } from "../core/format.js";
 import { at, offline } from "../core/given.js";
-import { table } from "../core/table.js";
+import { focusRow, table } from "../core/table.js";
 import { bar, legend, timeParts } from "../drawings/bars.js";
 import { timeline } from "../drawings/timeline.js";
 import { replayOf, staleNote } from "./findings.js";
@@ -24,13 +24,11 @@ export function timeSection(plan) {
 
   const rows = plan.collectives.map((row, n) => ({ ...row, n, paths: el("div") }));
   const draw = (most) => {
-    const more =
-      rows.length > most &&
-      el(
-        "button",
-        { type: "button", class: "quiet", onclick: () => draw(rows.length) },
-        `Show all ${rows.length}`,
-      );
+    const showAll = () => {
+      draw(rows.length);
+      focusRow(ui.collectives, most);
+    };
+    const more = rows.length > most && button(`Show all ${rows.length}`, showAll, "quiet");
     fill(
       ui.collectives,
       rows.length

@@ -29,22 +29,25 @@ function numbering(labels) {
   return (texts.length > 4 ? [...texts.slice(0, 3), "…", texts.at(-1)] : texts).join(", ");
 }
 
-/** Gives `{ label, copies, elements, parameter, children, signature }`. Equal signatures are sharded alike. */
+/** Gives `{ label, keys, copies, elements, parameter, children, signature }`. Equal signatures are sharded alike. */
 function fold({ label, parameter, children }) {
   const alike = Map.groupBy([...children.values()].map(fold), (child) =>
     /^\d+$/.test(child.key) ? child.signature : child,
   );
   const folded = [...alike.values()].map((group) => {
     const [first] = group;
+    const keys = group.map(({ key }) => key);
     return {
       ...first,
+      keys,
       copies: group.length,
-      label: (group.length > 1 ? numbering(group.map(({ key }) => key)) : first.key) + first.tail,
+      label: (group.length > 1 ? numbering(keys) : first.key) + first.tail,
     };
   });
   const own = parameter && [parameter.shape, parameter.layout, parameter.compute_layout, parameter.zero];
   const signature =
-    JSON.stringify(own ?? null) + folded.map((child) => `${child.label}(${child.signature})`).join();
+    JSON.stringify(own ?? null) +
+    folded.map((child) => `${child.keys}${child.tail}(${child.signature})`).join();
   const elements = sum([
     parameter ? product(parameter.shape) : 0,
     ...folded.map((child) => child.copies * child.elements),
@@ -59,13 +62,13 @@ function fold({ label, parameter, children }) {
 
 /**
  * Draws `[name, parameter]` pairs. Of several folded blocks only the first is open, and a closed module's rows are
- * made when it opens. `choose` is told a parameter, with the number of copies that its row stands for.
+ * made when it opens. `choose` is told a parameter, with the `names` of all that its row stands for.
  */
 export function moduleTree(parameters, choose) {
   let rows = 0;
 
-  function leaf({ label, parameter, copies }, above) {
-    const chosen = { ...parameter, copies: copies * above };
+  function leaf({ label, parameter, copies }, names) {
+    const chosen = { ...parameter, names };
     const onclick = (event) => choose(chosen, event.currentTarget);
     const name = el("span", {}, code(label), copies > 1 && badge(`× ${copies}`));
     const node = el(
@@ -78,27 +81,38 @@ export function moduleTree(parameters, choose) {
     return Object.assign(node, { parameter: chosen });
   }
 
-  function branch(module, above, open) {
+  function branch(module, paths, open) {
     const summary = el("summary", {}, code(module.label), module.copies > 1 && badge(`× ${module.copies}`));
     summary.append(el("span", { class: "muted" }, count(module.elements * module.copies)));
     const node = el("details", { open: open && "" }, summary);
     const inside = () =>
-      node.children.length === 1 && node.append(el("div", {}, level(module, above * module.copies)));
+      node.children.length === 1 &&
+      node.append(
+        el(
+          "div",
+          {},
+          level(
+            module,
+            paths.map((path) => `${path}.`),
+          ),
+        ),
+      );
     if (open) inside();
     node.addEventListener("toggle", inside);
     return node;
   }
 
-  function level({ children }, above) {
+  function level({ children }, prefixes) {
     const blocks = children.filter((child) => /^\d+$/.test(child.key) && child.children.length);
     const commonest = blocks.toSorted((a, b) => b.copies - a.copies)[0];
     rows += children.length;
     const opens = (child) => rows < MOST_OPEN_ROWS && (child === commonest || !blocks.includes(child));
+    const paths = ({ keys, tail }) => prefixes.flatMap((prefix) => keys.map((key) => prefix + key + tail));
     return children.map((child) => [
-      child.parameter && leaf(child, above),
-      child.children.length > 0 && branch(child, above, opens(child)),
+      child.parameter && leaf(child, paths(child)),
+      child.children.length > 0 && branch(child, paths(child), opens(child)),
     ]);
   }
 
-  return level(fold(grow(parameters)), 1);
+  return level(fold(grow(parameters)), [""]);
 }

@@ -18,6 +18,7 @@ import { at, offline } from "../core/given.js";
 import { ended, failure, follow } from "../core/jobs.js";
 import { table } from "../core/table.js";
 import { validationsOf } from "./findings.js";
+import { fixedWords } from "./fixed.js";
 import { stepRange } from "./overview.js";
 
 export function trustSection(plan) {
@@ -31,19 +32,20 @@ export function trustSection(plan) {
       const reported = jobs.filter(({ report }) => report && (report.digest ?? plan.digest) === plan.digest);
       const running = jobs.find((job) => !ended(job));
       fill(ui.answer, status(reported.map(({ report }) => report)));
-      if (running && !ui.validate.disabled) run(async () => running);
+      if (running) run(async () => running);
       return reported.map((job, n) => reportOf(job, n === 0));
     });
 
   async function run(start) {
-    ui.validate.disabled = ui.dryRun.disabled = true;
+    if (ui.validate.ariaDisabled) return;
+    ui.validate.ariaDisabled = ui.dryRun.ariaDisabled = true; // `disabled` would drop the focus
     try {
       await follow(await start(), ui.outcome);
       await refresh();
     } catch (error) {
       fill(ui.outcome, failure(error));
     }
-    ui.validate.disabled = ui.dryRun.disabled = false;
+    ui.validate.ariaDisabled = ui.dryRun.ariaDisabled = null;
   }
 
   const submit = (body) => () =>
@@ -72,21 +74,34 @@ function status(reports) {
 }
 
 function certainties(plan) {
-  const { solver } = plan;
   const range = stepRange(plan) ? [" Its range is ", stepRange(plan), "."] : " Its error is not known.";
-  const cut =
-    solver.timed_out || solver.interrupted ? " The search was cut short, so a faster plan may exist." : "";
   return [
     ["The step time", "A prediction, which no validation here measures.", range],
-    [
-      "The search",
-      "Within ",
-      figure(plan, "solver.gap", percent),
-      " of the best on its mesh. No candidate searched can beat ",
-      figure(plan, "solver.bound_seconds", seconds),
-      `.${cut}`,
-    ],
+    ["The search", searchWords(plan)],
     ["Its decisions", el("code", {}, plan.digest)],
+  ];
+}
+
+/** The solver's bound holds only among plans with what the request fixed. */
+function searchWords(plan) {
+  const { solver } = plan;
+  const fixed = fixedWords(plan.options);
+  const opening = (text) => (fixed ? `With ${fixed} fixed: ${text}` : capital(text));
+  const [faster] = plan.baselines
+    .filter((row) => row.fits && row.step_seconds < 0.9995 * plan.step_seconds)
+    .sort((a, b) => a.step_seconds - b.step_seconds);
+  return [
+    plan.fits
+      ? [
+          opening("within "),
+          figure(plan, "solver.gap", percent),
+          ` of the best on its mesh. No ${fixed ? "such " : ""}candidate searched can beat `,
+          figure(plan, "solver.bound_seconds", seconds),
+          ".",
+        ]
+      : opening("this plan does not fit, so its time says nothing of the best one that does."),
+    faster && ` ${faster.name} fits and is faster, at ${seconds(faster.step_seconds)}.`,
+    (solver.timed_out || solver.interrupted) && " The search was cut short, so a faster plan may exist.",
   ];
 }
 
@@ -126,7 +141,11 @@ function reportOf({ report, ended_at }, open) {
       el(
         "dl",
         { class: "facts" },
-        facts([...errors, against("Peak", "peak_bytes", bytes), against("Step", "step_seconds", seconds)]),
+        facts([
+          ...errors,
+          against("Peak tensors", "peak_bytes", bytes),
+          against("Step", "step_seconds", seconds),
+        ]),
       ),
       report.collectives?.length > 0 && table(columns, report.collectives),
       report.notes?.map((text) => aside(text)),

@@ -1,11 +1,13 @@
 // What if?
 import { get } from "../core/api.js";
-import { el, fill, load, view } from "../core/dom.js";
-import { bytes } from "../core/format.js";
+import { el, fill, load, note, view } from "../core/dom.js";
+import { bytes, exactBytes, seconds } from "../core/format.js";
 import { onSubmit, readOptions } from "../core/forms.js";
 import { at } from "../core/given.js";
 import { failure, planned } from "../core/jobs.js";
 import { comparison } from "./comparison.js";
+import { fixedWords } from "./fixed.js";
+import { globsFor, offerPins } from "./pins.js";
 
 const DEGREES = ["replicate", "shard", "tp", "cp", "ulysses", "zero", "sp"];
 
@@ -36,6 +38,7 @@ export function whatIfSection(plan) {
     form[name].placeholder = `now ${value}`;
     form[name].value = [options[name] ?? []].flat().join("x");
   }
+  if (options.memory_limit) form.memory_limit.value = exactBytes(options.memory_limit);
   form.pins.value = Object.entries(options.pins ?? {})
     .map((pin) => pin.join("="))
     .join("\n");
@@ -44,18 +47,18 @@ export function whatIfSection(plan) {
     `One a line, like *.q_proj.weight=S0,R. With no other mesh or degrees, their axes are this plan's (${mesh}).`,
   );
 
-  async function compareWith(changes) {
+  async function compareWith(changes, remark) {
     // A batch that was assumed could change with the micro-batch, and the two steps would not be the same work.
     const id = await planned(
       at`v1/plans/${plan.id}/variants`,
       { batch: plan.workload.batch, ...changes },
       ui.outcome,
     );
-    await load(ui.outcome, "Comparing", async (say) =>
-      comparison(plan, await get(at`v1/plans/${id}`), ["This plan", "What if"], say),
-    );
-    ui.outcome.focus({ preventScroll: true });
-    ui.outcome.scrollIntoView();
+    await load(ui.outcome, "Comparing", async (say) => {
+      const found = await get(at`v1/plans/${id}`);
+      return [remark?.(found), await comparison(plan, found, ["This plan", "What if"], say)];
+    });
+    showOutcome();
   }
 
   onSubmit(form, ui.outcome, () => {
@@ -67,20 +70,37 @@ export function whatIfSection(plan) {
     return compareWith({ ...changes, recompute: changes.recompute ?? "auto", recipe: recipe || null });
   });
 
-  function pin({ name, layout, copies }) {
-    const literal = name.replace(/[[*?]/g, "[$&]");
-    const glob = copies > 1 ? literal.replace(/(?<=^|\.)\d+(?=\.|$)/g, "*") : literal;
-    const others = form.pins.value.split("\n").filter((line) => line.trim() && !line.startsWith(`${glob}=`));
-    form.pins.value = [...others, `${glob}=${layout}`].join("\n");
+  function pin({ names, layout }) {
     ui.root.scrollIntoView();
-    form.pins.focus({ preventScroll: true });
-    form.pins.setSelectionRange(form.pins.value.length - layout.length, form.pins.value.length);
+    offerPins(form.pins, globsFor(names, plan), layout);
   }
 
-  function open({ mesh, recipe, micro_batch, recompute }) {
-    ui.root.scrollIntoView();
-    const changes = { mesh: mesh ?? options.mesh ?? null, recipe, micro_batch, recompute };
-    compareWith(changes).catch((error) => fill(ui.outcome, failure(error)));
+  function open(row) {
+    const { recipe, micro_batch, recompute } = row;
+    // A micro-batch can be asked for only where the batch splits evenly.
+    const isEven = plan.workload.batch % (micro_batch * (recipe ? recipe.replicate * recipe.shard : 1)) === 0;
+    const changes = {
+      mesh: row.mesh ?? options.mesh ?? null,
+      recipe,
+      micro_batch: isEven ? micro_batch : null,
+      recompute,
+    };
+    const remark = (found) =>
+      (Math.abs(found.step_seconds / row.step_seconds - 1) > 1e-6 ||
+        found.memory.peak_bytes !== row.peak_bytes) &&
+      note(
+        "warn",
+        null,
+        `This is the best plan found with that row's ${fixedWords(changes)}, not the row itself (${seconds(row.step_seconds)}, ${bytes(row.peak_bytes)}).`,
+      );
+    fill(ui.outcome, el("p", { class: "loading", role: "status" }, "Asking the server…"));
+    showOutcome();
+    compareWith(changes, remark).catch((error) => fill(ui.outcome, failure(error)));
+  }
+
+  function showOutcome() {
+    ui.outcome.focus({ preventScroll: true });
+    ui.outcome.scrollIntoView();
   }
 
   return { root: ui.root, pin, open };

@@ -1,0 +1,47 @@
+// The planner's messages are written for the command line. Here their flags become the forms' labels.
+import { el } from "./dom.js";
+import { offline } from "./given.js";
+
+const LABELS = {
+  "--batch": "Global batch",
+  "--compile": "torch.compile",
+  "--for": "Launcher",
+  "--freeze": "Frozen parameters",
+  "--fused-loss": "Fused loss",
+  "--inference": "Forward pass only",
+  "--lora": "LoRA",
+  "--memory-limit": "Memory limit",
+  "--mesh": "Mesh",
+  "--micro-batch": "Micro-batch",
+  "--optimizer": "Optimizer",
+  "--padded": "Padded batches",
+  "--pin": "Pins",
+  "--precision": "Precision",
+  "--recipe": "Recipe",
+  "--recompute": "Recompute",
+  "--seq": "Sequence length",
+  "--time-limit": "Time limit",
+};
+
+function labelled(text) {
+  if (offline || /shardplan \w+ .*--/.test(text)) return text;
+  return text
+    .replace("--recompute auto", "--recompute left to the search")
+    .replace('{"config": {...}} or {"graph": {...}}', "upload a file")
+    .replace("use --batch-tokens", "write it like 4M tokens")
+    .replace(/(?<=^|\s)--[a-z-]+/g, (flag) => (LABELS[flag] ? `“${LABELS[flag]}”` : flag));
+}
+
+/** Lines wrap between words only, and never within a flag. */
+function verbatim(lines) {
+  const parts = lines.replaceAll("\n  ", "\n").slice(1).split(/(\S+)/);
+  return el(
+    "code",
+    { class: "verbatim" },
+    parts.map((part, n) => (n % 2 ? el("span", {}, part) : part)),
+  );
+}
+
+/** Indented lines are a command, or an input with a caret under its fault. They stay as they are. */
+export const worded = (text) =>
+  text.split(/((?:\n {2}.*)+)\n?/).map((part, n) => (n % 2 ? verbatim(part) : labelled(part)));
