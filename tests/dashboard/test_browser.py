@@ -106,9 +106,6 @@ def check_figures(page, plan):
 
 def check_figures_say_what_they_cover(page, plan):
     expect(page.locator("#trust .facts")).to_contain_text("With recipe replicate=2,shard=2 fixed: within")
-    best = min((row for row in plan["baselines"] if row["fits"]), key=lambda row: row["step_seconds"])
-    assert best["step_seconds"] < 0.999 * plan["step_seconds"]
-    expect(page.locator("#trust .facts")).to_contain_text(f"{best['name']} fits and is faster")
     held = format_bytes(plan["memory"]["peak_bytes"] + plan["memory"]["reserve_bytes"])
     expect(page.locator(".tiles small").first).to_have_text(
         re.compile(rf"^{held.split()[0]}\s.*, with the reserve$")
@@ -132,9 +129,10 @@ def check_a_row_pins_only_its_own_layers(page):
 def check_compare_says_when_its_plan_is_not_the_row(server, page):
     plan = server.http.post("/v1/plans?wait=60", json=quick(batch=63)).json()  # which splits unevenly
     exact, other = (next(row for row in plan["baselines"] if row["name"] == name) for name in ("DDP", "FSDP"))
-    other["peak_bytes"] += 2**20
+    other["step_seconds"] = plan["step_seconds"] / 2  # which no search can match
     page.route(f"**/v1/plans/{plan['id']}", lambda route: route.fulfill(json=plan))
     page.goto(f"/plans/{plan['id']}")
+    expect(page.locator("#trust .facts")).to_contain_text("FSDP fits and is faster")
     for row in (exact, other):
         line = page.locator("#speed tr", has_text=re.compile(f"^{row['name']} baseline"))
         line.get_by_role("button", name="Compare").press("Enter")

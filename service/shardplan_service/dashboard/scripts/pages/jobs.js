@@ -65,7 +65,7 @@ export async function jobPage({ id }) {
     heading(
       `${capital(job.kind)} job ${id.slice(0, 8)}`,
       `Submitted ${moment(job.created_at)}.`,
-      !ended(job) && " Its result opens here when it ends.",
+      !ended(job) && " If it succeeds, its result opens here.",
     ),
     place,
   );

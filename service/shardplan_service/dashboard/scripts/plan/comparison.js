@@ -64,7 +64,7 @@ export async function comparison(a, b, names, say) {
   const weights = found.weights.slice(0, MOST_PARAMETERS);
   const columns = [
     { name: "Parameter", cell: (row) => [code(row.names), " ", row.count > 1 && badge(`× ${row.count}`)] },
-    ...sides((held) => held ?? "not in this model"),
+    ...sides((held) => held?.replace("ZeRO-", "ZeRO\u2011") ?? "not in this model"),
   ];
   fill(
     ui.parameters,

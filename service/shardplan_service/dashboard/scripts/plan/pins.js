@@ -44,7 +44,7 @@ export function offerPins(field, globs, layout) {
     else field.oninput = null;
   }
 
-  field.rows = Math.max(field.rows, Math.min(others.length + globs.length, MOST_ROWS));
+  field.rows = Math.max(field.rows, Math.min(2 * (others.length + globs.length), MOST_ROWS)); // lines may wrap
   field.focus({ preventScroll: true });
   write(layout, 0, layout.length);
   field.oninput = globs.length > 1 ? mirror : null;
