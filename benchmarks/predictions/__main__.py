@@ -18,6 +18,7 @@ import shardplan
 from benchmarks.predictions import published, timings
 from benchmarks.predictions.constants import FOLDS_FILE, KERNELS, LINKS, launchers_with, tables
 from benchmarks.predictions.published import GIB, Run
+from benchmarks.predictions.steps import workload_for
 from shardplan.cluster.presets import presets_with
 
 
@@ -39,8 +40,12 @@ def predict(run: Run, folds: dict) -> Result:
     constants = folds["all"] | folds.get(run.fold, {})
     fitted = tables(constants)
     cluster = run.cluster(presets_with(fitted), constants["slow_h100.peak"])
-    # The baselines beside an estimate take most of its time, and change none of its figures.
-    with launchers_with(fitted), patch("shardplan.search.rivals.baselines", return_value=[]):
+    # The baselines beside an estimate, and folding its graph anew, take most of its time and change no figure.
+    with (
+        launchers_with(fitted),
+        patch("shardplan.search.rivals.baselines", return_value=[]),
+        patch("shardplan.request.make_workload", workload_for),
+    ):
         plan = shardplan.estimate(run.graph, cluster, **run.options)
     return Result(run, plan.step_seconds, *plan.step_seconds_range, plan.memory.peak_bytes, plan.fits)
 

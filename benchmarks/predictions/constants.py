@@ -34,7 +34,7 @@ KERNELS |= {f"{name}.{kind}": 0.7 for name in TIMED for kind in ("matmul", "atte
 LINKS = dict(zip(Tuning._fields, (0.33, 0.38, 0.12, 0.85, 0.8, 1.5, 0.85, 20.0), strict=True))
 LINKS |= {f"{name}.link": 0.8 for name in LINKED} | {"l40s.crowding": 2.0}
 STEPS = {"memory": 0.8, "overlap": 0.2, "megatron.host": 2.0, "torchtitan.tuned": 0.5, "slow_h100.peak": 0.85}
-STEPS |= {"megatron.streaming": 1.2}
+STEPS |= {"megatron.streaming": 1.2, "megatron.held": 0.5}
 STEPS |= {
     f"{name}.{kind}": x for name in ("a100-80gb", "h100") for kind, x in (("sustained", 0.85), ("tuned", 2.0))
 }
@@ -97,17 +97,17 @@ def tables(c: Constants) -> dict:
         "reserve": {"share": c["reserve"]},
         "devices": devices,
         "launchers": {
-            "torchtitan": {"tuned_attention": c["torchtitan.tuned"]},
-            "megatron": {"host": c["megatron.host"], "streaming": c["megatron.streaming"]},
+            "torchtitan": {"tuned_attention": c["torchtitan.tuned"], "cache": c["torchtitan.cache"]},
+            "megatron": {key: c[f"megatron.{key}"] for key in ("host", "streaming", "held")},
         },
     }
 
 
 @contextmanager
 def launchers_with(fitted: Mapping) -> Iterator[None]:
-    with patch.dict(
-        HABITS, {name: replace(HABITS[name], **own) for name, own in fitted["launchers"].items()}
-    ):
+    """`torch` stands for LLM Foundry, which is FSDP with a fused cross-entropy kernel."""
+    changes = {**fitted["launchers"], "torch": {"in_place_loss": True}}
+    with patch.dict(HABITS, {name: replace(HABITS[name], **own) for name, own in changes.items()}):
         yield
 
 

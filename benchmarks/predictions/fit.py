@@ -6,14 +6,26 @@ from the last fit. With no folds.json, run it twice.
 
 import argparse
 import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
 from benchmarks.predictions import published, timings
-from benchmarks.predictions.constants import FOLDS_FILE, KERNELS, LINKS, STEPS, as_toml, rounded, tables
-from benchmarks.predictions.steps import fit_steps, sample
+from benchmarks.predictions.constants import (
+    FOLDS_FILE,
+    KERNELS,
+    LINKS,
+    STEPS,
+    Constants,
+    as_toml,
+    rounded,
+    tables,
+)
+from benchmarks.predictions.published import GIB, Run
+from benchmarks.predictions.steps import fit_steps, sample, simulated
 from shardplan.cluster import fitted
 
 HEADER = """\
@@ -36,17 +48,40 @@ def reserve_share(folder: Path) -> float:
     return fmean(1 - float(row["peak_allocated_gib"]) / float(row["peak_reserved_gib"]) for row in rows)
 
 
+def cache_share(runs: Sequence[Run], constants: Constants) -> float:
+    """Reserved memory beyond the predicted tensors, as a share. It is for a warning, so the upper quartile."""
+    shares = [
+        1 - simulated(run, constants).peak.nbytes / GIB / float(run.row["peak_reserved_gib"])
+        for run in runs
+        if run.row["peak_reserved_gib"]
+    ]
+    return float(np.quantile(shares, 0.75))
+
+
+def longest_checked(runs: Iterable[Run], ratios: np.ndarray, low: float, high: float) -> int:
+    """The last length before the first at which some source's median run leaves the range."""
+    groups = defaultdict(list)
+    for run, ratio in zip(runs, ratios, strict=True):
+        groups[run.count("seq"), run.source].append(ratio)
+    outside = [seq for (seq, _), some in groups.items() if not low <= median(some) <= high]
+    return max(seq for seq, _ in groups if seq < min(outside, default=np.inf))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=published.FOLDER)
     folder = parser.parse_args().folder
     last = json.loads(FOLDS_FILE.read_text("utf-8"))["all"] if FOLDS_FILE.exists() else {}
-    constants = KERNELS | LINKS | STEPS | last | {"reserve": reserve_share(folder)}
+    constants = (
+        KERNELS | LINKS | STEPS | {"torchtitan.cache": 0.0} | last | {"reserve": reserve_share(folder)}
+    )
     kernels = list(filter(timings.teaches_kernels, published.table(folder, "kernels")))
     collectives = list(filter(timings.teaches_links, published.table(folder, "collectives")))
     constants = timings.fitted_to(constants, timings.kernel_errors, kernels, KERNELS)
     constants = rounded(timings.fitted_to(constants, timings.collective_errors, collectives, LINKS))
-    runs = sample(published.runs(folder))
+    every = published.runs(folder)
+    constants["torchtitan.cache"] = cache_share([r for r in every if r.source == "torchtitan"], constants)
+    runs = sample(every)
     constants, folds, errors = fit_steps(runs, constants)
     tails = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
     low, high = np.quantile(np.exp(-errors), tails, weights=list(runs.values()), method="inverted_cdf")
@@ -57,7 +92,7 @@ def main() -> None:
             "devices": sorted(devices),
             "launchers": sorted({run.options["launcher"] for run in runs}),
             "most_devices": max(run.count("gpus") for run in runs),
-            "longest": max(run.count("seq") for run in runs),
+            "longest": longest_checked(runs, np.exp(-errors), low, high),
         },
     }
     Path(fitted.__file__).with_suffix(".toml").write_text(HEADER + as_toml(document), "utf-8")

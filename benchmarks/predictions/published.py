@@ -105,7 +105,6 @@ class Run:
             "precision": "fp8" if row["precision"] == "fp8" else "bf16-mixed",
             "attention": "fused" if row["attention"] == "flash" else "unfused",
             "compile": row["compiled"] != "false" and self.source == "torchtitan",
-            "fused_loss": self.source != "vtrain" and self.source != "torchtitan",
             "launcher": _LAUNCHERS.get(row["framework"].partition("-")[0], "megatron"),
         }
 

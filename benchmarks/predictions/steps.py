@@ -17,6 +17,7 @@ from benchmarks.predictions.constants import STEPS, Constants, fit, launchers_wi
 from benchmarks.predictions.published import Run
 from shardplan.cluster import Mesh
 from shardplan.cluster.presets import presets_with
+from shardplan.graph.graph import Graph
 from shardplan.plans.habits import habits_of
 from shardplan.plans.options import Options
 from shardplan.plans.prices import Prices
@@ -59,14 +60,20 @@ def _workload(graph, kernels: tuple) -> Workload:
     return make_workload(graph, Options.read(dict(kernels)))
 
 
+def workload_for(graph: Graph, options: Options) -> Workload:
+    """What `make_workload` gives for a run's options. Runs with the same model and kernels share its program."""
+    kernels = tuple((key, getattr(options, key)) for key in ("precision", "attention", "compile", "launcher"))
+    sizes = {"batch": options.batch, "seq": options.seq}
+    return replace(_workload(graph, kernels), options=options, habits=habits_of(options.launcher), **sizes)
+
+
 def simulated(run: Run, constants: Constants) -> Simulation:
     """What `estimate` finds, without its baselines."""
     options = Options.read(run.options)
-    kernels = tuple(
-        (key, run.options[key]) for key in ("precision", "attention", "compile", "fused_loss", "launcher")
-    )
-    workload = replace(_workload(run.graph, kernels), options=options, batch=options.batch, seq=options.seq)
-    cluster = run.cluster(presets_with(tables(constants)), constants["slow_h100.peak"])
+    fitted = tables(constants)
+    with launchers_with(fitted):
+        workload = workload_for(run.graph, options)
+    cluster = run.cluster(presets_with(fitted), constants["slow_h100.peak"])
     family, searcher = recipe_family(workload, cluster, Recipe(**options.recipe), None), Searcher(30, silent)
     return (searcher.fastest([family], "", counts=False) or searcher.smallest([family])).simulation
 

@@ -12,7 +12,7 @@ from shardplan.cluster.algorithms import Tuning, algorithms
 from shardplan.cluster.kernels import kernel_rates
 from shardplan.cluster.mesh import crossings
 from shardplan.cluster.presets import presets_with
-from shardplan.plans.kernels import ATTENTION_BACKWARD
+from shardplan.plans.kernels import ATTENTION_BACKWARD, float8_cast_bytes
 
 Row = Mapping[str, str]
 Errors = Callable[[Constants, Sequence[Row]], np.ndarray]
@@ -45,8 +45,9 @@ def kernel_errors(constants: Constants, rows: Sequence[Row]) -> np.ndarray:
             dtype, itemsize = ("float8", 1) if row["dtype"] == "fp8" else ("bfloat16", 2)
             moved = (m + n) * k * itemsize + m * n * (4 if "out=fp32" in row["notes"] else 2)
             seconds = kernel_rates(device, dtype, "matmul").seconds(2 * m * n * k, moved)
-            if dtype == "float8":  # the input is converted first
-                seconds += kernel_rates(device, dtype, "memory").seconds(0, 3 * m * k)
+            if dtype == "float8":  # the input is converted first, and the weight is stored so
+                cast = float8_cast_bytes(2 * m * k, training=False)
+                seconds += kernel_rates(device, dtype, "memory").seconds(0, cast)
         predicted.append(seconds)
     return np.log(np.array(predicted) / [float(row["seconds"]) for row in rows])
 

@@ -1,10 +1,13 @@
 """Fusion, float8, the host, overlap and launchers, against arithmetic done on paper and published runs."""
 
+from dataclasses import replace
+
 import pytest
 
 import shardplan
 from benchmarks.predictions import published
 from shardplan.cluster.presets import preset
+from shardplan.plans.habits import HABITS
 from shardplan.plans.memory import peak_memory
 from shardplan.plans.needs import priced_routes, refuse_unrunnable
 from shardplan.plans.timeline import time_step
@@ -48,6 +51,60 @@ def test_a_fused_loss_never_holds_the_logits():
     assert (
         plain.memory.peak_bytes > 6 * logits
     )  # in float32: log-probabilities, their gradient, and the logits'
+
+
+def test_megatrons_loss_holds_the_logits_once_and_its_export_asks_for_that():
+    def estimate(vocab):
+        config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
+        config |= {"num_attention_heads": 2, "vocab_size": vocab}
+        return shardplan.estimate(
+            config, cluster(1), recipe="tp=1", batch=4, micro_batch=4, seq=2048, launcher="megatron"
+        )
+
+    narrow, wide = estimate(16384), estimate(32768)
+    # For each class: a logit in bfloat16 for each token, and a row of two tables at 18 bytes a weight.
+    each = 2 * TOKENS + 2 * 64 * 18
+    assert wide.memory.peak_bytes - narrow.memory.peak_bytes == pytest.approx(16384 * each, rel=0.02)
+    assert wide.requires == []
+    assert "--cross-entropy-fusion-impl te" in shardplan.export(wide, "megatron").files["megatron.args"]
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({"precision": "fp8"}, "Exports that do: megatron."),
+        ({"compile": True, "fused_loss": True}, "Exports that do: torchtitan."),
+        ({"compile": True, "precision": "fp8"}, "no export does all of that."),
+    ],
+)
+def test_a_plan_names_the_exports_that_have_its_kernels(options, ending):
+    assert any(warning.endswith(ending) for warning in one_device(**options).warnings)
+
+
+def test_torchtitan_warns_where_its_cache_would_not_fit():
+    needed = one_device(launcher="torchtitan").memory.peak_bytes / (1 - HABITS["torchtitan"].cache)
+
+    def warns(launcher, share):
+        hardware = with_device(cluster(1), memory=f"{int(share * needed)} B", reserve="0 B")
+        plan = one_device(device=hardware, launcher=launcher)
+        assert plan.fits
+        return any("may not fit" in warning for warning in plan.warnings)
+
+    assert warns("torchtitan", 0.98)
+    assert not warns("torchtitan", 1.02)
+    assert not warns("torch", 0.98)
+
+
+@pytest.mark.parametrize("host", ["0 us", "1 ms"])
+def test_a_collective_holds_up_only_a_host_that_is_behind(host, monkeypatch):
+    def estimate(held):
+        monkeypatch.setitem(HABITS, "megatron", replace(HABITS["megatron"], held=held))
+        options = {"batch": 1, "seq": 256, "recompute": "none", "launcher": "megatron"}
+        return shardplan.estimate(llama(9), with_device(cluster(2), host=host), recipe="tp=2,sp=0", **options)
+
+    free, held = estimate(0), estimate(0.5)
+    expected = 0 if host == "0 us" else 0.5 * free.time.blocking_seconds
+    assert held.step_seconds - free.step_seconds == pytest.approx(expected, rel=0.02)
 
 
 def test_float8_speeds_up_large_products_only_where_the_device_has_it():

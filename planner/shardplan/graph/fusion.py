@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import Literal
 
 from shardplan.graph.dtypes import DIFFERENTIABLE, HALF
 from shardplan.graph.graph import Graph, Node
@@ -12,6 +13,8 @@ from shardplan.graph.work import OUTPUT
 LOSS_CHUNKS = 8
 FLOAT8_MULTIPLE = 16
 MARKS = ("fusion", "float8")
+
+Loss = Literal["plain", "in place", "chunked"]
 
 
 def without_marks(graph: Graph) -> Graph:
@@ -38,12 +41,13 @@ def with_float8(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def with_fusion(graph: Graph, *, chains: bool, head: bool, block_of: Callable[[str], Hashable]) -> Graph:
+def with_fusion(graph: Graph, *, chains: bool, loss: Loss, block_of: Callable[[str], Hashable]) -> Graph:
     """Fuses the `chains` of cheap operators between a block's products.
 
-    With `head`, the last product and the cross-entropy run together, on a part of the tokens at a time.
+    A `chunked` loss runs together with the last product, on a part of the tokens at a time. One that is `in place`
+    is one kernel on all the logits, in their own type, and turns them into their gradient.
     """
-    marks = _chunked(graph) if head else {}
+    marks = {} if loss == "plain" else _losses(graph, in_place=loss == "in place")
     if chains:
         marks |= _fused(graph, _kernels(graph, block_of, set(marks)))
     nodes = (
@@ -69,13 +73,13 @@ def _heads(graph: Graph) -> list[list[Node]]:
     return found
 
 
-def _chunked(graph: Graph) -> dict[str, Fusion]:
-    marks = {}
+def _losses(graph: Graph, *, in_place: bool) -> dict[str, Fusion]:
+    marks, chunks = {}, 1 if in_place else LOSS_CHUNKS
     for product, *rest in _heads(graph):
-        marks[product.name] = Fusion(True, (), (), LOSS_CHUNKS)
+        marks[product.name] = Fusion(True, (), (OUTPUT,) if in_place else (), chunks)
         first = next(node for node in rest if operator_of(node).kernel != "view")
         for node in rest:
-            marks[node.name] = Fusion(node is rest[-1], () if node is first else (0,), (), LOSS_CHUNKS)
+            marks[node.name] = Fusion(node is rest[-1], () if node is first else (0,), (), chunks, in_place)
     return marks
 
 

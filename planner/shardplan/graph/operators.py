@@ -36,6 +36,8 @@ class Fusion:
     """The operands (or OUTPUT) from which backward works out the rest again."""
     chunks: int = 1
     """It runs on so many parts of the tokens in turn, each forward and backward."""
+    in_place: bool = False
+    """Its operand's gradient is written over the operand, which the product that made it keeps."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -86,7 +88,7 @@ def operator_of(node: Node) -> Operator:
 @lru_cache(maxsize=1024)
 def _fused_row(row: Operator, fusion: Fusion) -> Operator:
     if row.kernel == "matmul":
-        return replace(row, fusion=fusion)
+        return replace(row, saves=lambda needs: (*row.saves(needs), *fusion.saved), fusion=fusion)
     return replace(
         row,
         saves=only(*fusion.saved),

@@ -78,6 +78,10 @@ class Megatron(Launcher):
     def notes(self, job: Job) -> Iterator[str]:
         yield "Add your tokenizer, data, learning rate and --train-iters as arguments of launch.sh."
         yield "It keeps no checkpoints unless you also add --save FOLDER --save-interval STEPS --load FOLDER."
+        yield (
+            "The plan counts on Transformer Engine's in-place cross-entropy, which Megatron deems unstable before "
+            "Transformer Engine 2.19. Without the two --cross-entropy flags, the loss also holds the logits in float32."
+        )
 
 
 def _parallelism(job: Job) -> Flags:
@@ -113,6 +117,8 @@ def _training(job: Job) -> Flags:
         "seq-length": job.seq,
         "bf16": options.precision != "fp32",
         "fp8-format": "hybrid" if options.precision == "fp8" else None,
+        "cross-entropy-loss-fusion": True,
+        "cross-entropy-fusion-impl": "te",
         "attention-backend": "unfused" if options.attention == "unfused" else None,
     }
     if options.optimizer == "sgd":

@@ -46,6 +46,13 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
             yield f"{near}. A lower --memory-limit leaves a margin."
         else:
             yield f"{near}, besides the {format_bytes(real - setting.limit_bytes)} that --memory-limit leaves."
+    cache = workload.habits.cache
+    if spare >= 0 and (reserved := int(simulation.peak.nbytes / (1 - cache))) > setting.limit_bytes:
+        yield (
+            f"It may not fit: in a quarter of this launcher's published runs, {cache:.0%} or more of the reserved "
+            f"memory was beyond the predicted tensors. Here that makes {format_bytes(reserved)}. "
+            "A lower --memory-limit leaves a margin."
+        )
     ranks = setting.mesh.size(setting.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
@@ -76,8 +83,6 @@ def _kernels(simulation: Simulation) -> Iterator[str]:
     required = requirements(workload)
     if idle := [name for name in asked_for(workload.options) if name not in required]:
         yield f"The model has no operators for {spell(idle)} to act on, so nothing is gained."
-    if required and workload.options.launcher is None:
-        yield f"This plan is for a launcher that does {spell(required)}. shardplan.parallelize does not."
     if "float8" in required and device.peak_flops("float8") <= device.peak_flops("bfloat16"):
         yield f"The device {device.name} is no faster in float8, so fp8 only adds conversions."
 

@@ -14,6 +14,8 @@ class Habits:
 
     fused_kernels: bool = False
     """Norms, activations, rotary embeddings and dropout have kernels of their own, without compiling."""
+    in_place_loss: bool = False
+    """The cross-entropy makes no float32 copy of the logits, and writes their gradient over them."""
     flat_buffers: bool = False
     """Weights' copies and gradients live in buffers that last, which products and collectives use in place."""
     overlaps: bool = True
@@ -36,6 +38,10 @@ class Habits:
     """The memory bandwidth that its kernels reach, as a multiple of what eager PyTorch's do."""
     host: float = 1.0
     """Its host time for a kernel, as a multiple of eager PyTorch's."""
+    held: float = 0.0
+    """The share of a blocking collective's time in which its host issues nothing."""
+    cache: float = 0.0
+    """The share of reserved memory that its published runs had beyond the predicted tensors."""
 
 
 OWN = Habits()
@@ -48,6 +54,7 @@ HABITS = {
     "transformers": Habits(splits_loss=False, autocast=True),
     "megatron": Habits(
         fused_kernels=True,
+        in_place_loss=True,
         flat_buffers=True,
         overlaps=False,
         regathers=True,

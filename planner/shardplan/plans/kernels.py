@@ -36,6 +36,11 @@ def _total(runs: Sequence[Run]) -> Run:
     return Run(sum(run.seconds for run in runs), sum(run.calls for run in runs))
 
 
+def float8_cast_bytes(half_bytes: float, *, training: bool = True) -> float:
+    """A tensor in half precision is read once and written in float8: for training, also transposed."""
+    return half_bytes * (2 if training else 1.5)
+
+
 class Kernels:
     def __init__(self, device: Device, habits: Habits) -> None:
         usual = device.efficiency.memory
@@ -93,9 +98,9 @@ class Kernels:
         casts: tuple[list[Run], list[Run]] = [], []
         dtype = call.dtype
         if call.attrs.get("float8"):
-            # An operand is read once, and written in float8 both as it is and transposed.
             operands = [work.operand_bytes(call, slot) for slot in (0, 1)]
-            casts = [self.moving(2 * nbytes) for nbytes in operands], [self.moving(2 * result)]
+            *forward, gradient = (self.moving(float8_cast_bytes(nbytes)) for nbytes in (*operands, result))
+            casts = forward, [gradient]
             moved -= sum(operands) // 2
             dtype = "float8" if self._has_float8 else dtype
         if chunks > 1:  # each chunk reads the weight, and adds to its gradient
@@ -135,7 +140,8 @@ class Kernels:
         forward = edge + sum(read.values())
         backward = edge + work.result_bytes(call) * facts.saves_output
         for slot, nbytes in read.items():
-            backward += nbytes * (facts.operand_gradients[slot] + (slot in facts.saved or fusion.chunks > 1))
+            again = slot in facts.saved or fusion.chunks > 1 or fusion.in_place
+            backward += nbytes * (facts.operand_gradients[slot] + again)
         calls = fusion.written * fusion.chunks
         return self.moving(forward, calls) if forward else NOTHING, self.moving(
             backward, calls

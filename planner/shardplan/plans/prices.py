@@ -196,7 +196,7 @@ class Prices:
             return None
         nbytes, row = work.operand_bytes(call, slot), self.program.rows[index]
         if row.fusion and row.kernel != "matmul":
-            if slot in row.fusion.at_hand:
+            if slot in row.fusion.at_hand or row.fusion.in_place:
                 return 0
             if row.kernel != "view" and (row.fusion.chunks > 1 or not row.fusion.written):
                 return nbytes // row.fusion.chunks

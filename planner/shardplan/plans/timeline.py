@@ -6,6 +6,7 @@ backward ends. A path's next collective starts only at a unit's edge, as in the 
 across the ends of a forward or a backward pass. Compute is slower while traffic runs beside it.
 
 The host issues a unit's kernels while the device runs earlier ones. The device waits when it has caught up.
+Some launchers' hosts are also held up for a part of each collective between operators.
 """
 
 from collections import Counter, defaultdict
@@ -249,13 +250,12 @@ class _Replay:
     def _collectives(self, what: str, index: int, steps: Sequence[Step | Collective]) -> Iterator[_Event]:
         site = self.routes.structure.site_of[index]
         # In flat buffers a fused weight is stored by heads, so the host has no pieces of it to move.
-        stored = (
-            self.routes.prices.workload.habits.flat_buffers and self.routes.program.facts[index].is_weight
-        )
-        starting = 0.0 if stored else self._starting
+        habits = self.routes.prices.workload.habits
+        stored = habits.flat_buffers and self.routes.program.facts[index].is_weight
         for step in steps:
             if step.kind not in LOCAL_KINDS:
-                yield _Event(step.seconds, starting, index, (what, site, step.kind, step.axes), step.nbytes)
+                host = 0.0 if stored else self._starting + habits.held * step.seconds
+                yield _Event(step.seconds, host, index, (what, site, step.kind, step.axes), step.nbytes)
 
     def _bucket(self, which: str, number: int) -> _Bucket | None:
         key = which, self.kinds[number]

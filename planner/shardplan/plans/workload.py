@@ -192,10 +192,11 @@ def with_kernels(graph: Graph, options: Options) -> Graph:
     """Marked with the kernels that the options and the launcher bring."""
     if options.precision == "fp8":
         graph = with_float8(graph)
+    habits = habits_of(options.launcher)
     return with_fusion(
         graph,
-        chains=options.compile or habits_of(options.launcher).fused_kernels,
-        head=options.fused_loss,
+        chains=options.compile or habits.fused_kernels,
+        loss="chunked" if options.fused_loss else "in place" if habits.in_place_loss else "plain",
         block_of=layer_of,
     )
 

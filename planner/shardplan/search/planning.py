@@ -8,8 +8,9 @@ from typing import Any, Literal
 from shardplan.cluster import Cluster, Mesh, format_seconds
 from shardplan.errors import InputError, NoFitError
 from shardplan.graph.garbage import seldom_collected
-from shardplan.launchers import launcher_named
+from shardplan.launchers import LAUNCHERS, launcher_named
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
+from shardplan.plans.needs import FLAGS, requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
@@ -127,6 +128,7 @@ def _launchers_objection(best: Found) -> Iterator[str]:
     """Only an estimate gets this far with something that its launcher cannot express."""
     setting = best.setting
     if (name := setting.workload.options.launcher) is None:
+        yield from _launchers_needed(requirements(setting.workload))
         return
     launcher = launcher_named(name)
     try:
@@ -136,6 +138,21 @@ def _launchers_objection(best: Found) -> Iterator[str]:
     else:
         if reason := launcher.objection(setting):
             yield f"There is no export of this estimate to {launcher}: {reason}."
+
+
+def _launchers_needed(required: list[str]) -> Iterator[str]:
+    if not required:
+        return
+    able = [
+        name
+        for name, launcher in LAUNCHERS.items()
+        if all(
+            "fp8" in launcher.precisions if need == "float8" else FLAGS[need] in launcher.features
+            for need in required
+        )
+    ]
+    ending = f". Exports that do: {', '.join(able)}." if able else ", and no export does all of that."
+    yield f"This plan is for a launcher that does {spell(required)}. shardplan.parallelize does not{ending}"
 
 
 def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:

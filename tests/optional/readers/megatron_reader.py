@@ -11,7 +11,7 @@ import typing_extensions
 typing.override = typing_extensions.override  # all that it needs of Python 3.12
 
 USERS_OWN = ["--train-iters", "10", "--lr", "1e-4", "--mock-data", "--tokenizer-type", "NullTokenizer"]
-WITHOUT_TRANSFORMER_ENGINE = ["--no-rope-fusion"]
+WITHOUT_TRANSFORMER_ENGINE = ["--no-rope-fusion", "--cross-entropy-fusion-impl", "native"]
 
 
 def read(folder, ranks, environment):
