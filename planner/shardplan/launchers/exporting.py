@@ -17,7 +17,7 @@ from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.job import Job, options_of
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.launchers.refusal import refusal_text
-from shardplan.launchers.registry import launcher_named
+from shardplan.launchers.registry import LAUNCHERS, launcher_named
 from shardplan.launchers.shell import launch_script, sbatch_script, slug
 from shardplan.launchers.templates import as_json
 from shardplan.plans.plan import Plan
