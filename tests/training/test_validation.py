@@ -154,7 +154,7 @@ def test_the_peak_is_right_where_activations_are_gathered_again():
 
 
 def test_a_dry_run_of_a_launchers_plan_is_held_to_the_prediction_for_what_ran():
-    plan = shardplan.estimate(mlp(), "h100:2", recipe="shard=2,zero=1", micro_batch=512, launcher="megatron")
+    plan = shardplan.estimate(mlp(), "h100:2", recipe="replicate=2", micro_batch=512, launcher="megatron")
     report = shardplan.validate(plan, dry_run=True)
     assert report["predicted_peak_bytes"] == pytest.approx(report["peak_bytes"], rel=0.03)
     assert plan.memory.peak_bytes != pytest.approx(report["peak_bytes"], rel=0.03)

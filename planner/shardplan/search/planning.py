@@ -88,8 +88,10 @@ def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: S
         launcher_named(launcher).check(workload, cluster)
     every = recipes.completions(degrees or {}, workload, cluster, mesh)
     if not (families := recipes.expressible(every)):
+        # Data parallelism alone is what users expect, so its reason is the one to give.
+        plainest = min(every, key=lambda family: family.mesh.devices // family.data_ranks)
         raise InputError(
-            f"{launcher} can run no recipe here. Of {every[0].recipe}: {recipes.objection(every[0])}."
+            f"{launcher} can run no recipe here. Of {plainest.recipe}: {recipes.objection(plainest)}."
         )
     return recipes.usual(families) if scope == "recipes" else families
 

@@ -149,6 +149,7 @@ class Parameters:
                 self._step.shards[index].dtype, copy=alone, memory_format=torch.contiguous_format
             )
             convoy.add(index, local, self._schedule.shape(index), arising, stops)
+            del local  # or it would outlive its adding up, while the bucket is packed
         self._reducing.append(convoy)
         self._advance_reductions(only=convoy)
 
