@@ -93,7 +93,9 @@ def test_a_capture_is_cached_on_its_whole_config_and_survives_damage(monkeypatch
     monkeypatch.setenv("SHARDPLAN_HOME", str(tmp_path))
     captures = []
     real = huggingface.capture_config
-    monkeypatch.setattr(huggingface, "capture_config", lambda *given: captures.append(given) or real(*given))
+    monkeypatch.setattr(
+        huggingface, "capture_config", lambda *given, **more: captures.append(given) or real(*given, **more)
+    )
     first = graph_of(CONFIG, seq=16)
     assert graph_of(CONFIG, seq=32).nodes == first.nodes
     assert len(captures) == 1

@@ -21,7 +21,7 @@ from shardplan.search import crew
 from shardplan.search.amounts import Amounts
 from shardplan.search.candidates import all_families, free_families
 from shardplan.search.floors import floor_of
-from shardplan.search.formulation import TIE_BREAK, Leanest, formulate
+from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Leanest, formulate
 from shardplan.search.meshes import all_meshes, likeness
 from shardplan.search.progress import silent
 from shardplan.search.recipes import completions
@@ -34,6 +34,15 @@ from tests.models import cluster, llama, mlp
 
 def workload_of(graph, **options):
     return make_workload(graph, Options.read(options))
+
+
+def best_that_fits(prices):
+    limit = true_limit = prices.setting.tensor_limit_bytes
+    while choice := solve((formulation := formulate(prices, limit=limit)).problem, gap=0.001).choice:
+        if (run := simulated(formulation, choice, true_limit)).fits:
+            return run
+        limit = formulation.problem.totals(choice)[TIME_ROWS:].max() - (run.peak.nbytes - true_limit)
+    return None
 
 
 def without_clock(plan):
@@ -56,9 +65,7 @@ def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, op
     ]
     for family in families + completions({}, workload, load_cluster(hardware), None):
         for setting in family.settings():
-            formulation = formulate(searcher.prices(setting))
-            if choice := solve(formulation.problem, gap=0.001).choice:
-                runs.append(simulated(formulation, choice, setting.tensor_limit_bytes))
+            runs += [run] if (run := best_that_fits(searcher.prices(setting))) else []
     plan, best = (
         shardplan.plan(graph(), hardware, **options),
         min(run.step_seconds for run in runs if run.fits),
@@ -189,7 +196,8 @@ def test_progress_gives_a_falling_best_above_a_rising_bound():
 
 def test_ctrl_c_prints_and_saves_the_best_plan_so_far(tmp_path):
     llama().save(graph := tmp_path / "graph.json")
-    start = "from shardplan_service.cli import main, terminal; terminal.LINE_SECONDS = 0; main.main()"
+    start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "  # a background job ignores it
+    start += "from shardplan_service.cli import main, terminal; terminal.LINE_SECONDS = 0; main.main()"
     asked = [
         "plan",
         graph,

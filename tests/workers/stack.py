@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -33,8 +34,11 @@ def until(look, seconds=60):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, so that nothing takes it while its server restarts."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(20_000, 32_000)))
+            return port
 
 
 def has_redis():
@@ -48,7 +52,7 @@ class Stack(contextlib.ExitStack):
     def __init__(self, folder: Path, backend: str, **settings):
         super().__init__()
         self.folder, self.backend, self.settings = folder, backend, settings
-        self.port, self.redis_port, self.numbers = 0, free_port(), itertools.count()
+        self.port, self.redis_port, self.numbers = free_port(), free_port(), itertools.count()
         if backend == "redis":
             self.settings["redis_url"] = f"redis://127.0.0.1:{self.redis_port}/0"
 

@@ -76,10 +76,14 @@ def _family(level: Level) -> str:
     return level.kind if level.kind in ("pcie", "network") else "nvlink"
 
 
+def hop_seconds(level: Level, tuning: Tuning = TUNING) -> float:
+    """A level's latency as collectives really feel it."""
+    return level.latency_seconds * (tuning.network_latency if level.kind == "network" else 1)
+
+
 def _microsecond(level: Level, tuning: Tuning) -> float:
     """What one of NCCL's microseconds lasts on this level."""
-    slower = tuning.network_latency if level.kind == "network" else 1
-    return slower * level.latency_seconds / _USUAL_LATENCY[_family(level)]
+    return hop_seconds(level, tuning) / _USUAL_LATENCY[_family(level)]
 
 
 def _start(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.cluster import Mesh
+from shardplan.cluster.algorithms import hop_seconds
 from shardplan.resharding.holdings import dimension_ranges, group_places
 from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.shortest import TIE, Floats
@@ -141,7 +142,7 @@ def _price(
     messages = np.maximum(messages_out, messages_in)[:, :-1].max(axis=2)
     speeds = np.array([level.achieved_bytes_per_second("all_to_all") for level in levels])
     hops = np.ceil(np.log2(messages + 1)) + MESSAGE_LATENCIES * messages
-    latency = hops @ np.array([level.latency_seconds for level in levels])
+    latency = hops @ np.array([hop_seconds(level) for level in levels])
     streaming = (busiest / speeds).max(axis=1, initial=0.0)
     # No library tunes an exchange, so it nears full speed only once it far outlasts the latency.
     seconds = (latency + streaming + np.sqrt(latency * streaming)) * mesh.cluster.device.correction

@@ -169,7 +169,8 @@ class Amounts:
             amounts[..., REDUCE_ONCE] = each_step[middle, stored.places[:, None]]
             amounts[..., ADDING] = (arising * per_arising + adding * per_adding) * self._per_byte
             amounts[..., GRADIENT_BYTES] = arising * itemsize * passing
-            amounts[..., REDUCING_BYTES] = arising * first * passing
+            # A gradient that adds up where it arises is sent in its accumulator's place.
+            amounts[..., REDUCING_BYTES] = arising * first * passing * (adding < arising)
             amounts[..., ACCUMULATOR_BYTES] = adding * master
         if (
             setting.recipe is not None and len(storages) > 1

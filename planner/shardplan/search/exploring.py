@@ -198,7 +198,18 @@ class _Explorer:
         choices, seconds = simulation.routes.assignment.choices, simulation.step_seconds
         peak = simulation.peak.nbytes
         cost = max(answer.solution.cost / (1 + TIE_BREAK), float(self.hosts[row, answer.column]))
-        self.findings.append(Finding(row, answer.column, choices, seconds, peak, cost, answer.multipliers))
+        self.findings.append(
+            Finding(
+                row,
+                answer.column,
+                choices,
+                seconds,
+                peak,
+                cost,
+                answer.multipliers,
+                simulation.timing.host_seconds,
+            )
+        )
         self.cutoff = min(self.cutoff, seconds * (1 - self.brief.gap))
 
     def _beyond(self, row: int, column: int) -> tuple[slice, slice]:

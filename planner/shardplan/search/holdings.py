@@ -75,7 +75,7 @@ def activation_holds(prices: Prices, when: Moments) -> Iterator[Hold]:
             for _, source in program.edges(index):
                 if source not in block and is_first(source):
                     counted.add(program.roots[source])
-                    yield Hold(source, None, OUTPUT, block.start)
+                    yield Hold(source, None, OUTPUT, end)
         if index in setting.replays.spared:
             yield Hold(index, None, STASH, end)
             if index in setting.replays.held:

@@ -31,6 +31,8 @@ class Finding:
     solver_seconds: float
     """The floor that the solver minimised, or the host's if that is higher."""
     multipliers: Floats | None = None
+    host_seconds: float = 0.0
+    """The part of the step in which the device waits for its host."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ GAP = 0.002
 """A setting is solved to within this share of its best, and skipped if it cannot win by more."""
 RECIPE_MARGIN = 0.005
 """A plain recipe, which launchers can run, is kept unless another plan is faster by more than this."""
+HOST_DOUBT = 0.1
 FIRST_LAG = 3
 MESHES_KEPT = 6
 LEANEST_TRIED = 4
@@ -194,8 +195,13 @@ class Searcher:
         self.bound_seconds = least if least < math.inf else None
 
 
+def recipe_margin(finding: Finding) -> float:
+    """The host's time is a rough estimate, so a small gain in it is no reason to give up a recipe."""
+    return max(RECIPE_MARGIN, HOST_DOUBT * finding.host_seconds / finding.step_seconds)
+
+
 def _cutoff(best: Found | None, family: Family, gap: float) -> float:
     if best is None:
         return math.inf
     plainer = best.family.recipe and not family.recipe
-    return best.step_seconds * (1 - (max(RECIPE_MARGIN, gap) if plainer else gap))
+    return best.step_seconds * (1 - (max(recipe_margin(best.finding), gap) if plainer else gap))

@@ -14,7 +14,7 @@ from shardplan.plans.words import nearest_recipe
 from shardplan.search.candidates import Family
 from shardplan.search.exploring import rounded
 from shardplan.search.outcomes import Brief
-from shardplan.search.searcher import GAP, RECIPE_MARGIN, Found, Searcher
+from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin
 
 LOOSE = 0.03
 """A step this far above its bound gives reason to try more recipes than those near the best free plan."""
@@ -38,7 +38,11 @@ def simplified(searcher: Searcher, best: Found) -> Found:
     for family in sorted(hopeful, key=lambda each: (len(each.roles), rounded(bounds[each])))[:FAMILIES_TRIED]:
         plain += (each for roles in _roles(family) for each in _stages(family, roles))
     fresh = [family for family in dict.fromkeys(plain) if family not in searcher.outcomes]
-    cutoff = best.step_seconds * (1 - GAP) if best.family.recipe else best.step_seconds / (1 - RECIPE_MARGIN)
+    cutoff = (
+        best.step_seconds * (1 - GAP)
+        if best.family.recipe
+        else best.step_seconds / (1 - recipe_margin(best.finding))
+    )
     searcher.fastest(fresh, "Simplifying", brief=Brief(cutoff, GAP, searcher.deadline))
     recipes = [each for each in searcher.found if each.family.recipe and each.step_seconds < cutoff]
     return min(recipes, key=lambda each: each.step_seconds, default=best)

@@ -121,7 +121,7 @@ def _rivals(plan: Plan) -> list[list[str]]:
     others = [other for other in plan.alternatives if other.step_seconds not in usual][:MAX_OTHERS]
     leaner = [other for other in plan.tradeoff[1:] if other not in others and other.step_seconds not in usual]
     rows += [["Another way", *_alternative(plan, other)] for other in others]
-    return rows + [["Leaner", *_alternative(plan, other)] for other in leaner[:MAX_OTHERS]]
+    return rows + [["Leaner", *_alternative(plan, other)] for other in leaner[: MAX_OTHERS + 1 - len(others)]]
 
 
 def _alternative(plan: Plan, other: Alternative) -> list[str]:
