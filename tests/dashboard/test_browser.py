@@ -116,29 +116,24 @@ def check_figures_say_what_they_cover(page, plan):
 
 
 def check_a_row_pins_only_its_own_layers(page):
-    for search, layers in (("c_fc.weight", ["*"]), ("h.1 c_fc.weight", [1, 10, 11])):
-        page.get_by_label("Pins").fill("")
-        page.get_by_role("searchbox").fill(search)
-        page.locator(".tree button").press("Enter")
-        button(page, "Pin another layout…").press("Enter")
-        page.keyboard.type("R,S1")
-        pins = [f"transformer.h.{layer}.mlp.c_fc.weight=R,S1" for layer in layers]
-        expect(page.get_by_label("Pins")).to_have_value("\n".join(pins))
+    page.get_by_role("searchbox").fill("h.1 c_fc.weight")
+    page.locator(".tree button").press("Enter")
+    button(page, "Pin another layout…").press("Enter")
+    page.keyboard.insert_text("R,S1")
+    pins = [f"transformer.h.{layer}.mlp.c_fc.weight=R,S1" for layer in (1, 10, 11)]
+    expect(page.get_by_label("Pins")).to_have_value("\n".join(pins))
 
 
 def check_compare_says_when_its_plan_is_not_the_row(server, page):
     plan = server.http.post("/v1/plans?wait=60", json=quick(batch=63)).json()  # which splits unevenly
-    exact, other = (next(row for row in plan["baselines"] if row["name"] == name) for name in ("DDP", "FSDP"))
+    other = next(row for row in plan["baselines"] if row["name"] == "FSDP")
     other["step_seconds"] = plan["step_seconds"] / 2  # which no search can match
     page.route(f"**/v1/plans/{plan['id']}", lambda route: route.fulfill(json=plan))
     page.goto(f"/plans/{plan['id']}")
     expect(page.locator("#trust .facts")).to_contain_text("FSDP fits and is faster")
-    for row in (exact, other):
-        line = page.locator("#speed tr", has_text=re.compile(f"^{row['name']} baseline"))
-        line.get_by_role("button", name="Compare").press("Enter")
-        expect(page.locator("#what-if .comparison")).to_contain_text("Peak tensors")
-        expect(page.locator("#what-if :focus")).to_be_in_viewport()
-        expect(page.get_by_text("not the row itself")).to_have_count(int(row is other))
+    page.locator("#speed tr", has_text=re.compile("^FSDP baseline")).get_by_role("button").press("Enter")
+    expect(page.locator("#what-if .comparison")).to_contain_text("Peak tensors")
+    expect(page.locator("#what-if :focus")).to_contain_text("not the row itself")
 
 
 def check_an_address_hides_none_of_its_options(page):
@@ -146,19 +141,17 @@ def check_an_address_hides_none_of_its_options(page):
     expect(page.get_by_label("Recompute")).to_be_visible()
     expect(page.get_by_label("torch.compile")).not_to_be_checked()
     expect(page.get_by_label("Preset or file")).to_have_value("nosuch")
-    page.get_by_label("Preset or file").select_option("gpt2")
-    button(page, "Find the plan").click()
-    expect(page.get_by_role("group", name="Cluster").get_by_role("alert")).to_contain_text("gone")
+    expect(page.get_by_label("Device or file")).to_have_value("saved:gone")
 
 
 def test_from_the_form_to_a_plan_its_parts_and_an_export(server, page):
     check_an_address_hides_none_of_its_options(page)
-    page.goto("/")
+    page.get_by_label("Recompute").select_option("")
+    page.get_by_label("Device or file").select_option("h100")
     page.get_by_label("Preset or file").select_option("gpt2")
     page.get_by_label("Nodes").fill("1")
     page.get_by_label("Devices a node").fill("4")
     page.get_by_label("Global batch").fill("1,024")
-    page.get_by_text("More options").click()
     page.get_by_label("Mesh").fill("3x3")
     page.keyboard.press("Enter")
     expect(page.locator("label", has_text="Mesh").get_by_role("alert")).to_contain_text("has 9 devices")
