@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardplan.cluster import format_bytes, format_seconds
+from shardplan.cluster.presets import CONTEXT_BYTES
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.operators import NO_RULE
 from shardplan.plans.confidence import unchecked
@@ -47,10 +48,11 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         else:
             yield f"{near}, besides the {format_bytes(real - setting.limit_bytes)} that --memory-limit leaves."
     cache = workload.habits.cache
-    if spare >= 0 and (reserved := int(simulation.peak.nbytes / (1 - cache))) > setting.limit_bytes:
+    reserved = int(simulation.peak.nbytes / (1 - cache)) + min(reserve, CONTEXT_BYTES)
+    if spare >= 0 and reserved > setting.limit_bytes:
         yield (
             f"It may not fit: in a quarter of this launcher's published runs, {cache:.0%} or more of the reserved "
-            f"memory was beyond the predicted tensors. Here that makes {format_bytes(reserved)}. "
+            f"memory was beyond the predicted tensors. With the driver's, that makes {format_bytes(reserved)}. "
             "A lower --memory-limit leaves a margin."
         )
     ranks = setting.mesh.size(setting.data_axes)
