@@ -177,7 +177,7 @@ class _Explorer:
                 break
             formulation, solution = answer.formulation, answer.solution
             assert solution.choice is not None
-            simulation = simulated(formulation, solution.choice, self.limit)
+            simulation = simulated(formulation, solution.choice, self.limit, hasty=self.brief.gap > ROUGH_GAP)
             if simulation.peak.nbytes <= self.limit:
                 self._record(row, answer, simulation)
                 break

@@ -61,11 +61,12 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
     ]
     fitting = [found for found in searcher.found if found.family in searcher.outcomes]
     leanest = min(fitting, key=lambda found: found.peak_bytes, default=best)
-    for limit in (share * best.peak_bytes for share in LEANER_SHARES):
+    tries = [*((best.family, share) for share in LEANER_SHARES), (leanest.family, LEANER_SHARES[1])]
+    for family, share in dict.fromkeys(tries):
+        limit = share * best.peak_bytes
         known = [found.step_seconds for found in fitting if found.peak_bytes <= limit]
         cutoff = min(known, default=best.step_seconds * LEANER_WITHIN)
-        lean = Brief(cutoff, COARSE_GAP, searcher.deadline, limit)
-        tasks += [(family, lean) for family in dict.fromkeys([best.family, leanest.family])]
+        tasks.append((family, Brief(cutoff, COARSE_GAP, searcher.deadline, limit)))
     searcher.sample(tasks, "Looking for alternatives and leaner plans")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from shardplan.plans.prices import Prices
+from shardplan.plans.routes import Routes
 from shardplan.plans.setting import Assignment, Setting
 from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.tables import Tables
@@ -56,7 +57,9 @@ class Found:
 
     @cached_property
     def summary(self) -> str:
-        return summary(self.simulation.routes)
+        return summary(
+            Routes(self.searcher.prices(self.setting), Assignment(self.setting, self.finding.choices))
+        )
 
 
 class Searcher:

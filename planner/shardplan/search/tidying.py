@@ -18,14 +18,23 @@ SMALL_SHARE = 0.01
 
 
 def simulated(
-    formulation: Formulation, choice: Sequence[int], limit: float, untouched: Sequence[int] = ()
+    formulation: Formulation,
+    choice: Sequence[int],
+    limit: float,
+    untouched: Sequence[int] = (),
+    *,
+    hasty: bool = False,
 ) -> Simulation:
-    """The solver's choice or its tidied form: the faster of those within `limit`, or else the leaner."""
+    """The solver's choice or its tidied form: the faster of those within `limit`, or else the leaner.
+
+    If `hasty`, the tidied form alone.
+    """
     plain, tidy = formulation.assignment(choice), _tidied(formulation, choice)
     mixed = [plain.choices[site] if site in untouched else each for site, each in enumerate(tidy.choices)]
     forms = [Assignment(plain.setting, mixed), plain]
     runs = [
-        simulate(formulation.prices, form) for form in forms[: 1 + (forms[0].choices != forms[1].choices)]
+        simulate(formulation.prices, form)
+        for form in forms[: 1 + (not hasty and forms[0].choices != forms[1].choices)]
     ]
     return min(runs, key=lambda run: (max(run.peak.nbytes, limit), run.step_seconds))
 
