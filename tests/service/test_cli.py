@@ -19,14 +19,15 @@ def run(capsys):
     return call
 
 
-def test_the_printed_plan_fits_one_screen_and_says_what_it_assumed(run, tmp_path):
+def test_the_printed_plan_fits_one_screen_and_says_what_it_assumed(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
     llama().save(tmp_path / "llama.json")
     status, out, _ = run(
         "plan", tmp_path / "llama.json", "--cluster", "h100:2x2", "--batch", 8, "-o", tmp_path / "plan.json"
     )
     plan = Plan.load(tmp_path / "plan.json")
     assert status == 0
-    assert len(out.splitlines()) <= 50
+    assert len(out.splitlines()) <= 40
     expected = [
         plan.summary,
         f"MFU {plan.mfu:.1%}",
