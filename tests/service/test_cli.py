@@ -108,3 +108,20 @@ def test_planning_a_saved_graph_and_the_api_process_never_import_torch():
         "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_plan_is_saved_even_if_nobody_reads_what_is_printed(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "shardplan_service",
+        "plan",
+        MLP,
+        "--cluster",
+        "cpu:2",
+        "-o",
+        tmp_path / "p.json",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        child.stdout.close()
+    assert Plan.load(tmp_path / "p.json").fits

@@ -119,12 +119,13 @@ def _command(name: str, description: str) -> Callable[..., None]:
                     found = ask(model, cluster, name=saved_as, progress=say, **options)
         if saved_as is not None:
             typer.echo(f"This is the plan named '{saved_as}'. For other options, use another name.", err=True)
+        if output:  # before printing, which a closed pipe may end
+            found.save(output)
         if as_json:
             typer.echo(dump_document(found.to_dict()))
         else:
             print_plan(console(), found)
         if output:
-            found.save(output)
             typer.echo(f"Saved the plan to {output}", err=True)
 
     command.__name__, command.__doc__ = name, description
