@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -46,6 +46,11 @@ class Recipe:
                 if (value := getattr(self, field.name)) != field.default
             }
         )
+
+
+def degrees_of(roles: Sequence[str], shape: Sequence[int]) -> dict[str, int]:
+    """For each role that some axis has, the product of those axes' sizes."""
+    return {role: math.prod(n for has, n in zip(roles, shape, strict=True) if has == role) for role in roles}
 
 
 def spell(degrees: Mapping[str, int]) -> str:

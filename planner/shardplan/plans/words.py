@@ -3,10 +3,8 @@
 from collections import Counter
 from itertools import groupby
 
-import numpy as np
-
 from shardplan.cluster import Mesh
-from shardplan.plans.recipe import Recipe
+from shardplan.plans.recipe import Recipe, degrees_of
 from shardplan.plans.routes import Routes
 from shardplan.strategies.strategy import Strategy
 
@@ -46,8 +44,7 @@ def nearest_recipe(routes: Routes) -> tuple[tuple[str, ...], Recipe] | None:
             return None
         roles.append(_RECIPE_ROLES[name][0])
         settings |= _RECIPE_ROLES[name][1]
-    degrees = {role: mesh.size(axis for axis, given in enumerate(roles) if given == role) for role in roles}
-    return tuple(roles), Recipe(**degrees, **settings)
+    return tuple(roles), Recipe(**degrees_of(roles, mesh.shape), **settings)
 
 
 def group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
@@ -87,8 +84,7 @@ def _data_role(routes: Routes, axis: int) -> Counter[str]:
 
 def _sites(routes: Routes) -> list[tuple[int, int]]:
     """The first node of each site, in the graph's order, and the number of its copies."""
-    copies = np.bincount(routes.structure.site_of).tolist()
-    return sorted(zip(routes.structure.sites, copies, strict=True))
+    return sorted(zip(routes.structure.sites, routes.structure.copies, strict=True))
 
 
 def _model_role(routes: Routes, axis: int) -> Counter[str]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from shardplan.cluster import Cluster, Mesh, format_shape
 from shardplan.launchers import Launcher
-from shardplan.plans.recipe import DEGREES, Recipe, divisors
+from shardplan.plans.recipe import DEGREES, Recipe, degrees_of, divisors
 from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, Setting, per_rank
 from shardplan.plans.workload import Workload
@@ -126,10 +126,8 @@ def recipe_family(workload: Workload, cluster: Cluster, recipe: Recipe, mesh: Me
 def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
     """The first way to give the mesh's axes the recipe's roles, which puts tensor parallelism nearest."""
     for roles in itertools.product(DEGREES, repeat=len(mesh.shape)):
-        sizes = {
-            role: mesh.size(axis for axis, given in enumerate(roles) if given == role) for role in DEGREES
-        }
-        if all(size == getattr(recipe, role) for role, size in sizes.items()):
+        sizes = degrees_of(roles, mesh.shape)
+        if all(sizes.get(role, 1) == getattr(recipe, role) for role in DEGREES):
             return roles
     return None
 

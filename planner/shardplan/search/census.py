@@ -45,7 +45,7 @@ class Census:
         self._prices = Prices(replace(prices.setting, symbols=example), prices.tables)
         self._moments = held.moments(self._prices)
         self.moments = len(self._moments.positions)
-        self.copies: Floats = np.bincount(structure.site_of).astype(np.float64)
+        self.copies: Floats = np.array(structure.copies, np.float64)
         self.readers: dict[EdgeKey, list[int]] = {}
         for index in program.operators:
             for slot, source in program.edges(index):

@@ -127,7 +127,7 @@ class _Inquiry:
         others = sorted(self._others(index), key=lambda other: (not other.fits, other.step_seconds))
         return Decision(
             subject=node.name if node.op == "parameter" else f"{node.kind} in {node.module or node.name}",
-            copies=self.structure.site_of.count(site),
+            copies=self.structure.copies[site],
             choice=self._spelled(index, self.chosen[site]),
             reason=self._reason(site, others),
             others=others,

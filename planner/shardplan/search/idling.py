@@ -1,7 +1,5 @@
 """A plan whose devices mostly repeat each other's products is a plan for a smaller cluster."""
 
-import numpy as np
-
 from shardplan.plans.setting import MODEL
 from shardplan.plans.simulator import Simulation
 
@@ -9,9 +7,8 @@ from shardplan.plans.simulator import Simulation
 def leaves_an_axis_idle(simulation: Simulation) -> bool:
     prices, assignment = simulation.routes.prices, simulation.routes.assignment
     program, structure = prices.program, prices.workload.structure
-    copies = np.bincount(structure.site_of)
     flops = {
-        index: copies[site] * float(program.rows[index].flops(prices.call(index)))
+        index: structure.copies[site] * float(program.rows[index].flops(prices.call(index)))
         for site, index in enumerate(structure.sites)
         if not program.nodes[index].is_source
     }

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.plans.recipe import DEGREES, Recipe
+from shardplan.plans.recipe import DEGREES, Recipe, degrees_of
 from shardplan.plans.setting import DATA, DATA_ROLES
 from shardplan.plans.words import nearest_recipe
 from shardplan.search.candidates import Family
@@ -57,9 +57,7 @@ def _roles(family: Family) -> Iterator[tuple[str, ...]]:
 
 
 def _stages(family: Family, roles: tuple[str, ...]) -> Iterator[Family]:
-    degrees = {
-        role: family.mesh.size(axis for axis, has in enumerate(roles) if has == role) for role in roles
-    }
+    degrees = degrees_of(roles, family.mesh.shape)
     zeros, parallels = (3, 2, 1) if degrees.get("shard", 1) > 1 else (3,), (1, 0) if "tp" in degrees else (0,)
     for zero, sp in itertools.product(zeros, parallels):
         yield replace(family, roles=roles, recipe=Recipe(**degrees, zero=zero, sp=sp))

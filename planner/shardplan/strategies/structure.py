@@ -2,9 +2,10 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 
 from shardplan.graph.folding import find_folds
@@ -32,6 +33,12 @@ class Structure:
     unit_of: dict[int, int]
     """Also of each parameter that is used: the unit of its first reader."""
     unit_parameters: list[list[int]]
+
+    @cached_property
+    def copies(self) -> list[int]:
+        """How many nodes each site stands for."""
+        counts = Counter(self.site_of)
+        return [counts[site] for site in range(len(self.sites))]
 
 
 @seldom_collected()
