@@ -27,6 +27,8 @@ class Factoring:
     """Factors that the operator reduces with a collective of its own, so nothing is left pending."""
     loose: frozenset[str] = frozenset()
     """Factors that may cut their dimension anywhere, because the operator's local code copes."""
+    routed: str | None = None
+    """The factor of which each row needs only a few values, so that it can be sent to where those lie."""
 
 
 Rule = Callable[[Call], Factoring]

@@ -7,8 +7,8 @@ from functools import lru_cache, partial
 from typing import Any, Literal
 
 from shardplan.errors import InputError
+from shardplan.graph import experts, work
 from shardplan.graph import shape_rules as shapes
-from shardplan.graph import work
 from shardplan.graph.factors import (
     Factoring,
     Rule,
@@ -59,6 +59,8 @@ class Operator:
     hands_back: bool = False
     """An operand that was not broadcast gets the result's gradient itself, or a view of it."""
     is_loss: bool = False
+    is_routed: bool = False
+    """Each token goes through a few of its weights, so its costs depend on where the tokens are sent."""
     random: bool = False
     fuses: bool = False
     """A compiler can put it in one kernel with others of its kind."""
@@ -141,6 +143,14 @@ product(
     partial(shapes.convolution, transposed=True),
     flops=work.transposed_convolution_flops,
     saves=only(0, 1),
+)
+rule(
+    "experts",
+    experts.factors,
+    kernel="matmul",
+    flops=experts.flops,
+    saves=only(*experts.MATRICES),
+    is_routed=True,
 )
 rule(
     "scaled_dot_product_attention",
