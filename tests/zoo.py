@@ -56,6 +56,18 @@ CONFIGS = {
     | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
 }
 
+ROUTED = GROUPED | {"num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": ROUTED | {"model_type": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "qwen3_moe": ROUTED
+    | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 20, "head_dim": 8}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True, "router_aux_loss_coef": 0.5},
+    "deepseek_v3": ROUTED
+    | {"model_type": "deepseek_v3", "n_routed_experts": 8, "moe_intermediate_size": 20, "n_group": 4}
+    | {"topk_group": 2, "num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
+}
+"""`model(name, output_router_logits=True)` adds the auxiliary loss, which DeepSeek-V3 does not have."""
 
 OUR_OWN = {"dit": DiffusionTransformer, "unet": UNet}
 NAMES = [*CONFIGS, *OUR_OWN]
@@ -65,9 +77,14 @@ def model(name, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     if name in OUR_OWN:
         return OUR_OWN[name]().to(dtype)
-    built = build_model(CONFIGS[name] | changes, dtype)
+    built = build_model((CONFIGS | MIXTURES)[name] | changes, dtype)
     built.set_attn_implementation("eager")  # the plainest attention is the oracle
+    if name in MIXTURES:
+        built.set_experts_implementation("eager")
     with torch.no_grad():
+        for key, buffer in built.named_buffers():
+            if key.endswith("e_score_correction_bias"):
+                buffer.add_(torch.randn_like(buffer) * 0.05)
         for parameter in built.parameters():  # zero biases and unit norms would hide mistakes
             parameter.add_(torch.randn_like(parameter) * 0.05)
     return built
@@ -105,5 +122,5 @@ def graph(name, batch=4):
 
 
 transformers.logging.set_verbosity_error()
-for _config in CONFIGS.values():  # ranks are forked from a process that has imported this module
+for _config in (CONFIGS | MIXTURES).values():  # ranks are forked from a process that has imported this module
     importlib.import_module("transformers.models.{0}.modeling_{0}".format(_config["model_type"]))

@@ -14,6 +14,7 @@ from shardplan.sizing import Sizing, size
 from shardplan.version import __version__
 
 if TYPE_CHECKING:
+    from shardplan.frontend.experts import apply_experts
     from shardplan.runtime import Sharded, gather_whole, redistribute, shard_of
     from shardplan.runtime.training.checkpoints import load, save
     from shardplan.runtime.training.initialisation import without_weights
@@ -32,6 +33,7 @@ __all__ = [
     "Sizing",
     "__version__",
     "accumulate",
+    "apply_experts",
     "capture",
     "estimate",
     "export",
@@ -51,18 +53,19 @@ __all__ = [
     "without_weights",
 ]
 _HOMES = {
-    "accumulate": ".training.module",
-    "parallelize": ".training.module",
-    "validate": ".validation",
-    "load": ".training.checkpoints",
-    "save": ".training.checkpoints",
-    "save_weights": ".training.weight_export",
-    "without_weights": ".training.initialisation",
+    "accumulate": "runtime.training.module",
+    "apply_experts": "frontend.experts",
+    "parallelize": "runtime.training.module",
+    "validate": "runtime.validation",
+    "load": "runtime.training.checkpoints",
+    "save": "runtime.training.checkpoints",
+    "save_weights": "runtime.training.weight_export",
+    "without_weights": "runtime.training.initialisation",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """The runtime's names load torch, so they load when first used."""
+    """These names load torch, so they load when first used."""
     if name in __all__:
-        return getattr(import_module(f"shardplan.runtime{_HOMES.get(name, '')}"), name)
+        return getattr(import_module(f"shardplan.{_HOMES.get(name, 'runtime')}"), name)
     raise AttributeError(f"module 'shardplan' has no attribute '{name}'")

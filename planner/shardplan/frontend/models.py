@@ -74,8 +74,6 @@ def find_model(model: Model) -> Graph | Config:
 def preset(name: str, otherwise: str = _OTHER_FORMS) -> Config:
     if found := preset_config(name):
         return Config(*found)
-    if "mixtral" in name.lower():
-        raise InputError(f"There is no preset for '{name[:200]}': mixtures of experts are not supported.")
     raise InputError(
         f"There is no model '{name[:200]}'.{suggestion(name[:200], model_presets())} "
         f"Give a preset ({', '.join(model_presets())}), {otherwise}."

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.hf_attention import hugging_face_parts, training_attention
+from shardplan.frontend.hf_experts import whole_experts
 from shardplan.frontend.likeness import Layer
 from shardplan.frontend.repeats import Call, Repeats
 
@@ -144,6 +145,7 @@ def _export(
     with (
         quiet(),
         training_attention(model, compact=compact, packed=packed),
+        whole_experts(model),
         repeats.skipping(),
         _without_weights(model) as mode,
         _custom_gradients() as functions,

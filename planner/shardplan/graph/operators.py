@@ -172,6 +172,10 @@ lookup("gather", shapes.gather)
 lookup("index_select", shapes.index_select)
 lookup("index", shapes.index)
 
+# Routers
+rule("ranking", along())
+rule("put_along", shapes.put_along, saves=only(1))
+
 # Elementwise
 pointwise = partial(rule, factors=elementwise, promotes=ALL, fuses=True)
 pointwise("add", linear="all", hands_back=True)

@@ -10,7 +10,9 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
 from shardplan.graph.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.rewriting import Editor, counted, rewrite
+from shardplan.graph.routing import count_by_token, respell_routers
 from shardplan.graph.spelling import respell
+from shardplan.graph.tokens import unflatten_tokens
 
 DROPOUTS = ("dropout", "feature_dropout")
 _KEEP_VALUES = ("view", "expand", "slice", "alias", "to")
@@ -22,6 +24,9 @@ def simplify(graph: Graph) -> Graph:
     """Every pass that needs no torch. The graph must be free of in-place updates."""
     graph = tidy(rewrite(graph, "unify spellings", _respell))
     graph = tidy(rewrite(graph, "make type promotion explicit", promote_types))
+    if any(node.kind == "experts" for node in graph.nodes):
+        graph = tidy(rewrite(tidy(respell_routers(graph)), "count by token", count_by_token))
+        graph = tidy(unflatten_tokens(graph))
     graph = tidy(rewrite(graph, "undo flattens", undo_flatten))
     return tidy(rewrite(graph, "cut fused projections", cut_fused_projection))
 

@@ -164,6 +164,13 @@ def gather(call: Call) -> Factoring:
     return measure(call, [(*result[:along], (), *result[along + 1 :]), result], result)
 
 
+def put_along(call: Call) -> Factoring:
+    """A scatter. Its index may be shorter than the other operands in any dimension, which then stays whole."""
+    shapes = [shape for shape in call.shapes if shape is not None]
+    unequal = [dim for dim, size in enumerate(call.shape) if any(shape[dim] != size for shape in shapes)]
+    return except_dims(call, [*chosen_dims(call), *unequal])
+
+
 def index_select(call: Call) -> Factoring:
     (along,) = chosen_dims(call)
     result = tuple((f"d{dim}",) for dim in range(len(call.shape)))

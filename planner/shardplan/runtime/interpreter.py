@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 
 from shardplan.errors import InputError
 from shardplan.frontend.attention import attend
+from shardplan.frontend.experts import plain_experts
 from shardplan.graph.graph import Call, Graph, Node
 
 Operands = Sequence[Any]
@@ -38,6 +39,18 @@ def _cross_entropy(call: Call, operands: Operands, device: torch.device) -> Tens
     return loss.reshape(call.shape)
 
 
+def _ranking(call: Call, operands: Operands, device: torch.device) -> Tensor:
+    scores = operands[0].detach()
+    places: Tensor = scores.topk(**call.attrs).indices if "k" in call.attrs else scores.argsort(**call.attrs)
+    return places
+
+
+def _put_along(call: Call, operands: Operands, device: torch.device) -> Tensor:
+    start, places, *given = operands
+    put = torch.scatter_add if call.attrs.get("add") else torch.scatter
+    return put(start, call.attrs["dim"], places, given[0] if given else call.attrs["value"])
+
+
 def _made(function: Callable[..., Tensor], *attrs: str) -> Callable[[Call, Operands, torch.device], Tensor]:
     return lambda call, operands, device: function(
         call.shape, *(call.attrs[name] for name in attrs), dtype=torch_dtype(call.dtype), device=device
@@ -61,6 +74,11 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
     "randn": _made(torch.randn),
     "scaled_dot_product_attention": _attention,
     "cross_entropy_loss": _cross_entropy,
+    "experts": lambda call, operands, device: plain_experts(
+        *operands, activation=call.attrs.get("activation", "silu")
+    ),
+    "ranking": _ranking,
+    "put_along": _put_along,
 }
 
 

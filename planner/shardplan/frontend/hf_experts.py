@@ -1,0 +1,82 @@
+"""Makes transformers trace each block of experts as one operator, and refuses a block that it cannot stand for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.frontend.experts import ACTIVATIONS, apply_experts
+
+NAME = "shardplan"
+_FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
+_ACTIVATION = "_shardplan_activation"
+
+
+def expert_blocks(model: torch.nn.Module) -> dict[str, Any]:
+    """The modules that run through transformers' table of experts functions, by path."""
+    return {path: part for path, part in model.named_modules() if all(flag in vars(part) for flag in _FLAGS)}
+
+
+@contextmanager
+def whole_experts(model: torch.nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        blocks = expert_blocks(model)
+        if blocks:
+            from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+            ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)
+        for path, block in blocks.items():
+            stack.enter_context(patch.object(block, _ACTIVATION, _activation(path, block), create=True))
+        for config in {id(block.config): block.config for block in blocks.values()}.values():
+            stack.enter_context(patch.object(config, "_experts_implementation_internal", NAME))
+        yield
+
+
+def _activation(path: str, block: Any) -> str:
+    """Found from what the block computes between its products, since a class may replace or clamp that."""
+    own = {name for name, _ in block.named_parameters()} - {"gate_up_proj", "up_proj", "down_proj"}
+    if block.has_bias:
+        lacking = "biases"
+    elif getattr(block, "has_post_expert_norm", False):
+        lacking = "a norm after each expert"
+    elif own:
+        lacking = f"the further parameter '{min(own)}'"
+    elif found := next((name for name, act in ACTIVATIONS.items() if _computes(block, act)), None):
+        return found
+    else:
+        lacking = "a gate or an activation of their own"
+    raise InputError(
+        f"The experts in '{path}' ({type(block).__name__}) have {lacking}, which shardplan cannot run. It runs "
+        f"down(act(gate(x)) * up(x)) and down(act(up(x))), where act is one of {', '.join(ACTIVATIONS)}."
+    )
+
+
+def _computes(block: Any, act: Callable[[Tensor], Tensor]) -> bool:
+    gate, up = _probe()
+    found = block._apply_gate(torch.cat([gate, up], -1)) if block.has_gate else block.act_fn(gate.clone())
+    wanted = act(gate) * up if block.has_gate else act(gate)
+    return found.shape == wanted.shape and torch.allclose(found.double(), wanted, rtol=1e-5, atol=1e-6)
+
+
+@cache
+def _probe() -> tuple[Tensor, Tensor]:
+    """Values of both signs, from far below to far above any limit that a gate may clamp at."""
+    sizes = torch.logspace(-2, 6, 81, dtype=torch.float64, device="cpu")
+    gate = torch.cat([-sizes, sizes]).expand(2, -1)
+    return gate, torch.stack([gate[0].roll(7), torch.ones_like(gate[0])])
+
+
+def _experts(block: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    up, down, gate = block.gate_up_proj if block.has_gate else block.up_proj, block.down_proj, None
+    if block.has_gate:
+        gate, up = up.chunk(2, 2 if block.is_transposed else 1)
+    if block.is_transposed:
+        up, down, gate = up.mT, down.mT, None if gate is None else gate.mT
+    return apply_experts(
+        hidden_states, top_k_index, top_k_weights, up, down, gate, activation=getattr(block, _ACTIVATION)
+    )
