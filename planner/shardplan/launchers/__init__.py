@@ -3,5 +3,6 @@
 from shardplan.launchers.exporting import Export, export, plannable
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
+from shardplan.launchers.warnings import export_warnings
 
-__all__ = ["LAUNCHERS", "Export", "Launcher", "export", "launcher_named", "plannable"]
+__all__ = ["LAUNCHERS", "Export", "Launcher", "export", "export_warnings", "launcher_named", "plannable"]
