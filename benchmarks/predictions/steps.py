@@ -23,11 +23,10 @@ from shardplan.plans.options import Options
 from shardplan.plans.prices import Prices
 from shardplan.plans.recipe import Recipe
 from shardplan.plans.routes import Routes
-from shardplan.plans.simulator import Simulation
-from shardplan.plans.timeline import time_step
+from shardplan.plans.simulator import Simulation, step_seconds_of
 from shardplan.plans.workload import Workload, make_workload
-from shardplan.search.candidates import recipe_family
 from shardplan.search.progress import silent
+from shardplan.search.recipes import recipe_families
 from shardplan.search.searcher import Searcher
 
 ROUNDS = 2
@@ -74,8 +73,11 @@ def simulated(run: Run, constants: Constants) -> Simulation:
     with launchers_with(fitted):
         workload = workload_for(run.graph, options)
     cluster = run.cluster(presets_with(fitted), constants["slow_h100.peak"])
-    family, searcher = recipe_family(workload, cluster, Recipe(**options.recipe), None), Searcher(30, silent)
-    return (searcher.fastest([family], "", counts=False) or searcher.smallest([family])).simulation
+    families, searcher = (
+        recipe_families(workload, cluster, Recipe(**options.recipe), None, [1]),
+        Searcher(30, silent),
+    )
+    return (searcher.fastest(families, "", counts=False) or searcher.smallest(families)).simulation
 
 
 def log_seconds(
@@ -92,7 +94,7 @@ def log_seconds(
                 object.__setattr__(workload, "habits", key[2])
                 setting = replace(old.setting, workload=workload, mesh=Mesh(old.setting.mesh.shape, key[1]))
                 prices = Prices(setting, old.prices.tables)
-                known[key] = time_step(Routes(prices, replace(old.assignment, setting=setting))).step_seconds
+                known[key] = step_seconds_of(Routes(prices, replace(old.assignment, setting=setting)))
                 prices._costs.clear()
             found.append(known[key])
     return np.log(found)

@@ -10,9 +10,10 @@ from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
 from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.plan import Plan
-from shardplan.plans.recipe import Recipe
+from shardplan.plans.recipe import Recipe, divisors
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import digest_of
+from shardplan.search.pipelines import spell_choices
 from shardplan.search.planning import Scope, find_plan
 from shardplan.search.progress import Progress, Update, silent
 from shardplan.search.recipes import exact_recipe
@@ -99,5 +100,25 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
         raise InputError("With --inference there is no backward pass, so there is nothing to recompute.")
     if estimate and options.recipe is None:
         raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
-    if options.recipe is not None and (estimate or cluster.devices % Recipe(**options.recipe).devices):
-        exact_recipe(options.recipe, cluster)
+    _check_stages(cluster, options, estimate)
+    if options.recipe is not None and (estimate or cluster.devices % Recipe(**options.degrees).devices):
+        exact_recipe(options.degrees, cluster)
+
+
+def _check_stages(cluster: Cluster, options: Options, estimate: bool) -> None:
+    stages = options.asked_stages or (1 if estimate else None)
+    if options.stages not in (None, stages):
+        raise InputError(
+            f"--stages is {options.stages}, but the recipe has pp={stages}. Give only one of them."
+        )
+    if stages and cluster.devices % stages:
+        raise InputError(
+            f"{stages} stages cannot share the {cluster.devices:,} devices of {cluster.name} evenly. "
+            f"pp can be {spell_choices(divisors(cluster.devices)[:12])}."
+        )
+    if stages == 1 and (options.interleave or 1) > 1:
+        raise InputError("--interleave needs a pipeline of two or more stages, as with pp=2.")
+    if options.inference and max(stages or 1, options.interleave or 1) > 1:
+        raise InputError(
+            "A pipeline's schedule alternates forward and backward, so with --inference pp must be 1."
+        )

@@ -63,7 +63,7 @@ def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, op
     families = [
         f for mesh in all_meshes(workload, load_cluster(hardware)) for f in free_families(workload, mesh)
     ]
-    for family in families + completions({}, workload, load_cluster(hardware), None):
+    for family in families + completions({}, workload, load_cluster(hardware), None, [1]):
         for setting in family.settings():
             runs += [run] if (run := best_that_fits(searcher.prices(setting))) else []
     plan, best = (

@@ -15,8 +15,9 @@ from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import write_plan
 from shardplan.runtime.validation.comparing import traffic
-from shardplan.search.candidates import free_families, recipe_family
+from shardplan.search.candidates import free_families
 from shardplan.search.progress import silent
+from shardplan.search.recipes import recipe_families
 from shardplan.search.searcher import Searcher
 from shardplan.search.space import site_options
 
@@ -83,5 +84,5 @@ def assert_step_matches(model, plan, inputs, tolerance=2e-4, check=False):
 def recipe_plan(graph, recipe, **options):
     """As `estimate`, without the time that its baselines take."""
     workload, recipe = make_workload(graph, Options.read(options)), Recipe(**parse_recipe(recipe))
-    family = recipe_family(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None)
+    (family,) = recipe_families(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None, [1])
     return write_plan(Searcher(5, silent).fastest([family], "").simulation, str(recipe), [], NO_SOLVER)

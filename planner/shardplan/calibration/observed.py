@@ -9,7 +9,7 @@ from shardplan.cluster import Cluster, format_seconds, load_cluster
 from shardplan.errors import InputError
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.plan import Plan
-from shardplan.plans.timeline import time_step
+from shardplan.plans.simulator import step_seconds_of
 
 STEP = "the observed step"
 STEP_NOTES = ("The step took ", "The plan was made for ")
@@ -31,7 +31,7 @@ def correct(cluster: Cluster, plan: Plan, seconds: float, notes: list[str]) -> t
 
     def predicted(correction: float) -> float:
         moved = plan.model_copy(update={"cluster": with_correction(part, correction).to_dict()})
-        return time_step(priced_routes(moved)).step_seconds
+        return step_seconds_of(priced_routes(moved))
 
     plain = predicted(1)
     factor = seconds / plain

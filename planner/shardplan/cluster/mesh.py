@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
 
@@ -22,11 +22,13 @@ EVEN_BYTES_PER_SECOND = 100e9
 class Mesh:
     shape: tuple[int, ...]
     cluster: Cluster
+    whole: Cluster | None = None
+    """If this is one stage of a pipeline, the cluster of all stages. Axis 0 then has size 1, and stands for them."""
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         shape = parse_shape(self.shape, "the mesh")
-        if len(shape) > MAX_AXES:
+        if len(shape) > MAX_AXES + (self.whole is not None):
             raise InputError(
                 f"The mesh has {len(shape)} axes, and the limit is {MAX_AXES}. Merge some of them."
             )
@@ -41,13 +43,13 @@ class Mesh:
                 f"The sizes must multiply to that, like {format_shape(example)}."
             )
         object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "_hash", hash((shape, self.cluster)))
+        object.__setattr__(self, "_hash", hash((shape, self.cluster, self.whole)))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mesh, (self.shape, self.cluster)  # Hashes of names differ between processes.
+        return Mesh, (self.shape, self.cluster, self.whole)  # Hashes of names differ between processes.
 
     @classmethod
     def even(cls, shape: str | int | Sequence[int]) -> Self:
@@ -55,6 +57,22 @@ class Mesh:
         sizes = parse_shape(shape, "the mesh")
         links = Level("links", math.prod(sizes), EVEN_BYTES_PER_SECOND, 0.0)
         return cls(sizes, Cluster(preset("cpu").device, (links,)))
+
+    @classmethod
+    def of_stage(cls, shape: Sequence[int], cluster: Cluster) -> Self:
+        """One stage of a mesh whose axis 0 is a pipeline's."""
+        if math.prod(shape) != cluster.devices:
+            cls(tuple(shape), cluster)  # which says so
+        return cls((1, *shape[1:]), stage_cluster(cluster, shape[0]), cluster)
+
+    @property
+    def stages(self) -> int:
+        return self.whole.devices // self.devices if self.whole else 1
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        """With all of a pipeline's stages."""
+        return (self.stages, *self.shape[1:]) if self.whole else self.shape
 
     @property
     def devices(self) -> int:
@@ -66,7 +84,22 @@ class Mesh:
 
     def level_names(self, axis: int) -> tuple[str, ...]:
         """The levels whose links this axis uses, outermost first."""
-        return tuple(crossing.level.name for crossing in crossings(self, (axis,)))
+        mesh = self.across_stages() if self.whole and axis == 0 else self
+        return tuple(crossing.level.name for crossing in crossings(mesh, (axis,)))
+
+    def across_stages(self) -> "Mesh":
+        """Its axis 0 joins the devices that have the same place in their stages."""
+        return Mesh((self.stages, self.devices), self.whole or self.cluster)
+
+
+@lru_cache(maxsize=256)
+def stage_cluster(cluster: Cluster, stages: int) -> Cluster:
+    """A run of neighbouring devices. One that straddles nodes is taken as smaller nodes that divide it."""
+    left, levels = cluster.devices // stages, []
+    for level in reversed(cluster.levels):
+        levels.append(replace(level, size=math.gcd(level.size, left)))
+        left //= levels[-1].size
+    return replace(cluster, levels=tuple(reversed(levels)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,13 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     if setting.passes > 1 and (node := workload.pooling.obstacle):
         place = f"{node.kind} in '{node.module}'" if node.module else node.kind
         yield f"{place} mixes samples, so {setting.passes} passes may not compute what one over the whole batch would."
+    if pipeline := setting.pipeline:
+        bubble = simulation.timing.bubble_seconds / simulation.step_seconds
+        if setting.passes < pipeline.stages:
+            yield (
+                f"With {setting.passes} pass{'es' * (setting.passes > 1)} for {pipeline.stages} stages, even the "
+                f"busiest waits for {bubble:.0%} of the step. A smaller --micro-batch or a larger batch would fill them."
+            )
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
     if solver.interrupted:

@@ -25,11 +25,12 @@ def unchecked(simulation: Simulation) -> list[str]:
     waiting = (timing.blocking_seconds + timing.exposed_seconds) / timing.step_seconds
     reasons = {
         f"the device {device.name}": known is None or known.device.name not in checked["devices"],
-        f"more than {checked['most_devices']} devices": setting.mesh.devices > checked["most_devices"],
+        f"more than {checked['most_devices']} devices": setting.devices > checked["most_devices"],
         f"sequences over {checked['longest']:,} tokens": (workload.tokens_per_sample or 0)
         > checked["longest"],
         "models other than language transformers": not is_language_model,
         "float32": options.precision == "fp32",
+        "mixtures of experts": bool(workload.expert_counts),
         "inference": options.inference,
         "mostly frozen weights": not options.inference and 2 * trained < weights,
         f"the launcher {options.launcher}": options.launcher is not None

@@ -32,6 +32,8 @@ class Habits:
     """Where no FSDP wraps the model, mixed precision is `torch.autocast` over float32 weights."""
     ddp: bool = False
     """Replicas alone run under DistributedDataParallel, and not under FSDP."""
+    even_stages: bool = False
+    """A pipeline's layers are dealt out evenly, whatever the embedding and the head weigh."""
     tuned_attention: float = 0.0
     """From 0 for the stock attention kernels to 1 for those made for the device."""
     streaming: float = 1.0
@@ -58,6 +60,7 @@ HABITS = {
         flat_buffers=True,
         overlaps=False,
         regathers=True,
+        even_stages=True,
         tuned_attention=1.0,
         **FITTED["launchers"]["megatron"],
     ),

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardplan.plans.autocast import CASTING_KERNELS, autocasts, has_buckets, widened
+from shardplan.plans.chunking import ChunkRoutes
 from shardplan.plans.outline import Gap, replay_at, wiring_of
 from shardplan.plans.routes import Route, Routes
 from shardplan.resharding import LOCAL_KINDS, Step
@@ -110,7 +111,8 @@ Sample = tuple[str, int, dict[str, int]]
 
 def peak_memory(routes: Routes, samples: list[Sample] | None = None) -> Peak:
     """Given a list of `samples`, it skips no unit, and appends one after each operator."""
-    replay = _Replay(routes, samples)
+    assert routes.setting.pipeline is None, "a pipeline's memory is found stage by stage"
+    replay = _Replay(routes, samples, accumulated=routes.setting.passes > 1)
     replay.forward()
     replay.backward()
     if samples is None:
@@ -119,8 +121,35 @@ def peak_memory(routes: Routes, samples: list[Sample] | None = None) -> Peak:
     return Peak(max((held for _, _, held in samples), key=lambda held: sum(held.values())))
 
 
+@dataclass(frozen=True)
+class ChunkMemory:
+    """What is alive, by kind, in a chunk that has no other pass in flight."""
+
+    resting: dict[str, int]
+    forward: dict[str, int]
+    """The fullest instant of a forward."""
+    waiting: dict[str, int]
+    """Between that and its backward."""
+    backward: dict[str, int]
+
+
+def chunk_memory(
+    routes: ChunkRoutes, *, accumulated: bool, samples: list[Sample] | None = None
+) -> ChunkMemory:
+    """With `accumulated`, earlier passes have left their gradients."""
+    replay = _Replay(routes, samples, accumulated=accumulated)
+    ledger, resting = replay.ledger, dict(replay.ledger.live)
+    resting[TRANSIENTS] -= sum(routes.cost(index).output_bytes for index in routes.chunk.received)
+    replay.forward()
+    forward, waiting = ledger.take_peak(), dict(ledger.live)
+    replay.backward()
+    return ChunkMemory(resting, forward, waiting, ledger.peak)
+
+
 class _Replay:
-    def __init__(self, routes: Routes, samples: list[Sample] | None = None) -> None:
+    def __init__(self, routes: Routes, samples: list[Sample] | None, *, accumulated: bool) -> None:
+        self.accumulated, self.in_pipeline = accumulated, isinstance(routes, ChunkRoutes)
+        self.sent = routes.chunk.sent if isinstance(routes, ChunkRoutes) else range(0)
         self.routes, self.program, self.setting = routes, routes.program, routes.setting
         self.units, self.unit_parameters = routes.structure.units, routes.structure.unit_parameters
         self.samples, self.gaps = samples, routes.outline.gaps if samples is None else []
@@ -161,10 +190,10 @@ class _Replay:
         """What the earlier passes have left."""
         for index in self.unit_parameters[number]:
             move = self.routes.movement(index)
-            if self.setting.passes > 1 or move.in_place:
+            if self.accumulated or move.in_place:
                 self.accumulators[index] = self.ledger.new(copies * move.accumulator_bytes, GRADIENTS)
-                if move.zero < 3:
-                    self.kept[index] = self.ledger.new(copies * move.copy_bytes, GATHERED)
+            if move.zero < 3 and (index in self.accumulators or self.in_pipeline):
+                self.kept[index] = self.ledger.new(copies * move.copy_bytes, GATHERED)
 
     def sample(self, phase: str, index: int) -> None:
         if self.samples is not None:
@@ -196,7 +225,11 @@ class _Replay:
         wanted, order = routes.needed_in_backward, self.order[::-1]
         if self.autocasts:  # forward's copies were saved
             wanted = [[] for _ in wanted]
-        self.gradients[self.program.index[self.program.graph.loss]] = ledger.new(0)
+        if not self.sent:
+            self.gradients[self.program.index[self.program.graph.loss]] = ledger.new(0)
+        for index in self.sent:
+            if self.program.facts[index].needs_gradient:
+                self.gradients[index] = ledger.hold(ledger.new(routes.cost(index).output_bytes))
         arriving, before = self._start_gather(wanted[-1]), ledger.live
         reducing = _Reduction([], [])
         for number, following in zip(order, [*order[1:], None], strict=True):
@@ -266,7 +299,8 @@ class _Replay:
         """Gradients are converted, packed into a bucket and sent, while autograd still holds them."""
         ledger = self.ledger
         moves = {i: self.routes.movement(i) for i in parameters if i in self.gradients}
-        sent = {i: move for i, move in moves.items() if move.each_pass or move.each_step}
+        paths = {i: move.each_pass + move.each_step * (not self.in_pipeline) for i, move in moves.items()}
+        sent = {i: move for i, move in moves.items() if paths[i]}
         converted = {
             i: ledger.new(move.gradient_bytes * (move.converts or i not in sent)) for i, move in moves.items()
         }
@@ -274,7 +308,7 @@ class _Replay:
         ledger.drop(
             *(converted.pop(i) for i, move in moves.items() if i in self.accumulators and not move.each_pass)
         )
-        first = [(move.each_pass + move.each_step)[0] for move in sent.values()]
+        first = [paths[index][0] for index in sent]
         as_it_is = len(first) == 1 and first[0].kind != "all_reduce" and not first[0].temporary_bytes
         bucket = ledger.new(0 if as_it_is else sum(move.gradient_bytes for move in sent.values()))
         results = ledger.new(sum(step.output_bytes for step in first if step.kind != "all_reduce"))
@@ -295,9 +329,9 @@ class _Replay:
         self.ledger.drop(*reduction.buffers)
         for index in reduction.parameters:
             if index not in self.accumulators:
-                self.accumulators[index] = self.ledger.new(
-                    self.routes.movement(index).master_gradient_bytes, GRADIENTS
-                )
+                move = self.routes.movement(index)
+                nbytes = move.accumulator_bytes if self.in_pipeline else move.master_gradient_bytes
+                self.accumulators[index] = self.ledger.new(nbytes, GRADIENTS)
 
     def _keep(self, buffer: _Buffer) -> _Buffer:
         """Holds what backward will need in order to have this buffer."""
@@ -351,7 +385,8 @@ class _Replay:
             self.finished[index, end] = {
                 source
                 for source in (index, *(route.source for route in self.routes.into(index)))
-                if not any(index < reader < end for reader, _ in reversed(readers[source]))
+                if source not in self.sent
+                and not any(index < reader < end for reader, _ in reversed(readers[source]))
             }
         return self.finished[index, end]
 

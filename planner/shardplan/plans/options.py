@@ -25,6 +25,7 @@ from shardplan.plans.tokens import names_tokens, parse_tokens
 MAX_BATCH = 1 << 24
 MAX_SEQ = 1 << 24
 DEFAULT_TIME_LIMIT = 60.0
+DEFAULT_IMBALANCE = 1.2
 
 
 def _word(value: Any) -> Any:
@@ -105,6 +106,16 @@ class Options(BaseModel):
         tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str, list[int])
     ] = None
     recipe: Annotated[dict[str, int] | None, _optional(lambda v: _recipe(v), str, dict[str, int])] = None
+    stages: Count | None = Field(
+        None, description="Of a pipeline, whose sharding stays free; 1 for no pipeline"
+    )
+    interleave: Count | None = Field(None, description="The chunks of layers in each stage of a pipeline")
+    imbalance: Annotated[float, BeforeValidator(_not_a_flag)] = Field(
+        DEFAULT_IMBALANCE,
+        ge=1,
+        le=MAX_BATCH,
+        description="The tokens that the fullest device's experts get, as a multiple of an even share",
+    )
     pins: Annotated[
         dict[str, str], BeforeValidator(_pins, json_schema_input_type=dict[str, str] | list[str])
     ] = Field(
@@ -130,6 +141,15 @@ class Options(BaseModel):
                 if key != "batch_tokens"
             }
         return given
+
+    @property
+    def asked_stages(self) -> int | None:
+        return (self.recipe or {}).get("pp", self.stages)
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """The recipe's keys, with `stages` as its `pp`."""
+        return ({"pp": self.stages} if self.stages and self.stages > 1 else {}) | (self.recipe or {})
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:

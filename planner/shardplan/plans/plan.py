@@ -17,11 +17,16 @@ from shardplan.plans.part import Part
 from shardplan.resharding import coordinates
 
 FORMAT = 1
-KNOWN_REQUIREMENTS: frozenset[str] = frozenset({"compile", "fused-loss", "float8"})
+KNOWN_REQUIREMENTS: frozenset[str] = frozenset({"compile", "fused-loss", "float8", "experts", "pipeline"})
 
 
 DataShard = namedtuple("DataShard", ["index", "count"])
 """As `DistributedSampler` takes them: `rank=index, num_replicas=count`."""
+
+
+def _if_any(default: Any, description: str) -> Any:
+    """A field that only plans with a pipeline have."""
+    return Field(default=default, description=description, exclude_if=lambda value: not value)
 
 
 class MeshReport(Part):
@@ -41,13 +46,14 @@ class WorkloadReport(Part):
 
 
 class TimeReport(Part):
-    """These add up to the step."""
+    """These add up to the step. In a pipeline they are those of the busiest stage."""
 
     compute_seconds: float
     blocking_seconds: float = Field(description="Collectives between operators")
     exposed_seconds: float = Field(description="Waiting for parameter gathers and gradient reductions")
     optimizer_seconds: float
     host_seconds: float = Field(default=0, description="Waiting for the host to issue kernels")
+    bubble_seconds: float = _if_any(0, "Waiting for a pipeline's other stages")
 
 
 TIME_PARTS = {
@@ -56,6 +62,7 @@ TIME_PARTS = {
     "exposed_seconds": "waiting for weights and gradients",
     "optimizer_seconds": "optimizer",
     "host_seconds": "waiting for the host",
+    "bubble_seconds": "waiting for other stages",
 }
 
 
@@ -71,6 +78,7 @@ class ParameterPlan(Part):
     layout: str = Field(description="Of the master copy, its gradient and its optimizer state")
     compute_layout: str
     zero: int = Field(ge=1, le=3, description="The ZeRO stage")
+    stages: list[int] = _if_any([], "In a pipeline, the stages that hold it")
 
 
 class OperatorPlan(Part):
@@ -81,9 +89,33 @@ class OperatorPlan(Part):
     regather: bool = False
 
 
+class ChunkPlan(Part):
+    blocks: tuple[int, int] = Field(description="The first block, and the one after the last")
+    recompute: str
+
+
 class Stage(Part):
+    """The devices with one place on a pipeline's axis; without a pipeline, all of them."""
+
     strategies: list[OperatorPlan]
     operators: dict[str, int] = Field(description="For each node of the graph, its index in strategies")
+    chunks: list[ChunkPlan] = _if_any([], "In a pipeline, the runs of blocks that it has")
+
+
+class StageReport(Part):
+    parameter_count: int
+    in_flight: int = Field(description="The most passes through its chunks that wait for their backward")
+    peak_bytes: int
+    time: TimeReport
+
+
+class PipelineReport(Part):
+    """Its axis is the mesh's first. Chunks go to the stages in turn."""
+
+    schedule: Literal["1f1b", "interleaved-1f1b"]
+    interleave: int = Field(ge=1, description="The chunks in each stage")
+    cuts: list[int] = Field(description="The first block of each chunk but the first")
+    stages: list[StageReport]
 
 
 class ModuleLayouts(Part):
@@ -151,6 +183,7 @@ class Plan(Part):
     collectives: list[CollectiveReport]
     parameters: dict[str, ParameterPlan]
     stages: list[Stage] = Field(min_length=1)
+    pipeline: PipelineReport | None = _if_any(None, "Only if there are several stages")
     graph: dict[str, Any] = Field(repr=False)
 
     def __repr__(self) -> str:
@@ -172,6 +205,11 @@ class Plan(Part):
         for axis in self.mesh.data_axes:
             index, count = index * shape[axis] + coords[axis], count * shape[axis]
         return DataShard(index, count)
+
+    def stage_of(self, rank: int) -> int:
+        """The stage of a pipeline to which this rank belongs; 0 without a pipeline."""
+        self.data_shard(rank)
+        return rank * len(self.stages) // math.prod(self.mesh.shape)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

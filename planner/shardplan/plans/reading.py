@@ -8,11 +8,13 @@ from shardplan.cluster import Mesh, load_cluster
 from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
 from shardplan.plans.options import Options
+from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import OperatorPlan, Plan
 from shardplan.plans.prices import Prices
 from shardplan.plans.recompute import Recompute
 from shardplan.plans.routes import Routes
-from shardplan.plans.setting import DATA, MODEL, Assignment, Setting
+from shardplan.plans.schedules import can_run
+from shardplan.plans.setting import DATA, MODEL, STAGES, Assignment, Setting
 from shardplan.plans.tables import Tables
 from shardplan.plans.workload import Workload
 from shardplan.resharding import Layout
@@ -30,15 +32,16 @@ class Reading:
     def __init__(self, plan: Plan, graph: Graph | None = None) -> None:
         self.plan = plan
         self.graph = graph or Graph.from_dict(plan.graph)
-        self.mesh = Mesh(tuple(plan.mesh.shape), load_cluster(plan.cluster, allow_files=False))
+        shape, cluster = tuple(plan.mesh.shape), load_cluster(plan.cluster, allow_files=False)
+        self.mesh = Mesh.of_stage(shape, cluster) if len(plan.stages) > 1 else Mesh(shape, cluster)
         self.program = program = Program(self.graph)
-        stage = plan.stages[0]
+        numbers, self._written = _operators(plan)
         self._decisions: list[Hashable] = []
         for node in program.nodes:
             if node.op == "parameter" and node.name in plan.parameters:
                 self._decisions.append((plan.parameters[node.name].layout, plan.parameters[node.name].zero))
-            elif 0 <= stage.operators.get(node.name, -1) < len(stage.strategies):
-                self._decisions.append(stage.operators[node.name])
+            elif node.name in numbers:
+                self._decisions.append(numbers[node.name])
             else:
                 raise InputError(f"The plan is damaged: it has no layouts for '{node.name}'.")
         self.structure = found = structure(program)
@@ -47,6 +50,7 @@ class Reading:
             for site, made in zip(found.site_of, self._decisions, strict=True)
         ):
             self.structure = structure(program, fold=False)
+        self.pipeline = _pipeline(plan, len(self.structure.blocks)) if len(plan.stages) > 1 else None
         self._tables = Tables(self.mesh)
         self._planned: Routes | None = None
 
@@ -66,6 +70,7 @@ class Reading:
         options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
         workload = Workload(self.program, self.structure, options, plan.workload.batch, plan.workload.seq, {})
         roles = tuple(DATA if axis in plan.mesh.data_axes else MODEL for axis in range(len(plan.mesh.shape)))
+        roles = (STAGES, *roles[1:]) if self.pipeline else roles
         symbols = tuple(sizes.items())
         setting = Setting(
             workload,
@@ -74,8 +79,9 @@ class Reading:
             None,
             plan.micro_batch,
             plan.passes,
-            Recompute.read(plan.recompute, len(self.structure.blocks)),
+            Recompute() if self.pipeline else Recompute.read(plan.recompute, len(self.structure.blocks)),
             symbols,
+            pipeline=self.pipeline,
         )
         prices = Prices(setting, self._tables)
         return Routes(
@@ -87,26 +93,28 @@ class Reading:
         layout = Layout.parse(given.layout, len(self.graph.by_name[name].shape), len(self.mesh.shape))
         if layout.pending:
             raise InputError(f"The plan is damaged: '{name}' is stored with a pending reduction.")
+        if self.pipeline and 0 in layout.sharded:
+            raise InputError(f"The plan is damaged: '{name}' is split over the pipeline's axis.")
         return Storage(layout, given.zero)
 
     def check(self) -> None:
         """At the plan's own sizes, every layout written in it must be one that a strategy gives."""
-        routes, stage = self.routes(), self.plan.stages[0]
+        routes = self.routes()
         for index in self.structure.sites:
             name = self.program.nodes[index].name
             if index not in routes.of:
                 continue
-            written = self._parsed(index, stage.strategies[stage.operators[name]])
+            written = self._parsed(index, self._written[name])
             if _layouts(routes.assignment.strategy(index)) != written:
                 raise InputError(
                     f"The plan is damaged: the layouts of '{name}' do not follow from its operator's rule."
                 )
 
     def _choice(self, prices: Prices, index: int) -> Strategy | Storage:
-        node, stage = self.program.nodes[index], self.plan.stages[0]
+        node = self.program.nodes[index]
         if node.op == "parameter":
             return self.storage(node.name)
-        written = stage.strategies[stage.operators[node.name]]
+        written = self._written[node.name]
         wanted, factoring = self._parsed(index, written), prices.factoring(index)
         factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
         candidates = [*idle_uses(True), *factors, *pending_uses(self.program.rows[index], prices.call(index))]
@@ -132,6 +140,44 @@ class Reading:
             else _parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
             for text, tensor in zip(texts, tensors, strict=True)
         ]
+
+
+def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:
+    """For each node a number, which is equal where the layouts are, and its layouts."""
+    distinct: dict[str, int] = {}
+    numbers, written = dict[str, int](), {}
+    for stage in plan.stages:
+        codes = [distinct.setdefault(each.model_dump_json(), len(distinct)) for each in stage.strategies]
+        for name, place in stage.operators.items():
+            if 0 <= place < len(codes):
+                if numbers.setdefault(name, codes[place]) != codes[place]:
+                    raise InputError(f"The plan is damaged: its stages give '{name}' different layouts.")
+                written[name] = stage.strategies[place]
+    return numbers, written
+
+
+def _pipeline(plan: Plan, blocks: int) -> Pipeline:
+    stages, interleave = len(plan.stages), len(plan.stages[0].chunks)
+    chunks = [chunk for turn in zip(*(stage.chunks for stage in plan.stages), strict=False) for chunk in turn]
+    pipeline = Pipeline(stages, tuple(chunk.blocks[0] for chunk in chunks[1:]), blocks)
+    if (
+        plan.mesh.shape[0] != stages
+        or 0 in plan.mesh.data_axes
+        or any(len(stage.chunks) != interleave for stage in plan.stages)
+        or [chunk.blocks for chunk in chunks] != [(span.start, span.stop) for span in pipeline.spans]
+        or not all(pipeline.spans[:-1])
+        or pipeline.cuts[-1] > blocks
+        or not can_run(stages, interleave, plan.passes)
+    ):
+        raise InputError(
+            f"The plan is damaged: its stages are no pipeline through the model's {blocks} blocks."
+        )
+    each = zip(chunks, pipeline.spans, strict=True)
+    return replace(
+        pipeline,
+        recompute=Recompute.read(plan.recompute, pipeline.longest),
+        recomputes=tuple(Recompute.read(chunk.recompute, len(span)) for chunk, span in each),
+    )
 
 
 def _layouts(strategy: Strategy) -> list[Layout | None]:

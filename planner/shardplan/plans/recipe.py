@@ -8,9 +8,12 @@ from typing import Any
 
 from shardplan.errors import InputError, suggestion
 
-DEGREES = ("replicate", "shard", "cp", "ulysses", "tp")
-"""Also the roles of a mesh's axes, from the outermost to the nearest."""
-_NOT_YET = {"ep": "Expert parallelism", "pp": "Pipeline parallelism"}
+DEGREES = ("pp", "replicate", "shard", "cp", "ulysses", "tp")
+"""They multiply to the number of devices. `ep` is a part of the data degrees."""
+EXPERT_ROLES = ("replicate_ep", "shard_ep")
+"""Axes that are `replicate` or `shard` everywhere, but over which experts are split too."""
+ROLES = ("pp", "replicate", "replicate_ep", "shard", "shard_ep", "cp", "ulysses", "tp")
+"""Of a mesh's axes, from the outermost to the nearest."""
 _ALIASES = {"dp": "replicate", "ddp": "replicate", "fsdp": "shard"}
 
 
@@ -23,20 +26,27 @@ class Recipe:
     sp: int = 0
     cp: int = 1
     ulysses: int = 1
+    ep: int = 1
+    pp: int = 1
 
     @property
     def axes(self) -> tuple[tuple[str, int], ...]:
-        """The role and size of each axis of the recipe's own mesh."""
-        return tuple((role, getattr(self, role)) for role in DEGREES if getattr(self, role) > 1) or (
-            ("replicate", 1),
-        )
+        """The role and size of each axis of the recipe's own mesh. `ep` takes the nearest data ranks."""
+        sizes = {role: getattr(self, role) for role in DEGREES}
+        sizes["shard_ep"] = math.gcd(self.ep, self.shard)
+        sizes["replicate_ep"] = math.gcd(self.ep // sizes["shard_ep"], self.replicate)
+        for role in EXPERT_ROLES:
+            sizes[degree_of(role)] //= sizes[role]
+        found = tuple((role, sizes[role]) for role in ROLES if sizes[role] > 1)
+        return found if self.devices > self.pp else (*found, ("replicate", 1))
 
     @property
     def devices(self) -> int:
-        return math.prod(size for _, size in self.axes)
+        return math.prod(getattr(self, role) for role in DEGREES)
 
     def to_dict(self) -> dict[str, int]:
-        return asdict(self)
+        """`ep` and `pp` are left out where they are 1."""
+        return {key: value for key, value in asdict(self).items() if key not in ("ep", "pp") or value > 1}
 
     def __str__(self) -> str:
         return spell(
@@ -48,9 +58,17 @@ class Recipe:
         )
 
 
+def degree_of(role: str) -> str:
+    return role.removesuffix("_ep")
+
+
 def degrees_of(roles: Sequence[str], shape: Sequence[int]) -> dict[str, int]:
-    """For each role that some axis has, the product of those axes' sizes."""
-    return {role: math.prod(n for has, n in zip(roles, shape, strict=True) if has == role) for role in roles}
+    """For each degree that some axis adds to, the product of those axes' sizes."""
+    degrees: dict[str, int] = {}
+    for role, size in zip(roles, shape, strict=True):
+        for key in (degree_of(role), *["ep"] * (role in EXPERT_ROLES)):
+            degrees[key] = degrees.get(key, 1) * size
+    return degrees
 
 
 def spell(degrees: Mapping[str, int]) -> str:
@@ -68,7 +86,7 @@ def parse_recipe(given: str | Mapping[str, Any]) -> dict[str, int]:
     degrees: dict[str, int] = {}
     for name, text in pairs:
         key = str(name).lower()
-        if key not in keys and key not in _NOT_YET:
+        if key not in keys:
             hint = f" Did you mean '{_ALIASES[key]}'?" if key in _ALIASES else suggestion(key, keys)
             raise InputError(
                 f"The recipe has the unknown key '{name}'.{hint} Its keys are {', '.join(keys)}."
@@ -81,9 +99,6 @@ def parse_recipe(given: str | Mapping[str, Any]) -> dict[str, int]:
             )
         if degrees.setdefault(key, number) != number:
             raise InputError(f"The recipe gives {key} twice.")
-    for key, name in _NOT_YET.items():
-        if degrees.pop(key, 1) > 1:
-            raise InputError(f"{name} is not supported, so the recipe's {key} must be 1.")
     return {key: degrees[key] for key in keys if key in degrees}
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardplan.cluster import Mesh
-from shardplan.plans.recipe import Recipe
+from shardplan.cluster import Cluster, Mesh
+from shardplan.plans.pipeline import Pipeline
+from shardplan.plans.recipe import EXPERT_ROLES, Recipe
 from shardplan.plans.recompute import Recompute, Replays
 from shardplan.plans.workload import Workload
 from shardplan.resharding import Layout
@@ -15,7 +16,9 @@ from shardplan.strategies.strategy import Strategy
 
 DATA, MODEL = "data", "model"
 """The roles of axes outside a recipe: one carries the batch, and the other is the solver's to use."""
-DATA_ROLES = (DATA, "replicate", "shard")
+DATA_ROLES = (DATA, "replicate", "shard", *EXPERT_ROLES)
+STAGES = "pp"
+"""The role of a pipeline's axis."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,16 @@ class Setting:
     """Model axes must split every product that they can, and may split the batch."""
     priced_recipe: Recipe | None = None
     """Of a plan that was read back, whose layouts are given: it says how the launcher wraps the model."""
+    pipeline: Pipeline | None = None
+    """With one, `mesh` is a stage's, and only the pipeline says what is recomputed."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.mesh.whole or self.mesh.cluster
+
+    @property
+    def devices(self) -> int:
+        return self.cluster.devices
 
     @cached_property
     def data_axes(self) -> tuple[int, ...]:
@@ -58,19 +71,27 @@ class Setting:
 
     @property
     def recompute_text(self) -> str:
+        if self.pipeline:
+            return self.pipeline.recompute.spell(self.pipeline.longest)
         return self.recompute.spell(len(self.workload.structure.blocks))
 
     def recipe_layout(self, parallel: Layout) -> Layout:
-        """As in FSDP: a tensor-parallel shard's first dimension is split again, also over the sequence's axes."""
+        """As in FSDP: a tensor-parallel shard's first dimension is split again, also over the sequence's axes.
+
+        Experts are split first.
+        """
         recipe = self.recipe
         sharded = recipe and (
             recipe.shard > 1 or recipe.zero < 3 or self.workload.habits.shards_over_sequence
         )
-        sharding = ("shard", "cp", "ulysses") if sharded else ()
+        sharding = ("shard", "shard_ep", "cp", "ulysses") if sharded else ()
+        computing = ("tp", *EXPERT_ROLES)
+        dims = tuple(tuple(axis for axis in dim if self.roles[axis] in computing) for dim in parallel.dims)
         outer = tuple(
-            axis for axis, role in enumerate(self.roles) if role in sharding and self.mesh.shape[axis] > 1
+            axis
+            for axis, role in enumerate(self.roles)
+            if role in sharding and self.mesh.shape[axis] > 1 and not any(axis in dim for dim in dims)
         )
-        dims = tuple(tuple(axis for axis in dim if self.roles[axis] == "tp") for dim in parallel.dims)
         return Layout((dims[0] + outer, *dims[1:]) if dims else ())
 
     @property

@@ -3,18 +3,31 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from shardplan.plans.chunking import priced_chunks
 from shardplan.plans.memory import Peak, peak_memory
 from shardplan.plans.prices import Prices
 from shardplan.plans.routes import Routes
 from shardplan.plans.setting import Assignment, Setting
+from shardplan.plans.stage_memory import stage_peaks
+from shardplan.plans.stage_time import time_stages
 from shardplan.plans.timeline import Timing, time_step
 
 
 @dataclass(frozen=True)
 class Simulation:
     routes: Routes
-    timing: Timing
-    peak: Peak
+    timings: list[Timing]
+    peaks: list[Peak]
+    """One of each for every stage."""
+
+    @property
+    def timing(self) -> Timing:
+        """Of the busiest stage."""
+        return min(self.timings, key=lambda timing: timing.bubble_seconds)
+
+    @property
+    def peak(self) -> Peak:
+        return max(self.peaks, key=lambda peak: peak.nbytes)
 
     @property
     def setting(self) -> Setting:
@@ -44,5 +57,21 @@ class Simulation:
 
 
 def simulate(prices: Prices, assignment: Assignment) -> Simulation:
-    routes = Routes(prices, assignment)
-    return Simulation(routes, time_step(routes), peak_memory(routes))
+    return simulate_routes(Routes(prices, assignment))
+
+
+def simulate_routes(routes: Routes) -> Simulation:
+    if routes.setting.pipeline is None:
+        return Simulation(routes, [time_step(routes)], [peak_memory(routes)])
+    chunks = priced_chunks(routes)
+    return Simulation(routes, time_stages(routes, chunks).timings, stage_peaks(routes, chunks))
+
+
+def step_seconds_of(routes: Routes) -> float:
+    """Quicker, where memory is of no interest."""
+    timing = (
+        time_stages(routes, priced_chunks(routes)).timings[0]
+        if routes.setting.pipeline
+        else time_step(routes)
+    )
+    return timing.step_seconds

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardplan.cluster import collective_seconds
+from shardplan.plans.chunking import ChunkRoutes, transfer_seconds
 from shardplan.plans.outline import replay_at, wiring_of
 from shardplan.plans.prices import COLLECTIVE_CALLS, Collective
 from shardplan.plans.routes import Routes
@@ -31,6 +32,10 @@ class Traffic:
     seconds: float = 0.0
 
 
+CHUNK_PHASES = ("gather", "forward", "backward", "reduction", "optimizer")
+"""A pipeline's stage runs the second and third once for each pass, and the others once a step."""
+SEND = "send"
+
 TrafficKey = tuple[str, int, str, tuple[int, ...]]
 """What moves, the site that it moves for (or -1 for a bucket of parameters), the kind, and the axes."""
 
@@ -45,10 +50,12 @@ class Timing:
     host_seconds: float
     """Waiting for the host to issue kernels."""
     traffic: dict[TrafficKey, Traffic]
+    bubble_seconds: float = 0.0
+    """Waiting for a pipeline's other stages."""
 
     @property
     def step_seconds(self) -> float:
-        waiting = self.blocking_seconds + self.exposed_seconds + self.host_seconds
+        waiting = self.blocking_seconds + self.exposed_seconds + self.host_seconds + self.bubble_seconds
         return self.compute_seconds + waiting + self.optimizer_seconds
 
 
@@ -57,7 +64,7 @@ class Span:
     """One event. Those of the lanes compute, blocking, exposed, host and optimizer tile their phase."""
 
     phase: str
-    """first forward, forward, backward, last backward or optimizer"""
+    """first forward, forward, backward, last backward or optimizer; in a chunk, one of CHUNK_PHASES"""
     repeats: int
     lane: str
     """One of those, or background: a gather or a reduction, from its start to its end."""
@@ -73,12 +80,28 @@ class Span:
 
 def time_step(routes: Routes, spans: list[Span] | None = None) -> Timing:
     """Given a list of `spans`, it also appends every event to that."""
+    assert routes.setting.pipeline is None, "a pipeline is timed stage by stage"
     replay, passes = _Replay(routes, spans), routes.setting.passes
     replay.forward(1, first=True)
     if passes > 1:
         replay.forward(passes - 1, first=False)
         replay.backward(passes - 1, last=False)
     replay.backward(1, last=True)
+    return replay.timing(_optimizer_seconds(routes, spans))
+
+
+def time_chunk(routes: ChunkRoutes, spans: list[Span] | None = None) -> list[Timing]:
+    """One run of each of CHUNK_PHASES."""
+    gather, forward, backward, reduction, optimizer = (_Replay(routes, spans) for _ in CHUNK_PHASES)
+    gather.once_a_step("gather", "kept")
+    forward.forward(1, first=False)
+    backward.backward(1, last=False)
+    reduction.once_a_step("reduction", "each step alone")
+    timed = [replay.timing() for replay in (gather, forward, backward, reduction)]
+    return [*timed, optimizer.timing(_optimizer_seconds(routes, spans))]
+
+
+def _optimizer_seconds(routes: Routes, spans: list[Span] | None) -> float:
     prices, updated = routes.prices, 0.0
     for site, count in wiring_of(prices.workload).parameter_sites.items():
         index = routes.structure.sites[site]
@@ -87,13 +110,10 @@ def time_step(routes: Routes, spans: list[Span] | None = None) -> Timing:
             * prices.elements(index, routes.assignment.storage(index).layout)
             * prices.update_bytes(index)
         )
-    optimizer = prices.streaming_seconds(updated)
-    if spans is not None and optimizer:
-        spans.append(Span("optimizer", 1, "optimizer", 0.0, optimizer, -1))
-    lanes = replay.lanes
-    return Timing(
-        lanes["compute"], lanes["blocking"], lanes["exposed"], optimizer, lanes["host"], replay.traffic()
-    )
+    seconds = prices.streaming_seconds(updated)
+    if spans is not None and seconds:
+        spans.append(Span("optimizer", 1, "optimizer", 0.0, seconds, -1))
+    return seconds
 
 
 def buckets(paths: Iterable[Sequence[Step]]) -> dict[tuple[int, str, tuple[int, ...]], int]:
@@ -172,6 +192,12 @@ class _Replay:
         self._counts: Counter[_Stretch] = Counter()
         self._begin("", 1)
 
+    def timing(self, optimizer: float = 0.0) -> Timing:
+        lanes = self.lanes
+        return Timing(
+            lanes["compute"], lanes["blocking"], lanes["exposed"], optimizer, lanes["host"], self.traffic()
+        )
+
     def _begin(self, phase: str, repeats: int) -> None:
         self._phase, self._repeats = phase, repeats
         self._clock = self._issued = 0.0  # the device's time and the host's
@@ -181,6 +207,7 @@ class _Replay:
 
     def forward(self, repeats: int, *, first: bool) -> None:
         self._begin("first forward" if first else "forward", repeats)
+        self._receive(backward=False)
         wanted, count = "all" if first else "sharded", len(self.kinds)
         arriving = self._start(wanted, 0)
         for number in range(count):
@@ -190,6 +217,7 @@ class _Replay:
 
     def backward(self, repeats: int, *, last: bool) -> None:
         self._begin("last backward" if last else "backward", repeats)
+        self._receive(backward=True)
         leaving, count = "each step" if last else "each pass", len(self.kinds)
         arriving = self._start("needed", count - 1)
         reducing: list[_Convoy] = []
@@ -201,6 +229,28 @@ class _Replay:
                 reducing = [convoy for convoy in reducing if self._advance(convoy)]
                 reducing += self._start(leaving, number)
         self._finish(reducing)
+
+    def once_a_step(self, phase: str, which: str) -> None:
+        """Unit after unit, with no compute to hide behind."""
+        self._begin(phase, 1)
+        for number in range(len(self.kinds)):
+            self._finish(self._start(which, number))
+
+    def _receive(self, *, backward: bool) -> None:
+        """A chunk asks for a pass's tensors when it is ready for them, and waits while they travel."""
+        if not isinstance(routes := self.routes, ChunkRoutes):
+            return
+        what, events = "activation gradients" if backward else "activations", []
+        for number, index in enumerate(routes.arriving(backward=backward)):
+            nbytes = routes.cost(index).output_bytes
+            seconds = transfer_seconds(routes.setting, nbytes, latency=number == 0)  # they start together
+            events.append(
+                _Event(seconds, 0, index, (what, routes.structure.site_of[index], SEND, (0,)), nbytes)
+            )
+            if self.spans is not None:
+                self._note("blocking", self._clock, seconds, index, events[-1])
+            self._spend("blocking", seconds, None)
+        self._counts[_Stretch.of(events)] += self._repeats
 
     def traffic(self) -> dict[TrafficKey, Traffic]:
         found: dict[TrafficKey, Traffic] = {}
@@ -271,10 +321,14 @@ class _Replay:
         moves = [routes.movement(index) for index in members]
         if which.startswith("each"):
             moves, what = [move for move in moves if move.gradient_bytes], "gradients"
-            packing = sum(move.gradient_seconds for move in moves)
-            paths = [move.each_pass + move.each_step * (which == "each step") for move in moves]
+            passing = which != "each step alone"
+            packing = sum(move.gradient_seconds for move in moves) * passing
+            paths = [move.each_pass * passing + move.each_step * (which != "each pass") for move in moves]
         else:
-            moves, what = [move for move in moves if which == "all" or move.zero == 3], "weights"
+            moves, what = (
+                [move for move in moves if which == "all" or (move.zero < 3) == (which == "kept")],
+                "weights",
+            )
             packing, paths = sum(move.cast_seconds for move in moves), [move.gather for move in moves]
         if not moves:
             return None

@@ -6,6 +6,7 @@ from itertools import groupby
 from shardplan.cluster import Mesh
 from shardplan.plans.recipe import Recipe, degrees_of
 from shardplan.plans.routes import Routes
+from shardplan.plans.setting import STAGES
 from shardplan.strategies.strategy import Strategy
 
 _STAGES = {3: "FSDP", 2: "ZeRO-2", 1: "ZeRO-1"}
@@ -29,22 +30,41 @@ def summary(routes: Routes) -> str:
     phrases = []
     for (main, rest), axes in groupby(live, roles.__getitem__):
         phrases.append(f"{main} over {group_name(mesh, tuple(axes))}{rest}")
+    if axes := _expert_axes(routes):
+        phrases.append(f"experts split over {group_name(mesh, axes)}")
+    if pipeline := routes.setting.pipeline:
+        chunks = f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
+        phrases[:1] = [
+            f"{pipeline.stages} pipeline stages{chunks}" + "".join(f", each {p}" for p in phrases[:1])
+        ]
     text = ", ".join(phrases) or "one device"
     return text[0].upper() + text[1:]
 
 
 def nearest_recipe(routes: Routes) -> tuple[tuple[str, ...], Recipe] | None:
     """The role that each axis mostly plays, and the recipe of those roles."""
-    mesh = routes.setting.mesh
+    mesh, dispatching = routes.setting.mesh, _expert_axes(routes)
     roles = []
     settings: dict[str, int] = {}
     for axis, size in enumerate(mesh.shape):
         name = _mixture(_role(routes, axis))[0].partition(" with ")[0] if size > 1 else _REPLICATED
         if name not in _RECIPE_ROLES:
             return None
-        roles.append(_RECIPE_ROLES[name][0])
+        expert = axis in dispatching and axis in routes.setting.data_axes
+        roles.append(
+            STAGES if routes.setting.roles[axis] == STAGES else _RECIPE_ROLES[name][0] + "_ep" * expert
+        )
         settings |= _RECIPE_ROLES[name][1]
-    return tuple(roles), Recipe(**degrees_of(roles, mesh.shape), **settings)
+    return tuple(roles), Recipe(**degrees_of(roles, mesh.full_shape), **settings)
+
+
+def _expert_axes(routes: Routes) -> tuple[int, ...]:
+    """The axes over which most layers give each device only some of their experts."""
+    found: Counter[tuple[int, ...]] = Counter()
+    for index, copies in _sites(routes):
+        if routes.program.nodes[index].kind == "experts":
+            found[routes.assignment.strategy(index).input(3).dims[0]] += copies
+    return max(found, key=found.__getitem__, default=())
 
 
 def group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
@@ -72,10 +92,15 @@ def _role(routes: Routes, axis: int) -> Counter[str]:
 
 
 def _data_role(routes: Routes, axis: int) -> Counter[str]:
-    """By the weights held in each way."""
+    """By the weights held in each way, but for those of experts that the axis splits."""
     shares: Counter[str] = Counter()
+    program, split = routes.program, axis in _expert_axes(routes)
     for index, copies in _sites(routes):
-        if routes.program.is_parameter(index) and routes.program.readers[index]:
+        if (
+            program.is_parameter(index)
+            and program.readers[index]
+            and not (split and len(program.nodes[index].shape) == 3)
+        ):
             storage = routes.assignment.storage(index)
             name = _STAGES[storage.zero] if axis in storage.layout.sharded else _REPLICATED
             shares[name] += copies * routes.setting.workload.elements(index)

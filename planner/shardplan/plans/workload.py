@@ -22,6 +22,7 @@ from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.recompute import Recompute, Replays, replays
 from shardplan.plans.tokens import samples_in
 from shardplan.resharding import Layout
+from shardplan.strategies.chunks import Seams
 from shardplan.strategies.pooling import Pooling, pooling
 from shardplan.strategies.program import Program, with_sizes
 from shardplan.strategies.structure import Structure, layer_of, structure
@@ -47,6 +48,10 @@ class Workload:
         return pooling(self.program)
 
     @cached_property
+    def seams(self) -> Seams:
+        return Seams(self.program, self.structure)
+
+    @cached_property
     def memo(self) -> Callable[[Hashable], dict[Any, Any]]:
         """For each key, a dict in which to keep what follows from that key and this workload alone."""
         return cache(lambda key: {})
@@ -54,6 +59,13 @@ class Workload:
     @cached_property
     def replays(self) -> Callable[[Recompute], Replays]:
         return lru_cache(maxsize=32)(partial(replays, self.program, self.structure.blocks))
+
+    @cached_property
+    def expert_counts(self) -> list[int]:
+        """The distinct numbers of experts in its layers."""
+        program = self.program
+        layers = (i for i in self.structure.sites if program.nodes[i].kind == "experts")
+        return sorted({int(program.nodes[program.sources[index][3]].shape[0]) for index in layers})
 
     @property
     def tokens_per_sample(self) -> int | None:
@@ -179,6 +191,8 @@ def _prepared(graph: Graph, options: Options) -> Graph:
             node = replace(node, attrs={"trainable": False})
         elif node.kind == "scaled_dot_product_attention" and options.attention == "unfused":
             node = replace(node, attrs={**node.attrs, "unfused": True})
+        elif node.kind == "experts":
+            node = replace(node, attrs={**node.attrs, "imbalance": options.imbalance})
         nodes.append(node)
     graph = replace(graph, nodes=tuple(nodes))
     if not graph.passes:  # written by hand

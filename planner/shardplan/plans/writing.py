@@ -18,6 +18,7 @@ from shardplan.plans.needs import requirements
 from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
 from shardplan.plans.simulator import Simulation
+from shardplan.plans.staging import time_report, with_stages
 from shardplan.plans.timeline import Traffic
 from shardplan.plans.words import axis_names, summary
 from shardplan.resharding import Layout
@@ -35,21 +36,23 @@ def write_plan(
     workload, mesh, options = setting.workload, setting.mesh, setting.workload.options
     graph = replace(workload.graph, symbols=setting.sizes)
     requires = requirements(workload)
-    peak_flops = mesh.devices * mesh.cluster.device.peak_flops(
+    peak_flops = setting.devices * mesh.cluster.device.peak_flops(
         "float8" if "float8" in requires else native_dtype(graph)
     )
     plan = Plan(
         id=identity,
         digest="",
         format=1,
-        requires=requires,
+        requires=requires
+        + ["experts"] * bool(workload.expert_counts)
+        + ["pipeline"] * bool(setting.pipeline),
         summary=summary(routes),
         fits=simulation.fits,
         step_seconds=timing.step_seconds,
         step_seconds_range=step_seconds_range(simulation),
         tokens_per_second=workload.batch * (workload.tokens_per_sample or 1) / timing.step_seconds,
         mfu=simulation.model_flops / peak_flops / timing.step_seconds,
-        time=parts.TimeReport(**{name: getattr(timing, name) for name in parts.TimeReport.model_fields}),
+        time=time_report(timing),
         memory=parts.MemoryReport(
             peak_bytes=simulation.peak.nbytes,
             reserve_bytes=mesh.cluster.device.reserve_bytes,
@@ -67,9 +70,9 @@ def write_plan(
             + ["seq"] * (options.seq is None and "seq" in graph.symbols and bool(workload.tokens_per_sample)),
         ),
         options=options.model_dump(mode="json", exclude_defaults=True),
-        cluster=mesh.cluster.to_dict(),
+        cluster=setting.cluster.to_dict(),
         mesh=parts.MeshReport(
-            shape=list(mesh.shape), names=axis_names(setting.roles), data_axes=list(setting.data_axes)
+            shape=list(mesh.full_shape), names=axis_names(setting.roles), data_axes=list(setting.data_axes)
         ),
         micro_batch=setting.micro_batch,
         passes=setting.passes,
@@ -84,6 +87,7 @@ def write_plan(
         stages=[_stage(routes)],
         graph=without_marks(graph).to_dict(),
     )
+    plan = with_stages(plan, simulation) if setting.pipeline else plan
     return plan.model_copy(update={"digest": decisions_digest(plan)})
 
 

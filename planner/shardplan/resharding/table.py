@@ -1,6 +1,8 @@
 """Costs between many layouts of one tensor at once, for the planner."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,6 +36,9 @@ class PathTable:
     def __init__(
         self, shape: Sequence[int], itemsize: int, mesh: Mesh, *, latency: float = 1.0, staying: Axes = ()
     ) -> None:
+        self._is_stage = mesh.whole is not None and len(mesh.shape) > 1
+        if self._is_stage:  # the pipeline's axis would only multiply the layouts
+            mesh, staying = Mesh(mesh.shape[1:], mesh.cluster), _moved(staying, -1)
         self.shape, self.itemsize, self.mesh, self.latency = tuple(shape), itemsize, mesh, latency
         self._staying = tuple(axis for axis in staying if mesh.shape[axis] > 1)
         self._pendings = pendings_near(((("sum", (0,)),),), len(mesh.shape))
@@ -44,15 +49,17 @@ class PathTable:
         """A matrix with one row for each source and one column for each target. No path is cheaper."""
         if not len(sources) or not len(targets):
             return np.zeros((len(sources), len(targets)))
+        sources, targets = self._inward(sources), self._inward(targets)
         if (universe := self._universe([*sources, *targets])) is None:
             return np.array(
-                [[sum(step.seconds for step in self.steps(s, t)) for t in targets] for s in sources], float
+                [[sum(step.seconds for step in self._steps(s, t)) for t in targets] for s in sources], float
             )
         search = self._search(universe)
         return search.rows(search.nodes(sources)).take(search.nodes(targets), axis=1)
 
     def later_seconds(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> Floats:
         """The part of `seconds` that comes after a path's first collective; the least, if several paths tie."""
+        sources, targets = self._inward(sources), self._inward(targets)
         if (universe := self._universe([*sources, *targets])) is None:
             return np.zeros((len(sources), len(targets)))
         search = self._search(universe)
@@ -60,6 +67,18 @@ class PathTable:
 
     def steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
         """The path whose cost `seconds` gives; empty if the layouts are equal."""
+        steps = self._steps(*self._inward((source, target)))
+        if not self._is_stage:
+            return steps
+        return tuple(
+            replace(s, axes=_moved(s.axes, 1), layout=_shifted(s.layout, 1), spread=_moved(s.spread, 1))
+            for s in steps
+        )
+
+    def _inward(self, layouts: Sequence[Layout]) -> Sequence[Layout]:
+        return [_shifted(layout, -1) for layout in layouts] if self._is_stage else layouts
+
+    def _steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
         if source == target:
             return ()
         ends = (source, target)
@@ -82,6 +101,18 @@ class PathTable:
                 PricedGraph(graph, self.shape, self.itemsize, self.mesh, self.latency)
             )
         return self._searches[universe]
+
+
+def _moved(axes: Axes, by: int) -> Axes:
+    return tuple(axis + by for axis in axes if axis + by >= 0)
+
+
+@lru_cache(maxsize=1 << 14)
+def _shifted(layout: Layout, by: int) -> Layout:
+    return Layout(
+        tuple(_moved(axes, by) for axes in layout.dims),
+        tuple((kind, _moved(axes, by)) for kind, axes in layout.pending),
+    )
 
 
 class _Search:

@@ -14,6 +14,7 @@ from shardplan.plans.workload import Workload
 from shardplan.search import recipes
 from shardplan.search.meshes import given_mesh
 from shardplan.search.outcomes import Brief
+from shardplan.search.pipelines import stage_counts
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 
@@ -23,7 +24,7 @@ ANY_GAP = 0.5
 
 def no_fit_message(leanest: Simulation) -> str:
     setting = leanest.setting
-    workload, cluster = setting.workload, setting.mesh.cluster
+    workload, cluster = setting.workload, setting.cluster
     reserve = cluster.device.reserve_bytes
     parts = sorted(leanest.peak.breakdown.items(), key=lambda part: -part[1])
     lines = [
@@ -70,7 +71,7 @@ def _blame(leanest: Simulation) -> str:
 
 
 def _ways_out(leanest: Simulation) -> Iterator[str]:
-    workload, cluster = leanest.setting.workload, leanest.setting.mesh.cluster
+    workload, cluster = leanest.setting.workload, leanest.setting.cluster
     options = workload.options
     needed = leanest.peak.nbytes + cluster.device.reserve_bytes
     if options.memory_limit is not None and needed <= cluster.device.memory_bytes:
@@ -80,6 +81,7 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
         ("with --recompute auto", options.recompute not in ("auto", "full"), {"recompute": "auto"}),
         ("without --micro-batch", options.micro_batch is not None, {"micro_batch": None}),
         ("without --recipe", options.recipe is not None, {"recipe": None}),
+        ("without --stages", (options.stages or 1) > 1, {"stages": None, "interleave": None}),
         ("with --optimizer adamw8bit", options.optimizer == "adamw", {"optimizer": "adamw8bit"}),
         ("with --precision bf16", options.precision == "bf16-mixed", {"precision": "bf16"}),
     ]
@@ -88,7 +90,11 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
             replace(workload, options=options.model_copy(update=change)), cluster, same_mesh=True
         ):
             yield text
-    free = replace(workload, pins={}, options=options.model_copy(update={"recipe": None, "mesh": None}))
+    free = replace(
+        workload,
+        pins={},
+        options=options.model_copy(update=dict.fromkeys(("recipe", "mesh", "stages", "interleave"))),
+    )
     if leanest.setting.tensor_limit_bytes > 0:
         enough = workload.state_bytes / leanest.setting.tensor_limit_bytes / cluster.devices
         first = max(1, math.ceil(math.log2(enough)))
@@ -96,7 +102,7 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
             if cluster.devices * growth <= MAX_DEVICES and _fits(
                 free, _grown(cluster, growth), same_mesh=False
             ):
-                dropped = [name for name in ("pins", "recipe", "mesh") if getattr(options, name)]
+                dropped = [name for name in ("pins", "recipe", "mesh", "stages") if getattr(options, name)]
                 yield (
                     f"on {cluster.devices * growth:,} devices"
                     + f" without the {' and '.join(dropped)}" * bool(dropped)
@@ -114,7 +120,8 @@ def _fits(workload: Workload, cluster: Cluster, *, same_mesh: bool) -> bool:
     """Whether one of the usual recipes fits, or of those with the user's degrees: a quick test that errs towards no."""
     mesh, degrees = given_mesh(workload, cluster) if same_mesh else None, workload.options.recipe
     try:
-        families = recipes.expressible(recipes.completions(degrees or {}, workload, cluster, mesh))
+        stages = stage_counts(workload, cluster, mesh)[:1]
+        families = recipes.expressible(recipes.completions(degrees or {}, workload, cluster, mesh, stages))
     except InputError:
         return False
     searcher, brief = Searcher(0, silent), Brief(math.inf, ANY_GAP, 0)

@@ -2,14 +2,17 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from shardplan.cluster import Cluster, Mesh, format_shape
+from shardplan.cluster import Cluster, Mesh
 from shardplan.launchers import Launcher
-from shardplan.plans.recipe import DEGREES, Recipe, degrees_of, divisors
+from shardplan.plans.habits import OWN
+from shardplan.plans.pipeline import Pipeline
+from shardplan.plans.recipe import Recipe, divisors
 from shardplan.plans.recompute import Recompute
-from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, Setting, per_rank
+from shardplan.plans.schedules import can_run
+from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, STAGES, Setting, per_rank
 from shardplan.plans.workload import Workload
 from shardplan.search.meshes import all_meshes, level_sizes, likeness
 
@@ -29,6 +32,12 @@ class Family:
     """Only the settings that it can express count."""
     busy: bool = False
     """As in Setting."""
+    pipeline: Pipeline | None = None
+    """Its cuts. A column then says what its first stage recomputes."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.mesh.whole or self.mesh.cluster
 
     @cached_property
     def data_ranks(self) -> int:
@@ -36,21 +45,36 @@ class Family:
 
     @cached_property
     def model_axes(self) -> list[int]:
-        return [axis for axis, role in enumerate(self.roles) if role not in DATA_ROLES]
+        return [axis for axis, role in enumerate(self.roles) if role not in (*DATA_ROLES, STAGES)]
 
     @cached_property
     def rows(self) -> list[tuple[int, int]]:
         kept: dict[int, list[tuple[int, int]]] = self.workload.memo("pass sizes")
         if self.data_ranks not in kept:
             kept[self.data_ranks] = pass_sizes(self.workload, self.data_ranks)
-        return kept[self.data_ranks]
+        rows, pipeline = kept[self.data_ranks], self.pipeline
+        if pipeline is None:
+            return rows
+        least = 1 if self.workload.options.asked_stages else pipeline.stages
+        return [
+            row for row in rows if row[1] >= least and can_run(pipeline.stages, pipeline.interleave, row[1])
+        ]
 
     @property
     def columns(self) -> list[Recompute]:
-        kept: dict[None, list[Recompute]] = self.workload.memo("recomputes")
-        if None not in kept:
-            kept[None] = recomputes(self.workload)
-        return kept[None]
+        kept: dict[int, list[Recompute]] = self.workload.memo("recomputes")
+        if self.blocks not in kept:
+            kept[self.blocks] = recomputes(self.workload, self.blocks)
+        return kept[self.blocks]
+
+    @cached_property
+    def blocks(self) -> int:
+        """Those in which a column counts: the model's, or its longest chunk's."""
+        return self.pipeline.longest if self.pipeline else len(self.workload.structure.blocks)
+
+    def pipeline_at(self, column: int) -> Pipeline | None:
+        tapered = self.workload.habits == OWN  # other launchers take one number for all stages
+        return self.pipeline and _recomputing(self.pipeline, self.columns[column], tapered)
 
     def setting(self, row: int, column: int) -> Setting:
         return Setting(
@@ -59,15 +83,16 @@ class Family:
             self.roles,
             self.recipe,
             *self.rows[row],
-            self.columns[column],
+            Recompute() if self.pipeline else self.columns[column],
             busy=self.busy,
+            pipeline=self.pipeline_at(column),
         )
 
     def allowed(self, row: int) -> list[bool]:
         """For each column, whether the launcher can run it. To a launcher, all parts of the blocks are alike."""
         if self.launcher is None:
             return [True] * len(self.columns)
-        total, first = len(self.workload.structure.blocks), min(1, len(self.columns) - 1)
+        total, first = self.blocks, min(1, len(self.columns) - 1)
         like = [first if 0 < each.blocks < total else column for column, each in enumerate(self.columns)]
         verdicts = {
             column: self.launcher.objection(self.setting(row, column)) is None for column in set(like)
@@ -79,12 +104,18 @@ class Family:
         return itertools.starmap(self.setting, cells)
 
 
-def recomputes(workload: Workload) -> list[Recompute]:
+@lru_cache(maxsize=4096)
+def _recomputing(pipeline: Pipeline, recompute: Recompute, tapered: bool) -> Pipeline:
+    return pipeline.recomputing(recompute, tapered=tapered)
+
+
+def recomputes(workload: Workload, blocks: int) -> list[Recompute]:
     """With `auto`: every number of blocks from none to all, and then selective."""
     wanted = workload.options.recompute
-    total = 0 if workload.options.inference else len(workload.structure.blocks)
+    total = 0 if workload.options.inference else blocks
     if wanted != "auto":
-        return [Recompute.read(wanted, total)]
+        given = Recompute.read(wanted, total and len(workload.structure.blocks))
+        return [replace(given, blocks=min(given.blocks, total))]
     return [*map(Recompute, range(total + 1)), *[Recompute(total, selective=True)] * (total > 0)]
 
 
@@ -114,24 +145,6 @@ def distinct(families: Iterable[Family]) -> list[Family]:
     return list(kept.values())
 
 
-def recipe_family(workload: Workload, cluster: Cluster, recipe: Recipe, mesh: Mesh | None) -> Family | None:
-    """None if the recipe cannot run on this mesh or with this batch."""
-    roles = _roles(recipe, mesh) if mesh else tuple(role for role, _ in recipe.axes)
-    if roles is None:
-        return None
-    family = Family(workload, mesh or Mesh(tuple(size for _, size in recipe.axes), cluster), roles, recipe)
-    return family if family.rows else None
-
-
-def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
-    """The first way to give the mesh's axes the recipe's roles, which puts tensor parallelism nearest."""
-    for roles in itertools.product(DEGREES, repeat=len(mesh.shape)):
-        sizes = degrees_of(roles, mesh.shape)
-        if all(sizes.get(role, 1) == getattr(recipe, role) for role in DEGREES):
-            return roles
-    return None
-
-
 def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
     """The micro-batches that this many data ranks can use, each with its number of passes, fewest passes first."""
     batch, given, graph = workload.batch, workload.options.micro_batch, workload.graph
@@ -151,14 +164,14 @@ def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
     ]
 
 
-def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
-    """Why a recipe has no setting at all."""
-    if mesh is not None and _roles(recipe, mesh) is None:
-        return f"its degrees are not products of the axes of the mesh {format_shape(mesh.shape)}"
-    return why_no_passes(workload, recipe.replicate * recipe.shard)
-
-
-def why_no_passes(workload: Workload, ranks: int) -> str:
+def why_no_passes(workload: Workload, ranks: int, stages: int = 1) -> str:
+    if stages > 1 and (counts := [passes for _, passes in pass_sizes(workload, ranks)]):
+        need = (
+            f"a multiple of {stages} passes to interleave"
+            if workload.options.interleave
+            else f"{stages} passes"
+        )
+        return f"{stages} stages need {need}, and the batch gives {' or '.join(map(str, counts))}"
     batch, micro_batch = workload.batch, workload.options.micro_batch
     if micro_batch and batch % micro_batch:
         return f"the example's batch of {batch} is not a multiple of {micro_batch}; give --batch"

@@ -52,7 +52,7 @@ class Census:
                 key = structure.site_of[source], structure.site_of[index], slot
                 self.readers.setdefault(key, []).append(index)
         self.edges = list(self.readers)
-        self._numbers = {key: number for number, key in enumerate(self.edges)}
+        self.numbers = {key: number for number, key in enumerate(self.edges)}
         self.edge_copies = np.array([len(readers) for readers in self.readers.values()], np.float64)
         first = [self._edge(*program.readers[index][0]) for index in structure.unit_parameters[0]]
         self.in_first_unit = np.bincount(np.array(first, np.intp), minlength=len(self.edges)).astype(
@@ -67,10 +67,20 @@ class Census:
         pairs = zip(self._running_sums(Recompute(total)), self._running_sums(Recompute()), strict=True)
         return Counts(*(full[blocks - 1] + none[-1] - none[blocks - 1] for full, none in pairs))
 
+    def held_by_site(self, site_held: Floats, edge_held: Floats) -> Floats:
+        """A kept operand counts as its maker's result."""
+        found = site_held.copy()
+        np.add.at(found[:, held.OUTPUT], [maker for maker, _, _ in self.edges], edge_held[:, held.OPERAND])
+        return found
+
+    def by_blocks(self, recompute: Recompute) -> list[Counts]:
+        """Over the first block, the first two, and so on. `recompute` is for all blocks or for none."""
+        return [Counts(*sums) for sums in zip(*self._running_sums(recompute), strict=True)][:-1]
+
     def _edge(self, index: int, slot: int) -> int:
         source, site_of = self._program.operands[index][slot], self._structure.site_of
         assert source is not None
-        return self._numbers[site_of[source], site_of[index], slot]
+        return self.numbers[site_of[source], site_of[index], slot]
 
     def _running_sums(self, recompute: Recompute) -> list[Floats]:
         """Each of the counts over the first block, the first two, and so on; and last over the whole model."""

@@ -7,7 +7,7 @@ not fit, the row is solved again under a tighter limit.
 import heapq
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,11 @@ from shardplan.plans.setting import Setting
 from shardplan.plans.simulator import Simulation
 from shardplan.search.amounts import Amounts
 from shardplan.search.candidates import Family
-from shardplan.search.floors import floor_of
+from shardplan.search.floors import Floor, floor_of
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate, tightened
 from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.outcomes import Brief, Finding, Outcome
+from shardplan.search.stage_floors import stage_floor, stage_toll
 from shardplan.search.tidying import simulated
 from shardplan.search.tolls import toll_of
 from shardplan.solver import Solution, close_gap, relax
@@ -36,8 +37,25 @@ ROOMY = 0.4
 
 def first_bound(family: Family) -> float:
     """For the whole family, without building anything for its mesh."""
-    floor = floor_of(family, 0)
-    return float(np.maximum(floor.seconds + toll_of(family), floor.host_seconds).min())
+    if family.pipeline is None:
+        (floor,) = floors_of(family, [0])
+        return float(np.maximum(floor.seconds, floor.host_seconds).min())
+    limit = family.setting(0, 0).tensor_limit_bytes
+    return min(
+        float(
+            np.maximum(floor.seconds, floor.host_seconds).min(initial=math.inf, where=floor.nbytes <= limit)
+        )
+        for floor in floors_of(family, range(len(family.rows)))
+    )
+
+
+def floors_of(family: Family, rows: Iterable[int]) -> list[Floor]:
+    """With the toll of its dearest model axis."""
+    if family.pipeline:
+        toll = stage_toll(family)
+        return [stage_floor(family, row, toll) for row in rows]
+    toll = toll_of(family)
+    return [replace(floor := floor_of(family, row), seconds=floor.seconds + toll) for row in rows]
 
 
 def rounded(number: float) -> float:
@@ -80,10 +98,10 @@ class _Explorer:
         self.columns = family.columns
         self.chain = len(self.columns) - (len(self.columns) > 1)
         """The columns before this recompute more and more blocks. Selective stands apart."""
-        floors, toll = [floor_of(family, row) for row in range(len(family.rows))], toll_of(family)
+        floors = floors_of(family, range(len(family.rows)))
         self.needs = np.array([floor.nbytes for floor in floors])
         self.hosts = np.array([floor.host_seconds for floor in floors])
-        self.floors = np.array([floor.seconds + toll for floor in floors])
+        self.floors = np.array([floor.seconds for floor in floors])
         self.bounds = self.floors.copy()
         """Of the solver's time, which leaves the host out."""
         self.bounds[self.needs > self.limit] = math.inf
@@ -147,7 +165,7 @@ class _Explorer:
         opens = np.array([self._open(below) for below in range(row, len(self.bounds))])
         last, columns = row + np.flatnonzero(opens.any(axis=1))[-1], np.flatnonzero(opens.any(axis=0))
         # Where this row needs more recompute than those below, the bound would leave out the dearer part.
-        if last < row + 2 or not opens[0, columns[0]]:
+        if last < row + 2 or not opens[0, columns[0]] or self.family.pipeline:
             return
         low = 0 if columns[-1] == self.chain else int(columns[0])
         high = min(int(columns[-1]), self.chain - 1)
@@ -161,7 +179,9 @@ class _Explorer:
     ) -> None:
         if len(columns):
             low, high = int(columns[0]), int(columns[-1])
-            relaxed = self._formulate(row, low, limit, Leanest(self.columns[high]))
+            relaxed = self._formulate(
+                row, low, limit, Leanest(self.columns[high], 1, self.family.pipeline_at(high))
+            )
             bounds[low : high + 1] = np.maximum(bounds[low : high + 1], self._bound(relaxed, ceiling))
 
     def _bound(self, formulation: Formulation, ceiling: float) -> float:
@@ -213,8 +233,10 @@ class _Explorer:
         self.cutoff = min(self.cutoff, seconds * (1 - self.brief.gap))
 
     def _beyond(self, row: int, column: int) -> tuple[slice, slice]:
-        """The settings with as many passes or more, and this recompute or more."""
-        return slice(row, None), slice(column, self.chain if 0 < column < self.chain else None)
+        """The settings with as many passes or more, and this recompute or more. A pipeline may gain from passes."""
+        return slice(row, row + 1 if self.family.pipeline else None), slice(
+            column, self.chain if 0 < column < self.chain else None
+        )
 
     def _best_in_row(self, row: int, bounds: Floats, limit: float) -> _Answer | None:
         """Branches on the number of recomputed blocks, lowest bound first."""

@@ -9,7 +9,6 @@ from shardplan.plans.prices import OperatorCost, Prices
 from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import DATA, MODEL
 from shardplan.plans.tables import Tables
-from shardplan.search import holdings as held
 from shardplan.search.candidates import Family
 from shardplan.search.census import Census, census_of
 from shardplan.search.space import role_uses
@@ -46,7 +45,7 @@ def _floor(family: Family, row: int) -> Floor:
     if None not in kept:
         kept[None] = _by_column(census, family.columns)
     replays, holds = kept[None]
-    shares = np.array([_share(prices, index) for index in workload.structure.sites])
+    shares = np.array([least_share(prices, index) for index in workload.structure.sites])
     forward, backward, forward_host, backward_host = shares[:, :4].T
     state = workload.state_bytes - (setting.passes == 1) * workload.gradient_bytes
     return Floor(
@@ -57,18 +56,16 @@ def _floor(family: Family, row: int) -> Floor:
 
 
 def _by_column(census: Census, columns: list[Recompute]) -> tuple[Floats, Floats]:
-    """The replays and the holdings of each site. A kept operand counts as its maker's result."""
+    """The replays and the holdings of each site."""
     replays, holds = [], []
-    makers = [maker for maker, _, _ in census.edges]
     for recompute in columns:
         counts = census.counts(recompute)
         replays.append(counts.replays)
-        holds.append(counts.site_held.copy())
-        np.add.at(holds[-1][:, held.OUTPUT], makers, counts.edge_held[:, held.OPERAND])
+        holds.append(census.held_by_site(counts.site_held, counts.edge_held))
     return np.array(replays), np.array(holds).reshape(len(columns), -1, census.moments)
 
 
-def _share(prices: Prices, index: int) -> tuple[float, ...]:
+def least_share(prices: Prices, index: int) -> tuple[float, ...]:
     """A device's least part of one node: four times, and then the bytes of each holding."""
     if prices.program.is_parameter(index):
         return (0.0,) * 7

@@ -2,7 +2,8 @@
 
 A step has four phases: the first forward pass, the other forward passes, the other backward passes and the
 last. Each is a clock with two rows, since it lasts at least as long as its compute with the collectives that
-block it, and at least as long as all its network traffic. The simulator never comes out faster.
+block it, and at least as long as all its network traffic. The simulator never comes out faster. In a pipeline
+the first and the last phase are the once-a-step gathers and reductions.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.prices import Prices
 from shardplan.plans.recompute import Recompute
 from shardplan.plans.setting import Assignment
@@ -19,6 +21,7 @@ from shardplan.search import holdings as held
 from shardplan.search.amounts import Amounts
 from shardplan.search.census import AGAIN, AGAIN_AT_ONCE, REGATHERS, REPLAYS
 from shardplan.search.space import Options
+from shardplan.search.tally import holds_of, times_of
 from shardplan.solver import Edge, Problem
 from shardplan.solver.problem import Floats
 
@@ -46,6 +49,7 @@ class Leanest:
 
     recompute: Recompute
     share: float = 1.0
+    pipeline: Pipeline | None = None
 
 
 def formulate(
@@ -57,7 +61,7 @@ def formulate(
     micro-batch give a relaxation too, since a part of an activation costs at least its share of the whole.
     """
     amounts = amounts or Amounts(prices)
-    rates = _Rates(prices, amounts, leanest or Leanest(prices.setting.recompute))
+    rates = _Rates(prices, amounts, leanest or Leanest(prices.setting.recompute, 1, prices.setting.pipeline))
     operators, parameters = rates.operators(), rates.parameters()
     activations, weights = rates.activations(), rates.weights()
     nodes = [
@@ -87,83 +91,81 @@ class _Rates:
     """What one second or byte of each amount adds to each row, for all sites or edges at once."""
 
     def __init__(self, prices: Prices, amounts: Amounts, leanest: Leanest) -> None:
-        self.prices, self.census = prices, amounts.census
+        self.prices = prices
         self.part = prices.setting.micro_batch / amounts.prices.setting.micro_batch
         self.share = self.part * leanest.share
-        self.rows = TIME_ROWS + self.census.moments
-        self.timed = self.census.counts(prices.setting.recompute)
-        self.held = self.census.counts(leanest.recompute)
-        others = prices.setting.passes - 1
-        # How often something happens in each of the four phases
-        self.forward, self.backward = np.array([1, others, 0, 0]), np.array([0, 0, others, 1])
-        self.first, self.last = np.array([1, 0, 0, 0]), np.array([0, 0, 0, 1])
+        self.times, self.held = times_of(prices), holds_of(prices, leanest.recompute, leanest.pipeline)
+        self.rows = TIME_ROWS + self.held.sites.shape[-1]
+
+    def _counts(self, name: str) -> Floats:
+        """By site or edge, and last by piece."""
+        return np.stack([getattr(piece, name) for piece in self.times.pieces], axis=-1)
 
     def operators(self) -> Floats:
-        copies, holds = self.census.copies, self.held.site_held
-        forward = self.part * (np.outer(copies, self.forward) + np.outer(self.timed.replays, self.backward))
-        backward = self.part * np.outer(copies, self.backward)
+        copies, holds, times = self._counts("copies"), self.held.sites, self.times
+        forward = self.part * (copies @ times.forward + self._counts("replays") @ times.backward)
+        backward = self.part * copies @ times.backward
+        values, gradients = self._counts("arriving") * self.part * times.seconds_per_sent_byte
         nodes, sites = self.prices.program.nodes, self.prices.workload.structure.sites
         is_source = np.array([nodes[index].is_source for index in sites])[:, None]
-        results = np.where(is_source, copies[:, None], holds[:, held.OUTPUT])
+        results = np.where(is_source, self.held.copies, holds[:, held.OUTPUT])
         return _stacked(
             {
                 column.FORWARD: self._time(forward, network=0),
                 column.BACKWARD: self._time(backward, network=0),
                 column.FORWARD_TALK: self._time(forward),
                 column.BACKWARD_TALK: self._time(backward),
-                column.RESULT_BYTES: self._memory(results * self.share),
+                column.RESULT_BYTES: self._memory(results * self.share)
+                + self._time(values @ times.forward + gradients @ times.backward),
                 column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
                 column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
             }
         )
 
     def parameters(self) -> Floats:
-        update = np.zeros((len(self.census.copies), self.rows))
-        update[:, CLOCKS[-1][0]] = self.census.copies
-        return _stacked(
-            {column.STATE_BYTES: self._memory(self.census.copies[:, None]), column.UPDATE: update}
-        )
+        update = np.zeros((len(self.held.copies), self.rows))
+        update[:, CLOCKS[-1][0]] = self._counts("copies") @ self.times.last.sum(axis=1)
+        return _stacked({column.STATE_BYTES: self._memory(self.held.copies), column.UPDATE: update})
 
     def activations(self) -> Floats:
-        copies, repeats, holds = self.census.edge_copies, self.timed.edge_repeats, self.held.edge_held
-        forward, backward = self.part * self.forward, self.part * self.backward
-        there = np.outer(copies, forward) + np.outer(repeats[:, REPLAYS], backward)
+        copies, repeats, holds = self._counts("edge_copies"), self._counts("edge_repeats"), self.held.edges
+        forward, backward = self.part * self.times.forward, self.part * self.times.backward
         kept, own = (self._memory(holds[:, what] * self.share) for what in (held.OPERAND, held.OWN_COPY))
-        may = (repeats[:, REGATHERS] > 0)[:, None]  # not if every copy is recomputed
+        may = repeats[:, REGATHERS].any(axis=1, keepdims=True)  # not if every copy is recomputed
         return _stacked(
             {
-                column.THERE: self._time(there),
-                column.BACK: self._time(np.outer(copies, backward)),
+                column.THERE: self._time(copies @ forward + repeats[:, REPLAYS] @ backward),
+                column.BACK: self._time(copies @ backward),
                 column.KEPT_BYTES: kept * ~may,
                 column.OWN_BYTES: own * ~may,
-                column.THERE_AGAIN: self._time(np.outer(repeats[:, REGATHERS], backward)),
+                column.THERE_AGAIN: self._time(repeats[:, REGATHERS] @ backward),
                 column.KEPT_AGAIN_BYTES: kept * may,
                 column.OWN_AGAIN_BYTES: own * may,
             }
         )
 
     def weights(self) -> Floats:
-        copies, first, holds = self.census.edge_copies, self.census.in_first_unit, self.held.edge_held
-        again, at_once = self.timed.edge_repeats[:, AGAIN], self.timed.edge_repeats[:, AGAIN_AT_ONCE]
-        each_use = np.outer(copies, self.forward) + np.outer(again, self.backward)
-        sums = holds[:, held.ACCUMULATOR] if self.prices.setting.passes == 1 else copies[:, None]
+        copies, first, once = map(self._counts, ("edge_copies", "in_first_unit", "exposed_once"))
+        repeats, holds, times = self._counts("edge_repeats"), self.held.edges, self.times
+        again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
+        each_use = copies @ times.forward + again @ times.backward
         return _stacked(
             {
-                column.GATHER_EACH: self._background(self.forward, copies, first)
-                + self._background(self.backward, again, at_once),
-                column.GATHER_ONCE: self._background(self.first, copies, first),
+                column.GATHER_EACH: self._background(times.forward, copies, first)
+                + self._background(times.backward, again, at_once),
+                column.GATHER_ONCE: self._background(times.first, copies, once),
                 column.LATE_EACH: self._time(each_use),
-                column.LATE_ONCE: self._time(np.outer(copies, self.first)),
+                column.LATE_ONCE: self._time(copies @ times.first),
                 column.CAST_EACH: self._time(each_use, network=0),
-                column.CAST_ONCE: self._time(np.outer(copies, self.first), network=0),
+                column.CAST_ONCE: self._time(copies @ times.first, network=0),
                 column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),
                 column.COPY_ONCE_BYTES: self._memory(holds[:, held.KEPT_COPY]),
-                column.REDUCE_EACH: self._background(self.backward, copies, first),
-                column.REDUCE_ONCE: self._background(self.last, copies, first),
-                column.ADDING: self._time(np.outer(copies, self.backward), network=0),
+                column.REDUCE_EACH: self._background(times.backward, copies, first),
+                column.REDUCE_ONCE: self._background(times.last, copies, once),
+                column.ADDING: self._time(copies @ times.backward, network=0),
                 column.GRADIENT_BYTES: self._memory(holds[:, held.GRADIENT]),
                 column.REDUCING_BYTES: self._memory(holds[:, held.REDUCING]),
-                column.ACCUMULATOR_BYTES: self._memory(sums),
+                column.ACCUMULATOR_BYTES: self._memory(self.held.accumulators),
             }
         )
 
@@ -175,8 +177,8 @@ class _Rates:
 
     def _background(self, phases: Any, total: Floats, exposed: Floats) -> Floats:
         """Nothing runs before the first unit's gather, nor after its reduction, so those cannot hide."""
-        hidden = self._time(np.outer(total - exposed, phases), compute=self.prices.device.overlap_slowdown)
-        return hidden + self._time(np.outer(exposed, phases))
+        hidden = self._time((total - exposed) @ phases, compute=self.prices.device.overlap_slowdown)
+        return hidden + self._time(exposed @ phases)
 
     def _memory(self, counts: Floats) -> Floats:
         rates = np.zeros((len(counts), self.rows))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from shardplan.plans.prices import Prices
 from shardplan.plans.weights import backward_units
+from shardplan.strategies.chunks import Chunk
 from shardplan.strategies.fanout import FAN_OUT
 
 # What a site holds
@@ -51,6 +52,9 @@ def moments(prices: Prices) -> Moments:
 
     last = structure.blocks[-1] if structure.blocks else range(program.operators[0], program.operators[0])
     working = [max(reversed(span), key=size) for span in (range(last.stop, len(program.nodes)), last) if span]
+    if isinstance(program, Chunk):  # the second position has what a pass in flight holds
+        busiest = working[:1] if program.is_last else working[-1:]
+        return Moments(busiest, [], [*busiest, len(program.nodes) - 0.25])
     weights = [sum(map(prices.workload.elements, unit)) for unit in structure.unit_parameters]
     order = range(len(weights))
     largest = {max(order, key=weights.__getitem__), max(reversed(order), key=weights.__getitem__)}

@@ -14,7 +14,7 @@ from shardplan.plans.needs import FLAGS, requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
-from shardplan.search import candidates, recipes, rivals
+from shardplan.search import candidates, pipelines, recipes, rivals
 from shardplan.search.advice import no_fit_message
 from shardplan.search.candidates import Family
 from shardplan.search.meshes import given_mesh
@@ -43,18 +43,23 @@ def find_plan(
     searcher, mesh = Searcher(options.time_limit, progress), given_mesh(workload, cluster)
     families = _asked_for(workload, cluster, mesh, scope)
     for index in workload.program.parameters if workload.pins else ():  # a bad pin is refused before any work
-        workload.pinned(index, min(len(family.roles) for family in families))
+        layout = workload.pinned(index, min(len(family.roles) for family in families))
+        if layout and families[0].pipeline and 0 in layout.sharded:
+            glob, text = workload.pins[workload.program.nodes[index].name]
+            raise InputError(
+                f"The pin '{glob}={text}' splits over axis 0, which is the pipeline's. Name a later axis."
+            )
     baselines: list[Baseline] = []
     shown: dict[str, Any] = {}
     best, interrupted = None, False
     try:
         best = _fastest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
-        if options.recipe is not None:
-            pinned_mesh = families[0].mesh if workload.pins else mesh
+        if not _is_open(workload):
+            pinned_mesh = Mesh(families[0].mesh.full_shape, cluster) if workload.pins else mesh
             baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
         if scope == "everything":
             rivals.look_around(searcher, families, best)
-            best = searcher.winner(best)
+            best = _not_behind(searcher, searcher.winner(best), baselines)
         if unrestricted is not None:
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
     except KeyboardInterrupt:
@@ -72,37 +77,62 @@ def find_plan(
 
 def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: Scope) -> list[Family]:
     degrees, launcher = workload.options.recipe, workload.options.launcher
+    recipes.check_experts(workload, cluster)
+    stages = pipelines.stage_counts(workload, cluster, mesh)
     if scope == "estimate":
-        recipe = recipes.exact_recipe(degrees or {}, cluster)
-        if family := candidates.recipe_family(workload, cluster, recipe, mesh):
-            return recipes.expressible([family]) or [family]
-        raise InputError(f"The recipe {recipe} cannot run: {candidates.why_not(workload, recipe, mesh)}.")
+        recipe = recipes.exact_recipe(workload.options.degrees, cluster)
+        if found := recipes.recipe_families(workload, cluster, recipe, mesh, [1]):
+            return recipes.expressible(found) or found
+        raise InputError(f"The recipe {recipe} cannot run: {recipes.why_not(workload, recipe, mesh)}.")
     if degrees is None and launcher is None and scope == "everything":
-        free = (
-            candidates.free_families(workload, mesh) if mesh else candidates.all_families(workload, cluster)
-        )
-        if not free:
-            raise InputError(f"No plan can run: {candidates.why_no_passes(workload, 1)}.")
-        return candidates.distinct(free) if not workload.pins else free
+        if free := [family for count in stages for family in _free(workload, cluster, mesh, count)]:
+            return free
+        raise InputError(f"No plan can run: {candidates.why_no_passes(workload, 1, stages[0])}.")
     if launcher is not None:
         launcher_named(launcher).check(workload, cluster)
-    every = recipes.completions(degrees or {}, workload, cluster, mesh)
+    if scope == "recipes":  # the baselines bring the usual pipelines
+        stages = stages[:1]
+    every = recipes.completions(degrees or {}, workload, cluster, mesh, stages)
     if not (families := recipes.expressible(every)):
         # Data parallelism alone is what users expect, so its reason is the one to give.
-        plainest = min(every, key=lambda family: family.mesh.devices // family.data_ranks)
+        plainest = min(every, key=lambda family: cluster.devices // family.data_ranks)
         raise InputError(
             f"{launcher} can run no recipe here. Of {plainest.recipe}: {recipes.objection(plainest)}."
         )
     return recipes.usual(families) if scope == "recipes" else families
 
 
+def _free(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:
+    if stages > 1:
+        return pipelines.free_pipelines(workload, cluster, mesh, stages)
+    free = candidates.free_families(workload, mesh) if mesh else candidates.all_families(workload, cluster)
+    return free if workload.pins else candidates.distinct(free)
+
+
+def _is_open(workload: Workload) -> bool:
+    """Whether any baseline would do as the answer."""
+    return workload.options.recipe is None and not pipelines.needs_pipeline(workload)
+
+
+def _not_behind(searcher: Searcher, best: Found, baselines: Sequence[Baseline]) -> Found:
+    """A pipeline's margin must not leave the plan slower than a baseline that is shown beside it."""
+    least = min(
+        (each.step_seconds for each in baselines if each.fits and each.step_seconds), default=math.inf
+    )
+    if best.family.pipeline or best.step_seconds <= least:
+        return best
+    staged = (each for each in searcher.found if each.family.pipeline and each.family in searcher.outcomes)
+    ahead = [each for each in staged if each.step_seconds <= least]
+    return min(ahead, key=lambda each: each.step_seconds, default=best)
+
+
 def _fastest(
     searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline]
 ) -> Found | None:
     """With no recipe given, it begins from the baselines, which it adds to the list as they come."""
-    workload, cluster = families[0].workload, families[0].mesh.cluster
+    workload, cluster = families[0].workload, families[0].cluster
     searcher.expect(families)
-    if workload.options.recipe is None:
+    if _is_open(workload):
         for baseline in rivals.baselines(searcher, workload, cluster, mesh, counts=True):
             baselines.append(baseline)
     fresh = [family for family in families if searcher.outcomes[family].open_bounds]
@@ -134,7 +164,7 @@ def _launchers_objection(best: Found) -> Iterator[str]:
         return
     launcher = launcher_named(name)
     try:
-        launcher.check(setting.workload, setting.mesh.cluster)
+        launcher.check(setting.workload, setting.cluster)
     except InputError as error:
         yield f"There is no export of this estimate. {error}"
     else:
@@ -175,7 +205,7 @@ def _report(searcher: Searcher, best: Found, started: float, interrupted: bool) 
     chosen, outcomes = best.family, searcher.outcomes
     least = cost = best.finding.solver_seconds
     for family, outcome in outcomes.items():
-        if family.mesh == chosen.mesh:
+        if (family.mesh, family.pipeline) == (chosen.mesh, chosen.pipeline):
             least = min([least, *outcome.open_bounds]) if family.recipe in (None, chosen.recipe) else least
             if family == chosen or (family.recipe is None and family.model_axes == chosen.model_axes):
                 least = min(least, (outcome.busy_bounds or outcome.bounds)[best.finding.row])

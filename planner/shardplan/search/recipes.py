@@ -1,16 +1,18 @@
 """Which recipes to try: the usual ones as baselines, and all that complete what a user has fixed."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from shardplan.cluster import MAX_AXES, Cluster, Mesh
+from shardplan.cluster import MAX_AXES, Cluster, Mesh, format_shape
 from shardplan.errors import InputError
 from shardplan.launchers import launcher_named
-from shardplan.plans.recipe import DEGREES, Recipe, divisors, factorings, spell
+from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
 from shardplan.plans.workload import Workload
-from shardplan.search.candidates import Family, recipe_family, why_not
+from shardplan.search.candidates import Family, why_no_passes
 from shardplan.search.meshes import group_sizes, level_sizes, respects_levels
+from shardplan.search.pipelines import INTERLEAVES, spell_choices, stage_counts, staged
 
 NODES_TO_A_SHARD_GROUP = (4, 16, 64)
 
@@ -29,12 +31,95 @@ def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) ->
         "FSDP": [Recipe(shard=devices)] * (devices > 1),
         "HSDP": [Recipe(replicate=devices // size, shard=size) for size in hybrid if size > 1],
         "FSDP+TP+SP": [Recipe(shard=devices // size, tp=size, sp=1) for size in parallel if size > 1],
+        "FSDP+EP": [Recipe(shard=devices, ep=ep) for ep in expert_degrees(workload, devices)[1:]],
+        "PP+TP+ZeRO-1": _megatron_recipes(workload, cluster, mesh),
     }
     return {name: found for name, found in recipes.items() if found}
 
 
+def _megatron_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> list[Recipe]:
+    """Stages of whole nodes, unless others are asked for, and tensor parallelism within a node."""
+    node, recipes = level_sizes(cluster)[-1], []
+    for pp in stage_counts(workload, cluster, mesh):
+        devices = cluster.devices // pp
+        if pp > 1 and (devices % node == 0 or workload.options.asked_stages):
+            for tp in divisors(math.gcd(devices, node, 8)):
+                shard, degrees = devices // tp, expert_degrees(workload, devices // tp)
+                near = max(ep for ep in degrees if ep == 1 or ep * tp <= node)
+                zero = 1 if shard > 1 else 3
+                recipes += [
+                    Recipe(1, shard, zero, tp, int(tp > 1), ep=ep, pp=pp)
+                    for ep in sorted({near, degrees[-1]})
+                ]
+    return recipes
+
+
+def expert_degrees(workload: Workload, data_ranks: int) -> list[int]:
+    return divisors(math.gcd(data_ranks, *workload.expert_counts)) if workload.expert_counts else [1]
+
+
+def check_experts(workload: Workload, cluster: Cluster) -> None:
+    ep, name, counts = (
+        (workload.options.recipe or {}).get("ep", 1),
+        workload.graph.name,
+        workload.expert_counts,
+    )
+    if ep > 1 and not counts:
+        raise InputError(f"{name} has no experts for ep={ep} to split. Only ep=1 works for it.")
+    if ep not in (degrees := expert_degrees(workload, cluster.devices)):
+        raise InputError(
+            f"ep={ep} must divide both the {' and '.join(map(str, counts))} experts in a layer of {name} and the "
+            f"{cluster.devices:,} devices. It can be {spell_choices(degrees)}."
+        )
+
+
+def recipe_families(
+    workload: Workload,
+    cluster: Cluster,
+    recipe: Recipe,
+    mesh: Mesh | None,
+    interleaves: Sequence[int] = INTERLEAVES,
+) -> list[Family]:
+    """One, or for a pipeline one for each interleaving. None if it cannot run on this mesh or with this batch."""
+    roles = _roles(recipe, mesh) if mesh else tuple(role for role, _ in recipe.axes)
+    shape = mesh.shape if mesh else tuple(size for _, size in recipe.axes)
+    if roles is None or (recipe.replicate * recipe.shard) % recipe.ep:
+        return []
+    if recipe.pp > 1:
+        return staged(Family(workload, Mesh.of_stage(shape, cluster), roles, recipe), interleaves)
+    family = Family(workload, mesh or Mesh(shape, cluster), roles, recipe)
+    return [family] if family.rows else []
+
+
+def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
+    """The first way to give the mesh's axes the recipe's roles, which puts tensor parallelism nearest."""
+    wanted = dict(recipe.axes)
+    usable = [role for role in ROLES[1:] if role in wanted or role == "replicate"]
+    for roles in itertools.product(["pp"] if recipe.pp > 1 else usable, *[usable] * (len(mesh.shape) - 1)):
+        sizes = degrees_of(roles, mesh.shape)
+        if all(sizes.get(key, 1) == getattr(recipe, key) for key in (*DEGREES, "ep")):
+            return roles
+    return None
+
+
+def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
+    """Why a recipe has no setting at all."""
+    ranks = recipe.replicate * recipe.shard
+    if ranks % recipe.ep:
+        return (
+            f"ep={recipe.ep} must divide the {ranks} data-parallel rank{'s' * (ranks > 1)}, of which it is a part; "
+            f"with them it can be {spell_choices(expert_degrees(workload, ranks))}"
+        )
+    if mesh is not None and _roles(recipe, mesh) is None:
+        return f"its degrees are not products of the axes of the mesh {format_shape(mesh.shape)}"
+    return why_no_passes(workload, ranks, recipe.pp)
+
+
 def exact_recipe(degrees: Mapping[str, int], cluster: Cluster) -> Recipe:
+    """An `ep` that the other degrees leave room for is taken as that many more shards."""
     recipe = Recipe(**degrees)
+    if recipe.devices * recipe.ep == cluster.devices:
+        return replace(recipe, shard=recipe.shard * recipe.ep)
     if recipe.devices != cluster.devices:
         rest, left = divmod(cluster.devices, recipe.devices)
         mended = {**degrees, "shard": recipe.shard * rest}
@@ -46,32 +131,58 @@ def exact_recipe(degrees: Mapping[str, int], cluster: Cluster) -> Recipe:
 
 
 def completions(
+    degrees: Mapping[str, int], workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: Sequence[int]
+) -> list[Family]:
+    """The recipes with these keys and one of these numbers of stages. Of pipelines unasked, the usual ones."""
+    families, errors = [], []
+    for pp in stages:
+        try:
+            found = _completions({**degrees, "pp": pp} if pp > 1 else degrees, workload, cluster, mesh)
+        except InputError as error:
+            errors.append(error)
+        else:
+            families += usual(found) if pp > 1 and len(stages) > 1 else found
+    if not families:
+        raise errors[0]
+    return families
+
+
+def _completions(
     degrees: Mapping[str, int], workload: Workload, cluster: Cluster, mesh: Mesh | None
 ) -> list[Family]:
-    """The recipes with these keys, plainest first. They respect the cluster's levels, if any that does can run."""
+    """Plainest first. They respect the cluster's levels, if any that does can run."""
     rest, left = divmod(cluster.devices, Recipe(**degrees).devices)
-    open_keys = [key for key in DEGREES if key not in degrees]
+    open_keys = [key for key in DEGREES[1:] if key not in degrees]
     if left or (rest > 1 and not open_keys):
-        exact_recipe(degrees, cluster)
+        degrees, rest = {**degrees, "shard": exact_recipe(degrees, cluster).shard}, 1
     every = [
-        Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))
+        replace(recipe, ep=ep)
         for sizes in factorings(rest, len(open_keys))
+        for recipe in [Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))]
+        for ep in (
+            [recipe.ep] if "ep" in degrees else expert_degrees(workload, recipe.replicate * recipe.shard)
+        )
     ]
     runnable = [
         family
         for recipe in sorted(every, key=lambda recipe: (len(recipe.axes), recipe.replicate))
-        if len(recipe.axes) <= MAX_AXES and _is_sensible(recipe, degrees, workload)
-        if (family := recipe_family(workload, cluster, recipe, mesh))
+        if len(recipe.axes) <= MAX_AXES + (recipe.pp > 1) and _is_sensible(recipe, degrees, workload)
+        for family in recipe_families(workload, cluster, recipe, mesh)
     ]
     if not runnable:
         raise InputError(f"No recipe with {spell(degrees)} can run: {why_not(workload, every[-1], mesh)}.")
-    aligned = [family for family in runnable if respects_levels(family.mesh.shape, cluster)]
+    aligned = [family for family in runnable if respects_levels(family.mesh.full_shape, cluster)]
+    return [each for family in aligned or runnable for each in variants(family, degrees)]
+
+
+def variants(family: Family, fixed: Mapping[str, int]) -> list[Family]:
+    """Its recipe at each ZeRO stage, and with and without sequence parallelism, unless those are fixed."""
+    recipe = family.recipe
+    assert recipe is not None
     return [
-        Family(workload, family.mesh, family.roles, Recipe(**{**recipe.to_dict(), "zero": zero, "sp": sp}))
-        for family in aligned or runnable
-        if (recipe := family.recipe)
-        for zero in ([3, 2, 1] if recipe.shard > 1 and "zero" not in degrees else [recipe.zero])
-        for sp in ([1, 0] if recipe.tp > 1 and "sp" not in degrees else [recipe.sp])
+        replace(family, recipe=replace(recipe, zero=zero, sp=sp))
+        for zero in ([3, 2, 1] if recipe.shard > 1 and "zero" not in fixed else [recipe.zero])
+        for sp in ([1, 0] if recipe.tp > 1 and "sp" not in fixed else [recipe.sp])
     ]
 
 
@@ -83,11 +194,15 @@ def _is_sensible(recipe: Recipe, degrees: Mapping[str, int], workload: Workload)
 
 def usual(families: Sequence[Family]) -> list[Family]:
     """Those that people run, if there are any: tensor parallelism within a node, and few shard degrees."""
-    cluster = families[0].mesh.cluster
+    cluster = families[0].cluster
     inner = group_sizes(level_sizes(cluster))
 
     def is_usual(recipe: Recipe) -> bool:
-        group = recipe.devices // recipe.replicate
+        group = recipe.devices // recipe.replicate // recipe.pp
+        if recipe.pp > 1 and recipe.shard > 1:  # a stage is small enough to be one shard group
+            return (
+                recipe.replicate == recipe.ulysses == 1 and recipe.tp <= max(inner[0], 8) and recipe.zero != 2
+            )
         aligned = recipe.shard == 1 or group in (
             *inner,
             *(inner[0] * nodes for nodes in NODES_TO_A_SHARD_GROUP),

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.workload import Workload
-from shardplan.search.candidates import Family, recipe_family, why_not
+from shardplan.search.candidates import Family
 from shardplan.search.exploring import first_bound, rounded
 from shardplan.search.outcomes import Brief
-from shardplan.search.recipes import baseline_recipes, expressible, objection
+from shardplan.search.recipes import baseline_recipes, expressible, objection, recipe_families, why_not
 from shardplan.search.searcher import Found, Searcher
 
 MAX_ALTERNATIVES = 3
@@ -26,7 +26,7 @@ def baselines(
 ) -> Iterator[Baseline]:
     """Each usual recipe at its best, under the same mesh, pins, limit and launcher as the plan."""
     for name, recipes in baseline_recipes(workload, cluster, mesh).items():
-        every = [family for recipe in recipes if (family := recipe_family(workload, cluster, recipe, mesh))]
+        every = [family for recipe in recipes for family in recipe_families(workload, cluster, recipe, mesh)]
         if not (families := expressible(every)):
             note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
             yield Baseline(name=name, step_seconds=None, fits=False, note=note)
@@ -41,6 +41,7 @@ def baselines(
             recipe=setting.recipe.to_dict() if setting.recipe else None,
             micro_batch=setting.micro_batch,
             recompute=setting.recompute_text,
+            interleave=setting.pipeline.interleave if setting.pipeline else 1,
         )
 
 
@@ -96,11 +97,9 @@ def tradeoff(found: Sequence[Found], best: Found) -> list[Alternative]:
 
 def _kind(family: Family) -> Hashable:
     """Ways to shard differ in how they split the model, or in a recipe's degrees."""
-    return (
-        family.recipe.axes
-        if family.recipe
-        else tuple(sorted(family.mesh.shape[a] for a in family.model_axes))
-    )
+    if family.recipe:
+        return family.recipe.axes
+    return family.mesh.stages, *sorted(family.mesh.shape[axis] for axis in family.model_axes)
 
 
 def described(found: Found) -> Alternative:
@@ -109,7 +108,9 @@ def described(found: Found) -> Alternative:
         summary=found.summary,
         step_seconds=found.step_seconds,
         peak_bytes=found.peak_bytes,
-        mesh=list(setting.mesh.shape),
+        mesh=list(setting.mesh.full_shape),
+        stages=setting.mesh.stages,
+        interleave=setting.pipeline.interleave if setting.pipeline else 1,
         recipe=setting.recipe.to_dict() if setting.recipe else None,
         micro_batch=setting.micro_batch,
         recompute=setting.recompute_text,

@@ -15,8 +15,7 @@ from shardplan.plans.tables import Tables
 from shardplan.plans.words import summary
 from shardplan.search.candidates import Family
 from shardplan.search.crew import Crew
-from shardplan.search.exploring import explore, first_bound, rounded
-from shardplan.search.floors import floor_of
+from shardplan.search.exploring import explore, first_bound, floors_of, rounded
 from shardplan.search.formulation import formulate
 from shardplan.search.outcomes import Brief, Finding, Outcome
 from shardplan.search.progress import Progress, Update
@@ -27,6 +26,8 @@ GAP = 0.002
 """A setting is solved to within this share of its best, and skipped if it cannot win by more."""
 RECIPE_MARGIN = 0.005
 """A plain recipe, which launchers can run, is kept unless another plan is faster by more than this."""
+PIPELINE_MARGIN = 0.02
+"""A pipeline asks more of the user's code, so it must be faster by this."""
 HOST_DOUBT = 0.1
 FIRST_LAG = 3
 MESHES_KEPT = 6
@@ -42,6 +43,11 @@ class Found:
     @property
     def step_seconds(self) -> float:
         return self.finding.step_seconds
+
+    @property
+    def standing(self) -> float:
+        """The step time by which it competes."""
+        return self.step_seconds / _allowance(self.family)
 
     @property
     def peak_bytes(self) -> int:
@@ -118,7 +124,7 @@ class Searcher:
             while waiting or running:
                 while waiting and len(running) < (FIRST_LAG + calm // 2 if best else 1):
                     number = waiting.popleft()
-                    cutoff = min(brief.cutoff, _cutoff(best, families[number], brief.gap))
+                    cutoff = _cutoff(best, families[number], brief.gap, brief.cutoff)
                     if bounds[number] < cutoff and not (
                         cutoff < math.inf and time.monotonic() > brief.deadline
                     ):
@@ -131,7 +137,7 @@ class Searcher:
                 family, outcome, calm = families[running.popleft()], crew.take(), calm + 1
                 for finding in outcome.findings:
                     self.found.append(found := Found(family, finding, self))
-                    if finding.step_seconds < min(brief.cutoff, _cutoff(best, family, brief.gap)):
+                    if finding.step_seconds < _cutoff(best, family, brief.gap, brief.cutoff):
                         best, calm = found, 0
                 if counts:
                     self._account(family, outcome, best)
@@ -167,7 +173,7 @@ class Searcher:
         corners = []
         for family in families:
             rows = [row for row in range(len(family.rows)) if any(family.allowed(row))]
-            needs = floor_of(family, rows[-1]).nbytes
+            needs = floors_of(family, rows[-1:])[0].nbytes
             column = min((c for c, may in enumerate(family.allowed(rows[-1])) if may), key=needs.__getitem__)
             corners.append((rounded(needs[column]), len(family.model_axes), family, rows[-1], column))
         leanest = sorted(corners, key=lambda corner: corner[:2])[:LEANEST_TRIED]
@@ -189,7 +195,7 @@ class Searcher:
 
     def _account(self, family: Family, outcome: Outcome, best: Found | None) -> None:
         self.outcomes[family] = outcome
-        if best and (self.best is None or best.step_seconds < self.best.step_seconds):
+        if best and (self.best is None or best.standing < self.best.standing):
             self.best = best
         self._update_bound()
 
@@ -203,8 +209,15 @@ def recipe_margin(finding: Finding) -> float:
     return max(RECIPE_MARGIN, HOST_DOUBT * finding.host_seconds / finding.step_seconds)
 
 
-def _cutoff(best: Found | None, family: Family, gap: float) -> float:
-    if best is None:
-        return math.inf
-    plainer = best.family.recipe and not family.recipe
-    return best.step_seconds * (1 - (max(recipe_margin(best.finding), gap) if plainer else gap))
+def _allowance(family: Family) -> float:
+    return 1 - PIPELINE_MARGIN if family.pipeline else 1
+
+
+def _cutoff(best: Found | None, family: Family, gap: float, standing: float = math.inf) -> float:
+    """The step time that a plan of this family must beat."""
+    if best is not None:
+        plainer = best.family.recipe and not family.recipe
+        standing = min(
+            standing, best.standing * (1 - (max(recipe_margin(best.finding), gap) if plainer else gap))
+        )
+    return standing * _allowance(family)

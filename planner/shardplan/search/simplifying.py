@@ -8,12 +8,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.plans.recipe import DEGREES, Recipe, degrees_of
-from shardplan.plans.setting import DATA, DATA_ROLES
+from shardplan.plans.recipe import ROLES, Recipe, degrees_of
+from shardplan.plans.setting import DATA, MODEL, STAGES
 from shardplan.plans.words import nearest_recipe
 from shardplan.search.candidates import Family
 from shardplan.search.exploring import rounded
 from shardplan.search.outcomes import Brief
+from shardplan.search.recipes import expert_degrees, variants
 from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin
 
 LOOSE = 0.03
@@ -22,13 +23,11 @@ FAMILIES_TRIED = 5
 
 
 def simplified(searcher: Searcher, best: Found) -> Found:
-    free = sorted(
-        (each for each in searcher.found if not each.family.recipe), key=lambda each: each.step_seconds
-    )
+    free = sorted((each for each in searcher.found if not each.family.recipe), key=lambda each: each.standing)
     plain: list[Family] = []
     if free and (nearest := nearest_recipe(free[0].simulation.routes)):
         plain += [replace(free[0].family, roles=nearest[0], recipe=nearest[1])]
-        plain += _stages(free[0].family, nearest[0])
+        plain += _recipes(free[0].family, nearest[0])
     bounds = {
         family: min(outcome.busy_bounds or outcome.bounds)
         for family, outcome in searcher.outcomes.items()
@@ -36,28 +35,39 @@ def simplified(searcher: Searcher, best: Found) -> Found:
     }
     hopeful = [family for family, bound in bounds.items() if bound < best.step_seconds * (1 - LOOSE)]
     for family in sorted(hopeful, key=lambda each: (len(each.roles), rounded(bounds[each])))[:FAMILIES_TRIED]:
-        plain += (each for roles in _roles(family) for each in _stages(family, roles))
-    fresh = [family for family in dict.fromkeys(plain) if family not in searcher.outcomes]
+        plain += (each for roles in _roles(family) for each in _recipes(family, roles))
+    fresh = [
+        family
+        for family in dict.fromkeys(plain)
+        if family not in searcher.outcomes and _splits_experts(family)
+    ]
     cutoff = (
-        best.step_seconds * (1 - GAP)
-        if best.family.recipe
-        else best.step_seconds / (1 - recipe_margin(best.finding))
+        best.standing * (1 - GAP) if best.family.recipe else best.standing / (1 - recipe_margin(best.finding))
     )
     searcher.fastest(fresh, "Simplifying", brief=Brief(cutoff, GAP, searcher.deadline))
-    recipes = [each for each in searcher.found if each.family.recipe and each.step_seconds < cutoff]
-    return min(recipes, key=lambda each: each.step_seconds, default=best)
+    recipes = [each for each in searcher.found if each.family.recipe and each.standing < cutoff]
+    return min(recipes, key=lambda each: each.standing, default=best)
 
 
 def _roles(family: Family) -> Iterator[tuple[str, ...]]:
     """Each way to read a family's axes as those of a recipe, in a recipe's order."""
     splits = ("cp", "ulysses", "tp") if family.workload.tokens_per_sample else ("tp",)
-    for roles in itertools.product(*(DATA_ROLES[1:] if role == DATA else splits for role in family.roles)):
-        if list(roles) == sorted(roles, key=DEGREES.index) and not {"cp", "ulysses"} <= set(roles):
+    data = ROLES[1:5] if family.workload.expert_counts else ("replicate", "shard")
+    ways = {DATA: data, MODEL: splits, STAGES: (STAGES,)}
+    for roles in itertools.product(*(ways[role] for role in family.roles)):
+        if list(roles) == sorted(roles, key=ROLES.index) and not {"cp", "ulysses"} <= set(roles):
             yield roles
 
 
-def _stages(family: Family, roles: tuple[str, ...]) -> Iterator[Family]:
-    degrees = degrees_of(roles, family.mesh.shape)
-    zeros, parallels = (3, 2, 1) if degrees.get("shard", 1) > 1 else (3,), (1, 0) if "tp" in degrees else (0,)
-    for zero, sp in itertools.product(zeros, parallels):
-        yield replace(family, roles=roles, recipe=Recipe(**degrees, zero=zero, sp=sp))
+def _recipes(family: Family, roles: tuple[str, ...]) -> list[Family]:
+    return variants(
+        replace(family, roles=roles, recipe=Recipe(**degrees_of(roles, family.mesh.full_shape))), {}
+    )
+
+
+def _splits_experts(family: Family) -> bool:
+    """Whether its `ep` divides the experts, and lies on the axes on which its recipe would put it."""
+    recipe = family.recipe
+    assert recipe is not None
+    in_order = "replicate_ep" not in family.roles or "shard" not in family.roles
+    return in_order and recipe.ep in expert_degrees(family.workload, recipe.ep)

@@ -52,28 +52,34 @@ class Program:
 
     @seldom_collected()
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph = with_fan_outs(graph)
-        self.nodes = graph.nodes
+        self._connect(with_fan_outs(graph))
+        self._signatures, self.factorings, self.rows = self._factored()
+        self.roots = self._roots()
+        """For each node, the one whose memory it is a view of."""
+        self.facts = self._facts()
+        """Equal facts are one object."""
+
+    def _connect(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.nodes
         self.index = {node.name: index for index, node in enumerate(self.nodes)}
         self.operands = [
             tuple([None if name is None else self.index[name] for name in node.inputs]) for node in self.nodes
         ]
         self.sources = [[source for source in sources if source is not None] for sources in self.operands]
         """The operands that are given."""
-        self._signatures, self.factorings, self.rows = self._factored()
         self.parameters = [index for index, node in enumerate(self.nodes) if node.op == "parameter"]
         self.operators = [index for index, node in enumerate(self.nodes) if not node.is_source]
         self.readers: list[list[tuple[int, int]]] = [[] for _ in self.nodes]
         """For each node, the nodes that read it, and as which operand."""
-        self.roots: list[int] = []
-        """For each node, the one whose memory it is a view of."""
         for index in range(len(self.nodes)):
             for slot, source in self.edges(index):
                 self.readers[source].append((index, slot))
-            is_view = self.rows[index].kernel == "view"
-            self.roots.append(self.roots[self.sources[index][0]] if is_view else index)
-        self.facts = self._facts()
-        """Equal facts are one object."""
+
+    def _roots(self) -> list[int]:
+        roots: list[int] = []
+        for index, row in enumerate(self.rows):
+            roots.append(roots[self.sources[index][0]] if row.kernel == "view" else index)
+        return roots
 
     def edges(self, index: int) -> list[tuple[int, int]]:
         """The slot and the source of each operand."""

@@ -47,14 +47,17 @@ def structure(
 ) -> Structure:
     """Parameters with different `labels` never share a site."""
     copies = _copies(program)
-    site_of = _sites(program, copies if fold else [], labels or {})
-    sites: dict[int, int] = {}
-    for index, site in enumerate(site_of):
-        sites.setdefault(site, index)
     spans = _module_blocks(program) or [range(copy[0], copy[-1] + 1) for run in copies for copy in run]
     blocks = [
         block for block in (_trimmed(program, span) for span in spans) if len(block) >= LEAST_BLOCK_NODES
     ]
+    return grouped(program, _sites(program, copies if fold else [], labels or {}), blocks)
+
+
+def grouped(program: Program, site_of: list[int], blocks: list[range]) -> Structure:
+    sites: dict[int, int] = {}
+    for index, site in enumerate(site_of):
+        sites.setdefault(site, index)
     units = _units(program, blocks)
     unit_of = {index: number for number, unit in enumerate(units) for index in unit}
     unit_parameters: list[list[int]] = [[] for _ in units]

@@ -67,6 +67,16 @@ def _command(name: str, description: str) -> Callable[..., None]:
         padded: Annotated[bool, typer.Option("--padded", help="Batches need an attention_mask.")] = False,
         mesh: Annotated[str | None, typer.Option(help="Like 8x8; the last axis is the nearest.")] = None,
         recipe: Annotated[str | None, typer.Option(help="Like shard=8,tp=8,sp=1.")] = None,
+        stages: Annotated[
+            int | None, typer.Option(help="Pipeline stages, with the sharding left free; 1 for no pipeline.")
+        ] = None,
+        interleave: Annotated[
+            int | None, typer.Option(help="Chunks of layers in each pipeline stage.")
+        ] = None,
+        imbalance: Annotated[
+            float | None,
+            typer.Option(help="The fullest device's share of routed tokens, over an even one. Default: 1.2."),
+        ] = None,
         pin: Annotated[
             list[str] | None, typer.Option(metavar="GLOB=LAYOUT", help="Where these weights are stored.")
         ] = None,
@@ -101,6 +111,9 @@ def _command(name: str, description: str) -> Callable[..., None]:
             "padded": padded,
             "mesh": mesh,
             "recipe": recipe,
+            "stages": stages,
+            "interleave": interleave,
+            "imbalance": imbalance,
             "pins": pin,
             "memory_limit": memory_limit,
             "time_limit": time_limit,

@@ -1,0 +1,128 @@
+"""The decisions about a whole model, as they hold in one chunk of its pipeline."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardplan.cluster import collective_seconds
+from shardplan.plans.prices import OperatorCost, Prices
+from shardplan.plans.routes import Routes
+from shardplan.plans.setting import Assignment, Setting
+from shardplan.plans.weights import Movement
+from shardplan.plans.workload import Workload
+from shardplan.strategies.chunks import Chunk
+from shardplan.strategies.pooling import Pooling
+from shardplan.strategies.storage import Storage
+from shardplan.strategies.strategy import Strategy
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ChunkWorkload(Workload):
+    chunk: Chunk
+    whole: Workload
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        found, chunk = self.whole.pooling, self.chunk
+        shares, totals = (
+            frozenset(i for i, origin in enumerate(chunk.whole) if origin in nodes and chunk.is_own(i))
+            for nodes in (found.shares, found.totals)
+        )
+        return Pooling(shares, totals, found.obstacle)
+
+
+def chunk_workload(workload: Workload, blocks: range, *, last: bool) -> ChunkWorkload:
+    known: dict[Hashable, ChunkWorkload] = workload.memo(("chunks", workload.habits))
+    if (key := (blocks.start, blocks.stop, last)) not in known:
+        chunk = Chunk(workload.seams, blocks, last=last)
+        settled = workload.options, workload.batch, workload.seq, workload.pins, workload.habits
+        known[key] = ChunkWorkload(chunk, chunk.structure, *settled, chunk=chunk, whole=workload)
+    return known[key]
+
+
+def chunk_setting(setting: Setting, number: int, *, alike: bool = False) -> Setting:
+    """With `alike`, that of any chunk that costs the same, which may have been worked out already."""
+    workload, pipeline = setting.workload, setting.pipeline
+    assert pipeline is not None
+    blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
+    if alike:
+        stand_ins: dict[Hashable, range] = workload.memo("stand-ins for chunks")
+        if (key := (blocks.start, blocks.stop, last)) not in stand_ins:
+            stand_ins[key] = stand_ins.setdefault(workload.seams.likeness(blocks, last=last), blocks)
+        blocks = stand_ins[key]
+    return replace(
+        setting,
+        workload=chunk_workload(workload, blocks, last=last),
+        recompute=pipeline.recomputes[number],
+        symbols=tuple(setting.sizes.items()),
+        pipeline=None,
+    )
+
+
+class ChunkRoutes(Routes):
+    """Operators cost, and parameters move, as in the whole model."""
+
+    def __init__(self, whole: Routes, setting: Setting) -> None:
+        assert isinstance(setting.workload, ChunkWorkload)
+        self.whole, self.chunk = whole, setting.workload.chunk
+        choices = [self._choice(index) for index in self.chunk.structure.sites]
+        super().__init__(Prices(setting, whole.prices.tables), Assignment(setting, choices))
+
+    def _choice(self, index: int) -> Strategy | Storage:
+        choice = self.whole.assignment.choices[self.whole.structure.site_of[self.chunk.whole[index]]]
+        if self.chunk.is_own(index):
+            return choice
+        assert isinstance(choice, Strategy)
+        value, gradient, operands = choice.output, choice.output_gradient, index in self.chunk.sent
+        return Strategy(choice.uses, (value,) * operands, (gradient,) * operands, value, gradient)
+
+    def whole_site(self, site: int) -> int:
+        """-1, for a bucket, stays."""
+        return (
+            site if site < 0 else self.whole.structure.site_of[self.chunk.whole[self.structure.sites[site]]]
+        )
+
+    def cost(self, index: int) -> OperatorCost:
+        return self.whole.cost(self.chunk.whole[index]) if self.chunk.is_own(index) else super().cost(index)
+
+    def movement(self, index: int) -> Movement:
+        return self.whole.movement(self.chunk.whole[index])
+
+    def arriving(self, *, backward: bool) -> list[int]:
+        """The nodes whose value, or whose gradient, a pass is sent before it can start."""
+        chunk = self.chunk
+        return [i for i in chunk.sent if chunk.facts[i].needs_gradient] if backward else list(chunk.received)
+
+
+def chunk_routes(routes: Routes, number: int) -> ChunkRoutes:
+    return ChunkRoutes(routes, chunk_setting(routes.setting, number))
+
+
+def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
+    """For each chunk, routes that cost what its own do. Those that are alike are one object."""
+    assert routes.setting.pipeline is not None
+    known: dict[Hashable, ChunkRoutes] = {}
+    found = []
+    for number in range(len(routes.setting.pipeline.recomputes)):
+        setting = chunk_setting(routes.setting, number, alike=True)
+        if (key := (setting.workload, setting.recompute)) not in known:
+            known[key] = ChunkRoutes(routes, setting)
+        found.append(known[key])
+    return found
+
+
+def shared_parameters(setting: Setting) -> dict[int, list[int]]:
+    """The parameters that several chunks read, each with those chunks."""
+    workload, pipeline = setting.workload, setting.pipeline
+    assert pipeline is not None
+    found = {}
+    for index, segments in workload.seams.far_read.items():
+        chunks = sorted({sum(cut < segment for cut in pipeline.cuts) for segment in segments})
+        if len(chunks) > 1:
+            found[index] = chunks
+    return found
+
+
+def transfer_seconds(setting: Setting, nbytes: float, *, latency: bool = True) -> float:
+    """Every device of a stage sends so much to its like in the next, all at once."""
+    return collective_seconds(setting.mesh.across_stages(), "permute", (0,), float(nbytes), latency=latency)

@@ -1,0 +1,50 @@
+"""A pipeline: where the model's blocks are cut into chunks, and what each chunk recomputes."""
+
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Self
+
+from shardplan.plans.recompute import Recompute
+from shardplan.plans.schedules import most_in_flight
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    """Chunk `c` runs on stage `c % stages`."""
+
+    stages: int
+    cuts: tuple[int, ...]
+    """The first block of each chunk but the first. The last chunk may have only the head."""
+    blocks: int
+    recompute: Recompute = field(default_factory=Recompute)
+    """As it is asked for: a number counts in the longest chunk."""
+    recomputes: tuple[Recompute, ...] = ()
+    """By chunk."""
+
+    @property
+    def interleave(self) -> int:
+        return (len(self.cuts) + 1) // self.stages
+
+    @property
+    def spans(self) -> list[range]:
+        """The blocks of each chunk."""
+        return [range(start, stop) for start, stop in pairwise((0, *self.cuts, self.blocks))]
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.spans))
+
+    def chunks_of(self, stage: int) -> range:
+        return range(stage, len(self.cuts) + 1, self.stages)
+
+    def recomputing(self, recompute: Recompute, *, tapered: bool) -> Self:
+        """If `tapered`, a later stage recomputes just so much that it keeps no more blocks than the first."""
+        lengths = [len(span) for span in self.spans]
+        if tapered:
+            flying = [most_in_flight(self.stages, self.interleave, stage) for stage in range(self.stages)]
+            kept = (max(lengths) - recompute.blocks) * flying[0]
+            counts = [max(n - kept // flying[chunk % self.stages], 0) for chunk, n in enumerate(lengths)]
+        else:
+            counts = [min(recompute.blocks, length) for length in lengths]
+        each = tuple(Recompute(count, recompute.selective and count > 0) for count in counts)
+        return replace(self, recompute=recompute, recomputes=each)

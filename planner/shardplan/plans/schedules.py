@@ -1,0 +1,111 @@
+"""The order in which a pipeline's stages run their passes, as in `torch.distributed.pipelining`, and when."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+MAX_TURNS = 20_000
+"""A step with more is timed for fewer passes, and the steady state's pace is carried on."""
+
+
+class Turn(NamedTuple):
+    """One pass through one chunk."""
+
+    backward: bool
+    chunk: int
+    number: int
+
+
+def schedule_name(interleave: int) -> Literal["1f1b", "interleaved-1f1b"]:
+    return "interleaved-1f1b" if interleave > 1 else "1f1b"
+
+
+def can_run(stages: int, interleave: int, passes: int) -> bool:
+    """Interleaving takes the passes in rounds of one for each stage."""
+    return interleave == 1 or passes % stages == 0
+
+
+def most_in_flight(stages: int, interleave: int, stage: int) -> int:
+    """The forward turns that wait for their backward in the steady state."""
+    later = stages - 1 - stage
+    return 1 + (later if interleave == 1 else (interleave - 1) * stages + 2 * later)
+
+
+def order(stages: int, interleave: int, passes: int, stage: int) -> list[Turn]:
+    """Forward turns until the pipeline is full, then one forward and one backward in turn."""
+    assert can_run(stages, interleave, passes)
+
+    def turns(backward: bool) -> list[Turn]:
+        chunks = range(stage, stages * interleave, stages)
+        return [
+            Turn(backward, chunk, number)
+            for first in range(0, passes, stages)
+            for chunk in (chunks[::-1] if backward else chunks)
+            for number in range(first, min(first + stages, passes))
+        ]
+
+    forwards, backwards = turns(False), turns(True)
+    ahead = min(most_in_flight(stages, interleave, stage) - 1, len(forwards))
+    steady = [turn for pair in zip(forwards[ahead:], backwards, strict=False) for turn in pair]
+    return [*forwards[:ahead], *steady, *backwards[len(forwards) - ahead :]]
+
+
+def held_at_first_backward(stages: int, interleave: int, passes: int, stage: int) -> list[int]:
+    """The passes in flight in each of a stage's chunks."""
+    counts, left = [0] * interleave, most_in_flight(stages, interleave, stage)
+    for first in range(0, min(passes, left), stages):
+        for chunk in range(interleave):
+            taken = min(stages, passes - first, left)
+            counts[chunk], left = counts[chunk] + taken, left - taken
+    return counts
+
+
+@lru_cache(maxsize=64)
+def _sequence(stages: int, interleave: int, passes: int) -> list[Turn]:
+    """All stages' turns, each after those that it waits for."""
+    waiting = [order(stages, interleave, passes, stage)[::-1] for stage in range(stages)]
+    done: dict[Turn, None] = {}
+    last = stages * interleave - 1
+    while any(waiting):
+        before = len(done)
+        for turns in waiting:
+            while turns:
+                backward, chunk, number = turns[-1]
+                if chunk != last * backward and (backward, chunk + 2 * backward - 1, number) not in done:
+                    break
+                done[turns.pop()] = None
+        assert len(done) > before, "the stages wait for each other"
+    return list(done)
+
+
+def run_turns(
+    passes: int,
+    seconds: Sequence[tuple[float, float]],
+    ready: Sequence[float],
+    starts: list[tuple[Turn, float]] | None = None,
+) -> list[float]:
+    """When each stage ends its last turn, from when it is `ready` and each chunk's forward and backward `seconds`."""
+    stages, clocks = len(ready), list(ready)
+    passed = [0.0] * passes  # when each pass left the chunk before
+    for turn in _sequence(stages, len(seconds) // stages, passes):
+        backward, chunk, number = turn
+        stage = chunk % stages
+        start = clocks[stage] if clocks[stage] > passed[number] else passed[number]
+        clocks[stage] = passed[number] = start + seconds[chunk][backward]
+        if starts is not None:
+            starts.append((turn, start))
+    return clocks
+
+
+def timed_passes(stages: int, interleave: int, passes: int) -> int:
+    """As many as can be timed one by one, and whole rounds fewer than `passes`."""
+    rounds = max(MAX_TURNS // (2 * stages * interleave * stages), 3)
+    return min(passes, rounds * stages + passes % stages)
+
+
+def ends(passes: int, seconds: Sequence[tuple[float, float]], ready: Sequence[float]) -> list[float]:
+    """As `run_turns`, for any number of passes. Once the pipeline is full, its busiest stage sets the pace."""
+    stages = len(ready)
+    timed = timed_passes(stages, len(seconds) // stages, passes)
+    pace = max(sum(map(sum, seconds[stage::stages])) for stage in range(stages))
+    return [end + (passes - timed) * pace for end in run_turns(timed, seconds, ready)]

@@ -1,0 +1,78 @@
+"""Writes a pipeline's stages into a plan's document."""
+
+from collections import defaultdict
+
+from shardplan.plans import plan as parts
+from shardplan.plans.chunking import chunk_workload
+from shardplan.plans.pipeline import Pipeline
+from shardplan.plans.plan import Plan
+from shardplan.plans.schedules import held_at_first_backward, schedule_name
+from shardplan.plans.simulator import Simulation
+from shardplan.plans.timeline import Timing
+
+
+def time_report(timing: Timing) -> parts.TimeReport:
+    return parts.TimeReport(**{name: getattr(timing, name) for name in parts.TimeReport.model_fields})
+
+
+def with_stages(plan: Plan, simulation: Simulation) -> Plan:
+    """From a plan that lists all nodes in one stage. A node that no chunk needs goes with the first."""
+    setting, (whole,) = simulation.setting, plan.stages
+    pipeline, program = setting.pipeline, setting.workload.program
+    assert pipeline is not None
+    holders: dict[str, set[int]] = defaultdict(set)
+    for number, blocks in enumerate(pipeline.spans):
+        chunk = chunk_workload(setting.workload, blocks, last=number == len(pipeline.cuts)).chunk
+        for index, node in enumerate(chunk.nodes):
+            if chunk.is_own(index):
+                holders[node.name].add(number % pipeline.stages)
+    operators: list[dict[str, int]] = [{} for _ in range(pipeline.stages)]
+    for name, strategy in whole.operators.items():
+        for stage in holders[name] or [0]:
+            operators[stage][name] = strategy
+    counts = [0] * pipeline.stages
+    for index in program.parameters:
+        for stage in holders[program.nodes[index].name]:
+            counts[stage] += setting.workload.elements(index)
+    reports = [
+        parts.StageReport(
+            parameter_count=counts[stage],
+            in_flight=sum(
+                held_at_first_backward(pipeline.stages, pipeline.interleave, setting.passes, stage)
+            ),
+            peak_bytes=simulation.peaks[stage].nbytes,
+            time=time_report(simulation.timings[stage]),
+        )
+        for stage in range(pipeline.stages)
+    ]
+    return plan.model_copy(
+        update={
+            "stages": [_stage(whole, own, pipeline, stage) for stage, own in enumerate(operators)],
+            "parameters": {
+                name: each.model_copy(update={"stages": sorted(holders[name])})
+                for name, each in plan.parameters.items()
+            },
+            "pipeline": parts.PipelineReport(
+                schedule=schedule_name(pipeline.interleave),
+                interleave=pipeline.interleave,
+                cuts=list(pipeline.cuts),
+                stages=reports,
+            ),
+        }
+    )
+
+
+def _stage(whole: parts.Stage, operators: dict[str, int], pipeline: Pipeline, stage: int) -> parts.Stage:
+    numbers = {old: new for new, old in enumerate(dict.fromkeys(operators.values()))}
+    spans = pipeline.spans
+    return parts.Stage(
+        strategies=[whole.strategies[old] for old in numbers],
+        operators={name: numbers[old] for name, old in operators.items()},
+        chunks=[
+            parts.ChunkPlan(
+                blocks=(spans[chunk].start, spans[chunk].stop),
+                recompute=pipeline.recomputes[chunk].spell(len(spans[chunk])),
+            )
+            for chunk in pipeline.chunks_of(stage)
+        ],
+    )

@@ -1,0 +1,128 @@
+"""What each part of a model asks of one device in one pass, as running sums from which any chunk's follows."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.cluster import Cluster, Device, Mesh
+from shardplan.plans.pipeline import Pipeline
+from shardplan.plans.prices import Prices
+from shardplan.plans.recompute import Recompute
+from shardplan.plans.setting import DATA, MODEL, Setting
+from shardplan.plans.tables import Tables
+from shardplan.plans.workload import Workload
+from shardplan.search import holdings as held
+from shardplan.search.census import census_of
+from shardplan.search.floors import least_share
+from shardplan.solver.problem import Floats
+
+NONE, FULL, SELECTIVE = range(3)
+
+
+@dataclass(frozen=True)
+class Loads:
+    """Entry `n` of a sum covers the chunk that ends before block `n`; the last entry, the head too."""
+
+    seconds: Floats
+    """By entry: the device's, and the host's."""
+    state_bytes: Floats
+    """By entry: weights and optimizer state, and gradients."""
+    replay_seconds: Floats
+    saved_bytes: Floats
+    """By kind of recompute and entry, if all blocks have that kind."""
+    head_bytes: float
+    """The operands and gradients of the largest operator after the blocks."""
+
+    def of_chunks(self, pipelines: list[Pipeline]) -> tuple[Floats, Floats]:
+        """The seconds and saved bytes of each chunk, for pipelines that differ only in their recompute."""
+        starts, stops = _bounds(pipelines[0])
+        middles = starts + np.array([[each.blocks for each in pipeline.recomputes] for pipeline in pipelines])
+        kinds = np.array([[SELECTIVE if pipeline.recompute.selective else FULL] for pipeline in pipelines])
+        replay, saved = self.replay_seconds, self.saved_bytes
+        return (
+            by_chunk(self.seconds, pipelines[0]) + replay[kinds, middles] - replay[kinds, starts],
+            saved[kinds, middles] - saved[kinds, starts] + saved[NONE, stops] - saved[NONE, middles],
+        )
+
+
+def _bounds(pipeline: Pipeline) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    return np.array([0, *pipeline.cuts]), np.array([*pipeline.cuts, pipeline.blocks])
+
+
+def by_chunk(sums: Floats, pipeline: Pipeline) -> Floats:
+    return np.diff(sums[[*pipeline.cuts, -1]], axis=0, prepend=0)
+
+
+def loads_of(workload: Workload, device: Device, samples: int) -> Loads:
+    """A graph of fixed batch has only its own number of samples."""
+    kept: dict[tuple[int, ...], Loads] = workload.memo(("loads", device))
+    if (key := tuple(workload.sizes(samples).values())) not in kept:
+        mesh = Mesh((1, 1), Cluster(device, ()))
+        kept[key] = _loads(
+            Prices(Setting(workload, mesh, (DATA, MODEL), None, samples, 2, Recompute()), Tables(mesh))
+        )
+    return kept[key]
+
+
+def _loads(prices: Prices) -> Loads:
+    shares = np.array([least_share(prices, index) for index in prices.workload.structure.sites])
+    nodes, state, replays, saved, head = _counted(prices)
+    return Loads(
+        nodes @ (shares[:, [0, 2]] + shares[:, [1, 3]]),
+        state,
+        replays @ shares[:, [0, 2]],
+        saved @ shares[:, 4:6].ravel(),
+        float(head @ shares[:, 6]),
+    )
+
+
+def _counted(prices: Prices) -> tuple[Floats, ...]:
+    """The running counts of each site, which do not depend on the sizes."""
+    workload, program, census = prices.workload, prices.program, census_of(prices)
+    kept: dict[None, tuple[Floats, ...]] = workload.memo("counts by segment")
+    if None in kept:
+        return kept[None]
+    seams, structure = workload.seams, workload.structure
+    blocks, sites = len(structure.blocks), len(structure.sites)
+    nodes, state = np.zeros((blocks + 2, sites)), np.zeros((blocks + 2, 2))
+    own = [index for index in program.operators if not seams.is_made_anywhere(index)]
+    np.add.at(nodes, (np.searchsorted(seams.places, own, "right"), np.array(structure.site_of)[own]), 1)
+    for index in program.parameters:
+        if program.readers[index]:
+            gradient = (
+                program.facts[index].needs_gradient
+                * workload.elements(index)
+                * workload.master_itemsize(index)
+            )
+            state[seams.segment(program.readers[index][0][0])] += (
+                workload.state_bytes_of(index) - gradient,
+                gradient,
+            )
+    replays, saved = np.zeros((3, blocks + 1, sites)), np.zeros((3, blocks + 1, 2 * sites))
+    for kind, recompute in enumerate((Recompute(), Recompute(blocks), Recompute(blocks, selective=True))):
+        for number, counts in enumerate(census.by_blocks(recompute), 1):
+            replays[kind, number] = counts.replays
+            saved[kind, number] = census.held_by_site(counts.site_held, counts.edge_held)[
+                :, : held.AT_WORK, 0
+            ].ravel()
+    head = census.counts(Recompute()).site_held[:, held.AT_WORK, 0]
+    kept[None] = nodes.cumsum(axis=0), state.cumsum(axis=0), replays, saved, head
+    return kept[None]
+
+
+@lru_cache(maxsize=1024)
+def path_weights(stages: int, interleave: int, passes: int) -> Floats:
+    """For each stage, a chain of turns that must follow each other, as the passes that it has through each chunk.
+
+    The first pass must reach the stage, and the last go back from it. Under 1F1B a stage also waits while the first
+    pass goes on to the end and back, and so for the last, with only a few turns of its own to fill those times.
+    """
+    own, chunk = np.arange(stages)[:, None], np.arange(stages * interleave)
+    weights = np.where(chunk % stages == own, passes, chunk < own).astype(np.float64)
+    if interleave == 1:
+        later = stages - 1 - own
+        waits = np.where(chunk == own, passes - later, 1 + (chunk > own))
+        weights = np.where(passes > later + 1, waits, weights)
+    return weights

@@ -1,0 +1,114 @@
+"""Which pipelines the search tries, and why one that is asked for cannot be."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from shardplan.cluster import Cluster, Mesh, format_shape
+from shardplan.cluster.mesh import stage_cluster
+from shardplan.errors import InputError
+from shardplan.plans.recipe import divisors
+from shardplan.plans.recompute import WORDS
+from shardplan.plans.setting import DATA, STAGES
+from shardplan.plans.workload import Workload
+from shardplan.search.candidates import Family, all_families, distinct, free_families
+from shardplan.search.cuts import cut_pipeline
+from shardplan.search.meshes import level_sizes, respects_levels
+
+INTERLEAVES = (1, 2, 4, 8)
+MOST_STAGES = 64
+"""Unless more are asked for."""
+
+
+def needs_pipeline(workload: Workload) -> bool:
+    return max(workload.options.asked_stages or 1, workload.options.interleave or 1) > 1
+
+
+def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> list[int]:
+    """1 stands for no pipeline. A pipeline changes what a rank holds, so some requests get one only by asking."""
+    options, needed = workload.options, needs_pipeline(workload)
+    asked = options.asked_stages or (mesh.shape[0] if mesh and needed else None)
+    if needed:
+        _check(workload, cluster, mesh, asked)
+    if asked:
+        return [asked]
+    is_settled = mesh or workload.pins or options.inference or options.recompute not in WORDS
+    if not needed and (is_settled or cluster.name.startswith("cpu:") or workload.seams.obstacle):
+        return [1]
+    most = min(len(workload.structure.blocks) // (options.interleave or 1), MOST_STAGES)
+    counts = [n for n in divisors(cluster.devices)[1:] if n <= most]
+    aligned = [n for n in counts if respects_levels([n, cluster.devices // n], cluster)]
+    if needed and not counts:
+        raise InputError(
+            f"--interleave needs a pipeline, and {cluster.name} has no stages for {workload.graph.name}."
+        )
+    return aligned or counts if needed else [1, *aligned]
+
+
+def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int | None) -> None:
+    name, blocks, interleave = (
+        workload.graph.name,
+        len(workload.structure.blocks),
+        workload.options.interleave or 1,
+    )
+    if reason := workload.seams.obstacle:
+        raise InputError(f"{name} has no place to cut: {reason}. Only pp=1 works for it.")
+    if (stages or 2) > blocks:
+        working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
+        raise InputError(
+            f"{name} has {blocks} blocks, too few for {stages} stages. On {cluster.name}, pp can be {working}."
+        )
+    if (stages or 2) * interleave > blocks:
+        raise InputError(
+            f"{name} has {blocks} blocks, too few for {stages or 2} stages of {interleave} chunks. "
+            f"--interleave can be at most {blocks // (stages or 2)}."
+        )
+    if mesh and stages and (mesh.shape[0] != stages or stages == 1):
+        raise InputError(
+            f"A pipeline's axis comes first, so the mesh {format_shape(mesh.shape)} has {mesh.shape[0]} "
+            f"stage{'s' * (mesh.shape[0] > 1)}. For {max(stages, 2)}, give one like "
+            f"{format_shape([max(stages, 2), cluster.devices // max(stages, 2)])}."
+        )
+
+
+def spell_choices(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def staged(family: Family, interleaves: Sequence[int] = INTERLEAVES) -> list[Family]:
+    """A family on a stage's mesh, once for each interleaving that can run."""
+    workload, stages = family.workload, family.mesh.stages
+    wanted = [workload.options.interleave] if workload.options.interleave else interleaves
+    families = (
+        replace(family, pipeline=cut_pipeline(workload, family.cluster.device, stages, interleave))
+        for interleave in wanted
+        if stages * interleave <= len(workload.structure.blocks)
+    )
+    return [each for each in families if each.rows]
+
+
+def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:
+    """A stage is sharded as a whole cluster would be; unasked, on the plainer meshes only."""
+    part = stage_cluster(cluster, stages)
+    if mesh is None:
+        flat = [
+            each for each in all_families(workload, part) if workload.options.asked_stages or _is_plain(each)
+        ]
+    else:
+        flat = free_families(workload, Mesh(mesh.shape[1:] or (1,), part))
+        flat = flat if workload.pins else distinct(flat)
+    return [
+        family
+        for each in flat
+        for family in staged(
+            replace(
+                each, mesh=Mesh.of_stage((stages, *each.mesh.shape), cluster), roles=(STAGES, *each.roles)
+            )
+        )
+    ]
+
+
+def _is_plain(family: Family) -> bool:
+    """One model axis at most. A second data axis follows the nodes, or serves to split experts."""
+    is_natural = family.mesh.shape == level_sizes(family.mesh.cluster) or bool(family.workload.expert_counts)
+    return len(family.model_axes) < 2 and family.roles.count(DATA) < 2 + is_natural

@@ -1,0 +1,174 @@
+"""How often each site and edge counts in each row of the solver's problem."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardplan.plans.chunking import ChunkWorkload, chunk_setting, transfer_seconds
+from shardplan.plans.pipeline import Pipeline
+from shardplan.plans.prices import Prices
+from shardplan.plans.recompute import Recompute
+from shardplan.plans.schedules import held_at_first_backward
+from shardplan.search import holdings as held
+from shardplan.search.census import census_of
+from shardplan.search.loads import by_chunk, loads_of, path_weights
+from shardplan.solver.problem import Floats
+
+EVEN_SHARE = 0.1
+"""The weight of the stages' mean time beside the longest chain's, so that no stage's choices are free."""
+_ACTIVATIONS = [held.OPERAND, held.OWN_COPY]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The counts of a whole model or of one chunk, by the whole model's sites and edges."""
+
+    copies: Floats
+    replays: Floats
+    edge_copies: Floats
+    edge_repeats: Floats
+    in_first_unit: Floats
+    exposed_once: Floats
+    """The edges whose once-a-step gather and reduction have no compute to hide behind."""
+    site_held: Floats
+    edge_held: Floats
+    arriving: Floats
+    """Forward and backward, by site: what comes from another stage."""
+
+
+@dataclass(frozen=True, slots=True)
+class Times:
+    """Pieces, each with how often it runs in each of the four phases of a step."""
+
+    pieces: list[Piece]
+    forward: Floats
+    backward: Floats
+    first: Floats
+    last: Floats
+    seconds_per_sent_byte: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Holds:
+    """By site or edge, perhaps by holding, and by memory row."""
+
+    copies: Floats
+    sites: Floats
+    edges: Floats
+    accumulators: Floats
+
+
+def times_of(prices: Prices) -> Times:
+    """For a pipeline, a mixture of chains of turns, none of which is longer than the step."""
+    setting, pipeline = prices.setting, prices.setting.pipeline
+    if pipeline is None:
+        others = setting.passes - 1
+        phases = np.array(
+            [[[1, others, 0, 0]], [[0, 0, others, 1]], [[1, 0, 0, 0]], [[0, 0, 0, 1]]], np.float64
+        )
+        return Times([_whole(prices, setting.recompute)], *phases)
+    stages, chunks = pipeline.stages, len(pipeline.recomputes)
+    seconds, _ = loads_of(setting.workload, prices.device, setting.micro_batch).of_chunks([pipeline])
+    chains = path_weights(stages, pipeline.interleave, setting.passes)
+    passes = (1 - EVEN_SHARE) * chains[
+        (chains @ seconds[0, :, 0]).argmax()
+    ] + EVEN_SHARE * setting.passes / stages
+    once = (1 - EVEN_SHARE) * (np.arange(chunks) % stages == 0) + EVEN_SHARE / stages
+    found: dict[int, tuple[Piece, Floats]] = {}
+    for number in range(chunks):
+        piece = _chunk(prices, pipeline, number)
+        found.setdefault(id(piece), (piece, np.zeros(2)))[1][:] += passes[number], once[number]
+    pieces, weights = zip(*found.values(), strict=True)
+    each, single = np.array(weights).T[..., None]
+    first, forward, backward, last = np.eye(4)
+    per_byte = transfer_seconds(setting, 1, latency=False)
+    return Times(list(pieces), each * forward, each * backward, single * first, single * last, per_byte)
+
+
+def holds_of(prices: Prices, recompute: Recompute, pipeline: Pipeline | None) -> Holds:
+    """A row for each moment at which the peak can be; in a pipeline, for its first, fullest and last stage."""
+    setting = prices.setting
+    if pipeline is None:
+        piece = _whole(prices, recompute)
+        sums = piece.edge_held[:, held.ACCUMULATOR] if setting.passes == 1 else piece.edge_copies[:, None]
+        return Holds(piece.copies[:, None], piece.site_held, piece.edge_held, sums)
+    stages, interleave = pipeline.stages, pipeline.interleave
+    flying = [held_at_first_backward(stages, interleave, setting.passes, stage) for stage in range(stages)]
+    loads = loads_of(setting.workload, prices.device, setting.micro_batch)
+    saved = loads.of_chunks([pipeline])[1].reshape(interleave, stages).T
+    state = by_chunk(loads.state_bytes.sum(axis=1), pipeline).reshape(interleave, stages).sum(axis=0)
+    needs = (saved * flying).sum(axis=1) + state / setting.mesh.size(setting.data_axes)
+    chosen = dict.fromkeys([0, 1 + int(needs[1:-1].argmax()) if stages > 2 else 0, stages - 1])
+    rows = [_stage(prices, pipeline, stage, flying[stage]) for stage in chosen]
+    return Holds(*(np.stack(each, axis=-1) for each in zip(*rows, strict=True)))
+
+
+def _stage(prices: Prices, pipeline: Pipeline, stage: int, flying: list[int]) -> tuple[Floats, ...]:
+    """In the backward of its last chunk."""
+    pieces = [_chunk(prices, pipeline, number) for number in pipeline.chunks_of(stage)]
+    sites, edges = pieces[-1].site_held[..., 0].copy(), pieces[-1].edge_held[..., 0].copy()
+    sums = np.zeros(len(edges))
+    for place, (piece, count) in enumerate(zip(pieces, flying, strict=True)):
+        is_working = place == len(pieces) - 1
+        sites += (count - is_working) * piece.site_held[..., 1]
+        edges[:, _ACTIVATIONS] += (count - is_working) * piece.edge_held[:, _ACTIVATIONS, 1]
+        edges[:, held.KEPT_COPY] += (not is_working) * piece.edge_held[:, held.KEPT_COPY, 1]
+        sums += piece.edge_copies * (prices.setting.passes > max(flying))
+    return sum(piece.copies for piece in pieces), sites, edges, sums  # type: ignore[return-value]
+
+
+def _whole(prices: Prices, recompute: Recompute) -> Piece:
+    census = census_of(prices)
+    counts, first = census.counts(recompute), census.in_first_unit
+    moving = census.edge_copies, counts.edge_repeats, first, first
+    return Piece(
+        census.copies,
+        counts.replays,
+        *moving,
+        counts.site_held,
+        counts.edge_held,
+        np.zeros((2, len(census.copies))),
+    )
+
+
+def _chunk(prices: Prices, pipeline: Pipeline, number: int) -> Piece:
+    setting = chunk_setting(prices.setting, number, alike=True)
+    kept: dict[Hashable, Piece] = setting.workload.memo("pieces")
+    if (recompute := pipeline.recomputes[number]) not in kept:
+        kept[recompute] = _mapped(prices, Prices(setting, prices.tables), recompute)
+    return kept[recompute]
+
+
+def _mapped(whole: Prices, prices: Prices, recompute: Recompute) -> Piece:
+    assert isinstance(prices.workload, ChunkWorkload)
+    chunk, census, own = prices.workload.chunk, census_of(whole), _whole(prices, recompute)
+    firsts, site_of = chunk.structure.sites, whole.workload.structure.site_of
+    sites = np.array([site_of[chunk.whole[index]] for index in firsts])
+    is_own = np.array([chunk.is_own(index) for index in firsts])
+    keys = census_of(prices).edges
+    inner = [number for number, (_, reader, _) in enumerate(keys) if is_own[reader]]
+    edges = [census.numbers[sites[keys[n][0]], sites[keys[n][1]], keys[n][2]] for n in inner]
+
+    def by_site(counts: Floats) -> Floats:
+        return _summed(len(census.copies), sites[is_own], counts[is_own])
+
+    def by_edge(counts: Floats) -> Floats:
+        return _summed(len(census.edges), np.array(edges, np.intp), counts[inner])
+
+    site_held, arriving = by_site(own.site_held), np.zeros((2, len(census.copies)))
+    for index in chunk.received:
+        site_held[site_of[chunk.whole[index]], held.OUTPUT] += 1
+        arriving[0, site_of[chunk.whole[index]]] += 1
+    for index in chunk.sent:
+        arriving[1, site_of[chunk.whole[index]]] += chunk.facts[index].needs_gradient
+    moving = map(by_edge, (own.edge_copies, own.edge_repeats, own.in_first_unit, own.edge_copies))
+    return Piece(
+        by_site(own.copies), by_site(own.replays), *moving, site_held, by_edge(own.edge_held), arriving
+    )  # type: ignore[call-arg]
+
+
+def _summed(length: int, places: Floats, counts: Floats) -> Floats:
+    sums = np.zeros((length, *counts.shape[1:]))
+    np.add.at(sums, places, counts)  # type: ignore[arg-type]
+    return sums
