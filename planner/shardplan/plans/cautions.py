@@ -66,7 +66,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         if setting.passes < pipeline.stages:
             yield (
                 f"With {setting.passes} pass{'es' * (setting.passes > 1)} for {pipeline.stages} stages, even the "
-                f"busiest waits for {bubble:.0%} of the step. A smaller --micro-batch or a larger batch would fill them."
+                f"busiest waits for {bubble:.0%} of the step. More passes would fill the pipeline."
             )
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."

@@ -55,10 +55,9 @@ class Family:
         rows, pipeline = kept[self.data_ranks], self.pipeline
         if pipeline is None:
             return rows
-        least = 1 if self.workload.options.asked_stages else pipeline.stages
-        return [
-            row for row in rows if row[1] >= least and can_run(pipeline.stages, pipeline.interleave, row[1])
-        ]
+        rows = [row for row in rows if can_run(pipeline.stages, pipeline.interleave, row[1])]
+        filling = [row for row in rows if row[1] >= pipeline.stages]
+        return filling or rows * bool(self.workload.options.asked_stages)
 
     @property
     def columns(self) -> list[Recompute]:
