@@ -84,5 +84,5 @@ def assert_step_matches(model, plan, inputs, tolerance=2e-4, check=False):
 def recipe_plan(graph, recipe, **options):
     """As `estimate`, without the time that its baselines take."""
     workload, recipe = make_workload(graph, Options.read(options)), Recipe(**parse_recipe(recipe))
-    (family,) = recipe_families(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None, [1])
+    (family,) = recipe_families(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None, as_given=True)
     return write_plan(Searcher(5, silent).fastest([family], "").simulation, str(recipe), [], NO_SOLVER)

@@ -33,7 +33,7 @@ class Habits:
     ddp: bool = False
     """Replicas alone run under DistributedDataParallel, and not under FSDP."""
     even_stages: bool = False
-    """A pipeline's layers are dealt out evenly, whatever the embedding and the head weigh."""
+    """Unless told otherwise it deals out a pipeline's layers evenly, whatever the embedding and the head weigh."""
     tuned_attention: float = 0.0
     """From 0 for the stock attention kernels to 1 for those made for the device."""
     streaming: float = 1.0

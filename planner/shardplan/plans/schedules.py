@@ -99,13 +99,19 @@ def run_turns(
 
 def timed_passes(stages: int, interleave: int, passes: int) -> int:
     """As many as can be timed one by one, and whole rounds fewer than `passes`."""
-    rounds = max(MAX_TURNS // (2 * stages * interleave * stages), 3)
+    rounds = max(MAX_TURNS // (2 * stages * interleave * stages), 4)
     return min(passes, rounds * stages + passes % stages)
 
 
 def ends(passes: int, seconds: Sequence[tuple[float, float]], ready: Sequence[float]) -> list[float]:
-    """As `run_turns`, for any number of passes. Once the pipeline is full, its busiest stage sets the pace."""
+    """As `run_turns`, for any number of passes."""
     stages = len(ready)
     timed = timed_passes(stages, len(seconds) // stages, passes)
-    pace = max(sum(map(sum, seconds[stage::stages])) for stage in range(stages))
-    return [end + (passes - timed) * pace for end in run_turns(timed, seconds, ready)]
+    found = run_turns(timed, seconds, ready)
+    if timed == passes:
+        return found
+    # Unequal chunks make stages wait for each other in every round, so the pace may be slower than any stage's.
+    more = timed // stages // 2 * stages
+    pace = (max(found) - max(run_turns(timed - more, seconds, ready))) / more
+    pace = max(pace, *(sum(map(sum, seconds[stage::stages])) for stage in range(stages)))
+    return [end + (passes - timed) * pace for end in found]

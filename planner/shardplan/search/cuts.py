@@ -8,19 +8,16 @@ from shardplan.plans.workload import Workload
 from shardplan.search.loads import loads_of
 from shardplan.solver.problem import Floats
 
+USUAL_TOKENS = 8192
 
-def cut_pipeline(workload: Workload, device: Device, stages: int, interleave: int) -> Pipeline:
+
+def balanced_pipeline(workload: Workload, device: Device, stages: int, interleave: int) -> Pipeline:
     kept: dict[tuple[int, int], Pipeline] = workload.memo(("cuts", device))
     if (key := (stages, interleave)) not in kept:
-        blocks = len(workload.structure.blocks)
-        if workload.habits.even_stages:
-            cuts = even_cuts(blocks, stages * interleave)
-        else:
-            # At a usual size of a pass, since launches outweigh the work in a tiny one.
-            samples = workload.options.micro_batch or max(workload.batch // (8 * stages), 1)
-            samples = min(samples, max(8192 // (workload.tokens_per_sample or 256), 1))
-            cuts = balanced_cuts(loads_of(workload, device, samples).seconds[:, 0], stages, interleave)
-        kept[key] = Pipeline(stages, cuts, blocks)
+        # At a usual size of a pass, since launches outweigh the work in a tiny one.
+        usual = max(min(USUAL_TOKENS // (workload.tokens_per_sample or 256), workload.batch // 16), 1)
+        sums = loads_of(workload, device, workload.options.micro_batch or usual).seconds[:, 0]
+        kept[key] = Pipeline(stages, balanced_cuts(sums, stages, interleave), len(workload.structure.blocks))
     return kept[key]
 
 

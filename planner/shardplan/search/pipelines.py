@@ -1,17 +1,18 @@
 """Which pipelines the search tries, and why one that is asked for cannot be."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from shardplan.cluster import Cluster, Mesh, format_shape
 from shardplan.cluster.mesh import stage_cluster
 from shardplan.errors import InputError
+from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.recipe import divisors
 from shardplan.plans.recompute import WORDS
 from shardplan.plans.setting import DATA, STAGES
 from shardplan.plans.workload import Workload
 from shardplan.search.candidates import Family, all_families, distinct, free_families
-from shardplan.search.cuts import cut_pipeline
+from shardplan.search.cuts import balanced_pipeline, even_cuts
 from shardplan.search.meshes import level_sizes, respects_levels
 
 INTERLEAVES = (1, 2, 4, 8)
@@ -75,16 +76,23 @@ def spell_choices(numbers: Iterable[int]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def staged(family: Family, interleaves: Sequence[int] = INTERLEAVES) -> list[Family]:
-    """A family on a stage's mesh, once for each interleaving that can run."""
-    workload, stages = family.workload, family.mesh.stages
-    wanted = [workload.options.interleave] if workload.options.interleave else interleaves
-    families = (
-        replace(family, pipeline=cut_pipeline(workload, family.cluster.device, stages, interleave))
-        for interleave in wanted
-        if stages * interleave <= len(workload.structure.blocks)
-    )
-    return [each for each in families if each.rows]
+def staged(family: Family, as_given: bool = False) -> list[Family]:
+    """A family on a stage's mesh, for each interleaving that can run, or `as_given` for just one.
+
+    A launcher that deals out layers evenly does so unless it is told other cuts.
+    """
+    workload, stages, device = family.workload, family.mesh.stages, family.cluster.device
+    blocks, even = len(workload.structure.blocks), workload.habits.even_stages
+    pipelines = []
+    for interleave in [given] if (given := workload.options.interleave or int(as_given)) else INTERLEAVES:
+        if stages * interleave <= blocks:
+            pipelines += [Pipeline(stages, even_cuts(blocks, stages * interleave), blocks)] * even
+            pipelines += (
+                [] if even and as_given else [balanced_pipeline(workload, device, stages, interleave)]
+            )
+    return [
+        each for pipeline in dict.fromkeys(pipelines) if (each := replace(family, pipeline=pipeline)).rows
+    ]
 
 
 def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:

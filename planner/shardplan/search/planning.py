@@ -8,9 +8,8 @@ from typing import Any, Literal
 from shardplan.cluster import Cluster, Mesh, format_seconds
 from shardplan.errors import InputError, NoFitError
 from shardplan.graph.garbage import seldom_collected
-from shardplan.launchers import LAUNCHERS, launcher_named
+from shardplan.launchers import export_warnings, launcher_named
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
-from shardplan.plans.needs import FLAGS, requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
@@ -71,7 +70,10 @@ def find_plan(
         shown |= {"alternatives": rivals.alternatives(found, best), "tradeoff": rivals.tradeoff(found, best)}
     plan = write_plan(best.simulation, identity, baselines, _report(searcher, best, started, interrupted))
     return plan.model_copy(
-        update={**shown, "warnings": [*plan.warnings, *_launchers_objection(best), *_caveats(searcher, best)]}
+        update={
+            **shown,
+            "warnings": [*plan.warnings, *export_warnings(best.setting), *_caveats(searcher, best)],
+        }
     )
 
 
@@ -81,7 +83,7 @@ def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: S
     stages = pipelines.stage_counts(workload, cluster, mesh)
     if scope == "estimate":
         recipe = recipes.exact_recipe(workload.options.degrees, cluster)
-        if found := recipes.recipe_families(workload, cluster, recipe, mesh, [1]):
+        if found := recipes.recipe_families(workload, cluster, recipe, mesh, as_given=True):
             return recipes.expressible(found) or found
         raise InputError(f"The recipe {recipe} cannot run: {recipes.why_not(workload, recipe, mesh)}.")
     if degrees is None and launcher is None and scope == "everything":
@@ -154,37 +156,6 @@ def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Al
     searcher, mesh = Searcher(earlier.deadline - time.monotonic(), silent), given_mesh(workload, cluster)
     best = _fastest(searcher, _asked_for(workload, cluster, mesh, "everything"), mesh, [])
     return rivals.described(best) if best else None
-
-
-def _launchers_objection(best: Found) -> Iterator[str]:
-    """Only an estimate gets this far with something that its launcher cannot express."""
-    setting = best.setting
-    if (name := setting.workload.options.launcher) is None:
-        yield from _launchers_needed(requirements(setting.workload))
-        return
-    launcher = launcher_named(name)
-    try:
-        launcher.check(setting.workload, setting.cluster)
-    except InputError as error:
-        yield f"There is no export of this estimate. {error}"
-    else:
-        if reason := launcher.objection(setting):
-            yield f"There is no export of this estimate to {launcher}: {reason}."
-
-
-def _launchers_needed(required: list[str]) -> Iterator[str]:
-    if not required:
-        return
-    able = [
-        name
-        for name, launcher in LAUNCHERS.items()
-        if all(
-            "fp8" in launcher.precisions if need == "float8" else FLAGS[need] in launcher.features
-            for need in required
-        )
-    ]
-    ending = f". Exports that do: {', '.join(able)}." if able else ", and no export does all of that."
-    yield f"This plan is for a launcher that does {spell(required)}. shardplan.parallelize does not{ending}"
 
 
 def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:

@@ -12,7 +12,7 @@ from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors,
 from shardplan.plans.workload import Workload
 from shardplan.search.candidates import Family, why_no_passes
 from shardplan.search.meshes import group_sizes, level_sizes, respects_levels
-from shardplan.search.pipelines import INTERLEAVES, spell_choices, stage_counts, staged
+from shardplan.search.pipelines import spell_choices, stage_counts, staged
 
 NODES_TO_A_SHARD_GROUP = (4, 16, 64)
 
@@ -78,7 +78,7 @@ def recipe_families(
     cluster: Cluster,
     recipe: Recipe,
     mesh: Mesh | None,
-    interleaves: Sequence[int] = INTERLEAVES,
+    as_given: bool = False,
 ) -> list[Family]:
     """One, or for a pipeline one for each interleaving. None if it cannot run on this mesh or with this batch."""
     roles = _roles(recipe, mesh) if mesh else tuple(role for role, _ in recipe.axes)
@@ -86,7 +86,7 @@ def recipe_families(
     if roles is None or (recipe.replicate * recipe.shard) % recipe.ep:
         return []
     if recipe.pp > 1:
-        return staged(Family(workload, Mesh.of_stage(shape, cluster), roles, recipe), interleaves)
+        return staged(Family(workload, Mesh.of_stage(shape, cluster), roles, recipe), as_given)
     family = Family(workload, mesh or Mesh(shape, cluster), roles, recipe)
     return [family] if family.rows else []
 
