@@ -1,15 +1,19 @@
 """A replay must add up to the figures of the plan that it was rebuilt from."""
 
 import json
+import random
 from collections import Counter
+from functools import cache
+from itertools import pairwise
 
 import pytest
 
 import shardplan
-from shardplan.plans import replaying
+from shardplan.api import graph_of
+from shardplan.plans import replaying, schedules
 from shardplan.plans.plan import Plan
 from shardplan.resharding import Layout, neighbours
-from tests.models import cluster, llama
+from tests.models import cluster, llama, llama_config
 
 
 @pytest.mark.parametrize(
@@ -45,3 +49,75 @@ def test_a_replay_adds_up_to_its_plan(options, monkeypatch):
             layout = Layout.parse(path.source, len(path.shape), len(plan.mesh.shape))
             following = neighbours(path.shape, plan.mesh.shape, layout)
             assert path.steps[0]["layout"] in [str(step.layout) for step in following]
+
+
+@cache
+def tied():
+    return graph_of(llama_config(8, 256) | {"tie_word_embeddings": True})
+
+
+def random_pipeline(seed):
+    rng = random.Random(seed)
+    stages, interleave = rng.choice([(2, 1), (2, 2), (2, 4), (4, 1), (4, 2)])
+    passes = stages * rng.choice([1, 2, 5]) if interleave > 1 else rng.choice([1, 2, 3, 7, 19])
+    inner, data = rng.choice([("tp=2,sp=1", 1), ("shard=2,zero=1", 2), ("shard=2,zero=2", 2), ("shard=2", 2)])
+    return shardplan.estimate(
+        tied(),
+        cluster(stages, 2),
+        recipe=f"pp={stages},{inner}",
+        interleave=interleave,
+        batch=passes * data,
+        micro_batch=1,
+        seq=rng.choice([32, 1024]),
+        recompute=rng.choice(["none", "selective", "full", "1"]),
+    )
+
+
+def end_of(replay, run):
+    return run[2] / 1e9 + replay.phases[run[0]].seconds
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
+    plan = random_pipeline(seed)
+    replay = replaying.replay(plan)
+    assert (replay.step_seconds, replay.peak_bytes) == (pytest.approx(plan.step_seconds), plan.memory.peak_bytes)
+    assert max(end_of(replay, stage.runs[-1]) for stage in replay.pipeline.stages) == pytest.approx(
+        plan.step_seconds, abs=1e-8
+    )
+    turns = {}
+    for stage, report in zip(replay.pipeline.stages, plan.pipeline.stages, strict=True):
+        assert max(sum(sample.bytes) for sample in stage.memory.samples) == report.peak_bytes
+        lanes, clock = Counter(), 0
+        for run in stage.runs:
+            phase = replay.phases[run[0]]
+            assert run[2] / 1e9 >= clock - 1e-8
+            lanes["bubble_seconds"] += run[2] / 1e9 - clock
+            clock, turns[phase.name, phase.chunk, run[1]] = end_of(replay, run), run
+            for activity, _, _, nanoseconds, _ in phase.spans:
+                lanes[f"{replay.activities[activity].lane}_seconds"] += nanoseconds / 1e9
+        lanes["bubble_seconds"] += plan.step_seconds - clock
+        assert {key: lanes[key] for key, _ in report.time} == pytest.approx(dict(report.time), abs=2e-6)
+    chunks = range(len(plan.pipeline.cuts) + 1)
+    for number in range(plan.passes):
+        way = [turns["forward", c, number] for c in chunks] + [turns["backward", c, number] for c in chunks[::-1]]
+        assert all(end_of(replay, before) <= after[2] / 1e9 + 1e-8 for before, after in pairwise(way))
+    blocks = [
+        {replay.operators[span[1]].layer for span in phase.spans} - {None}
+        for phase in replay.phases
+        if phase.name == "forward"
+    ]
+    for layers, (start, stop) in zip(blocks, pairwise([0, *plan.pipeline.cuts, 8]), strict=True):
+        assert layers - {f"model.layers.{start - 1}"} == {f"model.layers.{n}" for n in range(start, stop)}
+
+
+def test_a_replay_of_very_many_passes_stays_small_and_says_what_it_leaves_out():
+    plan = shardplan.estimate(
+        tied(), cluster(4), recipe="pp=4", interleave=2, batch=40_000, micro_batch=1, seq=32
+    )
+    replay = replaying.replay(plan)
+    stages = replay.pipeline.stages
+    assert replay.pipeline.passes < plan.passes
+    assert sum(len(stage.runs) for stage in stages) < schedules.MAX_TURNS + 100
+    drawn = max(end_of(replay, stage.runs[-1]) for stage in stages)
+    assert drawn + replay.pipeline.skipped_seconds == pytest.approx(plan.step_seconds)

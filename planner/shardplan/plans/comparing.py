@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from itertools import groupby
 from typing import Any, Literal
 
 from shardplan.cluster import format_shape, load_cluster
 from shardplan.plans.part import Part
+from shardplan.plans.placement import block_count, expert_split
 from shardplan.plans.plan import TIME_PARTS, ParameterPlan, Plan
 from shardplan.plans.recipe import Recipe
 
@@ -83,6 +85,20 @@ def _held(parameter: ParameterPlan | None) -> str | None:
     return f"{parameter.layout} used as {parameter.compute_layout}, ZeRO-{parameter.zero}"
 
 
+def _placement(plan: Plan) -> dict[tuple[str, Unit], str | float]:
+    found: dict[tuple[str, Unit], str | float] = {}
+    if plan.pipeline:
+        found["pipeline stages", "text"] = str(len(plan.stages))
+        found["chunks in a stage", "text"] = str(plan.pipeline.interleave)
+        found["schedule", "text"] = plan.pipeline.schedule
+        runs = [(count, len(list(same))) for count, same in groupby(map(block_count, plan.stages))]
+        found["blocks by stage", "text"] = ", ".join(f"{count}{f' (× {n})' * (n > 1)}" for count, n in runs)
+    if split := expert_split(plan):
+        found["experts on a device", "text"] = f"{split.held} of {split.experts}"
+        found["imbalance", "text"] = f"{split.imbalance:g}"
+    return found
+
+
 def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:
     workload, memory = plan.workload, plan.memory
     options: dict[tuple[str, Unit], str | float] = {
@@ -103,6 +119,7 @@ def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:
         ("plan", "text"): plan.summary,
         ("mesh", "text"): f"{format_shape(plan.mesh.shape)} ({', '.join(plan.mesh.names)})",
         ("recipe", "text"): str(Recipe(**plan.recipe)) if plan.recipe else "none",
+        **_placement(plan),
         ("micro-batch", "count"): plan.micro_batch,
         ("passes", "count"): plan.passes,
         ("recompute", "text"): plan.recompute,

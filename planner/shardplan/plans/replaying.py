@@ -9,21 +9,31 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field
 
 from shardplan.cluster.presets import preset_spelling
-from shardplan.plans.memory import Sample, peak_memory
+from shardplan.plans.chunking import chunk_routes, priced_chunks
+from shardplan.plans.memory import KINDS, Sample, peak_memory
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
-from shardplan.plans.timeline import Span, time_step
+from shardplan.plans.stage_replay import TIED, fullest_turns, stage_runs
+from shardplan.plans.stage_time import time_stages
+from shardplan.plans.timeline import Span, time_chunk, time_step
 from shardplan.resharding import Layout, Step
 from shardplan.strategies.structure import layer_of
 
 Key = TypeVar("Key", bound=Hashable)
 
 MAX_SAMPLES = 500
+MAX_STAGE_SAMPLES = 4000
+"""For all of a pipeline's stages together."""
 MAX_PATHS = 2
 """For each of the plan's collectives."""
 _PHASES = ("first forward", "backward", "forward", "last backward", "optimizer")
 """As they run. The second and third take turns."""
+_STAGE_PHASES = ("gather", "forward", "backward", "reduction", TIED, "optimizer")
+
+
+def _in_pipelines(description: str) -> Any:
+    return Field(default=None, description=description, exclude_if=lambda value: value is None)
 
 
 class Operator(BaseModel):
@@ -46,10 +56,11 @@ class Phase(BaseModel):
     spans: list[tuple[int, int, int, int, int]] = Field(
         description="The activity's and the operator's index, the start and length in nanoseconds, and bytes"
     )
+    chunk: int | None = _in_pipelines("In a pipeline, whose it is. Chunks go to the stages in turn")
 
 
 class MemorySample(BaseModel):
-    place: int = Field(description="How many operators have run in the last pass")
+    place: int = Field(description="How many operators have run in the last pass, or a stage's fullest")
     phase: str
     operator: int
     bytes: list[int] = Field(description="For each kind, at the fullest instant since the sample before")
@@ -58,6 +69,21 @@ class MemorySample(BaseModel):
 class MemoryCurve(BaseModel):
     kinds: list[str]
     samples: list[MemorySample]
+
+
+class StageReplay(BaseModel):
+    runs: list[tuple[int, int, int]] = Field(
+        description="The phase's index, the pass, and the start in nanoseconds. Between them it waits"
+    )
+    memory: MemoryCurve = Field(
+        description="Over its fullest forward, its fullest backward, and the reduction"
+    )
+
+
+class PipelineReplay(BaseModel):
+    passes: int = Field(description="In the runs: the plan's, or fewer if those are very many")
+    skipped_seconds: float = Field(description="What the other passes add to the step, in the steady state")
+    stages: list[StageReplay]
 
 
 class TensorPath(BaseModel):
@@ -73,62 +99,118 @@ class Replay(BaseModel):
     step_seconds: float
     peak_bytes: int
     phases: list[Phase]
-    memory: MemoryCurve
+    memory: MemoryCurve = Field(description="In a pipeline, that of the fullest stage")
     activities: list[Activity]
     operators: list[Operator]
     paths: list[list[TensorPath]] = Field(
         description="For each of the plan's collectives, the paths of the largest tensors that take it"
     )
     cluster: str | None = Field(description="The cluster's short name, if it has one")
+    pipeline: PipelineReplay | None = _in_pipelines("Only if there are several stages")
+
+
+class _Catalogue:
+    """Numbers the activities and operators that spans and samples name."""
+
+    def __init__(self) -> None:
+        self.activities: dict[tuple[Any, ...], int] = {}
+        self.operators: dict[tuple[str, str], int] = {}
+
+    def operator(self, routes: Routes, index: int) -> int:
+        node = routes.program.nodes[index]
+        return _number(self.operators, (node.kind, node.module) if index >= 0 else ("", ""))
+
+    def phases(self, routes: Routes, spans: list[Span], chunk: int | None = None) -> list[Phase]:
+        phases: dict[str, Phase] = {}
+        for span in spans:
+            if span.phase not in phases:
+                phases[span.phase] = Phase(
+                    name=span.phase, repeats=span.repeats, seconds=0, spans=[], chunk=chunk
+                )
+            phase, start, end = phases[span.phase], span.start, span.start + span.seconds
+            phase.seconds = max(phase.seconds, end)
+            activity = _number(self.activities, (span.lane, span.what, span.kind, span.axes))
+            first, last = round(start * 1e9), round(end * 1e9)
+            phase.spans.append((activity, self.operator(routes, span.node), first, last - first, span.nbytes))
+        return [phases[name] for name in (_PHASES if chunk is None else _STAGE_PHASES) if name in phases]
+
+    def curve(self, samples: list[tuple[Routes, Sample]], most: int) -> MemoryCurve:
+        """The fullest of each run of samples, so that no peak is lost."""
+        run, kept = math.ceil(len(samples) / most), []
+        totals = [sum(held.values()) for _, (_, _, held) in samples]
+        for start in range(0, len(samples), run):
+            place = max(range(start, min(start + run, len(samples))), key=totals.__getitem__)
+            routes, (name, index, held) = samples[place]
+            nbytes, operator = [held[kind] for kind in KINDS], self.operator(routes, index)
+            kept.append(MemorySample(place=place, phase=name, operator=operator, bytes=nbytes))
+        return MemoryCurve(kinds=list(KINDS), samples=kept)
 
 
 def replay(plan: Plan) -> Replay:
-    routes = priced_routes(plan)
-    spans: list[Span] = []
-    samples: list[Sample] = []
-    timing, peak = time_step(routes, spans), peak_memory(routes, samples)
-    activities: dict[tuple[Any, ...], int] = {}
-    operators: dict[tuple[str, str], int] = {}
-
-    def operator(index: int) -> int:
-        node = routes.program.nodes[index]
-        return _number(operators, (node.kind, node.module) if index >= 0 else ("", ""))
-
-    phases: dict[str, Phase] = {}
-    for span in spans:
-        if span.phase not in phases:
-            phases[span.phase] = Phase(name=span.phase, repeats=span.repeats, seconds=0, spans=[])
-        phase, start, end = phases[span.phase], span.start, span.start + span.seconds
-        phase.seconds = max(phase.seconds, end)
-        activity = _number(activities, (span.lane, span.what, span.kind, span.axes))
-        first, last = round(start * 1e9), round(end * 1e9)
-        phase.spans.append((activity, operator(span.node), first, last - first, span.nbytes))
-    kinds = list(peak.breakdown)
-    curve = [
-        MemorySample(place=place, phase=name, operator=operator(index), bytes=[held[kind] for kind in kinds])
-        for place, (name, index, held) in _thinned(samples)
-    ]
+    routes, catalogue, pipeline = priced_routes(plan), _Catalogue(), None
+    if routes.setting.pipeline:
+        step_seconds, phases, pipeline = _replay_stages(routes, catalogue)
+        memory = max((stage.memory for stage in pipeline.stages), key=_peak_bytes)
+    else:
+        spans: list[Span] = []
+        samples: list[Sample] = []
+        step_seconds = time_step(routes, spans).step_seconds
+        peak_memory(routes, samples)
+        phases = catalogue.phases(routes, spans)
+        memory = catalogue.curve([(routes, sample) for sample in samples], MAX_SAMPLES)
     return Replay(
-        step_seconds=timing.step_seconds,
-        peak_bytes=peak.nbytes,
-        phases=[phases[name] for name in sorted(phases, key=_PHASES.index)],
-        memory=MemoryCurve(kinds=kinds, samples=curve),
-        activities=[Activity(**dict(zip(Activity.model_fields, key, strict=True))) for key in activities],
-        operators=[Operator(op=op, module=module, layer=layer_of(module)) for op, module in operators],
+        step_seconds=step_seconds,
+        peak_bytes=_peak_bytes(memory),
+        phases=phases,
+        memory=memory,
+        activities=[
+            Activity(**dict(zip(Activity.model_fields, key, strict=True))) for key in catalogue.activities
+        ],
+        operators=[Operator(op=op, module=name, layer=layer_of(name)) for op, name in catalogue.operators],
         paths=_paths(plan, routes),
-        cluster=preset_spelling(routes.setting.mesh.cluster),
+        cluster=preset_spelling(routes.setting.cluster),
+        pipeline=pipeline,
     )
+
+
+def _replay_stages(routes: Routes, catalogue: _Catalogue) -> tuple[float, list[Phase], PipelineReplay]:
+    priced, passes = priced_chunks(routes), routes.setting.passes
+    chunks, times = [chunk_routes(routes, n) for n in range(len(priced))], time_stages(routes, priced)
+    stages, phases = len(times.timings), []
+    for number, chunk in enumerate(chunks):
+        time_chunk(chunk, spans := [])
+        if number < stages and (seconds := times.shared[number]):
+            key = TIED, -1, "all_reduce", (0,)
+            nbytes = times.timings[number].traffic[key].nbytes
+            spans.append(Span(TIED, 1, "exposed", 0, seconds, -1, "gradients", *key[2:], nbytes))
+        phases += catalogue.phases(chunk, spans, number)
+    numbers = {(phase.name, phase.chunk or 0): n for n, phase in enumerate(phases)}
+    for phase in phases:
+        phase.repeats = passes if phase.name in ("forward", "backward") else 1
+    runs, timed = stage_runs(times, passes, {key: phases[n].seconds for key, n in numbers.items()})
+    most = min(MAX_SAMPLES, max(MAX_STAGE_SAMPLES // stages, 50))
+    replayed = [
+        StageReplay(
+            runs=[
+                (numbers[run.phase, run.chunk], run.number, round(run.start * 1e9))
+                for run in own
+                if (run.phase, run.chunk) in numbers
+            ],
+            memory=catalogue.curve([(chunks[chunk], sample) for chunk, sample in samples], most),
+        )
+        for own, samples in zip(runs, fullest_turns(routes, priced, chunks), strict=True)
+    ]
+    pace = max(sum(map(sum, times.turns[stage::stages])) for stage in range(stages))
+    pipeline = PipelineReplay(passes=timed, skipped_seconds=(passes - timed) * pace, stages=replayed)
+    return times.timings[0].step_seconds, phases, pipeline
+
+
+def _peak_bytes(curve: MemoryCurve) -> int:
+    return max(sum(sample.bytes) for sample in curve.samples)
 
 
 def _number(numbers: dict[Key, int], key: Key) -> int:
     return numbers.setdefault(key, len(numbers))
-
-
-def _thinned(samples: list[Sample]) -> Iterator[tuple[int, Sample]]:
-    """The fullest of each run of samples, so that no peak is lost."""
-    run = math.ceil(len(samples) / MAX_SAMPLES)
-    for start in range(0, len(samples), run):
-        yield max(enumerate(samples[start : start + run], start), key=lambda each: sum(each[1][2].values()))
 
 
 def _paths(plan: Plan, routes: Routes) -> list[list[TensorPath]]:

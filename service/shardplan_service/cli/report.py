@@ -11,7 +11,8 @@ from shardplan.cluster import format_bytes, format_seconds, format_shape, load_c
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan
 from shardplan.plans.recipe import Recipe
-from shardplan_service.cli.terminal import print_table, printable
+from shardplan_service.cli.placement import STAGE_COLUMNS, expert_lines, schedule_lines, stage_rows
+from shardplan_service.cli.terminal import print_table, printable, short_count
 
 MAX_MODULES = 10
 MAX_COLLECTIVES = 3
@@ -20,19 +21,24 @@ MAX_OTHERS = 2
 
 def print_plan(screen: Console, plan: Plan) -> None:
     workload = plan.workload
-    title = f"{workload.model} ({_count(workload.parameter_count)} parameters) on {load_cluster(plan.cluster).name}"
+    model = f"{workload.model} ({short_count(workload.parameter_count)} parameters)"
+    title = f"{model} on {load_cluster(plan.cluster).name}"
     screen.print(printable(title), style="bold")
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold", no_wrap=True)
     for label, text in (
         ("Plan", _decisions(plan)),
+        ("Stages", schedule_lines(plan)),
+        ("Experts", expert_lines(plan)),
         ("Fits", _memory(plan)),
         ("Step", _speed(plan)),
         ("Search", _search(plan)),
         ("For", _workload(plan)),
     ):
-        facts.add_row(label, Text("\n".join(map(printable, text))))
+        if text:
+            facts.add_row(label, Text("\n".join(map(printable, text))))
     screen.print(facts)
+    print_table(screen, STAGE_COLUMNS, stage_rows(plan))
     print_table(screen, ["Compared with", "Step", "Against plan", "Peak", "How"], _rivals(plan))
     block = plan.block
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
@@ -56,11 +62,6 @@ def print_plan(screen: Console, plan: Plan) -> None:
     screen.print("Figures are predictions, not measurements.", style="dim")
 
 
-def _count(number: float) -> str:
-    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size), (0, ""))
-    return f"{number / size:.3g}{unit}" if 0 < number / (size or 1) < 999.5 and size else f"{number:,.0f}"
-
-
 def _decisions(plan: Plan) -> list[str]:
     passes = f"{plan.passes} pass{'es' * (plan.passes > 1)}"
     recipe = f", recipe {Recipe(**plan.recipe)}" if plan.recipe else ""
@@ -75,8 +76,12 @@ def _memory(plan: Plan) -> list[str]:
     memory = plan.memory
     reserve = f" + {format_bytes(memory.reserve_bytes)} reserve" if memory.reserve_bytes else ""
     parts = sorted(memory.breakdown.items(), key=lambda part: -part[1])
+    fullest = ""
+    if plan.pipeline:
+        peaks = [stage.peak_bytes for stage in plan.pipeline.stages]
+        fullest = f" (stage {peaks.index(max(peaks))})"
     return [
-        f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{reserve}, "
+        f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{fullest}{reserve}, "
         f"of {format_bytes(memory.limit_bytes)} a device",
         ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes),
     ]
@@ -90,7 +95,8 @@ def _speed(plan: Plan) -> list[str]:
     return [
         f"{format_seconds(plan.step_seconds)}{likely}, {plan.tokens_per_second:,.0f} {unit} a second, "
         f"MFU {plan.mfu:.1%}",
-        ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items() if seconds),
+        "busiest stage: " * bool(plan.pipeline)
+        + ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items() if seconds),
     ]
 
 
@@ -130,8 +136,13 @@ def _alternative(plan: Plan, other: Alternative) -> list[str]:
         format_seconds(other.step_seconds),
         f"{other.step_seconds / plan.step_seconds - 1:+.1%}",
         format_bytes(other.peak_bytes),
-        f"{how}, micro-batch {other.micro_batch}, recompute {other.recompute}",
+        _settings(how, other.interleave if other.recipe else 1, other),
     ]
+
+
+def _settings(how: str, interleave: int, rival: Alternative | Baseline) -> str:
+    chunks = f", interleave {interleave}" * (interleave > 1)
+    return f"{how}{chunks}, micro-batch {rival.micro_batch}, recompute {rival.recompute}"
 
 
 def _workload(plan: Plan) -> list[str]:
@@ -150,9 +161,7 @@ def _workload(plan: Plan) -> list[str]:
 def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
     if baseline.step_seconds is None or baseline.peak_bytes is None or baseline.recipe is None:
         return [baseline.name, "-", "cannot run", "-", baseline.note or ""]
-    settings = (
-        f"{Recipe(**baseline.recipe)}, micro-batch {baseline.micro_batch}, recompute {baseline.recompute}"
-    )
+    settings = _settings(str(Recipe(**baseline.recipe)), baseline.interleave, baseline)
     if not baseline.fits:
         return [baseline.name, "-", "does not fit", format_bytes(baseline.peak_bytes), settings]
     ratio = f"{baseline.step_seconds / plan.step_seconds - 1:+.1%}"

@@ -30,6 +30,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def short_count(number: float) -> str:
+    size, unit = next(((size, unit) for size, unit in ((1e9, "B"), (1e6, "M")) if number >= size), (0, ""))
+    return f"{number / size:.3g}{unit}" if 0 < number / (size or 1) < 999.5 and size else f"{number:,.0f}"
+
+
 def print_table(screen: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*map(printable, header), box=None, pad_edge=False)
     for column in table.columns:

@@ -1,0 +1,68 @@
+"""Where a saved plan puts its blocks and its experts, for those who show it."""
+
+from collections import Counter
+
+from pydantic import Field
+
+from shardplan.graph.graph import Graph
+from shardplan.plans.options import DEFAULT_IMBALANCE
+from shardplan.plans.part import Part
+from shardplan.plans.plan import Plan, Stage
+from shardplan.plans.recompute import Recompute
+from shardplan.resharding import Layout
+
+_TOKENS, _CHOSEN, _UP = 0, 1, 3
+
+
+class ExpertSplit(Part):
+    """That of most layers of experts."""
+
+    layers: int
+    experts: int = Field(description="In each layer")
+    chosen: int = Field(description="By each token")
+    held: int = Field(description="The most that one device computes with")
+    axes: tuple[int, ...] = Field(description="Those that split the experts")
+    dispatch_axes: tuple[int, ...] = Field(
+        description="Those of them over which tokens travel to their experts"
+    )
+    width_axes: tuple[int, ...] = Field(description="Those that split each expert's inner width")
+    imbalance: float
+
+
+def expert_split(plan: Plan) -> ExpertSplit | None:
+    if "experts" not in plan.requires:
+        return None
+    graph, mesh, found = Graph.from_dict(plan.graph), plan.mesh.shape, Counter[ExpertSplit]()
+    imbalance = plan.options.get("imbalance", DEFAULT_IMBALANCE)
+    for node in graph.nodes:
+        stage = node.kind == "experts" and next((s for s in plan.stages if node.name in s.operators), None)
+        if not stage:
+            continue
+        shapes = [graph.by_name[str(name)].shape for name in node.inputs[: _UP + 1]]
+        layouts = stage.strategies[stage.operators[node.name]].inputs
+        tokens, up = (Layout.parse(str(layouts[n]), len(shapes[n]), len(mesh)) for n in (_TOKENS, _UP))
+        held = experts = int(str(shapes[_UP][0]))
+        for axis in up.dims[0]:
+            held = -(-held // mesh[axis])
+        split = ExpertSplit(
+            layers=0,
+            experts=experts,
+            chosen=int(str(shapes[_CHOSEN][-1])),
+            held=held,
+            axes=up.dims[0],
+            dispatch_axes=tuple(axis for axis in up.dims[0] if axis in tokens.sharded),
+            width_axes=up.dims[1],
+            imbalance=imbalance,
+        )
+        found[split] += 1
+    return next((split.model_copy(update={"layers": count}) for split, count in found.most_common(1)), None)
+
+
+def block_count(stage: Stage) -> int:
+    return sum(len(range(*chunk.blocks)) for chunk in stage.chunks)
+
+
+def recomputed(stage: Stage) -> Recompute:
+    """Over all of a stage's chunks."""
+    each = [Recompute.read(chunk.recompute, len(range(*chunk.blocks))) for chunk in stage.chunks]
+    return Recompute(sum(one.blocks for one in each), any(one.selective for one in each))

@@ -1,0 +1,126 @@
+"""A pipeline's step turn by turn: when each stage runs what, and what it holds meanwhile."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shardplan.plans.chunking import ChunkRoutes
+from shardplan.plans.memory import KINDS, Sample, chunk_memory
+from shardplan.plans.routes import Routes
+from shardplan.plans.schedules import order, run_turns, timed_passes
+from shardplan.plans.stage_memory import (
+    BACKWARD,
+    FORWARD,
+    RESTING,
+    ROUNDS_TO_REPEAT,
+    Bytes,
+    _counted_twice,
+    _reducing,
+    _saved,
+)
+from shardplan.plans.stage_time import StageTimes
+
+TIED = "tied gradients"
+
+
+class Run(NamedTuple):
+    phase: str
+    chunk: int
+    number: int
+    """Of the pass; 0 for what runs once a step."""
+    start: float
+
+
+class _Moment(NamedTuple):
+    nbytes: int
+    backward: bool
+    chunk: int
+    accumulated: bool
+    beside: Bytes
+    """The stage's other chunks, and the other passes in flight."""
+
+
+def stage_runs(
+    times: StageTimes, passes: int, seconds: dict[tuple[str, int], float]
+) -> tuple[list[list[Run]], int]:
+    """Each stage's runs, and how many passes they cover. `seconds` has each chunk's phases that take time."""
+    stages, chunks = len(times.gather), len(times.turns)
+    timed = timed_passes(stages, chunks // stages, passes)
+    runs: list[list[Run]] = [[] for _ in range(stages)]
+
+    def once(phase: str, stage: int, clock: float) -> float:
+        for chunk in range(stage, chunks, stages):
+            if (phase, chunk) in seconds:
+                runs[stage].append(Run(phase, chunk, 0, clock))
+                clock += seconds[phase, chunk]
+        return clock
+
+    ends = run_turns(timed, times.turns, [once("gather", stage, 0) for stage in range(stages)], starts := [])
+    for (backward, chunk, number), start in starts:
+        runs[chunk % stages].append(Run("backward" if backward else "forward", chunk, number, start))
+    ends = [once("reduction", stage, end) for stage, end in enumerate(ends)]
+    together = max((end for end, shared in zip(ends, times.shared, strict=True) if shared), default=0.0)
+    for stage, end in enumerate(ends):
+        once("optimizer", stage, once(TIED, stage, together) if times.shared[stage] else end)
+    return runs, timed
+
+
+def fullest_turns(
+    routes: Routes, priced: Sequence[ChunkRoutes], chunks: Sequence[ChunkRoutes]
+) -> Iterator[list[tuple[int, Sample]]]:
+    """For each stage its fullest forward, backward and reduction, operator by operator, each with its chunk."""
+    pipeline = routes.setting.pipeline
+    assert pipeline is not None
+    passes = min(routes.setting.passes, ROUNDS_TO_REPEAT * pipeline.stages)
+
+    @cache
+    def states(chunk: ChunkRoutes, accumulated: bool) -> Bytes:
+        found = chunk_memory(chunk, accumulated=accumulated)
+        return np.array(
+            [_listed(each) for each in (found.resting, found.forward, found.waiting, found.backward)]
+        )
+
+    def moments(stage: int) -> Iterator[_Moment]:
+        own = pipeline.chunks_of(stage)
+        accumulated, flying = dict.fromkeys(own, False), dict.fromkeys(own, 0)
+        held = {chunk: states(priced[chunk], False)[RESTING] for chunk in own}
+        total = sum(held.values()) - _counted_twice(routes, stage)
+        for backward, chunk, _ in order(pipeline.stages, pipeline.interleave, passes, stage):
+            others, state = total - held[chunk], states(priced[chunk], accumulated[chunk])
+            beside = others + (flying[chunk] - backward) * _saved(state)
+            nbytes = int((beside + state[BACKWARD if backward else FORWARD]).sum())
+            yield _Moment(nbytes, backward, chunk, accumulated[chunk], beside)
+            flying[chunk] += -1 if backward else 1
+            accumulated[chunk] |= backward
+            state = states(priced[chunk], accumulated[chunk])
+            held[chunk] = state[RESTING] + flying[chunk] * _saved(state)
+            total = others + held[chunk]
+
+    @cache
+    def samples(chunk: int, accumulated: bool) -> list[Sample]:
+        chunk_memory(chunks[chunk], accumulated=accumulated, samples=(found := []))
+        return found
+
+    for stage in range(pipeline.stages):
+        turns, found = list(moments(stage)), []
+        for backward, name in enumerate(("forward", "backward")):
+            turn = max((each for each in turns if each.backward == backward), key=lambda each: each.nbytes)
+            found += [
+                (turn.chunk, (phase, index, _named(turn.beside + _listed(held))))
+                for phase, index, held in samples(turn.chunk, turn.accumulated)
+                if phase == name
+            ]
+        own = [priced[chunk] for chunk in pipeline.chunks_of(stage)]
+        resting = sum(states(chunk, True)[RESTING] for chunk in own) - _counted_twice(routes, stage)
+        reducing = max((resting + _reducing(chunk) for chunk in own), key=np.sum)
+        yield [*found, (stage, ("reduction", -1, _named(reducing)))]
+
+
+def _listed(held: dict[str, int]) -> Bytes:
+    return np.array([held[kind] for kind in KINDS])
+
+
+def _named(held: Bytes) -> dict[str, int]:
+    return dict(zip(KINDS, held.tolist(), strict=True))
