@@ -81,7 +81,10 @@ def end_of(replay, run):
 def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
     plan = random_pipeline(seed)
     replay = replaying.replay(plan)
-    assert (replay.step_seconds, replay.peak_bytes) == (pytest.approx(plan.step_seconds), plan.memory.peak_bytes)
+    assert (replay.step_seconds, replay.peak_bytes) == (
+        pytest.approx(plan.step_seconds),
+        plan.memory.peak_bytes,
+    )
     assert max(end_of(replay, stage.runs[-1]) for stage in replay.pipeline.stages) == pytest.approx(
         plan.step_seconds, abs=1e-8
     )
@@ -100,7 +103,9 @@ def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
         assert {key: lanes[key] for key, _ in report.time} == pytest.approx(dict(report.time), abs=2e-6)
     chunks = range(len(plan.pipeline.cuts) + 1)
     for number in range(plan.passes):
-        way = [turns["forward", c, number] for c in chunks] + [turns["backward", c, number] for c in chunks[::-1]]
+        way = [turns["forward", c, number] for c in chunks] + [
+            turns["backward", c, number] for c in chunks[::-1]
+        ]
         assert all(end_of(replay, before) <= after[2] / 1e9 + 1e-8 for before, after in pairwise(way))
     blocks = [
         {replay.operators[span[1]].layer for span in phase.spans} - {None}
