@@ -14,8 +14,6 @@ from benchmarks.commands import plan
 def main(folder: Path) -> int:
     failed = False
     for name, listed in re.findall(r"`(\S+\.json)` \| ([\d,]+)", (folder / "ORIGINS.md").read_text()):
-        if "num_local_experts" in (folder / name).read_text():
-            continue
         count = int(listed.replace(",", ""))
         cluster = f"h100:{8 if count < 2e10 else 32 if count < 1e11 else 128}x8"
         run = plan(folder / name, "--cluster", cluster)

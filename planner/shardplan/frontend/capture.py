@@ -14,6 +14,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.adapters import peft_origin
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.hf_attention import hugging_face_parts
+from shardplan.frontend.hf_experts import unmarked_experts
 from shardplan.frontend.likeness import Layer, find_layers
 from shardplan.frontend.lowering import Lowering, Value
 from shardplan.frontend.mutation import remove_mutation
@@ -98,7 +99,7 @@ def raw_graph(
         tuple(output.name for output in outputs),
         origin=origin | peft_origin(model),
         passes=dict(lowering.passes),
-        warnings=traced.warnings,
+        warnings=(*traced.warnings, *unmarked_experts(model)),
     )
     return remove_mutation(graph, lowering.views)
 

@@ -19,6 +19,8 @@ _COUNTS = re.compile(
     rf"{_LAYERS.pattern}|\w*(hidden|intermediate|vocab)_size|num_\w*heads|n_(embd|head|inner|positions)"
     r"|head_dim|d_(model|ff|kv)|max_position_embeddings|sliding_window"
 )
+_EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
+_CHOSEN = re.compile(r"num_experts_per_tok(en)?")
 _MAIN_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("vocab_size", "max_position_embeddings", "tie_word_embeddings", "model_type", "architectures"),
@@ -90,9 +92,16 @@ def check_sizes_given(
     without a word.
     """
     named = {aliases.get(key, key) for key in given}
-    missing = [key for key in defaults if key not in named and (_COUNTS.fullmatch(key) or key in _MAIN_KEYS)]
+    defaults = {aliases.get(key, key): value for key, value in defaults.items()}
+    absent = [key for key in defaults if key not in named]
+    missing = [key for key in absent if _COUNTS.fullmatch(key) or key in _MAIN_KEYS]
+    experts = [key for key in absent if _EXPERTS.fullmatch(key)]
     for key in sorted(named - defaults.keys()):
-        if near := get_close_matches(key, missing, 1, 0.55 if _COUNTS.fullmatch(key) else 0.85):
+        if near := (
+            get_close_matches(key, missing, 1, 0.55 if _COUNTS.fullmatch(key) else 0.85)
+            or get_close_matches(key, experts, 1, 0 if _EXPERTS.fullmatch(key) else 0.9)
+            or get_close_matches(key, list(filter(_CHOSEN.fullmatch, absent)), 1, 0.9)
+        ):
             raise InputError(f"A {given['model_type']} config has no key '{key}'. Did you mean '{near[0]}'?")
     main = {
         aliases.get(key, key)
@@ -134,7 +143,7 @@ def _meant(key: str, value: Any) -> Any:
             value = _WORDS.get(
                 text.lower(), text.lower() if re.search(r"_act|activation|dtype", key) else text
             )
-    if not _COUNTS.fullmatch(key) or value is None or isinstance(value, list):
+    if not any(kind.fullmatch(key) for kind in (_COUNTS, _EXPERTS, _CHOSEN)) or value is None or isinstance(value, list):
         return value
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < 0:
         raise InputError(f"The config's '{key}' must be a whole number, not {value!r}.")

@@ -45,6 +45,8 @@ def training_attention(model: torch.nn.Module, *, compact: bool, packed: bool) -
         for config in {id(part.config): part.config for part in parts}.values():
             if getattr(config, "use_cache", False):
                 stack.enter_context(patch.object(config, "use_cache", False))
+        if parts:
+            stack.enter_context(_leaving_no_hooks(model))
         if parts and compact:
             from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
@@ -58,6 +60,21 @@ def training_attention(model: torch.nn.Module, *, compact: bool, packed: bool) -
                     patch.object(masking_utils, "find_packed_sequence_indices", lambda ids: None)
                 )
         yield
+
+
+@contextmanager
+def _leaving_no_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """transformers hooks the modules whose results it returns only once, and a trace may hide some from it."""
+    flag = "_output_capturing_hooks_installed"
+    hooks = [(module._forward_hooks, dict(module._forward_hooks)) for module in model.modules()]
+    unhooked = [part for part in hugging_face_parts(model) if not vars(part).get(flag)]
+    try:
+        yield
+    finally:
+        if [part for part in unhooked if vars(part).pop(flag, False)]:
+            for table, before in hooks:
+                table.clear()
+                table.update(before)
 
 
 def _mask(**arguments: Any) -> Any:

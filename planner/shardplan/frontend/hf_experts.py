@@ -1,5 +1,6 @@
 """Makes transformers trace each block of experts as one operator, and refuses a block that it cannot stand for."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -14,12 +15,54 @@ from shardplan.frontend.experts import ACTIVATIONS, apply_experts
 
 NAME = "shardplan"
 _FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
+_CAPTURING = "transformers.utils.output_capturing"
 _ACTIVATION = "_shardplan_activation"
 
 
 def expert_blocks(model: torch.nn.Module) -> dict[str, Any]:
     """The modules that run through transformers' table of experts functions, by path."""
     return {path: part for path, part in model.named_modules() if all(flag in vars(part) for flag in _FLAGS)}
+
+
+def check_routing(model: torch.nn.Module) -> None:
+    """transformers builds a model whose router asks for more experts than there are, and fails only in it."""
+    for block in expert_blocks(model).values():
+        count, config = block.down_proj.shape[0], block.config
+        chosen, groups, kept = (getattr(config, key, None) for key in ("num_experts_per_tok", "n_group", "topk_group"))
+        if isinstance(chosen, int) and not 1 <= chosen <= count:
+            raise InputError(
+                f"The config's num_experts_per_tok must be from 1 to its {count} experts, not {chosen}."
+            )
+        if isinstance(groups, int) and isinstance(kept, int):
+            if groups < 1 or count % groups:
+                raise InputError(f"The config's n_group must divide its {count} experts, which {groups} does not.")
+            if not 1 <= kept <= groups:
+                raise InputError(f"The config's topk_group must be from 1 to its n_group of {groups}, not {kept}.")
+
+
+def unmarked_experts(model: torch.nn.Module) -> list[str]:
+    """Warnings for transformers' blocks of experts that bypass its table, such as those that run every token on all."""
+    kinds = {
+        type(part).__name__
+        for part in model.modules()
+        if type(part).__module__.startswith("transformers.") and type(part).__name__.endswith("Experts")
+    }
+    return [
+        f"{kind} does not use transformers' experts interface, so it is planned as its code computes it, "
+        "with no expert parallelism."
+        for kind in sorted(kinds if not expert_blocks(model) else ())
+    ]
+
+
+def router_scores() -> list[Tensor] | None:
+    """The list in which transformers' hooks now collect the routers' scores, if they collect nothing else."""
+    capturing = sys.modules.get(_CAPTURING)
+    collected = (capturing and capturing._active_collector.get()) or {}
+    return collected["router_logits"] if list(collected) == ["router_logits"] else None
+
+
+def only_collects_scores(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__module__", None) == _CAPTURING and router_scores() is not None
 
 
 @contextmanager

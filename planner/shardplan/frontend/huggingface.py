@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.capture import capture_module
 from shardplan.frontend.configs import check_sizes_given
+from shardplan.frontend.hf_experts import check_routing
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.graph import Graph
 
@@ -44,6 +45,7 @@ def capture_config(
     assumed = _assumed_sizes(settings)
     with torch.device("meta"):
         model = build_model(settings, torch.bfloat16)
+    check_routing(model)
     limit = _position_limit(model)
     if limit and seq and seq > limit:
         raise InputError(f"{name} has learned positions for at most {limit} tokens, not {seq}.")

@@ -17,7 +17,7 @@ from shardplan.frontend.repeats import MARKER, Call
 from shardplan.frontend.replay import Replay
 from shardplan.frontend.rules import registered_rule
 from shardplan.frontend.symbols import Symbols, UnknownSizeError
-from shardplan.frontend.tracing import NOT_THE_MODEL, PREFIX
+from shardplan.frontend.tracing import NOT_THE_MODEL, PREFIX, routing_advice
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Node
 from shardplan.graph.schema import MAX_NODES
@@ -75,7 +75,8 @@ class Lowering:
                 except UnknownSizeError as error:
                     raise InputError(
                         f"Cannot trace the model: {node.target} in '{self._module or 'forward'}' depends on the "
-                        f"values in a tensor for a size or a number, so its cost is unknown.{_line(node)}"
+                        f"values in a tensor for a size or a number, so its cost is unknown.{_line(node)}\n"
+                        f"{routing_advice(self._module)}"
                     ) from error
         raise AssertionError("an fx graph ends in its output")
 
@@ -100,9 +101,12 @@ class Lowering:
         if _CHECKS.match(str(target)):
             self.passes["remove assertions"] += 1
             return None
+        if str(target) == "aten.set_.source_Tensor" and args[0].name == args[1].name:
+            return args[0]  # registering a parametrization does this, as peft does in each call of its experts
         if str(target) == "wrap_with_set_grad_enabled":
             results = self.run(args[1], args[2:])
-            return results if args[0] else [self._detached(result) for result in results]
+            given = {id(value) for value in args[2:]}
+            return [each if args[0] or id(each) in given else self._detached(each) for each in results]
         if str(target) == "wrap_with_autocast":  # the types that autocast chose are in the fake tensors
             return self.run(args[4], args[5:])
         if not isinstance(fake, Tensor | list | tuple):

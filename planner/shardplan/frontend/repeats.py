@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from shardplan.frontend.hf_experts import only_collects_scores, router_scores
 from shardplan.frontend.likeness import INDEX, Layer, describe
 
 SPARE_LAYERS = 4
@@ -120,22 +121,26 @@ class Repeats:
 
     def _call(self, layer: Layer, arguments: Any, run: Callable[[], Any]) -> Any:
         description, given = _described(arguments)
-        number, equals = len(self.calls), self._results[layer.kind, description]
+        collector = router_scores()
+        scores = [] if collector is None else collector  # what a layer adds to them is a result of it too
+        number, equals = len(self.calls), self._results[layer.kind, description, id(collector)]
         if len(equals) == 2:
             self.calls.append(Call(layer, tuple(result.call for result in equals)))
-            return _copy(equals[-1], given, number)
+            result, added = _copy(equals[-1], given, number)
+            scores += added
+            return result
         if layer.path in self._hollow:
             self._miss()
         self.calls.append(Call(layer))
         if not given:
             return run()
         MARKER(given, [], number)
-        self._inside, self._read_index = True, False
+        self._inside, self._read_index, earlier = True, False, len(scores)
         try:
             result = run()
         finally:
             self._inside = False
-        leaves, structure = pytree.tree_flatten(result)
+        leaves, structure = pytree.tree_flatten((result, scores[earlier:]))
         tensors = {id(leaf): leaf for leaf in (*given, *leaves) if isinstance(leaf, Tensor)}
         made = list(tensors.values())[len(given) :]
         MARKER([*given, *made], [], number)
@@ -153,7 +158,10 @@ class Repeats:
 
 def _has_inner_hooks(layer: nn.Module) -> bool:
     """A hook may count its calls, or act in one layer only."""
-    return any(part._forward_hooks or part._forward_pre_hooks for part in list(layer.modules())[1:])
+    return any(
+        part._forward_pre_hooks or not all(map(only_collects_scores, part._forward_hooks.values()))
+        for part in list(layer.modules())[1:]
+    )
 
 
 def _copy(result: _Result, given: list[Tensor], number: int) -> Any:

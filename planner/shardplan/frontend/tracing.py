@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
@@ -27,6 +27,7 @@ from shardplan.frontend.repeats import Call, Repeats
 
 PREFIX = "traced."
 NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,26 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> 
             except Exception as error:  # the model's own code can raise anything
                 first_error = error if not any(attempt.values()) or first_error is None else first_error
     assert first_error is not None
-    raise InputError(f"Cannot trace {type(model).__name__}: {describe_failure(first_error)}") from first_error
+    cause = describe_failure(first_error)
+    if isinstance(first_error, _NEEDS_VALUES):
+        cause += f"\n{routing_advice(_innermost_module(model, first_error))}"
+    raise InputError(f"Cannot trace {type(model).__name__}: {cause}") from first_error
+
+
+def routing_advice(module: str) -> str:
+    return (
+        f"If '{module or 'forward'}' sends tokens to experts, stack the experts' weights and call "
+        "shardplan.apply_experts(x, chosen, weights, up, down, gate) there instead."
+    )
+
+
+def _innermost_module(model: torch.nn.Module, error: BaseException) -> str:
+    """The path of the last of the model's modules whose own code led to the error."""
+    paths = {id(vars(module)): path for path, module in model.named_modules()}  # export's proxies share `vars`
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    owners = [f.f_locals.get("self") for f in frames if not f.f_code.co_filename.startswith(NOT_THE_MODEL)]
+    found = [paths.get(id(vars(owner))) for owner in owners if isinstance(owner, torch.nn.Module)]
+    return next((path for path in reversed(found) if path is not None), "")
 
 
 def _open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:

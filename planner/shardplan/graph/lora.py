@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.lora_settings import ALL_LINEAR, Lora
+from shardplan.graph.operators import operator_of
 from shardplan.graph.passes import simplify
 from shardplan.graph.rewriting import Editor, rewrite
+from shardplan.graph.routers import find_routers
 from shardplan.graph.sizes import Dim
 
 PREFIX = "base_model.model."
 _BRANCH = re.compile(r"(^|\.)lora_(A|B|dropout)\.")
+_STACKED = re.compile(r"((.*\.)?experts\.)?(w[123]|(gate|up|down|gate_up)_proj)")
 _BETWEEN = ("to", "mul", "fan_out")
 
 
@@ -39,7 +42,9 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
         graph.origin.get("tied") or {}
     )
     saved = _saved_modules(graph, names, lora.save)
-    targets = _targets(graph, _linears(graph, names), lora.targets, saved)
+    linears = _linears(graph, names)
+    _check_spares_experts(graph, linears, lora.targets)
+    targets = _targets(graph, linears, lora.targets, saved)
     products = {name: module for module, linear in targets.items() for name in linear.products}
 
     def renamed(name: str) -> str:
@@ -179,6 +184,25 @@ def _targets(
     if not targets:
         raise InputError(f"{graph.name} has no linear layer left for LoRA to adapt.")
     return targets
+
+
+def _check_spares_experts(graph: Graph, linears: dict[str, _Linear], wanted: tuple[str, ...]) -> None:
+    """In a Hugging Face mixture, peft takes some targets to mean the stacked experts or the router's weight."""
+    if "config" not in graph.origin or not any(operator_of(node).is_routed for node in graph.nodes):
+        return
+    scoring = find_routers(graph).products.keys()
+    routers = [module for module, linear in linears.items() if not scoring.isdisjoint(linear.products)]
+
+    def reaches_them(name: str) -> bool:
+        return name == ALL_LINEAR or bool(_STACKED.fullmatch(name) or _matching(routers, name))
+
+    if name := next(filter(reaches_them, wanted), None):
+        others = linears.keys() - _output_embedding(graph, linears)
+        plain = sorted(leaf for leaf in {module.rpartition(".")[2] for module in others} if not reaches_them(leaf))
+        raise InputError(
+            f"In peft, the LoRA target '{name}' can reach the experts or the router of {graph.name}, which --lora "
+            f"does not adapt. Give targets={'+'.join(plain)}, or capture the model that peft makes."
+        )
 
 
 def _output_embedding(graph: Graph, linears: dict[str, _Linear]) -> set[str]:

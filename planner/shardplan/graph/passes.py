@@ -10,7 +10,8 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
 from shardplan.graph.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.rewriting import Editor, counted, rewrite
-from shardplan.graph.routing import count_by_token, respell_routers
+from shardplan.graph.router_spelling import count_by_token, respell_routers
+from shardplan.graph.routers import beside_routers
 from shardplan.graph.spelling import respell
 from shardplan.graph.tokens import unflatten_tokens
 
@@ -24,9 +25,9 @@ def simplify(graph: Graph) -> Graph:
     """Every pass that needs no torch. The graph must be free of in-place updates."""
     graph = tidy(rewrite(graph, "unify spellings", _respell))
     graph = tidy(rewrite(graph, "make type promotion explicit", promote_types))
-    if any(node.kind == "experts" for node in graph.nodes):
+    if any(operator_of(node).is_routed for node in graph.nodes):
         graph = tidy(rewrite(tidy(respell_routers(graph)), "count by token", count_by_token))
-        graph = tidy(unflatten_tokens(graph))
+        graph = beside_routers(tidy(unflatten_tokens(graph)))
     graph = tidy(rewrite(graph, "undo flattens", undo_flatten))
     return tidy(rewrite(graph, "cut fused projections", cut_fused_projection))
 

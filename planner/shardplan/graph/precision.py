@@ -10,6 +10,7 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
 from shardplan.graph.passes import tidy
 from shardplan.graph.rewriting import Editor, rewrite
+from shardplan.graph.routers import find_routers
 from shardplan.graph.sizes import bind_shape
 
 
@@ -37,14 +38,16 @@ def widened(graph: Graph) -> Graph:
 
 
 def _narrowed(graph: Graph, dtype: str) -> Graph:
-    """Weights and activations narrow. Tables that depend on neither, and the loss, keep their precision."""
+    """Weights and activations narrow. Tables that depend on neither, the loss and routers keep their precision."""
     wide = native_dtype(graph)
     narrow = {node.name for node in graph.nodes if node.op in ("parameter", "input") and node.dtype == wide}
     after_loss: set[str] = set()
+    routers = find_routers(graph)  # in a half type, scores would tie and a correction bias be lost
+    kept = routers.choices.keys() | routers.statistics.keys()
     for node in graph.nodes:
         if operator_of(node).is_loss or node.name == graph.loss or after_loss.intersection(node.operands):
             after_loss.add(node.name)
-        elif narrow.intersection(node.operands) and node.dtype in FLOATING:
+        elif narrow.intersection(node.operands) and node.dtype in FLOATING and node.name not in kept:
             narrow.add(node.name)
 
     def convert(editor: Editor, node: Node) -> Node | None:

@@ -17,14 +17,15 @@ from shardplan.graph.sizes import Dim
 Dims = tuple[Dim, ...]
 
 _OPERANDS_WITH_TOKENS = {"linear": 1, "experts": 3, "layer_norm": 1, "rms_norm": 1}
-_ALONG = """
+_WITH_A_DIM = """
 softmax log_softmax _softmax _log_softmax cumsum ranking gather put_along slice select slice_scatter cat
 sum mean amax amin prod var std logsumexp linalg_vector_norm argmax argmin any all
-""".split()  # noqa: SIM905
+"""
+_ALONG = frozenset(_WITH_A_DIM.split())
 
 
 def unflatten_tokens(graph: Graph) -> Graph:
-    counts = {node.shape[0] for node in graph.nodes if node.kind == "experts" and len(node.shape) == 2}
+    counts = {node.shape[0] for node in graph.nodes if operator_of(node).is_routed and len(node.shape) == 2}
     return rewrite(graph, "unflatten tokens", partial(_unflatten, counts))
 
 
@@ -59,6 +60,8 @@ def _form(
         own = range(_OPERANDS_WITH_TOKENS[node.kind])
         by_token = rank > len(attrs.get("normalized_shape", [0])) and first in operands[: len(own)]
         return (own, attrs, True) if by_token else None
+    if node.kind in ("index", "embedding"):  # a table with a row for each expert
+        return ([1], attrs, True) if operands[1:] == [first] and first.dtype != "bool" else None
     if node.kind == "permute" and attrs["dims"][0] % rank == 0:
         return slots, {"dims": (*range(added), *(dim % rank + added for dim in attrs["dims"]))}, True
     if node.kind not in _ALONG or len(slots) != len(node.operands):
@@ -92,7 +95,8 @@ def _merged(editor: Editor, node: Node) -> Dims | None:
 
 def _restored(editor: Editor, like: Node, operand: Node, leading: Dims) -> Node:
     shape, origin = (*leading, *operand.shape[1:]), _origin(editor, operand)
-    if origin.kind in ("full", "rand", "randn") and len(editor.graph.users.get(origin.name, "..")) == 1:
+    drawn_for_it = origin.kind in ("rand", "randn") and len(editor.graph.users.get(origin.name, ())) == 1
+    if origin.kind == "full" or (drawn_for_it and origin is operand):
         return editor.add(origin, origin.op, shape=shape, attrs=origin.attrs)
     return editor.view(like, origin, shape)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.frontend.adapters import base_model
+from shardplan.runtime.training.expert_files import with_stacks
 from shardplan.runtime.training.initialisation import Initialiser
 from shardplan.runtime.training.names import is_adapter, persistent_state, stored_names
 from shardplan.runtime.training.together import gathered, together
@@ -91,7 +92,7 @@ def _read(name: str, sources: Sequence[Stored], want: Wanted, device: torch.devi
 
 def _sources(model: torch.nn.Module, weights: Weights, fresh: Sequence[str]) -> dict[str, list[Stored]]:
     """Checks every tensor against the files' headers, before anything is read."""
-    stored, state = stored_tensors(weights), persistent_state(model)
+    stored, state = with_stacks(model, stored_tensors(weights)), persistent_state(model)
     keys, left_out = stored_names(model, stored), set()
     for glob in [fresh] if isinstance(fresh, str) else fresh:
         if not (matched := [name for name in state if fnmatchcase(name, glob)]):
