@@ -27,8 +27,7 @@ def deep(name, layers, **changes):
 
 GPT2 = zoo.CONFIGS["gpt2"] | {"n_layer": 5, "resid_pdrop": 0.1}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 3}
-EXPERTS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
-LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+BALANCED = {"num_hidden_layers": 5, "output_router_logits": True}
 SWIN = {"embed_dim": 8, "depths": [6, 2], "num_heads": [2, 2], "image_size": 32, "window_size": 2}
 
 # Each with the number of layers that need no trace.
@@ -39,6 +38,7 @@ FAMILIES = {
     "t5": (zoo.CONFIGS["t5"] | {"num_layers": 4, "num_decoder_layers": 1}, 1),
     "albert": (deep("bert", 4, model_type="albert", embedding_size=8), 2),
     "resnet": (zoo.CONFIGS["resnet"] | {"depths": [1, 6]}, 3),
+    "mixtral with its auxiliary loss": (zoo.MIXTURES["mixtral"] | BALANCED, 3),
 }
 MORE_FAMILIES = {
     "llama": (deep("llama", 7), 5),
@@ -53,12 +53,10 @@ MORE_FAMILIES = {
     "whisper": (zoo.CONFIGS["whisper"] | {"encoder_layers": 5, "decoder_layers": 6}, 6),
     "swin": (SWIN | {"model_type": "swin", "drop_path_rate": 0.0}, 2),
     "swin with stochastic depth": (SWIN | {"model_type": "swin", "drop_path_rate": 0.1}, 0),
-    "deepseek": (
-        deep("pythia", 7, model_type="deepseek_v3", first_k_dense_replace=3, num_key_value_heads=4)
-        | EXPERTS
-        | LATENT
-        | {"moe_intermediate_size": 8},
-        3,
+    "deepseek": (zoo.MIXTURES["deepseek_v3"] | {"num_hidden_layers": 7, "first_k_dense_replace": 3}, 3),
+    "qwen3 with dense layers between": (
+        zoo.MIXTURES["qwen3_moe"] | BALANCED | {"mlp_only_layers": [1, 3]},
+        1,
     ),
 }
 if THOROUGH:

@@ -143,7 +143,11 @@ def _meant(key: str, value: Any) -> Any:
             value = _WORDS.get(
                 text.lower(), text.lower() if re.search(r"_act|activation|dtype", key) else text
             )
-    if not any(kind.fullmatch(key) for kind in (_COUNTS, _EXPERTS, _CHOSEN)) or value is None or isinstance(value, list):
+    if (
+        not any(kind.fullmatch(key) for kind in (_COUNTS, _EXPERTS, _CHOSEN))
+        or value is None
+        or isinstance(value, list)
+    ):
         return value
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < 0:
         raise InputError(f"The config's '{key}' must be a whole number, not {value!r}.")

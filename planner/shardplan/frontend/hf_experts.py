@@ -28,16 +28,22 @@ def check_routing(model: torch.nn.Module) -> None:
     """transformers builds a model whose router asks for more experts than there are, and fails only in it."""
     for block in expert_blocks(model).values():
         count, config = block.down_proj.shape[0], block.config
-        chosen, groups, kept = (getattr(config, key, None) for key in ("num_experts_per_tok", "n_group", "topk_group"))
+        chosen, groups, kept = (
+            getattr(config, key, None) for key in ("num_experts_per_tok", "n_group", "topk_group")
+        )
         if isinstance(chosen, int) and not 1 <= chosen <= count:
             raise InputError(
                 f"The config's num_experts_per_tok must be from 1 to its {count} experts, not {chosen}."
             )
         if isinstance(groups, int) and isinstance(kept, int):
             if groups < 1 or count % groups:
-                raise InputError(f"The config's n_group must divide its {count} experts, which {groups} does not.")
+                raise InputError(
+                    f"The config's n_group must divide its {count} experts, which {groups} does not."
+                )
             if not 1 <= kept <= groups:
-                raise InputError(f"The config's topk_group must be from 1 to its n_group of {groups}, not {kept}.")
+                raise InputError(
+                    f"The config's topk_group must be from 1 to its n_group of {groups}, not {kept}."
+                )
 
 
 def unmarked_experts(model: torch.nn.Module) -> list[str]:

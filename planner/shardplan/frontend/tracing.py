@@ -14,7 +14,11 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
@@ -113,7 +117,9 @@ def routing_advice(module: str) -> str:
 
 def _innermost_module(model: torch.nn.Module, error: BaseException) -> str:
     """The path of the last of the model's modules whose own code led to the error."""
-    paths = {id(vars(module)): path for path, module in model.named_modules()}  # export's proxies share `vars`
+    paths = {
+        id(vars(module)): path for path, module in model.named_modules()
+    }  # export's proxies share `vars`
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = [f.f_locals.get("self") for f in frames if not f.f_code.co_filename.startswith(NOT_THE_MODEL)]
     found = [paths.get(id(vars(owner))) for owner in owners if isinstance(owner, torch.nn.Module)]

@@ -198,7 +198,9 @@ def _check_spares_experts(graph: Graph, linears: dict[str, _Linear], wanted: tup
 
     if name := next(filter(reaches_them, wanted), None):
         others = linears.keys() - _output_embedding(graph, linears)
-        plain = sorted(leaf for leaf in {module.rpartition(".")[2] for module in others} if not reaches_them(leaf))
+        plain = sorted(
+            leaf for leaf in {module.rpartition(".")[2] for module in others} if not reaches_them(leaf)
+        )
         raise InputError(
             f"In peft, the LoRA target '{name}' can reach the experts or the router of {graph.name}, which --lora "
             f"does not adapt. Give targets={'+'.join(plain)}, or capture the model that peft makes."

@@ -65,7 +65,11 @@ def beside_routers(graph: Graph) -> Graph:
     late: dict[str, Node] = {}
     for name, block in routers.statistics.items():
         read = [operand for operand in graph.by_name[name].operands if operand in routers.learned]
-        if block and place[name] > place[block.name] and all(n in late or place[n] < place[block.name] for n in read):
+        if (
+            block
+            and place[name] > place[block.name]
+            and all(n in late or place[n] < place[block.name] for n in read)
+        ):
             late[name] = block
     if not late:
         return graph
@@ -87,7 +91,9 @@ def beside_routers(graph: Graph) -> Graph:
         if not node.is_source and node.name not in late and node.name not in tables
         for each in (*before[node.name], node)
     ]
-    return replace(graph, nodes=(*sources, *nodes), passes=counted(graph, "sum scores in their layers", len(late)))
+    return replace(
+        graph, nodes=(*sources, *nodes), passes=counted(graph, "sum scores in their layers", len(late))
+    )
 
 
 def _tables_of(graph: Graph, names: Iterable[str], learned: set[str]) -> set[str]:

@@ -28,7 +28,9 @@ class Stack(Stored):
             for matrix in matrices:
                 start, end = max(low, offset), min(high, offset + matrix.shape[0])
                 if start < end:
-                    own[start - low : end - low] = matrix.read([(start - offset, end - offset), *rest], dtype, device)
+                    own[start - low : end - low] = matrix.read(
+                        [(start - offset, end - offset), *rest], dtype, device
+                    )
                 offset += matrix.shape[0]
         return part
 
