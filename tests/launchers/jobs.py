@@ -1,6 +1,9 @@
 """Small models, and plans of chosen recipes for them."""
 
 from functools import cache
+from itertools import pairwise
+
+import numpy as np
 
 import shardplan
 from shardplan.api import graph_of
@@ -36,6 +39,38 @@ CONFIGS = {
     }
     | dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
 }
+ROUTED = {**SIZES, **HEADS, "num_experts_per_tok": 2}
+CONFIGS |= {
+    "llama-7": CONFIGS["llama"] | {"num_hidden_layers": 7},
+    "llama-8": CONFIGS["llama"] | {"num_hidden_layers": 8},
+    "mixtral": {"model_type": "mixtral", **ROUTED, "num_local_experts": 4},
+    "qwen3_moe": {"model_type": "qwen3_moe", **ROUTED, "num_experts": 8, "moe_intermediate_size": 16}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 8}
+    | {"output_router_logits": True, "router_aux_loss_coef": 0.3},
+    "deepseek_v3": {
+        "model_type": "deepseek_v3",
+        **ROUTED,
+        "n_routed_experts": 16,
+        "moe_intermediate_size": 16,
+    }
+    | {"num_experts_per_tok": 4, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+    | {"num_key_value_heads": 8, "q_lora_rank": 24, "kv_lora_rank": 16}
+    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 16},
+}
+YARN = {
+    "type": "yarn",
+    "factor": 40.0,
+    "original_max_position_embeddings": 4096,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+CONFIGS["qwen3_plain"] = CONFIGS["qwen3_moe"] | {"output_router_logits": False}
+CONFIGS["deepseek_yarn"] = CONFIGS["deepseek_v3"] | {
+    "rope_scaling": YARN,
+    "max_position_embeddings": 163840,
+    "q_lora_rank": None,
+    "rms_norm_eps": 1e-5,
+}
 BATCH, SEQ = 8, 16
 
 
@@ -48,3 +83,18 @@ def graph(family):
 def planned(recipe, family="llama", cluster="cpu:4", **options):
     usual = {"batch": BATCH, "seq": SEQ, "micro_batch": 1, "recompute": "none"}
     return shardplan.estimate(graph(family), cluster, recipe=recipe, **usual | options)
+
+
+def chunk_layers(plan):
+    """The numbers of the layers in each chunk."""
+    cuts = plan.pipeline.cuts if plan.pipeline else []
+    bounds = [0, *cuts, plan.graph["origin"]["config"]["num_hidden_layers"]]
+    return [list(range(*pair)) for pair in pairwise(bounds)]
+
+
+def groups(plan, ending):
+    """The sets of ranks that differ only on the axes whose names end so."""
+    shape = plan.mesh.shape
+    axes = [axis for axis, name in enumerate(plan.mesh.names) if name.rstrip("0123456789").endswith(ending)]
+    ranks = np.moveaxis(np.arange(np.prod(shape)).reshape(shape), axes, range(-len(axes), 0))
+    return sorted(ranks.reshape(-1, np.prod([shape[axis] for axis in axes], dtype=int)).tolist())

@@ -60,7 +60,9 @@ def objections(plan):
         try:
             shardplan.export(plan, name)
         except InputError as error:
-            found[name] = re.search(r"this plan: (.*)\. (Plan for it|The model suits)", str(error))[1]
+            found[name] = re.search(r"this plan: (.*?)\. (As it is|Plan for it|The model suits)", str(error))[
+                1
+            ]
     return found
 
 
@@ -137,9 +139,9 @@ def test_transformers_is_given_no_plan_that_it_trains_wrongly():
 
 def test_the_search_and_the_export_object_to_the_same_plans():
     chance, verdicts = random.Random(8), set()
-    for sizes in chance.sample(list(factorings(4, len(DEGREES))), 5):
+    for sizes in chance.sample(list(factorings(4, len(DEGREES[1:]))), 5):
         recipe = Recipe(
-            **dict(zip(DEGREES, sizes, strict=True)), zero=chance.randint(1, 3), sp=chance.randint(0, 1)
+            **dict(zip(DEGREES[1:], sizes, strict=True)), zero=chance.randint(1, 3), sp=chance.randint(0, 1)
         )
         plan, same = planned(str(recipe), cluster="h100:1x4"), setting(recipe)
         same = replace(same, workload=replace(same.workload, options=Options.read(plan.options)))

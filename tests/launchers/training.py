@@ -43,6 +43,7 @@ class Case:
         self.plan = planned(recipe, family, launcher=launcher, **options)
         self.folder = folder / f"export{len(list(folder.iterdir()))}"
         shardplan.export(self.plan, launcher).save(self.folder)
+        self.clips = launcher != "torch" or (self.folder / "plan.json").exists()
         self.arguments = ["--steps", str(STEPS), "--lr", str(RATES[options["optimizer"]])]
         if family == OWN:
             self.arguments += ["--model", OWN]
@@ -59,7 +60,7 @@ class Case:
         losses, norms = self.one_process()
         half = self.options["precision"] != "fp32"
         if self.launcher == "torch":
-            printed = {r"loss ([\d.]+)": losses}
+            printed = {r"loss ([\d.]+)": losses} | ({r"norm ([\d.]+)": norms} if self.clips else {})
         else:
             printed = {r"'loss': '?([\d.]+)": losses, r"'grad_norm': '?([\d.]+)": norms}
         tolerance = 2e-2 if half else 1e-5 if self.launcher == "torch" else 6e-4
@@ -93,10 +94,11 @@ class Case:
         losses, norms = [], []
         for loss_of in losses_of:
             (loss := loss_of()).backward()
-            norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0 if with_trainer else 1e9).item())
+            norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0 if self.clips else 1e9).item())
             optimizer.step()
             model.zero_grad()
             losses.append(loss.item())
+        self.trained = model
         return losses, norms
 
 
@@ -122,7 +124,7 @@ def _run_scripts(runs):
         sys.argv = ["train.py", *arguments]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
-                runpy.run_path("train.py")["main"]()
+                runpy.run_path(str(folder / "train.py"))["main"]()
             except SystemExit as refusal:
                 print(refusal)
         outputs.append(printed.getvalue())

@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardplan
+from shardplan.frontend.huggingface import build_model
 from shardplan.launchers import LAUNCHERS
-from tests.launchers.jobs import planned
+from tests.launchers.jobs import CONFIGS, chunk_layers, groups, planned
 from tests.models import ROOT
 
 INSTALLED = Path(os.environ.get("SHARDPLAN_TEST_LAUNCHERS", ROOT / "build" / "launchers"))
@@ -50,6 +52,73 @@ def agree(plans, reports):
     assert [(r["ranks"], r["passes"]) for r in reports] == [
         (math.prod(p.mesh.shape), p.passes) for p in plans
     ]
+
+
+def routing(family):
+    """Logits, and what transformers makes of them: the experts' weights, and the balancing loss."""
+    if "num_experts_per_tok" not in CONFIGS.get(family, {}):
+        return None, None
+    torch.manual_seed(0)
+    model = build_model(CONFIGS[family], torch.float32)
+    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    logits, weights, chosen = routers[0](torch.randn(64, model.config.hidden_size))
+    loss = 0.0
+    if CONFIGS[family].get("output_router_logits"):
+        pooled = sys.modules[type(model).__module__].load_balancing_loss_func
+        loss = (
+            model.router_aux_loss_coef
+            * pooled((logits,) * len(routers), logits.shape[1], chosen.shape[1]).item()
+        )
+    return logits.tolist(), (torch.zeros_like(logits).scatter(1, chosen, weights).detach(), loss)
+
+
+def place_and_route_as_planned(launcher, cases, folder, *more, first="python3.11"):
+    plans, jobs = exported(folder, launcher, cases)
+    routings = [routing(family) for _, family, _ in cases]
+    given = [[*job, *more, logits] for job, (logits, _) in zip(jobs, routings, strict=True)]
+    reports = read_by(launcher, given, first)
+    agree(plans, reports)
+    for plan, report, (_, expected) in zip(plans, reports, routings, strict=True):
+        assert report["chunks"] == chunk_layers(plan)
+        assert report["groups"] == {axis: groups(plan, axis) for axis in ("pp", "ep", "tp")}
+        if expected:
+            torch.testing.assert_close(torch.tensor(report["routing"]["weights"]), expected[0])
+            assert report["routing"]["balancing"] == pytest.approx(expected[1], rel=1e-5)
+    return plans, reports
+
+
+def test_torchtitan_cuts_and_routes_as_planned(tmp_path):
+    cases = [
+        ("pp=2,shard=2,tp=2,sp=1,zero=1", "llama-7", {}),
+        ("pp=2,replicate=4", "llama-7", {"interleave": 2, "recompute": "full"}),
+        ("replicate=2,shard=4,ep=2", "mixtral", {}),
+        ("pp=2,shard=4,ep=4,zero=1", "qwen3_moe", {}),
+        ("shard=8,ep=4", "deepseek_v3", {}),
+        ("shard=8", "deepseek_yarn", {}),
+        ("shard=4,cp=2", "mixtral", {}),
+    ]
+    plans, reports = place_and_route_as_planned("torchtitan", cases, tmp_path)
+    assert [report["parameters"] for report in reports] == [plan.workload.parameter_count for plan in plans]
+    assert [report["schedule"] for report in reports[:2]] == [["1F1B", 4], ["Interleaved1F1B", 2]]
+
+
+def test_megatron_cuts_and_routes_as_planned(tmp_path):
+    cases = [
+        ("pp=2,shard=2,tp=2,sp=1,zero=1", "llama-8", {"recompute": "1"}),
+        ("pp=2,replicate=4", "llama-8", {"interleave": 2}),
+        ("pp=4,replicate=2", "llama-7", {}),
+        ("pp=2,tp=4", "llama-7", {"interleave": 2}),
+        ("pp=2,replicate=4", "qwen3", {}),
+        ("replicate=4,ep=2,tp=2,sp=1", "mixtral", {}),
+        ("pp=2,shard=4,ep=4,zero=1", "qwen3_moe", {}),
+        ("replicate=2,shard=4,ep=2,zero=1", "deepseek_v3", {}),
+        ("pp=2,shard=2,ep=2,tp=2,sp=1,zero=1", "deepseek_yarn", {}),
+    ]
+    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    plans, reports = place_and_route_as_planned("megatron", cases, tmp_path, environment, first="python3.12")
+    for plan, report in zip(plans, reports, strict=True):
+        shapes = [weight.shape for weight in plan.parameters.values()]
+        assert report["matrices"] == sum(math.prod(shape) for shape in shapes if len(shape) > 1)
 
 
 def test_torchtitan_loads_the_config_and_builds_the_planned_model(tmp_path):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.launchers.training import Case, outputs_on_ranks
+from tests.launchers.training import OWN, Case, outputs_on_ranks
+from tests.optional.test_parsers import INSTALLED
 
 CASES = [
     ("torch", "replicate=2,tp=2", "qwen3", {"optimizer": "adamw", "recompute": "full"}),
@@ -20,6 +21,17 @@ CASES = [
     ("transformers", "shard=4", "gpt2", {}),
     ("transformers", "tp=4", "qwen3", {"micro_batch": 8}),
     ("accelerate", "replicate=4", "llama", {"lora": "r=4"}),
+    ("torch", "shard=4", "mixtral", {}),
+    ("torch", "shard=4", "deepseek_v3", {"recompute": "full"}),
+    ("accelerate", "replicate=4", "mixtral", {}),
+    ("transformers", "shard=4", "deepseek_v3", {}),
+    ("transformers", "shard=4,ep=4", "deepseek_v3", {"recompute": "full"}),
+    ("transformers", "replicate=2,shard=2,ep=2", "mixtral", {}),
+    ("torch", "pp=2,tp=2", "gpt2", {"optimizer": "adamw"}),
+    ("torch", "pp=2,shard=2,zero=1", "llama-7", {"interleave": 2, "recompute": "1"}),
+    ("torch", "pp=4", "llama-7", {"freeze": "*embed*"}),
+    ("torch", "pp=2,replicate=2", OWN, {}),
+    ("torch", "shard=2,ep=2,tp=2", "deepseek_v3", {}),
 ]
 
 
@@ -35,7 +47,8 @@ def test_more_exports_have_the_losses_of_one_process(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "recipe"), [("torch", "replicate=2,shard=2"), ("accelerate", "shard=4")]
+    ("launcher", "recipe"),
+    [("torch", "replicate=2,shard=2"), ("torch", "pp=2,shard=2"), ("accelerate", "shard=4")],
 )
 def test_launch_sh_starts_the_ranks(launcher, recipe, tmp_path):
     case = Case(tmp_path, launcher, recipe)
@@ -53,3 +66,21 @@ def test_launch_sh_starts_the_ranks(launcher, recipe, tmp_path):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     case.check(done.stdout)
+
+
+def test_deepspeed_spreads_experts_with_the_losses_of_one_process(tmp_path, monkeypatch):
+    """It compiles an operator for the CPU at first, which takes minutes."""
+    installed = INSTALLED / "python3.11"
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.setenv("PATH", os.pathsep.join([os.environ["PATH"], str(installed / "bin")]))
+    given = [
+        ("shard=4,ep=2,zero=1", "mixtral", {}),
+        ("shard=4,ep=4,zero=2", "deepseek_v3", {"recompute": "full"}),
+        ("shard=4,ep=2", "qwen3_plain", {}),
+        ("shard=4", "mixtral", {}),
+    ]
+    cases = [Case(tmp_path, "deepspeed", *pair, optimizer="adamw", **options) for *pair, options in given]
+    outputs = outputs_on_ranks([(case.folder, [*case.arguments, "--save", "saved"]) for case in cases])
+    for case, output in zip(cases, outputs, strict=True):
+        case.check(output)
+    assert len(list(cases[0].folder.glob("saved/*/layer_*_expert_*"))) == 2 * 4

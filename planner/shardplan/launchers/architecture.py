@@ -1,7 +1,7 @@
 """What a launcher must know of a model: its layers and, for the families that it builds itself, its sizes."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora import lora_of
 from shardplan.graph.lora_settings import Lora
+from shardplan.launchers.mixture import MIXTURES, Latent, Mixture
 from shardplan.strategies.structure import LEAST_BLOCK_NODES, layer_of
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
@@ -24,6 +25,7 @@ class Decoder:
     layers: int
     hidden: int
     ffn: int
+    """Of a dense layer's MLP; of one expert if no layer is dense."""
     heads: int
     kv_heads: int
     head_dim: int
@@ -31,6 +33,12 @@ class Decoder:
     tied: bool
     qkv_bias: bool
     other_bias: bool
+    mixture: Mixture | None = None
+    latent: Latent | None = None
+
+    @property
+    def has_head_norms(self) -> bool:
+        return self.family in ("qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,10 @@ class Architecture:
     @cached_property
     def has_scalar_weight(self) -> bool:
         return any(not node.shape for node in self.graph.sources("parameter"))
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(node.kind == "experts" for node in self.graph.nodes)
 
     @cached_property
     def is_random(self) -> bool:
@@ -92,6 +104,10 @@ class Architecture:
     @property
     def is_llama_like(self) -> bool:
         return self.decoder is not None and self.decoder.family in LLAMA_LIKE
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.decoder.mixture if self.decoder else None
 
     @property
     def rope(self) -> Mapping[str, Any]:
@@ -130,30 +146,39 @@ def _decoder(graph: Graph, config: Mapping[str, Any], layers: int) -> Decoder | 
             return Decoder(
                 family, layers, hidden, ffn, heads, heads, hidden // heads, vocab, tied, True, True
             )
-        if family in LLAMA_LIKE:
-            vocab, hidden = map(int, shapes["model.embed_tokens.weight"])
-            heads, first = int(config["num_attention_heads"]), "model.layers.0"
-            queries, keys, ffn = (
-                int(shapes[f"{first}.{module}.weight"][0])
-                for module in ("self_attn.q_proj", "self_attn.k_proj", "mlp.up_proj")
-            )
-            head_dim = queries // heads
-            biases = [
-                f"{first}.{m}.bias" in shapes for m in ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj")
-            ]
-            return Decoder(
-                family,
-                layers,
-                hidden,
-                ffn,
-                heads,
-                keys // head_dim,
-                head_dim,
-                vocab,
-                tied,
-                biases[0],
-                any(biases[1:]),
-            )
+        if family in (*LLAMA_LIKE, *MIXTURES):
+            return _gated_decoder(config, shapes, layers, tied)
     except (KeyError, TypeError, ValueError, ZeroDivisionError):  # a subclass or wrapper with other weights
         pass
     return None
+
+
+def _gated_decoder(
+    config: Mapping[str, Any], shapes: Mapping[str, Sequence[Any]], layers: int, tied: bool
+) -> Decoder:
+    family, heads = config["model_type"], int(config["num_attention_heads"])
+    vocab, hidden = map(int, shapes["model.embed_tokens.weight"])
+    mixture = Mixture.read(config, shapes, layers) if family in MIXTURES else None
+    latent = Latent.read(config) if family == "deepseek_v3" else None
+    attention = "model.layers.0.self_attn"
+    mlp = f"model.layers.{mixture.routed.index(False) if mixture and not all(mixture.routed) else 0}.mlp"
+    if latent:
+        head_dim, kv_heads = latent.value_dim, heads
+    else:
+        head_dim = int(shapes[f"{attention}.q_proj.weight"][0]) // heads
+        kv_heads = int(shapes[f"{attention}.k_proj.weight"][0]) // head_dim
+    return Decoder(
+        family,
+        layers,
+        hidden,
+        mixture.width if mixture and all(mixture.routed) else int(shapes[f"{mlp}.up_proj.weight"][0]),
+        heads,
+        kv_heads,
+        head_dim,
+        vocab,
+        tied,
+        f"{attention}.q_proj.bias" in shapes,
+        f"{attention}.o_proj.bias" in shapes or f"{mlp}.up_proj.bias" in shapes,
+        mixture,
+        latent,
+    )

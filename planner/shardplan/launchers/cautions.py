@@ -16,7 +16,7 @@ def export_warnings(setting: Setting) -> Iterator[str]:
         return
     launcher = launcher_named(workload.options.launcher)
     try:
-        launcher.check(workload, setting.mesh.cluster)
+        launcher.check(workload, setting.cluster)
     except InputError as error:
         yield f"There is no export of this estimate. {error}"
     else:

@@ -1,9 +1,10 @@
 """DeepSpeed: its JSON."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from shardplan.launchers.job import Job
+from shardplan.launchers.mixture import MIXTURES
 from shardplan.launchers.templates import as_json
 from shardplan.launchers.trainer import TrainerLauncher
 
@@ -11,13 +12,21 @@ from shardplan.launchers.trainer import TrainerLauncher
 class DeepSpeed(TrainerLauncher):
     name = package = "deepspeed"
     version = "0.20.3"
-    parallelisms = ("tp",)
+    parallelisms = ("tp", "ep")
+    lacks: ClassVar[Mapping[str, str]] = {"pp": "its pipelines need the model rewritten as a list of layers"}
     precisions = ("bf16-mixed", "fp32")
     optimizers = ("adamw",)
 
     def limits(self, job: Job) -> Iterator[str]:
         if job.recipe.replicate > 1 and job.recipe.shard > 1:
             yield "ZeRO shards over all data-parallel ranks or none, so it has no replicate together with shard"
+        if job.recipe.ep > 1 and not job.model.mixture:
+            yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
+
+    def notes(self, job: Job) -> Iterator[str]:
+        yield from super().notes(job)
+        if job.recipe.ep > 1:
+            yield "It replaces the experts, so --save writes a DeepSpeed checkpoint, which --model cannot read."
 
     def files(self, job: Job) -> dict[str, str]:
         mixed = job.options.precision == "bf16-mixed"
@@ -36,4 +45,14 @@ class DeepSpeed(TrainerLauncher):
         if job.recipe.tp > 1:
             config["tensor_parallel"] = {"autotp_size": job.recipe.tp}
             config["tensor_parallel"] |= {"vocab_parallel_lm_head": True, "vocab_parallel_embedding": True}
+        if job.recipe.ep > 1:
+            preset = job.model.config["model_type"]
+            config["expert_parallel"] = {
+                "enabled": True,
+                "autoep_size": job.recipe.ep,
+                "preset_model": preset,
+            }
+            # Only an optimizer that it builds itself has the groups that its experts need.
+            adam = {"lr": "auto", "weight_decay": "auto", "torch_adam": True, "fused": True}
+            config["optimizer"] = {"type": "AdamW", "params": adam}
         return {"ds_config.json": as_json(config)} | self.trainer_files(job, {"deepspeed": "ds_config.json"})

@@ -75,7 +75,8 @@ def export(plan: Plan, launcher: str) -> Export:
     target = launcher_named(launcher)
     model = Architecture.of(Graph.from_dict(plan.graph))
     if reason := _objection(plan, model, target):
-        raise InputError(refusal_text(plan, model, target, reason))
+        others = [name for name, other in LAUNCHERS.items() if not _objection(plan, model, other)]
+        raise InputError(refusal_text(plan, model, target, reason, others))
     job = Job.of_plan(plan, model)
     title = (
         f"{slug(model.name)} on {job.nodes} x {job.per_node} devices, for {target.package} {target.version}."

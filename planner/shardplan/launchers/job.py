@@ -9,9 +9,11 @@ from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
 from shardplan.plans.habits import habits_of
 from shardplan.plans.options import Options
+from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import Plan
-from shardplan.plans.recipe import DEGREES, Recipe, parse_recipe
-from shardplan.plans.setting import Setting
+from shardplan.plans.reading import _pipeline
+from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
+from shardplan.plans.setting import STAGES, Setting
 from shardplan.plans.workload import Workload
 
 
@@ -28,21 +30,26 @@ class Job:
     micro_batch: int
     passes: int
     recompute: str
+    """In a pipeline, a number of blocks counts in each chunk."""
+    pipeline: Pipeline | None
+    plan: Plan | None = None
+    """None during the search."""
 
     @classmethod
     def of_setting(cls, setting: Setting, recipe: Recipe) -> Self:
-        workload = setting.workload
+        workload, axes = setting.workload, zip(setting.roles, setting.mesh.shape, strict=True)
         return cls(
             architecture_of(workload),
-            setting.mesh.cluster,
+            setting.cluster,
             workload.options,
             recipe,
-            tuple(role for role, size in zip(setting.roles, setting.mesh.shape, strict=True) if size > 1),
+            tuple(role for role, size in axes if size > 1 or role == STAGES),
             workload.batch,
             workload.seq,
             setting.micro_batch,
             setting.passes,
             setting.recompute_text,
+            setting.pipeline,
         )
 
     @classmethod
@@ -54,9 +61,14 @@ class Job:
         axes = [
             (name.rstrip("0123456789"), n) for name, n in zip(plan.mesh.names, plan.mesh.shape, strict=False)
         ]
-        degrees = {role: math.prod(size for name, size in axes if name == role) for role in DEGREES}
-        if recipe.devices != cluster.devices or any(
-            getattr(recipe, role) != n for role, n in degrees.items()
+        degrees = degrees_of([name for name, _ in axes], [size for _, size in axes])
+        last = plan.stages[-1].chunks
+        pipeline = _pipeline(plan, last[-1].blocks[1]) if last else None
+        if (
+            recipe.devices != cluster.devices
+            or recipe.pp != (pipeline.stages if pipeline else 1)
+            or any(getattr(recipe, key) != degrees.get(key, 1) for key in (*DEGREES, "ep"))
+            or any(name not in ROLES for name, size in axes if size > 1)
         ):
             raise InputError(
                 f"The plan is damaged: its recipe {recipe} is not that of its mesh on {cluster.name}. "
@@ -73,6 +85,8 @@ class Job:
             plan.micro_batch,
             plan.passes,
             plan.recompute,
+            pipeline,
+            plan,
         )
 
     @property

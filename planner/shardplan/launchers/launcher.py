@@ -1,8 +1,9 @@
 """What every launcher has in common: the limits that it states as data, and one way to check them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from shardplan.cluster import Cluster
 from shardplan.errors import InputError
@@ -10,7 +11,7 @@ from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
 from shardplan.launchers.job import Job, architecture_of
 from shardplan.launchers.shell import torchrun
 from shardplan.plans.options import Options
-from shardplan.plans.recipe import DEGREES
+from shardplan.plans.recipe import ROLES
 from shardplan.plans.setting import Setting
 from shardplan.plans.workload import Workload
 
@@ -20,6 +21,8 @@ _KINDS = {
     "sp": "sequence parallelism (sp=1)",
     "cp": "context parallelism",
     "ulysses": "Ulysses attention",
+    "ep": "expert parallelism",
+    "pp": "pipeline parallelism",
 }
 
 
@@ -43,6 +46,8 @@ class Launcher(ABC):
     """Other versions that read the same spelling."""
     parallelisms: tuple[str, ...] = ()
     """The keys of a recipe that it has, besides data parallelism."""
+    lacks: ClassVar[Mapping[str, str]] = {}
+    """For a key that the launcher's manual names too, why the export does not use that."""
     precisions: tuple[str, ...] = ("bf16-mixed", "bf16", "fp32")
     optimizers: tuple[str, ...] = ("adamw",)
     features: tuple[str, ...] = ()
@@ -118,14 +123,20 @@ class Launcher(ABC):
             "sp": job.sequence_parallel,
             "cp": recipe.cp > 1,
             "ulysses": recipe.ulysses > 1,
+            "ep": recipe.ep > 1,
+            "pp": recipe.pp > 1,
         }
         for key, kind in _KINDS.items():
             if used[key] and key not in self.parallelisms:
-                yield f"its export has no {kind}"
+                yield self.lacks.get(key, f"its export has no {kind}")
         if recipe.cp > 1 and recipe.ulysses > 1:
             yield "it takes either cp or ulysses, not both"
-        if list(job.roles) != [role for role in DEGREES for _ in range(job.roles.count(role))]:
-            yield f"it orders a mesh as {', '.join(DEGREES)}, not as {', '.join(job.roles)}"
+        if list(job.roles) != (ordered := sorted(job.roles, key=ROLES.index)):
+            yield f"it orders a mesh as {', '.join(ordered)}, not as {', '.join(job.roles)}"
+        if recipe.ep > 1 and recipe.cp * recipe.ulysses > 1:
+            yield "it would spread the experts over the sequence's ranks first, and the plan over data ranks alone"
+        if job.pipeline and job.pipeline.blocks != len(job.model.layers):
+            yield "it cuts a pipeline between numbered layers, and the plan's blocks are not those"
         if job.batch != job.micro_batch * job.passes * job.data_ranks:
             yield (
                 f"a batch of {job.batch} is not {job.passes} × {job.micro_batch} samples on each of "
@@ -143,12 +154,21 @@ class Launcher(ABC):
             for count, what in ((decoder.heads, "heads"), (decoder.kv_heads, "KV heads")):
                 if count % ways:
                     yield f"{count} {what} do not split {ways} ways"
-            if decoder.ffn % recipe.tp:
-                yield f"an MLP of width {decoder.ffn} does not split {recipe.tp} ways"
+            for width in (decoder.ffn, decoder.mixture.width if decoder.mixture else 0):
+                if width % recipe.tp:
+                    yield f"an MLP of width {width} does not split {recipe.tp} ways"
+        if decoder and decoder.latent and recipe.cp * recipe.ulysses > 1:
+            yield "its export does not split the sequence under latent attention"
         # Balanced context parallelism gives each rank two pieces of the sequence.
         pieces = (2 * recipe.cp if recipe.cp > 1 else recipe.ulysses) * (recipe.tp if used["sp"] else 1)
         if pieces > 1 and (job.seq or 1) % pieces:
             yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
+
+
+def experts_within_shard(job: Job) -> Iterator[str]:
+    """The limit of every launcher that keeps `replicate` outside the experts' mesh."""
+    if job.recipe.shard % job.recipe.ep:
+        yield f"it takes ep={job.recipe.ep} out of shard={job.recipe.shard} alone, which it must divide"
 
 
 def features_of(model: Architecture, options: Options) -> dict[str, list[str]]:

@@ -1,16 +1,19 @@
 """Megatron-LM: the flags of `pretrain_gpt.py`."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture, Decoder
 from shardplan.launchers.job import Job
-from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
+from shardplan.launchers.mixture import LATENT_EPSILON, MIXTURES, Latent, Mixture, latent_rope_limits
 from shardplan.launchers.shell import NEXT_LINE, torchrun
+from shardplan.plans.pipeline import Pipeline
 
 Flags = dict[str, int | float | str | bool | None]
 """True stands for a flag with no value; False and None for one that is left out."""
 
-FAMILIES = ("gpt2", *LLAMA_LIKE)
+FAMILIES = ("gpt2", *LLAMA_LIKE, *MIXTURES)
 _LLAMA3_SCALING = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
@@ -19,7 +22,7 @@ class Megatron(Launcher):
     package = "megatron-core"
     version = "0.21.0"
     also_checked = ("0.16.1",)
-    parallelisms = ("tp", "sp", "cp", "ulysses")
+    parallelisms = ("tp", "sp", "cp", "ulysses", "ep", "pp")
     precisions = ("bf16-mixed", "fp32", "fp8")
     optimizers = ("adamw", "sgd")
     features = ("--attention unfused",)
@@ -43,10 +46,21 @@ class Megatron(Launcher):
             yield "the export's gated models use SiLU"
         elif model.window(seq or 0) and "full_attention" in (model.config.get("layer_types") or ()):
             yield "the export gives a sliding window to all layers or none"
+        elif decoder.latent:
+            yield from latent_rope_limits(model.rope)
         elif model.rope["rope_type"] not in ("default", "llama3"):
             yield f"the export has no rotary scaling of type {model.rope['rope_type']}"
         elif any(model.rope.get(key, fixed) != fixed for key, fixed in _LLAMA3_SCALING.items()):
             yield "its rotary scaling has Llama 3's frequency bands and no others"
+        if mixture := model.mixture:
+            if model.config.get("router_jitter_noise"):
+                yield "its jitter reaches the router alone, and not the experts"
+            if mixture.sigmoid and not mixture.normalised and mixture.chosen > 1:
+                yield "its sigmoid router always normalises a token's weights"
+            if mixture.normalised and mixture.chosen == 1:
+                yield "it does not normalise the weight of a token's only expert"
+            if mixture.groups and (best := mixture.chosen // mixture.groups[1]) != 2:
+                yield f"it rates a group of experts by its best {best}, not its best 2"
 
     def limits(self, job: Job) -> Iterator[str]:
         if job.stage and job.options.optimizer != "adamw":
@@ -56,10 +70,26 @@ class Megatron(Launcher):
             yield "its context parallelism needs fused attention in half precision"
         if (job.seq or 1) % (2 * job.recipe.ulysses) and job.recipe.ulysses > 1:
             yield f"a sequence of {job.seq} does not split into {2 * job.recipe.ulysses} equal pieces"
+        if job.recipe.pp > 1 and job.stage > 1:
+            yield "its export pipelines with the distributed optimizer (zero=1), and not with its FSDP"
+        if job.model.mixture and job.recipe.tp > 1 and not job.sequence_parallel:
+            yield "it trains experts under tensor parallelism only with sp=1"
+        if job.stage and job.recipe.replicate > 1:
+            yield from experts_within_shard(job)
+
+    def departures(self, job: Job) -> Iterator[Departure]:
+        pipeline = job.pipeline
+        if pipeline and pipeline != pipeline.recomputing(pipeline.recompute, tapered=False):
+            text = f"it recomputes {job.recompute} in every chunk, also in the stages that have room to keep more"
+            yield Departure(text, True)
 
     def files(self, job: Job) -> dict[str, str]:
         assert job.model.decoder is not None
         flags = _parallelism(job) | _sharding(job) | _training(job) | _model(job, job.model.decoder)
+        if mixture := job.model.mixture:
+            flags |= _experts(job, mixture)
+        if latent := job.model.decoder.latent:
+            flags |= _latent_attention(job, latent)
         given = {name: value for name, value in flags.items() if value is not None and value is not False}
         return {
             "megatron.args": "".join(f"--{n}\n" if v is True else f"--{n} {v}\n" for n, v in given.items())
@@ -82,17 +112,29 @@ class Megatron(Launcher):
             "The plan counts on Transformer Engine's in-place cross-entropy, which Megatron deems unstable before "
             "Transformer Engine 2.19. Without the two --cross-entropy flags, the loss also holds the logits in float32."
         )
+        if mixture := job.model.mixture:
+            yield from mixture.notes("--moe-router-load-balancing-type aux_loss and --moe-aux-loss-coeff")
 
 
 def _parallelism(job: Job) -> Flags:
     recipe = job.recipe
     return {
         "tensor-model-parallel-size": recipe.tp,
-        "pipeline-model-parallel-size": 1,
+        "pipeline-model-parallel-size": recipe.pp,
+        **(_stages(job.pipeline) if job.pipeline else {}),
         "context-parallel-size": recipe.cp * recipe.ulysses,
         "cp-comm-type": "all_gather" if recipe.cp > 1 else "a2a" if recipe.ulysses > 1 else None,
         "sequence-parallel": job.sequence_parallel,
     }
+
+
+def _stages(pipeline: Pipeline) -> Flags:
+    """Uneven chunks take a layout, in which E is the embedding, t a layer and L the head with the loss."""
+    lengths = [len(span) for span in pipeline.spans]
+    if len(set(lengths)) == 1:
+        interleaved = pipeline.interleave > 1
+        return {"num-virtual-stages-per-pipeline-rank": pipeline.interleave if interleaved else None}
+    return {"pipeline-model-parallel-layout": f"E{'|'.join(f't*{n}' if n else '' for n in lengths)}L"}
 
 
 def _sharding(job: Job) -> Flags:
@@ -168,10 +210,58 @@ def _model(job: Job, decoder: Decoder) -> Flags:
         "window-size": f"{window - 1},0" if window else None,
         "normalization": "RMSNorm",
         "norm-epsilon": float(config.get("rms_norm_eps", 1e-6)),
-        "qk-layernorm": decoder.family == "qwen3",
+        "qk-layernorm": decoder.has_head_norms or decoder.latent is not None,
         "swiglu": True,
         "disable-bias-linear": True,
         "add-qkv-bias": decoder.qkv_bias,
         "attention-dropout": float(config.get("attention_dropout", 0)),
         "hidden-dropout": 0.0,
+    }
+
+
+def _experts(job: Job, mixture: Mixture) -> Flags:
+    """With the experts' tensor degree equal to the others', its expert groups are the nearest data ranks."""
+    groups, chosen_groups = mixture.groups or (None, None)
+    runs = [f"[{int(routed)}]*{len(list(run))}" for routed, run in groupby(mixture.routed)]
+    return {
+        "expert-model-parallel-size": job.recipe.ep,
+        "expert-tensor-parallel-size": job.recipe.tp,
+        "moe-token-dispatcher-type": "alltoall",
+        "moe-grouped-gemm": True,
+        "num-experts": mixture.experts,
+        "moe-layer-freq": None if all(mixture.routed) else "+".join(runs),
+        "moe-ffn-hidden-size": mixture.width,
+        "moe-shared-expert-intermediate-size": mixture.shared_width or None,
+        "moe-router-topk": mixture.chosen,
+        "moe-router-score-function": "sigmoid" if mixture.sigmoid else "softmax",
+        "moe-router-pre-softmax": not mixture.sigmoid and not mixture.normalised,
+        "moe-router-dtype": "fp32" if mixture.sigmoid else None,
+        "moe-router-enable-expert-bias": mixture.sigmoid,
+        "moe-router-num-groups": groups,
+        "moe-router-group-topk": chosen_groups,
+        "moe-router-topk-scaling-factor": None if mixture.scale == 1 else mixture.scale,
+        "moe-router-load-balancing-type": "aux_loss" if mixture.balancing else "none",
+        "moe-aux-loss-coeff": mixture.balancing or None,
+    }
+
+
+def _latent_attention(job: Job, latent: Latent) -> Flags:
+    rope, epsilon = job.model.rope, float(job.model.config.get("rms_norm_eps", LATENT_EPSILON))
+    flags: Flags = {
+        "multi-latent-attention": True,
+        "q-lora-rank": latent.query_rank or None,
+        "kv-lora-rank": latent.kv_rank,
+        "qk-head-dim": latent.plain_dim,
+        "qk-pos-emb-head-dim": latent.rotary_dim,
+        "v-head-dim": latent.value_dim,
+        "attention-latent-norm-epsilon": None if epsilon == LATENT_EPSILON else LATENT_EPSILON,
+    }
+    if rope["rope_type"] == "default":
+        return flags | {"rope-type": "rope", "no-rope-fusion": True}
+    return flags | {
+        "rope-type": "yarn",
+        "rotary-scaling-factor": float(rope["factor"]),
+        "original-max-position-embeddings": int(rope["original_max_position_embeddings"]),
+        "mscale": float(rope["mscale"]),
+        "mscale-all-dim": float(rope["mscale"]),
     }

@@ -12,7 +12,9 @@ from shardplan.launchers.registry import LAUNCHERS
 from shardplan.plans.plan import Plan
 
 
-def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str) -> str:
+def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str, others: list[str]) -> str:
+    """`others` are the launchers that take the plan as it is."""
+
     def suits(each: Launcher) -> bool:
         return not any(each.model_limits(model, plan.workload.seq)) and (
             "--lora" in each.features or not model.lora
@@ -21,6 +23,8 @@ def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: st
     able = list(filter(suits, LAUNCHERS.values()))
     chosen = launcher if launcher in able else able[0]
     way = "Plan for it" if chosen is launcher else f"The model suits {', '.join(each.name for each in able)}"
+    if others:
+        way = f"As it is, it exports to {', '.join(others)}. {way.replace('for it', f'for {launcher.name}')}"
     return f"{launcher} cannot express this plan: {reason}. {way}:\n  {planning_command(plan, model, chosen)}"
 
 

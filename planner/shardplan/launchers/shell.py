@@ -31,7 +31,7 @@ def launch_script(title: str, environment: Mapping[str, str | None], command: st
         "#!/usr/bin/env bash",
         f"# {title}",
         "# Run this on every node. Its arguments go to the training program.",
-        "set -euo pipefail",
+        "set -efuo pipefail",  # some of Megatron's values look like file patterns
         'here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)',
         *settings,
         f'exec {command} "$@"',

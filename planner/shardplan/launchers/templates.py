@@ -45,7 +45,9 @@ def training_script(script: str, job: Job, settings: Mapping[str, Any], **values
         + pprint.pformat(value, width=96, compact=True, sort_dicts=False).replace("\n", "\n        ")
         for key, value in plan.items()
     ]
-    return filled(script, plan="{\n" + ",\n".join(lines) + ",\n}", shared=_text("shared"), **values)
+    return filled(
+        script, plan="{\n" + ",\n".join(lines) + ",\n}", shared=_text("shared"), own=_text("own"), **values
+    )
 
 
 def as_json(document: Mapping[str, Any]) -> str:

@@ -1,16 +1,20 @@
 """torchtitan: a Python function that returns its trainer's config."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from shardplan.launchers.architecture import Architecture, Decoder
+from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.fsdp import regathering, sequence_limits
 from shardplan.launchers.job import Job
-from shardplan.launchers.launcher import Departure, Launcher
+from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
+from shardplan.launchers.mixture import MIXTURES, latent_rope_limits
 from shardplan.launchers.shell import torchrun
 from shardplan.launchers.templates import filled
+from shardplan.launchers.torchtitan_models import HOMES, call, is_llama, kernel, model_parts
+from shardplan.plans.pipeline import Pipeline
 
-FAMILIES = ("llama", "mistral", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen3", *MIXTURES)
 _REMAT = {
     "none": "None",
     "selective": 'ActivationRematConfig(save_regions=["attention.*"])',
@@ -21,15 +25,13 @@ _HOMES = {
     "config.transform": ("ContextParallelTransform", "transform_model_config_"),
     "distributed.activation_remat": ("ActivationRematConfig", "FullActivationRematConfig"),
     "distributed.context_parallel": ("HeadTailCPLoadBalancer",),
-    "models.common": ("ComplexRoPE", "CosSinRoPE"),
     "models.common.attention": ("FlexInnerAttention", "VarlenInnerAttention"),
     "models.common.attention.cp_attention": (
         "AllGatherKVFlexInnerAttention",
         "UlyssesFlexInnerAttention",
         "UlyssesVarlenInnerAttention",
     ),
-    "models.llama3.model": ("Llama3Model", "Llama3TransformerBlock"),
-    "models.qwen3.model": ("Qwen3Model", "Qwen3TransformerBlock"),
+    **HOMES,
 }
 """Where the names live that only some configs use."""
 
@@ -37,9 +39,10 @@ _HOMES = {
 class Torchtitan(Launcher):
     name = package = "torchtitan"
     version = "0.4.0"
-    parallelisms = ("tp", "sp", "cp", "ulysses")
+    parallelisms = ("tp", "sp", "cp", "ulysses", "ep", "pp")
     features = ("--compile", "--fused-loss")
     recomputes = ("none", "selective", "full")
+    split_families = FAMILIES
 
     def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
         decoder = model.decoder
@@ -47,20 +50,40 @@ class Torchtitan(Launcher):
             yield f"it builds its own models, and the export knows causal ones of type {', '.join(FAMILIES)}"
         elif decoder.qkv_bias or decoder.other_bias:
             yield "its projections have no bias"
-        elif decoder.family != "qwen3" and decoder.heads * decoder.head_dim != decoder.hidden:
+        elif is_llama(decoder) and decoder.heads * decoder.head_dim != decoder.hidden:
             yield "its Llama has heads that add up to the hidden size"
         elif model.window(seq or 0):
-            yield "its Llama and Qwen3 have no sliding window"
+            yield "the models that the export builds have no sliding window"
         elif model.config.get("hidden_act", "silu") != "silu" or model.config.get("attention_dropout"):
-            yield "its Llama and Qwen3 use SiLU and no dropout"
-        elif model.rope["rope_type"] not in ("default", "default" if decoder.family == "qwen3" else "llama3"):
+            yield "the models that the export builds use SiLU and no dropout"
+        elif model.config.get("router_jitter_noise"):
+            yield "its routers have no jitter"
+        elif decoder.latent and decoder.tied:
+            yield "its DeepSeek-V3 has a head of its own"
+        elif decoder.latent:
+            yield from latent_rope_limits(model.rope)
+        elif model.rope["rope_type"] not in ("default", "llama3" if is_llama(decoder) else "default"):
             yield f"the export has no rotary scaling of type {model.rope['rope_type']}"
 
     def limits(self, job: Job) -> Iterator[str]:
+        recipe, decoder = job.recipe, job.model.decoder
         yield from sequence_limits(job)
+        if job.model.mixture and recipe.tp > 1:
+            yield "it never splits an expert's width, as the plan's tp does"
+        if job.model.mixture and job.options.precision == "fp32":
+            yield "its experts always compute in bfloat16"
+        yield from experts_within_shard(job)
+        if recipe.pp > 1 and decoder and decoder.tied:
+            yield "it does not tie the head to the embedding across stages"
+        if job.passes < recipe.pp:
+            yield f"its schedule needs a pass for each of the {recipe.pp} stages, and a step has {job.passes}"
 
     def departures(self, job: Job) -> Iterator[Departure]:
-        yield from regathering(job, (2,))
+        if job.recipe.pp == 1:
+            yield from regathering(job, (2,))
+        elif job.stage > 1:
+            text = "in a pipeline it keeps whole weights and gradients until the step ends, as with zero=1"
+            yield Departure(text, job.names("zero"))
         if job.recompute == "selective":
             yield Departure(
                 "it fuses projections, so its selective recompute keeps attention and runs the whole MLP again, "
@@ -75,15 +98,15 @@ class Torchtitan(Launcher):
         values = {
             "version": self.version,
             "ranks": job.cluster.devices,
-            "parallelism": _call("ParallelismConfig", _parallelism(job), 1),
-            "training": _call("TrainingConfig", _training(job), 1),
+            "parallelism": call("ParallelismConfig", _parallelism(job), 1),
+            "training": call("TrainingConfig", _training(job), 1),
             "remat": _REMAT[job.recompute],
             "loss": f"ChunkedLossWrapper.Config(loss_fn={loss})" if job.options.fused_loss else loss,
             "model": _model_expression(job),
-            **_model(job, decoder),
+            **model_parts(job, decoder),
         }
         used = set(re.findall(r"\w+", filled("torchtitan", imports="", **values)))
-        homes = {home: [name for name in names if name in used] for home, names in _HOMES.items()}
+        homes = {home: [name for name in names if name in used] for home, names in sorted(_HOMES.items())}
         imports = [
             f"from torchtitan.{home} import {', '.join(names)}" for home, names in homes.items() if names
         ]
@@ -103,15 +126,8 @@ class Torchtitan(Launcher):
         )
         if job.options.compile:
             yield "It compiles the loss, the activation and the rotary embedding, and not whole layers."
-
-
-def _call(name: str, arguments: Mapping[str, object], depth: int) -> str:
-    indent = "    " * depth
-    return (
-        f"{name}(\n"
-        + "".join(f"{indent}    {key}={value},\n" for key, value in arguments.items())
-        + f"{indent})"
-    )
+        if mixture := job.model.mixture:
+            yield from mixture.notes("aux_loss_coeff in titan_config.py")
 
 
 def _parallelism(job: Job) -> dict[str, object]:
@@ -127,7 +143,24 @@ def _parallelism(job: Job) -> dict[str, object]:
     arguments["context_parallel_degree"] = recipe.cp * recipe.ulysses
     if recipe.cp > 1:
         arguments["context_parallel_load_balancer"] = "HeadTailCPLoadBalancer.Config()"
+    if recipe.ep > 1:
+        arguments["expert_parallel_degree"] = recipe.ep
+    if job.pipeline:
+        arguments |= {
+            "pipeline_parallel_degree": recipe.pp,
+            "pipeline_parallel_schedule": '"Interleaved1F1B"' if job.pipeline.interleave > 1 else '"1F1B"',
+            "num_pp_microbatches": job.passes,
+            "pipeline_parallel_module_fqns_per_model_part": _chunks(job.pipeline),
+        }
     return arguments
+
+
+def _chunks(pipeline: Pipeline) -> str:
+    """The modules of each chunk, a chunk to a line."""
+    chunks = [[f"layers.{number}" for number in span] for span in pipeline.spans]
+    chunks[0].insert(0, "tok_embeddings")
+    chunks[-1] += ["norm", "lm_head"]
+    return "[\n" + "".join(f"            {json.dumps(chunk)},\n" for chunk in chunks) + "        ]"
 
 
 def _training(job: Job) -> dict[str, object]:
@@ -143,41 +176,13 @@ def _training(job: Job) -> dict[str, object]:
         "mixed_precision_param": computed,
         "mixed_precision_reduce": stored,
         "steps": 1000,
+        **({"disable_cuda_graphs": True} if job.recipe.ep > 1 else {}),  # the dispatch waits for the host
     }
-
-
-def _kernel(job: Job) -> str:
-    """The variable-length kernel has no float32, and cannot gather K and V."""
-    return "Flex" if job.recipe.cp > 1 or job.options.precision == "fp32" else "Varlen"
 
 
 def _model_expression(job: Job) -> str:
     if job.recipe.cp * job.recipe.ulysses == 1:
         return "model(parallelism)"
-    kind, plain = "AllGatherKV" if job.recipe.cp > 1 else "Ulysses", f"{_kernel(job)}InnerAttention"
+    kind, plain = "AllGatherKV" if job.recipe.cp > 1 else "Ulysses", f"{kernel(job)}InnerAttention"
     transform = f"ContextParallelTransform(inner_attention_map={{{plain}: {kind}{plain}}})"
     return f"transform_model_config_(\n            model(parallelism),\n            [{transform}],\n        )"
-
-
-def _model(job: Job, decoder: Decoder) -> dict[str, object]:
-    """Whatever comes from the config is made a number, so that no text of it becomes code."""
-    given, is_qwen = job.model.rope, decoder.family == "qwen3"
-    rope: dict[str, object] = {"dim": decoder.head_dim, "max_context_length": job.seq}
-    rope["theta"] = float(given["rope_theta"])
-    if given["rope_type"] == "llama3":
-        rope |= {
-            "scaling": '"llama"',
-            "scaling_factor": float(given.get("factor", 8)),
-            "low_freq_factor": float(given.get("low_freq_factor", 1)),
-            "high_freq_factor": float(given.get("high_freq_factor", 4)),
-            "original_max_position_embeddings": int(given.get("original_max_position_embeddings", 8192)),
-        }
-    sizes = ("layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab", "tied")
-    return {name: getattr(decoder, name) for name in sizes} | {
-        "family": "Qwen3" if is_qwen else "Llama3",
-        "seq": job.seq,
-        "epsilon": float(job.model.config.get("rms_norm_eps", 1e-6)),
-        "qk_norm": f"norm({decoder.head_dim})" if is_qwen else None,
-        "rope": _call("CosSinRoPE.Config" if is_qwen else "ComplexRoPE.Config", rope, 4),
-        "backend": _kernel(job).lower(),
-    }

@@ -1,12 +1,13 @@
 """transformers: the `DistributedConfig` that `from_pretrained` takes."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from shardplan.launchers.fsdp import regathering
 from shardplan.launchers.job import Job
-from shardplan.launchers.launcher import Departure
+from shardplan.launchers.launcher import Departure, experts_within_shard
+from shardplan.launchers.mixture import MIXTURES
 from shardplan.launchers.templates import as_json
 from shardplan.launchers.trainer import TrainerLauncher, reducing_each_pass
 
@@ -26,7 +27,10 @@ _TP_PLAN = {
 class Transformers(TrainerLauncher):
     name = package = "transformers"
     version = "5.27.1"
-    parallelisms = ("tp",)
+    parallelisms = ("tp", "ep")
+    lacks: ClassVar[Mapping[str, str]] = {
+        "pp": "its pipeline only runs forward, with no schedule for training"
+    }
     features = ("--freeze", "--attention unfused", "--compile")
 
     def limits(self, job: Job) -> Iterator[str]:
@@ -41,9 +45,14 @@ class Transformers(TrainerLauncher):
             yield "it loads all weights in one type, so frozen ones would keep a float32 copy"
         if job.model.has_scalar_weight and job.data_ranks > 1:
             yield "fully_shard takes no parameter without dimensions"
+        if job.recipe.ep > 1 and not job.model.mixture:
+            yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
+        yield from experts_within_shard(job)
 
     def departures(self, job: Job) -> Iterator[Departure]:
         yield from regathering(job, (1, 2))
+        if job.stage < 3 and 1 < job.recipe.ep < job.recipe.shard:
+            yield Departure("it frees the experts' weights after forward, as with zero=3", job.names("zero"))
 
     def files(self, job: Job) -> dict[str, str]:
         config = {"distributed_config.json": as_json(distributed_config(job))}
@@ -60,6 +69,8 @@ def distributed_config(job: Job) -> dict[str, Any]:
     }
     if recipe.tp > 1:
         config["tp_plan"] = _TP_PLAN
+    if recipe.ep > 1:
+        config |= {"ep_size": recipe.ep, "ep_implementation": "all_to_all"}
     if job.data_ranks > 1:
         style = "free_full_weight" if recipe.zero == 3 else "keep_full_weight"
         config["fsdp_plan"] = {re.sub(r"\d+$", "*", layer): style for layer in job.model.layers}
