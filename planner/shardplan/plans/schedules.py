@@ -99,7 +99,7 @@ def run_turns(
 
 def timed_passes(stages: int, interleave: int, passes: int) -> int:
     """As many as can be timed one by one, and whole rounds fewer than `passes`."""
-    rounds = max(MAX_TURNS // (2 * stages * interleave * stages), 4)
+    rounds = max(MAX_TURNS // (2 * stages * interleave * stages), 8)
     return min(passes, rounds * stages + passes % stages)
 
 

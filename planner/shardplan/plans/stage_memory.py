@@ -70,7 +70,8 @@ def stage_peaks(routes: Routes, chunks: Sequence[ChunkRoutes]) -> list[Peak]:
 def _saved(states: Bytes) -> Bytes:
     """Of one pass in flight. What it was sent, and what it sent on, count as activations."""
     saved: Bytes = states[WAITING] - states[RESTING]
-    return saved + saved[KINDS.index(TRANSIENTS)] * _by_kind({ACTIVATIONS: 1, TRANSIENTS: -1})
+    saved += saved[KINDS.index(TRANSIENTS)] * _by_kind({ACTIVATIONS: 1, TRANSIENTS: -1})
+    return saved
 
 
 def _by_kind(amounts: dict[str, int]) -> Bytes:

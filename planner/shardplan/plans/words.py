@@ -30,8 +30,8 @@ def summary(routes: Routes) -> str:
     phrases = []
     for (main, rest), axes in groupby(live, roles.__getitem__):
         phrases.append(f"{main} over {group_name(mesh, tuple(axes))}{rest}")
-    if axes := _expert_axes(routes):
-        phrases.append(f"experts split over {group_name(mesh, axes)}")
+    if splitting := _expert_axes(routes):
+        phrases.append(f"experts split over {group_name(mesh, splitting)}")
     if pipeline := routes.setting.pipeline:
         chunks = f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
         phrases[:1] = [
