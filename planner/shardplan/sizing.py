@@ -18,6 +18,7 @@ from shardplan.errors import InputError, NoFitError
 from shardplan.frontend.models import Config, Model, find_model
 from shardplan.graph.graph import Graph
 from shardplan.launchers import launcher_named
+from shardplan.plans.findings import unless_one
 from shardplan.plans.options import Options
 from shardplan.plans.part import Part
 from shardplan.plans.plan import Plan, WorkloadReport
@@ -54,6 +55,7 @@ class Size(Part):
     recipe: dict[str, int] | None
     micro_batch: int
     recompute: str
+    interleave: int = unless_one("The chunks in each stage of its pipeline")
     peak_bytes: int
     mfu: float
     tokens_per_second: float
@@ -128,7 +130,7 @@ def size(
             f"No cluster of {pattern.device.name} within the limits fits {graph.name}: "
             f"weights, gradients and optimizer state alone take {need}."
         )
-    unit = Recipe(**given.recipe or {}).devices
+    unit = Recipe(**given.degrees).devices
     if not (usable := [(count, doubled) for count, doubled in steps if count % unit == 0]):
         raise InputError(
             f"The recipe takes a multiple of {unit:,} devices, and no size of up to {_devices([steps[-1][0]])} "
@@ -193,6 +195,7 @@ class _Goal:
         return Size(
             devices=cluster.devices,
             cluster=cluster.name,
+            interleave=plan.pipeline.interleave if plan.pipeline else 1,
             peak_bytes=plan.memory.peak_bytes,
             step_seconds_range=(low, high),
             seconds=steps * plan.step_seconds or None,
@@ -276,8 +279,8 @@ class _Trials:
 
     def _data_ranks(self, count: int) -> int:
         """With no degrees but those that the recipe names."""
-        recipe = Recipe(**self.options.recipe or {})
-        return count // (recipe.tp * recipe.cp * recipe.ulysses)
+        recipe = Recipe(**self.options.degrees)
+        return count // (recipe.tp * recipe.cp * recipe.ulysses * recipe.pp)
 
     def _shares_batch(self, count: int) -> bool:
         """Only shardplan's own runtime, left to choose the micro-batch, takes uneven shares."""

@@ -87,7 +87,7 @@ def test_no_plan_is_slower_than_a_baseline_that_fits_or_faster_than_its_bound(se
     plan = shardplan.plan(llama(), hardware, batch=rng.choice([3, 8, 24]), seq=rng.choice([64, 500, 1024]))
     assert plan.fits
     assert plan.memory.peak_bytes <= plan.memory.limit_bytes
-    assert [b.name for b in plan.baselines] == ["DDP", "FSDP", "HSDP", "FSDP+TP+SP"]
+    assert [b.name for b in plan.baselines[:4]] == ["DDP", "FSDP", "HSDP", "FSDP+TP+SP"]
     assert all(plan.step_seconds <= b.step_seconds for b in plan.baselines if b.fits)
     assert 0 < plan.solver.bound_seconds <= plan.step_seconds
 
@@ -122,7 +122,9 @@ def test_the_memory_replay_frees_every_buffer_once_whatever_the_choices():
     rng = random.Random(0)
     for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), rng=rng, batch=2, seq=64):
         choice = [rng.randrange(len(options)) for options in formulation.options]
-        replay = memory._Replay(Routes(formulation.prices, formulation.assignment(choice)))
+        replay = memory._Replay(
+            Routes(formulation.prices, formulation.assignment(choice)), None, accumulated=True
+        )
         inputs = replay.ledger.live["transients"]
         replay.forward()
         replay.backward()
@@ -185,7 +187,7 @@ def test_a_pin_holds_for_just_the_parameters_that_it_matches():
 def test_a_partial_recipe_fixes_only_its_keys():
     plan = shardplan.plan(llama(), cluster(2, 4), batch=8, seq=128, recipe="tp=2")
     assert plan.recipe["tp"] == 2
-    assert math.prod(plan.recipe[key] for key in ("replicate", "shard", "cp", "ulysses")) == 4
+    assert math.prod(plan.recipe.get(key, 1) for key in ("replicate", "shard", "cp", "ulysses", "pp")) == 4
 
 
 def test_a_model_that_mixes_samples_is_never_split_into_passes_unasked():

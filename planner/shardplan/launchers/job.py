@@ -11,7 +11,7 @@ from shardplan.plans.habits import habits_of
 from shardplan.plans.options import Options
 from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import Plan
-from shardplan.plans.reading import _pipeline
+from shardplan.plans.reading import pipeline_of
 from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
 from shardplan.plans.setting import STAGES, Setting
 from shardplan.plans.workload import Workload
@@ -63,7 +63,7 @@ class Job:
         ]
         degrees = degrees_of([name for name, _ in axes], [size for _, size in axes])
         last = plan.stages[-1].chunks
-        pipeline = _pipeline(plan, last[-1].blocks[1]) if last else None
+        pipeline = pipeline_of(plan, last[-1].blocks[1]) if last else None
         if (
             recipe.devices != cluster.devices
             or recipe.pp != (pipeline.stages if pipeline else 1)

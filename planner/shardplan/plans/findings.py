@@ -7,7 +7,7 @@ from pydantic import Field
 from shardplan.plans.part import Part
 
 
-def _unless_one(description: str) -> Any:
+def unless_one(description: str) -> Any:
     return Field(default=1, description=description, exclude_if=lambda value: value == 1)
 
 
@@ -33,7 +33,7 @@ class Baseline(Part):
     micro_batch: int | None = None
     recompute: str | None = None
     note: str | None = None
-    interleave: int = _unless_one("The chunks in each stage of its pipeline")
+    interleave: int = unless_one("The chunks in each stage of its pipeline")
 
 
 class Alternative(Part):
@@ -46,5 +46,5 @@ class Alternative(Part):
     recipe: dict[str, int] | None
     micro_batch: int
     recompute: str
-    stages: int = _unless_one("Of its pipeline; to be asked for too")
-    interleave: int = _unless_one("The chunks in each stage")
+    stages: int = unless_one("Of its pipeline; to be asked for too")
+    interleave: int = unless_one("The chunks in each stage")

@@ -50,7 +50,7 @@ class Reading:
             for site, made in zip(found.site_of, self._decisions, strict=True)
         ):
             self.structure = structure(program, fold=False)
-        self.pipeline = _pipeline(plan, len(self.structure.blocks)) if len(plan.stages) > 1 else None
+        self.pipeline = pipeline_of(plan, len(self.structure.blocks)) if len(plan.stages) > 1 else None
         self._tables = Tables(self.mesh)
         self._planned: Routes | None = None
 
@@ -156,7 +156,7 @@ def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:
     return numbers, written
 
 
-def _pipeline(plan: Plan, blocks: int) -> Pipeline:
+def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
     stages, interleave = len(plan.stages), len(plan.stages[0].chunks)
     chunks = [chunk for turn in zip(*(stage.chunks for stage in plan.stages), strict=False) for chunk in turn]
     pipeline = Pipeline(stages, tuple(chunk.blocks[0] for chunk in chunks[1:]), blocks)

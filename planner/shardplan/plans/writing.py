@@ -19,7 +19,7 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
 from shardplan.plans.simulator import Simulation
 from shardplan.plans.staging import time_report, with_stages
-from shardplan.plans.timeline import Traffic
+from shardplan.plans.timeline import SEND, Traffic
 from shardplan.plans.words import axis_names, summary
 from shardplan.resharding import Layout
 from shardplan.strategies.fanout import FAN_OUT
@@ -197,7 +197,9 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
     routes = simulation.routes
     merged: dict[tuple[str, str, tuple[int, ...], bool], Traffic] = {}
     for (what, site, kind, axes), traffic in simulation.timing.traffic.items():
-        if site >= 0:
+        if kind == SEND:
+            what = f"{what} between stages"
+        elif site >= 0:
             node = routes.program.nodes[routes.structure.sites[site]]
             place = re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(
                 ":shared" * (node.op == FAN_OUT)

@@ -58,7 +58,8 @@ def find_plan(
             baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
         if scope == "everything":
             rivals.look_around(searcher, families, best)
-            best = _not_behind(searcher, searcher.winner(best), baselines)
+            best = searcher.winner(best)
+        best = _not_behind(searcher, best, baselines) if _is_open(workload) else best
         if unrestricted is not None:
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
     except KeyboardInterrupt:
