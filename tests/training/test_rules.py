@@ -26,7 +26,7 @@ from shardplan.runtime.training.parameters import StepState
 from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.strategies.program import Program
 from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses
+from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses, routing_uses
 from shardplan.strategies.structure import structure
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH
@@ -75,6 +75,7 @@ def run_strategies(cases, sizes):
             for i in workload.structure.sites
         ]
         uses = [*factor_uses(factoring), *idle_uses(True), *pending_uses(row, prices.call(index))]
+        uses += routing_uses(factoring, factor_uses(factoring))
         strategies = [s for pair in pairs_of(uses, sizes) if (s := derive(factoring, pair, MESH))]
         for strategy in random.Random(count).sample(strategies, min(sample or 10**6, len(strategies))):
             choices[workload.structure.site_of[index]] = strategy

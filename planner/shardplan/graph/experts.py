@@ -5,6 +5,7 @@ A *row* is one token on its way through one expert.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardplan.graph.factors import Factoring, pattern
@@ -47,3 +48,14 @@ def is_gated(call: Call) -> bool:
 def flops(call: Call) -> float:
     """Of the chosen experts alone."""
     return 2.0 * math.prod(call.operand(CHOSEN)) * math.prod(call.operand(UP)[1:]) * (2 + is_gated(call))
+
+
+def backward_products(needs: Sequence[bool], *, gated: bool) -> int:
+    """One for each trained matrix, one back through `down`, and one back through each other matrix to the tokens."""
+    through_down = any(need for slot, need in enumerate(needs) if slot != DOWN)
+    return sum(needs[UP:]) + through_down + needs[TOKENS] * (1 + gated)
+
+
+def backward_flops(call: Call, needs: Sequence[bool]) -> float:
+    gated = is_gated(call)
+    return flops(call) * backward_products(needs, gated=gated) / (2 + gated)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from shardplan.graph.dtypes import DIFFERENTIABLE, HALF
+from shardplan.graph.experts import UP
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import Fusion, operator_of
 from shardplan.graph.work import OUTPUT
@@ -28,13 +29,13 @@ def without_marks(graph: Graph) -> Graph:
 
 
 def with_float8(graph: Graph) -> Graph:
-    """As torchao and Transformer Engine do: linear layers with sizes that the kernels take, but not the head."""
+    """As torchao and Transformer Engine do: products with sizes that the kernels take, but not the head."""
     heads = {chain[0].name for chain in _heads(graph)}
 
     def narrows(node: Node) -> bool:
-        if node.kind != "linear" or node.dtype not in HALF or node.name in heads:
+        if node.kind not in ("linear", "experts") or node.dtype not in HALF or node.name in heads:
             return False
-        weight = graph.by_name[node.operands[1]].shape
+        weight = graph.by_name[node.operands[1 if node.kind == "linear" else UP]].shape[-2:]
         return all(isinstance(size, int) and size % FLOAT8_MULTIPLE == 0 for size in weight)
 
     nodes = (replace(n, attrs={**n.attrs, "float8": True}) if narrows(n) else n for n in graph.nodes)
@@ -50,6 +51,7 @@ def with_fusion(graph: Graph, *, chains: bool, loss: Loss, block_of: Callable[[s
     marks = {} if loss == "plain" else _losses(graph, in_place=loss == "in place")
     if chains:
         marks |= _fused(graph, _kernels(graph, block_of, set(marks)))
+        marks |= {node.name: Fusion(True, (), ()) for node in graph.nodes if operator_of(node).is_routed}
     nodes = (
         replace(n, attrs={**n.attrs, "fusion": marks[n.name]}) if n.name in marks else n for n in graph.nodes
     )

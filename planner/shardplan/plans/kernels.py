@@ -32,7 +32,7 @@ class Run(NamedTuple):
 NOTHING = Run(0.0, 0.0)
 
 
-def _total(runs: Sequence[Run]) -> Run:
+def total(runs: Sequence[Run]) -> Run:
     return Run(sum(run.seconds for run in runs), sum(run.calls for run in runs))
 
 
@@ -55,6 +55,10 @@ class Kernels:
 
     def moving(self, nbytes: float, calls: float = 1) -> Run:
         return Run(self.streaming.seconds(0, nbytes, max(calls, 1)), calls)
+
+    def product(self, flops: float, moved: float, dtype: str, *, float8: bool, calls: int = 1) -> Run:
+        rates = self._rates("matmul", "float8" if float8 and self._has_float8 else dtype)
+        return Run(rates.seconds(flops, moved, calls), calls)
 
     def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> tuple[Run, Run]:
         """Forward and backward. `gradients` is the bytes that backward makes for each operand."""
@@ -88,28 +92,26 @@ class Kernels:
         read = scores / 2 if call.attrs.get("is_causal") else scores  # the softmax skips what is masked
         dropout = [self.moving(2 * scores + count)] * bool(call.attrs.get("dropout_p"))
         return (
-            _total([Run(2 * product, 2), self.moving(read + scores), *dropout]),
-            _total([Run(4 * product, 4), self.moving(2 * read + scores), *dropout]),
+            total([Run(2 * product, 2), self.moving(read + scores), *dropout]),
+            total([Run(4 * product, 4), self.moving(2 * read + scores), *dropout]),
         )
 
     def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> tuple[Run, Run]:
         chunks = row.fusion.chunks if row.fusion else 1
         result, moved = work.result_bytes(call), row.moved_bytes(call)
         casts: tuple[list[Run], list[Run]] = [], []
-        dtype = call.dtype
-        if call.attrs.get("float8"):
+        if float8 := bool(call.attrs.get("float8")):
             operands = [work.operand_bytes(call, slot) for slot in (0, 1)]
             *forward, gradient = (self.moving(float8_cast_bytes(nbytes)) for nbytes in (*operands, result))
             casts = forward, [gradient]
             moved -= sum(operands) // 2
-            dtype = "float8" if self._has_float8 else dtype
         if chunks > 1:  # each chunk reads the weight, and adds to its gradient
             moved += (chunks - 1) * work.operand_bytes(call, 1)
-        product = Run(self._rates("matmul", dtype).seconds(row.flops(call), moved, chunks), chunks)
+        product = self.product(row.flops(call), moved, call.dtype, float8=float8, calls=chunks)
         backward = [
             product if slot < 2 else self.moving(result) for slot, made in enumerate(gradients) if made
         ]
-        return _total([product, *casts[0]]), _total([*backward, *casts[1]])
+        return total([product, *casts[0]]), total([*backward, *casts[1]])
 
     def _alone(
         self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]
@@ -128,7 +130,7 @@ class Kernels:
         kept //= 2 if len(facts.saved) == len(made) == 2 else 1  # each factor's gradient needs only the other
         workspace = row.workspace_bytes(call, facts.operand_gradients)
         read = result + kept + row.stash_bytes(call) + 2 * workspace
-        return forward, _total([self.moving(read + nbytes, 1 + (workspace > 0)) for nbytes in made])
+        return forward, total([self.moving(read + nbytes, 1 + (workspace > 0)) for nbytes in made])
 
     def _fused(self, row: Operator, fusion: Fusion, call: Call, facts: Facts) -> tuple[Run, Run]:
         """A kernel's traffic falls to the nodes at its edges, and the host's call to those that write."""

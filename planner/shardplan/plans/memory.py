@@ -362,6 +362,8 @@ class _Replay:
                 ledger.hold(operands[0]) if is_view else ledger.new(cost.output_bytes * self._width(index))
             )
             stash = ledger.new(cost.stash_bytes)
+            if cost.forward_workspace_bytes:
+                ledger.drop(ledger.new(cost.forward_workspace_bytes))
             if index in self.setting.replays.spared:
                 result = self._keep(values[index]) if index in self.setting.replays.held else ledger.new(0)
                 if cost.forward_collectives and self.program.rows[index].kernel == "attention":

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from shardplan.cluster import collective_seconds
 from shardplan.graph import work
 from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.expert_loads import Load
 from shardplan.graph.factors import Factoring
 from shardplan.graph.graph import Call
 from shardplan.graph.operators import factoring_of
+from shardplan.plans.expert_kernels import expert_kernels
+from shardplan.plans.habits import OWN
 from shardplan.plans.kernels import NOTHING, Kernels, Run
 from shardplan.plans.setting import Setting
 from shardplan.plans.tables import Tables
@@ -44,6 +47,7 @@ class OperatorCost:
     forward_host_seconds: float = 0.0
     backward_host_seconds: float = 0.0
     """The host's time to issue its kernels, which passes while the device runs earlier ones."""
+    forward_workspace_bytes: int = 0
 
 
 class Prices:
@@ -136,6 +140,8 @@ class Prices:
         output = work.result_bytes(call)
         if node.is_source:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
+        if row.is_routed:
+            return self._experts(index, strategy, call)
 
         stash = row.stash_bytes(call)
         workspace = row.workspace_bytes(call, facts.operand_gradients) if facts.needs_gradient else 0
@@ -171,6 +177,36 @@ class Prices:
             gradients,
             forward.calls * self.kernels.host_seconds,
             backward.calls * self.kernels.host_seconds,
+        )
+
+    def _experts(self, index: int, strategy: Strategy, call: Call) -> OperatorCost:
+        mesh, needs = self.setting.mesh, self.program.facts[index].operand_gradients
+        axes = tuple(axis for axis in strategy.routing_axes if mesh.shape[axis] > 1)
+        load, fused = (
+            Load.fullest(self.call(index), call, mesh.size(axes)),
+            bool(self.program.rows[index].fusion),
+        )
+        forward, backward = expert_kernels(self.kernels, load, needs, fused=fused)
+        there, back = (
+            tuple(self._collective("all_to_all", axes, nbytes) for nbytes in sizes)
+            for sizes in load.exchanged(needs)
+        )
+        stash = load.stash_bytes(needs)
+        if any(needs) and (fused or self.workload.habits != OWN):
+            # Autograd keeps the hidden rows, and between separate kernels also the activation's and the results.
+            stash += load.inner_bytes if fused else load.entering * load.inner_bytes + load.sent_bytes
+        return OperatorCost(
+            forward.seconds,
+            backward.seconds,
+            there,
+            back,
+            work.result_bytes(call),
+            stash,
+            load.backward_workspace_bytes(needs) if any(needs) else 0,
+            tuple(work.operand_bytes(call, slot) if need else None for slot, need in enumerate(needs)),
+            forward.calls * self.kernels.host_seconds,
+            backward.calls * self.kernels.host_seconds,
+            load.forward_workspace_bytes(),
         )
 
     def _summing(self, index: int, nbytes: int) -> Run:

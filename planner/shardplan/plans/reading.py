@@ -20,7 +20,15 @@ from shardplan.plans.workload import Workload
 from shardplan.resharding import Layout
 from shardplan.strategies.program import Program
 from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import IDLE, Strategy, derive, idle_uses, pending_uses, single_axis
+from shardplan.strategies.strategy import (
+    IDLE,
+    Strategy,
+    derive,
+    idle_uses,
+    pending_uses,
+    routing_uses,
+    single_axis,
+)
 from shardplan.strategies.structure import structure
 
 _parse = lru_cache(maxsize=4096)(Layout.parse)
@@ -118,6 +126,7 @@ class Reading:
         wanted, factoring = self._parsed(index, written), prices.factoring(index)
         factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
         candidates = [*idle_uses(True), *factors, *pending_uses(self.program.rows[index], prices.call(index))]
+        candidates += routing_uses(factoring, factors)
         roles = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
         uses = [roles.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
         for axis in sorted(range(len(uses)), key=lambda axis: (axis in self.plan.mesh.data_axes, -axis)):

@@ -29,7 +29,7 @@ class Recompute:
     blocks: int = 0
     """The first so many. The last ones are kept, since backward needs them first."""
     selective: bool = False
-    """Attention and every second product keep their results, so only the rest runs again."""
+    """Attention, experts and every second product keep their results, so only the rest runs again."""
 
     @classmethod
     def read(cls, text: str, total: int) -> Self:
@@ -72,8 +72,8 @@ def replays(program: Program, blocks: list[range], recompute: Recompute) -> Repl
         again = range(block.start, next(keeping, -1) + 1)
         replayed.update(again)
         if recompute.selective:
-            spared.update([i for i in again if rows[i].kernel == "matmul"][::2])
-            spared.update(i for i in again if rows[i].kernel == "attention")
+            spared.update([i for i in again if rows[i].kernel == "matmul" and not rows[i].is_routed][::2])
+            spared.update(i for i in again if rows[i].kernel == "attention" or rows[i].is_routed)
     recomputed = {index: block for block in blocks[: recompute.blocks] for index in block}
     held = {
         index

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from shardplan.graph.experts import backward_flops
 from shardplan.plans.chunking import priced_chunks
 from shardplan.plans.memory import Peak, peak_memory
 from shardplan.plans.prices import Prices
@@ -52,7 +53,13 @@ class Simulation:
             gradients = (
                 2 * facts.needs_gradient if row.kernel == "attention" else sum(facts.operand_gradients[:2])
             )
-            total += count * (1 + gradients) * row.flops(prices.call(index))
+            call = prices.call(index)
+            back = (
+                backward_flops(call, facts.operand_gradients)
+                if row.is_routed
+                else gradients * row.flops(call)
+            )
+            total += count * (row.flops(call) + back)
         return total * setting.workload.batch / setting.sizes.get("batch", program.example_batch)
 
 

@@ -146,6 +146,6 @@ def _model_role(routes: Routes, axis: int) -> Counter[str]:
 
 def _split(routes: Routes, index: int, strategy: Strategy, axis: int) -> str:
     factoring = routes.prices.factoring(index)
-    if strategy.uses[axis] in routes.program.facts[index].sequence_factors(factoring):
+    if strategy.split(axis) in routes.program.facts[index].sequence_factors(factoring):
         return "sequence"
-    return "features" if strategy.uses[axis] in factoring.sizes else "nothing"
+    return "features" if strategy.split(axis) else "nothing"

@@ -17,7 +17,7 @@ from shardplan.search.space import site_options
 from shardplan.solver.problem import Floats
 from shardplan.strategies.fanout import FAN_OUT
 from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL, Strategy, Uses
+from shardplan.strategies.strategy import Strategy, Uses, split_by
 
 # The last dimension of an operator's amounts,
 FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = OPERATOR = range(7)
@@ -204,7 +204,7 @@ class Amounts:
 def _parts(uses: Uses, mesh: tuple[int, ...]) -> Hashable:
     parts: dict[str, int] = {}
     for use, size in zip(uses, mesh, strict=True):
-        if use[0] not in (IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL):
+        if split_by(use):
             parts[use] = parts.get(use, 1) * size
     return tuple(sorted(parts.items()))
 

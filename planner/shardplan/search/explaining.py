@@ -201,7 +201,7 @@ class _Inquiry:
         """Options that differ only in details, such as the order of axes, are one choice."""
         if isinstance(option, Storage):
             return option.layout.sharded, option.zero if option.layout.sharded else 0
-        return tuple(use if use in self.prices.factoring(index).sizes else None for use in option.uses)
+        return tuple(use if option.split(axis) else None for axis, use in enumerate(option.uses))
 
     def _spelled(self, index: int, option: Strategy | Storage) -> str:
         if isinstance(option, Storage):

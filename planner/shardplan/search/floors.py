@@ -11,7 +11,7 @@ from shardplan.plans.setting import DATA, MODEL
 from shardplan.plans.tables import Tables
 from shardplan.search.candidates import Family
 from shardplan.search.census import Census, census_of
-from shardplan.search.space import role_uses
+from shardplan.search.space import expert_factor, role_uses
 from shardplan.solver.problem import Floats
 from shardplan.strategies.strategy import IDLE, derive, strategies
 
@@ -75,6 +75,8 @@ def least_share(prices: Prices, index: int) -> tuple[float, ...]:
     uses = role_uses(prices, index, DATA) if shape[0] > 1 else [IDLE]
     split = [prices.operator(index, each) for each in strategies(factoring, [uses, [IDLE]], shape)]
     unsplit, devices = prices.operator(index, whole), shape[0] * shape[1]
+    if expert_factor(prices, index):  # any part of the data ranks may share out the experts
+        split = []
     costs, parts = (split, shape[1]) if split else ([unsplit], devices)
     return (
         min(cost.forward_seconds for cost in costs) / parts,

@@ -14,9 +14,7 @@ def leaves_an_axis_idle(simulation: Simulation) -> bool:
     }
 
     def repeated(axis: int) -> float:
-        return sum(
-            n for i, n in flops.items() if assignment.strategy(i).uses[axis] not in prices.factoring(i).sizes
-        )
+        return sum(n for i, n in flops.items() if assignment.strategy(i).split(axis) is None)
 
     axes = [axis for axis, role in enumerate(prices.setting.roles) if role == MODEL]
     return any(2 * repeated(axis) >= sum(flops.values()) > 0 for axis in axes)

@@ -4,12 +4,24 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
+from shardplan.graph.experts import WIDTH
 from shardplan.plans.prices import Prices
+from shardplan.plans.recipe import EXPERT_ROLES
 from shardplan.plans.routes import may_regather
-from shardplan.plans.setting import DATA_ROLES, MODEL
+from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, Setting
+from shardplan.resharding import Layout
+from shardplan.strategies.expert_weights import ExpertDims, expert_dims
 from shardplan.strategies.fanout import FAN_OUT, RESULT
 from shardplan.strategies.storage import Storage, master_layouts
-from shardplan.strategies.strategy import IDLE, Strategy, factor_uses, idle_uses, pending_uses, strategies
+from shardplan.strategies.strategy import (
+    IDLE,
+    Strategy,
+    factor_uses,
+    idle_uses,
+    pending_uses,
+    routing_uses,
+    strategies,
+)
 
 Options = list[Strategy] | list[Storage]
 
@@ -25,7 +37,7 @@ def site_options(prices: Prices) -> list[Options]:
             options.append(_storages(prices, index))
             continue
         again = regathers and any(may_regather(setting, index, slot) for slot, _ in program.edges(index))
-        if (key := (id(program.facts[index]), again)) not in known:
+        if (key := (id(program.facts[index]), again, expert_factor(prices, index))) not in known:
             found = _strategies(prices, index)
             known[key] = found + [replace(strategy, regather=True) for strategy in found] if again else found
         options.append(known[key])
@@ -50,6 +62,19 @@ def _strategies(prices: Prices, index: int) -> list[Strategy]:
     return found
 
 
+def _expert_dims(prices: Prices, index: int) -> ExpertDims | None:
+    kept: dict[None, dict[int, ExpertDims]] = prices.workload.memo("experts' weights")
+    if None not in kept:
+        kept[None] = expert_dims(prices.program)
+    return kept[None].get(index)
+
+
+def expert_factor(prices: Prices, index: int) -> str | None:
+    """The factor that counts the experts, in their operator or in a node on the way of their weights."""
+    factoring, dims = prices.factoring(index), _expert_dims(prices, index)
+    return factoring.routed if dims is None else next(iter(factoring.result[dims.experts]), None)
+
+
 def role_uses(prices: Prices, index: int, role: str) -> list[str]:
     """What an axis with this role may do in this node."""
     program, factoring = prices.program, prices.factoring(index)
@@ -63,21 +88,30 @@ def role_uses(prices: Prices, index: int, role: str) -> list[str]:
     pending = [] if facts.is_table or facts.is_weight else pending_uses(row, prices.call(index))
     if node.op in (RESULT, "buffer", "constant"):
         return [IDLE]
+    experts = [factor for factor in factors if factor == expert_factor(prices, index)]
     if role in DATA_ROLES:
-        return batch or ([IDLE] if node.op == "input" else idle + pending)
+        plain = batch or ([IDLE] if node.op == "input" else idle + pending)
+        sharing = routing_uses(factoring, batch) if row.is_routed else experts
+        return plain + sharing if role == DATA else sharing if sharing and role in EXPERT_ROLES else plain
     if facts.is_table or node.op == "input":
         return [IDLE]
     if role == MODEL and prices.setting.busy:
         # Links this slow reward data parallelism in some layers and tensor parallelism in others.
-        splits = [*batch, *sequence, *features]
+        splits = [*batch, *sequence, *features, *routing_uses(factoring, batch + sequence)]
         return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
     if role == MODEL:
-        return [*sequence, *features, *idle, *pending]
+        return [*sequence, *features, *routing_uses(factoring, sequence), *idle, *pending]
     if role == "ulysses" and row.kernel == "attention":
         return features
     if role in ("cp", "ulysses"):
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.setting.recipe is not None
+    if row.is_routed:
+        return [WIDTH]
+    if facts.is_narrow:  # with no sequence to split, its result may be gathered instead
+        in_result = [factor for factor in features if (factor,) in factoring.result]
+        return (sequence if prices.setting.recipe.sp else []) or in_result + idle
+    features = [factor for factor in features if factor not in experts]
     if row.is_loss and not prices.workload.habits.splits_loss:
         return idle
     if facts.is_adapter:
@@ -99,22 +133,39 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
     setting, recipe, shape = prices.setting, prices.setting.recipe, prices.call(index).shape
     live = [axis for axis, size in enumerate(setting.mesh.shape) if size > 1]
     pinned = prices.workload.pinned(index, len(setting.mesh.shape))
+    dims = _expert_dims(prices, index)
     if recipe is None:
         accumulates = setting.passes > 1 and prices.program.facts[index].needs_gradient
         stages = (3, 2, 1) if accumulates else (3, 2)
         return (
             [Storage(pinned, zero) for zero in stages]
             if pinned
-            else _every_storage(shape, tuple(live), stages)
+            else _every_storage(shape, tuple(live), stages, dims)
         )
     unsharded = prices.workload.habits.flat_buffers and recipe.shard == 1 and recipe.zero == 3
     zero = 1 if unsharded else recipe.zero
     if pinned:
         return [Storage(pinned, zero)]
     parallel = master_layouts(shape, [axis for axis in live if setting.roles[axis] == "tp"], None)
-    return [Storage(setting.recipe_layout(layout), zero) for layout in parallel]
+    if dims is None:
+        return [Storage(setting.recipe_layout(layout), zero) for layout in parallel]
+    whole_experts = (layout for layout in parallel if not layout.dims[dims.experts])
+    return [Storage(_expert_layout(setting, shape, layout, dims.experts), zero) for layout in whole_experts]
+
+
+def _expert_layout(setting: Setting, shape: tuple[int, ...], parallel: Layout, dim: int) -> Layout:
+    """Experts lie where they are computed. FSDP splits them further if they divide, and else splits each one."""
+    mesh, dims = setting.mesh, list(parallel.dims)
+    dims[dim] = tuple(a for a, role in enumerate(setting.roles) if role in EXPERT_ROLES and mesh.shape[a] > 1)
+    outer = tuple(axis for axis in setting.recipe_layout(Layout(((),))).dims[0] if axis not in dims[dim])
+    others = [other for other in range(len(shape)) if other != dim]
+    dims[others[0] if others and shape[dim] % mesh.size(dims[dim] + outer) else dim] += outer
+    return Layout(tuple(dims))
 
 
 @lru_cache(maxsize=256)
-def _every_storage(shape: tuple[int, ...], axes: tuple[int, ...], stages: tuple[int, ...]) -> list[Storage]:
-    return [Storage(layout, zero) for layout in master_layouts(shape, axes) for zero in stages]
+def _every_storage(
+    shape: tuple[int, ...], axes: tuple[int, ...], stages: tuple[int, ...], dims: ExpertDims | None
+) -> list[Storage]:
+    among = dims and sorted({dims.experts, len(shape) - 1 if dims.width is None else dims.width})
+    return [Storage(layout, zero) for layout in master_layouts(shape, axes, among=among) for zero in stages]

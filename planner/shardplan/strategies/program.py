@@ -14,6 +14,7 @@ from shardplan.graph.sizes import bind_shape
 from shardplan.graph.work import OUTPUT
 from shardplan.strategies.dimensions import Marks, batch_dims, marked_factors, sequence_dims
 from shardplan.strategies.fanout import table_names, with_fan_outs
+from shardplan.strategies.narrow_products import narrow_products
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Facts:
     """It lies between a pair of products, where Megatron's tensor parallelism keeps features split."""
     is_adapter: bool = False
     """It is part of a LoRA adapter, which a recipe leaves free to follow its layer."""
+    is_narrow: bool = False
+    """It is a product that is no part of a pair, such as a router."""
 
     def batch_factors(self, factoring: Factoring) -> list[str]:
         return marked_factors(factoring, self.batch[:-1], self.batch[-1])
@@ -114,7 +117,7 @@ class Program:
         batch = batch_dims(self.nodes, self.operands, self.factorings, self.example_batch)
         sequence = sequence_dims(self.nodes, self.operands, self.factorings, batch)
         adapters = set(adapter_nodes(self.graph))
-        inner = self._inner(weights, adapters)
+        inner, narrow = self._inner(weights, adapters)
         none: Marks = frozenset()
 
         def facts_of(index: int) -> Facts:
@@ -135,6 +138,7 @@ class Program:
                 tuple(none if tensor is None else sequence[tensor] for tensor in tensors),
                 inner[index],
                 self.nodes[index].name in adapters,
+                index in narrow,
             )
 
         traits = list(zip(gradients, weights, batch, sequence, strict=True))
@@ -147,6 +151,7 @@ class Program:
                 node.name in tables,
                 node.name in adapters,
                 inner[index],
+                index in narrow,
                 *[traits[t] for t in (*sources, index)],
             )
             if (found := known.get(key)) is None:
@@ -181,22 +186,35 @@ class Program:
             not given and node.name not in tables for given, node in zip(from_inputs, self.nodes, strict=True)
         ]
 
-    def _inner(self, weights: list[bool], adapters: set[str]) -> list[bool]:
-        """Products with a weight alternate: one enters the inner region, and the next leaves it."""
+    def _inner(self, weights: list[bool], adapters: set[str]) -> tuple[list[bool], set[int]]:
+        """Products with a weight alternate: one enters the inner region, and the next leaves it.
+
+        Experts are a pair in themselves. The set has the narrow products, which do neither.
+        """
+        weight_of = {
+            index: self.roots[source]
+            for index in self.operators
+            if self.rows[index].kernel == "matmul" and self.nodes[index].name not in adapters
+            for source in self.sources[index][::-1]
+            if weights[source]
+        }
+        narrow, broadcasts = narrow_products(self.nodes, self.rows, self.operands, weight_of)
         inner: list[bool] = []
         for index, node in enumerate(self.nodes):
             sources = self.sources[index]
-            within = any(map(inner.__getitem__, sources))
+            within = any(map(inner.__getitem__, sources)) or index in broadcasts
             if node.name in adapters:
                 within = node.kind == "add" and inner[sources[0]]
-            elif self.rows[index].kernel == "matmul" and any(weights[source] for source in sources):
-                within = not within
+            elif index in weight_of:
+                if within:
+                    narrow.discard(index)
+                within = not (within or index in narrow or self.rows[index].is_routed)
             elif node.kind in ("add", "cat"):  # joining the residual stream
                 within &= all(inner[s] or weights[s] or self.nodes[s].shape != node.shape for s in sources)
             elif node.kind == "layer_norm":
                 within &= len(node.shape) > 3
             inner.append(within and not weights[index])
-        return inner
+        return inner, narrow
 
 
 def with_sizes(graph: Graph, **sizes: int | None) -> Mapping[str, int]:

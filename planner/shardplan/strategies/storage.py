@@ -26,9 +26,11 @@ class Storage:
         return self.layout.with_sum(axis for axis in gradient.summed if axis not in self.layout.sharded)
 
 
-def master_layouts(shape: Sequence[int], axes: Sequence[int], most_dims: int | None = 2) -> Iterator[Layout]:
-    """Every way to split the first few dimensions over some of these axes, in every order."""
-    dims = [dim for dim, size in enumerate(shape) if size > 1][:most_dims]
+def master_layouts(
+    shape: Sequence[int], axes: Sequence[int], most_dims: int | None = 2, among: Sequence[int] | None = None
+) -> Iterator[Layout]:
+    """Every way to split the first few dimensions, or those `among`, over some of these axes, in every order."""
+    dims = [dim for dim in among or range(len(shape)) if shape[dim] > 1][:most_dims]
     for placement in itertools.product([None, *dims], repeat=len(axes)):
         on_dims = [
             [axis for axis, place in zip(axes, placement, strict=True) if place == dim]

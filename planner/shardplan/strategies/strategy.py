@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from shardplan.graph.factors import Dims, Factoring
 from shardplan.graph.graph import Call
@@ -18,6 +18,8 @@ IDLE_PENDING_GRADIENT = "~"
 """Values are replicated, and gradients are a pending sum, to be settled further back."""
 PENDING_ALL = "+"
 """Every operand is a pending sum, and so is the result. `+0` and `+1` say that of one operand."""
+ROUTES = ">"
+"""`t>e` splits both the factor t and the routed factor e. Nothing is pending, since the operator sends rows around."""
 
 Uses = tuple[str, ...]
 
@@ -33,7 +35,15 @@ class Strategy:
     """Resharded operands are not kept for backward, but resharded again."""
 
     def axes_of(self, *factors: str) -> tuple[int, ...]:
-        return tuple(axis for axis, use in enumerate(self.uses) if use in factors)
+        return tuple(axis for axis, use in enumerate(self.uses) if any(f in factors for f in split_by(use)))
+
+    def split(self, axis: int) -> str | None:
+        """The factor that this axis splits, if any. Of an axis that routes, it is that of the rows."""
+        return next(iter(split_by(self.uses[axis])), None)
+
+    @property
+    def routing_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, use in enumerate(self.uses) if ROUTES in use)
 
     def input(self, slot: int) -> Layout:
         layout = self.inputs[slot]
@@ -46,6 +56,12 @@ class Strategy:
         return layout
 
 
+@cache
+def split_by(use: str) -> tuple[str, ...]:
+    """The factors that a use splits."""
+    return () if use[0] in (IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL) else tuple(use.split(ROUTES))
+
+
 def idle_uses(needs_gradient: bool) -> list[str]:
     return [IDLE, IDLE_PENDING_GRADIENT] if needs_gradient else [IDLE]
 
@@ -56,6 +72,14 @@ def factor_uses(factoring: Factoring) -> list[str]:
         for factor, size in factoring.sizes.items()
         if (size > 1 or factor in factoring.loose) and factor not in factoring.whole
     ]
+
+
+def routing_uses(factoring: Factoring, factors: Sequence[str]) -> list[str]:
+    """For those of these factors that count rows, the use that splits the routed factor with it."""
+    if factoring.routed is None or factoring.sizes[factoring.routed] < 2:
+        return []
+    rows = {factor for dim in factoring.result for factor in dim}
+    return [f"{factor}{ROUTES}{factoring.routed}" for factor in factors if factor in rows]
 
 
 def pending_uses(row: Operator, call: Call) -> list[str]:
@@ -91,8 +115,8 @@ def single_axis(factoring: Factoring, use: str) -> Strategy:
 def _axes_by_factor(uses: Uses) -> dict[str, tuple[int, ...]]:
     axes: dict[str, tuple[int, ...]] = {}
     for axis, use in enumerate(uses):
-        if use[0] not in (IDLE, IDLE_PENDING_GRADIENT, PENDING_ALL):
-            axes[use] = (*axes.get(use, ()), axis)
+        for factor in split_by(use):
+            axes[factor] = (*axes.get(factor, ()), axis)
     return axes
 
 
@@ -126,8 +150,9 @@ def _layouts(operands: tuple[Dims | None, ...], result: Dims, inner: frozenset[s
 def _keeps_devices_busy(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> bool:
     parts: dict[str, int] = {}
     for use, size in zip(uses, mesh, strict=True):
-        parts[use] = parts.get(use, 1) * size
-    for factor in parts.keys() & factoring.sizes.keys():
+        for factor in split_by(use):
+            parts[factor] = parts.get(factor, 1) * size
+    for factor in parts:
         sharing = (
             next((dim for dim in factoring.result if factor in dim), ())
             if factor in factoring.loose

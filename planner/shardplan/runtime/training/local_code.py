@@ -16,6 +16,7 @@ from shardplan.runtime.interpreter import Operands, run_operator, torch_dtype
 from shardplan.runtime.reducing import reduce_local
 from shardplan.runtime.training.edges import all_reduce, apply, with_value
 from shardplan.runtime.training.local_attention import attention
+from shardplan.runtime.training.local_experts import experts
 from shardplan.runtime.training.local_norm import batch_norm
 from shardplan.runtime.training.schedule import Work
 
@@ -224,6 +225,7 @@ _ROWS: dict[str, LocalCode] = {
     "prod": _product,
     "dropout": _dropout,
     "scaled_dot_product_attention": lambda work, operands, count: attention(work, *operands),
+    "experts": lambda work, operands, count: experts(work, *operands),
     "batch_norm": lambda work, operands, count: batch_norm(work, *operands),
 }
 _LOCAL_CODE = {kind: code for kinds, code in _ROWS.items() for kind in kinds.split()}
