@@ -31,6 +31,7 @@ from shardplan.solver.problem import Floats
 ROUGH_GAP = 0.01
 """A problem that a few branches bring this close gets no more."""
 MAX_TIGHTENINGS = 8
+AMOUNTS_KEPT = 4
 ROOMY = 0.4
 """Where the floor of memory is below this share of the limit, the quickest setting is tried first."""
 
@@ -155,7 +156,7 @@ class _Explorer:
         lender = row if exact or row in self._amounts else min(row, self._lender)
         if lender not in self._amounts:
             self._amounts = {known: kept for known, kept in self._amounts.items() if known == self._lender}
-            self._amounts[lender] = Amounts(self.prices_of(self.family.setting(lender, 0)))
+            self._amounts[lender] = _amounts(self.prices_of(self.family.setting(lender, 0)))
         return formulate(
             self.prices_of(self.family.setting(row, column)), self._amounts[lender], limit, leanest
         )
@@ -302,6 +303,19 @@ class _Explorer:
         self.multipliers = relaxation.prices
         is_roomy = math.inf > unlimited >= solution.cost * (1 - rough)
         return _Answer(column, formulation, solution, relaxation.prices, is_roomy)
+
+
+def _amounts(prices: Prices) -> Amounts:
+    """Pipelines that differ only in their cuts share theirs."""
+    setting = prices.setting
+    if setting.pipeline is None:
+        return Amounts(prices)
+    kept: dict[Setting, Amounts] = prices.tables.memo("amounts")
+    if (key := replace(setting, pipeline=None)) not in kept:
+        if len(kept) == AMOUNTS_KEPT:
+            del kept[next(iter(kept))]
+        kept[key] = Amounts(prices)
+    return kept[key]
 
 
 def _in_solver(seconds: float) -> float:
