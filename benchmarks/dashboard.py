@@ -1,7 +1,7 @@
 """How soon the page of Llama-3-405B is usable in Chromium, on its first visit and on later ones.
 
 `python benchmarks/dashboard.py [PLAN.json]` starts a server on loopback, and exits with 1 if the page takes over 2 s.
-It serves the plan given, or makes one.
+It serves the plan given, or makes one without a pipeline and one with.
 """
 
 import contextlib
@@ -22,6 +22,10 @@ from tests.workers.stack import Stack
 
 TARGET_SECONDS = 2
 LATER_VISITS = 3
+REQUESTS = (
+    {"batch": 512, "recipe": "shard=128,tp=8,sp=1"},
+    {"batch": 2048, "recipe": "pp=16,shard=8,tp=8,sp=1,zero=1", "interleave": 4, "micro_batch": 1},
+)
 
 
 def cpu_seconds() -> float:
@@ -45,7 +49,7 @@ def visit(browser, address: str) -> list[float]:
         page.get_by_text("126 of ").wait_for()
         times = [time.perf_counter() - started, cpu_seconds() - spent]
         for section in ("#fit", "#time"):
-            page.locator(f"{section} .chart").scroll_into_view_if_needed()
+            page.locator(f"{section} .chart").first.scroll_into_view_if_needed()
             page.locator(f"{section} .chart .scatterlayer path").first.wait_for(state="attached")
             times.append(time.perf_counter() - started)
         page.locator(".loading").first.wait_for(state="detached")  # no job runs into the next visit
@@ -53,13 +57,7 @@ def visit(browser, address: str) -> list[float]:
         return times
 
 
-def main() -> int:
-    if sys.argv[1:]:
-        plan = shardplan.Plan.load(sys.argv[1])
-    else:
-        plan = shardplan.estimate(
-            "llama3-405b", "h100:128x8", batch=512, seq=8192, recipe="shard=128,tp=8,sp=1"
-        )
+def measure(plan: shardplan.Plan) -> float:
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder), "sqlite", preload_torch=False) as stack:
         stack.start_api()
         stack.start_worker()
@@ -67,10 +65,18 @@ def main() -> int:
         with chromium() as browser:
             first, *later = (visit(browser, f"{stack.url}/plans/{plan.id}") for _ in range(1 + LATER_VISITS))
     medians = [statistics.median(times) for times in zip(*later, strict=True)]
+    print(plan.summary)
     print(f"{'':14}{'usable':>10}{'its CPU':>10}{'memory chart':>14}{'timeline':>10}")
     for name, (usable, cpu, memory, timeline) in (("first visit", first), ("later visits", medians)):
         print(f"{name:14}{usable:8.2f} s{cpu:8.2f} s{memory:12.2f} s{timeline:8.2f} s")
-    return int(max(first[0], medians[0]) > TARGET_SECONDS)
+    return max(first[0], medians[0])
+
+
+def main() -> int:
+    plans = [shardplan.Plan.load(file) for file in sys.argv[1:]] or [
+        shardplan.estimate("llama3-405b", "h100:128x8", seq=8192, **options) for options in REQUESTS
+    ]
+    return int(max(map(measure, plans)) > TARGET_SECONDS)
 
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ class _Reader:
     def _value(self, key: str, value: Any) -> Any:
         if key in ("model", "cluster"):
             return self._named(key, value) if isinstance(value, str) else self._resolved(key, value)
-        if key in ("batch", "seq", "micro_batch"):
+        if key in ("batch", "seq", "micro_batch", "stages", "interleave"):
             return parse_count(value, f"the {key}")
         if key == "time_limit":
             return parse_seconds(value if has_unit(value) else f"{value} s", "the time_limit")

@@ -11,7 +11,7 @@ from shardplan_workers.batches import Batch
 
 _FIGURES = ("step_seconds", "tokens_per_second", "mfu", "peak_bytes", "summary", "passes")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_CHOSEN = ("mesh", "micro_batch", "recompute")
+_CHOSEN = ("mesh", "micro_batch", "recompute", "stages", "interleave")
 
 
 def as_csv(batch: Batch) -> str:

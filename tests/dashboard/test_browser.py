@@ -6,14 +6,18 @@ import random
 import re
 from collections import defaultdict
 from functools import reduce
+from urllib.parse import urlencode
 
 import psutil
 import pytest
 from playwright.sync_api import expect
 
 from shardplan.cluster import format_bytes, format_seconds
+from shardplan.errors import ShardplanError
 from shardplan.resharding import all_layouts, reshard, shard_ranges
 from shardplan_service.cli.main import main
+from shardplan_service.client import Client
+from tests.dashboard import staged
 from tests.dashboard.browsing import CHROMIUM, PATIENCE_MS, chromium, settle, watched_page
 from tests.models import cluster, mlp_document
 from tests.service.asking import quick, slow
@@ -285,6 +289,118 @@ def test_a_report_opens_from_a_file_with_no_network(context, hostile, tmp_path):
         expect(page.locator("#launch pre")).to_contain_text("parallelize")
         expect(button(page, "Validate on real ranks")).to_be_hidden()
         assert page.trouble == []
+
+
+def check_the_stages_views(page, plan):
+    check_figures(page, plan)
+    for number, stage in enumerate(plan["pipeline"]["stages"]):
+        page.locator("#fit .stages button").nth(number).press("Enter")
+        page.locator("#fit .chart").scroll_into_view_if_needed()
+        expect(page.locator("#fit .chart")).to_contain_text(f"Peak {format_bytes(stage['peak_bytes'])}")
+
+    expect(page.locator(".axes li").nth(1)).to_contain_text("tokens travel to them by all-to-all")
+    expect(page.locator(".axes li").nth(2)).to_contain_text("each expert's inner width")
+    expect(page.locator("#layout")).to_contain_text(
+        "computes with 3. The figures are for an imbalance of 1.5"
+    )
+    second = page.locator("#layout .stages button").nth(1)
+    second.click()
+    expect(page.locator(".device.followed")).to_have_text("4")
+    expect(second).to_contain_text(f"Ranks 4–7: blocks {plan['pipeline']['cuts'][0]}")
+
+    block = plan["pipeline"]["cuts"][0]
+    page.get_by_role("searchbox").fill(f"layers.{block} experts.down")
+    page.locator(".tree button").click()
+    expect(page.locator(".tensor")).to_contain_text("Stage 1 holds it.")
+    expect(page.locator(".tensor .shard")).to_have_text(["4", "5", "6", "7"])
+    page.locator(".tensor .shard").last.click()
+    expect(page.locator(".tensor")).to_contain_text("Rank 7 holds [3:6, 0:256, 512:1024]")
+    expect(page.locator(".tensor")).to_contain_text("experts 3–5")
+    page.locator(".tensor").get_by_role("spinbutton").fill("3")
+    expect(page.locator(".tensor")).to_contain_text("Rank 3 is in stage 0, and holds none of it.")
+    page.get_by_role("searchbox").fill("embed_tokens")
+    page.locator(".tree button").click()
+    expect(page.locator(".tensor")).to_contain_text("Stages 0–1 each hold a copy")
+
+    schedule = page.locator("#time .chart").first
+    expect(schedule.locator(".ytick")).to_have_count(2)
+    drawn = schedule.evaluate("({layout}) => layout.xaxis.range[1]")
+    assert drawn == pytest.approx(1000 * plan["step_seconds"], rel=1e-5)
+    schedule.hover(position={"x": schedule.bounding_box()["width"] - 30, "y": 72})
+    expect(page.locator("#time .readout").first).to_contain_text("on stage 1")
+    page.get_by_label("Stage and chunk").select_option("3")
+    expect(page.locator(".chunk").get_by_label("Zoom to")).to_contain_text("Backward")
+    lanes = defaultdict(float)
+    for event in json.loads(downloaded(page, "Download the trace for Perfetto"))["traceEvents"]:
+        lane = "bubble" if event["name"] == "bubble" else event.get("cat")
+        lanes[event["pid"], f"{lane}_seconds"] += event.get("dur", 0) / 1e6
+    for number, stage in enumerate(plan["pipeline"]["stages"]):
+        assert {key: lanes[number, key] for key in stage["time"]} == pytest.approx(stage["time"], abs=2e-6)
+    expect(page.locator("#launch pre")).to_contain_text("parallelize")
+
+
+def test_a_pipeline_with_experts_from_the_form_to_its_views_a_what_if_and_a_report(server, page, tmp_path):
+    staged.mixture().save(tmp_path / "model.json")
+    with Client(server.url, KEY) as client:
+        saved = client.save_cluster("eight", staged.CLUSTER)
+        page.goto(f"/?model=file&device={saved}&{urlencode(staged.OPTIONS | {'interleave': 'x'})}")
+        page.get_by_label("A config.json").set_input_files(tmp_path / "model.json")
+        button(page, "Find the plan").click()
+        expect(page.locator("label", has_text="Interleave").get_by_role("alert")).to_be_visible()
+        page.get_by_label("Interleave").fill("2")
+        button(page, "Find the plan").click()
+        plan = plan_shown(server, page)
+        assert client.plan(tmp_path / "model.json", saved, **staged.OPTIONS).id == plan["id"]
+    assert (plan["pipeline"]["interleave"], plan["options"]["imbalance"]) == (2, 1.5)
+    check_the_stages_views(page, plan)
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    page.get_by_label("Interleave").fill("1")
+    button(page, "Plan again and compare").click()
+    expect(page.locator("#what-if tr", has_text="Schedule").locator("td")).to_have_text(
+        ["Schedule", "interleaved-1f1b", "1f1b", ""]
+    )
+    row = page.locator("#speed tr", has_text="baseline").filter(has_text="pp=")
+    number = next(n for n, b in enumerate(plan["baselines"]) if "pp" in (b["recipe"] or {}))
+    row.get_by_role("button").click()
+    step = page.locator("#what-if tr", has_text=re.compile("^Step")).first.locator("data").last
+    expect(step).to_have_attribute(
+        "value", row.locator(f'[data-figure="baselines.{number}.step_seconds"]').get_attribute("value")
+    )
+
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    with pytest.raises(SystemExit, match="0"):
+        main(["report", str(tmp_path / "plan.json"), "--explain", "0"])
+    with watched_page(page.context, address := (tmp_path / "plan.html").as_uri()) as offline:
+        offline.goto(address)
+        settle(offline)
+        check_the_stages_views(offline, plan)
+        assert offline.trouble == []
+
+
+def test_a_calibrations_page_shows_its_fit_and_saves_its_cluster(server, page):
+    plan = server.http.post("/v1/estimates?wait=60", json=quick(cluster="h100:2", recipe="shard=2")).json()
+    body = {"plan_id": plan["id"], "step_seconds": 2 * plan["step_seconds"]}
+    job = server.http.post("/v1/calibrations?wait=60", json=body).raise_for_status().json()
+    page.goto(f"/jobs/{job['id']}")
+    (fit,) = job["report"]["fits"]
+    expect(page.locator("tbody td").nth(2)).to_have_text(f"{fit['error_before']:.1%}")
+    assert json.loads(downloaded(page, "Download cluster.json")) == job["report"]["cluster"]
+    page.get_by_label("Keep it on this server").fill("observed")
+    page.keyboard.press("Enter")
+    page.get_by_role("link", name="Plan on saved:observed").click()
+    expect(page.get_by_label("Device or file")).to_have_value("saved:observed")
+
+    def correction():
+        return server.http.get("/v1/names/clusters/observed").json()["cluster"]["device"].get("correction", 1)
+
+    with Client(server.url, KEY) as client:
+        with pytest.raises(ShardplanError, match="replace"):
+            client.save_cluster("observed", "h100:2")
+        assert correction() == 2
+        assert client.save_cluster("observed", "h100:2", replace=True) == "saved:observed"
+        assert correction() == 1
 
 
 def test_a_model_that_does_not_fit_and_a_search_that_is_cancelled(server, page):

@@ -43,6 +43,8 @@ class Figures(BaseModel):
     micro_batch: int
     passes: int
     recompute: str
+    stages: int = Field(default=1, description="Of its pipeline")
+    interleave: int = Field(default=1, description="The chunks in each stage")
     timed_out: bool = Field(default=False, description="The time limit cut its search short")
 
 

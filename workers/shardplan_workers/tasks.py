@@ -149,5 +149,7 @@ def _figures(plan: Plan) -> Figures:
             "timed_out": plan.solver.timed_out,
             "peak_bytes": plan.memory.peak_bytes,
             "mesh": plan.mesh.shape,
+            "stages": len(plan.stages),
+            "interleave": plan.pipeline.interleave if plan.pipeline else 1,
         }
     )

@@ -12,6 +12,7 @@ from shardplan.cluster.presets import preset_spelling
 from shardplan.plans.chunking import chunk_routes, priced_chunks
 from shardplan.plans.memory import KINDS, Sample, peak_memory
 from shardplan.plans.needs import priced_routes
+from shardplan.plans.placement import ExpertSplit, expert_split
 from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
 from shardplan.plans.stage_replay import TIED, fullest_turns, stage_runs
@@ -32,7 +33,7 @@ _PHASES = ("first forward", "backward", "forward", "last backward", "optimizer")
 _STAGE_PHASES = ("gather", "forward", "backward", "reduction", TIED, "optimizer")
 
 
-def _in_pipelines(description: str) -> Any:
+def _if_any(description: str) -> Any:
     return Field(default=None, description=description, exclude_if=lambda value: value is None)
 
 
@@ -56,7 +57,7 @@ class Phase(BaseModel):
     spans: list[tuple[int, int, int, int, int]] = Field(
         description="The activity's and the operator's index, the start and length in nanoseconds, and bytes"
     )
-    chunk: int | None = _in_pipelines("In a pipeline, whose it is. Chunks go to the stages in turn")
+    chunk: int | None = _if_any("In a pipeline, whose it is. Chunks go to the stages in turn")
 
 
 class MemorySample(BaseModel):
@@ -106,7 +107,8 @@ class Replay(BaseModel):
         description="For each of the plan's collectives, the paths of the largest tensors that take it"
     )
     cluster: str | None = Field(description="The cluster's short name, if it has one")
-    pipeline: PipelineReplay | None = _in_pipelines("Only if there are several stages")
+    pipeline: PipelineReplay | None = _if_any("Only if there are several stages")
+    experts: ExpertSplit | None = _if_any("Only if the model has experts")
 
 
 class _Catalogue:
@@ -170,6 +172,7 @@ def replay(plan: Plan) -> Replay:
         paths=_paths(plan, routes),
         cluster=preset_spelling(routes.setting.cluster),
         pipeline=pipeline,
+        experts=expert_split(plan),
     )
 
 

@@ -18,7 +18,8 @@ def schedule_lines(plan: Plan) -> list[str]:
     interleave = plan.pipeline.interleave
     schedule = f"interleaved 1F1B, {interleave} chunks a stage" if interleave > 1 else "1F1B"
     share = plan.time.bubble_seconds / plan.step_seconds
-    return [f"{len(plan.stages)} on mesh axis 0, {schedule}; the bubble is {share:.1%} of the step"]
+    bubble = f"the busiest waits for others for {share:.1%} of the step"
+    return [f"{len(plan.stages)} on axis 0, {schedule}; {bubble}"]
 
 
 def expert_lines(plan: Plan) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from typing import Any
 
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -10,6 +11,8 @@ from shardplan.search.explaining import explain
 from shardplan.search.progress import Progress, Update, silent
 from shardplan_service.dashboard.pages import offline_page
 from shardplan_workers import findings
+
+_UNSHOWN: dict[str, Any] = {"graph": True, "stages": {"__all__": {"strategies", "operators"}}}
 
 
 def report_page(plan: Plan, explained: int, progress: Progress = silent) -> str:
@@ -25,7 +28,7 @@ def report_page(plan: Plan, explained: int, progress: Progress = silent) -> str:
             "page": "/plans/{id}",
             "params": {},
             "root": "",
-            "plan": plan.model_dump(mode="json", exclude={"graph", "stages"}),
+            "plan": plan.model_dump(mode="json", exclude=_UNSHOWN),
             "replay": findings.replay_of(plan),
             "exports": findings.exports_of(plan),
             "explanations": explanations,
@@ -37,5 +40,5 @@ def _kinds(plan: Plan) -> list[list[str]]:
     """The names that differ only in their numbers and are sharded alike; those with most elements first."""
     kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, parameter in plan.parameters.items():
-        kinds[re.sub(r"\b\d+\b", "*", name), parameter.model_dump_json()].append(name)
+        kinds[re.sub(r"\b\d+\b", "*", name), parameter.model_dump_json(exclude={"stages"})].append(name)
     return sorted(kinds.values(), key=lambda names: -len(names) * math.prod(plan.parameters[names[0]].shape))

@@ -11,6 +11,7 @@ from fastapi.responses import RedirectResponse
 from shardplan.cluster.presets import device_presets, preset
 from shardplan.frontend.configs import model_presets
 from shardplan.launchers import LAUNCHERS
+from shardplan.plans.options import DEFAULT_IMBALANCE
 from shardplan_service.dashboard.assets import PLOTLY, files, plotly_script
 from shardplan_service.dashboard.pages import SERVED_POLICY, served_page
 from shardplan_service.routes.calls import Call
@@ -72,4 +73,9 @@ def _zipped(name: str) -> bytes:
 @cache
 def _presets() -> dict[str, Any]:
     devices = {name: preset(name).node.size for name in device_presets()}
-    return {"models": list(model_presets()), "devices": devices, "launchers": list(LAUNCHERS)}
+    return {
+        "models": list(model_presets()),
+        "devices": devices,
+        "launchers": list(LAUNCHERS),
+        "imbalance": DEFAULT_IMBALANCE,
+    }

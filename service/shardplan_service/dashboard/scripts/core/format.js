@@ -20,6 +20,8 @@ export function exactBytes(n) {
   return `${rounded(size)}${name}`;
 }
 export const seconds = (s) => inUnit(s, timeUnit(s));
+/** A cluster's file may spell it already. */
+export const bandwidth = (n) => (typeof n === "number" ? `${Number((n / 1e9).toPrecision(3))} GB/s` : n);
 export const whole = (n) => Math.round(n).toLocaleString("en-US");
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 export const shape = (sizes) => sizes.join(" × ") || "scalar";
@@ -41,6 +43,17 @@ export function change(from, to) {
   return to > 10 * from
     ? `× ${whole(to / from)}`
     : `${to > from ? "+" : "−"}${percent(Math.abs(to / from - 1))}`;
+}
+
+/** `0–3, 8`, or the start of a longer list. */
+export function numbering(labels) {
+  const runs = [];
+  for (const n of labels.map(Number)) {
+    if (runs.at(-1)?.[1] === n - 1) runs.at(-1)[1] = n;
+    else runs.push([n, n]);
+  }
+  const texts = runs.map(([first, last]) => (first === last ? first : `${first}–${last}`));
+  return (texts.length > 4 ? [...texts.slice(0, 3), "…", texts.at(-1)] : texts).join(", ");
 }
 
 export function recipe(degrees) {

@@ -8,7 +8,9 @@ const LABELS = {
   "--for": "Launcher",
   "--freeze": "Frozen parameters",
   "--fused-loss": "Fused loss",
+  "--imbalance": "Imbalance",
   "--inference": "Forward pass only",
+  "--interleave": "Interleave",
   "--lora": "LoRA",
   "--memory-limit": "Memory limit",
   "--mesh": "Mesh",
@@ -20,6 +22,7 @@ const LABELS = {
   "--recipe": "Recipe",
   "--recompute": "Recompute",
   "--seq": "Sequence length",
+  "--stages": "Pipeline stages",
   "--time-limit": "Time limit",
 };
 

@@ -16,6 +16,7 @@ const TIME_PARTS = {
   blocking_seconds: { name: "Blocking collectives", colour: "red", hatched: true },
   exposed_seconds: { name: "Waiting for weights and gradients", colour: "orange", hatched: true },
   host_seconds: { name: "Waiting for the host", colour: "grey", hatched: true },
+  bubble_seconds: { name: "Waiting for other stages", colour: "sky", hatched: true },
   optimizer_seconds: { name: "Optimizer", colour: "pink" },
 };
 

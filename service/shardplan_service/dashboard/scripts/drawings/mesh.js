@@ -1,21 +1,32 @@
 // The mesh drawn over the cluster's nodes: one device, and its group on each axis.
 import { el, fill, view } from "../core/dom.js";
-import { plural, whole } from "../core/format.js";
+import { bandwidth, plural, whole } from "../core/format.js";
 import { swatch } from "./bars.js";
+import { blocksPicture } from "./blocks.js";
 import { abridged, coordinates, indexOf, product } from "./geometry.js";
 import { rankPicker } from "./shards.js";
 
-const AXIS_COLOURS = ["orange", "sky", "green", "pink"];
+const AXIS_COLOURS = ["orange", "sky", "green", "pink", "yellow", "red", "grey"];
+const axisColour = (axis) => AXIS_COLOURS[axis % AXIS_COLOURS.length];
 const MOST_NODES = 10;
 const MOST_IN_A_NODE = 16;
 
-export function meshPicture({ mesh, cluster }) {
+/** `showExperts(split)` adds what each axis does to the experts. */
+export function meshPicture(plan) {
+  const { mesh, cluster, pipeline } = plan;
   const ui = view("mesh");
   const sizes = cluster.levels.map((level) => level.size);
   const [devices, inNode] = [product(sizes), sizes.at(-1)];
   const picker = rankPicker(devices, draw);
+  const inStage = pipeline ? devices / mesh.shape[0] : devices;
+  const stageOf = (rank) => Math.floor(rank / inStage);
+  const blocks =
+    pipeline && blocksPicture(plan, (stage) => picker.set(stage * inStage + (followed % inStage)));
+  let [followed, experts] = [0, null];
 
   function draw(rank) {
+    followed = rank;
+    blocks?.mark(stageOf(rank));
     const own = coordinates(mesh.shape, rank);
     const groups = mesh.shape.map((size, axis) =>
       Array.from({ length: size }, (_, n) => indexOf(mesh.shape, own.with(axis, n))),
@@ -36,13 +47,18 @@ export function meshPicture({ mesh, cluster }) {
       const apart = coordinates(mesh.shape, other).flatMap((index, axis) =>
         index === own[axis] ? [] : [axis],
       );
-      const style = apart.length === 1 && { "--colour": `var(--${AXIS_COLOURS[apart[0]]})` };
-      const kinds = ["device", other === rank && "followed", style && "peer"];
+      const style = apart.length === 1 && { "--colour": `var(--${axisColour(apart[0])})` };
+      const kinds = [
+        "device",
+        other === rank && "followed",
+        style && "peer",
+        other % inNode > 0 && other % inStage === 0 && "first",
+      ];
       return el("span", { class: kinds, style, onclick: () => picker.set(other) }, other);
     }
 
     const row = (node) => [
-      el("span", {}, `node ${node}`),
+      el("span", {}, `node ${node}`, pipeline && el("b", {}, stagesIn(node))),
       el(
         "div",
         { class: "node" },
@@ -56,20 +72,31 @@ export function meshPicture({ mesh, cluster }) {
     fill(ui.axes, groups.map(axisWords));
   }
 
+  function stagesIn(node) {
+    const [first, last] = [node * inNode, (node + 1) * inNode - 1].map(stageOf);
+    return first === last ? `stage ${first}` : `stages ${first}–${last}`;
+  }
+
+  function expertWords(axis) {
+    if (experts?.dispatch_axes.includes(axis))
+      return "Splits the experts; tokens travel to them by all-to-all";
+    if (experts?.axes.includes(axis)) return "Splits the experts; their results are summed";
+    return experts?.width_axes.includes(axis) && "Splits each expert's inner width";
+  }
+
   function axisWords(group, axis) {
     const places = group.map((rank) => coordinates(sizes, rank));
     const crossed = cluster.levels.filter((_, n) => places.some((place) => place[n] !== places[0][n]));
-    const links = crossed.map(
-      ({ name, bandwidth }) =>
-        `${name} (${typeof bandwidth === "number" ? `${Number((bandwidth / 1e9).toPrecision(3))} GB/s` : bandwidth})`,
-    );
+    const links = crossed.map((level) => `${level.name} (${bandwidth(level.bandwidth)})`);
     const ranks = group.length > 4 ? [...group.slice(0, 3), "…", group.at(-1)] : group;
     return el(
       "li",
       {},
-      swatch({ colour: AXIS_COLOURS[axis] }),
+      swatch({ colour: axisColour(axis) }),
       el("strong", {}, `Axis ${axis}, ${mesh.names[axis]}`),
       `: ${plural(group.length, "device")}${mesh.data_axes.includes(axis) ? " that split the batch" : ""}`,
+      pipeline && axis === 0 && ", one in each stage",
+      expertWords(axis) && el("small", {}, expertWords(axis)),
       el(
         "small",
         {},
@@ -82,5 +109,10 @@ export function meshPicture({ mesh, cluster }) {
   ui.nodes.ariaLabel = `${whole(devices)} devices in ${plural(devices / inNode, "node")}`;
   fill(ui.follow, picker);
   draw(0);
-  return ui.root;
+  function showExperts(split) {
+    experts = split;
+    draw(followed);
+  }
+  const root = el("div", { class: "stack" }, ui.root, blocks && [el("h3", {}, "Blocks by stage"), blocks]);
+  return Object.assign(root, { showExperts });
 }

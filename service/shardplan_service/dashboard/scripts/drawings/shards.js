@@ -7,15 +7,16 @@ const MOST_ROWS = 8;
 const MOST_COLUMNS = 4;
 
 /** A number field for the rank to follow. Its `set` is for a click on a picture. */
-export function rankPicker(devices, onChange) {
-  const input = el("input", { type: "number", min: 0, max: devices - 1, value: 0 });
+export function rankPicker(devices, onChange, first = 0) {
+  const input = el("input", { type: "number", min: 0, max: devices - 1, value: first });
   const node = el("label", { class: "follow" }, "Rank", input);
   input.oninput = () => input.value && input.validity.valid && onChange(input.valueAsNumber);
   node.set = (rank) => onChange((input.value = rank));
   return node;
 }
 
-export function shardPicture(shape, text, mesh, rank, onPick) {
+/** For a stage of a pipeline, `mesh` and `rank` are within it, and `base` is its first rank. */
+export function shardPicture(shape, text, mesh, rank, onPick, base) {
   const layout = parseLayout(text);
   const followed = piecesOf(layout, mesh, rank);
   const parts = layout.dims.map((each) => each.map((axis) => mesh[axis]));
@@ -41,8 +42,8 @@ export function shardPicture(shape, text, mesh, rank, onPick) {
     ];
     return el(
       "span",
-      { class: kinds, onclick: () => onPick(held.first[0]) },
-      rankList(held, mesh),
+      { class: kinds, onclick: () => onPick((base ?? 0) + held.first[0]) },
+      rankList(held, mesh, base),
       isEmpty && " (empty)",
     );
   }
@@ -64,7 +65,7 @@ export function shardPicture(shape, text, mesh, rank, onPick) {
     ]),
   );
   const hidden = splitFirst.slice(2).some((dim) => product(parts[dim]) > 1)
-    ? `; the others as on rank ${rank}`
+    ? `; the others as on rank ${(base ?? 0) + rank}`
     : "";
   const sides = shape.length > 2 ? ` Dimension ${down} runs down and ${across} across${hidden}.` : "";
   return el(
@@ -75,9 +76,13 @@ export function shardPicture(shape, text, mesh, rank, onPick) {
   );
 }
 
-function rankList({ count, first }, mesh) {
-  if (count > 1 && count === product(mesh)) return `all ${whole(count)} ranks`;
-  return first.join(", ") + (count > first.length ? ` +${whole(count - first.length)}` : "");
+function rankList({ count, first }, mesh, base) {
+  if (count > 1 && count === product(mesh))
+    return base === undefined ? `all ${whole(count)} ranks` : `${base}–${base + count - 1}`;
+  return (
+    first.map((rank) => (base ?? 0) + rank).join(", ") +
+    (count > first.length ? ` +${whole(count - first.length)}` : "")
+  );
 }
 
 export function layoutWords(text, mesh) {

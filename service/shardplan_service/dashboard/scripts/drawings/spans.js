@@ -3,7 +3,7 @@ import { el } from "../core/dom.js";
 import { axes, bytes, capital, collective, seconds } from "../core/format.js";
 import { timeKind } from "./bars.js";
 
-export const ROWS = ["Compute", "Blocking", "Exposed", "Network"];
+const ROWS = ["Compute", "Blocking", "Exposed", "Network"];
 const LOOKS = {
   compute: { row: 0, ...timeKind("compute_seconds") },
   recompute: { row: 0, name: "Recompute", colour: "yellow" },
@@ -27,9 +27,11 @@ function lookOf({ lane, what }) {
   return known ?? { row: lane === "background" ? 3 : 0, ...timeKind(`${lane}_seconds`) };
 }
 
-/** The phases end to end, each once, and their spans on that clock. */
-export function laidOut({ phases, activities, operators }) {
-  const looks = activities.map(lookOf);
+/** The phases end to end, each once, and their spans on that clock. In a pipeline, those of one `chunk`. */
+export function laidOut({ phases: all, activities, operators, step_seconds }, chunk) {
+  const phases = all.filter((phase) => phase.chunk === chunk);
+  const named = new Map(activities.map(lookOf).map((look) => [look.name, look]));
+  const looks = activities.map((activity) => named.get(lookOf(activity).name));
   let clock = 0;
   const placed = phases.map((phase) => ({ ...phase, start: clock, end: (clock += phase.seconds) }));
   const spans = placed.flatMap((phase) =>
@@ -37,24 +39,37 @@ export function laidOut({ phases, activities, operators }) {
       ...activities[activity],
       ...operators[operator],
       look: looks[activity],
+      row: looks[activity].row,
       phase,
       start: phase.start + start / 1e9,
       end: phase.start + (start + length) / 1e9,
       size,
     })),
   );
+  const repeats = phases.some((phase) => phase.repeats > 1);
+  const isPart = repeats || chunk !== undefined;
   return {
+    label: "Timeline of compute, exposed communication and the network",
+    rows: ROWS,
+    rowHeight: 43,
     phases: placed,
     spans,
     total: clock,
-    repeats: phases.some(({ repeats }) => repeats > 1),
-    looks: [...new Map(looks.map((look) => [look.name, look])).values()],
+    looks: [...new Set(spans.map((span) => span.look))].sort((a, b) => a.row - b.row),
+    clock: (unit) =>
+      isPart ? `Each phase once (${unit}), of a ${seconds(step_seconds)} step` : `Time (${unit})`,
+    stretches: [[isPart ? "Each phase once" : "The whole step", 0, clock], ...stretches(placed, spans)],
+    words: spanWords,
+    caption: [
+      "“Blocking” and “Exposed” are communication that delays the step; “Network” runs beside compute.",
+      repeats && " Passes that repeat are drawn once.",
+    ],
   };
 }
 
 /** Stretches to jump to: each phase, and within it the layer in the middle. */
-export function stretches({ phases, spans, total, repeats }) {
-  const found = [[repeats ? "Each phase once" : "The whole step", 0, total]];
+function stretches(phases, spans) {
+  const found = [];
   for (const phase of phases) {
     const inLayers = spans.filter(
       (span) =>
@@ -68,7 +83,7 @@ export function stretches({ phases, spans, total, repeats }) {
   return found;
 }
 
-export function spanWords(span) {
+function spanWords(span) {
   const what = span.kind
     ? `${collective(span.kind)} of ${bytes(span.size)} over ${axes(span.axes)}`
     : (PURPOSES[`${span.lane} ${span.what}`] ?? (span.lane === "compute" && span.op));

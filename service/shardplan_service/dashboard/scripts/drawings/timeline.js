@@ -1,44 +1,48 @@
-// One device's step on four lanes. Each colour is a single filled shape, so that 100,000 spans still zoom freely.
+// Spans on rows of one clock. Each colour is a single filled shape, so that 100,000 spans still zoom freely.
 import { el, fill, view } from "../core/dom.js";
 import { download } from "../core/files.js";
-import { seconds, timeUnit } from "../core/format.js";
+import { timeUnit } from "../core/format.js";
 import { legend } from "./bars.js";
 import { axis, chart, colour, plain } from "./charts.js";
-import { ROWS, laidOut, spanWords, stretches } from "./spans.js";
-import { perfettoTrace } from "./trace.js";
 
 const MARGIN = { l: 64, r: 8, t: 24, b: 44 };
-const HEIGHT = 240;
+const LETTER = 7;
 const HINT = "Drag across the chart to zoom, and double-click to go back. Point at a span to see what it is.";
 
-/** Spans in view as corners of rectangles. Those closer than `gap` are joined. */
-function outline(spans, row, [from, to], gap, unit) {
-  const runs = [];
-  for (const { start, end } of spans) {
-    if (end < from || start > to) continue;
-    if (runs.length && Math.abs(start - runs.at(-1)[1]) < gap) runs.at(-1)[1] = end;
-    else runs.push([start, end]);
+/** Spans as corners of rectangles, row by row. Those that touch are joined, but wide labelled ones stay apart. */
+function outline(spans, half, pixel, unit) {
+  const [x, y] = [[], []];
+  for (const [row, own] of Map.groupBy(spans, (span) => span.row)) {
+    const runs = [];
+    for (const { start, end, label } of own) {
+      const stop = label && end - start > 5 * pixel ? end - pixel : end;
+      if (runs.length && Math.abs(start - runs.at(-1)[1]) < pixel / 50) runs.at(-1)[1] = stop;
+      else runs.push([start, stop]);
+    }
+    for (const [start, end] of runs) {
+      x.push(start / unit, start / unit, end / unit, end / unit);
+      y.push(row + half, row - half, row - half, row + half);
+    }
+    x.push(null);
+    y.push(null);
   }
-  return {
-    x: runs.flatMap(([start, end]) => [start, start, end, end].map((x) => x / unit)),
-    y: runs.flatMap(() => [row + 0.36, row - 0.36, row - 0.36, row + 0.36]),
-  };
+  return { x, y };
 }
 
-export function timeline(replay) {
+/** `step` is from spans.js or schedule.js. `trace()` gives the download, if this chart offers it. */
+export function timeline(step, trace) {
   const ui = view("timeline");
-  const step = laidOut(replay);
   const [unitName, unit] = timeUnit(step.total);
-  const byLook = step.looks.map((look) => step.spans.filter((span) => span.look.name === look.name));
-  const clock = step.repeats
-    ? `Each phase once (${unitName}), of a ${seconds(replay.step_seconds)} step`
-    : `Time (${unitName})`;
+  const rowsHeight = step.rows.length * step.rowHeight;
   let range = [0, step.total];
 
   function describe(width) {
     const pixel = (range[1] - range[0]) / (width - MARGIN.l - MARGIN.r);
-    const data = step.looks.map((look, n) => ({
-      ...outline(byLook[n], look.row, range, pixel / 50, unit),
+    const visible = step.spans.filter(({ start, end }) => end >= range[0] && start <= range[1]);
+    const byLook = Map.groupBy(visible, (span) => span.look);
+    const data = step.looks.map((look) => ({
+      ...outline(byLook.get(look) ?? [], look.thin ? 0.07 : 0.36, pixel, unit),
+      opacity: look.pale ? 0.6 : 1,
       type: "scatter",
       mode: "lines",
       line: { width: 0, simplify: false },
@@ -46,6 +50,17 @@ export function timeline(replay) {
       fillcolor: colour(look.colour),
       hoverinfo: "skip",
     }));
+    const labelled = visible.filter(
+      ({ label, start, end }) => label && end - start > (label.length * LETTER + 2) * pixel,
+    );
+    const labels = {
+      x: labelled.map(({ start, end }) => (start + end) / 2 / unit),
+      y: labelled.map(({ row }) => row),
+      text: labelled.map(({ label }) => label),
+      mode: "text",
+      textfont: { size: 11, color: labelled.map(({ look }) => (look.pale ? colour("ink") : "#fff")) },
+      hoverinfo: "skip",
+    };
     const inView = step.phases.map((phase) => ({
       ...phase,
       from: Math.max(phase.start, range[0]),
@@ -55,7 +70,7 @@ export function timeline(replay) {
     const layout = {
       margin: MARGIN,
       dragmode: "zoom",
-      xaxis: axis(clock, {
+      xaxis: axis(step.clock(unitName), {
         range: range.map((x) => x / unit),
         fixedrange: false,
         automargin: false,
@@ -64,10 +79,10 @@ export function timeline(replay) {
         ticks: "outside",
       }),
       yaxis: axis(null, {
-        range: [ROWS.length - 0.5, -0.5],
-        tickvals: [...ROWS.keys()],
+        range: [step.rows.length - 0.5, -0.5],
+        tickvals: [...step.rows.keys()],
         ticksuffix: " ",
-        ticktext: ROWS,
+        ticktext: step.rows,
         showgrid: false,
         automargin: false,
       }),
@@ -92,10 +107,10 @@ export function timeline(replay) {
           showarrow: false,
         })),
     };
-    return { data, layout };
+    return { data: [...data, labels], layout };
   }
 
-  const node = chart("Timeline of compute, exposed communication and the network", HEIGHT, describe, () =>
+  const node = chart(step.label, rowsHeight + MARGIN.t + MARGIN.b, describe, () =>
     node.on("plotly_relayout", (event) => {
       const dragged = [event["xaxis.range[0]"], event["xaxis.range[1]"]].map((x) => x * unit);
       show(...(dragged.some(Number.isNaN) ? [0, step.total] : dragged));
@@ -114,16 +129,14 @@ export function timeline(replay) {
     const box = node.getBoundingClientRect();
     const pixel = (range[1] - range[0]) / (box.width - MARGIN.l - MARGIN.r);
     const time = range[0] + (clientX - box.left - MARGIN.l) * pixel;
-    const row = Math.floor((ROWS.length * (clientY - box.top - MARGIN.t)) / (HEIGHT - MARGIN.t - MARGIN.b));
+    const row = Math.floor((clientY - box.top - MARGIN.t) / step.rowHeight);
     const within = (slack) =>
-      step.spans.find(
-        (span) => span.look.row === row && span.start - slack <= time && time <= span.end + slack,
-      );
+      step.spans.find((span) => span.row === row && span.start - slack <= time && time <= span.end + slack);
     const span = within(0) ?? within(2 * pixel);
-    fill(ui.readout, span ? spanWords(span) : el("span", { class: "muted" }, HINT));
+    fill(ui.readout, span ? step.words(span) : el("span", { class: "muted" }, HINT));
   });
 
-  const targets = stretches(step);
+  const targets = step.stretches;
   const move = (left, right) => () =>
     show(range[0] + left * (range[1] - range[0]), range[1] + right * (range[1] - range[0]));
   fill(
@@ -135,14 +148,11 @@ export function timeline(replay) {
   ui.jump.onchange = () => show(...targets[ui.jump.selectedIndex - 1].slice(1));
   [ui.in.onclick, ui.out.onclick] = [move(1 / 3, -1 / 3), move(-1, 1)];
   [ui.earlier.onclick, ui.later.onclick] = [move(-0.5, -0.5), move(0.5, 0.5)];
-  ui.trace.onclick = () => download("trace.json", JSON.stringify(perfettoTrace(replay)));
+  if (trace) ui.trace.onclick = () => download("trace.json", JSON.stringify(trace()));
+  else ui.trace.remove();
   fill(ui.chart, node);
   fill(ui.readout, el("span", { class: "muted" }, HINT));
-  fill(ui.legend, legend(step.looks.toSorted((a, b) => a.row - b.row)));
-  const repeated = step.repeats ? " Passes that repeat are drawn once." : "";
-  fill(
-    ui.caption,
-    `“Blocking” and “Exposed” are communication that delays the step; “Network” runs beside compute.${repeated}`,
-  );
+  fill(ui.legend, legend(step.looks.filter((look) => !look.pale)));
+  fill(ui.caption, step.caption);
   return ui.root;
 }

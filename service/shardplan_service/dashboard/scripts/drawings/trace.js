@@ -1,5 +1,6 @@
 // The step in the Trace Event Format, which Perfetto opens.
 import { collective } from "../core/format.js";
+import { isTurn, stageRuns } from "./schedule.js";
 
 const THREADS = ["Phases", "Compute", "Exposed communication", "Network"];
 const THREAD_OF = { blocking: 2, exposed: 2, background: 3 };
@@ -20,32 +21,56 @@ function inOrder(phases) {
   ];
 }
 
-/** It is as long as the step. Once it is large, a phase that it has shown already is a single slice. */
-export function perfettoTrace({ phases, activities, operators }) {
-  const events = THREADS.map((name, tid) => ({ ph: "M", name: "thread_name", pid: 0, tid, args: { name } }));
-  const slice = (name, tid, start, length, more) =>
-    events.push({ ph: "X", name, pid: 0, tid, ts: start / 1000, dur: length / 1000, ...more });
+/** `{ stage, name, phase, start, end }` in whole nanoseconds, so that neighbours never overlap. */
+function runsOf(replay) {
+  let clock = 0;
+  if (!replay.pipeline)
+    return inOrder(replay.phases).map((phase) => {
+      const start = clock;
+      return { stage: 0, name: phase.name, phase, start, end: (clock += Math.round(1e9 * phase.seconds)) };
+    });
+  const name = ({ phase, pass }) =>
+    phase ? `${phase.name}${isTurn(phase) ? ` ${pass}` : ""}, chunk ${phase.chunk}` : "bubble";
+  return stageRuns(replay)
+    .flatMap((runs, stage) => runs.map((run) => ({ ...run, stage, name: name(run) })))
+    .sort((a, b) => a.start - b.start);
+}
+
+/** A process for each stage. Once it is large, a phase that it has shown already is a single slice. */
+export function perfettoTrace(replay) {
+  const { activities, operators, pipeline } = replay;
+  const named = (kind, pid, tid, name) => ({ ph: "M", name: `${kind}_name`, pid, tid, args: { name } });
+  const events = (pipeline?.stages ?? [null]).flatMap((stage, pid) => [
+    ...(stage ? [named("process", pid, 0, `Stage ${pid}`)] : []),
+    ...THREADS.map((name, tid) => named("thread", pid, tid, name)),
+  ]);
   const shown = new Set();
-  let clock = 0; // in whole nanoseconds, so that neighbours never overlap
-  for (const phase of inOrder(phases)) {
-    const whole = Math.round(1e9 * phase.seconds);
-    slice(phase.name, 0, clock, whole);
-    for (const [activity, operator, start, length, bytes] of shown.has(phase) && events.length > MOST_EVENTS
-      ? []
-      : phase.spans) {
+  for (const run of runsOf(replay)) {
+    const slice = (name, tid, start, length, more) =>
+      events.push({
+        ph: "X",
+        name,
+        pid: run.stage,
+        tid,
+        ts: (run.start + start) / 1000,
+        dur: length / 1000,
+        ...more,
+      });
+    slice(run.name, 0, 0, run.end - run.start);
+    if (!run.phase || (shown.has(run.phase) && events.length > MOST_EVENTS)) continue;
+    shown.add(run.phase);
+    for (const [activity, operator, start, length, bytes] of run.phase.spans) {
       const [{ lane, what, kind, axes }, { op, module }] = [activities[activity], operators[operator]];
       const name = kind
         ? `${collective(kind)} of ${what}`
         : lane === "compute" && !what
           ? op
           : `${lane} ${what}`.trim();
-      slice(name, THREAD_OF[lane] ?? 1, clock + start, length, {
+      slice(name, THREAD_OF[lane] ?? 1, start, Math.max(Math.min(length, run.end - run.start - start), 0), {
         cat: lane,
         args: kind ? { module, axes, bytes } : { module, op },
       });
     }
-    shown.add(phase);
-    clock += whole;
   }
   return { displayTimeUnit: "ms", traceEvents: events };
 }

@@ -31,6 +31,7 @@ export async function formPage() {
   fill(form.model, options(given.models, "llama3-8b"));
   fill(form.device, options([...Object.keys(given.devices), ...saved], "h100"));
   form.launcher.append(...given.launchers.map((name) => el("option", {}, name)));
+  form.imbalance.placeholder = given.imbalance;
   restoreFromAddress(form);
   ui.more.open = [...ui.more.querySelectorAll("input, select, textarea")].some(isChanged);
 

@@ -4,6 +4,7 @@ import { badge, button, el, fill, heading, link } from "../core/dom.js";
 import { capital, moment, seconds } from "../core/format.js";
 import { at } from "../core/given.js";
 import { ended, failure, follow } from "../core/jobs.js";
+import { calibrationResult } from "./calibration.js";
 import { listPage, stateBadge } from "./listing.js";
 
 const resultOf = (job) => `${at`plans/${job.plan_id}`}${job.kind === "validation" ? "#trust" : ""}`;
@@ -54,9 +55,11 @@ export async function jobPage({ id }) {
   const place = el("div");
   follow(job, place, Math.min(Date.now(), 1000 * job.created_at)).then(
     (done) =>
-      done.kind !== "calibration" && done.plan_id
-        ? location.replace(resultOf(done))
-        : fill(place, el("pre", {}, JSON.stringify(done.report, null, 1))),
+      done.kind === "calibration"
+        ? fill(place, calibrationResult(done.report))
+        : done.plan_id
+          ? location.replace(resultOf(done))
+          : fill(place, el("p", {}, "It is done. Its answer went to the page or the program that asked.")),
     (error) => fill(place, failure(error)),
   );
   return el(

@@ -1,9 +1,10 @@
 // Does it fit?
 import { aside, el, figure, fill, load, view } from "../core/dom.js";
-import { byteUnit, bytes, sum } from "../core/format.js";
+import { byteUnit, bytes, plural, sum } from "../core/format.js";
 import { bar, legend, memoryKind, memoryParts } from "../drawings/bars.js";
 import { axis, chart, colour, plain, rule } from "../drawings/charts.js";
 import { replayOf, staleNote } from "./findings.js";
+import { stageRows, stageWithMost } from "./stages.js";
 
 export function fitSection(plan) {
   const ui = view("fit");
@@ -17,7 +18,11 @@ export function fitSection(plan) {
       { class: ["verdict", plan.fits ? "good" : "bad"] },
       plan.fits ? `Yes, with ${gap} to spare.` : `No, it is ${gap} over.`,
     ),
-    [" At the peak the fullest device holds ", shown("peak"), " of tensors"],
+    [
+      ` At the peak the fullest device${plan.pipeline ? `, in stage ${fullestStage(plan)},` : ""} holds `,
+      shown("peak"),
+      " of tensors",
+    ],
     reserve > 0 && [" and a reserve of ", shown("reserve"), " for the runtime"],
     [", against a limit of ", shown("limit"), "."],
   );
@@ -25,19 +30,51 @@ export function fitSection(plan) {
   load(ui.curve, "Replaying the step", async (say) => {
     const replay = await replayOf(plan, say);
     const which = plan.passes > 1 ? "The step's last pass" : "The step";
-    const { kinds, samples } = replay.memory;
-    const drawn = kinds.filter((_, n) => samples.some((sample) => sample.bytes[n])).map(memoryKind);
-    return [
-      staleNote(plan, replay),
-      aside(`${which}, operator by operator.`),
-      curve(replay, limit - reserve),
-      legend(drawn),
-    ];
+    const drawn = plan.pipeline
+      ? byStage(plan, replay, limit - reserve)
+      : described(which, replay.memory, replay, limit - reserve);
+    return [staleNote(plan, replay), drawn];
   });
+  if (plan.pipeline) fill(ui.curveTitle, "Memory by stage");
   return ui.root;
 }
 
-function curve({ memory, operators }, room) {
+const fullestStage = (plan) => stageWithMost(plan, (stage) => stage.peak_bytes);
+
+function byStage(plan, replay, room) {
+  const place = el("div");
+  const curves = replay.pipeline.stages.map(({ memory }) => memory);
+  function cells(stage) {
+    const { kinds, samples } = curves[stage];
+    const peak = samples.reduce((a, b) => (sum(b.bytes) > sum(a.bytes) ? b : a));
+    const parts = kinds.map((kind, n) => ({ ...memoryKind(kind), value: peak.bytes[n] }));
+    const shown = (key, format) => figure(plan, `pipeline.stages.${stage}.${key}`, format);
+    const unit =
+      plan.pipeline.interleave > 1 ? ["pass through a chunk", "passes through chunks"] : ["pass", "passes"];
+    return [
+      bar(parts, replay.peak_bytes),
+      [shown("peak_bytes", bytes), " · ", shown("in_flight", (n) => plural(n, ...unit)), " in flight"],
+    ];
+  }
+  function choose(stage) {
+    rows.mark(stage);
+    fill(place, described(`Stage ${stage} in its fullest forward and backward`, curves[stage], replay, room));
+  }
+  const rows = stageRows(plan, "Memory by stage", cells, choose);
+  choose(fullestStage(plan));
+  return el("div", { class: "stack" }, rows, place);
+}
+
+function described(which, memory, { operators }, room) {
+  const drawn = memory.kinds.filter((_, n) => memory.samples.some((sample) => sample.bytes[n]));
+  return [
+    aside(`${which}, operator by operator.`),
+    curve(memory, operators, room),
+    legend(drawn.map(memoryKind)),
+  ];
+}
+
+function curve(memory, operators, room) {
   const totals = memory.samples.map((sample) => sum(sample.bytes));
   const peak = Math.max(...totals);
   const top = room < 2 * peak ? Math.max(peak, room) : peak;

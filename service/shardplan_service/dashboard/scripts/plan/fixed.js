@@ -7,6 +7,8 @@ const WORDS = {
       .map((pair) => pair.join("="))
       .join(",")}`,
   mesh: (sizes) => `mesh ${sizes.join("x")}`,
+  stages: (count) => plural(count, "stage"),
+  interleave: (count) => `interleave ${count}`,
   pins: (pins) => plural(Object.keys(pins).length, "pin"),
   micro_batch: (size) => `micro-batch ${size}`,
   recompute: (which) => `recompute ${which}`,

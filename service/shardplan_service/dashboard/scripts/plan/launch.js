@@ -9,13 +9,17 @@ import { product } from "../drawings/geometry.js";
 import { exportsOf, replayOf } from "./findings.js";
 import { fixedWords } from "./fixed.js";
 
+const NARROWING = ["recipe", "mesh", "stages", "interleave", "pins"];
+const RUN_BY_SHARDPLAN = ["experts", "pipeline"];
+const lacking = (plan) => plan.requires.filter((name) => !RUN_BY_SHARDPLAN.includes(name));
+
 export function launchSection(plan) {
   const ui = view("launch");
   load(ui.launchers, "Writing the configs", async (say) => {
     await Promise.allSettled([replayOf(plan, say)]); // a worker answers one at a time, and the charts come first
     const exports = await exportsOf(plan, say);
     const options = [
-      [null, plan.requires.length ? "shardplan ✕" : "shardplan"],
+      [null, lacking(plan).length ? "shardplan ✕" : "shardplan"],
       ...exports.map((each) => [each, each.refusal ? `${each.launcher} ✕` : each.launcher]),
     ];
     const show = (chosen) => {
@@ -42,11 +46,11 @@ export function launchSection(plan) {
 }
 
 function ownRuntime(plan) {
-  if (plan.requires.length)
+  if (lacking(plan).length)
     return note(
       "warn",
       null,
-      `This plan counts on ${plan.requires.join(" and ")}, which shardplan's own runtime does not do.`,
+      `This plan counts on ${lacking(plan).join(" and ")}, which shardplan's own runtime does not do.`,
     );
   const ui = view("runtime");
   fill(ui.ranks, plural(product(plan.mesh.shape), "rank"));
@@ -94,12 +98,13 @@ function files({ launcher, version, config_name, files, notes }) {
 }
 
 function planFor(plan, launcher) {
+  const freed = (value) => Object.fromEntries(NARROWING.map((name) => [name, value(name)]));
   const outcome = el("div");
   const replan = async () => {
     try {
       const id = await planned(
         at`v1/plans/${plan.id}/variants`,
-        { launcher, batch: plan.workload.batch, recipe: null, mesh: null, pins: null },
+        { launcher, batch: plan.workload.batch, ...freed(() => null) },
         outcome,
       );
       location.assign(`${at`plans/${id}`}#launch`);
@@ -107,8 +112,7 @@ function planFor(plan, launcher) {
       fill(outcome, failure(error));
     }
   };
-  const { recipe, mesh, pins } = plan.options;
-  const dropped = fixedWords({ recipe, mesh, pins });
+  const dropped = fixedWords(freed((name) => plan.options[name]));
   const offer = button(`Find the best plan for ${launcher}`, replan);
   return [
     el("div", { class: "row" }, offer, dropped && aside(`That search drops this plan's ${dropped}.`)),

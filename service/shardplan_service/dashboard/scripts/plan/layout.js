@@ -1,8 +1,9 @@
 // What is it?
-import { el, empty, figure, fill, view } from "../core/dom.js";
-import { plural, shape, whole } from "../core/format.js";
+import { el, empty, figure, fill, load, view } from "../core/dom.js";
+import { axes, plural, shape, whole } from "../core/format.js";
 import { product } from "../drawings/geometry.js";
 import { meshPicture } from "../drawings/mesh.js";
+import { replayOf } from "./findings.js";
 import { tensorPanel } from "./tensor.js";
 import { moduleTree } from "./tree.js";
 
@@ -22,6 +23,23 @@ function matches(name, pieces) {
   });
 }
 
+function recomputeWords({ pipeline, recompute }) {
+  if (pipeline && !["none", "selective"].includes(recompute))
+    return `Backward recomputes up to ${recompute === "full" ? "every block" : recompute} of a chunk.`;
+  return RECOMPUTE[recompute] ?? `Backward recomputes ${recompute}.`;
+}
+
+function expertWords({ options }, split) {
+  const layers = split.layers > 1 ? `Each of ${split.layers} layers` : "One layer";
+  const source = "imbalance" in options ? "as was asked" : "which is assumed";
+  return [
+    `${layers} has ${split.experts} experts, and a token takes ${split.chosen}. `,
+    split.axes.length
+      ? `They are split over ${axes(split.axes)}, so a device computes with ${split.held}. The figures are for an imbalance of ${split.imbalance}, ${source}: the fullest device gets that many times an even share of the tokens.`
+      : "Every device computes with all of them.",
+  ];
+}
+
 export function layoutSection(plan, pin) {
   const ui = view("layout");
   const parameters = Object.entries(plan.parameters);
@@ -33,9 +51,23 @@ export function layoutSection(plan, pin) {
       figure(plan, "micro_batch", whole),
     ],
     [", in ", figure(plan, "passes", (n) => plural(n, "pass", "passes")), " a step. "],
-    RECOMPUTE[plan.recompute] ?? `Backward recomputes ${plan.recompute}.`,
+    recomputeWords(plan),
   );
-  fill(ui.mesh, meshPicture(plan));
+  const mesh = meshPicture(plan);
+  fill(ui.mesh, mesh);
+  if (plan.requires.includes("experts")) {
+    ui.experts.hidden = false;
+    load(ui.experts, "Looking at the experts", async (say) => {
+      const { experts } = await replayOf(plan, say);
+      mesh.showExperts(experts);
+      return el(
+        "div",
+        { class: "stack tight" },
+        el("h3", {}, "Experts"),
+        el("p", {}, expertWords(plan, experts)),
+      );
+    });
+  }
 
   function show(parameter, row) {
     ui.tree.querySelector("[aria-current]")?.removeAttribute("aria-current");

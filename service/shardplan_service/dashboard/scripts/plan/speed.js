@@ -8,7 +8,12 @@ import { memoryAgainstTime } from "../drawings/scatter.js";
 import { stepRange, unitOf } from "./overview.js";
 
 const settings = (row) =>
-  [row.recipe && recipe(row.recipe), `micro-batch ${row.micro_batch}`, `recompute ${row.recompute}`]
+  [
+    row.recipe && recipe(row.recipe),
+    row.interleave > 1 && `interleave ${row.interleave}`,
+    `micro-batch ${row.micro_batch}`,
+    `recompute ${row.recompute}`,
+  ]
     .filter(Boolean)
     .join(" · ");
 
@@ -32,6 +37,7 @@ export function speedSection(plan, open) {
     micro_batch,
     recompute,
     recipe: plan.recipe,
+    interleave: plan.pipeline?.interleave,
     peak_bytes: plan.memory.peak_bytes,
   };
   const baselines = listed("baselines", { kind: "baseline" });

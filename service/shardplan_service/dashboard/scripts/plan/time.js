@@ -4,8 +4,12 @@ import { axes, bytes, capital, collective, percent, seconds, shape, spelled, who
 import { at, offline } from "../core/given.js";
 import { focusRow, table } from "../core/table.js";
 import { bar, legend, timeParts } from "../drawings/bars.js";
+import { laidOutSchedule } from "../drawings/schedule.js";
+import { laidOut } from "../drawings/spans.js";
 import { timeline } from "../drawings/timeline.js";
+import { perfettoTrace } from "../drawings/trace.js";
 import { replayOf, staleNote } from "./findings.js";
+import { blockWords, scheduleWords, stageWithMost } from "./stages.js";
 
 const ROWS_AT_FIRST = 6;
 
@@ -13,12 +17,16 @@ export function timeSection(plan) {
   const ui = view("time");
   const share = (part) => percent(part / plan.step_seconds);
   const waiting = plan.time.blocking_seconds + plan.time.exposed_seconds;
+  const busiest = plan.pipeline && stageWithMost(plan, ({ time }) => -(time.bubble_seconds ?? 0));
+  const where = plan.pipeline ? ` on the busiest stage, number ${busiest}` : "";
   fill(
     ui.answer,
-    el("strong", {}, `${share(plan.time.compute_seconds)} of the step is compute.`),
+    el("strong", {}, `${share(plan.time.compute_seconds)} of the step is compute${where}.`),
     waiting
       ? ` The device waits for communication for ${seconds(waiting)}, or ${share(waiting)}.`
       : " The device never waits for communication.",
+    plan.pipeline &&
+      ` It waits for the other stages for ${share(plan.time.bubble_seconds ?? 0)}: the bubble. The pipeline has ${scheduleWords(plan)}.`,
   );
   fill(ui.bar, bar(timeParts(plan), plan.step_seconds), legend(timeParts(plan)));
 
@@ -44,8 +52,31 @@ export function timeSection(plan) {
         row.paths,
         replay.paths[row.n].map((path) => route(plan, path, replay.cluster)),
       );
-    return [staleNote(plan, replay), timeline(replay)];
+    const step = plan.pipeline ? laidOutSchedule(replay) : laidOut(replay);
+    const drawn = timeline(step, () => perfettoTrace(replay));
+    return [staleNote(plan, replay), drawn, plan.pipeline && chunkTimeline(plan, replay, busiest)];
   });
+  if (plan.pipeline) {
+    fill(ui.timelineTitle, "The schedule");
+    ui.collectivesTitle.append(" of the busiest stage");
+  }
+  return ui.root;
+}
+
+function chunkTimeline(plan, replay, first) {
+  const ui = view("chunk");
+  const option = (stage) => (chunk, n) => {
+    const number = stage + n * plan.stages.length;
+    const name = plan.pipeline.interleave > 1 ? `Stage ${stage}, chunk ${number}` : `Stage ${stage}`;
+    return el("option", { value: number }, `${name}: ${blockWords([chunk])}`);
+  };
+  fill(
+    ui.which,
+    plan.stages.map(({ chunks }, stage) => chunks.map(option(stage))),
+  );
+  ui.which.value = first;
+  ui.which.onchange = () => fill(ui.timeline, timeline(laidOut(replay, Number(ui.which.value))));
+  ui.which.onchange();
   return ui.root;
 }
 

@@ -1,6 +1,6 @@
 // The module tree, from the parameters' names. Numbered siblings that are sharded alike fold into one.
 import { badge, code, el } from "../core/dom.js";
-import { count, shape, spelled, sum } from "../core/format.js";
+import { count, numbering, shape, spelled, sum } from "../core/format.js";
 import { product } from "../drawings/geometry.js";
 
 const MOST_OPEN_ROWS = 60;
@@ -16,17 +16,6 @@ function grow(parameters) {
     node.parameter = { ...parameter, name };
   }
   return root;
-}
-
-/** `0–3, 8`, or the start of a longer list. */
-function numbering(labels) {
-  const runs = [];
-  for (const n of labels.map(Number)) {
-    if (runs.at(-1)?.[1] === n - 1) runs.at(-1)[1] = n;
-    else runs.push([n, n]);
-  }
-  const texts = runs.map(([first, last]) => (first === last ? first : `${first}–${last}`));
-  return (texts.length > 4 ? [...texts.slice(0, 3), "…", texts.at(-1)] : texts).join(", ");
 }
 
 /** Gives `{ label, keys, copies, elements, parameter, children, signature }`. Equal signatures are sharded alike. */

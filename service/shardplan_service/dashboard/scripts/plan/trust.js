@@ -106,17 +106,21 @@ function searchWords(plan) {
 }
 
 function reportOf({ report, ended_at }, open) {
-  const against = (name, key, format) =>
-    report[key] && [
+  const against = (name, key, format, part = report) =>
+    part[key] && [
       name,
-      `${format(report[key])}; predicted ${format(report[`predicted_${key}`])} (${change(report[key], report[`predicted_${key}`])})`,
+      `${format(part[key])}; predicted ${format(part[`predicted_${key}`])} (${change(part[key], part[`predicted_${key}`])})`,
     ];
   const errors = Object.entries(report.errors ?? {}).map(([name, error]) => [
     `Largest relative error, ${spaced(name)}`,
     error?.toExponential(1),
   ]);
   const columns = [
-    { name: "Collective", cell: (row) => `${collective(row.kind)} over ${axes(row.axes)}` },
+    {
+      name: "Collective",
+      cell: (row) =>
+        `${"stage" in row ? `Stage ${row.stage}: ` : ""}${collective(row.kind)} over ${axes(row.axes)}`,
+    },
     {
       name: "Calls",
       kind: "number",
@@ -144,6 +148,9 @@ function reportOf({ report, ended_at }, open) {
         facts([
           ...errors,
           against("Peak tensors", "peak_bytes", bytes),
+          ...(report.stages ?? []).map((each) =>
+            against(`Of stage ${each.stage}`, "peak_bytes", bytes, each),
+          ),
           against("Step", "step_seconds", seconds),
         ]),
       ),

@@ -3,41 +3,48 @@ import { get } from "../core/api.js";
 import { el, fill, load, note, view } from "../core/dom.js";
 import { bytes, exactBytes, seconds } from "../core/format.js";
 import { onSubmit, readOptions } from "../core/forms.js";
-import { at } from "../core/given.js";
+import { at, given } from "../core/given.js";
 import { failure, planned } from "../core/jobs.js";
 import { comparison } from "./comparison.js";
 import { fixedWords } from "./fixed.js";
 import { globsFor, offerPins } from "./pins.js";
 
-const DEGREES = ["replicate", "shard", "tp", "cp", "ulysses", "zero", "sp"];
+const DEGREES = ["replicate", "shard", "tp", "cp", "ulysses", "pp", "ep", "zero", "sp"];
 
 /** Also gives `pin(parameter)` and `open(row)`, by which other sections start a question. */
 export function whatIfSection(plan) {
   const ui = view("what-if");
   const { form } = ui;
   const { options } = plan;
+  const hasExperts = plan.requires.includes("experts");
+  const degrees = DEGREES.filter((key) => key !== "ep" || hasExperts);
+  const current = plan.recipe && { pp: 1, ep: 1, ...plan.recipe };
   const degree = (key) =>
     el("input", {
       name: key,
       inputmode: "numeric",
       value: options.recipe?.[key],
-      placeholder: plan.recipe && `now ${plan.recipe[key]}`,
+      placeholder: current && `now ${current[key]}`,
     });
   fill(
     ui.degrees,
-    DEGREES.map((key) => el("label", { class: "field" }, key, degree(key))),
+    degrees.map((key) => el("label", { class: "field" }, key, degree(key))),
   );
   const mesh = plan.mesh.shape.join("x");
   const now = {
     micro_batch: plan.micro_batch,
     recompute: plan.recompute,
     mesh,
+    stages: plan.stages.length,
+    interleave: plan.pipeline?.interleave ?? 1,
+    imbalance: options.imbalance ?? given.imbalance,
     memory_limit: bytes(plan.memory.limit_bytes),
   };
   for (const [name, value] of Object.entries(now)) {
     form[name].placeholder = `now ${value}`;
     form[name].value = [options[name] ?? []].flat().join("x");
   }
+  form.imbalance.closest("label").hidden = !hasExperts;
   if (options.memory_limit) form.memory_limit.value = exactBytes(options.memory_limit);
   form.pins.value = Object.entries(options.pins ?? {})
     .map((pin) => pin.join("="))
@@ -61,12 +68,20 @@ export function whatIfSection(plan) {
     showOutcome();
   }
 
+  const isSameDepth = ({ stages }) => !stages || Number(stages) === plan.stages.length;
+
   onSubmit(form, ui.outcome, () => {
     const changes = readOptions(form);
-    const fixed = DEGREES.filter((key) => form[key].value.trim());
+    const fixed = degrees.filter((key) => form[key].value.trim());
     const recipe = fixed.map((key) => `${key}=${form[key].value.trim()}`).join(",");
-    if (changes.pins && fixed.every((key) => Number(form[key].value) === plan.recipe?.[key]))
+    if (
+      changes.pins &&
+      fixed.every((key) => Number(form[key].value) === current?.[key]) &&
+      isSameDepth(changes)
+    ) {
       changes.mesh ??= mesh;
+      if (plan.pipeline && changes.mesh === mesh) changes.stages ??= plan.stages.length;
+    }
     return compareWith({ ...changes, recompute: changes.recompute ?? "auto", recipe: recipe || null });
   });
 
@@ -81,7 +96,9 @@ export function whatIfSection(plan) {
     const isEven = plan.workload.batch % (micro_batch * (recipe ? recipe.replicate * recipe.shard : 1)) === 0;
     const changes = {
       mesh: row.mesh ?? options.mesh ?? null,
-      recipe,
+      recipe: recipe && hasExperts ? { ep: 1, ...recipe } : recipe,
+      stages: recipe ? null : (row.stages ?? null),
+      interleave: (recipe?.pp ?? row.stages) > 1 ? (row.interleave ?? 1) : null,
       micro_batch: isEven ? micro_batch : null,
       recompute,
     };

@@ -1,0 +1,43 @@
+// A pipeline's stages: what each has, and the rows that show them side by side.
+import { el } from "../core/dom.js";
+import { numbering, plural } from "../core/format.js";
+import { product } from "../drawings/geometry.js";
+
+export const stageSize = (plan) => product(plan.mesh.shape) / (plan.pipeline?.stages.length ?? 1);
+
+export const blocksOf = ({ blocks: [first, end] }) =>
+  Array.from({ length: end - first }, (_, n) => first + n);
+
+export function blockWords(chunks) {
+  const blocks = chunks.flatMap(blocksOf);
+  return blocks.length ? `${blocks.length > 1 ? "blocks" : "block"} ${numbering(blocks)}` : "only the head";
+}
+
+export function scheduleWords({ pipeline }) {
+  const chunks = pipeline.interleave > 1 ? ` of ${pipeline.interleave} chunks each` : "";
+  const name = pipeline.interleave > 1 ? "interleaved 1F1B" : "1F1B";
+  return `${plural(pipeline.stages.length, "stage")}${chunks}, in the ${name} schedule`;
+}
+
+/** The stage whose `value(report)` is the largest. */
+export function stageWithMost({ pipeline }, value) {
+  const values = pipeline.stages.map(value);
+  return values.indexOf(Math.max(...values));
+}
+
+/** A button for each stage, with the picture and the words that `cells(stage)` gives. `mark(stage)` presses one. */
+export function stageRows(plan, label, cells, choose) {
+  const rows = plan.pipeline.stages.map((_, stage) => {
+    const [picture, ...words] = cells(stage);
+    const onclick = () => choose(stage);
+    return el(
+      "button",
+      { type: "button", onclick },
+      el("span", {}, `Stage ${stage}`),
+      picture,
+      el("small", {}, words),
+    );
+  });
+  const mark = (stage) => rows.forEach((row, n) => (row.ariaPressed = n === stage));
+  return Object.assign(el("div", { class: "stages", role: "group", "aria-label": label }, rows), { mark });
+}

@@ -1,0 +1,23 @@
+"""A small mixture of experts, and a request that puts it in an interleaved pipeline."""
+
+from functools import cache
+
+from shardplan.api import graph_of
+from tests.models import cluster, llama_config
+
+OPTIONS = {
+    "recipe": "pp=2,shard=2,ep=2,tp=2,zero=1,sp=0",
+    "interleave": 2,
+    "imbalance": 1.5,
+    "batch": 8,
+    "micro_batch": 1,
+    "seq": 256,
+    "recompute": "none",
+}
+CLUSTER = cluster(2, 4)
+
+
+@cache
+def mixture():
+    experts = {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2}
+    return graph_of(llama_config(8, 256) | experts | {"tie_word_embeddings": True})
