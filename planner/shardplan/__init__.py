@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shardplan.runtime import Sharded, gather_whole, redistribute, shard_of
     from shardplan.runtime.training.checkpoints import load, save
     from shardplan.runtime.training.initialisation import without_weights
-    from shardplan.runtime.training.module import accumulate, parallelize
+    from shardplan.runtime.training.module import accumulate, clip_grad_norm_, parallelize
     from shardplan.runtime.training.weight_export import save_weights
     from shardplan.runtime.validation import validate
 
@@ -35,6 +35,7 @@ __all__ = [
     "accumulate",
     "apply_experts",
     "capture",
+    "clip_grad_norm_",
     "estimate",
     "export",
     "gather_whole",
@@ -55,6 +56,7 @@ __all__ = [
 _HOMES = {
     "accumulate": "runtime.training.module",
     "apply_experts": "frontend.experts",
+    "clip_grad_norm_": "runtime.training.module",
     "parallelize": "runtime.training.module",
     "validate": "runtime.validation",
     "load": "runtime.training.checkpoints",

@@ -14,8 +14,10 @@ from shardplan.plans.setting import Assignment
 from shardplan.plans.simulator import simulate
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import write_plan
+from shardplan.runtime.training.together import gathered
 from shardplan.runtime.validation.comparing import traffic
 from shardplan.search.candidates import free_families
+from shardplan.search.pipelines import free_pipelines
 from shardplan.search.progress import silent
 from shardplan.search.recipes import recipe_families
 from shardplan.search.searcher import Searcher
@@ -28,7 +30,8 @@ def random_plan(graph, mesh, seed, **options):
     """Any setting, and at each site any option: what the solver may pick, however rarely."""
     rng, hardware = random.Random(seed), load_cluster(f"cpu:{torch.Size(mesh).numel()}")
     workload = make_workload(graph, Options.read({"precision": "fp32"} | options), fold=False)
-    families = free_families(workload, Mesh(mesh, hardware))
+    stages, whole = options.get("stages"), Mesh(mesh, hardware)
+    families = free_pipelines(workload, hardware, whole, stages) if stages else free_families(workload, whole)
     settings = [s for family in families for s in family.settings() if s.passes <= 2]
     roles = sorted({setting.roles for setting in settings})
     setting = rng.choice([s for s in settings if s.roles == roles[::-1][seed % len(roles)]])
@@ -41,9 +44,20 @@ def loss_of(result):
     return getattr(result, "loss", result)
 
 
+def whole_tensors(model, of=torch.Tensor.detach):
+    """From all stages: each parameter, or what `of` takes from it."""
+    own = {
+        name: tensor.full_tensor() for name, p in model.named_parameters() if (tensor := of(p)) is not None
+    }
+    return {name: tensor for stage in gathered(own) for name, tensor in stage.items()}
+
+
 def assert_gradients_match(sharded, plain, tolerance=2e-4, label=""):
     scale = max(float(p.grad.abs().max()) for p in plain.parameters() if p.grad is not None)
-    for (name, got), want in zip(sharded.named_parameters(), plain.parameters(), strict=True):
+    wanted, held = dict(plain.named_parameters()), dict(sharded.named_parameters())
+    assert list(held) == list(wanted) or len(sharded._runner.plan.stages) > 1
+    for name, got in held.items():
+        want = wanted[name]
         assert (got.grad is None) == (want.grad is None), f"{label}: {name}"
         if want.grad is not None:
             floor = tolerance * (float(want.grad.abs().max()) + 0.01 * scale)

@@ -4,10 +4,11 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
@@ -61,6 +62,23 @@ def agree_on_call(state: object, tensors: Mapping[str, torch.Tensor], data_index
                     f"'{name}' differs between ranks {other} and {rank}. Give every rank the whole batch, or load "
                     "each rank's part by plan.data_shard(rank) and pass it through model.shard_inputs."
                 )
+
+
+def frozen_in_any_stage(
+    names: Sequence[str], held: Mapping[str, torch.Tensor], device: torch.device
+) -> tuple[str, ...]:
+    """On every call, since what one stage freezes changes which gradients the others send."""
+    marks = [[name in held and held[name].requires_grad == on for name in names] for on in (False, True)]
+    found = torch.tensor(marks, dtype=torch.uint8, device=device)
+    dist.all_reduce(found, dist.ReduceOp.MAX)
+    frozen, trained = (
+        [name for name, mark in zip(names, row, strict=True) if mark] for row in found.tolist()
+    )
+    if both := set(frozen).intersection(trained):
+        raise InputError(
+            f"'{min(both)}' is frozen on some ranks and not on others. Freeze it on all that hold it."
+        )
+    return tuple(frozen)
 
 
 def mismatch(model: torch.nn.Module, graph: Graph) -> str | None:

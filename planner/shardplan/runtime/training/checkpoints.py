@@ -21,7 +21,13 @@ from shardplan.runtime.training import save_folders
 from shardplan.runtime.training.filling import listed
 from shardplan.runtime.training.module import Runner, runner_of
 from shardplan.runtime.training.names import persistent_state
-from shardplan.runtime.training.optimizer_state import empty_shards, restore_state, split_state
+from shardplan.runtime.training.optimizer_state import (
+    empty_shards,
+    joined_settings,
+    restore_state,
+    split_state,
+    stage_settings,
+)
 from shardplan.runtime.training.save_folders import RUN
 from shardplan.runtime.training.together import gathered, together
 
@@ -45,21 +51,23 @@ def save(
     """
     root, runner, first = place(folder, "save"), runner_of(model, "save"), dist.get_rank() == 0
     changed, sources = runner.origins.changed(), runner.origins.sources
-    left_out = [n for n, _ in model.named_parameters() if not frozen and n in sources and n not in changed]
+    left_out = [n for n in runner.layouts if not frozen and n in sources and n not in changed]
     checksums = runner.origins.fingerprints(left_out)
     with together():
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise InputError(f"keep is a number of saves, at least 1, or None for all; not {keep!r}.")
         tensors = persistent_state(model)
         shards, settings = ({}, None) if optimizer is None else split_state(model, optimizer)
+    stages = gathered(settings, runner.groups.across()) if runner.groups.stages > 1 else [settings]
+    with together():
         run = _serialised(
             {
                 "format": FORMAT,
-                "shapes": {name: tuple(tensor.shape) for name, tensor in tensors.items()},
+                "shapes": _shapes(runner),
                 "left_out": {name: sources[name] for name in left_out},
                 "checksums": checksums,
                 "changed": sorted(changed),
-                "optimizer": settings,
+                "optimizer": settings and joined_settings(stages),
                 "random": (runner.seed, runner.calls),
                 "extra": dict(extra or {}),
             }
@@ -105,21 +113,22 @@ def load(
             return {}
         raise InputError(f"There is no finished save in {root}. For safetensors, use parallelize's weights.")
     with together():
-        run, tensors = _read_run(found), persistent_state(model)
+        run, tensors, shapes = _read_run(found), persistent_state(model), _shapes(runner)
+        settings = run["optimizer"] and stage_settings(run["optimizer"], tensors)
         try:
-            _check(run, tensors)
-            if optimizer is not None and run["optimizer"] is None:
+            _check(run, shapes)
+            if optimizer is not None and settings is None:
                 raise InputError("it was saved with no optimizer")
-            shards = {} if optimizer is None else empty_shards(model, optimizer, run["optimizer"])
+            shards = {} if optimizer is None else empty_shards(model, optimizer, settings)
         except InputError as error:
             raise InputError(f"{found} does not suit this run: {str(error).rstrip('.')}.") from error
     _check_left_out(found, run, runner)
     state = {"model": _without(tensors, list(run["left_out"])), "optimizer": shards}
     _collectively(lambda: dcp.load(state, checkpoint_id=found), f"Cannot load {found}")  # type: ignore[attr-defined]
     if optimizer is not None:
-        restore_state(model, optimizer, run["optimizer"], shards)
+        restore_state(model, optimizer, settings, shards)
     runner.seed, runner.calls = run["random"]
-    runner.origins.restored(tensors.keys() - run["left_out"].keys(), set(run.get("changed", ())))
+    runner.origins.restored(shapes.keys() - run["left_out"].keys(), set(run.get("changed", ())))
     return dict(run["extra"])
 
 
@@ -144,6 +153,12 @@ def _collectively(work: Callable[[], object], failure: str) -> None:
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise ShardplanError(f"{failure}: on rank {rank}, {type(cause).__name__}: {cause}") from error
+
+
+def _shapes(runner: Runner) -> dict[str, tuple[int, ...]]:
+    """Of all stages' tensors."""
+    with runner.absent.restored():
+        return {name: tuple(tensor.shape) for name, tensor in persistent_state(runner.model).items()}
 
 
 def _without(tensors: Mapping[str, Tensor], names: list[str]) -> dict[str, Tensor]:
@@ -198,17 +213,15 @@ def _read_run(save: Path) -> dict[str, Any]:
     return run
 
 
-def _check(run: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def _check(run: Mapping[str, Any], ours: Mapping[str, tuple[int, ...]]) -> None:
     shapes = run["shapes"]
-    if missing := [name for name in tensors if name not in shapes]:
+    if missing := [name for name in ours if name not in shapes]:
         raise InputError(f"it lacks {listed(missing)}")
-    if unknown := [name for name in shapes if name not in tensors]:
+    if unknown := [name for name in shapes if name not in ours]:
         raise InputError(f"the model has no {listed(unknown)}")
-    for name, tensor in tensors.items():
-        if shapes[name] != tuple(tensor.shape):
-            raise InputError(
-                f"'{name}' has the shape {list(shapes[name])} there, and {list(tensor.shape)} here"
-            )
+    for name, shape in ours.items():
+        if shapes[name] != shape:
+            raise InputError(f"'{name}' has the shape {list(shapes[name])} there, and {list(shape)} here")
 
 
 def _check_left_out(save: Path, run: Mapping[str, Any], runner: Runner) -> None:

@@ -5,11 +5,22 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardplan.resharding import Layout
+from shardplan.runtime.groups import Groups
+
+
+def stage_mesh(groups: Groups, names: Sequence[str], device: torch.device) -> DeviceMesh:
+    """On all ranks together: the mesh of this rank's stage, with the plan's axes."""
+    if groups.stages == 1:
+        return init_device_mesh(device.type, groups.mesh_shape, mesh_dim_names=tuple(names))
+    whole = init_device_mesh(
+        device.type, (groups.stages, *groups.mesh_shape), mesh_dim_names=("stages", *names)
+    )
+    return whole[tuple(names)]
 
 
 def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:

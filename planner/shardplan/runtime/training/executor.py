@@ -1,6 +1,6 @@
 """One forward pass on one rank, which leaves autograd ready for the backward."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -44,7 +44,7 @@ class Pass:
     def forward(self, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
         """From the local inputs, buffers and constants, to the `wanted` nodes."""
         schedule, program, parameters = self.schedule, self.schedule.program, self.parameters
-        training = torch.is_grad_enabled()
+        training, chunk = torch.is_grad_enabled(), schedule.chunk
         recomputed, replayed = (
             (schedule.setting.recomputed, schedule.setting.replayed) if training else ({}, frozenset())
         )
@@ -67,14 +67,14 @@ class Pass:
                 last = value.grad_fn or last
                 if index in wanted:
                     results[index] = value
-                if self.observer:
+                if self.observer and (not chunk or chunk.is_own(index)):
                     self.observer(schedule.works[index], value)
                 del value
             if last is not None:
                 last.register_prehook(partial(_reach, parameters, number))
         self._remakes.clear()
         loss = program.index[program.graph.loss]
-        if results[loss].requires_grad:
+        if results[loss].requires_grad and (not chunk or chunk.is_last):
             results[loss] = apply(_Backward, results[loss], self)
         return results
 
@@ -136,10 +136,11 @@ class Pass:
 
     def _compute(self, work: Work, operands: list[Tensor | None]) -> Tensor:
         pooling, totals, index = self._pooling, self.totals, work.index
+        place = self.schedule.whole[index]
         if pooling and index in pooling.totals:
             whole = Layout.replicated(len(work.whole.shape))
             steps = self.schedule.routes.prices.paths(index).steps(whole, work.strategy.output)
-            return run_steps(totals.values[index], work.whole.shape, whole, steps, work.groups)
+            return run_steps(totals.values[place], work.whole.shape, whole, steps, work.groups)
         if totals.sizes and reads_batch_size(work.node):
             work = replace(
                 work,
@@ -148,13 +149,13 @@ class Pass:
                 ),
             )
         with self._stream(work) if is_random(work.node) else _NOTHING:
-            value = local_code(work.node)(work, operands, totals.values.get(index))
+            value = local_code(work.node)(work, operands, totals.values.get(place))
         # The step's loss is the mean of its passes', so that a term that no sample affects counts once.
         return value * totals.passes if pooling and index in pooling.shares else value
 
     def _stream(self, work: Work) -> AbstractContextManager[None]:
         shard = (work.groups.coords[axis] for axis in work.strategy.output.sharded)
-        return seeded(work.device, *self.seed, work.index, *shard)
+        return seeded(work.device, *self.seed, self.schedule.whole[work.index], *shard)
 
     def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> Replay:
         works = [self.schedule.works[index] for index in indices]
@@ -179,16 +180,25 @@ class Pass:
 
         return Replay(run_again)
 
+    def backward(self, sent: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Of a chunk that does not end in the loss."""
+        with torch.no_grad():
+            self.parameters.reach(len(self.schedule.structure.units) - 1)
+            torch.autograd.backward(sent, gradients)
+            self.parameters.finish()
+
     def start_backward(self) -> None:
-        if self._differentiated:
-            raise InputError(
-                "A parallelized pass can be differentiated only once. Run the forward pass again."
-            )
-        if torch.is_grad_enabled():
-            raise InputError("A parallelized model has no second derivatives, so create_graph must be False.")
+        refuse_backward(again=self._differentiated)
         self._differentiated = True
         self.parameters.reach(len(self.schedule.structure.units) - 1)
         torch.autograd.Variable._execution_engine.queue_callback(self.parameters.finish)
+
+
+def refuse_backward(*, again: bool) -> None:
+    if again:
+        raise InputError("A parallelized pass can be differentiated only once. Run the forward pass again.")
+    if torch.is_grad_enabled():
+        raise InputError("A parallelized model has no second derivatives, so create_graph must be False.")
 
 
 def _reach(parameters: Parameters, unit: int, gradients: Any) -> None:

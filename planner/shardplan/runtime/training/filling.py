@@ -28,6 +28,8 @@ class Wanted:
     dtype: torch.dtype
     shared: bool
     """Whether the ranks must agree on its values."""
+    held: bool = True
+    """Else it is another stage's."""
 
     def cut(self, whole: Tensor) -> Tensor:
         part = whole[tuple(slice(*bounds) for bounds in self.ranges)]
@@ -59,24 +61,30 @@ def first_shards(
     ]
     initialiser = Initialiser(model, seed, device)
     with together():
-        if made:
+        if own := [name for name in made if wanted[name].held]:
             with initialiser.hiding():
-                for name in sorted(made, key=lambda name: wanted[name].tensor.numel()):  # refusals come early
+                for name in sorted(own, key=lambda name: wanted[name].tensor.numel()):  # refusals come early
                     shards[name] = wanted[name].cut(initialiser.whole(name, wanted[name].tensor))
         for name, sources in stored.items():
-            shards[name] = _read(name, sources, wanted[name], device)
+            if wanted[name].held:
+                shards[name] = _read(name, sources, wanted[name], device)
+    initialiser.doubtful = list(
+        dict.fromkeys(name for note in gathered(initialiser.doubtful) for name in note)
+    )
     if dist.get_rank() == 0:
         initialiser.warn()
+    origins = {name: None if name in stored else seed for name in (*stored, *made)}
     for name, want in wanted.items():
-        if name not in shards:
+        if name not in origins:
             tensor = want.tensor.detach()
             whole = torch.empty(tensor.shape, dtype=want.dtype, device=device)
             if not tensor.is_meta:
                 whole.copy_(tensor)
             if want.shared and whole.numel():
                 dist.broadcast(whole.view(-1).view(torch.uint8), 0)
-            shards[name] = want.cut(whole)
-    return shards, {name: None if name in stored else seed for name in (*stored, *made)}
+            if want.held:
+                shards[name] = want.cut(whole)
+    return shards, origins
 
 
 def _read(name: str, sources: Sequence[Stored], want: Wanted, device: torch.device) -> Tensor:

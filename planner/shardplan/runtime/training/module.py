@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
@@ -27,15 +26,24 @@ from shardplan.plans.writing import decisions_digest
 from shardplan.resharding import shard_ranges
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import torch_dtype
-from shardplan.runtime.training.agreement import agree, agree_on_call, mismatch, with_models_scale
+from shardplan.runtime.training.absence import Absent
+from shardplan.runtime.training.agreement import (
+    agree,
+    agree_on_call,
+    frozen_in_any_stage,
+    mismatch,
+    with_models_scale,
+)
 from shardplan.runtime.training.batches import has_batch
+from shardplan.runtime.training.clipping import Gradients, teach_torch
 from shardplan.runtime.training.devices import local_device
-from shardplan.runtime.training.dtensors import as_dtensor
+from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
 from shardplan.runtime.training.engine import Engine, Output, State
 from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.joining import joined
 from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.padding import MASK, needs_no_mask, without_mask
+from shardplan.runtime.training.pipeline import holding_stages
 from shardplan.runtime.training.retracing import HOOKS, Original
 from shardplan.runtime.training.together import gathered, together
 from shardplan.runtime.training.weight_files import Weights
@@ -55,6 +63,7 @@ def parallelize(
     Parameters become DTensors under their own names. Their values come from `weights` (a safetensors file, index or
     folder, a Hugging Face id, or a list of these), but for the globs in `fresh`; else from rank 0's model. Whatever
     is still on the meta device is initialised from `seed`, by default from rank 0's generator, alike on any mesh.
+    With stages, a rank keeps only its own stage's parameters.
 
     With `check`, the first call traces the model to be sure that the plan is for it; a Hugging Face model is checked
     by its config instead.
@@ -78,6 +87,11 @@ def accumulate(model: torch.nn.Module, inputs: Any) -> Tensor:
     """All passes of one step, forward and backward. Gives the loss, and adds to the gradients, of the whole batch."""
     engine, state, tensors = runner_of(model, "accumulate").prepare(*split_inputs(inputs))
     return engine.step(state, tensors)
+
+
+def clip_grad_norm_(model: torch.nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """On every rank: scales the gradients down to a norm of at most `max_norm`. Gives the norm that they had."""
+    return runner_of(model, "clip_grad_norm_").gradients.clip(max_norm, norm_type)
 
 
 def runner_of(model: object, caller: str) -> "Runner":
@@ -127,40 +141,53 @@ class Runner:
                 raise InputError(problem)
         shared = agree(decisions_digest(plan))
         self.seed: int = gathered(shared if seed is None else seed)[0]
-        self.calls, self.groups = 0, Groups.of(plan.mesh.shape)
-        self.mesh = init_device_mesh(
-            self.device.type, tuple(plan.mesh.shape), mesh_dim_names=tuple(plan.mesh.names)
-        )
+        self.calls, self.groups = 0, Groups.of(self.reading.mesh.shape, len(plan.stages))
+        self.mesh = stage_mesh(self.groups, plan.mesh.names, self.device)
+        self.holders, self.absent = holding_stages(self.reading), Absent()
         self.signature = model.forward
         self.engines: dict[tuple[tuple[str, ...], tuple[str, ...]], Engine] = {}
         self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}
+        self.gradients = Gradients(
+            model, frozenset(filter(self._is_first_copy, self.layouts)), self.mesh, self.device
+        )
         self._needs_no_mask, self._adapters = needs_no_mask(self.graph), adapter_layers(model)
         self._switches = switches(self._adapters)
+
+    def _is_first_copy(self, name: str) -> bool:
+        groups, sharded = self.groups, self.layouts[name].sharded
+        replica = any(at for axis, at in enumerate(groups.coords) if axis not in sharded)
+        return groups.stage == self.holders[name][0] and not replica
 
     def shard_state(self, weights: Weights | None, fresh: Sequence[str]) -> None:
         model, places = self.model, defaultdict(list)
         for module in model.modules():
             for table in (module._parameters, module._buffers):
                 for key, tensor in table.items():
-                    places[id(tensor)].append((table, key))
+                    places[id(tensor)].append((module, table, key))
         wanted = {
             name: self._wanted(name, t) for name, t in (*model.named_parameters(), *model.named_buffers())
         }
         shards, sources = first_shards(model, wanted, self.device, weights, fresh, self.seed)
         for name, want in wanted.items():
-            made = shards[name]
+            made: Any = shards.get(name)
             if name in self.layouts:
                 made = torch.nn.Parameter(
-                    as_dtensor(made, want.tensor.shape, self.layouts[name], self.mesh),
+                    as_dtensor(made, want.tensor.shape, self.layouts[name], self.mesh)
+                    if want.held
+                    else torch.empty(want.tensor.shape, dtype=want.dtype, device="meta"),
                     want.tensor.requires_grad and self.graph.by_name[name].attrs.get("trainable", True),
                 )
-            for table, key in places[id(want.tensor)]:
-                table[key] = made  # type: ignore[assignment]
+            for module, table, key in places[id(want.tensor)]:
+                table[key] = made
+                if not want.held:
+                    self.absent.add(module, key, made)
         starts = {name: [start for start, _ in want.ranges] for name, want in wanted.items()}
         self.origins = Origins(model, starts, sources)
         # The model's own hooks are part of the graph, so they must not run around it as well.
         for name in HOOKS:
             getattr(model, name).clear()
+        if self.groups.stages > 1:
+            teach_torch(self.gradients)
 
     def _wanted(self, name: str, tensor: Tensor) -> Wanted:
         if name not in self.layouts:
@@ -169,7 +196,9 @@ class Runner:
             )
         ranges = shard_ranges(tensor.shape, self.layouts[name], self.groups.mesh_shape, self.groups.rank)
         dtype = master_dtype(self.graph.by_name[name], self.plan.workload.precision)
-        return Wanted(tensor, ranges, torch_dtype(dtype), shared=True)
+        return Wanted(
+            tensor, ranges, torch_dtype(dtype), shared=True, held=self.groups.stage in self.holders[name]
+        )
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         arguments = Arguments.bind(self.signature, args, kwargs)
@@ -184,13 +213,13 @@ class Runner:
         parameters: dict[str, Any] = dict(self.model.named_parameters())
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in self.graph.by_name}
         tensors = self._traced_inputs(arguments)
-        key = (
-            tuple(evaluating_modules(self.model)),
-            tuple(name for name, p in parameters.items() if not p.requires_grad),
-        )
+        frozen = tuple(name for name, p in parameters.items() if not p.requires_grad)
+        if self.groups.stages > 1:
+            frozen = frozen_in_any_stage(list(self.layouts), parameters, self.device)
+        key = tuple(evaluating_modules(self.model)), frozen
         if key not in self.engines:
-            agree_on_call(key, tensors, self.plan.data_shard(self.groups.rank).index)
-            with together():
+            agree_on_call(key, tensors, self.plan.data_shard(dist.get_rank()).index)
+            with together(), self.absent.restored():
                 graph = self._variant(arguments, *key)
             same = (graph.nodes, graph.updates) == (self.graph.nodes, self.graph.updates)
             self.engines[key] = Engine(
@@ -265,10 +294,12 @@ class Runner:
             self.unchecked = False
         return in_eval(graph, (set(evaluating) - traced).__contains__)
 
-    def returned(self, outputs: list[Output]) -> Any:
+    def returned(self, outputs: list[Output | None]) -> Any:
         """What the model's own forward returns. A tensor that is not whole on every rank is a DTensor."""
         tensors = [
-            as_dtensor(output.local, output.shape, output.layout, self.mesh)
+            None
+            if output is None
+            else as_dtensor(output.local, output.shape, output.layout, self.mesh)
             if output.layout.sharded or output.layout.pending
             else output.local
             for output in outputs

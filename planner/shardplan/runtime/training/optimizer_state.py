@@ -1,17 +1,19 @@
 """An optimizer's state by parameter names, which are the same under every plan."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
 
 Shards = dict[str, dict[str, Tensor]]
 """For each parameter, the DTensors of its state."""
+_LISTS = ("params", "param_names")
 
 
 def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, dict[str, Any]]:
@@ -29,13 +31,56 @@ def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, d
                 raise InputError(
                     f"{type(optimizer).__name__} keeps its '{key}' outside DTensors, so it cannot be saved by shards."
                 )
-    return shards, {
+    settings = {
         "kind": type(optimizer).__name__,
         "groups": [group | {"params": its} for group, its in zip(state["param_groups"], groups, strict=True)],
         "plain": plain,
         "shards": {
             name: {key: (tuple(t.shape), t.dtype) for key, t in its.items()} for name, its in shards.items()
         },
+    }
+    return shards, pytree.tree_map_only(Tensor, Tensor.cpu, settings)
+
+
+def joined_settings(stages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The stages' parts from `split_state` as one optimizer's, so that a save does not depend on the stages."""
+
+    def shared(part: Mapping[str, Any]) -> Any:
+        groups = [
+            {key: value for key, value in group.items() if key not in _LISTS} for group in part["groups"]
+        ]
+        return part["kind"], pytree.tree_map_only(Tensor, Tensor.tolist, groups)
+
+    if len(stages) == 1:
+        return dict(stages[0])
+    if odd := next((stage for stage, part in enumerate(stages) if shared(part) != shared(stages[0])), None):
+        raise InputError(
+            f"The optimizers of stages 0 and {odd} differ in their class, groups or settings. "
+            "Give every stage the same groups, even where one is empty."
+        )
+    kind, settings = stages[0]["kind"], stages[0]["groups"]
+    names = [
+        dict.fromkeys(n for part in stages for n in part["groups"][at]["params"])
+        for at in range(len(settings))
+    ]
+    return {
+        "kind": kind,
+        "groups": [group | {"params": list(its)} for group, its in zip(settings, names, strict=True)],
+        **{
+            key: {n: state for part in stages for n, state in part[key].items()}
+            for key in ("plain", "shards")
+        },
+    }
+
+
+def stage_settings(saved: Mapping[str, Any], held: Collection[str]) -> dict[str, Any]:
+    """The part of a save that is about these parameters."""
+    return {
+        "kind": saved["kind"],
+        "groups": [
+            group | {"params": [n for n in group["params"] if n in held]} for group in saved["groups"]
+        ],
+        **{key: {n: state for n, state in saved[key].items() if n in held} for key in ("plain", "shards")},
     }
 
 

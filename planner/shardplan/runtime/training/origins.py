@@ -38,20 +38,21 @@ class Origins:
         for name in names:
             self.sources.pop(name, None)
             self._first.pop(name, None)
-            if name not in changed and not state[name].requires_grad:
+            if name in state and name not in changed and not state[name].requires_grad:
                 self._first[name] = self._own(name, state[name])
 
     def fingerprints(self, names: Collection[str]) -> dict[str, dict[str, int]]:
         """On every rank: the whole tensors' checksums, in their own type and in bfloat16."""
         state, mine = persistent_state(self._model), {}
-        for name in names:
+        for name in state.keys() & set(names):
             tensor = state[name]
             dtypes = {tensor.dtype, torch.bfloat16} if tensor.is_floating_point() else {tensor.dtype}
             mine[name] = {str(d): (tuple(self._starts[name]), self._own(name, tensor, d)) for d in dtypes}
         ranks = gathered(mine)
+        held = {name: [rank[name] for rank in ranks if name in rank] for name in names}
         return {  # the set counts a shard once, however many ranks hold it
-            name: {d: total(part for _, part in {rank[name][d] for rank in ranks}) for d in mine[name]}
-            for name in names
+            name: {d: total(part for _, part in {shard[d] for shard in shards}) for d in shards[0]}
+            for name, shards in held.items()
         }
 
     def differing(self, saved: Mapping[str, Mapping[str, Any]]) -> list[str]:

@@ -18,7 +18,7 @@ from shardplan.runtime.training.schedule import Schedule
 
 @dataclass
 class StepState:
-    """What the passes of one step share. Parameters are known by their node's position."""
+    """What the passes of one step share. Parameters are known by their position in the whole program."""
 
     shards: Mapping[int, Tensor]
     deliver: Callable[[int, Tensor], None]
@@ -79,13 +79,9 @@ class Parameters:
         self._copies.clear()
         while self._reducing:
             self._advance_reductions()
-        if not self._last:
-            return
-        for index, layout in list(self._step.sums):  # left by earlier passes of another size
-            total, shape = self._step.sums.pop((index, layout)), self._schedule.shape(index)
-            steps = self._routes.prices.tables.paths(shape, total.itemsize).steps(layout, self._stored(index))
-            self._step.deliver(index, run_steps(total, shape, layout, steps, self._schedule.groups))
-        self._step.kept.clear()
+        if self._last:
+            _deliver_rest(self._schedule, self._step)
+            self._step.kept.clear()
 
     def _wanted_again(self, unit: int) -> list[int]:
         return (
@@ -98,38 +94,11 @@ class Parameters:
         for index in self._units[unit] if unit < len(self._units) else ():
             self._copies.pop(index, None)
 
-    def _stored(self, index: int) -> Layout:
-        return self._routes.assignment.storage(index).layout
-
-    def _read_as(self, index: int) -> tuple[Layout, Layout]:
-        """The layouts of the copy and of its gradient."""
-        reader, slot = self._schedule.program.readers[index][0]
-        strategy = self._routes.assignment.strategy(reader)
-        return strategy.input(slot), strategy.input_gradient(slot)
-
     def _start_gather(self, indices: list[int]) -> Convoy:
-        convoy = Convoy(self._schedule.groups)
-        for index in indices:
-            if (index, self._read_as(index)[0]) not in self._step.kept:
-                shard = self._step.shards[index].to(torch_dtype(self._schedule.program.nodes[index].dtype))
-                convoy.add(
-                    index,
-                    shard,
-                    self._schedule.shape(index),
-                    self._stored(index),
-                    self._routes.movements[index].gather,
-                )
-        convoy.advance()
-        return convoy
+        return _start_gather(self._schedule, self._step, indices)
 
     def _finish_gather(self, indices: list[int]) -> dict[int, Tensor]:
-        arrived, copies = self._arriving.finish(), {}
-        for index in indices:
-            key = index, self._read_as(index)[0]
-            copies[index] = arrived[index] if index in arrived else self._step.kept[key]
-            if self._routes.movements[index].zero < 3:
-                self._step.kept[key] = copies[index]
-        return copies
+        return _finish_gather(self._schedule, self._step, indices, self._arriving)
 
     def _reduce(self, unit: int, indices: list[int], gradients: tuple[Tensor, ...]) -> None:
         self.reach(unit)
@@ -137,7 +106,7 @@ class Parameters:
         self._advance_reductions()
         convoy = Convoy(self._schedule.groups)
         for index, gradient in zip(indices, gradients, strict=True):
-            move, arising = self._routes.movements[index], self._read_as(index)[1]
+            move, arising = self._routes.movements[index], _read_as(self._schedule, index)[1]
             stops: list[Stop] = [
                 *move.each_pass,
                 partial(self._add_up, index, self._routes.assignment.storage(index).accumulator(arising)),
@@ -146,7 +115,9 @@ class Parameters:
             # A gradient that stays as it is may be shared with another parameter, or be one number expanded.
             alone = not move.each_pass and not (self._last and move.each_step)
             local = gradient.to(
-                self._step.shards[index].dtype, copy=alone, memory_format=torch.contiguous_format
+                self._step.shards[self._schedule.whole[index]].dtype,
+                copy=alone,
+                memory_format=torch.contiguous_format,
             )
             convoy.add(index, local, self._schedule.shape(index), arising, stops)
             del local  # or it would outlive its adding up, while the bucket is packed
@@ -154,10 +125,11 @@ class Parameters:
         self._advance_reductions(only=convoy)
 
     def _add_up(self, index: int, layout: Layout, gradient: Tensor) -> Tensor:
-        earlier = self._step.sums.pop((index, layout), None)
+        key = self._schedule.whole[index], layout
+        earlier = self._step.sums.pop(key, None)
         total = gradient if earlier is None else earlier.add_(gradient)
         if not self._last:
-            self._step.sums[index, layout] = total
+            self._step.sums[key] = total
         return total
 
     def _advance_reductions(self, only: Convoy | None = None) -> None:
@@ -166,7 +138,72 @@ class Parameters:
                 self._reducing.remove(convoy)
                 for index, gradient in convoy.finish().items():
                     if self._last:
-                        self._step.deliver(index, gradient)
+                        self._step.deliver(self._schedule.whole[index], gradient)
+
+
+def gather_for_step(schedule: Schedule, step: StepState) -> None:
+    """The copies that last a step. Stages gather them first, all at once, and not each in its turn."""
+    for unit in schedule.structure.unit_parameters:
+        indices = [index for index in unit if schedule.routes.movements[index].zero < 3]
+        _finish_gather(schedule, step, indices, _start_gather(schedule, step, indices))
+
+
+def reduce_for_step(schedule: Schedule, step: StepState) -> None:
+    """After passes of which none was the last."""
+    step.kept.clear()
+    routes = schedule.routes
+    for unit in reversed(schedule.structure.unit_parameters):
+        convoy = Convoy(schedule.groups)
+        for index in unit:
+            layout = routes.assignment.storage(index).accumulator(_read_as(schedule, index)[1])
+            if (key := (schedule.whole[index], layout)) in step.sums:
+                steps = routes.movements[index].each_step
+                convoy.add(index, step.sums.pop(key), schedule.shape(index), layout, steps)
+        for index, gradient in convoy.finish().items():
+            step.deliver(schedule.whole[index], gradient)
+    _deliver_rest(schedule, step)
+
+
+def _deliver_rest(schedule: Schedule, step: StepState) -> None:
+    """The sums that passes of another size have left in other layouts."""
+    routes, own = schedule.routes, {schedule.whole[index]: index for index in schedule.program.parameters}
+    for place, layout in [key for key in step.sums if key[0] in own]:
+        index = own[place]
+        total, shape = step.sums.pop((place, layout)), schedule.shape(index)
+        stored = routes.assignment.storage(index).layout
+        steps = routes.prices.tables.paths(shape, total.itemsize).steps(layout, stored)
+        step.deliver(place, run_steps(total, shape, layout, steps, schedule.groups))
+
+
+def _read_as(schedule: Schedule, index: int) -> tuple[Layout, Layout]:
+    """The layouts of the copy and of its gradient."""
+    reader, slot = schedule.program.readers[index][0]
+    strategy = schedule.routes.assignment.strategy(reader)
+    return strategy.input(slot), strategy.input_gradient(slot)
+
+
+def _start_gather(schedule: Schedule, step: StepState, indices: list[int]) -> Convoy:
+    convoy, routes = Convoy(schedule.groups), schedule.routes
+    for index in indices:
+        place = schedule.whole[index]
+        if (place, _read_as(schedule, index)[0]) not in step.kept:
+            shard = step.shards[place].to(torch_dtype(schedule.program.nodes[index].dtype))
+            stored = routes.assignment.storage(index).layout
+            convoy.add(index, shard, schedule.shape(index), stored, routes.movements[index].gather)
+    convoy.advance()
+    return convoy
+
+
+def _finish_gather(
+    schedule: Schedule, step: StepState, indices: list[int], convoy: Convoy
+) -> dict[int, Tensor]:
+    arrived, copies = convoy.finish(), {}
+    for index in indices:
+        key = schedule.whole[index], _read_as(schedule, index)[0]
+        copies[index] = arrived[index] if index in arrived else step.kept[key]
+        if schedule.routes.movements[index].zero < 3:
+            step.kept[key] = copies[index]
+    return copies
 
 
 class _Collect(torch.autograd.Function):

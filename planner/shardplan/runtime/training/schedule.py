@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardplan.graph.factors import Factoring
 from shardplan.graph.graph import Call, Node
+from shardplan.plans.chunking import ChunkRoutes
 from shardplan.plans.routes import Route, Routes
 from shardplan.resharding import Layout, shard_ranges, shard_shape
 from shardplan.runtime.groups import Groups
@@ -22,7 +23,7 @@ class Totals:
     passes: int = 1
     sizes: Mapping[str, int] | None = None
     values: Mapping[int, Tensor] = field(default_factory=dict)
-    """By node: the value of a reduction of the inputs, or the count by which a mean divides."""
+    """By node of the whole program: the value of a reduction of the inputs, or the count by which a mean divides."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,9 @@ class Schedule:
     def __init__(self, routes: Routes, groups: Groups, device: torch.device) -> None:
         self.routes, self.groups, self.device = routes, groups, device
         self.program, self.structure, self.setting = routes.program, routes.structure, routes.setting
+        self.chunk = routes.chunk if isinstance(routes, ChunkRoutes) else None
+        self.whole = self.chunk.whole if self.chunk else range(len(self.program.nodes))
+        """Each node's index in the whole program."""
         self.works = {index: self._work(index) for index in routes.of}
 
     def shape(self, index: int) -> tuple[int, ...]:

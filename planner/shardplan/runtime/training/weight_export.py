@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import secrets
 import shutil
 from collections.abc import Collection, Iterator, Mapping
@@ -50,7 +51,9 @@ def save_weights(
                 )
             draft.mkdir(parents=True)
     try:
-        _write(runner, draft, dtype, limit, failure)
+        changed = runner.origins.changed() if is_peft(model) else set()
+        with runner.absent.restored():
+            _write(runner, draft, dtype, limit, changed, failure)
         with together(), file_errors(failure):
             if first:
                 for file in (*draft.iterdir(), draft):
@@ -62,10 +65,11 @@ def save_weights(
     return target
 
 
-def _write(runner: Runner, draft: Path, dtype: torch.dtype | None, limit: int, failure: str) -> None:
+def _write(
+    runner: Runner, draft: Path, dtype: torch.dtype | None, limit: int, changed: set[str], failure: str
+) -> None:
     model: Any = runner.model
     state, first, adapted = persistent_state(model), dist.get_rank() == 0, is_peft(model)
-    changed = runner.origins.changed() if adapted else set()
     if adapted:
         state = {n: t for n, t in state.items() if n in changed or is_adapter(n) or ".modules_to_save." in n}
     dtypes = {
@@ -137,13 +141,15 @@ def _parts(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
 
 def _whole(runner: Runner, name: str, tensor: Any, dtype: torch.dtype) -> Tensor:
     """On rank 0's host; elsewhere empty. Shards come one by one, so no device needs room for the whole."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank, groups = dist.get_rank(), runner.groups
     whole = torch.empty(tensor.shape if rank == 0 else (0,), dtype=dtype, device="cpu")
     if name not in runner.layouts:
         return whole.copy_(tensor) if rank == 0 else whole
     holders = {
-        tuple(shard_ranges(tensor.shape, runner.layouts[name], runner.groups.mesh_shape, other)): other
-        for other in reversed(range(ranks))
+        tuple(shard_ranges(tensor.shape, runner.layouts[name], groups.mesh_shape, other)): groups.world_rank(
+            runner.holders[name][0], other
+        )
+        for other in reversed(range(math.prod(groups.mesh_shape)))
     }
     for ranges, holder in holders.items():
         if any(start >= end for start, end in ranges) or rank not in (0, holder):

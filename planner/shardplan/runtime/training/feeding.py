@@ -1,0 +1,77 @@
+"""What a pass is given: the model's tensors on this rank, its inputs' shards, and the graph's constants."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardplan.plans.reading import Reading
+from shardplan.runtime.interpreter import source_value, torch_dtype
+from shardplan.runtime.training.batches import Part
+from shardplan.runtime.training.executor import Pass
+from shardplan.runtime.training.parameters import StepState
+from shardplan.strategies.program import Program
+
+
+@dataclass(frozen=True)
+class State:
+    """A model's tensors on this rank, by name. With stages, it needs only its own stage's shards."""
+
+    shards: Mapping[str, Tensor]
+    buffers: Mapping[str, Tensor]
+    deliver: Callable[[str, Tensor], None]
+    seed: tuple[int, ...]
+
+    def for_step(self, program: Program) -> StepState:
+        nodes = program.nodes
+        shards = {program.index[name]: shard for name, shard in self.shards.items()}
+        return StepState(shards, lambda index, gradient: self.deliver(nodes[index].name, gradient))
+
+
+class Feeder:
+    def __init__(self, reading: Reading, device: torch.device) -> None:
+        self._reading = reading
+        with torch.inference_mode(False):  # they outlive the call that makes the engine
+            self._constants = {
+                node.name: source_value(node, device) for node in reading.graph.sources("constant")
+            }
+
+    def run(
+        self,
+        run: Pass,
+        state: State,
+        parts: Mapping[str, Part],
+        wanted: set[int],
+        received: Mapping[int, Tensor] | None = None,
+    ) -> dict[int, Tensor]:
+        """Forward through the pass's program, which is the whole model or a chunk. It updates the buffers."""
+        schedule, program = run.schedule, run.schedule.program
+        updates, values = program.graph.updates, dict(received or {})
+        for name, index in program.index.items():
+            if name in self._constants:
+                values[index] = self._constants[name]
+            elif name in parts:
+                local = parts[name].as_layout(
+                    schedule.works[index].strategy.output, self._reading, schedule.groups
+                )
+                values[index] = local.clone() if name in updates else local
+            elif name in state.buffers:
+                buffer, dtype = state.buffers[name], torch_dtype(program.nodes[index].dtype)
+                values[index] = (
+                    buffer if is_statistic(program, index) else buffer.to(dtype, copy=name in updates)
+                )
+        results = run.forward(
+            values, wanted | {program.index[name] for name in (program.graph.loss, *updates.values())}
+        )
+        for name, value in updates.items():
+            if name in state.buffers:
+                state.buffers[name].copy_(results[program.index[value]].detach())
+        return results | {
+            index: state.shards[program.nodes[index].name] for index in wanted if program.is_parameter(index)
+        }
+
+
+def is_statistic(program: Program, index: int) -> bool:
+    """Whether a batch norm reads this buffer, and so may write to it in place."""
+    return any(program.nodes[reader].kind == "batch_norm" for reader, _ in program.readers[index])

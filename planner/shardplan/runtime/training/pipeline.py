@@ -1,0 +1,273 @@
+"""One rank's part in a pipeline: a step of many passes, or one pass that autograd can go back through."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.plans.chunking import chunk_setting
+from shardplan.plans.reading import Reading
+from shardplan.plans.routes import Routes
+from shardplan.resharding import shard_shape
+from shardplan.runtime.groups import Groups
+from shardplan.runtime.interpreter import torch_dtype
+from shardplan.runtime.training.batches import Part
+from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.executor import Observer, Pass, refuse_backward
+from shardplan.runtime.training.feeding import Feeder, State, is_statistic
+from shardplan.runtime.training.parameters import StepState, gather_for_step, reduce_for_step
+from shardplan.runtime.training.schedule import Schedule, Totals
+from shardplan.runtime.training.stages import Timetable, transfer
+from shardplan.runtime.training.together import raise_together
+from shardplan.runtime.training.trips import Trip
+from shardplan.strategies.chunks import Chunk
+
+
+@dataclass(frozen=True)
+class Load:
+    """One pass's inputs, and what runs them on this rank."""
+
+    parts: Mapping[str, Part]
+    routes: Routes
+    """Of the whole model."""
+    schedules: Mapping[int, Schedule]
+    """By chunk. With no pipeline, the whole model is chunk 0."""
+    seed: tuple[int, ...]
+
+
+def chunks_of(reading: Reading) -> list[Chunk]:
+    setting = reading.routes().setting
+    count = len(setting.pipeline.cuts) + 1 if setting.pipeline else 0
+    programs = [chunk_setting(setting, number).workload.program for number in range(count)]
+    return [program for program in programs if isinstance(program, Chunk)]
+
+
+def holding_stages(reading: Reading) -> dict[str, tuple[int, ...]]:
+    """For each parameter, the stages that have a master copy of it."""
+    stages = len(reading.plan.stages)
+    found: dict[str, set[int]] = {node.name: set() for node in reading.graph.sources("parameter")}
+    for number, chunk in enumerate(chunks_of(reading)):
+        for index in chunk.parameters:
+            found[chunk.nodes[index].name].add(number % stages)
+    return {name: tuple(sorted(holders or {0})) for name, holders in found.items()}
+
+
+class Pipeline:
+    """It is made on the ranks of all stages together."""
+
+    def __init__(self, reading: Reading, groups: Groups, device: torch.device, feeder: Feeder) -> None:
+        self._program, self._groups, self._device, self._feeder = reading.program, groups, device, feeder
+        self._chunks, holders = chunks_of(reading), holding_stages(reading)
+        self.own = range(groups.stage, len(self._chunks), groups.stages)
+        self._timetable = lru_cache(maxsize=4)(partial(Timetable, groups, len(self.own), device))
+        writers, program = defaultdict(list), reading.program
+        for number, chunk in enumerate(self._chunks):
+            for name in _written_buffers(chunk):
+                writers[name].append(number)
+        if name := next((name for name, numbers in writers.items() if len(numbers) > 1), ""):
+            raise InputError(f"Several stages would update '{name}'. Plan with --stages 1.")
+        self._writers = {name: numbers[0] for name, numbers in writers.items()}
+        self._tied = {
+            name: stages
+            for name, stages in holders.items()
+            if len(stages) > 1 and program.facts[program.index[name]].needs_gradient
+        }
+        for stages in self._tied.values():
+            groups.connect(stages)
+
+    def step(
+        self,
+        state: State,
+        loads: Sequence[Load],
+        weights: Sequence[float],
+        totals: Totals,
+        observer: Observer | None,
+    ) -> Tensor:
+        """Gives the weighted sum of the passes' losses."""
+        step, finish = self._begin(state, loads[0])
+        loss, last = self._program.graph.loss, len(self._chunks) - 1
+        trips = {
+            number: [
+                self._trip(number, state, step, load, totals, observer, [loss], weight)
+                for load, weight in zip(loads, weights, strict=True)
+            ]
+            for number in self.own
+        }
+        for number in self.own:
+            gather_for_step(loads[0].schedules[number], step)
+        turns = _Turns(self._groups, self._device)
+        self._timetable(len(loads)).run(trips, turns.take)
+        turns.end()
+        if self._trains():
+            finish()
+        self._share_buffers(state)
+        terms = [term for trip in trips.get(last, ()) for term in trip.results.values()]
+        return self._share(loss, torch.stack(terms).sum(0) if terms else None, last, loads[0].routes)
+
+    def forward(
+        self, state: State, load: Load, names: Sequence[str], shared: set[str], observer: Observer | None
+    ) -> dict[str, Tensor]:
+        """Of these nodes, those that this stage makes, and the `shared` ones wherever they are made."""
+        step, finish = self._begin(state, load)
+        loss = self._program.graph.loss
+        names = list(dict.fromkeys([*names, loss]))
+        trips = {n: self._trip(n, state, step, load, Totals(), observer, names) for n in self.own}
+        self._walk(trips, backward=False)
+        self._share_buffers(state)
+        results = {}
+        for number, trip in trips.items():
+            results |= {self._chunks[number].nodes[index].name: made for index, made in trip.results.items()}
+            trip.results = {}
+        for name in names:
+            makers = [number for number, chunk in enumerate(self._chunks) if _makes(chunk, name)]
+            if makers and (name == loss or name in shared):
+                results[name] = self._share(name, results.get(name), makers[0], load.routes)
+
+        def backward(gradient: Tensor) -> None:
+            if trip := trips.get(len(self._chunks) - 1):
+                trip.gradients[self._chunks[-1].index[loss]] = gradient
+            self._walk(trips, backward=True)
+            finish()
+
+        if self._trains():
+            results[loss] = apply(_Return, torch.empty(0, requires_grad=True), results[loss], backward)
+        return results
+
+    def _trains(self) -> bool:
+        program = self._program
+        return torch.is_grad_enabled() and program.facts[program.index[program.graph.loss]].needs_gradient
+
+    def _begin(self, state: State, load: Load) -> tuple[StepState, Callable[[], None]]:
+        """What the passes share, and what to call once they have all run backward."""
+        tied: dict[str, Tensor] = {}
+
+        def deliver(name: str, gradient: Tensor) -> None:
+            if name in self._tied:
+                tied[name] = tied[name].add_(gradient) if name in tied else gradient
+            else:
+                state.deliver(name, gradient)
+
+        def finish() -> None:
+            for number in reversed(self.own):
+                reduce_for_step(load.schedules[number], step)
+            for name, stages in self._tied.items():
+                if self._groups.stage in stages:
+                    total = (
+                        tied.pop(name).contiguous() if name in tied else torch.zeros_like(state.shards[name])
+                    )
+                    if total.numel():
+                        dist.all_reduce(total, group=self._groups.across(stages))
+                    state.deliver(name, total)
+
+        step = replace(state, deliver=deliver).for_step(self._program)
+        return step, finish
+
+    def _trip(
+        self,
+        number: int,
+        state: State,
+        step: StepState,
+        load: Load,
+        totals: Totals,
+        observer: Observer | None,
+        names: Sequence[str],
+        weight: float = 1,
+    ) -> Trip:
+        schedule, chunk = load.schedules[number], self._chunks[number]
+
+        def forward(received: dict[int, Tensor], wanted: set[int]) -> tuple[Pass, dict[int, Tensor]]:
+            run = Pass(schedule, step, totals, load.seed, last=False, observer=observer)
+            return run, self._feeder.run(run, state, load.parts, wanted, received)
+
+        return Trip(schedule, forward, {chunk.index[name] for name in names if _makes(chunk, name)}, weight)
+
+    def _walk(self, trips: Mapping[int, Trip], *, backward: bool) -> None:
+        """One pass has nothing to overlap with, so each stage waits for the one before it."""
+        turns = _Turns(self._groups, self._device)
+        for number in sorted(trips, reverse=backward):
+            move = partial(transfer, self._groups, number, backward=backward)
+            move(trips[number].room(backward=backward), sending=False)
+            move(turns.take(trips[number], backward), sending=True)
+        turns.end()
+
+    def _share(self, name: str, local: Tensor | None, maker: int, routes: Routes) -> Tensor:
+        """A node's shard, from the stage of the chunk that made it."""
+        groups, index = self._groups, self._program.index[name]
+        layout = routes.assignment.strategy(index).output
+        shape = shard_shape(routes.prices.call(index).shape, layout, groups.mesh_shape, groups.rank)
+        value = torch.empty(shape, dtype=torch_dtype(self._program.nodes[index].dtype), device=self._device)
+        self._broadcast(value if local is None else value.copy_(local), maker)
+        return value
+
+    def _share_buffers(self, state: State) -> None:
+        for name, number in self._writers.items():
+            self._broadcast(state.buffers[name], number)
+
+    def _broadcast(self, tensor: Tensor, chunk: int) -> None:
+        if tensor.numel():
+            raw = tensor.view(-1).view(torch.uint8)
+            dist.broadcast(raw, group=self._groups.across(), group_src=chunk % self._groups.stages)
+
+
+def _makes(chunk: Chunk, name: str) -> bool:
+    return name in chunk.index and chunk.is_own(chunk.index[name])
+
+
+def _written_buffers(chunk: Chunk) -> list[str]:
+    return [
+        node.name
+        for node in chunk.graph.sources("buffer")
+        if node.name in chunk.graph.updates
+        or (
+            is_statistic(chunk, chunk.index[node.name])
+            and any(chunk.nodes[i].attrs.get("training") for i, _ in chunk.readers[chunk.index[node.name]])
+        )
+    ]
+
+
+class _Turns:
+    """A stage of one rank that fails, as on a token beyond the vocabulary, sends zeros until all can raise.
+
+    In a larger stage the other ranks would be waiting in a collective, so the error is raised at once.
+    """
+
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        self._device = device
+        self._goes_on = groups.stages == dist.get_world_size() and groups.backend != "fake"
+        self._error: Exception | None = None
+
+    def take(self, trip: Trip, backward: bool) -> list[Tensor]:
+        try:
+            if self._error is None:
+                return trip.run(backward=backward)
+        except Exception as error:
+            if not self._goes_on:
+                raise
+            self._error = error
+        return trip.skip(backward=backward)
+
+    def end(self) -> None:
+        if self._goes_on:
+            raise_together(self._error, self._device)
+
+
+class _Return(torch.autograd.Function):
+    """The loss on every stage, whose backward is the pass's way back through all of them."""
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, loss: Tensor, backward: Callable[[Tensor], None]) -> Tensor:
+        context.go_back = backward
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
+        refuse_backward(again=context.go_back is None)
+        go_back, context.go_back = context.go_back, None
+        go_back(gradient)
+        return None, None, None

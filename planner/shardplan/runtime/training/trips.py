@@ -1,0 +1,81 @@
+"""One pass through one chunk of a pipeline, from what arrives to what is sent on, forward and then backward."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardplan.runtime.interpreter import torch_dtype
+from shardplan.runtime.training.executor import Pass
+from shardplan.runtime.training.schedule import Schedule
+
+Forward = Callable[[dict[int, Tensor], set[int]], tuple[Pass, dict[int, Tensor]]]
+"""From the received nodes' values and the nodes that are wanted."""
+
+
+class Trip:
+    def __init__(self, schedule: Schedule, forward: Forward, wanted: set[int], weight: float = 1) -> None:
+        assert schedule.chunk is not None
+        self._schedule, self._chunk, self._forward = schedule, schedule.chunk, forward
+        self._wanted, self._weight, self._training = wanted, weight, torch.is_grad_enabled()
+        self._pass: Pass | None = None
+        self._received: dict[int, Tensor] = {}
+        self._sent: dict[int, Tensor] = {}
+        self.gradients: dict[int, Tensor] = {}
+        """Of the sent nodes or, in the last chunk, of the loss if that is not 1."""
+        self.results: dict[int, Tensor] = {}
+        """The wanted nodes, apart from autograd."""
+
+    def room(self, *, backward: bool) -> list[Tensor]:
+        """Empty tensors, into which what this direction needs is to be received."""
+        nodes = self._flowing(self._chunk.sent) if backward else self._chunk.received
+        room = {index: self._empty(index) for index in nodes}
+        (self.gradients if backward else self._received).update(room)
+        return list(room.values())
+
+    def run(self, *, backward: bool) -> list[Tensor]:
+        """Gives what is to be sent on."""
+        with torch.set_grad_enabled(self._training):
+            return self._go_backward() if backward else self._go_forward()
+
+    def skip(self, *, backward: bool) -> list[Tensor]:
+        """Zeros in place of what `run` would give."""
+        self._pass, self._received, self._sent, self.gradients = None, {}, {}, {}
+        nodes = self._flowing(self._chunk.received) if backward else self._chunk.sent
+        return [self._empty(index).zero_() for index in nodes]
+
+    def _go_forward(self) -> list[Tensor]:
+        chunk = self._chunk
+        for index in self._flowing(chunk.received):
+            self._received[index].requires_grad_()
+        self._pass, results = self._forward(self._received, {*self._wanted, *chunk.sent})
+        if chunk.is_last:
+            loss = chunk.index[chunk.graph.loss]
+            self._sent = {loss: results[loss] * self._weight}
+        else:
+            self._sent = {index: results[index].to(self._dtype(index)).contiguous() for index in chunk.sent}
+        self.results = {index: (results | self._sent)[index].detach() for index in self._wanted}
+        return [self._sent[index].detach() for index in chunk.sent]
+
+    def _go_backward(self) -> list[Tensor]:
+        run, received, sent, gradients = self._pass, self._received, self._sent, self.gradients
+        self._pass, self._received, self._sent, self.gradients = None, {}, {}, {}
+        assert run is not None
+        ends = [index for index in self._flowing(list(sent)) if sent[index].requires_grad]
+        if ends and self._chunk.is_last:
+            sent[ends[0]].backward(gradients.get(ends[0]))
+        elif ends:
+            run.backward([sent[index] for index in ends], [gradients[index] for index in ends])
+        arrived = [received[index] for index in self._flowing(self._chunk.received)]
+        return [torch.zeros_like(t) if t.grad is None else t.grad.contiguous() for t in arrived]
+
+    def _flowing(self, nodes: range | list[int]) -> list[int]:
+        """Those that have a gradient. Both sides of a cut go by the graph, so they agree."""
+        return [index for index in nodes if self._training and self._chunk.facts[index].needs_gradient]
+
+    def _dtype(self, index: int) -> torch.dtype:
+        return torch_dtype(self._chunk.nodes[index].dtype)
+
+    def _empty(self, index: int) -> Tensor:
+        shape = self._schedule.works[index].call.shape
+        return torch.empty(shape, dtype=self._dtype(index), device=self._schedule.device)
