@@ -92,7 +92,7 @@ class Engine:
             for parts in passes
         ]
         # Where passes cannot add up exactly, each weighs by its samples.
-        weights = [count / sum(samples) if totals.sizes is None else 1 / len(passes) for count in samples]
+        weights = [count / sum(samples) if totals.passes == 1 else 1 / len(passes) for count in samples]
         if self._pipeline:
             return self._pipeline.step(state, loads, weights, totals, self.observer)
         step, loss_index = state.for_step(self.program), self.program.index[self.graph.loss]

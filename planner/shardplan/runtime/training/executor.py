@@ -49,6 +49,10 @@ class Pass:
             (schedule.setting.recomputed, schedule.setting.replayed) if training else ({}, frozenset())
         )
         results = {index: values[index] for index in wanted & values.keys()}
+        if self.observer:
+            for index, given in values.items():
+                self.observer(schedule.works[index], given)
+            given = None  # type: ignore[assignment]
         replay = None
         for number, unit in enumerate(schedule.structure.units):
             for index, copy in parameters.enter(number).items():

@@ -15,7 +15,7 @@ from shardplan.plans.chunking import chunk_setting
 from shardplan.plans.reading import Reading
 from shardplan.plans.routes import Routes
 from shardplan.resharding import shard_shape
-from shardplan.runtime.groups import Groups
+from shardplan.runtime.groups import Collective, Groups
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.batches import Part
 from shardplan.runtime.training.edges import apply
@@ -163,6 +163,9 @@ class Pipeline:
                     )
                     if total.numel():
                         dist.all_reduce(total, group=self._groups.across(stages))
+                    received = 2 * total.nbytes * (len(stages) - 1) // len(stages)
+                    for log in self._groups.logs:
+                        log.append(Collective("all_reduce", (0,), total.nbytes, received))
                     state.deliver(name, total)
 
         step = replace(state, deliver=deliver).for_step(self._program)

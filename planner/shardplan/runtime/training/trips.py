@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardplan.runtime.groups import Collective
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.executor import Pass
 from shardplan.runtime.training.schedule import Schedule
@@ -31,6 +32,8 @@ class Trip:
         nodes = self._flowing(self._chunk.sent) if backward else self._chunk.received
         room = {index: self._empty(index) for index in nodes}
         (self.gradients if backward else self._received).update(room)
+        for log in self._schedule.groups.logs:
+            log += [Collective("send", (0,), tensor.nbytes, tensor.nbytes) for tensor in room.values()]
         return list(room.values())
 
     def run(self, *, backward: bool) -> list[Tensor]:
