@@ -54,7 +54,7 @@ class Groups:
         self._across: dict[tuple[int, ...], dist.ProcessGroup | None] = {}
         if stages > 1:
             axes = [axis for axis, size in enumerate(self.mesh_shape) if size > 1]
-            for count in range(1, len(axes) + 1):
+            for count in range(len(axes) + 1):
                 for spanned in combinations(axes, count):
                     self.group(spanned)
             self.connect(range(stages))

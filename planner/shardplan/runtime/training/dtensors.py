@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,15 +13,23 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from shardplan.resharding import Layout
 from shardplan.runtime.groups import Groups
 
+_MESHES: WeakKeyDictionary[Groups, dict[tuple[str, ...], DeviceMesh]] = WeakKeyDictionary()
+
 
 def stage_mesh(groups: Groups, names: Sequence[str], device: torch.device) -> DeviceMesh:
-    """On all ranks together: the mesh of this rank's stage, with the plan's axes."""
+    """On all ranks together: the mesh of this rank's stage. It is made once, as torch never frees its groups."""
+    known, key = _MESHES.setdefault(groups, {}), tuple(names)
+    if key in known:
+        return known[key]
     if groups.stages == 1:
-        return init_device_mesh(device.type, groups.mesh_shape, mesh_dim_names=tuple(names))
-    whole = init_device_mesh(
-        device.type, (groups.stages, *groups.mesh_shape), mesh_dim_names=("stages", *names)
-    )
-    return whole[tuple(names)]
+        known[key] = init_device_mesh(device.type, groups.mesh_shape, mesh_dim_names=key)
+    else:
+        ranks = torch.arange(math.prod(groups.mesh_shape)).view(groups.mesh_shape) + groups.world_rank(
+            groups.stage, 0
+        )
+        axes = [groups.group([axis]) for axis in range(len(key))]
+        known[key] = DeviceMesh.from_group(axes, device.type, ranks, mesh_dim_names=key)
+    return known[key]
 
 
 def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:
