@@ -49,8 +49,8 @@ def plain_lora(model: Any) -> Lora | str:
     if type(config).__name__ != "LoraConfig":
         return f"it has a {type(config).__name__}"
     usual = type(config)().to_dict()
-    for key, value in config.to_dict().items():
-        if not _UNDERSTOOD.fullmatch(key) and value != usual.get(key):
+    for key, value in config.to_dict().items():  # in a mixture of experts, peft makes a set of no parameters
+        if not _UNDERSTOOD.fullmatch(key) and value not in (usual.get(key), set()):
             return f"its LoraConfig has {key} = {value}"
     if set(switches(layers)) != {(False, False, ("default",))}:
         return "its adapters are merged or turned off"

@@ -6,6 +6,7 @@ from shardplan.graph.factors import elementwise
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Node
 from shardplan.graph.operators import operator_of
+from shardplan.graph.routers import find_routers
 from shardplan.graph.sizes import Symbolic, mentions
 from shardplan.strategies.program import Program
 
@@ -24,10 +25,24 @@ class Pooling:
 
 @seldom_collected()
 def pooling(program: Program) -> Pooling:
-    matters = {program.index[program.graph.loss]}
+    """A router's auxiliary loss is an obstacle, but the cross-entropy beside it still has its shares."""
+    found = _pooling(program, set())
+    if found.obstacle is None:
+        return found
+    statistics = find_routers(program.graph).statistics
+    if found.obstacle.name not in statistics:
+        return found
+    rest = _pooling(program, {program.index[name] for name in statistics})
+    nodes = [program.nodes[index] for index in rest.shares]
+    counted = all(node.kind in COUNTED_LOSSES and node.attrs.get("reduction", 1) == 1 for node in nodes)
+    return Pooling(rest.shares if counted and not rest.totals else frozenset(), frozenset(), found.obstacle)
+
+
+def _pooling(program: Program, left_out: set[int]) -> Pooling:
+    matters = {program.index[program.graph.loss]} - left_out
     for index in reversed(program.operators):
         if index in matters:
-            matters.update(program.sources[index])
+            matters.update(source for source in program.sources[index] if source not in left_out)
     for name, value in program.graph.updates.items():  # each pass would read what the one before it left
         if program.index[name] in matters and program.nodes[program.index[name]].op == "buffer":
             return Pooling(frozenset(), frozenset(), program.nodes[program.roots[program.index[value]]])

@@ -27,7 +27,7 @@ def step_totals(
     whole: Parts,
     passes: Sequence[Parts],
 ) -> Totals:
-    if len(passes) == 1 or pooling.obstacle:
+    if len(passes) == 1 or (pooling.obstacle and not pooling.shares):
         return Totals()
     program, graph = reading.program, reading.program.graph
     is_fixed = "batch" not in graph.symbols
@@ -58,6 +58,8 @@ def step_totals(
             else:
                 count = torch.tensor(mean_count(call)) if node.kind == "mean" else loss_count(call)
             found[index] = found.get(index, 0) + count
+    if pooling.obstacle:  # each pass keeps its own sizes, and divides by an even part of the step's count
+        return Totals(len(passes), None, {index: count / len(passes) for index, count in found.items()})
     return Totals(len(passes), sizes, found)
 
 
