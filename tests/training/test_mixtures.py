@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardplan
+from examples import own_experts
 from shardplan import InputError
 from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.huggingface import build_model
@@ -24,7 +25,7 @@ FP32 = {"precision": "fp32", "recompute": "none"}
 BALANCED = {"output_router_logits": True}
 
 
-@pytest.mark.parametrize("name", zoo.MIXTURES)
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
 def test_any_slice_of_a_stack_is_read_from_the_experts_own_keys(name, tmp_path):
     model = zoo.model(name)
     model.save_pretrained(tmp_path)
@@ -68,12 +69,13 @@ def adapted(targets):
     return peft.get_peft_model(zoo.model("mixtral"), config)
 
 
-def run(folder, plans):
+def run(folder, plans, own):
     model, inputs = zoo.model("mixtral", **BALANCED), zoo.inputs("mixtral")
     for plan in plans["balanced"]:
         assert_step_matches(model, plan, inputs)
     in_two_passes(model, plans["passes"], inputs)
     assert_step_matches(adapted(["q_proj", "v_proj"]), plans["lora"], inputs)
+    assert_step_matches(own[0], plans["own"], own[1], check=True)
     if "all-linear" in plans:
         assert_step_matches(adapted("all-linear"), plans["all-linear"], inputs, check=True)
     with torch.device("meta"):
@@ -86,15 +88,18 @@ def test_a_mixture_trains_with_its_auxiliary_loss_or_adapters_and_keeps_its_chec
     model, inputs = zoo.model("mixtral", **BALANCED), zoo.inputs("mixtral")
     model.save_pretrained(tmp_path / "given")
     graph = cached_graph({"zoo": "mixtral", "balanced": True}, lambda: shardplan.capture(model, inputs))
-    recipes = ["shard=2", "cp=2"] + ["tp=2,sp=1", "shard=2,ep=2"] * THOROUGH
+    recipes = ["shard=2,ep=2", "cp=2"] + ["tp=2,sp=1", "shard=2"] * THOROUGH
+    module, (tokens, labels) = own_experts.build()
+    own = module, {"tokens": tokens, "labels": labels}
     plans = {
+        "own": recipe_plan(shardplan.capture(*own), "shard=2,ep=2", **FP32),
         "balanced": [recipe_plan(graph, recipe, **FP32) for recipe in recipes],
         "passes": recipe_plan(graph, "shard=2", micro_batch=1, **FP32),
         "lora": recipe_plan(zoo.graph("mixtral"), "shard=2", lora="r=2,targets=q_proj+v_proj", **FP32),
     }
     if THOROUGH:
         plans["all-linear"] = recipe_plan(shardplan.capture(adapted("all-linear"), inputs), "shard=2", **FP32)
-    on_ranks(run, 2, tmp_path, plans)
+    on_ranks(run, 2, tmp_path, plans, own)
     assert stored_tensors(tmp_path / "written").keys() == stored_tensors(tmp_path / "given").keys()
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "written")
     torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)

@@ -8,7 +8,7 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.passes import DROPOUTS, simplify
 from shardplan.graph.rewriting import Editor, rewrite
 
-_PLANNING = ("trainable", "unfused", "range", "rule", "dtype")
+_PLANNING = ("trainable", "unfused", "imbalance", "range", "rule", "dtype")
 """Attributes that say how a graph is planned, not what it computes."""
 
 
