@@ -18,8 +18,8 @@ from shardplan.plans.stage_memory import stage_peaks
 from shardplan.plans.stage_time import time_stages
 from shardplan.plans.workload import make_workload
 from shardplan.resharding import Layout, PathTable
+from shardplan.search.bounds import floors_of
 from shardplan.search.cuts import balanced_cuts, even_cuts
-from shardplan.search.exploring import floors_of
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.pipelines import free_pipelines
 from shardplan.search.progress import silent

@@ -7,7 +7,7 @@ not fit, the row is solved again under a tighter limit.
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,14 +17,12 @@ from shardplan.plans.prices import Prices
 from shardplan.plans.setting import Setting
 from shardplan.plans.simulator import Simulation
 from shardplan.search.amounts import Amounts
+from shardplan.search.bounds import floors_of, rounded
 from shardplan.search.candidates import Family
-from shardplan.search.floors import Floor, floor_of
 from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Formulation, Leanest, formulate, tightened
 from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.outcomes import Brief, Finding, Outcome
-from shardplan.search.stage_floors import stage_floor, stage_toll
 from shardplan.search.tidying import simulated
-from shardplan.search.tolls import toll_of
 from shardplan.solver import Solution, close_gap, relax
 from shardplan.solver.problem import Floats
 
@@ -34,34 +32,6 @@ MAX_TIGHTENINGS = 8
 AMOUNTS_KEPT = 4
 ROOMY = 0.4
 """Where the floor of memory is below this share of the limit, the quickest setting is tried first."""
-
-
-def first_bound(family: Family) -> float:
-    """For the whole family, without building anything for its mesh."""
-    if family.pipeline is None:
-        (floor,) = floors_of(family, [0])
-        return float(np.maximum(floor.seconds, floor.host_seconds).min())
-    limit = family.setting(0, 0).tensor_limit_bytes
-    return min(
-        float(
-            np.maximum(floor.seconds, floor.host_seconds).min(initial=math.inf, where=floor.nbytes <= limit)
-        )
-        for floor in floors_of(family, range(len(family.rows)))
-    )
-
-
-def floors_of(family: Family, rows: Iterable[int]) -> list[Floor]:
-    """With the toll of its dearest model axis."""
-    if family.pipeline:
-        toll = stage_toll(family)
-        return [stage_floor(family, row, toll) for row in rows]
-    toll = toll_of(family)
-    return [replace(floor := floor_of(family, row), seconds=floor.seconds + toll) for row in rows]
-
-
-def rounded(number: float) -> float:
-    """Bounds that differ only by rounding keep their order, which is from plain to intricate."""
-    return float(f"{number:.6e}")
 
 
 def explore(family: Family, brief: Brief, prices_of: Callable[[Setting], Prices]) -> Outcome:

@@ -21,7 +21,7 @@ class Floor:
     """For each recompute of one micro-batch."""
 
     seconds: Floats
-    """Of the device's own work."""
+    """Of the device's own work. For a pipeline it is also by stage, until the bounds take the largest."""
     host_seconds: Floats
     """Issuing kernels takes as long for a small micro-batch as for a large one."""
     nbytes: Floats
@@ -75,18 +75,35 @@ def least_share(prices: Prices, index: int) -> tuple[float, ...]:
     uses = role_uses(prices, index, DATA) if shape[0] > 1 else [IDLE]
     split = [prices.operator(index, each) for each in strategies(factoring, [uses, [IDLE]], shape)]
     unsplit, devices = prices.operator(index, whole), shape[0] * shape[1]
-    if expert_factor(prices, index):  # any part of the data ranks may share out the experts
-        split = []
     costs, parts = (split, shape[1]) if split else ([unsplit], devices)
+    seconds = min(cost.forward_seconds for cost in costs), min(cost.backward_seconds for cost in costs)
+    if prices.program.rows[index].is_routed:
+        seconds, parts = experts_at_best(prices, index), devices
+    elif expert_factor(prices, index):  # any part of the data ranks may share out the experts' weights
+        seconds = 0.0, 0.0
     return (
-        min(cost.forward_seconds for cost in costs) / parts,
-        min(cost.backward_seconds for cost in costs) / parts,
+        seconds[0] / parts,
+        seconds[1] / parts,
         min(cost.forward_host_seconds for cost in costs),
         min(cost.backward_host_seconds for cost in costs),
         unsplit.output_bytes / devices * (not prices.program.nodes[index].is_source),
         unsplit.stash_bytes / devices,
         _working_bytes(unsplit) / devices,
     )
+
+
+def experts_at_best(prices: Prices, index: int) -> tuple[float, float]:
+    """A pass's forward and backward on one device, were each expert as busy as with the whole batch."""
+    workload, setting = prices.workload, prices.setting
+    kept: dict[int, OperatorCost] = workload.memo(("experts at best", prices.device))
+    sizes = workload.sizes(workload.batch)
+    if index not in kept:
+        whole = Prices(replace(setting, symbols=tuple(sizes.items())), prices.tables)
+        strategy = derive(whole.factoring(index), (IDLE,) * len(setting.roles), setting.mesh.shape)
+        assert strategy is not None
+        kept[index] = whole.operator(index, strategy)
+    share = setting.sizes.get("batch", 1) / sizes.get("batch", 1)
+    return kept[index].forward_seconds * share, kept[index].backward_seconds * share
 
 
 def _working_bytes(cost: OperatorCost) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.workload import Workload
+from shardplan.search.bounds import first_bound, rounded
 from shardplan.search.candidates import Family
-from shardplan.search.exploring import first_bound, rounded
 from shardplan.search.outcomes import Brief
 from shardplan.search.recipes import baseline_recipes, expressible, objection, recipe_families, why_not
 from shardplan.search.searcher import Found, Searcher

@@ -13,9 +13,10 @@ from shardplan.plans.setting import Assignment, Setting
 from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.tables import Tables
 from shardplan.plans.words import summary
+from shardplan.search.bounds import first_bound, floors_of, rounded
 from shardplan.search.candidates import Family
 from shardplan.search.crew import Crew
-from shardplan.search.exploring import explore, first_bound, floors_of, rounded
+from shardplan.search.exploring import explore
 from shardplan.search.formulation import formulate
 from shardplan.search.outcomes import Brief, Finding, Outcome
 from shardplan.search.progress import Progress, Update

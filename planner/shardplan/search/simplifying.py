@@ -11,8 +11,8 @@ from dataclasses import replace
 from shardplan.plans.recipe import ROLES, Recipe, degrees_of
 from shardplan.plans.setting import DATA, MODEL, STAGES
 from shardplan.plans.words import nearest_recipe
+from shardplan.search.bounds import rounded
 from shardplan.search.candidates import Family
-from shardplan.search.exploring import rounded
 from shardplan.search.outcomes import Brief
 from shardplan.search.recipes import expert_degrees, variants
 from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin

@@ -38,13 +38,13 @@ def site_options(prices: Prices) -> list[Options]:
             continue
         again = regathers and any(may_regather(setting, index, slot) for slot, _ in program.edges(index))
         if (key := (id(program.facts[index]), again, expert_factor(prices, index))) not in known:
-            found = _strategies(prices, index)
+            found = node_strategies(prices, index)
             known[key] = found + [replace(strategy, regather=True) for strategy in found] if again else found
         options.append(known[key])
     return options
 
 
-def _strategies(prices: Prices, index: int) -> list[Strategy]:
+def node_strategies(prices: Prices, index: int) -> list[Strategy]:
     setting, factoring = prices.setting, prices.factoring(index)
     idle = idle_uses(prices.program.facts[index].needs_gradient)
     wanted = [

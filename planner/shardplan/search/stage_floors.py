@@ -1,6 +1,6 @@
 """The floor of a pipeline's settings: each stage's work and memory split evenly over its devices."""
 
-from dataclasses import replace
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -11,16 +11,13 @@ from shardplan.search.candidates import Family
 from shardplan.search.floors import Floor
 from shardplan.search.loads import by_chunk, loads_of, path_weights
 from shardplan.search.tolls import toll_of
-from shardplan.solver.problem import Floats
 
 
-def stage_floor(family: Family, row: int, toll: float) -> Floor:
-    """A toll may fall on any stage, so it adds only to the mean of their times."""
-    kept: dict[object, tuple[Floor, Floats]] = family.workload.memo(("stage floors", family.cluster))
+def stage_floor(family: Family, row: int) -> Floor:
+    kept: dict[Hashable, Floor] = family.workload.memo(("stage floors", family.cluster))
     if (key := (family.pipeline, family.data_ranks, row)) not in kept:
         kept[key] = _floor(family, row)
-    floor, mean = kept[key]
-    return replace(floor, seconds=np.maximum(floor.seconds, mean + toll))
+    return kept[key]
 
 
 def stage_toll(family: Family) -> float:
@@ -32,7 +29,7 @@ def stage_toll(family: Family) -> float:
     return toll_of(flat) if flat.rows and family.workload.batch % flat.data_ranks == 0 else 0.0
 
 
-def _floor(family: Family, row: int) -> tuple[Floor, Floats]:
+def _floor(family: Family, row: int) -> Floor:
     workload, pipeline, (micro_batch, passes) = family.workload, family.pipeline, family.rows[row]
     assert pipeline is not None
     stages, interleave, devices = pipeline.stages, pipeline.interleave, family.mesh.devices
@@ -54,6 +51,4 @@ def _floor(family: Family, row: int) -> tuple[Floor, Floats]:
     )
     nbytes = state / devices + share * (saved.reshape(-1, interleave, stages) * flying).sum(axis=1)
     nbytes[:, -1] += share * loads.head_bytes
-    return Floor(
-        chains.max(axis=1), (seconds[..., 1] @ weights).max(axis=1), nbytes.max(axis=1)
-    ), chains.mean(axis=1)
+    return Floor(chains, (seconds[..., 1] @ weights).max(axis=1), nbytes.max(axis=1))

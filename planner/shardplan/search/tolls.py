@@ -14,8 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.cluster import Mesh, collective_seconds
-from shardplan.graph.experts import CHOSEN, TOKENS
-from shardplan.graph.work import result_bytes
 from shardplan.plans.prices import Prices
 from shardplan.plans.recipe import Recipe
 from shardplan.plans.tables import Tables
@@ -37,8 +35,6 @@ class _Sketch:
     repeated_seconds: list[Floats]
     """By site and use: the work, if that use does not split it."""
     most_parts: list[Floats]
-    routed_bytes: list[Floats]
-    """By site and use: the rows that it sends to experts and back."""
     edges: list[tuple[int, int, Floats]]
     """By the two sites' uses and the kind of change: the bytes of the tensors that undergo it."""
 
@@ -66,10 +62,8 @@ def _toll(family: Family, axis: int) -> float:
 
 def _least(sketch: _Sketch, size: int, rates: Floats) -> float:
     nodes = [
-        np.where(size > most, np.inf, (size - 1) * repeated + routed * rates[SWAP])[:, None]
-        for repeated, most, routed in zip(
-            sketch.repeated_seconds, sketch.most_parts, sketch.routed_bytes, strict=True
-        )
+        np.where(size > most, np.inf, (size - 1) * repeated)[:, None]
+        for repeated, most in zip(sketch.repeated_seconds, sketch.most_parts, strict=True)
     ]
     edges = [Edge(first, second, nbytes @ rates[:, None]) for first, second, nbytes in sketch.edges]
     return max(relax(Problem(nodes, edges, [(0,)], {})).best.lower_bound, 0.0)
@@ -106,7 +100,7 @@ def _rates(mesh: Mesh, axis: int) -> tuple[float, ...]:
 def _sketch(prices: Prices) -> _Sketch:
     program, census, sites = prices.program, census_of(prices), prices.workload.structure.sites
     options: list[list[Strategy]] = []
-    repeated, most, routed = [], [], []
+    repeated, most = [], []
     for site, index in enumerate(sites):
         factoring, facts = prices.factoring(index), program.facts[index]
         whole = derive(factoring, (IDLE,), prices.setting.mesh.shape)
@@ -117,14 +111,13 @@ def _sketch(prices: Prices) -> _Sketch:
             uses = list(dict.fromkeys([*wanted, *idle_uses(facts.needs_gradient)]))
             cost = prices.operator(index, whole)
             seconds = census.copies[site] * (cost.forward_seconds + cost.backward_seconds)
+            seconds *= not program.rows[index].is_routed  # experts have a floor of their own
         options.append([single_axis(factoring, use) for use in uses])
         repeated.append(np.array([seconds * (not split_by(use)) for use in uses]))
         limits = {factor: size for factor, size in factoring.sizes.items() if factor not in factoring.loose}
         most.append(
             np.array([min((limits.get(f, np.inf) for f in split_by(use)), default=np.inf) for use in uses])
         )
-        nbytes = census.copies[site] * _routed_bytes(prices, index)
-        routed.append(np.array([nbytes * bool(each.routing_axes) for each in options[-1]]))
     edges = []
     for (maker, taker, slot), copies in zip(census.edges, census.edge_copies, strict=True):
         if program.is_parameter(sites[maker]):
@@ -137,16 +130,7 @@ def _sketch(prices: Prices) -> _Sketch:
             changes += _changes(given, [each.output_gradient for each in options[maker]]).swapaxes(0, 1)
         nbytes = prices.elements(sites[maker], Layout.replicated(len(prices.call(sites[maker]).shape)))
         edges.append((maker, taker, changes * (copies * nbytes * prices.itemsize(sites[maker]))))
-    return _Sketch(repeated, most, routed, edges)
-
-
-def _routed_bytes(prices: Prices, index: int) -> int:
-    """Every row goes there and back, and so may its gradient."""
-    if not prices.program.rows[index].is_routed:
-        return 0
-    call, facts = prices.call(index), prices.program.facts[index]
-    trips = 2 + facts.needs_gradient + facts.operand_gradients[TOKENS]
-    return trips * call.operand(CHOSEN)[-1] * result_bytes(call)
+    return _Sketch(repeated, most, edges)
 
 
 def _changes(sources: list[Layout], targets: list[Layout]) -> NDArray[np.float64]:

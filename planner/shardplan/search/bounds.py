@@ -1,0 +1,48 @@
+"""A family's cheap bounds, put together: its floor, its toll, and what its experts add."""
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from shardplan.search.candidates import Family
+from shardplan.search.expert_floors import with_experts
+from shardplan.search.floors import Floor, floor_of
+from shardplan.search.stage_floors import stage_floor, stage_toll
+from shardplan.search.tolls import toll_of
+
+
+def first_bound(family: Family) -> float:
+    """For the whole family, without building its tables."""
+    kept: dict[Hashable, float] = family.workload.memo("first bounds")
+    if family not in kept:
+        is_plain = not (
+            family.pipeline or family.workload.expert_counts
+        )  # the first row is then the quickest
+        limit = math.inf if is_plain else family.setting(0, 0).tensor_limit_bytes
+        kept[family] = min(
+            float(
+                np.maximum(each.seconds, each.host_seconds).min(initial=math.inf, where=each.nbytes <= limit)
+            )
+            for each in floors_of(family, range(1 if is_plain else len(family.rows)))
+        )
+    return kept[family]
+
+
+def floors_of(family: Family, rows: Iterable[int]) -> list[Floor]:
+    toll, floors = stage_toll(family) if family.pipeline else toll_of(family), []
+    for row in rows:
+        floor = stage_floor(family, row) if family.pipeline else floor_of(family, row)
+        chains = floor.seconds.reshape(len(family.columns), -1)
+        if family.workload.expert_counts:
+            seconds = with_experts(family, row, chains, toll)
+        else:  # a toll may fall on any stage, so it adds only to the mean of their times
+            seconds = np.maximum(chains.max(axis=1), chains.mean(axis=1) + toll)
+        floors.append(replace(floor, seconds=seconds))
+    return floors
+
+
+def rounded(number: float) -> float:
+    """Bounds that differ only by rounding keep their order, which is from plain to intricate."""
+    return float(f"{number:.6e}")
