@@ -58,15 +58,23 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     ranks = setting.mesh.size(setting.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
-    if setting.passes > 1 and (node := workload.pooling.obstacle):
+    if setting.passes > 1 and workload.pooling.obstacle and workload.pooling.shares:
+        yield (
+            f"The auxiliary loss is the mean of {setting.passes} passes', each of which balances its own tokens. "
+            "The rest of the loss is that of the whole batch."
+        )
+    elif setting.passes > 1 and (node := workload.pooling.obstacle):
         place = f"{node.kind} in '{node.module}'" if node.module else node.kind
         yield f"{place} mixes samples, so {setting.passes} passes may not compute what one over the whole batch would."
     if pipeline := setting.pipeline:
         bubble = simulation.timing.bubble_seconds / simulation.step_seconds
         if setting.passes < pipeline.stages:
+            advice = "More passes would fill the pipeline."
+            if workload.pooling.obstacle and not workload.options.micro_batch:
+                advice = "Its samples affect each other, so it takes more passes only with --micro-batch."
             yield (
                 f"With {setting.passes} pass{'es' * (setting.passes > 1)} for {pipeline.stages} stages, even the "
-                f"busiest waits for {bubble:.0%} of the step. More passes would fill the pipeline."
+                f"busiest waits for {bubble:.0%} of the step. {advice}"
             )
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."

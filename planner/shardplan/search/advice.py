@@ -80,6 +80,11 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
     changes: list[tuple[str, bool, dict[str, Any]]] = [
         ("with --recompute auto", options.recompute not in ("auto", "full"), {"recompute": "auto"}),
         ("without --micro-batch", options.micro_batch is not None, {"micro_batch": None}),
+        (
+            "with --micro-batch 1",
+            bool(workload.pooling.obstacle and not options.micro_batch),
+            {"micro_batch": 1},
+        ),
         ("without --recipe", options.recipe is not None, {"recipe": None}),
         ("without --stages", (options.stages or 1) > 1, {"stages": None, "interleave": None}),
         ("with --optimizer adamw8bit", options.optimizer == "adamw", {"optimizer": "adamw8bit"}),

@@ -13,7 +13,7 @@ from shardplan.plans.findings import Alternative, Baseline, SolverReport
 from shardplan.plans.plan import Plan
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
-from shardplan.search import candidates, pipelines, recipes, rivals
+from shardplan.search import candidates, narrowing, pipelines, recipes, rivals
 from shardplan.search.advice import no_fit_message
 from shardplan.search.candidates import Family
 from shardplan.search.meshes import given_mesh
@@ -57,7 +57,7 @@ def find_plan(
             pinned_mesh = Mesh(families[0].mesh.full_shape, cluster) if workload.pins else mesh
             baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
         if scope == "everything":
-            rivals.look_around(searcher, families, best)
+            rivals.look_around(searcher, [each for each in families if each in searcher.outcomes], best)
             best = searcher.winner(best)
         best = _not_behind(searcher, best, baselines) if _is_open(workload) else best
         if unrestricted is not None:
@@ -134,12 +134,19 @@ def _fastest(
 ) -> Found | None:
     """With no recipe given, it begins from the baselines, which it adds to the list as they come."""
     workload, cluster = families[0].workload, families[0].cluster
-    searcher.expect(families)
+    first = narrowing.plainest(families)
+    searcher.expect(first)
     if _is_open(workload):
         for baseline in rivals.baselines(searcher, workload, cluster, mesh, counts=True):
             baselines.append(baseline)
-    fresh = [family for family in families if searcher.outcomes[family].open_bounds]
+    fresh = [family for family in first if searcher.outcomes[family].open_bounds]
     best = searcher.fastest(fresh, "Searching", searcher.best)
+    for _ in range(narrowing.ROUNDS if len(first) < len(families) else 0):
+        others = [family for family in families if family not in searcher.outcomes]
+        searcher.expect(near := narrowing.neighbours(best.family, others) if best else others)
+        before, best = best, searcher.fastest(near, "Searching near the best", best)
+        if best is before:
+            break
     return best and simplified(searcher, best)
 
 

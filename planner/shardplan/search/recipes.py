@@ -38,14 +38,14 @@ def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) ->
 
 
 def _megatron_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> list[Recipe]:
-    """Stages of whole nodes, unless others are asked for, and tensor parallelism within a node."""
+    """Stages of whole nodes, unless others are asked for, and within a node tensor or expert parallelism."""
     node, recipes = level_sizes(cluster)[-1], []
     for pp in stage_counts(workload, cluster, mesh):
         devices = cluster.devices // pp
         if pp > 1 and (devices % node == 0 or workload.options.asked_stages):
-            for tp in divisors(math.gcd(devices, node, 8)):
+            for tp in [1] if workload.expert_counts else divisors(math.gcd(devices, node, 8)):
                 shard, degrees = devices // tp, expert_degrees(workload, devices // tp)
-                near = max(ep for ep in degrees if ep == 1 or ep * tp <= node)
+                near = max(ep for ep in degrees if ep <= node)
                 zero = 1 if shard > 1 else 3
                 recipes += [
                     Recipe(1, shard, zero, tp, int(tp > 1), ep=ep, pp=pp)
