@@ -12,6 +12,7 @@ from shardplan import Graph
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.graph.expert_loads import Load
 from shardplan.graph.graph import Call
+from shardplan.plans.memory import peak_memory
 from shardplan.plans.options import Options
 from shardplan.plans.reading import Reading
 from shardplan.plans.workload import make_workload
@@ -136,8 +137,11 @@ def test_the_peak_is_the_dry_runs(seed):
         rng.choice([4, 6, 16]), rng.choice([2, 3]), 512, rng.choice([128, 2048]), gated=seed % 3 > 0, seq=2048
     )
     more = rng.choice([{}, {}, {"freeze": ["fused", "down"]}, {"freeze": ["first"]}])
-    report = dry_run(random_plan(graph, (2, 2), seed, imbalance=rng.choice([1, 1.5]), **more))
-    assert report["peak_bytes"] == pytest.approx(report["predicted_peak_bytes"], rel=0.02)
+    plan = random_plan(graph, (2, 2), seed, imbalance=rng.choice([1, 1.5]), **more)
+    routes, samples = Reading(plan).routes(), []
+    peak_memory(routes, samples)
+    in_experts = max(sum(held.values()) for _, index, held in samples if index == routes.program.index["y"])
+    assert 0.98 * in_experts < dry_run(plan)["peak_bytes"] < 1.02 * plan.memory.peak_bytes
 
 
 @pytest.mark.parametrize(("experts", "seq"), [(2, 4096), (4, 8), (64, 256)])

@@ -132,9 +132,11 @@ def _move_pieces(moves: Sequence[Move], routes: list[Routing], groups: Groups) -
     sent, received = [route.sent for route in routes], [route.received for route in routes]
     outgoing, incoming = member_counts(sent), member_counts(received)
     group = groups.group(step.axes)
-    inbox = tensors[0].new_empty(sum(incoming))
-    if step.kind == "all_gather" and all(route.even for route in routes):
-        outbox, copied = flat(tensors), len(moves) > 1
+    pitch = _pitch(routes, incoming) if step.kind == "all_gather" and _is_native(tensors[0], groups) else 0
+    inbox = tensors[0].new_empty(pitch * len(incoming) or sum(incoming))
+    if step.kind == "all_gather" and (pitch or all(route.even for route in routes)):
+        padding = [inbox.new_zeros(pitch - incoming[routes[0].place])] if pitch else []
+        outbox, copied = flat(tensors + padding), len(moves) > 1
         work = _all_gather(_wire(inbox), _wire(outbox), group)
     else:
         if step.kind == "all_gather":
@@ -142,26 +144,40 @@ def _move_pieces(moves: Sequence[Move], routes: list[Routing], groups: Groups) -
         else:
             outbox, copied = pack(tensors, sent), needs_buffer(sent)
         work = start_all_to_all(inbox, outbox, incoming, outgoing, group)
-    _record(groups, step, max(len(inbox), len(outbox)), len(inbox) - incoming[routes[0].place], inbox)
+    _record(
+        groups, step, max(len(inbox), len(outbox)), len(inbox) - (pitch or incoming[routes[0].place]), inbox
+    )
     scratch = [outbox] * copied + [inbox] * needs_buffer(received)
-    return Transfer(work, lambda: unpack(inbox, received), scratch)
+    return Transfer(work, lambda: unpack(inbox, received, pitch), scratch)
+
+
+def _is_native(local: Tensor, groups: Groups) -> bool:
+    native = groups.native_reduce_scatter
+    return groups.backend == "fake" or local.device.type != "cpu" if native is None else native
+
+
+def _pitch(routes: list[Routing], counts: list[int]) -> int:
+    """What an uneven bucket pads each member's part to, or 0.
+
+    Otherwise one small tensor, such as a router, would turn a whole layer's collective into an all-to-all.
+    """
+    return max(counts) if len(routes) > 1 and not all(route.even for route in routes) else 0
 
 
 def _reduce_scatter(moves: Sequence[Move], routes: list[Routing], groups: Groups) -> Transfer:
     step, kind = moves[0].step, moves[0].source.pending[0][0]
     sent, shapes = [route.sent for route in routes], [route.received.shape for route in routes]
-    outbox = pack([move.local for move in moves], sent)
-    outgoing = member_counts(sent)
+    outgoing, first = member_counts(sent), moves[0].local
+    native = _is_native(first, groups) and kind == "sum" and first.dtype in _NATIVE
+    pitch = _pitch(routes, outgoing) if native else 0
+    outbox = pack([move.local for move in moves], sent, pitch)
     members, own, group = len(outgoing), outgoing[routes[0].place], groups.group(step.axes)
-    _record(groups, step, len(outbox), own * (members - 1), outbox)
+    _record(groups, step, len(outbox), (pitch or own) * (members - 1), outbox)
     scratch = [outbox] * needs_buffer(sent)
-    native = groups.native_reduce_scatter
-    if native is None:
-        native = groups.backend == "fake" or outbox.device.type != "cpu"
-    if native and kind == "sum" and outbox.dtype in _NATIVE and all(route.even for route in routes):
-        result = outbox.new_empty(own)
+    if native and (pitch or all(route.even for route in routes)):
+        result = outbox.new_empty(pitch or own)
         work = dist.reduce_scatter_single(result, outbox, group=group, async_op=True)
-        return Transfer(work, lambda: _split(result, shapes), scratch)
+        return Transfer(work, lambda: _split(result[:own], shapes), scratch)
     inbox = outbox.new_empty(members * own)
     work = start_all_to_all(inbox, outbox, [own] * members, outgoing, group)
     return Transfer(work, lambda: _split(_fold(kind, inbox, members), shapes), [*scratch, inbox])

@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from shardplan.cluster import group_ranks
 from shardplan.resharding import Layout, Step, shard_ranges
@@ -128,29 +129,35 @@ def needs_buffer(pieces: Sequence[Pieces]) -> bool:
     return len(pieces) > 1 or not pieces[0].in_place
 
 
-def pack(tensors: Sequence[Tensor], pieces: Sequence[Pieces]) -> Tensor:
-    """A flat buffer: all the tensors' pieces for the first member, then for the second, and so on."""
+def pack(tensors: Sequence[Tensor], pieces: Sequence[Pieces], pitch: int = 0) -> Tensor:
+    """A flat buffer: all the tensors' pieces for the first member, then for the second, and so on.
+
+    With a `pitch`, each member's part is padded to that length.
+    """
     if not needs_buffer(pieces):
         return flat(tensors)
-    buffer = tensors[0].new_empty(sum(member_counts(pieces)))
-    for piece, slot in _slots(tensors, pieces, buffer):
+    counts = member_counts(pieces)
+    buffer = tensors[0].new_zeros(pitch * len(counts)) if pitch else tensors[0].new_empty(sum(counts))
+    for piece, slot in _slots(tensors, pieces, buffer, pitch):
         slot.copy_(piece)
     return buffer
 
 
-def unpack(buffer: Tensor, pieces: Sequence[Pieces]) -> list[Tensor]:
+def unpack(buffer: Tensor, pieces: Sequence[Pieces], pitch: int = 0) -> list[Tensor]:
     if not needs_buffer(pieces):
         return [buffer.view(pieces[0].shape)]
     tensors = [buffer.new_empty(one.shape) for one in pieces]
-    for piece, slot in _slots(tensors, pieces, buffer):
+    for piece, slot in _slots(tensors, pieces, buffer, pitch):
         piece.copy_(slot)
     return tensors
 
 
 def _slots(
-    tensors: Sequence[Tensor], pieces: Sequence[Pieces], buffer: Tensor
+    tensors: Sequence[Tensor], pieces: Sequence[Pieces], buffer: Tensor, pitch: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of equal shape: a view of a tensor, and its place in the buffer."""
+    if isinstance(buffer, FakeTensor):  # copies allocate nothing, and thousands of members make them slow
+        return
     members, offset = len(pieces[0].counts), 0
     if all(one.tiling for one in pieces):
         rows = buffer.view(members, len(buffer) // members)
@@ -161,6 +168,7 @@ def _slots(
                 offset += count
         return
     for member in range(members):
+        offset = member * pitch or offset
         for tensor, one in zip(tensors, pieces, strict=True):
             if count := one.counts[member]:
                 piece = tensor[one.slices[member]]
