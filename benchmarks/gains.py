@@ -3,7 +3,7 @@
 python -m benchmarks.gains [KIND ...]
 
 The best recipe is tuned over every degree, ZeRO stage, micro-batch and recompute. The best baseline is the
-fastest of DDP, FSDP, HSDP and FSDP with tensor and sequence parallelism, tuned likewise.
+fastest of those that a plan lists, tuned likewise.
 """
 
 import sys
@@ -50,6 +50,7 @@ SETTINGS = [
     ("small batch", "mistral-7b", "l40s:8", 2, 4096),
     ("slow network", "llama3-8b", "h100:4x8, 100 Gb/s a node", 64, 4096),
     ("slow network", "qwen2.5-7b", "a100-80gb:2x8, 25 Gb/s a node", 8, 2048),
+    ("experts", "mixtral-8x7b", "h100:16x8", 256, 4096),
     ("vision", "ViT-Huge", "a100-40gb:2x8", 1024, None),
     ("vision", "ResNet-50", "a100-40gb:8", 1024, None),
     ("encoder-decoder", "T5-XL", "a100-40gb:8", 64, 512),

@@ -1,6 +1,6 @@
 """How long planning takes, from cold caches and with sequences of 8192, against its targets for 2 cores.
 
-python -m benchmarks.planning [mesh] [search] [scaling]
+python -m benchmarks.planning [mesh] [search] [scaling] [large]
 """
 
 import json
@@ -19,8 +19,9 @@ IMPORTS = "import torch, transformers, transformers.models.llama.modeling_llama,
 Check = tuple[str, bool]
 
 
-def timed(model: object, cluster: str, batch: int, *more: object) -> tuple[Run, str]:
-    run = plan(model, "--cluster", cluster, "--batch", batch, "--seq", 8192, *more)
+def timed(model: object, cluster: str, batch: int | None, *more: object) -> tuple[Run, str]:
+    """With no batch, the sizes are the defaults."""
+    run = plan(model, "--cluster", cluster, *(("--batch", batch, "--seq", 8192) if batch else ()), *more)
     solver = run.plan["solver"]
     return run, (
         f"{run.seconds:.1f} s, {run.cpu_seconds:.1f} s of CPU, {run.peak_bytes / 1e9:.2f} GB; "
@@ -80,8 +81,21 @@ def scaling(folder: Path) -> Iterator[Check]:
         yield f"ten times the {what}: {ratio:.2f} times as long; {text}", ratio < 2 and is_complete(run, 0.02)
 
 
+def large(folder: Path) -> Iterator[Check]:
+    for model, cluster in (
+        ("mixtral-8x7b", "h100:16x8"),
+        ("deepseek-v3", "h100:256x8"),
+        ("llama3-405b", "h100:1024x8"),
+    ):
+        run, text = timed(model, cluster, None)
+        yield (
+            f"{model} on {cluster}: {text}; {run.plan['summary']}",
+            run.seconds < 120 and is_complete(run, 0.02),
+        )
+
+
 def main(names: list[str]) -> int:
-    parts, failed = {part.__name__: part for part in (mesh, search, scaling)}, False
+    parts, failed = {part.__name__: part for part in (mesh, search, scaling, large)}, False
     with tempfile.TemporaryDirectory() as folder:
         for name in names or parts:
             for text, holds in parts[name](Path(folder)):
