@@ -1,5 +1,7 @@
 """Calibrates on a slow link between two hosts, plans for it, and races the plans against torch's own ways.
 
+It also races the best plan without a pipeline.
+
     sudo .venv/bin/python -m benchmarks.slow_network [CASE ...] [--rate 50Mb/s] [--steps 3] [--cluster FILE]
 
 It needs Linux, root and iproute2, and a machine that does nothing else.
@@ -20,6 +22,7 @@ from shardplan.cluster import parse_bandwidth
 
 MOST_ERROR, LEAST_BEST_SPEEDUP = 0.2, 1.2
 TIE = 0.02  # medians this close count as equal
+FLAT = "planner, with no pipeline"
 RECIPES = ("replicate=4", "replicate=2,shard=2,zero=1")
 
 
@@ -28,13 +31,17 @@ def run_case(link, name, cluster, steps):
     case = CASES[name]
     graph = shardplan.capture(*case.build())
     options = {"precision": "fp32", "micro_batch": case.micro_batch}
-    plans = {"planner": shardplan.plan(graph, cluster, **options)}
+    plans = {
+        "planner": shardplan.plan(graph, cluster, **options),
+        FLAT: shardplan.plan(graph, cluster, stages=1, **options),
+    }
     plans |= {recipe: shardplan.estimate(graph, cluster, recipe=recipe, **options) for recipe in RECIPES}
     ours = plans["planner"]
     print(
         f"\n{name}: {ours.workload.parameter_count:,} parameters, batch {case.batch}. {ours.summary}",
         flush=True,
     )
+    print(f"  With no pipeline: {plans[FLAT].summary}", flush=True)
     results = race(link, case, plans | dict.fromkeys(BASELINES | HYBRIDS), steps)
     misses, loss = [], unsharded_loss(case, steps)
     for label, result in results.items():
@@ -48,11 +55,12 @@ def run_case(link, name, cluster, steps):
             misses.append(f"{name}: {label} ends with a loss of {result.loss}, and plain PyTorch with {loss}")
         print(line)
     best, hybrid = (min(kind, key=lambda label: results[label].seconds) for kind in (BASELINES, HYBRIDS))
-    speedup, other = (results[label].seconds / results["planner"].seconds for label in (best, hybrid))
-    print(
-        f"  The plan is {speedup:.2f} times as fast as {best}, and {other:.2f} times as {hybrid}.", flush=True
-    )
-    return misses + [f"{name}: the plan is slower than {best}"] * (speedup < 1 - TIE), speedup
+    speedups = {label: results[label].seconds / results["planner"].seconds for label in (FLAT, best, hybrid)}
+    for label, speedup in speedups.items():
+        print(f"  The plan is {speedup:.2f} times as fast as: {label}", flush=True)
+    if ours.pipeline and speedups[FLAT] < 1 + TIE:
+        misses.append(f"{name}: the pipeline is no faster than the best plan without one")
+    return misses + [f"{name}: the plan is slower than {best}"] * (speedups[best] < 1 - TIE), speedups[best]
 
 
 def main():

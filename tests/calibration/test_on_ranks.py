@@ -41,6 +41,7 @@ def test_the_plan_sends_fewer_bytes_over_the_slow_link_than_any_of_torchs_ways(l
     graph = shardplan.capture(*case.build())
     plans = {
         "planner": shardplan.plan(graph, SLOW, precision="fp32"),
+        "flat": shardplan.plan(graph, SLOW, precision="fp32", stages=1),
         "ours": shardplan.estimate(graph, SLOW, precision="fp32", recipe="replicate=2,shard=2,zero=1"),
     }
     baselines = ["DDP", "FSDP2", "HSDP", "TP"]
@@ -51,9 +52,15 @@ def test_the_plan_sends_fewer_bytes_over_the_slow_link_than_any_of_torchs_ways(l
     gradients = 4 * plans["ours"].workload.parameter_count
     for name, least in (("ours", gradients), ("HSDP", gradients), ("DDP", 1.5 * gradients)):
         assert least <= crossed[name] <= 1.12 * least, crossed
-    assert 1.2 * crossed["planner"] < min(crossed[name] for name in baselines), crossed
+    assert 1.2 * crossed["flat"] < min(crossed[name] for name in baselines), crossed
+
+    # With a stage on each host, only the hidden states cross one way, and their gradients the other.
+    hidden_states = 4 * 16 * 128 * 128
+    assert len(plans["planner"].stages) == 2 and len(plans["flat"].stages) == 1
+    assert hidden_states <= crossed["planner"] <= 1.12 * hidden_states, crossed
+    assert crossed["planner"] < crossed["flat"], crossed
     assert [result.loss for result in results.values()] == pytest.approx(
-        [unsharded_loss(case, 1)] * 6, rel=1e-5
+        [unsharded_loss(case, 1)] * len(results), rel=1e-5
     )
 
 
