@@ -5,6 +5,7 @@ Each run goes through `shardplan.estimate`, with constants that were fitted with
 
 import argparse
 import json
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,8 @@ from benchmarks.predictions.constants import FOLDS_FILE, KERNELS, LINKS, launche
 from benchmarks.predictions.published import GIB, Run
 from benchmarks.predictions.steps import workload_for
 from shardplan.cluster.presets import presets_with
+
+SHARDING = ("dp", "tp", "pp", "cp", "micro_batch")
 
 
 @dataclass(frozen=True)
@@ -71,36 +74,50 @@ def report_steps(results: Sequence[Result]) -> None:
     for source, some in grouped(results, lambda run: run.row["source"]).items():
         if source.startswith("vtrain"):
             print(f"  {source:14}{spread(r.error for r in some)}")
+    print(f"  {'all':14}{spread(r.error for r in results)}")
     for result in sorted(results, key=lambda r: -abs(r.error))[:8]:
         print(f"  {result.run.row['id']}: {result.error:+.0%}, {describe(result.run)}")
 
 
 def describe(run: Run) -> str:
-    keys = ("model", "gpu", "seq", "dp", "tp", "cp", "micro_batch", "precision")
-    return " ".join(f"{key}={run.row[key]}" for key in keys)
+    return " ".join(f"{key}={run.row[key]}" for key in ("model", "gpu", "seq", *SHARDING, "precision"))
+
+
+def report_trends(results: Sequence[Result]) -> None:
+    """A mistake in a pipeline's model would show as a bias that grows along one of these."""
+    keys = {
+        "stages": lambda run: run.count("pp"),
+        "passes for each stage, at least": lambda run: (
+            2.0 ** math.floor(math.log2(run.passes / run.count("pp")))
+        ),
+        "micro-batch": lambda run: run.micro_batch,
+    }
+    for source, rows in grouped(results, lambda run: run.row["source"]).items():
+        for name, key in keys.items() if source.startswith("vtrain") else ():
+            print(f"{source} by {name}")
+            for value, some in grouped(rows, key).items():
+                print(f"  {value:<14g}{spread(r.error for r in some)}")
 
 
 def report_choice(results: Sequence[Result]) -> None:
-    """A sharding is the degrees and the micro-batch."""
     losses, misses = defaultdict(list), []
     for group in grouped(results, lambda run: run.row["group"]).values():
-        if len({tuple(r.run.row[key] for key in ("dp", "tp", "cp", "micro_batch")) for r in group}) < 3:
+        if len({tuple(r.run.row[key] for key in SHARDING) for r in group}) < 3:
             continue
         best = min(group, key=lambda r: r.run.seconds)
         ours = min(group, key=lambda r: r.seconds)
-        thumb = min(group, key=lambda r: (r.run.count("tp"), -r.run.count("micro_batch")))
+        thumb = min(group, key=lambda r: (-r.run.count("dp"), r.run.count("tp"), -r.run.micro_batch))
         for name, chosen in (("shardplan", ours), ("rule of thumb", thumb)):
             losses[name].append(chosen.run.seconds / best.run.seconds - 1)
         misses.append((losses["shardplan"][-1], ours.run, best.run))
-    print(f"Choice, in {len(misses)} groups")
+    chosen, fastest = (sum(miss[place].is_pipelined for miss in misses) for place in (1, 2))
+    print(f"Choice, in {len(misses)} groups; a pipeline is chosen in {chosen}, and is the best in {fastest}")
     for name, lost in losses.items():
         print(
             f"  {name:14}loses {np.mean(lost):.2%} on average, {max(lost):.1%} at worst; best in {lost.count(0)}"
         )
     for lost, ours, best in sorted(misses, key=lambda miss: -miss[0])[:6]:
-        print(
-            f"  {lost:.1%}: {describe(ours)}, not tp={best.row['tp']} micro_batch={best.row['micro_batch']}"
-        )
+        print(f"  {lost:.1%}: {describe(ours)}, not", *(f"{key}={best.row[key]}" for key in SHARDING))
 
 
 def report_memory(results: Sequence[Result]) -> None:
@@ -143,6 +160,27 @@ def report_timings(folder: Path, constants: dict) -> None:
     print(f"Collectives from 1 MiB {spread(errors[large])}\n  two nodes   {spread(errors[large & across])}")
 
 
+def report(results: Sequence[Result]) -> None:
+    if flat := [result for result in results if not result.run.is_pipelined]:
+        print("WITHOUT PIPELINES")
+        for part in (report_steps, report_choice, report_memory):
+            part(flat)
+    if pipelined := [result for result in results if result.run.is_pipelined]:
+        print("WITH PIPELINES, to which nothing was fitted")
+        for part in (report_steps, report_trends, report_memory):
+            part(pipelined)
+    print("ALL RUNS")
+    report_choice(results)
+
+
+def points_of(results: Sequence[Result]) -> dict[str, list[tuple[float, float, bool]]]:
+    by_source = grouped(results, lambda run: run.source)
+    return {
+        name: [(r.run.seconds, r.seconds, r.run.is_pipelined) for r in some]
+        for name, some in by_source.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=published.FOLDER)
@@ -155,15 +193,12 @@ def main() -> None:
     for run in runs:
         results.append(predict(run, folds))
         print(f"{run.row['id']}: {results[-1].seconds:.5g} s, measured {run.seconds:.5g} s", file=sys.stderr)
-    report_steps(results)
-    report_choice(results)
-    report_memory(results)
+    report(results)
     report_timings(given.folder, folds["all"])
     if given.plot:
         from benchmarks.predictions.plot import draw
 
-        points = grouped(results, lambda run: run.source)
-        draw({name: [(r.run.seconds, r.seconds) for r in some] for name, some in points.items()}, given.plot)
+        draw(points_of(results), given.plot)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Fits every constant in cluster/fitted.toml to published measurements: python -m benchmarks.predictions.fit
 
 It also writes folds.json: for each family of models, the constants fitted without its runs. The search starts
-from the last fit. With no folds.json, run it twice.
+from the last fit. With no folds.json, run it twice. Runs with pipelines teach no constant: they only set their range.
 """
 
 import argparse
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, median
@@ -38,6 +38,7 @@ HEADER = """\
 #     SkyPilot (Apache-2.0, the SkyPilot authors).
 #   Steps: LLM Foundry (Apache-2.0, MosaicML), vTrain and torchtitan (BSD-3-Clause, Meta Platforms).
 #   The reserve: SimuMax, whose steps also count towards the errors.
+#   The errors of pipelines: vTrain, SimuMax, torchtitan, NeMo and Megatron Bridge (Apache-2.0, NVIDIA).
 """
 COVERAGE = 0.9
 
@@ -67,6 +68,23 @@ def longest_checked(runs: Iterable[Run], ratios: np.ndarray, low: float, high: f
     return max(seq for seq, _ in groups if seq < min(outside, default=np.inf))
 
 
+def error_range(ratios: Sequence[float] | np.ndarray, weights: Iterable[float]) -> tuple[float, float]:
+    """The ratios are of the measured time to the predicted."""
+    tails = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
+    low, high = np.quantile(ratios, tails, weights=list(weights), method="inverted_cdf")
+    return float(low), float(high)
+
+
+def pipeline_errors(
+    runs: Sequence[Run], seconds: Sequence[float], low: float, high: float
+) -> dict[str, float]:
+    """Each source weighs the same. A stage is priced as a whole model is, so its range is no narrower."""
+    counts = Counter(run.source for run in runs)
+    ratios = [run.seconds / predicted for run, predicted in zip(runs, seconds, strict=True)]
+    least, most = error_range(ratios, (1 / counts[run.source] for run in runs))
+    return {"low": min(least, low), "high": max(most, high)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=published.FOLDER)
@@ -80,18 +98,21 @@ def main() -> None:
     constants = timings.fitted_to(constants, timings.kernel_errors, kernels, KERNELS)
     constants = rounded(timings.fitted_to(constants, timings.collective_errors, collectives, LINKS))
     every = published.runs(folder)
-    constants["torchtitan.cache"] = cache_share([r for r in every if r.source == "torchtitan"], constants)
-    runs = sample(every)
+    flat, pipelined = ([run for run in every if run.is_pipelined == wanted] for wanted in (False, True))
+    constants["torchtitan.cache"] = cache_share([r for r in flat if r.source == "torchtitan"], constants)
+    runs = sample(flat)
     constants, folds, errors = fit_steps(runs, constants)
-    tails = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
-    low, high = np.quantile(np.exp(-errors), tails, weights=list(runs.values()), method="inverted_cdf")
+    low, high = error_range(np.exp(-errors), runs.values())
+    seconds = [simulated(run, folds.get(run.fold, constants)).step_seconds for run in pipelined]
     devices = {published.preset_name(run.row["gpu"]) for run in runs}
     document = tables(rounded(constants)) | {
-        "errors": {"low": float(low), "high": float(high)},
+        "errors": {"low": low, "high": high},
+        "pipeline_errors": pipeline_errors(pipelined, seconds, low, high),
         "checked": {
             "devices": sorted(devices),
             "launchers": sorted({run.options["launcher"] for run in runs}),
             "most_devices": max(run.count("gpus") for run in runs),
+            "most_stages": max(run.count("pp") for run in pipelined),
             "longest": longest_checked(runs, np.exp(-errors), low, high),
         },
     }

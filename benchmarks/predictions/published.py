@@ -1,6 +1,7 @@
 """Published measurements, and the request to shardplan that each training run amounts to."""
 
 import csv
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -56,6 +57,27 @@ class Run:
         return f"{self.row['family']}-{self.row['hidden']}"
 
     @property
+    def is_pipelined(self) -> bool:
+        return self.count("pp") > 1
+
+    @property
+    def interleave(self) -> int:
+        """torchtitan's tables name only the schedule, whose default was two chunks a stage."""
+        stated = re.search(r"virtual_stages=(\d+)", self.row["notes"])
+        return int(stated[1]) if stated else 2 if "interleaved" in self.row["notes"] else 1
+
+    @property
+    def micro_batch(self) -> int:
+        """torchtitan's tables give none for a pipeline. Its default was one pass for each stage."""
+        return int(
+            self.row["micro_batch"] or self.count("global_batch") / self.count("dp") / self.count("pp")
+        )
+
+    @property
+    def passes(self) -> int:
+        return self.count("global_batch") // self.count("dp") // self.micro_batch
+
+    @property
     def is_expressed(self) -> bool:
         """Whether the request says all that the run did, and its source all that the request needs."""
         unsaid = "" in (self.row["recompute"], self.row["compiled"])
@@ -90,6 +112,8 @@ class Run:
         """Where NVIDIA's tables are silent, Megatron's usual settings: ZeRO-1 and no recompute."""
         row = self.row
         zero = int(row["zero_stage"] or 1)
+        if self.is_pipelined and self.source == "torchtitan":
+            zero = 1  # torch's schedules keep FSDP's whole weights and gradients until the last pass
         recipe = {"shard": self.count("dp"), "zero": zero} if zero else {"replicate": self.count("dp")}
         recipe |= {
             "tp": self.count("tp"),
@@ -97,10 +121,11 @@ class Run:
         }
         recipe["ulysses" if "all-to-all" in row["notes"] else "cp"] = self.count("cp")
         return {
-            "recipe": recipe,
+            "recipe": recipe | {"pp": self.count("pp")},
+            "interleave": self.interleave if self.is_pipelined else None,
             "batch": self.count("global_batch"),
             "seq": self.count("seq"),
-            "micro_batch": self.count("micro_batch"),
+            "micro_batch": self.micro_batch,
             "recompute": row["recompute"] or "none",
             "precision": "fp8" if row["precision"] == "fp8" else "bf16-mixed",
             "attention": "fused" if row["attention"] == "flash" else "unfused",
@@ -130,5 +155,4 @@ def _graph(config: tuple) -> Graph:
 
 
 def runs(folder: Path) -> list[Run]:
-    """All but those with pipelines, which shardplan does not plan."""
-    return [Run(row) for row in table(folder, "training_runs") if row["pp"] == "1"]
+    return [Run(row) for row in table(folder, "training_runs")]

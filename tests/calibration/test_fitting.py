@@ -123,6 +123,21 @@ def test_a_plans_own_time_needs_no_correction(options):
     assert "speeds are assumed" in found.notes[0]
 
 
+@pytest.mark.parametrize("interleave", [1, 2])
+def test_an_observed_step_of_a_pipeline_scales_its_transfers_and_its_bubble_too(interleave):
+    def estimate(cluster):
+        sizes = {"batch": 16, "micro_batch": 2, "seq": 2048, "recompute": "none", "interleave": interleave}
+        return shardplan.estimate(llama(layers=4), cluster, recipe="pp=2,shard=2,zero=1", **sizes)
+
+    plan = estimate("h100:2x2")
+    found = calibrate(Evidence(plan=plan, step_seconds=1.3 * plan.step_seconds))
+    assert load_cluster(found.cluster).device.correction == pytest.approx(1.3)
+    corrected = estimate(found.cluster)
+    assert corrected.step_seconds == pytest.approx(1.3 * plan.step_seconds)
+    assert corrected.time.bubble_seconds == pytest.approx(1.3 * plan.time.bubble_seconds)
+    assert plan.time.bubble_seconds > 0
+
+
 def test_a_file_keeps_its_comments_but_those_on_what_was_replaced(tmp_path, capsys):
     def comments(*arguments):
         status, out, _ = run(capsys, *arguments, "-o", file)

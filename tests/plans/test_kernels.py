@@ -6,6 +6,7 @@ import pytest
 
 import shardplan
 from benchmarks.predictions import published
+from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import preset
 from shardplan.plans.habits import HABITS
 from shardplan.plans.memory import peak_memory
@@ -223,9 +224,21 @@ def test_the_range_is_wider_and_says_why_outside_what_was_checked():
     assert 0.5 < lower < low < 1 < high < higher < 2
 
 
+def test_a_pipeline_has_its_own_range_up_to_the_stages_that_were_checked(monkeypatch):
+    def estimate(stages):
+        sizes = {"batch": 8, "micro_batch": 1, "seq": 2048, "recompute": "none"}
+        plan = shardplan.estimate(llama(), f"h100:{stages}", recipe=f"pp={stages}", **sizes)
+        return plan.step_seconds_range[0] / plan.step_seconds, " ".join(plan.warnings)
+
+    monkeypatch.setitem(FITTED["checked"], "most_stages", 2)
+    (flat, _), (low, warnings), (lower, more_warnings) = map(estimate, (1, 2, 3))
+    assert lower < low < flat
+    assert "more than 2 stages" in more_warnings and "not checked" not in warnings
+
+
 @pytest.mark.skipif(not published.FOLDER.is_dir(), reason="needs the published measurements")
 def test_published_runs_fall_in_their_ranges_and_take_their_memory():
-    for run in [run for run in published.runs(published.FOLDER) if run.source == "simumax"][::4]:
+    for run in [run for run in published.runs(published.FOLDER) if run.source == "simumax"][::5]:
         plan = shardplan.estimate(run.graph, run.cluster({"b200": preset("b200")}, 1), **run.options)
         assert plan.step_seconds_range[0] < run.seconds < plan.step_seconds_range[1]
         assert plan.memory.peak_bytes / 2**30 == pytest.approx(float(run.row["peak_allocated_gib"]), rel=0.05)

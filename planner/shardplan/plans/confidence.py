@@ -26,6 +26,7 @@ def unchecked(simulation: Simulation) -> list[str]:
     reasons = {
         f"the device {device.name}": known is None or known.device.name not in checked["devices"],
         f"more than {checked['most_devices']} devices": setting.devices > checked["most_devices"],
+        f"more than {checked['most_stages']} stages": setting.mesh.stages > checked["most_stages"],
         f"sequences over {checked['longest']:,} tokens": (workload.tokens_per_sample or 0)
         > checked["longest"],
         "models other than language transformers": not is_language_model,
@@ -43,5 +44,5 @@ def unchecked(simulation: Simulation) -> list[str]:
 def step_seconds_range(simulation: Simulation) -> tuple[float, float]:
     """Outside what was checked there are no errors to go by, so the ratios are squared."""
     power = 2 if unchecked(simulation) else 1
-    errors = FITTED["errors"]
+    errors = FITTED["pipeline_errors" if simulation.setting.pipeline else "errors"]
     return simulation.step_seconds * errors["low"] ** power, simulation.step_seconds * errors["high"] ** power
