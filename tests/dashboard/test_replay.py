@@ -116,6 +116,17 @@ def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
         assert layers - {f"model.layers.{start - 1}"} == {f"model.layers.{n}" for n in range(start, stop)}
 
 
+def test_a_stage_that_is_all_frozen_has_no_backward_and_still_adds_up():
+    frozen = ["model.embed_tokens.*", "model.layers.[0-5].*"]
+    plan = shardplan.estimate(tied(), cluster(4), recipe="pp=4", batch=6, micro_batch=1, seq=64, freeze=frozen)
+    replay = replaying.replay(plan)
+    stages = replay.pipeline.stages
+    assert {replay.phases[run[0]].name for run in stages[0].runs} <= {"gather", "forward"}
+    assert max(end_of(replay, stage.runs[-1]) for stage in stages) == pytest.approx(plan.step_seconds)
+    peaks = [max(sum(sample.bytes) for sample in stage.memory.samples) for stage in stages]
+    assert peaks == [stage.peak_bytes for stage in plan.pipeline.stages]
+
+
 def test_a_replay_of_very_many_passes_stays_small_and_says_what_it_leaves_out():
     plan = shardplan.estimate(
         tied(), cluster(4), recipe="pp=4", interleave=2, batch=40_000, micro_batch=1, seq=32

@@ -75,7 +75,8 @@ export function laidOutSchedule(replay) {
   const used = new Set(spans.map((span) => span.look));
   const { passes, skipped_seconds: skipped } = replay.pipeline;
   const first = spans.filter((span) => span.row === 0 && span.label);
-  const filled = first.find((span) => span.phase.name === "backward").end;
+  const turned = spans.filter((span) => span.phase?.name === "backward" && span.pass === 0); // frozen stages have none
+  const filled = Math.max(...turned.map((span) => span.end));
   const draining = first.findLast((span) => span.phase.name === "forward").start;
   const steady = [(total - filled / 2) / 2, (total + filled / 2) / 2];
   return {
