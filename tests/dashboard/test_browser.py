@@ -357,10 +357,12 @@ def test_a_pipeline_with_experts_from_the_form_to_its_views_a_what_if_and_a_repo
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
     page.get_by_label("Interleave").fill("1")
+    page.get_by_label("Imbalance").fill("")
     button(page, "Plan again and compare").click()
     expect(page.locator("#what-if tr", has_text="Schedule").locator("td")).to_have_text(
         ["Schedule", "interleaved-1f1b", "1f1b", ""]
     )
+    expect(page.locator("#what-if tr", has_text="Imbalance").locator("td").nth(2)).to_have_text("1.2")
     row = page.locator("#speed tr", has_text="baseline").filter(has_text="pp=")
     number = next(n for n, b in enumerate(plan["baselines"]) if "pp" in (b["recipe"] or {}))
     row.get_by_role("button").click()

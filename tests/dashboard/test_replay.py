@@ -10,7 +10,7 @@ import pytest
 
 import shardplan
 from shardplan.api import graph_of
-from shardplan.plans import replaying, schedules
+from shardplan.plans import replaying, stage_replay
 from shardplan.plans.plan import Plan
 from shardplan.resharding import Layout, neighbours
 from tests.models import cluster, llama, llama_config
@@ -118,7 +118,9 @@ def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
 
 def test_a_stage_that_is_all_frozen_has_no_backward_and_still_adds_up():
     frozen = ["model.embed_tokens.*", "model.layers.[0-5].*"]
-    plan = shardplan.estimate(tied(), cluster(4), recipe="pp=4", batch=6, micro_batch=1, seq=64, freeze=frozen)
+    plan = shardplan.estimate(
+        tied(), cluster(4), recipe="pp=4", batch=6, micro_batch=1, seq=64, freeze=frozen
+    )
     replay = replaying.replay(plan)
     stages = replay.pipeline.stages
     assert {replay.phases[run[0]].name for run in stages[0].runs} <= {"gather", "forward"}
@@ -134,6 +136,7 @@ def test_a_replay_of_very_many_passes_stays_small_and_says_what_it_leaves_out():
     replay = replaying.replay(plan)
     stages = replay.pipeline.stages
     assert replay.pipeline.passes < plan.passes
-    assert sum(len(stage.runs) for stage in stages) < schedules.MAX_TURNS + 100
+    assert sum(len(stage.runs) for stage in stages) < stage_replay.MAX_RUNS + 100
     drawn = max(end_of(replay, stage.runs[-1]) for stage in stages)
-    assert drawn + replay.pipeline.skipped_seconds == pytest.approx(plan.step_seconds)
+    pace = replay.pipeline.skipped_seconds / (plan.passes - replay.pipeline.passes)
+    assert pace == pytest.approx(drawn / replay.pipeline.passes, rel=0.01)

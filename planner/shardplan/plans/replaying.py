@@ -203,9 +203,10 @@ def _replay_stages(routes: Routes, catalogue: _Catalogue) -> tuple[float, list[P
         )
         for own, samples in zip(runs, fullest_turns(routes, priced, chunks), strict=True)
     ]
-    pace = max(sum(map(sum, times.turns[stage::stages])) for stage in range(stages))
-    pipeline = PipelineReplay(passes=timed, skipped_seconds=(passes - timed) * pace, stages=replayed)
-    return times.timings[0].step_seconds, phases, pipeline
+    step = times.timings[0].step_seconds
+    shown = max(start / 1e9 + phases[n].seconds for n, _, start in (stage.runs[-1] for stage in replayed))
+    skipped = step - shown if timed < passes else 0
+    return step, phases, PipelineReplay(passes=timed, skipped_seconds=skipped, stages=replayed)
 
 
 def _peak_bytes(curve: MemoryCurve) -> int:

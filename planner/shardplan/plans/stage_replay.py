@@ -9,7 +9,7 @@ import numpy as np
 from shardplan.plans.chunking import ChunkRoutes
 from shardplan.plans.memory import KINDS, Sample, chunk_memory
 from shardplan.plans.routes import Routes
-from shardplan.plans.schedules import order, run_turns, timed_passes
+from shardplan.plans.schedules import order, run_turns
 from shardplan.plans.stage_memory import (
     BACKWARD,
     FORWARD,
@@ -23,6 +23,9 @@ from shardplan.plans.stage_memory import (
 from shardplan.plans.stage_time import StageTimes
 
 TIED = "tied gradients"
+MAX_RUNS = 20_000
+MIN_ROUNDS = 3
+"""Of a pass for each stage: enough to fill the pipeline, alternate and drain it."""
 
 
 class Run(NamedTuple):
@@ -47,7 +50,8 @@ def stage_runs(
 ) -> tuple[list[list[Run]], int]:
     """Each stage's runs, and how many passes they cover. `seconds` has each chunk's phases that take time."""
     stages, chunks = len(times.gather), len(times.turns)
-    timed = timed_passes(stages, chunks // stages, passes)
+    rounds = max(MAX_RUNS // (2 * chunks * stages), MIN_ROUNDS)
+    timed = min(passes, rounds * stages + passes % stages)
     runs: list[list[Run]] = [[] for _ in range(stages)]
 
     def once(phase: str, stage: int, clock: float) -> float:

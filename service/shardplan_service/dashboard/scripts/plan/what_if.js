@@ -51,7 +51,7 @@ export function whatIfSection(plan) {
     .join("\n");
   fill(
     ui.pinHint,
-    `One a line, like *.q_proj.weight=S0,R. With no other mesh or degrees, their axes are this plan's (${mesh}).`,
+    `One a line, like *.q_proj.weight=S${plan.pipeline ? 1 : 0},R. With no other mesh or degrees, their axes are this plan's (${mesh}).`,
   );
 
   async function compareWith(changes, remark) {
@@ -82,6 +82,7 @@ export function whatIfSection(plan) {
       changes.mesh ??= mesh;
       if (plan.pipeline && changes.mesh === mesh) changes.stages ??= plan.stages.length;
     }
+    changes.imbalance ??= given.imbalance;
     return compareWith({ ...changes, recompute: changes.recompute ?? "auto", recipe: recipe || null });
   });
 
