@@ -23,6 +23,9 @@ CASES = [
     ("bert-base", "h100:2x8", "replicate=16", BERT),
     ("bert-base", "h100:2x8", "shard=16", BERT | {"recompute": "full", "micro_batch": 8}),
     ("bert-base", "h100:2x8", "replicate=4,tp=4", BERT),
+    ("mixtral-8x7b", "h100:16x8", None, {}),
+    ("deepseek-v3", "h100:256x8", None, {}),
+    ("llama3-405b", "h100:1024x8", None, {}),
 ]
 
 
@@ -35,11 +38,16 @@ def main() -> int:
             if recipe
             else shardplan.plan(model, cluster, **options)
         )
-        peak = shardplan.validate(plan, dry_run=True)["peak_bytes"]
+        started, dry = time.process_time(), shardplan.validate(plan, dry_run=True)
+        peak, seconds = dry["peak_bytes"], time.process_time() - started
         error = plan.memory.peak_bytes / peak - 1
         failed |= abs(error) > TOLERANCE
-        line = f"{model:11} {cluster:10} {recipe or 'searched':22} recompute {plan.recompute:5}"
-        line += f" dry run {peak / 2**30:6.2f} GiB, simulator {error:+.2%}"
+        line = f"{model:12} {cluster:11} {recipe or 'searched':22} recompute {plan.recompute:5}"
+        line += f" dry run {peak / 2**30:6.2f} GiB in {seconds:.0f} s, simulator {error:+.2%}"
+        for row in dry.get("stages", []):
+            error = row["predicted_peak_bytes"] / row["peak_bytes"] - 1
+            failed |= abs(error) > TOLERANCE
+            line += f", stage {row['stage']} {error:+.2%}"
         if "--validate" in sys.argv:
             started = time.perf_counter()
             report = shardplan.validate(plan)

@@ -3,10 +3,13 @@
 import os
 import time
 from pathlib import Path
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 
-from shardplan.runtime.training import edges
+from shardplan.runtime.training import dispatch, edges, executor, pipeline, trips
+from shardplan.runtime.validation import ties
 
 
 def install(fault):
@@ -31,6 +34,55 @@ def install(fault):
         return result
 
     edges.run_steps = faulty
+
+
+def _reordered(run, trip, *, backward, when):
+    return [tensor.roll(1, 1) if backward == when else tensor for tensor in run(trip, backward=backward)]
+
+
+def _unsummed(all_reduce, tensor, *args, **kwargs):
+    """The collective runs, but its result is lost."""
+    return all_reduce(tensor.clone() if tensor.dim() == 2 else tensor, *args, **kwargs)
+
+
+def _misdelivered(exchange, rows, *rest):
+    arrived = exchange(rows, *rest)
+    return (
+        arrived.roll(1, 0) if rows.is_floating_point() and rows.shape[1] > 1 and dist.get_rank() else arrived
+    )
+
+
+def _padded(exchange, rows, *rest):
+    return (
+        exchange(torch.nn.functional.pad(rows, (0, 1)), *rest)[:, :-1].contiguous()
+        if rows.is_floating_point()
+        else exchange(rows, *rest)
+    )
+
+
+def _with_reordered_scores(local_code, node):
+    code = local_code(node)
+    if node.kind != "ranking":
+        return code
+    return lambda work, operands, total: code(work, [operands[0].roll(1, 1)], total)
+
+
+PATCHES = {
+    "activations reordered": (trips.Trip, "run", lambda *a, **k: _reordered(*a, **k, when=False)),
+    "gradients reordered": (trips.Trip, "run", lambda *a, **k: _reordered(*a, **k, when=True)),
+    "tied gradient not summed": (pipeline.dist, "all_reduce", _unsummed),
+    "rows misdelivered": (dispatch, "exchange_rows", _misdelivered),
+    "rows padded": (dispatch, "exchange_rows", _padded),
+    "scores reordered": (executor, "local_code", _with_reordered_scores),
+    "ties left alone": (ties.Following, "settle", lambda settle, mode, kind, scores, places: places),
+}
+"""What to replace, and a function of the original and its arguments."""
+
+
+def planted(name):
+    owner, attribute, faulty = PATCHES[name]
+    original = getattr(owner, attribute)
+    return patch.object(owner, attribute, lambda *args, **kwargs: faulty(original, *args, **kwargs))
 
 
 if "RANK" in os.environ and "SHARDPLAN_TEST_FAULT" in os.environ:

@@ -2,6 +2,7 @@
 
 import io
 import json
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import torch
@@ -9,6 +10,7 @@ import torch
 import shardplan
 from shardplan.runtime.validation import validating
 from shardplan.runtime.validation.comparing import compare
+from shardplan.runtime.validation.reference import make_case
 from tests.ranks import on_ranks
 from tests.training import faults
 
@@ -26,3 +28,19 @@ def _compare(saved, fault):
     if fault:
         faults.install(fault)
     return json.dumps(compare(torch.load(io.BytesIO(saved.getvalue()), weights_only=True)))
+
+
+def compare_all(ranks, runs):
+    """From pairs of a plan and names in `faults.PATCHES` or None, each name's report. The ranks start once."""
+    cases = [(make_case(plan, 1, None)[0], names) for plan, names in runs]
+    return on_ranks(_compare_all, ranks, cases)[0]
+
+
+def _compare_all(cases):
+    reports = []
+    for case, names in cases:
+        reports.append({})
+        for name in names:
+            with faults.planted(name) if name else nullcontext():
+                reports[-1][name] = compare(case)
+    return reports

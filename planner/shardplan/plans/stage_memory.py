@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +20,27 @@ from shardplan.plans.memory import (
     chunk_memory,
 )
 from shardplan.plans.routes import Routes
-from shardplan.plans.schedules import order
+from shardplan.plans.schedules import can_run, order
 
 Bytes = NDArray[np.int64]
 """By kind."""
 RESTING, FORWARD, WAITING, BACKWARD = range(4)
 ROUNDS_TO_REPEAT = 4
 """After so many rounds of passes a stage only holds again what it has held."""
+
+
+class _Moment(NamedTuple):
+    place: int
+    """Of the chunk at work, among the stage's."""
+    backward: bool
+    flying: tuple[int, ...]
+    """By chunk, the other passes in flight."""
+    accumulated: tuple[bool, ...]
+    """By chunk, whether earlier passes have left their gradients."""
+
+    def is_within(self, other: "_Moment") -> bool:
+        held = zip(self.flying + self.accumulated, other.flying + other.accumulated, strict=True)
+        return self[:2] == other[:2] and all(own <= theirs for own, theirs in held)
 
 
 def stage_peaks(routes: Routes, chunks: Sequence[ChunkRoutes]) -> list[Peak]:
@@ -39,35 +54,50 @@ def stage_peaks(routes: Routes, chunks: Sequence[ChunkRoutes]) -> list[Peak]:
         moments = found.resting, found.forward, found.waiting, found.backward
         return np.array([[held[kind] for kind in KINDS] for held in moments])
 
-    reducing, peaks = cache(_reducing), []
+    reducing, peaks = cache(reducing_bytes), []
     for stage in range(stages):
         own = {number: chunks[number] for number in pipeline.chunks_of(stage)}
-        turns = order(stages, interleave, min(passes, ROUNDS_TO_REPEAT * stages), stage)
         # Once it alternates, a stage is as full as it was before, and has gradients too.
         alternates = passes >= ROUNDS_TO_REPEAT * stages or (interleave == 1 and passes > stages - stage)
-        accumulated, flying = dict.fromkeys(own, alternates), dict.fromkeys(own, 0)
-        moments: dict[tuple[int, bool, tuple[int, ...], tuple[bool, ...]], None] = {}
-        for backward, number, _ in turns:
-            flying[number] -= backward
-            moments[number, backward, tuple(flying.values()), tuple(accumulated.values())] = None
-            flying[number] += not backward
-            accumulated[number] |= backward
         held = []
-        for number, backward, counts, sums in moments:
+        for place, backward, counts, sums in _moments(stages, interleave, passes, stage, alternates):
             each = [states(chunk, has) for chunk, has in zip(own.values(), sums, strict=True)]
-            working = each[number // stages]
+            working = each[place]
             total = working[BACKWARD if backward else FORWARD] - working[RESTING]
             for count, state in zip(counts, each, strict=True):
-                total = total + state[RESTING] + count * _saved(state)
+                total = total + state[RESTING] + count * in_flight_bytes(state)
             held.append(total)
         resting = sum(states(chunk, True)[RESTING] for chunk in own.values())
         held += [resting + reducing(chunk) for chunk in own.values()]
-        peak = max(held, key=np.sum) - _counted_twice(routes, stage)
+        peak = max(held, key=np.sum) - counted_twice(routes, stage)
         peaks.append(Peak(dict(zip(KINDS, peak.tolist(), strict=True))))
     return peaks
 
 
-def _saved(states: Bytes) -> Bytes:
+def _moments(stages: int, interleave: int, passes: int, stage: int, summed: bool = False) -> list[_Moment]:
+    """The different states in which a stage takes a turn. With `summed`, it has gradients from the start."""
+    passes = min(passes, ROUNDS_TO_REPEAT * stages)
+    flying, accumulated, found = [0] * interleave, [summed] * interleave, []
+    for backward, number, _ in order(stages, interleave, passes, stage):
+        place = number // stages
+        flying[place] -= backward
+        found.append(_Moment(place, backward, tuple(flying), tuple(accumulated)))
+        flying[place] += not backward
+        accumulated[place] |= backward
+    return list(dict.fromkeys(found))
+
+
+def filling_passes(stages: int, interleave: int, passes: int, stage: int) -> int:
+    """The fewest passes with which a stage gets as full as with all of them."""
+    wanted = set(_moments(stages, interleave, passes, stage))
+    for count in (count for count in range(1, passes) if can_run(stages, interleave, count)):
+        reached = set(_moments(stages, interleave, count, stage))
+        if all(any(moment.is_within(other) for other in reached) for moment in wanted - reached):
+            return count
+    return passes
+
+
+def in_flight_bytes(states: Bytes) -> Bytes:
     """Of one pass in flight. What it was sent, and what it sent on, count as activations."""
     saved: Bytes = states[WAITING] - states[RESTING]
     saved += saved[KINDS.index(TRANSIENTS)] * _by_kind({ACTIVATIONS: 1, TRANSIENTS: -1})
@@ -78,7 +108,7 @@ def _by_kind(amounts: dict[str, int]) -> Bytes:
     return np.array([amounts.get(kind, 0) for kind in KINDS])
 
 
-def _reducing(chunk: ChunkRoutes) -> Bytes:
+def reducing_bytes(chunk: ChunkRoutes) -> Bytes:
     """What the largest once-a-step reduction adds: a bucket, and its results. The weights' copies are gone by then."""
     most = copies = 0
     for number, unit in enumerate(chunk.structure.unit_parameters):
@@ -92,7 +122,7 @@ def _reducing(chunk: ChunkRoutes) -> Bytes:
     return _by_kind({TRANSIENTS: most, GATHERED: -copies})
 
 
-def _counted_twice(routes: Routes, stage: int) -> Bytes:
+def counted_twice(routes: Routes, stage: int) -> Bytes:
     """A weight that several chunks of one stage read is there only once."""
     pipeline, workload, extra = routes.setting.pipeline, routes.setting.workload, _by_kind({})
     assert pipeline is not None

@@ -16,9 +16,9 @@ from shardplan.plans.stage_memory import (
     RESTING,
     ROUNDS_TO_REPEAT,
     Bytes,
-    _counted_twice,
-    _reducing,
-    _saved,
+    counted_twice,
+    in_flight_bytes,
+    reducing_bytes,
 )
 from shardplan.plans.stage_time import StageTimes
 
@@ -90,16 +90,16 @@ def fullest_turns(
         own = pipeline.chunks_of(stage)
         accumulated, flying = dict.fromkeys(own, False), dict.fromkeys(own, 0)
         held = {chunk: states(priced[chunk], False)[RESTING] for chunk in own}
-        total = sum(held.values()) - _counted_twice(routes, stage)
+        total = sum(held.values()) - counted_twice(routes, stage)
         for backward, chunk, _ in order(pipeline.stages, pipeline.interleave, passes, stage):
             others, state = total - held[chunk], states(priced[chunk], accumulated[chunk])
-            beside = others + (flying[chunk] - backward) * _saved(state)
+            beside = others + (flying[chunk] - backward) * in_flight_bytes(state)
             nbytes = int((beside + state[BACKWARD if backward else FORWARD]).sum())
             yield _Moment(nbytes, backward, chunk, accumulated[chunk], beside)
             flying[chunk] += -1 if backward else 1
             accumulated[chunk] |= backward
             state = states(priced[chunk], accumulated[chunk])
-            held[chunk] = state[RESTING] + flying[chunk] * _saved(state)
+            held[chunk] = state[RESTING] + flying[chunk] * in_flight_bytes(state)
             total = others + held[chunk]
 
     @cache
@@ -117,8 +117,8 @@ def fullest_turns(
                 if phase == name
             ]
         own = [priced[chunk] for chunk in pipeline.chunks_of(stage)]
-        resting = sum(states(chunk, True)[RESTING] for chunk in own) - _counted_twice(routes, stage)
-        reducing = max((resting + _reducing(chunk) for chunk in own), key=np.sum)
+        resting = sum(states(chunk, True)[RESTING] for chunk in own) - counted_twice(routes, stage)
+        reducing = max((resting + reducing_bytes(chunk) for chunk in own), key=np.sum)
         yield [*found, (stage, ("reduction", -1, _named(reducing)))]
 
 

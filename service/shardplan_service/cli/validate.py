@@ -71,13 +71,19 @@ def _lines(report: dict[str, Any]) -> list[str]:
     for name, error in report.get("errors", {}).items():
         lines.append(f"  largest relative error, {name.replace('_', ' ')}: {error:.2g}")
     for row in report.get("collectives", []):
+        place = f"stage {row['stage']}, " if "stage" in row else ""
         lines.append(
-            f"  {row['kind']} over axes {row['axes']}: {row['calls']} calls, {format_bytes(row['bytes'])}; "
+            f"  {place}{row['kind']} over axes {row['axes']}: {row['calls']} calls, {format_bytes(row['bytes'])}; "
             f"predicted {row['predicted_calls']}, {format_bytes(row['predicted_bytes'])}"
         )
-    for key, label, spell in (("step_seconds", "step", format_seconds), ("peak_bytes", "peak", format_bytes)):
-        if report.get(key) is not None:
-            got, predicted = report[key], report[f"predicted_{key}"]
+    figures = [
+        (report, "step_seconds", "step", format_seconds),
+        (report, "peak_bytes", "peak", format_bytes),
+        *((row, "peak_bytes", f"  stage {row['stage']}", format_bytes) for row in report.get("stages", [])),
+    ]
+    for source, key, label, spell in figures:
+        if got := source.get(key):
+            predicted = source[f"predicted_{key}"]
             lines.append(
                 f"  {label}: {spell(got)}; predicted {spell(predicted)} ({predicted / got - 1:+.1%})"
             )

@@ -2,24 +2,26 @@
 
 import json
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.plans.routes import Routes
-from shardplan.plans.timeline import time_step
 from shardplan.resharding import shard_ranges
-from shardplan.runtime.groups import Collective
 from shardplan.runtime.training.module import accumulate, parallelize
+from shardplan.runtime.training.together import gathered
 from shardplan.runtime.validation.locating import first_difference, relative_error
 from shardplan.runtime.validation.reference import make_optimizer
+from shardplan.runtime.validation.routing import Routing
 from shardplan.runtime.validation.stand_ins import GraphModule
+from shardplan.runtime.validation.ties import Following
+from shardplan.runtime.validation.traffic import Row, furthest, traffic, unpredicted
+
+Key = TypeVar("Key")
 
 TOLERANCE = 1e-3
 """In float32, of a tensor's largest entry. Rounding stays far below it, and a wrong shard far above."""
@@ -48,12 +50,24 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
             error = relative_error(got, want, scale)
         errors[kind, name] = max(error, errors.get((kind, name), 0.0))
 
+    followers: list[Following] = []
+
+    def following(step: Mapping[str, Any], tolerance: float) -> AbstractContextManager[Any]:
+        if not step["choices"]:
+            return nullcontext()
+        followers.append(Following(step["choices"], tolerance))
+        return followers[-1]
+
     for number, expected in enumerate(case["steps"]):
         optimizer.zero_grad()
-        with runner.groups.recording() as log:
-            note("loss", "the loss", accumulate(model, case["inputs"]).reshape(()), expected["loss"], 1e-6)
+        engine, state, tensors = runner.prepare((), case["inputs"])
+        engine.observer = routing = Routing(runner.graph)
+        with runner.groups.recording() as log, following(expected, TOLERANCE):
+            loss = engine.step(state, tensors)
+        note("loss", "the loss", loss.reshape(()), expected["loss"], 1e-6)
         if number == 0:
-            collectives = traffic(runner.reading.routes(), log)
+            stage, routed = runner.groups.stage, routing.rows()
+            collectives = traffic(runner.reading.routes(), log, stage, routed, case["passes"])
         if gradients := expected["gradients"]:
             floor = NOISE_FLOOR * max(float(g.abs().max()) for g in gradients.values() if g.numel()) + 1e-30
             for name, parameter in model.named_parameters():
@@ -61,73 +75,46 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
         optimizer.step()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         note("weights", name, tensor.detach(), case["final"][name], 1e-2)
-    if half and exact.inference:
-        model = parallelize(GraphModule(Graph.from_dict(half[0].graph), case["weights"]), half[0]).eval()
-        loss, kind = accumulate(model, case["inputs"]).reshape(()), f"in_{half[0].workload.precision}"
-        note(kind, "the loss", loss, case["steps"][0]["loss"], 1e-6)
-    elif half:
-        errors[f"in_{half[0].workload.precision}", "all gradients"] = _half_error(half[0], case)
+    if half:
+        model = parallelize(GraphModule(Graph.from_dict(half[0].graph), case["weights"]), half[0])
+        first, kind = case["steps"][0], f"in_{half[0].workload.precision}"
+        with following(first, HALF_TOLERANCE):
+            loss = accumulate(model.train(not exact.inference), case["inputs"])
+        if exact.inference:
+            note(kind, "the loss", loss.reshape(()), first["loss"], 1e-6)
+        else:
+            errors[kind, "all gradients"] = _half_error(model, first["gradients"])
 
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, (errors, collectives))
-    errors = {key: max(theirs[key] for theirs, _ in everyone) for key in errors}
-    for number, row in enumerate(collectives):
-        row["bytes"] = max(rows[number]["bytes"] for _, rows in everyone)
-    return _report(exact, case, errors, collectives)
-
-
-def _half_error(plan: Plan, case: Mapping[str, Any]) -> float:
-    model = parallelize(GraphModule(Graph.from_dict(plan.graph), case["weights"]), plan)
-    accumulate(model, case["inputs"])
-    parameters: dict[str, Any] = dict(model.named_parameters())
-    expected = case["steps"][0]["gradients"]
-    if any(parameters[name].grad is None for name in expected):
-        return math.inf
-    wrong = sum(
-        float((parameters[name].grad.full_tensor().cpu() - want).square().sum())
-        for name, want in expected.items()
-    )
-    error = math.sqrt(wrong / max(sum(float(want.square().sum()) for want in expected.values()), 1e-30))
-    return error if math.isfinite(error) else math.inf
+    everyone = gathered((errors, collectives, any(follower.overruled for follower in followers)))
+    errors = _largest([theirs for theirs, _, _ in everyone])
+    errors |= {("weights", name): math.inf for name in exact.parameters if ("weights", name) not in errors}
+    report = _report(exact, case, errors, furthest([rows for _, rows, _ in everyone]))
+    ties = "Some tokens' experts tied within rounding, and the ranks took the reference's choice for those."
+    return report | {"notes": [ties] * any(overruled for _, _, overruled in everyone)}
 
 
-def traffic(routes: Routes, log: Sequence[Collective]) -> list[dict[str, Any]]:
-    mesh = routes.setting.mesh
-    names = ("calls", "bytes", "predicted_calls", "predicted_bytes")
-    rows: dict[tuple[str, tuple[int, ...]], dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
-    for (_, _, kind, axes), counted in time_step(routes).traffic.items():
-        if mesh.size(axes) > 1:
-            rows[kind, axes]["predicted_calls"] += counted.calls
-            rows[kind, axes]["predicted_bytes"] += counted.nbytes
-    for collective in log:
-        rows[collective.kind, collective.axes]["calls"] += 1
-        rows[collective.kind, collective.axes]["bytes"] += collective.nbytes
-    return [{"kind": kind, "axes": list(axes), **row} for (kind, axes), row in sorted(rows.items())]
+def _largest(by_rank: list[dict[Key, float]]) -> dict[Key, float]:
+    """A rank has only its own stage's parameters."""
+    keys = dict.fromkeys(key for theirs in by_rank for key in theirs)
+    return {key: max(theirs[key] for theirs in by_rank if key in theirs) for key in keys}
 
 
-def _is_even(routes: Routes) -> bool:
-    """Uneven shards are priced as if all were the fullest, so fewer bytes really move."""
-    tensors = [(index, routes.assignment.strategy(index).output) for index in routes.of]
-    for index, found in routes.of.items():
-        for route in found:
-            tensors += [(route.source, step.layout) for step in route.forward + route.backward]
-            tensors.append((route.source, routes.assignment.strategy(index).input(route.slot)))
-    for index, move in routes.movements.items():
-        tensors += [(index, step.layout) for step in move.gather + move.each_pass + move.each_step]
-        tensors.append((index, routes.assignment.storage(index).layout))
-    mesh = routes.setting.mesh
-    return all(
-        size % mesh.size(axes) == 0
-        for index, layout in tensors
-        for size, axes in zip(routes.prices.call(index).shape, layout.dims, strict=True)
-    )
+def _half_error(model: Any, expected: Mapping[str, Tensor]) -> float:
+    own = {
+        name: float((parameter.grad.full_tensor().cpu() - expected[name]).square().sum().nan_to_num(math.inf))
+        for name, parameter in model.named_parameters()
+        if name in expected and parameter.grad is not None
+    }
+    squares = _largest(gathered(own))
+    wrong = sum(squares.get(name, math.inf) for name in expected)
+    return math.sqrt(wrong / max(sum(float(want.square().sum()) for want in expected.values()), 1e-30))
 
 
 def _report(
     plan: Plan,
     case: Mapping[str, Any],
     errors: dict[tuple[str, str], float],
-    collectives: list[dict[str, Any]],
+    collectives: list[Row],
 ) -> dict[str, Any]:
     wrong = [
         (kind, name, error)
@@ -143,13 +130,7 @@ def _report(
         failures.append(
             f"{len(wrong)} of {len(errors)} results differ, first {name} ({kind}), by {error:.2g} of its size."
         )
-    even = _is_even(Reading(plan).routes())
-    for row in collectives:
-        too_few = even and row["bytes"] < row["predicted_bytes"]
-        if row["calls"] != row["predicted_calls"] or row["bytes"] > row["predicted_bytes"] or too_few:
-            failures.append(
-                f"The {row['kind']} collectives over axes {row['axes']} were not those predicted."
-            )
+    failures += unpredicted(Reading(plan).routes(), collectives)
     worst = {kind: min(max(e for (k, _), e in errors.items() if k == kind), 1e300) for kind, _ in errors}
     return {
         "ok": not failures,

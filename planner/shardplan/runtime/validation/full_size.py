@@ -1,10 +1,12 @@
 """A plan at its real size, on made-up shards: on fake tensors for its memory, or on the real cluster."""
 
 import importlib
+import math
 import statistics
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,11 +20,11 @@ from shardplan.errors import InputError
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.habits import OWN, habits_of
-from shardplan.plans.memory import peak_memory
 from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.plans.timeline import time_step
+from shardplan.plans.simulator import simulate_routes
+from shardplan.plans.stage_memory import filling_passes
 from shardplan.plans.workload import master_dtype, optimizer_itemsize
 from shardplan.plans.writing import decisions_digest
 from shardplan.resharding import shard_shape
@@ -32,8 +34,12 @@ from shardplan.runtime.training.agreement import agree
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.devices import local_device
 from shardplan.runtime.training.engine import Engine, State
+from shardplan.runtime.training.pipeline import holding_stages
 from shardplan.runtime.training.randomness import seeded
-from shardplan.runtime.validation.stand_ins import random_inputs, random_tensor
+from shardplan.runtime.training.together import gathered
+from shardplan.runtime.validation.routing import Routing
+from shardplan.runtime.validation.stand_ins import expert_matrices, random_inputs, random_tensor
+from shardplan.runtime.validation.ties import has_experts
 
 PEAK_TOLERANCE = 0.1
 
@@ -69,31 +75,33 @@ class LiveBytes(TorchDispatchMode):
 class _Training:
     """One rank's shards, with no whole model anywhere."""
 
-    def __init__(self, plan: Plan, device: torch.device, passes: int) -> None:
-        refuse_unrunnable(plan)
-        reading, groups = Reading(plan), Groups.of(plan.mesh.shape)
-        reading.check()
-        self.plan, self.engine, graph = plan, Engine(reading, groups, device), reading.graph
+    def __init__(self, reading: Reading, device: torch.device, passes: int) -> None:
+        plan, groups = reading.plan, Groups.of(reading.mesh.shape, len(reading.plan.stages))
+        self.engine, graph = Engine(reading, groups, device), reading.graph
         self.shards, self.buffers, self.steps = {}, {}, 0
+        holders, stacked = holding_stages(reading), expert_matrices(graph)
         for number, node in enumerate(graph.sources("parameter")):
+            if groups.stage not in holders[node.name]:
+                continue
             layout = reading.storage(node.name).layout
             shape = shard_shape(bind_shape(node.shape, {}), layout, groups.mesh_shape, groups.rank)
             with seeded(torch.device("cpu"), number, *(groups.coords[axis] for axis in layout.sharded)):
-                shard = random_tensor(node, shape)
+                shard = random_tensor(node, shape, stacked=node.name in stacked)
             self.shards[node.name] = shard.to(
                 device, torch_dtype(master_dtype(node, plan.workload.precision))
             )
         with seeded(torch.device("cpu")):
             for node in graph.sources("buffer"):
-                self.buffers[node.name] = random_tensor(node, bind_shape(node.shape, {})).to(
-                    device, torch_dtype(node.dtype)
-                )
+                buffer = random_tensor(node, bind_shape(node.shape, {}))
+                if stacked and buffer.is_floating_point():
+                    buffer.fill_(1)  # an uneven bias would have a router send all tokens to a few experts
+                self.buffers[node.name] = buffer.to(device, torch_dtype(node.dtype))
             batched = {node.name: has_batch(reading, node.name) for node in graph.sources("input")}
             self.inputs = random_inputs(graph, graph.symbols, batched, passes)
         self.trained = [
-            self.shards[reading.program.nodes[i].name]
-            for i in reading.program.parameters
-            if reading.program.facts[i].needs_gradient
+            shard
+            for name, shard in self.shards.items()
+            if reading.program.facts[reading.program.index[name]].needs_gradient
         ]
 
     def step(self) -> Tensor:
@@ -131,62 +139,121 @@ def import_operators(modules: Sequence[str]) -> None:
 
 
 def dry_run(plan: Plan) -> dict[str, Any]:
-    """Rank 0, which has the fullest shards, with collectives that move nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
+    """A stage's first rank, which has its fullest shards, with collectives that move nothing."""
     if dist.is_initialized():
         raise InputError("A dry run makes a process group of its own, so it cannot run inside another.")
-    devices, passes = (
-        torch.Size(plan.mesh.shape).numel(),
-        min(plan.passes, 2),
-    )  # later passes are like the second
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=devices)
+    reading, devices = _runnable(plan), math.prod(plan.mesh.shape)
+    _, predicted, notes = _predicted(reading)
+    passes = {stage: _dry_passes(plan, stage) for stage in _maybe_fullest(plan, predicted)}
+    peaks = {stage: _dry_peak(reading, stage, count) for stage, count in passes.items()}
+    runs = [
+        f"{count} pass{'es' * (count > 1)} as rank {stage * devices // len(plan.stages):,}"
+        + f" (stage {stage})" * bool(plan.pipeline)
+        for stage, count in passes.items()
+    ]
+    if has_experts(reading.graph):
+        notes.append(
+            f"The routing was assumed: the plan's imbalance of {_imbalance(reading):g} times the even share of "
+            "rows fell on this rank's experts in every layer and pass."
+        )
+    return _memory_report(plan, peaks, predicted, predicted) | {
+        "ran": f"a full-size step of {' and of '.join(runs)} of {devices:,}, on fake tensors",
+        "notes": ["No values were computed, and attention and the optimizer were taken to be fused.", *notes],
+    }
+
+
+def _runnable(plan: Plan) -> Reading:
+    refuse_unrunnable(plan)
+    reading = Reading(plan)
+    reading.check()
+    return reading
+
+
+def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
+    """The first stage, the last, and the fullest with each size of weights if that comes near the fullest of all."""
+    if not plan.pipeline:
+        return [0]
+    fullest = {
+        plan.pipeline.stages[stage].parameter_count: stage
+        for stage in sorted(range(len(predicted)), key=lambda stage: (predicted[stage], -stage))
+        if predicted[stage] * (1 + PEAK_TOLERANCE) >= max(predicted)
+    }
+    return sorted({0, len(predicted) - 1, *fullest.values()})
+
+
+def _dry_passes(plan: Plan, stage: int) -> int:
+    if not plan.pipeline:
+        return min(plan.passes, 2)  # later passes are like the second
+    return filling_passes(len(plan.stages), plan.pipeline.interleave, plan.passes, stage)
+
+
+def _dry_peak(reading: Reading, stage: int, passes: int) -> int:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    plan, devices = reading.plan, math.prod(reading.plan.mesh.shape)
+    dist.init_process_group(
+        "fake", store=FakeStore(), rank=stage * devices // len(plan.stages), world_size=devices
+    )
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            training = _Training(plan, torch.device("cpu"), passes)
+            training = _Training(reading, torch.device("cpu"), passes)
             kind = plan.workload.optimizer
             state = [
                 torch.empty(int(shard.numel() * optimizer_itemsize(kind, shard.itemsize)), dtype=torch.uint8)
                 for shard in training.trained
             ]
-            peak = training.peak(state)
+            return training.peak(state)
     finally:
         dist.destroy_process_group()
-    _, predicted_peak, notes = _predicted(plan)
-    report = _memory_report(plan, peak, predicted_peak)
-    report["ran"] = (
-        f"a full-size step of {passes} pass{'es' * (passes > 1)} as rank 0 of {devices:,}, on fake tensors"
+
+
+def _imbalance(reading: Reading) -> float:
+    return float(max(n.attrs.get("imbalance", 1) for n in reading.graph.nodes if n.kind == "experts"))
+
+
+def _peaks_at(reading: Reading, imbalance: float) -> list[int]:
+    nodes = tuple(
+        replace(node, attrs={**node.attrs, "imbalance": imbalance}) if node.kind == "experts" else node
+        for node in reading.graph.nodes
     )
-    report["notes"] = [
-        "No values were computed, and attention and the optimizer were taken to be fused.",
-        *notes,
-    ]
-    return report
+    routes = Reading(reading.plan, replace(reading.graph, nodes=nodes)).routes()
+    return [peak.nbytes for peak in simulate_routes(routes).peaks]
 
 
-def _predicted(plan: Plan) -> tuple[float, int, list[str]]:
-    """The step's seconds and the peak's bytes in shardplan's runtime, which is what runs here, and notes."""
-    launcher = plan.options.get("launcher")
+def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
+    """The step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
+    plan, launcher = reading.plan, reading.plan.options.get("launcher")
     if habits_of(launcher) == OWN:
-        return plan.step_seconds, plan.memory.peak_bytes, []
-    routes = Reading(plan).routes()
+        stages = plan.pipeline.stages if plan.pipeline else [plan.memory]
+        return plan.step_seconds, [stage.peak_bytes for stage in stages], []
+    simulation = simulate_routes(reading.routes())
     note = (
         f"The plan is for {launcher}, but what ran and is predicted here is shardplan's runtime. "
         "Do not calibrate with its step time."
     )
-    return time_step(routes).step_seconds, peak_memory(routes).nbytes, [note]
+    return simulation.step_seconds, [peak.nbytes for peak in simulation.peaks], [note]
 
 
-def _memory_report(plan: Plan, peak: int, predicted_peak: int) -> dict[str, Any]:
+def _memory_report(
+    plan: Plan, peaks: Mapping[int, int], predicted: Sequence[int], allowed: Sequence[int]
+) -> dict[str, Any]:
+    """All by stage. A peak is held against `allowed`: the prediction for the routing that took place."""
     memory, failures = plan.memory, []
-    if peak + memory.reserve_bytes > memory.limit_bytes:
-        failures.append("The peak and the reserve are over the memory limit.")
-    if peak > predicted_peak * (1 + PEAK_TOLERANCE) + (1 << 20):
-        failures.append(f"The peak is more than {PEAK_TOLERANCE:.0%} above the prediction.")
+    for stage, peak in peaks.items():
+        subject = f"Stage {stage}'s peak" if plan.pipeline else "The peak"
+        if peak + memory.reserve_bytes > memory.limit_bytes:
+            failures.append(f"{subject} and the reserve are over the memory limit.")
+        if peak > allowed[stage] * (1 + PEAK_TOLERANCE) + (1 << 20):
+            failures.append(f"{subject} is more than {PEAK_TOLERANCE:.0%} above the prediction.")
+    stages = [
+        {"stage": stage, "peak_bytes": peak, "predicted_peak_bytes": predicted[stage]}
+        for stage, peak in peaks.items()
+    ]
     return {
         "ok": not failures,
-        "peak_bytes": peak,
-        "predicted_peak_bytes": predicted_peak,
+        "peak_bytes": max(peaks.values()),
+        "predicted_peak_bytes": max(predicted),
+        **({"stages": stages} if plan.pipeline else {}),
         "failures": failures,
     }
 
@@ -207,11 +274,13 @@ def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[
 def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     device = local_device()
     agree(decisions_digest(plan))
-    training = _Training(plan, device, plan.passes)
+    reading = _runnable(plan)
+    training, routing = _Training(reading, device, plan.passes), Routing(reading.graph)
     kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW
     trained = [shard for shard in training.trained if shard.numel()] or [torch.zeros(1, device=device)]
     optimizer, times = kind(trained, lr=1e-5, fused=True), []
-    for _ in range(steps + 1):
+    for number in range(steps + 1):
+        training.engine.observer = routing if number == 0 and has_experts(reading.graph) else None
         dist.barrier()
         started = time.perf_counter()
         loss = training.step()
@@ -229,10 +298,19 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
                 if isinstance(tensor, Tensor)
             ]
         )
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, (statistics.median(times[1:]), peak))
-    predicted_seconds, predicted_peak, notes = _predicted(plan)
-    report = _memory_report(plan, max(peak for _, peak in everyone), predicted_peak)
+    imbalance = max((rows.imbalance for rows in routing.rows()), default=1.0)
+    medians, stages, by_rank, imbalances = zip(
+        *gathered((statistics.median(times[1:]), training.engine.groups.stage, peak, imbalance)), strict=True
+    )
+    predicted_seconds, predicted, notes = _predicted(reading)
+    allowed = predicted
+    if has_experts(reading.graph):
+        notes.append(
+            f"In the first step, random routers gave a rank up to {max(imbalances):.2f} times its even share of "
+            f"rows. The prediction assumes {_imbalance(reading):g}."
+        )
+        allowed = list(map(max, predicted, _peaks_at(reading, max(imbalances))))
+    report = _memory_report(plan, dict(sorted(zip(stages, by_rank, strict=True))), predicted, allowed)
     report["failures"] += ["The loss is not finite."] * (not finite)
     notes += ["Weights and inputs were random, and no values were compared."]
     notes += ["AdamW stood in for the 8-bit optimizer, so the peak includes its larger state."] * (
@@ -240,12 +318,12 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     )
     return report | {
         "ok": not report["failures"],
-        "ran": f"{steps} full-size steps on {len(everyone)} {dist.get_backend()} ranks",
+        "ran": f"{steps} full-size steps on {len(stages)} {dist.get_backend()} ranks",
         "backend": str(dist.get_backend()),
-        "ranks": len(everyone),
+        "ranks": len(stages),
         "scaled": False,
         "max_error": None,
-        "step_seconds": max(seconds for seconds, _ in everyone),
+        "step_seconds": max(medians),
         "predicted_step_seconds": predicted_seconds,
         "notes": notes,
     }

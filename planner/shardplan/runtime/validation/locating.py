@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
+from shardplan.plans.reading import Reading
 from shardplan.resharding import Layout
 from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.module import parallelize
+from shardplan.runtime.training.pipeline import chunks_of
 from shardplan.runtime.training.schedule import Work
+from shardplan.runtime.training.together import gathered
 from shardplan.runtime.validation.stand_ins import GraphModule
+from shardplan.runtime.validation.ties import Following, Recording, has_experts
 
 
 def relative_error(got: Tensor, want: Tensor, scale: float) -> float:
@@ -32,76 +36,98 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     """The node's name, and a sentence about it. Runs one pass on both sides."""
     graph = Graph.from_dict(plan.graph)
     plain = GraphModule(graph, case["weights"])
-    model: Any = parallelize(GraphModule(graph, case["weights"]), plan)
+    model: Any = parallelize(GraphModule(graph, case["weights"]), plan).train(not plan.inference)
     reading = model._runner.reading
+    routes, program = reading.routes(), reading.program
     inputs = {
-        name: t[: reading.program.example_batch] if has_batch(reading, name) else t
+        name: t[: program.example_batch] if has_batch(reading, name) else t
         for name, t in case["inputs"].items()
     }
-    expected, wanted_gradients = plain.values(inputs), {}
+    recording, wanted_gradients = Recording(), {}
+    with recording if has_experts(graph) else nullcontext():
+        expected = plain.values(inputs)
     for name, value in expected.items():
         if value.requires_grad:
             value.register_hook(lambda gradient, name=name: wanted_gradients.update({name: gradient}))
-    expected[graph.loss].backward()
-    values: dict[int, Tensor] = {}
+    values: list[tuple[int, bool, Tensor]] = []
     gradients: dict[int, Tensor] = {}
 
     def observe(work: Work, value: Tensor) -> None:
-        values[work.index] = value.detach().clone()
-        if value.requires_grad:
-            value.register_hook(lambda gradient: gradients.update({work.index: gradient.clone()}))
+        index = program.index[work.node.name]
+        if program.nodes[index].is_source:
+            return
+        values.append((index, received := work.node.is_source, value.detach().clone()))
+        # Several chunks may make a view of a weight, and each has only its own part of the gradient.
+        if value.requires_grad and not received and not (plan.pipeline and program.facts[index].is_weight):
+            value.register_hook(lambda gradient: gradients.update({index: gradient.clone()}))
 
     engine, state, tensors = model._runner.prepare((), inputs)
     engine.observer = observe
-    engine.forward(state, tensors)[0].local.backward()
-    routes, nodes = reading.routes(), reading.program.nodes
-    floor = 1e-2 * max(
-        float(gradient.abs().max())
-        for name, gradient in wanted_gradients.items()
-        if name != graph.loss and gradient.numel()
-    )
+    with Following(recording.choices, tolerance) if recording.choices else nullcontext():
+        loss = engine.forward(state, tensors)[0].local
+        if loss.requires_grad:
+            expected[graph.loss].backward()
+            loss.backward()
+    sizes = (float(g.abs().max()) for name, g in wanted_gradients.items() if name != graph.loss and g.numel())
+    floor = 1e-2 * max(sizes, default=0)
 
-    def differs(index: int, local: Tensor, layout: Layout, want: Tensor, floor: float) -> bool:
+    def differs(index: int, local: Tensor, layout: Layout, want: Tensor | None, floor: float) -> bool:
+        if want is None:
+            return False
         steps = routes.prices.paths(index).steps(layout, Layout.replicated(want.dim()))
         got = run_steps(local.contiguous(), want.shape, layout, steps, engine.groups)
         scale = float(want.detach().double().nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0.0
-        flag = torch.tensor(float(relative_error(got, want, scale + floor) > tolerance), device=engine.device)
-        dist.all_reduce(flag)
-        return bool(flag)
+        return relative_error(got, want, scale + floor + 1e-30) > tolerance
 
-    def named(index: int, what: str) -> tuple[str, str]:
-        node, strategy = nodes[index], routes.assignment.strategy(index)
-        layouts = f"{'; '.join(str(layout) for layout in strategy.inputs if layout)} to {strategy.output}"
-        return (
-            node.name,
-            f"The first operator that differs is '{node.name}' "
-            f"({node.op} in '{node.module or 'forward'}', {layouts}): {what}.",
-        )
-
-    for index, value in values.items():
-        if differs(index, value, routes.assignment.strategy(index).output, expected[nodes[index].name], 1e-6):
-            return named(index, "its result, or an operand on its way there")
-    for index in sorted(gradients, reverse=True):
-        layout, want = (
-            routes.assignment.strategy(index).output_gradient,
-            wanted_gradients.get(nodes[index].name),
-        )
-        if want is not None and differs(index, gradients[index], layout, want, floor * 1e-2):
-            return named(
-                reading.program.readers[index][0][0], f"the gradient that it gives '{nodes[index].name}'"
-            )
-    for index in reversed(reading.program.parameters):
-        got, want = model.get_parameter(nodes[index].name).grad, wanted_gradients.get(nodes[index].name)
-        if (
-            got is not None
-            and want is not None
-            and differs(index, got._local_tensor, routes.assignment.storage(index).layout, want, floor)
+    # Every rank looks at all that it has, so that none leaves the others of its stage in a collective.
+    found: list[tuple[tuple[int, ...], int, str]] = []
+    stage, crossing = engine.groups.stage, _crossing(reading)
+    for index, received, value in values:
+        if differs(
+            index, value, routes.assignment.strategy(index).output, expected[program.nodes[index].name], 1e-6
         ):
-            return named(
-                reading.program.readers[index][0][0],
-                f"the gradient of '{nodes[index].name}', or its reduction",
+            what = (
+                f"its result, as stage {stage} receives it"
+                if received
+                else "its result, or an operand on its way there"
             )
+            found.append(((0, index, received), index, what))
+    for index, gradient in sorted(gradients.items()):
+        name, layout = program.nodes[index].name, routes.assignment.strategy(index).output_gradient
+        if differs(index, gradient, layout, wanted_gradients.get(name), floor * 1e-2):
+            way = f", or its transfer to stage {stage}" * (name in crossing)
+            found.append(
+                ((1, -index), program.readers[index][0][0], f"the gradient that it gives '{name}'{way}")
+            )
+    for name, parameter in model.named_parameters():
+        index, want = program.index[name], wanted_gradients.get(name)
+        if parameter.grad is not None and differs(
+            index, parameter.grad._local_tensor, routes.assignment.storage(index).layout, want, floor
+        ):
+            way = "its sum between stages or " * (len(plan.parameters[name].stages) > 1)
+            found.append(
+                (
+                    (2, -index),
+                    program.readers[index][0][0],
+                    f"the gradient of '{name}', or {way}its reduction",
+                )
+            )
+    if not (everyones := [each for theirs in gathered(found) for each in theirs]):
+        return (
+            None,
+            "One pass equals the unsharded graph throughout, so the graph is not the model, or passes do not add up.",
+        )
+    _, index, what = min(everyones)
+    node, strategy = program.nodes[index], routes.assignment.strategy(index)
+    layouts = f"{'; '.join(str(layout) for layout in strategy.inputs if layout)} to {strategy.output}"
+    holder = next(number for number, each in enumerate(plan.stages) if node.name in each.operators)
+    place = f"'{node.module or 'forward'}'" + f" on stage {holder}" * bool(plan.pipeline)
     return (
-        None,
-        "One pass equals the unsharded graph throughout, so the graph is not the model, or passes do not add up.",
+        node.name,
+        f"The first operator that differs is '{node.name}' ({node.op} in {place}, {layouts}): {what}.",
     )
+
+
+def _crossing(reading: Reading) -> set[str]:
+    """The tensors that a stage sends to the next."""
+    return {chunk.nodes[index].name for chunk in chunks_of(reading) for index in chunk.received}

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,14 @@ from shardplan.plans.reading import Reading
 from shardplan.runtime.training.agreement import mismatch, with_models_scale
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.randomness import is_random
-from shardplan.runtime.validation.stand_ins import GraphModule, is_trained, random_inputs, random_tensor
+from shardplan.runtime.validation.stand_ins import (
+    GraphModule,
+    expert_matrices,
+    is_trained,
+    random_inputs,
+    random_tensor,
+)
+from shardplan.runtime.validation.ties import Recording, has_experts
 from shardplan.strategies.pooling import pooling
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
@@ -77,11 +85,14 @@ def make_case(
         if in_passes
         else [(inputs, 1.0)]
     )
-    if fixed and not in_passes and plan.passes > 1:
+    one_pass = fixed and not in_passes and plan.passes > 1
+    if one_pass:
         inputs = _passes(inputs, batched, plan.workload.batch, reading.program.example_batch)[0][0]
-        passes, plan = [(inputs, 1.0)], plan.model_copy(update={"passes": 1})
+        # Interleaved stages make no plan of one pass.
+        passes, plan = [(inputs, 1.0)], plan if plan.pipeline else plan.model_copy(update={"passes": 1})
         notes.append("The graph has a fixed batch, so one pass was checked.")
-    expected = _train(model, loss, passes, plan.workload.optimizer, steps)
+    expected = _train(model, loss, passes, plan.workload.optimizer, steps, routed=has_experts(exact))
+    notes += ["Each dispatch's bytes are predicted for the routing that took place."] * has_experts(exact)
     final = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     variants = [exact] + [graph] * any(
         a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
@@ -93,24 +104,28 @@ def make_case(
         )
         for g in variants
     ]
-    return (
-        {"plans": plans, "weights": weights, "inputs": inputs, "steps": expected, "final": final},
-        oracle,
-        notes,
-    )
+    case = {"plans": plans, "weights": weights, "inputs": inputs, "steps": expected, "final": final}
+    return case | {"passes": 1 if one_pass else None}, oracle, notes
 
 
 def _train(
-    model: torch.nn.Module, loss: Loss, passes: list[tuple[dict[str, Tensor], float]], kind: str, steps: int
+    model: torch.nn.Module,
+    loss: Loss,
+    passes: list[tuple[dict[str, Tensor], float]],
+    kind: str,
+    steps: int,
+    *,
+    routed: bool,
 ) -> list[dict[str, Any]]:
-    """Each step's loss and, for the first two, its gradients."""
+    """Each step's loss, its routers' choices and, for the first two, its gradients."""
     optimizer = make_optimizer(model, kind)
     expected: list[dict[str, Any]] = []
     for _ in range(steps):
         optimizer.zero_grad()
-        total = torch.zeros(())
+        total, recording = torch.zeros(()), Recording()
         for part, share in passes:
-            value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
+            with recording if routed else nullcontext():
+                value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
             if value.requires_grad:
                 value.backward()
             total = total + value.detach().reshape(())
@@ -119,7 +134,13 @@ def _train(
                 "The unsharded loss is not finite on made-up weights and inputs. Try your own, with --model."
             )
         gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-        expected.append({"loss": total, "gradients": gradients if len(expected) < 2 else None})
+        expected.append(
+            {
+                "loss": total,
+                "gradients": gradients if len(expected) < 2 else None,
+                "choices": recording.choices,
+            }
+        )
         optimizer.step()
     return expected
 
@@ -174,9 +195,15 @@ def _oracle(
             lambda tensors: _call(built, (), tensors),
             f"transformers' {type(base_model(built)).__name__}" + " with peft's adapters" * is_peft(built),
         )
+    stacked = expert_matrices(graph)
     for flags in (True, False):  # a made-up mask may hide everything one way, and nothing the other
         state = [*graph.sources("parameter"), *graph.sources("buffer")]
-        tensors = {node.name: random_tensor(node, bind_shape(node.shape, {}), flags=flags) for node in state}
+        tensors = {
+            node.name: random_tensor(
+                node, bind_shape(node.shape, {}), flags=flags, stacked=node.name in stacked
+            )
+            for node in state
+        }
         probe = {
             node.name: inputs[node.name][tuple(map(slice, bind_shape(node.shape, graph.symbols)))]
             for node in graph.sources("input")
@@ -199,6 +226,8 @@ def _rebuilt(graph: Graph) -> torch.nn.Module | None:
         if [type(model).__name__] != config.get("architectures"):
             return None
         model.set_attn_implementation("eager")
+        if has_experts(graph):
+            model.set_experts_implementation("eager")
         if lora := lora_of(graph):
             model = wrapped(model, lora)
     except InputError:
@@ -208,6 +237,9 @@ def _rebuilt(graph: Graph) -> torch.nn.Module | None:
     with torch.no_grad():
         for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
             parameter.add_(torch.randn_like(parameter), alpha=0.02)
+        for buffer in model.buffers() if has_experts(graph) else ():  # so would a router's bias of zero
+            if buffer.is_floating_point() and not buffer.any():
+                buffer.uniform_(0, 0.02)
     return model  # type: ignore[no-any-return]
 
 

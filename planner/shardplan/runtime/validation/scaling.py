@@ -1,38 +1,31 @@
 """A plan made small enough for this machine, with its strategies kept."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
+from itertools import pairwise
 
 from shardplan.cluster import format_shape, load_cluster
 from shardplan.errors import InputError
-from shardplan.frontend.adapters import wrapped
-from shardplan.frontend.capture import capture_module
-from shardplan.graph.dtypes import FLOATING
+from shardplan.graph.experts import CHOSEN, UP
 from shardplan.graph.graph import Graph
-from shardplan.graph.lora import PREFIX, adapter_nodes, lora_of, with_lora
-from shardplan.graph.precision import native_dtype
-from shardplan.graph.sizes import bind_shape
-from shardplan.plans.options import Options
-from shardplan.plans.plan import OperatorPlan, Plan, Stage
+from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage
 from shardplan.plans.reading import Reading
 from shardplan.plans.recompute import WORDS
-from shardplan.plans.simulator import Simulation, simulate
-from shardplan.plans.workload import make_workload
+from shardplan.plans.simulator import simulate_routes
 from shardplan.plans.writing import write_plan
 from shardplan.resharding import Layout
-from shardplan.runtime.interpreter import torch_dtype
+from shardplan.runtime.validation.small_models import SMALL_SEQ, small_model
+from shardplan.strategies.program import Program
+from shardplan.strategies.structure import structure
 
 MOST_PARAMETERS = 40_000_000
 MOST_UNSHRINKABLE_PARAMETERS = 150_000_000
 MOST_FLOPS = 3e11
 MOST_BYTES = 6 << 30
-SMALL_SEQ = 32
+MOST_ROUTED_TOKENS = 8192
+"""To settle ties, each token's scores are held against those of all others."""
 
 
 @dataclass(frozen=True)
@@ -51,21 +44,23 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
             f"{graph.name} has {graph.parameter_count:,} parameters, and only a Hugging Face model can be "
             "made smaller. Use --dry-run, run `validate` under torchrun on the real cluster, or plan a smaller version."
         )
-    flops = _simulated(reading).model_flops
+    flops = simulate_routes(reading.routes()).model_flops
     if (
         math.prod(shape) <= ranks
         and not too_heavy
         and flops <= MOST_FLOPS
         and plan.memory.peak_bytes * math.prod(shape) <= MOST_BYTES
+        and _routed_tokens(plan, reading) <= MOST_ROUTED_TOKENS
     ):
         return Scaled(plan, [], [])
-    small = _small_mesh(plan, ranks)
+    small = _small_mesh(plan, reading, ranks)
+    stages = small[0] if plan.pipeline else 1
     changes = [f"mesh {format_shape(shape)} to {format_shape(small)}"] * (small != shape)
     if too_heavy:
-        graph = _small_model(plan, graph)
+        graph = small_model(plan, graph, _chunk_count(plan, stages), math.prod(small) // stages)
         changes.append(f"{reading.graph.parameter_count:,} parameters to {graph.parameter_count:,}")
     data_ranks = math.prod(small[axis] for axis in plan.mesh.data_axes)
-    sizes, passes = dict(graph.symbols), min(plan.passes, 2)
+    sizes, passes = dict(graph.symbols), _small_passes(plan, stages)
     for symbol in sizes:
         wanted = (
             min(plan.micro_batch, 2) * data_ranks
@@ -75,12 +70,8 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
         sizes[symbol] = sizes[symbol] if graph.broken_guard({**sizes, symbol: wanted}) else wanted
     samples = sizes.get("batch", reading.program.example_batch)
     result, lost = _transferred(plan, reading.graph, replace(graph, symbols=sizes), small, samples, passes)
-    before, after = plan.workload, result.workload
-    changes += [
-        f"{name} {old:,} to {new:,}"
-        for name, old, new in (("batch", before.batch, after.batch), ("sequence", before.seq, after.seq))
-        if old != new
-    ]
+    before, after = _sizes(plan, reading.graph), _sizes(result, graph)
+    changes += [f"{name} {old:,} to {after[name]:,}" for name, old in before.items() if old != after[name]]
     notes = [
         f"Mesh axis {axis} was not split, for want of ranks."
         for axis, size in enumerate(small)
@@ -90,102 +81,77 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
     return Scaled(result, changes, notes)
 
 
-def _simulated(reading: Reading) -> Simulation:
-    routes = reading.routes()
-    return simulate(routes.prices, routes.assignment)
+def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
+    """What a report names if it has changed."""
+    sizes = {"batch": plan.workload.batch, "sequence": plan.workload.seq}
+    if plan.pipeline:
+        blocks = plan.stages[-1].chunks[-1].blocks[1]
+        sizes |= {"blocks": blocks, "stages": len(plan.stages), "chunks a stage": plan.pipeline.interleave}
+        sizes["passes"] = plan.passes
+    if node := next((node for node in graph.nodes if node.kind == "experts"), None):
+        sizes["experts"] = int(graph.by_name[node.operands[UP]].shape[0])
+        sizes["experts a token"] = int(graph.by_name[node.operands[CHOSEN]].shape[-1])
+    return sizes
 
 
-def _small_mesh(plan: Plan, ranks: int) -> tuple[int, ...]:
-    """Two devices on each axis, model axes first; four if there is one axis."""
-    shape = plan.mesh.shape
+def _routed_tokens(plan: Plan, reading: Reading) -> int:
+    """Of a step, counted once in each layer."""
+    routes, nodes = reading.routes(), reading.program.nodes
+    calls = (routes.prices.call(index) for index, node in enumerate(nodes) if node.kind == "experts")
+    return plan.passes * sum(math.prod(call.shape[:-1]) for call in calls)
+
+
+def _small_mesh(plan: Plan, reading: Reading, ranks: int) -> tuple[int, ...]:
+    """Two devices on each axis; four if there is one axis. The stages come first, then the dispatch, the batch last."""
+    shape, routes = plan.mesh.shape, reading.routes()
     if math.prod(shape) <= min(ranks, 4):
         return tuple(shape)
+    if plan.pipeline and ranks < 2:
+        raise InputError(f"A pipeline needs at least 2 ranks, not {ranks}. Allow more, or use --dry-run.")
+    routed = (index for index in reading.structure.sites if reading.program.nodes[index].kind == "experts")
+    dispatching = {axis for index in routed for axis in routes.assignment.strategy(index).routing_axes}
+
+    def turn(axis: int) -> tuple[bool, ...]:
+        return not plan.pipeline or axis > 0, axis not in dispatching, axis in plan.mesh.data_axes
+
     small = [1] * len(shape)
-    for axis in sorted(range(len(shape)), key=lambda axis: axis in plan.mesh.data_axes):
+    for axis in sorted(range(len(shape)), key=turn):
         if shape[axis] > 1 and 2 * math.prod(small) <= ranks:
             small[axis] = 4 if shape[axis] == math.prod(shape) >= 4 and ranks >= 4 else 2
     return tuple(small)
 
 
-def small_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Two layers, a few heads of the same width, and a narrow MLP and vocabulary."""
-    small = dict(config)
-    kinds = config.get("layer_types") or []
-    layers = max([2, *(kinds.index(kind) + 1 for kind in set(kinds))])
-    heads = next(
-        (
-            value
-            for key, value in config.items()
-            if re.fullmatch(r"n_head|num_heads|(num|encoder)_attention_heads", key) and isinstance(value, int)
-        ),
-        1,
-    )
-    kv_heads = config.get("num_key_value_heads") or heads
-    fewer_kv = min(kv_heads, 4)
-    fewer = fewer_kv * min(heads // kv_heads, 2 if fewer_kv > 1 else 4)
-    vocab = config.get("vocab_size") or 0
-    for key, value in config.items():
-        if not isinstance(value, int) or isinstance(value, bool):
-            continue
-        if re.fullmatch(r"n_layer|num_(hidden_|decoder_)?layers|\w+coder_layers", key):
-            small[key] = min(value, layers)
-        elif key.endswith(("head", "heads")):
-            small[key] = fewer if value == heads else min(value, fewer_kv)
-        elif key in ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim"):
-            small[key] = value // heads * fewer
-        elif re.search(r"intermediate_size|n_inner|d_ff|ffn", key):
-            small[key] = min(value, 256)
-        elif key == "vocab_size":
-            small[key] = min(value, 256 + value % 8)
-        elif key.endswith("token_id") and value >= min(vocab, 256):
-            small[key] = 1
-        elif key == "sliding_window":
-            small[key] = min(value, SMALL_SEQ // 4)
-    return small | ({"layer_types": kinds[:layers]} if kinds else {})
+def _small_stages(plan: Plan, stages: int, blocks: int) -> list[list[ChunkPlan]]:
+    """Each stage's chunks. A last one with only the head stays so, and so does a mix of kept and recomputed blocks."""
+    if not plan.pipeline:
+        return [[]]
+    large = [chunk for stage in plan.stages for chunk in stage.chunks]
+    count, (head_start, end) = _chunk_count(plan, stages), large[-1].blocks
+    if (count, blocks) == (len(large), end):
+        return [stage.chunks for stage in plan.stages]
+    sharing = count - (head_start == end or blocks < count)
+    edges = [min(math.ceil(number * blocks / sharing), blocks) for number in range(count + 1)]
+    kinds = {chunk.recompute for chunk in large if chunk.blocks[0] < chunk.blocks[1]}
+    some = "selective" if "selective" in kinds else "1 block"
+    alike = kinds.pop() if len(kinds) == 1 and kinds <= set(WORDS) else None
+    chunks = [
+        ChunkPlan(blocks=span, recompute=alike or (some if number % 2 == 0 and span[0] < span[1] else "none"))
+        for number, span in enumerate(pairwise(edges))
+    ]
+    return [chunks[stage::stages] for stage in range(stages)]
 
 
-def _small_model(plan: Plan, graph: Graph) -> Graph:
-    from shardplan.frontend.huggingface import (
-        build_model,
-    )  # transformers is slow to import, and often not needed
+def _chunk_count(plan: Plan, stages: int) -> int:
+    return stages * min(plan.pipeline.interleave, 2) if plan.pipeline else 1
 
-    lora, traced = lora_of(graph), bool(graph.origin.get("peft"))
-    with torch.device("meta"):
-        model = build_model(small_config(graph.origin["config"]), torch.bfloat16)
-        if lora and traced:
-            wide = any(node.dtype != native_dtype(graph) for node in adapter_nodes(graph).values())
-            model = wrapped(model, lora, wide_adapters=wide)
-    evaluating, prefix = set(graph.origin.get("evaluating", ())), PREFIX * bool(lora and not traced)
-    for path, module in model.named_modules():
-        module.training = (prefix + path).rstrip(".") not in evaluating
-    sizes = dict.fromkeys(graph.symbols, SMALL_SEQ) | {"batch": 2}
-    inputs = {
-        node.name: torch.empty(
-            bind_shape(node.shape, sizes),
-            dtype=model.dtype if node.dtype in FLOATING else torch_dtype(node.dtype),
-            device="meta",
-        )
-        for node in graph.sources("input")
-    }
-    unfused = any(node.attrs.get("unfused") for node in graph.nodes)
-    options = Options.read(
-        {
-            "precision": plan.workload.precision.replace("fp8", "bf16-mixed"),
-            "attention": "unfused" if unfused else "fused",
-            "inference": plan.inference,
-        }
-    )
-    small = capture_module(model, inputs, graph.name)
-    if lora and not traced:
-        small = with_lora(small, lora)
-    if any(node.name not in graph.by_name for node in small.sources("parameter")):
-        raise InputError(
-            f"{graph.name} is not the model that its config builds, so it cannot be made smaller. Use --dry-run."
-        )
-    nodes = tuple(
-        replace(n, attrs=graph.by_name[n.name].attrs) if n.op == "parameter" else n for n in small.nodes
-    )
-    return make_workload(replace(small, nodes=nodes), options).graph
+
+def _small_passes(plan: Plan, stages: int) -> int:
+    """A pipeline gets to where forward and backward alternate on every stage, if the plan's does."""
+    if not plan.pipeline:
+        return min(plan.passes, 2)
+    if plan.pipeline.interleave == 1:
+        return min(plan.passes, stages + 1)
+    return stages * min(plan.passes // stages, 2)
 
 
 def _some_blocks(recompute: str) -> str:
@@ -205,16 +171,16 @@ def _places(graph: Graph) -> dict[str, Hashable]:
     return places
 
 
+def _operators(plan: Plan) -> dict[str, OperatorPlan]:
+    return {name: stage.strategies[at] for stage in plan.stages for name, at in stage.operators.items()}
+
+
 def _transferred(
     plan: Plan, large: Graph, graph: Graph, mesh: tuple[int, ...], samples: int, passes: int
 ) -> tuple[Plan, int]:
     """The plan's decisions on another graph and mesh, and how many of them did not carry over."""
-    stage = plan.stages[0]
-    decided = {
-        place: stage.strategies[stage.operators[name]]
-        for name, place in _places(large).items()
-        if name in stage.operators
-    }
+    written = _operators(plan)
+    decided = {place: written[name] for name, place in _places(large).items() if name in written}
     places = _places(graph)
     nodes = [node for node in graph.nodes if node.op != "parameter"]
 
@@ -232,6 +198,8 @@ def _transferred(
         for node in nodes
     ]
     data_ranks = math.prod(mesh[axis] for axis in plan.mesh.data_axes)
+    operators = {node.name: number for number, node in enumerate(nodes)}
+    blocks = len(structure(Program(graph)).blocks) if plan.pipeline else 0
     draft = plan.model_copy(
         update={
             "cluster": load_cluster(f"cpu:{math.prod(mesh)}").to_dict(),
@@ -243,17 +211,17 @@ def _transferred(
                 update={"batch": samples * passes, "seq": graph.symbols.get("seq")}
             ),
             "stages": [
-                Stage(strategies=wanted, operators={node.name: number for number, node in enumerate(nodes)})
+                Stage(strategies=wanted, operators=operators, chunks=chunks)
+                for chunks in _small_stages(plan, mesh[0], blocks)
             ],
         }
     )
-    result = write_plan(_simulated(Reading(draft, graph)), plan.id, [], plan.solver)
-    got = result.stages[0]
+    result = write_plan(simulate_routes(Reading(draft, graph).routes()), plan.id, [], plan.solver)
+    got = _operators(result)
     ignored = {"regather"}
     lost = sum(
         (places[node.name] not in decided and node.op != "constant")
-        or got.strategies[got.operators[node.name]].model_dump(exclude=ignored)
-        != want.model_dump(exclude=ignored)
+        or got[node.name].model_dump(exclude=ignored) != want.model_dump(exclude=ignored)
         for node, want in zip(nodes, wanted, strict=True)
     )
     return result, lost

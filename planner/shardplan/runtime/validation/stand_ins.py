@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from shardplan.graph.experts import UP
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.sizes import bind_shape
 from shardplan.runtime.interpreter import run_graph, torch_dtype
@@ -56,15 +57,29 @@ def is_trained(node: Node) -> bool:
     return bool(node.attrs.get("trainable", True)) and torch_dtype(node.dtype).is_floating_point
 
 
-def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True) -> Tensor:
-    """A parameter or a buffer, or a shard of one, with values that keep activations near 1."""
+def expert_matrices(graph: Graph) -> set[str]:
+    """The parameters that hold a matrix for each expert."""
+    found = set()
+    for name in (name for node in graph.nodes if node.kind == "experts" for name in node.operands[UP:]):
+        node = graph.by_name[name]
+        while node.operands:
+            node = graph.by_name[node.operands[0]]
+        found.add(node.name)
+    return found
+
+
+def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True, stacked: bool = False) -> Tensor:
+    """A parameter or a buffer, or a shard of one, with values that keep activations near 1.
+
+    A `stacked` one is many matrices.
+    """
     dtype = torch_dtype(node.dtype)
     if not dtype.is_floating_point:
         return torch.full(tuple(shape), flags and dtype == torch.bool, dtype=dtype)
     if node.op == "buffer" or len(shape) < 2:
         return torch.rand(tuple(shape)) + 0.5
     whole = bind_shape(node.shape, {})
-    return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[1:]), 1))
+    return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[1 + stacked :]), 1))
 
 
 def random_inputs(

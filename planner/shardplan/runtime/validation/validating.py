@@ -73,7 +73,7 @@ def validate(
         "ranks": world,
         "scaled": bool(small.changes),
         "ran": ran,
-        "notes": small.notes + notes,
+        "notes": small.notes + notes + report.pop("notes", []),
     }
     return {"ok": report["ok"], **facts, **report, "seconds": time.monotonic() - started}
 
