@@ -36,11 +36,12 @@ def read_by(reader, given, first="python3.11"):
     assert (INSTALLED / first).is_dir(), (
         f"{INSTALLED / first} is missing; docs/launchers.md says how to install it"
     )
-    path = os.pathsep.join(str(INSTALLED / folder) for folder in (first, "python3.11"))
+    folders = [INSTALLED / first, INSTALLED / "python3.11", ROOT, ROOT / "planner"]
+    tools = os.pathsep.join([os.environ["PATH"], str(INSTALLED / "python3.11" / "bin")])
     done = subprocess.run(
         [sys.executable, Path(__file__).parent / "readers" / f"{reader}_reader.py"],
         input=json.dumps(given),
-        env=os.environ | {"PYTHONPATH": path},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PATH": tools},
         capture_output=True,
         text=True,
     )
@@ -87,6 +88,25 @@ def place_and_route_as_planned(launcher, cases, folder, *more, first="python3.11
     return plans, reports
 
 
+def older_megatron_has_the_flags(folders, reports):
+    renamed = {
+        "num_experts": "num_moe_experts",
+        "num_virtual_stages_per_pipeline_rank": "virtual_pipeline_model_parallel_size",
+    }
+    written = []
+    for folder, report in zip(folders, reports, strict=True):
+        names = re.findall(r"--([\w-]+)", Path(folder, "megatron.args").read_text())
+        fields = [name.replace("-", "_") for name in names]
+        parsed = report["arguments"]
+        flags = {renamed.get(name, name): parsed[name] for name in fields if name in parsed}
+        flags |= {"cp_comm_type": flags["cp_comm_type"][0]} if "cp_comm_type" in fields else {}
+        written.append(flags | {"add_bias_linear": parsed["add_bias_linear"]})
+    for report in read_by("megatron_core", written):
+        assert report["version"] in LAUNCHERS["megatron"].also_checked
+        planning = "parallel|recompute|shard|fsdp|optimizer|moe|pipeline"
+        assert not [name for name in report["rest"] if re.search(planning, name)]
+
+
 def test_torchtitan_cuts_and_routes_as_planned(tmp_path):
     cases = [
         ("pp=2,shard=2,tp=2,sp=1,zero=1", "llama-7", {}),
@@ -119,6 +139,7 @@ def test_megatron_cuts_and_routes_as_planned(tmp_path):
     for plan, report in zip(plans, reports, strict=True):
         shapes = [weight.shape for weight in plan.parameters.values()]
         assert report["matrices"] == sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+    older_megatron_has_the_flags([tmp_path / str(number) for number in range(len(cases))], reports)
 
 
 def test_torchtitan_loads_the_config_and_builds_the_planned_model(tmp_path):
@@ -154,19 +175,10 @@ def test_megatron_validates_the_flags_of_the_planned_model(tmp_path):
         job.append(dict(re.findall(r"(?m)^export (\w+)=(\w+)", Path(job[0], "launch.sh").read_text())))
     reports = read_by("megatron", jobs, "python3.12")
     agree(plans, reports)
-    written = []
-    for plan, job, report in zip(plans, jobs, reports, strict=True):
+    for plan, report in zip(plans, reports, strict=True):
         shapes = [weight.shape for name, weight in plan.parameters.items() if "wpe" not in name]
         assert report["matrices"] == sum(math.prod(shape) for shape in shapes if len(shape) == 2)
-        names = re.findall(r"--([\w-]+)", Path(job[0], "megatron.args").read_text())
-        fields = [name.replace("-", "_") for name in names]
-        written.append({name: report["arguments"][name] for name in fields if name in report["arguments"]})
-        written[-1] |= {"cp_comm_type": written[-1]["cp_comm_type"][0]} if "cp_comm_type" in fields else {}
-    for report in read_by("megatron_core", written):
-        assert report["version"] in LAUNCHERS["megatron"].also_checked
-        assert not [
-            name for name in report["rest"] if re.search("parallel|recompute|shard|fsdp|optimizer", name)
-        ]
+    older_megatron_has_the_flags([folder for folder, *_ in jobs], reports)
 
 
 def test_deepspeed_accepts_the_json_and_the_trainer_agrees_with_it(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.launchers.training import OWN, Case, outputs_on_ranks
-from tests.optional.test_parsers import INSTALLED
+from tests.optional.test_parsers import read_by
 
 CASES = [
     ("torch", "replicate=2,tp=2", "qwen3", {"optimizer": "adamw", "recompute": "full"}),
@@ -68,11 +68,8 @@ def test_launch_sh_starts_the_ranks(launcher, recipe, tmp_path):
     case.check(done.stdout)
 
 
-def test_deepspeed_spreads_experts_with_the_losses_of_one_process(tmp_path, monkeypatch):
+def test_deepspeed_spreads_experts_with_the_losses_of_one_process(tmp_path):
     """It compiles an operator for the CPU at first, which takes minutes."""
-    installed = INSTALLED / "python3.11"
-    monkeypatch.syspath_prepend(installed)
-    monkeypatch.setenv("PATH", os.pathsep.join([os.environ["PATH"], str(installed / "bin")]))
     given = [
         ("shard=4,ep=2,zero=1", "mixtral", {}),
         ("shard=4,ep=4,zero=2", "deepseek_v3", {"recompute": "full"}),
@@ -80,7 +77,9 @@ def test_deepspeed_spreads_experts_with_the_losses_of_one_process(tmp_path, monk
         ("shard=4", "mixtral", {}),
     ]
     cases = [Case(tmp_path, "deepspeed", *pair, optimizer="adamw", **options) for *pair, options in given]
-    outputs = outputs_on_ranks([(case.folder, [*case.arguments, "--save", "saved"]) for case in cases])
+    outputs = read_by(
+        "training", [(str(case.folder), [*case.arguments, "--save", "saved"]) for case in cases]
+    )
     for case, output in zip(cases, outputs, strict=True):
         case.check(output)
     assert len(list(cases[0].folder.glob("saved/*/layer_*_expert_*"))) == 2 * 4

@@ -39,16 +39,22 @@ def matrices(given, config):
 
 def placement(ranks, config):
     """The layers of each chunk, and the groups of ranks."""
-    from megatron.core.parallel_state import RankGenerator
+    from megatron.core import parallel_state
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
     from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
     pp, virtual = config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
     places = [(turn, stage) for turn in (range(virtual) if virtual else [None]) for stage in range(pp)]
-    starts = [get_transformer_layer_offset(config, *place) for place in places]
-    counts = [get_num_layers_to_build(config, *place) for place in places]
+    starts, counts = [], []
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(virtual)
+    for turn, stage in places:
+        parallel_state.set_pipeline_model_parallel_rank(stage)
+        starts.append(get_transformer_layer_offset(config, turn, stage))
+        counts.append(get_num_layers_to_build(config, turn, stage))
     tp, ep = config.expert_tensor_parallel_size, config.expert_model_parallel_size
-    mesh = RankGenerator(tp=tp, ep=ep, dp=ranks // (tp * ep * pp), pp=pp, cp=1, order="tp-cp-ep-dp-pp")
+    mesh = parallel_state.RankGenerator(
+        tp=tp, ep=ep, dp=ranks // (tp * ep * pp), pp=pp, cp=1, order="tp-cp-ep-dp-pp"
+    )
     return {
         "chunks": [list(range(start, start + count)) for start, count in zip(starts, counts, strict=True)],
         "groups": {axis: sorted(mesh.get_ranks(axis)) for axis in ("pp", "ep", "tp")},
