@@ -124,10 +124,7 @@ class Job:
 
 
 def architecture_of(workload: Workload) -> Architecture:
-    known: dict[None, Architecture] = workload.memo(Architecture)
-    if not known:
-        known[None] = Architecture.of(workload.graph)
-    return known[None]
+    return workload.once("architecture", lambda: Architecture.of(workload.graph))
 
 
 def options_of(plan: Plan) -> Options:

@@ -6,6 +6,7 @@ replicas it may use DistributedDataParallel, whose buckets are a second copy of 
 
 from shardplan.plans.setting import Setting
 from shardplan.plans.workload import Workload
+from shardplan.strategies.program import Program
 
 CASTING_KERNELS = ("matmul", "attention")
 
@@ -24,18 +25,16 @@ def autocasts(setting: Setting) -> bool:
 
 def widened(workload: Workload) -> frozenset[int]:
     """The activations that the graph has in bfloat16, and that autocast leaves in float32."""
-    known: dict[None, frozenset[int]] = workload.memo("widened by autocast")
-    if not known:
-        program = workload.program
-        wide = {index for index in program.parameters if program.facts[index].needs_gradient}
-        for index in program.operators:
-            if program.rows[index].kernel not in CASTING_KERNELS and wide.intersection(
-                program.operands[index]
-            ):
-                wide.add(index)
-        known[None] = frozenset(
-            index
-            for index in wide.difference(program.parameters)
-            if program.nodes[index].dtype == "bfloat16" and not program.facts[index].is_weight
-        )
-    return known[None]
+    return workload.once("widened by autocast", lambda: _widened(workload.program))
+
+
+def _widened(program: Program) -> frozenset[int]:
+    wide = {index for index in program.parameters if program.facts[index].needs_gradient}
+    for index in program.operators:
+        if program.rows[index].kernel not in CASTING_KERNELS and wide.intersection(program.operands[index]):
+            wide.add(index)
+    return frozenset(
+        index
+        for index in wide.difference(program.parameters)
+        if program.nodes[index].dtype == "bfloat16" and not program.facts[index].is_weight
+    )

@@ -39,22 +39,23 @@ class Wiring:
 
 
 def wiring_of(workload: Workload) -> Wiring:
-    known: dict[None, Wiring] = workload.memo("wiring")
-    if not known:
-        program, site_of = workload.program, workload.structure.site_of
-        firsts: dict[Hashable, int] = {}
-        known[None] = Wiring(
-            [firsts.setdefault(_pattern(workload, n), n) for n in range(len(workload.structure.units))],
-            [
-                (index, program.roots[source], slot in program.facts[index].saved)
-                for index in program.operators
-                for slot, source in enumerate(program.operands[index])
-                if source is not None and program.is_parameter(program.roots[source])
-            ],
-            Counter(site_of[index] for index in program.parameters),
-            [i for i, node in enumerate(program.nodes) if node.is_source and node.op != "parameter"],
-        )
-    return known[None]
+    return workload.once("wiring", lambda: _wiring(workload))
+
+
+def _wiring(workload: Workload) -> Wiring:
+    program, site_of = workload.program, workload.structure.site_of
+    firsts: dict[Hashable, int] = {}
+    return Wiring(
+        [firsts.setdefault(_pattern(workload, n), n) for n in range(len(workload.structure.units))],
+        [
+            (index, program.roots[source], slot in program.facts[index].saved)
+            for index in program.operators
+            for slot, source in enumerate(program.operands[index])
+            if source is not None and program.is_parameter(program.roots[source])
+        ],
+        Counter(site_of[index] for index in program.parameters),
+        [i for i, node in enumerate(program.nodes) if node.is_source and node.op != "parameter"],
+    )
 
 
 def _pattern(workload: Workload, number: int) -> Hashable:

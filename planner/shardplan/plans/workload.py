@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import HALF, ITEMSIZE
@@ -26,6 +26,8 @@ from shardplan.strategies.chunks import Seams
 from shardplan.strategies.pooling import Pooling, pooling
 from shardplan.strategies.program import Program, with_sizes
 from shardplan.strategies.structure import Structure, layer_of, structure
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,13 @@ class Workload:
     def memo(self) -> Callable[[Hashable], dict[Any, Any]]:
         """For each key, a dict in which to keep what follows from that key and this workload alone."""
         return cache(lambda key: {})
+
+    def once(self, name: str, make: Callable[[], Made]) -> Made:
+        """What `make` gives, which follows from this workload alone."""
+        kept: dict[str, Made] = self.memo("once")
+        if name not in kept:
+            kept[name] = make()
+        return kept[name]
 
     @cached_property
     def replays(self) -> Callable[[Recompute], Replays]:

@@ -141,7 +141,4 @@ class Census:
 
 
 def census_of(prices: Prices) -> Census:
-    kept: dict[None, Census] = prices.workload.memo("census")
-    if None not in kept:
-        kept[None] = Census(prices)
-    return kept[None]
+    return prices.workload.once("census", lambda: Census(prices))

@@ -72,13 +72,14 @@ def with_experts(family: Family, row: int, chains: Floats, toll: float) -> Float
 
 def _layers(workload: Workload) -> list[int]:
     """The nodes of the site of experts that has most copies."""
-    kept: dict[None, list[int]] = workload.memo("commonest experts")
-    if None not in kept:
+
+    def commonest() -> list[int]:
         structure, rows = workload.structure, workload.program.rows
         sites = [site for site, index in enumerate(structure.sites) if rows[index].is_routed]
-        commonest = max(sites, key=structure.copies.__getitem__)
-        kept[None] = [index for index, site in enumerate(structure.site_of) if site == commonest]
-    return kept[None]
+        most = max(sites, key=structure.copies.__getitem__)
+        return [index for index, site in enumerate(structure.site_of) if site == most]
+
+    return workload.once("commonest experts", commonest)
 
 
 def _runs(family: Family, pipeline: Pipeline) -> Floats:

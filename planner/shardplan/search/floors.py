@@ -41,10 +41,7 @@ def _floor(family: Family, row: int) -> Floor:
     setting = replace(family.setting(row, 0), mesh=mesh, roles=(DATA, MODEL), recipe=None)
     prices = Prices(setting, Tables(mesh))
     census = census_of(prices)
-    kept: dict[None, tuple[Floats, Floats]] = workload.memo("counts by recompute")
-    if None not in kept:
-        kept[None] = _by_column(census, family.columns)
-    replays, holds = kept[None]
+    replays, holds = workload.once("counts by recompute", lambda: _by_column(census, family.columns))
     shares = np.array([least_share(prices, index) for index in workload.structure.sites])
     forward, backward, forward_host, backward_host = shares[:, :4].T
     state = workload.state_bytes - (setting.passes == 1) * workload.gradient_bytes

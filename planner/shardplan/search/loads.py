@@ -68,7 +68,7 @@ def loads_of(workload: Workload, device: Device, samples: int) -> Loads:
 
 def _loads(prices: Prices) -> Loads:
     shares = np.array([least_share(prices, index) for index in prices.workload.structure.sites])
-    nodes, state, replays, saved, head = _counted(prices)
+    nodes, state, replays, saved, head = prices.workload.once("counts by segment", lambda: _counted(prices))
     return Loads(
         nodes @ (shares[:, [0, 2]] + shares[:, [1, 3]]),
         state,
@@ -81,9 +81,6 @@ def _loads(prices: Prices) -> Loads:
 def _counted(prices: Prices) -> tuple[Floats, ...]:
     """The running counts of each site, which do not depend on the sizes."""
     workload, program, census = prices.workload, prices.program, census_of(prices)
-    kept: dict[None, tuple[Floats, ...]] = workload.memo("counts by segment")
-    if None in kept:
-        return kept[None]
     seams, structure = workload.seams, workload.structure
     blocks, sites = len(structure.blocks), len(structure.sites)
     nodes, state = np.zeros((blocks + 2, sites)), np.zeros((blocks + 2, 2))
@@ -108,8 +105,7 @@ def _counted(prices: Prices) -> tuple[Floats, ...]:
                 :, : held.AT_WORK, 0
             ].ravel()
     head = census.counts(Recompute()).site_held[:, held.AT_WORK, 0]
-    kept[None] = nodes.cumsum(axis=0), state.cumsum(axis=0), replays, saved, head
-    return kept[None]
+    return nodes.cumsum(axis=0), state.cumsum(axis=0), replays, saved, head
 
 
 @lru_cache(maxsize=1024)

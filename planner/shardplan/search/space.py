@@ -63,10 +63,7 @@ def node_strategies(prices: Prices, index: int) -> list[Strategy]:
 
 
 def _expert_dims(prices: Prices, index: int) -> ExpertDims | None:
-    kept: dict[None, dict[int, ExpertDims]] = prices.workload.memo("experts' weights")
-    if None not in kept:
-        kept[None] = expert_dims(prices.program)
-    return kept[None].get(index)
+    return prices.workload.once("experts' weights", lambda: expert_dims(prices.program)).get(index)
 
 
 def expert_factor(prices: Prices, index: int) -> str | None:
