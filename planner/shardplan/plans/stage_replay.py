@@ -9,7 +9,7 @@ import numpy as np
 from shardplan.plans.chunking import ChunkRoutes
 from shardplan.plans.memory import KINDS, Sample, chunk_memory
 from shardplan.plans.routes import Routes
-from shardplan.plans.schedules import order, run_turns
+from shardplan.plans.schedules import Turn, order, run_turns
 from shardplan.plans.stage_memory import (
     BACKWARD,
     FORWARD,
@@ -61,7 +61,8 @@ def stage_runs(
                 clock += seconds[phase, chunk]
         return clock
 
-    ends = run_turns(timed, times.turns, [once("gather", stage, 0) for stage in range(stages)], starts := [])
+    starts: list[tuple[Turn, float]] = []
+    ends = run_turns(timed, times.turns, [once("gather", stage, 0) for stage in range(stages)], starts)
     for (backward, chunk, number), start in starts:
         runs[chunk % stages].append(Run("backward" if backward else "forward", chunk, number, start))
     ends = [once("reduction", stage, end) for stage, end in enumerate(ends)]
@@ -104,7 +105,8 @@ def fullest_turns(
 
     @cache
     def samples(chunk: int, accumulated: bool) -> list[Sample]:
-        chunk_memory(chunks[chunk], accumulated=accumulated, samples=(found := []))
+        found: list[Sample] = []
+        chunk_memory(chunks[chunk], accumulated=accumulated, samples=found)
         return found
 
     for stage in range(pipeline.stages):
