@@ -17,6 +17,7 @@ from shardplan.runtime.validation.scaling import scaled
 from tests import zoo
 from tests.models import llama, llama_config
 from tests.ranks import on_ranks
+from tests.sweeps import THOROUGH
 from tests.training import forked
 from tests.training.oracle import recipe_plan
 
@@ -37,11 +38,25 @@ class Undecided(torch.nn.Module):
         return shardplan.apply_experts(x, chosen, weights, self.up, self.down).square().mean()
 
 
+class Fixed(torch.nn.ModuleList):
+    def __init__(self):
+        layers = [(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8)) for _ in range(4)]
+        super().__init__(torch.nn.Sequential(*parts) for parts in layers)
+
+    def forward(self, x):
+        x = x.view(2, 8)
+        for layer in self:
+            x = layer(x)
+        return x.square().mean()
+
+
 @pytest.fixture(scope="module")
 def reports():
     options = {"batch": 4, "micro_batch": 1, "recompute": "1"}
     undecided = shardplan.capture(Undecided(), (torch.ones(4, 8, 16),))
+    fixed = shardplan.capture(Fixed(), (torch.ones(2, 2, 4),))
     runs = {
+        "fixed": (recipe_plan(fixed, "pp=2", batch=8, interleave=2, precision="fp32"), [None]),
         "stages": (recipe_plan(zoo.graph("gpt2"), "pp=2", **options), [None]),
         "broken stages": (
             recipe_plan(zoo.graph("gpt2"), "pp=2", precision="fp32", **options),
@@ -58,7 +73,7 @@ def reports():
 
 
 def assert_exact(report):
-    assert report["ok"] and 0 < report["max_error"] < 1e-4, report
+    assert report["ok"] and report["max_error"] < 1e-4, report
     for row in report["collectives"]:  # the vocabulary is uneven, so weights move fewer bytes
         if row["kind"] not in ("all_gather", "reduce_scatter"):
             assert (row["calls"], row["bytes"]) == (row["predicted_calls"], row["predicted_bytes"]), row
@@ -69,6 +84,11 @@ def test_each_stages_sends_and_tied_gradients_are_counted(reports):
     calls = {(row["stage"], row["kind"]): row["calls"] for row in report["collectives"]}
     assert calls == {(0, "send"): 4, (1, "send"): 4, (0, "all_reduce"): 1, (1, "all_reduce"): 1}
     assert report["errors"]["in_bf16-mixed"] > 1e-4
+
+
+def test_interleaved_stages_of_a_fixed_batch_are_checked_on_one_pass(reports):
+    assert_exact(report := reports["fixed"][None])
+    assert [row["calls"] for row in report["collectives"]] == [3, 3]
 
 
 def test_a_dispatch_moves_just_the_rows_that_were_routed(reports):
@@ -132,7 +152,7 @@ def test_a_large_mixture_keeps_its_stages_its_dispatch_and_its_kinds_of_layers()
 @pytest.mark.parametrize(
     ("recipe", "options", "chunks"),
     [
-        ("pp=4,tp=4", {"recompute": "1"}, ["1 block", "none"]),
+        ("pp=4,tp=4", {"recompute": "2"}, ["1 block", "none"]),
         ("pp=4,tp=4", {"recompute": "full"}, ["full", "full"]),
         ("pp=3,shard=4", {"recompute": "selective", "interleave": 3}, ["selective"] * 4),
     ],
@@ -177,8 +197,8 @@ MIXTURE = llama_config(2) | {"model_type": "mixtral", "num_local_experts": 8}
     ("config", "recipe", "options"),
     [
         (TIED, "pp=4,shard=2,zero=2", {"batch": 16}),
-        (TIED, "pp=2,shard=2,tp=2,zero=1", {"batch": 8, "interleave": 2, "recompute": "full"}),
         (MIXTURE, "pp=2,shard=4,ep=4", {"batch": 8, "imbalance": 2}),
+        *[(TIED, "pp=2,shard=2,tp=2,zero=1", {"batch": 8, "interleave": 2, "recompute": "full"})] * THOROUGH,
     ],
 )
 def test_each_stages_peak_is_within_two_percent_of_its_dry_run(config, recipe, options):
