@@ -1,0 +1,261 @@
+"""Plans with stages, on real ranks against plain PyTorch."""
+
+import copy
+import math
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+import shardplan
+from shardplan import InputError, ShardplanError
+from shardplan.plans.schedules import order
+from shardplan.runtime.training.together import gathered
+from shardplan.runtime.training.trips import Trip
+from shardplan.runtime.validation.full_size import LiveBytes
+from tests import zoo
+from tests.ranks import on_ranks
+from tests.sweeps import THOROUGH
+from tests.training.oracle import assert_gradients_match, loss_of, random_plan, recipe_plan, whole_tensors
+
+FP32 = {"precision": "fp32", "recompute": "none"}
+
+
+def both(model, plan, check=False):
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan, check=check)
+    held = gathered([name for name, _ in sharded.named_parameters()])
+    assert set().union(*held) == {name for name, _ in plain.named_parameters()}
+    assert set(held[0]) != set(held[-1])
+    return plain, sharded
+
+
+def assert_same_step(plain, sharded, inputs, label, *, whole=False):
+    (expected := loss_of(plain(**inputs))).backward()
+    if whole:
+        (loss := loss_of(sharded(**inputs))).backward()
+    else:
+        loss = shardplan.accumulate(sharded, inputs)
+    assert type(loss) is torch.Tensor
+    torch.testing.assert_close(loss, expected, msg=lambda message: f"{label}: {message}")
+    assert_gradients_match(sharded, plain, label=label)
+
+
+def train(name, model, plan):
+    plain, sharded = both(model, plan)
+    optimizers = [
+        torch.optim.AdamW(m.parameters(), lr=1e-2, eps=1e-3, foreach=True) for m in (plain, sharded)
+    ]
+    index, count = plan.data_shard(dist.get_rank())
+    # The planned step, a short last pass in a count that torch cannot interleave, one pass, and one sample.
+    for step, (batch, seq) in enumerate([(8, 12), (9, 10), (4, 12), (1, 7)]):
+        inputs, label = zoo.inputs(name, batch, seq, step), f"{name}, {plan.id}, step {step}"
+        (expected := plain(**inputs).loss).backward()
+        if step == 2:
+            (loss := sharded(**inputs).loss).backward()
+        else:
+            part = {key: tensor[index::count] for key, tensor in inputs.items()}
+            loss = shardplan.accumulate(sharded, sharded.shard_inputs(part))
+        torch.testing.assert_close(loss, expected, msg=lambda message, at=label: f"{at}: {message}")
+        assert_gradients_match(sharded, plain, label=label)
+        kind = math.inf if step == 3 else 2
+        if step % 2:
+            norm = shardplan.clip_grad_norm_(sharded, 0.1, kind)
+        else:
+            norm = nn.utils.clip_grad_norm_(sharded.parameters(), 0.1).full_tensor()
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(plain.parameters(), 0.1, kind))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for key, got in sharded.named_parameters():
+        torch.testing.assert_close(got.full_tensor(), plain.get_parameter(key), atol=1e-5, rtol=1e-4)
+    with torch.no_grad():
+        got, want = sharded(**inputs), plain(**inputs)
+        torch.testing.assert_close(shardplan.accumulate(sharded, inputs), want.loss)
+    torch.testing.assert_close(got.loss, want.loss)
+    assert all(parameter.grad is None for parameter in sharded.parameters())
+    if dist.get_rank() < 4 - 4 // len(plan.stages):
+        assert got.logits is None
+    else:
+        logits = got.logits if type(got.logits) is torch.Tensor else got.logits.full_tensor()
+        torch.testing.assert_close(logits, want.logits, atol=1e-4, rtol=1e-4)
+
+
+def each(cases):
+    for function, *arguments in cases:
+        function(*arguments)
+
+
+RECIPES = {
+    "llama": [
+        ("pp=4", {}),
+        ("pp=2,shard=2", {"recompute": "full", "interleave": 2}),
+        ("pp=2,tp=2,sp=1", {"recompute": "selective"}),
+        *[(f"pp=2,{more}", {}) for more in ("cp=2", "ulysses=2", "shard=2,zero=2") * THOROUGH],
+    ],
+    "gpt2": [
+        ("pp=4", {"recompute": "full"}),
+        ("pp=2,shard=2,zero=1", {}),
+        ("pp=2,tp=2", {"interleave": 2}),
+        *[("pp=2,replicate=2", {"interleave": 2})] * THOROUGH,
+    ],
+}
+LAYERS = {"llama": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_steps_with_clipping_and_other_sizes_follow_one_process(name):
+    model = zoo.model(name, **LAYERS[name])
+    graph = shardplan.capture(model, zoo.inputs(name, 8))
+    plans = [recipe_plan(graph, recipe, micro_batch=1, **FP32 | more) for recipe, more in RECIPES[name]]
+    on_ranks(each, 4, [(train, name, model, plan) for plan in plans])
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, 5), nn.Linear(5, 6)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x, drop):
+        self.seen.add_(1)
+        return x + self.down(functional.dropout(self.up(x).tanh(), drop, self.training))
+
+
+class Tangle(nn.Module):
+    """Floats, integers and flags skip layers, each layer adds to the loss, and one weight is read at both ends."""
+
+    def __init__(self, drop=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.unused, self.drop = nn.Embedding(7, 6), nn.Linear(2, 2), drop
+        self.layers = nn.ModuleList(Layer() for _ in range(8))
+
+    def forward(self, tokens):
+        x = first = self.embed(tokens)
+        best, positive, penalty = first.argmax(-1), first > 0, 0
+        for layer in self.layers:
+            x = layer(x, self.drop)
+            penalty = penalty + x.square().mean()
+        logits = functional.linear(x * positive + first, self.embed.weight)
+        extra = logits.gather(-1, best[..., None]).mean()
+        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()) + 0.1 * (penalty + extra)
+
+
+def tokens(batch, seed=0):
+    return {"tokens": torch.randint(7, (batch, 3), generator=torch.Generator().manual_seed(seed))}
+
+
+def tangled(plan):
+    plain, sharded = both(Tangle(), plan)
+    assert_same_step(plain, sharded, tokens(3), plan.id, whole=True)
+    torch.testing.assert_close(dict(sharded.named_buffers()), dict(plain.named_buffers()))
+    assert_same_step(plain, sharded, tokens(7), plan.id)
+
+
+def frozen_later(plan):
+    plain, sharded = both(Tangle(), plan, check=True)
+    calls = []
+    if not sharded.embed.weight.is_meta:
+        sharded.embed.weight.register_post_accumulate_grad_hook(calls.append)
+    for frozen in ((), ("layers.3",), ("embed", "layers.0", "layers.1", "layers.2", "layers.4")):
+        for model in (plain, sharded):
+            model.zero_grad()
+            for path in frozen:
+                model.get_submodule(path).requires_grad_(False)
+        assert_same_step(plain, sharded, tokens(8), f"frozen {frozen}")
+        norms = [nn.utils.clip_grad_norm_(model.parameters(), 0.1) for model in (plain, sharded)]
+        torch.testing.assert_close(norms[1].full_tensor(), norms[0])
+    assert gathered(len(calls)) == [2, 0, 0, 2]
+
+
+def dropout(plans):
+    """The masks depend on no cut, so the same seed gives the same step however the model is cut and recomputed."""
+    other, staged = (shardplan.parallelize(Tangle(0.3), plan, seed=3, check=False) for plan in plans)
+    losses = [[shardplan.accumulate(model, tokens(8)) for _ in range(2)] for model in (other, staged)]
+    torch.testing.assert_close(*losses)
+    assert losses[0][0] != losses[0][1]
+    torch.testing.assert_close(*(whole_tensors(model, lambda p: p.grad) for model in (other, staged)))
+    with torch.inference_mode():
+        torch.testing.assert_close(staged.eval()(**tokens(3)), Tangle(0.3).eval()(**tokens(3)))
+        torch.testing.assert_close(shardplan.accumulate(staged, tokens(8)), Tangle(0.3).eval()(**tokens(8)))
+
+
+def turns_and_memory(plan):
+    model, turns, run = shardplan.parallelize(Tangle(), plan, check=False), [], Trip.run
+    stages, interleave = len(plan.stages), plan.pipeline.interleave
+    stage, step = dist.get_rank() * stages // 4, plan.workload.batch // plan.passes
+
+    def noted(trip, *, backward):
+        turns.append((backward, trip._chunk, trip))
+        return run(trip, backward=backward)
+
+    for passes in (1, 2 * stages + 1):
+        turns.clear()
+        with patch.object(Trip, "run", noted):
+            shardplan.accumulate(model, tokens(passes * step))
+        trips = {}
+        for _, chunk, trip in turns:
+            trips.setdefault(chunk, {}).setdefault(trip, len(trips[chunk]))
+        ran = [(back, stage + stages * list(trips).index(c), trips[c][trip]) for back, c, trip in turns]
+        padded = passes if interleave == 1 else math.ceil(passes / stages) * stages
+        assert ran == [turn for turn in order(stages, interleave, padded, stage) if turn.number < passes]
+    turns.clear()
+
+    def peak(passes):
+        """Long samples, beside which the passes' losses are nothing."""
+        inputs, live = {"tokens": torch.zeros(passes * step, 200, dtype=torch.int64)}, LiveBytes()
+        live._known.add(inputs["tokens"].untyped_storage()._cdata)
+        model.zero_grad()
+        with live:
+            shardplan.accumulate(model, inputs)
+        return live.peak
+
+    assert peak(4 * stages) < peak(3 * stages) + 200 * 6 * 4
+
+
+def failures(plan):
+    plain, sharded = both(Tangle(), plan)
+    wrong = tokens(8)
+    wrong["tokens"][5, 0] = 7
+    for call in (lambda: shardplan.accumulate(sharded, wrong), lambda: sharded(**wrong)):
+        with pytest.raises(IndexError if dist.get_rank() == 0 else ShardplanError, match="out of range"):
+            call()
+    assert_same_step(plain, sharded, tokens(8), "after a failure")
+    with pytest.raises(InputError, match="clipped as a whole"):
+        nn.utils.clip_grad_norm_([p for p in sharded.parameters() if p.grad is not None][1:], 1)
+    with pytest.raises(InputError, match="norm_type"):
+        shardplan.clip_grad_norm_(sharded, 1, 0)
+    (loss := sharded(**tokens(2))).backward(retain_graph=True)
+    with pytest.raises(InputError, match="only once"):
+        loss.backward()
+    sharded.embed.weight.requires_grad_(dist.get_rank() == 0)
+    with pytest.raises(InputError, match=r"'embed\.weight' is frozen on some ranks"):
+        sharded(**tokens(2))
+
+
+def test_tangled_cuts_freezing_dropout_failures_and_the_order_of_turns():
+    graph, dropping = (shardplan.capture(Tangle(drop), tokens(8)) for drop in (0.0, 0.3))
+    four, woven = (recipe_plan(graph, "pp=4", micro_batch=1, interleave=n, **FP32) for n in (1, 2))
+    paired = recipe_plan(graph, "pp=2,shard=2", micro_batch=1, interleave=3, **FP32)
+    plans = [random_plan(graph, (2, 2), seed, stages=2) for seed in range(24 if THOROUGH else 2)]
+    on_ranks(
+        each,
+        4,
+        [
+            *[(tangled, plan) for plan in (woven, paired, *plans)],
+            *[(turns_and_memory, plan) for plan in (four, paired, *[woven] * THOROUGH)],
+            (frozen_later, four),
+            (failures, four),
+            *[(failures, woven)] * THOROUGH,
+            (
+                dropout,
+                [
+                    recipe_plan(dropping, "pp=4", micro_batch=2, **FP32 | more)
+                    for more in ({}, {"recompute": "full", "interleave": 2})
+                ],
+            ),
+        ],
+    )
