@@ -5,6 +5,7 @@ import gc
 import peft  # noqa: F401
 import torch._dynamo
 import torch.distributed.checkpoint
+import torch.distributed.pipelining
 import torch.export._trace
 import torch.testing._comparison  # noqa: F401
 

@@ -114,7 +114,10 @@ def test_what_only_a_constructor_knows_is_kept_refused_or_warned_of():
 
 
 def make_optimizer(model):
-    groups = [{"params": [p for p in model.parameters() if p.requires_grad and p.dim() == n]} for n in (1, 2)]
+    groups = [
+        {"params": [p for p in model.parameters() if p.requires_grad and min(p.dim(), 2) == n]}
+        for n in (1, 2)
+    ]
     optimizer = torch.optim.AdamW(groups, lr=1e-2, eps=1e-4)
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 

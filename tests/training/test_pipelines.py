@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import shardplan
 from shardplan import InputError, ShardplanError
+from shardplan.frontend.cache import cached_graph
 from shardplan.plans.schedules import order
 from shardplan.runtime.training.together import gathered
 from shardplan.runtime.training.trips import Trip
@@ -22,10 +23,11 @@ from tests.sweeps import THOROUGH
 from tests.training.oracle import assert_gradients_match, loss_of, random_plan, recipe_plan, whole_tensors
 
 FP32 = {"precision": "fp32", "recompute": "none"}
+DEEP, TIED = {"num_hidden_layers": 4}, {"tie_word_embeddings": True}
 
 
-def both(model, plan, check=False):
-    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan, check=check)
+def both(model, plan):
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan, check=False)
     held = gathered([name for name, _ in sharded.named_parameters()])
     assert set().union(*held) == {name for name, _ in plain.named_parameters()}
     assert set(held[0]) != set(held[-1])
@@ -49,8 +51,8 @@ def train(name, model, plan):
         torch.optim.AdamW(m.parameters(), lr=1e-2, eps=1e-3, foreach=True) for m in (plain, sharded)
     ]
     index, count = plan.data_shard(dist.get_rank())
-    # The planned step, a short last pass in a count that torch cannot interleave, one pass, and one sample.
-    for step, (batch, seq) in enumerate([(8, 12), (9, 10), (4, 12), (1, 7)]):
+    # The planned step, a short last pass in a count that torch cannot interleave, and a call with one sample.
+    for step, (batch, seq) in enumerate([(8, 12), (9, 12), (1, 7)]):
         inputs, label = zoo.inputs(name, batch, seq, step), f"{name}, {plan.id}, step {step}"
         (expected := plain(**inputs).loss).backward()
         if step == 2:
@@ -60,8 +62,8 @@ def train(name, model, plan):
             loss = shardplan.accumulate(sharded, sharded.shard_inputs(part))
         torch.testing.assert_close(loss, expected, msg=lambda message, at=label: f"{at}: {message}")
         assert_gradients_match(sharded, plain, label=label)
-        kind = math.inf if step == 3 else 2
-        if step % 2:
+        kind = math.inf if step == 2 else 2
+        if step:
             norm = shardplan.clip_grad_norm_(sharded, 0.1, kind)
         else:
             norm = nn.utils.clip_grad_norm_(sharded.parameters(), 0.1).full_tensor()
@@ -101,16 +103,40 @@ RECIPES = {
         ("pp=2,tp=2", {"interleave": 2}),
         *[("pp=2,replicate=2", {"interleave": 2})] * THOROUGH,
     ],
+    "mixtral": [("pp=2,shard=2,ep=2", {})],
 }
-LAYERS = {"llama": {"num_hidden_layers": 4}, "gpt2": {"n_layer": 4}}
+LAYERS = {"mixtral": {}, "llama": DEEP | TIED, "gpt2": {"n_layer": 4}}
+
+
+def deep_graph(name):
+    return cached_graph(
+        {"deep": name}, lambda: shardplan.capture(zoo.model(name, **LAYERS[name]), zoo.inputs(name, 8))
+    )
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_steps_with_clipping_and_other_sizes_follow_one_process(name):
     model = zoo.model(name, **LAYERS[name])
-    graph = shardplan.capture(model, zoo.inputs(name, 8))
+    graph = zoo.graph(name, 8) if name == "mixtral" else deep_graph(name)
     plans = [recipe_plan(graph, recipe, micro_batch=1, **FP32 | more) for recipe, more in RECIPES[name]]
     on_ranks(each, 4, [(train, name, model, plan) for plan in plans])
+
+
+def one_pass(name, model, plan, inputs, tolerance):
+    plain, sharded = both(model, plan)
+    (expected := loss_of(plain(**inputs))).backward()
+    torch.testing.assert_close(shardplan.accumulate(sharded, inputs), expected, atol=0, rtol=tolerance)
+    for each_model in (plain, sharded):
+        loss_of(each_model(**inputs)).backward()
+    assert_gradients_match(sharded, plain, tolerance, name)
+    torch.testing.assert_close(dict(sharded.named_buffers()), dict(plain.named_buffers()))
+
+
+@pytest.mark.parametrize("name", ["resnet", "llama", *["t5", "bert", "whisper", "vit", "unet"] * THOROUGH])
+def test_other_families_batch_statistics_and_half_precision_cross_stages(name):
+    precision, tolerance = ("bf16-mixed", 0.1) if name == "llama" else ("fp32", 2e-4)
+    plan = recipe_plan(zoo.graph(name), "pp=2", micro_batch=4, stages=2, precision=precision)
+    on_ranks(one_pass, 2, name, zoo.model(name), plan, zoo.inputs(name), tolerance)
 
 
 class Layer(nn.Module):
@@ -156,7 +182,7 @@ def tangled(plan):
 
 
 def frozen_later(plan):
-    plain, sharded = both(Tangle(), plan, check=True)
+    plain, sharded = both(Tangle(), plan)
     calls = []
     if not sharded.embed.weight.is_meta:
         sharded.embed.weight.register_post_accumulate_grad_hook(calls.append)
@@ -173,7 +199,9 @@ def frozen_later(plan):
 
 def dropout(plans):
     """The masks depend on no cut, so the same seed gives the same step however the model is cut and recomputed."""
-    other, staged = (shardplan.parallelize(Tangle(0.3), plan, seed=3, check=False) for plan in plans)
+    other, staged = (
+        shardplan.parallelize(Tangle(0.3), plan, seed=3, check=plan is plans[1]) for plan in plans
+    )
     losses = [[shardplan.accumulate(model, tokens(8)) for _ in range(2)] for model in (other, staged)]
     torch.testing.assert_close(*losses)
     assert losses[0][0] != losses[0][1]
@@ -221,7 +249,9 @@ def failures(plan):
     wrong = tokens(8)
     wrong["tokens"][5, 0] = 7
     for call in (lambda: shardplan.accumulate(sharded, wrong), lambda: sharded(**wrong)):
-        with pytest.raises(IndexError if dist.get_rank() == 0 else ShardplanError, match="out of range"):
+        with pytest.raises(
+            IndexError if dist.get_rank() in (0, 3) else ShardplanError, match=r"out of (range|bounds)"
+        ):
             call()
     assert_same_step(plain, sharded, tokens(8), "after a failure")
     with pytest.raises(InputError, match="clipped as a whole"):
@@ -245,7 +275,7 @@ def test_tangled_cuts_freezing_dropout_failures_and_the_order_of_turns():
         each,
         4,
         [
-            *[(tangled, plan) for plan in (woven, paired, *plans)],
+            *[(tangled, plan) for plan in (woven, *[paired] * THOROUGH, *plans)],
             *[(turns_and_memory, plan) for plan in (four, paired, *[woven] * THOROUGH)],
             (frozen_later, four),
             (failures, four),

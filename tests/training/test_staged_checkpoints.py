@@ -11,6 +11,7 @@ import shardplan
 from shardplan import InputError
 from tests import zoo
 from tests.ranks import on_ranks
+from tests.sweeps import THOROUGH
 from tests.training.oracle import recipe_plan, whole_tensors
 from tests.training.test_checkpoints import (
     FP32,
@@ -22,8 +23,7 @@ from tests.training.test_checkpoints import (
     train,
     with_adapters,
 )
-
-DEEP = {"num_hidden_layers": 4}
+from tests.training.test_pipelines import DEEP, deep_graph
 
 
 def parameters_of(model):
@@ -51,7 +51,7 @@ def assert_relay_matches(folder, real, losses):
 
 
 def staged_run(folder, real, plans, lora):
-    for plan in plans[:2]:
+    for plan in plans[: 1 + THOROUGH]:
         read = shardplan.parallelize(hollow(**DEEP), plan, weights=folder / "first")
         assert_equal(whole_tensors(read), parameters_of(real))
     seeded = shardplan.parallelize(hollow(**DEEP), plans[0], seed=5)
@@ -78,13 +78,13 @@ def staged_run(folder, real, plans, lora):
 def test_a_run_moves_between_plans_with_and_without_stages(tmp_path):
     real = zoo.model("llama", **TIED, **DEEP)
     real.save_pretrained(tmp_path / "first")
-    graph = shardplan.capture(real, zoo.inputs("llama", 8))
+    graph = deep_graph("llama")
     two, four, none = (
         recipe_plan(graph, recipe, micro_batch=2, **FP32) for recipe in ("pp=2,shard=2", "pp=4", "shard=4")
     )
     settings = {"r": 4, "target_modules": "all-linear", "modules_to_save": ["norm"]}
     lora = [recipe_plan(graph, r, micro_batch=2, lora=settings, **FP32) for r in ("pp=2,tp=2", "pp=4")]
-    plans = [two, four, none, four, two]
+    plans = [two, four, none, two, *[none, four, two] * THOROUGH]
     seeded, first, tuning, losses = on_ranks(staged_run, 4, tmp_path, real, plans, lora)[0]
 
     expected = initialised(hollow(**DEEP), seed=5)
@@ -95,3 +95,17 @@ def test_a_run_moves_between_plans_with_and_without_stages(tmp_path):
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(real), tmp_path / "adapter")
     torch.testing.assert_close(parameters_of(loaded), parameters_of(plain), atol=1e-4, rtol=1e-3)
     assert_relay_matches(tmp_path, real, losses)
+
+
+def test_a_run_moves_between_plans_with_and_without_expert_parallelism(tmp_path):
+    real, graph = zoo.model("mixtral"), zoo.graph("mixtral", 8)
+    plans = [
+        recipe_plan(graph, r, micro_batch=2, **FP32)
+        for r in (
+            "shard=4,ep=4",
+            "pp=2,shard=2,ep=2",
+            "shard=4",
+            *["pp=2,shard=2,ep=2", "shard=4,ep=4"] * THOROUGH,
+        )
+    ]
+    assert_relay_matches(tmp_path, real, on_ranks(relay, 4, tmp_path, real, plans)[0])

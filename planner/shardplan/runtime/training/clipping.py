@@ -1,6 +1,7 @@
 """Clips gradients by the norm of the whole model's, of which a stage holds only some."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.utils import clip_grad
+from torch.nn.utils import clip_grad, get_total_norm
 
 from shardplan.errors import InputError
 
@@ -56,7 +57,6 @@ class Gradients:
 
 
 _STAGED: WeakSet[Gradients] = WeakSet()
-_torch_norm = clip_grad._get_total_norm
 
 
 def teach_torch(gradients: Gradients) -> None:
@@ -65,6 +65,10 @@ def teach_torch(gradients: Gradients) -> None:
     The search may give a pipeline to a script that was written with none in mind. torch has no hook here, so the
     function from which it takes the norm is replaced, by one that differs only for a stage's gradients.
     """
+    if not hasattr(clip_grad, "_get_total_norm"):
+        warnings.warn(
+            "This torch's clip_grad_norm_ sees one stage only. Use shardplan.clip_grad_norm_.", stacklevel=2
+        )
     _STAGED.add(gradients)
     clip_grad._get_total_norm = _total_norm
 
@@ -90,5 +94,5 @@ def _total_norm(
             "A model in stages is clipped as a whole and by itself. "
             "Pass all of model.parameters() on every rank, or call shardplan.clip_grad_norm_(model, max_norm)."
         )
-    norm: Tensor = _torch_norm(given, norm_type, error_if_nonfinite, foreach)
+    norm: Tensor = get_total_norm(given, norm_type, error_if_nonfinite, foreach)
     return norm

@@ -23,7 +23,6 @@ from shardplan.runtime.training.executor import Observer, Pass, refuse_backward
 from shardplan.runtime.training.feeding import Feeder, State, is_statistic
 from shardplan.runtime.training.parameters import StepState, gather_for_step, reduce_for_step
 from shardplan.runtime.training.schedule import Schedule, Totals
-from shardplan.runtime.training.stages import Timetable, transfer
 from shardplan.runtime.training.together import raise_together
 from shardplan.runtime.training.trips import Trip
 from shardplan.strategies.chunks import Chunk
@@ -62,6 +61,9 @@ class Pipeline:
     """It is made on the ranks of all stages together."""
 
     def __init__(self, reading: Reading, groups: Groups, device: torch.device, feeder: Feeder) -> None:
+        from shardplan.runtime.training.stages import Timetable, transfer  # slow, and for pipelines alone
+
+        self._transfer = partial(transfer, groups)
         self._program, self._groups, self._device, self._feeder = reading.program, groups, device, feeder
         self._chunks, holders = chunks_of(reading), holding_stages(reading)
         self.own = range(groups.stage, len(self._chunks), groups.stages)
@@ -194,7 +196,7 @@ class Pipeline:
         """One pass has nothing to overlap with, so each stage waits for the one before it."""
         turns = _Turns(self._groups, self._device)
         for number in sorted(trips, reverse=backward):
-            move = partial(transfer, self._groups, number, backward=backward)
+            move = partial(self._transfer, number, backward=backward)
             move(trips[number].room(backward=backward), sending=False)
             move(turns.take(trips[number], backward), sending=True)
         turns.end()
