@@ -58,7 +58,7 @@ def save(
             raise InputError(f"keep is a number of saves, at least 1, or None for all; not {keep!r}.")
         tensors = persistent_state(model)
         shards, settings = ({}, None) if optimizer is None else split_state(model, optimizer)
-    stages = gathered(settings, runner.groups.across()) if runner.groups.stages > 1 else [settings]
+    stages: list[Any] = gathered(settings, runner.groups.across()) if runner.groups.stages > 1 else [settings]
     with together():
         run = _serialised(
             {

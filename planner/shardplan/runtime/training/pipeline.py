@@ -122,7 +122,7 @@ class Pipeline:
         trips = {n: self._trip(n, state, step, load, Totals(), observer, names) for n in self.own}
         self._walk(trips, backward=False)
         self._share_buffers(state)
-        results = {}
+        results: dict[str, Tensor] = {}
         for number, trip in trips.items():
             results |= {self._chunks[number].nodes[index].name: made for index, made in trip.results.items()}
             trip.results = {}
