@@ -10,7 +10,7 @@ import shardplan
 from shardplan.graph.experts import ACTIVATIONS
 from shardplan.graph.graph import Node
 from shardplan.runtime.training.grouped_products import Grouping
-from shardplan.runtime.validation.comparing import traffic
+from shardplan.runtime.validation.traffic import traffic
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH, share
@@ -63,11 +63,10 @@ def test_grouped_products_equal_one_product_for_each_group(a, b, dtype):
     for sizes in ([3, 0, 1, 5], [0, 0, 1], [0, 0], [4], []):
         rows, other = (torch.randint(-3, 4, (sum(sizes), n)).to(dtype) for n in (a, b))
         fused = torch.randint(-3, 4, (len(sizes), 2 * b, a)).to(dtype)
-        grouping, owner = (
-            Grouping(sizes, rows.device),
-            torch.tensor(sizes, dtype=torch.int64).repeat_interleave(1),
+        grouping = Grouping(sizes, rows.device)
+        owner = torch.tensor(
+            [group for group, size in enumerate(sizes) for _ in range(size)], dtype=torch.int64
         )
-        owner = torch.arange(len(sizes)).repeat_interleave(owner)
         assert torch.equal(
             grouping.times(rows, fused[:, b:].mT), torch.einsum("ra,rba->rb", rows, fused[owner, b:])
         )
@@ -147,25 +146,26 @@ class Dealt(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.router = torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)
-        self.up, self.down = (torch.nn.Parameter(torch.randn(shape)) for shape in ((8, 4, 8), (8, 8, 4)))
+        self.up, self.down = (torch.nn.Parameter(torch.randn(8, 8, 8)) for _ in range(2))
 
     def forward(self, x, chosen):
         h = self.first(x)
         return shardplan.apply_experts(h, chosen, self.router(h), self.up, self.down).square().mean()
 
 
-def dealt_case(imbalance, experts):
+def dealt_case(imbalance, experts, precision="fp32"):
     """The tokens' choices go round these experts."""
     inputs = {
         "x": torch.randn(4, 12, 8),
         "chosen": torch.tensor(experts).repeat(96 // len(experts)).view(4, 12, 2),
     }
-    options = {"precision": "fp32", "recompute": "none", "imbalance": imbalance}
+    options = {"precision": precision, "recompute": "none", "imbalance": imbalance}
     return recipe_plan(shardplan.capture(Dealt(), inputs), "replicate=4,ep=4", **options), inputs
 
 
-def run_special_cases(dealt, cases):
+def run_special_cases(dealt, half, cases):
     run_cases(cases)
+    assert_step_matches(Dealt(), *half, tolerance=0.03)
     return [sent_and_priced(*case) for case in dealt]
 
 
@@ -192,6 +192,6 @@ def test_one_expert_for_all_the_auxiliary_loss_and_the_bytes_sent():
         ]
         cases.append((build, inputs, plans))
     dealt = [dealt_case(1, range(8)), dealt_case(2, [0, 2, 1, 4, 0, 6, 1, 3])]
-    fullest, *_ = on_ranks(run_special_cases, 4, dealt, cases)
+    fullest, *_ = on_ranks(run_special_cases, 4, dealt, dealt_case(4, [0, 2, 1, 7], "bf16-mixed"), cases)
     for (row,) in fullest:
         assert (row["calls"], row["bytes"]) == (row["predicted_calls"], row["predicted_bytes"])
