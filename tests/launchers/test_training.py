@@ -7,6 +7,8 @@ from argparse import Namespace
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import shardplan
@@ -19,14 +21,22 @@ CASES = [
     ("torch", "shard=4,zero=2", OWN, {"optimizer": "adamw"}),
     ("transformers", "replicate=2,shard=2", "llama", {"recompute": "full"}),
     ("accelerate", "replicate=4", "llama", {"optimizer": "adamw"}),
+    ("transformers", "shard=4,ep=2", "mixtral", {}),
 ]
 
 
 def test_each_export_has_the_losses_of_one_process(tmp_path):
     cases = [Case(tmp_path, *given, **options) for *given, options in CASES]
-    outputs = outputs_on_ranks([(case.folder, case.arguments) for case in cases])
-    for case, output in zip(cases, outputs, strict=True):
+    staged = Case(tmp_path, "torch", "pp=2,shard=2,ep=2", "mixtral", optimizer="adamw")
+    resuming = [*staged.arguments, "--checkpoints", "saves"]
+    halves = [[*resuming, "--steps", "1"], [*resuming, "--save", "weights"]]
+    *outputs, before, after = outputs_on_ranks(
+        [(case.folder, case.arguments) for case in cases] + [(staged.folder, half) for half in halves]
+    )
+    for case, output in zip([*cases, staged], [*outputs, before + after], strict=True):
         case.check(output)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(staged.folder / "weights")
+    torch.testing.assert_close(saved.state_dict(), staged.trained.state_dict(), atol=2e-3, rtol=0)
 
 
 def test_wrong_ranks_models_and_data_are_named_before_training(tmp_path, monkeypatch):
