@@ -106,8 +106,8 @@ def role_uses(prices: Prices, index: int, role: str) -> list[str]:
     if row.is_routed:
         return [WIDTH]
     if facts.is_narrow:  # with no sequence to split, its result may be gathered instead
-        in_result = [factor for factor in features if (factor,) in factoring.result]
-        return (sequence if prices.setting.recipe.sp else []) or in_result + idle
+        columns = [factor for factor in features if (factor,) in factoring.result]
+        return (sequence if prices.setting.recipe.sp else []) or columns + idle
     features = [factor for factor in features if factor not in experts]
     if row.is_loss and not prices.workload.habits.splits_loss:
         return idle
