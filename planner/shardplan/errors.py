@@ -21,3 +21,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_case = {name.lower(): name for name in known}
     near = get_close_matches(word.lower(), by_case, n=1, cutoff=0.5)
     return f" Did you mean '{by_case[near[0]]}'?" if near else ""
+
+
+def spell_choices(numbers: Iterable[int]) -> str:
+    """Such as `1, 2 or 4`."""
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardplan.cluster import Cluster, Mesh
-from shardplan.errors import InputError
+from shardplan.errors import InputError, spell_choices
 from shardplan.frontend.models import Config
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
@@ -13,7 +13,6 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.recipe import Recipe, divisors
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import digest_of
-from shardplan.search.pipelines import spell_choices
 from shardplan.search.planning import Scope, find_plan
 from shardplan.search.progress import Progress, Update, silent
 from shardplan.search.recipes import exact_recipe
@@ -101,7 +100,8 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
     if estimate and options.recipe is None:
         raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
     _check_stages(cluster, options, estimate)
-    if options.recipe is not None and (estimate or cluster.devices % Recipe(**options.degrees).devices):
+    recipe = Recipe(**options.degrees)  # which ep would work is known only with the model
+    if options.recipe is not None and recipe.ep == 1 and (estimate or cluster.devices % recipe.devices):
         exact_recipe(options.degrees, cluster)
 
 
@@ -113,7 +113,7 @@ def _check_stages(cluster: Cluster, options: Options, estimate: bool) -> None:
         )
     if stages and cluster.devices % stages:
         raise InputError(
-            f"{stages} stages cannot share the {cluster.devices:,} devices of {cluster.name} evenly. "
+            f"{stages} stages cannot share {cluster.name}'s devices evenly. "
             f"pp can be {spell_choices(divisors(cluster.devices)[:12])}."
         )
     if stages == 1 and (options.interleave or 1) > 1:

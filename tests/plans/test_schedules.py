@@ -77,3 +77,5 @@ def test_later_stages_recompute_less_since_they_hold_fewer_passes():
 
     assert [counts(n) for n in (0, 2, 5, 8)] == [[0] * 4, [2, 0, 0, 0], [5, 4, 2, 0], [8] * 4]
     assert counts(5, tapered=False) == [5] * 4
+    pipeline = Pipeline(2, (1,), 8)  # the second stage keeps more, though it has fewer passes in flight
+    assert [counts(n) for n in (0, 2, 6, 7)] == [[0, 0], [0, 2], [1, 6], [1, 7]]

@@ -105,6 +105,28 @@ def test_no_bound_exceeds_a_pipeline_that_it_covers(seed):
         assert stage_peaks(run.routes, own) == run.peaks
 
 
+@pytest.mark.parametrize(("stages", "slow"), [(2, [1]), (4, [0, 1, 0]), (8, [0, 0, 0, 1, 0, 0, 0])])
+def test_a_cut_is_priced_by_its_own_links(stages, slow):
+    hardware = cluster(2, 4, bandwidths=("1 GB/s", "100 GB/s"))
+    recipe = {"pp": stages, "replicate": 8 // stages}
+    plan = shardplan.estimate(llama(layers=8), hardware, recipe=recipe, batch=64, micro_batch=1, seq=1024)
+    across = plan.passes * 1024 * 1024 * 2 / 1e9
+    waits = [round(stage.time.blocking_seconds / across) for stage in plan.pipeline.stages]
+    assert waits == np.convolve(slow, [1, 1]).tolist()
+
+
+def test_a_pipelined_baseline_is_what_estimate_gives():
+    for launcher in (None, "megatron"):
+        asked = {"batch": 16, "seq": 512, "launcher": launcher}
+        model, hardware = llama(layers=8), "h100:2x2"
+        last = shardplan.estimate(model, hardware, recipe="replicate=4", **asked).baselines[-1]
+        fixed = last.model_dump(include={"recipe", "micro_batch", "recompute", "interleave"})
+        assert last.recipe["pp"] == 2
+        assert shardplan.estimate(model, hardware, **asked, **fixed).step_seconds == pytest.approx(
+            last.step_seconds
+        )
+
+
 def test_the_search_equals_simulating_every_pipeline():
     options = {"batch": 8, "seq": 4096, "stages": 2, "memory_limit": "2 GiB"}
     hardware, searcher, steps = cluster(2, bandwidths=("20 GB/s",)), Searcher(60, silent), []
@@ -157,6 +179,7 @@ def test_a_saved_pipeline_gives_its_own_figures(tied):
     assert embedding.stages == [0, 1]
     held = sum(stage.parameter_count for stage in tied.pipeline.stages)
     assert held == tied.workload.parameter_count + np.prod(embedding.shape)
+    assert all(each.blocking for each in tied.collectives if each.what in ("weights", "tied gradients"))
     sent = [each for each in tied.collectives if each.kind == "send"]
     assert [(each.calls, each.bytes) for each in sent] == [(4, 4 * 2 * tied.workload.seq * 32 * 2)]
 
@@ -181,14 +204,14 @@ def test_a_damaged_pipeline_is_refused(tied, damage):
     ("options", "message"),
     [
         ({"recipe": "pp=4"}, "has 3 blocks, too few for 4 stages. On h100:8, pp can be 1 or 2."),
-        ({"stages": 3}, "3 stages cannot share the 8 devices of h100:8 evenly"),
+        ({"stages": 3}, "3 stages cannot share h100:8's devices evenly. pp can be 1, 2, 4 or 8."),
         ({"stages": 2, "interleave": 2}, "too few for 2 stages of 2 chunks. --interleave can be at most 1."),
         ({"stages": 2, "recipe": "pp=1"}, "--stages is 2, but the recipe has pp=1"),
         ({"stages": 1, "interleave": 2}, "--interleave needs a pipeline"),
         ({"stages": 2, "inference": True}, "with --inference pp must be 1"),
         ({"stages": 2, "mesh": "4x2"}, "the mesh 4x2 has 4 stages. For 2, give one like 2x4."),
         (
-            {"stages": 2, "mesh": "2x4", "pins": {"*.q_proj.weight": "S0,R"}},
+            {"stages": 2, "pins": {"*.q_proj.weight": "S0,R"}},
             "axis 0, which is the pipeline's",
         ),
         ({"recipe": "ep=2"}, "has no experts for ep=2 to split"),

@@ -84,12 +84,24 @@ class Mesh:
 
     def level_names(self, axis: int) -> tuple[str, ...]:
         """The levels whose links this axis uses, outermost first."""
-        mesh = self.across_stages() if self.whole and axis == 0 else self
-        return tuple(crossing.level.name for crossing in crossings(mesh, (axis,)))
+        return tuple(crossing.level.name for crossing in crossings(self, (axis,)))
 
-    def across_stages(self) -> "Mesh":
-        """Its axis 0 joins the devices that have the same place in their stages."""
-        return Mesh((self.stages, self.devices), self.whole or self.cluster)
+    def link(self, first: int, second: int) -> "Mesh":
+        """Two devices, joined as the worst-placed device of one stage is to its like in another."""
+        return _link(self.whole or self.cluster, self.devices, min(first, second), max(first, second))
+
+
+@lru_cache(maxsize=4096)
+def _link(cluster: Cluster, devices: int, first: int, second: int) -> Mesh:
+    senders, receivers = (stage * devices + np.arange(devices) for stage in (first, second))
+    unit, apart, used = cluster.devices, np.zeros(devices, bool), []
+    for level in cluster.levels:
+        unit //= level.size
+        parted = senders // unit != receivers // unit
+        used += [level] * bool((parted & ~apart).any())
+        apart = parted
+    slowest = min(used, key=lambda level: level.achieved_bytes_per_second("permute"))
+    return Mesh((2,), replace(cluster, levels=(replace(slowest, size=2),)))
 
 
 @lru_cache(maxsize=256)

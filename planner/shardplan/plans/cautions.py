@@ -90,7 +90,8 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         if b.fits and b.step_seconds and b.step_seconds < 0.99 * simulation.step_seconds
     ]
     if faster:
-        yield f"{min(faster)[1]} would be faster than this recipe: {format_seconds(min(faster)[0])} a step."
+        asked = "this recipe" if workload.options.recipe is not None else "what was asked for"
+        yield f"{min(faster)[1]} would be faster than {asked}: {format_seconds(min(faster)[0])} a step."
     if reasons := unchecked(simulation):
         yield f"Predictions were not checked against published runs for {'; '.join(reasons)}. The range is wider."
 

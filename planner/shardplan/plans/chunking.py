@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shardplan.cluster import collective_seconds
+from shardplan.cluster import Mesh, collective_seconds
 from shardplan.plans.prices import OperatorCost, Prices
 from shardplan.plans.routes import Routes
 from shardplan.plans.setting import Assignment, Setting
@@ -62,8 +62,9 @@ def chunk_setting(setting: Setting, number: int, *, alike: bool = False) -> Sett
 class ChunkRoutes(Routes):
     """Operators cost, and parameters move, as in the whole model."""
 
-    def __init__(self, whole: Routes, setting: Setting) -> None:
+    def __init__(self, whole: Routes, setting: Setting, links: tuple[Mesh, Mesh]) -> None:
         assert isinstance(setting.workload, ChunkWorkload)
+        self.links = links
         self.whole, self.chunk = whole, setting.workload.chunk
         choices = [self._choice(index) for index in self.chunk.structure.sites]
         super().__init__(Prices(setting, whole.prices.tables), Assignment(setting, choices))
@@ -77,7 +78,7 @@ class ChunkRoutes(Routes):
         return Strategy(choice.uses, (value,) * operands, (gradient,) * operands, value, gradient)
 
     def whole_site(self, site: int) -> int:
-        """-1, for a bucket, stays."""
+        """That of a bucket, which is negative, stays."""
         return (
             site if site < 0 else self.whole.structure.site_of[self.chunk.whole[self.structure.sites[site]]]
         )
@@ -95,7 +96,7 @@ class ChunkRoutes(Routes):
 
 
 def chunk_routes(routes: Routes, number: int) -> ChunkRoutes:
-    return ChunkRoutes(routes, chunk_setting(routes.setting, number))
+    return ChunkRoutes(routes, chunk_setting(routes.setting, number), links_of(routes.setting, number))
 
 
 def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
@@ -105,8 +106,9 @@ def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
     found = []
     for number in range(len(routes.setting.pipeline.recomputes)):
         setting = chunk_setting(routes.setting, number, alike=True)
-        if (key := (setting.workload, setting.recompute)) not in known:
-            known[key] = ChunkRoutes(routes, setting)
+        links = links_of(routes.setting, number)
+        if (key := (setting.workload, setting.recompute, links)) not in known:
+            known[key] = ChunkRoutes(routes, setting, links)
         found.append(known[key])
     return found
 
@@ -123,6 +125,13 @@ def shared_parameters(setting: Setting) -> dict[int, list[int]]:
     return found
 
 
-def transfer_seconds(setting: Setting, nbytes: float, *, latency: bool = True) -> float:
-    """Every device of a stage sends so much to its like in the next, all at once."""
-    return collective_seconds(setting.mesh.across_stages(), "permute", (0,), float(nbytes), latency=latency)
+def links_of(setting: Setting, number: int) -> tuple[Mesh, Mesh]:
+    """Those over which a chunk is sent its activations, and its gradients."""
+    mesh, stages = setting.mesh, setting.mesh.stages
+    before, stage, after = (chunk % stages for chunk in (number - 1, number, number + 1))
+    return mesh.link(before, stage), mesh.link(stage, after)
+
+
+def transfer_seconds(link: Mesh, nbytes: float, *, latency: bool = True) -> float:
+    """Every device of a stage sends so much to its like in another, all at once."""
+    return collective_seconds(link, "permute", (0,), float(nbytes), latency=latency)

@@ -113,7 +113,7 @@ class Options(BaseModel):
     imbalance: Annotated[float, BeforeValidator(_not_a_flag)] = Field(
         DEFAULT_IMBALANCE,
         ge=1,
-        le=MAX_BATCH,
+        allow_inf_nan=False,
         description="The tokens that the fullest device's experts get, as a multiple of an even share",
     )
     pins: Annotated[

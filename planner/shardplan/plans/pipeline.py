@@ -1,5 +1,6 @@
 """A pipeline: where the model's blocks are cut into chunks, and what each chunk recomputes."""
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
@@ -17,7 +18,7 @@ class Pipeline:
     """The first block of each chunk but the first. The last chunk may have only the head."""
     blocks: int
     recompute: Recompute = field(default_factory=Recompute)
-    """As it is asked for: a number counts in the longest chunk."""
+    """As it is asked for: see `recomputing` for what a number means."""
     recomputes: tuple[Recompute, ...] = ()
     """By chunk."""
 
@@ -38,13 +39,19 @@ class Pipeline:
         return range(stage, len(self.cuts) + 1, self.stages)
 
     def recomputing(self, recompute: Recompute, *, tapered: bool) -> Self:
-        """If `tapered`, a later stage recomputes just so much that it keeps no more blocks than the first."""
+        """A number holds in each chunk or, if `tapered`, in the one that keeps most blocks in flight.
+
+        The others then recompute just so much that they keep no more than it.
+        """
         lengths = [len(span) for span in self.spans]
         if tapered:
             flying = [most_in_flight(self.stages, self.interleave, stage) for stage in range(self.stages)]
-            kept = (max(lengths) - recompute.blocks) * flying[0]
-            counts = [max(n - kept // flying[chunk % self.stages], 0) for chunk, n in enumerate(lengths)]
+            pairs = list(zip(lengths, flying * self.interleave, strict=True))
+            length, passes = max(pairs, key=math.prod)
+            kept = max(length - recompute.blocks, 0) * passes
+            counts = [max(length - kept // passes, 0) for length, passes in pairs]
         else:
             counts = [min(recompute.blocks, length) for length in lengths]
         each = tuple(Recompute(count, recompute.selective and count > 0) for count in counts)
-        return replace(self, recompute=recompute, recomputes=each)
+        asked = replace(recompute, blocks=self.longest) if counts == lengths else recompute
+        return replace(self, recompute=asked, recomputes=each)

@@ -26,7 +26,7 @@ class ExpertSplit(Part):
         description="Those of them over which tokens travel to their experts"
     )
     width_axes: tuple[int, ...] = Field(description="Those that split each expert's inner width")
-    imbalance: float
+    imbalance: float = Field(description="As stated, or the most that there can be")
 
 
 def expert_split(plan: Plan) -> ExpertSplit | None:
@@ -52,7 +52,7 @@ def expert_split(plan: Plan) -> ExpertSplit | None:
             axes=up.dims[0],
             dispatch_axes=tuple(axis for axis in up.dims[0] if axis in tokens.sharded),
             width_axes=up.dims[1],
-            imbalance=imbalance,
+            imbalance=min(imbalance, experts / max(held, int(str(shapes[_CHOSEN][-1])))),
         )
         found[split] += 1
     return next((split.model_copy(update={"layers": count}) for split, count in found.most_common(1)), None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardplan.plans.chunking import ChunkRoutes, shared_parameters, transfer_seconds
 from shardplan.plans.routes import Routes
 from shardplan.plans.schedules import ends
-from shardplan.plans.timeline import Timing, Traffic, TrafficKey, time_chunk
+from shardplan.plans.timeline import EXPOSED, Timing, Traffic, TrafficKey, time_chunk
 
 GATHER, FORWARD, BACKWARD, REDUCTION, OPTIMIZER = range(5)
 _LANES = ("compute_seconds", "blocking_seconds", "exposed_seconds", "optimizer_seconds", "host_seconds")
@@ -64,7 +64,8 @@ def _shared_traffic(routes: Routes) -> list[Traffic]:
         for stage in holders if nbytes and len(holders) > 1 else ():
             found[stage].calls += 1
             found[stage].nbytes += nbytes
-            found[stage].seconds += transfer_seconds(routes.setting, nbytes * 2 * (1 - 1 / len(holders)))
+            link = routes.setting.mesh.link(min(holders), max(holders))
+            found[stage].seconds += transfer_seconds(link, nbytes * 2 * (1 - 1 / len(holders)))
     return found
 
 
@@ -77,7 +78,7 @@ def _total(
 ) -> Timing:
     lanes = dict.fromkeys(_LANES, 0.0) | {"exposed_seconds": shared.seconds}
     traffic: dict[TrafficKey, Traffic] = (
-        {("tied gradients", -1, "all_reduce", (0,)): shared} if shared.calls else {}
+        {("tied gradients", EXPOSED, "all_reduce", (0,)): shared} if shared.calls else {}
     )
     for chunk in dict.fromkeys(chunks):
         for phase, timing in enumerate(known[chunk]):
@@ -85,7 +86,8 @@ def _total(
             for lane in _LANES:
                 lanes[lane] += times * getattr(timing, lane)
             for (what, site, kind, axes), each in timing.traffic.items():
-                total = traffic.setdefault((what, chunk.whole_site(site), kind, axes), Traffic())
+                place = chunk.whole_site(site) if phase in (FORWARD, BACKWARD) else EXPOSED
+                total = traffic.setdefault((what, place, kind, axes), Traffic())
                 total.calls += times * each.calls
                 total.nbytes += times * each.nbytes
                 total.seconds += times * each.seconds

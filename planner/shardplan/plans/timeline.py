@@ -35,9 +35,11 @@ class Traffic:
 CHUNK_PHASES = ("gather", "forward", "backward", "reduction", "optimizer")
 """A pipeline's stage runs the second and third once for each pass, and the others once a step."""
 SEND = "send"
+EXPOSED = -2
+"""In place of a site, for a bucket that has no compute to hide behind."""
 
 TrafficKey = tuple[str, int, str, tuple[int, ...]]
-"""What moves, the site that it moves for (or -1 for a bucket of parameters), the kind, and the axes."""
+"""What moves, the site that it moves for (or -1 or EXPOSED for a bucket of parameters), the kind, and the axes."""
 
 
 @dataclass(frozen=True)
@@ -243,7 +245,9 @@ class _Replay:
         what, events = "activation gradients" if backward else "activations", []
         for number, index in enumerate(routes.arriving(backward=backward)):
             nbytes = routes.cost(index).output_bytes
-            seconds = transfer_seconds(routes.setting, nbytes, latency=number == 0)  # they start together
+            seconds = transfer_seconds(
+                routes.links[backward], nbytes, latency=number == 0
+            )  # they start together
             events.append(
                 _Event(seconds, 0, index, (what, routes.structure.site_of[index], SEND, (0,)), nbytes)
             )

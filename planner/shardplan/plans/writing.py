@@ -205,7 +205,7 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
                 ":shared" * (node.op == FAN_OUT)
             )
             what = f"{what} of {place}"
-        total = merged.setdefault((what, kind, axes, site >= 0), Traffic())
+        total = merged.setdefault((what, kind, axes, site != -1), Traffic())
         total.calls, total.nbytes, total.seconds = (
             total.calls + traffic.calls,
             total.nbytes + traffic.nbytes,

@@ -17,15 +17,15 @@ def first_bound(family: Family) -> float:
     """For the whole family, without building its tables."""
     kept: dict[Hashable, float] = family.workload.memo("first bounds")
     if family not in kept:
-        is_plain = not (
+        is_monotone = not (
             family.pipeline or family.workload.expert_counts
         )  # the first row is then the quickest
-        limit = math.inf if is_plain else family.setting(0, 0).tensor_limit_bytes
+        limit = math.inf if is_monotone else family.setting(0, 0).tensor_limit_bytes
         kept[family] = min(
             float(
                 np.maximum(each.seconds, each.host_seconds).min(initial=math.inf, where=each.nbytes <= limit)
             )
-            for each in floors_of(family, range(1 if is_plain else len(family.rows)))
+            for each in floors_of(family, range(1 if is_monotone else len(family.rows)))
         )
     return kept[family]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from shardplan.cluster import Cluster, Mesh
+from shardplan.errors import spell_choices
 from shardplan.launchers import Launcher
 from shardplan.plans.habits import OWN
 from shardplan.plans.pipeline import Pipeline
@@ -33,7 +34,7 @@ class Family:
     busy: bool = False
     """As in Setting."""
     pipeline: Pipeline | None = None
-    """Its cuts. A column then says what its first stage recomputes."""
+    """Its cuts. A column then counts blocks in a chunk."""
 
     @property
     def cluster(self) -> Cluster:
@@ -170,7 +171,11 @@ def why_no_passes(workload: Workload, ranks: int, stages: int = 1) -> str:
             if workload.options.interleave
             else f"{stages} passes"
         )
-        return f"{stages} stages need {need}, and the batch gives {' or '.join(map(str, counts))}"
+        if workload.pooling.obstacle and not workload.options.micro_batch:
+            return (
+                f"{stages} stages need {need}, but the model's samples affect each other; give --micro-batch"
+            )
+        return f"{stages} stages need {need}, and the batch gives {spell_choices(counts)}"
     batch, micro_batch = workload.batch, workload.options.micro_batch
     if micro_batch and batch % micro_batch:
         return f"the example's batch of {batch} is not a multiple of {micro_batch}; give --batch"

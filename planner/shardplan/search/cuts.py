@@ -8,15 +8,14 @@ from shardplan.plans.workload import Workload
 from shardplan.search.loads import loads_of
 from shardplan.solver.problem import Floats
 
-USUAL_TOKENS = 8192
+LEAST_PASSES = 2
 
 
 def balanced_pipeline(workload: Workload, device: Device, stages: int, interleave: int) -> Pipeline:
     kept: dict[tuple[int, int], Pipeline] = workload.memo(("cuts", device))
     if (key := (stages, interleave)) not in kept:
-        # At a usual size of a pass, since launches outweigh the work in a tiny one.
-        usual = max(min(USUAL_TOKENS // (workload.tokens_per_sample or 256), workload.batch // 16), 1)
-        sums = loads_of(workload, device, workload.options.micro_batch or usual).seconds[:, 0]
+        # For a large pass, whatever the micro-batch, so that a plan that is asked for again has the same cuts.
+        sums = loads_of(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, 0]
         kept[key] = Pipeline(stages, balanced_cuts(sums, stages, interleave), len(workload.structure.blocks))
     return kept[key]
 

@@ -105,7 +105,7 @@ class _Rates:
         copies, holds, times = self._counts("copies"), self.held.sites, self.times
         forward = self.part * (copies @ times.forward + self._counts("replays") @ times.backward)
         backward = self.part * copies @ times.backward
-        values, gradients = self._counts("arriving") * self.part * times.seconds_per_sent_byte
+        arriving = self.part * (self._counts("arriving") @ times.sending).sum(axis=0)
         nodes, sites = self.prices.program.nodes, self.prices.workload.structure.sites
         is_source = np.array([nodes[index].is_source for index in sites])[:, None]
         results = np.where(is_source, self.held.copies, holds[:, held.OUTPUT])
@@ -115,8 +115,7 @@ class _Rates:
                 column.BACKWARD: self._time(backward, network=0),
                 column.FORWARD_TALK: self._time(forward),
                 column.BACKWARD_TALK: self._time(backward),
-                column.RESULT_BYTES: self._memory(results * self.share)
-                + self._time(values @ times.forward + gradients @ times.backward),
+                column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving),
                 column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
                 column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
             }

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Hashable, Sequence
 
 from shardplan.cluster import Cluster, Mesh
+from shardplan.cluster.mesh import stage_cluster
 from shardplan.plans.recipe import divisors
 from shardplan.plans.workload import Workload
 
@@ -23,11 +24,13 @@ def level_sizes(cluster: Cluster) -> tuple[int, ...]:
 
 
 def given_mesh(workload: Workload, cluster: Cluster) -> Mesh | None:
-    """Pins name mesh axes, so with pins and no mesh the axes are the cluster's levels."""
+    """Pins name mesh axes, so with pins and no mesh the axes are the cluster's levels, or a stage's."""
     shape = workload.options.mesh
     if shape is None and workload.pins and workload.options.recipe is None:
         levels = tuple(level.size for level in cluster.levels)
         shape = levels if 0 < len(levels) <= MOST_AXES else level_sizes(cluster)
+        if (stages := workload.options.stages or 1) > 1:
+            shape = (stages, *level_sizes(stage_cluster(cluster, stages)))
     return None if shape is None else Mesh(shape, cluster)
 
 

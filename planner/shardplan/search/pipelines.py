@@ -1,11 +1,10 @@
 """Which pipelines the search tries, and why one that is asked for cannot be."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from shardplan.cluster import Cluster, Mesh, format_shape
 from shardplan.cluster.mesh import stage_cluster
-from shardplan.errors import InputError
+from shardplan.errors import InputError, spell_choices
 from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.recipe import divisors
 from shardplan.plans.recompute import WORDS
@@ -71,11 +70,6 @@ def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int 
         )
 
 
-def spell_choices(numbers: Iterable[int]) -> str:
-    *others, last = map(str, numbers)
-    return f"{', '.join(others)} or {last}" if others else last
-
-
 def staged(family: Family, as_given: bool = False) -> list[Family]:
     """A family on a stage's mesh, for each interleaving that can run, or `as_given` for just one.
 
@@ -95,12 +89,20 @@ def staged(family: Family, as_given: bool = False) -> list[Family]:
     ]
 
 
+def has_default_cuts(family: Family) -> bool:
+    """Whether they are those that an estimate takes."""
+    pipeline = family.pipeline
+    if pipeline is None or not family.workload.habits.even_stages:
+        return True
+    return pipeline.cuts == even_cuts(pipeline.blocks, len(pipeline.cuts) + 1)
+
+
 def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:
-    """A stage is sharded as a whole cluster would be; unasked, on the plainer meshes only."""
+    """A stage is sharded as a whole cluster would be; unasked, on the usual meshes only."""
     part = stage_cluster(cluster, stages)
     if mesh is None:
         flat = [
-            each for each in all_families(workload, part) if workload.options.asked_stages or _is_plain(each)
+            each for each in all_families(workload, part) if workload.options.asked_stages or _is_usual(each)
         ]
     else:
         flat = free_families(workload, Mesh(mesh.shape[1:] or (1,), part))
@@ -116,7 +118,7 @@ def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stag
     ]
 
 
-def _is_plain(family: Family) -> bool:
+def _is_usual(family: Family) -> bool:
     """One model axis at most. A second data axis follows the nodes, or serves to split experts."""
     is_natural = family.mesh.shape == level_sizes(family.mesh.cluster) or bool(family.workload.expert_counts)
     return len(family.model_axes) < 2 and family.roles.count(DATA) < 2 + is_natural

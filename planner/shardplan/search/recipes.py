@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shardplan.cluster import MAX_AXES, Cluster, Mesh, format_shape
-from shardplan.errors import InputError
+from shardplan.errors import InputError, spell_choices
 from shardplan.launchers import launcher_named
 from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
 from shardplan.plans.workload import Workload
 from shardplan.search.candidates import Family, why_no_passes
 from shardplan.search.meshes import group_sizes, level_sizes, respects_levels
-from shardplan.search.pipelines import spell_choices, stage_counts, staged
+from shardplan.search.pipelines import stage_counts, staged
 
 NODES_TO_A_SHARD_GROUP = (4, 16, 64)
 
@@ -123,8 +123,11 @@ def exact_recipe(degrees: Mapping[str, int], cluster: Cluster) -> Recipe:
     if recipe.devices != cluster.devices:
         rest, left = divmod(cluster.devices, recipe.devices)
         mended = {**degrees, "shard": recipe.shard * rest}
+        if recipe.ep > 1:
+            mended["ep"] = math.gcd(recipe.ep, recipe.replicate * mended["shard"])
         raise InputError(
-            f"The recipe {spell(degrees)} takes {recipe.devices} devices, but {cluster.name} has {cluster.devices}. "
+            f"The recipe {spell(degrees)} takes {recipe.devices} device{'s' * (recipe.devices > 1)}, but "
+            f"{cluster.name} has {cluster.devices}. "
             f"The degrees must multiply to that{'' if left else f', as in {spell(mended)}'}."
         )
     return recipe

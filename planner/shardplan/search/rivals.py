@@ -9,6 +9,7 @@ from shardplan.plans.workload import Workload
 from shardplan.search.bounds import first_bound, rounded
 from shardplan.search.candidates import Family
 from shardplan.search.outcomes import Brief
+from shardplan.search.pipelines import has_default_cuts
 from shardplan.search.recipes import baseline_recipes, expressible, objection, recipe_families, why_not
 from shardplan.search.searcher import Found, Searcher
 
@@ -27,6 +28,7 @@ def baselines(
     """Each usual recipe at its best, under the same mesh, pins, limit and launcher as the plan."""
     for name, recipes in baseline_recipes(workload, cluster, mesh).items():
         every = [family for recipe in recipes for family in recipe_families(workload, cluster, recipe, mesh)]
+        every = [family for family in every if has_default_cuts(family)]
         if not (families := expressible(every)):
             note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
             yield Baseline(name=name, step_seconds=None, fits=False, note=note)

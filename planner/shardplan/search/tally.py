@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardplan.plans.chunking import ChunkWorkload, chunk_setting, transfer_seconds
+from shardplan.plans.chunking import ChunkWorkload, chunk_setting, links_of, transfer_seconds
 from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.prices import Prices
 from shardplan.plans.recompute import Recompute
@@ -46,7 +46,8 @@ class Times:
     backward: Floats
     first: Floats
     last: Floats
-    seconds_per_sent_byte: float = 0.0
+    sending: Floats
+    """As `forward` and `backward`, times the seconds for each byte that the piece is sent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ def times_of(prices: Prices) -> Times:
         phases = np.array(
             [[[1, others, 0, 0]], [[0, 0, others, 1]], [[1, 0, 0, 0]], [[0, 0, 0, 1]]], np.float64
         )
-        return Times([_whole(prices, setting.recompute)], *phases)
+        return Times([_whole(prices, setting.recompute)], *phases, np.zeros((2, 1, 4)))  # type: ignore[call-arg]
     stages, chunks = pipeline.stages, len(pipeline.recomputes)
     seconds, _ = loads_of(setting.workload, prices.device, setting.micro_batch).of_chunks([pipeline])
     chains = path_weights(stages, pipeline.interleave, setting.passes)
@@ -78,12 +79,16 @@ def times_of(prices: Prices) -> Times:
     found: dict[int, tuple[Piece, Floats]] = {}
     for number in range(chunks):
         piece = _chunk(prices, pipeline, number)
-        found.setdefault(id(piece), (piece, np.zeros(2)))[1][:] += passes[number], once[number]
+        rates = [transfer_seconds(link, 1, latency=False) for link in links_of(setting, number)]
+        found.setdefault(id(piece), (piece, np.zeros(4)))[1][:] += (
+            once[number],
+            *passes[number] * np.array([1, *rates]),
+        )
     pieces, weights = zip(*found.values(), strict=True)
-    each, single = np.array(weights).T[..., None]
+    single, each, values, gradients = np.array(weights).T[..., None]
     first, forward, backward, last = np.eye(4)
-    per_byte = transfer_seconds(setting, 1, latency=False)
-    return Times(list(pieces), each * forward, each * backward, single * first, single * last, per_byte)
+    sending = np.array([values * forward, gradients * backward])
+    return Times(list(pieces), each * forward, each * backward, single * first, single * last, sending)
 
 
 def holds_of(prices: Prices, recompute: Recompute, pipeline: Pipeline | None) -> Holds:

@@ -86,7 +86,8 @@ def _recompute(stages: Sequence[Stage]) -> str:
 
 
 def _range(values: Sequence[float], spell: Callable[[float], str]) -> str:
-    low, high = spell(min(values)), spell(max(values))
+    """Falling, if the figure falls from the first stage to the last."""
+    low, high = map(spell, sorted([min(values), max(values)], reverse=values[0] > values[-1]))
     if low == high:
         return low
     number, _, unit = low.partition(" ")

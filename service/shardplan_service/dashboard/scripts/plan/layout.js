@@ -31,7 +31,8 @@ function recomputeWords({ pipeline, recompute }) {
 
 function expertWords({ options }, split) {
   const layers = split.layers > 1 ? `Each of ${split.layers} layers` : "One layer";
-  const source = "imbalance" in options ? "as was asked" : "which is assumed";
+  const asked = options.imbalance > split.imbalance ? "the most that there can be" : "as was asked";
+  const source = "imbalance" in options ? asked : "which is assumed";
   return [
     `${layers} has ${split.experts} experts, and a token takes ${split.chosen}. `,
     split.axes.length
