@@ -88,7 +88,15 @@ def shaped(a, b, c, d):
     """The operators whose result is whatever shape or type their node says."""
     x, same = torch.rand(a, b, c).double(), (a, b, c)
     views = [([x], {}, (a * b, c)), ([x.view(a, b * c)], {}, same), ([x], {}, (c, 1, b * a))]
+    chosen, weights = torch.rand(a, b, c).topk(2).indices, torch.rand(a, b, 2).double()
+    up, down = torch.rand(c, d, c).double(), torch.rand(c, c, d).double()
     return {
+        "experts": [([x, chosen, weights, up, down], {"activation": "silu"}, same)],
+        "ranking": [([x], {"dim": 2, "k": 2}, (a, b, 2)), ([x], {"dim": 1}, same)],
+        "put_along": [
+            ([x, chosen, weights], {"dim": 2, "add": True}, same),
+            ([x, chosen], {"dim": 2, "value": 1}, same),
+        ],
         "view": views,
         "expand": [([x[:, :1]], {}, (d, a, b, c))],
         "full": [([], {"fill_value": 3}, same)],
@@ -100,7 +108,8 @@ def shaped(a, b, c, d):
 def examples(kind, sizes, most):
     """Each is a node, its operands and what plain PyTorch gives."""
     torch.manual_seed(0)
-    op = f"{'shardplan' if kind == 'scaled_dot_product_attention' else 'aten'}.{kind}"
+    own = kind in ("scaled_dot_product_attention", "experts", "ranking", "put_along")
+    op = f"{'shardplan' if own else 'aten'}.{kind}"
     tries = shaped(*sizes).get(kind) or (
         (operands, attrs, None) for operands in stock_operands(*sizes) for attrs in variants(op, operands)
     )
@@ -133,7 +142,7 @@ def attempt(op, operands, attrs, shape):
             )
             node = Node("y", op, names, tuple(result.shape), str(result.dtype)[6:], attrs)
         else:
-            node = Node("y", op, names, shape, "float64", attrs)
+            node = Node("y", op, names, shape, "int64" if op.endswith("ranking") else "float64", attrs)
         call = Call(shapes, dtypes, node.shape, node.dtype, attrs)
         factoring_of(node, call)
         leaves = [x if x is None else x.clone().requires_grad_(x.is_floating_point()) for x in operands]
