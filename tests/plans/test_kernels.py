@@ -6,12 +6,15 @@ import pytest
 
 import shardplan
 from benchmarks.predictions import published
+from shardplan.api import graph_of
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import preset
 from shardplan.plans.habits import HABITS
 from shardplan.plans.memory import peak_memory
 from shardplan.plans.needs import priced_routes, refuse_unrunnable
+from shardplan.plans.reading import Reading
 from shardplan.plans.timeline import time_step
+from shardplan.resharding.steps import LOCAL_KINDS
 from tests.models import cluster, llama, mlp
 
 TOKENS, WIDTH = 4 * 2048, 1024
@@ -212,6 +215,19 @@ def test_launchers_differ_as_their_table_says():
     assert own.time.exposed_seconds < 0.8 * background
     with pytest.raises(shardplan.InputError, match="Did you mean 'megatron'"):
         estimate("megatorn")
+
+
+def test_megatron_moves_no_piece_of_a_fused_weight_but_the_runtime_must():
+    def moved_weights(routes):
+        into = [r for each in routes.of.values() for r in each if routes.program.facts[r.source].is_weight]
+        return [step for r in into for step in r.forward + r.backward if step.kind not in LOCAL_KINDS]
+
+    graph = graph_of({"model_type": "gpt2", "n_layer": 2, "n_embd": 1024, "n_head": 16, "vocab_size": 4096})
+    sizes = {"batch": 4, "micro_batch": 4, "seq": 1024, "recompute": "none"}
+    plan = shardplan.estimate(graph, "h100:2", recipe="tp=2,sp=0", launcher="megatron", **sizes)
+    assert {each.kind for each in plan.collectives} == {"all_reduce"}
+    assert not moved_weights(priced_routes(plan))
+    assert moved_weights(Reading(plan).routes())
 
 
 def test_the_range_is_wider_and_says_why_outside_what_was_checked():

@@ -7,6 +7,7 @@ from shardplan.plans.outline import outline_of
 from shardplan.plans.prices import OperatorCost, Prices
 from shardplan.plans.setting import Assignment, Setting
 from shardplan.plans.weights import Movement, movement
+from shardplan.plans.workload import Workload
 from shardplan.resharding import Layout, Step
 from shardplan.strategies.fanout import FAN_OUT
 
@@ -91,7 +92,11 @@ class Routes:
         return self._steps[key]
 
     def _between(self, index: int, source: Layout, target: Layout) -> tuple[Step, ...]:
-        return () if source == target else self.prices.paths(index).steps(source, target)
+        if source == target or (
+            is_stored_as_read(self.prices.workload, index) and same_share(source, target)
+        ):
+            return ()
+        return self.prices.paths(index).steps(source, target)
 
     def _regathers(self, index: int, slot: int) -> bool:
         by_habit = self.prices.workload.habits.regathers and all(
@@ -120,6 +125,23 @@ class Routes:
         if self._paths(index, slot)[0]:
             return self._regathers(index, slot) and not self._is_remade(source)
         return self._is_remade(source)
+
+
+def is_stored_as_read(workload: Workload, index: int) -> bool:
+    """In flat buffers a fused weight is stored by heads, so its pieces are split as their readers want them."""
+    program = workload.program
+    return (
+        workload.habits.flat_buffers
+        and program.facts[index].is_weight
+        and not program.is_parameter(index)
+        and program.rows[index].kernel == "view"
+        and program.nodes[index].op != FAN_OUT  # a tied weight is stored in one way for all its readers
+    )
+
+
+def same_share(first: Layout, second: Layout) -> bool:
+    """Whether they differ at most in the dimensions that their axes split."""
+    return (first.sharded, first.pending) == (second.sharded, second.pending)
 
 
 def may_regather(setting: Setting, index: int, slot: int) -> bool:

@@ -303,12 +303,10 @@ class _Replay:
 
     def _collectives(self, what: str, index: int, steps: Sequence[Step | Collective]) -> Iterator[_Event]:
         site = self.routes.structure.site_of[index]
-        # In flat buffers a fused weight is stored by heads, so the host has no pieces of it to move.
-        habits = self.routes.prices.workload.habits
-        stored = habits.flat_buffers and self.routes.program.facts[index].is_weight
+        held = self.routes.prices.workload.habits.held
         for step in steps:
             if step.kind not in LOCAL_KINDS:
-                host = 0.0 if stored else self._starting + habits.held * step.seconds
+                host = self._starting + held * step.seconds
                 yield _Event(step.seconds, host, index, (what, site, step.kind, step.axes), step.nbytes)
 
     def _bucket(self, which: str, number: int) -> _Bucket | None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardplan.plans.prices import Prices
 from shardplan.plans.recompute import Recompute
+from shardplan.plans.routes import is_stored_as_read, same_share
 from shardplan.plans.weights import parameter_paths
 from shardplan.resharding import Layout
 from shardplan.search.census import REGATHERS, census_of
@@ -115,16 +116,19 @@ class Amounts:
     def _moved(self, maker: int, taker: int, slot: int, *, regathers: bool) -> Floats:
         source, paths = self._sites[maker], self.prices.paths(self._sites[maker])
         made, taken = self._spread(maker, None), self._spread(taker, slot)
-        differ = _differ(made, taken)
+        is_stored = is_stored_as_read(self.prices.workload, source)
+        differ = _differ_in_share(made, taken) if is_stored else _differ(made, taken)
         amounts = np.zeros((*differ.shape, len(ACTIVATION)))
         if self._program.facts[self._sites[taker]].operand_gradients[slot]:
             given, wanted = self._spread(taker, slot, gradient=True), self._spread(maker, None, gradient=True)
             if len(given.layouts) > 1 or given.layouts != wanted.layouts:
                 amounts[..., BACK] = _widened(paths.seconds(given.layouts, wanted.layouts), given, wanted).T
+                if is_stored:
+                    amounts[..., BACK] *= _differ_in_share(wanted, given)
         itemsize = self.prices.itemsize(source)
         amounts[..., KEPT_BYTES] = after = self._elements(source, taken) * itemsize
         if differ.any():
-            amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken)
+            amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
             amounts[..., OWN_BYTES] = after * differ
         if regathers:
             again = differ & [strategy.regather for strategy in self._strategies(taker)]
@@ -233,6 +237,11 @@ def _differ(first: _Spread, second: _Spread) -> Any:
         for side in (first, second)
     )
     return rows[:, None] != columns
+
+
+def _differ_in_share(first: _Spread, second: _Spread) -> Any:
+    matrix = np.array([[not same_share(one, other) for other in second.layouts] for one in first.layouts])
+    return _widened(matrix, first, second)
 
 
 def _only(spread: _Spread, axes: set[int]) -> _Spread:

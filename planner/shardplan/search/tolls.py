@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardplan.cluster import Mesh, collective_seconds
 from shardplan.plans.prices import Prices
 from shardplan.plans.recipe import Recipe
+from shardplan.plans.routes import is_stored_as_read
 from shardplan.plans.tables import Tables
 from shardplan.resharding import Layout
 from shardplan.search.candidates import Family
@@ -120,7 +121,7 @@ def _sketch(prices: Prices) -> _Sketch:
         )
     edges = []
     for (maker, taker, slot), copies in zip(census.edges, census.edge_copies, strict=True):
-        if program.is_parameter(sites[maker]):
+        if program.is_parameter(sites[maker]) or is_stored_as_read(prices.workload, sites[maker]):
             continue
         changes = _changes(
             [each.output for each in options[maker]], [each.input(slot) for each in options[taker]]
