@@ -158,6 +158,7 @@ class Tangle(nn.Module):
         torch.manual_seed(0)
         self.embed, self.unused, self.drop = nn.Embedding(7, 6), nn.Linear(2, 2), drop
         self.layers = nn.ModuleList(Layer() for _ in range(8))
+        self.layers[4].up = self.layers[0].up  # in two chunks of one stage, if four stages interleave
 
     def forward(self, tokens):
         x = first = self.embed(tokens)
@@ -186,7 +187,7 @@ def frozen_later(plan):
     calls = []
     if not sharded.embed.weight.is_meta:
         sharded.embed.weight.register_post_accumulate_grad_hook(calls.append)
-    for frozen in ((), ("layers.3",), ("embed", "layers.0", "layers.1", "layers.2", "layers.4")):
+    for frozen in ((), ("layers.3",), ("embed", "layers.0", "layers.1", "layers.2", "layers.5")):
         for model in (plain, sharded):
             model.zero_grad()
             for path in frozen:
@@ -214,7 +215,7 @@ def dropout(plans):
 def turns_and_memory(plan):
     model, turns, run = shardplan.parallelize(Tangle(), plan, check=False), [], Trip.run
     stages, interleave = len(plan.stages), plan.pipeline.interleave
-    stage, step = dist.get_rank() * stages // 4, plan.workload.batch // plan.passes
+    stage, step = plan.stage_of(dist.get_rank()), plan.workload.batch // plan.passes
 
     def noted(trip, *, backward):
         turns.append((backward, trip._chunk, trip))
@@ -266,26 +267,24 @@ def failures(plan):
         sharded(**tokens(2))
 
 
-def test_tangled_cuts_freezing_dropout_failures_and_the_order_of_turns():
-    graph, dropping = (shardplan.capture(Tangle(drop), tokens(8)) for drop in (0.0, 0.3))
-    four, woven = (recipe_plan(graph, "pp=4", micro_batch=1, interleave=n, **FP32) for n in (1, 2))
-    paired = recipe_plan(graph, "pp=2,shard=2", micro_batch=1, interleave=3, **FP32)
-    plans = [random_plan(graph, (2, 2), seed, stages=2) for seed in range(24 if THOROUGH else 2)]
-    on_ranks(
-        each,
-        4,
-        [
-            *[(tangled, plan) for plan in (woven, *[paired] * THOROUGH, *plans)],
-            *[(turns_and_memory, plan) for plan in (four, paired, *[woven] * THOROUGH)],
-            (frozen_later, four),
-            (failures, four),
-            *[(failures, woven)] * THOROUGH,
-            (
-                dropout,
-                [
-                    recipe_plan(dropping, "pp=4", micro_batch=2, **FP32 | more)
-                    for more in ({}, {"recompute": "full", "interleave": 2})
-                ],
-            ),
-        ],
-    )
+@pytest.fixture(scope="module")
+def tangle():
+    return shardplan.capture(Tangle(), tokens(8))
+
+
+def test_tangled_cuts_freezing_and_failures(tangle):
+    four, woven = (recipe_plan(tangle, "pp=4", micro_batch=1, interleave=n, **FP32) for n in (1, 2))
+    assert woven.parameters["layers.0.up.weight"].stages == [0]
+    plans = [random_plan(tangle, (2, 2), seed, stages=2) for seed in range(24 if THOROUGH else 2)]
+    cases = [(tangled, plan) for plan in (woven, *plans)]
+    cases += [(function, four) for function in (turns_and_memory, frozen_later, failures)]
+    cases += [(turns_and_memory, woven), (failures, woven)] * THOROUGH
+    on_ranks(each, 4, cases)
+
+
+def test_dropout_evaluation_and_the_interleaved_order(tangle):
+    dropping = shardplan.capture(Tangle(0.3), tokens(8))
+    settings = FP32, FP32 | {"recompute": "full", "interleave": 2}
+    plans = [recipe_plan(dropping, "pp=2", micro_batch=2, **options) for options in settings]
+    woven = recipe_plan(tangle, "pp=2", micro_batch=1, interleave=3, **FP32)
+    on_ranks(each, 2, [(turns_and_memory, woven), (dropout, plans)])
