@@ -69,9 +69,17 @@ def test_every_launcher_with_expert_parallelism_gets_its_degree():
 
 
 def test_experts_that_are_not_spread_go_to_every_launcher():
-    plan = planned("shard=8", "mixtral", **EIGHT)
+    plan = planned("shard=4", "mixtral", cluster="h100:4")
     assert not any(objections(plan).values())
     assert "import shardplan" not in shardplan.export(plan, "torch").config
+
+
+def test_fsdp_that_would_pad_the_experts_is_not_used():
+    plan = planned("shard=8", "mixtral", **EIGHT)
+    refused = {name: reason for name, reason in objections(plan).items() if reason}
+    assert refused.keys() == {"accelerate", "transformers"}
+    assert all("pad 4 of them over 8 ranks; it can shard over 1, 2, 4" in each for each in refused.values())
+    assert "plan.json" in shardplan.export(plan, "torch").files
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from shardplan.launchers.fsdp import regathering, sequence_limits
+from shardplan.launchers.fsdp import expert_limits, regathering, sequence_limits
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Departure
 from shardplan.launchers.shell import MASTER_ADDR, MASTER_PORT, NEXT_LINE, NODE_RANK
@@ -23,6 +23,7 @@ class Accelerate(TrainerLauncher):
     def limits(self, job: Job) -> Iterator[str]:
         recipe = job.recipe
         yield from sequence_limits(job)
+        yield from expert_limits(job)
         if recipe.cp > 1 and recipe.tp > 1:
             yield "it leaves tensor parallelism to transformers, whose mesh has no axis for cp"
         if recipe.cp > 1 and (not job.model.is_llama_like or job.model.window(job.seq or 0)):

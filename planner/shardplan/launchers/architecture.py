@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from shardplan.graph.experts import DOWN
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora import lora_of
 from shardplan.graph.lora_settings import Lora
@@ -70,8 +71,10 @@ class Architecture:
         return any(not node.shape for node in self.graph.sources("parameter"))
 
     @cached_property
-    def has_experts(self) -> bool:
-        return any(node.kind == "experts" for node in self.graph.nodes)
+    def expert_counts(self) -> list[int]:
+        """The distinct numbers of experts in its layers."""
+        weights = {node.inputs[DOWN] for node in self.graph.nodes if node.kind == "experts"}
+        return sorted({int(node.shape[0]) for node in self.graph.nodes if node.name in weights})
 
     @cached_property
     def is_random(self) -> bool:

@@ -6,6 +6,7 @@ These cannot cut a model or spread its experts, so such a plan gets a script tha
 import json
 from collections.abc import Iterator
 
+from shardplan.launchers.fsdp import expert_limits
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.templates import NO_CHECKPOINTS, training_script
@@ -67,4 +68,5 @@ class Torch(Launcher):
 
 def _needs_runtime(job: Job) -> bool:
     recipe = job.recipe
-    return recipe.pp * recipe.ep > 1 or (recipe.tp > 1 and job.model.has_experts)
+    splits_experts = any(expert_limits(job)) or (recipe.tp > 1 and bool(job.model.expert_counts))
+    return recipe.pp * recipe.ep > 1 or splits_experts

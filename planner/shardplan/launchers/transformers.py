@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from shardplan.launchers.fsdp import regathering
+from shardplan.launchers.fsdp import expert_limits, regathering
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Departure, experts_within_shard
 from shardplan.launchers.mixture import MIXTURES
@@ -48,6 +48,7 @@ class Transformers(TrainerLauncher):
         if job.recipe.ep > 1 and not job.model.mixture:
             yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
         yield from experts_within_shard(job)
+        yield from expert_limits(job)
 
     def departures(self, job: Job) -> Iterator[Departure]:
         yield from regathering(job, (1, 2))
