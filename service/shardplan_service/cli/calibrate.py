@@ -19,7 +19,7 @@ from shardplan_service.cli.terminal import check_output, printable
 def calibrate(
     logs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[LOG]...", help="Output of nccl-tests or `nvidia-smi topo -m`; - is stdin."),
+        typer.Argument(metavar="LOG", help="Output of nccl-tests or `nvidia-smi topo -m`; - is stdin."),
     ] = None,
     cluster: Annotated[
         str | None, typer.Option(help="The cluster to start from: h100:8x8, or a file.")

@@ -66,7 +66,12 @@ def _command(name: str, description: str) -> Callable[..., None]:
         ] = None,
         padded: Annotated[bool, typer.Option("--padded", help="Batches need an attention_mask.")] = False,
         mesh: Annotated[str | None, typer.Option(help="Like 8x8; the last axis is the nearest.")] = None,
-        recipe: Annotated[str | None, typer.Option(help="Like shard=8,tp=8,sp=1.")] = None,
+        recipe: Annotated[
+            str | None,
+            typer.Option(
+                help="Like shard=8,tp=8,sp=1. The other keys: replicate, zero, cp, ulysses, ep, pp."
+            ),
+        ] = None,
         stages: Annotated[
             int | None, typer.Option(help="Pipeline stages, with the sharding left free; 1 for no pipeline.")
         ] = None,
