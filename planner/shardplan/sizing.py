@@ -18,9 +18,8 @@ from shardplan.errors import InputError, NoFitError
 from shardplan.frontend.models import Config, Model, find_model
 from shardplan.graph.graph import Graph
 from shardplan.launchers import launcher_named
-from shardplan.plans.findings import unless_one
 from shardplan.plans.options import Options
-from shardplan.plans.part import Part
+from shardplan.plans.part import Part, unless
 from shardplan.plans.plan import Plan, WorkloadReport
 from shardplan.plans.recipe import Recipe
 from shardplan.plans.tokens import parse_tokens
@@ -55,7 +54,7 @@ class Size(Part):
     recipe: dict[str, int] | None
     micro_batch: int
     recompute: str
-    interleave: int = unless_one("The chunks in each stage of its pipeline")
+    interleave: int = unless(1, "The chunks in each stage of its pipeline")
     peak_bytes: int
     mfu: float
     tokens_per_second: float

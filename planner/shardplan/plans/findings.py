@@ -1,14 +1,8 @@
 """What a search reports beside its plan: how good the answer is, and what else it found."""
 
-from typing import Any
-
 from pydantic import Field
 
-from shardplan.plans.part import Part
-
-
-def unless_one(description: str) -> Any:
-    return Field(default=1, description=description, exclude_if=lambda value: value == 1)
+from shardplan.plans.part import Part, unless
 
 
 class SolverReport(Part):
@@ -33,7 +27,7 @@ class Baseline(Part):
     micro_batch: int | None = None
     recompute: str | None = None
     note: str | None = None
-    interleave: int = unless_one("The chunks in each stage of its pipeline")
+    interleave: int = unless(1, "The chunks in each stage of its pipeline")
 
 
 class Alternative(Part):
@@ -46,5 +40,5 @@ class Alternative(Part):
     recipe: dict[str, int] | None
     micro_batch: int
     recompute: str
-    stages: int = unless_one("Of its pipeline; to be asked for too")
-    interleave: int = unless_one("The chunks in each stage")
+    stages: int = unless(1, "Of its pipeline; to be asked for too")
+    interleave: int = unless(1, "The chunks in each stage")

@@ -1,8 +1,15 @@
 """What all parts of a plan's document share."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Part(BaseModel):
     # A field from a later version is kept. One that changes the meaning is announced in `requires`.
     model_config = ConfigDict(frozen=True, extra="allow")
+
+
+def unless(default: Any, description: str) -> Any:
+    """A field that a document leaves out while it has its default."""
+    return Field(default=default, description=description, exclude_if=lambda value: value == default)

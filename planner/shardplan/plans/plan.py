@@ -13,7 +13,7 @@ from shardplan.errors import InputError
 from shardplan.graph.format import save_document
 from shardplan.graph.schema import first_problem
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
-from shardplan.plans.part import Part
+from shardplan.plans.part import Part, unless
 from shardplan.resharding import coordinates
 
 FORMAT = 1
@@ -22,11 +22,6 @@ KNOWN_REQUIREMENTS: frozenset[str] = frozenset({"compile", "fused-loss", "float8
 
 DataShard = namedtuple("DataShard", ["index", "count"])
 """As `DistributedSampler` takes them: `rank=index, num_replicas=count`."""
-
-
-def _if_any(default: Any, description: str) -> Any:
-    """A field that only plans with a pipeline have."""
-    return Field(default=default, description=description, exclude_if=lambda value: not value)
 
 
 class MeshReport(Part):
@@ -53,7 +48,7 @@ class TimeReport(Part):
     exposed_seconds: float = Field(description="Waiting for parameter gathers and gradient reductions")
     optimizer_seconds: float
     host_seconds: float = Field(default=0, description="Waiting for the host to issue kernels")
-    bubble_seconds: float = _if_any(0, "Waiting for a pipeline's other stages")
+    bubble_seconds: float = unless(0, "Waiting for a pipeline's other stages")
 
 
 TIME_PARTS = {
@@ -78,7 +73,7 @@ class ParameterPlan(Part):
     layout: str = Field(description="Of the master copy, its gradient and its optimizer state")
     compute_layout: str
     zero: int = Field(ge=1, le=3, description="The ZeRO stage")
-    stages: list[int] = _if_any([], "In a pipeline, the stages that hold it")
+    stages: list[int] = unless([], "In a pipeline, the stages that hold it")
 
 
 class OperatorPlan(Part):
@@ -99,7 +94,7 @@ class Stage(Part):
 
     strategies: list[OperatorPlan]
     operators: dict[str, int] = Field(description="For each node of the graph, its index in strategies")
-    chunks: list[ChunkPlan] = _if_any([], "In a pipeline, the runs of blocks that it has")
+    chunks: list[ChunkPlan] = unless([], "In a pipeline, the runs of blocks that it has")
 
 
 class StageReport(Part):
@@ -183,7 +178,7 @@ class Plan(Part):
     collectives: list[CollectiveReport]
     parameters: dict[str, ParameterPlan]
     stages: list[Stage] = Field(min_length=1)
-    pipeline: PipelineReport | None = _if_any(None, "Only if there are several stages")
+    pipeline: PipelineReport | None = unless(None, "Only if there are several stages")
     graph: dict[str, Any] = Field(repr=False)
 
     def __repr__(self) -> str:

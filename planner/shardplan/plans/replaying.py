@@ -12,11 +12,12 @@ from shardplan.cluster.presets import preset_spelling
 from shardplan.plans.chunking import chunk_routes, priced_chunks
 from shardplan.plans.memory import KINDS, Sample, peak_memory
 from shardplan.plans.needs import priced_routes
+from shardplan.plans.part import unless
 from shardplan.plans.placement import ExpertSplit, expert_split
 from shardplan.plans.plan import Plan
 from shardplan.plans.routes import Routes
-from shardplan.plans.stage_replay import TIED, fullest_turns, stage_runs
-from shardplan.plans.stage_time import time_stages
+from shardplan.plans.stage_replay import fullest_turns, stage_runs
+from shardplan.plans.stage_time import TIED, time_stages
 from shardplan.plans.timeline import Span, time_chunk, time_step
 from shardplan.resharding import Layout, Step
 from shardplan.strategies.structure import layer_of
@@ -31,10 +32,6 @@ MAX_PATHS = 2
 _PHASES = ("first forward", "backward", "forward", "last backward", "optimizer")
 """As they run. The second and third take turns."""
 _STAGE_PHASES = ("gather", "forward", "backward", "reduction", TIED, "optimizer")
-
-
-def _if_any(description: str) -> Any:
-    return Field(default=None, description=description, exclude_if=lambda value: value is None)
 
 
 class Operator(BaseModel):
@@ -57,7 +54,7 @@ class Phase(BaseModel):
     spans: list[tuple[int, int, int, int, int]] = Field(
         description="The activity's and the operator's index, the start and length in nanoseconds, and bytes"
     )
-    chunk: int | None = _if_any("In a pipeline, whose it is. Chunks go to the stages in turn")
+    chunk: int | None = unless(None, "In a pipeline, whose it is. Chunks go to the stages in turn")
 
 
 class MemorySample(BaseModel):
@@ -107,8 +104,8 @@ class Replay(BaseModel):
         description="For each of the plan's collectives, the paths of the largest tensors that take it"
     )
     cluster: str | None = Field(description="The cluster's short name, if it has one")
-    pipeline: PipelineReplay | None = _if_any("Only if there are several stages")
-    experts: ExpertSplit | None = _if_any("Only if the model has experts")
+    pipeline: PipelineReplay | None = unless(None, "Only if there are several stages")
+    experts: ExpertSplit | None = unless(None, "Only if the model has experts")
 
 
 class _Catalogue:
@@ -182,10 +179,10 @@ def _replay_stages(routes: Routes, catalogue: _Catalogue) -> tuple[float, list[P
     stages, phases = len(times.timings), []
     for number, chunk in enumerate(chunks):
         time_chunk(chunk, spans := [])
-        if number < stages and (seconds := times.shared[number]):
-            key = TIED, -1, "all_reduce", (0,)
-            nbytes = times.timings[number].traffic[key].nbytes
-            spans.append(Span(TIED, 1, "exposed", 0, seconds, -1, "gradients", *key[2:], nbytes))
+        if number < stages and (tied := times.shared[number]).calls:
+            spans.append(
+                Span(TIED, 1, "exposed", 0, tied.seconds, -1, "gradients", "all_reduce", (0,), tied.nbytes)
+            )
         phases += catalogue.phases(chunk, spans, number)
     numbers = {(phase.name, phase.chunk or 0): n for n, phase in enumerate(phases)}
     for phase in phases:

@@ -47,14 +47,7 @@ def stage_peaks(routes: Routes, chunks: Sequence[ChunkRoutes]) -> list[Peak]:
     pipeline, passes = routes.setting.pipeline, routes.setting.passes
     assert pipeline is not None
     stages, interleave = pipeline.stages, pipeline.interleave
-
-    @cache
-    def states(chunk: ChunkRoutes, accumulated: bool) -> Bytes:
-        found = chunk_memory(chunk, accumulated=accumulated)
-        moments = found.resting, found.forward, found.waiting, found.backward
-        return np.array([[held[kind] for kind in KINDS] for held in moments])
-
-    reducing, peaks = cache(reducing_bytes), []
+    states, reducing, peaks = cache(chunk_states), cache(reducing_bytes), []
     for stage in range(stages):
         own = {number: chunks[number] for number in pipeline.chunks_of(stage)}
         # Once it alternates, a stage is as full as it was before, and has gradients too.
@@ -70,7 +63,7 @@ def stage_peaks(routes: Routes, chunks: Sequence[ChunkRoutes]) -> list[Peak]:
         resting = sum(states(chunk, True)[RESTING] for chunk in own.values())
         held += [resting + reducing(chunk) for chunk in own.values()]
         peak = max(held, key=np.sum) - counted_twice(routes, stage)
-        peaks.append(Peak(dict(zip(KINDS, peak.tolist(), strict=True))))
+        peaks.append(Peak(named_kinds(peak)))
     return peaks
 
 
@@ -97,15 +90,25 @@ def filling_passes(stages: int, interleave: int, passes: int, stage: int) -> int
     return passes
 
 
+def chunk_states(chunk: ChunkRoutes, accumulated: bool) -> Bytes:
+    """A row for each of RESTING, FORWARD, WAITING and BACKWARD."""
+    found = chunk_memory(chunk, accumulated=accumulated)
+    return np.array([by_kind(held) for held in (found.resting, found.forward, found.waiting, found.backward)])
+
+
 def in_flight_bytes(states: Bytes) -> Bytes:
     """Of one pass in flight. What it was sent, and what it sent on, count as activations."""
     saved: Bytes = states[WAITING] - states[RESTING]
-    saved += saved[KINDS.index(TRANSIENTS)] * _by_kind({ACTIVATIONS: 1, TRANSIENTS: -1})
+    saved += saved[KINDS.index(TRANSIENTS)] * by_kind({ACTIVATIONS: 1, TRANSIENTS: -1})
     return saved
 
 
-def _by_kind(amounts: dict[str, int]) -> Bytes:
+def by_kind(amounts: dict[str, int]) -> Bytes:
     return np.array([amounts.get(kind, 0) for kind in KINDS])
+
+
+def named_kinds(held: Bytes) -> dict[str, int]:
+    return dict(zip(KINDS, held.tolist(), strict=True))
 
 
 def reducing_bytes(chunk: ChunkRoutes) -> Bytes:
@@ -119,12 +122,12 @@ def reducing_bytes(chunk: ChunkRoutes) -> Bytes:
                 most,
                 sum(move.accumulator_bytes + move.master_gradient_bytes for move in moves if move.each_step),
             )
-    return _by_kind({TRANSIENTS: most, GATHERED: -copies})
+    return by_kind({TRANSIENTS: most, GATHERED: -copies})
 
 
 def counted_twice(routes: Routes, stage: int) -> Bytes:
     """A weight that several chunks of one stage read is there only once."""
-    pipeline, workload, extra = routes.setting.pipeline, routes.setting.workload, _by_kind({})
+    pipeline, workload, extra = routes.setting.pipeline, routes.setting.workload, by_kind({})
     assert pipeline is not None
     for index, chunks in shared_parameters(routes.setting).items():
         move, elements = (
@@ -137,5 +140,5 @@ def counted_twice(routes: Routes, stage: int) -> Bytes:
             GRADIENTS: move.accumulator_bytes,
             GATHERED: move.copy_bytes * (move.zero < 3),
         }
-        extra += _by_kind(once) * max(sum(chunk % pipeline.stages == stage for chunk in chunks) - 1, 0)
+        extra += by_kind(once) * max(sum(chunk % pipeline.stages == stage for chunk in chunks) - 1, 0)
     return extra

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.plans.chunking import ChunkRoutes
-from shardplan.plans.memory import KINDS, Sample, chunk_memory
+from shardplan.plans.memory import Sample, chunk_memory
 from shardplan.plans.routes import Routes
 from shardplan.plans.schedules import Turn, order, run_turns
 from shardplan.plans.stage_memory import (
@@ -16,13 +16,15 @@ from shardplan.plans.stage_memory import (
     RESTING,
     ROUNDS_TO_REPEAT,
     Bytes,
+    by_kind,
+    chunk_states,
     counted_twice,
     in_flight_bytes,
+    named_kinds,
     reducing_bytes,
 )
-from shardplan.plans.stage_time import StageTimes
+from shardplan.plans.stage_time import TIED, StageTimes
 
-TIED = "tied gradients"
 MAX_RUNS = 20_000
 MIN_ROUNDS = 3
 """Of a pass for each stage: enough to fill the pipeline, alternate and drain it."""
@@ -49,7 +51,7 @@ def stage_runs(
     times: StageTimes, passes: int, seconds: dict[tuple[str, int], float]
 ) -> tuple[list[list[Run]], int]:
     """Each stage's runs, and how many passes they cover. `seconds` has each chunk's phases that take time."""
-    stages, chunks = len(times.gather), len(times.turns)
+    stages, chunks = len(times.timings), len(times.turns)
     rounds = max(MAX_RUNS // (2 * chunks * stages), MIN_ROUNDS)
     timed = min(passes, rounds * stages + passes % stages)
     runs: list[list[Run]] = [[] for _ in range(stages)]
@@ -66,9 +68,9 @@ def stage_runs(
     for (backward, chunk, number), start in starts:
         runs[chunk % stages].append(Run("backward" if backward else "forward", chunk, number, start))
     ends = [once("reduction", stage, end) for stage, end in enumerate(ends)]
-    together = max((end for end, shared in zip(ends, times.shared, strict=True) if shared), default=0.0)
+    together = max((end for end, shared in zip(ends, times.shared, strict=True) if shared.calls), default=0.0)
     for stage, end in enumerate(ends):
-        once("optimizer", stage, once(TIED, stage, together) if times.shared[stage] else end)
+        once("optimizer", stage, once(TIED, stage, together) if times.shared[stage].calls else end)
     return runs, timed
 
 
@@ -80,12 +82,7 @@ def fullest_turns(
     assert pipeline is not None
     passes = min(routes.setting.passes, ROUNDS_TO_REPEAT * pipeline.stages)
 
-    @cache
-    def states(chunk: ChunkRoutes, accumulated: bool) -> Bytes:
-        found = chunk_memory(chunk, accumulated=accumulated)
-        return np.array(
-            [_listed(each) for each in (found.resting, found.forward, found.waiting, found.backward)]
-        )
+    states = cache(chunk_states)
 
     def moments(stage: int) -> Iterator[_Moment]:
         own = pipeline.chunks_of(stage)
@@ -114,19 +111,11 @@ def fullest_turns(
         for backward, name in enumerate(("forward", "backward")):
             turn = max((each for each in turns if each.backward == backward), key=lambda each: each.nbytes)
             found += [
-                (turn.chunk, (phase, index, _named(turn.beside + _listed(held))))
+                (turn.chunk, (phase, index, named_kinds(turn.beside + by_kind(held))))
                 for phase, index, held in samples(turn.chunk, turn.accumulated)
                 if phase == name
             ]
         own = [priced[chunk] for chunk in pipeline.chunks_of(stage)]
         resting = sum(states(chunk, True)[RESTING] for chunk in own) - counted_twice(routes, stage)
         reducing = max((resting + reducing_bytes(chunk) for chunk in own), key=np.sum)
-        yield [*found, (stage, ("reduction", -1, _named(reducing)))]
-
-
-def _listed(held: dict[str, int]) -> Bytes:
-    return np.array([held[kind] for kind in KINDS])
-
-
-def _named(held: Bytes) -> dict[str, int]:
-    return dict(zip(KINDS, held.tolist(), strict=True))
+        yield [*found, (stage, ("reduction", -1, named_kinds(reducing)))]

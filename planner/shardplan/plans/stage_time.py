@@ -9,21 +9,16 @@ from shardplan.plans.schedules import ends
 from shardplan.plans.timeline import EXPOSED, Timing, Traffic, TrafficKey, time_chunk
 
 GATHER, FORWARD, BACKWARD, REDUCTION, OPTIMIZER = range(5)
+TIED = "tied gradients"
 _LANES = ("compute_seconds", "blocking_seconds", "exposed_seconds", "optimizer_seconds", "host_seconds")
 
 
 @dataclass(frozen=True)
 class StageTimes:
-    """What the schedule is run on."""
-
     turns: list[tuple[float, float]]
     """By chunk: one forward and one backward, each with the transfer that it waits for."""
-    gather: list[float]
-    reduction: list[float]
-    shared: list[float]
-    """Summing the gradients of weights that several stages hold, once all of those have reduced theirs."""
-    optimizer: list[float]
-    """Like the three before it, by stage."""
+    shared: list[Traffic]
+    """By stage: summing the gradients of weights that several stages hold, once all of those have reduced theirs."""
     timings: list[Timing]
     """Each stage's whole step."""
 
@@ -48,7 +43,7 @@ def time_stages(routes: Routes, chunks: Sequence[ChunkRoutes]) -> StageTimes:
     timings = [
         _total(routes, stage, known, traffic, step) for stage, traffic in zip(stages, shared, strict=True)
     ]
-    return StageTimes(turns, gather, reduction, [each.seconds for each in shared], optimizer, timings)
+    return StageTimes(turns, shared, timings)
 
 
 def _shared_traffic(routes: Routes) -> list[Traffic]:
@@ -77,9 +72,7 @@ def _total(
     step: float,
 ) -> Timing:
     lanes = dict.fromkeys(_LANES, 0.0) | {"exposed_seconds": shared.seconds}
-    traffic: dict[TrafficKey, Traffic] = (
-        {("tied gradients", EXPOSED, "all_reduce", (0,)): shared} if shared.calls else {}
-    )
+    traffic: dict[TrafficKey, Traffic] = {(TIED, EXPOSED, "all_reduce", (0,)): shared} if shared.calls else {}
     for chunk in dict.fromkeys(chunks):
         for phase, timing in enumerate(known[chunk]):
             times = chunks.count(chunk) * (routes.setting.passes if phase in (FORWARD, BACKWARD) else 1)
