@@ -67,7 +67,11 @@ class Mesh:
 
     @property
     def stages(self) -> int:
-        return self.whole.devices // self.devices if self.whole else 1
+        return self.full_cluster.devices // self.devices
+
+    @property
+    def full_cluster(self) -> Cluster:
+        return self.whole or self.cluster
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -88,7 +92,7 @@ class Mesh:
 
     def link(self, first: int, second: int) -> "Mesh":
         """Two devices, joined as the worst-placed device of one stage is to its like in another."""
-        return _link(self.whole or self.cluster, self.devices, min(first, second), max(first, second))
+        return _link(self.full_cluster, self.devices, min(first, second), max(first, second))
 
 
 @lru_cache(maxsize=4096)

@@ -102,9 +102,8 @@ class Lowering:
             self.passes["remove assertions"] += 1
             return None
         if str(target) == "aten.set_.source_Tensor" and args[0].name == args[1].name:
-            return args[
-                0
-            ]  # registering a parametrization does this, as peft does in each call of its experts
+            # Registering a parametrization does this, as peft does in each call of its experts.
+            return args[0]
         if str(target) == "wrap_with_set_grad_enabled":
             results = self.run(args[1], args[2:])
             given = {id(value) for value in args[2:]}

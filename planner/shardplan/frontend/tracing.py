@@ -117,9 +117,8 @@ def routing_advice(module: str) -> str:
 
 def _innermost_module(model: torch.nn.Module, error: BaseException) -> str:
     """The path of the last of the model's modules whose own code led to the error."""
-    paths = {
-        id(vars(module)): path for path, module in model.named_modules()
-    }  # export's proxies share `vars`
+    # export's proxies share `vars` with their modules.
+    paths = {id(vars(module)): path for path, module in model.named_modules()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = [f.f_locals.get("self") for f in frames if not f.f_code.co_filename.startswith(NOT_THE_MODEL)]
     found = [paths.get(id(vars(owner))) for owner in owners if isinstance(owner, torch.nn.Module)]

@@ -31,9 +31,7 @@ class Load:
 
         def rows(tokens: int, among: int) -> int:
             stated: float = whole.attrs.get("imbalance", 1) * tokens * choices * among / max(experts, 1)
-            return min(
-                math.ceil(round(stated, 6)), tokens * (choices if among == experts else min(choices, among))
-            )
+            return min(math.ceil(round(stated, 6)), tokens * most_chosen(choices, among, experts))
 
         pooled = min(tokens * members, math.prod(whole.shape[:-1]))
         return Load(call, members, rows(tokens, min(own * members, experts)), rows(pooled, own))
@@ -116,6 +114,11 @@ class Load:
         """Rows on their way between tokens and experts are in two buffers at once."""
         dispatching = self.sent_bytes + self.rows_bytes * (self.members > 1)
         return max(dispatching, 2 * self.rows_bytes * self.regroups)
+
+
+def most_chosen(choices: int, among: int, experts: int) -> int:
+    """How many of a token's choices can fall `among` so many of the experts, which caps any imbalance."""
+    return choices if among == experts else min(choices, among)
 
 
 def keeps_rows(needs: Sequence[bool]) -> bool:

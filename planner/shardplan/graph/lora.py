@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.lora_settings import ALL_LINEAR, Lora
-from shardplan.graph.operators import operator_of
 from shardplan.graph.passes import simplify
 from shardplan.graph.rewriting import Editor, rewrite
-from shardplan.graph.routers import find_routers
+from shardplan.graph.routers import find_routers, has_experts
 from shardplan.graph.sizes import Dim
 
 PREFIX = "base_model.model."
@@ -188,7 +187,7 @@ def _targets(
 
 def _check_spares_experts(graph: Graph, linears: dict[str, _Linear], wanted: tuple[str, ...]) -> None:
     """In a Hugging Face mixture, peft takes some targets to mean the stacked experts or the router's weight."""
-    if "config" not in graph.origin or not any(operator_of(node).is_routed for node in graph.nodes):
+    if "config" not in graph.origin or not has_experts(graph):
         return
     scoring = find_routers(graph).products.keys()
     routers = [module for module, linear in linears.items() if not scoring.isdisjoint(linear.products)]

@@ -11,7 +11,7 @@ from shardplan.graph.operators import operator_of
 from shardplan.graph.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.rewriting import Editor, counted, rewrite
 from shardplan.graph.router_spelling import count_by_token, respell_routers
-from shardplan.graph.routers import beside_routers
+from shardplan.graph.routers import beside_routers, has_experts
 from shardplan.graph.spelling import respell
 from shardplan.graph.tokens import unflatten_tokens
 
@@ -25,7 +25,7 @@ def simplify(graph: Graph) -> Graph:
     """Every pass that needs no torch. The graph must be free of in-place updates."""
     graph = tidy(rewrite(graph, "unify spellings", _respell))
     graph = tidy(rewrite(graph, "make type promotion explicit", promote_types))
-    if any(operator_of(node).is_routed for node in graph.nodes):
+    if has_experts(graph):
         graph = tidy(rewrite(tidy(respell_routers(graph)), "count by token", count_by_token))
         graph = beside_routers(tidy(unflatten_tokens(graph)))
     graph = tidy(rewrite(graph, "undo flattens", undo_flatten))

@@ -23,6 +23,10 @@ class Routers:
     """All that depends on a weight or a floating-point input."""
 
 
+def has_experts(graph: Graph) -> bool:
+    return any(operator_of(node).is_routed for node in graph.nodes)
+
+
 def find_routers(graph: Graph) -> Routers:
     found = Routers({}, {}, {}, set())
     blocks = [node for node in graph.nodes if operator_of(node).is_routed]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from shardplan.graph.experts import UP
 from shardplan.graph.factors import elementwise
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
@@ -16,7 +17,7 @@ from shardplan.graph.sizes import Dim
 
 Dims = tuple[Dim, ...]
 
-_OPERANDS_WITH_TOKENS = {"linear": 1, "experts": 3, "layer_norm": 1, "rms_norm": 1}
+_OPERANDS_WITH_TOKENS = {"linear": 1, "experts": UP, "layer_norm": 1, "rms_norm": 1}
 _WITH_A_DIM = """
 softmax log_softmax _softmax _log_softmax cumsum ranking gather put_along slice select slice_scatter cat
 sum mean amax amin prod var std logsumexp linalg_vector_norm argmax argmin any all

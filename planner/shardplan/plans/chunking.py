@@ -31,7 +31,7 @@ class ChunkWorkload(Workload):
         return Pooling(shares, totals, found.obstacle)
 
 
-def chunk_workload(workload: Workload, blocks: range, *, last: bool) -> ChunkWorkload:
+def _chunk_workload(workload: Workload, blocks: range, *, last: bool) -> ChunkWorkload:
     known: dict[Hashable, ChunkWorkload] = workload.memo(("chunks", workload.habits))
     if (key := (blocks.start, blocks.stop, last)) not in known:
         chunk = Chunk(workload.seams, blocks, last=last)
@@ -52,11 +52,30 @@ def chunk_setting(setting: Setting, number: int, *, alike: bool = False) -> Sett
         blocks = stand_ins[key]
     return replace(
         setting,
-        workload=chunk_workload(workload, blocks, last=last),
+        workload=_chunk_workload(workload, blocks, last=last),
         recompute=pipeline.recomputes[number],
         symbols=tuple(setting.sizes.items()),
         pipeline=None,
     )
+
+
+def all_chunks(setting: Setting) -> list[Chunk]:
+    """Empty without a pipeline."""
+    spans = setting.pipeline.spans if setting.pipeline else []
+    return [
+        _chunk_workload(setting.workload, blocks, last=number == len(spans)).chunk
+        for number, blocks in enumerate(spans, 1)
+    ]
+
+
+def holding_stages(setting: Setting) -> dict[str, tuple[int, ...]]:
+    """By node, the stages that hold or run it. One that no chunk needs goes with the first."""
+    found: dict[str, set[int]] = {node.name: set() for node in setting.workload.program.nodes}
+    for number, chunk in enumerate(all_chunks(setting)):
+        for index, node in enumerate(chunk.nodes):
+            if chunk.is_own(index):
+                found[node.name].add(number % setting.mesh.stages)
+    return {name: tuple(sorted(stages or {0})) for name, stages in found.items()}
 
 
 class ChunkRoutes(Routes):
@@ -104,7 +123,7 @@ def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
     assert routes.setting.pipeline is not None
     known: dict[Hashable, ChunkRoutes] = {}
     found = []
-    for number in range(len(routes.setting.pipeline.recomputes)):
+    for number in range(routes.setting.pipeline.chunk_count):
         setting = chunk_setting(routes.setting, number, alike=True)
         links = links_of(routes.setting, number)
         if (key := (setting.workload, setting.recompute, links)) not in known:
@@ -114,7 +133,7 @@ def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
 
 
 def shared_parameters(setting: Setting) -> dict[int, list[int]]:
-    """The parameters that several chunks read, each with those chunks."""
+    """The parameters that several chunks read, each with those chunks. It builds no chunk, so a search can ask."""
     workload, pipeline = setting.workload, setting.pipeline
     assert pipeline is not None
     found = {}

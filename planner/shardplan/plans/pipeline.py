@@ -23,8 +23,12 @@ class Pipeline:
     """By chunk."""
 
     @property
+    def chunk_count(self) -> int:
+        return len(self.cuts) + 1
+
+    @property
     def interleave(self) -> int:
-        return (len(self.cuts) + 1) // self.stages
+        return self.chunk_count // self.stages
 
     @property
     def spans(self) -> list[range]:
@@ -36,7 +40,7 @@ class Pipeline:
         return max(map(len, self.spans))
 
     def chunks_of(self, stage: int) -> range:
-        return range(stage, len(self.cuts) + 1, self.stages)
+        return range(stage, self.chunk_count, self.stages)
 
     def recomputing(self, recompute: Recompute, *, tapered: bool) -> Self:
         """A number holds in each chunk or, if `tapered`, in the one that keeps most blocks in flight.

@@ -4,14 +4,14 @@ from collections import Counter
 
 from pydantic import Field
 
+from shardplan.graph.expert_loads import most_chosen
+from shardplan.graph.experts import CHOSEN, TOKENS, UP
 from shardplan.graph.graph import Graph
 from shardplan.plans.options import DEFAULT_IMBALANCE
 from shardplan.plans.part import Part
-from shardplan.plans.plan import Plan, Stage
+from shardplan.plans.plan import ChunkPlan, Plan, Stage
 from shardplan.plans.recompute import Recompute
 from shardplan.resharding import Layout
-
-_TOKENS, _CHOSEN, _UP = 0, 1, 3
 
 
 class ExpertSplit(Part):
@@ -38,31 +38,36 @@ def expert_split(plan: Plan) -> ExpertSplit | None:
         stage = node.kind == "experts" and next((s for s in plan.stages if node.name in s.operators), None)
         if not stage:
             continue
-        shapes = [graph.by_name[str(name)].shape for name in node.inputs[: _UP + 1]]
+        shapes = [graph.by_name[str(name)].shape for name in node.inputs[: UP + 1]]
         layouts = stage.strategies[stage.operators[node.name]].inputs
-        tokens, up = (Layout.parse(str(layouts[n]), len(shapes[n]), len(mesh)) for n in (_TOKENS, _UP))
-        held = experts = int(str(shapes[_UP][0]))
+        tokens, up = (Layout.parse(str(layouts[n]), len(shapes[n]), len(mesh)) for n in (TOKENS, UP))
+        held = experts = int(shapes[UP][0])
         for axis in up.dims[0]:
             held = -(-held // mesh[axis])
+        chosen = int(shapes[CHOSEN][-1])
         split = ExpertSplit(
             layers=0,
             experts=experts,
-            chosen=int(str(shapes[_CHOSEN][-1])),
+            chosen=chosen,
             held=held,
             axes=up.dims[0],
             dispatch_axes=tuple(axis for axis in up.dims[0] if axis in tokens.sharded),
             width_axes=up.dims[1],
-            imbalance=min(imbalance, experts / max(held, int(str(shapes[_CHOSEN][-1])))),
+            imbalance=min(imbalance, most_chosen(chosen, held, experts) * experts / (chosen * held)),
         )
         found[split] += 1
     return next((split.model_copy(update={"layers": count}) for split, count in found.most_common(1)), None)
 
 
+def _length(chunk: ChunkPlan) -> int:
+    return len(range(*chunk.blocks))
+
+
 def block_count(stage: Stage) -> int:
-    return sum(len(range(*chunk.blocks)) for chunk in stage.chunks)
+    return sum(_length(chunk) for chunk in stage.chunks)
 
 
 def recomputed(stage: Stage) -> Recompute:
     """Over all of a stage's chunks."""
-    each = [Recompute.read(chunk.recompute, len(range(*chunk.blocks))) for chunk in stage.chunks]
+    each = [Recompute.read(chunk.recompute, _length(chunk)) for chunk in stage.chunks]
     return Recompute(sum(one.blocks for one in each), any(one.selective for one in each))

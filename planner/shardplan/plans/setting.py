@@ -41,7 +41,7 @@ class Setting:
 
     @property
     def cluster(self) -> Cluster:
-        return self.mesh.whole or self.mesh.cluster
+        return self.mesh.full_cluster
 
     @property
     def devices(self) -> int:

@@ -1,9 +1,7 @@
 """Writes a pipeline's stages into a plan's document."""
 
-from collections import defaultdict
-
 from shardplan.plans import plan as parts
-from shardplan.plans.chunking import chunk_workload
+from shardplan.plans.chunking import holding_stages
 from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import Plan
 from shardplan.plans.schedules import held_at_first_backward, schedule_name
@@ -16,19 +14,14 @@ def time_report(timing: Timing) -> parts.TimeReport:
 
 
 def with_stages(plan: Plan, simulation: Simulation) -> Plan:
-    """From a plan that lists all nodes in one stage. A node that no chunk needs goes with the first."""
+    """From a plan that lists all nodes in one stage."""
     setting, (whole,) = simulation.setting, plan.stages
     pipeline, program = setting.pipeline, setting.workload.program
     assert pipeline is not None
-    holders: dict[str, set[int]] = defaultdict(set)
-    for number, blocks in enumerate(pipeline.spans):
-        chunk = chunk_workload(setting.workload, blocks, last=number == len(pipeline.cuts)).chunk
-        for index, node in enumerate(chunk.nodes):
-            if chunk.is_own(index):
-                holders[node.name].add(number % pipeline.stages)
+    holders = holding_stages(setting)
     operators: list[dict[str, int]] = [{} for _ in range(pipeline.stages)]
     for name, strategy in whole.operators.items():
-        for stage in holders[name] or [0]:
+        for stage in holders[name]:
             operators[stage][name] = strategy
     counts = [0] * pipeline.stages
     for index in program.parameters:
@@ -49,7 +42,7 @@ def with_stages(plan: Plan, simulation: Simulation) -> Plan:
         update={
             "stages": [_stage(whole, own, pipeline, stage) for stage, own in enumerate(operators)],
             "parameters": {
-                name: each.model_copy(update={"stages": sorted(holders[name])})
+                name: each.model_copy(update={"stages": list(holders[name])})
                 for name, each in plan.parameters.items()
             },
             "pipeline": parts.PipelineReport(

@@ -245,9 +245,8 @@ class _Replay:
         what, events = "activation gradients" if backward else "activations", []
         for number, index in enumerate(routes.arriving(backward=backward)):
             nbytes = routes.cost(index).output_bytes
-            seconds = transfer_seconds(
-                routes.links[backward], nbytes, latency=number == 0
-            )  # they start together
+            # They start together, so only the first has latency.
+            seconds = transfer_seconds(routes.links[backward], nbytes, latency=number == 0)
             events.append(
                 _Event(seconds, 0, index, (what, routes.structure.site_of[index], SEND, (0,)), nbytes)
             )

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import groupby
 
 from shardplan.cluster import Mesh
+from shardplan.graph.experts import UP
 from shardplan.plans.recipe import Recipe, degrees_of
 from shardplan.plans.routes import Routes
 from shardplan.plans.setting import STAGES
@@ -63,7 +64,7 @@ def _expert_axes(routes: Routes) -> tuple[int, ...]:
     found: Counter[tuple[int, ...]] = Counter()
     for index, copies in _sites(routes):
         if routes.program.nodes[index].kind == "experts":
-            found[routes.assignment.strategy(index).input(3).dims[0]] += copies
+            found[routes.assignment.strategy(index).input(UP).dims[0]] += copies
     return max(found, key=found.__getitem__, default=())
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import HALF, ITEMSIZE
+from shardplan.graph.experts import UP
 from shardplan.graph.fusion import with_float8, with_fusion
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.lora import with_lora
@@ -74,7 +75,7 @@ class Workload:
         """The distinct numbers of experts in its layers."""
         program = self.program
         layers = (i for i in self.structure.sites if program.nodes[i].kind == "experts")
-        return sorted({int(program.nodes[program.sources[index][3]].shape[0]) for index in layers})
+        return sorted({int(program.nodes[program.sources[index][UP]].shape[0]) for index in layers})
 
     @property
     def tokens_per_sample(self) -> int | None:

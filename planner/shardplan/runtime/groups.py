@@ -30,7 +30,8 @@ class Groups:
     A group is made when it is first needed, by all ranks together, so all must run the same steps.
     With `stages`, the mesh is one stage's, each stage is a run of the world's ranks, and `rank` counts within it.
     Stages run different steps, so all their groups are made at the start.
-    `native_reduce_scatter` is by default on everywhere but for gloo, whose own moves twice the bytes.
+    `native_reduce_scatter` is by default on everywhere but for gloo, whose own moves twice the bytes. With it,
+    an uneven bucket is padded, so that it keeps the native reduce-scatter and all-gather.
     """
 
     def __init__(

@@ -74,9 +74,7 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
     "randn": _made(torch.randn),
     "scaled_dot_product_attention": _attention,
     "cross_entropy_loss": _cross_entropy,
-    "experts": lambda call, operands, device: plain_experts(
-        *operands, activation=call.attrs.get("activation", "silu")
-    ),
+    "experts": lambda call, operands, device: plain_experts(*operands, activation=call.attrs["activation"]),
     "ranking": _ranking,
     "put_along": _put_along,
 }

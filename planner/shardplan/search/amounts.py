@@ -21,9 +21,9 @@ from shardplan.strategies.storage import Storage
 from shardplan.strategies.strategy import Strategy, Uses, split_by
 
 # The last dimension of an operator's amounts,
-FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = OPERATOR = range(7)
+FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = range(7)
 # of a parameter's,
-STATE_BYTES, UPDATE = PARAMETER = range(2)
+STATE_BYTES, UPDATE = range(2)
 # of an edge between operators, where the last three hold if the reader may gather its operand again,
 THERE, BACK, KEPT_BYTES, OWN_BYTES, THERE_AGAIN, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = ACTIVATION = range(7)
 # and of an edge from a parameter, whose copy is made for each use or once a step.

@@ -17,9 +17,8 @@ def first_bound(family: Family) -> float:
     """For the whole family, without building its tables."""
     kept: dict[Hashable, float] = family.workload.memo("first bounds")
     if family not in kept:
-        is_monotone = not (
-            family.pipeline or family.workload.expert_counts
-        )  # the first row is then the quickest
+        # Without a pipeline or experts, the first row is the quickest.
+        is_monotone = not (family.pipeline or family.workload.expert_counts)
         limit = math.inf if is_monotone else family.setting(0, 0).tensor_limit_bytes
         kept[family] = min(
             float(

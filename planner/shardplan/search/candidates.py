@@ -38,7 +38,7 @@ class Family:
 
     @property
     def cluster(self) -> Cluster:
-        return self.mesh.whole or self.mesh.cluster
+        return self.mesh.full_cluster
 
     @cached_property
     def data_ranks(self) -> int:

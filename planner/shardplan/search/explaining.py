@@ -144,11 +144,11 @@ class _Inquiry:
         unlimited = replace(problem, limits={})
         bounds = regrets_of(unlimited, Solution(None, math.inf, 0.0), site)
         within = regrets_of(problem, Solution(None, math.inf, 0.0), site)
-        tried = {self._essence(index, self.chosen[site])}
+        tried = {self._essence(self.chosen[site])}
         # The best that promise to fit, and then the best if memory were no object.
         for ranking, most in ((within, OTHERS_TRIED), (bounds, OTHERS_TRIED + 1)):
             for option in np.argsort(ranking, kind="stable").tolist():
-                essence = self._essence(index, options[option])
+                essence = self._essence(options[option])
                 if len(tried) <= most and essence not in tried and bounds[option] < math.inf:
                     tried.add(essence)
                     if run := self._forced(problem, site, option) or self._forced(unlimited, site, option):
@@ -197,7 +197,7 @@ class _Inquiry:
             extra_seconds=parts,
         )
 
-    def _essence(self, index: int, option: Strategy | Storage) -> Hashable:
+    def _essence(self, option: Strategy | Storage) -> Hashable:
         """Options that differ only in details, such as the order of axes, are one choice."""
         if isinstance(option, Storage):
             return option.layout.sharded, option.zero if option.layout.sharded else 0

@@ -205,9 +205,8 @@ class _Explorer:
 
     def _beyond(self, row: int, column: int) -> tuple[slice, slice]:
         """The settings with as many passes or more, and this recompute or more. A pipeline may gain from passes."""
-        return slice(row, row + 1 if self.family.pipeline else None), slice(
-            column, self.chain if 0 < column < self.chain else None
-        )
+        rows = slice(row, row + 1 if self.family.pipeline else None)
+        return rows, slice(column, self.chain if 0 < column < self.chain else None)
 
     def _best_in_row(self, row: int, bounds: Floats, limit: float) -> _Answer | None:
         """Branches on the number of recomputed blocks, lowest bound first."""

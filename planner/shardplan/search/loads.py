@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardplan.cluster import Cluster, Device, Mesh
 from shardplan.plans.pipeline import Pipeline
@@ -37,7 +36,8 @@ class Loads:
 
     def of_chunks(self, pipelines: list[Pipeline]) -> tuple[Floats, Floats]:
         """The seconds and saved bytes of each chunk, for pipelines that differ only in their recompute."""
-        starts, stops = _bounds(pipelines[0])
+        cuts = pipelines[0].cuts
+        starts, stops = np.array([0, *cuts]), np.array([*cuts, pipelines[0].blocks])
         middles = starts + np.array([[each.blocks for each in pipeline.recomputes] for pipeline in pipelines])
         kinds = np.array([[SELECTIVE if pipeline.recompute.selective else FULL] for pipeline in pipelines])
         replay, saved = self.replay_seconds, self.saved_bytes
@@ -45,10 +45,6 @@ class Loads:
             by_chunk(self.seconds, pipelines[0]) + replay[kinds, middles] - replay[kinds, starts],
             saved[kinds, middles] - saved[kinds, starts] + saved[NONE, stops] - saved[NONE, middles],
         )
-
-
-def _bounds(pipeline: Pipeline) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    return np.array([0, *pipeline.cuts]), np.array([*pipeline.cuts, pipeline.blocks])
 
 
 def by_chunk(sums: Floats, pipeline: Pipeline) -> Floats:

@@ -94,7 +94,7 @@ def has_default_cuts(family: Family) -> bool:
     pipeline = family.pipeline
     if pipeline is None or not family.workload.habits.even_stages:
         return True
-    return pipeline.cuts == even_cuts(pipeline.blocks, len(pipeline.cuts) + 1)
+    return pipeline.cuts == even_cuts(pipeline.blocks, pipeline.chunk_count)
 
 
 def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:

@@ -9,6 +9,7 @@ from shardplan.cluster import MAX_AXES, Cluster, Mesh, format_shape
 from shardplan.errors import InputError, spell_choices
 from shardplan.launchers import launcher_named
 from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
+from shardplan.plans.setting import STAGES
 from shardplan.plans.workload import Workload
 from shardplan.search.candidates import Family, why_no_passes
 from shardplan.search.meshes import group_sizes, level_sizes, respects_levels
@@ -95,7 +96,7 @@ def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
     """The first way to give the mesh's axes the recipe's roles, which puts tensor parallelism nearest."""
     wanted = dict(recipe.axes)
     usable = [role for role in ROLES[1:] if role in wanted or role == "replicate"]
-    for roles in itertools.product(["pp"] if recipe.pp > 1 else usable, *[usable] * (len(mesh.shape) - 1)):
+    for roles in itertools.product([STAGES] if recipe.pp > 1 else usable, *[usable] * (len(mesh.shape) - 1)):
         sizes = degrees_of(roles, mesh.shape)
         if all(sizes.get(key, 1) == getattr(recipe, key) for key in (*DEGREES, "ep")):
             return roles

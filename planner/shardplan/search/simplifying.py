@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.plans.recipe import ROLES, Recipe, degrees_of
-from shardplan.plans.setting import DATA, MODEL, STAGES
+from shardplan.plans.recipe import EXPERT_ROLES, ROLES, Recipe, degrees_of
+from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, STAGES
 from shardplan.plans.words import nearest_recipe
 from shardplan.search.bounds import rounded
 from shardplan.search.candidates import Family
@@ -52,8 +52,10 @@ def simplified(searcher: Searcher, best: Found) -> Found:
 def _roles(family: Family) -> Iterator[tuple[str, ...]]:
     """Each way to read a family's axes as those of a recipe, in a recipe's order."""
     splits = ("cp", "ulysses", "tp") if family.workload.tokens_per_sample else ("tp",)
-    data = ROLES[1:5] if family.workload.expert_counts else ("replicate", "shard")
-    ways = {DATA: data, MODEL: splits, STAGES: (STAGES,)}
+    data = [role for role in ROLES if role in DATA_ROLES]
+    if not family.workload.expert_counts:
+        data = [role for role in data if role not in EXPERT_ROLES]
+    ways = {DATA: tuple(data), MODEL: splits, STAGES: (STAGES,)}
     for roles in itertools.product(*(ways[role] for role in family.roles)):
         if list(roles) == sorted(roles, key=ROLES.index) and not {"cp", "ulysses"} <= set(roles):
             yield roles

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan.plans.chunking import ChunkWorkload, chunk_setting, links_of, transfer_seconds
 from shardplan.plans.pipeline import Pipeline
@@ -65,16 +66,15 @@ def times_of(prices: Prices) -> Times:
     setting, pipeline = prices.setting, prices.setting.pipeline
     if pipeline is None:
         others = setting.passes - 1
-        phases = np.array(
+        forward, backward, first, last = np.array(
             [[[1, others, 0, 0]], [[0, 0, others, 1]], [[1, 0, 0, 0]], [[0, 0, 0, 1]]], np.float64
         )
-        return Times([_whole(prices, setting.recompute)], *phases, np.zeros((2, 1, 4)))  # type: ignore[call-arg]
-    stages, chunks = pipeline.stages, len(pipeline.recomputes)
+        return Times([_whole(prices, setting.recompute)], forward, backward, first, last, np.zeros((2, 1, 4)))
+    stages, chunks = pipeline.stages, pipeline.chunk_count
     seconds, _ = loads_of(setting.workload, prices.device, setting.micro_batch).of_chunks([pipeline])
     chains = path_weights(stages, pipeline.interleave, setting.passes)
-    passes = (1 - EVEN_SHARE) * chains[
-        (chains @ seconds[0, :, 0]).argmax()
-    ] + EVEN_SHARE * setting.passes / stages
+    longest = chains[(chains @ seconds[0, :, 0]).argmax()]
+    passes = (1 - EVEN_SHARE) * longest + EVEN_SHARE * setting.passes / stages
     once = (1 - EVEN_SHARE) * (np.arange(chunks) % stages == 0) + EVEN_SHARE / stages
     found: dict[int, tuple[Piece, Floats]] = {}
     for number in range(chunks):
@@ -120,7 +120,7 @@ def _stage(prices: Prices, pipeline: Pipeline, stage: int, flying: list[int]) ->
         edges[:, _ACTIVATIONS] += (count - is_working) * piece.edge_held[:, _ACTIVATIONS, 1]
         edges[:, held.KEPT_COPY] += (not is_working) * piece.edge_held[:, held.KEPT_COPY, 1]
         sums += piece.edge_copies * (prices.setting.passes > max(flying))
-    return sum(piece.copies for piece in pieces), sites, edges, sums  # type: ignore[return-value]
+    return np.sum([piece.copies for piece in pieces], axis=0), sites, edges, sums
 
 
 def _whole(prices: Prices, recompute: Recompute) -> Piece:
@@ -167,13 +167,20 @@ def _mapped(whole: Prices, prices: Prices, recompute: Recompute) -> Piece:
         arriving[0, site_of[chunk.whole[index]]] += 1
     for index in chunk.sent:
         arriving[1, site_of[chunk.whole[index]]] += chunk.facts[index].needs_gradient
-    moving = map(by_edge, (own.edge_copies, own.edge_repeats, own.in_first_unit, own.edge_copies))
     return Piece(
-        by_site(own.copies), by_site(own.replays), *moving, site_held, by_edge(own.edge_held), arriving
-    )  # type: ignore[call-arg]
+        copies=by_site(own.copies),
+        replays=by_site(own.replays),
+        edge_copies=by_edge(own.edge_copies),
+        edge_repeats=by_edge(own.edge_repeats),
+        in_first_unit=by_edge(own.in_first_unit),
+        exposed_once=by_edge(own.edge_copies),
+        site_held=site_held,
+        edge_held=by_edge(own.edge_held),
+        arriving=arriving,
+    )
 
 
-def _summed(length: int, places: Floats, counts: Floats) -> Floats:
+def _summed(length: int, places: NDArray[np.intp], counts: Floats) -> Floats:
     sums = np.zeros((length, *counts.shape[1:]))
-    np.add.at(sums, places, counts)  # type: ignore[arg-type]
+    np.add.at(sums, places, counts)
     return sums

@@ -46,17 +46,13 @@ def _seating(
     return _Seating(len(held), seats, tuple(taken.get(e, len(held) * seats) for e in range(shape[0])))
 
 
-def _routing_axes(work: Work) -> tuple[int, ...]:
-    return tuple(axis for axis in work.strategy.routing_axes if work.groups.mesh_shape[axis] > 1)
-
-
 class Dispatch:
     """One call's routing. It is made of `tensors` alone, so that a recomputed block hands over all of it."""
 
     def __init__(self, work: Work, order: Tensor, counts: Tensor, regrouping: Tensor | None) -> None:
         """`counts` has the rows that leave, and then those that arrive, by member and seat."""
         self.tensors = order, counts, regrouping
-        self._work, self._axes, self._regrouping = work, _routing_axes(work), regrouping
+        self._work, self._axes, self._regrouping = work, work.routing_axes, regrouping
         self._leaving, self._arriving, self.sizes = _sizes(work, counts)
         """`sizes` has the rows of each of this rank's experts."""
         self._order = order[: sum(self._leaving)]
@@ -64,7 +60,7 @@ class Dispatch:
 
     @staticmethod
     def of(work: Work, chosen: Tensor) -> "Dispatch":
-        axes, groups = _routing_axes(work), work.groups
+        axes, groups = work.routing_axes, work.groups
         members, seats, seat_of = _seating(
             work.whole.operand(UP), work.strategy.input(UP), groups.mesh_shape, tuple(groups.coords), axes
         )

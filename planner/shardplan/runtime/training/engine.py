@@ -26,8 +26,6 @@ from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.runtime.training.totals import step_totals
 from shardplan.strategies.pooling import pooling
 
-__all__ = ["Engine", "Output", "State"]
-
 
 @dataclass(frozen=True)
 class Output:

@@ -50,9 +50,8 @@ class Pass:
         )
         results = {index: values[index] for index in wanted & values.keys()}
         if self.observer:
-            for index, given in values.items():
-                self.observer(schedule.works[index], given)
-            given = None  # type: ignore[assignment]
+            for index in values:
+                self.observer(schedule.works[index], values[index])
         replay = None
         for number, unit in enumerate(schedule.structure.units):
             for index, copy in parameters.enter(number).items():

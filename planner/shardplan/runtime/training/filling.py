@@ -67,7 +67,7 @@ def first_shards(
                     shards[name] = wanted[name].cut(initialiser.whole(name, wanted[name].tensor))
         for name, sources in stored.items():
             if wanted[name].held:
-                shards[name] = _read(name, sources, wanted[name], device)
+                shards[name] = _read(sources, wanted[name], device)
     initialiser.doubtful = list(
         dict.fromkeys(name for note in gathered(initialiser.doubtful) for name in note)
     )
@@ -87,7 +87,7 @@ def first_shards(
     return shards, origins
 
 
-def _read(name: str, sources: Sequence[Stored], want: Wanted, device: torch.device) -> Tensor:
+def _read(sources: Sequence[Stored], want: Wanted, device: torch.device) -> Tensor:
     shard = sources[0].read(want.ranges, want.dtype, device)
     for other in sources[1:]:
         if not torch.equal(shard, other.read(want.ranges, want.dtype, device)):

@@ -18,6 +18,7 @@ from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.capture import evaluating_modules, input_name
 from shardplan.graph.graph import Graph
 from shardplan.graph.modes import in_eval
+from shardplan.plans.chunking import holding_stages
 from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -38,12 +39,12 @@ from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.clipping import Gradients, teach_torch
 from shardplan.runtime.training.devices import local_device
 from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
-from shardplan.runtime.training.engine import Engine, Output, State
+from shardplan.runtime.training.engine import Engine, Output
+from shardplan.runtime.training.feeding import State
 from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.joining import joined
 from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.padding import MASK, needs_no_mask, without_mask
-from shardplan.runtime.training.pipeline import holding_stages
 from shardplan.runtime.training.retracing import HOOKS, Original
 from shardplan.runtime.training.together import gathered, together
 from shardplan.runtime.training.weight_files import Weights
@@ -143,7 +144,7 @@ class Runner:
         self.seed: int = gathered(shared if seed is None else seed)[0]
         self.calls, self.groups = 0, Groups.of(self.reading.mesh.shape, len(plan.stages))
         self.mesh = stage_mesh(self.groups, plan.mesh.names, self.device)
-        self.holders, self.absent = holding_stages(self.reading), Absent()
+        self.holders, self.absent = holding_stages(self.reading.routes().setting), Absent()
         self.signature = model.forward
         self.engines: dict[tuple[tuple[str, ...], tuple[str, ...]], Engine] = {}
         self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.errors import InputError
-from shardplan.plans.chunking import chunk_setting
+from shardplan.plans.chunking import all_chunks, holding_stages
 from shardplan.plans.reading import Reading
 from shardplan.plans.routes import Routes
 from shardplan.resharding import shard_shape
@@ -40,23 +40,6 @@ class Load:
     seed: tuple[int, ...]
 
 
-def chunks_of(reading: Reading) -> list[Chunk]:
-    setting = reading.routes().setting
-    count = len(setting.pipeline.cuts) + 1 if setting.pipeline else 0
-    programs = [chunk_setting(setting, number).workload.program for number in range(count)]
-    return [program for program in programs if isinstance(program, Chunk)]
-
-
-def holding_stages(reading: Reading) -> dict[str, tuple[int, ...]]:
-    """For each parameter, the stages that have a master copy of it."""
-    stages = len(reading.plan.stages)
-    found: dict[str, set[int]] = {node.name: set() for node in reading.graph.sources("parameter")}
-    for number, chunk in enumerate(chunks_of(reading)):
-        for index in chunk.parameters:
-            found[chunk.nodes[index].name].add(number % stages)
-    return {name: tuple(sorted(holders or {0})) for name, holders in found.items()}
-
-
 class Pipeline:
     """It is made on the ranks of all stages together."""
 
@@ -65,7 +48,8 @@ class Pipeline:
 
         self._transfer = partial(transfer, groups)
         self._program, self._groups, self._device, self._feeder = reading.program, groups, device, feeder
-        self._chunks, holders = chunks_of(reading), holding_stages(reading)
+        setting = reading.routes().setting
+        self._chunks, holders = all_chunks(setting), holding_stages(setting)
         self.own = range(groups.stage, len(self._chunks), groups.stages)
         self._timetable = lru_cache(maxsize=4)(partial(Timetable, groups, len(self.own), device))
         writers, program = defaultdict(list), reading.program
@@ -75,11 +59,8 @@ class Pipeline:
         if name := next((name for name, numbers in writers.items() if len(numbers) > 1), ""):
             raise InputError(f"Several stages would update '{name}'. Plan with --stages 1.")
         self._writers = {name: numbers[0] for name, numbers in writers.items()}
-        self._tied = {
-            name: stages
-            for name, stages in holders.items()
-            if len(stages) > 1 and program.facts[program.index[name]].needs_gradient
-        }
+        trained = (program.nodes[i].name for i in program.parameters if program.facts[i].needs_gradient)
+        self._tied = {name: holders[name] for name in trained if len(holders[name]) > 1}
         for stages in self._tied.values():
             groups.connect(stages)
 

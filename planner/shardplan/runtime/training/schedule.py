@@ -60,6 +60,11 @@ class Work:
             dim
         ][0]
 
+    @property
+    def routing_axes(self) -> tuple[int, ...]:
+        """Those over which rows really travel to their experts."""
+        return tuple(axis for axis in self.strategy.routing_axes if self.groups.mesh_shape[axis] > 1)
+
 
 class Schedule:
     def __init__(self, routes: Routes, groups: Groups, device: torch.device) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardplan.plans.timeline import SEND
 from shardplan.runtime.groups import Collective
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.executor import Pass
@@ -15,7 +16,7 @@ Forward = Callable[[dict[int, Tensor], set[int]], tuple[Pass, dict[int, Tensor]]
 
 
 class Trip:
-    def __init__(self, schedule: Schedule, forward: Forward, wanted: set[int], weight: float = 1) -> None:
+    def __init__(self, schedule: Schedule, forward: Forward, wanted: set[int], weight: float) -> None:
         assert schedule.chunk is not None
         self._schedule, self._chunk, self._forward = schedule, schedule.chunk, forward
         self._wanted, self._weight, self._training = wanted, weight, torch.is_grad_enabled()
@@ -33,7 +34,7 @@ class Trip:
         room = {index: self._empty(index) for index in nodes}
         (self.gradients if backward else self._received).update(room)
         for log in self._schedule.groups.logs:
-            log += [Collective("send", (0,), tensor.nbytes, tensor.nbytes) for tensor in room.values()]
+            log += [Collective(SEND, (0,), tensor.nbytes, tensor.nbytes) for tensor in room.values()]
         return list(room.values())
 
     def run(self, *, backward: bool) -> list[Tensor]:

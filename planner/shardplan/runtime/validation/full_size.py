@@ -18,7 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan.errors import InputError
 from shardplan.frontend.tracing import describe_failure
+from shardplan.graph.routers import has_experts
 from shardplan.graph.sizes import bind_shape
+from shardplan.plans.chunking import holding_stages
 from shardplan.plans.habits import OWN, habits_of
 from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
@@ -33,13 +35,12 @@ from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.agreement import agree
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.devices import local_device
-from shardplan.runtime.training.engine import Engine, State
-from shardplan.runtime.training.pipeline import holding_stages
+from shardplan.runtime.training.engine import Engine
+from shardplan.runtime.training.feeding import State
 from shardplan.runtime.training.randomness import seeded
 from shardplan.runtime.training.together import gathered
 from shardplan.runtime.validation.routing import Routing
 from shardplan.runtime.validation.stand_ins import expert_matrices, random_inputs, random_tensor
-from shardplan.runtime.validation.ties import has_experts
 
 PEAK_TOLERANCE = 0.1
 
@@ -79,7 +80,7 @@ class _Training:
         plan, groups = reading.plan, Groups.of(reading.mesh.shape, len(reading.plan.stages))
         self.engine, graph = Engine(reading, groups, device), reading.graph
         self.shards, self.buffers, self.steps = {}, {}, 0
-        holders, stacked = holding_stages(reading), expert_matrices(graph)
+        holders, stacked = holding_stages(reading.routes().setting), expert_matrices(graph)
         for number, node in enumerate(graph.sources("parameter")):
             if groups.stage not in holders[node.name]:
                 continue

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from shardplan.graph.graph import Graph
+from shardplan.graph.routers import has_experts
+from shardplan.plans.chunking import all_chunks
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.resharding import Layout
 from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.module import parallelize
-from shardplan.runtime.training.pipeline import chunks_of
 from shardplan.runtime.training.schedule import Work
 from shardplan.runtime.training.together import gathered
 from shardplan.runtime.validation.stand_ins import GraphModule
-from shardplan.runtime.validation.ties import Following, Recording, has_experts
+from shardplan.runtime.validation.ties import Following, Recording
 
 
 def relative_error(got: Tensor, want: Tensor, scale: float) -> float:
@@ -130,4 +131,5 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
 
 def _crossing(reading: Reading) -> set[str]:
     """The tensors that a stage sends to the next."""
-    return {chunk.nodes[index].name for chunk in chunks_of(reading) for index in chunk.received}
+    chunks = all_chunks(reading.routes().setting)
+    return {chunk.nodes[index].name for chunk in chunks for index in chunk.received}

@@ -20,6 +20,7 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.lora import lora_of
 from shardplan.graph.modes import without_dropout
 from shardplan.graph.precision import widened
+from shardplan.graph.routers import has_experts
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -33,7 +34,7 @@ from shardplan.runtime.validation.stand_ins import (
     random_inputs,
     random_tensor,
 )
-from shardplan.runtime.validation.ties import Recording, has_experts
+from shardplan.runtime.validation.ties import Recording
 from shardplan.strategies.pooling import pooling
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]

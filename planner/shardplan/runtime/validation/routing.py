@@ -49,7 +49,7 @@ def _rows(work: Work, chosen: Tensor) -> Rows:
         chosen = edge.move(chosen.to(work.device))
     counts = chosen.flatten().bincount(minlength=experts).tolist()
     own = slice(first := work.start(UP, 0), first + work.call.operand(UP)[0])
-    axes = tuple(axis for axis in work.strategy.routing_axes if groups.mesh_shape[axis] > 1)
+    axes = work.routing_axes
     members: list[Any] = [(counts, own)] * groups.size(axes)
     if axes:
         dist.all_gather_object(members, (counts, own), group=groups.group(axes))

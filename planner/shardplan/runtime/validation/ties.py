@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardplan.graph.graph import Graph
-
 Choices = Mapping[str, tuple[Tensor, Tensor]]
 """For each kind of ranking: a row of scores for each token, and the places that were chosen in it."""
 
@@ -25,10 +23,6 @@ _LARGEST = {
 _RANKINGS = {_aten.topk.default, _aten.sort.default, _aten.sort.stable, *_LARGEST}
 _MASKED = -1e30
 _ROWS_AT_ONCE = 256
-
-
-def has_experts(graph: Graph) -> bool:
-    return any(node.kind == "experts" for node in graph.nodes)
 
 
 class _Rankings(TorchDispatchMode):
