@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardplan.cluster import Cluster, Mesh
-from shardplan.errors import InputError, spell_choices
+from shardplan.errors import InputError
 from shardplan.frontend.models import Config
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
 from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.plan import Plan
-from shardplan.plans.recipe import Recipe, divisors
+from shardplan.plans.recipe import Recipe
 from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import digest_of
 from shardplan.search.planning import Scope, find_plan
@@ -100,8 +100,9 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
     if estimate and options.recipe is None:
         raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
     _check_stages(cluster, options, estimate)
-    recipe = Recipe(**options.degrees)  # which ep would work is known only with the model
-    if options.recipe is not None and recipe.ep == 1 and (estimate or cluster.devices % recipe.devices):
+    recipe = Recipe(**options.degrees)  # which ep or pp would work is known only with the model
+    is_judged_here = options.recipe is not None and recipe.ep == 1 and cluster.devices % recipe.pp == 0
+    if is_judged_here and (estimate or cluster.devices % recipe.devices):
         exact_recipe(options.degrees, cluster)
 
 
@@ -110,11 +111,6 @@ def _check_stages(cluster: Cluster, options: Options, estimate: bool) -> None:
     if options.stages not in (None, stages):
         raise InputError(
             f"--stages is {options.stages}, but the recipe has pp={stages}. Give only one of them."
-        )
-    if stages and cluster.devices % stages:
-        raise InputError(
-            f"{stages} stages cannot share {cluster.name}'s devices evenly. "
-            f"pp can be {spell_choices(divisors(cluster.devices)[:12])}."
         )
     if stages == 1 and (options.interleave or 1) > 1:
         raise InputError("--interleave needs a pipeline of two or more stages, as with pp=2.")

@@ -204,7 +204,7 @@ def test_a_damaged_pipeline_is_refused(tied, damage):
     ("options", "message"),
     [
         ({"recipe": "pp=4"}, "has 3 blocks, too few for 4 stages. On h100:8, pp can be 1 or 2."),
-        ({"stages": 3}, "3 stages cannot share h100:8's devices evenly. pp can be 1, 2, 4 or 8."),
+        ({"stages": 3}, "3 stages cannot share h100:8's devices evenly. pp can be 1 or 2."),
         ({"stages": 2, "interleave": 2}, "too few for 2 stages of 2 chunks. --interleave can be at most 1."),
         ({"stages": 2, "recipe": "pp=1"}, "--stages is 2, but the recipe has pp=1"),
         ({"stages": 1, "interleave": 2}, "--interleave needs a pipeline"),

@@ -196,6 +196,36 @@ def frozen_later(plan):
         norms = [nn.utils.clip_grad_norm_(model.parameters(), 0.1) for model in (plain, sharded)]
         torch.testing.assert_close(norms[1].full_tensor(), norms[0])
     assert gathered(len(calls)) == [2, 0, 0, 2]
+    unrelated = nn.utils.clip_grad_norm_(nn.Linear(2, 2).parameters(), 1)  # no gradients, like a frozen stage
+    assert (type(unrelated), float(unrelated)) == (torch.Tensor, 0)
+
+
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(7, 6)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh()) for _ in range(4)
+        )
+
+    def forward(self, words):
+        x = self.embed(words)
+        for layer in self.layers:
+            x = layer(x)
+        return x.square().mean()
+
+
+def statistics(plan, folder):
+    model, words = shardplan.parallelize(Normed(), plan, check=False), torch.arange(8) % 7
+    with pytest.warns(UserWarning, match="larger than the plan's, so it takes 2 passes"):
+        shardplan.accumulate(model, (words.repeat(2),))
+    before = [buffer.clone() for buffer in model.buffers()]
+    for call in (lambda: shardplan.accumulate(model, (words + 1,)), lambda: model(words + 1)):
+        with pytest.raises((IndexError, ShardplanError)):
+            call()
+        torch.testing.assert_close(list(model.buffers()), before)
+    with pytest.raises(InputError, match="Give every stage the same groups"):
+        shardplan.save(folder, model, torch.optim.SGD(model.parameters()) if dist.get_rank() else None)
 
 
 def dropout(plans):
@@ -272,12 +302,14 @@ def tangle():
     return shardplan.capture(Tangle(), tokens(8))
 
 
-def test_tangled_cuts_freezing_and_failures(tangle):
+def test_tangled_cuts_freezing_and_failures(tangle, tmp_path):
     four, woven = (recipe_plan(tangle, "pp=4", micro_batch=1, interleave=n, **FP32) for n in (1, 2))
     assert woven.parameters["layers.0.up.weight"].stages == [0]
     plans = [random_plan(tangle, (2, 2), seed, stages=2) for seed in range(24 if THOROUGH else 2)]
     cases = [(tangled, plan) for plan in (woven, *plans)]
     cases += [(function, four) for function in (turns_and_memory, frozen_later, failures)]
+    normed = recipe_plan(shardplan.capture(Normed(), (torch.arange(8) % 7,)), "pp=4", stages=4, **FP32)
+    cases += [(statistics, normed, tmp_path)]
     cases += [(turns_and_memory, woven), (failures, woven)] * THOROUGH
     on_ranks(each, 4, cases)
 

@@ -29,7 +29,7 @@ def given_mesh(workload: Workload, cluster: Cluster) -> Mesh | None:
     if shape is None and workload.pins and workload.options.recipe is None:
         levels = tuple(level.size for level in cluster.levels)
         shape = levels if 0 < len(levels) <= MOST_AXES else level_sizes(cluster)
-        if (stages := workload.options.stages or 1) > 1:
+        if (stages := workload.options.stages or 1) > 1 and cluster.devices % stages == 0:
             shape = (stages, *level_sizes(stage_cluster(cluster, stages)))
     return None if shape is None else Mesh(shape, cluster)
 

@@ -52,10 +52,14 @@ def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int 
     )
     if reason := workload.seams.obstacle:
         raise InputError(f"{name} has no place to cut: {reason}. Only pp=1 works for it.")
+    working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
     if (stages or 2) > blocks:
-        working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
         raise InputError(
             f"{name} has {blocks} blocks, too few for {stages} stages. On {cluster.name}, pp can be {working}."
+        )
+    if stages and cluster.devices % stages:
+        raise InputError(
+            f"{stages} stages cannot share {cluster.name}'s devices evenly. pp can be {working}."
         )
     if (stages or 2) * interleave > blocks:
         raise InputError(

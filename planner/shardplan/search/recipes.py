@@ -33,7 +33,7 @@ def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) ->
         "HSDP": [Recipe(replicate=devices // size, shard=size) for size in hybrid if size > 1],
         "FSDP+TP+SP": [Recipe(shard=devices // size, tp=size, sp=1) for size in parallel if size > 1],
         "FSDP+EP": [Recipe(shard=devices, ep=ep) for ep in expert_degrees(workload, devices)[1:]],
-        "PP+TP+ZeRO-1": _megatron_recipes(workload, cluster, mesh),
+        f"PP+{'EP' if workload.expert_counts else 'TP'}+ZeRO-1": _megatron_recipes(workload, cluster, mesh),
     }
     return {name: found for name, found in recipes.items() if found}
 

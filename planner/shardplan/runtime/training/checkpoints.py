@@ -67,7 +67,7 @@ def save(
                 "left_out": {name: sources[name] for name in left_out},
                 "checksums": checksums,
                 "changed": sorted(changed),
-                "optimizer": settings and joined_settings(stages),
+                "optimizer": joined_settings(stages) if any(stages) else None,
                 "random": (runner.seed, runner.calls),
                 "extra": dict(extra or {}),
             }

@@ -1,6 +1,7 @@
 """Clips gradients by the norm of the whole model's, of which a stage holds only some."""
 
 import math
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ def teach_torch(gradients: Gradients) -> None:
     clip_grad._get_total_norm = _total_norm
 
 
+def _are_own(parameters: Iterable[Tensor], model: torch.nn.Module) -> bool:
+    return set(map(id, parameters)) <= set(map(id, model.parameters()))
+
+
 def _total_norm(
     tensors: Tensor | Iterable[Tensor],
     norm_type: float = 2.0,
@@ -83,7 +88,10 @@ def _total_norm(
     ids = set(map(id, given))
     for gradients in list(_STAGED) if dist.is_initialized() else ():
         held = set(map(id, gradients.held().values()))
-        if held == ids:  # a frozen stage has none, and must still take part
+        # A frozen stage has none, and must still take part. Only torch's own frame says whose none these are.
+        if held == ids and (
+            ids or _are_own(sys._getframe(1).f_locals.get("parameters", ()), gradients.model)
+        ):
             total = gradients.norm(float(norm_type))
             if error_if_nonfinite and not total.isfinite():
                 raise RuntimeError(f"The gradients' norm is {float(total)}, so they cannot be clipped.")

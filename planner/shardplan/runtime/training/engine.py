@@ -1,5 +1,6 @@
 """Runs passes and steps on plain tensors. It knows nothing of modules or DTensors."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -83,6 +84,12 @@ class Engine:
         """Forward and backward over all passes. Gives the loss of the whole batch."""
         whole = read_parts(self.reading, inputs, self.device)
         passes = split_passes(self.reading, whole, self.groups)
+        if len(passes) > self.reading.plan.passes == 1 and self._pooling.obstacle:
+            warnings.warn(
+                f"This batch is larger than the plan's, so it takes {len(passes)} passes. The model's samples affect "
+                "each other, so the gradients are not quite those of one pass. Plan for this batch to avoid that.",
+                stacklevel=3,
+            )
         loads = [self._load(parts, (*state.seed, number)) for number, parts in enumerate(passes)]
         totals = step_totals(self.reading, self._pooling, self.groups, state.buffers, whole, passes)
         samples = [

@@ -45,7 +45,9 @@ def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, d
 def joined_settings(stages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The stages' parts from `split_state` as one optimizer's, so that a save does not depend on the stages."""
 
-    def shared(part: Mapping[str, Any]) -> Any:
+    def shared(part: Mapping[str, Any] | None) -> Any:
+        if part is None:
+            return None
         groups = [
             {key: value for key, value in group.items() if key not in _LISTS} for group in part["groups"]
         ]
@@ -56,7 +58,7 @@ def joined_settings(stages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     if odd := next((stage for stage, part in enumerate(stages) if shared(part) != shared(stages[0])), None):
         raise InputError(
             f"The optimizers of stages 0 and {odd} differ in their class, groups or settings. "
-            "Give every stage the same groups, even where one is empty."
+            "Give every stage the same groups, even where one is empty, as in [{'params': []}]."
         )
     kind, settings = stages[0]["kind"], stages[0]["groups"]
     names = [

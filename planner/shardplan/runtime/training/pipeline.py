@@ -1,7 +1,8 @@
 """One rank's part in a pipeline: a step of many passes, or one pass that autograd can go back through."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -85,8 +86,9 @@ class Pipeline:
         for number in self.own:
             gather_for_step(loads[0].schedules[number], step)
         turns = _Turns(self._groups, self._device)
-        self._timetable(len(loads)).run(trips, turns.take)
-        turns.end()
+        with self._undoing(state):
+            self._timetable(len(loads)).run(trips, turns.take)
+            turns.end()
         if self._trains():
             finish()
         self._share_buffers(state)
@@ -101,7 +103,8 @@ class Pipeline:
         loss = self._program.graph.loss
         names = list(dict.fromkeys([*names, loss]))
         trips = {n: self._trip(n, state, step, load, Totals(), observer, names) for n in self.own}
-        self._walk(trips, backward=False)
+        with self._undoing(state):
+            self._walk(trips, backward=False)
         self._share_buffers(state)
         results: dict[str, Tensor] = {}
         for number, trip in trips.items():
@@ -121,6 +124,19 @@ class Pipeline:
         if self._trains():
             results[loss] = apply(_Return, torch.empty(0, requires_grad=True), results[loss], backward)
         return results
+
+    @contextmanager
+    def _undoing(self, state: State) -> Iterator[None]:
+        """After one stage has failed, the later ones ran on zeros, which must not stay in their buffers."""
+        before = {
+            name: state.buffers[name].clone() for name, chunk in self._writers.items() if chunk in self.own
+        }
+        try:
+            yield
+        except Exception:
+            for name, value in before.items():
+                state.buffers[name].copy_(value)
+            raise
 
     def _trains(self) -> bool:
         program = self._program
