@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardplan.graph.factors import Factoring, pattern
-from shardplan.graph.graph import Call
+from shardplan.graph.graph import Call, Graph, Node
 
 TOKENS, CHOSEN, WEIGHTS, UP, DOWN, GATE = range(6)
 MATRICES = (UP, DOWN, GATE)
@@ -17,6 +17,15 @@ EXPERT, WIDTH = "e", "f"
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
 _RULE = pattern("... d, ... k, ... k, e f d, e d f, e f d -> ... d", whole="d k")
+
+
+def expert_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.kind == "experts"]
+
+
+def expert_counts(graph: Graph) -> list[int]:
+    """The distinct numbers of experts in its layers."""
+    return sorted({int(graph.by_name[node.operands[UP]].shape[0]) for node in expert_nodes(graph)})
 
 
 def factors(call: Call) -> Factoring:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from shardplan.graph.experts import DOWN
+from shardplan.graph.experts import expert_counts
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora import lora_of
 from shardplan.graph.lora_settings import Lora
@@ -72,9 +72,7 @@ class Architecture:
 
     @cached_property
     def expert_counts(self) -> list[int]:
-        """The distinct numbers of experts in its layers."""
-        weights = {node.inputs[DOWN] for node in self.graph.nodes if node.kind == "experts"}
-        return sorted({int(node.shape[0]) for node in self.graph.nodes if node.name in weights})
+        return expert_counts(self.graph)
 
     @cached_property
     def is_random(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from shardplan.launchers.job import Job
-from shardplan.launchers.mixture import MIXTURES
+from shardplan.launchers.launcher import known_mixture
 from shardplan.launchers.templates import as_json
 from shardplan.launchers.trainer import TrainerLauncher
 
@@ -20,8 +20,7 @@ class DeepSpeed(TrainerLauncher):
     def limits(self, job: Job) -> Iterator[str]:
         if job.recipe.replicate > 1 and job.recipe.shard > 1:
             yield "ZeRO shards over all data-parallel ranks or none, so it has no replicate together with shard"
-        if job.recipe.ep > 1 and not job.model.mixture:
-            yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
+        yield from known_mixture(job)
 
     def notes(self, job: Job) -> Iterator[str]:
         yield from super().notes(job)

@@ -9,6 +9,7 @@ from shardplan.cluster import Cluster
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
 from shardplan.launchers.job import Job, architecture_of
+from shardplan.launchers.mixture import MIXTURES
 from shardplan.launchers.shell import torchrun
 from shardplan.plans.options import Options
 from shardplan.plans.recipe import ROLES
@@ -163,6 +164,12 @@ class Launcher(ABC):
         pieces = (2 * recipe.cp if recipe.cp > 1 else recipe.ulysses) * (recipe.tp if used["sp"] else 1)
         if pieces > 1 and (job.seq or 1) % pieces:
             yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
+
+
+def known_mixture(job: Job) -> Iterator[str]:
+    """The limit of every launcher that finds a model's experts by its family."""
+    if job.recipe.ep > 1 and not job.model.mixture:
+        yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
 
 
 def experts_within_shard(job: Job) -> Iterator[str]:

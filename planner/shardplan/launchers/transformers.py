@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from shardplan.launchers.fsdp import expert_limits, regathering
 from shardplan.launchers.job import Job
-from shardplan.launchers.launcher import Departure, experts_within_shard
-from shardplan.launchers.mixture import MIXTURES
+from shardplan.launchers.launcher import Departure, experts_within_shard, known_mixture
 from shardplan.launchers.templates import as_json
 from shardplan.launchers.trainer import TrainerLauncher, reducing_each_pass
 
@@ -45,8 +44,7 @@ class Transformers(TrainerLauncher):
             yield "it loads all weights in one type, so frozen ones would keep a float32 copy"
         if job.model.has_scalar_weight and job.data_ranks > 1:
             yield "fully_shard takes no parameter without dimensions"
-        if job.recipe.ep > 1 and not job.model.mixture:
-            yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
+        yield from known_mixture(job)
         yield from experts_within_shard(job)
         yield from expert_limits(job)
 

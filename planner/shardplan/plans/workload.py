@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import HALF, ITEMSIZE
-from shardplan.graph.experts import UP
+from shardplan.graph.experts import expert_counts
 from shardplan.graph.fusion import with_float8, with_fusion
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.lora import with_lora
@@ -72,10 +72,7 @@ class Workload:
 
     @cached_property
     def expert_counts(self) -> list[int]:
-        """The distinct numbers of experts in its layers."""
-        program = self.program
-        layers = (i for i in self.structure.sites if program.nodes[i].kind == "experts")
-        return sorted({int(program.nodes[program.sources[index][UP]].shape[0]) for index in layers})
+        return expert_counts(self.program.graph)
 
     @property
     def tokens_per_sample(self) -> int | None:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan.errors import InputError
 from shardplan.frontend.tracing import describe_failure
+from shardplan.graph.experts import expert_nodes
 from shardplan.graph.routers import has_experts
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.chunking import holding_stages
@@ -209,7 +210,7 @@ def _dry_peak(reading: Reading, stage: int, passes: int) -> int:
 
 
 def _imbalance(reading: Reading) -> float:
-    return float(max(n.attrs.get("imbalance", 1) for n in reading.graph.nodes if n.kind == "experts"))
+    return float(max(n.attrs.get("imbalance", 1) for n in expert_nodes(reading.graph)))
 
 
 def _peaks_at(reading: Reading, imbalance: float) -> list[int]:

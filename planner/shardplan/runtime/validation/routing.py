@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shardplan.graph.experts import CHOSEN, UP
+from shardplan.graph.experts import CHOSEN, UP, expert_nodes
 from shardplan.graph.graph import Graph
 from shardplan.runtime.training.schedule import Work
 
@@ -16,8 +16,6 @@ class Rows:
     """Of one pass through one experts operator, on this rank."""
 
     work: Work
-    axes: tuple[int, ...]
-    """Those that dispatch."""
     sent: int
     received: int
     imbalance: float
@@ -28,7 +26,7 @@ class Routing:
     """An engine's observer."""
 
     def __init__(self, graph: Graph) -> None:
-        self._names = {node.inputs[CHOSEN] for node in graph.nodes if node.kind == "experts"}
+        self._names = {node.inputs[CHOSEN] for node in expert_nodes(graph)}
         self._latest: dict[str | None, Tensor] = {}
         self._calls: list[tuple[Work, Tensor]] = []
 
@@ -55,4 +53,4 @@ def _rows(work: Work, chosen: Tensor) -> Rows:
         dist.all_gather_object(members, (counts, own), group=groups.group(axes))
     received = sum(sum(theirs[own]) for theirs, _ in members)
     even = sum(sum(theirs) for theirs, _ in members) * (own.stop - own.start) / experts
-    return Rows(work, axes, sum(sum(counts[held]) for _, held in members), received, received / (even or 1))
+    return Rows(work, sum(sum(counts[held]) for _, held in members), received, received / (even or 1))

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from shardplan.cluster import format_shape, load_cluster
 from shardplan.errors import InputError
-from shardplan.graph.experts import CHOSEN, UP
+from shardplan.graph.experts import CHOSEN, UP, expert_nodes
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage
 from shardplan.plans.reading import Reading
@@ -88,7 +88,7 @@ def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
         blocks = plan.stages[-1].chunks[-1].blocks[1]
         sizes |= {"blocks": blocks, "stages": len(plan.stages), "chunks a stage": plan.pipeline.interleave}
         sizes["passes"] = plan.passes
-    if node := next((node for node in graph.nodes if node.kind == "experts"), None):
+    if node := next(iter(expert_nodes(graph)), None):
         sizes["experts"] = int(graph.by_name[node.operands[UP]].shape[0])
         sizes["experts a token"] = int(graph.by_name[node.operands[CHOSEN]].shape[-1])
     return sizes

@@ -12,6 +12,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.adapters import wrapped
 from shardplan.frontend.capture import capture_module
 from shardplan.graph.dtypes import FLOATING
+from shardplan.graph.experts import expert_nodes
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora import PREFIX, adapter_nodes, lora_of, with_lora
 from shardplan.graph.precision import native_dtype
@@ -84,7 +85,7 @@ def _fewer_experts(config: Mapping[str, Any], most: int) -> dict[str, int]:
 def _layers_of_both_kinds(graph: Graph) -> int:
     """Enough for the first dense layer and the first two with experts, if the model has experts."""
     layers = dict.fromkeys(filter(None, (layer_of(node.module) for node in graph.nodes)), False)
-    layers |= {name: True for n in graph.nodes if n.kind == "experts" and (name := layer_of(n.module))}
+    layers |= {name: True for n in expert_nodes(graph) if (name := layer_of(n.module))}
     routed, dense = (
         sorted(int(name.rpartition(".")[2]) for name in layers if layers[name] == kind)
         for kind in (True, False)
@@ -94,9 +95,7 @@ def _layers_of_both_kinds(graph: Graph) -> int:
 
 def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     """With a layer for each of a pipeline's `chunks`, and an expert for each of a stage's `devices`."""
-    from shardplan.frontend.huggingface import (
-        build_model,
-    )  # transformers is slow to import, and often not needed
+    from shardplan.frontend.huggingface import build_model  # slow to import, and often not needed
 
     lora, traced = lora_of(graph), bool(graph.origin.get("peft"))
     layers = max(2, chunks, _layers_of_both_kinds(graph))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shardplan.graph.experts import UP
+from shardplan.graph.experts import UP, expert_nodes
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.sizes import bind_shape
 from shardplan.runtime.interpreter import run_graph, torch_dtype
@@ -60,7 +60,7 @@ def is_trained(node: Node) -> bool:
 def expert_matrices(graph: Graph) -> set[str]:
     """The parameters that hold a matrix for each expert."""
     found = set()
-    for name in (name for node in graph.nodes if node.kind == "experts" for name in node.operands[UP:]):
+    for name in (name for node in expert_nodes(graph) for name in node.operands[UP:]):
         node = graph.by_name[name]
         while node.operands:
             node = graph.by_name[node.operands[0]]

@@ -64,17 +64,19 @@ def _beyond_the_plan(
         for part in parts
         for index in part.setting.replays.replayed - part.setting.replays.spared
     }
-    for rows in (rows for rows in routed if rows.axes):
+    for rows in routed:
+        if not (axes := rows.work.routing_axes):
+            continue
         name, index = rows.work.node.name, routes.program.index[rows.work.node.name]
         cost, load = (
             routes.cost(index),
-            Load(rows.work.call, routes.setting.mesh.size(rows.axes), rows.sent, rows.received),
+            Load(rows.work.call, routes.setting.mesh.size(axes), rows.sent, rows.received),
         )
         forward, backward = load.exchanged(routes.program.facts[index].operand_gradients)
         # The first exchange is of the counts, whose size no routing changes.
         more = sum(forward[1:]) - sum(each.nbytes for each in cost.forward_collectives[1:])
         back = sum(backward) - sum(each.nbytes for each in cost.backward_collectives)
-        yield rows.axes, more * (1 + (name in twice)) + back
+        yield axes, more * (1 + (name in twice)) + back
 
 
 def furthest(by_rank: Sequence[Sequence[Row]]) -> list[Row]:
