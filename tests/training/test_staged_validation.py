@@ -153,8 +153,8 @@ def test_a_large_mixture_keeps_its_stages_its_dispatch_and_its_kinds_of_layers()
     ("recipe", "options", "chunks"),
     [
         ("pp=4,tp=4", {"recompute": "2"}, ["1 block", "none"]),
-        ("pp=4,tp=4", {"recompute": "full"}, ["full", "full"]),
-        ("pp=3,shard=4", {"recompute": "selective", "interleave": 3}, ["selective"] * 4),
+        ("pp=4,tp=4", {"recompute": "full"}, ["full", "none"]),  # the last chunk has only the head
+        ("pp=3,shard=4", {"recompute": "selective", "interleave": 3}, ["selective"] * 3 + ["none"]),
     ],
 )
 def test_fewer_stages_keep_the_kind_of_schedule_and_of_recompute(recipe, options, chunks):
