@@ -9,7 +9,14 @@ from tests.launchers.jobs import graph
 def test_the_launchers_page(tmp_path):
     graph("llama").save(tmp_path / "small.json")
     smaller = {"llama3-70b": "small.json", "h100:32x8": "h100:2x1", "4M --seq 8192": "64 --seq 16"}
-    titan, megatron, _ = run_page("launchers.md", tmp_path, smaller)
+    graph("mixtral").save(tmp_path / "mixture.json")
+    smaller |= {
+        "mixtral-8x7b": "mixture.json",
+        "h100:16x8 --batch 1024 --seq 4096": "h100:4 --batch 8 --seq 16",
+    }
+    smaller |= {"pp=4,shard=32,ep=8": "pp=2,shard=2,ep=2"}
+    titan, megatron, _, staged = run_page("launchers.md", tmp_path, smaller)
+    assert "--pipeline-model-parallel-size 2" in staged and "--expert-model-parallel-size 2" in staged
     assert "num_tokens_per_train_step=64" in titan and "--global-batch-size 4" in megatron
     assert json.loads((tmp_path / "job" / "export.json").read_text())["launcher"] == "torchtitan"
 
