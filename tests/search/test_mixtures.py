@@ -68,6 +68,11 @@ def test_a_narrowed_search_is_about_as_good_as_a_full_one(monkeypatch):
     assert "FSDP+EP" in [baseline.name for baseline in narrow.baselines]
 
 
+def test_a_router_with_fewer_rows_than_shards_is_not_turned_on_its_way():
+    plan = shardplan.estimate(mixture(), "h100:2x8", batch=16, seq=4096, recipe="shard=16", recompute="none")
+    assert "all_to_all" not in {each.kind for each in plan.collectives}
+
+
 def test_ep_is_a_part_of_the_data_ranks_or_fills_what_is_left():
     def axes(recipe):
         plan = shardplan.estimate(mixture(), "h100:4", batch=4, seq=128, recipe=recipe, recompute="none")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from shardplan.plans.outline import outline_of
 from shardplan.plans.prices import Prices
 from shardplan.plans.setting import Assignment, Setting
-from shardplan.resharding import LOCAL_KINDS, PathTable, Step
+from shardplan.resharding import LOCAL_KINDS, Layout, PathTable, Step
 
 
 def backward_units(setting: Setting) -> dict[int, int]:
@@ -27,6 +27,22 @@ def parameter_paths(prices: Prices, index: int, itemsize: int) -> PathTable:
             for member, size in zip(unit, sizes, strict=True):
                 shares[site_of[member]] = min(shares.get(site_of[member], 1.0), size / total)
     return prices.tables.paths(prices.call(index).shape, itemsize, latency=shares[site_of[index]])
+
+
+def _steps(prices: Prices, index: int, itemsize: int, source: Layout, target: Layout) -> tuple[Step, ...]:
+    """A router has fewer rows than it has shards, and sends fewer bytes if an all-to-all turns it first.
+
+    But its whole bucket would wait for that second collective, so it takes the path that it would take alone.
+    """
+    steps = parameter_paths(prices, index, itemsize).steps(source, target)
+    if prices.workload.expert_counts and len(steps) > 1 and _turns(steps):
+        direct = prices.tables.paths(prices.call(index).shape, itemsize).steps(source, target)
+        return steps if _turns(direct) else direct
+    return steps
+
+
+def _turns(steps: tuple[Step, ...]) -> bool:
+    return any(step.kind == "all_to_all" for step in steps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +77,7 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
     reader, slot = program.readers[index][0]
     strategy = assignment.strategy(reader)
     master = prices.workload.master_itemsize(index)
-    gather = parameter_paths(prices, index, prices.itemsize(index)).steps(
-        storage.layout, strategy.input(slot)
-    )
+    gather = _steps(prices, index, prices.itemsize(index), storage.layout, strategy.input(slot))
     shard, cast = prices.elements(index, storage.layout), prices.cast_bytes(index)
     copy_bytes = (
         prices.elements(index, strategy.input(slot)) * prices.itemsize(index) if gather or cast else 0
@@ -79,13 +93,13 @@ def movement(prices: Prices, assignment: Assignment, index: int) -> Movement:
         return frozen
     gradient = strategy.input_gradient(slot)
     accumulator = storage.accumulator(gradient)
-    first, second = (parameter_paths(prices, index, size) for size in prices.reduce_itemsizes(index))
+    first, second = prices.reduce_itemsizes(index)
     arising, adding = prices.elements(index, gradient), prices.elements(index, accumulator)
     per_arising, per_adding = prices.gradient_traffic(index)
     return replace(
         frozen,
-        each_pass=first.steps(gradient, accumulator),
-        each_step=second.steps(accumulator, storage.layout),
+        each_pass=_steps(prices, index, first, gradient, accumulator),
+        each_step=_steps(prices, index, second, accumulator, storage.layout),
         gradient_bytes=arising * master,
         accumulator_bytes=adding * master,
         master_gradient_bytes=shard * master,
