@@ -26,6 +26,8 @@ CASES = [
     ("mixtral-8x7b", "h100:16x8", None, {}),
     ("deepseek-v3", "h100:256x8", None, {}),
     ("llama3-405b", "h100:1024x8", None, {}),
+    ("mixtral-8x7b", "h100:16x8", "pp=4,shard=32,ep=8,zero=1", {"interleave": 8}),
+    ("deepseek-v3", "h100:256x8", "pp=16,shard=128,ep=8,zero=1", {"interleave": 2}),
 ]
 
 

@@ -16,6 +16,8 @@ from shardplan.search.meshes import group_sizes, level_sizes, respects_levels
 from shardplan.search.pipelines import stage_counts, staged
 
 NODES_TO_A_SHARD_GROUP = (4, 16, 64)
+LEAST_CP_TOKENS = 4096
+"""On each rank, in a pipeline that was not asked for."""
 
 
 def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> dict[str, list[Recipe]]:
@@ -145,10 +147,26 @@ def completions(
         except InputError as error:
             errors.append(error)
         else:
-            families += usual(found) if pp > 1 and len(stages) > 1 else found
+            is_asked = pp == 1 or len(stages) == 1
+            families += found if is_asked else [each for each in found if _is_usual_stage(each, degrees)]
     if not families:
         raise errors[0]
     return families
+
+
+def _is_usual_stage(family: Family, degrees: Mapping[str, int]) -> bool:
+    """But for the keys given: ZeRO-1 over all its data ranks, and tensor and sequence parallelism within a node."""
+    recipe = family.recipe
+    assert recipe is not None
+    holds = {
+        "replicate": recipe.replicate == 1,
+        "zero": recipe.zero == 1 or recipe.shard == 1,
+        "cp": recipe.cp == 1 or (family.workload.tokens_per_sample or 0) >= recipe.cp * LEAST_CP_TOKENS,
+        "ulysses": recipe.ulysses == 1,
+        "tp": recipe.tp <= max(level_sizes(family.cluster)[-1], 8),
+        "sp": recipe.sp == 1 or recipe.tp == 1,
+    }
+    return all(held or key in degrees for key, held in holds.items())
 
 
 def _completions(
@@ -203,10 +221,6 @@ def usual(families: Sequence[Family]) -> list[Family]:
 
     def is_usual(recipe: Recipe) -> bool:
         group = recipe.devices // recipe.replicate // recipe.pp
-        if recipe.pp > 1 and recipe.shard > 1:  # a stage is small enough to be one shard group
-            return (
-                recipe.replicate == recipe.ulysses == 1 and recipe.tp <= max(inner[0], 8) and recipe.zero != 2
-            )
         aligned = recipe.shard == 1 or group in (
             *inner,
             *(inner[0] * nodes for nodes in NODES_TO_A_SHARD_GROUP),
