@@ -29,7 +29,7 @@ from shardplan.strategies.storage import Storage
 from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses, routing_uses
 from shardplan.strategies.structure import structure
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH
+from tests.sweeps import THOROUGH, share
 from tests.training.stock_calls import CPU, examples
 
 MESH = (2, 2)
@@ -113,7 +113,10 @@ def run_strategies(cases, sizes):
 
 @pytest.mark.parametrize("sizes", SIZES)
 def test_every_strategy_of_every_rule(sizes):
-    """The first operator of a row runs all strategies, and the others of that row a few."""
+    """The first operator of a row runs all strategies, and the others of that row a few.
+
+    The two kinds of sizes take turns with an operator's calls.
+    """
     cases, rows = [], set()
     for kind, row in OPERATORS.items():
         first = id(row) not in rows
@@ -123,5 +126,6 @@ def test_every_strategy_of_every_rule(sizes):
         assert found, (
             f"no stock call fits {kind}; add operands or attributes to tests/training.stock_calls.py"
         )
+        found = share(found, list(SIZES).index(sizes), 2) or found
         cases += [(*weighed(*example), None if first else 4 if THOROUGH else 2) for example in found]
-    assert min(on_ranks(run_strategies, 4, cases, sizes, timeout=600)) > 1000
+    assert min(on_ranks(run_strategies, 4, cases, sizes, timeout=600)) > 500

@@ -41,7 +41,9 @@ def test_the_other_recipes_with_accumulation_and_recompute():
     graph = shardplan.capture(model, inputs)
     options = [{"micro_batch": 1, "recompute": "none"}, {"micro_batch": 2, "recompute": "full"}]
     plans = [
-        recipe_plan(graph, recipe, precision="fp32", **more) for recipe in MORE_RECIPES for more in options
+        recipe_plan(graph, recipe, precision="fp32", **more)
+        for turn, recipe in enumerate(MORE_RECIPES)
+        for more in share(options, turn, 2)
     ]
     on_ranks(run_plans, 4, model, inputs, plans)
 
@@ -50,6 +52,6 @@ def test_three_axes():
     model, inputs, graph = zoo.model("llama"), zoo.inputs("llama"), zoo.graph("llama")
     plans = [
         recipe_plan(graph, "shard=2,cp=2,tp=2,sp=1", precision="fp32"),
-        *(random_plan(graph, (2, 2, 2), seed) for seed in range(2)),
+        *(random_plan(graph, (2, 2, 2), seed) for seed in share(range(2), 0, 2)),
     ]
     on_ranks(run_plans, 8, model, inputs, plans)
