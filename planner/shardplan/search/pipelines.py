@@ -15,8 +15,8 @@ from shardplan.search.cuts import balanced_pipeline, even_cuts
 from shardplan.search.meshes import level_sizes, respects_levels
 
 INTERLEAVES = (1, 2, 4, 8)
-MOST_STAGES = 64
-"""Unless more are asked for."""
+MOST_CHUNKS = 64
+"""In all stages together, unless more are asked for."""
 
 
 def needs_pipeline(workload: Workload) -> bool:
@@ -34,7 +34,7 @@ def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> lis
     is_settled = mesh or workload.pins or options.inference or options.recompute not in WORDS
     if not needed and (is_settled or cluster.name.startswith("cpu:") or workload.seams.obstacle):
         return [1]
-    most = min(len(workload.structure.blocks) // (options.interleave or 1), MOST_STAGES)
+    most = min(len(workload.structure.blocks) // (options.interleave or 1), MOST_CHUNKS)
     counts = [n for n in divisors(cluster.devices)[1:] if n <= most]
     aligned = [n for n in counts if respects_levels([n, cluster.devices // n], cluster)]
     if needed and not counts:
@@ -83,7 +83,7 @@ def staged(family: Family, as_given: bool = False) -> list[Family]:
     blocks, even = len(workload.structure.blocks), workload.habits.even_stages
     pipelines = []
     for interleave in [given] if (given := workload.options.interleave or int(as_given)) else INTERLEAVES:
-        if stages * interleave <= blocks:
+        if stages * interleave <= (blocks if given else min(blocks, max(stages, MOST_CHUNKS))):
             pipelines += [Pipeline(stages, even_cuts(blocks, stages * interleave), blocks)] * even
             pipelines += (
                 [] if even and as_given else [balanced_pipeline(workload, device, stages, interleave)]

@@ -8,6 +8,7 @@ from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.workload import Workload
 from shardplan.search.bounds import first_bound, rounded
 from shardplan.search.candidates import Family
+from shardplan.search.exploring import ROUGH_GAP
 from shardplan.search.outcomes import Brief
 from shardplan.search.pipelines import has_default_cuts
 from shardplan.search.recipes import baseline_recipes, expressible, objection, recipe_families, why_not
@@ -27,13 +28,16 @@ def baselines(
 ) -> Iterator[Baseline]:
     """Each usual recipe at its best, under the same mesh, pins, limit and launcher as the plan."""
     for name, recipes in baseline_recipes(workload, cluster, mesh).items():
-        every = [family for recipe in recipes for family in recipe_families(workload, cluster, recipe, mesh)]
-        every = [family for family in every if has_default_cuts(family)]
+        every = []
+        for recipe in recipes:  # of a pipeline's interleavings, the least and the most
+            ways = list(filter(has_default_cuts, recipe_families(workload, cluster, recipe, mesh)))
+            every += ways[:1] + ways[1:][-1:]
         if not (families := expressible(every)):
             note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
             yield Baseline(name=name, step_seconds=None, fits=False, note=note)
             continue
-        found = searcher.fastest(families, name, counts=counts) or searcher.smallest(families)
+        brief = Brief(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
+        found = searcher.fastest(families, name, counts=counts, brief=brief) or searcher.smallest(families)
         setting = found.setting
         yield Baseline(
             name=name,
