@@ -224,6 +224,11 @@ def test_what_cannot_be_is_named(options, message):
     assert message in str(caught.value)
 
 
+def test_keys_that_leave_no_usual_stage_still_give_a_pipeline():
+    plan = shardplan.plan(llama(layers=8), "h100:8", batch=16, seq=256, interleave=2, recipe="shard=1,tp=1")
+    assert (plan.pipeline.interleave, plan.recipe["shard"], plan.recipe["tp"]) == (2, 1, 1)
+
+
 def test_interleaving_needs_whole_rounds_of_passes():
     with pytest.raises(InputError, match="a multiple of 2 passes to interleave, and the batch gives 3"):
         shardplan.estimate(llama(layers=8), "h100:2", recipe="pp=2", interleave=2, batch=3, micro_batch=1)

@@ -143,15 +143,14 @@ def completions(
     families, errors = [], []
     for pp in stages:
         try:
-            found = _completions({**degrees, "pp": pp} if pp > 1 else degrees, workload, cluster, mesh)
+            families += _completions({**degrees, "pp": pp} if pp > 1 else degrees, workload, cluster, mesh)
         except InputError as error:
             errors.append(error)
-        else:
-            is_asked = pp == 1 or len(stages) == 1
-            families += found if is_asked else [each for each in found if _is_usual_stage(each, degrees)]
     if not families:
         raise errors[0]
-    return families
+    if len(stages) == 1:
+        return families
+    return [each for each in families if not each.pipeline or _is_usual_stage(each, degrees)] or families
 
 
 def _is_usual_stage(family: Family, degrees: Mapping[str, int]) -> bool:
