@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+LEAST_ROUNDS = 8
 MAX_TURNS = 20_000
 """A step with more is timed for fewer passes, and the steady state's pace is carried on."""
 
@@ -97,16 +98,16 @@ def run_turns(
     return clocks
 
 
-def timed_passes(stages: int, interleave: int, passes: int) -> int:
+def timed_passes(stages: int, chunks: int, passes: int, most_turns: int, least_rounds: int) -> int:
     """As many as can be timed one by one, and whole rounds fewer than `passes`."""
-    rounds = max(MAX_TURNS // (2 * stages * interleave * stages), 8)
+    rounds = max(most_turns // (2 * chunks * stages), least_rounds)
     return min(passes, rounds * stages + passes % stages)
 
 
 def ends(passes: int, seconds: Sequence[tuple[float, float]], ready: Sequence[float]) -> list[float]:
     """As `run_turns`, for any number of passes."""
     stages = len(ready)
-    timed = timed_passes(stages, len(seconds) // stages, passes)
+    timed = timed_passes(stages, len(seconds), passes, MAX_TURNS, LEAST_ROUNDS)
     found = run_turns(timed, seconds, ready)
     if timed == passes:
         return found

@@ -9,7 +9,7 @@ import numpy as np
 from shardplan.plans.chunking import ChunkRoutes
 from shardplan.plans.memory import Sample, chunk_memory
 from shardplan.plans.routes import Routes
-from shardplan.plans.schedules import Turn, order, run_turns
+from shardplan.plans.schedules import Turn, order, run_turns, timed_passes
 from shardplan.plans.stage_memory import (
     BACKWARD,
     FORWARD,
@@ -52,8 +52,7 @@ def stage_runs(
 ) -> tuple[list[list[Run]], int]:
     """Each stage's runs, and how many passes they cover. `seconds` has each chunk's phases that take time."""
     stages, chunks = len(times.timings), len(times.turns)
-    rounds = max(MAX_RUNS // (2 * chunks * stages), MIN_ROUNDS)
-    timed = min(passes, rounds * stages + passes % stages)
+    timed = timed_passes(stages, chunks, passes, MAX_RUNS, MIN_ROUNDS)
     runs: list[list[Run]] = [[] for _ in range(stages)]
 
     def once(phase: str, stage: int, clock: float) -> float:

@@ -111,8 +111,10 @@ class Workload:
 
     @cached_property
     def gradient_bytes(self) -> int:
-        trained = (index for index in self.program.parameters if self.program.facts[index].needs_gradient)
-        return sum(self.elements(index) * self.master_itemsize(index) for index in trained)
+        return sum(map(self.gradient_bytes_of, self.program.parameters))
+
+    def gradient_bytes_of(self, index: int) -> int:
+        return self.program.facts[index].needs_gradient * self.elements(index) * self.master_itemsize(index)
 
     def elements(self, index: int) -> int:
         return math.prod(int(dim) for dim in self.program.nodes[index].shape)

@@ -84,11 +84,7 @@ def _counted(prices: Prices) -> tuple[Floats, ...]:
     np.add.at(nodes, (np.searchsorted(seams.places, own, "right"), np.array(structure.site_of)[own]), 1)
     for index in program.parameters:
         if program.readers[index]:
-            gradient = (
-                program.facts[index].needs_gradient
-                * workload.elements(index)
-                * workload.master_itemsize(index)
-            )
+            gradient = workload.gradient_bytes_of(index)
             state[seams.segment(program.readers[index][0][0])] += (
                 workload.state_bytes_of(index) - gradient,
                 gradient,

@@ -48,7 +48,8 @@ class Feeder:
         """Forward through the pass's program, which is the whole model or a chunk. It updates the buffers."""
         schedule, program = run.schedule, run.schedule.program
         updates, values = program.graph.updates, dict(received or {})
-        for name, index in program.index.items():
+        for name in filter(program.index.__contains__, (*self._constants, *parts, *state.buffers)):
+            index = program.index[name]
             if name in self._constants:
                 values[index] = self._constants[name]
             elif name in parts:
@@ -56,7 +57,7 @@ class Feeder:
                     schedule.works[index].strategy.output, self._reading, schedule.groups
                 )
                 values[index] = local.clone() if name in updates else local
-            elif name in state.buffers:
+            else:
                 buffer, dtype = state.buffers[name], torch_dtype(program.nodes[index].dtype)
                 values[index] = (
                     buffer if is_statistic(program, index) else buffer.to(dtype, copy=name in updates)
