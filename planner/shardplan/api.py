@@ -23,11 +23,11 @@ ClusterSpec = str | Path | Mapping[str, Any] | Cluster
 def capture(model: "torch.nn.Module", example_inputs: Any) -> Graph:
     """The graph of a model whose forward gives the loss. Its weights may be on the meta device.
 
-    `example_inputs` is a tuple or a dict of the model's arguments; only their shapes and types are read.
+    `example_inputs` is a tuple or a dict of the model's arguments. The model is left as it was.
     """
-    from shardplan.frontend.capture import capture_module
+    from shardplan.frontend.recording.discovery import capture_any
 
-    return capture_module(model, example_inputs)
+    return capture_any(model, example_inputs)
 
 
 def plan(model: Model, cluster: ClusterSpec, **options: Any) -> Plan:

@@ -80,7 +80,7 @@ def test_the_auxiliary_loss_is_the_models_own_and_the_model_is_left_as_it_was(ma
 
 
 def test_a_float32_router_stays_wide_at_half_precision():
-    graph = at_precision(zoo.graph("deepseek_v3"), "bfloat16")
+    graph = at_precision(zoo.graph("deepseek_v3"), "bf16-mixed")
     assert {graph.by_name[n.operands[0]].dtype for n in graph.nodes if n.kind == "ranking"} == {"float32"}
     for node in (node for node in graph.nodes if node.kind == "experts"):
         assert {graph.by_name[node.operands[slot]].dtype for slot in (0, *experts.MATRICES)} == {"bfloat16"}

@@ -204,9 +204,9 @@ def test_a_returned_clone_shares_no_memory_with_an_input_that_changes():
 def test_a_bfloat16_trace_widens_to_the_float32_model_and_a_float32_one_narrows():
     model, inputs = zoo.model("llama"), zoo.inputs("llama")
     assert_same_as(
-        model, at_precision(shardplan.capture(zoo.model("llama", torch.bfloat16), inputs), "float32"), inputs
+        model, at_precision(shardplan.capture(zoo.model("llama", torch.bfloat16), inputs), "fp32"), inputs
     )
-    narrowed = at_precision(shardplan.capture(model, inputs), "bfloat16")
+    narrowed = at_precision(shardplan.capture(model, inputs), "bf16-mixed")
     assert_same_as(model, narrowed, inputs, tolerance=0.03)
     dtypes = {
         kind: {node.dtype for node in narrowed.nodes if node.kind == kind}

@@ -70,15 +70,23 @@ def assert_gradients_match(sharded, plain, tolerance=2e-4, label=""):
             )
 
 
-def assert_step_matches(model, plan, inputs, tolerance=2e-4, check=False):
+def fused(model):
+    """A copy whose attention is the fused operator also where padding hides all keys, which eager attention's is not."""
+    model = copy.deepcopy(model)
+    if getattr(model, "_supports_sdpa", False) and not getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("sdpa")
+    return model
+
+
+def assert_step_matches(model, plan, inputs, tolerance=2e-4):
     """One step under the plan matches the unsharded model, and runs the predicted collectives."""
-    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan, check=check)
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(fused(model), plan)
     label = f"{plan.id}, {plan.summary}, {plan.passes} passes, recompute {plan.recompute}"
     expected = loss_of(plain(**inputs))
     expected.backward()
     with sharded._runner.groups.recording() as log:
         loss = shardplan.accumulate(sharded, inputs)
-    for row in traffic(sharded._runner.reading.routes(), log):
+    for row in traffic(sharded._runner.live.engine.reading.routes(), log):
         assert row["calls"] == row["predicted_calls"] and row["bytes"] <= row["predicted_bytes"], (
             f"{label}: {row}"
         )

@@ -7,17 +7,14 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import shardplan
 from shardplan import InputError
-from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.huggingface import build_model
 from shardplan.frontend.models import from_config
 from shardplan.graph.lora import with_lora
 from shardplan.graph.lora_settings import Lora
 from shardplan.runtime.training.agreement import mismatch
-from shardplan.runtime.training.retracing import Original
 from shardplan.runtime.validation.stand_ins import GraphModule
 from tests import zoo
 from tests.models import mlp_document
@@ -154,26 +151,6 @@ def test_the_predicted_peak_is_the_dry_runs():
     for plan in plans:
         peak = shardplan.validate(plan, dry_run=True)["peak_bytes"]
         assert plan.memory.peak_bytes == pytest.approx(peak, rel=0.03)
-
-
-class Fused(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.both, self.out = nn.Linear(6, 10), nn.Linear(5, 3)
-
-    def forward(self, x):
-        gate, up = self.both(x).chunk(2, -1)
-        return self.out(gate.sigmoid() * up).square().mean()
-
-
-def test_a_model_of_ones_own_is_recognised_though_peft_keeps_its_fused_layer_whole():
-    model, inputs = Fused(), {"x": torch.randn(8, 6)}
-    graph, wrapped = with_lora(shardplan.capture(model, inputs), Lora(r=4)), adapted(model)
-    call = graph, Arguments.bind(wrapped.forward, (), inputs), {"x": "x"}, set()
-    Original(wrapped).check(*call, whole=True, inference=False)
-    wrapped.get_base_model().out.register_forward_hook(lambda module, args, result: result.tanh())
-    with pytest.raises(InputError, match="not the one that the plan was made for"):
-        Original(wrapped).check(*call, whole=True, inference=False)
 
 
 def test_other_adapters_than_the_plans_are_named(llama):

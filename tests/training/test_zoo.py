@@ -20,7 +20,7 @@ SLOW_DEVICES = {
 
 def run_plans(model, inputs, plans):
     for plan in plans:
-        assert_step_matches(model, plan, inputs, check=plan is plans[0])
+        assert_step_matches(model, plan, inputs)
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)

@@ -27,12 +27,20 @@ class Arguments:
     leaves: dict[str, Any]
     """Every tensor and plain value by its path, such as `input_ids` or `batch.images`."""
     structure: pytree.TreeSpec
+    fixed: frozenset[str] = frozenset()
+    """The tensors that have no batch, whatever their sizes suggest."""
+    packed: bool = False
+    """Whether the positions that reach attention come from them, so that a sample may hold several documents."""
 
     @staticmethod
-    def bind(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+    def bind(
+        forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, strict: bool = True
+    ) -> "Arguments":
+        """Unless `strict`, they need not suit `forward`: a hook may change them on the way."""
         signature = inspect.signature(forward)
         try:
-            signature.bind(*args, **kwargs)
+            if strict:
+                signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(
                 f"The inputs do not match {getattr(forward, '__qualname__', 'forward')}: {error}."
@@ -50,15 +58,6 @@ class Arguments:
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The arguments that are not tensors, which a trace takes as fixed."""
-        return {
-            path: leaf if isinstance(leaf, bool | int | str) else repr(leaf)
-            for path, leaf in self.leaves.items()
-            if leaf is not None and not isinstance(leaf, Tensor)
-        }
 
     def filled(self, tensors: Mapping[str, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other tensors."""

@@ -1,9 +1,13 @@
 """Attention as one operator that also knows windows, soft caps, and a causal mask beside a padding mask."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 
 @torch.library.custom_op("shardplan::scaled_dot_product_attention", mutates_args=())
@@ -28,6 +32,18 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: object, **named: object)
     # Fused kernels write heads next to each other, so the transpose that follows them copies nothing.
     batch, heads, length, _ = query.shape
     return query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
+
+
+def fused_attention(query: Tensor, *rest: Any) -> Tensor:
+    """`attend`, as one call on a tape and one operator in a trace."""
+    if has_torch_function((query,)) and not torch.compiler.is_exporting():
+        return handle_torch_function(fused_attention, (query,), query, *rest)  # type: ignore[no-any-return]
+    run: Callable[..., Tensor] = attention_marker if is_traced(query) else attend
+    return run(query, *rest)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return torch.compiler.is_exporting() or isinstance(tensor, FakeTensor)
 
 
 def attend(

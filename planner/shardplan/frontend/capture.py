@@ -1,4 +1,4 @@
-"""Any `nn.Module` to a Graph."""
+"""A module that torch can export, to a Graph."""
 
 import contextlib
 from collections import Counter
@@ -18,6 +18,7 @@ from shardplan.frontend.hf_experts import unmarked_experts
 from shardplan.frontend.likeness import Layer, find_layers
 from shardplan.frontend.lowering import Lowering, Value
 from shardplan.frontend.mutation import remove_mutation
+from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.repeats import DoubtError
 from shardplan.frontend.symbols import Symbols
 from shardplan.frontend.tracing import PREFIX, Trace, quiet, trace
@@ -26,10 +27,6 @@ from shardplan.graph.graph import SOURCES, Graph, Node
 from shardplan.graph.passes import simplify
 
 MAX_CONSTANT_ELEMENTS = 1 << 20
-
-
-class ValuelessConstantError(InputError):
-    """The model keeps a plain tensor that was made on the meta device."""
 
 
 @seldom_collected()
@@ -63,8 +60,9 @@ def raw_graph(
         zip(arguments.tensors, (f for s, f in specs if s.kind == InputKind.USER_INPUT), strict=True)
     )
     symbols = Symbols(inputs, traced.symbols)
+    wide = sum(p.numel() * (1 if p.dtype == torch.float32 else -1) for p in model.parameters()) >= 0
     while True:
-        lowering = Lowering(symbols, traced.calls)
+        lowering = Lowering(symbols, traced.calls, marks_float32=wide)
         with quiet():
             outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
         symbols = Symbols(inputs, traced.symbols)
@@ -79,17 +77,6 @@ def raw_graph(
     if any(sizes[symbol] != size for symbol, size in symbols.fixed.items()):
         raise InputError("The model fixes its batch size; give it example inputs of at least 2 samples.")
     example = {symbol: sizes[symbol] for symbol in symbols.names}
-    origin = {
-        "settings": arguments.settings,
-        "returns": traced.returns,
-        "evaluating": evaluating_modules(model),
-    }
-    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
-        origin["tied"] = tied
-    if model in hugging_face_parts(model):
-        origin["config"] = {**model.config.to_diff_dict(), "architectures": [type(model).__name__]}  # type: ignore[union-attr,operator]
     graph = Graph(
         tuple(lowering.nodes),
         outputs[traced.loss].name,
@@ -97,11 +84,25 @@ def raw_graph(
         example,
         symbols.guards(example),
         tuple(output.name for output in outputs),
-        origin=origin | peft_origin(model),
+        origin=origin_of(model),
         passes=dict(lowering.passes),
-        warnings=(*traced.warnings, *unmarked_experts(model)),
+        warnings=tuple(unmarked_experts(model)),
     )
     return remove_mutation(graph, lowering.views)
+
+
+def origin_of(model: torch.nn.Module) -> dict[str, Any]:
+    """What it takes to build the model again, and its ties."""
+    origin: dict[str, Any] = {
+        "evaluating": [path for path, part in model.named_modules() if not part.training]
+    }
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
+        origin["tied"] = tied
+    if model in hugging_face_parts(model):
+        origin["config"] = {**model.config.to_diff_dict(), "architectures": [type(model).__name__]}  # type: ignore[union-attr,operator]
+    return origin | peft_origin(model)
 
 
 def _sources(
@@ -131,20 +132,15 @@ def _sources(
     return sources
 
 
-def evaluating_modules(model: torch.nn.Module) -> list[str]:
-    return [path for path, module in model.named_modules() if not module.training]
-
-
 def input_name(path: str, taken: Any) -> str:
     return f"input:{path}" if path in taken else path
 
 
 def _values(name: str, constant: Any) -> tuple[Any, ...]:
-    advice = "Register it as a buffer."
-    if type(constant) is not Tensor or constant.is_meta:
-        raise ValuelessConstantError(f"The model's constant '{name}' has no values to record. {advice}")
-    if constant.numel() > MAX_CONSTANT_ELEMENTS or constant.is_complex():
-        raise InputError(f"The model's constant '{name}' is complex or has over 2^20 elements. {advice}")
+    if type(constant) is not Tensor or constant.is_meta or constant.is_complex():
+        raise NoGraphError("", f"the constant '{name}' is complex, or has no values")
+    if constant.numel() > MAX_CONSTANT_ELEMENTS:
+        raise NoGraphError("", f"the constant '{name}' has over 2^20 elements")
     return tuple(constant.detach().flatten().tolist())
 
 

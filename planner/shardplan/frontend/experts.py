@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 
 from shardplan.errors import InputError
+from shardplan.frontend.attention import is_traced
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -34,12 +36,15 @@ def apply_experts(
     `down` is `[experts, d, f]`. An expert gives `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))`
     with no gate. Called in a model's forward, this is plain PyTorch, and `capture` keeps it as one operator.
     """
+    if has_torch_function((x,)) and not torch.compiler.is_exporting():
+        operands = x, chosen, weights, up, down, gate
+        return handle_torch_function(apply_experts, (x,), *operands, activation=activation)  # type: ignore[no-any-return]
     _check(x, chosen, weights, up, down, gate, activation)
     device = x.device.type
     cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if cast else x.dtype
     matrices = [None if matrix is None else matrix.to(dtype) for matrix in (up, down, gate)]
-    run: Callable[..., Tensor] = _marker if torch.compiler.is_exporting() else plain_experts
+    run: Callable[..., Tensor] = _marker if is_traced(x) else plain_experts
     return run(x.to(dtype), chosen.long(), weights, *matrices, activation=activation).to(x.dtype)
 
 

@@ -5,7 +5,7 @@ Whatever is not recognised here goes through transformers' own dense mask, so th
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +14,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from shardplan.frontend.attention import attention_marker, restrict
+from shardplan.frontend.attention import fused_attention, restrict
 
 NAME = "shardplan"
-_HARMLESS = frozenset({"sliding_window", "position_ids", "cache_position", "use_cache", "num_items_in_batch"})
+_KNOWN_NAMES = """
+dropout scaling is_causal softcap position_bias sliding_window position_ids cache_position use_cache
+num_items_in_batch return_dict output_hidden_states output_router_logits
+"""
+_KNOWN = frozenset(_KNOWN_NAMES.split())
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def training_attention(model: torch.nn.Module, *, compact: bool, packed: bool) -
         if parts and compact:
             from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-            AttentionInterface.register(NAME, _attention)
+            AttentionInterface.register(NAME, attention)
             AttentionMaskInterface.register(NAME, _mask)
             for part in parts:
                 if part._supports_attention_backend or part._supports_sdpa:
@@ -77,19 +81,25 @@ def _leaving_no_hooks(model: torch.nn.Module) -> Iterator[None]:
                 table.update(before)
 
 
-def _mask(**arguments: Any) -> Any:
+def compact_mask(arguments: Mapping[str, Any]) -> _Mask | None:
+    """What transformers' mask with these arguments stands for, if it is one that fused attention knows."""
     from transformers import masking_utils
 
     function, padding = arguments["mask_function"], arguments.get("attention_mask")
-    if not arguments.get("q_offset") and not arguments.get("kv_offset"):
-        if function is masking_utils.bidirectional_mask_function:
-            return _Mask(padding, causal=False)
-        if function is masking_utils.causal_mask_function:
-            return _Mask(padding, causal=True)
-        if window := _causal_window(function):
-            return _Mask(padding, causal=True, window=window)
+    if arguments.get("q_offset") or arguments.get("kv_offset"):
+        return None
+    if function is masking_utils.bidirectional_mask_function:
+        return _Mask(padding, causal=False)
+    if function is masking_utils.causal_mask_function:
+        return _Mask(padding, causal=True)
+    return _Mask(padding, causal=True, window=window) if (window := _causal_window(function)) else None
+
+
+def _mask(**arguments: Any) -> Any:
+    from transformers import masking_utils
+
     dense = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return masking_utils.sdpa_mask(**arguments | dense)
+    return compact_mask(arguments) or masking_utils.sdpa_mask(**arguments | dense)
 
 
 def _causal_window(function: Callable[..., Any]) -> int | None:
@@ -104,7 +114,16 @@ def _causal_window(function: Callable[..., Any]) -> int | None:
     return int(inspect.getclosurevars(parts[0]).nonlocals["sliding_window"])
 
 
-def _attention(
+def unknown_settings(settings: Mapping[str, Any]) -> list[str]:
+    """Those that fused attention would ignore, though they may matter."""
+    return [
+        name
+        for name, item in settings.items()
+        if name not in _KNOWN and item is not None and item is not False
+    ]
+
+
+def attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -117,12 +136,7 @@ def _attention(
     position_bias: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    unknown = [
-        name
-        for name, item in rest.items()
-        if name not in _HARMLESS and item is not None and item is not False
-    ]
-    if set(unknown) - {"return_dict", "output_hidden_states"}:
+    if unknown := unknown_settings(rest):
         raise NotImplementedError(f"attention with {', '.join(unknown)}")
     mask, causal, window = None, False, None
     if isinstance(attention_mask, _Mask):
@@ -141,5 +155,5 @@ def _attention(
             if added
             else restrict(position_bias, mask)
         )
-    result = attention_marker(query, key, value, mask, float(dropout), causal, scaling, window, softcap)
+    result = fused_attention(query, key, value, mask, float(dropout), causal, scaling, window, softcap)
     return result.transpose(1, 2).contiguous(), None

@@ -1,4 +1,4 @@
-"""Makes transformers trace each block of experts as one operator, and refuses a block that it cannot stand for."""
+"""Makes transformers trace each block of experts as one operator."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.frontend.experts import ACTIVATIONS, apply_experts
+from shardplan.frontend.refusal import NoGraphError
 
 NAME = "shardplan"
 _FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
@@ -78,31 +79,25 @@ def whole_experts(model: torch.nn.Module) -> Iterator[None]:
         if blocks:
             from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-            ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)
+            ALL_EXPERTS_FUNCTIONS.register(NAME, experts)
         for path, block in blocks.items():
-            stack.enter_context(patch.object(block, _ACTIVATION, _activation(path, block), create=True))
+            if (activation := activation_of(block)) is None:
+                raise NoGraphError(path, "its experts are not of a form that shardplan has an operator for")
+            stack.enter_context(patch.object(block, _ACTIVATION, activation, create=True))
         for config in {id(block.config): block.config for block in blocks.values()}.values():
             stack.enter_context(patch.object(config, "_experts_implementation_internal", NAME))
         yield
 
 
-def _activation(path: str, block: Any) -> str:
-    """Found from what the block computes between its products, since a class may replace or clamp that."""
+def activation_of(block: Any) -> str | None:
+    """Found from what the block computes between its products, since a class may replace or clamp that.
+
+    None for experts with biases, norms, further parameters or a gate of their own.
+    """
     own = {name for name, _ in block.named_parameters()} - {"gate_up_proj", "up_proj", "down_proj"}
-    if block.has_bias:
-        lacking = "biases"
-    elif getattr(block, "has_post_expert_norm", False):
-        lacking = "a norm after each expert"
-    elif own:
-        lacking = f"the further parameter '{min(own)}'"
-    elif found := next((name for name, act in ACTIVATIONS.items() if _computes(block, act)), None):
-        return found
-    else:
-        lacking = "a gate or an activation of their own"
-    raise InputError(
-        f"The experts in '{path}' ({type(block).__name__}) have {lacking}, which shardplan cannot run. It runs "
-        f"down(act(gate(x)) * up(x)) and down(act(up(x))), where act is one of {', '.join(ACTIVATIONS)}."
-    )
+    if block.has_bias or own or getattr(block, "has_post_expert_norm", False):
+        return None
+    return next((name for name, act in ACTIVATIONS.items() if _computes(block, act)), None)
 
 
 def _computes(block: Any, act: Callable[[Tensor], Tensor]) -> bool:
@@ -120,12 +115,20 @@ def _probe() -> tuple[Tensor, Tensor]:
     return gate, torch.stack([gate[0].roll(7), torch.ones_like(gate[0])])
 
 
-def _experts(block: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts(
+    block: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, activation: str = ""
+) -> Tensor:
     up, down, gate = block.gate_up_proj if block.has_gate else block.up_proj, block.down_proj, None
     if block.has_gate:
         gate, up = up.chunk(2, 2 if block.is_transposed else 1)
     if block.is_transposed:
         up, down, gate = up.mT, down.mT, None if gate is None else gate.mT
     return apply_experts(
-        hidden_states, top_k_index, top_k_weights, up, down, gate, activation=getattr(block, _ACTIVATION)
+        hidden_states,
+        top_k_index,
+        top_k_weights,
+        up,
+        down,
+        gate,
+        activation=activation or getattr(block, _ACTIVATION),
     )

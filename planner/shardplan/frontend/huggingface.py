@@ -14,6 +14,8 @@ from shardplan.errors import InputError, suggestion
 from shardplan.frontend.capture import capture_module
 from shardplan.frontend.configs import check_sizes_given
 from shardplan.frontend.hf_experts import check_routing
+from shardplan.frontend.recording.discovery import capture_any
+from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.graph import Graph
 
@@ -57,7 +59,10 @@ def capture_config(
     inputs = example_inputs(model, EXAMPLE_BATCH, length)
     if padded and "input_ids" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
+    try:
+        graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
+    except NoGraphError:
+        graph = capture_any(model, inputs, name)
     guards, warnings = graph.guards, (*graph.warnings, *assumed)
     if limit and "seq" in graph.symbols:
         guards += (f"seq <= {limit}",)

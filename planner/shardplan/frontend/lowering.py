@@ -1,5 +1,6 @@
 """From torch's exported program to our nodes."""
 
+import json
 import operator
 import re
 from collections import Counter
@@ -12,21 +13,34 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 from shardplan.errors import InputError
+from shardplan.frontend.counting import operator_flops
 from shardplan.frontend.decomposition import decomposition, is_known
+from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.repeats import MARKER, Call
 from shardplan.frontend.replay import Replay
 from shardplan.frontend.rules import registered_rule
 from shardplan.frontend.symbols import Symbols, UnknownSizeError
-from shardplan.frontend.tracing import NOT_THE_MODEL, PREFIX, routing_advice
+from shardplan.frontend.tracing import PREFIX
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Node
-from shardplan.graph.schema import MAX_NODES
+from shardplan.graph.opaque import OPAQUE, OPAQUE_RESULT
+from shardplan.graph.passes import KEPT
+from shardplan.graph.schema import MAX_NODES, MAX_RANK
 
 _CHECKS = re.compile(
     r"aten\.(_assert|_functional_assert|sym_constrain|_functional_sym_constrain|_is_all_true)"
 )
 _SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
+MODULE = "shardplan_module"
+"""The annotation by which a replayed tape says which module ran an operator."""
+
+_library = torch.library.Library("shardplan", "FRAGMENT")
+_library.define("opaque(Tensor[] operands, Tensor[] like, str attrs) -> Tensor[]")
+OPAQUE_MARKER = torch.ops.shardplan.opaque.default
+torch.library.register_fake(
+    "shardplan::opaque", lambda operands, like, attrs: list(map(torch.empty_like, like)), lib=_library
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +52,9 @@ class Value:
 
 
 class Lowering:
-    def __init__(self, symbols: Symbols, calls: Sequence[Call]) -> None:
-        self.symbols = symbols
+    def __init__(self, symbols: Symbols, calls: Sequence[Call], *, marks_float32: bool) -> None:
+        """`marks_float32` keeps what a float32 model says of its precision, for when it is narrowed."""
+        self.symbols, self._marks, self._is_exact = symbols, marks_float32, False
         self.nodes: list[Node] = []
         self.views: set[str] = set()
         """Nodes that share memory with their first operand."""
@@ -49,7 +64,7 @@ class Lowering:
 
     def source(self, name: str, op: str, fake: Tensor, **attrs: Any) -> Value:
         module = name.rpartition(".")[0] if op in ("parameter", "buffer") else ""
-        self.nodes.append(Node(name, op, (), self.symbols.shape(fake), _dtype(fake), attrs, module))
+        self.nodes.append(Node(name, op, (), self.symbols.shape(fake), self._dtype(fake), attrs, module))
         return Value(name, fake)
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any], *, inlined: bool = False) -> Any:
@@ -70,15 +85,17 @@ class Lowering:
                 if not inlined:
                     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
                     self._module = (paths[-1] + ".").removeprefix(PREFIX).rstrip(".") if paths else ""
+                    self._module = node.meta.get("custom", {}).get(MODULE, self._module)
                 try:
                     known[node] = self._call(node.target, args, kwargs, node.meta.get("val"))
                 except UnknownSizeError as error:
-                    raise InputError(
-                        f"Cannot trace the model: {node.target} in '{self._module or 'forward'}' depends on the "
-                        f"values in a tensor for a size or a number, so its cost is unknown.{_line(node)}\n"
-                        f"{routing_advice(self._module)}"
+                    raise self._refusal(
+                        f"{node.target} takes a size or a number from a tensor's values"
                     ) from error
         raise AssertionError("an fx graph ends in its output")
+
+    def _refusal(self, cause: str) -> NoGraphError:
+        return NoGraphError(self._module, cause)
 
     def _marker(self, node: Any, known: dict[fx.Node, Any]) -> None:
         given, _, number = node.args
@@ -109,13 +126,16 @@ class Lowering:
             given = {id(value) for value in args[2:]}
             return [each if args[0] or id(each) in given else self._detached(each) for each in results]
         if str(target) == "wrap_with_autocast":  # the types that autocast chose are in the fake tensors
-            return self.run(args[4], args[5:])
+            before, self._is_exact = self._is_exact, self._marks and not args[2]
+            results = self.run(args[4], args[5:])
+            self._is_exact = before
+            return results
+        if target is OPAQUE_MARKER:
+            return self._opaque(args[0], json.loads(args[2]), fake)
         if not isinstance(fake, Tensor | list | tuple):
             return fake  # arithmetic on sizes
         if not isinstance(target, OpOverload):
-            raise InputError(
-                f"Cannot trace the model: '{self._module or 'forward'}' uses {target}, which has no form in a graph."
-            )
+            raise self._refusal(f"{target} has no form in a graph")
         named = (
             dict(zip((argument.name for argument in target._schema.arguments), args, strict=False)) | kwargs
         )
@@ -127,17 +147,48 @@ class Lowering:
             if (parts := decomposition(target, fakes, structure)) is not None:
                 self.passes["decompose operators with no rule"] += 1
                 return self.run(parts, leaves, inlined=True)
-        return self._operator(target, named, fake)
+            flops = operator_flops(target, *torch.utils._pytree.tree_unflatten(fakes, structure))
+            if isinstance(flops, torch.SymInt) or flops:
+                return self._operator(target, named, fake, {"flops": self._attribute(flops)})
+        if self._marks and target is torch.ops.aten.to.dtype and not named.get("copy"):
+            if named["self"].fake.dtype == fake.dtype == torch.float32:
+                return self._add("aten.to.dtype", [named["self"]], {KEPT: True}, fake)
+        return self._operator(target, named, fake, {})
 
-    def _operator(self, target: OpOverload, named: dict[str, Any], fake: Any) -> Any:
+    def _opaque(self, operands: list[Value], attrs: dict[str, Any], fakes: Sequence[Tensor]) -> list[Value]:
+        """The call's node makes a result that can have a gradient, if any can. The others follow from it."""
+        attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
+        first = next((place for place, fake in enumerate(fakes) if fake.is_floating_point()), 0)
+        given, made = attrs["split"][: len(operands)], attrs["split"][len(operands) :]
+        call = self._add(
+            OPAQUE,
+            operands,
+            attrs | {"split": (*given, *made[first : first + 1]), "index": first},
+            fakes[first],
+        )
+        return [
+            call
+            if place == first
+            else self._add(
+                OPAQUE_RESULT,
+                [call],
+                {"call": attrs["call"], "index": place, "split": made and (made[first], made[place])},
+                fake,
+            )
+            for place, fake in enumerate(fakes)
+        ]
+
+    def _exact(self, value: Value | None) -> Value | None:
+        if not isinstance(value, Value) or value.fake.dtype != torch.float32:
+            return value
+        return self._add("aten.to.dtype", [value], {KEPT: True}, value.fake)
+
+    def _operator(self, target: OpOverload, named: dict[str, Any], fake: Any, attrs: dict[str, Any]) -> Any:
         inputs: list[Value | None] = []
-        attrs: dict[str, Any] = {}
         for argument in target._schema.arguments:
             value, kind = named.get(argument.name), str(argument.type)
             if argument.is_write and (inputs or not target._opname.endswith("_")):
-                raise InputError(
-                    f"Cannot trace the model: {target} in '{self._module}' writes into an argument."
-                )
+                raise self._refusal(f"{target} writes into an argument")
             if "Tensor" in kind and isinstance(value, list | tuple):
                 inputs += value
             elif "Tensor" in kind and isinstance(value, Value | None):
@@ -147,13 +198,13 @@ class Lowering:
         while inputs and inputs[-1] is None:
             inputs.pop()
         op = str(target).removesuffix(".default")
+        if self._is_exact and not target._schema.is_mutable and not target.is_view:
+            inputs = list(map(self._exact, inputs))
         if isinstance(fake, Tensor):
             rule = registered_rule(op)
             return self._add(op, inputs, attrs | ({"rule": rule} if rule else {}), fake)
         if torch.Tag.nondeterministic_seeded in target.tags and attrs.get("dropout") != 0:
-            raise InputError(
-                f"Cannot trace the model: {target} in '{self._module}' is random and has several results."
-            )
+            raise self._refusal(f"{target} is random and has several results")
         return [
             self._add(op, inputs, attrs | {"output": index}, part) if isinstance(part, Tensor) else part
             for index, part in enumerate(fake)
@@ -176,11 +227,11 @@ class Lowering:
         self._check_room()
         name = f"%{len(self.nodes)}"
         if any(not isinstance(value, Value | None) for value in inputs):
-            raise InputError(
-                f"Cannot trace the model: {op} in '{self._module}' reads a tensor from outside it."
-            )
+            raise self._refusal(f"{op} reads a tensor from outside the model")
         names = tuple(None if value is None else value.name for value in inputs)
-        self.nodes.append(Node(name, op, names, self.symbols.shape(fake), _dtype(fake), attrs, self._module))
+        self.nodes.append(
+            Node(name, op, names, self.symbols.shape(fake), self._dtype(fake), attrs, self._module)
+        )
         if inputs and inputs[0] is not None and inputs[0].fake.untyped_storage() is fake.untyped_storage():
             self.views.add(name)
         return Value(name, fake)
@@ -194,19 +245,10 @@ class Lowering:
             return str(value).removeprefix("torch.")
         if isinstance(value, bool | int | float | str | None):
             return value
-        raise InputError(
-            f"Cannot trace the model: '{self._module}' passes a {type(value).__name__} to an operator."
-        )
+        raise self._refusal(f"an operator is given a {type(value).__name__}")
 
-
-def _dtype(fake: Tensor) -> str:
-    name = str(fake.dtype).removeprefix("torch.")
-    if name not in ITEMSIZE:
-        raise InputError(f"The model has a tensor of type {name}, which a graph cannot hold.")
-    return name
-
-
-def _line(node: fx.Node) -> str:
-    places = re.findall(r'File "(.*?)", line (\d+).*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    places = [place for place in places if not place[0].startswith(NOT_THE_MODEL)]
-    return "\n  at {}, line {}: {}".format(*places[-1]) if places else ""
+    def _dtype(self, fake: Tensor) -> str:
+        name = str(fake.dtype).removeprefix("torch.")
+        if name not in ITEMSIZE or fake.dim() > MAX_RANK:
+            raise self._refusal(f"a graph cannot hold a {fake.dim()}-dimensional tensor of type {name}")
+        return name

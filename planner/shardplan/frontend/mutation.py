@@ -6,7 +6,7 @@ from functools import reduce
 
 import torch
 
-from shardplan.errors import InputError
+from shardplan.frontend.refusal import NoGraphError
 from shardplan.graph.dtypes import promote
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.operators import operator_of
@@ -37,9 +37,7 @@ def remove_mutation(graph: Graph, views: Set[str]) -> Graph:
     }
     for name in updates:
         if graph.by_name[name].op in ("parameter", "constant"):
-            raise InputError(
-                f"Cannot trace the model: its forward pass changes the {graph.by_name[name].op} '{name}'."
-            )
+            raise NoGraphError("", f"it changes the {graph.by_name[name].op} '{name}'")
     loss, outputs = memory.read(graph.loss).name, tuple(memory.read(name).name for name in graph.outputs)
     nodes = tuple(memory.editor.nodes.values())
     passes = counted(graph, "remove in-place updates", changed)
@@ -57,8 +55,9 @@ def _functional(node: Node) -> str:
     kind = node.kind.replace("__i", "__") if node.kind.endswith("__") else node.kind[:-1]
     kind = _RENAMED.get(kind, kind)
     if not hasattr(torch.ops.aten, kind):
-        raise InputError(f"Cannot trace the model: {node.op} in '{node.module}' exists only in place.")
-    return f"aten.{kind}"
+        raise NoGraphError(node.module, f"{node.op} exists only in place")
+    overloads = [name for name in node.op.split(".")[2:] if name in getattr(torch.ops.aten, kind).overloads()]
+    return ".".join(["aten", kind, *overloads])
 
 
 class _Memory:
@@ -110,13 +109,11 @@ class _Memory:
             attrs = {"dim": 0, **view.attrs}
             return editor.add(view, f"aten.{view.kind}_scatter", base, value, shape=base.shape, attrs=attrs)
         if view.kind == "detach":
-            raise InputError(
-                f"Cannot trace the model: '{view.module or 'forward'}' changes a detached tensor in place."
-            )
+            raise NoGraphError(view.module, "it changes a detached tensor in place")
         plain = respell(editor, view) or view
         if plain.kind == "permute":
             dims = [dim % len(base.shape) for dim in plain.attrs["dims"]]
             return editor.permute(view, value, tuple(dims.index(dim) for dim in range(len(dims))))
         if plain.kind in ("view", "alias", "to", "clone", "dropout"):
             return editor.view(view, value, base.shape)
-        raise InputError(f"Cannot trace the model: '{view.module or 'forward'}' writes through {view.op}.")
+        raise NoGraphError(view.module, f"it writes through {view.op}")

@@ -32,5 +32,9 @@ def registered_rule(op: str) -> tuple[str, str] | None:
     return _REGISTERED.get(_kind(op))
 
 
+def registered_rules() -> dict[str, tuple[str, str]]:
+    return dict(_REGISTERED)
+
+
 def _kind(op: str) -> str:
     return Node("", op, (), (), "").kind

@@ -4,22 +4,19 @@ import contextlib
 import io
 import logging
 import sysconfig
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-)
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError, ShardplanError
@@ -27,11 +24,11 @@ from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.hf_attention import hugging_face_parts, training_attention
 from shardplan.frontend.hf_experts import whole_experts
 from shardplan.frontend.likeness import Layer
+from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.repeats import Call, Repeats
 
 PREFIX = "traced."
-NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-_NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,6 @@ class Trace:
     """For each input, the symbol that each of its open dimensions stands for."""
     loss: int
     """Which of the program's outputs is the loss."""
-    returns: dict[str, Any]
-    warnings: tuple[str, ...]
     calls: list[Call]
     """The calls of layers that the program's markers stand for."""
 
@@ -63,23 +58,35 @@ class _Flat(torch.nn.Module):
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.fill(tensors)
         result = self.traced(*args, **kwargs)
-        leaves, structure = pytree.tree_flatten(result)
-        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        plain = {str(i): leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
-        self.found().update(loss=loss_index(result, outputs), structure=structure, plain=plain)
+        outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        loss = required_loss(result)
+        outputs += [loss] * all(output is not loss for output in outputs)
+        self.found().update(loss=[output is loss for output in outputs].index(True))
         return outputs
 
 
-def loss_index(result: Any, outputs: list[Tensor]) -> int:
+class NoLossError(InputError):
+    pass
+
+
+def loss_of(result: Any) -> Tensor | None:
+    """The number named `loss`, or else the first floating-point one."""
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-    for index, output in enumerate(outputs):
-        single = all(isinstance(size, int) and size == 1 for size in output.shape)
-        if single and output.is_floating_point() and (named is None or output is named):
-            return index
+    for leaf in pytree.tree_leaves(result) if named is None else [named]:
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            if all(isinstance(size, int) and size == 1 for size in leaf.shape):
+                return leaf
+    return None
+
+
+def required_loss(result: Any) -> Tensor:
+    if (loss := loss_of(result)) is not None:
+        return loss
+    outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
     returned = (
         ", ".join(f"a {output.dim()}-dimensional {output.dtype}" for output in outputs[:3]) or "no tensor"
     )
-    raise InputError(
+    raise NoLossError(
         f"The model must return its loss, one floating-point number, but it returns {returned}. "
         "Pass it labels, or wrap it in a module whose forward computes the loss."
     )
@@ -87,7 +94,9 @@ def loss_index(result: Any, outputs: list[Tensor]) -> int:
 
 def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> Trace:
     """Of the `layers`, those that repeat others are skipped."""
-    symbols = _open_dims(arguments.tensors)
+    tensors = arguments.tensors
+    opened = open_dims({path: tensor for path, tensor in tensors.items() if path not in arguments.fixed})
+    symbols = {path: opened.get(path, {}) for path in tensors}
     batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
     attempts: list[dict[str, dict[int, str]]] = [symbols, batch_only, {path: {} for path in symbols}]
     first_error = None
@@ -102,20 +111,10 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> 
             except Exception as error:  # the model's own code can raise anything
                 first_error = error if not any(attempt.values()) or first_error is None else first_error
     assert first_error is not None
-    cause = describe_failure(first_error)
-    if isinstance(first_error, _NEEDS_VALUES):
-        cause += f"\n{routing_advice(_innermost_module(model, first_error))}"
-    raise InputError(f"Cannot trace {type(model).__name__}: {cause}") from first_error
+    raise NoGraphError(innermost_module(model, first_error), describe_failure(first_error)) from first_error
 
 
-def routing_advice(module: str) -> str:
-    return (
-        f"If '{module or 'forward'}' sends tokens to experts, stack the experts' weights and call "
-        "shardplan.apply_experts(x, chosen, weights, up, down, gate) there instead."
-    )
-
-
-def _innermost_module(model: torch.nn.Module, error: BaseException) -> str:
+def innermost_module(model: torch.nn.Module, error: BaseException) -> str:
     """The path of the last of the model's modules whose own code led to the error."""
     # export's proxies share `vars` with their modules.
     paths = {id(vars(module)): path for path, module in model.named_modules()}
@@ -125,7 +124,7 @@ def _innermost_module(model: torch.nn.Module, error: BaseException) -> str:
     return next((path for path in reversed(found) if path is not None), "")
 
 
-def _open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
+def open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
     """Dimension 0 is the batch. Dimension 1 of token ids, or of a batch of vectors, is a sequence."""
     shaped = {path: tensor for path, tensor in tensors.items() if tensor.dim()}
     batch = next((tensor.shape[0] for tensor in shaped.values()), None)
@@ -166,14 +165,13 @@ def _export(
     repeats: Repeats,
 ) -> Trace:
     flat = _Flat(model, arguments)
-    packed = any("position_ids" in path for path in arguments.tensors)
     with (
         quiet(),
-        training_attention(model, compact=compact, packed=packed),
+        training_attention(model, compact=compact, packed=arguments.packed),
         whole_experts(model),
         repeats.skipping(),
         _without_weights(model) as mode,
-        _custom_gradients() as functions,
+        _refusing_custom_gradients(),
         torch.enable_grad(),
     ):
         with mode:  # torch fixes any size of 1, so a batch of one is traced as two
@@ -185,24 +183,7 @@ def _export(
             ]
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.values()]
         program = torch.export.export(flat, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    found = flat.found()
-    notes = tuple(
-        f"{name} has a backward of its own, which a trace cannot see; the graph differentiates its forward."
-        for name in sorted(functions)
-    )
-    return Trace(
-        program, symbols, found["loss"], _returns(found["structure"], found["plain"]), notes, repeats.calls
-    )
-
-
-def _returns(structure: pytree.TreeSpec, plain: Mapping[str, Any]) -> dict[str, Any]:
-    """How to put the output tensors together again, if torch can write that down."""
-    try:
-        text = pytree.treespec_dumps(structure)
-    except NotImplementedError:
-        return {}
-    values = {index: leaf if isinstance(leaf, bool | int | str) else None for index, leaf in plain.items()}
-    return {"structure": text, "plain": values}
+    return Trace(program, symbols, flat.found()["loss"], repeats.calls)
 
 
 @contextlib.contextmanager
@@ -227,17 +208,17 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
 
 
 @contextlib.contextmanager
-def _custom_gradients() -> Iterator[set[str]]:
-    seen: set[str] = set()
-    apply = vars(torch.autograd.Function)["apply"].__func__
+def _refusing_custom_gradients() -> Iterator[None]:
+    """export would differentiate their forward. A recording makes them opaque instead."""
+    apply, thread = vars(torch.autograd.Function)["apply"].__func__, threading.get_ident()
 
     def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if not cls.__module__.startswith("torch."):
-            seen.add(cls.__name__)
+        if threading.get_ident() == thread:
+            raise NoGraphError("", f"{cls.__name__} has a backward of its own")
         return apply(cls, *args, **kwargs)
 
     with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
-        yield seen
+        yield
 
 
 @contextlib.contextmanager
@@ -254,20 +235,21 @@ def quiet() -> Iterator[None]:
 
 def describe_failure(error: BaseException) -> str:
     """The cause, and the last line of the model's own code on the way to it."""
-    if isinstance(error, GuardOnDataDependentSymNode):
-        cause = (
-            "it branches on the values in a tensor, which a trace does not have "
-            "(torch.where can often do instead; for torch.distributions, pass validate_args=False)"
-        )
-    else:
-        cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
-    standard, installed = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((*NOT_THE_MODEL, "<"))
-        and (frame.filename.startswith(installed) or not frame.filename.startswith(standard))
-    ]
+    cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_models(frame.filename)]
     if not frames:
         return cause
     return f"{cause}\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"
+
+
+def model_line() -> str:
+    """The line of the model's own code that is running."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((f"{Path(file).name}, line {line}" for file, line in frames if _is_the_models(file)), "")
+
+
+@cache
+def _is_the_models(file: str) -> bool:
+    standard, installed = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+    is_python = file.startswith((standard, "<frozen")) and not file.startswith(installed)
+    return not (is_python or file.startswith((*NOT_THE_MODEL, "<eval")))

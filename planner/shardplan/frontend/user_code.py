@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from shardplan.errors import InputError, ShardplanError, suggestion
-from shardplan.frontend.capture import ValuelessConstantError, capture_module
+from shardplan.frontend.recording.discovery import capture_any
+from shardplan.frontend.recording.script import OUTSIDE
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.graph import Graph
 
@@ -25,9 +26,10 @@ def capture_function(file: Path, name: str) -> Graph:
         except InputError:
             pass
         else:
-            with contextlib.suppress(ValuelessConstantError):
-                return capture_module(*built, label)
-        return capture_module(*_build(function, label), label)
+            graph = capture_any(*built, label)
+            if not any(node.name.startswith(OUTSIDE) for node in graph.sources("input")):
+                return graph
+        return capture_any(*_build(function, label), label)
 
 
 def build_function(file: Path, name: str) -> tuple[torch.nn.Module, Any]:

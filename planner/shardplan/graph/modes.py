@@ -1,15 +1,10 @@
 """A training graph with some of its modules in eval mode. Nodes keep their names, so a plan still applies."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 
-from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph, Node
-from shardplan.graph.passes import DROPOUTS, simplify
-from shardplan.graph.rewriting import Editor, rewrite
-
-_PLANNING = ("trainable", "unfused", "imbalance", "range", "rule", "dtype")
-"""Attributes that say how a graph is planned, not what it computes."""
+from shardplan.graph.passes import DROPOUTS
 
 
 def in_eval(graph: Graph, evaluating: Callable[[str], bool]) -> Graph:
@@ -46,32 +41,3 @@ def without_dropout(node: Node) -> Node:
     if node.attrs.get("dropout_p"):
         return replace(node, attrs={**node.attrs, "dropout_p": 0.0})
     return node
-
-
-def first_difference(first: Graph, second: Graph) -> Node | None:
-    """A node of either graph that the other lacks, whatever their names and floating-point types."""
-    known: dict[Hashable, int] = {}
-
-    def meanings(graph: Graph) -> dict[int, Node]:
-        nodes = tuple(
-            replace(node, dtype="float32") if node.dtype in FLOATING else node for node in graph.nodes
-        )
-        graph = simplify(rewrite(replace(graph, nodes=nodes), "", _bare))
-        numbers: dict[str | None, int] = {None: -1}
-        for node in graph.nodes:
-            call = graph.call(node, graph.symbols)
-            attrs = repr(
-                sorted((key, value) for key, value in call.attrs.items() if value and key not in _PLANNING)
-            )
-            named = node.name if node.is_source and node.op != "constant" else None
-            key = (node.kind, named, attrs, call.shape, tuple(numbers[name] for name in node.inputs))
-            numbers[node.name] = known.setdefault(key, len(known))
-        return {numbers[node.name]: node for node in graph.nodes}
-
-    ours, theirs = meanings(first), meanings(second)
-    return next(((ours | theirs)[number] for number in sorted(ours.keys() ^ theirs.keys())), None)
-
-
-def _bare(editor: Editor, node: Node) -> Node | None:
-    """Without the nodes that planning adds."""
-    return editor[node.inputs[0]] if node.kind in ("fan_out", "result") else None

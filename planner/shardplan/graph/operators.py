@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shardplan.errors import InputError
 from shardplan.graph import experts, work
+from shardplan.graph import opaque as calls
 from shardplan.graph import shape_rules as shapes
 from shardplan.graph.factors import (
     Factoring,
@@ -65,10 +66,12 @@ class Operator:
     fuses: bool = False
     """A compiler can put it in one kernel with others of its kind."""
     fusion: Fusion | None = None
+    is_counted: bool = False
+    """Nothing is known of its kernels but a count of their arithmetic, which is priced as products."""
 
 
 OPERATORS: dict[str, Operator] = {}
-NO_RULE = Operator(opaque, saves=everything)
+NO_RULE = Operator(opaque, saves=everything, flops=calls.flops_without_rule, is_counted=True)
 ALL, NOT_FIRST = slice(None), slice(1, None)
 
 
@@ -164,6 +167,18 @@ rule(
     exchanges=work.attention_exchanges,
     promotes=slice(3),
 )
+
+# Calls that run the model's own Python
+rule(
+    "opaque",
+    calls.factors,
+    saves=everything,
+    flops=calls.flops,
+    moved_bytes=calls.moved_bytes,
+    stash_bytes=calls.saved_bytes,
+    is_counted=True,
+)
+rule("opaque_result", calls.factors, moved_bytes=work.zero)
 
 # Lookups
 lookup = partial(rule, moved_bytes=work.lookup_bytes, saves=lambda needs: range(1, len(needs)))

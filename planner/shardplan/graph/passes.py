@@ -15,6 +15,8 @@ from shardplan.graph.routers import beside_routers, has_experts
 from shardplan.graph.spelling import respell
 from shardplan.graph.tokens import unflatten_tokens
 
+KEPT = "kept"
+"""Marks a conversion of float32 to float32 that a model asks for, which matters once it is narrowed."""
 DROPOUTS = ("dropout", "feature_dropout")
 _KEEP_VALUES = ("view", "expand", "slice", "alias", "to")
 _MAY_DO_NOTHING = frozenset({*_KEEP_VALUES, *DROPOUTS, "permute", "cat", "clone", "add", "sub", "mul", "div"})
@@ -62,7 +64,11 @@ def promote_types(editor: Editor, node: Node) -> Node | None:
 
 
 def remove_no_op(editor: Editor, node: Node) -> Node | None:
-    if node.kind not in _MAY_DO_NOTHING or (len(node.inputs) != 1 and node.kind != "cat"):
+    if (
+        node.kind not in _MAY_DO_NOTHING
+        or KEPT in node.attrs
+        or (len(node.inputs) != 1 and node.kind != "cat")
+    ):
         return None
     if node.kind == "cat":
         pieces = [name for name in node.operands if 0 not in editor[name].shape]

@@ -65,6 +65,8 @@ def _view(editor: Editor, node: Node) -> Node | None:
 
 
 def _conversion(editor: Editor, node: Node) -> Node | None:
+    if "kept" in node.attrs:
+        return None
     if editor[node.inputs[0]].dtype == node.dtype and (node.kind == "_to_copy" or node.attrs.get("copy")):
         return replace(node, op="aten.clone", inputs=node.inputs[:1], attrs={})
     return _becomes("aten.to.dtype")(editor, node)
@@ -106,6 +108,23 @@ def _select_scatter(editor: Editor, node: Node) -> Node:
     return editor.add(node, "aten.slice_scatter", editor[node.inputs[0]], piece, attrs=attrs)
 
 
+def _slice_scatter(editor: Editor, node: Node) -> Node | None:
+    """As for `x[:, 0] = y`, whose `:` would otherwise seem to need the whole batch."""
+    piece = editor[node.inputs[1]]
+    return piece if (piece.shape, piece.dtype) == (node.shape, node.dtype) else None
+
+
+def _index_put(editor: Editor, node: Node) -> Node | None:
+    """`x[mask] = number`."""
+    if len(node.operands) != 3 or len(node.inputs) != 3 or node.attrs.get("accumulate"):
+        return None
+    start, mask, number = (editor[name] for name in node.inputs)
+    if mask.dtype != "bool" or number.shape:
+        return None
+    mask = editor.view(node, mask, (*mask.shape, *(1,) * (len(node.shape) - len(mask.shape))))
+    return editor.add(node, "aten.where.self", mask, editor.cast(node, number, node.dtype), start)
+
+
 _ROWS: dict[str, Rewrite] = {
     "view view_as reshape reshape_as _unsafe_view flatten unflatten squeeze unsqueeze": _view,
     "expand expand_as broadcast_to": _becomes("aten.expand"),
@@ -125,6 +144,8 @@ _ROWS: dict[str, Rewrite] = {
     "addmm baddbmm": _addmm,
     "matmul mm": _matmul,
     "select_scatter": _select_scatter,
+    "slice_scatter": _slice_scatter,
+    "index_put": _index_put,
     "cross_entropy": _becomes("aten.cross_entropy_loss", 3, lambda node: dict(node.attrs)),
 }
 SPELLINGS = {kind: change for kinds, change in _ROWS.items() for kind in kinds.split()}

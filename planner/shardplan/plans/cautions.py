@@ -19,7 +19,6 @@ NOTABLE_WASTE = 0.05
 def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: SolverReport) -> Iterator[str]:
     setting = simulation.setting
     workload, reserve = setting.workload, setting.mesh.cluster.device.reserve_bytes
-    yield from _unpriced_weights(simulation)
     yield from workload.graph.warnings
     if setting.limit_bytes > (real := setting.mesh.cluster.device.memory_bytes):
         yield f"The memory limit is above the {format_bytes(real)} that each device has."
@@ -105,21 +104,6 @@ def _kernels(simulation: Simulation) -> Iterator[str]:
         yield f"The device {device.name} is no faster in float8, so fp8 only adds conversions."
 
 
-def _unpriced_weights(simulation: Simulation) -> Iterator[str]:
-    program, workload = simulation.routes.program, simulation.setting.workload
-    readers = [index for index in program.operators if program.rows[index] is NO_RULE]
-    roots = {program.roots[source] for index in readers for _, source in program.edges(index)}
-    share = (
-        sum(workload.elements(root) for root in roots if program.is_parameter(root))
-        / workload.graph.parameter_count
-    )
-    if share > NOTABLE_WASTE:
-        yield (
-            f"Do not rely on the step time or the MFU: {share:.0%} of the weights go through operators with no rule, "
-            "whose arithmetic is not counted."
-        )
-
-
 def _without_rules(simulation: Simulation) -> Iterator[str]:
     routes = simulation.routes
     found: dict[str, list[int]] = defaultdict(list)
@@ -134,8 +118,7 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
         module = routes.program.nodes[indices[0]].module
         yield (
             f"{op} has no sharding rule, so it runs replicated ({len(indices)} in the graph"
-            f"{f', first in {module}' if module else ''}): {format_seconds(seconds * routes.setting.passes)} a step "
-            "for the bytes that it moves. Its arithmetic is not counted."
+            f"{f', first in {module}' if module else ''}): {format_seconds(seconds * routes.setting.passes)} a step."
         )
 
 
@@ -144,7 +127,8 @@ def _repeated_products(simulation: Simulation) -> Iterator[str]:
     wasted: dict[int, float] = {}
     for site, count in Counter(routes.structure.site_of).items():
         index = routes.structure.sites[site]
-        if routes.program.rows[index].kernel in ("matmul", "attention"):
+        row, is_operator = routes.program.rows[index], not routes.program.nodes[index].is_source
+        if row.kernel in ("matmul", "attention") or (row.is_counted and is_operator):
             splitting = routes.assignment.strategy(index).axes_of(*routes.prices.factoring(index).sizes)
             seconds = routes.cost(index).forward_seconds + routes.cost(index).backward_seconds
             wasted[index] = count * seconds * (1 - mesh.size(splitting) / mesh.devices)

@@ -66,6 +66,8 @@ class Kernels:
             both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
         elif row.kernel == "matmul":
             both = self._product(row, call, gradients)
+        elif row.is_counted and row.flops(call):
+            both = self._counted(row, call, facts)
         elif row.fusion is None:
             both = self._alone(row, call, facts, gradients)
         else:
@@ -112,6 +114,13 @@ class Kernels:
             product if slot < 2 else self.moving(result) for slot, made in enumerate(gradients) if made
         ]
         return total([product, *casts[0]]), total([*backward, *casts[1]])
+
+    def _counted(self, row: Operator, call: Call, facts: Facts) -> tuple[Run, Run]:
+        """Each product has two in backward, or one if no weight is trained."""
+        dtype = "bfloat16" if call.attrs.get("autocast") else call.dtype
+        products = self.product(row.flops(call), 0, dtype, float8=False)
+        forward = total([products, self.moving(row.moved_bytes(call))])
+        return forward, total([forward] * min(sum(facts.operand_gradients), 2))
 
     def _alone(
         self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]

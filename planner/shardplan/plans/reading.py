@@ -124,9 +124,7 @@ class Reading:
             return self.storage(node.name)
         written = self._written[node.name]
         wanted, factoring = self._parsed(index, written), prices.factoring(index)
-        factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
-        candidates = [*idle_uses(True), *factors, *pending_uses(self.program.rows[index], prices.call(index))]
-        candidates += routing_uses(factoring, factors)
+        candidates = possible_uses(prices, index)
         roles = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
         uses = [roles.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
         for axis in sorted(range(len(uses)), key=lambda axis: (axis in self.plan.mesh.data_axes, -axis)):
@@ -149,6 +147,14 @@ class Reading:
             else _parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
             for text, tensor in zip(texts, tensors, strict=True)
         ]
+
+
+def possible_uses(prices: Prices, index: int) -> list[str]:
+    """All that an axis can do in this node, whatever its role."""
+    factoring = prices.factoring(index)
+    factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
+    pending = pending_uses(prices.program.rows[index], prices.call(index))
+    return [*idle_uses(True), *factors, *pending, *routing_uses(factoring, factors)]
 
 
 def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:

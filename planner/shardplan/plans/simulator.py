@@ -51,7 +51,9 @@ class Simulation:
             index = setting.workload.structure.sites[site]
             row, facts = program.rows[index], program.facts[index]
             gradients = (
-                2 * facts.needs_gradient if row.kernel == "attention" else sum(facts.operand_gradients[:2])
+                2 * facts.needs_gradient
+                if row.kernel == "attention"
+                else min(sum(facts.operand_gradients[: None if row.is_counted else 2]), 2)
             )
             call = prices.call(index)
             back = (

@@ -136,7 +136,9 @@ def master_dtype(parameter: Node, precision: str) -> str:
 
 
 def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
-    graph = with_kernels(_prepared(graph, options), options)
+    if "eager" in graph.origin and options.recompute == "auto":  # an eager pass recomputes nothing
+        options = options.model_copy(update={"recompute": "none"})
+    graph = with_kernels(prepared(graph, options), options)
     program = Program(graph)
     if not options.inference and not any(program.facts[i].needs_gradient for i in program.parameters):
         raise InputError(
@@ -188,7 +190,7 @@ def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:
     return found
 
 
-def _prepared(graph: Graph, options: Options) -> Graph:
+def prepared(graph: Graph, options: Options) -> Graph:
     if options.padded and not any("mask" in node.name for node in graph.sources("input")):
         raise InputError(f"{graph.name} was traced with no attention_mask, so --padded cannot hold for it.")
     if options.lora:
@@ -208,7 +210,7 @@ def _prepared(graph: Graph, options: Options) -> Graph:
         graph = simplify(graph)
     if options.inference:
         graph = for_inference(graph)
-    return at_precision(graph, "float32" if options.precision == "fp32" else "bfloat16")
+    return at_precision(graph, options.precision)
 
 
 def with_kernels(graph: Graph, options: Options) -> Graph:

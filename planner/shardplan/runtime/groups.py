@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from shardplan.cluster import format_shape, group_ranks
@@ -94,6 +95,12 @@ class Groups:
         if key not in self._across:
             places = range(math.prod(self.mesh_shape))
             self._across[key] = self._own_of([[self.world_rank(s, at) for s in key] for at in places])
+
+    def from_stage(self, tensor: torch.Tensor, stage: int) -> torch.Tensor:
+        """On all stages together: fills a contiguous tensor with what that stage has in its own."""
+        if self.stages > 1 and tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.across(), group_src=stage)
+        return tensor
 
     def across(self, stages: Iterable[int] | None = None) -> dist.ProcessGroup:
         """The ranks in this one's place in these stages, by default in all."""

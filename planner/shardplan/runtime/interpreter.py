@@ -83,7 +83,7 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
 def run_operator(node: Node, call: Call, operands: Operands, device: torch.device) -> Tensor:
     if node.kind in _BY_SHAPE and "output" not in call.attrs:
         return _BY_SHAPE[node.kind](call, operands, device)
-    attrs = {key: value for key, value in call.attrs.items() if key not in ("output", "rule")}
+    attrs = {key: value for key, value in call.attrs.items() if key not in ("output", "rule", "flops")}
     overload, slots = _overload(node.op, len(operands), frozenset(attrs))
     arguments = {
         name: operands[slot] if isinstance(slot, int | slice) else None for name, slot in slots.items()
@@ -102,13 +102,18 @@ def run_operator(node: Node, call: Call, operands: Operands, device: torch.devic
 
 @cache
 def _overload(op: str, count: int, attrs: frozenset[str]) -> tuple[Any, dict[str, int | slice | None]]:
-    """The ATen overload that takes these arguments, and which operands go to which of its parameters."""
+    """The traced overload, and which operands go to which of its parameters.
+
+    A graph written by hand may name none, and then gets the first that takes its arguments.
+    """
     namespace, name, *given = op.split(".")
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None:
         raise InputError(f"The graph uses {op}, which this process does not have. Import its library first.")
     for overload in (
-        getattr(packet, choice) for choice in [*given, *packet.overloads()] if choice in packet.overloads()
+        getattr(packet, choice)
+        for choice in [*given, "default", *packet.overloads()]
+        if choice in packet.overloads()
     ):
         if (slots := _slots(overload, count, attrs)) is not None:
             return overload, slots

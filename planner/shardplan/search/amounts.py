@@ -14,7 +14,7 @@ from shardplan.plans.routes import is_stored_as_read, same_share
 from shardplan.plans.weights import parameter_paths
 from shardplan.resharding import Layout
 from shardplan.search.census import REGATHERS, census_of
-from shardplan.search.space import site_options
+from shardplan.search.space import Options, site_options
 from shardplan.solver.problem import Floats
 from shardplan.strategies.fanout import FAN_OUT
 from shardplan.strategies.storage import Storage
@@ -44,11 +44,11 @@ class _Spread(NamedTuple):
 class Amounts:
     """They serve every recompute. Sites with the same options, such as a block's two norms, share theirs."""
 
-    def __init__(self, prices: Prices) -> None:
+    def __init__(self, prices: Prices, options: list[Options] | None = None) -> None:
         self.prices = prices = Prices(replace(prices.setting, recompute=Recompute()), prices.tables)
         self.census, setting = census_of(prices), prices.setting
         self._program, self._sites = prices.program, prices.workload.structure.sites
-        self.options = site_options(prices)
+        self.options = options or site_options(prices)
         self._regathers = self.census.counts(Recompute()).edge_repeats[:, REGATHERS] > 0
         self._per_byte = prices.streaming_seconds(1e9) / 1e9
         self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}

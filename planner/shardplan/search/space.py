@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from shardplan.graph.experts import WIDTH
+from shardplan.graph.opaque import OPAQUE, OPAQUE_RESULT
 from shardplan.plans.prices import Prices
 from shardplan.plans.recipe import EXPERT_ROLES
 from shardplan.plans.routes import may_regather
@@ -87,10 +88,10 @@ def role_uses(prices: Prices, index: int, role: str) -> list[str]:
         return [IDLE]
     experts = [factor for factor in factors if factor == expert_factor(prices, index)]
     if role in DATA_ROLES:
-        plain = batch or ([IDLE] if node.op == "input" else idle + pending)
+        plain = batch or ([IDLE] if node.op in ("input", OPAQUE, OPAQUE_RESULT) else idle + pending)
         sharing = routing_uses(factoring, batch) if row.is_routed else experts
         return plain + sharing if role == DATA else sharing if sharing and role in EXPERT_ROLES else plain
-    if facts.is_table or node.op == "input":
+    if facts.is_table or node.op in ("input", OPAQUE, OPAQUE_RESULT):
         return [IDLE]
     if role == MODEL and prices.setting.busy:
         # Links this slow reward data parallelism in some layers and tensor parallelism in others.

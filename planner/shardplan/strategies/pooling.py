@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from shardplan.graph.factors import elementwise
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Node
+from shardplan.graph.opaque import OPAQUE
 from shardplan.graph.operators import operator_of
 from shardplan.graph.routers import find_routers
 from shardplan.graph.sizes import Symbolic, mentions
@@ -39,7 +40,9 @@ def pooling(program: Program) -> Pooling:
 
 
 def _pooling(program: Program, left_out: set[int]) -> Pooling:
-    matters = {program.index[program.graph.loss]} - left_out
+    graph = program.graph
+    kept = graph.outputs[1 : 1 + graph.origin.get("kept", 0)]  # what the model's Python holds on to
+    matters = {program.index[name] for name in (graph.loss, *kept)} - left_out
     for index in reversed(program.operators):
         if index in matters:
             matters.update(source for source in program.sources[index] if source not in left_out)
@@ -56,7 +59,9 @@ def _pooling(program: Program, left_out: set[int]) -> Pooling:
         if index not in matters:
             continue
         from_pool = [source in pooled for source in sources]
-        if (
+        if program.nodes[index].op == OPAQUE and not program.nodes[index].attrs.get("additive"):
+            separable = False
+        elif (
             program.nodes[index].attrs
             and _names_batch(program.nodes[index])
             and not reads_batch_size(program.nodes[index])

@@ -161,14 +161,16 @@ class Program:
         return facts
 
     def _gradients(self) -> list[bool]:
-        """A node needs a gradient if it lies on a way from a trained parameter to the loss."""
+        """A node needs a gradient if it lies on a way from a trained parameter to the loss, or to a differentiable output."""
         reached: list[bool] = []
         for index, node in enumerate(self.nodes):
             trained = node.op == "parameter" and node.attrs.get("trainable", True)
             flows = node.kind != "detach" and any(map(reached.__getitem__, self.sources[index]))
             reached.append(bool(trained or flows) and node.dtype in DIFFERENTIABLE)
         needed = [False] * len(self.nodes)
-        needed[self.index[self.graph.loss]] = reached[self.index[self.graph.loss]]
+        graph = self.graph
+        for name in (graph.loss, *(graph.outputs[place] for place in graph.origin.get("differentiable", ()))):
+            needed[self.index[name]] = reached[self.index[name]]
         for index in reversed(range(len(self.nodes))):
             if needed[index]:
                 for source in self.sources[index]:

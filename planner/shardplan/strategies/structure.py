@@ -3,13 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 
 from shardplan.graph.folding import find_folds
 from shardplan.graph.garbage import seldom_collected
+from shardplan.graph.opaque import OPAQUE
 from shardplan.graph.sizes import bind_shape
 from shardplan.strategies.fanout import FAN_OUT, RESULT
 from shardplan.strategies.program import Program
@@ -48,10 +49,12 @@ def structure(
     """Parameters with different `labels` never share a site."""
     copies = _copies(program)
     spans = _module_blocks(program) or [range(copy[0], copy[-1] + 1) for run in copies for copy in run]
-    blocks = [
-        block for block in (_trimmed(program, span) for span in spans) if len(block) >= LEAST_BLOCK_NODES
-    ]
+    blocks = [block for block in (_trimmed(program, span) for span in spans) if _is_layer(program, block)]
     return grouped(program, _sites(program, copies if fold else [], labels or {}), blocks)
+
+
+def _is_layer(program: Program, nodes: Sequence[int]) -> bool:
+    return len(nodes) >= LEAST_BLOCK_NODES or any(program.nodes[index].op == OPAQUE for index in nodes)
 
 
 def grouped(program: Program, site_of: list[int], blocks: list[range]) -> Structure:
@@ -130,7 +133,7 @@ def _module_blocks(program: Program) -> list[range]:
     return [
         range(run[0], run[-1] + 1)
         for run in runs
-        if len(run) >= LEAST_BLOCK_NODES and any(any(program.facts[index].weight_operands) for index in run)
+        if _is_layer(program, run) and any(any(program.facts[index].weight_operands) for index in run)
     ]
 
 

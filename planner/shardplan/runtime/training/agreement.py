@@ -1,11 +1,9 @@
 """Before training starts: do all ranks hold the same plan, and is it a plan for this model?"""
 
-import json
-import math
+import operator
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,18 +15,20 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.lora import lora_of, with_scale
 from shardplan.graph.lora_settings import Lora
 from shardplan.runtime.training.together import gathered
-
-# Settings that do not change what a training step computes.
-_COSMETIC = re.compile(
-    r"^_|(bos|eos|sep|forced_\w+)_token_id|version|dtype|use_cache|architectures|label2id|id2label|task_specific"
-    r"|^summary_|initializer|return_dict|implementation|problem_type|suppress_tokens|^max_length"
-)
+from shardplan.strategies.structure import layer_of
 
 
-def agree(digest: str) -> int:
-    """Raises on every rank if any has another plan. Gives a seed that all share."""
-    notes = gathered((digest, zlib.crc32(torch.get_rng_state().numpy().tobytes())))
-    for rank, (other, _) in enumerate(notes):
+def agree(digest: str, model: torch.nn.Module) -> int:
+    """Raises on every rank if any has another plan or model. Gives a seed that all share."""
+    shapes = {
+        name: list(tensor.shape) for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
+    notes = gathered(
+        (digest, zlib.crc32(torch.get_rng_state().numpy().tobytes()), zlib.crc32(repr(shapes).encode()))
+    )
+    for rank, (other, _, tensors) in enumerate(notes):
+        if tensors != notes[0][2]:
+            raise InputError(f"The models of ranks 0 and {rank} differ in their parameters or buffers.")
         if other != notes[0][0]:
             raise InputError(
                 f"The ranks hold different plans: rank 0 has {notes[0][0][:12]} and rank {rank} has {other[:12]}. "
@@ -81,7 +81,37 @@ def frozen_in_any_stage(
     return tuple(frozen)
 
 
+def another_model(model: torch.nn.Module, graph: Graph) -> str | None:
+    """Why it is plainly not the plan's model. A head or an embedding may be resized, added or replaced."""
+    start = f"The plan is for {graph.name}, not for this model:"
+    if problem := _other_adapters(model, graph):
+        return f"{start} {problem}."
+    planned_type = (graph.origin.get("config") or {}).get("model_type")
+    if (kind := getattr(getattr(model, "config", None), "model_type", planned_type)) != (
+        planned_type or kind
+    ):
+        return f"{start} it is a '{kind}', not a '{planned_type}'."
+    ours = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    theirs = {node.name: node.shape for node in graph.sources("parameter")}
+    missing, reshaped = (
+        [n for n in theirs if n not in ours],
+        [n for n in theirs if ours.get(n, theirs[n]) != theirs[n]],
+    )
+    layers = [{layer_of(name) for name in names} - {None} for names in (ours, theirs, reshaped)]
+    stacks = {str(layer).rpartition(".")[0] for layer in layers[1]}
+    if deeper := [layer for layer in layers[0] - layers[1] if str(layer).rpartition(".")[0] in stacks]:
+        return f"{start} the plan has no layer '{min(map(str, deeper))}'."
+    if missing and (layers[1] - layers[0] or 2 * len(missing) > len(theirs)):
+        return f"{start} it has no parameter '{missing[0]}'."
+    wider = [name for name in reshaped if sum(map(operator.ne, ours[name], theirs[name])) > 1]
+    if wider or len(layers[2]) > 1 or 2 * len(missing + reshaped) > max(len(theirs), 4):
+        name = (wider or reshaped or missing)[0]
+        return f"{start} '{name}' has the shape {list(ours.get(name, ()))}, not {list(theirs[name])}."
+    return None
+
+
 def mismatch(model: torch.nn.Module, graph: Graph) -> str | None:
+    """Why its tensors are not just the graph's."""
     start = f"The plan is for {graph.name}, not for this model:"
     parameters = dict(model.named_parameters())
     if problem := _other_adapters(model, graph):
@@ -94,8 +124,6 @@ def mismatch(model: torch.nn.Module, graph: Graph) -> str | None:
                 return f"{start} '{node.name}' has the shape {list(tensors[node.name].shape)}, not {list(node.shape)}."
     if extra := next((name for name in parameters if name not in graph.by_name), None):
         return f"{start} the plan has no parameter '{extra}'."
-    if "config" in graph.origin and hasattr(getattr(model, "config", None), "to_dict"):
-        return _other_config(model.config, graph.origin["config"], start)
     return None
 
 
@@ -113,11 +141,10 @@ def _other_adapters(model: torch.nn.Module, graph: Graph) -> str | None:
         return None if adapted else "it has adapters, so plan with --lora or capture it as it is"
     if not isinstance(found := plain_lora(model), Lora):
         return f"{found}, which --lora cannot say. Capture it as it is"
-    other_scale = planned.alpha is not None and not math.isclose(found.scale, planned.scale)
     names = {node.name for node in graph.sources("parameter")}
     others = names.symmetric_difference(name for name, _ in model.named_parameters())
     other_targets = any(re.search(r"\.(lora_A|modules_to_save)\.", name) for name in others)
-    if (found.r, found.dropout) != (planned.r, planned.dropout) or other_scale or other_targets:
+    if found.r != planned.r or other_targets:
         return f"the plan has adapters with {str(planned)[:300]}, and the model with {str(found)[:300]}"
     return None
 
@@ -128,19 +155,3 @@ def with_models_scale(graph: Graph, model: torch.nn.Module) -> Graph:
     if planned and planned.alpha is None and isinstance(found := plain_lora(model), Lora):
         return with_scale(graph, found.scale)
     return graph
-
-
-def _other_config(config: Any, planned: Mapping[str, Any], start: str) -> str | None:
-    """Equal shapes do not make equal models: dropout, windows and rotary settings are part of the graph."""
-    if planned.get("model_type") != config.model_type:
-        return f"{start} it is a '{config.model_type}', not a '{planned.get('model_type')}'."
-    ours, theirs = _plain(config.to_dict()), _plain(type(config)(**_plain(planned)).to_dict())
-    for key in sorted(ours.keys() & theirs.keys()):
-        if ours[key] != theirs[key] and not _COSMETIC.search(key) and not key.endswith("_config"):
-            return f"{start} its config has {key} = {ours[key]}, not {theirs[key]}. Plan from this model's own config."
-    return None
-
-
-def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(json.dumps(settings, default=str))
-    return plain

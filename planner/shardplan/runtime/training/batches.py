@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
-from shardplan.graph.dtypes import FLOATING
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.reading import Reading
 from shardplan.resharding import Layout, PathTable, shard_ranges
@@ -54,7 +53,6 @@ def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.de
     parts = {}
     for node in reading.graph.sources("input"):
         tensor = tensors[node.name]
-        _check_kind(node, tensor)
         local, layout = tensor, Layout.replicated(tensor.dim())
         if isinstance(tensor, DTensor):
             split, shape = batch_layout(reading, tensor.dim()), reading.mesh.shape
@@ -71,26 +69,17 @@ def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.de
     return parts
 
 
-def _check_kind(node: Node, tensor: Tensor) -> None:
-    if tensor.is_floating_point() != (node.dtype in FLOATING):
-        raise InputError(
-            f"The input '{node.name}' is {tensor.dtype}, but the model was traced with {node.dtype}."
-        )
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise InputError(
-            f"The input '{node.name}' requires a gradient, but a plan computes only the parameters'."
-        )
+def sizes_of(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """The graph's symbols for inputs of these shapes."""
+    sizes = dict(graph.symbols)
+    for node in reversed(graph.sources("input")):
+        pairs = zip(node.shape, shapes[node.name], strict=False)
+        sizes |= {dim: size for dim, size in pairs if isinstance(dim, str) and dim in sizes}
+    return sizes
 
 
 def read_sizes(graph: Graph, parts: Mapping[str, Part]) -> dict[str, int]:
-    """The graph's symbols in this call."""
-    sizes = dict(graph.symbols)
-    for node in reversed(graph.sources("input")):
-        sizes |= {
-            dim: size
-            for dim, size in zip(node.shape, parts[node.name].shape, strict=False)
-            if isinstance(dim, str) and dim in sizes
-        }
+    sizes = sizes_of(graph, {name: part.shape for name, part in parts.items()})
     for node in graph.sources("input"):
         given, expected = parts[node.name].shape, bind_shape(node.shape, sizes)
         if given != expected or 0 in sizes.values():
@@ -102,6 +91,13 @@ def read_sizes(graph: Graph, parts: Mapping[str, Part]) -> dict[str, int]:
     return sizes
 
 
+def pass_size(reading: Reading) -> int:
+    """The samples that all ranks together take in one pass."""
+    if "batch" not in reading.graph.symbols:
+        return reading.program.example_batch
+    return reading.plan.micro_batch * reading.plan.data_shard(0).count
+
+
 def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) -> list[dict[str, Part]]:
     """Passes of the plan's size; the last may be short."""
     batched = [name for name in parts if has_batch(reading, name)]
@@ -109,11 +105,7 @@ def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) ->
     if len(set(lengths.values())) > 1:
         raise InputError(f"The inputs have different numbers of samples: {lengths}.")
     ranks, total = reading.plan.data_shard(0).count, max(lengths.values(), default=0)
-    size = (
-        reading.plan.micro_batch * ranks
-        if "batch" in reading.graph.symbols
-        else reading.program.example_batch
-    )
+    size = pass_size(reading)
     if total <= size:
         return [dict(parts)]
     if size % ranks or not all(parts[name].layout.sharded for name in batched):  # all must be cut alike

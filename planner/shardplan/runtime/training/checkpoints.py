@@ -51,7 +51,7 @@ def save(
     """
     root, runner, first = place(folder, "save"), runner_of(model, "save"), dist.get_rank() == 0
     changed, sources = runner.origins.changed(), runner.origins.sources
-    left_out = [n for n in runner.layouts if not frozen and n in sources and n not in changed]
+    left_out = [n for n in runner.shards.layouts if not frozen and n in sources and n not in changed]
     checksums = runner.origins.fingerprints(left_out)
     with together():
         if keep is not None and (not isinstance(keep, int) or keep < 1):
@@ -70,6 +70,7 @@ def save(
                 "optimizer": joined_settings(stages) if any(stages) else None,
                 "random": (runner.seed, runner.calls),
                 "extra": dict(extra or {}),
+                "modules": {path: module.get_extra_state() for path, module in _stateful(model).items()},
             }
         )
     draft, failure = None, f"Cannot save to {root}"
@@ -127,6 +128,9 @@ def load(
     _collectively(lambda: dcp.load(state, checkpoint_id=found), f"Cannot load {found}")  # type: ignore[attr-defined]
     if optimizer is not None:
         restore_state(model, optimizer, settings, shards)
+    for path, module in _stateful(model).items():
+        if path in run.get("modules", ()):  # an earlier release did not save these
+            module.set_extra_state(run["modules"][path])
     runner.seed, runner.calls = run["random"]
     runner.origins.restored(shapes.keys() - run["left_out"].keys(), set(run.get("changed", ())))
     return dict(run["extra"])
@@ -155,9 +159,15 @@ def _collectively(work: Callable[[], object], failure: str) -> None:
         raise ShardplanError(f"{failure}: on rank {rank}, {type(cause).__name__}: {cause}") from error
 
 
+def _stateful(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The modules that have extra state."""
+    stock = torch.nn.Module.get_extra_state
+    return {path: part for path, part in model.named_modules() if type(part).get_extra_state is not stock}
+
+
 def _shapes(runner: Runner) -> dict[str, tuple[int, ...]]:
     """Of all stages' tensors."""
-    with runner.absent.restored():
+    with runner.shards.absent.restored():
         return {name: tuple(tensor.shape) for name, tensor in persistent_state(runner.model).items()}
 
 
@@ -173,8 +183,8 @@ def _serialised(run: Mapping[str, Any]) -> bytes:
         torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise InputError(
-            "extra and the optimizer's settings may hold only numbers, texts, tensors, and lists and dicts of them. "
-            "For a scheduler or a loader, pass its state_dict()."
+            "extra, the modules' extra state and the optimizer's settings may hold only numbers, texts, tensors, and "
+            "lists and dicts of them. For a scheduler or a loader, pass its state_dict()."
         ) from error
     return file.getvalue()
 

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,11 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.utils import clip_grad, get_total_norm
+from torch.nn.utils import get_total_norm
+from torch.optim import Optimizer
 
 from shardplan.errors import InputError
 
@@ -27,6 +28,8 @@ class Gradients:
     """The parameters of whose shard this rank holds the first copy."""
     mesh: DeviceMesh
     device: torch.device
+    parameters: tuple[Tensor, ...]
+    """Of all stages."""
 
     def held(self) -> Mapping[str, Any]:
         return {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
@@ -58,24 +61,36 @@ class Gradients:
 
 
 _STAGED: WeakSet[Gradients] = WeakSet()
+# Every name for get_total_norm, also one imported long ago, is a wrapper that calls what this cell holds.
+(_NORM,) = get_total_norm.__closure__  # type: ignore[misc]
+_torchs_norm, _torchs_unscale = _NORM.cell_contents, GradScaler._unscale_grads_
 
 
 def teach_torch(gradients: Gradients) -> None:
-    """torch's `clip_grad_norm_` would take one stage's norm for the model's, and say nothing.
+    """torch would take one stage's norm, or its lack of infinities, for the model's, and say nothing.
 
-    The search may give a pipeline to a script that was written with none in mind. torch has no hook here, so the
-    function from which it takes the norm is replaced, by one that differs only for a stage's gradients.
+    The search may give a pipeline to a script that was written with none in mind. torch has no hook here, so two of its
+    functions are replaced, by ones that differ only for a stage's gradients.
     """
-    if not hasattr(clip_grad, "_get_total_norm"):
-        warnings.warn(
-            "This torch's clip_grad_norm_ sees one stage only. Use shardplan.clip_grad_norm_.", stacklevel=2
-        )
     _STAGED.add(gradients)
-    clip_grad._get_total_norm = _total_norm
+    _NORM.cell_contents = _total_norm
+    GradScaler._unscale_grads_ = _unscale  # type: ignore[method-assign]
 
 
-def _are_own(parameters: Iterable[Tensor], model: torch.nn.Module) -> bool:
-    return set(map(id, parameters)) <= set(map(id, model.parameters()))
+def _unscale(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    found = _torchs_unscale(scaler, optimizer, *args, **kwargs)
+    given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for gradients in list(_STAGED) if dist.is_initialized() else ():
+        if not given or not set(map(id, given)).isdisjoint(map(id, gradients.parameters)):
+            anywhere = torch.zeros((), device=gradients.device)
+            anywhere += sum(flag.to(gradients.device).sum() for flag in found.values())
+            dist.all_reduce(anywhere)
+            return {gradients.device: anywhere.clamp(max=1)}
+    return found
+
+
+def _are_own(parameters: Iterable[Tensor], gradients: Gradients) -> bool:
+    return set(map(id, parameters)) <= set(map(id, gradients.parameters))
 
 
 def _total_norm(
@@ -89,9 +104,7 @@ def _total_norm(
     for gradients in list(_STAGED) if dist.is_initialized() else ():
         held = set(map(id, gradients.held().values()))
         # A frozen stage has none, and must still take part. Only torch's own frame says whose none these are.
-        if held == ids and (
-            ids or _are_own(sys._getframe(1).f_locals.get("parameters", ()), gradients.model)
-        ):
+        if held == ids and (ids or _are_own(sys._getframe(2).f_locals.get("parameters", ()), gradients)):
             total = gradients.norm(float(norm_type))
             if error_if_nonfinite and not total.isfinite():
                 raise RuntimeError(f"The gradients' norm is {float(total)}, so they cannot be clipped.")
@@ -102,5 +115,5 @@ def _total_norm(
             "A model in stages is clipped as a whole and by itself. "
             "Pass all of model.parameters() on every rank, or call shardplan.clip_grad_norm_(model, max_norm)."
         )
-    norm: Tensor = get_total_norm(given, norm_type, error_if_nonfinite, foreach)
+    norm: Tensor = _torchs_norm(given, norm_type, error_if_nonfinite, foreach)
     return norm

@@ -1,115 +1,125 @@
 """Runs passes and steps on plain tensors. It knows nothing of modules or DTensors."""
 
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from shardplan.plans.chunking import chunk_routes
+from shardplan.graph.sizes import mentions
+from shardplan.plans.chunking import chunk_routes, holding_stages
 from shardplan.plans.reading import Reading
 from shardplan.plans.routes import Routes
-from shardplan.resharding import Layout
 from shardplan.runtime.groups import Groups
-from shardplan.runtime.training.batches import (
-    Part,
-    has_batch,
-    read_parts,
-    read_sizes,
-    split_passes,
-)
+from shardplan.runtime.training.batches import Part, has_batch, read_parts, read_sizes, split_passes
 from shardplan.runtime.training.executor import Observer, Pass
 from shardplan.runtime.training.feeding import Feeder, State
+from shardplan.runtime.training.local_opaque import MaybeUnused, only_opaque_weights
+from shardplan.runtime.training.outputs import Result
 from shardplan.runtime.training.pipeline import Load, Pipeline
 from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.runtime.training.totals import step_totals
 from shardplan.strategies.pooling import pooling
 
 
-@dataclass(frozen=True)
-class Output:
-    local: Tensor
-    shape: tuple[int, ...]
-    layout: Layout
-
-
 class Engine:
     """With stages, all ranks make theirs together, on `Groups.of(reading.mesh.shape, len(plan.stages))`."""
 
-    def __init__(self, reading: Reading, groups: Groups, device: torch.device) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        groups: Groups,
+        device: torch.device,
+        holders: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> None:
+        """`holders` has the stages that store each parameter, if those are more than read it."""
         self.reading, self.groups, self.device = reading, groups, device
         self.graph, self.program = reading.program.graph, reading.program
         self.observer: Observer | None = None
-        self._pooling = pooling(self.program)
+        self.pooling = pooling(self.program)
         self._schedules = lru_cache(maxsize=16)(self._make_schedules)
-        self._feeder = Feeder(reading, device)
-        self._pipeline = Pipeline(reading, groups, device, self._feeder) if groups.stages > 1 else None
+        self._feeder, self._pipeline = Feeder(reading, device), None
+        self._maybe_unused = only_opaque_weights(self.program)
+        if groups.stages > 1:
+            holders = holders or holding_stages(reading.routes().setting)
+            self._pipeline = Pipeline(reading, groups, device, self._feeder, holders)
 
-    def forward(self, state: State, inputs: Mapping[str, Tensor]) -> list[Output | None]:
-        """One pass. Gives what the model returns; only the loss is tied to autograd.
-
-        What another stage makes is None, but for the loss and other single numbers.
-        """
-        graph, index_of = self.graph, self.program.index
-        load = self._load(read_parts(self.reading, inputs, self.device), state.seed)
-        names = graph.outputs or (graph.loss,)
-        written = {name: value for name, value in graph.updates.items() if name in inputs}
-        wanted = [*names, *written.values()]
+    def forward(self, state: State, inputs: Mapping[str, Tensor]) -> list[Result]:
+        """One pass. Gives the graph's outputs, tied to autograd."""
+        load, names = self._load(read_parts(self.reading, inputs, self.device), state.seed), self._outputs
+        state = self._holding_back(state)
         if self._pipeline:
-            numbers = [n for n in names if not graph.by_name[n].shape and graph.by_name[n].op != "parameter"]
-            shared = {*written.values(), *numbers}
-            results = self._pipeline.forward(state, load, wanted, shared, self.observer)
+            found = self._pipeline.forward(state, load, names, self.observer)
         else:
             step = state.for_step(self.program)
             run = Pass(load.schedules[0], step, Totals(), load.seed, last=True, observer=self.observer)
-            found = self._feeder.run(run, state, load.parts, {index_of[name] for name in wanted})
-            results = {name: found[index_of[name]] for name in wanted}
-        for name, value in written.items():
-            if not load.parts[name].layout.sharded:
-                inputs[name].copy_(results[value].detach())
-        return [
-            Output(
-                results[name] if name == graph.loss else results[name].detach(),
-                load.routes.prices.call(index_of[name]).shape,
-                self._layout(load.routes, index_of[name]),
-            )
-            if name in results
-            else None
-            for name in names
-        ]
+            made = self._feeder.run(run, state, load.parts, {self.program.index[name] for name in names})
+            found = {name: run.differentiable(made[self.program.index[name]], state.done) for name in names}
+        return [self._result(load.routes, name, found[name]) for name in names]
 
-    def step(self, state: State, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Forward and backward over all passes. Gives the loss of the whole batch."""
-        whole = read_parts(self.reading, inputs, self.device)
-        passes = split_passes(self.reading, whole, self.groups)
-        if len(passes) > self.reading.plan.passes == 1 and self._pooling.obstacle:
-            warnings.warn(
-                f"This batch is larger than the plan's, so it takes {len(passes)} passes. The model's samples affect "
-                "each other, so the gradients are not quite those of one pass. Plan for this batch to avoid that.",
-                stacklevel=3,
-            )
+    def step(self, state: State, inputs: Mapping[str, Tensor], *, one_pass: bool = False) -> list[Tensor]:
+        """Forward and backward over all passes. Gives the whole batch's loss, and then the graph's kept outputs."""
+        whole, state = read_parts(self.reading, inputs, self.device), self._holding_back(state)
+        passes = [whole] if one_pass else split_passes(self.reading, whole, self.groups)
         loads = [self._load(parts, (*state.seed, number)) for number, parts in enumerate(passes)]
-        totals = step_totals(self.reading, self._pooling, self.groups, state.buffers, whole, passes)
+        totals = step_totals(self.reading, self.pooling, self.groups, state.buffers, whole, passes)
         samples = [
             next((part.shape[0] for name, part in parts.items() if has_batch(self.reading, name)), 1)
             for parts in passes
         ]
         # Where passes cannot add up exactly, each weighs by its samples.
         weights = [count / sum(samples) if totals.passes == 1 else 1 / len(passes) for count in samples]
-        if self._pipeline:
-            return self._pipeline.step(state, loads, weights, totals, self.observer)
-        step, loss_index = state.for_step(self.program), self.program.index[self.graph.loss]
-        losses = []
+        kept = self._outputs[1 : 1 + self.graph.origin.get("kept", 0)]
+        run_passes = self._pipeline.step if self._pipeline else self._run_passes
+        loss, found = run_passes(state, loads, weights, totals, kept, self.observer)
+        state.done()
+
+        def joined(name: str) -> Tensor:
+            parts = [
+                self._result(load.routes, name, each[name]).gather()
+                for load, each in zip(loads, found, strict=True)
+            ]
+            dims = [dim for dim, size in enumerate(self.graph.by_name[name].shape) if mentions(size, "batch")]
+            if len(parts) > 1 and dims:
+                return torch.cat(parts, dims[0])
+            if all(torch.equal(part, parts[-1]) for part in parts[:-1]) or not parts[0].is_floating_point():
+                return parts[-1].clone()
+            return torch.stack([part * weight for part, weight in zip(parts, weights, strict=True)]).sum(0)
+
+        return [loss, *map(joined, kept)]
+
+    def _run_passes(
+        self,
+        state: State,
+        loads: Sequence[Load],
+        weights: Sequence[float],
+        totals: Totals,
+        kept: Sequence[str],
+        observer: Observer | None,
+    ) -> tuple[Tensor, list[dict[str, Tensor]]]:
+        step, index = state.for_step(self.program), self.program.index
+        losses, found = [], []
         for load, weight in zip(loads, weights, strict=True):
-            last = load is loads[-1]
-            run = Pass(load.schedules[0], step, totals, load.seed, last=last, observer=self.observer)
-            loss = self._feeder.run(run, state, load.parts, set())[loss_index] * weight
+            run = Pass(load.schedules[0], step, totals, load.seed, last=load is loads[-1], observer=observer)
+            made = self._feeder.run(run, state, load.parts, {index[name] for name in kept})
+            loss = made[index[self.graph.loss]] * weight
+            found.append({name: made[index[name]].detach() for name in kept})
+            del made
             if loss.requires_grad:
-                loss.backward()
+                run.backward([loss], [torch.ones_like(loss)])
             losses.append(loss.detach())
-        return torch.stack(losses).sum(0)
+        return torch.stack(losses).sum(0), found
+
+    @property
+    def _outputs(self) -> Sequence[str]:
+        return self.graph.outputs or (self.graph.loss,)
+
+    def _holding_back(self, state: State) -> State:
+        if not self._maybe_unused or state.calls is None or not torch.is_grad_enabled():
+            return state
+        unused = MaybeUnused(self._maybe_unused, state.deliver, self.device)
+        return replace(state, deliver=unused.deliver, used=unused.note, done=unused.release)
 
     def _load(self, parts: Mapping[str, Part], seed: tuple[int, ...]) -> Load:
         return Load(parts, *self._schedules(tuple(read_sizes(self.graph, parts).items())), seed)
@@ -119,7 +129,8 @@ class Engine:
         chunks = {n: chunk_routes(routes, n) for n in self._pipeline.own} if self._pipeline else {0: routes}
         return routes, {number: Schedule(own, self.groups, self.device) for number, own in chunks.items()}
 
-    def _layout(self, routes: Routes, index: int) -> Layout:
-        if self.program.is_parameter(index):
-            return routes.assignment.storage(index).layout
-        return routes.assignment.strategy(index).output
+    def _result(self, routes: Routes, name: str, local: Tensor) -> Result:
+        index = self.program.index[name]
+        strategy, stage = routes.assignment.strategy(index), self._pipeline and self._pipeline.stage_of(name)
+        shape, paths = routes.prices.call(index).shape, routes.prices.paths(index)
+        return Result(local, shape, strategy.output, strategy.output_gradient, paths, self.groups, stage)

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.errors import InputError
+from shardplan.graph.opaque import OPAQUE, OPAQUE_RESULT
 from shardplan.resharding import Layout
 from shardplan.runtime.collectives import run_steps
+from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.edges import apply
-from shardplan.runtime.training.local_code import local_code
+from shardplan.runtime.training.local_code import local_code, plain
+from shardplan.runtime.training.local_opaque import run_opaque, stand_in
+from shardplan.runtime.training.outputs import refuse_partial_backward
 from shardplan.runtime.training.parameters import Parameters, StepState
 from shardplan.runtime.training.randomness import is_random, seeded
 from shardplan.runtime.training.saving import Remake, Replay, keep, remaking
@@ -39,11 +42,13 @@ class Pass:
         self.parameters = Parameters(schedule, step, last=last)
         self._pooling = None if totals.sizes is None else schedule.setting.workload.pooling
         self._remakes: dict[int, Remake] = {}
-        self._differentiated = False
+        self._step, self._backward = step, -1
+        self._opaque: dict[tuple[str, int], list[Tensor]] = {}
+        """The results of the calls that have several."""
 
     def forward(self, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
         """From the local inputs, buffers and constants, to the `wanted` nodes."""
-        schedule, program, parameters = self.schedule, self.schedule.program, self.parameters
+        schedule, parameters = self.schedule, self.parameters
         training, chunk = torch.is_grad_enabled(), schedule.chunk
         recomputed, replayed = (
             (schedule.setting.recomputed, schedule.setting.replayed) if training else ({}, frozenset())
@@ -76,9 +81,7 @@ class Pass:
             if last is not None:
                 last.register_prehook(partial(_reach, parameters, number))
         self._remakes.clear()
-        loss = program.index[program.graph.loss]
-        if results[loss].requires_grad and (not chunk or chunk.is_last):
-            results[loss] = apply(_Backward, results[loss], self)
+        self._opaque.clear()
         return results
 
     def _run(
@@ -151,10 +154,30 @@ class Pass:
                     work.call, attrs=self.schedule.program.graph.call(work.node, totals.sizes).attrs
                 ),
             )
+        if numbers := self._step.numbers.get(work.node.name):
+            work = replace(work, call=replace(work.call, attrs={**work.call.attrs, **numbers}))
         with self._stream(work) if is_random(work.node) else _NOTHING:
-            value = local_code(work.node)(work, operands, totals.values.get(place))
+            if work.node.op in (OPAQUE, OPAQUE_RESULT):
+                value = self._run_opaque(work, operands)
+            else:
+                value = local_code(work.node)(work, operands, totals.values.get(place))
         # The step's loss is the mean of its passes', so that a term that no sample affects counts once.
         return value * totals.passes if pooling and index in pooling.shares else value
+
+    def _run_opaque(self, work: Work, operands: list[Any]) -> Tensor:
+        program, attrs, calls = self.schedule.program, work.call.attrs, self._step.calls
+        if calls is None:
+            return stand_in(work, operands)
+        if 0 in work.call.shape and 0 not in work.whole.shape:  # this rank has no samples
+            return plain(work, operands)
+        key = work.node.module, attrs["call"]
+        if work.node.op == OPAQUE:
+            names = [program.nodes[program.roots[source]].name for source in program.sources[work.index]]
+            results = run_opaque(work, operands, calls[key], lambda slot: self._step.used(names[slot]))
+            self._opaque |= {key: results} if len(results) > 1 else {}
+        else:
+            results = self._opaque[key]
+        return results[attrs["index"]].to(torch_dtype(work.call.dtype))  # type: ignore[no-any-return]
 
     def _stream(self, work: Work) -> AbstractContextManager[None]:
         shard = (work.groups.coords[axis] for axis in work.strategy.output.sharded)
@@ -180,28 +203,28 @@ class Pass:
             inputs.clear()
             for work in works:
                 self._run(work, local, saving=False, replay=replay, again=True)
+            self._opaque.clear()
 
         return Replay(run_again)
 
-    def backward(self, sent: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """Of a chunk that does not end in the loss."""
+    def backward(self, ends: Sequence[Tensor], gradients: Sequence[Tensor], *, retain: bool = False) -> None:
         with torch.no_grad():
             self.parameters.reach(len(self.schedule.structure.units) - 1)
-            torch.autograd.backward(sent, gradients)
+            torch.autograd.backward(ends, gradients, retain)
             self.parameters.finish()
 
-    def start_backward(self) -> None:
-        refuse_backward(again=self._differentiated)
-        self._differentiated = True
-        self.parameters.reach(len(self.schedule.structure.units) - 1)
-        torch.autograd.Variable._execution_engine.queue_callback(self.parameters.finish)
+    def differentiable(self, result: Tensor, done: Callable[[], None]) -> Tensor:
+        """A result from which the user's own backward may start. That then ends by calling `done`."""
 
+        def start() -> None:
+            refuse_partial_backward()
+            if self._backward != (task := torch._C._current_graph_task_id()):
+                self._backward = task
+                self.parameters.reach(len(self.schedule.structure.units) - 1)
+                for callback in (self.parameters.finish, done):
+                    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
-def refuse_backward(*, again: bool) -> None:
-    if again:
-        raise InputError("A parallelized pass can be differentiated only once. Run the forward pass again.")
-    if torch.is_grad_enabled():
-        raise InputError("A parallelized model has no second derivatives, so create_graph must be False.")
+        return apply(_Backward, result, start) if result.requires_grad else result
 
 
 def _reach(parameters: Parameters, unit: int, gradients: Any) -> None:
@@ -210,11 +233,11 @@ def _reach(parameters: Parameters, unit: int, gradients: Any) -> None:
 
 class _Backward(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, loss: Tensor, run: Pass) -> Tensor:
-        context.run = run
-        return loss.clone()
+    def forward(context: Any, result: Tensor, start: Callable[[], None]) -> Tensor:
+        context.start = start
+        return result.detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        context.run.start_backward()
+        context.start()
         return gradient, None

@@ -1,7 +1,7 @@
 """What a pass is given: the model's tensors on this rank, its inputs' shards, and the graph's constants."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from shardplan.plans.reading import Reading
 from shardplan.runtime.interpreter import source_value, torch_dtype
 from shardplan.runtime.training.batches import Part
 from shardplan.runtime.training.executor import Pass
+from shardplan.runtime.training.local_opaque import Calls
 from shardplan.runtime.training.parameters import StepState
 from shardplan.strategies.program import Program
 
@@ -22,11 +23,25 @@ class State:
     buffers: Mapping[str, Tensor]
     deliver: Callable[[str, Tensor], None]
     seed: tuple[int, ...]
+    calls: Calls | None = None
+    """What the opaque nodes run. Without these, they only take up their memory."""
+    numbers: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """By node, the attributes that differ in this call."""
+    used: Callable[[str], None] = lambda name: None
+    """Hears of the weights to which an opaque call gives a gradient."""
+    done: Callable[[], None] = lambda: None
+    """To be called once all gradients are delivered."""
 
     def for_step(self, program: Program) -> StepState:
         nodes = program.nodes
         shards = {program.index[name]: shard for name, shard in self.shards.items()}
-        return StepState(shards, lambda index, gradient: self.deliver(nodes[index].name, gradient))
+        return StepState(
+            shards,
+            lambda index, gradient: self.deliver(nodes[index].name, gradient),
+            self.calls,
+            self.numbers,
+            self.used,
+        )
 
 
 class Feeder:

@@ -26,8 +26,6 @@ class Wanted:
     tensor: Tensor
     ranges: Sequence[tuple[int, int]]
     dtype: torch.dtype
-    shared: bool
-    """Whether the ranks must agree on its values."""
     held: bool = True
     """Else it is another stage's."""
 
@@ -54,11 +52,7 @@ def first_shards(
     if odd := next((rank for rank, note in enumerate(notes) if note[0] != notes[0][0]), None):
         raise InputError(f"Ranks 0 and {odd} have different files for weights. Give every rank the same.")
     hollow, shards = set(notes[0][1]), {}
-    made = [
-        name
-        for name, want in wanted.items()
-        if name not in stored and (name in hollow if want.shared else want.tensor.is_meta)
-    ]
+    made = [name for name in wanted if name not in stored and name in hollow]
     initialiser = Initialiser(model, seed, device)
     with together():
         if own := [name for name in made if wanted[name].held]:
@@ -68,11 +62,6 @@ def first_shards(
         for name, sources in stored.items():
             if wanted[name].held:
                 shards[name] = _read(sources, wanted[name], device)
-    initialiser.doubtful = list(
-        dict.fromkeys(name for note in gathered(initialiser.doubtful) for name in note)
-    )
-    if dist.get_rank() == 0:
-        initialiser.warn()
     origins = {name: None if name in stored else seed for name in (*stored, *made)}
     for name, want in wanted.items():
         if name not in origins:
@@ -80,7 +69,7 @@ def first_shards(
             whole = torch.empty(tensor.shape, dtype=want.dtype, device=device)
             if not tensor.is_meta:
                 whole.copy_(tensor)
-            if want.shared and whole.numel():
+            if whole.numel():
                 dist.broadcast(whole.view(-1).view(torch.uint8), 0)
             if want.held:
                 shards[name] = want.cut(whole)

@@ -5,9 +5,10 @@ nothing. Its values therefore depend on no plan, mesh or rank.
 """
 
 import inspect
-import warnings
+import math
 import weakref
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.adapters import base_model
 from shardplan.frontend.hf_attention import hugging_face_parts
 from shardplan.frontend.tracing import describe_failure
+from shardplan.runtime.training.constructors import constructor_writes
 from shardplan.runtime.training.names import plain_name
 from shardplan.runtime.training.randomness import seeded
 
@@ -56,13 +58,15 @@ class Initialiser:
     def __init__(self, model: Module, seed: int, device: torch.device) -> None:
         self._model, self._seed, self._device = model, seed, device
         self._hugging_face = hugging_face_parts(model)
+        # transformers and peft write to their own weights more often than their initialisers do.
+        self._uncounted = [
+            f"{path}." * bool(path) for path, m in model.named_modules() if m in self._hugging_face
+        ]
         self._writes = {name: tensor._version for name, tensor in model.named_parameters()}
-        first = {id(tensor): name for name, tensor in model.named_parameters()}
+        names = defaultdict(list)
         for name, tensor in model.named_parameters(remove_duplicate=False):
-            if name != first[id(tensor)]:  # each of its modules has written to a tied weight
-                self._writes.pop(first[id(tensor)], None)
-        self.doubtful: list[str] = []
-        """Parameters that the model's constructor wrote to more often than its initialisers do."""
+            names[id(tensor)].append(name)
+        self._aliases = {its[0]: its for its in names.values()}
 
     @contextmanager
     def hiding(self) -> Iterator[None]:
@@ -76,22 +80,37 @@ class Initialiser:
 
     def whole(self, name: str, like: Tensor) -> Tensor:
         """To be called while `hiding`."""
+        aliases = self._aliases.get(name, [name])
+        writes = {alias: constructor_writes(self._model, alias) for alias in aliases}
+        # A tied weight is that of the module whose own was not replaced.
+        owner = next((alias for alias in aliases if not any(write.replaces for write in writes[alias])), name)
+        lost = [
+            write.line for its in writes.values() for write in its if len(aliases) == 1 or not write.replaces
+        ]
         if like.is_floating_point():
-            value = self._run(name, like, torch.nan)
+            value, count = self._run(owner, like, torch.nan)
             complete = not value.isnan().any()
         else:
-            value = self._run(name, like, 0)
-            complete = torch.equal(value, self._run(name, like, 1))
+            value, count = self._run(owner, like, 0)
+            complete = torch.equal(value, self._run(owner, like, 1)[0])
         if not complete:
-            owner = type(self._model.get_submodule(name.rpartition(".")[0])).__name__
+            kind = type(self._model.get_submodule(name.rpartition(".")[0])).__name__
             raise InputError(
                 f"'{name}' is on the meta device, and nothing gives it values. Set it in a reset_parameters method "
-                f"of {owner}, or build the model under shardplan.without_weights(), which keeps buffers and small "
+                f"of {kind}, or build the model under shardplan.without_weights(), which keeps buffers and small "
                 "parameters as the constructor made them."
+            )
+        count += sum(self._run(alias, like, 0)[1] - 1 for alias in aliases if alias != owner)
+        is_counted = not any(f"{name}.".startswith(prefix) for prefix in self._uncounted)
+        if lost or (is_counted and self._writes.get(name, 0) > count):
+            raise InputError(
+                f"'{name}' was initialised {f'in {lost[0]}' if lost else 'by code outside its initialisers'}, and the "
+                "meta device has lost those values. Move that code to a method named init_weights, which is run again."
             )
         return value
 
-    def _run(self, name: str, like: Tensor, filler: float) -> Tensor:
+    def _run(self, name: str, like: Tensor, filler: float) -> tuple[Tensor, float]:
+        """The value, and how often the initialisers wrote to it."""
         path, _, key = name.rpartition(".")
         owner = self._model.get_submodule(path)
         table: dict[str, Any] = owner._parameters if isinstance(like, Parameter) else owner._buffers
@@ -111,10 +130,8 @@ class Initialiser:
                     raise InputError(f"Cannot initialise '{name}': {describe_failure(error)}") from error
             value: Tensor = table[key]
         if value.is_meta or value.shape != like.shape:
-            return blank.detach()
-        if value is blank and self._writes.get(name, 0) > blank._version and not self._hugging_face:
-            self.doubtful.append(name)
-        return value.detach()
+            return blank.detach(), 0
+        return value.detach(), blank._version if value is blank else math.inf
 
     def _initialisers(self, path: str) -> Iterator[Callable[[], object]]:
         """As constructors run them: a module's own first, then those of the modules around it."""
@@ -137,15 +154,6 @@ class Initialiser:
             if hasattr(type(module), "reset_lora_parameters"):
                 for adapter, config in base_model(self._model).peft_config.items():
                     yield partial(module.reset_lora_parameters, adapter, config.init_lora_weights)
-
-    def warn(self) -> None:
-        if self.doubtful:
-            warnings.warn(
-                f"The model's constructor initialised {len(self.doubtful)} parameters, such as '{self.doubtful[0]}', "
-                "in a way that the meta device has lost, so they got their modules' defaults. Move that code to a "
-                "method named init_weights.",
-                stacklevel=2,
-            )
 
 
 def _method(module: Module, name: str, *arguments: object) -> Callable[..., object] | None:

@@ -1,8 +1,8 @@
 """`parallelize` and `accumulate`: the user's own module, trained under a plan."""
 
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,42 +10,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InputError
-from shardplan.frontend.adapters import adapter_layers, switches
 from shardplan.frontend.arguments import Arguments, split_inputs
-from shardplan.frontend.capture import evaluating_modules, input_name
-from shardplan.graph.graph import Graph
-from shardplan.graph.modes import in_eval
-from shardplan.plans.chunking import holding_stages
+from shardplan.frontend.capture import input_name
+from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.interception import recording
+from shardplan.frontend.recording.snapshot import Snapshot
+from shardplan.frontend.tracing import model_line
 from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.plans.workload import master_dtype
 from shardplan.plans.writing import decisions_digest
-from shardplan.resharding import shard_ranges
-from shardplan.runtime.groups import Groups
-from shardplan.runtime.interpreter import torch_dtype
-from shardplan.runtime.training.absence import Absent
-from shardplan.runtime.training.agreement import (
-    agree,
-    agree_on_call,
-    frozen_in_any_stage,
-    mismatch,
-    with_models_scale,
-)
+from shardplan.runtime.training.agreement import agree, another_model
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.clipping import Gradients, teach_torch
 from shardplan.runtime.training.devices import local_device
-from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
-from shardplan.runtime.training.engine import Engine, Output
-from shardplan.runtime.training.feeding import State
-from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.joining import joined
-from shardplan.runtime.training.origins import Origins
-from shardplan.runtime.training.padding import MASK, needs_no_mask, without_mask
-from shardplan.runtime.training.retracing import HOOKS, Original
+from shardplan.runtime.training.live_calls import Call, LiveCalls
+from shardplan.runtime.training.shards import Shards
 from shardplan.runtime.training.together import gathered, together
 from shardplan.runtime.training.weight_files import Weights
 
@@ -59,15 +43,15 @@ def parallelize(
     seed: int | None = None,
     check: bool = True,
 ) -> torch.nn.Module:
-    """Shards the model in place and returns it. Call it on every rank, and make the optimizer afterwards.
+    """Shards the model in place and returns it. Call it on every rank.
 
-    Parameters become DTensors under their own names. Their values come from `weights` (a safetensors file, index or
-    folder, a Hugging Face id, or a list of these), but for the globs in `fresh`; else from rank 0's model. Whatever
+    Parameters stay the same objects, and act as DTensors. Their values come from `weights` (a safetensors file, index
+    or folder, a Hugging Face id, or a list of these), but for the globs in `fresh`; else from rank 0's model. Whatever
     is still on the meta device is initialised from `seed`, by default from rank 0's generator, alike on any mesh.
     With stages, a rank keeps only its own stage's parameters.
 
-    With `check`, the first call traces the model to be sure that the plan is for it; a Hugging Face model is checked
-    by its config instead.
+    Every call runs the model's own Python, as it is then. With `check`, a model that is plainly not the plan's is
+    refused.
     """
     if isinstance(model, Parallelized):
         raise InputError("The model is already parallelized.")
@@ -75,10 +59,15 @@ def parallelize(
         raise InputError("parallelize takes a torch.nn.Module and a Plan, or the path of a saved one.")
     if not isinstance(seed, int | None):
         raise InputError(f"The seed must be a whole number, not {seed!r}.")
-    runner = Runner(model, plan, check, seed)
-    runner.shard_state(weights, fresh)
+    runner = Runner(model, plan, check, seed, weights, fresh)
+    own = type(model)
+
+    @functools.wraps(own.forward)
+    def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
+        return runner.call(functools.partial(own.forward, self), args, kwargs)
+
     model.__class__ = type(
-        type(model).__name__, (Parallelized, type(model)), {"__module__": type(model).__module__}
+        own.__name__, (Parallelized, own), {"__module__": own.__module__, "forward": forward}
     )
     vars(model)["_runner"] = runner
     return model
@@ -86,8 +75,7 @@ def parallelize(
 
 def accumulate(model: torch.nn.Module, inputs: Any) -> Tensor:
     """All passes of one step, forward and backward. Gives the loss, and adds to the gradients, of the whole batch."""
-    engine, state, tensors = runner_of(model, "accumulate").prepare(*split_inputs(inputs))
-    return engine.step(state, tensors)
+    return runner_of(model, "accumulate").step(*split_inputs(inputs))
 
 
 def clip_grad_norm_(model: torch.nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -108,9 +96,9 @@ class Parallelized:
 
     _runner: "Runner"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        engine, state, tensors = self._runner.prepare(args, kwargs)
-        return self._runner.returned(engine.forward(state, tensors))
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own hooks are recorded with it."""
+        return self._runner.call(self._runner.with_hooks, args, kwargs)
 
     def shard_inputs(self, part: Any, *more: Any) -> Any:
         """Marks this rank's part of a batch (see `Plan.data_shard`), a tuple or a dict, as being just that."""
@@ -119,14 +107,19 @@ class Parallelized:
 
 class Runner:
     def __init__(
-        self, model: torch.nn.Module, plan: Plan | str | Path, check: bool, seed: int | None
+        self,
+        model: torch.nn.Module,
+        plan: Plan | str | Path,
+        check: bool,
+        seed: int | None,
+        weights: Weights | None,
+        fresh: Sequence[str],
     ) -> None:
-        self.model, self.original, self.unchecked = model, Original(model), check
         if not dist.is_initialized():
             raise InputError(
                 "There is no process group. Start the ranks with torchrun, and call init_process_group first."
             )
-        self.device = local_device()
+        self.model, self.signature, self.device = model, model.forward, local_device()
         with together():
             self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
             refuse_unrunnable(plan)
@@ -135,193 +128,87 @@ class Runner:
                     f"The plan's mesh has {devices} devices, but the process group has {ranks} ranks. "
                     f"Start {devices} ranks, or plan for {ranks} devices."
                 )
-            self.graph = with_models_scale(Graph.from_dict(plan.graph), model)
-            self.reading = Reading(plan, self.graph)
+            self.reading = Reading(plan)
             self.reading.check()
-            if problem := mismatch(model, self.graph):
+            if check and (problem := another_model(model, self.reading.graph)):
                 raise InputError(problem)
-        shared = agree(decisions_digest(plan))
+        shared = agree(decisions_digest(plan), model)
         self.seed: int = gathered(shared if seed is None else seed)[0]
-        self.calls, self.groups = 0, Groups.of(self.reading.mesh.shape, len(plan.stages))
-        self.mesh = stage_mesh(self.groups, plan.mesh.names, self.device)
-        self.holders, self.absent = holding_stages(self.reading.routes().setting), Absent()
-        self.signature = model.forward
-        self.engines: dict[tuple[tuple[str, ...], tuple[str, ...]], Engine] = {}
-        self.layouts = {name: self.reading.storage(name).layout for name in plan.parameters}
+        self.shards = shards = Shards(model, self.reading, self.device)
+        self.origins = shards.fill(weights, fresh, self.seed)
+        self.calls, self.groups, self.live = 0, shards.groups, LiveCalls(model, self.reading, shards)
+        counted = frozenset(filter(shards.is_first_copy, shards.parameters))
         self.gradients = Gradients(
-            model, frozenset(filter(self._is_first_copy, self.layouts)), self.mesh, self.device
+            model, counted, shards.mesh, self.device, tuple(shards.parameters.values())
         )
-        self._needs_no_mask, self._adapters = needs_no_mask(self.graph), adapter_layers(model)
-        self._switches = switches(self._adapters)
-
-    def _is_first_copy(self, name: str) -> bool:
-        groups, sharded = self.groups, self.layouts[name].sharded
-        replica = any(at for axis, at in enumerate(groups.coords) if axis not in sharded)
-        return groups.stage == self.holders[name][0] and not replica
-
-    def shard_state(self, weights: Weights | None, fresh: Sequence[str]) -> None:
-        model, places = self.model, defaultdict(list)
-        for module in model.modules():
-            for table in (module._parameters, module._buffers):
-                for key, tensor in table.items():
-                    places[id(tensor)].append((module, table, key))
-        wanted = {
-            name: self._wanted(name, t) for name, t in (*model.named_parameters(), *model.named_buffers())
-        }
-        shards, sources = first_shards(model, wanted, self.device, weights, fresh, self.seed)
-        for name, want in wanted.items():
-            made: Any = shards.get(name)
-            if name in self.layouts:
-                made = torch.nn.Parameter(
-                    as_dtensor(made, want.tensor.shape, self.layouts[name], self.mesh)
-                    if want.held
-                    else torch.empty(want.tensor.shape, dtype=want.dtype, device="meta"),
-                    want.tensor.requires_grad and self.graph.by_name[name].attrs.get("trainable", True),
-                )
-            for module, table, key in places[id(want.tensor)]:
-                table[key] = made
-                if not want.held:
-                    self.absent.add(module, key, made)
-        starts = {name: [start for start, _ in want.ranges] for name, want in wanted.items()}
-        self.origins = Origins(model, starts, sources)
-        # The model's own hooks are part of the graph, so they must not run around it as well.
-        for name in HOOKS:
-            getattr(model, name).clear()
+        self._is_running = False
+        self._takes_one_pass: bool | None = None if "batch" not in self.reading.graph.symbols else False
         if self.groups.stages > 1:
             teach_torch(self.gradients)
 
-    def _wanted(self, name: str, tensor: Tensor) -> Wanted:
-        if name not in self.layouts:
-            return Wanted(
-                tensor, [(0, size) for size in tensor.shape], tensor.dtype, name in self.graph.by_name
-            )
-        ranges = shard_ranges(tensor.shape, self.layouts[name], self.groups.mesh_shape, self.groups.rank)
-        dtype = master_dtype(self.graph.by_name[name], self.plan.workload.precision)
-        return Wanted(
-            tensor, ranges, torch_dtype(dtype), shared=True, held=self.groups.stage in self.holders[name]
-        )
+    def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Module._call_impl(self.model, *args, **kwargs)
 
-    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        arguments = Arguments.bind(self.signature, args, kwargs)
-        return without_mask(arguments, self.device) if self._needs_no_mask else arguments
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._is_running:
+            return function(*args, **kwargs)
+        if outer := recording():
+            with outer.paused():
+                if outer.eager is None:
+                    outer.go_eager(Obstacle("", "calls another parallelized model", model_line()))
+                return self.call(function, args, kwargs)
+        return self._run(function, Arguments.bind(self.signature, args, kwargs, strict=False), is_step=False)
 
-    def prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Engine, State, dict[str, Tensor]]:
-        if switches(self._adapters) != self._switches:
-            raise InputError("Adapters cannot be merged, switched or turned off in a parallelized model.")
-        arguments = self._bound(args, kwargs)
-        parameters: dict[str, Any] = dict(self.model.named_parameters())
-        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in self.graph.by_name}
-        tensors = self._traced_inputs(arguments)
-        frozen = tuple(name for name, p in parameters.items() if not p.requires_grad)
-        if self.groups.stages > 1:
-            frozen = frozen_in_any_stage(list(self.layouts), parameters, self.device)
-        key = tuple(evaluating_modules(self.model)), frozen
-        if key not in self.engines:
-            agree_on_call(key, tensors, self.plan.data_shard(dist.get_rank()).index)
-            with together(), self.absent.restored():
-                graph = self._variant(arguments, *key)
-            same = (graph.nodes, graph.updates) == (self.graph.nodes, self.graph.updates)
-            self.engines[key] = Engine(
-                self.reading if same else Reading(self.plan, graph), self.groups, self.device
-            )
-
-        def deliver(name: str, gradient: Tensor) -> None:
-            """As autograd would, hooks included."""
-            parameter = parameters[name]
-            arrived = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
-            for hook in list((parameter._backward_hooks or {}).values()):
-                arrived = arrived if (changed := hook(arrived)) is None else changed
-            parameter.grad = arrived if parameter.grad is None else parameter.grad.add_(arrived)
-            for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
-                hook(parameter)
-
-        self.calls += 1
-        shards = {name: parameter._local_tensor.detach() for name, parameter in parameters.items()}
-        return self.engines[key], State(shards, buffers, deliver, (self.seed, self.calls)), tensors
-
-    def _input_names(self, arguments: Arguments) -> dict[str, str]:
-        """For each tensor argument, the graph's name for it. A graph written by hand goes by position."""
-        traced = [node.name for node in self.graph.sources("input")]
-        if (
-            not self.graph.origin
-            and len(traced) == len(arguments.tensors)
-            and set(traced) != arguments.tensors.keys()
-        ):
-            return dict(zip(arguments.tensors, traced, strict=True))
-        state = {node.name for node in self.graph.nodes if node.op in ("parameter", "buffer")}
-        return {path: input_name(path, state) for path in arguments.tensors}
-
-    def _traced_inputs(self, arguments: Arguments) -> dict[str, Tensor]:
-        names, traced = self._input_names(arguments), [node.name for node in self.graph.sources("input")]
-        advice = f"It was traced with {', '.join(traced)}; capture it with the arguments that you will pass."
-        for path, name in names.items():
-            if name not in traced:
-                advice += " For a preset or a config, plan with --padded." * (name == MASK)
-                raise InputError(f"The plan's graph does not take '{path}'. {advice}")
-        if missing := [name for name in traced if name not in names.values()]:
-            raise InputError(f"The input '{missing[0]}' is missing. {advice}")
-        given, fixed = arguments.settings, self.graph.origin.get("settings", {})
-        for path in sorted({*given, *fixed}):
-            if given.get(path) != fixed.get(path):
-                raise InputError(
-                    f"The argument '{path}' is {given.get(path)!r}, but the model was traced with {fixed.get(path)!r}."
-                )
-        return {names[path]: tensor for path, tensor in arguments.tensors.items()}
-
-    def _variant(self, arguments: Arguments, evaluating: tuple[str, ...], frozen: tuple[str, ...]) -> Graph:
-        """The plan's graph for the model's present modes and frozen parameters."""
+    def _run(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        *,
+        is_step: bool,
+        whole: Arguments | None = None,
+    ) -> Any:
         if self.plan.inference and any(module.training for module in self.model.modules()):
             raise InputError("The plan is for inference, so call model.eval() first.")
-        for node in self.graph.sources("parameter"):
-            if not node.attrs.get("trainable", True) and node.name not in frozen:
-                raise InputError(f"'{node.name}' requires a gradient, but the plan was made with it frozen.")
-        nodes = tuple(
-            replace(node, attrs={"trainable": False}) if node.name in frozen else node
-            for node in self.graph.nodes
-        )
-        graph, traced = replace(self.graph, nodes=nodes), set(self.graph.origin.get("evaluating", ()))
-        if "evaluating" in graph.origin:  # else it was written by hand
-            whole = self.unchecked and "config" not in graph.origin
-            self.original.check(
-                self.graph,
-                arguments,
-                self._input_names(arguments),
-                set(evaluating),
-                whole=whole,
-                inference=self.plan.inference,
-            )
-            self.unchecked = False
-        return in_eval(graph, (set(evaluating) - traced).__contains__)
+        self.calls, self._is_running = self.calls + 1, True
+        try:
+            return self.live.run(Call(function, arguments, is_step, (self.seed, self.calls), whole))
+        finally:
+            self._is_running = False
 
-    def returned(self, outputs: list[Output | None]) -> Any:
-        """What the model's own forward returns. A tensor that is not whole on every rank is a DTensor."""
-        tensors = [
-            None
-            if output is None
-            else as_dtensor(output.local, output.shape, output.layout, self.mesh)
-            if output.layout.sharded or output.layout.pending
-            else output.local
-            for output in outputs
-        ]
-        form = self.graph.origin.get("returns")
-        if not form:
-            return tensors[0] if len(tensors) == 1 else tuple(tensors)
-        structure, given = pytree.treespec_loads(form["structure"]), iter(tensors)
-        plain = form["plain"]
-        return pytree.tree_unflatten(
-            [plain[str(n)] if str(n) in plain else next(given) for n in range(structure.num_leaves)],
-            structure,
+    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        """A model whose code takes only the planned number of samples is recorded on the first so many."""
+        arguments, size = (
+            Arguments.bind(self.signature, args, kwargs, strict=False),
+            self.reading.program.example_batch,
         )
+        batched = self._batched(arguments)
+        is_larger = any(len(tensor) > size for tensor in batched.values())
+        run = functools.partial(self._run, self.model.__call__, is_step=True)
+        if is_larger and self._takes_one_pass is None:
+            before = Snapshot(self.model, contents=True)
+            try:
+                return run(arguments)  # type: ignore[no-any-return]
+            except Exception:  # the model's own code can raise anything
+                before.restore()
+                self._takes_one_pass = True
+        if not (is_larger and self._takes_one_pass):
+            return run(arguments)  # type: ignore[no-any-return]
+        first = {
+            path: (t.full_tensor() if isinstance(t, DTensor) else t)[:size] for path, t in batched.items()
+        }
+        return run(replace(arguments, leaves=arguments.leaves | first), whole=arguments)  # type: ignore[no-any-return]
+
+    def _batched(self, arguments: Arguments) -> dict[str, Tensor]:
+        """An argument that the plan has not seen has a batch if it has as many rows as the first that has."""
+        graph, tensors = self.reading.graph, {p: t for p, t in arguments.tensors.items() if t.dim()}
+        state = {node.name for node in graph.nodes if node.op in ("parameter", "buffer")}
+        names = {path: input_name(path, state) for path in tensors}
+        seen = {path: has_batch(self.reading, name) for path, name in names.items() if name in graph.by_name}
+        rows = next((len(tensors[path]) for path in (*filter(seen.get, seen), *tensors)), 0)
+        return {path: tensor for path, tensor in tensors.items() if seen.get(path, len(tensor) == rows)}
 
     def shard_inputs(self, part: Any) -> Any:
-        arguments = self._bound(*split_inputs(part))
-        names = self._input_names(arguments)
-        batched = {
-            path: tensor.to(self.device)
-            for path, tensor in arguments.tensors.items()
-            if names[path] in self.graph.by_name and has_batch(self.reading, names[path])
-        }
-        args, kwargs = arguments.filled(joined(batched, self.reading, self.groups, self.mesh))
+        arguments = Arguments.bind(self.signature, *split_inputs(part), strict=False)
+        batched = {path: tensor.to(self.device) for path, tensor in self._batched(arguments).items()}
+        args, kwargs = arguments.filled(joined(batched, self.reading, self.groups, self.shards.mesh))
         return args[0] if isinstance(part, Tensor) else kwargs if isinstance(part, Mapping) else args

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
+from shardplan.runtime.training.module import runner_of
+from shardplan.runtime.training.sharded_parameter import shard_state
 
 Shards = dict[str, dict[str, Tensor]]
 """For each parameter, the DTensors of its state."""
@@ -18,6 +20,7 @@ _LISTS = ("params", "param_names")
 
 def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, dict[str, Any]]:
     """What is spread over the ranks, and what all of them hold alike."""
+    shard_state(optimizer)
     groups, state = _group_names(model, optimizer), optimizer.state_dict()
     names = [name for group in groups for name in group]
     shards: Shards = {}
@@ -90,7 +93,9 @@ def empty_shards(model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[st
     """Room for the saved state under the present plan. Only parameters that had some get any."""
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"it holds the state of {saved['kind']}, not of {type(optimizer).__name__}")
-    ours = {name: n for n, group in enumerate(_group_names(model, optimizer)) for name in group}
+    parameters: dict[str, Any] = dict(model.named_parameters())
+    groups = enumerate(_group_names(model, optimizer))  # one made before parallelize has other stages' too
+    ours = {name: n for n, group in groups for name in group if name in parameters}
     theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
     for name in (*ours, *theirs):
         if ours.get(name) != theirs.get(name):
@@ -100,7 +105,6 @@ def empty_shards(model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[st
         raise InputError(
             f"the optimizer had {len(saved['groups'])} groups, and has {len(optimizer.param_groups)}"
         )
-    parameters: dict[str, Any] = dict(model.named_parameters())
 
     def room(parameter: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if shape == tuple(parameter.shape):
@@ -131,7 +135,7 @@ def restore_state(
 def _group_names(model: torch.nn.Module, optimizer: Optimizer) -> list[list[str]]:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = {id(parameter): name for name, parameter in runner_of(model, "save").shards.parameters.items()}
     if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
-        raise InputError("The optimizer has a parameter that is not the model's. Make it after parallelize.")
+        raise InputError("The optimizer has a parameter that is not the model's.")
     return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]

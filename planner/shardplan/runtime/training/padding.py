@@ -1,61 +1,63 @@
 """Batches padded on the right, under a plan whose graph takes no mask.
 
-In a causal model no token sees the padding after it. The mask then changes neither the loss nor any gradient, so
-it is left out, and attention keeps its fused kernel.
+In a causal model no token sees the padding after it. If the model is the one that was planned, the mask then changes
+neither the loss nor any gradient, so a step leaves it out, and attention keeps its fused kernel.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardplan.errors import InputError
-from shardplan.frontend.arguments import Arguments
 from shardplan.graph.graph import Graph
+from shardplan.graph.passes import tidy
+from shardplan.search.refitting import places
+from shardplan.strategies.program import Program
 
 MASK = "attention_mask"
 IGNORED_LABEL = -100
-_PROBLEMS = (
-    "",
-    f"The labels count tokens that follow padding. Set them to {IGNORED_LABEL} where the {MASK} is 0.",
-    f"The {MASK} has padding before a token, and this plan takes padding only on the right. Pad on the right, "
-    "or plan with --padded.",
-    f"The {MASK} must have the shape of the labels, and hold only 0 and 1.",
-)
+ATTENTION = "scaled_dot_product_attention"
 
 
 def needs_no_mask(graph: Graph) -> bool:
     config = graph.origin.get("config") or {}
-    attentions = [node for node in graph.nodes if node.kind == "scaled_dot_product_attention"]
+    attentions = [node for node in graph.nodes if node.kind == ATTENTION]
     return (
         {node.name for node in graph.sources("input")} == {"input_ids", "labels"}
         and bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
         and not config.get("output_router_logits")  # that loss counts tokens by the mask
         and bool(attentions)
-        and all(node.attrs.get("is_causal") for node in attentions)
+        and all(node.attrs.get("is_causal") and len(node.inputs) == 3 for node in attentions)
     )
 
 
-def without_mask(arguments: Arguments, device: torch.device) -> Arguments:
-    """On all ranks together, since each may have its own samples."""
-    tensors = arguments.tensors
-    if MASK not in tensors or "labels" not in tensors:
-        return arguments
+def is_padded_on_the_right(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether this rank's samples are, with no label counted that follows padding."""
+    if tensors.keys() - {"num_items_in_batch"} != {"input_ids", "labels", MASK}:
+        return False
     mask, labels = (t.to_local() if isinstance(t, DTensor) else t for t in (tensors[MASK], tensors["labels"]))
-    problem = torch.tensor(_problem(mask, labels.to(mask.device)), device=device)
-    dist.all_reduce(problem, dist.ReduceOp.MAX)
-    if number := int(problem):
-        raise InputError(_PROBLEMS[number])
-    return replace(arguments, leaves=arguments.leaves | {MASK: None})
+    if mask.shape != labels.shape or mask.dim() != 2:
+        return False
+    counts = (mask[:, 1:] != 0) | (labels[:, 1:] != IGNORED_LABEL).to(mask.device)
+    return not ((mask[:, :-1] == 0) & counts).any()
 
 
-def _problem(mask: Tensor, labels: Tensor) -> int:
-    if mask.shape != labels.shape or mask.dim() != 2 or ((mask != 0) & (mask != 1)).any():
-        return 3
-    after_padding = mask[:, :-1] == 0
-    if (after_padding & (mask[:, 1:] != 0)).any():
-        return 2
-    return int((after_padding & (labels[:, 1:] != IGNORED_LABEL)).any())
+def without_masks(graph: Graph, planned: Program) -> Graph:
+    """The graph with plain causal attention if it then has only the plan's operators, and else as it is."""
+    nodes = (
+        replace(node, inputs=node.inputs[:3])
+        if node.kind == ATTENTION and node.attrs.get("is_causal")
+        else node
+        for node in graph.nodes
+    )
+    bare = tidy(replace(graph, nodes=tuple(nodes)))
+    program, known = Program(bare), set(places(planned))
+    is_planned = all(
+        place in known or facts.is_table or row.kernel == "view" or not node.shape or node.kind == "to"
+        for place, facts, row, node in zip(
+            places(program), program.facts, program.rows, program.nodes, strict=True
+        )
+    )
+    return bare if is_planned and not bare.users[MASK] else graph

@@ -13,6 +13,7 @@ from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.convoy import Convoy, Stop
 from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.local_opaque import Calls
 from shardplan.runtime.training.schedule import Schedule
 
 
@@ -23,6 +24,9 @@ class StepState:
     shards: Mapping[int, Tensor]
     deliver: Callable[[int, Tensor], None]
     """Takes a parameter's finished gradient, in the master's layout and type."""
+    calls: Calls | None
+    numbers: Mapping[str, Mapping[str, float]]
+    used: Callable[[str], None]
     kept: dict[tuple[int, Layout], Tensor] = field(default_factory=dict)
     sums: dict[tuple[int, Layout], Tensor] = field(default_factory=dict)
 
@@ -77,6 +81,7 @@ class Parameters:
     def finish(self) -> None:
         self.reach(0)
         self._copies.clear()
+        self._unit = len(self._units)  # ready for another backward, if autograd has kept the graph
         while self._reducing:
             self._advance_reductions()
         if self._last:
@@ -100,12 +105,14 @@ class Parameters:
     def _finish_gather(self, indices: list[int]) -> dict[int, Tensor]:
         return _finish_gather(self._schedule, self._step, indices, self._arriving)
 
-    def _reduce(self, unit: int, indices: list[int], gradients: tuple[Tensor, ...]) -> None:
+    def _reduce(self, unit: int, indices: list[int], gradients: tuple[Tensor | None, ...]) -> None:
         self.reach(unit)
         self._drop_copies(unit)
         self._advance_reductions()
         convoy = Convoy(self._schedule.groups)
         for index, gradient in zip(indices, gradients, strict=True):
+            if gradient is None:  # it leads only to outputs that this backward did not start from
+                continue
             move, arising = self._routes.movements[index], _read_as(self._schedule, index)[1]
             stops: list[Stop] = [
                 *move.each_pass,
@@ -214,6 +221,7 @@ class _Collect(torch.autograd.Function):
         context: Any, anchor: Tensor, reduce: Callable[[tuple[Tensor, ...]], None], copies: list[Tensor]
     ) -> tuple[Tensor, ...]:
         context.reduce = reduce
+        context.set_materialize_grads(False)
         return tuple(copy.detach() for copy in copies)
 
     @staticmethod

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.errors import InputError
-from shardplan.plans.chunking import all_chunks, holding_stages
+from shardplan.plans.chunking import all_chunks
 from shardplan.plans.reading import Reading
 from shardplan.plans.routes import Routes
 from shardplan.resharding import shard_shape
@@ -20,9 +20,11 @@ from shardplan.runtime.groups import Collective, Groups
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.batches import Part
 from shardplan.runtime.training.edges import apply
-from shardplan.runtime.training.executor import Observer, Pass, refuse_backward
+from shardplan.runtime.training.executor import Observer, Pass
 from shardplan.runtime.training.feeding import Feeder, State, is_statistic
+from shardplan.runtime.training.outputs import refuse_partial_backward
 from shardplan.runtime.training.parameters import StepState, gather_for_step, reduce_for_step
+from shardplan.runtime.training.saving import keeps_graph
 from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.runtime.training.together import raise_together
 from shardplan.runtime.training.trips import Trip
@@ -44,13 +46,19 @@ class Load:
 class Pipeline:
     """It is made on the ranks of all stages together."""
 
-    def __init__(self, reading: Reading, groups: Groups, device: torch.device, feeder: Feeder) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        groups: Groups,
+        device: torch.device,
+        feeder: Feeder,
+        holders: Mapping[str, tuple[int, ...]],
+    ) -> None:
         from shardplan.runtime.training.stages import Timetable, transfer  # slow, and for pipelines alone
 
         self._transfer = partial(transfer, groups)
         self._program, self._groups, self._device, self._feeder = reading.program, groups, device, feeder
-        setting = reading.routes().setting
-        self._chunks, holders = all_chunks(setting), holding_stages(setting)
+        self._chunks = all_chunks(reading.routes().setting)
         self.own = range(groups.stage, len(self._chunks), groups.stages)
         self._timetable = lru_cache(maxsize=4)(partial(Timetable, groups, len(self.own), device))
         writers, program = defaultdict(list), reading.program
@@ -71,14 +79,15 @@ class Pipeline:
         loads: Sequence[Load],
         weights: Sequence[float],
         totals: Totals,
+        kept: Sequence[str],
         observer: Observer | None,
-    ) -> Tensor:
-        """Gives the weighted sum of the passes' losses."""
+    ) -> tuple[Tensor, list[dict[str, Tensor]]]:
+        """Gives the weighted sum of the passes' losses, and each pass's `kept` nodes."""
         step, finish = self._begin(state, loads[0])
-        loss, last = self._program.graph.loss, len(self._chunks) - 1
+        loss = self._program.graph.loss
         trips = {
             number: [
-                self._trip(number, state, step, load, totals, observer, [loss], weight)
+                self._trip(number, state, step, load, totals, observer, [loss, *kept], weight)
                 for load, weight in zip(loads, weights, strict=True)
             ]
             for number in self.own
@@ -92,38 +101,69 @@ class Pipeline:
         if self._trains():
             finish()
         self._share_buffers(state)
-        terms = [term for trip in trips.get(last, ()) for term in trip.results.values()]
-        return self._share(loss, torch.stack(terms).sum(0) if terms else None, last, loads[0].routes)
+        found = [
+            self._results({n: its[number] for n, its in trips.items()}, [loss, *kept], load.routes)
+            for number, load in enumerate(loads)
+        ]
+        total = torch.stack([each[loss] for each in found]).sum(0)
+        return self._groups.from_stage(total, self._groups.stages - 1), found
 
     def forward(
-        self, state: State, load: Load, names: Sequence[str], shared: set[str], observer: Observer | None
+        self, state: State, load: Load, names: Sequence[str], observer: Observer | None
     ) -> dict[str, Tensor]:
-        """Of these nodes, those that this stage makes, and the `shared` ones wherever they are made."""
+        """These nodes' shards, or placeholders for those that other stages make. All are tied to autograd."""
         step, finish = self._begin(state, load)
-        loss = self._program.graph.loss
-        names = list(dict.fromkeys([*names, loss]))
+        names = list(dict.fromkeys(names))
         trips = {n: self._trip(n, state, step, load, Totals(), observer, names) for n in self.own}
         with self._undoing(state):
             self._walk(trips, backward=False)
         self._share_buffers(state)
-        results: dict[str, Tensor] = {}
-        for number, trip in trips.items():
-            results |= {self._chunks[number].nodes[index].name: made for index, made in trip.results.items()}
-            trip.results = {}
-        for name in names:
-            makers = [number for number, chunk in enumerate(self._chunks) if _makes(chunk, name)]
-            if makers and (name == loss or name in shared):
-                results[name] = self._share(name, results.get(name), makers[0], load.routes)
+        results, program = self._results(trips, names, load.routes), self._program
+        flowing = [name for name in names if program.facts[program.index[name]].needs_gradient]
 
-        def backward(gradient: Tensor) -> None:
-            if trip := trips.get(len(self._chunks) - 1):
-                trip.gradients[self._chunks[-1].index[loss]] = gradient
+        def backward(gradients: Sequence[Tensor | None], *, retain: bool) -> None:
+            for number, trip in trips.items():
+                trip.retains, trip.seeds = (
+                    retain,
+                    {
+                        self._chunks[number].index[name]: gradient
+                        for name, gradient in zip(flowing, gradients, strict=True)
+                        if gradient is not None and self._maker(name) == number
+                    },
+                )
             self._walk(trips, backward=True)
             finish()
+            state.done()
 
-        if self._trains():
-            results[loss] = apply(_Return, torch.empty(0, requires_grad=True), results[loss], backward)
+        if flowing and torch.is_grad_enabled():
+            tied = apply(
+                _Return, torch.empty(0, requires_grad=True), backward, *(results[n] for n in flowing)
+            )
+            results.update(zip(flowing, tied, strict=True))
         return results
+
+    def _maker(self, name: str) -> int:
+        return next(number for number, chunk in enumerate(self._chunks) if _makes(chunk, name))
+
+    def stage_of(self, name: str) -> int:
+        return self._maker(name) % self._groups.stages
+
+    def _results(self, trips: Mapping[int, Trip], names: Sequence[str], routes: Routes) -> dict[str, Tensor]:
+        groups, found = self._groups, {}
+        for name in names:
+            if (maker := self._maker(name)) in trips:
+                found[name] = trips[maker].results[self._chunks[maker].index[name]]
+                continue
+            index = self._program.index[name]
+            layout, dtype = (
+                routes.assignment.strategy(index).output,
+                torch_dtype(self._program.nodes[index].dtype),
+            )
+            shape = shard_shape(routes.prices.call(index).shape, layout, groups.mesh_shape, groups.rank)
+            found[name] = torch.zeros((), dtype=dtype, device=self._device).expand(shape)
+        for trip in trips.values():
+            trip.results = {}
+        return found
 
     @contextmanager
     def _undoing(self, state: State) -> Iterator[None]:
@@ -198,23 +238,9 @@ class Pipeline:
             move(turns.take(trips[number], backward), sending=True)
         turns.end()
 
-    def _share(self, name: str, local: Tensor | None, maker: int, routes: Routes) -> Tensor:
-        """A node's shard, from the stage of the chunk that made it."""
-        groups, index = self._groups, self._program.index[name]
-        layout = routes.assignment.strategy(index).output
-        shape = shard_shape(routes.prices.call(index).shape, layout, groups.mesh_shape, groups.rank)
-        value = torch.empty(shape, dtype=torch_dtype(self._program.nodes[index].dtype), device=self._device)
-        self._broadcast(value if local is None else value.copy_(local), maker)
-        return value
-
     def _share_buffers(self, state: State) -> None:
         for name, number in self._writers.items():
-            self._broadcast(state.buffers[name], number)
-
-    def _broadcast(self, tensor: Tensor, chunk: int) -> None:
-        if tensor.numel():
-            raw = tensor.view(-1).view(torch.uint8)
-            dist.broadcast(raw, group=self._groups.across(), group_src=chunk % self._groups.stages)
+            self._groups.from_stage(state.buffers[name], number % self._groups.stages)
 
 
 def _makes(chunk: Chunk, name: str) -> bool:
@@ -260,16 +286,24 @@ class _Turns:
 
 
 class _Return(torch.autograd.Function):
-    """The loss on every stage, whose backward is the pass's way back through all of them."""
+    """The outputs on every stage, whose backward is the pass's way back through all of them."""
 
     @staticmethod
-    def forward(context: Any, anchor: Tensor, loss: Tensor, backward: Callable[[Tensor], None]) -> Tensor:
+    def forward(
+        context: Any, anchor: Tensor, backward: Callable[..., None], *results: Tensor
+    ) -> tuple[Tensor, ...]:
         context.go_back = backward
-        return loss.clone()
+        context.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
-        refuse_backward(again=context.go_back is None)
-        go_back, context.go_back = context.go_back, None
-        go_back(gradient)
-        return None, None, None
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        refuse_partial_backward()
+        if (go_back := context.go_back) is None:
+            raise InputError(
+                "This pass has been differentiated already. Give its first backward retain_graph=True."
+            )
+        retain = keeps_graph()
+        context.go_back = go_back if retain else None
+        go_back(gradients, retain=retain)
+        return (None,) * (2 + len(gradients))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardplan.graph.graph import Node
+from shardplan.graph.opaque import OPAQUE
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -49,7 +50,7 @@ def _is_seeded(op: str) -> bool:
     """A user's operator may draw numbers without saying so."""
     namespace, name, *_ = op.split(".")
     if namespace != "aten":
-        return namespace != "shardplan"
+        return namespace != "shardplan" or op == OPAQUE
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)

@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def keeps_graph() -> bool:
+    """Whether the backward that is running was given `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
 class Remake:
     """A tensor that backward can have again, with the same strides: a gathered weight, a resharded operand."""
 
@@ -90,11 +95,12 @@ class Replay:
 
     def _operand(self, index: int, slot: int) -> Tensor:
         self._run_once()
-        return self.operands.pop((index, slot))
+        return self.operands[index, slot] if keeps_graph() else self.operands.pop((index, slot))
 
     def _take(self, number: int) -> Tensor:
         self._run_once()
-        tensor, self._saved[number] = self._saved[number], None
+        tensor = self._saved[number]
+        self._saved[number] = tensor if keeps_graph() else None
         assert tensor is not None
         return tensor
 

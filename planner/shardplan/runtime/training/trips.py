@@ -23,8 +23,13 @@ class Trip:
         self._pass: Pass | None = None
         self._received: dict[int, Tensor] = {}
         self._sent: dict[int, Tensor] = {}
+        self._made: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
-        """Of the sent nodes or, in the last chunk, of the loss if that is not 1."""
+        """Of the sent nodes."""
+        self.seeds: dict[int, Tensor] | None = None
+        """The gradients of the wanted nodes. Without these, backward starts from the loss."""
+        self.retains = False
+        """Whether another backward may follow."""
         self.results: dict[int, Tensor] = {}
         """The wanted nodes, apart from autograd."""
 
@@ -44,7 +49,7 @@ class Trip:
 
     def skip(self, *, backward: bool) -> list[Tensor]:
         """Zeros in place of what `run` would give."""
-        self._pass, self._received, self._sent, self.gradients = None, {}, {}, {}
+        self._forget()
         nodes = self._flowing(self._chunk.received) if backward else self._chunk.sent
         return [self._empty(index).zero_() for index in nodes]
 
@@ -58,20 +63,30 @@ class Trip:
             self._sent = {loss: results[loss] * self._weight}
         else:
             self._sent = {index: results[index].to(self._dtype(index)).contiguous() for index in chunk.sent}
-        self.results = {index: (results | self._sent)[index].detach() for index in self._wanted}
+        self._made = {index: (results | self._sent)[index] for index in self._wanted}
+        self.results = {index: made.detach() for index, made in self._made.items()}
         return [self._sent[index].detach() for index in chunk.sent]
 
     def _go_backward(self) -> list[Tensor]:
-        run, received, sent, gradients = self._pass, self._received, self._sent, self.gradients
-        self._pass, self._received, self._sent, self.gradients = None, {}, {}, {}
+        run, received, seeds = self._pass, self._received, self.seeds
         assert run is not None
-        ends = [index for index in self._flowing(list(sent)) if sent[index].requires_grad]
-        if ends and self._chunk.is_last:
-            sent[ends[0]].backward(gradients.get(ends[0]))
-        elif ends:
-            run.backward([sent[index] for index in ends], [gradients[index] for index in ends])
+        if seeds is None and self._chunk.is_last:
+            pairs = [(loss, torch.ones_like(loss)) for loss in self._sent.values()]
+        else:
+            pairs = [(self._sent[index], gradient) for index, gradient in self.gradients.items()]
+            pairs += [(self._made[index], gradient) for index, gradient in (seeds or {}).items()]
+        if not self.retains:
+            self._forget()
+        if pairs := [(end, gradient) for end, gradient in pairs if end.requires_grad]:
+            run.backward([end for end, _ in pairs], [gradient for _, gradient in pairs], retain=self.retains)
         arrived = [received[index] for index in self._flowing(self._chunk.received)]
-        return [torch.zeros_like(t) if t.grad is None else t.grad.contiguous() for t in arrived]
+        gradients = [torch.zeros_like(t) if t.grad is None else t.grad.contiguous() for t in arrived]
+        for tensor in arrived:
+            tensor.grad = None
+        return gradients
+
+    def _forget(self) -> None:
+        self._pass, self._received, self._sent, self._made, self.gradients = None, {}, {}, {}, {}
 
     def _flowing(self, nodes: range | list[int]) -> list[int]:
         """Those that have a gradient. Both sides of a cut go by the graph, so they agree."""

@@ -52,7 +52,7 @@ def save_weights(
             draft.mkdir(parents=True)
     try:
         changed = runner.origins.changed() if is_peft(model) else set()
-        with runner.absent.restored():
+        with runner.shards.absent.restored():
             _write(runner, draft, dtype, limit, changed, failure)
         with together(), file_errors(failure):
             if first:
@@ -73,7 +73,7 @@ def _write(
     if adapted:
         state = {n: t for n, t in state.items() if n in changed or is_adapter(n) or ".modules_to_save." in n}
     dtypes = {
-        n: dtype if dtype and n in runner.layouts and t.is_floating_point() else t.dtype
+        n: dtype if dtype and n in runner.shards.layouts and t.is_floating_point() else t.dtype
         for n, t in state.items()
     }
     sizes = {name: tensor.numel() * dtypes[name].itemsize for name, tensor in state.items()}
@@ -98,7 +98,7 @@ def _write(
         if first and model in hugging_face_parts(model):
             config = copy.deepcopy(model.config)
             # transformers loads all weights in one type, so it is the widest: trained weights lose nothing.
-            floats = (dtypes[name] for name in runner.layouts if dtypes[name].is_floating_point)
+            floats = (dtypes[name] for name in runner.shards.layouts if dtypes[name].is_floating_point)
             config.architectures, config.dtype = (
                 [type(model).__name__],
                 max(floats, key=lambda kind: kind.itemsize),
@@ -143,12 +143,12 @@ def _whole(runner: Runner, name: str, tensor: Any, dtype: torch.dtype) -> Tensor
     """On rank 0's host; elsewhere empty. Shards come one by one, so no device needs room for the whole."""
     rank, groups = dist.get_rank(), runner.groups
     whole = torch.empty(tensor.shape if rank == 0 else (0,), dtype=dtype, device="cpu")
-    if name not in runner.layouts:
+    if name not in runner.shards.layouts:
         return whole.copy_(tensor) if rank == 0 else whole
     holders = {
-        tuple(shard_ranges(tensor.shape, runner.layouts[name], groups.mesh_shape, other)): groups.world_rank(
-            runner.holders[name][0], other
-        )
+        tuple(
+            shard_ranges(tensor.shape, runner.shards.layouts[name], groups.mesh_shape, other)
+        ): groups.world_rank(runner.shards.holders[name][0], other)
         for other in reversed(range(math.prod(groups.mesh_shape)))
     }
     for ranges, holder in holders.items():

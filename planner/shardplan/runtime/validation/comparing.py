@@ -6,18 +6,22 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from shardplan.frontend.noise import FixedNoise
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.resharding import shard_ranges
-from shardplan.runtime.training.module import accumulate, parallelize
+from shardplan.runtime.training.executor import Observer
+from shardplan.runtime.training.module import parallelize, runner_of
 from shardplan.runtime.training.together import gathered
 from shardplan.runtime.validation.locating import first_difference, relative_error
+from shardplan.runtime.validation.real_models import built
 from shardplan.runtime.validation.reference import make_optimizer
 from shardplan.runtime.validation.routing import Routing
-from shardplan.runtime.validation.stand_ins import GraphModule
+from shardplan.runtime.validation.stand_ins import AsPlanned
 from shardplan.runtime.validation.ties import Following
 from shardplan.runtime.validation.traffic import Row, furthest, traffic, unpredicted
 
@@ -31,21 +35,43 @@ NOISE_FLOOR = 1e-2
 """A gradient that should be zero is compared with this share of the largest gradient instead."""
 
 
+class _Trainee:
+    """The plan's graph on this rank or, where that cannot stand for it, the model itself."""
+
+    def __init__(self, plan: Plan, case: Mapping[str, Any]) -> None:
+        self._inputs, self._planned = case["inputs"], None
+        if case["model"]:
+            model, self._arguments = built(case["model"], Graph.from_dict(plan.graph))
+            with torch.no_grad():
+                for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                    tensor.copy_(case["weights"][name])
+            self.model = parallelize(model, plan)
+        else:
+            self._planned = AsPlanned(plan, case["weights"])
+            self.model = self._planned.model
+
+    def step(self, observer: Observer | None) -> Tensor:
+        if self._planned is None:
+            with FixedNoise():  # type: ignore[no-untyped-call]
+                return runner_of(self.model, "validate").step(*self._arguments(self._inputs))
+        self._planned.engine.observer = observer
+        return self._planned.engine.step(self._planned.state(), self._inputs)[0]
+
+
 def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     exact, *half = (Plan.from_dict(json.loads(text)) for text in case["plans"])
-    model: Any = parallelize(GraphModule(Graph.from_dict(exact.graph), case["weights"]), exact)
-    model.train(not exact.inference)
+    trainee = _Trainee(exact, case)
+    model: Any = trainee.model
     runner, optimizer = model._runner, make_optimizer(model, exact.workload.optimizer)
+    layouts, collectives = runner.shards.layouts, []
     errors: dict[tuple[str, str], float] = {}
 
     def note(kind: str, name: str, got: Tensor | None, want: Tensor | None, floor: float) -> None:
         error = 0.0 if got is None and want is None else math.inf
         if got is not None and want is not None:
             scale = float(want.abs().max()) + floor if want.numel() else 1.0
-            if name in runner.layouts:  # each rank's own shard, so that replicas that differ are seen too
-                bounds = shard_ranges(
-                    want.shape, runner.layouts[name], runner.groups.mesh_shape, runner.groups.rank
-                )
+            if name in layouts:  # each rank's own shard, so that replicas that differ are seen too
+                bounds = shard_ranges(want.shape, layouts[name], runner.groups.mesh_shape, runner.groups.rank)
                 got, want = got._local_tensor, want[tuple(slice(*pair) for pair in bounds)]  # type: ignore[attr-defined]
             error = relative_error(got, want, scale)
         errors[kind, name] = max(error, errors.get((kind, name), 0.0))
@@ -60,12 +86,11 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
 
     for number, expected in enumerate(case["steps"]):
         optimizer.zero_grad()
-        engine, state, tensors = runner.prepare((), case["inputs"])
-        engine.observer = routing = Routing(runner.graph)
+        routing = Routing(runner.reading.graph)
         with runner.groups.recording() as log, following(expected, TOLERANCE):
-            loss = engine.step(state, tensors)
+            loss = trainee.step(routing)
         note("loss", "the loss", loss.reshape(()), expected["loss"], 1e-6)
-        if number == 0:
+        if number == 0 and not case["model"]:
             stage, routed = runner.groups.stage, routing.rows()
             collectives = traffic(runner.reading.routes(), log, stage, routed, case["passes"])
         if gradients := expected["gradients"]:
@@ -76,14 +101,14 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         note("weights", name, tensor.detach(), case["final"][name], 1e-2)
     if half:
-        model = parallelize(GraphModule(Graph.from_dict(half[0].graph), case["weights"]), half[0])
+        trainee = _Trainee(half[0], case)
         first, kind = case["steps"][0], f"in_{half[0].workload.precision}"
         with following(first, HALF_TOLERANCE):
-            loss = accumulate(model.train(not exact.inference), case["inputs"])
+            loss = trainee.step(None)
         if exact.inference:
             note(kind, "the loss", loss.reshape(()), first["loss"], 1e-6)
         else:
-            errors[kind, "all gradients"] = _half_error(model, first["gradients"])
+            errors[kind, "all gradients"] = _half_error(trainee.model, first["gradients"])
 
     everyone = gathered((errors, collectives, any(follower.overruled for follower in followers)))
     errors = _largest([theirs for theirs, _, _ in everyone])
@@ -124,7 +149,7 @@ def _report(
     failures, operator = [], None
     if wrong:
         kind, name, error = wrong[0]
-        if not kind.startswith("in_"):
+        if not kind.startswith("in_") and case["can_locate"]:
             operator, text = first_difference(plan, case, TOLERANCE)
             failures.append(text)
         failures.append(

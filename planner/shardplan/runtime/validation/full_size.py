@@ -115,7 +115,7 @@ class _Training:
             shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
 
         self.steps += 1
-        return self.engine.step(State(self.shards, self.buffers, deliver, (self.steps,)), self.inputs)
+        return self.engine.step(State(self.shards, self.buffers, deliver, (self.steps,)), self.inputs)[0]
 
     def peak(self, others: Sequence[Tensor]) -> int:
         """The inputs stay on the host but for each pass's share, which the engine cuts out as a view here."""
@@ -168,6 +168,8 @@ def _runnable(plan: Plan) -> Reading:
     refuse_unrunnable(plan)
     reading = Reading(plan)
     reading.check()
+    if "eager" in reading.graph.origin:
+        raise InputError(f"All of {reading.graph.name} is opaque, so there is no graph to run without it.")
     return reading
 
 

@@ -16,10 +16,9 @@ from shardplan.plans.reading import Reading
 from shardplan.resharding import Layout
 from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.training.batches import has_batch
-from shardplan.runtime.training.module import parallelize
 from shardplan.runtime.training.schedule import Work
 from shardplan.runtime.training.together import gathered
-from shardplan.runtime.validation.stand_ins import GraphModule
+from shardplan.runtime.validation.stand_ins import AsPlanned, GraphModule
 from shardplan.runtime.validation.ties import Following, Recording
 
 
@@ -37,8 +36,9 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     """The node's name, and a sentence about it. Runs one pass on both sides."""
     graph = Graph.from_dict(plan.graph)
     plain = GraphModule(graph, case["weights"])
-    model: Any = parallelize(GraphModule(graph, case["weights"]), plan).train(not plan.inference)
-    reading = model._runner.reading
+    planned = AsPlanned(plan, case["weights"])
+    model: Any = planned.model
+    engine, reading = planned.engine, planned.engine.reading
     routes, program = reading.routes(), reading.program
     inputs = {
         name: t[: program.example_batch] if has_batch(reading, name) else t
@@ -62,10 +62,9 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
         if value.requires_grad and not received and not (plan.pipeline and program.facts[index].is_weight):
             value.register_hook(lambda gradient: gradients.update({index: gradient.clone()}))
 
-    engine, state, tensors = model._runner.prepare((), inputs)
     engine.observer = observe
     with Following(recording.choices, tolerance) if recording.choices else nullcontext():
-        loss = engine.forward(state, tensors)[0].local
+        loss = engine.forward(planned.state(), inputs)[0].local
         if loss.requires_grad:
             expected[graph.loss].backward()
             loss.backward()

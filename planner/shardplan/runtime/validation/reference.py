@@ -1,36 +1,35 @@
 """What the ranks must match: a few steps of the unsharded model in plain PyTorch."""
 
-import copy
 import json
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
-from shardplan.frontend.adapters import base_model, is_peft, wrapped
-from shardplan.frontend.arguments import Arguments
-from shardplan.frontend.tracing import loss_index
+from shardplan.frontend.adapters import base_model, is_peft
+from shardplan.frontend.noise import FixedNoise
+from shardplan.frontend.tracing import required_loss
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph, Node
-from shardplan.graph.lora import lora_of
 from shardplan.graph.modes import without_dropout
+from shardplan.graph.opaque import needs_the_model
 from shardplan.graph.precision import widened
 from shardplan.graph.routers import has_experts
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.runtime.training.agreement import mismatch, with_models_scale
+from shardplan.runtime.training.agreement import with_models_scale
 from shardplan.runtime.training.batches import has_batch
 from shardplan.runtime.training.randomness import is_random
+from shardplan.runtime.training.room import mixes_in_passes
+from shardplan.runtime.validation.real_models import CONFIG, Filling, built
 from shardplan.runtime.validation.stand_ins import (
     GraphModule,
     expert_matrices,
-    is_trained,
     random_inputs,
     random_tensor,
 )
@@ -38,6 +37,8 @@ from shardplan.runtime.validation.ties import Recording
 from shardplan.strategies.pooling import pooling
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
+_LIVE = "The ranks ran the model's own Python, with every random draw fixed on both sides. Collectives were not counted."
+_ONLY_THE_GRAPH = "This proves the sharding, but not that the graph is your model. To compare with that, give --model file.py:function."
 
 
 def make_optimizer(model: torch.nn.Module, name: str) -> torch.optim.Optimizer:
@@ -51,17 +52,24 @@ def make_optimizer(model: torch.nn.Module, name: str) -> torch.optim.Optimizer:
     )
 
 
-def make_case(
-    plan: Plan, steps: int, users_model: tuple[torch.nn.Module, Arguments] | None
-) -> tuple[dict[str, Any], str, list[str]]:
+def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str, Any], str, list[str]]:
     """The plans, weights, inputs and expected results for the ranks; what the oracle was; and notes."""
     planned = Graph.from_dict(plan.graph)
-    if users_model is not None:
-        planned = with_models_scale(planned, users_model[0])
-    graph, notes = _deterministic(planned)
+    source, real = _real_model(planned, users_model)
+    if real is None and needs_the_model(planned):
+        raise InputError(
+            f"Parts of {planned.name} are opaque, so its graph cannot stand for it. Give it with --model file.py:function."
+        )
+    planned = with_models_scale(planned, real[0]) if real else planned
+    has_python = needs_the_model(planned) or "opaque" in planned.origin or any(map(_is_noise, planned.nodes))
+    is_live = real is not None and (has_python or (users_model is not None and not has_experts(planned)))
+    graph, notes = (planned, [_LIVE]) if is_live else _deterministic(planned)
+    notes += [_ONLY_THE_GRAPH] * (real is None)
     exact = widened(graph)
     reading = Reading(plan, exact)
-    in_passes = plan.passes > 1 and pooling(reading.program).obstacle is not None
+    in_passes = (
+        mixes_in_passes(reading) if is_live else plan.passes > 1 and bool(pooling(reading.program).obstacle)
+    )
     notes += ["The model mixes samples, so it was compared pass by pass."] * in_passes
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -69,13 +77,7 @@ def make_case(
         fixed = "batch" not in exact.symbols
         sizes = dict(exact.symbols) if fixed else {**exact.symbols, "batch": plan.workload.batch}
         inputs = random_inputs(exact, sizes, batched, plan.passes if fixed else 1)
-        own_noise = any(map(_is_noise, planned.nodes))
-        notes += ["The model draws random numbers, so its graph was the reference."] * (
-            own_noise and users_model is not None
-        )
-        model, loss, oracle = _oracle(
-            exact, inputs, None if own_noise else users_model, rebuild=not own_noise and not fixed
-        )
+        model, loss, oracle = _oracle(exact, inputs, real, source, is_live=is_live)
     if plan.inference:
         model.eval()
     weights = {
@@ -92,21 +94,35 @@ def make_case(
         # Interleaved stages make no plan of one pass.
         passes, plan = [(inputs, 1.0)], plan if plan.pipeline else plan.model_copy(update={"passes": 1})
         notes.append("The graph has a fixed batch, so one pass was checked.")
-    expected = _train(model, loss, passes, plan.workload.optimizer, steps, routed=has_experts(exact))
-    notes += ["Each dispatch's bytes are predicted for the routing that took place."] * has_experts(exact)
+    expected = _train(
+        model, loss, passes, plan.workload.optimizer, steps, routed=has_experts(exact) and not is_live
+    )
+    notes += ["Each dispatch's bytes are predicted for the routing that took place."] * (
+        has_experts(exact) and not is_live
+    )
     final = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     variants = [exact] + [graph] * any(
         a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
     )
-    plans = [
-        json.dumps(
-            plan.to_dict()
-            | {"requires": [], "graph": replace(g, origin={"settings": {}}, outputs=()).to_dict()}
-        )
-        for g in variants
-    ]
+    plans = [json.dumps(_for_ranks(plan, each, is_exact=each is exact, is_live=is_live)) for each in variants]
     case = {"plans": plans, "weights": weights, "inputs": inputs, "steps": expected, "final": final}
+    case |= {"model": source if is_live else None, "can_locate": not has_python or not is_live}
     return case | {"passes": 1 if one_pass else None}, oracle, notes
+
+
+def _real_model(graph: Graph, users_model: str | None) -> tuple[str, tuple[torch.nn.Module, Filling] | None]:
+    if users_model is not None:
+        return users_model, built(users_model, graph)
+    with suppress(InputError):
+        if "config" in graph.origin:
+            return CONFIG, built(CONFIG, graph)
+    return "", None
+
+
+def _for_ranks(plan: Plan, graph: Graph, *, is_exact: bool, is_live: bool) -> dict[str, Any]:
+    workload = plan.workload.model_copy(update={"precision": "fp32"}) if is_exact else plan.workload
+    graph = graph if is_live else replace(graph, origin={}, outputs=())
+    return plan.model_copy(update={"requires": [], "workload": workload, "graph": graph.to_dict()}).to_dict()
 
 
 def _train(
@@ -181,21 +197,23 @@ def _constant(node: Node) -> Node:
 def _oracle(
     graph: Graph,
     inputs: Mapping[str, Tensor],
-    users_model: tuple[torch.nn.Module, Arguments] | None,
+    real: tuple[torch.nn.Module, Filling] | None,
+    source: str,
     *,
-    rebuild: bool,
+    is_live: bool,
 ) -> tuple[torch.nn.Module, Loss, str]:
-    if users_model is not None:
-        model, arguments = copy.deepcopy(users_model[0]), users_model[1]
-        if problem := mismatch(model, graph):
-            raise InputError(problem)
-        return _plain(model, graph), lambda tensors: _call(model, *arguments.filled(tensors)), "your module"
-    if rebuild and "config" in graph.origin and (built := _rebuilt(graph)) is not None:
-        return (
-            _plain(built, graph),
-            lambda tensors: _call(built, (), tensors),
-            f"transformers' {type(base_model(built)).__name__}" + " with peft's adapters" * is_peft(built),
+    if real is not None:
+        model, filling = real
+
+        def loss(tensors: Mapping[str, Tensor]) -> Tensor:
+            args, kwargs = filling(tensors)
+            with FixedNoise() if is_live else _NoDropout():  # type: ignore[no-untyped-call]
+                return required_loss(model(*args, **kwargs))
+
+        library = f"transformers' {type(base_model(model)).__name__}" + " with peft's adapters" * is_peft(
+            model
         )
+        return model, loss, library if source == CONFIG else "your module"
     stacked = expert_matrices(graph)
     for flags in (True, False):  # a made-up mask may hide everything one way, and nothing the other
         state = [*graph.sources("parameter"), *graph.sources("buffer")]
@@ -213,56 +231,7 @@ def _oracle(
             if GraphModule(graph, tensors)(**probe).isfinite().all():
                 break
     module = GraphModule(graph, tensors)
-    return module, lambda tensors: module(**tensors), "the unsharded graph"
-
-
-def _rebuilt(graph: Graph) -> torch.nn.Module | None:
-    from shardplan.frontend.huggingface import (
-        build_model,
-    )  # transformers is slow to import, and often not needed
-
-    config = graph.origin["config"]
-    try:
-        model = build_model(config | {"use_cache": False}, torch.float32)
-        if [type(model).__name__] != config.get("architectures"):
-            return None
-        model.set_attn_implementation("eager")
-        if has_experts(graph):
-            model.set_experts_implementation("eager")
-        if lora := lora_of(graph):
-            model = wrapped(model, lora)
-    except InputError:
-        return None
-    if mismatch(model, replace(graph, origin={})):
-        return None
-    with torch.no_grad():
-        for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
-            parameter.add_(torch.randn_like(parameter), alpha=0.02)
-        for buffer in model.buffers() if has_experts(graph) else ():  # so would a router's bias of zero
-            if buffer.is_floating_point() and not buffer.any():
-                buffer.uniform_(0, 0.02)
-    return model  # type: ignore[no-any-return]
-
-
-def _plain(model: torch.nn.Module, graph: Graph) -> torch.nn.Module:
-    """In the graph's modes and types, with its frozen parameters."""
-    evaluating = set(graph.origin.get("evaluating", ()))
-    for path, module in model.named_modules():
-        module.training = path not in evaluating
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_trained(graph.by_name[name]))
-    return (
-        model.float()
-        if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters())
-        else model
-    )
-
-
-def _call(model: torch.nn.Module, args: Any, kwargs: Any) -> Tensor:
-    with _NoDropout():
-        result = model(*args, **kwargs)
-    outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-    return outputs[loss_index(result, outputs)]
+    return module, lambda tensors: module(**tensors), "the unsharded graph alone, not the model"
 
 
 class _NoDropout(torch.overrides.TorchFunctionMode):

@@ -10,7 +10,7 @@ import torch
 
 from shardplan.errors import InputError
 from shardplan.frontend.adapters import wrapped
-from shardplan.frontend.capture import capture_module
+from shardplan.frontend.recording.discovery import capture_any
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.experts import expert_nodes
 from shardplan.graph.graph import Graph
@@ -125,7 +125,7 @@ def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
             "inference": plan.inference,
         }
     )
-    small = capture_module(model, inputs, graph.name)
+    small = capture_any(model, inputs, graph.name)
     if lora and not traced:
         small = with_lora(small, lora)
     if any(node.name not in graph.by_name for node in small.sources("parameter")):

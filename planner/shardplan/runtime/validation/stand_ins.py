@@ -9,7 +9,11 @@ from torch import Tensor
 from shardplan.graph.experts import UP, expert_nodes
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.sizes import bind_shape
+from shardplan.plans.plan import Plan
 from shardplan.runtime.interpreter import run_graph, torch_dtype
+from shardplan.runtime.training.engine import Engine
+from shardplan.runtime.training.feeding import State
+from shardplan.runtime.training.module import parallelize, runner_of
 from shardplan.runtime.training.padding import IGNORED_LABEL
 
 
@@ -51,6 +55,19 @@ class GraphModule(torch.nn.Module):
         return run_graph(
             graph, {**inputs, **dict(self.named_parameters()), **dict(self.named_buffers())}, sizes
         )
+
+
+class AsPlanned:
+    """A plan's own graph on this rank, with no model's Python before it."""
+
+    def __init__(self, plan: Plan, weights: Mapping[str, Tensor]) -> None:
+        self.model = parallelize(GraphModule(Graph.from_dict(plan.graph), weights), plan)
+        runner = runner_of(self.model, "validate")
+        self.engine, self._shards = Engine(runner.reading, runner.groups, runner.device), runner.shards
+
+    def state(self) -> State:
+        with self._shards.absent.restored():
+            return State(self._shards.local(), dict(self.model.named_buffers()), self._shards.deliver, (0,))
 
 
 def is_trained(node: Node) -> bool:

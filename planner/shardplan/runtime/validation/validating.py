@@ -10,9 +10,6 @@ import torch
 
 from shardplan.cluster import format_shape
 from shardplan.errors import InputError
-from shardplan.frontend.arguments import Arguments, split_inputs
-from shardplan.frontend.models import FILE_AND_FUNCTION
-from shardplan.frontend.user_code import build_function
 from shardplan.plans.needs import FLAGS, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -57,7 +54,7 @@ def validate(
     world, backend = math.prod(small.plan.mesh.shape), "nccl" if on_gpus else "gloo"
     if world % hosts:
         raise InputError(f"The plan runs on {world} ranks here, which {hosts} hosts cannot share evenly.")
-    case, oracle, notes = make_case(small.plan, steps, _users_model(model))
+    case, oracle, notes = make_case(small.plan, steps, model)
     if kernels := [name for name in plan.requires if name in FLAGS]:
         notes.append(f"The sharding was checked with plain kernels, without {spell(kernels)}.")
     try:
@@ -76,14 +73,3 @@ def validate(
         "notes": small.notes + notes + report.pop("notes", []),
     }
     return {"ok": report["ok"], **facts, **report, "seconds": time.monotonic() - started}
-
-
-def _users_model(model: str | None) -> tuple[torch.nn.Module, Arguments] | None:
-    if model is None:
-        return None
-    if not (match := FILE_AND_FUNCTION.fullmatch(model)):
-        raise InputError(f"The model to compare with is given as file.py:function, not '{model}'.")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        module, inputs = build_function(Path(match[1]), match[2])
-    return module, Arguments.bind(module.forward, *split_inputs(inputs))

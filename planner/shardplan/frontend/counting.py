@@ -1,0 +1,60 @@
+"""Counts the arithmetic of code that the operator table has no row for, by running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # type: ignore[attr-defined]
+
+
+class Counter(TorchDispatchMode):
+    """FLOPs as torch's own counter has them, also inside custom operators, and the bytes that operators write."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops: Any = 0
+        self.written_bytes: Any = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        packet = getattr(function, "overloadpacket", None)
+        if function.namespace not in ("aten", "prim", "prims") and packet not in flop_registry:
+            tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+            if tensors and all(tensor.device.type == "cpu" for tensor in tensors):
+                with self:
+                    return function.redispatch(_KERNELS, *args, **kwargs)
+        result = function(*args, **kwargs)
+        if packet in flop_registry:
+            self.flops += flop_registry[packet](*args, **kwargs, out_val=result)
+        elif "scaled_dot_product" in str(packet) and "backward" not in str(packet):
+            self.flops += 2 * args[0].numel() // args[0].shape[-1] * args[1].shape[-2] * _widths(args)
+        elif packet is torch.ops.aten.mkldnn_rnn_layer:
+            self.flops += 2 * args[0].numel() // args[0].shape[-1] * (args[1].numel() + args[2].numel())
+        elif packet is torch.ops.aten._grouped_mm:
+            self.flops += 2 * result.numel() * args[0].shape[-1]
+        if not function.is_view:
+            made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+            self.written_bytes += sum(tensor.numel() * tensor.itemsize for tensor in made)
+        return result
+
+
+def _widths(args: Sequence[Tensor]) -> int:
+    return args[0].shape[-1] + args[2].shape[-1]
+
+
+def operator_flops(target: Any, args: Any, kwargs: Any) -> Any:
+    """Of one operator on fake tensors, perhaps with symbolic sizes. 0 where its kernel needs values."""
+    mode = torch._guards.detect_fake_mode(pytree.tree_leaves((args, kwargs)))
+    if mode is None or target._schema.is_mutable:
+        return 0
+    try:
+        with mode, mode.shape_env.suppress_guards(), torch.no_grad(), Counter() as counter:  # type: ignore[union-attr]
+            target(*args, **kwargs)
+    except Exception:  # a kernel may do anything; its cost is then estimated from its shapes
+        return 0
+    return counter.flops

@@ -1,0 +1,44 @@
+"""Makes every random draw one fixed number, so that a whole tensor and its shards can be compared."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+UNIFORM = 0.25
+
+_DRAWS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
+    "rand": lambda given: UNIFORM,
+    "randn": lambda given: UNIFORM,
+    "uniform": lambda given: given.get("from", 0) * (1 - UNIFORM) + given.get("to", 1) * UNIFORM,
+    "normal": lambda given: given.get("mean", 0) + given.get("std", 1) * UNIFORM,
+    "bernoulli": lambda given: given.get("p", given["self"]) > UNIFORM,
+    "randint": lambda given: given.get("low", 0),
+    "random": lambda given: given.get("from", 0),
+    "randperm": lambda given: torch.arange(given["n"]),
+    "multinomial": lambda given: given["self"].topk(given["num_samples"]).indices,
+}
+
+
+class FixedNoise(TorchDispatchMode):
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
+            return function(*args, **(kwargs or {}))
+        names = [argument.name for argument in function._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | (kwargs or {})
+        name = function._opname.removesuffix("_").removesuffix("_like").removesuffix("_functional")
+        if name == "native_dropout":
+            kept = given["train"] is False or 1 - given["p"] > UNIFORM
+            scale = 1 if given["train"] is False else kept and 1 / (1 - given["p"])
+            return given["input"] * scale, torch.full_like(given["input"], kept, dtype=torch.bool)
+        if "dropout_p" in names:
+            return function(**given | {"dropout_p": 0.0})
+        given = {"p": 0.5} | given if function._opname == "bernoulli_" else given
+        is_draw = name in _DRAWS or function._opname.endswith("_")
+        value = _DRAWS.get(name, lambda given: UNIFORM)(given)
+        result = function(*args, **(kwargs or {}))
+        if not is_draw or not isinstance(result, Tensor):
+            return result
+        return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)

@@ -1,0 +1,128 @@
+"""`capture` for any module: finds what no graph can hold, and makes the smallest module around it opaque."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.capture import capture_module, origin_of
+from shardplan.frontend.recording.eager import Obstacle, note_obstacle
+from shardplan.frontend.recording.eager_graph import eager_graph
+from shardplan.frontend.recording.forward_pass import Owed, record
+from shardplan.frontend.recording.handles import Handle, Meta
+from shardplan.frontend.recording.inference import CPU
+from shardplan.frontend.recording.probing import Probes
+from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.recording.script import Script
+from shardplan.frontend.recording.small_sizes import made_up
+from shardplan.frontend.recording.snapshot import Snapshot
+from shardplan.frontend.recording.tape import Kind, Source
+from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.tracing import NoLossError, describe_failure, innermost_module, quiet, required_loss
+from shardplan.graph.graph import Graph
+
+
+class _Stop(BaseException):
+    """It must pass through the model's own `except Exception`."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+class _NoValues:
+    """A host for a model that may have no weights. What Python reads of missing values is made up."""
+
+    def whole(self, source: Source, meta: Meta) -> Tensor:
+        if not source.tensor.is_meta:
+            return source.tensor.detach().to(CPU)
+        blank = made_up(meta, CPU, torch.Generator().manual_seed(0), weight=source.kind is not Kind.INPUT)
+        return blank if blank.is_floating_point() else torch.ones_like(blank)
+
+    def go_eager(self, obstacle: Obstacle) -> None:
+        raise _Stop(obstacle)
+
+    def weight(self, source: Source, meta: Meta) -> Tensor:
+        raise AssertionError("no pass goes on eagerly")
+
+    def wrote(self, tensors: Sequence[Tensor]) -> None:
+        raise AssertionError("no pass goes on eagerly")
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """A capture runs the model's Python, but is no step of its training."""
+    state = Snapshot(model, contents=True)
+    try:
+        with quiet(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        state.restore()
+
+
+def capture_any(model: nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    arguments = Arguments.bind(model.forward, *split_inputs(example_inputs))
+    name, probes, opaque = name or type(model).__name__, Probes(CPU, None), dict[str, Obstacle]()
+    while "" not in opaque:
+        try:
+            return _attempt(model, arguments, name, probes, opaque)
+        except _Stop as stop:
+            obstacle = stop.obstacle
+        except NoLossError:
+            raise
+        except NoGraphError as error:
+            obstacle = Obstacle(error.module, f"has no form in a graph: {error.cause}")
+        except Exception as error:  # the model's own code can raise anything, and may do so only on handles
+            obstacle = Obstacle(innermost_module(model, error), f"fails on a tape: {describe_failure(error)}")
+        note_obstacle(opaque, obstacle)
+    with leaving_no_trace(model):
+        return eager_graph(model, arguments, name, opaque[""], _NoValues())
+
+
+def _attempt(
+    model: nn.Module, arguments: Arguments, name: str, probes: Probes, opaque: Mapping[str, Obstacle]
+) -> Graph:
+    with leaving_no_trace(model), torch.enable_grad():
+        recorder = Recorder(model, _NoValues(), probes, {})
+        result = record(recorder, model, model, arguments, opaque)
+        loss = recorder.value_of(required_loss(result))
+        returned = [leaf.value for leaf in pytree.tree_leaves(result) if type(leaf) is Handle]
+        del result
+        if Owed.of(recorder, loss).planned:
+            gc.collect()
+        kept = Owed.of(recorder, loss).planned
+    others = [value for value in dict.fromkeys(returned) if value != loss and value not in kept]
+    script = Script.of(recorder.tape, loss, [*kept, *others], recorder.writes.statistics)
+    direct = None
+    if not (kept or script.opaque):  # its own export also knows for which sizes its branches hold
+        with contextlib.suppress(NoGraphError), leaving_no_trace(model):
+            direct = capture_module(model, replace(arguments, packed=recorder.packs), name)
+    if direct and "batch" in direct.symbols:
+        return direct
+    graph = script.graph(recorder.tape, script.numbers(recorder.tape), model, {}, name)
+    if direct and "batch" not in graph.symbols:
+        return direct
+    origin = origin_of(model) | {"kept": len(kept), "opaque": {path: o.cause for path, o in opaque.items()}}
+    return replace(graph, origin=origin, warnings=tuple(_notes(recorder, script)))
+
+
+def _notes(recorder: Recorder, script: Script) -> Iterator[str]:
+    """One for each kind of opaque call, which names all that are alike."""
+    alike: dict[tuple[str, str], dict[str, None]] = {}
+    for (module, _), place in script.opaque.items():
+        profile = recorder.tape.steps[place].entry.template
+        how = "on each rank's own samples" if profile.split else "unsplit"
+        text = recorder.reasons[profile.what].replace(f"'{module or 'forward'}'", "{}", 1)
+        alike.setdefault((text, how), {})[f"'{module or 'forward'}'"] = None
+    for (text, how), modules in alike.items():
+        first, *more = modules
+        also = f" So too: {', '.join(more)}." if more else ""
+        yield f"{text.replace('{}', first, 1)}. It runs its own Python, {how}.{also}"

@@ -1,0 +1,154 @@
+"""The last resort: a pass that computes each operator at once, on the whole batch and with whole weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+from shardplan.frontend.recording.handles import Meta, become
+from shardplan.frontend.recording.tape import Kind, Source, run_step, tensors_in
+
+if TYPE_CHECKING:
+    from shardplan.frontend.recording.recorder import Recorder
+
+_ON_THE_PARAMETER = (
+    "grad",
+    "grad =",
+    "grad_fn",
+    "is_leaf",
+    "register_hook",
+    "requires_grad_",
+    "requires_grad =",
+)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a module's code cannot be part of a graph."""
+
+    module: str
+    reason: str
+    line: str = ""
+    inherited: bool = False
+    """Whether it arose in a module that this one calls."""
+    lasts: bool = True
+    """Whether later calls are to take the module as opaque."""
+
+    @property
+    def cause(self) -> str:
+        return f"{self.reason} ({self.line})" if self.line else self.reason
+
+    def __str__(self) -> str:
+        return f"'{self.module or 'forward'}' {self.cause}"
+
+    def in_caller(self, caller: str, failure: str) -> "Obstacle":
+        """The obstacle of the module that calls this one, which could not be opaque by itself."""
+        reason = f"calls '{self.module}', which {self.cause}, and {failure}"
+        return Obstacle(caller, self.reason if self.inherited else reason, inherited=True)
+
+
+def note_obstacle(opaque: dict[str, Obstacle], obstacle: Obstacle) -> None:
+    """Makes its module opaque or, if that has not helped, the nearest one around it that is not yet."""
+    module = obstacle.module
+    while module and module in opaque:
+        obstacle = opaque[module].in_caller(module.rpartition(".")[0], f"it {obstacle.cause}")
+        module = obstacle.module
+    opaque.setdefault(module, obstacle)
+
+
+class Host(Protocol):
+    """Whoever has the values of a recorded pass's sources."""
+
+    def whole(self, source: Source, meta: Meta) -> Tensor:
+        """With no gradient."""
+
+    def go_eager(self, obstacle: Obstacle) -> None:
+        """Raises if the pass cannot go on."""
+
+    def weight(self, source: Source, meta: Meta) -> Tensor:
+        """A whole parameter for an eager pass, tied to its gradient."""
+
+    def wrote(self, tensors: Sequence[Tensor]) -> None:
+        """An eager pass has changed these in place. Some may be views of weights."""
+
+
+class Eager(dict[int, Tensor]):
+    """As a dict it holds the tape's values while those are computed."""
+
+    def __init__(self, recorder: "Recorder", host: Host, half: torch.dtype | None) -> None:
+        self._recorder, self._tape, self._host, self._half = recorder, recorder.tape, host, half
+
+    def __missing__(self, value: int) -> Tensor:
+        source = self._tape.sources[value]
+        if source.kind is Kind.PARAMETER:
+            return self._host.weight(source, self._tape.metas[value])
+        tensor = self.real(source.tensor).to(self._recorder.device)
+        if source.kind is Kind.INPUT:
+            self[value] = tensor = tensor.view_as(tensor)  # its handle takes this one over
+        return tensor
+
+    def catch_up(self) -> None:
+        """Computes the tape, and turns every handle that Python holds into its tensor."""
+        recorder, tape, device = self._recorder, self._tape, self._recorder.device
+        alive, assigned = recorder.alive(), dict(recorder.writes.assigned)
+        last = {value: place for place, step in enumerate(tape.steps) for value in step.entry.operands}
+        kept = {*alive, *assigned.values()}
+        with torch.autocast(device.type, enabled=False), device, torch.set_grad_enabled(recorder.trains):
+            for place, (entry, numbers, sizes, call) in enumerate(tape.steps):
+                values = {value: self[value] for value in entry.operands}
+                if call and entry.results == entry.operands:
+                    values[entry.operands[0]].register_hook(call.owner[0])
+                    continue
+                with torch.set_grad_enabled(recorder.trains and entry.mode.grad):
+                    run = call and partial(call.results, profile=entry.template)
+                    run_step(entry, values, sizes, numbers, device, run)
+                self._host.wrote([values[value] for value in entry.writes])
+                self.update({value: values[value] for value in entry.results if value not in tape.sources})
+                for value in entry.operands:
+                    if last[value] == place and value not in kept:
+                        self.pop(value, None)
+            recorder.writes.assigned.clear()
+            for source, value in assigned.items():
+                self.call(Tensor.data.__set__, "data =", (tape.sources[source].tensor, self[value]), {})  # type: ignore[attr-defined]
+            taken = {id(source.tensor) for source in tape.sources.values()}
+            tensors = {value: self[value] for value in alive}
+            for value, tensor in tensors.items():
+                tensors[value] = tensor.view_as(tensor) if id(tensor) in taken else tensor
+                taken.add(id(tensor))
+        self.clear()
+        for value, handle in alive.items():
+            become(handle, tensors[value])
+
+    def call(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if args and self._recorder.kind_of(args[0]) is Kind.PARAMETER:
+            if name in _ON_THE_PARAMETER:
+                return function(*args, **kwargs)
+            if name == "data =":
+                weight, given = self.real(args[0]).data, self.real(args[1]).detach()
+                return self._host.wrote([weight.copy_(given)])
+        first = args[0] if args else None
+        args, kwargs = pytree.tree_map_only(Tensor, self.real, (args, kwargs))
+        tensors = [t for t in tensors_in([*args, *kwargs.values()]) if not t.is_inference()]
+        versions = [tensor._version for tensor in tensors]
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError:
+            if not self._half or len({t.dtype for t in tensors if t.is_floating_point()}) < 2:
+                raise
+            with torch.autocast(self._recorder.device.type, self._half):  # as `infer` does
+                result = function(*args, **kwargs)
+        written = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
+        self._host.wrote(written)
+        return first if written and result is written[0] is args[0] else result
+
+    def real(self, tensor: Tensor) -> Tensor:
+        if self._recorder.kind_of(tensor) is Kind.PARAMETER:
+            value = self._recorder.source_of(tensor)
+            meta = self._tape.metas[value]._replace(requires_grad=tensor.requires_grad)
+            return self._host.weight(self._tape.sources[value], meta)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

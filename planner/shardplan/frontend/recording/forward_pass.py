@@ -1,0 +1,58 @@
+"""Records one call of a model, and lists what its Python is still owed when it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.hugging_face import Transformers
+from shardplan.frontend.recording.interception import intercepting
+from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Kind
+
+
+def record(
+    recorder: Recorder,
+    model: nn.Module,
+    call: Callable[..., Any],
+    arguments: Arguments,
+    opaque: Mapping[str, Obstacle],
+) -> Any:
+    """What the call returns, with handles for tensors unless the recorder has gone eager."""
+    args, kwargs = arguments.filled({path: recorder.input(path, t) for path, t in arguments.tensors.items()})
+    library = Transformers(model)
+    with intercepting(recorder, model, opaque, library.call), library.patched(), recorder:
+        if "" in opaque:
+            with recorder.paused():
+                recorder.go_eager(opaque[""])
+        result = call(*args, **kwargs)
+    recorder.writes.place_hooks()
+    return result
+
+
+@dataclass(frozen=True)
+class Owed:
+    """The values that Python can still see: by a handle that it holds, or in a tensor that it wrote to."""
+
+    planned: tuple[int, ...]
+    """Those that the plan must compute."""
+    known: tuple[int, ...]
+    writes: dict[int, int]
+    """For each source that changed, its new value."""
+
+    @staticmethod
+    def of(recorder: Recorder, but: int | None = None) -> "Owed":
+        tape = recorder.tape
+        writes = {value: value for value in tape.sources if value in tape.written} | recorder.writes.assigned
+        values = sorted({*(value for value in recorder.alive() if value != but), *writes.values()})
+
+        def is_planned(value: int) -> bool:
+            source = tape.sources.get(value)
+            if source and value not in writes and source.kind is not Kind.PARAMETER:
+                return False
+            return bool(tape.depends_of([value]) & (PLAN | WEIGHTS))
+
+        return Owed(tuple(filter(is_planned, values)), tuple(v for v in values if not is_planned(v)), writes)

@@ -1,0 +1,121 @@
+"""What an operator will return, found once for each kind of call by running it on fake tensors."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan.frontend.recording.handles import Meta
+from shardplan.frontend.recording.tape import Mode
+from shardplan.frontend.recording.templates import decode
+from shardplan.frontend.tracing import quiet
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    meta: Meta
+    view_of: int | None
+    """The operand whose memory it shares."""
+    is_operand: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Inferred:
+    results: tuple[Result | None, ...]
+    structure: pytree.TreeSpec
+    writes: tuple[tuple[int, Meta], ...]
+    """The operands that it changes in place, as it leaves them."""
+    random: bool
+    mode: Mode
+
+
+class _NonLeaf(torch.autograd.Function):
+    """A tensor with a gradient that may be written to."""
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, meta: Meta) -> Tensor:
+        return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=CPU)
+
+
+class _Watch(TorchDispatchMode):
+    random = False
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in function.tags:
+            names = [argument.name for argument in function._schema.arguments]
+            given = dict(zip(names, args, strict=False)) | (kwargs or {})
+            self.random |= "dropout_p" not in names or bool(given.get("dropout_p"))
+        return function(*args, **(kwargs or {}))
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@lru_cache(maxsize=1 << 14)
+def infer(
+    function: Any,
+    template: Hashable,
+    metas: tuple[Meta, ...],
+    sizes: tuple[int, ...],
+    numbers: tuple[float, ...],
+    mode: Mode,
+    half: torch.dtype | None,
+) -> Inferred | Exception:
+    """Where the weights stand in a `half` type that the model did not choose, operands that clash are autocast."""
+    try:
+        with quiet(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), _fake_mode():
+            return _run(function, template, metas, sizes, numbers, mode)
+    except Exception as error:  # the model may pass anything
+        if half and not mode.autocast:
+            cast = infer(function, template, metas, sizes, numbers, Mode(mode.grad, half), None)
+            if isinstance(cast, Inferred):
+                return cast
+        return error.with_traceback(None)
+
+
+def _run(
+    function: Any,
+    template: Hashable,
+    metas: Sequence[Meta],
+    sizes: Sequence[int],
+    numbers: Sequence[float],
+    mode: Mode,
+) -> Inferred:
+    with torch.enable_grad():
+        anchor = torch.empty(0, device=CPU, requires_grad=True)
+        operands = [_NonLeaf.apply(anchor if m.requires_grad else anchor.detach(), m) for m in metas]  # type: ignore[no-untyped-call]
+    args, kwargs = decode(template, operands, sizes, numbers, CPU)
+    versions = [operand._version for operand in operands]
+    with torch.set_grad_enabled(mode.grad), mode.casting("cpu"), CPU, _Watch() as watch:  # type: ignore[no-untyped-call]
+        returned = function(*args, **kwargs)
+    leaves, structure = pytree.tree_flatten(returned)
+    writes = tuple(
+        (slot, Meta.of(operand))
+        for slot, operand in enumerate(operands)
+        if operand._version != versions[slot] or Meta.of(operand) != metas[slot]
+    )
+    if not all(isinstance(leaf, Tensor | None) for leaf in leaves) or (returned is None and not writes):
+        raise TypeError("it reads the values in a tensor")
+    storages = [operand.untyped_storage() for operand in operands]
+    results: list[Result | None] = []
+    for leaf in leaves:
+        if leaf is None:
+            results.append(None)
+            continue
+        slot = next(
+            (slot for slot, storage in enumerate(storages) if storage is leaf.untyped_storage()), None
+        )
+        same = slot is not None and leaf is operands[slot]
+        meta = Meta.of(leaf)
+        results.append(Result(meta if same or mode.grad else meta._replace(requires_grad=False), slot, same))
+    return Inferred(tuple(results), structure, writes, watch.random, mode)

@@ -1,0 +1,141 @@
+"""Shows a recorder what torch's function modes do not: calls of modules, of Functions and of `checkpoint`.
+
+The patches last for one forward pass, and other threads go straight through them.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules import module as modules
+from torch.utils import _pytree as pytree
+
+from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.opaque import OpaqueCall
+from shardplan.frontend.recording.probing import NotOpaqueError
+from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.tracing import model_line
+
+_LOCK = threading.RLock()
+_THREAD = threading.local()
+_MISSING = object()
+
+
+def recording() -> Recorder | None:
+    """The recorder that the caller's code is running under."""
+    recorder: Recorder | None = getattr(_THREAD, "recorder", None)
+    return None if recorder is None or recorder.is_paused else recorder
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Raises if there is no such attribute, as another version of a library may have it."""
+    getattr(owner, name)
+    before = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
+
+
+@contextmanager
+def intercepting(
+    recorder: Recorder, model: nn.Module, opaque: Mapping[str, Obstacle], caller: Callable[..., Any]
+) -> Iterator[None]:
+    """`opaque` has the modules that run their own Python. `caller` calls any other, given torch's way to."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    with _LOCK, ExitStack() as stack:
+        call_module = nn.Module._call_impl
+        checkpointing = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if recording() is not recorder:
+                return call_module(module, *args, **kwargs)
+            path = paths.get(id(module))
+            recorder.modules.append(recorder.modules[-1] if path is None else path)
+            try:
+                obstacle = opaque.get(path) if path is not None else None
+                obstacle = obstacle or _backward_hooks(module, recorder.modules[-1])
+                if obstacle and recorder.eager is None:
+                    run = partial(call_module, module)
+                    result = _opaque_module(
+                        recorder, module, obstacle, run, args, kwargs, is_own=path is not None
+                    )
+                    if recorder.eager is None:
+                        return result
+                return caller(call_module, module, args, kwargs)
+            finally:
+                recorder.modules.pop()
+
+        def checkpoint(*args: Any, **kwargs: Any) -> Any:
+            """The plan decides what is recomputed."""
+            return _no_checkpoint() if recording() else checkpointing(*args, **kwargs)
+
+        stack.enter_context(replaced(nn.Module, "_call_impl", call))
+        stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+        stack.enter_context(
+            replaced(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoint)
+        )
+        stack.callback(setattr, _THREAD, "recorder", getattr(_THREAD, "recorder", None))
+        _THREAD.recorder = recorder
+        yield
+
+
+def _no_checkpoint() -> Iterator[None]:
+    yield
+
+
+def _backward_hooks(module: nn.Module, path: str) -> Obstacle | None:
+    hooks = module._backward_hooks, module._backward_pre_hooks
+    everyones = modules._global_backward_hooks, modules._global_backward_pre_hooks
+    return Obstacle(path, "has a backward hook") if any(hooks) or any(everyones) else None
+
+
+def _opaque_module(
+    recorder: Recorder,
+    module: nn.Module,
+    obstacle: Obstacle,
+    run: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    *,
+    is_own: bool,
+) -> Any:
+    """Its result or, if it cannot be put off, nothing, and the pass is then eager."""
+    with recorder.paused():
+        if is_own and not recorder.modules[-1]:
+            return recorder.go_eager(obstacle)
+        what = f"'{recorder.modules[-1] or 'forward'}'"
+        try:
+            recorder.reasons[what] = f"{what} is opaque, since it {obstacle.cause}"
+            return recorder.opaque(OpaqueCall(run, args, kwargs, what, module))
+        except NotOpaqueError as error:
+            return recorder.go_eager(obstacle.in_caller(recorder.modules[-2], str(error)))
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Every `Function.apply` ends here, also one that was bound to another name long before."""
+    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+    if (recorder := recording()) is None:
+        return apply(*args, **kwargs)
+    if function is torch.utils.checkpoint.CheckpointFunction:
+        return args[0](*args[2:])
+    with recorder.paused():
+        if recorder.eager is None:
+            what = f"{function.__name__} in '{recorder.modules[-1] or 'forward'}'"
+            try:
+                recorder.reasons[what] = f"{what} is opaque, since it has a backward of its own"
+                return recorder.opaque(OpaqueCall(apply, args, kwargs, what, function))
+            except NotOpaqueError as error:
+                reason = f"calls {function.__name__}, and {error}"
+                recorder.go_eager(Obstacle(recorder.modules[-1], reason, model_line()))
+        assert recorder.eager is not None
+        args, kwargs = pytree.tree_map_only(Tensor, recorder.eager.real, (args, kwargs))
+    return apply(*args, **kwargs)

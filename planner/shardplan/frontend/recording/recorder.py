@@ -1,0 +1,261 @@
+"""Runs a forward pass on handles, and notes each operator on a tape instead of computing it.
+
+Values that need no plan, such as masks and counters, are computed when Python asks for them. If it asks for any
+other, the tape so far is computed unsharded and the pass goes on *eagerly*. Either way Python runs just once.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.frontend.recording.eager import Eager, Host, Obstacle
+from shardplan.frontend.recording.handles import Handle, Meta, Size
+from shardplan.frontend.recording.inference import Inferred, infer
+from shardplan.frontend.recording.opaque import OpaqueCall
+from shardplan.frontend.recording.probing import NotOpaqueError, Probes
+from shardplan.frontend.recording.special_calls import SPECIAL_CALLS, read_values
+from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, Mode, Source, Step, Tape
+from shardplan.frontend.recording.templates import Parts, UnrecordableError
+from shardplan.frontend.recording.trials import READS
+from shardplan.frontend.recording.writes import Writes
+from shardplan.frontend.tracing import model_line
+
+_METADATA_NAMES = """
+dim ndimension ndim dtype device layout requires_grad is_cuda is_cpu is_meta is_mps is_xpu is_sparse is_nested
+is_quantized is_floating_point is_complex is_contiguous stride storage_offset element_size itemsize nbytes __len__
+get_device result_type is_inference __hash__ is_signed _set_grad_enabled _record_function_enter_new
+_record_function_exit shape size numel nelement
+"""
+_METADATA = frozenset(_METADATA_NAMES.split())
+_SIZES = frozenset({"shape", "size", "numel", "nelement"})
+_DEPENDS = {Kind.INPUT: INPUTS, Kind.PARAMETER: WEIGHTS, Kind.BUFFER: 0, Kind.OUTSIDE: 0}
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(
+        self, model: torch.nn.Module, host: Host, probes: Probes, dtypes: Mapping[str, torch.dtype]
+    ) -> None:
+        """Parameters show the `dtypes` in which they compute."""
+        super().__init__()
+        self.model, self.tape, self.device, self.is_paused = model, Tape(), probes.device, False
+        self.eager: Eager | None = None
+        self.writes = Writes(self.tape)
+        self.modules = [""]
+        """The paths of those that are running."""
+        self.reasons: dict[str, str] = {}
+        """A sentence for each opaque call."""
+        self.packs = False
+        """Whether the positions that reached attention came from the inputs."""
+        self.trains = torch.is_grad_enabled()
+        self._host, self._probes, self._dtypes = host, probes, dtypes
+        self._names = {id(tensor): (Kind.BUFFER, name) for name, tensor in model.named_buffers()}
+        self._names |= {id(tensor): (Kind.PARAMETER, name) for name, tensor in model.named_parameters()}
+        self._sources: dict[int, int] = {}
+        self._handles: dict[int, weakref.ref[Handle]] = {}
+        self._autocasts, self._generator = _autocast_depth(), torch.get_rng_state()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
+
+    def input(self, name: str, tensor: Tensor) -> Handle:
+        return self.handle(self.source_of(tensor, (Kind.INPUT, name)))
+
+    def handle(self, value: int) -> Handle:
+        handle = self._handles[value]() if value in self._handles else None
+        if handle is None:
+            meta = self.tape.metas[value]
+            handle = Handle.make(
+                self.tape.identity, value, meta, self.device, meta.requires_grad and self.trains
+            )
+            self._handles[value] = weakref.ref(handle)
+        return handle
+
+    def alive(self) -> dict[int, Handle]:
+        """The handles that Python still holds."""
+        found = ((value, reference()) for value, reference in self._handles.items())
+        return {value: handle for value, handle in found if type(handle) is Handle}
+
+    def kind_of(self, tensor: object) -> Kind | None:
+        """Of the model's own tensors."""
+        return self._names[id(tensor)][0] if id(tensor) in self._names else None
+
+    def source_of(self, tensor: Tensor, otherwise: tuple[Kind, str] = (Kind.OUTSIDE, "")) -> int:
+        if (value := self._sources.get(id(tensor))) is None:
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+                raise UnrecordableError("reads a sparse, nested or quantized tensor")
+            kind, name = self._names.get(id(tensor), otherwise)
+            dtype = self._dtypes.get(name, tensor.dtype) if kind is Kind.PARAMETER else tensor.dtype
+            meta = Meta.dense(tuple(tensor.shape), dtype, tensor.requires_grad)
+            value = self._sources[id(tensor)] = self.tape.add(meta, _DEPENDS[kind])
+            self.tape.sources[value] = Source(kind, name, tensor)
+        return value
+
+    def value_of(self, tensor: Any) -> int:
+        if type(tensor) is not Handle:
+            source = self.source_of(tensor)
+            return self.writes.assigned.get(source, source)
+        if tensor.tape is not self.tape.identity:
+            raise InputError(f"'{self.modules[-1] or 'forward'}' reads a tensor of a call that failed.")
+        return tensor.value
+
+    def mode(self) -> Mode:
+        """A call under `no_grad` is noted as one with gradients, so that the two can share a graph."""
+        kind, grad = self.device.type, torch.is_grad_enabled() or not self.trains
+        if torch.is_autocast_enabled(kind):
+            return Mode(grad, torch.get_autocast_dtype(kind))
+        return Mode(grad, None, _autocast_depth() > self._autocasts)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_paused:
+            return function(*args, **kwargs)
+        name = function.__name__.partition(".")[0]
+        if name == "__get__" or name == "__set__":
+            name = getattr(function.__self__, "__name__", "") + " =" * (name == "__set__")
+        self.is_paused = True
+        try:
+            if name in _METADATA or (name == "type" and len(args) + len(kwargs) == 1):
+                return self._describe(function, name, args, kwargs)
+            if self.eager is None:
+                try:
+                    return self.record(function, name, args, kwargs)
+                except UnrecordableError as error:
+                    self.go_eager(Obstacle(self.modules[-1], str(error), model_line()))
+            assert self.eager is not None
+            return self.eager.call(function, name, args, kwargs)
+        finally:
+            self.is_paused = False
+
+    def go_eager(self, obstacle: Obstacle) -> None:
+        self._host.go_eager(obstacle)
+        self.writes.place_hooks()
+        self.eager = Eager(self, self._host, self._probes.half)
+        self.eager.catch_up()
+
+    def _describe(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        tensor = args[0] if args else None
+        kind = self.kind_of(tensor)
+        if kind is Kind.PARAMETER or (kind and self.eager is None):
+            meta = self.tape.metas[self.value_of(tensor)]
+            stand_in = Handle.make(None, -1, meta, self.device, args[0].requires_grad)
+            return function(stand_in, *args[1:], **kwargs)
+        result = function(*args, **kwargs)
+        if name not in _SIZES or type(tensor) is not Handle:
+            return result
+        sizes = [Size(size, tensor.tape, (None, tensor.value, dim)) for dim, size in enumerate(tensor.shape)]
+        if name in ("numel", "nelement"):
+            return math.prod(sizes)
+        dim = args[1] if len(args) > 1 else kwargs.get("dim")
+        return torch.Size(sizes) if dim is None else sizes[dim]
+
+    def record(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """To be called while paused. Raises UnrecordableError if the pass must go on eagerly."""
+        if torch._C._are_functorch_transforms_active():
+            raise InputError(f"'{self.modules[-1] or 'forward'}' uses torch.func ({model_line()}).")
+        if name in SPECIAL_CALLS:
+            result = SPECIAL_CALLS[name](self, function, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        tape, parts = self.tape, Parts(self.tape.identity)
+        template = parts.encode((args, kwargs))
+        operands, mode = tuple([self.value_of(tensor) for tensor in parts.tensors]), self.mode()
+        if name in READS:
+            return read_values(self, function, name, template, parts, None)
+        metas, sizes = tuple([tape.metas[value] for value in operands]), tuple(map(int, parts.sizes))
+        call = function, template, metas, sizes, tuple(parts.numbers)
+        found = infer(*call, mode, self._probes.half)
+        if isinstance(found, Inferred) and any(
+            operands[slot] in self.writes.hidden for slot, _ in found.writes
+        ):
+            found = infer(*call, mode._replace(grad=False), self._probes.half)
+        if not isinstance(found, Inferred):
+            return read_values(self, function, name, template, parts, found)
+        if any(result and result.meta.requires_grad for result in found.results):
+            self._refuse_outside_gradients(operands)
+        if found.random and not torch.equal(torch.get_rng_state(), self._generator):
+            raise UnrecordableError("seeds torch's generator and then draws from it")
+        if found.random and not operands and not sizes:  # as for LayerDrop, it is drawn as in plain PyTorch
+            drawn, self._generator = function(*args, **kwargs), torch.get_rng_state()
+            return self.record(torch.clone, "clone", (drawn,), {})
+        entry = Entry(
+            function, template, operands, tuple([s.expression for s in parts.sizes]), (), (), "", found.mode
+        )
+        return self._note(name, Step(entry, parts.numbers, sizes), parts.tensors, found)
+
+    def _refuse_outside_gradients(self, operands: Sequence[int]) -> None:
+        for value in operands if self.trains else ():
+            source = self.tape.sources.get(value)
+            if source and source.kind is not Kind.PARAMETER and source.tensor.requires_grad:
+                raise UnrecordableError("reads a tensor that requires a gradient and is not a parameter")
+
+    def _note(self, name: str, step: Step, tensors: Sequence[Tensor], found: Inferred) -> Any:
+        tape, operands = self.tape, step.entry.operands
+        depends = tape.depends_of(operands) | PLAN * (found.random or "batch_norm" in name)
+        written = self.writes.note(name, operands, found, depends)
+        for value in written:
+            if value not in tape.sources:
+                self.handle(value).requires_grad_(tape.metas[value].requires_grad and self.trains)
+        results, returned = [], list[Tensor | None]()
+        for result in found.results:
+            if result is None:
+                returned.append(None)
+            elif result.is_operand and result.view_of is not None:
+                results.append(operands[result.view_of])
+                returned.append(tensors[result.view_of])
+            else:
+                base = None if result.view_of is None else operands[result.view_of]
+                results.append(tape.add(result.meta, depends, base))
+                returned.append(self.handle(results[-1]))
+                if base in self.writes.hidden:
+                    self.writes.hidden.add(results[-1])
+        entry = step.entry._replace(results=tuple(results), writes=written, module=self.modules[-1])
+        tape.steps.append(Step(entry, step.numbers, step.sizes))
+        return returned[0] if found.structure.is_leaf() else pytree.tree_unflatten(returned, found.structure)
+
+    def evaluate(self, values: Sequence[int]) -> list[Tensor]:
+        """Of values that need no plan."""
+        tape, host = self.tape, self._host
+        with torch.autocast(self.device.type, enabled=False):
+            return tape.evaluate(
+                values, lambda value: host.whole(tape.sources[value], tape.metas[value]), self.device
+            )
+
+    def opaque(self, call: OpaqueCall, *, is_hook: bool = False) -> Any:
+        """Notes a call that will run later. Raises NotOpaqueError if it must run now."""
+        tape, mode = self.tape, Mode() if is_hook else self.mode()
+        try:
+            operands = tuple(map(self.value_of, call.given))
+            self._refuse_outside_gradients(operands if mode.grad else ())
+        except UnrecordableError as error:
+            raise NotOpaqueError(f"it {error}") from error
+        finally:
+            call.given = []
+        profile = self._probes.profile(call, tape, operands, mode)
+        entry = Entry(None, profile, operands, (), operands, (), self.modules[-1], mode)
+        if is_hook:
+            return self.writes.hook(Step(entry, opaque=call))
+        shapes = [tape.metas[value].shape for value in operands]
+        metas = [Meta.dense(made.sizes(shapes), made.dtype, made.requires_grad) for made in profile.results]
+        results = tuple(tape.add(meta, PLAN) for meta in metas)
+        tape.steps.append(Step(entry._replace(results=results), opaque=call))
+        handles = map(self.handle, results)
+        leaves = [next(handles) if leaf is Tensor else leaf for leaf in profile.constants]
+        return pytree.tree_unflatten(leaves, profile.structure)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

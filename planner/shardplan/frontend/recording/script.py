@@ -1,0 +1,231 @@
+"""The part of a tape that some results need, as a pure function of its sources, and that function's Graph."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import traceback
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.cache import cached_graph
+from shardplan.frontend.capture import capture_module
+from shardplan.frontend.lowering import MODULE, OPAQUE_MARKER
+from shardplan.frontend.recording.handles import Meta, size_of, with_values
+from shardplan.frontend.recording.inference import CPU
+from shardplan.frontend.recording.opaque import Profile
+from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
+from shardplan.graph.graph import Graph
+
+OUTSIDE = "outside:"
+"""How the name begins of an input that is no argument of the call."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """It holds no tensor, so it serves every tape with the same key. Values are numbered afresh."""
+
+    sources: tuple[tuple[Kind, str, int], ...]
+    """The first values: for each its kind, its name in the graph, and its number on the tape."""
+    entries: tuple[Entry, ...]
+    places: tuple[int, ...]
+    """Of those entries on the tape."""
+    loss: int | None
+    results: tuple[int, ...]
+    written: frozenset[int]
+    types: tuple[Any, ...]
+    """All about the sources that the graph depends on."""
+
+    @staticmethod
+    def of(tape: Tape, loss: int | None, results: Sequence[int], statistics: Set[int]) -> "Script":
+        wanted = [*results, *([] if loss is None else [loss])]
+        norms = [
+            v
+            for step in tape.steps
+            if not statistics.isdisjoint(step.entry.operands)
+            for v in step.entry.results
+        ]
+        places = tape.needed([*wanted, *norms], sizes=True)
+        entries = [tape.steps[place].entry for place in places]
+        inputs = [value for value, source in tape.sources.items() if source.kind is Kind.INPUT]
+        read = [value for entry in entries for value in (*entry.operands, *_sized(entry))]
+        first = [value for value in dict.fromkeys([*inputs, *read, *wanted]) if value in tape.sources]
+        order = dict.fromkeys([*first, *(value for entry in entries for value in entry.results)])
+        new = {value: number for number, value in enumerate(order)}
+        sources = tuple(
+            (tape.sources[value].kind, tape.sources[value].name or f"{OUTSIDE}{new[value]}", value)
+            for value in first
+        )
+        return Script(
+            sources,
+            tuple(renumbered(entry, new) for entry in entries),
+            tuple(places),
+            None if loss is None else new[loss],
+            tuple(new[value] for value in results),
+            frozenset(new[value] for value in first if value in tape.written),
+            tuple(tape.described(value) for value in first),
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal on ranks that compute the same, whatever else their Python did."""
+
+        def described(entry: Entry) -> Any:
+            owners = entry.function, getattr(entry.function, "__self__", None)
+            names = [getattr(each, key, "") for each in owners for key in ("__module__", "__name__")]
+            # A probe's costs depend on the rank's own samples.
+            template = entry.template if entry.function else replace(entry.template, costs=())
+            return names, template, entry[2:]
+
+        text = repr(
+            (
+                [s[:2] for s in self.sources],
+                self.types,
+                list(map(described, self.entries)),
+                self.loss,
+                self.results,
+            )
+        )
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @cached_property
+    def opaque(self) -> dict[tuple[str, int], int]:
+        """For each opaque call, by its module and its number there, its place on the tape."""
+        counts, found = Counter[str](), {}
+        for entry, place in zip(self.entries, self.places, strict=True):
+            if entry.function is None:
+                found[entry.module, counts[entry.module]] = place
+                counts[entry.module] += 1
+        return found
+
+    def numbers(self, tape: Tape) -> list[float]:
+        return [number for place in self.places for number in tape.steps[place].numbers]
+
+    def shapes(self, tape: Tape, positions: Set[int]) -> tuple[Any, ...]:
+        """Of the results of the calls that take these numbers."""
+        steps = [tape.steps[place] for place in self.places] if positions else []
+        takers = [step.entry for step in steps for _ in step.numbers]
+        return tuple(
+            tape.metas[value].shape for place in sorted(positions) for value in takers[place].results
+        )
+
+    def graph(self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str) -> Graph:
+        """Its outputs are the loss and then the results. `state` has all the model's parameters and buffers."""
+        trace = partial(self._traced, tape, numbers, state, dtypes, name)
+        if not all(_is_stock(entry.function) for entry in self.entries):
+            return trace()
+        weights = [(n, p.shape, dtypes.get(n, p.dtype), p.requires_grad) for n, p in state.named_parameters()]
+        costs = [entry.template.costs for entry in self.entries if entry.function is None]
+        shapes = [tape.metas[value].shape for _, _, value in self.sources]
+        return cached_graph({"script": repr((self.digest, list(numbers), shapes, weights, costs, name))}, trace)
+
+    def _traced(self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str) -> Graph:
+        module = _Replay(self, numbers, tape, state, dtypes)
+        given = {
+            f"input:{its}" if its in module.names else its: (kind, tape.metas[value])
+            for kind, its, value in self.sources
+            if kind in (Kind.INPUT, Kind.OUTSIDE)
+        }
+        blanks = {
+            its: torch.empty(meta.shape, dtype=meta.dtype, device="meta") for its, (_, meta) in given.items()
+        }
+        arguments = Arguments(blanks, pytree.tree_structure(((), blanks)))
+        outside = frozenset(its for its, (kind, _) in given.items() if kind is Kind.OUTSIDE)
+
+        def captured(fixed: frozenset[str]) -> Graph:
+            with traceback.preserve_node_meta():
+                return capture_module(module, replace(arguments, fixed=fixed), name)
+
+        try:
+            graph = captured(outside)
+        except InputError as error:
+            if "fixes its batch size" not in str(error):
+                raise
+            return captured(frozenset(blanks))
+        batch = next((tensor.shape[:1] for tensor in blanks.values() if tensor.dim()), None)
+        by_sample = {its for its in outside if blanks[its].shape[:1] == batch}
+        return captured(outside - by_sample) if by_sample and "batch" not in graph.symbols else graph
+
+    def inputs(self, tape: Tape, instead: Mapping[str, Tensor] | None = None) -> list[Tensor]:
+        """In the order of the graph's."""
+        found = [
+            (name, tape.sources[v].tensor)
+            for kind, name, v in self.sources
+            if kind in (Kind.INPUT, Kind.OUTSIDE)
+        ]
+        return [(instead or {}).get(name, tensor) for name, tensor in found]
+
+
+def _is_stock(function: Any) -> bool:
+    """Whether its name and the versions of torch and shardplan say what it does."""
+    home = str(getattr(function, "__module__", None) or "torch")
+    return home.startswith(("torch", "shardplan.")) and (not home.startswith("torch._ops") or "aten" in home)
+
+
+def _sized(entry: Entry) -> list[int]:
+    found: list[int] = []
+    for expression in entry.sizes:
+        with_values(expression, lambda value: found.append(value) or value)  # type: ignore[func-returns-value]
+    return found
+
+
+class _Replay(nn.Module):
+    """The script as a module that torch can export, with the model's parameters and buffers under their names."""
+
+    def __init__(
+        self, script: Script, numbers: Sequence[float], tape: Tape, state: nn.Module, dtypes: Any
+    ) -> None:
+        super().__init__()
+        counts = [len(tape.steps[place].numbers) for place in script.places]
+        self._given = lambda: (script, numbers, counts)  # export would walk through an attribute
+        tensors: dict[str, tuple[Kind, Meta]] = {
+            name: (Kind.PARAMETER, Meta.of(weight)._replace(dtype=dtypes.get(name, weight.dtype)))
+            for name, weight in state.named_parameters()
+        }
+        tensors |= {
+            name: (kind, tape.metas[value]) for kind, name, value in script.sources if kind is Kind.BUFFER
+        }
+        self.names = frozenset(tensors)
+        for name, (kind, meta) in tensors.items():
+            *path, leaf = name.split(".")
+            module: Any = self
+            for part in path:
+                module = module._modules.setdefault(part, nn.Module())
+            blank = torch.empty(meta.shape, dtype=meta.dtype, device="meta")
+            if kind is Kind.BUFFER:
+                module._buffers[leaf] = blank
+            else:
+                module._parameters[leaf] = nn.Parameter(blank, meta.requires_grad)
+
+    def forward(self, /, **inputs: Tensor) -> dict[str, Any]:
+        (script, numbers, counts), given = self._given(), iter(inputs.values())
+        state = dict(self.named_parameters()) | dict(self.named_buffers())
+        values: dict[int, Tensor] = {}
+        for value, (kind, name, _) in enumerate(script.sources):
+            source = next(given) if kind in (Kind.INPUT, Kind.OUTSIDE) else state[name]
+            values[value] = source.clone() if value in script.written else source
+        calls, start = Counter[str](), 0
+        for entry, count in zip(script.entries, counts, strict=True):
+            sizes = [size_of(expression, lambda value: values[value].shape) for expression in entry.sizes]
+            opaque = None if entry.function else partial(_opaque, entry.template, calls[entry.module])
+            calls[entry.module] += entry.function is None
+            with traceback.annotate({MODULE: entry.module}):
+                run_step(entry, values, sizes, numbers[start : start + count], CPU, opaque)
+            start += count
+        loss = torch.zeros(()) if script.loss is None else values[script.loss]
+        return {"loss": loss, "results": [values[value] for value in script.results]}
+
+
+def _opaque(profile: Profile, number: int, operands: list[Tensor]) -> list[Tensor]:
+    shapes = [operand.shape for operand in operands]
+    like = [torch.empty(made.sizes(shapes), dtype=made.dtype) for made in profile.results]
+    attrs = {"call": number, "split": profile.split, "additive": profile.additive, **dict(profile.costs)}
+    results = OPAQUE_MARKER(operands, like, json.dumps(attrs))
+    return [t if made.requires_grad else t.detach() for t, made in zip(results, profile.results, strict=True)]

@@ -1,0 +1,232 @@
+"""The Python state that some code can reach, kept so that changes to it can be seen and undone."""
+
+import functools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+MAX_DEPTH = 8
+MAX_ITEMS = 1000
+"""Of a longer container only the container itself is kept, not what its items hold."""
+MAX_ELEMENTS = 1 << 22
+
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "transformers", "peft", "shardplan", "pytest"}
+_CLOSED = frozenset({"torch", "logging", "threading", "shardplan", "pytest", "_pytest", "unittest"})
+_MISSING = object()
+
+
+class _Slot:
+    """One piece of state: how to read and write it, and what it held."""
+
+    __slots__ = ("held", "read", "same", "write")
+
+    def __init__(
+        self, read: Callable[[], Any], write: Callable[[Any], object], same: Callable[[Any, Any], bool]
+    ) -> None:
+        self.read, self.write, self.same, self.held = read, write, same, read()
+
+
+def _identical(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(_same_item, first, second))
+
+
+def _same_item(first: Any, second: Any) -> bool:
+    return first is second or (type(first) in _PLAIN and type(first) is type(second) and first == second)
+
+
+def _same_repr(first: Any, second: Any) -> bool:
+    with np.printoptions(threshold=sys.maxsize):
+        return repr(first) == repr(second)
+
+
+def _package(thing: Any) -> str:
+    return str(getattr(thing, "__module__", None) or "").partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> frozenset[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+class Snapshot:
+    """Attributes, containers, closures, and the globals and class attributes that the user's own code names.
+
+    With `contents` it also has what is in small tensors and arrays, and the state of random generators.
+    """
+
+    def __init__(self, *roots: Any, contents: bool) -> None:
+        self.reversible = True
+        """False if it met an iterator, which cannot be wound back."""
+        self._contents, self._seen = contents, set[int]()
+        self._slots: list[_Slot] = []
+        self._marks: list[Hashable] = []
+        for root in roots:
+            self._visit(root, 0)
+        if contents:
+            self._slots.append(_Slot(random.getstate, random.setstate, tuple.__eq__))
+            self._slots.append(_Slot(np.random.get_state, np.random.set_state, _same_repr))
+
+    @property
+    def fingerprint(self) -> int:
+        """Of the plain values and the code that were found."""
+        return hash(tuple(self._marks))
+
+    def changed(self) -> bool:
+        return any(not slot.same(slot.held, slot.read()) for slot in self._slots)
+
+    def restore(self) -> list[tuple[_Slot, Any]]:
+        """Gives what it overwrote."""
+        changes = [(slot, now) for slot in self._slots if not slot.same(slot.held, now := slot.read())]
+        for slot, _ in changes:
+            slot.write(slot.held)
+        return changes
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        changes = self.restore()
+        try:
+            yield
+        finally:
+            for slot, value in changes:
+                slot.write(value)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        kind = type(value)
+        if kind in _PLAIN:
+            self._marks.append(value)
+            return
+        if id(value) in self._seen or depth > MAX_DEPTH:
+            return
+        self._seen.add(id(value))
+        self._marks.append(getattr(value, "__code__", kind) if kind is types.FunctionType else kind)
+        depth = 0 if isinstance(value, nn.Module) else depth + 1
+        for part in self._parts(value):
+            self._visit(part, depth)
+
+    def _parts(self, value: Any) -> Any:
+        """Keeps what the value itself holds, and gives what to look into next."""
+        if isinstance(value, dict):
+            self._keep(lambda: [*value, *value.values()], functools.partial(_refill, value))
+            return list(value.values()) if len(value) <= MAX_ITEMS else ()
+        if isinstance(value, list | deque | set):
+            self._keep(lambda: list(value), functools.partial(_refill, value))
+            return list(value) if len(value) <= MAX_ITEMS else ()
+        if isinstance(value, tuple):
+            return value
+        if isinstance(value, Tensor | np.ndarray | random.Random | torch.Generator | np.random.Generator):
+            return self._keep_contents(value) if self._contents else ()
+        if isinstance(value, np.random.RandomState):
+            return self._keep_contents(value) if self._contents else ()
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.MethodType | staticmethod | classmethod):
+            return value.__func__, getattr(value, "__self__", None)
+        if isinstance(value, types.BuiltinMethodType):
+            return (value.__self__,)
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, property):
+            return (value.fget,)
+        if isinstance(value, type):
+            if _package(value) in _LIBRARIES:
+                return ()
+            names = [name for name in vars(value) if name == "__call__" or not name.startswith("__")]
+            return *value.__bases__, *self._attributes(value, names)
+        if isinstance(value, Iterator) and _package(type(value)) not in ("io", "_io", "_pytest"):
+            self.reversible = False
+        if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
+            slots = getattr(type(value), "__slots__", ()) if _package(type(value)) not in _LIBRARIES else ()
+            return self._attributes(value, list(slots))
+        if _package(type(value)) in _CLOSED and not isinstance(value, nn.Module):
+            return (value.hook,) if isinstance(value, nn.modules.module._WrappedHook) else ()
+        return vars(value), type(value)
+
+    def _keep(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self._slots.append(_Slot(read, write, _identical))
+
+    def _function(self, function: types.FunctionType) -> list[Any]:
+        parts: list[Any] = [function.__defaults__, vars(function)]
+        for cell in function.__closure__ or ():
+            parts += self._attributes(cell, ["cell_contents"])
+        scope = function.__globals__
+        if str(scope.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            names = sorted(_names(function.__code__))
+            named = [name for name in names if name in scope]
+            self._keep(
+                lambda: [scope.get(n) for n in named], lambda old: scope.update(zip(named, old, strict=True))
+            )
+            for value in [scope[name] for name in named]:
+                if not isinstance(value, types.ModuleType):
+                    parts.append(value)
+                elif value.__name__.partition(".")[0] not in _LIBRARIES:
+                    parts += self._attributes(value, [name for name in names if name in vars(value)])
+        return parts
+
+    def _attributes(self, owner: Any, names: list[str]) -> list[Any]:
+        def read_one(name: str) -> Any:
+            try:
+                return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+            except (AttributeError, KeyError, ValueError):
+                return _MISSING
+
+        def write(values: list[Any]) -> None:
+            for name, value in zip(names, values, strict=True):
+                if value is not _MISSING and value is not read_one(name):
+                    setattr(owner, name, value)
+
+        self._keep(lambda: list(map(read_one, names)), write)
+        return list(self._slots[-1].held)
+
+    def _keep_contents(self, value: Any) -> tuple[()]:
+        slot = None
+        if isinstance(value, random.Random):
+            slot = _Slot(value.getstate, value.setstate, tuple.__eq__)
+        elif isinstance(value, torch.Generator):
+            slot = _Slot(value.get_state, value.set_state, torch.equal)
+        elif isinstance(value, np.random.RandomState):
+            slot = _Slot(value.get_state, value.set_state, _same_repr)
+        elif isinstance(value, np.random.Generator):
+            bits = value.bit_generator
+            slot = _Slot(lambda: bits.state, functools.partial(setattr, bits, "state"), _same_repr)
+        elif isinstance(value, np.ndarray):
+            if value.size <= MAX_ELEMENTS and value.flags.writeable:
+                slot = _Slot(
+                    value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
+                )
+        elif (
+            type(value) is Tensor
+            and value.numel() <= MAX_ELEMENTS
+            and not value.is_meta
+            and not value.is_sparse
+        ):
+            slot = _Slot(value.detach().clone, value.detach().copy_, same_values)
+        self._slots += [slot] if slot else []
+        return ()
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(
+        ((first == second) | (first != first) & (second != second)).all()
+    )
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(items) // 2
+        for key, value in zip(items[:half], items[half:], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)

@@ -1,0 +1,154 @@
+"""One watched run of an opaque call on made-up operands, which leaves Python's state as it found it."""
+
+import contextlib
+import io
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardplan.frontend.counting import Counter
+from shardplan.frontend.noise import FixedNoise
+from shardplan.frontend.recording.opaque import OpaqueCall, constants_of
+from shardplan.frontend.recording.small_sizes import LARGE_ELEMENTS, Example
+from shardplan.frontend.recording.snapshot import same_values
+from shardplan.frontend.recording.tape import Mode, tensors_in
+from shardplan.frontend.tracing import quiet
+
+_READ_NAMES = "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __format__ __repr__"
+READS = frozenset(_READ_NAMES.split())
+_PICKING_NAMES = "argmax argmin argsort topk sort max min nonzero where isnan isinf isfinite"
+_PICKING = frozenset(_PICKING_NAMES.split())
+
+
+@dataclass
+class Trial:
+    results: list[Tensor]
+    structure: pytree.TreeSpec
+    constants: tuple[Any, ...]
+    signature: Hashable
+    """The operators that ran, and on what shapes."""
+    reads_activations: bool
+    """Whether Python read a single number made from them, other than a test for NaN or a choice of rows."""
+    strays: bool
+    """Whether it ran autograd itself, or read a tensor that requires a gradient and is none of its operands."""
+    effects: bool
+    """Whether forward changed Python's state or its operands."""
+    backward_effects: bool
+    gradients: list[Tensor | None]
+    costs: tuple[float, float, float]
+    """Forward's FLOPs, the bytes that it saved, and those that it wrote."""
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self, operands: Sequence[Tensor], activations: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.calls: list[Hashable] = []
+        self.reads_activations = self.strays = False
+        self._own = set(map(id, operands))
+        self._active = WeakIdKeyDictionary(dict.fromkeys(activations))  # type: ignore[no-untyped-call]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        tensors, name = [leaf for leaf in leaves if isinstance(leaf, Tensor)], function.__name__
+        if torch.is_grad_enabled() and name not in ("__get__", "requires_grad_"):
+            self.strays |= any(t.requires_grad and t.is_leaf and id(t) not in self._own for t in tensors)
+        self.strays |= name in ("grad", "backward")
+        self.calls.append((name, *map(_described, leaves)))
+        result = function(*args, **(kwargs or {}))
+        if any(tensor in self._active for tensor in tensors):
+            self.reads_activations |= name in READS and tensors[0].numel() == 1
+            for made in tensors[:1] if name == "__setitem__" else tensors_in(result):
+                if name not in _PICKING or made.is_floating_point():
+                    self._active[made] = None
+        return result
+
+
+def _described(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return tuple(leaf.shape), leaf.dtype, leaf.requires_grad
+    return leaf == 0 if isinstance(leaf, float) else leaf if isinstance(leaf, int | str) else type(leaf)
+
+
+@contextlib.contextmanager
+def undone(call: OpaqueCall, device: torch.device) -> Iterator[Any]:
+    """Gives a function that says whether the code so far has changed Python's state, or printed."""
+    state, printed = call.snapshot(contents=True), io.StringIO()
+    try:
+        with (
+            quiet(),
+            contextlib.redirect_stdout(printed),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            yield lambda: bool(printed.tell()) or state.changed()
+    finally:
+        state.restore()
+
+
+def trial(
+    call: OpaqueCall,
+    example: Example,
+    trained: Sequence[bool],
+    active: Sequence[bool],
+    mode: Mode,
+    device: torch.device,
+    cotangents: Any = None,
+) -> Trial:
+    """With `cotangents`, a function from the results to their gradients, backward runs too."""
+    large = [tensor.numel() > LARGE_ELEMENTS and not tensor.is_contiguous() for tensor in example.operands]
+    leaves = [
+        (tensor if is_large else tensor.clone()).detach().requires_grad_(needs)
+        for tensor, needs, is_large in zip(example.operands, trained, large, strict=True)
+    ]
+    saved: dict[int, int] = {}
+
+    def save(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with undone(call, device) as changed, torch.set_grad_enabled(mode.grad), FixedNoise():  # type: ignore[no-untyped-call]
+        operands = [leaf if is_large else leaf.clone() for leaf, is_large in zip(leaves, large, strict=True)]
+        activations = [t for t, on in zip(operands, active, strict=True) if on and t.is_floating_point()]
+        with (
+            mode.casting(device.type),
+            torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
+            Counter() as counter,
+            _Watch(operands, activations) as watch,
+        ):
+            returned, structure = pytree.tree_flatten(call.run(operands, example.sizes))
+        results = [leaf for leaf in returned if isinstance(leaf, Tensor)]
+        pairs = zip(operands, leaves, large, strict=True)
+        effects = changed() or not all(is_large or same_values(now, then) for now, then, is_large in pairs)
+        gradients: list[Tensor | None] = [None] * len(leaves)
+        wanted = [slot for slot, leaf in enumerate(leaves) if leaf.requires_grad and not large[slot]]
+        ends = [place for place, result in enumerate(results) if result.requires_grad]
+        if cotangents and wanted and ends and not (effects or watch.strays):
+            given = cotangents(results)
+            found = torch.autograd.grad(
+                [results[place] for place in ends],
+                [leaves[slot] for slot in wanted],
+                [given[place] for place in ends],
+                allow_unused=True,
+            )
+            for slot, gradient in zip(wanted, found, strict=True):
+                gradients[slot] = torch.zeros_like(leaves[slot]) if gradient is None else gradient
+        backward_effects = changed()
+    for tensor in (*operands, *results):
+        saved.pop(tensor.untyped_storage()._cdata, None)
+    return Trial(
+        results,
+        structure,
+        constants_of(returned),
+        tuple(watch.calls),
+        watch.reads_activations,
+        watch.strays,
+        effects,
+        backward_effects,
+        gradients,
+        (float(counter.flops), float(sum(saved.values())), float(counter.written_bytes)),
+    )

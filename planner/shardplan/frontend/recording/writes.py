@@ -1,0 +1,83 @@
+"""What a recorded pass changes in place, and which such changes a graph can follow."""
+
+from collections.abc import Sequence
+
+from shardplan.frontend.recording.handles import Meta
+from shardplan.frontend.recording.inference import Inferred
+from shardplan.frontend.recording.tape import Kind, Step, Tape
+from shardplan.frontend.recording.templates import UnrecordableError
+
+
+class Writes:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.assigned: dict[int, int] = {}
+        """For each source whose `.data` was set, the new value."""
+        self.hidden: set[int] = set()
+        """Views of a source through `.data` or `detach`. What is written to them carries no gradient."""
+        self.statistics: set[int] = set()
+        """The buffers that a batch norm updates where it runs, unseen by the tape."""
+        self._hooks: list[tuple[int, Step]] = []
+
+    def note(self, name: str, operands: Sequence[int], found: Inferred, depends: int) -> tuple[int, ...]:
+        """Gives the operands that the call writes to."""
+        tape = self._tape
+        if "batch_norm" in name or "instance_norm" in name:
+            self._note_statistics(name, operands)
+            return ()
+        if not self.statistics.isdisjoint(operands):
+            raise UnrecordableError("reads a batch norm's statistics after it has run")
+        for slot, meta in found.writes:
+            self._check(operands[slot], meta, name, grad=found.mode.grad)
+        for slot, meta in found.writes:
+            value, storage = operands[slot], tape.storages[operands[slot]]
+            tape.depends[storage] |= depends
+            tape.written.add(storage)
+            for each in (value, storage) if meta.requires_grad else ():
+                tape.metas[each] = tape.metas[each]._replace(requires_grad=True)
+        return tuple([operands[slot] for slot, _ in found.writes])
+
+    def _note_statistics(self, name: str, operands: Sequence[int]) -> None:
+        tape = self._tape
+        for value in operands[1:]:
+            source = tape.sources.get(tape.storages[value])
+            if source and source.kind is not Kind.PARAMETER:
+                if (
+                    "instance" in name
+                    or source.kind is not Kind.BUFFER
+                    or tape.storages[value] in tape.written
+                ):
+                    raise UnrecordableError(
+                        "keeps running statistics other than in a batch norm's own buffers"
+                    )
+                self.statistics.add(value)
+
+    def _check(self, value: int, after: Meta, name: str, *, grad: bool) -> None:
+        tape = self._tape
+        before, storage = tape.metas[value], tape.storages[value]
+        if after[:2] != before[:2]:
+            raise UnrecordableError("changes a tensor's shape in place")
+        if after.requires_grad < before.requires_grad or (name == "requires_grad_" and value in tape.sources):
+            raise UnrecordableError("changes whether a tensor requires a gradient")
+        if any(tape.storages[step.entry.operands[0]] == storage for _, step in self._hooks):
+            raise UnrecordableError("changes a tensor in place after it has hooked its gradient")
+        if tape.metas[storage].requires_grad and not (grad and before.requires_grad):
+            raise UnrecordableError("changes a tensor that has a gradient, and hides that from autograd")
+
+    def hook(self, step: Step) -> None:
+        """A hook also acts on the gradient from the tensor's earlier readers, so it goes where the tensor was made."""
+        tape, (value,) = self._tape, step.entry.operands
+        entries = list(enumerate((each.entry for each in tape.steps), 1))
+        made = next((place for place, entry in entries if value in entry.results), 0)
+        changed = [
+            place
+            for place, entry in entries
+            if tape.storages[value] in map(tape.storages.__getitem__, entry.writes)
+        ]
+        self._hooks.append((max([made, *changed]), step))
+
+    def place_hooks(self) -> None:
+        """Once the tape is complete. A tensor's first hook runs first, so its step comes last."""
+        for place, step in sorted(self._hooks, key=lambda hook: -hook[0]):
+            self._tape.steps.insert(place, step)
+        self._hooks.clear()

@@ -1,0 +1,94 @@
+"""After a planned pass: gives the model's Python the values that it holds handles for, and makes its writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+from shardplan.frontend.recording.forward_pass import Owed
+from shardplan.frontend.recording.handles import Handle, become
+from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.recording.tape import Kind
+from shardplan.frontend.tracing import loss_of
+from shardplan.runtime.training.outputs import Output, Result, as_whole, guard_of, whole_tensor
+from shardplan.runtime.training.sharded_parameter import like
+from shardplan.runtime.training.shards import Shards
+
+EAGER_BYTES = 16 << 20
+"""So much of a call's outputs is gathered at once, the smallest first, so that one rank alone may read it."""
+
+
+def after_pass(
+    recorder: Recorder,
+    owed: Owed,
+    known: Mapping[int, Tensor],
+    returned: Any,
+    results: Sequence[Result],
+    shards: Shards,
+) -> None:
+    alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])
+    leaves = {leaf.value for leaf in pytree.tree_leaves(returned) if type(leaf) is Handle}
+    found = dict(zip(owed.planned, results[1:], strict=True))
+    if type(loss := loss_of(returned)) is Handle:
+        found[loss.value] = results[0]
+    state = {
+        t.value for module in recorder.model.modules() for t in module._buffers.values() if type(t) is Handle
+    }
+    values, room = dict(known), EAGER_BYTES
+    for value in sorted(found, key=lambda value: torch.Size(found[value].shape).numel()):
+        result = found[value]
+        if value not in alive:
+            _write(recorder, owed, {value: result.gather()}, shards)  # one at a time, since each is whole
+            continue
+        room -= torch.Size(result.shape).numel() * result.local.itemsize
+        is_output = value in leaves and torch.Size(result.shape).numel() != 1
+        values[value] = tensor = whole_tensor(
+            result, guard, lazy=is_output or (room < 0 and value not in state)
+        )
+        if room >= 0 and isinstance(tensor, Output):
+            tensor.gathered()
+        if value in leaves:
+            as_whole(tensor)
+    _write(recorder, owed, values, shards)
+    _fill(recorder, alive, values, leaves)
+
+
+def after_step(
+    recorder: Recorder,
+    owed: Owed,
+    known: Mapping[int, Tensor],
+    returned: Any,
+    loss: Tensor,
+    kept: Sequence[Tensor],
+    shards: Shards,
+) -> None:
+    values = {**known, **dict(zip(owed.planned, kept, strict=True))}
+    values |= {returned.value: loss} if type(returned) is Handle else {}
+    _write(recorder, owed, values, shards)
+    _fill(recorder, recorder.alive(), {value: tensor.detach() for value, tensor in values.items()}, set())
+
+
+def _fill(
+    recorder: Recorder, alive: Mapping[int, Handle], values: Mapping[int, Tensor], leaves: set[int]
+) -> None:
+    for value, handle in alive.items():
+        tensor = values[value]
+        if type(tensor) is Tensor and not tensor.requires_grad:
+            tensor = tensor.detach()  # the handle takes this object over
+        become(handle, as_whole(tensor) if value in leaves else tensor)
+
+
+@torch.no_grad()
+def _write(recorder: Recorder, owed: Owed, values: Mapping[int, Tensor], shards: Shards) -> None:
+    for target, value in owed.writes.items():
+        if value in values:
+            (kind, name, tensor), new = recorder.tape.sources[target], values[value].detach()
+            if kind is Kind.PARAMETER:
+                shards.write(name, new)
+            elif target in recorder.writes.assigned:
+                tensor.data = new.to(tensor.device, recorder.tape.metas[value].dtype, copy=True)
+            else:
+                tensor.copy_(like(tensor, new) if isinstance(tensor, DTensor) else new)

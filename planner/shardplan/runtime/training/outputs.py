@@ -1,0 +1,164 @@
+"""What a parallelized model returns: tensors that act as whole ones on every rank, and carry their gradients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.resharding import Layout, PathTable, shard_ranges
+from shardplan.runtime.collectives import run_steps
+from shardplan.runtime.groups import Groups
+from shardplan.runtime.training.edges import Edge, apply
+
+
+@dataclass(frozen=True)
+class Result:
+    """One output of a pass, as this rank has it."""
+
+    local: Tensor
+    """On a stage that does not make it, a placeholder of that shape."""
+    shape: tuple[int, ...]
+    layout: Layout
+    gradient_layout: Layout
+    paths: PathTable
+    groups: Groups
+    stage: int | None = None
+    """The one that has it, unless all do."""
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.layout.sharded or self.layout.pending) and self.stage is None
+
+    def gather(self) -> Tensor:
+        """On all ranks together. It has no gradient."""
+        whole, groups = Layout.replicated(len(self.shape)), self.groups
+        if self.stage not in (None, groups.stage):
+            return groups.from_stage(self.local.new_empty(self.shape), self.stage)
+        value = run_steps(
+            self.local.detach(), self.shape, self.layout, self.paths.steps(self.layout, whole), groups
+        )
+        return value if self.stage is None else groups.from_stage(value.contiguous(), self.stage)
+
+    def scatter(self, gradient: Tensor) -> Tensor:
+        """Every rank has the same gradient for the whole, so this moves nothing between them."""
+        whole = Layout.replicated(len(self.shape))
+        gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+        return run_steps(
+            gradient, self.shape, whole, self.paths.steps(whole, self.gradient_layout), self.groups
+        )
+
+
+class Whole(Tensor):
+    """A plain tensor that also answers to a DTensor's two ways of becoming one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def full_tensor(self) -> Tensor:
+        return self.view_as(self)
+
+    to_local = full_tensor
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
+
+def as_whole(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and tensor.dim():
+        tensor.__class__ = Whole
+    return tensor
+
+
+class Output(Whole):
+    """It is gathered when it is first used, so all ranks must use it. Whatever is computed from it is plain."""
+
+    _result: Result
+    _whole: Tensor | None
+
+    def gathered(self) -> Tensor:
+        if self._whole is None:
+            with torch.inference_mode(self.is_inference()), torch.no_grad():
+                self._whole = self._result.gather().contiguous().detach()
+        return self._whole
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map_only(Output, Output.gathered, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def to_local(self) -> Tensor:  # type: ignore[override]
+        """This rank's shard."""
+        result, groups = self._result, self._result.groups
+        if result.stage is not None or result.layout.pending:
+            bounds = shard_ranges(result.shape, result.layout, groups.mesh_shape, groups.rank)
+            return self[tuple(slice(*pair) for pair in bounds)]
+        back = result.paths.steps(result.layout, result.gradient_layout)
+        return Edge(result.shape, result.layout, (), result.layout, back, groups).cross(result.local)
+
+    def tolist(self) -> Any:
+        return self.gathered().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.gathered().data_ptr()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, local: Tensor, guard: Tensor | None, result: Result, lazy: bool) -> Tensor:
+        context.scatter = replace(result, local=local.new_empty(0)).scatter
+        if not lazy:
+            return result.gather().clone()
+        output = Tensor._make_wrapper_subclass(Output, result.shape, dtype=local.dtype, device=local.device)
+        output._result, output._whole = result, None
+        return output  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return context.scatter(gradient), None, None, None
+
+
+def whole_tensor(result: Result, guard: Tensor | None, *, lazy: bool) -> Tensor:
+    """A plain tensor now or, if `lazy`, an Output."""
+    tensor: Tensor = apply(_Gather, result.local, guard if result.local.requires_grad else None, result, lazy)
+    return tensor
+
+
+class _Guard(torch.autograd.Function):
+    """Autograd comes here whenever it is asked for a parameter's gradient, however that is done."""
+
+    @staticmethod
+    def forward(context: Any, *parameters: Tensor) -> Tensor:
+        context.count = len(parameters)
+        return torch.empty(0)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
+        refuse_partial_backward()
+        return (None,) * context.count  # type: ignore[no-any-return]
+
+
+def guard_of(parameters: Sequence[Tensor]) -> Tensor | None:
+    return apply(_Guard, *parameters) if torch.is_grad_enabled() else None
+
+
+def refuse_partial_backward() -> None:
+    if not torch.autograd._is_checkpoint_valid():
+        raise InputError(
+            "A parallelized model's parameters get their gradients from a plain backward(), not from "
+            "torch.autograd.grad or backward(inputs=...). Freeze those that should get none."
+        )
+    if torch.is_grad_enabled():
+        raise InputError("A parallelized model has no second derivatives, so create_graph must be False.")

@@ -1,0 +1,154 @@
+"""A parameter that stays the same object when it is sharded, with its hooks and attributes.
+
+Python cannot turn an object into a DTensor, so it becomes a tensor that holds one and passes for it.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import optimizer as optimizers
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
+from torch.utils import _pytree as pytree
+
+from shardplan.frontend.recording.handles import become
+from shardplan.frontend.recording.interception import recording
+from shardplan.runtime.training.outputs import as_whole
+
+
+class ShardedParameter(Tensor):
+    _sharded: DTensor
+    _is_param = True
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Inside a forward pass it is whole, as under FSDP, so code that looks for DTensors must find none."""
+        return torch.nn.Parameter if recording() else DTensor
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*map(_inner, args), **{key: _inner(value) for key, value in (kwargs or {}).items()})
+
+    _local_tensor = property(lambda self: self._sharded._local_tensor)
+    _spec = property(lambda self: self._sharded._spec)
+    device_mesh, placements = DTensor.device_mesh, DTensor.placements
+    to_local, full_tensor, redistribute = DTensor.to_local, DTensor.full_tensor, DTensor.redistribute
+
+    @property
+    def data(self) -> Any:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if has_torch_function_unary(self):
+            handle_torch_function(Tensor.data.__set__, (self,), self, value)  # type: ignore[attr-defined]
+        elif value is not self:
+            self._sharded.copy_(like(self, value.detach()))
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        return Tensor.register_hook(self, _on_whole_gradient(hook))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter containing:\n{self._sharded!r}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.nn.Parameter, (self._sharded, self.requires_grad)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return torch.nn.Parameter(self._sharded.clone(), self.requires_grad)
+
+
+def _inner(value: Any) -> Any:
+    if type(value) is list or type(value) is tuple:
+        return [_inner(item) for item in value]
+    return value._sharded if type(value) is ShardedParameter else value
+
+
+def like(parameter: Any, value: Tensor) -> Tensor:
+    """`value` in the parameter's layout. A plain one must be whole, and equal on all ranks."""
+    mesh, placements = parameter.device_mesh, parameter.placements
+    if isinstance(value, DTensor):
+        return value.redistribute(mesh, placements)
+    return distribute_tensor(value.detach().to(parameter.device), mesh, placements, src_data_rank=None)
+
+
+def shard(parameter: Any, sharded: DTensor, *, requires_grad: bool) -> None:
+    """Changes the parameter in place."""
+    _teach_optimizers()
+    made = Tensor._make_wrapper_subclass(
+        ShardedParameter,
+        sharded.shape,
+        dtype=sharded.dtype,
+        device=sharded.device,
+        requires_grad=requires_grad,
+    )
+    made._sharded = sharded
+    become(parameter, made)
+    if hooks := parameter._backward_hooks:
+        hooks.update({key: _on_whole_gradient(hook) for key, hook in hooks.items()})
+        parameter._backward_hooks = hooks
+    if parameter._post_accumulate_grad_hooks:
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def accumulate_gradient(parameter: Any, gradient: Tensor) -> None:
+    """As autograd would, hooks included."""
+    for hook in list((parameter._backward_hooks or {}).values()):
+        gradient = gradient if (changed := hook(gradient)) is None else changed
+    parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+    for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+        with implicit_replication():
+            hook(parameter)
+
+
+class _Gathering(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map_only(DTensor, lambda t: t.detach().full_tensor(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_whole_gradient(hook: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
+    """The hook sees what it would in plain PyTorch, also of the parameters that it reads."""
+
+    def on_shards(gradient: Any) -> Any:
+        if gradient is None:
+            return None
+        whole = as_whole(gradient.full_tensor())
+        with _Gathering():
+            changed = hook(whole)
+        return like(gradient, whole if changed is None else changed)
+
+    return on_shards
+
+
+def shard_state(optimizer: torch.optim.Optimizer) -> None:
+    """Some have state from before `parallelize`, as Adagrad does from its constructor."""
+    for parameter, state in (
+        list(optimizer.state.items()) if isinstance(optimizer, torch.optim.Optimizer) else ()
+    ):
+        if parameter.is_meta:  # another stage's
+            del optimizer.state[parameter]
+        for key, value in state.items() if type(parameter) is ShardedParameter else ():
+            if type(value) is Tensor and value.shape == parameter.shape and key != "step":
+                state[key] = like(parameter, value.to(parameter.dtype))
+
+
+@cache
+def _teach_optimizers() -> None:
+    seen: WeakSet[torch.optim.Optimizer] = WeakSet()
+
+    def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer not in seen and any(
+            type(parameter) is ShardedParameter for parameter in optimizer.state
+        ):
+            shard_state(optimizer)
+        seen.add(optimizer)
+
+    optimizers.register_optimizer_step_pre_hook(before_step)
+    optimizers._foreach_supported_types.append(ShardedParameter)  # type: ignore[arg-type]

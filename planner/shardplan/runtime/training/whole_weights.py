@@ -1,0 +1,115 @@
+"""Whole values for a recorded pass: of what its Python reads, and of the weights if it goes on eagerly."""
+
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.handles import Meta
+from shardplan.frontend.recording.tape import Kind, Source
+from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.in_step import Point, meet
+from shardplan.runtime.training.outputs import refuse_partial_backward
+from shardplan.runtime.training.shards import Shards
+
+
+class WholeWeights:
+    """The host of one pass. As under FSDP, a weight is gathered for each use, and again for backward.
+
+    Every rank computes the whole batch, so each cuts its shard out of the gradient that it has.
+    """
+
+    def __init__(self, shards: Shards, stack: ExitStack, allow: Callable[[Obstacle], None]) -> None:
+        """`stack` ends with the pass. `allow` raises if it may not go on eagerly."""
+        self._shards, self._stack, self._allow = shards, stack, allow
+        self.obstacle: Obstacle | None = None
+        self.reads_inputs = self.has_met = False
+        self._tokens: dict[str, Tensor] = {}
+        self._gathered: dict[int, Tensor] = {}
+        self._names: weakref.WeakKeyDictionary[Any, tuple[str, Meta]] = weakref.WeakKeyDictionary()
+
+    def _meet(self, name: str) -> None:
+        meet(Point.GATHERING, zlib.crc32(name.encode()), self._shards.device, f"reads '{name}'")
+
+    def whole(self, source: Source, meta: Meta) -> Tensor:
+        self.reads_inputs |= source.kind is Kind.INPUT
+        tensor = source.tensor
+        if source.kind is not Kind.PARAMETER and not isinstance(tensor, DTensor):
+            return tensor.detach().to(self._shards.device)
+        if source.kind is Kind.PARAMETER:
+            self._meet(source.name)
+            return self._shards.gather(source.name, meta.dtype)
+        if id(tensor) not in self._gathered:
+            self._meet(source.name)
+            self._gathered[id(tensor)] = tensor.detach().full_tensor()  # type: ignore[attr-defined]
+        return self._gathered[id(tensor)]
+
+    def go_eager(self, obstacle: Obstacle) -> None:
+        if not self.has_met:
+            meet(Point.EAGER, 0, self._shards.device, "goes on eagerly")
+        self.has_met = True
+        self._allow(obstacle)
+        self.obstacle = obstacle
+        self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda make: make()))
+
+    def weight(self, source: Source, meta: Meta) -> Tensor:
+        name = source.name
+        self._meet(name)
+        copy = self._shards.gather(name, meta.dtype)
+        self._names[copy.untyped_storage()] = name, meta
+        if not meta.requires_grad or not torch.is_grad_enabled():
+            return copy
+        if name not in self._tokens:
+            deliver = partial(self._shards.deliver_whole, name)
+            self._tokens[name] = apply(_Deliver, source.tensor, copy, deliver)
+        tied: Tensor = apply(_Use, self._tokens[name], copy)
+        return tied
+
+    def wrote(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) is Tensor and (found := self._names.get(tensor.untyped_storage())):
+                name, meta = found
+                self._shards.write(name, tensor.detach().as_strided(meta.shape, meta.stride, 0))
+
+    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        if not is_plain or not (found := self._names.get(tensor.untyped_storage())):
+            kept = tensor.detach()
+            return lambda: kept
+        view, gather = (tensor.shape, tensor.stride(), tensor.storage_offset()), self._shards.gather
+        return lambda: gather(found[0], found[1].dtype).as_strided(*view)
+
+
+class _Deliver(torch.autograd.Function):
+    """Where the gradients of all uses of a weight meet."""
+
+    @staticmethod
+    def forward(context: Any, parameter: Tensor, copy: Tensor, deliver: Callable[[Tensor], None]) -> Tensor:
+        context.deliver = deliver
+        context.set_materialize_grads(False)
+        return copy.new_empty(()).expand(copy.shape)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        refuse_partial_backward()
+        if gradient is not None:
+            context.deliver(gradient)
+        return None, None, None
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, token: Tensor, copy: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return copy.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None

@@ -1,0 +1,411 @@
+"""Things that people do in and around a model, as parts from which small models and their loops are composed."""
+
+import functools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+WIDTH, SEQ, BATCH, VOCAB, DEPTH = 12, 5, 8, 11, 4
+STEPS = 0
+"""A global that forward counts up."""
+SETTINGS = {"gain": 1.0}
+
+
+def nothing(*args):
+    return None
+
+
+@dataclass(frozen=True)
+class Habit:
+    """Each function gets the module where the habit lives: a layer, or the whole model."""
+
+    forward: Callable = lambda module, h: h
+    build: Callable = nothing
+    parallelized: Callable = nothing
+    """Runs after `parallelize`."""
+    each_step: Callable = nothing
+    loss: Callable = lambda module, out: 0
+    """What the loop adds to the loss."""
+    needs_outputs: bool = False
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, scale):
+        context.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -context.scale * gradient, None
+
+
+class Round(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return (x * 4 + 0.123).round() / 4
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+class Normalising(torch.autograd.Function):
+    """Its backward mixes samples, and its forward does not."""
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return 0.1 * gradient / (gradient.norm() + 1e-9)
+
+
+class Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        positive = x > 0
+        context.mark_non_differentiable(positive)
+        return positive, x * weight, x + 1
+
+    @staticmethod
+    def backward(context, _, first, second):
+        x, weight = context.saved_tensors
+        return 2 * first * weight + second, (first * x).sum((0, 1))
+
+
+class Clipping(torch.autograd.Function):
+    @staticmethod
+    def forward(context, weight):
+        return weight * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-0.01, 0.01)
+
+
+class InNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return torch.from_numpy(np.sin(x.detach().numpy()))
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0].cos()
+
+
+rounded = Round.apply
+
+
+def setting(**attributes):
+    def build(module):
+        for name, value in attributes.items():
+            setattr(module, name, value() if callable(value) else value)
+
+    return build
+
+
+def buffer(name, *shape, value=0.0):
+    return lambda module: module.register_buffer(name, torch.full(shape, value))
+
+
+def weight(name, *, trained=True):
+    return lambda module: setattr(module, name, nn.Parameter(torch.linspace(0.5, 1.5, WIDTH), trained))
+
+
+def hooked(hook):
+    def forward(module, h):
+        result = h + 0.5 * h.sin()  # a reader from before the hook
+        if h.requires_grad:
+            h.register_hook(functools.partial(hook, module))
+        return result + 0.1 * h
+
+    return forward
+
+
+def counted(module, h):
+    module.count += 1
+    return h * min(1.0, module.count / 3)
+
+
+def counted_globally(module, h):
+    global STEPS
+    STEPS += 1
+    return h + 0.01 * STEPS
+
+
+def counted_in_a_buffer(module, h):
+    module.ticks += 1
+    return h * 0.5 if module.ticks > 1 else h / module.ticks
+
+
+def assigned(module, h):
+    module.centre = 0.5 * module.centre + 0.5 * h.detach().mean((0, 1))
+    return h
+
+
+def assigned_through_data(module, h):
+    module.middle.data = 0.5 * module.middle.data + 0.5 * h.mean((0, 1))
+    return h - module.middle
+
+
+def written_through_data(module, h):
+    module.level.data.mul_(0.5).add_(h.mean((0, 1)), alpha=0.5)
+    return h - module.level
+
+
+def written_without_gradients(module, h):
+    result = h / (1 + module.peak.clone())
+    with torch.no_grad():
+        module.peak.copy_(torch.maximum(module.peak, h.abs().amax()))
+    return result
+
+
+def teacher_in_forward(module, h):
+    module.teacher.data.lerp_(module.up.weight.data[0], 0.25)
+    return h * module.teacher
+
+
+def teacher_assigned(module, h):
+    module.tutor.data = module.tutor.data * 0.9 + module.up.weight.data[1] * 0.1
+    return h * module.tutor
+
+
+def clamped_weight(module, h):
+    module.bounded.data.clamp_(0.7, 1.2)
+    return h * module.bounded
+
+
+def numpy_mask(module, h):
+    return h * torch.from_numpy(np.random.rand(h.shape[0], h.shape[1], 1) > 0.3)
+
+
+def logged(module, h):
+    module.log.append(h.abs().mean().item())
+    return h
+
+
+def kept(module, h):
+    module.seen = {"rows": h.detach()[:, 0], "mean": h.detach().mean()}
+    return h
+
+
+def stashed(module, h):
+    module.penalty = h.square().mean()
+    return h
+
+
+def picked_rows(module, h):
+    flat = h.reshape(-1, WIDTH)
+    rows = (flat.argmax(-1) % 2 == 0).nonzero()[:, 0]
+    return flat.index_add(0, rows, module.extra(flat[rows]).tanh()).view_as(h)
+
+
+def rarely_used(module, h):
+    return module.spare(h) if torch.isnan(h).any() else h
+
+
+def masked_in_place(module, h):
+    h = h.clone()
+    h[:, 0] = 0
+    h[h > 1] = 1.0
+    return h
+
+
+def cached(module, h):
+    if module.table is None or module.table.shape[0] < h.shape[1]:
+        module.table = torch.arange(h.shape[1]).float().cos()[:, None]
+    return h + module.table[: h.shape[1]]
+
+
+def with_input_gradient(module, h):
+    if not h.requires_grad:
+        return h
+    (slope,) = torch.autograd.grad(module.up(h).tanh().sum(), h, create_graph=True)
+    return h + 0.1 * slope
+
+
+def seeded_noise(module, h):
+    return h + 0.1 * torch.randn(h.shape, generator=module.generator)
+
+
+def hook_weight(module):
+    module.up.weight.register_hook(lambda gradient: gradient * torch.arange(WIDTH) / gradient.norm() / 50)
+
+
+def hook_after(module):
+    if not module.up.bias.is_meta:
+        module.up.bias.register_hook(lambda gradient: gradient * (torch.arange(WIDTH) % 2))
+
+
+def late_hook(module, step):
+    if step == 1:
+        module.handle = module.up.register_forward_hook(lambda _, args, result: result * 0.5)
+    elif step == 2:
+        module.handle.remove()
+
+
+@torch.no_grad()
+def move_teacher(module, step):
+    module.guide.add_(0.001)
+
+
+def freeze(module, step):
+    module.up.requires_grad_(step != 1)
+
+
+HABITS = {
+    "gradient reversal": Habit(
+        lambda m, h: Reverse.apply(h, m.alpha), setting(alpha=0.5), each_step=lambda m, n: setattr(m, "alpha", 0.5 + n)
+    ),
+    "straight-through by an alias": Habit(lambda m, h: rounded(h)),
+    "straight-through weight": Habit(lambda m, h: h * Round.apply(m.coarse), weight("coarse")),
+    "backward that mixes samples": Habit(lambda m, h: h + Normalising.apply(h)),
+    "function of several results": Habit(
+        lambda m, h: (lambda flag, a, b: a * flag + b)(*Gated.apply(h, m.gate)), weight("gate")
+    ),
+    "clipped weight gradient": Habit(lambda m, h: h * Clipping.apply(m.clipped), weight("clipped")),
+    "function in numpy": Habit(lambda m, h: InNumpy.apply(h)),
+    "tensor hook": Habit(hooked(lambda m, gradient: 0.1 * gradient)),
+    "tensor hook that clamps": Habit(hooked(lambda m, gradient: gradient.clamp(-1e-3, 1e-3))),
+    "tensor hook that logs": Habit(hooked(lambda m, g: m.norms.append(g.norm().item())), setting(norms=list)),
+    "module backward hook": Habit(
+        build=lambda m: m.up.register_full_backward_hook(lambda _, into, out: (None if into[0] is None else 0.1 * into[0],))
+    ),
+    "module backward pre-hook added later": Habit(
+        parallelized=lambda m: m.up.register_full_backward_pre_hook(lambda _, out: (2 * out[0],))
+    ),
+    "forward hook": Habit(build=lambda m: m.up.register_forward_hook(lambda _, args, result: result.sin())),
+    "pre-hook added later": Habit(parallelized=lambda m: m.up.register_forward_pre_hook(lambda _, args: args[0] * 2)),
+    "hook added and removed": Habit(each_step=late_hook),
+    "counter": Habit(counted, setting(count=0)),
+    "global counter": Habit(counted_globally),
+    "counter in a buffer": Habit(counted_in_a_buffer, buffer("ticks", value=0)),
+    "annealed attribute": Habit(
+        lambda m, h: h / m.temperature,
+        setting(temperature=2.0),
+        each_step=lambda m, n: setattr(m, "temperature", 2.0 * 0.8**n),
+    ),
+    "global setting": Habit(
+        lambda m, h: h * SETTINGS["gain"], each_step=lambda m, n: SETTINGS.update(gain=1 + n / 4)
+    ),
+    "tensor attribute": Habit(
+        lambda m, h: h + m.offset,
+        setting(offset=lambda: torch.zeros(WIDTH)),
+        each_step=lambda m, n: m.offset.add_(0.1),
+    ),
+    "swapped activation": Habit(
+        lambda m, h: m.act(h), setting(act=nn.Tanh), each_step=lambda m, n: setattr(m, "act", nn.SiLU() if n else m.act)
+    ),
+    "random branch": Habit(lambda m, h: h.tanh() if random.random() < 0.5 else h * 0.9),
+    "numpy number": Habit(lambda m, h: h * np.random.uniform(0.5, 1.5)),
+    "numpy mask": Habit(numpy_mask),
+    "layer drop": Habit(lambda m, h: h if torch.rand(()) < 0.5 else h + m.up(h).tanh()),
+    "own generator": Habit(seeded_noise, setting(generator=lambda: torch.Generator().manual_seed(1))),
+    "assigned buffer": Habit(assigned, buffer("centre", WIDTH)),
+    "buffer assigned through data": Habit(assigned_through_data, buffer("middle", WIDTH)),
+    "buffer written through data": Habit(written_through_data, buffer("level", WIDTH)),
+    "running maximum": Habit(written_without_gradients, buffer("peak")),
+    "batch norm": Habit(lambda m, h: m.norm(h.mT).mT, setting(norm=lambda: nn.BatchNorm1d(WIDTH, momentum=None))),
+    "teacher written in forward": Habit(teacher_in_forward, weight("teacher", trained=False)),
+    "teacher assigned in forward": Habit(teacher_assigned, weight("tutor", trained=False)),
+    "teacher moved by the loop": Habit(
+        lambda m, h: h * m.guide, weight("guide", trained=False), each_step=move_teacher
+    ),
+    "weight clamped in forward": Habit(clamped_weight, weight("bounded")),
+    "branch on values": Habit(lambda m, h: h / 2 if h.abs().max() > 1.5 else h + 0.1),
+    "logged number": Habit(logged, setting(log=list)),
+    "kept activations": Habit(kept),
+    "stashed penalty": Habit(stashed, loss=lambda m, out: 0.3 * m.penalty, needs_outputs=True),
+    "rows picked by value": Habit(picked_rows, setting(extra=lambda: nn.Linear(WIDTH, WIDTH))),
+    "weight that is never used": Habit(rarely_used, setting(spare=lambda: nn.Linear(WIDTH, WIDTH))),
+    "masks in place": Habit(masked_in_place),
+    "cached table": Habit(cached, setting(table=None)),
+    "linspace": Habit(lambda m, h: h * torch.linspace(0.0, 1.0, WIDTH) + torch.logspace(-2, -1, h.shape[1])[:, None]),
+    "sizes as numbers": Habit(lambda m, h: h * len(h) / h.shape[0] + 1 / h.shape[1] ** 0.5),
+    "checkpoint": Habit(lambda m, h: h + checkpoint(m.up, h, use_reentrant=False).tanh()),
+    "reentrant checkpoint": Habit(lambda m, h: h + checkpoint(lambda x: m.up(x).tanh(), h, use_reentrant=True)),
+    "gradient inside forward": Habit(with_input_gradient),
+    "complex numbers": Habit(lambda m, h: torch.fft.irfft(torch.fft.rfft(h) * 0.5, WIDTH)),
+    "weight hook set before": Habit(build=hook_weight),
+    "weight hook set afterwards": Habit(parallelized=hook_after),
+    "frozen for a step": Habit(each_step=freeze),
+    "z-loss in the loop": Habit(loss=lambda m, out: out["logits"].logsumexp(-1).square().mean(), needs_outputs=True),
+    "distillation in the loop": Habit(
+        loss=lambda m, out: functional.mse_loss(out["hidden"], torch.ones(BATCH, SEQ, WIDTH)), needs_outputs=True
+    ),
+    "auxiliary loss in the loop": Habit(loss=lambda m, out: 0.5 * out["aux"], needs_outputs=True),
+}
+
+
+class Site(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.habits = nn.Linear(WIDTH, WIDTH), []
+
+    def indulge(self, h):
+        for name in self.habits:
+            h = HABITS[name].forward(self, h)
+        return h
+
+
+class Layer(Site):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.indulge(self.up(x).tanh()))
+
+
+class Composed(Site):
+    def __init__(self, placed):
+        """`placed` has pairs of a habit's name and a layer's number, or None for the model's own forward."""
+        torch.manual_seed(0)
+        super().__init__()
+        self.embed = nn.Embedding(VOCAB, WIDTH)
+        self.layers = nn.ModuleList(Layer() for _ in range(DEPTH))
+        self.head, self.side = nn.Linear(WIDTH, VOCAB), nn.Linear(WIDTH, 1)
+        for name, number in placed:
+            self.site(number).habits.append(name)
+            HABITS[name].build(self.site(number))
+
+    def site(self, number):
+        return self if number is None else self.layers[number]
+
+    def forward(self, tokens, labels):
+        hidden = x = self.embed(tokens)
+        for number, layer in enumerate(self.layers):
+            x = layer(x)
+            hidden = x if number == 0 else hidden
+        logits = self.head(self.indulge(self.up(x)))
+        loss = functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return {"loss": loss, "logits": logits, "hidden": hidden, "aux": self.side(x).square().mean()}
+
+
+def inputs(step):
+    tokens, labels = torch.randint(VOCAB, (2, BATCH, SEQ), generator=torch.Generator().manual_seed(step))
+    labels[:3, 1:] = -100
+    return {"tokens": tokens.clone(), "labels": labels.clone()}
+
+
+def reset():
+    global STEPS
+    STEPS = 0
+    SETTINGS.update(gain=1.0)
+    random.seed(1)
+    np.random.seed(1)
+    torch.manual_seed(1)
