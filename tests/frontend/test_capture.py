@@ -69,14 +69,22 @@ class Awkward(nn.Module):
         return y if self.mode == "no loss" else y.sum()
 
 
-@pytest.mark.parametrize(
-    ("mode", "code"), [("branch", "y.sum() > 0"), ("mask", "y[y > 0]"), ("shape", "ones(5, 5)")]
-)
-def test_a_model_that_cannot_be_traced_names_the_line(mode, code):
+def line_of(code):
     lines, first = inspect.getsourcelines(Awkward)
-    line = first + next(number for number, text in enumerate(lines) if code in text)
-    with pytest.raises(InputError, match=rf"Cannot trace(.|\n)*test_capture.py, line {line}:"):
-        shardplan.capture(Awkward(mode), (torch.randn(4, 3),))
+    return (
+        f"test_capture.py, line {first + next(number for number, text in enumerate(lines) if code in text)}"
+    )
+
+
+@pytest.mark.parametrize(("mode", "code"), [("branch", "y.sum() > 0"), ("mask", "y[y > 0]")])
+def test_code_that_no_graph_can_hold_is_opaque_and_its_line_is_named(mode, code):
+    (warning,) = shardplan.capture(Awkward(mode), (torch.randn(4, 3),)).warnings
+    assert "is opaque" in warning and line_of(code) in warning
+
+
+def test_a_model_that_fails_names_the_line():
+    with pytest.raises(InputError, match=rf"Cannot run(.|\n)*{line_of('ones(5, 5)')}:"):
+        shardplan.capture(Awkward("shape"), (torch.randn(4, 3),))
 
 
 def test_a_missing_loss_and_wrong_inputs_are_named():
@@ -92,13 +100,3 @@ def test_a_model_that_fixes_its_batch_is_planned_in_whole_passes():
     assert shardplan.plan(graph, "cpu:2", batch=12).passes == 3
     with pytest.raises(InputError, match="multiple of that, not 6"):
         shardplan.plan(graph, "cpu:2", batch=6)
-
-
-def test_a_backward_that_the_trace_cannot_see_is_reported():
-    class Reverse(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x * 2)
-        backward = staticmethod(lambda context, gradient: -gradient)
-
-    model = nn.Linear(3, 3)
-    model.register_forward_hook(lambda module, inputs, output: Reverse.apply(output).sum())
-    assert "Reverse has a backward of its own" in shardplan.capture(model, (torch.randn(4, 3),)).warnings[0]

@@ -15,6 +15,7 @@ from shardplan import Graph, InputError
 from shardplan.api import graph_of
 from shardplan.frontend import huggingface
 from shardplan.frontend.configs import clean_config, preset_config
+from shardplan.frontend.hf_experts import activation_of
 from shardplan.graph import experts
 from shardplan.graph.lora import with_lora
 from shardplan.graph.lora_settings import Lora
@@ -126,9 +127,8 @@ def test_other_families(name, monkeypatch):
     assert_equals_model(graph, model, zoo.inputs(name, 3, 9), batch=3, seq=9)
 
 
-def test_experts_of_another_form_are_refused_by_name():
-    with pytest.raises(InputError, match=r"'model.layers.0.mlp.experts' \(GptOssExperts\) have biases"):
-        graph_of(small_config("gpt_oss"))
+def test_experts_of_another_form_are_opaque():
+    assert "'model.layers.0.mlp.experts' is opaque" in graph_of(small_config("gpt_oss"), seq=8).warnings[0]
     gates = [
         lambda both: functional.silu(both.chunk(2, -1)[0].clamp(max=100)) * both.chunk(2, -1)[1],
         lambda both: functional.silu(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1].clamp(min=-100),
@@ -138,10 +138,8 @@ def test_experts_of_another_form_are_refused_by_name():
     model = zoo.model("mixtral")
     for gate in gates:
         model.model.layers[1].mlp.experts._apply_gate = gate
-        with pytest.raises(
-            InputError, match=r"'model.layers.1.mlp.experts'.* a gate or an activation of their"
-        ):
-            shardplan.capture(model, zoo.inputs("mixtral"))
+        assert activation_of(model.model.layers[1].mlp.experts) is None
+    assert activation_of(model.model.layers[0].mlp.experts) == "silu"
 
 
 @pytest.mark.parametrize(
@@ -271,7 +269,6 @@ def test_what_mixes_flat_tokens_stays_flat():
         lambda x, first: x if (first == 0).any() else -x,
     ],
 )
-def test_routing_that_cannot_be_traced_names_the_module_and_the_way_out(pick):
+def test_routing_that_no_graph_can_hold_makes_its_module_opaque(pick):
     model = with_routing(lambda self, x: x + pick(x, self.router(x).argmax(-1)))
-    with pytest.raises(InputError, match=r"If 'layers\.1' sends tokens to experts.*shardplan\.apply_experts"):
-        shardplan.capture(model, tokens())
+    assert list(shardplan.capture(model, tokens()).origin["opaque"]) == ["layers.1"]

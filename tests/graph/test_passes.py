@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardplan
-from shardplan.frontend.capture import raw_graph
+from shardplan.frontend.capture import capture_module, raw_graph
 from shardplan.graph import passes, projections, spelling
 from shardplan.graph.dtypes import ITEMSIZE, promote
 from shardplan.graph.operators import has_rule
@@ -47,7 +47,7 @@ def assert_same_as(model, graph, inputs, tolerance=1e-5):
 def kinds(function):
     """The operators between the linear layer and the loss, once the graph is shown to equal the model."""
     model, x = Wrapped(function), torch.randn(4, 5, 6, generator=torch.Generator().manual_seed(1))
-    graph = shardplan.capture(model, (x,))
+    graph = capture_module(model, (x,))
     assert_same_as(model, graph, {"x": x})
     return [node.kind for node in graph.nodes if not node.is_source][1:-2], graph
 
@@ -77,7 +77,7 @@ def test_assertions_and_checks_are_removed():
     def checked(model, x):
         torch._assert_async((x == x).all())
         torch._check(x.shape[0] < 1000)
-        return x.to(torch.float32)
+        return x.to(x.device)
 
     found, graph = kinds(checked)
     assert found == []

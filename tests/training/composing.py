@@ -36,7 +36,12 @@ def random_case(seed):
     placed = tuple((name, rng.choice(places)) for name in rng.sample(sorted(HABITS), rng.randint(1, 4)))
     recipe = rng.choice([*RECIPES, "replicate=2", "tp=2,sp=1", "shard=2,zero=1"])
     return Case(
-        placed, recipe, rng.random() < 0.5, rng.choice([2, 4]), rng.choice(["none", "full"]), rng.random() < 0.7
+        placed,
+        recipe,
+        rng.random() < 0.5,
+        rng.choice([2, 4]),
+        rng.choice(["none", "full"]),
+        rng.random() < 0.7,
     )
 
 
@@ -53,7 +58,7 @@ def plan_for(case):
 
 
 def train(case, plan):
-    """What a loop can see after each step."""
+    """What a loop can see after each step, and whether the last was eager."""
     model, seen = Composed(case.placed), []
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
     placed = [(HABITS[name], model.site(number)) for name, number in case.placed]
@@ -82,7 +87,7 @@ def train(case, plan):
         for number, (_, site) in enumerate(placed):
             shown |= {f"{key} {number}": _copied(vars(site)[key]) for key in OBSERVED if key in vars(site)}
         seen.append(shown)
-    return seen
+    return seen, bool(plan) and model._runner.live.engine is None
 
 
 def _copied(value):
@@ -98,13 +103,13 @@ def _tensors(model, plan, of):
 def outcome(case):
     """On all ranks: `right`, or `wrong`, `refused` or `crashed` with the details."""
     with warnings.catch_warnings(action="ignore"):
-        expected = train(case, None)
+        expected, _ = train(case, None)
         try:
             plans = [_or_error(plan_for, case) if dist.get_rank() == 0 else None]
             dist.broadcast_object_list(plans)
             if isinstance(plans[0], Exception):
                 raise plans[0]
-            got = train(case, plans[0])
+            got, was_eager = train(case, plans[0])
         except shardplan.ShardplanError:
             return f"refused: {traceback.format_exc()}"
         except Exception:
@@ -114,7 +119,7 @@ def outcome(case):
     except AssertionError as error:
         verdict = f"wrong: {error}"
     else:
-        verdict = "right"
+        verdict = "right, eagerly" if was_eager else "right"
     return max(gathered(verdict))
 
 

@@ -8,13 +8,15 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from shardplan.runtime.training import dispatch, edges, executor, pipeline, trips
+from shardplan.runtime.training import dispatch, edges, executor, local_opaque, pipeline, trips
 from shardplan.runtime.validation import ties
 
 
 def install(fault):
     """Faults that stop a rank strike rank 1."""
     run_steps = edges.run_steps
+    if fault == "custom backward halved":
+        local_opaque._Leave.backward = staticmethod(lambda context, gradient: (gradient * 0.5, None))
 
     def faulty(local, shape, source, steps, groups):
         kinds = [step.kind for step in steps]

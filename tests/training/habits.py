@@ -269,7 +269,9 @@ def freeze(module, step):
 
 HABITS = {
     "gradient reversal": Habit(
-        lambda m, h: Reverse.apply(h, m.alpha), setting(alpha=0.5), each_step=lambda m, n: setattr(m, "alpha", 0.5 + n)
+        lambda m, h: Reverse.apply(h, m.alpha),
+        setting(alpha=0.5),
+        each_step=lambda m, n: setattr(m, "alpha", 0.5 + n),
     ),
     "straight-through by an alias": Habit(lambda m, h: rounded(h)),
     "straight-through weight": Habit(lambda m, h: h * Round.apply(m.coarse), weight("coarse")),
@@ -283,13 +285,17 @@ HABITS = {
     "tensor hook that clamps": Habit(hooked(lambda m, gradient: gradient.clamp(-1e-3, 1e-3))),
     "tensor hook that logs": Habit(hooked(lambda m, g: m.norms.append(g.norm().item())), setting(norms=list)),
     "module backward hook": Habit(
-        build=lambda m: m.up.register_full_backward_hook(lambda _, into, out: (None if into[0] is None else 0.1 * into[0],))
+        build=lambda m: m.up.register_full_backward_hook(
+            lambda _, into, out: (None if into[0] is None else 0.1 * into[0],)
+        )
     ),
     "module backward pre-hook added later": Habit(
         parallelized=lambda m: m.up.register_full_backward_pre_hook(lambda _, out: (2 * out[0],))
     ),
     "forward hook": Habit(build=lambda m: m.up.register_forward_hook(lambda _, args, result: result.sin())),
-    "pre-hook added later": Habit(parallelized=lambda m: m.up.register_forward_pre_hook(lambda _, args: args[0] * 2)),
+    "pre-hook added later": Habit(
+        parallelized=lambda m: m.up.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    ),
     "hook added and removed": Habit(each_step=late_hook),
     "counter": Habit(counted, setting(count=0)),
     "global counter": Habit(counted_globally),
@@ -308,7 +314,9 @@ HABITS = {
         each_step=lambda m, n: m.offset.add_(0.1),
     ),
     "swapped activation": Habit(
-        lambda m, h: m.act(h), setting(act=nn.Tanh), each_step=lambda m, n: setattr(m, "act", nn.SiLU() if n else m.act)
+        lambda m, h: m.act(h),
+        setting(act=nn.Tanh),
+        each_step=lambda m, n: setattr(m, "act", nn.SiLU() if n else m.act),
     ),
     "random branch": Habit(lambda m, h: h.tanh() if random.random() < 0.5 else h * 0.9),
     "numpy number": Habit(lambda m, h: h * np.random.uniform(0.5, 1.5)),
@@ -319,7 +327,9 @@ HABITS = {
     "buffer assigned through data": Habit(assigned_through_data, buffer("middle", WIDTH)),
     "buffer written through data": Habit(written_through_data, buffer("level", WIDTH)),
     "running maximum": Habit(written_without_gradients, buffer("peak")),
-    "batch norm": Habit(lambda m, h: m.norm(h.mT).mT, setting(norm=lambda: nn.BatchNorm1d(WIDTH, momentum=None))),
+    "batch norm": Habit(
+        lambda m, h: m.norm(h.mT).mT, setting(norm=lambda: nn.BatchNorm1d(WIDTH, momentum=None))
+    ),
     "teacher written in forward": Habit(teacher_in_forward, weight("teacher", trained=False)),
     "teacher assigned in forward": Habit(teacher_assigned, weight("tutor", trained=False)),
     "teacher moved by the loop": Habit(
@@ -334,18 +344,25 @@ HABITS = {
     "weight that is never used": Habit(rarely_used, setting(spare=lambda: nn.Linear(WIDTH, WIDTH))),
     "masks in place": Habit(masked_in_place),
     "cached table": Habit(cached, setting(table=None)),
-    "linspace": Habit(lambda m, h: h * torch.linspace(0.0, 1.0, WIDTH) + torch.logspace(-2, -1, h.shape[1])[:, None]),
+    "linspace": Habit(
+        lambda m, h: h * torch.linspace(0.0, 1.0, WIDTH) + torch.logspace(-2, -1, h.shape[1])[:, None]
+    ),
     "sizes as numbers": Habit(lambda m, h: h * len(h) / h.shape[0] + 1 / h.shape[1] ** 0.5),
     "checkpoint": Habit(lambda m, h: h + checkpoint(m.up, h, use_reentrant=False).tanh()),
-    "reentrant checkpoint": Habit(lambda m, h: h + checkpoint(lambda x: m.up(x).tanh(), h, use_reentrant=True)),
+    "reentrant checkpoint": Habit(
+        lambda m, h: h + checkpoint(lambda x: m.up(x).tanh(), h, use_reentrant=True)
+    ),
     "gradient inside forward": Habit(with_input_gradient),
     "complex numbers": Habit(lambda m, h: torch.fft.irfft(torch.fft.rfft(h) * 0.5, WIDTH)),
     "weight hook set before": Habit(build=hook_weight),
     "weight hook set afterwards": Habit(parallelized=hook_after),
     "frozen for a step": Habit(each_step=freeze),
-    "z-loss in the loop": Habit(loss=lambda m, out: out["logits"].logsumexp(-1).square().mean(), needs_outputs=True),
+    "z-loss in the loop": Habit(
+        loss=lambda m, out: out["logits"].logsumexp(-1).square().mean(), needs_outputs=True
+    ),
     "distillation in the loop": Habit(
-        loss=lambda m, out: functional.mse_loss(out["hidden"], torch.ones(BATCH, SEQ, WIDTH)), needs_outputs=True
+        loss=lambda m, out: functional.mse_loss(out["hidden"], torch.ones(BATCH, SEQ, WIDTH)),
+        needs_outputs=True,
     ),
     "auxiliary loss in the loop": Habit(loss=lambda m, out: 0.5 * out["aux"], needs_outputs=True),
 }

@@ -58,7 +58,6 @@ def initialised(model, seed=0):
     empty = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta]
     with initialiser.hiding():
         found = {name: initialiser.whole(name, tensor) for name, tensor in empty}
-    initialiser.warn()
     return found
 
 
@@ -106,7 +105,7 @@ def test_what_only_a_constructor_knows_is_kept_refused_or_warned_of():
     assert list(initialised(model)) == ["fc.weight", "fc.bias"]
     assert not torch.equal(initialised(model)["fc.bias"], initialised(model, seed=1)["fc.bias"])
     nn.init.zeros_(model.fc.weight)
-    with pytest.warns(UserWarning, match=r"'fc\.weight'"):
+    with pytest.raises(InputError, match=r"'fc\.weight' was initialised"):
         initialised(model)
     model.__class__ = type("Own", (Own,), {"init_weights": lambda self: nn.init.zeros_(self.fc.weight)})
     with warnings.catch_warnings(action="error"):
@@ -302,7 +301,7 @@ def refusals(folder, plans, model, optimizer):
             "was in group 1",
         ),
         (lambda: shardplan.save(folder / "run", model, extra={"path": Path()}), "state_dict"),
-        (lambda: shardplan.save(folder / "run", partly, optimizer), "after parallelize"),
+        (lambda: shardplan.save(folder / "run", partly, optimizer), "not the model's"),
         (lambda: shardplan.save(folder / "cut.safetensors", model), "Cannot save"),
         (lambda: shardplan.save(folder / "run/save-000004", model), r"is one save.*Save to \S*run\.$"),
         (lambda: shardplan.save(folder / "run/save-000004/more", model), r"Save to \S*run\.$"),

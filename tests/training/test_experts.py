@@ -136,7 +136,11 @@ def sent_and_priced(plan, inputs):
     sharded = shardplan.parallelize(Dealt(), plan)
     with sharded._runner.groups.recording() as log:
         shardplan.accumulate(sharded, inputs)
-    return [row for row in traffic(sharded._runner.live.engine.reading.routes(), log) if row["kind"] == "all_to_all"]
+    return [
+        row
+        for row in traffic(sharded._runner.live.engine.reading.routes(), log)
+        if row["kind"] == "all_to_all"
+    ]
 
 
 class Dealt(torch.nn.Module):

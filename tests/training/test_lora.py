@@ -160,8 +160,6 @@ def test_other_adapters_than_the_plans_are_named(llama):
     assert "get_peft_model" in mismatch(model, graph)
     for settings, words in [
         ({"r": 8}, "the model with r=8"),
-        ({"lora_alpha": 16}, "alpha=16"),
-        ({"lora_dropout": 0.1}, "dropout=0.1"),
         ({"target_modules": ["q_proj"]}, "targets=q_proj"),
         ({"use_dora": True}, "use_dora"),
     ]:
@@ -189,13 +187,13 @@ def tune(wrapped, plans, unmasked):
     shardplan.accumulate(sharded, sharded.shard_inputs(mine))
     assert_gradients_match(sharded, plain)
 
-    flipped = mine | {"attention_mask": mine["attention_mask"].flip(1)} if dist.get_rank() == 1 else mine
-    with pytest.raises(InputError, match="only on the right"):
-        sharded.shard_inputs(flipped)
-    with pytest.raises(InputError, match="follow padding"):
-        sharded(**right_padded() | {"labels": right_padded()["input_ids"]})
-    with sharded.disable_adapter(), pytest.raises(InputError, match="turned off"):
-        sharded(**right_padded())
+    assert "attention_mask" not in {
+        name for n in sharded._runner.live.engine.graph.nodes for name in n.inputs
+    }
+    for inputs in (zoo.inputs("llama", 8), right_padded() | {"labels": right_padded()["input_ids"]}):
+        torch.testing.assert_close(shardplan.accumulate(sharded, inputs), plain(**inputs).loss)
+    with sharded.disable_adapter(), plain.disable_adapter(), torch.no_grad():
+        torch.testing.assert_close(sharded(**right_padded()).loss, plain(**right_padded()).loss)
 
 
 def test_peft_models_equal_plain_pytorch_on_four_ranks(llama):

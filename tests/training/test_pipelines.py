@@ -27,7 +27,7 @@ DEEP, TIED = {"num_hidden_layers": 4}, {"tie_word_embeddings": True}
 
 
 def both(model, plan):
-    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan, check=False)
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(copy.deepcopy(model), plan)
     held = gathered([name for name, _ in sharded.named_parameters()])
     assert set().union(*held) == {name for name, _ in plain.named_parameters()}
     assert set(held[0]) != set(held[-1])
@@ -78,11 +78,7 @@ def train(name, model, plan):
         torch.testing.assert_close(shardplan.accumulate(sharded, inputs), want.loss)
     torch.testing.assert_close(got.loss, want.loss)
     assert all(parameter.grad is None for parameter in sharded.parameters())
-    if dist.get_rank() < 4 - 4 // len(plan.stages):
-        assert got.logits is None
-    else:
-        logits = got.logits if type(got.logits) is torch.Tensor else got.logits.full_tensor()
-        torch.testing.assert_close(logits, want.logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(got.logits.full_tensor(), want.logits, atol=1e-4, rtol=1e-4)
 
 
 def each(cases):
@@ -216,9 +212,11 @@ class Normed(nn.Module):
 
 
 def statistics(plan, folder):
-    model, words = shardplan.parallelize(Normed(), plan, check=False), torch.arange(8) % 7
-    with pytest.warns(UserWarning, match="larger than the plan's, so it takes 2 passes"):
-        shardplan.accumulate(model, (words.repeat(2),))
+    torch.manual_seed(0)
+    plain, words = Normed(), torch.arange(8) % 7
+    model = shardplan.parallelize(copy.deepcopy(plain), plan)
+    larger = torch.arange(16).square() % 7
+    torch.testing.assert_close(shardplan.accumulate(model, (larger,)), plain(larger))
     before = [buffer.clone() for buffer in model.buffers()]
     for call in (lambda: shardplan.accumulate(model, (words + 1,)), lambda: model(words + 1)):
         with pytest.raises((IndexError, ShardplanError)):
@@ -230,9 +228,7 @@ def statistics(plan, folder):
 
 def dropout(plans):
     """The masks depend on no cut, so the same seed gives the same step however the model is cut and recomputed."""
-    other, staged = (
-        shardplan.parallelize(Tangle(0.3), plan, seed=3, check=plan is plans[1]) for plan in plans
-    )
+    other, staged = (shardplan.parallelize(Tangle(0.3), plan, seed=3) for plan in plans)
     losses = [[shardplan.accumulate(model, tokens(8)) for _ in range(2)] for model in (other, staged)]
     torch.testing.assert_close(*losses)
     assert losses[0][0] != losses[0][1]
@@ -243,7 +239,7 @@ def dropout(plans):
 
 
 def turns_and_memory(plan):
-    model, turns, run = shardplan.parallelize(Tangle(), plan, check=False), [], Trip.run
+    model, turns, run = shardplan.parallelize(Tangle(), plan), [], Trip.run
     stages, interleave = len(plan.stages), plan.pipeline.interleave
     stage, step = plan.stage_of(dist.get_rank()), plan.workload.batch // plan.passes
 
@@ -289,8 +285,8 @@ def failures(plan):
         nn.utils.clip_grad_norm_([p for p in sharded.parameters() if p.grad is not None][1:], 1)
     with pytest.raises(InputError, match="norm_type"):
         shardplan.clip_grad_norm_(sharded, 1, 0)
-    (loss := sharded(**tokens(2))).backward(retain_graph=True)
-    with pytest.raises(InputError, match="only once"):
+    (loss := sharded(**tokens(2))).backward()
+    with pytest.raises(InputError, match="retain_graph"):
         loss.backward()
     sharded.embed.weight.requires_grad_(dist.get_rank() == 0)
     with pytest.raises(InputError, match=r"'embed\.weight' is frozen on some ranks"):

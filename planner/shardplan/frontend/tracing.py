@@ -213,7 +213,8 @@ def _refusing_custom_gradients() -> Iterator[None]:
     apply, thread = vars(torch.autograd.Function)["apply"].__func__, threading.get_ident()
 
     def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
+        is_an_operators = cls.__module__.startswith("torch.") and "checkpoint" not in cls.__module__
+        if not is_an_operators and threading.get_ident() == thread:
             raise NoGraphError("", f"{cls.__name__} has a backward of its own")
         return apply(cls, *args, **kwargs)
 

@@ -107,7 +107,9 @@ def _mask(make: Callable[..., Any], implementation: str, **arguments: Any) -> An
     mask, padding = make(**arguments), arguments.get("attention_mask")
     if type(mask) is Handle and _is_on_tape():
         note = hf_attention.compact_mask(arguments)
-        if padding is None or (note and padding.shape[-1] == mask.shape[-1] and (implementation != "eager" or _sees_a_key(note))):
+        if padding is None or (
+            note and padding.shape[-1] == mask.shape[-1] and (implementation != "eager" or _sees_a_key(note))
+        ):
             vars(mask)["note"] = note
     return mask
 
@@ -134,7 +136,9 @@ def _attention(
     settings = {name: item for name, item in kwargs.items() if name != "attention_mask"}
     is_eager = "eager" in stock.__name__
     is_noted = type(mask) is Handle and "note" in vars(mask)
-    is_noted = is_noted and recorder is not None and recorder.tape.storages[mask.value] not in recorder.tape.written
+    is_noted = (
+        is_noted and recorder is not None and recorder.tape.storages[mask.value] not in recorder.tape.written
+    )
     if (
         recorder is None
         or len(args) > 1

@@ -124,9 +124,13 @@ class Script:
         weights = [(n, p.shape, dtypes.get(n, p.dtype), p.requires_grad) for n, p in state.named_parameters()]
         costs = [entry.template.costs for entry in self.entries if entry.function is None]
         shapes = [tape.metas[value].shape for _, _, value in self.sources]
-        return cached_graph({"script": repr((self.digest, list(numbers), shapes, weights, costs, name))}, trace)
+        return cached_graph(
+            {"script": repr((self.digest, list(numbers), shapes, weights, costs, name))}, trace
+        )
 
-    def _traced(self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str) -> Graph:
+    def _traced(
+        self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str
+    ) -> Graph:
         module = _Replay(self, numbers, tape, state, dtypes)
         given = {
             f"input:{its}" if its in module.names else its: (kind, tape.metas[value])

@@ -135,6 +135,14 @@ def _requires_grad(recorder: "Recorder", function: Any, args: Any, kwargs: Any) 
     return NotImplemented
 
 
+def _assert(recorder: "Recorder", args: Any) -> Any:
+    """One about activations is dropped, as a graph's passes would drop it."""
+    is_planned = (
+        recorder.tape.depends_of([recorder.value_of(args[0])]) & PLAN if isinstance(args[0], Tensor) else 0
+    )
+    return None if is_planned else NotImplemented
+
+
 _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "data,detach": _detached,
     "data =": _set_data,
@@ -142,6 +150,7 @@ _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "tensor,as_tensor,new_tensor": _from_data,
     "grad,grad =,grad_fn,is_leaf,retain_grad,backward,_version,_base": _of_real_tensors,
     "requires_grad_,requires_grad =": _requires_grad,
+    "_assert,_assert_async": lambda recorder, function, args, kwargs: _assert(recorder, args),
     "cuda": lambda recorder, function, args, kwargs: args[0],
 }
 SPECIAL_CALLS = {name: special for names, special in _ROWS.items() for name in names.split(",")}

@@ -7,24 +7,27 @@ from torch.nn import Module, Parameter
 
 
 class Absent:
-    """Each leaves a meta tensor as a plain attribute, so that `layer.weight.shape` works on every rank."""
+    """While one is not among the model's parameters it is a plain attribute, so `layer.weight.shape` always works."""
 
     def __init__(self) -> None:
         self._places: list[tuple[Module, str, Parameter]] = []
+        self._are_listed = True
 
     def add(self, module: Module, key: str, stand_in: Parameter) -> None:
         self._places.append((module, key, stand_in))
-        module._parameters[key], vars(module)[key] = None, stand_in
+
+    def set_listed(self, listed: bool) -> None:
+        """Whether the model names them, in their first order."""
+        for module, key, stand_in in self._places if listed != self._are_listed else ():
+            module._parameters[key] = stand_in if listed else None
+            vars(module).pop(key, None) if listed else vars(module).update({key: stand_in})
+        self._are_listed = listed
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
-        """In here the model names all its parameters, in their first order."""
-        places, self._places = self._places, []
-        for module, key, stand_in in places:
-            module._parameters[key] = stand_in
-            vars(module).pop(key, None)
+    def listed(self, listed: bool = True) -> Iterator[None]:
+        before = self._are_listed
+        self.set_listed(listed)
         try:
             yield
         finally:
-            for place in places:
-                self.add(*place)
+            self.set_listed(before)

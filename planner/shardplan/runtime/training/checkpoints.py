@@ -1,13 +1,14 @@
 """`save` and `load`: a run's state as one of torch's distributed checkpoints, which any other plan can read."""
 
+import functools
 import io
 import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from torch.optim import Optimizer
 from shardplan.errors import InputError, ShardplanError
 from shardplan.runtime.training import save_folders
 from shardplan.runtime.training.filling import listed
-from shardplan.runtime.training.module import Runner, runner_of
+from shardplan.runtime.training.module import Parallelized, Runner, runner_of
 from shardplan.runtime.training.names import persistent_state
 from shardplan.runtime.training.optimizer_state import (
     empty_shards,
@@ -33,8 +34,23 @@ from shardplan.runtime.training.together import gathered, together
 
 FORMAT = 2
 Place = str | os.PathLike[str]
+Given = ParamSpec("Given")
+Made = TypeVar("Made")
 
 
+def in_own_stage(function: Callable[Given, Made]) -> Callable[Given, Made]:
+    """For a function of a folder and a model: each rank then sees only the parameters that it holds."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Given.args, **kwargs: Given.kwargs) -> Made:
+        model = args[1] if len(args) > 1 else kwargs.get("model")
+        with model._runner.shards.absent.listed(False) if isinstance(model, Parallelized) else nullcontext():
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+@in_own_stage
 def save(
     folder: Place,
     model: torch.nn.Module,
@@ -93,6 +109,7 @@ def save(
     return save_folders.finished(draft)
 
 
+@in_own_stage
 def load(
     folder: Place, model: torch.nn.Module, optimizer: Optimizer | None = None, *, missing_ok: bool = False
 ) -> dict[str, Any]:
@@ -167,7 +184,7 @@ def _stateful(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 def _shapes(runner: Runner) -> dict[str, tuple[int, ...]]:
     """Of all stages' tensors."""
-    with runner.shards.absent.restored():
+    with runner.shards.absent.listed():
         return {name: tuple(tensor.shape) for name, tensor in persistent_state(runner.model).items()}
 
 

@@ -17,6 +17,7 @@ from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from shardplan.errors import InputError
+from shardplan.runtime.training.staged_tensors import is_staged
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +102,8 @@ def _total_norm(
 ) -> Tensor:
     given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     ids = set(map(id, given))
-    for gradients in list(_STAGED) if dist.is_initialized() else ():
+    partial = [each for each in _STAGED if not any(map(is_staged, each.parameters[:1]))]
+    for gradients in partial if dist.is_initialized() else ():
         held = set(map(id, gradients.held().values()))
         # A frozen stage has none, and must still take part. Only torch's own frame says whose none these are.
         if held == ids and (ids or _are_own(sys._getframe(2).f_locals.get("parameters", ()), gradients)):
@@ -110,7 +112,7 @@ def _total_norm(
                 raise RuntimeError(f"The gradients' norm is {float(total)}, so they cannot be clipped.")
             mesh = gradients.mesh
             return DTensor.from_local(total, mesh, [Replicate()] * mesh.ndim, run_check=False)
-    if any(ids.intersection(map(id, gradients.held().values())) for gradients in _STAGED):
+    if any(ids.intersection(map(id, gradients.held().values())) for gradients in partial):
         raise InputError(
             "A model in stages is clipped as a whole and by itself. "
             "Pass all of model.parameters() on every rank, or call shardplan.clip_grad_norm_(model, max_norm)."

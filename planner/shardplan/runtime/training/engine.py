@@ -119,7 +119,12 @@ class Engine:
         if not self._maybe_unused or state.calls is None or not torch.is_grad_enabled():
             return state
         unused = MaybeUnused(self._maybe_unused, state.deliver, self.device)
-        return replace(state, deliver=unused.deliver, used=unused.note, done=unused.release)
+
+        def done() -> None:
+            unused.release()
+            state.done()
+
+        return replace(state, deliver=unused.deliver, used=unused.note, done=done)
 
     def _load(self, parts: Mapping[str, Part], seed: tuple[int, ...]) -> Load:
         return Load(parts, *self._schedules(tuple(read_sizes(self.graph, parts).items())), seed)

@@ -73,13 +73,15 @@ class LiveCalls:
         self.variants = Variants(model, reading, shards)
         self.engine: Engine | None = None
         """That of the last call, unless it was eager."""
+        self.obstacle: Obstacle | None = None
+        """Why the last eager call was."""
         halves = {dtype for name, dtype in shards.computing.items() if dtype.itemsize == 2} - {
             dtype for dtype in shards.built_in if dtype.itemsize == 2
         }
         self._probes = Probes(self._device, next(iter(halves), None))
         self._scripts: dict[Hashable, Script] = {}
         self._kinds: set[Hashable] = set()
-        self._warned = set(self.opaque)
+        self._warned: set[Obstacle] = set()
         self._needs_no_mask = needs_no_mask(reading.graph)
 
     def run(self, call: Call) -> Any:
@@ -92,7 +94,7 @@ class LiveCalls:
             )
             for name, parameter in shards.parameters.items():
                 parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
-        with shards.absent.restored():
+        with shards.absent.listed():
             call.local, before = shards.local(), None
             if kind not in self._kinds:
                 frozen = tuple(name for name, p in shards.parameters.items() if not p.requires_grad)
@@ -229,7 +231,9 @@ class LiveCalls:
             key: partial(s.opaque.results, profile=s.entry.template, mode=s.entry.mode)
             for key, s in steps.items()
         }
-        state = State(call.local, buffers, shards.deliver, call.seed, calls, numbers)
+        state = State(
+            call.local, buffers, shards.deliver, call.seed, calls, numbers, done=shards.show_gradients
+        )
         known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
@@ -249,15 +253,7 @@ class LiveCalls:
                 "Give all ranks the same attributes, hooks, arguments and seeds of the model's own generators."
             )
         obstacle = min(gathered(obstacle), key=lambda each: not each.lasts)  # all ranks must note the same
-        if obstacle.lasts and "" not in self.opaque:
-            note_obstacle(self.opaque, obstacle)
-        if ("" in self.opaque or not obstacle.lasts) and (
-            key := obstacle.reason * (not obstacle.lasts)
-        ) not in self._warned:
-            self._warned.add(key)
-            warnings.warn(
-                f"{obstacle}, so every rank computes the whole batch. That is right, but slow.", stacklevel=2
-            )
+        self._note(obstacle)
         if not call.is_step:
             for leaf in pytree.tree_leaves(result):
                 if isinstance(leaf, Tensor) and not recorder.kind_of(leaf):
@@ -266,6 +262,16 @@ class LiveCalls:
         if result.requires_grad:
             result.backward()
         return result.detach()
+
+    def _note(self, obstacle: Obstacle) -> None:
+        self.obstacle, was_eager = obstacle, "" in self.opaque
+        if obstacle.lasts:
+            note_obstacle(self.opaque, obstacle)
+        if not was_eager and ("" in self.opaque or not obstacle.lasts) and obstacle not in self._warned:
+            self._warned.add(obstacle)
+            warnings.warn(
+                f"{obstacle}, so every rank computes the whole batch. That is right, but slow.", stacklevel=2
+            )
 
 
 def _agree(first: float | None, second: float | None) -> bool:

@@ -23,10 +23,12 @@ def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, d
     shard_state(optimizer)
     groups, state = _group_names(model, optimizer), optimizer.state_dict()
     names = [name for group in groups for name in group]
+    held = dict(model.named_parameters())
     shards: Shards = {}
     plain: dict[str, dict[str, Any]] = {}
     for index, entries in state["state"].items():
-        name = names[index]
+        if (name := names[index]) not in held:
+            continue
         shards[name] = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
         plain[name] = {key: value for key, value in entries.items() if key not in shards[name]}
         for key, value in plain[name].items():

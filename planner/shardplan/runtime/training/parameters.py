@@ -24,9 +24,9 @@ class StepState:
     shards: Mapping[int, Tensor]
     deliver: Callable[[int, Tensor], None]
     """Takes a parameter's finished gradient, in the master's layout and type."""
-    calls: Calls | None
-    numbers: Mapping[str, Mapping[str, float]]
-    used: Callable[[str], None]
+    calls: Calls | None = None
+    numbers: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    used: Callable[[str], None] = lambda name: None
     kept: dict[tuple[int, Layout], Tensor] = field(default_factory=dict)
     sums: dict[tuple[int, Layout], Tensor] = field(default_factory=dict)
 

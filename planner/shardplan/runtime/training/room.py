@@ -32,7 +32,10 @@ def mixes_in_passes(planned: Reading) -> bool:
     pooling = planned.routes().setting.workload.pooling
     if planned.plan.passes == 1 or pooling.obstacle is None:
         return False
-    return pooling.obstacle.kind == "batch_norm" or pooling.obstacle.name in find_routers(planned.graph).statistics
+    return (
+        pooling.obstacle.kind == "batch_norm"
+        or pooling.obstacle.name in find_routers(planned.graph).statistics
+    )
 
 
 def needs_one_pass(planned: Reading, variant: Variant, shapes: Sequence[tuple[int, ...]]) -> bool:

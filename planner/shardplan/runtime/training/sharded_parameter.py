@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.training.outputs import as_whole
+from shardplan.runtime.training.staged_tensors import Holders, Staged, is_staged, on_this_stage_alone
 
 
 class ShardedParameter(Tensor):
@@ -49,7 +50,7 @@ class ShardedParameter(Tensor):
         if has_torch_function_unary(self):
             handle_torch_function(Tensor.data.__set__, (self,), self, value)  # type: ignore[attr-defined]
         elif value is not self:
-            self._sharded.copy_(like(self, value.detach()))
+            self.detach().copy_(like(self, value.detach()))
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         return Tensor.register_hook(self, _on_whole_gradient(hook))
@@ -64,6 +65,10 @@ class ShardedParameter(Tensor):
         return torch.nn.Parameter(self._sharded.clone(), self.requires_grad)
 
 
+class StagedParameter(Staged, ShardedParameter):
+    __class__ = vars(ShardedParameter)["__class__"]
+
+
 def _inner(value: Any) -> Any:
     if type(value) is list or type(value) is tuple:
         return [_inner(item) for item in value]
@@ -72,24 +77,28 @@ def _inner(value: Any) -> Any:
 
 def like(parameter: Any, value: Tensor) -> Tensor:
     """`value` in the parameter's layout. A plain one must be whole, and equal on all ranks."""
+    if is_staged(parameter):
+        holders, given = parameter._holders, value._sharded if is_staged(value) else value  # type: ignore[attr-defined]
+        return Staged.of(like(parameter._sharded, given) if holders.holds else parameter._sharded, holders)  # type: ignore[no-any-return]
     mesh, placements = parameter.device_mesh, parameter.placements
     if isinstance(value, DTensor):
         return value.redistribute(mesh, placements)
     return distribute_tensor(value.detach().to(parameter.device), mesh, placements, src_data_rank=None)
 
 
-def shard(parameter: Any, sharded: DTensor, *, requires_grad: bool) -> None:
-    """Changes the parameter in place."""
+def shard(parameter: Any, inner: Tensor, holders: Holders | None, *, requires_grad: bool) -> None:
+    """Changes the parameter in place. `inner` is its DTensor or, on a stage that does not hold it, a meta tensor."""
     _teach_optimizers()
-    made = Tensor._make_wrapper_subclass(
-        ShardedParameter,
-        sharded.shape,
-        dtype=sharded.dtype,
-        device=sharded.device,
-        requires_grad=requires_grad,
-    )
-    made._sharded = sharded
-    become(parameter, made)
+    if holders:
+        made = StagedParameter.of(inner, holders)
+    elif inner.is_meta:
+        made = torch.nn.Parameter(inner, False)
+    else:
+        made = Tensor._make_wrapper_subclass(
+            ShardedParameter, inner.shape, dtype=inner.dtype, device=inner.device
+        )
+        made._sharded = inner
+    become(parameter, made.requires_grad_(requires_grad))
     if hooks := parameter._backward_hooks:
         hooks.update({key: _on_whole_gradient(hook) for key, hook in hooks.items()})
         parameter._backward_hooks = hooks
@@ -99,12 +108,14 @@ def shard(parameter: Any, sharded: DTensor, *, requires_grad: bool) -> None:
 
 def accumulate_gradient(parameter: Any, gradient: Tensor) -> None:
     """As autograd would, hooks included."""
-    for hook in list((parameter._backward_hooks or {}).values()):
-        gradient = gradient if (changed := hook(gradient)) is None else changed
-    parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-    for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
-        with implicit_replication():
-            hook(parameter)
+    gradient = Staged.of(gradient, parameter._holders) if is_staged(parameter) else gradient
+    with on_this_stage_alone():
+        for hook in list((parameter._backward_hooks or {}).values()):
+            gradient = gradient if (changed := hook(gradient)) is None else changed
+        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+            with implicit_replication():
+                hook(parameter)
 
 
 class _Gathering(TorchFunctionMode):
@@ -134,7 +145,7 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
     ):
         if parameter.is_meta:  # another stage's
             del optimizer.state[parameter]
-        for key, value in state.items() if type(parameter) is ShardedParameter else ():
+        for key, value in state.items() if issubclass(type(parameter), ShardedParameter) else ():
             if type(value) is Tensor and value.shape == parameter.shape and key != "step":
                 state[key] = like(parameter, value.to(parameter.dtype))
 
@@ -145,10 +156,10 @@ def _teach_optimizers() -> None:
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer not in seen and any(
-            type(parameter) is ShardedParameter for parameter in optimizer.state
+            issubclass(type(parameter), ShardedParameter) for parameter in optimizer.state
         ):
             shard_state(optimizer)
         seen.add(optimizer)
 
     optimizers.register_optimizer_step_pre_hook(before_step)
-    optimizers._foreach_supported_types.append(ShardedParameter)  # type: ignore[arg-type]
+    optimizers._foreach_supported_types += [ShardedParameter, StagedParameter]  # type: ignore[list-item]

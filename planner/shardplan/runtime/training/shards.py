@@ -1,11 +1,13 @@
 """A model's parameters on this rank: how each is stored, and on which stages."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.errors import InputError
@@ -23,7 +25,9 @@ from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
 from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.sharded_parameter import accumulate_gradient, shard
+from shardplan.runtime.training.staged_tensors import Holders
 from shardplan.runtime.training.weight_files import Weights
+from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
 
 
@@ -32,6 +36,8 @@ class Shards:
         self._model, self._reading, self.device, plan = model, reading, device, reading.plan
         self.groups = Groups.of(reading.mesh.shape, len(plan.stages))
         self.mesh, self.absent = stage_mesh(self.groups, plan.mesh.names, device), Absent()
+        self.shows_all = len(plan.stages) > 1 and not needs_pipeline(reading.routes().setting.workload)
+        """Whether the search chose a pipeline unasked, so that the loop must not notice it."""
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         """Of all stages."""
         planned = holding_stages(reading.routes().setting)
@@ -115,18 +121,37 @@ class Shards:
         for name, want in wanted.items():
             if name not in self.parameters:
                 become(want.tensor, made[name])
-            elif want.held:
-                sharded = as_dtensor(made[name], want.tensor.shape, self.layouts[name], self.mesh)
-                shard(want.tensor, sharded, requires_grad=self._is_trained(name))
-            else:
-                blank = torch.empty(want.tensor.shape, dtype=want.dtype, device="meta")
-                become(want.tensor, torch.nn.Parameter(blank, self._is_trained(name)))
+                continue
+            inner = torch.empty(want.tensor.shape, dtype=want.dtype, device="meta")
+            if want.held:
+                inner = as_dtensor(made[name], want.tensor.shape, self.layouts[name], self.mesh)
+            shard(want.tensor, inner, self._seen_from(name), requires_grad=self._is_trained(name))
         absent = {id(p) for name, p in self.parameters.items() if not self.is_held(name)}
         for module in model.modules():
             for key, parameter in list(module._parameters.items()):
                 if id(parameter) in absent:
                     self.absent.add(module, key, parameter)  # type: ignore[arg-type]
-        return Origins(model, {name: [start for start, _ in w.ranges] for name, w in wanted.items()}, sources)
+        self.absent.set_listed(self.shows_all)
+        with self.absent.listed(False):
+            return Origins(
+                model, {name: [start for start, _ in w.ranges] for name, w in wanted.items()}, sources
+            )
+
+    def _seen_from(self, name: str) -> Holders | None:
+        return Holders(self.holders[name], self.groups, self.mesh, self.device) if self.shows_all else None
+
+    def show_gradients(self) -> None:
+        """On all ranks together, after backward: another stage's parameter has a gradient if it has there."""
+        if self.shows_all:
+            marks = [self.is_held(name) and p.grad is not None for name, p in self.parameters.items()]
+            flags = torch.tensor(marks, dtype=torch.uint8, device=self.device)
+            dist.all_reduce(flags, dist.ReduceOp.MAX)
+            for name in itertools.compress(self.parameters, flags.tolist()):
+                self._show_gradient(name)
+
+    def _show_gradient(self, name: str) -> None:
+        if self.shows_all and not self.is_held(name) and self.parameters[name].grad is None:
+            self.parameters[name].grad = torch.empty_like(self.parameters[name])
 
     def local(self) -> dict[str, Tensor]:
         """This stage's shards, checked against what the model has now. To be called with all parameters restored."""
@@ -157,6 +182,7 @@ class Shards:
         accumulate_gradient(parameter, as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh))
 
     def deliver_whole(self, name: str, gradient: Tensor) -> None:
+        self._show_gradient(name)
         if self.is_held(name):
             self.deliver(name, self._cut(name, gradient.to_dense()).to(self._stored[name], copy=True))
 

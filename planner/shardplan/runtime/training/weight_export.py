@@ -19,7 +19,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.adapters import is_peft
 from shardplan.frontend.hf_attention import hugging_face_parts
 from shardplan.resharding import shard_ranges
-from shardplan.runtime.training.checkpoints import Place, file_errors, place
+from shardplan.runtime.training.checkpoints import Place, file_errors, in_own_stage, place
 from shardplan.runtime.training.filling import listed
 from shardplan.runtime.training.module import Runner, runner_of
 from shardplan.runtime.training.names import is_adapter, persistent_state
@@ -28,6 +28,7 @@ from shardplan.runtime.training.together import together
 from shardplan.runtime.training.weight_files import INDEX, SINGLE
 
 
+@in_own_stage
 def save_weights(
     folder: Place, model: torch.nn.Module, *, dtype: torch.dtype | None = None, file_size: int | str = "5 GB"
 ) -> Path:
@@ -52,7 +53,7 @@ def save_weights(
             draft.mkdir(parents=True)
     try:
         changed = runner.origins.changed() if is_peft(model) else set()
-        with runner.shards.absent.restored():
+        with runner.shards.absent.listed():
             _write(runner, draft, dtype, limit, changed, failure)
         with together(), file_errors(failure):
             if first:

@@ -66,7 +66,7 @@ class AsPlanned:
         self.engine, self._shards = Engine(runner.reading, runner.groups, runner.device), runner.shards
 
     def state(self) -> State:
-        with self._shards.absent.restored():
+        with self._shards.absent.listed():
             return State(self._shards.local(), dict(self.model.named_buffers()), self._shards.deliver, (0,))
 
 

@@ -1,0 +1,48 @@
+"""Whatever people do in and around a model gives plain PyTorch's result under a plan."""
+
+import pytest
+
+from tests.ranks import on_ranks
+from tests.sweeps import share
+from tests.training.composing import RECIPES, Case, outcomes, random_case
+from tests.training.habits import HABITS
+
+IN_THE_GRAPH = {
+    "gradient reversal",
+    "straight-through by an alias",
+    "tensor hook",
+    "module backward hook",
+    "counter",
+    "annealed attribute",
+    "random branch",
+    "numpy mask",
+    "assigned buffer",
+    "buffer assigned through data",
+    "weight hook set before",
+    "weight hook set afterwards",
+    "linspace",
+    "z-loss in the loop",
+    "auxiliary loss in the loop",
+}
+"""These run under every recipe, and must not need an eager pass. The others take turns."""
+
+
+def assert_right(cases):
+    found = on_ranks(outcomes, 2, cases, timeout=600)[0]
+    for case, outcome in zip(cases, found, strict=True):
+        assert outcome.startswith("right"), f"{case}: {outcome}"
+    return found
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_each_habit(name):
+    number = list(HABITS).index(name)
+    recipes = RECIPES if name in IN_THE_GRAPH else share(RECIPES, number, 3)
+    found = assert_right([Case(((name, 1 + number % 2),), recipe, number % 4 < 2) for recipe in recipes])
+    assert name not in IN_THE_GRAPH or set(found) == {"right"}
+
+
+@pytest.mark.parametrize("first", range(0, 16, 4))
+def test_seeded_models_of_several_habits(first):
+    """`python -m benchmarks.habits` runs 512."""
+    assert_right([random_case(seed) for seed in range(first, first + 4)])
