@@ -71,7 +71,7 @@ def assert_gradients_match(sharded, plain, tolerance=2e-4, label=""):
 
 
 def fused(model):
-    """A copy whose attention is the fused operator also where padding hides all keys, which eager attention's is not."""
+    """A copy with fused attention, which differs from eager attention where padding hides all keys."""
     model = copy.deepcopy(model)
     if getattr(model, "_supports_sdpa", False) and not getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("sdpa")

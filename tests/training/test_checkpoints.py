@@ -57,8 +57,7 @@ def initialised(model, seed=0):
     initialiser = Initialiser(model, seed, torch.device("cpu"))
     empty = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta]
     with initialiser.hiding():
-        found = {name: initialiser.whole(name, tensor) for name, tensor in empty}
-    return found
+        return {name: initialiser.whole(name, tensor) for name, tensor in empty}
 
 
 @pytest.mark.parametrize("name", zoo.CONFIGS)

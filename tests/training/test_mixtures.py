@@ -75,9 +75,9 @@ def run(folder, plans, own):
         assert_step_matches(model, plan, inputs)
     in_two_passes(model, plans["passes"], inputs)
     assert_step_matches(adapted(["q_proj", "v_proj"]), plans["lora"], inputs)
-    assert_step_matches(own[0], plans["own"], own[1], check=True)
+    assert_step_matches(own[0], plans["own"], own[1])
     if "all-linear" in plans:
-        assert_step_matches(adapted("all-linear"), plans["all-linear"], inputs, check=True)
+        assert_step_matches(adapted("all-linear"), plans["all-linear"], inputs)
     with torch.device("meta"):
         hollow = build_model(zoo.MIXTURES["mixtral"] | BALANCED, torch.float32)
     loaded = shardplan.parallelize(hollow, plans["balanced"][0], weights=folder / "given")

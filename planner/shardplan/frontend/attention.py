@@ -37,7 +37,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: object, **named: object)
 def fused_attention(query: Tensor, *rest: Any) -> Tensor:
     """`attend`, as one call on a tape and one operator in a trace."""
     if has_torch_function((query,)) and not torch.compiler.is_exporting():
-        return handle_torch_function(fused_attention, (query,), query, *rest)  # type: ignore[no-any-return]
+        return handle_torch_function(fused_attention, (query,), query, *rest)
     run: Callable[..., Tensor] = attention_marker if is_traced(query) else attend
     return run(query, *rest)
 

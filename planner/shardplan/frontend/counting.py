@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # type: ignore[attr-defined]
+_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class Counter(TorchDispatchMode):

@@ -38,7 +38,7 @@ def apply_experts(
     """
     if has_torch_function((x,)) and not torch.compiler.is_exporting():
         operands = x, chosen, weights, up, down, gate
-        return handle_torch_function(apply_experts, (x,), *operands, activation=activation)  # type: ignore[no-any-return]
+        return handle_torch_function(apply_experts, (x,), *operands, activation=activation)
     _check(x, chosen, weights, up, down, gate, activation)
     device = x.device.type
     cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)

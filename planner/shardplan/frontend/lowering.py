@@ -150,9 +150,9 @@ class Lowering:
             flops = operator_flops(target, *torch.utils._pytree.tree_unflatten(fakes, structure))
             if isinstance(flops, torch.SymInt) or flops:
                 return self._operator(target, named, fake, {"flops": self._attribute(flops)})
-        if self._marks and target is torch.ops.aten.to.dtype and not named.get("copy"):
-            if named["self"].fake.dtype == fake.dtype == torch.float32:
-                return self._add("aten.to.dtype", [named["self"]], {KEPT: True}, fake)
+        is_cast = self._marks and target is torch.ops.aten.to.dtype and not named.get("copy")
+        if is_cast and isinstance(fake, Tensor) and named["self"].fake.dtype == fake.dtype == torch.float32:
+            return self._add("aten.to.dtype", [named["self"]], {KEPT: True}, fake)
         return self._operator(target, named, fake, {})
 
     def _opaque(self, operands: list[Value], attrs: dict[str, Any], fakes: Sequence[Tensor]) -> list[Value]:

@@ -37,7 +37,7 @@ class FixedNoise(TorchDispatchMode):
             return function(**given | {"dropout_p": 0.0})
         given = {"p": 0.5} | given if function._opname == "bernoulli_" else given
         is_draw = name in _DRAWS or function._opname.endswith("_")
-        value = _DRAWS.get(name, lambda given: UNIFORM)(given)
+        value = _DRAWS.get(name, _DRAWS["rand"])(given)
         result = function(*args, **(kwargs or {}))
         if not is_draw or not isinstance(result, Tensor):
             return result

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -73,9 +73,9 @@ def loss_of(result: Any) -> Tensor | None:
     """The number named `loss`, or else the first floating-point one."""
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     for leaf in pytree.tree_leaves(result) if named is None else [named]:
-        if isinstance(leaf, Tensor) and leaf.is_floating_point():
-            if all(isinstance(size, int) and size == 1 for size in leaf.shape):
-                return leaf
+        is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+        if is_float and all(isinstance(size, int) and size == 1 for size in leaf.shape):
+            return cast(Tensor, leaf)
     return None
 
 

@@ -2,7 +2,8 @@
 
 An opaque node's attributes come from its probe. `split` has the batch dimension of each operand and, last, of the
 result, or -1; it is empty if samples mix. `flops`, `saved` and `moved` are each `(a, b, c)`, for
-`a + elements * (b + c * length)`, where `reference` names the operand with those elements and its dimension of that length.
+`a + elements * (b + c * length)`, where `reference` names the operand with those elements, and its
+dimension of that length.
 """
 
 import math

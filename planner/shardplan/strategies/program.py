@@ -161,7 +161,7 @@ class Program:
         return facts
 
     def _gradients(self) -> list[bool]:
-        """A node needs a gradient if it lies on a way from a trained parameter to the loss, or to a differentiable output."""
+        """A node needs a gradient if it lies between a trained parameter and the loss or a differentiable output."""
         reached: list[bool] = []
         for index, node in enumerate(self.nodes):
             trained = node.op == "parameter" and node.attrs.get("trainable", True)

@@ -129,11 +129,11 @@ class Eager(dict[int, Tensor]):
             if name in _ON_THE_PARAMETER:
                 return function(*args, **kwargs)
             if name == "data =":
-                weight, given = self.real(args[0]).data, self.real(args[1]).detach()
-                return self._host.wrote([weight.copy_(given)])
-        first = args[0] if args else None
+                return self._host.wrote([self.real(args[0]).data.copy_(self.real(args[1]).detach())])
+        given = list(tensors_in([*args, *kwargs.values()]))
         args, kwargs = pytree.tree_map_only(Tensor, self.real, (args, kwargs))
-        tensors = [t for t in tensors_in([*args, *kwargs.values()]) if not t.is_inference()]
+        real = list(tensors_in([*args, *kwargs.values()]))
+        tensors = [tensor for tensor in real if not tensor.is_inference()]
         versions = [tensor._version for tensor in tensors]
         try:
             result = function(*args, **kwargs)
@@ -144,7 +144,8 @@ class Eager(dict[int, Tensor]):
                 result = function(*args, **kwargs)
         written = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
         self._host.wrote(written)
-        return first if written and result is written[0] is args[0] else result
+        originals = (original for original, tensor in zip(given, real, strict=False) if tensor is result)
+        return next(originals, result) if written else result
 
     def real(self, tensor: Tensor) -> Tensor:
         if self._recorder.kind_of(tensor) is Kind.PARAMETER:

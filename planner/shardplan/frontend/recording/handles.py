@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -47,13 +47,13 @@ class Handle(Tensor):
         return handle
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise InputError(
             f"{function} was given a tensor of a forward pass that has no values yet, or failed."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return Tensor.__repr__(self) if torch.overrides.has_torch_function_unary(self) else "Handle()"
+        return Tensor.__repr__(self) if torch.overrides.has_torch_function_unary(self) else "Handle()"  # type: ignore[no-untyped-call]
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -102,7 +102,7 @@ class Size(int):
         return int, (int(self),)
 
     def __neg__(self) -> int:
-        return self * -1
+        return cast(int, self * -1)
 
     __add__, __radd__ = _tracked(operator.add), _tracked(operator.add, swapped=True)
     __sub__, __rsub__ = _tracked(operator.sub), _tracked(operator.sub, swapped=True)

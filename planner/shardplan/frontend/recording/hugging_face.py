@@ -30,7 +30,7 @@ class Transformers:
         self._parts = {id(part): part for part in hf_attention.hugging_face_parts(self.model)}
 
     def call(self, call_module: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
-        """Training keeps no key-value cache unless it is asked to. With one, transformers would not look for packing."""
+        """Training keeps no key-value cache unless asked: with one, transformers does not look for packing."""
         caches = id(module) in self._parts and module.training and getattr(module.config, "use_cache", False)
         asked = kwargs.get("use_cache") is not None or kwargs.get("past_key_values") is not None
         if not caches or asked or _checkpoints(module):
@@ -135,10 +135,9 @@ def _attention(
     mask, recorder = args[0] if args else kwargs.get("attention_mask"), recording()
     settings = {name: item for name, item in kwargs.items() if name != "attention_mask"}
     is_eager = "eager" in stock.__name__
-    is_noted = type(mask) is Handle and "note" in vars(mask)
-    is_noted = (
-        is_noted and recorder is not None and recorder.tape.storages[mask.value] not in recorder.tape.written
-    )
+    is_noted = isinstance(mask, Handle) and "note" in vars(mask)
+    if isinstance(mask, Handle) and recorder and recorder.tape.storages[mask.value] in recorder.tape.written:
+        is_noted = False
     if (
         recorder is None
         or len(args) > 1
@@ -164,4 +163,4 @@ def _experts(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
         activation = hf_experts.activation_of(block)
     if activation is None:
         return stock(block, *args, **kwargs)
-    return hf_experts.experts(block, *args, **kwargs, activation=activation)
+    return partial(hf_experts.experts, activation=activation)(block, *args, **kwargs)

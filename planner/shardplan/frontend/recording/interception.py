@@ -4,6 +4,7 @@ The patches last for one forward pass, and other threads go straight through the
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -50,15 +51,15 @@ def intercepting(
     recorder: Recorder, model: nn.Module, opaque: Mapping[str, Obstacle], caller: Callable[..., Any]
 ) -> Iterator[None]:
     """`opaque` has the modules that run their own Python. `caller` calls any other, given torch's way to."""
-    paths = {id(module): path for path, module in model.named_modules()}
+    paths = _Paths(model)
     with _LOCK, ExitStack() as stack:
-        call_module = nn.Module._call_impl
+        call_module: Any = nn.Module._call_impl
         checkpointing = torch.utils.checkpoint._checkpoint_without_reentrant_generator
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if recording() is not recorder:
                 return call_module(module, *args, **kwargs)
-            path = paths.get(id(module))
+            path = paths.of_call(module, recorder.modules[-1])
             recorder.modules.append(recorder.modules[-1] if path is None else path)
             try:
                 obstacle = opaque.get(path) if path is not None else None
@@ -86,6 +87,24 @@ def intercepting(
         stack.callback(setattr, _THREAD, "recorder", getattr(_THREAD, "recorder", None))
         _THREAD.recorder = recorder
         yield
+
+
+class _Paths:
+    """A shared module has several paths. A call takes one inside its caller, and each of those in turn."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths: dict[int, list[str]] = {}
+        self._calls: Counter[tuple[int, str]] = Counter()
+        for path, module in model.named_modules(remove_duplicate=False):
+            self._paths.setdefault(id(module), []).append(path)
+
+    def of_call(self, module: nn.Module, caller: str) -> str | None:
+        paths = self._paths.get(id(module), [])
+        if len(paths) < 2:
+            return paths[0] if paths else None
+        paths = [path for path in paths if path.startswith(f"{caller}.")] or paths
+        self._calls[id(module), caller] += 1
+        return paths[(self._calls[id(module), caller] - 1) % len(paths)]
 
 
 def _no_checkpoint() -> Iterator[None]:
@@ -122,7 +141,7 @@ def _opaque_module(
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Every `Function.apply` ends here, also one that was bound to another name long before."""
-    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+    apply = super(_SingleLevelFunction, function).apply
     if (recorder := recording()) is None:
         return apply(*args, **kwargs)
     if function is torch.utils.checkpoint.CheckpointFunction:

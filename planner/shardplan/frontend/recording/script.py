@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -188,7 +188,11 @@ class _Replay(nn.Module):
     ) -> None:
         super().__init__()
         counts = [len(tape.steps[place].numbers) for place in script.places]
-        self._given = lambda: (script, numbers, counts)  # export would walk through an attribute
+        self._given: Callable[[], Any] = lambda: (
+            script,
+            numbers,
+            counts,
+        )  # export would walk through an attribute
         tensors: dict[str, tuple[Kind, Meta]] = {
             name: (Kind.PARAMETER, Meta.of(weight)._replace(dtype=dtypes.get(name, weight.dtype)))
             for name, weight in state.named_parameters()

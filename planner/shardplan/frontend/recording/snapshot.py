@@ -7,7 +7,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -108,7 +108,7 @@ class Snapshot:
         if id(value) in self._seen or depth > MAX_DEPTH:
             return
         self._seen.add(id(value))
-        self._marks.append(getattr(value, "__code__", kind) if kind is types.FunctionType else kind)
+        self._marks.append(value.__code__ if kind is types.FunctionType else cast(Hashable, kind))
         depth = 0 if isinstance(value, nn.Module) else depth + 1
         for part in self._parts(value):
             self._visit(part, depth)

@@ -78,7 +78,7 @@ def _set_data(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> No
 
 
 def _register_hook(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
-    tensor, hook = (*args, *kwargs.values())
+    tensor, hook = args[0], kwargs.get("hook") or args[1]
     if type(tensor) is not Handle or not tensor.requires_grad:
         return function(tensor, hook)
     hooks: OrderedDict[int, Any] = OrderedDict()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,10 +29,10 @@ class Parts:
     numbers: list[float] = field(default_factory=list)
 
     def encode(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is int or kind is float:
             self.numbers.append(value)
-            return kind
+            return cast(Hashable, kind)
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return Tensor

@@ -51,7 +51,7 @@ class _Watch(TorchFunctionMode):
         self.calls: list[Hashable] = []
         self.reads_activations = self.strays = False
         self._own = set(map(id, operands))
-        self._active = WeakIdKeyDictionary(dict.fromkeys(activations))  # type: ignore[no-untyped-call]
+        self._active = WeakIdKeyDictionary(dict.fromkeys(activations))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
@@ -69,7 +69,7 @@ class _Watch(TorchFunctionMode):
         return result
 
 
-def _described(leaf: Any) -> Hashable:
+def _described(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return tuple(leaf.shape), leaf.dtype, leaf.requires_grad
     return leaf == 0 if isinstance(leaf, float) else leaf if isinstance(leaf, int | str) else type(leaf)

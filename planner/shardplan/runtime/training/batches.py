@@ -95,7 +95,7 @@ def pass_size(reading: Reading) -> int:
     """The samples that all ranks together take in one pass."""
     if "batch" not in reading.graph.symbols:
         return reading.program.example_batch
-    return reading.plan.micro_batch * reading.plan.data_shard(0).count
+    return int(reading.plan.micro_batch * reading.plan.data_shard(0).count)
 
 
 def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) -> list[dict[str, Part]]:

@@ -75,7 +75,7 @@ def teach_torch(gradients: Gradients) -> None:
     """
     _STAGED.add(gradients)
     _NORM.cell_contents = _total_norm
-    GradScaler._unscale_grads_ = _unscale  # type: ignore[method-assign]
+    GradScaler._unscale_grads_ = _unscale  # type: ignore[method-assign, assignment]
 
 
 def _unscale(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, cast
 
 from torch import nn
 
@@ -36,20 +37,20 @@ def constructor_writes(model: nn.Module, name: str) -> list[Write]:
     return [
         write
         for end in range(len(steps))
-        for write in _writes(type(model.get_submodule(".".join(steps[:end]))))
+        for write in _writes(cast(Any, type(model.get_submodule(".".join(steps[:end])))))
         if write.reaches(".".join(steps[end:]))
     ]
 
 
 @cache
 def _writes(kind: type) -> list[Write]:
-    waiting, seen, found = [vars(each).get("__init__") for each in kind.__mro__], set(), []
+    waiting: list[Any] = [vars(each).get("__init__") for each in kind.__mro__]
+    seen, found = set(), list[Write]()
     while waiting:
         function = getattr(candidate := waiting.pop(), "__func__", candidate)
-        is_users = (
-            isinstance(function, types.FunctionType) and function.__module__.split(".")[0] not in _LIBRARIES
-        )
-        if is_users and function not in seen and function.__name__ not in RERUN:
+        if not isinstance(function, types.FunctionType) or function.__module__.split(".")[0] in _LIBRARIES:
+            continue
+        if function not in seen and function.__name__ not in RERUN:
             seen.add(function)
             for code in _codes(function.__code__):
                 found += _in_code(code)

@@ -136,6 +136,7 @@ class Engine:
 
     def _result(self, routes: Routes, name: str, local: Tensor) -> Result:
         index = self.program.index[name]
-        strategy, stage = routes.assignment.strategy(index), self._pipeline and self._pipeline.stage_of(name)
+        strategy = routes.assignment.strategy(index)
+        stage = self._pipeline.stage_of(name) if self._pipeline else None
         shape, paths = routes.prices.call(index).shape, routes.prices.paths(index)
         return Result(local, shape, strategy.output, strategy.output_gradient, paths, self.groups, stage)

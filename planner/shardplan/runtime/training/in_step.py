@@ -64,7 +64,9 @@ def with_first_ranks_draws(device: torch.device) -> Iterator[None]:
     """`random`, numpy and torch's CPU generator draw what they do on rank 0. A rank with another seed keeps its own."""
     own = random.getstate(), np.random.get_state(), torch.get_rng_state()
     (_, words, gauss), (_, keys, *rest), generator = own
-    numbers = np.array([*words, *keys.tolist(), *rest, math.nan if gauss is None else gauss], np.float64)  # type: ignore[union-attr]
+    numbers = np.array(
+        [*words, *np.asarray(keys).tolist(), *rest, math.nan if gauss is None else gauss], np.float64
+    )
     mine = torch.cat([torch.from_numpy(numbers).view(torch.uint8), generator])
     first = mine.to(device, copy=True)
     dist.broadcast(first, 0)

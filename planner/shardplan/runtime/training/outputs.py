@@ -64,7 +64,7 @@ class Whole(Tensor):
     to_local = full_tensor
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
@@ -92,11 +92,11 @@ class Output(Whole):
         return self._whole
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = pytree.tree_map_only(Output, Output.gathered, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    def to_local(self) -> Tensor:  # type: ignore[override]
+    def to_local(self) -> Tensor:
         """This rank's shard."""
         result, groups = self._result, self._result.groups
         if result.stage is not None or result.layout.pending:
@@ -123,7 +123,7 @@ class _Gather(torch.autograd.Function):
             return result.gather().clone()
         output = Tensor._make_wrapper_subclass(Output, result.shape, dtype=local.dtype, device=local.device)
         output._result, output._whole = result, None
-        return output  # type: ignore[no-any-return]
+        return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 def keeps_graph() -> bool:
     """Whether the backward that is running was given `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 class Remake:

@@ -5,7 +5,7 @@ Python cannot turn an object into a DTensor, so it becomes a tensor that holds o
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -33,7 +33,7 @@ class ShardedParameter(Tensor):
         return torch.nn.Parameter if recording() else DTensor
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return function(*map(_inner, args), **{key: _inner(value) for key, value in (kwargs or {}).items()})
 
     _local_tensor = property(lambda self: self._sharded._local_tensor)
@@ -53,7 +53,7 @@ class ShardedParameter(Tensor):
             self.detach().copy_(like(self, value.detach()))
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
-        return Tensor.register_hook(self, _on_whole_gradient(hook))
+        return Tensor.register_hook(self, _on_whole_gradient(hook))  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter containing:\n{self._sharded!r}"
@@ -65,7 +65,7 @@ class ShardedParameter(Tensor):
         return torch.nn.Parameter(self._sharded.clone(), self.requires_grad)
 
 
-class StagedParameter(Staged, ShardedParameter):
+class StagedParameter(Staged, ShardedParameter):  # type: ignore[misc]
     __class__ = vars(ShardedParameter)["__class__"]
 
 
@@ -97,7 +97,7 @@ def shard(parameter: Any, inner: Tensor, holders: Holders | None, *, requires_gr
         made = Tensor._make_wrapper_subclass(
             ShardedParameter, inner.shape, dtype=inner.dtype, device=inner.device
         )
-        made._sharded = inner
+        made._sharded = cast(DTensor, inner)
     become(parameter, made.requires_grad_(requires_grad))
     if hooks := parameter._backward_hooks:
         hooks.update({key: _on_whole_gradient(hook) for key, hook in hooks.items()})
@@ -162,4 +162,4 @@ def _teach_optimizers() -> None:
         seen.add(optimizer)
 
     optimizers.register_optimizer_step_pre_hook(before_step)
-    optimizers._foreach_supported_types += [ShardedParameter, StagedParameter]  # type: ignore[list-item]
+    optimizers._foreach_supported_types += [ShardedParameter, StagedParameter]

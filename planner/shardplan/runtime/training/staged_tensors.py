@@ -78,7 +78,7 @@ class Staged(Tensor):
         return DTensor
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function._opname.startswith(_ON_LISTS):
             return _by_holders(function, args, kwargs or {})
         return _call(function, args, kwargs or {})

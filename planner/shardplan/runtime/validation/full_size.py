@@ -277,7 +277,7 @@ def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[
 
 def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     device = local_device()
-    agree(decisions_digest(plan))
+    agree(decisions_digest(plan), torch.nn.Module())
     reading = _runnable(plan)
     training, routing = _Training(reading, device, plan.passes), Routing(reading.graph)
     kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW

@@ -37,8 +37,11 @@ from shardplan.runtime.validation.ties import Recording
 from shardplan.strategies.pooling import pooling
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
-_LIVE = "The ranks ran the model's own Python, with every random draw fixed on both sides. Collectives were not counted."
-_ONLY_THE_GRAPH = "This proves the sharding, but not that the graph is your model. To compare with that, give --model file.py:function."
+_LIVE = "The ranks ran the model's own Python, with random draws fixed on both sides. Collectives were not counted."
+_ONLY_THE_GRAPH = (
+    "This proves the sharding, but not that the graph is your model. "
+    "To compare with that, give --model file.py:function."
+)
 
 
 def make_optimizer(model: torch.nn.Module, name: str) -> torch.optim.Optimizer:
@@ -58,7 +61,8 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
     source, real = _real_model(planned, users_model)
     if real is None and needs_the_model(planned):
         raise InputError(
-            f"Parts of {planned.name} are opaque, so its graph cannot stand for it. Give it with --model file.py:function."
+            f"Parts of {planned.name} are opaque, so its graph cannot stand for it. "
+            "Give it with --model file.py:function."
         )
     planned = with_models_scale(planned, real[0]) if real else planned
     has_python = needs_the_model(planned) or "opaque" in planned.origin or any(map(_is_noise, planned.nodes))
@@ -105,7 +109,13 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
         a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
     )
     plans = [json.dumps(_for_ranks(plan, each, is_exact=each is exact, is_live=is_live)) for each in variants]
-    case = {"plans": plans, "weights": weights, "inputs": inputs, "steps": expected, "final": final}
+    case: dict[str, Any] = {
+        "plans": plans,
+        "weights": weights,
+        "inputs": inputs,
+        "steps": expected,
+        "final": final,
+    }
     case |= {"model": source if is_live else None, "can_locate": not has_python or not is_live}
     return case | {"passes": 1 if one_pass else None}, oracle, notes
 
