@@ -184,7 +184,7 @@ def test_a_pipeline_that_nobody_asked_for_shows_every_parameter_and_norm(tmp_pat
 
 def scheduled(model, h, x):
     dropped = functional.dropout(h, model.rate) * 0
-    return (h.roll(model.step, 1) * model.step / model.temperature + dropped).square().mean()
+    return (h * model.step / model.temperature + dropped).square().mean()
 
 
 def with_schedule():

@@ -119,6 +119,8 @@ def test_every_strategy_of_every_rule(sizes):
     """
     cases, rows = [], set()
     for kind, row in OPERATORS.items():
+        if kind.startswith("opaque"):  # only a model's own Python runs these; see test_habits.py
+            continue
         first = id(row) not in rows
         rows.add(id(row))
         most = 6 if row.kernel == "attention" or row.is_loss else 2

@@ -148,8 +148,8 @@ def run_cases(cases):
 def test_passes_add_up_to_the_whole_batch_for_any_loss_that_can_be_split():
     inputs = {"x": torch.randn(12, 6), "mask": torch.tensor([0.0] * 5 + [1.0] * 7)}
     cases = []
-    separable = (masked_mean, summed_over_batch_size, batch_size_as_a_tensor, moving_centre)
-    for loss in (*separable, contrastive, weighed_by_position, shifted_mask):
+    separable = (masked_mean, summed_over_batch_size, batch_size_as_a_tensor)
+    for loss in (*separable, moving_centre, contrastive, weighed_by_position, shifted_mask):
         model = Small(loss)
         model.fc.bias.requires_grad_(False)
         graph = shardplan.capture(model, inputs)

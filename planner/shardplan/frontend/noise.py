@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 UNIFORM = 0.25
 
 _DRAWS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
-    "rand": lambda given: UNIFORM,
-    "randn": lambda given: UNIFORM,
+    **dict.fromkeys(("rand", "randn", "exponential", "cauchy", "log_normal"), lambda given: UNIFORM),
+    "geometric": lambda given: 1,
+    "poisson": lambda given: given["self"].round(),
     "uniform": lambda given: given.get("from", 0) * (1 - UNIFORM) + given.get("to", 1) * UNIFORM,
     "normal": lambda given: given.get("mean", 0) + given.get("std", 1) * UNIFORM,
     "bernoulli": lambda given: given.get("p", given["self"]) > UNIFORM,
@@ -36,9 +37,8 @@ class FixedNoise(TorchDispatchMode):
         if "dropout_p" in names:
             return function(**given | {"dropout_p": 0.0})
         given = {"p": 0.5} | given if function._opname == "bernoulli_" else given
-        is_draw = name in _DRAWS or function._opname.endswith("_")
-        value = _DRAWS.get(name, _DRAWS["rand"])(given)
         result = function(*args, **(kwargs or {}))
-        if not is_draw or not isinstance(result, Tensor):
+        if name not in _DRAWS or not isinstance(result, Tensor):
             return result
+        value = _DRAWS[name](given)
         return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)

@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from shardplan.resharding import LOCAL_KINDS, Layout, Step
@@ -26,7 +27,7 @@ class Convoy:
         self._groups = groups
         self._travellers: dict[int, _Traveller] = {}
         self._tensors: dict[int, Tensor] = {}
-        self._moving: list[tuple[list[int], Transfer]] = []
+        self._moving: list[tuple[dict[int, torch.dtype], Transfer]] = []
 
     def add(
         self, key: int, local: Tensor, shape: tuple[int, ...], layout: Layout, stops: Iterable[Stop]
@@ -36,8 +37,9 @@ class Convoy:
     def land(self) -> None:
         """Waits for the collectives under way."""
         while self._moving:
-            keys, transfer = self._moving.pop(0)
-            self._tensors.update(zip(keys, transfer.wait(), strict=True))
+            dtypes, transfer = self._moving.pop(0)
+            for (key, dtype), tensor in zip(dtypes.items(), transfer.wait(), strict=True):
+                self._tensors[key] = tensor if tensor.dtype == dtype else tensor.view(dtype).squeeze(-1)
 
     def advance(self) -> bool:
         """Starts each tensor's next collective, and says whether there was any."""
@@ -56,11 +58,13 @@ class Convoy:
                     )
                     continue
                 move = Move(self._tensors.pop(key), traveller.shape, source, stop)
-                buckets[bucket_key(move)][key] = move
+                buckets[stop.axes if stop.kind == "all_gather" else bucket_key(move)][key] = move
                 break
-        self._moving = [
-            (list(moves), start_step(list(moves.values()), self._groups)) for moves in buckets.values()
-        ]
+        for moves in buckets.values():
+            dtypes = {key: move.local.dtype for key, move in moves.items()}
+            narrowest = min(dtypes.values(), key=lambda dtype: dtype.itemsize)
+            alike = [_viewed_as(narrowest, move) for move in moves.values()]
+            self._moving.append((dtypes, start_step(alike, self._groups)))
         return bool(self._moving)
 
     def finish(self) -> dict[int, Tensor]:
@@ -68,3 +72,12 @@ class Convoy:
             pass
         tensors, self._tensors, self._travellers = self._tensors, {}, {}
         return tensors
+
+
+def _viewed_as(dtype: torch.dtype, move: Move) -> Move:
+    """A gather only copies bits, so weights of several types can share one. Each element becomes a last dimension."""
+    if move.local.dtype == dtype:
+        return move
+    local = move.local.contiguous().unsqueeze(-1).view(dtype)
+    source, target = (Layout((*each.dims, ()), each.pending) for each in (move.source, move.step.layout))
+    return Move(local, (*move.shape, local.shape[-1]), source, replace(move.step, layout=target))

@@ -66,7 +66,7 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
         )
     planned = with_models_scale(planned, real[0]) if real else planned
     has_python = needs_the_model(planned) or "opaque" in planned.origin or any(map(_is_noise, planned.nodes))
-    is_live = real is not None and (has_python or (users_model is not None and not has_experts(planned)))
+    is_live = real is not None and has_python
     graph, notes = (planned, [_LIVE]) if is_live else _deterministic(planned)
     notes += [_ONLY_THE_GRAPH] * (real is None)
     exact = widened(graph)
@@ -116,7 +116,7 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
         "steps": expected,
         "final": final,
     }
-    case |= {"model": source if is_live else None, "can_locate": not has_python or not is_live}
+    case |= {"model": source if is_live else None, "can_locate": not is_live}
     return case | {"passes": 1 if one_pass else None}, oracle, notes
 
 
