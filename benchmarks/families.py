@@ -26,9 +26,9 @@ from tests.training.oracle import assert_gradients_match, recipe_plan
 
 BATCH, SEQ, VOCAB, MOST_PARAMETERS, TIMEOUT = 4, 8, 96, 30_000_000, 240
 SIZES = {
-    r"(text_)?vocab_size(_per_layer_input)?": VOCAB,
+    r"(text_)?vocab_size(_per_layer_input)?|encoder_hash_byte_group_vocab": VOCAB,
     r"hidden_size|n_embd|d_model|emb_dim|d_embed|word_embed_proj_dim|embedding_(size|dim)|attention_hidden_size"
-    r"|lru_width|(in|out)put_embedding_size": 32,
+    r"|lru_width|hidden_size_global|(in|out)put_embedding_size": 32,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|n_inner|d_ff|dff|d_inner|dim_ff": 48,
     r"(num_)?(hidden_|decoder_|encoder_)?layers|n_layers?|num_blocks": 2,
     r"(num_|decoder_|encoder_|num_decoder_|num_encoder_)attention_heads|n_heads?|num_heads|mamba_n(um)?_heads": 4,
@@ -42,24 +42,36 @@ SIZES = {
     r"sliding_window|.*token_id": None,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
-UNUSUAL = {"head_dim": 16, "num_heads": 4}
-"""Tried next, for state-space models whose heads must fill twice the width."""
+SIZES_IF_NONE = r"num_experts_per_tok|n_routed_experts|n_group|topk_group"
+BY_LAYER = r"layer_types|block_type|per_layer|layers_block|no_rope_layers|_limits|intermediate_size|sparsity_pattern"
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64, "attn_layer_indices": [1]}
+RETRIES = (
+    {},
+    {"head_dim": 16, "num_heads": 4},
+    {"head_dim": 8, "pad_token_id": 0, "n_shared_experts": 1},
+    {"use_cache": False} | MAMBA,
+    {"attention_types": [[["global", "local"], 1]], "attention_layers": None, "window_size": 5},
+    {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3},
+    {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+)
+"""What some families need beyond SIZES. Each is tried in turn."""
 
 
 def shrunk(settings):
     small = {}
     for key, value in settings.items():
         sizes = [size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(key))]
+        if key == "per_layer_config":
+            continue
         if isinstance(value, dict):
             value = shrunk(value)
         elif sizes and type(value) is int:
             value = min(value, 5 if key == "sliding_window" else 1 if sizes[0] is None else sizes[0])
-        elif isinstance(value, list) and re.search(
-            "layer_types|block_type|per_layer|layers_block|no_rope_layers", key
-        ):
-            value = (
-                [value[0], next((kind for kind in value if kind != value[0]), value[0])] if value else value
-            )
+        elif value is None and re.fullmatch(SIZES_IF_NONE, str(key)):
+            value = sizes[0]
+        elif value and isinstance(value, list) and re.search(BY_LAYER, key):
+            value = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
+            value = [sizes[0]] * 2 if sizes and sizes[0] else value
         small[key] = value
     return small
 
@@ -72,7 +84,7 @@ def tiny(model_type):
     derived = {
         key: value for key, value in settings.items() if value is not None and not isinstance(value, list)
     }
-    for attempt in (settings, derived, settings | UNUSUAL, derived | {"head_dim": 8, "pad_token_id": 0}):
+    for attempt in (base | more for more in RETRIES for base in (settings, derived)):
         try:
             with torch.device("meta"):
                 if build_model(attempt, torch.float32).num_parameters() > MOST_PARAMETERS:

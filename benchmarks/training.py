@@ -3,6 +3,7 @@
     python -m benchmarks.training [--unfused]
 
 Both sides use fused AdamW, unless --unfused. They take turns, so that other load on the machine slows both alike.
+In the last row a hook tests each part's output for NaN, on both sides, so that every part with weights is opaque.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ import shardplan
 from shardplan.frontend.huggingface import build_model
 from shardplan.runtime import run_on_ranks
 
-RANKS, BATCH, SEQ, ROUNDS, TARGET = 4, 8, 128, 15, 1.05
+RANKS, BATCH, SEQ, ROUNDS, TARGET, OPAQUE_TARGET = 4, 8, 128, 15, 1.05, 1.10
 CONFIG = {"model_type": "llama", "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4}
 CONFIG |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 4096, "use_cache": False}
 
@@ -52,6 +53,18 @@ def tensor_parallel(model):
     ends |= {"lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)}
     with warnings.catch_warnings(action="ignore"):  # the patterns also try modules that have no such child
         return parallelize_module(model, init_device_mesh("cpu", (RANKS,)), columns | rows | ends)
+
+
+def finite(module, args, output):
+    if not output.isfinite().all():
+        raise FloatingPointError
+
+
+def all_opaque(model):
+    model = copy.deepcopy(model)
+    for part in (model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head):
+        part.register_forward_hook(finite)
+    return model
 
 
 def optimizer(model, fused):
@@ -93,15 +106,19 @@ def race(model, plan, theirs, tokens, fused):
             dist.barrier()
             times[side].append(time.perf_counter() - started)
             losses[side] = loss.item()
+    assert ours._runner.live.engine is not None, ours._runner.live.obstacle
     return [side[2:] for side in times], losses
 
 
 def main() -> int:
     torch.manual_seed(0)
-    model, tokens = build_model(CONFIG, torch.float32), torch.randint(CONFIG["vocab_size"], (BATCH, SEQ))
-    graph = shardplan.capture(model, {"input_ids": tokens, "labels": tokens})
+    llama, tokens = build_model(CONFIG, torch.float32), torch.randint(CONFIG["vocab_size"], (BATCH, SEQ))
     failed, fused = False, "--unfused" not in sys.argv
-    for recipe, theirs in (("replicate", ddp), ("shard", fsdp), ("tp", tensor_parallel)):
+    rows = [(llama, "replicate", ddp), (llama, "shard", fsdp), (llama, "tp", tensor_parallel)]
+    for model, recipe, theirs in (*rows, (all_opaque(llama), "shard", fsdp)):
+        graph = shardplan.capture(model, {"input_ids": tokens, "labels": tokens})
+        readers = {user.kind for weight in graph.sources("parameter") for user in graph.users[weight.name]}
+        assert model is llama or readers == {"opaque"}, readers
         options = {
             "precision": "fp32",
             "recompute": "none",
@@ -122,10 +139,11 @@ def main() -> int:
         ours, other = results[0][0]
         ratio = statistics.median(a / b for a, b in zip(ours, other, strict=True))
         losses = [statistics.mean(result[1][side] for result in results) for side in (0, 1)]
-        failed |= ratio > TARGET or abs(losses[0] - losses[1]) > 1e-2
+        failed |= ratio > (TARGET if model is llama else OPAQUE_TARGET) or abs(losses[0] - losses[1]) > 1e-2
         print(
-            f"{recipe}={RANKS}: {statistics.median(ours):.3f} s against {statistics.median(other):.3f} s for "
-            f"{theirs.__name__}, ratio {ratio:.2f}; last losses {losses[0]:.4f} and {losses[1]:.4f}",
+            f"{recipe}={RANKS}{'' if model is llama else ', all opaque'}: {statistics.median(ours):.3f} s against "
+            f"{statistics.median(other):.3f} s for {theirs.__name__}, ratio {ratio:.2f}; "
+            f"last losses {losses[0]:.4f} and {losses[1]:.4f}",
             flush=True,
         )
     return failed

@@ -91,7 +91,7 @@ class Own(nn.Module):
         return nn.functional.dropout(self.fc(x) * self.gain + self.table).square().mean()
 
 
-def test_what_only_a_constructor_knows_is_kept_refused_or_warned_of():
+def test_what_only_a_constructor_knows_is_kept_or_refused():
     with torch.device("meta"), pytest.raises(InputError, match=r"'gain' is on the meta.*without_weights"):
         initialised(Own())
     with torch.device("meta"):
@@ -109,6 +109,40 @@ def test_what_only_a_constructor_knows_is_kept_refused_or_warned_of():
     model.__class__ = type("Own", (Own,), {"init_weights": lambda self: nn.init.zeros_(self.fc.weight)})
     with warnings.catch_warnings(action="error"):
         assert not initialised(model)["fc.weight"].any()
+
+
+class ThroughData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+        self.fc.weight.data.normal_(0, 0.02)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(5, 3), nn.Linear(3, 5, bias=False)
+        self.head.weight = self.embed.weight
+        nn.init.normal_(self.head.weight, std=0.02)
+
+
+class Applied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+        self.apply(self.start)
+
+    def start(self, module):
+        if isinstance(module, nn.Linear):
+            module.bias.data.zero_()
+
+
+@pytest.mark.parametrize("kind", [ThroughData, Tied, Applied])
+def test_initialisation_that_the_meta_device_lost_is_an_error(kind):
+    with torch.device("meta"):
+        model = kind()
+    with pytest.raises(InputError, match="init_weights"):
+        initialised(model)
 
 
 def make_optimizer(model):

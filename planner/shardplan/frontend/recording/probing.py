@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.frontend.recording.opaque import Dim, Made, OpaqueCall, Profile
 from shardplan.frontend.recording.small_sizes import Example, example, input_sizes, small_sizes
@@ -83,7 +84,8 @@ def _fingerprint(gradient: Tensor) -> float:
 
 def _cotangents(results: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(result.shape, generator=generator).to(result) for result in results]
+    with _disable_current_modes():  # a trial fixes all other draws
+        return [torch.randn(result.shape, generator=generator).to(result) for result in results]
 
 
 class Probe:

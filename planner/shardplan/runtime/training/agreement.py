@@ -87,9 +87,8 @@ def another_model(model: torch.nn.Module, graph: Graph) -> str | None:
     if problem := _other_adapters(model, graph):
         return f"{start} {problem}."
     planned_type = (graph.origin.get("config") or {}).get("model_type")
-    if (kind := getattr(getattr(model, "config", None), "model_type", planned_type)) != (
-        planned_type or kind
-    ):
+    kind = getattr(type(getattr(model, "config", None)), "model_type", planned_type)
+    if planned_type and kind != planned_type:
         return f"{start} it is a '{kind}', not a '{planned_type}'."
     ours = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     theirs = {node.name: node.shape for node in graph.sources("parameter")}

@@ -1,0 +1,98 @@
+"""What is priced by counting costs what its arithmetic does, and plans of the last release still run."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import shardplan
+from shardplan.plans.reading import Reading
+from tests.ranks import on_ranks
+from tests.training import forked
+from tests.training.oracle import assert_gradients_match, recipe_plan
+
+FP32 = {"precision": "fp32", "recompute": "none"}
+
+
+class Block(nn.Module):
+    def __init__(self, width, checks):
+        super().__init__()
+        self.up, self.down, self.checks = nn.Linear(width, 4 * width), nn.Linear(4 * width, width), checks
+
+    def forward(self, x):
+        x = x + self.down(self.up(x).tanh())
+        if self.checks and not x.isfinite().all():
+            raise FloatingPointError
+        return x
+
+
+class Blocks(nn.Module):
+    def __init__(self, width=8, checks=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(Block(width, checks), Block(width, checks))
+
+    def forward(self, x):
+        return self.layers(x).square().mean()
+
+
+def forward_flops(plan):
+    reading = Reading(plan)
+    program, prices = reading.program, reading.routes().prices
+    return sum(program.rows[index].flops(prices.call(index)) for index in program.operators)
+
+
+def counted(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_total_flops()
+
+
+def test_opaque_layers_are_named_and_cost_what_the_traced_ones_do():
+    x = torch.ones(4, 256, 512)
+    traced, opaque = (
+        recipe_plan(shardplan.capture(Blocks(512, checks), (x,)), "shard=2", **FP32)
+        for checks in (False, True)
+    )
+    (warning,) = (text for text in opaque.warnings if "is opaque" in text)
+    assert all(text in warning for text in ("'layers.0'", "'layers.1'", "test_opaque.py", "own samples"))
+    assert forward_flops(opaque) == pytest.approx(counted(Blocks(512), x), rel=0.02)
+    assert opaque.step_seconds == pytest.approx(traced.step_seconds, rel=0.2)
+    assert opaque.memory.peak_bytes == pytest.approx(traced.memory.peak_bytes, rel=0.2)
+    assert opaque.memory.breakdown["weights"] == traced.memory.breakdown["weights"]
+    assert forked.validate(opaque, dry_run=True)["ok"]
+    with pytest.raises(shardplan.InputError, match="--model"):
+        shardplan.validate(opaque)
+
+
+@torch.library.custom_op("opaque_test::product", mutates_args=())
+def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight.T
+
+
+product.register_fake(lambda x, weight: x.new_empty(len(x), len(weight)))
+product.register_autograd(lambda context, gradient: (None, None))
+
+
+class NoRule(nn.Linear):
+    def forward(self, x):
+        return product(x, self.weight).sum()
+
+
+def test_an_operator_with_no_rule_is_priced_by_its_arithmetic():
+    plan = recipe_plan(shardplan.capture(NoRule(256, 512), (torch.ones(128, 256),)), "shard=2", **FP32)
+    assert forward_flops(plan) == pytest.approx(2 * 128 * 256 * 512, rel=0.02)
+
+
+def follow(file):
+    plain, model, x = Blocks(), shardplan.parallelize(Blocks(), file), torch.linspace(-1, 1, 96).view(4, 3, 8)
+    (expected := plain(x)).backward()
+    torch.testing.assert_close(shardplan.accumulate(model, (x,)), expected, atol=0, rtol=0.02)
+    assert_gradients_match(model, plain, 0.05)
+    assert model._runner.live.engine is not None
+
+
+def test_a_plan_saved_by_the_first_release_runs():
+    on_ranks(follow, 2, Path(__file__).with_name("released_plan.json"))
