@@ -43,7 +43,9 @@ SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
 SIZES_IF_NONE = r"num_experts_per_tok|n_routed_experts|n_group|topk_group"
-BY_LAYER = r"layer_types|block_type|per_layer|layers_block|no_rope_layers|_limits|intermediate_size|sparsity_pattern"
+BY_LAYER = (
+    r"layer_types|block_type|per_layer|layers_block|no_rope_layers|_limits|intermediate_size|sparsity_pattern"
+)
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64, "attn_layer_indices": [1]}
 RETRIES = (
     {},

@@ -127,8 +127,9 @@ def test_other_families(name, monkeypatch):
     assert_equals_model(graph, model, zoo.inputs(name, 3, 9), batch=3, seq=9)
 
 
-def test_experts_of_another_form_are_opaque():
-    assert "'model.layers.0.mlp.experts' is opaque" in graph_of(small_config("gpt_oss"), seq=8).warnings[0]
+def test_experts_of_another_form_run_their_own_code():
+    products = [n for n in graph_of(small_config("gpt_oss"), seq=8).nodes if n.kind == "_grouped_mm"]
+    assert products and all(node.attrs["flops"] for node in products)
     gates = [
         lambda both: functional.silu(both.chunk(2, -1)[0].clamp(max=100)) * both.chunk(2, -1)[1],
         lambda both: functional.silu(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1].clamp(min=-100),

@@ -48,6 +48,11 @@ class Owed:
         tape = recorder.tape
         writes = {value: value for value in tape.sources if value in tape.written} | recorder.writes.assigned
         values = sorted({*(value for value in recorder.alive() if value != but), *writes.values()})
+        if modules := [
+            p for p, s in enumerate(tape.steps) if s.opaque and isinstance(s.opaque.owner, nn.Module)
+        ]:
+            needed = set(tape.needed([*values, *([] if but is None else [but])], sizes=False))
+            values += [tape.steps[p].entry.results[0] for p in modules if p not in needed]  # it may raise
 
         def is_planned(value: int) -> bool:
             source = tape.sources.get(value)

@@ -145,7 +145,9 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := recording()) is None:
         return apply(*args, **kwargs)
     if function is torch.utils.checkpoint.CheckpointFunction:
-        return args[0](*args[2:])
+        trains = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args[2:])
+        with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
+            return args[0](*args[2:])
     with recorder.paused():
         if recorder.eager is None:
             what = f"{function.__name__} in '{recorder.modules[-1] or 'forward'}'"

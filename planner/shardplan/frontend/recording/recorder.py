@@ -54,6 +54,8 @@ class Recorder(TorchFunctionMode):
         """A sentence for each opaque call."""
         self.packs = False
         """Whether the positions that reached attention came from the inputs."""
+        self.draws = False
+        """Whether the tape has a random operator."""
         self.trains = torch.is_grad_enabled()
         self._host, self._probes, self._dtypes = host, probes, dtypes
         self._names = {id(tensor): (Kind.BUFFER, name) for name, tensor in model.named_buffers()}
@@ -93,9 +95,13 @@ class Recorder(TorchFunctionMode):
         return self._names[id(tensor)][0] if id(tensor) in self._names else None
 
     def source_of(self, tensor: Tensor, otherwise: tuple[Kind, str] = (Kind.OUTSIDE, "")) -> int:
+        if self.eager is None and otherwise[0] is Kind.OUTSIDE and id(tensor) not in self._names:
+            tensor = self.writes.as_it_is_now(tensor)
         if (value := self._sources.get(id(tensor))) is None:
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise UnrecordableError("reads a sparse, nested or quantized tensor")
+            if self.eager is None:
+                self.writes.refuse_aliases(tensor, self.tape.written)
             kind, name = self._names.get(id(tensor), otherwise)
             dtype = self._dtypes.get(name, tensor.dtype) if kind is Kind.PARAMETER else tensor.dtype
             meta = Meta.dense(tuple(tensor.shape), dtype, tensor.requires_grad)
@@ -203,6 +209,7 @@ class Recorder(TorchFunctionMode):
 
     def _note(self, name: str, step: Step, tensors: Sequence[Tensor], found: Inferred) -> Any:
         tape, operands = self.tape, step.entry.operands
+        self.draws |= found.random
         depends = tape.depends_of(operands) | PLAN * (found.random or "batch_norm" in name)
         written = self.writes.note(name, operands, found, depends)
         for value in written:
@@ -243,6 +250,12 @@ class Recorder(TorchFunctionMode):
             raise NotOpaqueError(f"it {error}") from error
         finally:
             call.given = []
+        given = {*operands, *(source for source, new in self.writes.assigned.items() if new in operands)}
+        for source in (tape.written & tape.sources.keys() | self.writes.assigned.keys()) - given:
+            if call.state.reaches(tape.sources[source].tensor):
+                raise NotOpaqueError(
+                    "it can reach a tensor that the pass has changed, and that it is not given"
+                )
         profile = self._probes.profile(call, tape, operands, mode)
         entry = Entry(None, profile, operands, (), operands, (), self.modules[-1], mode)
         if is_hook:

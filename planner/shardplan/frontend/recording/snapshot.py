@@ -81,6 +81,9 @@ class Snapshot:
         """Of the plain values and the code that were found."""
         return hash(tuple(self._marks))
 
+    def reaches(self, thing: object) -> bool:
+        return id(thing) in self._seen
+
     def changed(self) -> bool:
         return any(not slot.same(slot.held, slot.read()) for slot in self._slots)
 

@@ -143,6 +143,12 @@ def _assert(recorder: "Recorder", args: Any) -> Any:
     return None if is_planned else NotImplemented
 
 
+def _embedding(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("scale_grad_by_freq") or any(args[3:4]):
+        raise UnrecordableError("scales gradients by how often each token occurs in the batch")
+    return NotImplemented
+
+
 _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "data,detach": _detached,
     "data =": _set_data,
@@ -151,6 +157,7 @@ _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "grad,grad =,grad_fn,is_leaf,retain_grad,backward,_version,_base": _of_real_tensors,
     "requires_grad_,requires_grad =": _requires_grad,
     "_assert,_assert_async": lambda recorder, function, args, kwargs: _assert(recorder, args),
+    "embedding": _embedding,
     "cuda": lambda recorder, function, args, kwargs: args[0],
 }
 SPECIAL_CALLS = {name: special for names, special in _ROWS.items() for name in names.split(",")}

@@ -1,11 +1,22 @@
 """What a recorded pass changes in place, and which such changes a graph can follow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
 
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.inference import Inferred
+from shardplan.frontend.recording.snapshot import same_values
 from shardplan.frontend.recording.tape import Kind, Step, Tape
 from shardplan.frontend.recording.templates import UnrecordableError
+
+MOST_COPIED_BYTES = 16 << 20
+
+
+def _memory(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.untyped_storage().data_ptr() or None if is_plain else None
 
 
 class Writes:
@@ -18,6 +29,26 @@ class Writes:
         self.statistics: set[int] = set()
         """The buffers that a batch norm updates where it runs, unseen by the tape."""
         self._hooks: list[tuple[int, Step]] = []
+        self._copies: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
+    def as_it_is_now(self, tensor: Tensor) -> Tensor:
+        """A copy of a tensor that lies in a numpy array, which may change unseen before the tape runs."""
+        if _memory(tensor) is None or tensor.untyped_storage().resizable() or tensor.requires_grad:
+            return tensor
+        if tensor.nbytes > MOST_COPIED_BYTES:  # such as weights in a mapped file
+            return tensor
+        _, copies = self._copies.setdefault(id(tensor), (tensor, []))
+        if not copies or not same_values(copies[-1], tensor):
+            copies.append(tensor.clone())
+        return copies[-1]
+
+    def refuse_aliases(self, tensor: Tensor, among: Iterable[int]) -> None:
+        """The tape takes each source to have memory of its own."""
+        others = [self._tape.sources[value].tensor for value in among if value in self._tape.sources]
+        if others and (memory := _memory(tensor)) is not None:
+            for other in others:
+                if other is not tensor and _memory(other) == memory:
+                    raise UnrecordableError("changes a tensor that shares its memory with another")
 
     def note(self, name: str, operands: Sequence[int], found: Inferred, depends: int) -> tuple[int, ...]:
         """Gives the operands that the call writes to."""
@@ -55,6 +86,10 @@ class Writes:
     def _check(self, value: int, after: Meta, name: str, *, grad: bool) -> None:
         tape = self._tape
         before, storage = tape.metas[value], tape.storages[value]
+        if storage in tape.sources:
+            self.refuse_aliases(tensor := tape.sources[storage].tensor, tape.sources)
+            if any(copy is tensor for _, copies in self._copies.values() for copy in copies):
+                raise UnrecordableError("changes a tensor that lies in a numpy array")
         if after[:2] != before[:2]:
             raise UnrecordableError("changes a tensor's shape in place")
         if after.requires_grad < before.requires_grad or (name == "requires_grad_" and value in tape.sources):

@@ -63,7 +63,7 @@ class Engine:
         whole, state = read_parts(self.reading, inputs, self.device), self._holding_back(state)
         passes = [whole] if one_pass else split_passes(self.reading, whole, self.groups)
         loads = [self._load(parts, (*state.seed, number)) for number, parts in enumerate(passes)]
-        totals = step_totals(self.reading, self.pooling, self.groups, state.buffers, whole, passes)
+        totals = step_totals(self.reading, self.pooling, self.groups, state, whole, passes)
         samples = [
             next((part.shape[0] for name, part in parts.items() if has_batch(self.reading, name)), 1)
             for parts in passes

@@ -1,6 +1,6 @@
 """After a planned pass: gives the model's Python the values that it holds handles for, and makes its writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,16 @@ from torch.utils import _pytree as pytree
 from shardplan.frontend.recording.forward_pass import Owed
 from shardplan.frontend.recording.handles import Handle, become
 from shardplan.frontend.recording.recorder import Recorder
-from shardplan.frontend.recording.tape import Kind
+from shardplan.frontend.recording.tape import Kind, Tape
 from shardplan.frontend.tracing import loss_of
-from shardplan.runtime.training.outputs import Output, Result, as_whole, guard_of, whole_tensor
+from shardplan.runtime.training.outputs import (
+    Output,
+    Result,
+    as_whole,
+    guard_of,
+    mark_read_inside,
+    whole_tensor,
+)
 from shardplan.runtime.training.sharded_parameter import like
 from shardplan.runtime.training.shards import Shards
 
@@ -37,7 +44,8 @@ def after_pass(
     state = {
         t.value for module in recorder.model.modules() for t in module._buffers.values() if type(t) is Handle
     }
-    values, room = dict(known), EAGER_BYTES
+    values, room, inner = dict(known), EAGER_BYTES, _read_inside(recorder.tape, found)
+    before_backward = shards.backward_check()
     for value in sorted(found, key=lambda value: torch.Size(found[value].shape).numel()):
         result = found[value]
         if value not in alive:
@@ -52,8 +60,19 @@ def after_pass(
             tensor.gathered()
         if value in leaves:
             as_whole(tensor)
+        if tensor.grad_fn:
+            tensor.grad_fn.register_prehook(before_backward)
+            if value in inner:
+                mark_read_inside(tensor)
     _write(recorder, owed, values, shards)
     _fill(recorder, alive, values, leaves)
+
+
+def _read_inside(tape: Tape, results: Iterable[int]) -> set[int]:
+    """The values through which a gradient of these results may flow."""
+    places = tape.needed([value for value in results if tape.metas[value].requires_grad], sizes=False)
+    entries = (tape.steps[place].entry for place in places)
+    return {value for entry in entries for value in entry.operands if value not in entry.results}
 
 
 def after_step(

@@ -40,12 +40,12 @@ from shardplan.runtime.training.in_step import (
 from shardplan.runtime.training.outputs import as_whole
 from shardplan.runtime.training.padding import is_padded_on_the_right, needs_no_mask
 from shardplan.runtime.training.randomness import seeded
-from shardplan.runtime.training.shards import Shards
+from shardplan.runtime.training.shards import OldViewError, Shards
 from shardplan.runtime.training.together import gathered
 from shardplan.runtime.training.variants import Purpose, Variants
 from shardplan.runtime.training.whole_weights import WholeWeights
 
-KEPT_SCRIPTS = 64
+KEPT_SCRIPTS, KEPT_SEEDS = 64, 4096
 SMALL_BYTES = 1 << 20
 
 
@@ -80,6 +80,7 @@ class LiveCalls:
         }
         self._probes = Probes(self._device, next(iter(halves), None))
         self._scripts: dict[Hashable, Script] = {}
+        self._seeds: dict[int, tuple[int, ...]] = {}
         self._kinds: set[Hashable] = set()
         self._warned: set[Obstacle] = set()
         self._needs_no_mask = needs_no_mask(reading.graph)
@@ -134,6 +135,8 @@ class LiveCalls:
         device = self._device
         with ExitStack() as stack:
             stack.enter_context(with_first_ranks_draws(device))
+            generator = hash(torch.get_rng_state().numpy().tobytes())
+            call.seed = self._seeds.get(generator, call.seed)
             if device.type == "cuda":
                 stack.enter_context(seeded(device, *call.seed))
             host = WholeWeights(self._shards, stack, self._allow_eager)
@@ -148,12 +151,14 @@ class LiveCalls:
                 raise
             except Exception as error:  # the model's own code can raise anything
                 points = {point for point, _ in meet(Point.FAILED, 0, device, error)}
-                if points == {Point.FAILED} and not host.has_met:
+                if points == {Point.FAILED} and not host.has_met and not isinstance(error, OldViewError):
                     raise _TapeError(error) from error
                 raise
             if recorder.eager is None:
                 found = self._engine(call, recorder, host, script)
                 if not isinstance(found, Obstacle):
+                    if recorder.draws:
+                        self._note_draws(generator, call.seed)
                     stack.close()
                     return self._planned(call, recorder, script, owed, result, *found)
                 with recorder.paused():
@@ -161,9 +166,17 @@ class LiveCalls:
         assert host.obstacle is not None
         return self._eager(call, recorder, result, host.obstacle)
 
+    def _note_draws(self, generator: int, seed: tuple[int, ...]) -> None:
+        """torch's generator moves on, as it would have. A loop that winds it back gets the same draws again."""
+        torch.rand((), device="cpu")
+        self._seeds[generator] = seed
+        if len(self._seeds) > KEPT_SEEDS:
+            del self._seeds[next(iter(self._seeds))]
+
     def _script(self, recorder: Recorder, result: Any, is_step: bool) -> tuple[Script, Owed]:
         tape, loss = recorder.tape, loss_of(result)
         value, key = loss.value if type(loss) is Handle else None, tape.key
+        self._shards.refuse_old_views(source.tensor for source in tape.sources.values())
         owed = Owed.of(recorder, value)
         if (key, value, owed.planned) not in self._scripts and owed.planned:
             gc.collect()  # a handle that only garbage holds is owed nothing
@@ -220,11 +233,18 @@ class LiveCalls:
     ) -> Any:
         tape, shards, self.engine = recorder.tape, self._shards, engine
         tensors = script.inputs(tape, call.whole.tensors if call.whole else {})
-        inputs = {
-            node.name: t.detach() for node, t in zip(engine.graph.sources("input"), tensors, strict=True)
-        }
+        written = {id(source.tensor) for value, source in tape.sources.items() if value in tape.written}
+
+        def read(tensor: Tensor) -> Tensor:
+            """Backward may need the values that the pass is about to overwrite."""
+            return tensor.clone() if id(tensor) in written else tensor
+
+        names = (node.name for node in engine.graph.sources("input"))
+        inputs = {name: read(tensor).detach() for name, tensor in zip(names, tensors, strict=True)}
         buffers = {
-            name: tape.sources[value].tensor for kind, name, value in script.sources if kind is Kind.BUFFER
+            name: read(tape.sources[value].tensor)
+            for kind, name, value in script.sources
+            if kind is Kind.BUFFER
         }
         steps = {key: tape.steps[place] for key, place in script.opaque.items()}
         calls = {

@@ -15,6 +15,14 @@ from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.training.edges import Edge, apply
 
+_ASK_FOR_A_GRADIENT = (
+    Tensor.register_hook,
+    Tensor.retain_grad,
+    Tensor.backward,
+    torch.autograd.grad,
+    torch.autograd.backward,
+)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -56,7 +64,21 @@ class Result:
 class Whole(Tensor):
     """A plain tensor that also answers to a DTensor's two ways of becoming one."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    is_read_inside = False
+    """Whether the model computed other outputs from it. Their gradients do not pass through this object."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _ASK_FOR_A_GRADIENT:
+            asked = args[:1] if function in _ASK_FOR_A_GRADIENT[:2] else kwargs.get("inputs") or args[1:2]
+            if any(isinstance(t, Whole) and t.is_read_inside for t in pytree.tree_leaves(asked)):
+                raise InputError(
+                    f"After the call, {function.__name__} cannot see the whole gradient of a tensor that the model "
+                    "also reads itself. Call register_hook on it in forward, or in a module's forward hook."
+                )
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
 
     def full_tensor(self) -> Tensor:
         return self.view_as(self)
@@ -77,6 +99,12 @@ def as_whole(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor and tensor.dim():
         tensor.__class__ = Whole
     return tensor
+
+
+def mark_read_inside(tensor: Tensor) -> None:
+    if type(tensor) is Tensor:
+        tensor.__class__ = Whole
+    vars(tensor)["is_read_inside"] = True
 
 
 class Output(Whole):

@@ -112,7 +112,14 @@ class Pipeline:
         self, state: State, load: Load, names: Sequence[str], observer: Observer | None
     ) -> dict[str, Tensor]:
         """These nodes' shards, or placeholders for those that other stages make. All are tied to autograd."""
-        step, finish = self._begin(state, load)
+        reached: set[str] = set()
+
+        def deliver(name: str, gradient: Tensor) -> None:
+            """Stages send zeros for what leads only to outputs that backward did not start from."""
+            if name in reached:
+                state.deliver(name, gradient)
+
+        step, finish = self._begin(replace(state, deliver=deliver), load)
         names = list(dict.fromkeys(names))
         trips = {n: self._trip(n, state, step, load, Totals(), observer, names) for n in self.own}
         with self._undoing(state):
@@ -122,6 +129,10 @@ class Pipeline:
         flowing = [name for name in names if program.facts[program.index[name]].needs_gradient]
 
         def backward(gradients: Sequence[Tensor | None], *, retain: bool) -> None:
+            reached.clear()
+            reached.update(
+                self._upstream([n for n, g in zip(flowing, gradients, strict=True) if g is not None])
+            )
             for number, trip in trips.items():
                 trip.retains, trip.seeds = (
                     retain,
@@ -141,6 +152,15 @@ class Pipeline:
             )
             results.update(zip(flowing, tied, strict=True))
         return results
+
+    def _upstream(self, names: Sequence[str]) -> set[str]:
+        """The nodes that get a gradient from these."""
+        program = self._program
+        found = {program.index[name] for name in names}
+        for index in reversed(program.operators):
+            if index in found and program.facts[index].needs_gradient:
+                found.update(program.sources[index])
+        return {program.nodes[index].name for index in found}
 
     def _maker(self, name: str) -> int:
         return next(number for number, chunk in enumerate(self._chunks) if _makes(chunk, name))

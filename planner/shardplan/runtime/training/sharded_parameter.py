@@ -16,6 +16,7 @@ from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 from torch.utils import _pytree as pytree
 
+from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.training.outputs import as_whole
@@ -50,7 +51,10 @@ class ShardedParameter(Tensor):
         if has_torch_function_unary(self):
             handle_torch_function(Tensor.data.__set__, (self,), self, value)  # type: ignore[attr-defined]
         elif value is not self:
-            self.detach().copy_(like(self, value.detach()))
+            if value.shape != self.shape:
+                raise InputError("A parameter cannot change its shape after parallelize. Do that before.")
+            new = like(self, value.detach().to(self.dtype))  # whoever holds the old `data` keeps its values
+            self._sharded = (new._sharded if is_staged(new) else new).detach().contiguous()  # type: ignore[attr-defined]
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         return Tensor.register_hook(self, _on_whole_gradient(hook))  # type: ignore[no-untyped-call]
@@ -89,6 +93,7 @@ def like(parameter: Any, value: Tensor) -> Tensor:
 def shard(parameter: Any, inner: Tensor, holders: Holders | None, *, requires_grad: bool) -> None:
     """Changes the parameter in place. `inner` is its DTensor or, on a stage that does not hold it, a meta tensor."""
     _teach_optimizers()
+    gradient = parameter.grad
     if holders:
         made = StagedParameter.of(inner, holders)
     elif inner.is_meta:
@@ -99,6 +104,8 @@ def shard(parameter: Any, inner: Tensor, holders: Holders | None, *, requires_gr
         )
         made._sharded = cast(DTensor, inner)
     become(parameter, made.requires_grad_(requires_grad))
+    if gradient is not None and not parameter.is_meta:
+        parameter.grad = like(parameter, gradient.to(parameter.dtype))
     if hooks := parameter._backward_hooks:
         hooks.update({key: _on_whole_gradient(hook) for key, hook in hooks.items()})
         parameter._backward_hooks = hooks
@@ -159,7 +166,7 @@ def _teach_optimizers() -> None:
             issubclass(type(parameter), ShardedParameter) for parameter in optimizer.state
         ):
             shard_state(optimizer)
-        seen.add(optimizer)
+            seen.add(optimizer)
 
     optimizers.register_optimizer_step_pre_hook(before_step)
     optimizers._foreach_supported_types += [ShardedParameter, StagedParameter]

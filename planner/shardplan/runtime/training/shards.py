@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
@@ -31,6 +32,10 @@ from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
 
 
+class OldViewError(InputError):
+    """An eager pass would not help."""
+
+
 class Shards:
     def __init__(self, model: torch.nn.Module, reading: Reading, device: torch.device) -> None:
         self._model, self._reading, self.device, plan = model, reading, device, reading.plan
@@ -48,6 +53,11 @@ class Shards:
         self.computing = {name: self._computing(name, p) for name, p in self.parameters.items()}
         """The type that each shows to the model's Python."""
         self._stored = {name: self._stored_dtype(name, p) for name, p in self.parameters.items()}
+        self._for_hooks: dict[str, Tensor] | None = None
+        """In a backward of the user's, which may go through several calls: the gradients that hooks have yet to see."""
+        self._left_behind = WeakIdKeyDictionary(
+            {p.untyped_storage(): name for name, p in self.parameters.items() if p.numel() and not p.is_meta}
+        )
 
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
         """One that the plan has not seen is split as most others are over the batch's axes."""
@@ -120,7 +130,7 @@ class Shards:
         made, sources = first_shards(model, wanted, self.device, weights, fresh, seed)
         for name, want in wanted.items():
             if name not in self.parameters:
-                become(want.tensor, made[name])
+                _refill(want.tensor, made[name])
                 continue
             inner = torch.empty(want.tensor.shape, dtype=want.dtype, device="meta")
             if want.held:
@@ -155,7 +165,7 @@ class Shards:
 
     def local(self) -> dict[str, Tensor]:
         """This stage's shards, checked against what the model has now. To be called with all parameters restored."""
-        now = dict(self._model.named_parameters())
+        now, self._for_hooks = dict(self._model.named_parameters()), None
         for name in sorted(now.keys() | self.parameters.keys()):
             if now.get(name) is not self.parameters.get(name):
                 raise InputError(
@@ -179,7 +189,44 @@ class Shards:
     def deliver(self, name: str, gradient: Tensor) -> None:
         """Takes the gradient of this rank's shard."""
         parameter = self.parameters[name]
-        accumulate_gradient(parameter, as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh))
+        if (held := self._for_hooks) is not None and (
+            parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+        ):
+            held[name] = held[name] + gradient if name in held else gradient
+        else:
+            accumulate_gradient(
+                parameter, as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
+            )
+
+    def backward_check(self) -> Callable[[Any], None]:
+        """What to call whenever a backward reaches an output of the pass that has just run."""
+        versions = {name: p._version for name, p in self.parameters.items() if p.requires_grad}
+
+        def check(gradients: Any) -> None:
+            if name := next((n for n, then in versions.items() if self.parameters[n]._version != then), None):
+                raise InputError(
+                    f"'{name}' was modified in place between this forward pass and its backward."
+                )
+            if self._for_hooks is None:
+                self._for_hooks, later = {}, torch.autograd.Variable._execution_engine.queue_callback
+                later(lambda: later(self._run_hooks))  # after the callbacks that finish the passes
+
+        return check
+
+    def _run_hooks(self) -> None:
+        held, self._for_hooks = self._for_hooks or {}, None
+        for name in reversed(self.parameters):
+            if name in held:
+                self.deliver(name, held.pop(name))
+        self.show_gradients()
+
+    def refuse_old_views(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self._left_behind else ():
+            if type(tensor) is Tensor and (name := self._left_behind.get(tensor.untyped_storage())):
+                raise OldViewError(
+                    f"The model reads a view of '{name}' that was made before parallelize, and so no longer follows "
+                    "it. Make the view in forward, or clone it."
+                )
 
     def deliver_whole(self, name: str, gradient: Tensor) -> None:
         self._show_gradient(name)
@@ -208,3 +255,11 @@ class Shards:
             )
             whole.copy_(run_steps(parameter._local_tensor.to(dtype), shape, layout, steps, self.groups))
         return self.groups.from_stage(whole, stage)
+
+
+def _refill(buffer: Tensor, value: Tensor) -> None:
+    """In its own memory where that can be, since the model may have views of it."""
+    if (buffer.device, buffer.dtype) == (value.device, value.dtype) and buffer.is_contiguous():
+        buffer.detach().copy_(value)
+    else:
+        become(buffer, value)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from shardplan.errors import InputError
+from shardplan.graph.graph import Node
 from shardplan.graph.passes import remove_dead_nodes
 from shardplan.plans.reading import Reading
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import run_graph
 from shardplan.runtime.training.batches import Part, read_sizes, whole_part
+from shardplan.runtime.training.feeding import State
 from shardplan.runtime.training.local_code import MEAN, label_count, loss_count, mean_count
 from shardplan.runtime.training.schedule import Totals
 from shardplan.strategies.pooling import COUNTED_LOSSES, Pooling
@@ -23,7 +25,7 @@ def step_totals(
     reading: Reading,
     pooling: Pooling,
     groups: Groups,
-    buffers: Mapping[str, Tensor],
+    state: State,
     whole: Parts,
     passes: Sequence[Parts],
 ) -> Totals:
@@ -39,7 +41,7 @@ def step_totals(
     # A graph of fixed size cannot take the whole step at once, so its counts are added up pass by pass.
     pieces = passes if is_fixed else [whole]
     sizes = read_sizes(replace(graph, guards=()), pieces[0])
-    nodes = {index: program.nodes[index] for index in sorted(pooling.shares)}
+    nodes = {index: _current(program.nodes[index], state) for index in sorted(pooling.shares)}
     means = {
         i: n
         for i, n in nodes.items()
@@ -49,7 +51,7 @@ def step_totals(
     needed = [*(program.nodes[index].name for index in pooling.totals), *labels]
     found: dict[int, Tensor] = {}
     for piece in pieces:
-        values = _unsharded(reading, groups, buffers, piece, sizes, needed) if needed else {}
+        values = _unsharded(reading, groups, state, piece, sizes, needed) if needed else {}
         found |= {index: values[program.nodes[index].name] for index in pooling.totals}
         for index, node in means.items():
             call = graph.call(node, sizes)
@@ -63,10 +65,15 @@ def step_totals(
     return Totals(len(passes), sizes, found)
 
 
+def _current(node: Node, state: State) -> Node:
+    """With this call's numbers."""
+    return replace(node, attrs={**node.attrs, **state.numbers.get(node.name, {})})
+
+
 def _unsharded(
     reading: Reading,
     groups: Groups,
-    buffers: Mapping[str, Tensor],
+    state: State,
     parts: Parts,
     sizes: Mapping[str, int],
     needed: list[str],
@@ -75,10 +82,9 @@ def _unsharded(
     graph = remove_dead_nodes(
         replace(reading.program.graph, loss=needed[0], outputs=tuple(needed), updates={})
     )
-    graph = replace(
-        graph, nodes=tuple(node for node in graph.nodes if graph.users[node.name] or node.name in needed)
-    )
+    nodes = (_current(node, state) for node in graph.nodes if graph.users[node.name] or node.name in needed)
+    graph = replace(graph, nodes=tuple(nodes))
     inputs = {
         node.name: whole_part(parts[node.name], reading, groups).local for node in graph.sources("input")
     }
-    return run_graph(graph, {**inputs, **buffers}, sizes)
+    return run_graph(graph, {**inputs, **state.buffers}, sizes)
