@@ -1,0 +1,218 @@
+"""Loops that reach around the model: aliases, swapped weights, hooks over several calls and replayed seeds."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import shardplan
+from tests.ranks import on_ranks
+from tests.training.oracle import assert_gradients_match, recipe_plan
+
+WORDS = torch.arange(40).square().view(8, 5) % 7
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.side, self.middle = nn.Embedding(7, 6), nn.Linear(6, 2), nn.Identity()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 6)) for _ in range(2)
+        )
+        self.register_buffer("gain", torch.ones(2, 6))
+        self.least, self.shows = 0, False
+
+    def forward(self, words, labels):
+        hidden = self.layers[1](self.middle(self.layers[0](self.embed(words))))
+        counted = (labels >= self.least).float()
+        losses = functional.cross_entropy(hidden.mT, labels % 6, reduction="none")
+        loss = (losses * counted).sum() / counted.sum()
+        return (loss, hidden, self.side(hidden)) if self.shows else loss
+
+
+def step(model, words=WORDS):
+    if hasattr(model, "shard_inputs"):
+        return shardplan.accumulate(model, (words[:, :-1], words[:, 1:]))
+    (loss := model(words[:, :-1], words[:, 1:])).backward()
+    return loss.detach()
+
+
+def in_the_middle(model, function):
+    model.middle.register_forward_hook(lambda module, args, output: function(output))
+
+
+def changing_denominator(model, shard):
+    shard()
+    return [step(model) for model.least in (0, 1, 2, 4)]
+
+
+def swapped_weights(model, shard):
+    shard()
+    own = [p.data for p in model.parameters()]
+    for p in model.parameters():
+        p.data = p.data * 0.5
+    halved = step(model)
+    for p, data in zip(model.parameters(), own, strict=True):
+        p.data = data
+    return halved, step(model)
+
+
+def numbers_of_shards(model, shard):
+    shard()
+    step(model)
+    return [(p.grad.norm().item(), float(p.detach().max())) for p in model.parameters() if p.grad is not None]
+
+
+def hooks_over_two_calls(model, shard):
+    for p in model.parameters():
+        p.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    shard()
+    (model(WORDS, WORDS) + model(WORDS, WORDS.flip(1))).backward()
+
+
+def optimizer_in_backward(model, shard):
+    def update(p):
+        p.detach().sub_(p.grad.tanh())
+        p.grad = None
+
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(update)
+    shard()
+    (model(WORDS, WORDS) + model(WORDS, WORDS.flip(1))).backward()
+    return step(model)
+
+
+def unused_output(model, shard):
+    shard().shows = True
+    model(WORDS, WORDS)[0].backward()
+
+
+def view_of_a_buffer(model, shard):
+    row = model.gain[0]
+    in_the_middle(model, lambda x: (model.gain.mul_(0.5), x * row)[1])
+    shard()
+    return step(model), step(model)
+
+
+def buffer_written_before_backward(model, shard):
+    in_the_middle(model, lambda x: (x * model.gain[0].clone(), model.gain.mul_(2))[0])
+    shard()
+    (model(WORDS, WORDS) + model(WORDS, WORDS)).backward()
+
+
+def overlapping_inputs(model, shard):
+    model.register_forward_pre_hook(lambda module, args: (args[0], args[1].clamp_(max=2)))
+    shard()
+    return step(model, words := WORDS.clone()), words
+
+
+def reused_array(model, shard):
+    array = np.zeros(6, np.float32)
+    for layer in model.layers:
+        layer.register_forward_hook(lambda m, args, x: x + torch.from_numpy(np.add(array, 1, out=array)))
+    shard()
+    return step(model)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, model):
+        return x * model.gain[0]
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, None
+
+
+def function_that_reads_a_written_buffer(model, shard):
+    in_the_middle(model, lambda x: (model.gain.mul_(0.5), Scaled.apply(x, model))[1])
+    shard()
+    return step(model)
+
+
+def gradients_by_frequency(model, shard):
+    shard().embed.scale_grad_by_freq = True
+    return step(model), step(model)
+
+
+def earlier_gradients_and_moments(model, shard):
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+    step(model)
+    optimizer.step()
+    shard()
+    step(model)
+    optimizer.step()
+    return step(model)
+
+
+def replayed_seed(model, shard):
+    model.middle = nn.Dropout()
+    shard()
+    with torch.no_grad():
+        state = torch.get_rng_state()
+        first, second = model(WORDS, WORDS), model(WORDS, WORDS)
+        torch.set_rng_state(state)
+        return bool(first == second), bool(first == model(WORDS, WORDS))
+
+
+LOOPS = (changing_denominator, swapped_weights, hooks_over_two_calls, unused_output, view_of_a_buffer)
+LOOPS += (
+    buffer_written_before_backward,
+    overlapping_inputs,
+    reused_array,
+    replayed_seed,
+    optimizer_in_backward,
+)
+LOOPS += (function_that_reads_a_written_buffer, gradients_by_frequency, earlier_gradients_and_moments)
+
+
+def follow(plan):
+    for loop in (*LOOPS, *[numbers_of_shards] * (len(plan.stages) == 1)):
+        plain, model = Tagger(), Tagger()
+        want = loop(plain, lambda plain=plain: plain)
+        got = loop(model, lambda model=model: shardplan.parallelize(model, plan))
+        torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4, msg=lambda m, loop=loop: f"{loop}: {m}")
+        if plain.embed.weight.grad is not None:
+            assert_gradients_match(model, plain, label=loop.__name__)
+
+
+def plan_for(recipe):
+    graph, stages = shardplan.capture(Tagger(), (WORDS[:, 1:], WORDS[:, :-1])), 2 if "pp" in recipe else 1
+    return recipe_plan(graph, recipe, micro_batch=2, stages=stages, precision="fp32", recompute="none")
+
+
+@pytest.mark.filterwarnings("ignore:.*whole batch")
+@pytest.mark.parametrize("recipe", ["shard=2", "tp=2", "pp=2"])
+def test_loops_follow_plain_pytorch(recipe):
+    on_ranks(follow, 2, plan_for(recipe), timeout=600)
+
+
+def refusals(plan):
+    model = shardplan.parallelize(Tagger(), plan)
+    model.shows = True
+    loss, hidden, side = model(WORDS, WORDS)
+    for ask in (
+        hidden.retain_grad,
+        lambda: hidden.register_hook(abs),
+        lambda: torch.autograd.grad(loss, hidden),
+    ):
+        with pytest.raises(shardplan.InputError, match="also reads itself"):
+            ask()
+    side.retain_grad()
+    (loss + side.sum()).backward(retain_graph=True)
+    assert bool((side.grad == 1).all())
+    torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(shardplan.InputError, match="modified in place"):
+        loss.backward()
+
+    model = Tagger()
+    view = model.side.weight.detach()[0]
+    in_the_middle(model, lambda x: x + view)
+    with pytest.raises(shardplan.InputError, match=r"view of 'side\.weight'"):
+        step(shardplan.parallelize(model, plan))
+
+
+def test_what_cannot_follow_it_is_refused():
+    on_ranks(refusals, 2, plan_for("shard=2"))
