@@ -11,7 +11,7 @@ from collections import Counter
 from tests.ranks import on_ranks
 from tests.training.composing import outcomes, random_case
 
-AT_A_TIME, MOST_REFUSED = 16, 0.05
+AT_A_TIME, MOST_REFUSED = 32, 0.05
 
 
 def main(first=0, last=511):

@@ -1,5 +1,6 @@
 """Trains models composed of habits for three steps, in plain PyTorch and under a plan, and compares all they show."""
 
+import functools
 import random
 import traceback
 import warnings
@@ -45,9 +46,14 @@ def random_case(seed):
     )
 
 
+@functools.cache
+def _bare_graph():
+    return shardplan.capture(Composed(()), habits.inputs(0))
+
+
 def plan_for(case):
     habits.reset()
-    graph = shardplan.capture(Composed(case.placed if case.is_planned else ()), habits.inputs(0))
+    graph = shardplan.capture(Composed(case.placed), habits.inputs(0)) if case.is_planned else _bare_graph()
     options = {"precision": "fp32", "recompute": case.recompute}
     options |= {"stages": 2} if "pp" in case.recipe else {}
     # Passes that are asked for hold for batch norm, as documented, so those are not asked for.
@@ -132,4 +138,5 @@ def _or_error(function, *args):
 
 
 def outcomes(cases):
-    return [outcome(case) for case in cases]
+    with torch._dynamo.config.patch(fake_tensor_cache_enabled=False):  # it only slows such small models
+        return [outcome(case) for case in cases]

@@ -154,8 +154,9 @@ def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 def example_inputs(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
     config = model.config
+    name = type(model).__name__  # a class may keep only a part of its config, with another `model_type`
     task = next(
-        task for task, table in _TASKS.items() if type(model).__name__ in _names(table.get(config.model_type))
+        task for task, table in _TASKS.items() if any(name in _names(each) for each in table.values())
     )
 
     def integers(*shape: int) -> torch.Tensor:
