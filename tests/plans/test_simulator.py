@@ -81,12 +81,12 @@ def test_recompute_trades_about_a_forward_pass_for_most_of_the_activations():
     assert redone.memory.breakdown["activations"] < 0.25 * kept.memory.breakdown["activations"]
 
 
-def test_frozen_weights_have_no_master_copy_gradient_or_state():
+def test_frozen_weights_keep_their_type_and_have_no_gradient_or_state():
     held = shardplan.estimate(
         mlp(), cluster(2), recipe="shard=2", freeze="fc1.*", micro_batch=8
     ).memory.breakdown
     half = WEIGHTS // 2 // 2
-    assert (held["weights"], held["gradients"], held["optimizer"]) == (6 * half, 4 * half, 8 * half)
+    assert (held["weights"], held["gradients"], held["optimizer"]) == (8 * half, 4 * half, 8 * half)
 
 
 def test_the_peak_counts_the_logits_and_every_unfused_score_matrix():

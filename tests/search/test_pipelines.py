@@ -10,6 +10,7 @@ import torch
 import shardplan
 from shardplan import InputError
 from shardplan.cluster import Mesh, load_cluster
+from shardplan.frontend.capture import capture_module
 from shardplan.plans.chunking import chunk_routes, priced_chunks
 from shardplan.plans.options import Options
 from shardplan.plans.reading import Reading
@@ -181,7 +182,7 @@ def test_a_saved_pipeline_gives_its_own_figures(tied):
     assert held == tied.workload.parameter_count + np.prod(embedding.shape)
     assert all(each.blocking for each in tied.collectives if each.what in ("weights", "tied gradients"))
     sent = [each for each in tied.collectives if each.kind == "send"]
-    assert [(each.calls, each.bytes) for each in sent] == [(4, 4 * 2 * tied.workload.seq * 32 * 2)]
+    assert [(each.calls, each.bytes) for each in sent] == [(4, 4 * 2 * tied.workload.seq * 32 * 4)]
 
 
 @pytest.mark.parametrize(
@@ -255,4 +256,4 @@ def test_a_model_with_no_place_to_cut_is_named():
     ):
         shardplan.plan(mlp(), "h100:2", recipe="pp=2")
     with pytest.raises(InputError, match="no place to cut: it updates 'level'"):
-        shardplan.plan(shardplan.capture(Counting(), (torch.randn(4, 8),)), "h100:2", stages=2)
+        shardplan.plan(capture_module(Counting(), (torch.randn(4, 8),)), "h100:2", stages=2)

@@ -34,12 +34,12 @@ def stage_mesh(groups: Groups, names: Sequence[str], device: torch.device) -> De
     return known[key]
 
 
-def _item(function: Any, args: Any, kwargs: Any) -> Any:
+def _item(op_call: Any, args: Any, kwargs: Any) -> Any:
     """torch would give this rank's part of a number such as `gradient.norm()`, as if it were the whole."""
     (tensor,) = args
     is_ours = any(tensor.device_mesh in meshes.values() for meshes in _MESHES.values())
     is_whole = all(placement.is_replicate() for placement in tensor.placements)
-    return function(tensor.detach().full_tensor() if is_ours and not is_whole else tensor._local_tensor)
+    return op_call(tensor.detach().full_tensor() if is_ours and not is_whole else tensor._local_tensor)
 
 
 def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:

@@ -53,8 +53,10 @@ class ShardedParameter(Tensor):
         elif value is not self:
             if value.shape != self.shape:
                 raise InputError("A parameter cannot change its shape after parallelize. Do that before.")
-            new = like(self, value.detach().to(self.dtype))  # whoever holds the old `data` keeps its values
-            self._sharded = (new._sharded if is_staged(new) else new).detach().contiguous()  # type: ignore[attr-defined]
+            new: Any = like(
+                self, value.detach().to(self.dtype)
+            )  # whoever holds the old `data` keeps its values
+            self._sharded = (new._sharded if is_staged(new) else new).detach().contiguous()
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         return Tensor.register_hook(self, _on_whole_gradient(hook))  # type: ignore[no-untyped-call]
