@@ -46,3 +46,8 @@ def test_each_habit(name):
 def test_seeded_models_of_several_habits(first):
     """`python -m benchmarks.habits` runs 512."""
     assert_right([random_case(seed) for seed in range(first, first + 4)])
+
+
+@pytest.mark.parametrize("name", ["teacher written in forward", "teacher assigned in forward"])
+def test_recompute_starts_from_the_weights_that_forward_found(name):
+    assert_right([Case(((name, 1),), "shard=2", accumulates=False, recompute="full")])

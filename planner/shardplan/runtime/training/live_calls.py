@@ -233,7 +233,7 @@ class LiveCalls:
     ) -> Any:
         tape, shards, self.engine = recorder.tape, self._shards, engine
         tensors = script.inputs(tape, call.whole.tensors if call.whole else {})
-        written = {id(source.tensor) for value, source in tape.sources.items() if value in tape.written}
+        written = {id(tape.sources[value].tensor) for value in owed.writes}
 
         def read(tensor: Tensor) -> Tensor:
             """Backward may need the values that the pass is about to overwrite."""
@@ -251,9 +251,8 @@ class LiveCalls:
             key: partial(s.opaque.results, profile=s.entry.template, mode=s.entry.mode)
             for key, s in steps.items()
         }
-        state = State(
-            call.local, buffers, shards.deliver, call.seed, calls, numbers, done=shards.show_gradients
-        )
+        local = {n: t.clone() if id(shards.parameters[n]) in written else t for n, t in call.local.items()}
+        state = State(local, buffers, shards.deliver, call.seed, calls, numbers, done=shards.show_gradients)
         known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
