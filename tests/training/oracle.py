@@ -105,6 +105,8 @@ def assert_step_matches(model, plan, inputs, tolerance=2e-4):
 
 def recipe_plan(graph, recipe, **options):
     """As `estimate`, without the time that its baselines take."""
-    workload, recipe = make_workload(graph, Options.read(options)), Recipe(**parse_recipe(recipe))
+    degrees = parse_recipe(recipe)
+    options = ({"stages": degrees["pp"]} if "pp" in degrees else {}) | options
+    workload, recipe = make_workload(graph, Options.read(options)), Recipe(**degrees)
     (family,) = recipe_families(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None, as_given=True)
     return write_plan(Searcher(5, silent).fastest([family], "").simulation, str(recipe), [], NO_SOLVER)
