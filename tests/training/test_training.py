@@ -226,9 +226,9 @@ class Dropping(nn.Module):
 
 
 def drop(model, plans):
-    torch.manual_seed(dist.get_rank())  # ranks need not be seeded alike
     x, gradients = torch.ones(4, 64), []
     for plan in plans:
+        torch.manual_seed(dist.get_rank())  # ranks need not be seeded alike
         sharded = shardplan.parallelize(copy.deepcopy(model), plan)
         optimizer, seen = torch.optim.SGD(sharded.parameters(), 0.01), []
         for _ in range(3):
