@@ -263,6 +263,7 @@ def turns_and_memory(plan):
         """Long samples, beside which the passes' losses are nothing."""
         inputs, live = {"tokens": torch.zeros(passes * step, 200, dtype=torch.int64)}, LiveBytes()
         live._known.add(inputs["tokens"].untyped_storage()._cdata)
+        shardplan.accumulate(model, inputs)  # a first call of this size makes fake tensors, which would count
         model.zero_grad()
         with live:
             shardplan.accumulate(model, inputs)
