@@ -93,7 +93,7 @@ def run_strategies(cases, sizes):
             label = f"{graph.by_name['y']} {[list(x.shape) for x in tensors.values()]} {strategy.uses}"
             try:
                 buffers = {program.index[node.name]: tensors[node.name] for node in graph.sources("buffer")}
-                run.forward(buffers, {loss})[loss].backward()
+                run.differentiable(run.forward(buffers, {loss})[loss], lambda: None).backward()
                 for i in program.parameters:
                     want = leaves[program.nodes[i].name].grad
                     if (
