@@ -87,8 +87,9 @@ def assert_step_matches(model, plan, inputs, tolerance=2e-4):
     with sharded._runner.groups.recording() as log:
         loss = shardplan.accumulate(sharded, inputs)
     engine = sharded._runner.live.engine
-    # Gathering what Python keeps, such as a running average, is no part of the predicted step.
-    for row in () if engine.graph.origin.get("kept") else traffic(engine.reading.routes(), log):
+    for row in traffic(engine.reading.routes(), log):
+        if engine.graph.kept and row["kind"] == "all_gather":
+            continue  # gathering what Python keeps, such as a running average, is not predicted
         assert row["calls"] == row["predicted_calls"] and row["bytes"] <= row["predicted_bytes"], (
             f"{label}: {row}"
         )

@@ -114,6 +114,11 @@ class Graph:
         """Tensors that are seen from outside."""
         return frozenset({self.loss, *self.outputs, *self.updates.values()})
 
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The outputs that the model's Python holds on to after a step."""
+        return self.outputs[1 : 1 + self.origin.get("kept", 0)]
+
     def sources(self, op: str) -> list[Node]:
         return [node for node in self.nodes if node.op == op]
 
