@@ -41,8 +41,7 @@ def pooling(program: Program) -> Pooling:
 
 def _pooling(program: Program, left_out: set[int]) -> Pooling:
     graph = program.graph
-    kept = graph.outputs[1 : 1 + graph.origin.get("kept", 0)]  # what the model's Python holds on to
-    matters = {program.index[name] for name in (graph.loss, *kept)} - left_out
+    matters = {program.index[name] for name in (graph.loss, *graph.kept)} - left_out
     for index in reversed(program.operators):
         if index in matters:
             matters.update(source for source in program.sources[index] if source not in left_out)

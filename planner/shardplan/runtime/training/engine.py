@@ -70,7 +70,7 @@ class Engine:
         ]
         # Where passes cannot add up exactly, each weighs by its samples.
         weights = [count / sum(samples) if totals.passes == 1 else 1 / len(passes) for count in samples]
-        kept = self._outputs[1 : 1 + self.graph.origin.get("kept", 0)]
+        kept = self.graph.kept
         run_passes = self._pipeline.step if self._pipeline else self._run_passes
         loss, found = run_passes(state, loads, weights, totals, kept, self.observer)
         state.done()

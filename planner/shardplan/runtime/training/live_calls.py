@@ -84,6 +84,7 @@ class LiveCalls:
         self._kinds: set[Hashable] = set()
         self._warned: set[Obstacle] = set()
         self._needs_no_mask = needs_no_mask(reading.graph)
+        self._fits_eagerly = room.fits_eagerly(reading)
 
     def run(self, call: Call) -> Any:
         """What the model returns or, for a step, its loss."""
@@ -116,16 +117,13 @@ class LiveCalls:
     def _retry(self, call: Call, error: Exception, before: Snapshot | None) -> Any:
         cause = f"fails on a tape: {describe_failure(error)}"
         obstacle = Obstacle(innermost_module(self._model, error), cause)
-        if before is None or not self._fits_eagerly():
+        if before is None or not self._fits_eagerly:
             raise error from None
         before.restore()
         return self._attempt(call, {"": obstacle})
 
-    def _fits_eagerly(self) -> bool:
-        return room.fits_eagerly(self._reading)
-
     def _allow_eager(self, obstacle: Obstacle) -> None:
-        if not self._fits_eagerly():
+        if not self._fits_eagerly:
             raise InputError(
                 f"{obstacle}, so this call would compute the whole batch on every rank, which does not fit. "
                 "Capture the model as it is now and plan it again, so that the smallest module around that is opaque."
@@ -210,7 +208,7 @@ class LiveCalls:
             )
         purpose = Purpose(call.is_step, all(tag % 2 for _, tag in everyone))
         with _disable_current_modes(), torch.autocast(self._device.type, enabled=False):
-            found = self.variants.find(script, tape, purpose, self._fits_eagerly())
+            found = self.variants.find(script, tape, purpose, self._fits_eagerly)
         if found is None:
             return Obstacle("", "needs another graph in every call", lasts=False)
         variant, numbers = found
