@@ -258,13 +258,17 @@ def test_a_weight_whose_third_dimension_is_split_has_a_tensor_parallel_baseline(
     assert all(baseline.fits for baseline in plan.baselines)
 
 
-def test_recurrent_layers_plan_and_uncounted_arithmetic_is_flagged():
+def test_recurrent_layers_plan_and_an_operator_with_no_rule_is_named_and_counted():
     assert custom_plan(lambda m, x: m.gru(x)[0], torch.zeros(16, 3, 64), "cpu:2").fits
     assert any(
         "lstm" in text for text in custom_plan(lambda m, x: m.lstm(x)[0], torch.zeros(16, 3, 64)).warnings
     )
-    unpriced = custom_plan(lambda m, x: torch.nn.functional.bilinear(x, x, m.cube), torch.zeros(16, 64))
-    assert unpriced.warnings[0].startswith("Do not rely on the step time")
+    x = torch.zeros(16, 64)
+    plan = custom_plan(
+        lambda m, x: torch.nn.functional.bilinear(x, x, m.cube), x, cluster(1), precision="fp32"
+    )
+    assert plan.warnings[0].startswith("aten.bilinear has no sharding rule")
+    assert plan.mfu == pytest.approx(2 * 2 * 16 * 64**3 / 1e14 / plan.step_seconds)
 
 
 def test_mfu_counts_only_the_gradients_that_are_computed_and_features_are_not_tokens():

@@ -113,3 +113,8 @@ def recipe_plan(graph, recipe, **options):
     workload, recipe = make_workload(graph, Options.read(options)), Recipe(**degrees)
     (family,) = recipe_families(workload, load_cluster(f"cpu:{recipe.devices}"), recipe, None, as_given=True)
     return write_plan(Searcher(5, silent).fastest([family], "").simulation, str(recipe), [], NO_SOLVER)
+
+
+def unasked(plan):
+    """As if the search had chosen its stages."""
+    return shardplan.Plan.from_dict(plan.to_dict() | {"options": {"precision": "fp32"}})

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import shardplan
 from tests.ranks import on_ranks
-from tests.training.oracle import assert_gradients_match, recipe_plan
+from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
 
 WORDS = torch.arange(40).square().view(8, 5) % 7
 
@@ -82,6 +82,39 @@ def optimizer_in_backward(model, shard):
     shard()
     (model(WORDS, WORDS) + model(WORDS, WORDS.flip(1))).backward()
     return step(model)
+
+
+def hooks_and_a_penalty(model, shard):
+    seen = []
+    for p in model.parameters():
+        p.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        p.register_post_accumulate_grad_hook(seen.append)
+    held = list(shard().layers.parameters())
+    for _ in range(2):
+        (model(WORDS, WORDS) + 0.1 * sum(whole(p).square().sum() for p in held)).backward()
+    return {sum(each is p for each in seen) for p in held} == {2}
+
+
+def hooks_in_eager_calls(model, shard):
+    model.register_forward_hook(lambda module, args, loss: loss * (2 if loss > 0 else 1))
+    return hooks_and_a_penalty(model, shard), optimizer_in_backward(model, lambda: model)
+
+
+def whole(parameter):
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+
+
+def failed_assertion(model, shard):
+    limit = torch.tensor(100.0)
+    model.layers[0].register_forward_hook(
+        lambda module, args, x: torch._assert((x < limit).all(), "too large")
+    )
+    shard()
+    losses = step(model), step(model)
+    limit.fill_(-100)
+    with pytest.raises(Exception, match="too large"):
+        step(model)
+    return losses
 
 
 def unused_output(model, shard):
@@ -166,6 +199,7 @@ LOOPS += (
     optimizer_in_backward,
 )
 LOOPS += (function_that_reads_a_written_buffer, gradients_by_frequency, earlier_gradients_and_moments)
+LOOPS += (failed_assertion, hooks_and_a_penalty, hooks_in_eager_calls)
 
 
 def follow(plan):
@@ -180,11 +214,14 @@ def follow(plan):
 
 def plan_for(recipe):
     graph, stages = shardplan.capture(Tagger(), (WORDS[:, 1:], WORDS[:, :-1])), 2 if "pp" in recipe else 1
-    return recipe_plan(graph, recipe, micro_batch=2, stages=stages, precision="fp32", recompute="none")
+    plan = recipe_plan(
+        graph, recipe.split()[0], micro_batch=2, stages=stages, precision="fp32", recompute="none"
+    )
+    return unasked(plan) if "unasked" in recipe else plan
 
 
 @pytest.mark.filterwarnings("ignore:.*whole batch")
-@pytest.mark.parametrize("recipe", ["shard=2", "tp=2", "pp=2"])
+@pytest.mark.parametrize("recipe", ["shard=2", "tp=2", "pp=2", "pp=2 unasked"])
 def test_loops_follow_plain_pytorch(recipe):
     on_ranks(follow, 2, plan_for(recipe), timeout=600)
 

@@ -11,10 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 import shardplan
-from shardplan.plans.plan import Plan
 from shardplan.runtime.training.together import gathered
 from tests.ranks import on_ranks
-from tests.training.oracle import assert_gradients_match, recipe_plan, whole_tensors
+from tests.training.oracle import assert_gradients_match, recipe_plan, unasked, whole_tensors
 
 RECIPES = ("shard=2", "tp=2", "pp=2")
 X = torch.linspace(-1, 1, 64).view(8, 8).sin()
@@ -127,10 +126,6 @@ def scaled(plan):
     scaler.update()
     assert scaler.get_scale() == 512
     torch.testing.assert_close(whole_tensors(model), before)
-
-
-def unasked(plan):
-    return Plan.from_dict(plan.to_dict() | {"options": {"precision": "fp32"}})
 
 
 def test_an_infinity_on_one_rank_makes_all_skip_the_step():

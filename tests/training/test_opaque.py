@@ -67,6 +67,54 @@ def test_opaque_layers_are_named_and_cost_what_the_traced_ones_do():
         shardplan.validate(opaque)
 
 
+class Guarded(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, words):
+        return self.function(x, words) if x.isfinite().sum() else x
+
+
+class Around(nn.Embedding):
+    def __init__(self, function):
+        super().__init__(1000, 8)
+        self.inner = Guarded(function)
+
+    def forward(self, words):
+        return self.inner(super().forward(words), words).square().mean()
+
+
+def hooked(x, hook):
+    x = x.clone()
+    x.register_hook(hook)
+    return x
+
+
+def checked(x, words):
+    if x.isnan().any() or not (words >= 0).all():
+        raise ValueError
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "mixes"),
+    [
+        (checked, False),
+        (lambda x, words: x.nan_to_num().clamp(max=1e9), False),
+        (lambda x, words: x / (x.abs().max() / 1e9).clamp(min=1), True),
+        (lambda x, words: torch.where(x.max() > 1e9, 0, x), True),
+        (lambda x, words: x * 0.5 if x.isnan().sum() else x, True),
+        (lambda x, words: x * 2 if (words == 987).any() else x, True),
+        (lambda x, words: hooked(x, lambda g: g if g.isfinite().all() else torch.zeros_like(g)), True),
+        (lambda x, words: hooked(checked(x, words), lambda g: g * 0.5 if g.norm() > 1e9 else g), True),
+    ],
+)
+def test_samples_that_mix_only_for_rare_values_are_not_split(function, mixes):
+    (warning,) = shardplan.capture(Around(function), (torch.ones(4, 3, dtype=torch.int64),)).warnings
+    assert ("unsplit" if mixes else "own samples") in warning
+
+
 @torch.library.custom_op("opaque_test::product", mutates_args=())
 def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x @ weight.T

@@ -1,6 +1,6 @@
 """Counts the arithmetic of code that the operator table has no row for, by running it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,17 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+aten = torch.ops.aten
 _KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_MULTIPLY_ADDS: dict[Any, Callable[..., Any]] = {
+    aten.mkldnn_rnn_layer: lambda _, x, w, u, *rest: x.numel() // x.shape[-1] * (w.numel() + u.numel()),
+    aten._grouped_mm: lambda result, x, *rest: result.numel() * x.shape[-1],
+    aten._cdist_forward: lambda result, x, *rest: result.numel() * x.shape[-1],
+    aten._trilinear: lambda _, x, weight, *rest: x.shape[0] * weight.numel(),
+    aten.bilinear: lambda _, x, y, weight, *rest: x.numel() // x.shape[-1] * weight.numel(),
+    aten.addbmm: lambda result, _, x, *rest: x.numel() * result.shape[-1],
+}
+"""Of products that torch's counter leaves out, from the result and the arguments."""
 
 
 class Counter(TorchDispatchMode):
@@ -33,10 +43,8 @@ class Counter(TorchDispatchMode):
             self.flops += flop_registry[packet](*args, **kwargs, out_val=result)
         elif "scaled_dot_product" in str(packet) and "backward" not in str(packet):
             self.flops += 2 * args[0].numel() // args[0].shape[-1] * args[1].shape[-2] * _widths(args)
-        elif packet is torch.ops.aten.mkldnn_rnn_layer:
-            self.flops += 2 * args[0].numel() // args[0].shape[-1] * (args[1].numel() + args[2].numel())
-        elif packet is torch.ops.aten._grouped_mm:
-            self.flops += 2 * result.numel() * args[0].shape[-1]
+        elif packet in _MULTIPLY_ADDS:
+            self.flops += 2 * _MULTIPLY_ADDS[packet](result, *args)
         if not function.is_view:
             made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
             self.written_bytes += sum(tensor.numel() * tensor.itemsize for tensor in made)

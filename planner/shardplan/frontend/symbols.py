@@ -1,5 +1,6 @@
 """Gives torch's anonymous size symbols their names: `batch` and `seq`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,17 +59,21 @@ class Symbols:
         found = []
         for guard in self._environment.guards:
             expression = self._environment.simplify(guard.expr)
-            if not expression.free_symbols <= self._names.keys():
-                continue
-            text = self._text(expression)
-            if isinstance(text, str) and text not in found and not _only_excludes_one(expression):
-                found.append(text)
-        try:
-            return tuple(guard for guard in found if evaluate(guard, example))
-        except InputError as error:
-            raise InputError(
-                f"Cannot trace the model: its sizes must obey {found}, which a graph cannot say."
-            ) from error
+            if expression.free_symbols <= self._names.keys() and not _only_excludes_one(expression):
+                found += self._written(expression, example)
+        return tuple(guard for guard in dict.fromkeys(found) if evaluate(guard, example))
+
+    def _written(self, guard: Any, example: Mapping[str, int]) -> list[str]:
+        """A guard that a graph cannot say gives way to stronger ones, which fix its sizes: the batch last."""
+        if not isinstance(text := self._text(guard), str):
+            return []
+        with contextlib.suppress(InputError):
+            evaluate(text, example)
+            return [text]
+        symbol = max(guard.free_symbols, key=lambda symbol: str(self._names[symbol]))
+        name = str(self._names[symbol])
+        rest = guard.xreplace({symbol: sympy.Integer(example[name])})
+        return [f"Eq({name}, {example[name]})", *self._written(rest, example)]
 
 
 def _expression(size: Any) -> Any:

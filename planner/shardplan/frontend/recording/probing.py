@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +23,11 @@ _OTHER_ROWS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda rows: rows * 1000 + 500 if rows.is_floating_point() else rows,
     lambda rows: rows * -3 - 2 if rows.is_floating_point() else rows.flip(-1),
 )
+_OVERFLOWS: tuple[Callable[[Tensor], Tensor], ...] = (
+    lambda rows: rows * math.nan if rows.is_floating_point() else rows,
+    lambda rows: rows * math.inf if rows.is_floating_point() else rows,
+)
+"""They pass every threshold, and survive every sum."""
 
 
 class NotOpaqueError(Exception):
@@ -107,8 +113,9 @@ class Probe:
         expressions = [s.expression if s.tape is self._tape.identity else int(s) for s in self._call.sizes]
         return example(self._tape, self._operands, expressions, sizes, self._device, self._half)
 
-    def run(self, given: Example, cotangents: Any = None) -> Trial:
-        return trial(self._call, given, self._trained, self._active, self._mode, self._device, cotangents)
+    def run(self, given: Example, cotangents: Any = None, *, forces_tests: bool = False) -> Trial:
+        call, mode, device = self._call, self._mode, self._device
+        return trial(call, given, self._trained, self._active, mode, device, cotangents, forces_tests)
 
     def profile(self, examples: Sequence[Example], first: Trial) -> Profile:
         """The examples are those of `small_sizes`, and `first` ran on the first."""
@@ -202,6 +209,15 @@ class Probe:
                 checks.append((whole, number % 2))
         except Exception:  # then it needs the whole batch
             return False
+        for change in _OVERFLOWS:
+            gradients = changed(cotangents, outs, spans[0], change)
+            for operands in (changed(base.operands, ins, spans[0], change), base.operands):
+                with suppress(Exception):  # it stops the step, split or not
+                    checks.append((run(operands, gradients), 1))
+                    break
+        if any(name in ("any", "all") for name, *_ in first.signature):
+            with suppress(Exception):
+                checks.append((self.run(base, _cotangents, forces_tests=True), 1))
         for whole, own in checks:
             got = cut([*whole.gradients, *whole.results], dims, *spans[own])
             want = [*parts[own].gradients, *parts[own].results]

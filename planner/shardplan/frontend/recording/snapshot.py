@@ -1,6 +1,7 @@
 """The Python state that some code can reach, kept so that changes to it can be seen and undone."""
 
 import functools
+import pickle
 import random
 import sys
 import types
@@ -43,9 +44,8 @@ def _same_item(first: Any, second: Any) -> bool:
     return first is second or (type(first) in _PLAIN and type(first) is type(second) and first == second)
 
 
-def _same_repr(first: Any, second: Any) -> bool:
-    with np.printoptions(threshold=sys.maxsize):
-        return repr(first) == repr(second)
+def _same_pickle(first: Any, second: Any) -> bool:
+    return pickle.dumps(first) == pickle.dumps(second)
 
 
 def _package(thing: Any) -> str:
@@ -74,7 +74,7 @@ class Snapshot:
             self._visit(root, 0)
         if contents:
             self._slots.append(_Slot(random.getstate, random.setstate, tuple.__eq__))
-            self._slots.append(_Slot(np.random.get_state, np.random.set_state, _same_repr))
+            self._slots.append(_Slot(np.random.get_state, np.random.set_state, _same_pickle))
 
     @property
     def fingerprint(self) -> int:
@@ -197,10 +197,10 @@ class Snapshot:
         elif isinstance(value, torch.Generator):
             slot = _Slot(value.get_state, value.set_state, torch.equal)
         elif isinstance(value, np.random.RandomState):
-            slot = _Slot(value.get_state, value.set_state, _same_repr)
+            slot = _Slot(value.get_state, value.set_state, _same_pickle)
         elif isinstance(value, np.random.Generator):
             bits = value.bit_generator
-            slot = _Slot(lambda: bits.state, functools.partial(setattr, bits, "state"), _same_repr)
+            slot = _Slot(lambda: bits.state, functools.partial(setattr, bits, "state"), _same_pickle)
         elif isinstance(value, np.ndarray):
             if value.size <= MAX_ELEMENTS and value.flags.writeable:
                 slot = _Slot(

@@ -135,14 +135,6 @@ def _requires_grad(recorder: "Recorder", function: Any, args: Any, kwargs: Any) 
     return NotImplemented
 
 
-def _assert(recorder: "Recorder", args: Any) -> Any:
-    """One about activations is dropped, as a graph's passes would drop it."""
-    is_planned = (
-        recorder.tape.depends_of([recorder.value_of(args[0])]) & PLAN if isinstance(args[0], Tensor) else 0
-    )
-    return None if is_planned else NotImplemented
-
-
 def _embedding(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("scale_grad_by_freq") or any(args[3:4]):
         raise UnrecordableError("scales gradients by how often each token occurs in the batch")
@@ -156,7 +148,6 @@ _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "tensor,as_tensor,new_tensor": _from_data,
     "grad,grad =,grad_fn,is_leaf,retain_grad,backward,_version,_base": _of_real_tensors,
     "requires_grad_,requires_grad =": _requires_grad,
-    "_assert,_assert_async": lambda recorder, function, args, kwargs: _assert(recorder, args),
     "embedding": _embedding,
     "cuda": lambda recorder, function, args, kwargs: args[0],
 }

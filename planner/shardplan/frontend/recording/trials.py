@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Hashable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Trial:
     results: list[Tensor]
     structure: pytree.TreeSpec
     constants: tuple[Any, ...]
-    signature: Hashable
+    signature: tuple[tuple[Any, ...], ...]
     """The operators that ran, and on what shapes."""
     reads_activations: bool
     """Whether Python read a single number made from them, other than a test for NaN or a choice of rows."""
@@ -46,12 +47,13 @@ class Trial:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, operands: Sequence[Tensor], activations: Sequence[Tensor]) -> None:
+    def __init__(self, operands: Sequence[Tensor], active: Sequence[Tensor], forces_tests: bool) -> None:
         super().__init__()
-        self.calls: list[Hashable] = []
+        self.calls: list[tuple[Any, ...]] = []
         self.reads_activations = self.strays = False
         self._own = set(map(id, operands))
-        self._active = WeakIdKeyDictionary(dict.fromkeys(activations))
+        self._active = WeakIdKeyDictionary({t: None for t in active if t.is_floating_point()})
+        self._tested = WeakIdKeyDictionary(dict.fromkeys(active if forces_tests else ()))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
@@ -66,6 +68,10 @@ class _Watch(TorchFunctionMode):
             for made in tensors[:1] if name == "__setitem__" else tensors_in(result):
                 if name not in _PICKING or made.is_floating_point():
                     self._active[made] = None
+        if any(tensor in self._tested for tensor in tensors):
+            if name in ("any", "all") and not result.dim():
+                return torch.full_like(result, name == "any")
+            self._tested.update(dict.fromkeys(tensors[:1] if name == "__setitem__" else tensors_in(result)))
         return result
 
 
@@ -98,8 +104,12 @@ def trial(
     mode: Mode,
     device: torch.device,
     cotangents: Any = None,
+    forces_tests: bool = False,
 ) -> Trial:
-    """With `cotangents`, a function from the results to their gradients, backward runs too."""
+    """With `cotangents`, a function from the results to their gradients, backward runs too.
+
+    With `forces_tests`, `any()` of the samples is true and `all()` is false, as another sample could make them.
+    """
     large = [tensor.numel() > LARGE_ELEMENTS and not tensor.is_contiguous() for tensor in example.operands]
     leaves = [
         (tensor if is_large else tensor.clone()).detach().requires_grad_(needs)
@@ -113,12 +123,11 @@ def trial(
 
     with undone(call, device) as changed, torch.set_grad_enabled(mode.grad), FixedNoise():  # type: ignore[no-untyped-call]
         operands = [leaf if is_large else leaf.clone() for leaf, is_large in zip(leaves, large, strict=True)]
-        activations = [t for t, on in zip(operands, active, strict=True) if on and t.is_floating_point()]
         with (
             mode.casting(device.type),
             torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
             Counter() as counter,
-            _Watch(operands, activations) as watch,
+            _Watch(operands, list(itertools.compress(operands, active)), forces_tests) as watch,
         ):
             returned, structure = pytree.tree_flatten(call.run(operands, example.sizes))
         results = [leaf for leaf in returned if isinstance(leaf, Tensor)]

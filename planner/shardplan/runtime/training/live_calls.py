@@ -4,7 +4,7 @@ import gc
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -254,7 +254,10 @@ class LiveCalls:
         known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
-                loss, *kept = engine.step(state, inputs, one_pass=one_pass)
+                with (
+                    shards.hooks.delayed() if shards.shows_all else nullcontext()
+                ):  # so that all ranks run them
+                    loss, *kept = engine.step(state, inputs, one_pass=one_pass)
                 handing_back.after_step(recorder, owed, known, result, loss, kept, shards)
                 return loss
             handing_back.after_pass(recorder, owed, known, result, engine.forward(state, inputs), shards)

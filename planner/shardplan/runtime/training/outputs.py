@@ -179,9 +179,7 @@ class _Guard(torch.autograd.Function):
 
 
 def guard_of(parameters: Sequence[Tensor]) -> Tensor | None:
-    """torch would run a post-accumulate hook for the guard's empty gradient too, so such a parameter stays out."""
-    guarded = [torch.empty(0, requires_grad=True) if p._post_accumulate_grad_hooks else p for p in parameters]
-    return apply(_Guard, *guarded) if torch.is_grad_enabled() else None
+    return apply(_Guard, *parameters) if torch.is_grad_enabled() else None
 
 
 def refuse_partial_backward() -> None:

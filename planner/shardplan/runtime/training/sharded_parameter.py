@@ -11,7 +11,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 from torch.utils import _pytree as pytree
@@ -20,7 +19,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.training.outputs import as_whole
-from shardplan.runtime.training.staged_tensors import Holders, Staged, is_staged, on_this_stage_alone
+from shardplan.runtime.training.staged_tensors import Holders, Staged, is_staged
 
 
 class ShardedParameter(Tensor):
@@ -113,18 +112,6 @@ def shard(parameter: Any, inner: Tensor, holders: Holders | None, *, requires_gr
         parameter._backward_hooks = hooks
     if parameter._post_accumulate_grad_hooks:
         parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
-
-
-def accumulate_gradient(parameter: Any, gradient: Tensor) -> None:
-    """As autograd would, hooks included."""
-    gradient = Staged.of(gradient, parameter._holders) if is_staged(parameter) else gradient
-    with on_this_stage_alone():
-        for hook in list((parameter._backward_hooks or {}).values()):
-            gradient = gradient if (changed := hook(gradient)) is None else changed
-        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-        for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
-            with implicit_replication():
-                hook(parameter)
 
 
 class _Gathering(TorchFunctionMode):

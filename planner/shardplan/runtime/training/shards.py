@@ -25,8 +25,9 @@ from shardplan.runtime.training.absence import Absent
 from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
 from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.origins import Origins
-from shardplan.runtime.training.sharded_parameter import accumulate_gradient, shard
-from shardplan.runtime.training.staged_tensors import Holders
+from shardplan.runtime.training.parameter_hooks import DelayedHooks, accumulate_gradient
+from shardplan.runtime.training.sharded_parameter import shard
+from shardplan.runtime.training.staged_tensors import Holders, Staged
 from shardplan.runtime.training.weight_files import Weights
 from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
@@ -53,8 +54,7 @@ class Shards:
         self.computing = {name: self._computing(name, p) for name, p in self.parameters.items()}
         """The type that each shows to the model's Python."""
         self._stored = {name: self._stored_dtype(name, p) for name, p in self.parameters.items()}
-        self._for_hooks: dict[str, Tensor] | None = None
-        """In a backward of the user's, which may go through several calls: the gradients that hooks have yet to see."""
+        self.hooks = DelayedHooks(self.parameters, self.show_gradients)
         self._left_behind = WeakIdKeyDictionary(
             {p.untyped_storage(): name for name, p in self.parameters.items() if p.numel() and not p.is_meta}
         )
@@ -157,15 +157,12 @@ class Shards:
             flags = torch.tensor(marks, dtype=torch.uint8, device=self.device)
             dist.all_reduce(flags, dist.ReduceOp.MAX)
             for name in itertools.compress(self.parameters, flags.tolist()):
-                self._show_gradient(name)
-
-    def _show_gradient(self, name: str) -> None:
-        if self.shows_all and not self.is_held(name) and self.parameters[name].grad is None:
-            self.parameters[name].grad = torch.empty_like(self.parameters[name])
+                if not self.is_held(name) and self.parameters[name].grad is None:
+                    self.parameters[name].grad = torch.empty_like(self.parameters[name])
 
     def local(self) -> dict[str, Tensor]:
         """This stage's shards, checked against what the model has now. To be called with all parameters restored."""
-        now, self._for_hooks = dict(self._model.named_parameters()), None
+        now = dict(self._model.named_parameters())
         for name in sorted(now.keys() | self.parameters.keys()):
             if now.get(name) is not self.parameters.get(name):
                 raise InputError(
@@ -188,15 +185,9 @@ class Shards:
 
     def deliver(self, name: str, gradient: Tensor) -> None:
         """Takes the gradient of this rank's shard."""
-        parameter = self.parameters[name]
-        if (held := self._for_hooks) is not None and (
-            parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-        ):
-            held[name] = held[name] + gradient if name in held else gradient
-        else:
-            accumulate_gradient(
-                parameter, as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
-            )
+        parameter, holders = self.parameters[name], self._seen_from(name)
+        sharded = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
+        accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
     def backward_check(self) -> Callable[[Any], None]:
         """What to call whenever a backward reaches an output of the pass that has just run."""
@@ -207,18 +198,9 @@ class Shards:
                 raise InputError(
                     f"'{name}' was modified in place between this forward pass and its backward."
                 )
-            if self._for_hooks is None:
-                self._for_hooks, later = {}, torch.autograd.Variable._execution_engine.queue_callback
-                later(lambda: later(self._run_hooks))  # after the callbacks that finish the passes
+            self.hooks.until_backward_ends()
 
         return check
-
-    def _run_hooks(self) -> None:
-        held, self._for_hooks = self._for_hooks or {}, None
-        for name in reversed(self.parameters):
-            if name in held:
-                self.deliver(name, held.pop(name))
-        self.show_gradients()
 
     def refuse_old_views(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._left_behind else ():
@@ -229,7 +211,7 @@ class Shards:
                 )
 
     def deliver_whole(self, name: str, gradient: Tensor) -> None:
-        self._show_gradient(name)
+        self.hooks.until_backward_ends()
         if self.is_held(name):
             self.deliver(name, self._cut(name, gradient.to_dense()).to(self._stored[name], copy=True))
 

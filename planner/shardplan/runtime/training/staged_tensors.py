@@ -3,9 +3,6 @@
 Only the stages that hold one compute with it. A number that is reduced from it is sent to the others.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +16,6 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError
 from shardplan.runtime.groups import Groups
 
-_ALONE = ContextVar("alone", default=False)
 _ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
 
 
@@ -41,20 +37,10 @@ class Holders:
                 torch.empty_like(inner, device=self.device).contiguous(), self.stages[0]
             )
         value = (inner.full_tensor() if isinstance(inner, DTensor) else inner).contiguous()
-        return value if _ALONE.get() else self.groups.from_stage(value, self.stages[0])
+        return self.groups.from_stage(value, self.stages[0])
 
     def replicated(self, whole: Tensor) -> Tensor:
         return DTensor.from_local(whole, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
-
-
-@contextmanager
-def on_this_stage_alone() -> Iterator[None]:
-    """For a parameter's hooks, which the other stages do not run."""
-    token = _ALONE.set(True)
-    try:
-        yield
-    finally:
-        _ALONE.reset(token)
 
 
 class Staged(Tensor):
@@ -177,8 +163,7 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = pytree.tree_map_only(Tensor, inner, (args, kwargs))
     if gives_number:
         number = [function(*args, **kwargs) if holders.holds else None]
-        if not _ALONE.get():
-            dist.broadcast_object_list(number, group=holders.groups.across(), group_src=holders.stages[0])
+        dist.broadcast_object_list(number, group=holders.groups.across(), group_src=holders.stages[0])
         return number[0]
     result = function(
         *args, **kwargs | ({"device": "meta"} if kwargs.get("device") and not holders.holds else {})
