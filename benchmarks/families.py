@@ -1,6 +1,6 @@
 """Every causal language model class of transformers, built tiny, under a plan from its config beside plain PyTorch.
 
-    python -m benchmarks.families [MODEL_TYPE ...]
+    python -m benchmarks.families [CLASS ...]
 
 Each takes one step under `shard=2` on two gloo ranks, with every random draw fixed on both sides. It is `right` if
 the loss and all gradients agree. The verdict fails if any is `wrong` or `crashed`.
@@ -52,11 +52,49 @@ RETRIES = (
     {"head_dim": 16, "num_heads": 4},
     {"head_dim": 8, "pad_token_id": 0, "n_shared_experts": 1},
     {"use_cache": False} | MAMBA,
-    {"attention_types": [[["global", "local"], 1]], "attention_layers": None, "window_size": 5},
     {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3},
     {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
 )
 """What some families need beyond SIZES. Each is tried in turn."""
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+OWN_SETTINGS = {
+    "bailing_hybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "expert_swiglu_limit_list": None,
+        "share_expert_swiglu_limit_list": None,
+        "num_expert_group": 1,
+        "use_cache": False,
+    },
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
+    "kolibri1_1": {
+        "layer_types": ["sliding_attention", "indexed_attention"],
+        "index_layers": [1],
+        "kv_source_layers": [0, 1],
+        "mlp_only_layers": [0],
+        "index_num_heads": 1,
+        "head_dim": 16,
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"qk_head_dim": 16, "zero_expert_num": 2},
+    "marian": {"decoder_vocab_size": VOCAB, "is_encoder_decoder": False},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"axial_pos_embds_dim": [16, 16], "axial_pos_shape": [2, 4], "attn_layers": ["local", "lsh"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["mamba", "hybrid", "hybrid"],
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+    },
+    "zamba2": {
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+        "mamba_headdim": 8,
+        "hybrid_layer_ids": [1],
+    },
+}
 
 
 def shrunk(settings):
@@ -78,11 +116,11 @@ def shrunk(settings):
     return small
 
 
-def tiny(model_type):
+def tiny(name):
     """Settings with which plain PyTorch can take a step, with that model and its loss."""
-    default = transformers.CONFIG_MAPPING[model_type]().to_dict()
-    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
-    settings = shrunk(default) | {"model_type": model_type, "architectures": [name], "is_decoder": True}
+    kind = getattr(transformers, name).config_class
+    settings = shrunk(kind().to_dict()) | OWN_SETTINGS.get(kind.model_type, {})
+    settings |= {"model_type": kind.model_type, "architectures": [name], "is_decoder": True}
     derived = {
         key: value for key, value in settings.items() if value is not None and not isinstance(value, list)
     }
@@ -108,11 +146,11 @@ def inputs():
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
-def outcome(model_type):
+def outcome(name):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
-        built = tiny(model_type)
+        built = tiny(name)
     except Exception:
         built = None
     if built is None:
@@ -121,7 +159,7 @@ def outcome(model_type):
     plans = [None]
     if dist.get_rank() == 0:
         try:
-            graph = capture_config(settings, model_type, SEQ)
+            graph = capture_config(settings, name, SEQ)
             plans[0] = recipe_plan(graph, "shard=2", batch=BATCH, precision="fp32", recompute="none")
         except shardplan.ShardplanError as error:
             plans[0] = str(error)
@@ -147,16 +185,15 @@ def outcome(model_type):
     ) else "right", ""
 
 
-def main(model_types):
+def main(names):
     counts = Counter()
-    classes = {name: model_type for model_type, name in reversed(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items())}
-    for model_type in model_types or sorted(classes.values()):
+    for name in names or sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())):
         try:
-            verdict, detail = run_on_ranks(outcome, 2, model_type, timeout=TIMEOUT, preload=["tests.warm"])[0]
+            verdict, detail = run_on_ranks(outcome, 2, name, timeout=TIMEOUT, preload=["tests.warm"])[0]
         except RankError as error:
             verdict, detail = "too slow" if "did not finish" in str(error) else "crashed", str(error)
         counts[verdict] += 1
-        print(f"{model_type}: {verdict}", " ".join(detail.split())[:400], flush=True)
+        print(f"{name}: {verdict}", " ".join(detail.split())[:400], flush=True)
     print(dict(counts))
     return bool(counts["wrong"] or counts["crashed"])
 

@@ -1,12 +1,18 @@
 """Loops that reach around the model: aliases, swapped weights, hooks over several calls and replayed seeds."""
 
+import copy
+import random
+
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
 import shardplan
+from shardplan.frontend.attention import fused_attention
+from shardplan.runtime.training.together import gathered
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
 
@@ -180,14 +186,78 @@ def earlier_gradients_and_moments(model, shard):
     return step(model)
 
 
-def replayed_seed(model, shard):
-    model.middle = nn.Dropout()
+def replayed_seed(model, shard, make=nn.Dropout):
+    model.middle = nn.Sequential(model.middle, make())
     shard()
     with torch.no_grad():
         state = torch.get_rng_state()
         first, second = model(WORDS, WORDS), model(WORDS, WORDS)
         torch.set_rng_state(state)
         return bool(first == second), bool(first == model(WORDS, WORDS))
+
+
+def replayed_seed_of_attention(model, shard):
+    def attend(x):
+        return fused_attention(*[x[:, None]] * 3, None, 0.5)[:, 0]
+
+    in_the_middle(model, attend)
+    return replayed_seed(model, shard, nn.Identity)
+
+
+def replayed_seed_of_an_opaque_module(model, shard):
+    def checked():
+        (dropout := nn.Dropout()).register_forward_hook(lambda m, args, x: 1 / 0 if x.isnan().any() else None)
+        return dropout
+
+    return replayed_seed(model, lambda: (shard(), model(WORDS, WORDS), model(WORDS, WORDS)), checked)
+
+
+def torchs_seed_alone(model, shard):
+    """The ranks' `random` differ, as they do unseeded. Their batches come from torch's generator."""
+    random.seed(dist.get_rank())
+    model.middle = nn.Dropout(1e-9)
+    shard()
+    for _ in range(2):
+        step(model, torch.randint(7, (8, 5)))
+        for p in model.parameters() if not is_split(model) else ():
+            p.detach().add_(torch.randn_like(p), alpha=0)
+    model.zero_grad()
+    return len(set(gathered(torch.rand(()).item())))
+
+
+def is_split(model):
+    return len(set(map(str, gathered([name for name, _ in model.named_parameters()])))) > 1
+
+
+def writes_to_rows(model, shard):
+    shard()
+    step(model)
+    for p in [p for p in model.layers.parameters() if p.dim() == 2]:
+        with torch.no_grad():
+            p[4:] = p[:4].mean(0)
+            p[:, 1].mul_(2)
+        p.data[3].zero_()
+        p.data[1][2:] += 1
+        p.data.chunk(2)[1].t().mul_(0.5)
+        p.grad[:3] = 0
+        p.grad[5:].copy_(p.detach()[5:])
+    return step(model)
+
+
+def penalties(model, shard):
+    held = [p for p in shard().layers.parameters() if p.dim() == 2]
+    penalty = sum(p.norm() + p[:3].square().sum() for p in held)
+    (model(WORDS, WORDS) + 0.1 * penalty).backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    return float(f"{norm:.3f}"), all(torch.equal(p, p.detach().clone()) for p in held if not is_split(model))
+
+
+def copied_teacher(model, shard):
+    teacher = copy.deepcopy(shard()).eval()
+    step(model)
+    torch.optim.SGD(model.parameters(), 1).step()
+    with torch.no_grad():
+        return teacher(WORDS, WORDS), teacher.forward(WORDS, WORDS), model(WORDS, WORDS)
 
 
 LOOPS = (changing_denominator, swapped_weights, hooks_over_two_calls, unused_output, view_of_a_buffer)
@@ -200,6 +270,8 @@ LOOPS += (
 )
 LOOPS += (function_that_reads_a_written_buffer, gradients_by_frequency, earlier_gradients_and_moments)
 LOOPS += (failed_assertion, hooks_and_a_penalty, hooks_in_eager_calls)
+LOOPS += (replayed_seed_of_attention, replayed_seed_of_an_opaque_module, torchs_seed_alone, writes_to_rows)
+LOOPS += (penalties, copied_teacher)
 
 
 def follow(plan):
@@ -243,6 +315,9 @@ def refusals(plan):
     torch.optim.SGD(model.parameters()).step()
     with pytest.raises(shardplan.InputError, match="modified in place"):
         loss.backward()
+
+    with pytest.raises(shardplan.InputError, match="'words' differs between ranks"):
+        model(WORDS * dist.get_rank(), WORDS)
 
     model = Tagger()
     view = model.side.weight.detach()[0]

@@ -78,6 +78,13 @@ def no_labels():
     )
 
 
+def evaluation_with_a_cache():
+    def loss(out):
+        return out.loss + out.past_key_values.layers[1].keys.square().mean()
+
+    return built(LLAMA, use_cache=True).eval(), text(), loss
+
+
 def another_window():
     return (
         built(GEMMA3, text_config=GEMMA3["text_config"] | {"sliding_window": 3}),
@@ -123,6 +130,7 @@ CASES = {
     changed_llama: LLAMA,
     new_arguments: LLAMA,
     no_labels: LLAMA,
+    evaluation_with_a_cache: LLAMA,
     another_window: GEMMA3,
     another_problem: CLASSIFIER,
     auxiliary_loss: zoo.MIXTURES["mixtral"],

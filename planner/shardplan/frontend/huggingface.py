@@ -15,7 +15,7 @@ from shardplan.frontend.capture import capture_module
 from shardplan.frontend.configs import check_sizes_given
 from shardplan.frontend.hf_experts import check_routing
 from shardplan.frontend.recording.discovery import capture_any
-from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.graph import Graph
 
@@ -45,8 +45,24 @@ def capture_config(
 ) -> Graph:
     """Traced in bfloat16, so that the model's own conversions to float32 show in the graph."""
     assumed = _assumed_sizes(settings)
+    try:
+        graph = _captured(settings, name, seq, torch.bfloat16, skip_repeats=skip_repeats, padded=padded)
+    except CannotRunError:  # some classes run only in float32
+        graph = _captured(settings, name, seq, torch.float32, skip_repeats=skip_repeats, padded=padded)
+    return replace(graph, warnings=(*graph.warnings, *assumed))
+
+
+def _captured(
+    settings: Mapping[str, Any],
+    name: str,
+    seq: int | None,
+    dtype: torch.dtype,
+    *,
+    skip_repeats: bool,
+    padded: bool,
+) -> Graph:
     with torch.device("meta"):
-        model = build_model(settings, torch.bfloat16)
+        model = build_model(settings, dtype)
     check_routing(model)
     limit = _position_limit(model)
     if limit and seq and seq > limit:
@@ -63,7 +79,7 @@ def capture_config(
         graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
     except NoGraphError:
         graph = capture_any(model, inputs, name)
-    guards, warnings = graph.guards, (*graph.warnings, *assumed)
+    guards, warnings = graph.guards, graph.warnings
     if limit and "seq" in graph.symbols:
         guards += (f"seq <= {limit}",)
     asked = settings.get("architectures")
@@ -140,6 +156,13 @@ def _without_code(settings: Any) -> Any:
 
 def _model_class(model_type: str, architectures: list[str]) -> str:
     known = [name for table in _TASKS.values() for name in _names(table.get(model_type))]
+    listed = {name for table in _TASKS.values() for entry in table.values() for name in _names(entry)}
+    known += [  # the tables have some only under the model that they are a part of
+        name
+        for name in map(str, architectures)
+        if name in listed
+        and getattr(getattr(transformers, name).config_class, "model_type", "") == model_type
+    ]
     if not known:
         raise InputError(
             f"There is no known training loss for the model type '{model_type}'. "

@@ -139,6 +139,8 @@ class Lowering:
         named = (
             dict(zip((argument.name for argument in target._schema.arguments), args, strict=False)) | kwargs
         )
+        if target is torch.ops.aten.cat.default and fake.dim() > 1:  # type: ignore[union-attr]
+            named["tensors"] = [each for each in named["tensors"] if each.fake.dim() > 1]  # torch skips a [0]
         if target._opname in _SPLITS:
             return self._slices(named["self"], named.get("dim", 0), list(fake))
         if not is_known(target, fake) and not registered_rule(str(target)):

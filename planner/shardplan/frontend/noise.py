@@ -23,10 +23,21 @@ _DRAWS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
 }
 
 
+def draws(function: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call of an operator takes random numbers."""
+    names = [argument.name for argument in function._schema.arguments]
+    if "dropout_p" in names:
+        return bool((dict(zip(names, args, strict=False)) | dict(kwargs)).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in function.tags
+
+
 class FixedNoise(TorchDispatchMode):
+    has_drawn = False
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
             return function(*args, **(kwargs or {}))
+        self.has_drawn |= draws(function, args, kwargs or {})
         names = [argument.name for argument in function._schema.arguments]
         given = dict(zip(names, args, strict=False)) | (kwargs or {})
         name = function._opname.removesuffix("_").removesuffix("_like").removesuffix("_functional")

@@ -9,3 +9,7 @@ class NoGraphError(InputError):
     def __init__(self, module: str, cause: str) -> None:
         super().__init__(f"Cannot trace '{module or 'forward'}': {cause}")
         self.module, self.cause = module, cause
+
+
+class CannotRunError(InputError):
+    """The model's own code fails on its example inputs."""

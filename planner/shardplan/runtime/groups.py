@@ -70,6 +70,10 @@ class Groups:
             known[key] = Groups(*key)
         return known[key]
 
+    def __deepcopy__(self, memo: object) -> "Groups":
+        """A copy of a model runs on the same ranks."""
+        return self
+
     def size(self, axes: Iterable[int]) -> int:
         return math.prod(self.mesh_shape[axis] for axis in axes)
 

@@ -15,6 +15,7 @@ from shardplan.frontend.recording.probing import Probe, Probes, fitted_costs
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.small_sizes import input_sizes, small_sizes
 from shardplan.frontend.recording.tape import Kind, Mode
+from shardplan.frontend.refusal import CannotRunError
 from shardplan.frontend.tracing import describe_failure, required_loss
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.opaque import OPAQUE
@@ -38,7 +39,7 @@ def eager_graph(model: nn.Module, arguments: Arguments, name: str, obstacle: Obs
             if sizes is tries[-1]:
                 ours = isinstance(error, ShardplanError)
                 raise (
-                    error if ours else InputError(f"Cannot run {name}: {describe_failure(error)}")
+                    error if ours else CannotRunError(f"Cannot run {name}: {describe_failure(error)}")
                 ) from error
     symbols = {symbol: size for symbol, size in symbols.items() if len({each[symbol] for each in sizes}) > 1}
     sources = {}

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardplan.frontend.noise import draws
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.tape import Mode
 from shardplan.frontend.recording.templates import decode
@@ -30,7 +31,8 @@ class Result:
 @dataclass(frozen=True, slots=True)
 class Inferred:
     results: tuple[Result | None, ...]
-    structure: pytree.TreeSpec
+    structure: pytree.TreeSpec | None
+    """Of what it returns, unless that is one tensor or nothing."""
     writes: tuple[tuple[int, Meta], ...]
     """The operands that it changes in place, as it leaves them."""
     random: bool
@@ -49,16 +51,15 @@ class _Watch(TorchDispatchMode):
     random = False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in function.tags:
-            names = [argument.name for argument in function._schema.arguments]
-            given = dict(zip(names, args, strict=False)) | (kwargs or {})
-            self.random |= "dropout_p" not in names or bool(given.get("dropout_p"))
+        self.random |= draws(function, args, kwargs or {})
         return function(*args, **(kwargs or {}))
 
 
 @cache
 def _fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # `infer` has its own
+    return mode
 
 
 @lru_cache(maxsize=1 << 14)
@@ -118,4 +119,4 @@ def _run(
         same = slot is not None and leaf is operands[slot]
         meta = Meta.of(leaf)
         results.append(Result(meta if same or mode.grad else meta._replace(requires_grad=False), slot, same))
-    return Inferred(tuple(results), structure, writes, watch.random, mode)
+    return Inferred(tuple(results), None if structure.is_leaf() else structure, writes, watch.random, mode)

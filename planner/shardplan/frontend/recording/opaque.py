@@ -50,6 +50,7 @@ class Profile:
     """Whether micro-batches give it the gradients of the whole batch."""
     backward_effects: bool
     """Whether its backward changes Python's state."""
+    draws: bool
     costs: tuple[tuple[str, Any], ...]
     """As the attributes of its node; see `graph/opaque.py`."""
     what: str

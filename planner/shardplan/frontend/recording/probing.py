@@ -69,7 +69,7 @@ class Probes:
                     raise NotOpaqueError("it also changes Python's state, a buffer, a weight or an argument")
                 if first.strays:
                     raise NotOpaqueError("it runs autograd, or reads a trained tensor that it was not given")
-                flags = first.backward_effects, first.reads_activations
+                flags = first.draws, first.backward_effects, first.reads_activations
                 gradients = tuple(None if g is None else _fingerprint(g) for g in first.gradients)
                 key = first.signature, first.structure, first.constants, flags, mode, gradients, len(sizes)
                 if key not in self._by_operators:
@@ -147,7 +147,15 @@ class Probe:
         additive = bool(split) or (not has_batch and apart and self._is_linear(examples[0], first))
         costs = fitted_costs(shapes, [each.costs for each in trials])
         return Profile(
-            results, first.structure, first.constants, split, additive, first.backward_effects, costs, ""
+            results,
+            first.structure,
+            first.constants,
+            split,
+            additive,
+            first.backward_effects,
+            first.draws,
+            costs,
+            "",
         )
 
     def _check_shapes(self, base: Example, first: Trial) -> None:

@@ -8,6 +8,7 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ _record_function_exit shape size numel nelement
 """
 _METADATA = frozenset(_METADATA_NAMES.split())
 _SIZES = frozenset({"shape", "size", "numel", "nelement"})
+_mode = cache(Mode)
 _DEPENDS = {Kind.INPUT: INPUTS, Kind.PARAMETER: WEIGHTS, Kind.BUFFER: 0, Kind.OUTSIDE: 0}
 
 
@@ -60,6 +62,7 @@ class Recorder(TorchFunctionMode):
         self._host, self._probes, self._dtypes = host, probes, dtypes
         self._names = {id(tensor): (Kind.BUFFER, name) for name, tensor in model.named_buffers()}
         self._names |= {id(tensor): (Kind.PARAMETER, name) for name, tensor in model.named_parameters()}
+        self._device_type, self._reads_outside_gradients = self.device.type, False
         self._sources: dict[int, int] = {}
         self._handles: dict[int, weakref.ref[Handle]] = {}
         self._autocasts, self._generator = _autocast_depth(), torch.get_rng_state()
@@ -107,6 +110,7 @@ class Recorder(TorchFunctionMode):
             meta = Meta.dense(tuple(tensor.shape), dtype, tensor.requires_grad)
             value = self._sources[id(tensor)] = self.tape.add(meta, _DEPENDS[kind])
             self.tape.sources[value] = Source(kind, name, tensor)
+            self._reads_outside_gradients |= tensor.requires_grad and kind is not Kind.PARAMETER
         return value
 
     def value_of(self, tensor: Any) -> int:
@@ -119,10 +123,10 @@ class Recorder(TorchFunctionMode):
 
     def mode(self) -> Mode:
         """A call under `no_grad` is noted as one with gradients, so that the two can share a graph."""
-        kind, grad = self.device.type, torch.is_grad_enabled() or not self.trains
+        kind, grad = self._device_type, torch.is_grad_enabled() or not self.trains
         if torch.is_autocast_enabled(kind):
-            return Mode(grad, torch.get_autocast_dtype(kind))
-        return Mode(grad, None, _autocast_depth() > self._autocasts)
+            return _mode(grad, torch.get_autocast_dtype(kind))
+        return _mode(grad, None, _autocast_depth() > self._autocasts)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -177,29 +181,35 @@ class Recorder(TorchFunctionMode):
                 return result
         tape, parts = self.tape, Parts(self.tape.identity)
         template = parts.encode((args, kwargs))
-        operands, mode = tuple([self.value_of(tensor) for tensor in parts.tensors]), self.mode()
+        operands, mode = tuple(map(self.value_of, parts.tensors)), self.mode()
         if name in READS:
             return read_values(self, function, name, template, parts, None)
-        metas, sizes = tuple([tape.metas[value] for value in operands]), tuple(map(int, parts.sizes))
+        metas, sizes = tuple(map(tape.metas.__getitem__, operands)), tuple(map(int, parts.sizes))
         call = function, template, metas, sizes, tuple(parts.numbers)
         found = infer(*call, mode, self._probes.half)
-        if isinstance(found, Inferred) and any(
-            operands[slot] in self.writes.hidden for slot, _ in found.writes
+        hidden = self.writes.hidden
+        if (
+            hidden
+            and isinstance(found, Inferred)
+            and any(operands[slot] in hidden for slot, _ in found.writes)
         ):
             found = infer(*call, mode._replace(grad=False), self._probes.half)
         if not isinstance(found, Inferred):
             return read_values(self, function, name, template, parts, found)
-        if any(result and result.meta.requires_grad for result in found.results):
+        if self._reads_outside_gradients and any(r and r.meta.requires_grad for r in found.results):
             self._refuse_outside_gradients(operands)
         if found.random and not torch.equal(torch.get_rng_state(), self._generator):
             raise UnrecordableError("seeds torch's generator and then draws from it")
         if found.random and not operands and not sizes:  # as for LayerDrop, it is drawn as in plain PyTorch
             drawn, self._generator = function(*args, **kwargs), torch.get_rng_state()
             return self.record(torch.clone, "clone", (drawn,), {})
+        results, written, returned = self._note(name, operands, parts.tensors, found)
+        expressions = tuple([size.expression for size in parts.sizes]) if sizes else ()
         entry = Entry(
-            function, template, operands, tuple([s.expression for s in parts.sizes]), (), (), "", found.mode
+            function, template, operands, expressions, results, written, self.modules[-1], found.mode
         )
-        return self._note(name, Step(entry, parts.numbers, sizes), parts.tensors, found)
+        tape.steps.append(Step(entry, parts.numbers, sizes))
+        return returned[0] if found.structure is None else pytree.tree_unflatten(returned, found.structure)
 
     def _refuse_outside_gradients(self, operands: Sequence[int]) -> None:
         for value in operands if self.trains else ():
@@ -207,15 +217,19 @@ class Recorder(TorchFunctionMode):
             if source and source.kind is not Kind.PARAMETER and source.tensor.requires_grad:
                 raise UnrecordableError("reads a tensor that requires a gradient and is not a parameter")
 
-    def _note(self, name: str, step: Step, tensors: Sequence[Tensor], found: Inferred) -> Any:
-        tape, operands = self.tape, step.entry.operands
+    def _note(
+        self, name: str, operands: Sequence[int], tensors: Sequence[Tensor], found: Inferred
+    ) -> tuple[tuple[int, ...], tuple[int, ...], list[Tensor | None]]:
+        """Gives the values that a call makes, those that it writes to, and what it returns."""
+        tape = self.tape
         self.draws |= found.random
         depends = tape.depends_of(operands) | PLAN * (found.random or "batch_norm" in name)
         written = self.writes.note(name, operands, found, depends)
         for value in written:
             if value not in tape.sources:
                 self.handle(value).requires_grad_(tape.metas[value].requires_grad and self.trains)
-        results, returned = [], list[Tensor | None]()
+        results: list[int] = []
+        returned: list[Tensor | None] = []
         for result in found.results:
             if result is None:
                 returned.append(None)
@@ -228,9 +242,7 @@ class Recorder(TorchFunctionMode):
                 returned.append(self.handle(results[-1]))
                 if base in self.writes.hidden:
                     self.writes.hidden.add(results[-1])
-        entry = step.entry._replace(results=tuple(results), writes=written, module=self.modules[-1])
-        tape.steps.append(Step(entry, step.numbers, step.sizes))
-        return returned[0] if found.structure.is_leaf() else pytree.tree_unflatten(returned, found.structure)
+        return tuple(results), written, returned
 
     def evaluate(self, values: Sequence[int]) -> list[Tensor]:
         """Of values that need no plan."""
@@ -257,6 +269,7 @@ class Recorder(TorchFunctionMode):
                     "it can reach a tensor that the pass has changed, and that it is not given"
                 )
         profile = self._probes.profile(call, tape, operands, mode)
+        self.draws |= profile.draws
         entry = Entry(None, profile, operands, (), operands, (), self.modules[-1], mode)
         if is_hook:
             return self.writes.hook(Step(entry, opaque=call))

@@ -30,9 +30,15 @@ class Parts:
 
     def encode(self, value: Any) -> Hashable:
         kind: Any = type(value)
+        if kind is tuple:  # the usual kinds come first
+            return tuple, *map(self.encode, value)
         if kind is int or kind is float:
             self.numbers.append(value)
             return cast(Hashable, kind)
+        if kind is dict:
+            return dict, tuple(value), *map(self.encode, value.values())
+        if kind in _CONSTANTS:
+            return None, value
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return Tensor
@@ -41,12 +47,10 @@ class Parts:
             return Size
         if kind is torch.device or (kind is str and _DEVICE.fullmatch(value)):
             return torch.device
-        if kind in _CONSTANTS or kind is str:
+        if kind is str or value is int or value is float or value is bool:  # these also stand for dtypes
             return None, value
         if isinstance(value, tuple | list | range):
             return tuple if isinstance(value, tuple) else list, *map(self.encode, value)
-        if kind is dict:
-            return dict, tuple(value), *map(self.encode, value.values())
         if kind is slice:
             return slice, self.encode(value.start), self.encode(value.stop), self.encode(value.step)
         if isinstance(value, np.ndarray | np.generic):

@@ -41,6 +41,7 @@ class Trial:
     effects: bool
     """Whether forward changed Python's state or its operands."""
     backward_effects: bool
+    draws: bool
     gradients: list[Tensor | None]
     costs: tuple[float, float, float]
     """Forward's FLOPs, the bytes that it saved, and those that it wrote."""
@@ -121,7 +122,7 @@ def trial(
         saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with undone(call, device) as changed, torch.set_grad_enabled(mode.grad), FixedNoise():  # type: ignore[no-untyped-call]
+    with undone(call, device) as changed, torch.set_grad_enabled(mode.grad), FixedNoise() as noise:  # type: ignore[no-untyped-call]
         operands = [leaf if is_large else leaf.clone() for leaf, is_large in zip(leaves, large, strict=True)]
         with (
             mode.casting(device.type),
@@ -158,6 +159,7 @@ def trial(
         watch.strays,
         effects,
         backward_effects,
+        noise.has_drawn,
         gradients,
         (float(counter.flops), float(sum(saved.values())), float(counter.written_bytes)),
     )

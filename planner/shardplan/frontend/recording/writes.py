@@ -58,6 +58,8 @@ class Writes:
             return ()
         if not self.statistics.isdisjoint(operands):
             raise UnrecordableError("reads a batch norm's statistics after it has run")
+        if not found.writes:
+            return ()
         for slot, meta in found.writes:
             self._check(operands[slot], meta, name, grad=found.mode.grad)
         for slot, meta in found.writes:

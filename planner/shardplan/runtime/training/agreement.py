@@ -37,17 +37,18 @@ def agree(digest: str, model: torch.nn.Module) -> int:
     return int(notes[0][1])
 
 
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return dense.view(-1).view(torch.uint8).numpy().tobytes()
+
+
 def agree_on_call(state: object, tensors: Mapping[str, torch.Tensor], data_index: int) -> None:
     """Ranks in different modes would run different collectives, and ones with different data would drop some."""
     sums = {}
     for name, tensor in tensors.items():
         split = isinstance(tensor, DTensor)
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().cpu().contiguous()
-        sums[name] = (
-            split,
-            tuple(tensor.shape),
-            zlib.crc32(local.reshape(-1).view(torch.uint8).numpy().tobytes()),
-        )
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        sums[name] = split, tuple(tensor.shape), zlib.crc32(bytes_of(local))
     notes = gathered((state, sums, data_index))
     first_with = {index: rank for rank, (_, _, index) in reversed(list(enumerate(notes)))}
     for rank, (their_state, their_sums, index) in enumerate(notes):

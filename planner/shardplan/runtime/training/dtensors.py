@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,7 +21,6 @@ def stage_mesh(groups: Groups, names: Sequence[str], device: torch.device) -> De
     known, key = _MESHES.setdefault(groups, {}), tuple(names)
     if key in known:
         return known[key]
-    DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten._local_scalar_dense.default] = _item
     if groups.stages == 1:
         known[key] = init_device_mesh(device.type, groups.mesh_shape, mesh_dim_names=key)
     else:
@@ -34,12 +32,8 @@ def stage_mesh(groups: Groups, names: Sequence[str], device: torch.device) -> De
     return known[key]
 
 
-def _item(op_call: Any, args: Any, kwargs: Any) -> Any:
-    """torch would give this rank's part of a number such as `gradient.norm()`, as if it were the whole."""
-    (tensor,) = args
-    is_ours = any(tensor.device_mesh in meshes.values() for meshes in _MESHES.values())
-    is_whole = all(placement.is_replicate() for placement in tensor.placements)
-    return op_call(tensor.detach().full_tensor() if is_ours and not is_whole else tensor._local_tensor)
+def is_ours(tensor: DTensor) -> bool:
+    return any(tensor.device_mesh in meshes.values() for meshes in _MESHES.values())
 
 
 def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:

@@ -2,10 +2,10 @@
 
 import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -61,32 +61,35 @@ def meet(point: Point, tag: int, device: torch.device, what: object = "") -> lis
 
 @contextmanager
 def with_first_ranks_draws(device: torch.device) -> Iterator[None]:
-    """`random`, numpy and torch's CPU generator draw what they do on rank 0. A rank with another seed keeps its own."""
-    own = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    (_, words, gauss), (_, keys, *rest), generator = own
-    numbers = np.array(
-        [*words, *np.asarray(keys).tolist(), *rest, math.nan if gauss is None else gauss], np.float64
-    )
-    mine = torch.cat([torch.from_numpy(numbers).view(torch.uint8), generator])
-    first = mine.to(device, copy=True)
+    """`random`, numpy and torch's CPU generator draw what they do on rank 0. One with another seed keeps its own."""
+    (version, words, gauss), (_, keys, *rest) = random.getstate(), np.random.get_state()
+    own = [
+        torch.from_numpy(np.array([*words, math.nan if gauss is None else gauss], np.float64)),
+        torch.from_numpy(np.concatenate([keys, rest], dtype=np.float64)),
+        torch.get_rng_state(),
+    ]
+    first = torch.cat([state.view(torch.uint8) for state in own]).to(device)
     dist.broadcast(first, 0)
-    if torch.equal(first := first.cpu(), mine):
+    setters: list[Callable[[torch.Tensor], None]] = [
+        partial(_set_python, version),
+        _set_numpy,
+        torch.set_rng_state,
+    ]
+    with ExitStack() as stack:
+        for mine, theirs, set_state in zip(
+            own, first.cpu().split([s.nbytes for s in own]), setters, strict=True
+        ):
+            if not torch.equal(theirs, mine.view(torch.uint8)):
+                stack.callback(set_state, mine)
+                set_state(theirs.clone().view(mine.dtype))
         yield
-        return
-    *theirs, place, has_gauss, cached, gauss = first[: numbers.nbytes].view(torch.float64).tolist()
-    whole: Any = list(map(int, theirs))
-    _set(
-        (own[0][0], tuple(whole[: len(words)]), None if math.isnan(gauss) else gauss),
-        ("MT19937", whole[len(words) :], int(place), int(has_gauss), cached),
-        first[numbers.nbytes :].clone(),
-    )
-    try:
-        yield
-    finally:
-        _set(*own)
 
 
-def _set(python: Any, numpy: Any, generator: torch.Tensor) -> None:
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(generator)
+def _set_python(version: int, state: torch.Tensor) -> None:
+    *words, gauss = state.tolist()
+    random.setstate((version, tuple(map(int, words)), None if math.isnan(gauss) else gauss))
+
+
+def _set_numpy(state: torch.Tensor) -> None:
+    keys, (place, has_gauss, gauss) = state[:-3].numpy().astype(np.uint32), state[-3:].tolist()
+    np.random.set_state(("MT19937", keys, int(place), int(has_gauss), gauss))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -27,7 +28,7 @@ from shardplan.frontend.recording.tape import Kind, Tape
 from shardplan.frontend.tracing import describe_failure, innermost_module, loss_of, required_loss
 from shardplan.plans.reading import Reading
 from shardplan.runtime.training import handing_back, room
-from shardplan.runtime.training.agreement import agree_on_call, frozen_in_any_stage
+from shardplan.runtime.training.agreement import agree_on_call, bytes_of, frozen_in_any_stage
 from shardplan.runtime.training.engine import Engine
 from shardplan.runtime.training.feeding import State
 from shardplan.runtime.training.in_step import (
@@ -46,7 +47,7 @@ from shardplan.runtime.training.variants import Purpose, Variants
 from shardplan.runtime.training.whole_weights import WholeWeights
 
 KEPT_SCRIPTS, KEPT_SEEDS = 64, 4096
-SMALL_BYTES = 1 << 20
+SAMPLED_ELEMENTS = 1 << 16
 
 
 @dataclass
@@ -83,6 +84,7 @@ class LiveCalls:
         self._seeds: dict[int, tuple[int, ...]] = {}
         self._kinds: set[Hashable] = set()
         self._warned: set[Obstacle] = set()
+        self._data_index = reading.plan.data_shard(torch.distributed.get_rank()).index
         self._needs_no_mask = needs_no_mask(reading.graph)
         self._fits_eagerly = room.fits_eagerly(reading)
 
@@ -101,11 +103,7 @@ class LiveCalls:
             if kind not in self._kinds:
                 frozen = tuple(name for name, p in shards.parameters.items() if not p.requires_grad)
                 modes = [module.training for module in self._model.modules()]
-                agree_on_call(
-                    (modes, frozen),
-                    tensors,
-                    self._reading.plan.data_shard(torch.distributed.get_rank()).index,
-                )
+                agree_on_call((modes, frozen), tensors, self._data_index)
                 before = Snapshot(self._model, contents=True)
             try:
                 result = self._attempt(call, self.opaque)
@@ -176,10 +174,11 @@ class LiveCalls:
         value, key = loss.value if type(loss) is Handle else None, tape.key
         self._shards.refuse_old_views(source.tensor for source in tape.sources.values())
         owed = Owed.of(recorder, value)
-        if (key, value, owed.planned) not in self._scripts and owed.planned:
+        if (script := self._scripts.get((key, value, owed.planned))) is None and owed.planned:
             gc.collect()  # a handle that only garbage holds is owed nothing
             owed = Owed.of(recorder, value)
-        if (script := self._scripts.get((key, value, owed.planned))) is None:
+            script = self._scripts.get((key, value, owed.planned))
+        if script is None:
             if len(self._scripts) >= KEPT_SCRIPTS:
                 self._scripts.clear()
             script = Script.of(tape, value, owed.planned, recorder.writes.statistics)
@@ -196,6 +195,8 @@ class LiveCalls:
         everyone = meet(Point.RECORDED, _checksum(script, tape) * 2 + padded, self._device, "has finished")
         host.has_met = True
         if len({(point, tag // 2) for point, tag in everyone}) > 1:
+            if all(point == Point.RECORDED for point, _ in everyone):
+                agree_on_call(None, call.arguments.tensors, self._data_index)
             return Obstacle("", "computes or keeps other tensors on some ranks than on others", lasts=False)
         profiles = [tape.steps[place].entry.template for place in script.opaque.values()]
         if self._shards.groups.stages > 1 and (
@@ -301,13 +302,11 @@ def _agree(first: float | None, second: float | None) -> bool:
 
 
 def _checksum(script: Script, tape: Tape) -> int:
-    """Of what the ranks must agree on: the operators, their numbers, and small tensors that Python made."""
+    """Of what the ranks must agree on: the operators, their numbers, and a sample of each whole input."""
     inputs = script.inputs(tape)
     total = zlib.crc32(repr((script.digest, script.numbers(tape), [t.shape for t in inputs])).encode())
-    for kind, _, value in script.sources:
-        tensor = tape.sources[value].tensor
-        if kind is Kind.OUTSIDE and type(tensor) is Tensor and tensor.nbytes <= SMALL_BYTES:
-            total = zlib.crc32(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes(), total
-            )
+    for tensor in inputs:
+        if not isinstance(tensor, DTensor):
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLED_ELEMENTS | 1]
+            total = zlib.crc32(bytes_of(sample), total)
     return total

@@ -64,7 +64,7 @@ def parallelize(
 
     @functools.wraps(own.forward)
     def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
-        return runner.call(functools.partial(own.forward, self), args, kwargs)
+        return self._runner.call(functools.partial(own.forward, self), args, kwargs)
 
     model.__class__ = type(
         own.__name__, (Parallelized, own), {"__module__": own.__module__, "forward": forward}

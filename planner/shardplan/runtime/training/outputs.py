@@ -116,7 +116,9 @@ class Output(Whole):
     def gathered(self) -> Tensor:
         if self._whole is None:
             with torch.inference_mode(self.is_inference()), torch.no_grad():
-                self._whole = self._result.gather().contiguous().detach()
+                whole = self._result.gather().contiguous().detach()
+                is_shared = whole.untyped_storage() is self._result.local.untyped_storage()
+                self._whole = whole.clone() if is_shared else whole  # backward may read the other
         return self._whole
 
     @classmethod
@@ -127,7 +129,8 @@ class Output(Whole):
     def to_local(self) -> Tensor:
         """This rank's shard."""
         result, groups = self._result, self._result.groups
-        if result.stage is not None or result.layout.pending:
+        is_written = not self.is_inference() and self._version
+        if result.stage is not None or result.layout.pending or is_written:
             bounds = shard_ranges(result.shape, result.layout, groups.mesh_shape, groups.rank)
             return self[tuple(slice(*pair) for pair in bounds)]
         back = result.paths.steps(result.layout, result.gradient_layout)

@@ -22,6 +22,7 @@ from shardplan.runtime.collectives import run_steps
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.absence import Absent
+from shardplan.runtime.training.dtensor_handlers import install_handlers
 from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
 from shardplan.runtime.training.filling import Wanted, first_shards
 from shardplan.runtime.training.origins import Origins
@@ -40,6 +41,7 @@ class OldViewError(InputError):
 class Shards:
     def __init__(self, model: torch.nn.Module, reading: Reading, device: torch.device) -> None:
         self._model, self._reading, self.device, plan = model, reading, device, reading.plan
+        install_handlers()
         self.groups = Groups.of(reading.mesh.shape, len(plan.stages))
         self.mesh, self.absent = stage_mesh(self.groups, plan.mesh.names, device), Absent()
         self.shows_all = len(plan.stages) > 1 and not needs_pipeline(reading.routes().setting.workload)

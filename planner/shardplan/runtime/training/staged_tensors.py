@@ -3,18 +3,20 @@
 Only the stages that hold one compute with it. A number that is reduced from it is sent to the others.
 """
 
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils import _pytree as pytree
 
-from shardplan.errors import InputError
 from shardplan.runtime.groups import Groups
+from shardplan.runtime.training.randomness import seeded
+from shardplan.runtime.training.together import gathered
 
 _ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
 
@@ -30,17 +32,25 @@ class Holders:
     def holds(self) -> bool:
         return self.groups.stage in self.stages
 
+    @property
+    def everywhere(self) -> "Holders":
+        return replace(self, stages=tuple(range(self.groups.stages)))
+
     def whole(self, inner: Tensor) -> Tensor:
-        """On all ranks together."""
+        """On all ranks together, unless every rank has it already."""
         if not self.holds:
             return self.groups.from_stage(
                 torch.empty_like(inner, device=self.device).contiguous(), self.stages[0]
             )
         value = (inner.full_tensor() if isinstance(inner, DTensor) else inner).contiguous()
-        return self.groups.from_stage(value, self.stages[0])
+        return value if self == self.everywhere else self.groups.from_stage(value, self.stages[0])
 
     def replicated(self, whole: Tensor) -> Tensor:
         return DTensor.from_local(whole, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
+
+    def shared(self, inner: Tensor) -> Any:
+        """A copy on every rank. It is no DTensor, which would not know what to do with a Staged operand."""
+        return Staged.of(self.replicated(self.whole(inner)), self.everywhere)
 
 
 class Staged(Tensor):
@@ -105,6 +115,9 @@ class Staged(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._sharded)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if spec and not self.dim() else repr(self), spec)
+
 
 class _Whole(torch.autograd.Function):
     @staticmethod
@@ -138,36 +151,44 @@ def _by_holders(function: Any, args: Any, kwargs: Any) -> Any:
     return [results[place] for place in range(count)] if results else None
 
 
+def _one_draw(function: Any, kwargs: dict[str, Any], device: torch.device) -> AbstractContextManager[None]:
+    """Every rank's generator must move alike, whether or not its stage holds the tensor."""
+    if torch.Tag.nondeterministic_seeded not in function.tags:
+        return nullcontext()
+    generator = kwargs.pop("generator", None)
+    seed = torch.randint(1 << 62, (), generator=generator, device=generator.device if generator else "cpu")
+    return seeded(device, gathered(int(seed))[0])
+
+
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     staged = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if is_staged(leaf)]
     if not staged:
         return function(*args, **kwargs)
-    holders, writes = staged[0]._holders, function._schema.is_mutable
-    target = pytree.tree_leaves(args[0])[0]
-    if len({each._holders for each in staged}) > 1 or (writes and not is_staged(target)):
-        if writes and is_staged(target):
-            raise InputError(f"{function} mixes the parameters of several stages. Plan with --stages 1.")
-        args, kwargs = pytree.tree_map_only(
-            is_staged, lambda each: holders.replicated(each._holders.whole(each._sharded)), (args, kwargs)
-        )
+    writes, target = function._schema.is_mutable, pytree.tree_leaves(args[0])[0]
+    if not (writes or any("Tensor" in str(each.type) for each in function._schema.returns)):
+        args, kwargs = pytree.tree_map_only(is_staged, lambda t: t._holders.whole(t._sharded), (args, kwargs))
         return function(*args, **kwargs)
-    if not holders.holds and writes:
-        return args[0] if function._schema.returns else None
-    gives_number = not any("Tensor" in str(each.type) for each in function._schema.returns) and not writes
+    if writes and not is_staged(target):
+        args, kwargs = pytree.tree_map_only(is_staged, lambda t: t._holders.whole(t._sharded), (args, kwargs))
+        with implicit_replication():
+            return function(*args, **kwargs)
+    fewest = min((each._holders for each in staged), key=lambda each: len(each.stages))
+    holders = target._holders if writes else fewest
 
     def inner(tensor: Any) -> Any:
         if is_staged(tensor):
-            return tensor._sharded
-        return tensor if holders.holds else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            has_it = set(holders.stages) <= set(tensor._holders.stages)
+            tensor = (tensor if has_it else tensor._holders.shared(tensor._sharded))._sharded
+        if holders.holds or tensor.is_meta:
+            return tensor
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    args, kwargs = pytree.tree_map_only(Tensor, inner, (args, kwargs))
-    if gives_number:
-        number = [function(*args, **kwargs) if holders.holds else None]
-        dist.broadcast_object_list(number, group=holders.groups.across(), group_src=holders.stages[0])
-        return number[0]
-    result = function(
-        *args, **kwargs | ({"device": "meta"} if kwargs.get("device") and not holders.holds else {})
-    )
+    given, (args, kwargs) = args[0], pytree.tree_map_only(Tensor, inner, (args, kwargs))
+    with _one_draw(function, kwargs, holders.device), implicit_replication():
+        if writes and not holders.holds:
+            return given if function._schema.returns else None
+        on_meta = {"device": "meta"} if kwargs.get("device") and not holders.holds else {}
+        result = function(*args, **kwargs | on_meta)
     if writes:
         return result
     is_reduction = torch.Tag.reduction in function.tags or function._opname in (
@@ -178,6 +199,6 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
 
     def outer(tensor: Tensor) -> Any:
         is_number = is_reduction and tensor.numel() == 1
-        return holders.replicated(holders.whole(tensor)) if is_number else Staged.of(tensor, holders)
+        return holders.shared(tensor) if is_number else Staged.of(tensor, holders)
 
     return pytree.tree_map_only(Tensor, outer, result)
