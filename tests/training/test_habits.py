@@ -48,6 +48,10 @@ def test_seeded_models_of_several_habits(first):
     assert_right([random_case(seed) for seed in range(first, first + 4)])
 
 
+def test_an_opaque_layer_is_dropped_for_the_whole_batch_as_in_plain_pytorch():
+    assert_right([Case((("layer drop", 0), ("weight that is never used", 0)), "replicate=2")])
+
+
 @pytest.mark.parametrize("name", ["teacher written in forward", "teacher assigned in forward"])
 def test_recompute_starts_from_the_weights_that_forward_found(name):
     assert_right([Case(((name, 1),), "shard=2", accumulates=False, recompute="full")])

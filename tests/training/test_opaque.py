@@ -115,6 +115,27 @@ def test_samples_that_mix_only_for_rare_values_are_not_split(function, mixes):
     assert ("unsplit" if mixes else "own samples") in warning
 
 
+def masked_if_any(x, words):
+    dropped = torch.rand(len(x), 1, 1) < 0.5
+    return x.masked_fill(dropped, 0) if dropped.any() else x
+
+
+@pytest.mark.parametrize(
+    ("function", "is_shared"),
+    [
+        (lambda x, words: x if torch.rand(()) < 0.5 else x - x.mean(0), True),
+        (lambda x, words: x * torch.empty(1).uniform_().item(), True),
+        (lambda x, words: x * (2 if (torch.rand(1) < 0.5).any() else 1), True),
+        (lambda x, words: x.roll(torch.randperm(3).tolist()[0], 1), True),
+        (lambda x, words: checked(nn.functional.dropout(x), words * (torch.rand(words.shape) < 0.5)), False),
+        (masked_if_any, False),
+    ],
+)
+def test_a_draw_that_python_reads_for_the_whole_batch_is_not_left_to_each_rank(function, is_shared):
+    (warning,) = shardplan.capture(Around(function), (torch.ones(4, 3, dtype=torch.int64),)).warnings
+    assert ("random draw" if is_shared else "own samples") in warning
+
+
 @torch.library.custom_op("opaque_test::product", mutates_args=())
 def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x @ weight.T

@@ -32,12 +32,13 @@ def draws(function: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
 
 
 class FixedNoise(TorchDispatchMode):
-    has_drawn = False
+    count = 0
+    """Of the operators that have drawn."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
             return function(*args, **(kwargs or {}))
-        self.has_drawn |= draws(function, args, kwargs or {})
+        self.count += draws(function, args, kwargs or {})
         names = [argument.name for argument in function._schema.arguments]
         given = dict(zip(names, args, strict=False)) | (kwargs or {})
         name = function._opname.removesuffix("_").removesuffix("_like").removesuffix("_functional")

@@ -67,6 +67,8 @@ class Probes:
                 first = probe.run(base, _cotangents)
                 if first.effects:
                     raise NotOpaqueError("it also changes Python's state, a buffer, a weight or an argument")
+                if first.reads_draws:
+                    raise NotOpaqueError("it also reads a random draw in Python")
                 if first.strays:
                     raise NotOpaqueError("it runs autograd, or reads a trained tensor that it was not given")
                 flags = first.draws, first.backward_effects, first.reads_activations
@@ -165,8 +167,8 @@ class Probe:
                 other = self.run(Example([change(t) if on and t.dim() else t for t, on in pairs], base.sizes))
             except Exception:  # such values may make no sense to it
                 continue
-            if other.effects:
-                raise NotOpaqueError("for some values it also changes Python's state")
+            if other.effects or other.reads_draws:
+                raise NotOpaqueError("for some values it also changes Python's state or reads a random draw")
             if [r.shape for r in other.results] != [r.shape for r in first.results] or (
                 other.constants != first.constants
             ):

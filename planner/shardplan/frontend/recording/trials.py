@@ -36,6 +36,8 @@ class Trial:
     """The operators that ran, and on what shapes."""
     reads_activations: bool
     """Whether Python read a single number made from them, other than a test for NaN or a choice of rows."""
+    reads_draws: bool
+    """Whether Python read a random draw, as LayerDrop does. Ranks would branch apart, and a probe sees one branch."""
     strays: bool
     """Whether it ran autograd itself, or read a tensor that requires a gradient and is none of its operands."""
     effects: bool
@@ -48,13 +50,16 @@ class Trial:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, operands: Sequence[Tensor], active: Sequence[Tensor], forces_tests: bool) -> None:
+    def __init__(
+        self, operands: Sequence[Tensor], active: Sequence[Tensor], noise: FixedNoise, forces_tests: bool
+    ) -> None:
         super().__init__()
         self.calls: list[tuple[Any, ...]] = []
-        self.reads_activations = self.strays = False
-        self._own = set(map(id, operands))
+        self.reads_activations = self.reads_draws = self.strays = False
+        self._own, self._noise, self._forces_tests = set(map(id, operands)), noise, forces_tests
         self._active = WeakIdKeyDictionary({t: None for t in active if t.is_floating_point()})
-        self._tested = WeakIdKeyDictionary(dict.fromkeys(active if forces_tests else ()))
+        self._of_samples = WeakIdKeyDictionary(dict.fromkeys(active))
+        self._of_draws = WeakIdKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
@@ -63,17 +68,25 @@ class _Watch(TorchFunctionMode):
             self.strays |= any(t.requires_grad and t.is_leaf and id(t) not in self._own for t in tensors)
         self.strays |= name in ("grad", "backward")
         self.calls.append((name, *map(_described, leaves)))
+        draws = self._noise.count
         result = function(*args, **(kwargs or {}))
+        changed = tensors[:1] if name == "__setitem__" else list(tensors_in(result))
         if any(tensor in self._active for tensor in tensors):
             self.reads_activations |= name in READS and tensors[0].numel() == 1
-            for made in tensors[:1] if name == "__setitem__" else tensors_in(result):
+            for made in changed:
                 if name not in _PICKING or made.is_floating_point():
                     self._active[made] = None
-        if any(tensor in self._tested for tensor in tensors):
-            if name in ("any", "all") and not result.dim():
-                return torch.full_like(result, name == "any")
-            self._tested.update(dict.fromkeys(tensors[:1] if name == "__setitem__" else tensors_in(result)))
-        return result
+        is_test = name in ("any", "all") and not result.dim()
+        if any(tensor in self._of_samples for tensor in tensors):
+            self._of_samples.update(dict.fromkeys(changed))
+        elif self._noise.count > draws or any(tensor in self._of_draws for tensor in tensors):
+            self.reads_draws |= name in READS
+            if not is_test or tensors[0].numel() == 1:  # else it tests a mask, as it would the samples
+                self._of_draws.update(dict.fromkeys(changed))
+                return result
+        else:
+            return result
+        return torch.full_like(result, name == "any") if is_test and self._forces_tests else result
 
 
 def _described(leaf: Any) -> Any:
@@ -128,7 +141,7 @@ def trial(
             mode.casting(device.type),
             torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
             Counter() as counter,
-            _Watch(operands, list(itertools.compress(operands, active)), forces_tests) as watch,
+            _Watch(operands, list(itertools.compress(operands, active)), noise, forces_tests) as watch,
         ):
             returned, structure = pytree.tree_flatten(call.run(operands, example.sizes))
         results = [leaf for leaf in returned if isinstance(leaf, Tensor)]
@@ -156,10 +169,11 @@ def trial(
         constants_of(returned),
         tuple(watch.calls),
         watch.reads_activations,
+        watch.reads_draws,
         watch.strays,
         effects,
         backward_effects,
-        noise.has_drawn,
+        noise.count > 0,
         gradients,
         (float(counter.flops), float(sum(saved.values())), float(counter.written_bytes)),
     )
