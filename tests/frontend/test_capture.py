@@ -100,3 +100,14 @@ def test_a_model_that_fixes_its_batch_is_planned_in_whole_passes():
     assert shardplan.plan(graph, "cpu:2", batch=12).passes == 3
     with pytest.raises(InputError, match="multiple of that, not 6"):
         shardplan.plan(graph, "cpu:2", batch=6)
+
+
+class Chunked(nn.Linear):
+    def forward(self, x):
+        chunks = x.shape[1] // 4
+        return super().forward(x).view(len(x), chunks, -1).square().amax(-1).mean()
+
+
+def test_a_model_that_divides_by_its_count_of_chunks_is_captured():
+    model, x = Chunked(3, 5), torch.linspace(-1, 1, 72).view(2, 12, 3)
+    torch.testing.assert_close(graph_loss(shardplan.capture(model, (x,)), model, {"x": x}), model(x))

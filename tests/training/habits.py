@@ -107,6 +107,40 @@ class InNumpy(torch.autograd.Function):
         return gradient * context.saved_tensors[0].cos()
 
 
+class Recomputing(torch.autograd.Function):
+    """Its backward calls the module again, as reversible layers do."""
+
+    @staticmethod
+    def forward(context, module, x):
+        context.module = module
+        context.save_for_backward(x)
+        return module(x).tanh()
+
+    @staticmethod
+    def backward(context, gradient):
+        x = context.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            context.module(x).tanh().backward(gradient)
+        return None, x.grad
+
+
+class Adjoint(torch.autograd.Function):
+    """It is given the module's weights, and reads them through the module, as solvers of ODEs do."""
+
+    @staticmethod
+    def forward(context, module, x, *weights):
+        context.module = module
+        context.save_for_backward(x, *weights)
+        return module(x).tanh()
+
+    @staticmethod
+    def backward(context, gradient):
+        x, *weights = context.saved_tensors
+        with torch.enable_grad():
+            result = context.module(x := x.detach().requires_grad_()).tanh()
+        return None, *torch.autograd.grad(result, (x, *weights), gradient, materialize_grads=True)
+
+
 rounded = Round.apply
 
 
@@ -238,6 +272,12 @@ def with_input_gradient(module, h):
     return h + 0.1 * slope
 
 
+def with_inner_step(module, h):
+    inner = module.learner(h).square().mean()
+    (slope,) = torch.autograd.grad(inner, module.learner.weight, create_graph=True, materialize_grads=True)
+    return h + functional.linear(h, module.learner.weight - slope).tanh()
+
+
 def seeded_noise(module, h):
     return h + 0.1 * torch.randn(h.shape, generator=module.generator)
 
@@ -353,6 +393,11 @@ HABITS = {
         lambda m, h: h + checkpoint(lambda x: m.up(x).tanh(), h, use_reentrant=True)
     ),
     "gradient inside forward": Habit(with_input_gradient),
+    "module called in a backward": Habit(lambda m, h: h + Recomputing.apply(m.up, h)),
+    "adjoint backward": Habit(lambda m, h: h + Adjoint.apply(m.up, h, m.up.weight, m.up.bias)),
+    "weight gradient inside forward": Habit(
+        with_inner_step, setting(learner=lambda: nn.Linear(WIDTH, WIDTH))
+    ),
     "complex numbers": Habit(lambda m, h: torch.fft.irfft(torch.fft.rfft(h) * 0.5, WIDTH)),
     "weight hook set before": Habit(build=hook_weight),
     "weight hook set afterwards": Habit(parallelized=hook_after),

@@ -298,6 +298,18 @@ def test_loops_follow_plain_pytorch(recipe):
     on_ranks(follow, 2, plan_for(recipe), timeout=600)
 
 
+class Accumulating(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.weight = weight
+        return x + weight.sum()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.weight.grad = torch.full_like(context.weight, gradient.sum())
+        return gradient, None
+
+
 def refusals(plan):
     model = shardplan.parallelize(Tagger(), plan)
     model.shows = True
@@ -318,6 +330,11 @@ def refusals(plan):
 
     with pytest.raises(shardplan.InputError, match="'words' differs between ranks"):
         model(WORDS * dist.get_rank(), WORDS)
+
+    model = Tagger()
+    in_the_middle(model, lambda x: Accumulating.apply(x, model.side.weight))
+    with pytest.raises(shardplan.InputError, match=r"uses a parameter's \.grad"):
+        step(shardplan.parallelize(model, plan))
 
     model = Tagger()
     view = model.side.weight.detach()[0]

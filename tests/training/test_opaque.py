@@ -5,12 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardplan
 from shardplan.plans.reading import Reading
 from tests.ranks import on_ranks
 from tests.training import forked
+from tests.training.habits import Recomputing
 from tests.training.oracle import assert_gradients_match, recipe_plan
 
 FP32 = {"precision": "fp32", "recompute": "none"}
@@ -134,6 +136,25 @@ def masked_if_any(x, words):
 def test_a_draw_that_python_reads_for_the_whole_batch_is_not_left_to_each_rank(function, is_shared):
     (warning,) = shardplan.capture(Around(function), (torch.ones(4, 3, dtype=torch.int64),)).warnings
     assert ("random draw" if is_shared else "own samples") in warning
+
+
+class Checkpointed(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+class Reversible(Block):
+    def forward(self, x):
+        return Recomputing.apply(self.down, self.up(x))
+
+
+@pytest.mark.parametrize("kind", [Checkpointed, Reversible])
+def test_probing_a_backward_that_calls_modules_leaves_no_gradient_in_the_model(kind):
+    model = Blocks()
+    model.layers[1] = kind(8, checks=True)
+    model.layers[1].register_forward_hook(lambda module, args, x: checked(x, x.abs()))
+    shardplan.capture(model, (torch.ones(4, 3, 8),))
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @torch.library.custom_op("opaque_test::product", mutates_args=())

@@ -83,11 +83,14 @@ def _expression(size: Any) -> Any:
 def _only_excludes_one(expression: Any) -> bool:
     """Conditions such as `batch != 1` or `batch*seq >= 2`, which torch adds while it works out strides."""
     ones = dict.fromkeys(expression.free_symbols, sympy.Integer(1))
-    if isinstance(expression, sympy.Ne):
-        return bool(expression.xreplace(ones) == sympy.false and not expression.has(Mod))
     twos = dict.fromkeys(expression.free_symbols, sympy.Integer(2))
-    return bool(
-        expression.xreplace(ones) == sympy.false
-        and expression.xreplace(twos) == sympy.true
-        and not expression.has(sympy.Eq)
-    )
+    try:
+        if isinstance(expression, sympy.Ne):
+            return bool(not expression.has(Mod) and expression.xreplace(ones) == sympy.false)
+        return bool(
+            not expression.has(sympy.Eq)
+            and expression.xreplace(ones) == sympy.false
+            and expression.xreplace(twos) == sympy.true
+        )
+    except ZeroDivisionError:  # it divides by a count of chunks, and such short inputs have none
+        return False

@@ -51,6 +51,9 @@ class _NoValues:
     def weight(self, source: Source, meta: Meta) -> Tensor:
         raise AssertionError("no pass goes on eagerly")
 
+    def origin(self, tensor: Tensor) -> Tensor:
+        raise AssertionError("no pass goes on eagerly")
+
     def wrote(self, tensors: Sequence[Tensor]) -> None:
         raise AssertionError("no pass goes on eagerly")
 

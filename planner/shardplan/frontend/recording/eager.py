@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
+from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import Meta, become
 from shardplan.frontend.recording.tape import Kind, Source, run_step, tensors_in
+from shardplan.frontend.tracing import model_line
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
@@ -73,6 +75,9 @@ class Host(Protocol):
     def weight(self, source: Source, meta: Meta) -> Tensor:
         """A whole parameter for an eager pass, tied to its gradient."""
 
+    def origin(self, tensor: Tensor) -> Tensor:
+        """For such a weight, the tensor that all its uses come from. For any other tensor, itself."""
+
     def wrote(self, tensors: Sequence[Tensor]) -> None:
         """An eager pass has changed these in place. Some may be views of weights."""
 
@@ -125,7 +130,13 @@ class Eager(dict[int, Tensor]):
             become(handle, tensors[value])
 
     def call(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if args and self._recorder.kind_of(args[0]) is Kind.PARAMETER:
+        is_parameter = bool(args) and self._recorder.kind_of(args[0]) is Kind.PARAMETER
+        uses_grad = self._recorder.in_backward and name in ("grad", "grad =") and isinstance(args[0], Tensor)
+        if uses_grad and (is_parameter or self._host.origin(args[0]) is not args[0]):
+            raise InputError(
+                f"A custom backward uses a parameter's .grad ({model_line()}). Return the gradient instead."
+            )
+        if is_parameter:
             if name in _ON_THE_PARAMETER:
                 return function(*args, **kwargs)
             if name == "data =":
@@ -133,6 +144,10 @@ class Eager(dict[int, Tensor]):
         given = list(tensors_in([*args, *kwargs.values()]))
         args, kwargs = pytree.tree_map_only(Tensor, self.real, (args, kwargs))
         real = list(tensors_in([*args, *kwargs.values()]))
+        if function is torch.autograd.grad:
+            args = args[0], pytree.tree_map_only(Tensor, self._host.origin, args[1]), *args[2:]
+        elif name == "backward":
+            kwargs["inputs"] = pytree.tree_map_only(Tensor, self._host.origin, kwargs.get("inputs"))
         tensors = [tensor for tensor in real if not tensor.is_inference()]
         versions = [tensor._version for tensor in tensors]
         try:

@@ -21,6 +21,7 @@ from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.opaque import OpaqueCall
 from shardplan.frontend.recording.probing import NotOpaqueError
 from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.recording.tape import tensors_in
 from shardplan.frontend.tracing import model_line
 
 _LOCK = threading.RLock()
@@ -159,4 +160,13 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
                 recorder.go_eager(Obstacle(recorder.modules[-1], reason, model_line()))
         assert recorder.eager is not None
         args, kwargs = pytree.tree_map_only(Tensor, recorder.eager.real, (args, kwargs))
-    return apply(*args, **kwargs)
+    result = apply(*args, **kwargs)
+    for tensor in tensors_in(result):
+        if isinstance(node := tensor.grad_fn, function._backward_cls):
+            node._get_user_fn = partial(_whole_backward, recorder, type(node)._get_user_fn(node))
+    return result
+
+
+def _whole_backward(recorder: Recorder, backward: Callable[..., Any]) -> Callable[..., Any]:
+    """It may call the model's modules again, as reversible layers do, and needs their weights whole."""
+    return recorder.resumed()(backward)

@@ -49,6 +49,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.model, self.tape, self.device, self.is_paused = model, Tape(), probes.device, False
         self.eager: Eager | None = None
+        self.in_backward = False
         self.writes = Writes(self.tape)
         self.modules = [""]
         """The paths of those that are running."""
@@ -74,6 +75,17 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self.is_paused = before
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For the backward of a Function in an eager pass."""
+        before = self.is_paused, self.in_backward
+        self.is_paused, self.in_backward = False, True
+        try:
+            with self:
+                yield
+        finally:
+            self.is_paused, self.in_backward = before
 
     def input(self, name: str, tensor: Tensor) -> Handle:
         return self.handle(self.source_of(tensor, (Kind.INPUT, name)))

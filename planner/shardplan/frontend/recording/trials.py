@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardplan.errors import InputError
 from shardplan.frontend.counting import Counter
 from shardplan.frontend.noise import FixedNoise
 from shardplan.frontend.recording.opaque import OpaqueCall, constants_of
@@ -39,7 +41,7 @@ class Trial:
     reads_draws: bool
     """Whether Python read a random draw, as LayerDrop does. Ranks would branch apart, and a probe sees one branch."""
     strays: bool
-    """Whether it ran autograd itself, or read a tensor that requires a gradient and is none of its operands."""
+    """Whether it ran autograd or set a `.grad` itself, or read a trained tensor that is none of its operands."""
     effects: bool
     """Whether forward changed Python's state or its operands."""
     backward_effects: bool
@@ -64,8 +66,9 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
         tensors, name = [leaf for leaf in leaves if isinstance(leaf, Tensor)], function.__name__
-        if torch.is_grad_enabled() and name not in ("__get__", "requires_grad_"):
-            self.strays |= any(t.requires_grad and t.is_leaf and id(t) not in self._own for t in tensors)
+        if name not in ("__get__", "requires_grad_"):
+            others = [t for t in tensors if t.requires_grad and t.is_leaf and id(t) not in self._own]
+            self.strays |= any(torch.is_grad_enabled() or isinstance(t, torch.nn.Parameter) for t in others)
         self.strays |= name in ("grad", "backward")
         self.calls.append((name, *map(_described, leaves)))
         draws = self._noise.count
@@ -87,6 +90,15 @@ class _Watch(TorchFunctionMode):
         else:
             return result
         return torch.full_like(result, name == "any") if is_test and self._forces_tests else result
+
+
+class _NoParameters(TorchDispatchMode):
+    """Stops a backward that calls the model's modules again, before it gives their real parameters gradients."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(arg, torch.nn.Parameter) and arg.requires_grad for arg in args):
+            raise InputError("its backward reads a parameter that it was not given")
+        return function(*args, **(kwargs or {}))
 
 
 def _described(leaf: Any) -> Any:
@@ -152,12 +164,14 @@ def trial(
         ends = [place for place, result in enumerate(results) if result.requires_grad]
         if cotangents and wanted and ends and not (effects or watch.strays):
             given = cotangents(results)
-            found = torch.autograd.grad(
-                [results[place] for place in ends],
-                [leaves[slot] for slot in wanted],
-                [given[place] for place in ends],
-                allow_unused=True,
-            )
+            with _NoParameters():  # type: ignore[no-untyped-call]
+                found = torch.autograd.grad(
+                    [results[place] for place in ends],
+                    [leaves[slot] for slot in wanted],
+                    [given[place] for place in ends],
+                    allow_unused=True,
+                )
+            watch.strays |= any(operand.grad is not None for operand in operands)
             for slot, gradient in zip(wanted, found, strict=True):
                 gradients[slot] = torch.zeros_like(leaves[slot]) if gradient is None else gradient
         backward_effects = changed()

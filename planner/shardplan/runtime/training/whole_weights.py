@@ -72,6 +72,10 @@ class WholeWeights:
         tied: Tensor = apply(_Use, self._tokens[name], copy)
         return tied
 
+    def origin(self, tensor: Tensor) -> Tensor:
+        token: Tensor = getattr(tensor.grad_fn, "weight_token", tensor)
+        return token
+
     def wrote(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if type(tensor) is Tensor and (found := self._names.get(tensor.untyped_storage())):
@@ -107,6 +111,7 @@ class _Deliver(torch.autograd.Function):
 class _Use(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, token: Tensor, copy: Tensor) -> Tensor:
+        context.weight_token = token
         context.set_materialize_grads(False)
         return copy.detach()
 
