@@ -278,6 +278,36 @@ def with_inner_step(module, h):
     return h + functional.linear(h, module.learner.weight - slope).tanh()
 
 
+def frozen_for_a_call(module, h):
+    was_trained = module.up.weight.requires_grad
+    module.up.weight.requires_grad = False
+    result = module.up(h).tanh()
+    module.up.weight.requires_grad_(was_trained)
+    return h + result
+
+
+def with_fixed_noise(module, h):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(3)
+        return h + 0.1 * torch.randn_like(h)
+
+
+def compressed(module, h):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (t * 4 + 0.123).round() / 4, lambda t: t):
+        return h + module.up(h).sin()
+
+
+def with_decayed_gradient(module, h):
+    if module.decayed.grad is not None:
+        module.decayed.grad.mul_(0.5).add_(torch.ones(WIDTH))
+    return h * module.decayed
+
+
+class RoundedLinear(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, rounded(self.weight), self.bias)
+
+
 def seeded_noise(module, h):
     return h + 0.1 * torch.randn(h.shape, generator=module.generator)
 
@@ -393,7 +423,18 @@ HABITS = {
         lambda m, h: h + checkpoint(lambda x: m.up(x).tanh(), h, use_reentrant=True)
     ),
     "gradient inside forward": Habit(with_input_gradient),
-    "module called in a backward": Habit(lambda m, h: h + Recomputing.apply(m.up, h)),
+    "module called in a backward": Habit(
+        lambda m, h: h + Recomputing.apply(m.inner, h), setting(inner=lambda: RoundedLinear(WIDTH, WIDTH))
+    ),
+    "tensor hook that reads a weight": Habit(hooked(lambda m, gradient: gradient * m.up.weight[0])),
+    "saved tensors compressed": Habit(compressed),
+    "frozen inside forward": Habit(frozen_for_a_call),
+    "noise from a fixed seed": Habit(with_fixed_noise),
+    "gradient written in forward": Habit(
+        with_decayed_gradient,
+        weight("decayed"),
+        each_step=lambda m, n: setattr(m.decayed, "grad", torch.ones_like(m.decayed)),
+    ),
     "adjoint backward": Habit(lambda m, h: h + Adjoint.apply(m.up, h, m.up.weight, m.up.bias)),
     "weight gradient inside forward": Habit(
         with_inner_step, setting(learner=lambda: nn.Linear(WIDTH, WIDTH))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
@@ -107,7 +107,7 @@ class Eager(dict[int, Tensor]):
             for place, (entry, numbers, sizes, call) in enumerate(tape.steps):
                 values = {value: self[value] for value in entry.operands}
                 if call and entry.results == entry.operands:
-                    values[entry.operands[0]].register_hook(call.owner[0])
+                    values[entry.operands[0]].register_hook(recorder.for_backward(recorder, call.owner[0]))
                     continue
                 with torch.set_grad_enabled(recorder.trains and entry.mode.grad):
                     run = call and partial(call.results, profile=entry.template)
@@ -131,21 +131,27 @@ class Eager(dict[int, Tensor]):
 
     def call(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         is_parameter = bool(args) and self._recorder.kind_of(args[0]) is Kind.PARAMETER
-        uses_grad = self._recorder.in_backward and name in ("grad", "grad =") and isinstance(args[0], Tensor)
-        if uses_grad and (is_parameter or self._host.origin(args[0]) is not args[0]):
-            raise InputError(
-                f"A custom backward uses a parameter's .grad ({model_line()}). Return the gradient instead."
-            )
+        if self._recorder.in_backward and name in ("grad", "grad =") and isinstance(args[0], Tensor):
+            is_copy = self._host.origin(args[0]) is not args[0]
+            if is_copy or (is_parameter and name == "grad ="):
+                raise InputError(
+                    f"A custom backward uses a parameter's .grad ({model_line()}). Return the gradient instead."
+                )
         if is_parameter:
             if name in _ON_THE_PARAMETER:
                 return function(*args, **kwargs)
             if name == "data =":
                 return self._host.wrote([self.real(args[0]).data.copy_(self.real(args[1]).detach())])
         given = list(tensors_in([*args, *kwargs.values()]))
+        sharded = [t for t in given if isinstance(t, DTensor) and not self._recorder.kind_of(t)]
+        if sharded and len(sharded) == len(given):  # gradients, say, to which a write must get through
+            return function(*args, **kwargs)
         args, kwargs = pytree.tree_map_only(Tensor, self.real, (args, kwargs))
         real = list(tensors_in([*args, *kwargs.values()]))
         if function is torch.autograd.grad:
             args = args[0], pytree.tree_map_only(Tensor, self._host.origin, args[1]), *args[2:]
+        elif function is Tensor.register_hook:
+            args = args[0], self._recorder.for_backward(self._recorder, args[1])
         elif name == "backward":
             kwargs["inputs"] = pytree.tree_map_only(Tensor, self._host.origin, kwargs.get("inputs"))
         tensors = [tensor for tensor in real if not tensor.is_inference()]
@@ -159,6 +165,10 @@ class Eager(dict[int, Tensor]):
                 result = function(*args, **kwargs)
         written = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
         self._host.wrote(written)
+        for original, tensor in zip(given, real, strict=False):
+            if any(original is t for t in sharded) and any(tensor is t for t in written):
+                mesh, placements = original.device_mesh, original.placements  # type: ignore[attr-defined]
+                original.copy_(distribute_tensor(tensor, mesh, placements, src_data_rank=None))
         originals = (original for original, tensor in zip(given, real, strict=False) if tensor is result)
         return next(originals, result) if written else result
 

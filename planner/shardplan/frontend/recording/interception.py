@@ -14,6 +14,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
@@ -27,6 +28,8 @@ from shardplan.frontend.tracing import model_line
 _LOCK = threading.RLock()
 _THREAD = threading.local()
 _MISSING = object()
+_RUNNING: list[Recorder] = []
+"""Those whose forward pass holds the lock."""
 
 
 def recording() -> Recorder | None:
@@ -55,6 +58,7 @@ def intercepting(
     paths = _Paths(model)
     with _LOCK, ExitStack() as stack:
         call_module: Any = nn.Module._call_impl
+        push_hooks: Any = saved_tensors_hooks.__enter__
         checkpointing = torch.utils.checkpoint._checkpoint_without_reentrant_generator
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -76,18 +80,52 @@ def intercepting(
             finally:
                 recorder.modules.pop()
 
+        def enter_hooks(hooks: Any) -> None:
+            """torch's own only move saved tensors, which the plan decides. Others may change them."""
+            is_torchs = str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
+            if recording() is recorder and recorder.eager is None and not is_torchs:
+                with recorder.paused():
+                    recorder.go_eager(Obstacle(recorder.modules[-1], "hooks its saved tensors", model_line()))
+            push_hooks(hooks)
+
         def checkpoint(*args: Any, **kwargs: Any) -> Any:
             """The plan decides what is recomputed."""
             return _no_checkpoint() if recording() else checkpointing(*args, **kwargs)
 
         stack.enter_context(replaced(nn.Module, "_call_impl", call))
         stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+        stack.enter_context(replaced(saved_tensors_hooks, "__enter__", enter_hooks))
         stack.enter_context(
             replaced(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoint)
         )
-        stack.callback(setattr, _THREAD, "recorder", getattr(_THREAD, "recorder", None))
-        _THREAD.recorder = recorder
+        stack.enter_context(_on_this_thread(recorder))
+        _RUNNING.append(recorder)
+        stack.callback(_RUNNING.pop)
+        recorder.for_backward = with_whole_weights
         yield
+
+
+@contextmanager
+def _on_this_thread(recorder: Recorder) -> Iterator[None]:
+    before, _THREAD.recorder = getattr(_THREAD, "recorder", None), recorder
+    try:
+        yield
+    finally:
+        _THREAD.recorder = before
+
+
+def with_whole_weights(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
+    """For an eager pass's custom backward or hook, which may call the model's modules, as reversible layers do."""
+
+    def in_backward(*args: Any) -> Any:
+        with ExitStack() as stack:
+            if recorder not in _RUNNING:  # else forward waits for this, maybe on another thread
+                stack.enter_context(_LOCK)
+                stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+            with _on_this_thread(recorder), recorder.resumed():
+                return function(*args)
+
+    return in_backward
 
 
 class _Paths:
@@ -163,10 +201,5 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = apply(*args, **kwargs)
     for tensor in tensors_in(result):
         if isinstance(node := tensor.grad_fn, function._backward_cls):
-            node._get_user_fn = partial(_whole_backward, recorder, type(node)._get_user_fn(node))
+            node._get_user_fn = partial(with_whole_weights, recorder, type(node)._get_user_fn(node))
     return result
-
-
-def _whole_backward(recorder: Recorder, backward: Callable[..., Any]) -> Callable[..., Any]:
-    """It may call the model's modules again, as reversible layers do, and needs their weights whole."""
-    return recorder.resumed()(backward)

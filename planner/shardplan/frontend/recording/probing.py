@@ -68,7 +68,7 @@ class Probes:
                 if first.effects:
                     raise NotOpaqueError("it also changes Python's state, a buffer, a weight or an argument")
                 if first.reads_draws:
-                    raise NotOpaqueError("it also reads a random draw in Python")
+                    raise NotOpaqueError("it also reads a random draw in Python, or seeds it")
                 if first.strays:
                     raise NotOpaqueError("it runs autograd, or reads a trained tensor that it was not given")
                 flags = first.draws, first.backward_effects, first.reads_activations

@@ -6,9 +6,9 @@ other, the tape so far is computed unsharded and the pass goes on *eagerly*. Eit
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class Recorder(TorchFunctionMode):
         self.model, self.tape, self.device, self.is_paused = model, Tape(), probes.device, False
         self.eager: Eager | None = None
         self.in_backward = False
+        self.for_backward: Callable[[Recorder, Any], Any] = lambda recorder, hook: hook
+        """Wraps a hook of an eager pass, so that it finds whole weights."""
         self.writes = Writes(self.tape)
         self.modules = [""]
         """The paths of those that are running."""
@@ -68,6 +70,10 @@ class Recorder(TorchFunctionMode):
         self._handles: dict[int, weakref.ref[Handle]] = {}
         self._autocasts, self._generator = _autocast_depth(), torch.get_rng_state()
 
+    @cached_property
+    def _gradients(self) -> set[int]:
+        return {id(weight.grad) for weight in self.model.parameters() if weight.grad is not None}
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         before, self.is_paused = self.is_paused, True
@@ -78,7 +84,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """For the backward of a Function in an eager pass."""
+        """For the custom backwards and the hooks of an eager pass."""
         before = self.is_paused, self.in_backward
         self.is_paused, self.in_backward = False, True
         try:
@@ -111,6 +117,8 @@ class Recorder(TorchFunctionMode):
 
     def source_of(self, tensor: Tensor, otherwise: tuple[Kind, str] = (Kind.OUTSIDE, "")) -> int:
         if self.eager is None and otherwise[0] is Kind.OUTSIDE and id(tensor) not in self._names:
+            if id(tensor) in self._gradients:
+                raise UnrecordableError("uses a parameter's gradient, which a step changes as it goes")
             tensor = self.writes.as_it_is_now(tensor)
         if (value := self._sources.get(id(tensor))) is None:
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:

@@ -27,6 +27,9 @@ _READ_NAMES = "item tolist numpy __array__ __bool__ __int__ __float__ __index__ 
 READS = frozenset(_READ_NAMES.split())
 _PICKING_NAMES = "argmax argmin argsort topk sort max min nonzero where isnan isinf isfinite"
 _PICKING = frozenset(_PICKING_NAMES.split())
+_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+_SEED = 0x5EED_0F_7E57
+"""Of torch's generator in a trial. Any other shows that the call has seeded it."""
 
 
 @dataclass
@@ -39,9 +42,9 @@ class Trial:
     reads_activations: bool
     """Whether Python read a single number made from them, other than a test for NaN or a choice of rows."""
     reads_draws: bool
-    """Whether Python read a random draw, as LayerDrop does. Ranks would branch apart, and a probe sees one branch."""
+    """Whether Python read a random draw, as LayerDrop does, or fixed one by a seed. It holds for the whole batch."""
     strays: bool
-    """Whether it ran autograd or set a `.grad` itself, or read a trained tensor that is none of its operands."""
+    """Whether it ran autograd, used an operand's `.grad`, froze one, or read a trained tensor that is none of them."""
     effects: bool
     """Whether forward changed Python's state or its operands."""
     backward_effects: bool
@@ -69,10 +72,15 @@ class _Watch(TorchFunctionMode):
         if name not in ("__get__", "requires_grad_"):
             others = [t for t in tensors if t.requires_grad and t.is_leaf and id(t) not in self._own]
             self.strays |= any(torch.is_grad_enabled() or isinstance(t, torch.nn.Parameter) for t in others)
-        self.strays |= name in ("grad", "backward")
+        uses_grad = function in _GRAD and id(tensors[0]) in self._own
+        self.strays |= uses_grad or name in ("grad", "backward")
         self.calls.append((name, *map(_described, leaves)))
+        if _freezes(function, leaves) and id(tensors[0]) in self._own:
+            self.strays = True
+            return tensors[0]
         draws = self._noise.count
         result = function(*args, **(kwargs or {}))
+        self.reads_draws |= self._noise.count > draws and torch.initial_seed() != _SEED
         changed = tensors[:1] if name == "__setitem__" else list(tensors_in(result))
         if any(tensor in self._active for tensor in tensors):
             self.reads_activations |= name in READS and tensors[0].numel() == 1
@@ -101,6 +109,11 @@ class _NoParameters(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+def _freezes(function: Any, leaves: Sequence[Any]) -> bool:
+    setters = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+    return function in setters and any(leaf is False for leaf in leaves)
+
+
 def _described(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return tuple(leaf.shape), leaf.dtype, leaf.requires_grad
@@ -117,6 +130,7 @@ def undone(call: OpaqueCall, device: torch.device) -> Iterator[Any]:
             contextlib.redirect_stdout(printed),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
+            torch.default_generator.manual_seed(_SEED)
             yield lambda: bool(printed.tell()) or state.changed()
     finally:
         state.restore()
