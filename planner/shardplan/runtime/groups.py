@@ -1,6 +1,9 @@
 """The process groups of a mesh, each made once."""
 
+import atexit
+import functools
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +16,8 @@ import torch.distributed as dist
 from shardplan.cluster import format_shape, group_ranks
 from shardplan.errors import InputError
 from shardplan.resharding import coordinates
+
+GLOO_EXIT_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +55,8 @@ class Groups:
         self.stage, self.rank = divmod(dist.get_rank(), devices // stages)
         self.coords = coordinates(self.mesh_shape, self.rank)
         self.backend = str(dist.get_backend())
+        if "gloo" in dist.get_backend_config():
+            _let_gloo_finish_at_exit()
         self.native_reduce_scatter = native_reduce_scatter
         self.logs: list[list[Collective]] = []
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
@@ -136,6 +143,16 @@ class Groups:
 _BY_WORLD: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[tuple[int, ...], int], Groups]] = (
     WeakKeyDictionary()
 )
+
+
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """Gives gloo's threads time to free the last collectives' tensors.
+
+    They take the GIL for that, and abort the process if Python is ending by then. `destroy_process_group` joins them
+    only if no model holds the group, and torch has no other way to wait for them (pytorch/pytorch#179291).
+    """
+    atexit.register(time.sleep, GLOO_EXIT_SECONDS)
 
 
 def _require_process_group() -> dist.ProcessGroup:
