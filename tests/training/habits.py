@@ -141,6 +141,22 @@ class Adjoint(torch.autograd.Function):
         return None, *torch.autograd.grad(result, (x, *weights), gradient, materialize_grads=True)
 
 
+class Remembering(torch.autograd.Function):
+    """A memory bank that backward updates."""
+
+    @staticmethod
+    def forward(context, x, bank):
+        context.save_for_backward(x, bank)
+        return x + bank
+
+    @staticmethod
+    def backward(context, gradient):
+        x, bank = context.saved_tensors
+        for sample in x:
+            bank.lerp_(sample[0], 0.1)
+        return gradient, None
+
+
 rounded = Round.apply
 
 
@@ -221,6 +237,41 @@ def teacher_assigned(module, h):
 def clamped_weight(module, h):
     module.bounded.data.clamp_(0.7, 1.2)
     return h * module.bounded
+
+
+def clamped_by_halves(module, h):
+    first, second, whole = *module.halved.data.chunk(2), module.halved.detach()
+    first.clamp_(0.6, 0.8)
+    second.clamp_(1.1, 1.2)
+    return h * module.halved + whole
+
+
+def assigned_after_use(module, h):
+    """Linear saves a view of its weight, which keeps the old values. A product saves the weight itself."""
+    result = module.codes(h) * module.codes.bias
+    for parameter in module.codes.parameters():
+        parameter.data = functional.normalize(parameter.data, dim=-1)
+    return result
+
+
+def written_after_use(module, h):
+    result = h * module.prototype * module.anchor
+    module.prototype.data.lerp_(h.detach().abs().mean((0, 1)), 0.5)
+    module.anchor.data = module.anchor * 0.9
+    return result
+
+
+def with_one_mask_twice(module, h):
+    with torch.random.fork_rng(devices=[]):
+        first = functional.dropout(h, 0.5)
+    return h + first - functional.dropout(h, 0.5)
+
+
+def with_delayed_scale(module, h):
+    result = h * module.amax.clone()
+    if result.requires_grad:
+        result.register_hook(lambda gradient: (module.amax.copy_(1 + gradient.abs().max()), None)[1])
+    return result
 
 
 def numpy_mask(module, h):
@@ -310,6 +361,13 @@ class RoundedLinear(nn.Linear):
 
 def seeded_noise(module, h):
     return h + 0.1 * torch.randn(h.shape, generator=module.generator)
+
+
+def with_sign_feedback(linear):
+    linear.register_full_backward_hook(
+        lambda module, into, out: (None if into[0] is None else 0.1 * out[0] @ module.weight.sign(),)
+    )
+    return linear
 
 
 def hook_weight(module):
@@ -438,6 +496,23 @@ HABITS = {
     "adjoint backward": Habit(lambda m, h: h + Adjoint.apply(m.up, h, m.up.weight, m.up.bias)),
     "weight gradient inside forward": Habit(
         with_inner_step, setting(learner=lambda: nn.Linear(WIDTH, WIDTH))
+    ),
+    "bank written in backward": Habit(lambda m, h: Remembering.apply(h, m.bank), buffer("bank", WIDTH)),
+    "weight written through two views": Habit(clamped_by_halves, weight("halved")),
+    "weight assigned after its use": Habit(
+        assigned_after_use, setting(codes=lambda: nn.Linear(WIDTH, WIDTH))
+    ),
+    "buffers written after their use": Habit(
+        written_after_use, lambda m: [buffer(name, WIDTH, value=1.0)(m) for name in ("prototype", "anchor")]
+    ),
+    "generator wound back": Habit(with_one_mask_twice),
+    "generator made in forward": Habit(
+        lambda m, h: h + torch.rand(h.shape, generator=torch.Generator().manual_seed(3))
+    ),
+    "tensor hook that writes a buffer": Habit(with_delayed_scale, buffer("amax", value=1.0)),
+    "module backward hook that reads a weight": Habit(
+        lambda m, h: m.aligned(h),
+        lambda m: m.add_module("aligned", with_sign_feedback(nn.Linear(WIDTH, WIDTH))),
     ),
     "complex numbers": Habit(lambda m, h: torch.fft.irfft(torch.fft.rfft(h) * 0.5, WIDTH)),
     "weight hook set before": Habit(build=hook_weight),

@@ -54,7 +54,13 @@ class _NoValues:
     def origin(self, tensor: Tensor) -> Tensor:
         raise AssertionError("no pass goes on eagerly")
 
+    def reads(self, tensors: Sequence[Tensor]) -> None:
+        raise AssertionError("no pass goes on eagerly")
+
     def wrote(self, tensors: Sequence[Tensor]) -> None:
+        raise AssertionError("no pass goes on eagerly")
+
+    def assign(self, source: Source, meta: Meta, values: Tensor) -> None:
         raise AssertionError("no pass goes on eagerly")
 
 

@@ -78,8 +78,14 @@ class Host(Protocol):
     def origin(self, tensor: Tensor) -> Tensor:
         """For such a weight, the tensor that all its uses come from. For any other tensor, itself."""
 
+    def reads(self, tensors: Sequence[Tensor]) -> None:
+        """Raises if one of an eager pass's operands is out of date."""
+
     def wrote(self, tensors: Sequence[Tensor]) -> None:
         """An eager pass has changed these in place. Some may be views of weights."""
+
+    def assign(self, source: Source, meta: Meta, values: Tensor) -> None:
+        """An eager pass has set a weight's `.data`."""
 
 
 class Eager(dict[int, Tensor]):
@@ -92,6 +98,7 @@ class Eager(dict[int, Tensor]):
         source = self._tape.sources[value]
         if source.kind is Kind.PARAMETER:
             return self._host.weight(source, self._tape.metas[value])
+        self._host.reads([source.tensor])
         tensor = self.real(source.tensor).to(self._recorder.device)
         if source.kind is Kind.INPUT:
             self[value] = tensor = tensor.view_as(tensor)  # its handle takes this one over
@@ -123,7 +130,8 @@ class Eager(dict[int, Tensor]):
             taken = {id(source.tensor) for source in tape.sources.values()}
             tensors = {value: self[value] for value in alive}
             for value, tensor in tensors.items():
-                tensors[value] = tensor.view_as(tensor) if id(tensor) in taken else tensor
+                is_free = tensor.requires_grad and id(tensor) not in taken  # autograd may hold any other
+                tensors[value] = tensor if is_free else tensor.view_as(tensor)
                 taken.add(id(tensor))
         self.clear()
         for value, handle in alive.items():
@@ -141,8 +149,12 @@ class Eager(dict[int, Tensor]):
             if name in _ON_THE_PARAMETER:
                 return function(*args, **kwargs)
             if name == "data =":
-                return self._host.wrote([self.real(args[0]).data.copy_(self.real(args[1]).detach())])
+                value = self._recorder.source_of(args[0])
+                return self._host.assign(
+                    self._tape.sources[value], self._tape.metas[value], self.real(args[1])
+                )
         given = list(tensors_in([*args, *kwargs.values()]))
+        self._host.reads(given)
         sharded = [t for t in given if isinstance(t, DTensor) and not self._recorder.kind_of(t)]
         if sharded and len(sharded) == len(given):  # gradients, say, to which a write must get through
             return function(*args, **kwargs)

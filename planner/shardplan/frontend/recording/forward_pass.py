@@ -29,6 +29,10 @@ def record(
             with recorder.paused():
                 recorder.go_eager(opaque[""])
         result = call(*args, **kwargs)
+        with recorder.paused():
+            module = recorder.writes.overwriter(recorder.alive()) if recorder.trains else None
+            if recorder.eager is None and module is not None:
+                recorder.go_eager(Obstacle(module, "changes a buffer or a weight that backward still reads"))
     recorder.writes.place_hooks()
     return result
 

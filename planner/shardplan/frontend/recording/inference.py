@@ -35,6 +35,8 @@ class Inferred:
     """Of what it returns, unless that is one tensor or nothing."""
     writes: tuple[tuple[int, Meta], ...]
     """The operands that it changes in place, as it leaves them."""
+    saves: tuple[int, ...]
+    """The operands whose memory its backward reads."""
     random: bool
     mode: Mode
 
@@ -97,7 +99,14 @@ def _run(
         operands = [_NonLeaf.apply(anchor if m.requires_grad else anchor.detach(), m) for m in metas]  # type: ignore[no-untyped-call]
     args, kwargs = decode(template, operands, sizes, numbers, CPU)
     versions = [operand._version for operand in operands]
-    with torch.set_grad_enabled(mode.grad), mode.casting("cpu"), CPU, _Watch() as watch:  # type: ignore[no-untyped-call]
+    saved: list[Any] = []
+    with (
+        torch.set_grad_enabled(mode.grad),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()), lambda t: t),
+        mode.casting("cpu"),
+        CPU,
+        _Watch() as watch,  # type: ignore[no-untyped-call]
+    ):
         returned = function(*args, **kwargs)
     leaves, structure = pytree.tree_flatten(returned)
     writes = tuple(
@@ -119,4 +128,7 @@ def _run(
         same = slot is not None and leaf is operands[slot]
         meta = Meta.of(leaf)
         results.append(Result(meta if same or mode.grad else meta._replace(requires_grad=False), slot, same))
-    return Inferred(tuple(results), None if structure.is_leaf() else structure, writes, watch.random, mode)
+    saves = tuple(slot for slot, storage in enumerate(storages) if any(storage is each for each in saved))
+    return Inferred(
+        tuple(results), None if structure.is_leaf() else structure, writes, saves, watch.random, mode
+    )

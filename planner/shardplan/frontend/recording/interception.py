@@ -1,4 +1,4 @@
-"""Shows a recorder what torch's function modes do not: calls of modules, of Functions and of `checkpoint`.
+"""Shows a recorder what torch's function modes do not: calls of modules, Functions, `checkpoint` and seeds.
 
 The patches last for one forward pass, and other threads go straight through them.
 """
@@ -19,6 +19,7 @@ from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
 from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.generators import state_functions
 from shardplan.frontend.recording.opaque import OpaqueCall
 from shardplan.frontend.recording.probing import NotOpaqueError
 from shardplan.frontend.recording.recorder import Recorder
@@ -98,6 +99,10 @@ def intercepting(
         stack.enter_context(
             replaced(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoint)
         )
+        for owner, name, function in state_functions():
+            stack.enter_context(replaced(owner, name, partial(_handle_generator, function)))
+        for name in ("_get_backward_hooks", "_get_backward_pre_hooks"):
+            stack.enter_context(replaced(nn.Module, name, _wrapping_hooks(getattr(nn.Module, name))))
         stack.enter_context(_on_this_thread(recorder))
         _RUNNING.append(recorder)
         stack.callback(_RUNNING.pop)
@@ -126,6 +131,28 @@ def with_whole_weights(recorder: Recorder, function: Callable[..., Any]) -> Call
                 return function(*args)
 
     return in_backward
+
+
+def _wrapping_hooks(listing: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]:
+    """A module's backward hooks may read its weights."""
+
+    def wrapped(module: nn.Module) -> Any:
+        hooks, recorder = listing(module), recording()
+        return pytree.tree_map(partial(with_whole_weights, recorder), hooks) if recorder else hooks
+
+    return wrapped
+
+
+def _handle_generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The draws that were put off must come before this."""
+    if (recorder := recording()) and recorder.eager is None:
+        recorder.draws.state_is_handled = True
+        if recorder.draws.deferred:
+            with recorder.paused():
+                recorder.go_eager(
+                    Obstacle(recorder.modules[-1], "saves or seeds torch's generator", model_line())
+                )
+    return function(*args, **kwargs)
 
 
 class _Paths:

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
 from shardplan.frontend.recording.eager import Eager, Host, Obstacle
+from shardplan.frontend.recording.generators import Draws
 from shardplan.frontend.recording.handles import Handle, Meta, Size
 from shardplan.frontend.recording.inference import Inferred, infer
 from shardplan.frontend.recording.opaque import OpaqueCall
@@ -59,8 +60,7 @@ class Recorder(TorchFunctionMode):
         """A sentence for each opaque call."""
         self.packs = False
         """Whether the positions that reached attention came from the inputs."""
-        self.draws = False
-        """Whether the tape has a random operator."""
+        self.draws = Draws()
         self.trains = torch.is_grad_enabled()
         self._host, self._probes, self._dtypes = host, probes, dtypes
         self._names = {id(tensor): (Kind.BUFFER, name) for name, tensor in model.named_buffers()}
@@ -68,7 +68,7 @@ class Recorder(TorchFunctionMode):
         self._device_type, self._reads_outside_gradients = self.device.type, False
         self._sources: dict[int, int] = {}
         self._handles: dict[int, weakref.ref[Handle]] = {}
-        self._autocasts, self._generator = _autocast_depth(), torch.get_rng_state()
+        self._autocasts = _autocast_depth()
 
     @cached_property
     def _gradients(self) -> set[int]:
@@ -218,10 +218,11 @@ class Recorder(TorchFunctionMode):
             return read_values(self, function, name, template, parts, found)
         if self._reads_outside_gradients and any(r and r.meta.requires_grad for r in found.results):
             self._refuse_outside_gradients(operands)
-        if found.random and not torch.equal(torch.get_rng_state(), self._generator):
-            raise UnrecordableError("seeds torch's generator and then draws from it")
+        if found.random:
+            self.draws.check()
         if found.random and not operands and not sizes:  # as for LayerDrop, it is drawn as in plain PyTorch
-            drawn, self._generator = function(*args, **kwargs), torch.get_rng_state()
+            drawn = function(*args, **kwargs)
+            self.draws.drew()
             return self.record(torch.clone, "clone", (drawn,), {})
         results, written, returned = self._note(name, operands, parts.tensors, found)
         expressions = tuple([size.expression for size in parts.sizes]) if sizes else ()
@@ -242,9 +243,9 @@ class Recorder(TorchFunctionMode):
     ) -> tuple[tuple[int, ...], tuple[int, ...], list[Tensor | None]]:
         """Gives the values that a call makes, those that it writes to, and what it returns."""
         tape = self.tape
-        self.draws |= found.random
+        self.draws.deferred |= found.random
         depends = tape.depends_of(operands) | PLAN * (found.random or "batch_norm" in name)
-        written = self.writes.note(name, operands, found, depends)
+        written = self.writes.note(name, operands, found, depends, self.modules[-1])
         for value in written:
             if value not in tape.sources:
                 self.handle(value).requires_grad_(tape.metas[value].requires_grad and self.trains)
@@ -262,6 +263,7 @@ class Recorder(TorchFunctionMode):
                 returned.append(self.handle(results[-1]))
                 if base in self.writes.hidden:
                     self.writes.hidden.add(results[-1])
+        self.writes.note_saved([operands[slot] for slot in found.saves], [*results, *written])
         return tuple(results), written, returned
 
     def evaluate(self, values: Sequence[int]) -> list[Tensor]:
@@ -289,7 +291,12 @@ class Recorder(TorchFunctionMode):
                     "it can reach a tensor that the pass has changed, and that it is not given"
                 )
         profile = self._probes.profile(call, tape, operands, mode)
-        self.draws |= profile.draws
+        if profile.draws:
+            try:
+                self.draws.check()
+            except UnrecordableError as error:
+                raise NotOpaqueError(f"the model {error}") from error
+            self.draws.deferred = True
         entry = Entry(None, profile, operands, (), operands, (), self.modules[-1], mode)
         if is_hook:
             return self.writes.hook(Step(entry, opaque=call))
@@ -297,6 +304,7 @@ class Recorder(TorchFunctionMode):
         metas = [Meta.dense(made.sizes(shapes), made.dtype, made.requires_grad) for made in profile.results]
         results = tuple(tape.add(meta, PLAN) for meta in metas)
         tape.steps.append(Step(entry._replace(results=results), opaque=call))
+        self.writes.note_saved(operands, results)
         handles = map(self.handle, results)
         leaves = [next(handles) if leaf is Tensor else leaf for leaf in profile.constants]
         return pytree.tree_unflatten(leaves, profile.structure)

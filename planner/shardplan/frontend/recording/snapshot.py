@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 MAX_DEPTH = 8
 MAX_ITEMS = 1000
@@ -152,6 +153,8 @@ class Snapshot:
             return self._attributes(value, list(slots))
         if _package(type(value)) in _CLOSED and not isinstance(value, nn.Module):
             return (value.hook,) if isinstance(value, nn.modules.module._WrappedHook) else ()
+        if isinstance(value, parametrize.ParametrizationList):  # `parametrize.cached()` keeps its results
+            return vars(value), type(value), *self._attributes(parametrize, ["_cache", "_cache_enabled"])
         return vars(value), type(value)
 
     def _keep(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:

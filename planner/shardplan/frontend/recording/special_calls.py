@@ -74,7 +74,7 @@ def _set_data(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> No
     if type(target) is Handle or target.requires_grad or changes_weight:
         raise UnrecordableError("sets the data of an activation or of a trained weight")
     copy = recorder.record(torch.clone, "", (recorder.record(Tensor.detach, "", (given,), {}),), {})
-    recorder.writes.assigned[recorder.source_of(target)] = copy.value
+    recorder.writes.assign(recorder.source_of(target), copy.value, recorder.modules[-1])
 
 
 def _register_hook(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
@@ -138,6 +138,8 @@ def _requires_grad(recorder: "Recorder", function: Any, args: Any, kwargs: Any) 
 def _embedding(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("scale_grad_by_freq") or any(args[3:4]):
         raise UnrecordableError("scales gradients by how often each token occurs in the batch")
+    if kwargs.get("sparse"):  # a sharded gradient is dense
+        return recorder.record(function, "", args, kwargs | {"sparse": False})
     return NotImplemented
 
 
@@ -148,7 +150,7 @@ _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "tensor,as_tensor,new_tensor": _from_data,
     "grad,grad =,grad_fn,is_leaf,retain_grad,backward,_version,_base": _of_real_tensors,
     "requires_grad_,requires_grad =": _requires_grad,
-    "embedding": _embedding,
+    "embedding,embedding_bag": _embedding,
     "cuda": lambda recorder, function, args, kwargs: args[0],
 }
 SPECIAL_CALLS = {name: special for names, special in _ROWS.items() for name in names.split(",")}

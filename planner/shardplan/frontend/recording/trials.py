@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.errors import InputError
 from shardplan.frontend.counting import Counter
-from shardplan.frontend.noise import FixedNoise
+from shardplan.frontend.noise import FixedNoise, draws
 from shardplan.frontend.recording.opaque import OpaqueCall, constants_of
 from shardplan.frontend.recording.small_sizes import LARGE_ELEMENTS, Example
 from shardplan.frontend.recording.snapshot import same_values
@@ -46,7 +46,7 @@ class Trial:
     strays: bool
     """Whether it ran autograd, used an operand's `.grad`, froze one, or read a trained tensor that is none of them."""
     effects: bool
-    """Whether forward changed Python's state or its operands."""
+    """Whether forward changed Python's state, or either direction changed the operands."""
     backward_effects: bool
     draws: bool
     gradients: list[Tensor | None]
@@ -61,7 +61,7 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.calls: list[tuple[Any, ...]] = []
         self.reads_activations = self.reads_draws = self.strays = False
-        self._own, self._noise, self._forces_tests = set(map(id, operands)), noise, forces_tests
+        self._own, self._noise, self._forces_tests = {id(t): t for t in operands}, noise, forces_tests
         self._active = WeakIdKeyDictionary({t: None for t in active if t.is_floating_point()})
         self._of_samples = WeakIdKeyDictionary(dict.fromkeys(active))
         self._of_draws = WeakIdKeyDictionary()
@@ -74,13 +74,15 @@ class _Watch(TorchFunctionMode):
             self.strays |= any(torch.is_grad_enabled() or isinstance(t, torch.nn.Parameter) for t in others)
         uses_grad = function in _GRAD and id(tensors[0]) in self._own
         self.strays |= uses_grad or name in ("grad", "backward")
+        if name == "backward":  # an operand stands for a leaf, whose gradient forward may go on to read
+            for operand in filter(lambda t: t.requires_grad, self._own.values()):
+                operand.retain_grad()
         self.calls.append((name, *map(_described, leaves)))
         if _freezes(function, leaves) and id(tensors[0]) in self._own:
             self.strays = True
             return tensors[0]
-        draws = self._noise.count
+        drawn = self._noise.count
         result = function(*args, **(kwargs or {}))
-        self.reads_draws |= self._noise.count > draws and torch.initial_seed() != _SEED
         changed = tensors[:1] if name == "__setitem__" else list(tensors_in(result))
         if any(tensor in self._active for tensor in tensors):
             self.reads_activations |= name in READS and tensors[0].numel() == 1
@@ -90,7 +92,7 @@ class _Watch(TorchFunctionMode):
         is_test = name in ("any", "all") and not result.dim()
         if any(tensor in self._of_samples for tensor in tensors):
             self._of_samples.update(dict.fromkeys(changed))
-        elif self._noise.count > draws or any(tensor in self._of_draws for tensor in tensors):
+        elif self._noise.count > drawn or any(tensor in self._of_draws for tensor in tensors):
             self.reads_draws |= name in READS
             if not is_test or tensors[0].numel() == 1:  # else it tests a mask, as it would the samples
                 self._of_draws.update(dict.fromkeys(changed))
@@ -98,6 +100,19 @@ class _Watch(TorchFunctionMode):
         else:
             return result
         return torch.full_like(result, name == "any") if is_test and self._forces_tests else result
+
+
+class _Noise(FixedNoise):
+    is_seeded = False
+    """Whether a draw came from a generator or a state of the call's own, which every rank would repeat."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) and draws(
+            function, args, kwargs or {}
+        ):
+            given = any(isinstance(leaf, torch.Generator) for leaf in (*args, *(kwargs or {}).values()))
+            self.is_seeded |= given or torch.initial_seed() != _SEED
+        return super().__torch_dispatch__(function, types, args, kwargs)
 
 
 class _NoParameters(TorchDispatchMode):
@@ -112,6 +127,18 @@ class _NoParameters(TorchDispatchMode):
 def _freezes(function: Any, leaves: Sequence[Any]) -> bool:
     setters = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
     return function in setters and any(leaf is False for leaf in leaves)
+
+
+def _reaches_others(results: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
+    """Whether a gradient of the results would flow to anything else, as through a tensor of an earlier call."""
+    own, waiting, seen = set(map(id, leaves)), [result.grad_fn for result in results], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable") and not node.next_functions and id(node.variable) not in own:
+                return True
+            waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 def _described(leaf: Any) -> Any:
@@ -155,14 +182,19 @@ def trial(
         (tensor if is_large else tensor.clone()).detach().requires_grad_(needs)
         for tensor, needs, is_large in zip(example.operands, trained, large, strict=True)
     ]
-    saved: dict[int, int] = {}
+    saved: set[torch.UntypedStorage] = set()
 
     def save(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+        saved.add(tensor.untyped_storage())
         return tensor.detach()
 
-    with undone(call, device) as changed, torch.set_grad_enabled(mode.grad), FixedNoise() as noise:  # type: ignore[no-untyped-call]
+    with undone(call, device) as changed, torch.set_grad_enabled(mode.grad), _Noise() as noise:  # type: ignore[no-untyped-call]
         operands = [leaf if is_large else leaf.clone() for leaf, is_large in zip(leaves, large, strict=True)]
+
+        def has_written() -> bool:
+            pairs = zip(operands, leaves, large, strict=True)
+            return not all(is_large or same_values(now, then) for now, then, is_large in pairs)
+
         with (
             mode.casting(device.type),
             torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
@@ -171,8 +203,8 @@ def trial(
         ):
             returned, structure = pytree.tree_flatten(call.run(operands, example.sizes))
         results = [leaf for leaf in returned if isinstance(leaf, Tensor)]
-        pairs = zip(operands, leaves, large, strict=True)
-        effects = changed() or not all(is_large or same_values(now, then) for now, then, is_large in pairs)
+        watch.strays |= _reaches_others(results, leaves)
+        effects = changed() or has_written()
         gradients: list[Tensor | None] = [None] * len(leaves)
         wanted = [slot for slot, leaf in enumerate(leaves) if leaf.requires_grad and not large[slot]]
         ends = [place for place, result in enumerate(results) if result.requires_grad]
@@ -186,22 +218,26 @@ def trial(
                     allow_unused=True,
                 )
             watch.strays |= any(operand.grad is not None for operand in operands)
+            effects = has_written()
             for slot, gradient in zip(wanted, found, strict=True):
-                gradients[slot] = torch.zeros_like(leaves[slot]) if gradient is None else gradient
+                gradients[slot] = torch.zeros_like(leaves[slot]) if gradient is None else gradient.to_dense()
         backward_effects = changed()
-    for tensor in (*operands, *results):
-        saved.pop(tensor.untyped_storage()._cdata, None)
+    saved -= {tensor.untyped_storage() for tensor in (*operands, *results)}
     return Trial(
         results,
         structure,
         constants_of(returned),
         tuple(watch.calls),
         watch.reads_activations,
-        watch.reads_draws,
+        watch.reads_draws or noise.is_seeded,
         watch.strays,
         effects,
         backward_effects,
         noise.count > 0,
         gradients,
-        (float(counter.flops), float(sum(saved.values())), float(counter.written_bytes)),
+        (
+            float(counter.flops),
+            float(sum(storage.nbytes() for storage in saved)),
+            float(counter.written_bytes),
+        ),
     )

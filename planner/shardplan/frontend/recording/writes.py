@@ -28,6 +28,10 @@ class Writes:
         """Views of a source through `.data` or `detach`. What is written to them carries no gradient."""
         self.statistics: set[int] = set()
         """The buffers that a batch norm updates where it runs, unseen by the tape."""
+        self.saved: dict[int, list[tuple[int, Sequence[int]]]] = {}
+        """By source: each view of it that a backward reads, with the results of the call that saved it."""
+        self._overwritten: dict[int, str] = {}
+        """The results of the calls whose saved tensors have changed since, with the module that changed them."""
         self._hooks: list[tuple[int, Step]] = []
         self._copies: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
@@ -50,7 +54,34 @@ class Writes:
                 if other is not tensor and _memory(other) == memory:
                     raise UnrecordableError("changes a tensor that shares its memory with another")
 
-    def note(self, name: str, operands: Sequence[int], found: Inferred, depends: int) -> tuple[int, ...]:
+    def note_saved(self, values: Iterable[int], results: Sequence[int]) -> None:
+        for value in values:
+            if (storage := self._tape.storages[value]) in self._tape.sources:
+                self.saved.setdefault(storage, []).append((value, results))
+
+    def assign(self, source: int, value: int, module: str) -> None:
+        """Views that were saved before keep the old memory."""
+        self.assigned[source] = value
+        for view, results in self.saved.get(source, ()):
+            self._overwritten |= dict.fromkeys(results, module) if view == source else {}
+
+    def overwriter(self, kept: Iterable[int]) -> str | None:
+        """A module that changed what the backward of these values reads. Autograd then takes the new contents."""
+        if not self._overwritten:
+            return None
+        tape = self._tape
+        reached = {tape.storages[value] for value in kept if tape.metas[value].requires_grad}
+        for entry in (step.entry for step in reversed(tape.steps)):
+            for made in (*entry.results, *entry.writes):
+                if tape.metas[made].requires_grad and tape.storages[made] in reached:
+                    if made in self._overwritten:
+                        return self._overwritten[made]
+                    reached.update(tape.storages[value] for value in entry.operands)
+        return None
+
+    def note(
+        self, name: str, operands: Sequence[int], found: Inferred, depends: int, module: str
+    ) -> tuple[int, ...]:
         """Gives the operands that the call writes to."""
         tape = self._tape
         if "batch_norm" in name or "instance_norm" in name:
@@ -66,6 +97,8 @@ class Writes:
             value, storage = operands[slot], tape.storages[operands[slot]]
             tape.depends[storage] |= depends
             tape.written.add(storage)
+            for _, results in self.saved.get(storage, ()):
+                self._overwritten |= dict.fromkeys(results, module)
             for each in (value, storage) if meta.requires_grad else ():
                 tape.metas[each] = tape.metas[each]._replace(requires_grad=True)
         return tuple([operands[slot] for slot, _ in found.writes])

@@ -65,7 +65,7 @@ def after_pass(
             if value in inner:
                 mark_read_inside(tensor)
     _write(recorder, owed, values, shards)
-    _fill(recorder, alive, values, leaves)
+    _fill(recorder, alive, values, leaves, shards)
 
 
 def _read_inside(tape: Tape, results: Iterable[int]) -> set[int]:
@@ -87,16 +87,29 @@ def after_step(
     values = {**known, **dict(zip(owed.planned, kept, strict=True))}
     values |= {returned.value: loss} if type(returned) is Handle else {}
     _write(recorder, owed, values, shards)
-    _fill(recorder, recorder.alive(), {value: tensor.detach() for value, tensor in values.items()}, set())
+    _fill(
+        recorder,
+        recorder.alive(),
+        {value: tensor.detach() for value, tensor in values.items()},
+        set(),
+        shards,
+    )
 
 
 def _fill(
-    recorder: Recorder, alive: Mapping[int, Handle], values: Mapping[int, Tensor], leaves: set[int]
+    recorder: Recorder,
+    alive: Mapping[int, Handle],
+    values: Mapping[int, Tensor],
+    leaves: set[int],
+    shards: Shards,
 ) -> None:
     for value, handle in alive.items():
         tensor = values[value]
         if type(tensor) is Tensor and not tensor.requires_grad:
             tensor = tensor.detach()  # the handle takes this object over
+        source = recorder.tape.sources.get(recorder.tape.storages[value])
+        if source and source.kind is Kind.PARAMETER and type(tensor) is Tensor:
+            shards.old_views.add(source.name, tensor.untyped_storage())
         become(handle, as_whole(tensor) if value in leaves else tensor)
 
 

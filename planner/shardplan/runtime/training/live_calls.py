@@ -38,10 +38,12 @@ from shardplan.runtime.training.in_step import (
     meet,
     with_first_ranks_draws,
 )
+from shardplan.runtime.training.old_views import OldViewError
 from shardplan.runtime.training.outputs import as_whole
 from shardplan.runtime.training.padding import is_padded_on_the_right, needs_no_mask
 from shardplan.runtime.training.randomness import seeded
-from shardplan.runtime.training.shards import OldViewError, Shards
+from shardplan.runtime.training.shards import Shards
+from shardplan.runtime.training.source_copies import sources_to_copy
 from shardplan.runtime.training.together import gathered
 from shardplan.runtime.training.variants import Purpose, Variants
 from shardplan.runtime.training.whole_weights import WholeWeights
@@ -153,13 +155,14 @@ class LiveCalls:
             if recorder.eager is None:
                 found = self._engine(call, recorder, host, script)
                 if not isinstance(found, Obstacle):
-                    if recorder.draws:
+                    if recorder.draws.deferred:
                         self._note_draws(generator, call.seed)
                     stack.close()
                     return self._planned(call, recorder, script, owed, result, *found)
                 with recorder.paused():
                     recorder.go_eager(found)
         assert host.obstacle is not None
+        host.leave_views()
         return self._eager(call, recorder, result, host.obstacle)
 
     def _note_draws(self, generator: int, seed: tuple[int, ...]) -> None:
@@ -172,7 +175,7 @@ class LiveCalls:
     def _script(self, recorder: Recorder, result: Any, is_step: bool) -> tuple[Script, Owed]:
         tape, loss = recorder.tape, loss_of(result)
         value, key = loss.value if type(loss) is Handle else None, tape.key
-        self._shards.refuse_old_views(source.tensor for source in tape.sources.values())
+        self._shards.old_views.refuse(source.tensor for source in tape.sources.values())
         owed = Owed.of(recorder, value)
         if (script := self._scripts.get((key, value, owed.planned))) is None and owed.planned:
             gc.collect()  # a handle that only garbage holds is owed nothing
@@ -232,11 +235,10 @@ class LiveCalls:
     ) -> Any:
         tape, shards, self.engine = recorder.tape, self._shards, engine
         tensors = script.inputs(tape, call.whole.tensors if call.whole else {})
-        written = {id(tape.sources[value].tensor) for value in owed.writes}
+        copied = sources_to_copy(recorder, owed, is_step=call.is_step)
 
         def read(tensor: Tensor) -> Tensor:
-            """Backward may need the values that the pass is about to overwrite."""
-            return tensor.clone() if id(tensor) in written else tensor
+            return tensor.clone() if id(tensor) in copied else tensor
 
         names = (node.name for node in engine.graph.sources("input"))
         inputs = {name: read(tensor).detach() for name, tensor in zip(names, tensors, strict=True)}
@@ -250,7 +252,7 @@ class LiveCalls:
             key: partial(s.opaque.results, profile=s.entry.template, mode=s.entry.mode)
             for key, s in steps.items()
         }
-        local = {n: t.clone() if id(shards.parameters[n]) in written else t for n, t in call.local.items()}
+        local = {n: t.clone() if id(shards.parameters[n]) in copied else t for n, t in call.local.items()}
         state = State(local, buffers, shards.deliver, call.seed, calls, numbers, done=shards.show_gradients)
         known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
         with torch.autocast(self._device.type, enabled=False):

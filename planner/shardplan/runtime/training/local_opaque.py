@@ -51,7 +51,9 @@ class _Enter(torch.autograd.Function):
             if gradient is not None:
                 context.used(place)
         pairs = zip(gradients, context.kinds, strict=True)
-        return None, *(torch.zeros(s, dtype=t, device=d) if g is None else g for g, (s, t, d) in pairs)
+        return None, *(
+            torch.zeros(s, dtype=t, device=d) if g is None else g.to_dense() for g, (s, t, d) in pairs
+        )
 
 
 class _Leave(torch.autograd.Function):

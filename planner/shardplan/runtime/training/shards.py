@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
@@ -25,6 +24,7 @@ from shardplan.runtime.training.absence import Absent
 from shardplan.runtime.training.dtensor_handlers import install_handlers
 from shardplan.runtime.training.dtensors import as_dtensor, stage_mesh
 from shardplan.runtime.training.filling import Wanted, first_shards
+from shardplan.runtime.training.old_views import OldViews
 from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.parameter_hooks import DelayedHooks, accumulate_gradient
 from shardplan.runtime.training.sharded_parameter import shard
@@ -32,10 +32,6 @@ from shardplan.runtime.training.staged_tensors import Holders, Staged
 from shardplan.runtime.training.weight_files import Weights
 from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
-
-
-class OldViewError(InputError):
-    """An eager pass would not help."""
 
 
 class Shards:
@@ -57,9 +53,7 @@ class Shards:
         """The type that each shows to the model's Python."""
         self._stored = {name: self._stored_dtype(name, p) for name, p in self.parameters.items()}
         self.hooks = DelayedHooks(self.parameters, self.show_gradients)
-        self._left_behind = WeakIdKeyDictionary(
-            {p.untyped_storage(): name for name, p in self.parameters.items() if p.numel() and not p.is_meta}
-        )
+        self.old_views = OldViews(self.parameters)
 
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
         """One that the plan has not seen is split as most others are over the batch's axes."""
@@ -186,8 +180,10 @@ class Shards:
         )
 
     def deliver(self, name: str, gradient: Tensor) -> None:
-        """Takes the gradient of this rank's shard."""
+        """Takes the gradient of this rank's shard. As in autograd, a parameter frozen since forward gets none."""
         parameter, holders = self.parameters[name], self._seen_from(name)
+        if not parameter.requires_grad:
+            return
         sharded = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
@@ -203,14 +199,6 @@ class Shards:
             self.hooks.until_backward_ends()
 
         return check
-
-    def refuse_old_views(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self._left_behind else ():
-            if type(tensor) is Tensor and (name := self._left_behind.get(tensor.untyped_storage())):
-                raise OldViewError(
-                    f"The model reads a view of '{name}' that was made before parallelize, and so no longer follows "
-                    "it. Make the view in forward, or clone it."
-                )
 
     def deliver_whole(self, name: str, gradient: Tensor) -> None:
         self.hooks.until_backward_ends()

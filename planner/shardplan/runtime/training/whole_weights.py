@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from shardplan.errors import InputError
 from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.tape import Kind, Source
@@ -34,6 +36,12 @@ class WholeWeights:
         self._tokens: dict[str, Tensor] = {}
         self._gathered: dict[int, Tensor] = {}
         self._names: weakref.WeakKeyDictionary[Any, tuple[str, Meta]] = weakref.WeakKeyDictionary()
+        self._memory: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        """Of each weight that Python still has a view of."""
+        self._weights = WeakIdKeyDictionary()
+        """The tensors that stand for weights themselves, and not for views."""
+        self._replaced: dict[str, list[Tensor]] = {}
+        """For each weight, what its saved views share: its old values, once its `.data` is set."""
 
     def _meet(self, name: str) -> None:
         meet(Point.GATHERING, zlib.crc32(name.encode()), self._shards.device, f"reads '{name}'")
@@ -62,15 +70,42 @@ class WholeWeights:
     def weight(self, source: Source, meta: Meta) -> Tensor:
         name = source.name
         self._meet(name)
+        copy = self._gather(name, meta)
+        if meta.requires_grad and torch.is_grad_enabled():
+            if name not in self._tokens:
+                deliver = partial(self._shards.deliver_whole, name)
+                self._tokens[name] = apply(_Deliver, source.tensor, copy, deliver)
+            copy = apply(_Use, self._tokens[name], copy)
+        self._weights[copy] = None
+        return copy
+
+    def _gather(self, name: str, meta: Meta) -> Tensor:
+        """All views of a weight share their memory. Every rank gathers, whichever of them it still holds."""
         copy = self._shards.gather(name, meta.dtype)
-        self._names[copy.untyped_storage()] = name, meta
-        if not meta.requires_grad or not torch.is_grad_enabled():
-            return copy
-        if name not in self._tokens:
-            deliver = partial(self._shards.deliver_whole, name)
-            self._tokens[name] = apply(_Deliver, source.tensor, copy, deliver)
-        tied: Tensor = apply(_Use, self._tokens[name], copy)
-        return tied
+        if (memory := self._memory.get(name)) is not None:
+            return copy.new_empty(0).set_(memory, 0, copy.shape, copy.stride()).copy_(copy)
+        self._memory[name], self._names[copy.untyped_storage()] = copy.untyped_storage(), (name, meta)
+        return copy
+
+    def assign(self, source: Source, meta: Meta, values: Tensor) -> None:
+        """Earlier views keep the old memory, and are no longer the weight's."""
+        if values.shape != meta.shape:
+            raise InputError(f"forward changes the shape of '{source.name}'. Do that before parallelize.")
+        self._meet(source.name)
+        old = self._gather(source.name, meta)
+        if not values.is_set_to(old):
+            del self._memory[source.name], self._names[old.untyped_storage()]
+            self._replaced.pop(source.name, []).append(old)
+            self._shards.write(source.name, values.detach().to(old))
+
+    def reads(self, tensors: Sequence[Tensor]) -> None:
+        self._shards.old_views.refuse(tensors)
+
+    def leave_views(self) -> None:
+        """Once an eager pass has returned."""
+        for name, memory in list(self._memory.items()):
+            self._shards.old_views.add(name, memory)
+        self._memory.clear()
 
     def origin(self, tensor: Tensor) -> Tensor:
         token: Tensor = getattr(tensor.grad_fn, "weight_token", tensor)
@@ -85,10 +120,11 @@ class WholeWeights:
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
         if not is_plain or not (found := self._names.get(tensor.untyped_storage())):
-            kept = tensor.detach()
+            kept = tensor.detach() if tensor.requires_grad else tensor  # a buffer follows its `.data`
             return lambda: kept
-        view, gather = (tensor.shape, tensor.stride(), tensor.storage_offset()), self._shards.gather
-        return lambda: gather(found[0], found[1].dtype).as_strided(*view)
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        old = [] if tensor in self._weights else self._replaced.setdefault(found[0], [])
+        return lambda: (old[0] if old else self._gather(*found)).as_strided(*view)
 
 
 class _Deliver(torch.autograd.Function):
