@@ -52,6 +52,10 @@ def test_an_opaque_layer_is_dropped_for_the_whole_batch_as_in_plain_pytorch():
     assert_right([Case((("layer drop", 0), ("weight that is never used", 0)), "replicate=2")])
 
 
+def test_ranks_do_not_repeat_the_noise_of_a_generator_made_in_forward():
+    assert_right([Case((("generator made in forward", 1),), "shard=2", micro_batch=4)])
+
+
 @pytest.mark.parametrize("name", ["teacher written in forward", "teacher assigned in forward"])
 def test_recompute_starts_from_the_weights_that_forward_found(name):
     assert_right([Case(((name, 1),), "shard=2", accumulates=False, recompute="full")])
