@@ -3,7 +3,9 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from multiprocessing import forkserver
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,11 +16,18 @@ from shardplan.runtime.local_ranks import run_on_ranks
 Result = TypeVar("Result")
 
 COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_WARM = forkserver.ForkServer()
+"""The process's own preloads only what its first user asked for, and each rank would import the rest again."""
 
 
 def on_ranks(function: Callable[..., Result], ranks: int, *args: Any, timeout: float = 300) -> list[Result]:
     """Each rank's result of a module-level function. A failed assertion on any rank fails the test."""
-    return run_on_ranks(function, ranks, *args, timeout=timeout, preload=["tests.warm"])
+    with patch.multiple(
+        forkserver,
+        connect_to_new_process=_WARM.connect_to_new_process,
+        set_forkserver_preload=_WARM.set_forkserver_preload,
+    ):
+        return run_on_ranks(function, ranks, *args, timeout=timeout, preload=["tests.warm"])
 
 
 def all_coords(mesh_shape: Sequence[int]) -> list[tuple[int, ...]]:
