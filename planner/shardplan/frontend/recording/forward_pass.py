@@ -29,9 +29,9 @@ def record(
             with recorder.paused():
                 recorder.go_eager(opaque[""])
         result = call(*args, **kwargs)
-        with recorder.paused():
-            module = recorder.writes.overwriter(recorder.alive()) if recorder.trains else None
-            if recorder.eager is None and module is not None:
+        awaits_backward = recorder.trains and recorder.eager is None
+        if awaits_backward and (module := recorder.writes.overwriter(recorder.alive())) is not None:
+            with recorder.paused():
                 recorder.go_eager(Obstacle(module, "changes a buffer or a weight that backward still reads"))
     recorder.writes.place_hooks()
     return result

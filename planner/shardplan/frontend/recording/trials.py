@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.errors import InputError
 from shardplan.frontend.counting import Counter
-from shardplan.frontend.noise import FixedNoise, draws
+from shardplan.frontend.noise import FixedNoise
 from shardplan.frontend.recording.opaque import OpaqueCall, constants_of
 from shardplan.frontend.recording.small_sizes import LARGE_ELEMENTS, Example
 from shardplan.frontend.recording.snapshot import same_values
@@ -107,12 +107,12 @@ class _Noise(FixedNoise):
     """Whether a draw came from a generator or a state of the call's own, which every rank would repeat."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) and draws(
-            function, args, kwargs or {}
-        ):
+        drawn = self.count
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        if self.count > drawn:
             given = any(isinstance(leaf, torch.Generator) for leaf in (*args, *(kwargs or {}).values()))
             self.is_seeded |= given or torch.initial_seed() != _SEED
-        return super().__torch_dispatch__(function, types, args, kwargs)
+        return result
 
 
 class _NoParameters(TorchDispatchMode):

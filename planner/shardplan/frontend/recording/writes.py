@@ -63,7 +63,8 @@ class Writes:
         """Views that were saved before keep the old memory."""
         self.assigned[source] = value
         for view, results in self.saved.get(source, ()):
-            self._overwritten |= dict.fromkeys(results, module) if view == source else {}
+            if view == source:
+                self._overwritten |= dict.fromkeys(results, module)
 
     def overwriter(self, kept: Iterable[int]) -> str | None:
         """A module that changed what the backward of these values reads. Autograd then takes the new contents."""
