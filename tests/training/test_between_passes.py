@@ -76,8 +76,16 @@ def view_of_a_frozen_weight(model, shard):
     return step(model), step(model)
 
 
+def rounded_while_saved(model, shard):
+    shard()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: (t * 8 + 0.123).round() / 8 if t.is_floating_point() else t, lambda t: t
+    ):
+        return step(model)
+
+
 LOOPS = (frozen_before_backward, written_before_backward, prompt_in_an_opaque_module, sparse_embedding)
-LOOPS += (state_saved_after_a_draw, view_of_a_frozen_weight, cached_parametrization)
+LOOPS += (state_saved_after_a_draw, view_of_a_frozen_weight, cached_parametrization, rounded_while_saved)
 
 
 def follow(plan):
@@ -101,6 +109,18 @@ def follow(plan):
             shardplan.ShardplanError, match=r"view of 'embed\.weight' that was made in an earlier"
         ):
             step(model)
+
+    model, views = Tagger(), {}
+    keeping = model.register_forward_pre_hook(lambda m, args: views.update(row=m.embed.weight.data[0]))
+    step(shardplan.parallelize(model, plan))
+    keeping.remove()
+    in_the_middle(model, lambda x: x * views["row"] if x.isfinite().all() else x)  # opaque
+    step(model), step(model)
+    torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(
+        shardplan.ShardplanError, match=r"view of 'embed\.weight' that was made in an earlier"
+    ):
+        step(model)
 
 
 @pytest.mark.filterwarnings("ignore:.*whole batch")

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.capture import capture_module, origin_of
-from shardplan.frontend.recording.eager import Obstacle, note_obstacle
+from shardplan.frontend.recording.eager import Obstacle, StoppedPass, note_obstacle
 from shardplan.frontend.recording.eager_graph import eager_graph
 from shardplan.frontend.recording.forward_pass import Owed, record
 from shardplan.frontend.recording.handles import Handle, Meta
@@ -29,13 +29,6 @@ from shardplan.frontend.tracing import NoLossError, describe_failure, innermost_
 from shardplan.graph.graph import Graph
 
 
-class _Stop(BaseException):
-    """It must pass through the model's own `except Exception`."""
-
-    def __init__(self, obstacle: Obstacle) -> None:
-        self.obstacle = obstacle
-
-
 class _NoValues:
     """A host for a model that may have no weights. What Python reads of missing values is made up."""
 
@@ -46,7 +39,7 @@ class _NoValues:
         return blank if blank.is_floating_point() else torch.ones_like(blank)
 
     def go_eager(self, obstacle: Obstacle) -> None:
-        raise _Stop(obstacle)
+        raise StoppedPass(obstacle)
 
     def weight(self, source: Source, meta: Meta) -> Tensor:
         raise AssertionError("no pass goes on eagerly")
@@ -55,7 +48,7 @@ class _NoValues:
         raise AssertionError("no pass goes on eagerly")
 
     def reads(self, tensors: Sequence[Tensor]) -> None:
-        raise AssertionError("no pass goes on eagerly")
+        """Nothing is sharded yet, so every view is up to date."""
 
     def wrote(self, tensors: Sequence[Tensor]) -> None:
         raise AssertionError("no pass goes on eagerly")
@@ -83,7 +76,7 @@ def capture_any(model: nn.Module, example_inputs: Any, name: str | None = None) 
     while "" not in opaque:
         try:
             return _attempt(model, arguments, name, probes, opaque)
-        except _Stop as stop:
+        except StoppedPass as stop:
             obstacle = stop.obstacle
         except NoLossError:
             raise

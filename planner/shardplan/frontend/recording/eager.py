@@ -54,6 +54,13 @@ class Obstacle:
         return Obstacle(caller, self.reason if self.inherited else reason, inherited=True)
 
 
+class StoppedPass(BaseException):
+    """Ends code that cannot stay on the tape. It must pass through the model's own `except Exception`."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
 def note_obstacle(opaque: dict[str, Obstacle], obstacle: Obstacle) -> None:
     """Makes its module opaque or, if that has not helped, the nearest one around it that is not yet."""
     module = obstacle.module
@@ -79,7 +86,7 @@ class Host(Protocol):
         """For such a weight, the tensor that all its uses come from. For any other tensor, itself."""
 
     def reads(self, tensors: Sequence[Tensor]) -> None:
-        """Raises if one of an eager pass's operands is out of date."""
+        """Raises InputError if one of them is out of date."""
 
     def wrote(self, tensors: Sequence[Tensor]) -> None:
         """An eager pass has changed these in place. Some may be views of weights."""

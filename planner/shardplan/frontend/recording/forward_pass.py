@@ -24,7 +24,8 @@ def record(
     """What the call returns, with handles for tensors unless the recorder has gone eager."""
     args, kwargs = arguments.filled({path: recorder.input(path, t) for path, t in arguments.tensors.items()})
     library = Transformers(model)
-    with intercepting(recorder, model, opaque, library.call), library.patched(), recorder:
+    recorder.library_patches = library.patched
+    with intercepting(recorder, model, opaque, library.call), recorder:
         if "" in opaque:
             with recorder.paused():
                 recorder.go_eager(opaque[""])

@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
+from shardplan.frontend.recording.checkpoints import checkpointed
 from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.generators import state_functions
 from shardplan.frontend.recording.opaque import OpaqueCall
@@ -31,6 +32,9 @@ _THREAD = threading.local()
 _MISSING = object()
 _RUNNING: list[Recorder] = []
 """Those whose forward pass holds the lock."""
+_CHECKPOINT = vars(torch.utils.checkpoint.checkpoint)["__wrapped__"]
+"""However `checkpoint` was imported, it calls what this has as `__dynamo_disable`, which is None until first used."""
+vars(_CHECKPOINT).setdefault("__dynamo_disable", None)
 
 
 def recording() -> Recorder | None:
@@ -82,22 +86,20 @@ def intercepting(
                 recorder.modules.pop()
 
         def enter_hooks(hooks: Any) -> None:
-            """torch's own only move saved tensors, which the plan decides. Others may change them."""
-            is_torchs = str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
-            if recording() is recorder and recorder.eager is None and not is_torchs:
+            if recording() is recorder and recorder.eager is None and _is_users(hooks.pack_hook):
                 with recorder.paused():
                     recorder.go_eager(Obstacle(recorder.modules[-1], "hooks its saved tensors", model_line()))
             push_hooks(hooks)
 
-        def checkpoint(*args: Any, **kwargs: Any) -> Any:
-            """The plan decides what is recomputed."""
-            return _no_checkpoint() if recording() else checkpointing(*args, **kwargs)
+        def without_reentry(*args: Any, **kwargs: Any) -> Any:
+            is_on_tape = recording() is recorder and recorder.eager is None
+            return _no_checkpoint() if is_on_tape else checkpointing(*args, **kwargs)
 
         stack.enter_context(replaced(nn.Module, "_call_impl", call))
-        stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+        stack.enter_context(_in_either_direction(recorder))
         stack.enter_context(replaced(saved_tensors_hooks, "__enter__", enter_hooks))
         stack.enter_context(
-            replaced(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoint)
+            replaced(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", without_reentry)
         )
         for owner, name, function in state_functions():
             stack.enter_context(replaced(owner, name, partial(_handle_generator, function)))
@@ -108,6 +110,39 @@ def intercepting(
         stack.callback(_RUNNING.pop)
         recorder.for_backward = with_whole_weights
         yield
+
+
+@contextmanager
+def _in_either_direction(recorder: Recorder) -> Iterator[None]:
+    """The patches that the model's code needs also when an eager pass's backward runs it."""
+    with (
+        replaced(_SingleLevelFunction, "apply", classmethod(_apply)),
+        replaced(_CHECKPOINT, "__dynamo_disable", _checkpoint),
+        recorder.library_patches(),
+    ):
+        yield
+
+
+def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (recorder := recording()) is None:
+        return _CHECKPOINT(function, *args, **kwargs)
+
+    def now_or_in_backward(*args: Any, **kwargs: Any) -> Any:
+        run = function if recording() is recorder else with_whole_weights(recorder, function)
+        return run(*args, **kwargs)
+
+    run = partial(_CHECKPOINT, now_or_in_backward, *args, **kwargs)
+    return checkpointed(recorder, run, (function, args, kwargs))
+
+
+def has_users_saved_tensor_hooks() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and _is_users(hooks[0])
+
+
+def _is_users(pack_hook: Any) -> bool:
+    """torch's hooks and ours only move saved tensors, which the plan decides. Others may change them."""
+    return not str(getattr(pack_hook, "__module__", "")).startswith(("torch.", "shardplan."))
 
 
 @contextmanager
@@ -122,13 +157,13 @@ def _on_this_thread(recorder: Recorder) -> Iterator[None]:
 def with_whole_weights(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
     """For an eager pass's custom backward or hook, which may call the model's modules, as reversible layers do."""
 
-    def in_backward(*args: Any) -> Any:
+    def in_backward(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if recorder not in _RUNNING:  # else forward waits for this, maybe on another thread
                 stack.enter_context(_LOCK)
-                stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+                stack.enter_context(_in_either_direction(recorder))
             with _on_this_thread(recorder), recorder.resumed():
-                return function(*args)
+                return function(*args, **kwargs)
 
     return in_backward
 
@@ -207,10 +242,17 @@ def _opaque_module(
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Every `Function.apply` ends here, also one that was bound to another name long before."""
-    apply = super(_SingleLevelFunction, function).apply
     if (recorder := recording()) is None:
-        return apply(*args, **kwargs)
-    if function is torch.utils.checkpoint.CheckpointFunction:
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    run = partial(_apply_recorded, recorder, function, args, kwargs)
+    return (
+        checkpointed(recorder, run, args) if function is torch.utils.checkpoint.CheckpointFunction else run()
+    )
+
+
+def _apply_recorded(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, function).apply
+    if function is torch.utils.checkpoint.CheckpointFunction and recorder.eager is None:
         trains = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args[2:])
         with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
             return args[0](*args[2:])

@@ -7,7 +7,7 @@ other, the tape so far is computed unsharded and the pass goes on *eagerly*. Eit
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
-from shardplan.frontend.recording.eager import Eager, Host, Obstacle
+from shardplan.frontend.recording.eager import Eager, Host, Obstacle, StoppedPass
 from shardplan.frontend.recording.generators import Draws
 from shardplan.frontend.recording.handles import Handle, Meta, Size
 from shardplan.frontend.recording.inference import Inferred, infer
@@ -50,9 +50,10 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.model, self.tape, self.device, self.is_paused = model, Tape(), probes.device, False
         self.eager: Eager | None = None
-        self.in_backward = False
+        self.in_backward = self.in_checkpoint = False
         self.for_backward: Callable[[Recorder, Any], Any] = lambda recorder, hook: hook
         """Wraps a hook of an eager pass, so that it finds whole weights."""
+        self.library_patches: Callable[[], AbstractContextManager[None]] = nullcontext
         self.writes = Writes(self.tape)
         self.modules = [""]
         """The paths of those that are running."""
@@ -110,6 +111,10 @@ class Recorder(TorchFunctionMode):
         """The handles that Python still holds."""
         found = ((value, reference()) for value, reference in self._handles.items())
         return {value: handle for value, handle in found if type(handle) is Handle}
+
+    def forget_handles(self, first: int) -> None:
+        """Of the values from this one on, whose steps were taken off the tape."""
+        self._handles = {value: handle for value, handle in self._handles.items() if value < first}
 
     def kind_of(self, tensor: object) -> Kind | None:
         """Of the model's own tensors."""
@@ -170,6 +175,8 @@ class Recorder(TorchFunctionMode):
             self.is_paused = False
 
     def go_eager(self, obstacle: Obstacle) -> None:
+        if self.in_checkpoint:  # torch's own must see the function from its start
+            raise StoppedPass(obstacle)
         self._host.go_eager(obstacle)
         self.writes.place_hooks()
         self.eager = Eager(self, self._host, self._probes.half)
@@ -290,6 +297,10 @@ class Recorder(TorchFunctionMode):
                 raise NotOpaqueError(
                     "it can reach a tensor that the pass has changed, and that it is not given"
                 )
+        try:
+            self._host.reads(call.state.tensors)
+        except InputError as error:  # an eager pass sees whether it is really read
+            raise NotOpaqueError("it can reach an old view of a parameter") from error
         profile = self._probes.profile(call, tape, operands, mode)
         if profile.draws:
             try:

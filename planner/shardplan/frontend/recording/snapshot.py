@@ -68,6 +68,7 @@ class Snapshot:
     def __init__(self, *roots: Any, contents: bool) -> None:
         self.reversible = True
         """False if it met an iterator, which cannot be wound back."""
+        self.tensors: list[Tensor] = []
         self._contents, self._seen = contents, set[int]()
         self._slots: list[_Slot] = []
         self._marks: list[Hashable] = []
@@ -87,6 +88,10 @@ class Snapshot:
 
     def changed(self) -> bool:
         return any(not slot.same(slot.held, slot.read()) for slot in self._slots)
+
+    def contents_changed(self) -> bool:
+        """Whether a tensor, an array or a generator has."""
+        return any(s.same is not _identical and not s.same(s.held, s.read()) for s in self._slots)
 
     def restore(self) -> list[tuple[_Slot, Any]]:
         """Gives what it overwrote."""
@@ -112,6 +117,8 @@ class Snapshot:
         if id(value) in self._seen or depth > MAX_DEPTH:
             return
         self._seen.add(id(value))
+        if kind is Tensor:
+            self.tensors.append(value)
         self._marks.append(value.__code__ if kind is types.FunctionType else cast(Hashable, kind))
         depth = 0 if isinstance(value, nn.Module) else depth + 1
         for part in self._parts(value):

@@ -32,7 +32,8 @@ class Writes:
         """By source: each view of it that a backward reads, with the results of the call that saved it."""
         self._overwritten: dict[int, str] = {}
         """The results of the calls whose saved tensors have changed since, with the module that changed them."""
-        self._hooks: list[tuple[int, Step]] = []
+        self.hooks: list[tuple[int, Step]] = []
+        """Tensors' hooks, each with the place on the tape that it is to take."""
         self._copies: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
     def as_it_is_now(self, tensor: Tensor) -> Tensor:
@@ -130,7 +131,7 @@ class Writes:
             raise UnrecordableError("changes a tensor's shape in place")
         if after.requires_grad < before.requires_grad or (name == "requires_grad_" and value in tape.sources):
             raise UnrecordableError("changes whether a tensor requires a gradient")
-        if any(tape.storages[step.entry.operands[0]] == storage for _, step in self._hooks):
+        if any(tape.storages[step.entry.operands[0]] == storage for _, step in self.hooks):
             raise UnrecordableError("changes a tensor in place after it has hooked its gradient")
         if tape.metas[storage].requires_grad and not (grad and before.requires_grad):
             raise UnrecordableError("changes a tensor that has a gradient, and hides that from autograd")
@@ -145,10 +146,10 @@ class Writes:
             for place, entry in entries
             if tape.storages[value] in map(tape.storages.__getitem__, entry.writes)
         ]
-        self._hooks.append((max([made, *changed]), step))
+        self.hooks.append((max([made, *changed]), step))
 
     def place_hooks(self) -> None:
         """Once the tape is complete. A tensor's first hook runs first, so its step comes last."""
-        for place, step in sorted(self._hooks, key=lambda hook: -hook[0]):
+        for place, step in sorted(self.hooks, key=lambda hook: -hook[0]):
             self._tape.steps.insert(place, step)
-        self._hooks.clear()
+        self.hooks.clear()

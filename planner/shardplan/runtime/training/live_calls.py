@@ -20,6 +20,7 @@ from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.recording.eager import Obstacle, note_obstacle
 from shardplan.frontend.recording.forward_pass import Owed, record
 from shardplan.frontend.recording.handles import Handle
+from shardplan.frontend.recording.interception import has_users_saved_tensor_hooks
 from shardplan.frontend.recording.probing import Probes
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
@@ -50,6 +51,7 @@ from shardplan.runtime.training.whole_weights import WholeWeights
 
 KEPT_SCRIPTS, KEPT_SEEDS = 64, 4096
 SAMPLED_ELEMENTS = 1 << 16
+_HOOKED = {"": Obstacle("", "is called under hooks on its saved tensors", lasts=False)}
 
 
 @dataclass
@@ -107,8 +109,9 @@ class LiveCalls:
                 modes = [module.training for module in self._model.modules()]
                 agree_on_call((modes, frozen), tensors, self._data_index)
                 before = Snapshot(self._model, contents=True)
+            is_hooked = torch.is_grad_enabled() and has_users_saved_tensor_hooks()
             try:
-                result = self._attempt(call, self.opaque)
+                result = self._attempt(call, _HOOKED | self.opaque if is_hooked else self.opaque)
             except _TapeError as failure:
                 result = self._retry(call, failure.args[0], before)
         self._kinds.add(kind)

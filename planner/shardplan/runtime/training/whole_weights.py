@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardplan.errors import InputError
 from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.handles import Meta
+from shardplan.frontend.recording.interception import has_users_saved_tensor_hooks
 from shardplan.frontend.recording.tape import Kind, Source
 from shardplan.runtime.training.edges import apply
 from shardplan.runtime.training.in_step import Point, meet
@@ -65,7 +66,10 @@ class WholeWeights:
         self.has_met = True
         self._allow(obstacle)
         self.obstacle = obstacle
-        self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda make: make()))
+        if not has_users_saved_tensor_hooks():
+            self._stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda make: make())
+            )
 
     def weight(self, source: Source, meta: Meta) -> Tensor:
         name = source.name

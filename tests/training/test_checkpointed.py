@@ -1,0 +1,146 @@
+"""`torch.utils.checkpoint` runs its function again in backward, and what that changes shows under a plan too."""
+
+import random
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+import shardplan
+from tests.ranks import on_ranks
+from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
+from tests.training.test_live_corners import WORDS, Tagger, in_the_middle, step
+
+WAYS = {
+    "without reentry": lambda function, x: checkpoint(function, x, use_reentrant=False),
+    "reentrant": lambda function, x: checkpoint(function, x, use_reentrant=True),
+    "the Function": lambda function, x: CheckpointFunction.apply(function, True, x),
+    "nested": lambda function, x: checkpoint(
+        lambda x: checkpoint(function, x.sin(), use_reentrant=False).cos(), x, use_reentrant=True
+    ),
+}
+
+
+def batch_norm(model, x):
+    return model.norm(x.mT).mT
+
+
+def functional_batch_norm(model, x):
+    return functional.batch_norm(x.mT, model.norm.running_mean, model.norm.running_var, training=True).mT
+
+
+def counter(model, x):
+    model.calls += 1
+    return x * (1 + model.calls / 10)
+
+
+def running_average(model, x):
+    model.gain = 0.5 * model.gain + 0.5 * x.detach().mean((0, 1))
+    return x + model.gain[0]
+
+
+def appended(model, x):
+    model.kept.append(x.detach())
+    return x
+
+
+def python_draw(model, x):
+    return x + random.random()
+
+
+def read_before_batch_norm(model, x):
+    return batch_norm(model, x if x.isfinite().all() else -x)
+
+
+def frozen_batch_norm(model, x):
+    return functional.batch_norm(x.mT, model.norm.running_mean, model.norm.running_var).mT
+
+
+def kept(model, x):
+    model.kept = [x.detach()]
+    return x
+
+
+def cached(model, x):
+    if not model.kept:
+        model.calls, model.kept = 6, [torch.arange(6.0)]
+    return x * model.kept[0]
+
+
+SHOWING = batch_norm, functional_batch_norm, counter, running_average, appended, python_draw
+SHOWING += (read_before_batch_norm,)
+UNSEEN = frozen_batch_norm, kept, cached
+
+
+def trained(body, way, plan=None):
+    random.seed(0)
+    model = Tagger()
+    model.norm, model.calls, model.kept = nn.BatchNorm1d(6), 0, []
+    in_the_middle(model, lambda x: way(lambda x: model.layers[0](body(model, x)).tanh(), x))
+    if plan:
+        shardplan.parallelize(model, plan, check=False)
+    losses = [step(model) for _ in range(3)]
+    return model, (losses, dict(model.named_buffers()), model.calls, model.kept, random.random())
+
+
+def follow(plan):
+    for name, way in WAYS.items():
+        for body in (*SHOWING, *UNSEEN) if name == "without reentry" else (batch_norm, counter, kept):
+            label = f"{body.__name__}, {name}"
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                (plain, want), (model, got) = trained(body, way), trained(body, way, plan)
+            torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4, msg=lambda m, at=label: f"{at}: {m}")
+            assert_gradients_match(model, plain, label=label)
+            assert any("whole batch" in str(each.message) for each in caught) == (body in SHOWING), label
+
+
+@pytest.mark.parametrize("recipe", ["shard=2", "pp=2"])
+def test_the_second_run_has_its_effects_and_only_then_is_the_call_eager(recipe):
+    graph, stages = shardplan.capture(Tagger(), (WORDS, WORDS.clone())), 2 if "pp" in recipe else 1
+    plan = recipe_plan(graph, recipe, stages=stages, precision="fp32")
+    on_ranks(follow, 2, unasked(plan) if stages > 1 else plan)
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=7, **sizes)).train()
+
+
+def follow_transformers(plan):
+    def run(plan, reentrant, keep):
+        model, seen = llama(), []
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.model.layers[1].mlp.up_proj.register_forward_hook(lambda m, args, x: keep(seen, x.detach()))
+        if plan:
+            shardplan.parallelize(model, plan)
+        out = model(input_ids=WORDS, labels=WORDS, output_hidden_states=True)
+        out.loss.backward()
+        return model, (out.loss, out.hidden_states, seen)
+
+    def overwrite(seen, x):
+        seen[:] = [x]
+
+    for reentrant in (False, True):
+        for keep in (list.append, overwrite):
+            (plain, want), (model, got) = run(None, reentrant, keep), run(plan, reentrant, keep)
+            torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
+            assert_gradients_match(model, plain)
+
+
+@pytest.mark.filterwarnings("ignore:.*whole batch")
+def test_gradient_checkpointing_of_transformers_with_hooks_and_hidden_states():
+    graph = shardplan.capture(llama(), {"input_ids": WORDS, "labels": WORDS.clone()})
+    on_ranks(follow_transformers, 2, recipe_plan(graph, "shard=2", precision="fp32"))
+
+
+def test_a_capture_names_the_checkpoint():
+    model = Tagger()
+    model.norm = nn.BatchNorm1d(6)
+    in_the_middle(model, lambda x: checkpoint(batch_norm, model, x, use_reentrant=False))
+    assert "checkpoints code that changes" in shardplan.capture(model, (WORDS, WORDS.clone())).origin["eager"]
