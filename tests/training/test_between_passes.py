@@ -110,7 +110,7 @@ def follow(plan):
         ):
             step(model)
 
-    model, views = Tagger(), {}
+    model, views = Tagger(), dict.fromkeys(range(2000))
     keeping = model.register_forward_pre_hook(lambda m, args: views.update(row=m.embed.weight.data[0]))
     step(shardplan.parallelize(model, plan))
     keeping.remove()

@@ -1,5 +1,6 @@
 """`torch.utils.checkpoint` runs its function again in backward, and what that changes shows under a plan too."""
 
+import itertools
 import random
 import warnings
 
@@ -56,6 +57,11 @@ def read_before_batch_norm(model, x):
     return batch_norm(model, x if x.isfinite().all() else -x)
 
 
+def iterated(model, x):
+    model.calls = next(model.counter)
+    return x * (1 + model.calls / 10)
+
+
 def frozen_batch_norm(model, x):
     return functional.batch_norm(x.mT, model.norm.running_mean, model.norm.running_var).mT
 
@@ -72,7 +78,7 @@ def cached(model, x):
 
 
 SHOWING = batch_norm, functional_batch_norm, counter, running_average, appended, python_draw
-SHOWING += (read_before_batch_norm,)
+SHOWING += (read_before_batch_norm, iterated)
 UNSEEN = frozen_batch_norm, kept, cached
 
 
@@ -80,6 +86,7 @@ def trained(body, way, plan=None):
     random.seed(0)
     model = Tagger()
     model.norm, model.calls, model.kept = nn.BatchNorm1d(6), 0, []
+    model.counter = itertools.count() if body is iterated else None
     in_the_middle(model, lambda x: way(lambda x: model.layers[0](body(model, x)).tanh(), x))
     if plan:
         shardplan.parallelize(model, plan, check=False)
@@ -88,6 +95,7 @@ def trained(body, way, plan=None):
 
 
 def follow(plan):
+    follow_loops(plan)
     for name, way in WAYS.items():
         for body in (*SHOWING, *UNSEEN) if name == "without reentry" else (batch_norm, counter, kept):
             label = f"{body.__name__}, {name}"
@@ -104,6 +112,53 @@ def test_the_second_run_has_its_effects_and_only_then_is_the_call_eager(recipe):
     graph, stages = shardplan.capture(Tagger(), (WORDS, WORDS.clone())), 2 if "pp" in recipe else 1
     plan = recipe_plan(graph, recipe, stages=stages, precision="fp32")
     on_ranks(follow, 2, unasked(plan) if stages > 1 else plan)
+
+
+def whole_call(model, shard):
+    norm = model.norm = nn.BatchNorm1d(6)
+    in_the_middle(model, lambda x: norm(x.mT).mT)
+    shard()
+    for _ in range(2):
+        checkpoint(model, WORDS, WORDS, use_reentrant=False).backward()
+    return dict(model.named_buffers())
+
+
+def kept_under_reentry(model, shard):
+    """Only what the function returns has a gradient."""
+
+    def inside(x):
+        model.aux, model.last = x.square().mean(), x.sin()
+        return model.last
+
+    in_the_middle(model, lambda x: checkpoint(inside, x, use_reentrant=True) + model.aux + model.last)
+    return step(shard()), step(model)
+
+
+def written_from_outside(model, shard):
+    def around(x):
+        model.total = torch.zeros(())
+        return checkpoint(lambda x: x.sin() + 0 * model.total.add_(1), x, use_reentrant=False).tanh()
+
+    in_the_middle(model, around)
+    return step(shard()), model.total
+
+
+def global_hook(model, shard):
+    calls = []
+    in_the_middle(model, lambda x: checkpoint(model.layers[0], x, use_reentrant=True))
+    shard()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, args: calls.append(1)):
+        model(WORDS, WORDS).backward()
+    return len(calls)
+
+
+def follow_loops(plan):
+    for loop in (whole_call, kept_under_reentry, written_from_outside, global_hook):
+        plain, model = Tagger(), Tagger()
+        want = loop(plain, lambda plain=plain: plain)
+        got = loop(model, lambda model=model: shardplan.parallelize(model, plan, check=False))
+        torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4, msg=lambda m, loop=loop: f"{loop}: {m}")
+        assert_gradients_match(model, plain, label=loop.__name__)
 
 
 def llama():

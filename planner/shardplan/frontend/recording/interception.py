@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
-from shardplan.frontend.recording.checkpoints import checkpointed
+from shardplan.frontend.recording.checkpoints import checkpointed, reentrant
 from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.generators import state_functions
 from shardplan.frontend.recording.opaque import OpaqueCall
@@ -136,8 +136,9 @@ def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def has_users_saved_tensor_hooks() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and _is_users(hooks[0])
+    """Those of a checkpoint count too: it takes the tensors that it has dropped from a second call."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    return pack is not None and (_is_users(pack) or pack.__module__ == torch.utils.checkpoint.__name__)
 
 
 def _is_users(pack_hook: Any) -> bool:
@@ -253,9 +254,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _apply_recorded(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
     apply = super(_SingleLevelFunction, function).apply
     if function is torch.utils.checkpoint.CheckpointFunction and recorder.eager is None:
-        trains = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args[2:])
-        with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
-            return args[0](*args[2:])
+        return reentrant(recorder, args[0], args[2:])
     with recorder.paused():
         if recorder.eager is None:
             what = f"{function.__name__} in '{recorder.modules[-1] or 'forward'}'"

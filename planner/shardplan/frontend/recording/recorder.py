@@ -116,6 +116,13 @@ class Recorder(TorchFunctionMode):
         """Of the values from this one on, whose steps were taken off the tape."""
         self._handles = {value: handle for value, handle in self._handles.items() if value < first}
 
+    def detach(self, handle: Handle) -> None:
+        """What has read it so far keeps its gradient, and what reads it from now on has none."""
+        detached = self.record(Tensor.detach, "", (handle,), {})
+        self._handles[detached.value] = self._handles.pop(handle.value)
+        handle.value = detached.value
+        handle.requires_grad_(False)
+
     def kind_of(self, tensor: object) -> Kind | None:
         """Of the model's own tensors."""
         return self._names[id(tensor)][0] if id(tensor) in self._names else None

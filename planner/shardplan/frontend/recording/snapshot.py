@@ -6,7 +6,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 
 MAX_DEPTH = 8
 MAX_ITEMS = 1000
-"""Of a longer container only the container itself is kept, not what its items hold."""
+"""Of a longer container only the container and its tensors are kept, not what its other items hold."""
 MAX_ELEMENTS = 1 << 22
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
@@ -49,6 +49,10 @@ def _same_pickle(first: Any, second: Any) -> bool:
     return pickle.dumps(first) == pickle.dumps(second)
 
 
+def _items(container: Collection[Any]) -> list[Any]:
+    return [item for item in container if len(container) <= MAX_ITEMS or type(item) is Tensor]
+
+
 def _package(thing: Any) -> str:
     return str(getattr(thing, "__module__", None) or "").partition(".")[0]
 
@@ -63,13 +67,14 @@ class Snapshot:
     """Attributes, containers, closures, and the globals and class attributes that the user's own code names.
 
     With `contents` it also has what is in small tensors and arrays, and the state of random generators.
+    Without `of_tensors` it leaves out the tensors', which code on a tape cannot change.
     """
 
-    def __init__(self, *roots: Any, contents: bool) -> None:
+    def __init__(self, *roots: Any, contents: bool, of_tensors: bool = True) -> None:
         self.reversible = True
         """False if it met an iterator, which cannot be wound back."""
         self.tensors: list[Tensor] = []
-        self._contents, self._seen = contents, set[int]()
+        self._contents, self._of_tensors, self._seen = contents, of_tensors, set[int]()
         self._slots: list[_Slot] = []
         self._marks: list[Hashable] = []
         for root in roots:
@@ -128,10 +133,10 @@ class Snapshot:
         """Keeps what the value itself holds, and gives what to look into next."""
         if isinstance(value, dict):
             self._keep(lambda: [*value, *value.values()], functools.partial(_refill, value))
-            return list(value.values()) if len(value) <= MAX_ITEMS else ()
+            return _items(value.values())
         if isinstance(value, list | deque | set):
             self._keep(lambda: list(value), functools.partial(_refill, value))
-            return list(value) if len(value) <= MAX_ITEMS else ()
+            return _items(value)
         if isinstance(value, tuple):
             return value
         if isinstance(value, Tensor | np.ndarray | random.Random | torch.Generator | np.random.Generator):
@@ -217,7 +222,8 @@ class Snapshot:
                     value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
                 )
         elif (
-            type(value) is Tensor
+            self._of_tensors
+            and type(value) is Tensor
             and value.numel() <= MAX_ELEMENTS
             and not value.is_meta
             and not value.is_sparse

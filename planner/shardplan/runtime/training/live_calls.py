@@ -51,7 +51,7 @@ from shardplan.runtime.training.whole_weights import WholeWeights
 
 KEPT_SCRIPTS, KEPT_SEEDS = 64, 4096
 SAMPLED_ELEMENTS = 1 << 16
-_HOOKED = {"": Obstacle("", "is called under hooks on its saved tensors", lasts=False)}
+_HOOKED = {"": Obstacle("", "is called under a checkpoint or hooks on its saved tensors", lasts=False)}
 
 
 @dataclass
