@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
@@ -16,6 +17,13 @@ from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
 from tests.training.test_live_corners import WORDS, Tagger, in_the_middle, step
 
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
 WAYS = {
     "without reentry": lambda function, x: checkpoint(function, x, use_reentrant=False),
     "reentrant": lambda function, x: checkpoint(function, x, use_reentrant=True),
@@ -23,6 +31,10 @@ WAYS = {
     "nested": lambda function, x: checkpoint(
         lambda x: checkpoint(function, x.sin(), use_reentrant=False).cos(), x, use_reentrant=True
     ),
+    "composable": lambda function, x: composable_checkpoint(Applying(function))(x),
+    "composable, nested": lambda function, x: composable_checkpoint(
+        Applying(lambda x: composable_checkpoint(Applying(function))(x.sin()).cos())
+    )(x),
 }
 
 
@@ -77,8 +89,13 @@ def cached(model, x):
     return x * model.kept[0]
 
 
+def first_call(model, x):
+    is_first, model.calls = not model.calls, 1
+    return 2 * x.sin() if is_first else 3 * x.sin()
+
+
 SHOWING = batch_norm, functional_batch_norm, counter, running_average, appended, python_draw
-SHOWING += (read_before_batch_norm, iterated)
+SHOWING += (read_before_batch_norm, iterated, first_call)
 UNSEEN = frozen_batch_norm, kept, cached
 
 
@@ -152,8 +169,40 @@ def global_hook(model, shard):
     return len(calls)
 
 
+def composable_on_layers(model, shard):
+    calls = []
+    composable_checkpoint(model.layers[0]), composable_checkpoint(model.layers[1])
+    model.layers[1][0].register_forward_hook(lambda module, args, x: calls.append(1))
+    return step(shard()), step(model), len(calls)
+
+
+def composable_on_the_model(model, shard):
+    norm = model.norm = nn.BatchNorm1d(6)
+    in_the_middle(composable_checkpoint(model), lambda x: norm(x.mT).mT)
+    return step(shard()), step(model), dict(model.named_buffers())
+
+
+def composable_after_a_pre_hook(model, shard):
+    model.layers[1].register_forward_pre_hook(lambda module, args: 2 * args[0])
+    composable_checkpoint(model.layers[1])
+    return step(shard())
+
+
+def composable_and_opaque(model, shard):
+    model.layers[1][1].register_forward_hook(lambda module, args, x: x if x.isfinite().all() else -x)
+    model.layers[0].register_full_backward_hook(lambda module, inputs, outputs: (0.5 * inputs[0],))
+    composable_checkpoint(model.layers[0]), composable_checkpoint(model.layers[1])
+    return step(shard()), step(model), step(model)
+
+
 def follow_loops(plan):
-    for loop in (whole_call, kept_under_reentry, written_from_outside, global_hook):
+    composable = (
+        composable_on_layers,
+        composable_on_the_model,
+        composable_after_a_pre_hook,
+        composable_and_opaque,
+    )
+    for loop in (whole_call, kept_under_reentry, written_from_outside, global_hook, *composable):
         plain, model = Tagger(), Tagger()
         want = loop(plain, lambda plain=plain: plain)
         got = loop(model, lambda model=model: shardplan.parallelize(model, plan, check=False))

@@ -4,39 +4,40 @@ torch runs it again in backward. Where that would show, as in a batch norm's sta
 is taken off the tape, and the pass goes on eagerly under torch's own checkpoint.
 """
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from shardplan.frontend.recording.eager import Obstacle, StoppedPass
 from shardplan.frontend.recording.recorder import Recorder
-from shardplan.frontend.recording.snapshot import Snapshot
-from shardplan.frontend.recording.tape import Step
-from shardplan.frontend.recording.templates import decode
+from shardplan.frontend.recording.second_run import Mark, moves_on
 from shardplan.frontend.tracing import model_line
 
+COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
+"""Its `checkpoint` works through a module's hooks."""
+_PRE_HOOKED = "checkpoints a module after a pre-hook, which backward would apply to its own result"
 _REASON = "checkpoints code that changes a buffer or Python's state, and backward must do so again"
 _ITERATES = "checkpoints code that can reach an iterator, which backward would advance again"
 
 
-def checkpointed(recorder: Recorder, run: Callable[[], Any], arguments: Any) -> Any:
-    """`run` makes the call to checkpoint. Its `arguments` include the function."""
+def checkpointed(recorder: Recorder, run: Callable[[], Any]) -> Any:
+    """`run` makes the call to checkpoint."""
     if (
         recorder.eager is not None
         or recorder.in_checkpoint
         or not (recorder.trains and torch.is_grad_enabled())
     ):
         return run()
-    start, recorder.in_checkpoint = _Mark(recorder, arguments), True
+    start, recorder.in_checkpoint = Mark(recorder, run), True
     try:
         if not start.can_rewind:
             raise StoppedPass(Obstacle(recorder.modules[-1], _ITERATES, model_line(), lasts=False))
         result = run()
-        if not start.has_written() and not (start.has_changed() and _moves_on(start, run)):
+        if not start.has_written() and not moves_on(start, start.generator, may_cache=True):
+            recorder.checkpoints.add(start)
             return result
         obstacle = Obstacle(recorder.modules[-1], _REASON, model_line(), lasts=False)
     except StoppedPass as stop:
@@ -47,6 +48,23 @@ def checkpointed(recorder: Recorder, run: Callable[[], Any], arguments: Any) -> 
     with recorder.paused():
         recorder.go_eager(obstacle)
     return run()
+
+
+def is_checkpointed(module: nn.Module) -> bool:
+    return any(map(_is_composable, module._forward_pre_hooks.values()))
+
+
+def checkpointed_module(recorder: Recorder, module: nn.Module, run: Callable[[], Any]) -> Any:
+    """`run` calls it, with its hooks."""
+    first, *_ = *modules._global_forward_pre_hooks.values(), *module._forward_pre_hooks.values()
+    if recorder.eager is None and recorder.trains and not _is_composable(first):
+        with recorder.paused():
+            recorder.go_eager(Obstacle(recorder.modules[-1], _PRE_HOOKED, model_line(), lasts=False))
+    return checkpointed(recorder, run)
+
+
+def _is_composable(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == COMPOSABLE
 
 
 def reentrant(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -61,73 +79,3 @@ def reentrant(recorder: Recorder, function: Callable[..., Any], args: Sequence[A
             if value >= first and handle.requires_grad and id(handle) not in returned:
                 recorder.detach(handle)
     return result
-
-
-def _moves_on(start: "_Mark", run: Callable[[], Any]) -> bool:
-    """Whether a second run leaves another state than the first. Keeping an activation or filling a cache does not."""
-    middle = _Mark(start.recorder, start.arguments)
-    try:
-        run()
-    except Exception:  # the model's own code can raise anything
-        return True
-    tape = start.recorder.tape
-    read = {
-        value for step in tape.steps[middle.steps :] for value in step.entry.operands
-    } - tape.sources.keys()
-    builds_on_first = any(start.values <= value < middle.values for value in read)
-    moves_on = middle.has_written() or middle.has_other_values() or (builds_on_first and middle.has_changed())
-    middle.rewind()
-    return moves_on
-
-
-class _Mark:
-    """A point in a recorded pass, and the state that the function could reach there."""
-
-    def __init__(self, recorder: Recorder, arguments: Any) -> None:
-        self.recorder, self.arguments = recorder, arguments
-        self._roots = arguments, modules._global_forward_pre_hooks, modules._global_forward_hooks
-        self.steps, self.values = len(recorder.tape.steps), len(recorder.tape.metas)
-        self._assigned, self._hooks = dict(recorder.writes.assigned), len(recorder.writes.hooks)
-        with recorder.paused():
-            self._state = Snapshot(*self._roots, contents=True, of_tensors=False)
-            self._generator, self.can_rewind = torch.get_rng_state(), self._state.reversible
-            # transformers collects a call's hidden states in a context variable.
-            self._collected = Snapshot(*contextvars.copy_context().values(), contents=False)
-
-    def has_written(self) -> bool:
-        """To a tensor from before this point."""
-        tape, steps = self.recorder.tape, self.recorder.tape.steps[self.steps :]
-        written = (tape.storages[value] for step in steps for value in step.entry.writes)
-        return (
-            self.recorder.writes.assigned != self._assigned
-            or any(storage < self.values or storage in tape.sources for storage in written)
-            or any(map(self._updates_statistics, steps))
-        )
-
-    def _updates_statistics(self, step: Step) -> bool:
-        entry = step.entry
-        if step.opaque or self.recorder.writes.statistics.isdisjoint(entry.operands):
-            return False
-        args, kwargs = decode(entry.template, entry.operands, step.sizes, step.numbers, self.recorder.device)
-        return bool(kwargs.get("training") or any(args[5:6]))  # as in `torch.batch_norm`
-
-    def has_changed(self) -> bool:
-        with self.recorder.paused():
-            return self._state.changed()
-
-    def has_other_values(self) -> bool:
-        """Other numbers, lengths or states of generators, and not just other tensors in the same places."""
-        with self.recorder.paused():
-            now = Snapshot(*self._roots, contents=False)
-            return now.fingerprint != self._state.fingerprint or self._state.contents_changed()
-
-    def rewind(self) -> None:
-        recorder = self.recorder
-        with recorder.paused():
-            self._state.restore()
-            self._collected.restore()
-            torch.set_rng_state(self._generator)
-            recorder.draws.drew()
-        del recorder.tape.steps[self.steps :], recorder.writes.hooks[self._hooks :]
-        recorder.writes.assigned = self._assigned
-        recorder.forget_handles(self.values)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.recording.checkpoint_watch import refuse_other_gradient
 from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.hugging_face import Transformers
 from shardplan.frontend.recording.interception import intercepting
@@ -30,12 +32,29 @@ def record(
             with recorder.paused():
                 recorder.go_eager(opaque[""])
         result = call(*args, **kwargs)
+        recorder.checkpoints.seal(recorder)
         awaits_backward = recorder.trains and recorder.eager is None
         if awaits_backward and (module := recorder.writes.overwriter(recorder.alive())) is not None:
             with recorder.paused():
                 recorder.go_eager(Obstacle(module, "changes a buffer or a weight that backward still reads"))
     recorder.writes.place_hooks()
     return result
+
+
+def check_checkpoints(recorder: Recorder, opaque: Mapping[str, Obstacle]) -> None:
+    """Before a recorded pass's backward. Raises if torch would recompute a checkpointed function differently."""
+    if suspects := recorder.checkpoints.suspects():
+        library = Transformers(recorder.model)
+        recorder.library_patches = library.patched
+        with (
+            torch.enable_grad(),
+            torch.autocast(recorder.device.type, enabled=False),
+            recorder.reopened(),
+            intercepting(recorder, recorder.model, opaque, library.call),
+            recorder,
+        ):
+            for call in suspects:
+                refuse_other_gradient(recorder, call)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,12 @@ class Handle(Tensor):
         handle.tape, handle.value = tape, value
         return handle
 
+    def twin(self) -> "Handle":
+        """Another for the same value."""
+        twin = Handle.make(self.tape, self.value, Meta.of(self), self.device, self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise InputError(

@@ -3,6 +3,7 @@
 The patches last for one forward pass, and other threads go straight through them.
 """
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
-from shardplan.frontend.recording.checkpoints import checkpointed, reentrant
+from shardplan.frontend.recording.checkpoints import (
+    COMPOSABLE,
+    checkpointed,
+    checkpointed_module,
+    is_checkpointed,
+    reentrant,
+)
 from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.generators import state_functions
 from shardplan.frontend.recording.opaque import OpaqueCall
@@ -35,6 +42,7 @@ _RUNNING: list[Recorder] = []
 _CHECKPOINT = vars(torch.utils.checkpoint.checkpoint)["__wrapped__"]
 """However `checkpoint` was imported, it calls what this has as `__dynamo_disable`, which is None until first used."""
 vars(_CHECKPOINT).setdefault("__dynamo_disable", None)
+_WITHOUT_REENTRY = torch.utils.checkpoint._checkpoint_without_reentrant_generator
 
 
 def recording() -> Recorder | None:
@@ -64,11 +72,15 @@ def intercepting(
     with _LOCK, ExitStack() as stack:
         call_module: Any = nn.Module._call_impl
         push_hooks: Any = saved_tensors_hooks.__enter__
-        checkpointing = torch.utils.checkpoint._checkpoint_without_reentrant_generator
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if recording() is not recorder:
                 return call_module(module, *args, **kwargs)
+            if is_checkpointed(module):
+                return checkpointed_module(recorder, module, partial(enter, module, args, kwargs))
+            return enter(module, args, kwargs)
+
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
             path = paths.of_call(module, recorder.modules[-1])
             recorder.modules.append(recorder.modules[-1] if path is None else path)
             try:
@@ -91,16 +103,9 @@ def intercepting(
                     recorder.go_eager(Obstacle(recorder.modules[-1], "hooks its saved tensors", model_line()))
             push_hooks(hooks)
 
-        def without_reentry(*args: Any, **kwargs: Any) -> Any:
-            is_on_tape = recording() is recorder and recorder.eager is None
-            return _no_checkpoint() if is_on_tape else checkpointing(*args, **kwargs)
-
         stack.enter_context(replaced(nn.Module, "_call_impl", call))
         stack.enter_context(_in_either_direction(recorder))
         stack.enter_context(replaced(saved_tensors_hooks, "__enter__", enter_hooks))
-        stack.enter_context(
-            replaced(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", without_reentry)
-        )
         for owner, name, function in state_functions():
             stack.enter_context(replaced(owner, name, partial(_handle_generator, function)))
         for name in ("_get_backward_hooks", "_get_backward_pre_hooks"):
@@ -115,24 +120,35 @@ def intercepting(
 @contextmanager
 def _in_either_direction(recorder: Recorder) -> Iterator[None]:
     """The patches that the model's code needs also when an eager pass's backward runs it."""
-    with (
-        replaced(_SingleLevelFunction, "apply", classmethod(_apply)),
-        replaced(_CHECKPOINT, "__dynamo_disable", _checkpoint),
-        recorder.library_patches(),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+        stack.enter_context(replaced(_CHECKPOINT, "__dynamo_disable", _checkpoint))
+        for owner in filter(None, (torch.utils.checkpoint, sys.modules.get(COMPOSABLE))):
+            stack.enter_context(replaced(owner, "_checkpoint_without_reentrant_generator", _without_reentry))
+        stack.enter_context(recorder.library_patches())
         yield
+
+
+def _without_reentry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """torch's generator yields once, around the function's first run."""
+    if (recorder := recording()) is None:
+        return _WITHOUT_REENTRY(function, *args, **kwargs)
+    if recorder.eager is None:
+        return iter([None])
+    return _WITHOUT_REENTRY(partial(_now_or_in_backward, recorder, function), *args, **kwargs)
 
 
 def _checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if (recorder := recording()) is None:
         return _CHECKPOINT(function, *args, **kwargs)
+    function = partial(_now_or_in_backward, recorder, function)
+    return checkpointed(recorder, partial(_CHECKPOINT, function, *args, **kwargs))
 
-    def now_or_in_backward(*args: Any, **kwargs: Any) -> Any:
-        run = function if recording() is recorder else with_whole_weights(recorder, function)
-        return run(*args, **kwargs)
 
-    run = partial(_CHECKPOINT, now_or_in_backward, *args, **kwargs)
-    return checkpointed(recorder, run, (function, args, kwargs))
+def _now_or_in_backward(
+    recorder: Recorder, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return (function if recording() is recorder else with_whole_weights(recorder, function))(*args, **kwargs)
 
 
 def has_users_saved_tensor_hooks() -> bool:
@@ -209,10 +225,6 @@ class _Paths:
         return paths[(self._calls[id(module), caller] - 1) % len(paths)]
 
 
-def _no_checkpoint() -> Iterator[None]:
-    yield
-
-
 def _backward_hooks(module: nn.Module, path: str) -> Obstacle | None:
     hooks = module._backward_hooks, module._backward_pre_hooks
     everyones = modules._global_backward_hooks, modules._global_backward_pre_hooks
@@ -246,9 +258,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := recording()) is None:
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)
     run = partial(_apply_recorded, recorder, function, args, kwargs)
-    return (
-        checkpointed(recorder, run, args) if function is torch.utils.checkpoint.CheckpointFunction else run()
-    )
+    return checkpointed(recorder, run) if function is torch.utils.checkpoint.CheckpointFunction else run()
 
 
 def _apply_recorded(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:

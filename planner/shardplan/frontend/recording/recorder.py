@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
+from shardplan.frontend.recording.checkpoint_watch import CheckpointWatch
 from shardplan.frontend.recording.eager import Eager, Host, Obstacle, StoppedPass
 from shardplan.frontend.recording.generators import Draws
 from shardplan.frontend.recording.handles import Handle, Meta, Size
@@ -54,7 +55,7 @@ class Recorder(TorchFunctionMode):
         self.for_backward: Callable[[Recorder, Any], Any] = lambda recorder, hook: hook
         """Wraps a hook of an eager pass, so that it finds whole weights."""
         self.library_patches: Callable[[], AbstractContextManager[None]] = nullcontext
-        self.writes = Writes(self.tape)
+        self.writes, self.checkpoints = Writes(self.tape), CheckpointWatch()
         self.modules = [""]
         """The paths of those that are running."""
         self.reasons: dict[str, str] = {}
@@ -93,6 +94,26 @@ class Recorder(TorchFunctionMode):
                 yield
         finally:
             self.is_paused, self.in_backward = before
+
+    @contextmanager
+    def reopened(self) -> Iterator[None]:
+        """For a checkpointed function's second run, after the pass. What were handles stand for their values again."""
+        tape, tensors = self.tape, {value: reference() for value, reference in self._handles.items()}
+        before = self.eager, self._sources, self._handles, self.draws, self._autocasts, tape.steps
+        self._sources = self._sources | {id(t): value for value, t in tensors.items() if t is not None}
+        self.eager, self._handles, self.draws, self._autocasts = None, {}, Draws(), _autocast_depth()
+        if self.checkpoints.has_started:  # the sources hold what was written to them
+            tape.steps = [
+                step
+                for step in tape.steps
+                if all(tape.storages[v] not in tape.sources for v in step.entry.writes)
+            ]
+        self.in_checkpoint = True
+        try:
+            yield
+        finally:
+            self.eager, self._sources, self._handles, self.draws, self._autocasts, tape.steps = before
+            self.in_checkpoint = False
 
     def input(self, name: str, tensor: Tensor) -> Handle:
         return self.handle(self.source_of(tensor, (Kind.INPUT, name)))
@@ -185,9 +206,11 @@ class Recorder(TorchFunctionMode):
         if self.in_checkpoint:  # torch's own must see the function from its start
             raise StoppedPass(obstacle)
         self._host.go_eager(obstacle)
+        self.checkpoints.seal(self)
         self.writes.place_hooks()
         self.eager = Eager(self, self._host, self._probes.half)
         self.eager.catch_up()
+        self.checkpoints.start(self)
 
     def _describe(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         tensor = args[0] if args else None

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdRef
 
 MAX_DEPTH = 8
 MAX_ITEMS = 1000
@@ -77,6 +78,7 @@ class Snapshot:
         self._contents, self._of_tensors, self._seen = contents, of_tensors, set[int]()
         self._slots: list[_Slot] = []
         self._marks: list[Hashable] = []
+        self._data: list[Tensor | np.ndarray] = []
         for root in roots:
             self._visit(root, 0)
         if contents:
@@ -87,6 +89,12 @@ class Snapshot:
     def fingerprint(self) -> int:
         """Of the plain values and the code that were found."""
         return hash(tuple(self._marks))
+
+    def outline(self) -> Hashable:
+        """It changes with a plain value, an array or a tensor's identity, and keeps none of them alive."""
+        arrays = [a for a in self._data if isinstance(a, np.ndarray) and a.size <= MAX_ELEMENTS]
+        tensors = [WeakIdRef(t) for t in self._data if isinstance(t, Tensor)]
+        return *self._marks, *tensors, *(hash(array.tobytes()) for array in arrays)
 
     def reaches(self, thing: object) -> bool:
         return id(thing) in self._seen
@@ -124,6 +132,8 @@ class Snapshot:
         self._seen.add(id(value))
         if kind is Tensor:
             self.tensors.append(value)
+        if issubclass(kind, Tensor | np.ndarray):
+            self._data.append(value)
         self._marks.append(value.__code__ if kind is types.FunctionType else cast(Hashable, kind))
         depth = 0 if isinstance(value, nn.Module) else depth + 1
         for part in self._parts(value):

@@ -35,7 +35,8 @@ def after_pass(
     returned: Any,
     results: Sequence[Result],
     shards: Shards,
-) -> None:
+) -> list[Tensor]:
+    """Gives the tensors that Python now holds."""
     alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])
     leaves = {leaf.value for leaf in pytree.tree_leaves(returned) if type(leaf) is Handle}
     found = dict(zip(owed.planned, results[1:], strict=True))
@@ -66,6 +67,7 @@ def after_pass(
                 mark_read_inside(tensor)
     _write(recorder, owed, values, shards)
     _fill(recorder, alive, values, leaves, shards)
+    return list(alive.values())
 
 
 def _read_inside(tape: Tape, results: Iterable[int]) -> set[int]:

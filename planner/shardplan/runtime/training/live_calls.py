@@ -3,7 +3,7 @@
 import gc
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.recording.eager import Obstacle, note_obstacle
-from shardplan.frontend.recording.forward_pass import Owed, record
+from shardplan.frontend.recording.forward_pass import Owed, check_checkpoints, record
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.interception import has_users_saved_tensor_hooks
 from shardplan.frontend.recording.probing import Probes
@@ -260,14 +260,38 @@ class LiveCalls:
         known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
+                self._check_checkpoints(recorder)
+                recorder.checkpoints.calls.clear()
                 with (
                     shards.hooks.delayed() if shards.shows_all else nullcontext()
                 ):  # so that all ranks run them
                     loss, *kept = engine.step(state, inputs, one_pass=one_pass)
                 handing_back.after_step(recorder, owed, known, result, loss, kept, shards)
                 return loss
-            handing_back.after_pass(recorder, owed, known, result, engine.forward(state, inputs), shards)
+            made = handing_back.after_pass(
+                recorder, owed, known, result, engine.forward(state, inputs), shards
+            )
+        recorder.checkpoints.start(recorder)
+        self._check_in_backward(recorder, made)
         return result
+
+    def _check_in_backward(self, recorder: Recorder, outputs: Iterable[Any]) -> None:
+        waiting = [recorder]  # emptied, since the loop may keep its losses
+
+        def check(gradients: Any) -> None:
+            if waiting:
+                self._check_checkpoints(*waiting)
+                if not torch._C._autograd._get_current_graph_task_keep_graph():
+                    waiting.pop().checkpoints.calls.clear()
+
+        for output in outputs if recorder.checkpoints.calls else ():
+            if isinstance(output, Tensor) and output.grad_fn:
+                output.grad_fn.register_prehook(check)
+
+    def _check_checkpoints(self, recorder: Recorder) -> None:
+        if recorder.checkpoints.calls:
+            with self._shards.absent.listed():
+                check_checkpoints(recorder, self.opaque)
 
     def _eager(self, call: Call, recorder: Recorder, result: Any, obstacle: Obstacle) -> Any:
         self.engine, loss = None, loss_of(result)
@@ -280,6 +304,7 @@ class LiveCalls:
             )
         obstacle = min(gathered(obstacle), key=lambda each: not each.lasts)  # all ranks must note the same
         self._note(obstacle)
+        self._check_in_backward(recorder, pytree.tree_leaves(result))
         if not call.is_step:
             for leaf in pytree.tree_leaves(result):
                 if isinstance(leaf, Tensor) and not recorder.kind_of(leaf):

@@ -29,6 +29,7 @@ from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.parameter_hooks import DelayedHooks, accumulate_gradient
 from shardplan.runtime.training.sharded_parameter import shard
 from shardplan.runtime.training.staged_tensors import Holders, Staged
+from shardplan.runtime.training.teachers import has_separated_teacher
 from shardplan.runtime.training.weight_files import Weights
 from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
@@ -40,12 +41,12 @@ class Shards:
         install_handlers()
         self.groups = Groups.of(reading.mesh.shape, len(plan.stages))
         self.mesh, self.absent = stage_mesh(self.groups, plan.mesh.names, device), Absent()
-        self.shows_all = len(plan.stages) > 1 and not needs_pipeline(reading.routes().setting.workload)
-        """Whether the search chose a pipeline unasked, so that the loop must not notice it."""
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         """Of all stages."""
         planned = holding_stages(reading.routes().setting)
         self.holders = {name: planned.get(name, tuple(range(len(plan.stages)))) for name in self.parameters}
+        self.shows_all = len(plan.stages) > 1 and self._must_show_all()
+        """Whether the loop must not notice the pipeline."""
         self.storages = {name: self._storage(name, tuple(p.shape)) for name, p in self.parameters.items()}
         self.layouts = {name: storage.layout for name, storage in self.storages.items()}
         self.built_in = {parameter.dtype for parameter in self.parameters.values()}
@@ -54,6 +55,13 @@ class Shards:
         self._stored = {name: self._stored_dtype(name, p) for name, p in self.parameters.items()}
         self.hooks = DelayedHooks(self.parameters, self.show_gradients)
         self.old_views = OldViews(self.parameters)
+
+    def _must_show_all(self) -> bool:
+        workload = self._reading.routes().setting.workload
+        program = workload.program
+        learning = {program.nodes[i].name for i in program.parameters if program.facts[i].needs_gradient}
+        learning = {name for name in learning & self.parameters.keys() if self._is_trained(name)}
+        return not needs_pipeline(workload) or has_separated_teacher(self._model, self.holders, learning)
 
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
         """One that the plan has not seen is split as most others are over the batch's axes."""

@@ -1,4 +1,4 @@
-"""Under a pipeline that nobody asked for, every rank sees every parameter and gradient, as under any other plan.
+"""Under a pipeline that the loop must not notice, every rank sees every parameter and gradient, as under any plan.
 
 Only the stages that hold one compute with it. A number that is reduced from it is sent to the others.
 """

@@ -1,0 +1,183 @@
+"""Watches what the checkpointed functions on a tape read, from their forward to their backward.
+
+torch recomputes them with the state that backward finds, and if that differs its gradient is that of no loss.
+A graph would give another, so such a backward is refused.
+"""
+
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from types import CellType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InputError
+from shardplan.frontend.recording.eager import Obstacle, StoppedPass
+from shardplan.frontend.recording.handles import Handle
+from shardplan.frontend.recording.second_run import Mark, differentiable, moves_on, reachable, same_gradients
+from shardplan.frontend.recording.snapshot import MAX_DEPTH, same_values
+from shardplan.frontend.recording.tape import Mode, Step
+from shardplan.frontend.tracing import model_line
+
+if TYPE_CHECKING:
+    from shardplan.frontend.recording.recorder import Recorder
+
+SAMPLED_ELEMENTS = 4096
+
+
+@dataclass
+class _Call:
+    """One call to checkpoint."""
+
+    run: Callable[[], Any]
+    steps: list[Step]
+    reads: set[int]
+    """The storages from outside that its gradients depend on."""
+    mode: Mode
+    generator: Tensor
+    modules: list[str]
+    line: str
+    is_suspect: bool = False
+    """Whether state that it can reach has changed."""
+    is_overwritten: bool = False
+    """Whether one of its `reads` has."""
+
+
+class CheckpointWatch:
+    """A pass calls `add` for each checkpoint, `seal` when its tape ends, and `start` once the tape has been run."""
+
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+        self._starts: list[Mark] = []
+        self._outline: Hashable = None
+        self._samples: list[_Sample] = []
+
+    def add(self, start: Mark) -> None:
+        recorder, steps = start.recorder, start.steps()
+        tape = replace(recorder.tape, steps=steps)
+        if trained := [value for step in steps for value in differentiable(tape, step)]:
+            needed = tape.needed(trained, sizes=False)
+            read = {tape.storages[value] for place in needed for value in steps[place].entry.operands}
+            reads = {storage for storage in read if storage < start.values or storage in tape.sources}
+            place = list(recorder.modules), model_line()
+            self.calls.append(_Call(start.run, steps, reads, recorder.mode(), start.generator, *place))
+            self._starts.append(start)
+
+    def seal(self, recorder: "Recorder") -> None:
+        """Notes what the rest of the forward pass has changed, and lets go of the calls' handles."""
+        if not self._starts:
+            return
+        tape, assigned = recorder.tape, recorder.writes.assigned
+        written = {
+            tape.storages[value]: at for at, step in enumerate(tape.steps) for value in step.entry.writes
+        }
+        for call, start in zip(self.calls, self._starts, strict=True):
+            later = {storage for storage, at in written.items() if at >= start.place + len(call.steps)}
+            sources = [source for source, value in assigned.items() if start.assigned.get(source) != value]
+            later |= {start.assigned.get(source, source) for source in sources}
+            call.is_overwritten = not later.isdisjoint(call.reads)
+            call.is_suspect = bool(sources or later & tape.sources.keys()) or start.has_changed()
+            with recorder.paused():
+                call.run = _with_twins(call.run, MAX_DEPTH)
+        self._starts.clear()
+
+    @property
+    def has_started(self) -> bool:
+        return self._outline is not None
+
+    def start(self, recorder: "Recorder") -> None:
+        if self.calls:
+            state, sources = (
+                reachable(*(call.run for call in self.calls), contents=False),
+                recorder.tape.sources,
+            )
+            read = {value for call in self.calls for value in call.reads} & sources.keys()
+            self._outline = state.outline()
+            self._samples = [_Sample(sources[value].tensor, value) for value in read]
+            self._samples += [_Sample(tensor, None) for tensor in state.tensors if not tensor.requires_grad]
+
+    def suspects(self) -> list[_Call]:
+        """In backward's order: the calls that may now compute something else."""
+        changed = {sample.source for sample in self._samples if sample.has_changed()}
+        has_changed = bool(changed) or (
+            self.has_started
+            and self._outline != reachable(*(call.run for call in self.calls), contents=False).outline()
+        )
+        for call in self.calls:
+            if call.is_overwritten or not changed.isdisjoint(call.reads):
+                raise _refusal(call, "a tensor that it reads has been overwritten since")
+        return [call for call in reversed(self.calls) if has_changed or call.is_suspect]
+
+
+def refuse_other_gradient(recorder: "Recorder", call: _Call) -> None:
+    """Runs the call again on the tape, with the state as it is now, and leaves no trace of that."""
+    now, recorder.modules = Mark(recorder, call.run), list(call.modules)
+    try:
+        with call.mode.casting(recorder.device.type):
+            now.run_from(call.generator)
+            is_same = not now.has_written() and same_gradients(recorder, call.steps, now.steps())
+            is_same = is_same and not moves_on(now, call.generator, may_cache=False)
+    except (Exception, StoppedPass) as error:  # the model's own code can raise anything
+        raise _refusal(call, "the state that it reads has changed since") from error
+    finally:
+        now.rewind()
+    if not is_same:
+        raise _refusal(call, "the state that it reads has changed since")
+
+
+def _refusal(call: _Call, cause: str) -> InputError:
+    return InputError(
+        f"{Obstacle(call.modules[-1], 'checkpoints a function', call.line)}, and {cause}. torch would recompute "
+        "something else in backward. Give the function such values as arguments, or change them after backward."
+    )
+
+
+class _Sample:
+    """Elements of a tensor, or of this rank's shard. They also show a write through `.data`, which has no version."""
+
+    def __init__(self, tensor: Tensor, source: int | None) -> None:
+        self._tensor, self.source = tensor, source
+        self._version, self._elements = self._take()
+
+    def _take(self) -> tuple[int, Tensor]:
+        local = getattr(self._tensor, "_local_tensor", self._tensor).detach()
+        if local.is_meta or local.is_nested or local.layout != torch.strided:
+            return 0, torch.empty(0)
+        stride = local.numel() // SAMPLED_ELEMENTS | 1
+        version = self._tensor._version if stride > 1 and not self._tensor.is_inference() else 0
+        return version, local.reshape(-1)[::stride].clone()
+
+    def has_changed(self) -> bool:
+        version, elements = self._take()
+        return version != self._version or not same_values(elements, self._elements)
+
+
+def _with_twins(value: Any, depth: int) -> Any:
+    """Itself or, if it holds handles, a copy with twins of them, to which the pass owes no values."""
+    if type(value) is Handle:
+        return value.twin()
+    parts, build = _taken_apart(value) if depth else ([], list)
+    copies = [_with_twins(part, depth - 1) for part in parts]
+    return value if all(map(operator.is_, copies, parts)) else build(copies)
+
+
+def _taken_apart(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """What a closure, a partial or a container holds, and how to make one that holds something else."""
+    if type(value) is CellType and value != CellType():
+        return [value.cell_contents], lambda new: CellType(*new)
+    if type(value) is partial:
+        return [value.func, value.args, value.keywords], lambda new: partial(new[0], *new[1], **new[2])
+    if type(value) is FunctionType:
+        return [value.__defaults__, value.__kwdefaults__, value.__closure__], partial(_function, value)
+    leaves, structure = pytree.tree_flatten(value)
+    return [] if structure.is_leaf() else leaves, structure.unflatten
+
+
+def _function(function: FunctionType, parts: list[Any]) -> FunctionType:
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__, parts[0], parts[2])
+    copy.__kwdefaults__ = parts[1]
+    return copy

@@ -1,0 +1,88 @@
+"""A loop pairs a teacher's parameters with its student's by position, also under a pipeline that was asked for."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import shardplan
+from shardplan.runtime.training.teachers import has_separated_teacher
+from tests.ranks import on_ranks
+from tests.training.oracle import assert_gradients_match, recipe_plan, whole_tensors
+
+X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
+
+
+def encoder():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)) for _ in range(2)))
+
+
+class MeanTeacher(nn.Module):
+    def __init__(self, is_frozen):
+        super().__init__()
+        torch.manual_seed(0)
+        self.student = encoder()
+        self.teacher = copy.deepcopy(self.student).requires_grad_(not is_frozen)
+
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x + 1)
+        return (self.student(x) - target).square().mean()
+
+
+def in_place(teacher, student):
+    for old, new in zip(teacher, student, strict=False):
+        old.mul_(0.9).add_(new, alpha=0.1)
+
+
+def through_data(teacher, student):
+    for old, new in zip(teacher, student, strict=False):
+        old.data = old.data * 0.9 + new.data * 0.1
+
+
+def on_lists(teacher, student):
+    torch._foreach_lerp_(list(teacher), list(student), 0.1)
+
+
+def train(model, update):
+    optimizer = torch.optim.SGD([{"params": model.student.parameters()}], lr=0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(X).backward()
+        optimizer.step()
+        with torch.no_grad():
+            update(model.teacher.parameters(), model.student.parameters())
+    return model
+
+
+def follow(plan, is_frozen):
+    for update in (in_place, through_data, on_lists):
+        plain = train(MeanTeacher(is_frozen), update)
+        model = train(shardplan.parallelize(MeanTeacher(is_frozen), plan), update)
+        torch.testing.assert_close(whole_tensors(model), dict(plain.named_parameters()), msg=update.__name__)
+        assert_gradients_match(model, plain, label=update.__name__)
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_moving_average_across_stages_is_that_of_one_process(is_frozen):
+    plan = recipe_plan(shardplan.capture(MeanTeacher(is_frozen), (X,)), "pp=2", precision="fp32")
+    on_ranks(follow, 2, plan, is_frozen)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "keys", "is_apart", "expected"),
+    [
+        (encoder, encoder, "ab", True, True),
+        (encoder, lambda: nn.Sequential(encoder(), nn.Linear(6, 2)), "ab", True, True),
+        (encoder, encoder, "ab", False, False),
+        (encoder, encoder, "01", True, False),
+        (lambda: nn.Embedding(6, 6), lambda: nn.Linear(6, 6, bias=False), "ab", True, False),
+    ],
+    ids=["a copy", "with a predictor", "on one stage", "a frozen layer", "a frozen embedding"],
+)
+def test_other_frozen_parts_are_no_teachers(first, second, keys, is_apart, expected):
+    model = nn.ModuleDict({keys[0]: first(), keys[1]: second()})
+    learning = {name for name, _ in model.named_parameters() if name[0] == keys[1]}
+    holders = {name: (int(is_apart and name in learning),) for name, _ in model.named_parameters()}
+    assert has_separated_teacher(model, holders, learning) == expected
