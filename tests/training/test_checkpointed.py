@@ -243,6 +243,15 @@ def test_gradient_checkpointing_of_transformers_with_hooks_and_hidden_states():
     on_ranks(follow_transformers, 2, recipe_plan(graph, "shard=2", precision="fp32"))
 
 
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_a_read_of_values_under_a_checkpoint_makes_only_its_own_module_opaque(way):
+    model = Tagger()
+    model.reader = Applying(lambda x: x if x.isfinite().all() else -x)
+    in_the_middle(model, lambda x: way(lambda x: model.reader(x).tanh(), x))
+    opaque = shardplan.capture(model, (WORDS, WORDS.clone())).origin["opaque"]
+    assert list(opaque) == ["reader"] and "reads the values" in opaque["reader"]
+
+
 def test_a_capture_names_the_checkpoint():
     model = Tagger()
     model.norm = nn.BatchNorm1d(6)

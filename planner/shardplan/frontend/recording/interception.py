@@ -134,7 +134,7 @@ def _without_reentry(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     if (recorder := recording()) is None:
         return _WITHOUT_REENTRY(function, *args, **kwargs)
     if recorder.eager is None:
-        return iter([None])
+        return (nothing for nothing in [None])
     return _WITHOUT_REENTRY(partial(_now_or_in_backward, recorder, function), *args, **kwargs)
 
 
