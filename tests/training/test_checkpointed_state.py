@@ -117,6 +117,16 @@ def frozen_weight_written_by_the_loop(model, wrap):
 
 
 @case(is_refused=True)
+def row_that_one_rank_holds(model, wrap):
+    model.side.requires_grad_(False)
+
+    def between():
+        model.side.weight.data[1:] += 1
+
+    return partial(wrap, lambda x: (x + model.side.weight.sum(0)).sin()), between
+
+
+@case(is_refused=True)
 def array_written_by_the_loop(model, wrap):
     shift = np.ones(6, np.float32)
     return partial(wrap, lambda x: (x + torch.tensor(shift)).sin()), lambda: np.add(shift, 1, out=shift)
@@ -164,6 +174,14 @@ def counters_that_it_does_not_read(model, wrap):
         return x
 
     return middle, lambda: model(WORDS.flip(1), WORDS)
+
+
+@case(is_refused=False)
+def detached_teacher_moved_by_the_loop(model, wrap):
+    def teacher(x):
+        return (x + model.gain[0]).sin()
+
+    return lambda x: x * wrap(teacher, wrap(teacher, x)).detach(), lambda: model.gain.add_(1)
 
 
 @case(is_refused=False)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import shardplan
-from shardplan.runtime.training.teachers import has_separated_teacher
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, recipe_plan, whole_tensors
 
@@ -19,16 +18,18 @@ def encoder():
 
 
 class MeanTeacher(nn.Module):
+    """As in data2vec, the teacher is a copy of only a part of the student."""
+
     def __init__(self, is_frozen):
         super().__init__()
         torch.manual_seed(0)
-        self.student = encoder()
-        self.teacher = copy.deepcopy(self.student).requires_grad_(not is_frozen)
+        self.student = nn.ModuleDict({"stem": nn.Linear(6, 6), "blocks": encoder()})
+        self.teacher = copy.deepcopy(self.student.blocks).requires_grad_(not is_frozen)
 
     def forward(self, x):
         with torch.no_grad():
             target = self.teacher(x + 1)
-        return (self.student(x) - target).square().mean()
+        return (self.student.blocks(self.student.stem(x)) - target).square().mean()
 
 
 def in_place(teacher, student):
@@ -52,7 +53,7 @@ def train(model, update):
         model(X).backward()
         optimizer.step()
         with torch.no_grad():
-            update(model.teacher.parameters(), model.student.parameters())
+            update(model.teacher.parameters(), model.student.blocks.parameters())
     return model
 
 
@@ -68,21 +69,3 @@ def follow(plan, is_frozen):
 def test_a_moving_average_across_stages_is_that_of_one_process(is_frozen):
     plan = recipe_plan(shardplan.capture(MeanTeacher(is_frozen), (X,)), "pp=2", precision="fp32")
     on_ranks(follow, 2, plan, is_frozen)
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "keys", "is_apart", "expected"),
-    [
-        (encoder, encoder, "ab", True, True),
-        (encoder, lambda: nn.Sequential(encoder(), nn.Linear(6, 2)), "ab", True, True),
-        (encoder, encoder, "ab", False, False),
-        (encoder, encoder, "01", True, False),
-        (lambda: nn.Embedding(6, 6), lambda: nn.Linear(6, 6, bias=False), "ab", True, False),
-    ],
-    ids=["a copy", "with a predictor", "on one stage", "a frozen layer", "a frozen embedding"],
-)
-def test_other_frozen_parts_are_no_teachers(first, second, keys, is_apart, expected):
-    model = nn.ModuleDict({keys[0]: first(), keys[1]: second()})
-    learning = {name for name, _ in model.named_parameters() if name[0] == keys[1]}
-    holders = {name: (int(is_apart and name in learning),) for name, _ in model.named_parameters()}
-    assert has_separated_teacher(model, holders, learning) == expected

@@ -187,16 +187,25 @@ class Lowering:
 
     def _operator(self, target: OpOverload, named: dict[str, Any], fake: Any, attrs: dict[str, Any]) -> Any:
         inputs: list[Value | None] = []
+        lists: list[int] = []
         for argument in target._schema.arguments:
             value, kind = named.get(argument.name), str(argument.type)
             if argument.is_write and (inputs or not target._opname.endswith("_")):
                 raise self._refusal(f"{target} writes into an argument")
             if "Tensor" in kind and isinstance(value, list | tuple):
                 inputs += value
+                lists.append(len(value))
             elif "Tensor" in kind and isinstance(value, Value | None):
                 inputs.append(value)
             elif argument.name in named and argument.name not in _PLACEMENT:
                 attrs[argument.name] = self._attribute(value)
+        last = [
+            str(argument.type) for argument in target._schema.arguments if "Tensor" in str(argument.type)
+        ][-1:]
+        if len(lists) > 1 or (
+            lists and last == ["Optional[Tensor]"]
+        ):  # the count does not say where they end
+            attrs["list_sizes"] = tuple(lists)
         while inputs and inputs[-1] is None:
             inputs.pop()
         op = str(target).removesuffix(".default")

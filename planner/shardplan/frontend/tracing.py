@@ -202,7 +202,7 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
                         if isinstance(tensor, torch.nn.Parameter):
                             fake = torch.nn.Parameter(fake, tensor.requires_grad)
                     stand_ins.setdefault(id(tensor), fake)
-                stack.callback(table.update, real)
+                stack.enter_context(patch.dict(table))  # forward may also fill one that is None, or add one
                 table.update({name: stand_ins[id(tensor)] for name, tensor in real.items()})
         yield mode
 

@@ -84,7 +84,8 @@ def run_operator(node: Node, call: Call, operands: Operands, device: torch.devic
     if node.kind in _BY_SHAPE and "output" not in call.attrs:
         return _BY_SHAPE[node.kind](call, operands, device)
     attrs = {key: value for key, value in call.attrs.items() if key not in ("output", "rule", "flops")}
-    overload, slots = _overload(node.op, len(operands), frozenset(attrs))
+    lists = tuple(attrs.pop("list_sizes", ()))
+    overload, slots = _overload(node.op, len(operands), lists, frozenset(attrs))
     arguments = {
         name: operands[slot] if isinstance(slot, int | slice) else None for name, slot in slots.items()
     }
@@ -101,7 +102,9 @@ def run_operator(node: Node, call: Call, operands: Operands, device: torch.devic
 
 
 @cache
-def _overload(op: str, count: int, attrs: frozenset[str]) -> tuple[Any, dict[str, int | slice | None]]:
+def _overload(
+    op: str, count: int, lists: tuple[int, ...], attrs: frozenset[str]
+) -> tuple[Any, dict[str, int | slice | None]]:
     """The traced overload, and which operands go to which of its parameters.
 
     A graph written by hand may name none, and then gets the first that takes its arguments.
@@ -115,21 +118,23 @@ def _overload(op: str, count: int, attrs: frozenset[str]) -> tuple[Any, dict[str
         for choice in [*given, "default", *packet.overloads()]
         if choice in packet.overloads()
     ):
-        if (slots := _slots(overload, count, attrs)) is not None:
+        if (slots := _slots(overload, count, lists, attrs)) is not None:
             return overload, slots
     raise InputError(f"{op} does not take {count} tensors and the attributes {sorted(attrs)}.")
 
 
-def _slots(overload: OpOverload, count: int, attrs: frozenset[str]) -> dict[str, int | slice | None] | None:
+def _slots(
+    overload: OpOverload, count: int, lists: tuple[int, ...], attrs: frozenset[str]
+) -> dict[str, int | slice | None] | None:
     parameters = overload._schema.arguments
     if overload._schema.is_mutable or not attrs <= {parameter.name for parameter in parameters}:
         return None
     tensors = [p for p in parameters if "Tensor" in str(p.type) and p.name not in attrs]
     slots: dict[str, int | slice | None] = {}
-    taken = 0
+    taken, sizes = 0, list(lists)
     for index, parameter in enumerate(tensors):
         if "List" in str(parameter.type):
-            end = count - (len(tensors) - index - 1)
+            end = taken + sizes.pop(0) if sizes else count - (len(tensors) - index - 1)
             slots[parameter.name], taken = slice(taken, end), end
         elif taken < count:
             slots[parameter.name], taken = taken, taken + 1

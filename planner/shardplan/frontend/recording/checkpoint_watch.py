@@ -1,12 +1,12 @@
 """Watches what the checkpointed functions on a tape read, from their forward to their backward.
 
-torch recomputes them with the state that backward finds, and if that differs its gradient is that of no loss.
-A graph would give another, so such a backward is refused.
+torch recomputes them with the state that backward finds, while a graph differentiates what forward computed.
+Where those differ, the backward is refused.
 """
 
 import operator
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -18,9 +18,8 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError
 from shardplan.frontend.recording.eager import Obstacle, StoppedPass
 from shardplan.frontend.recording.handles import Handle
-from shardplan.frontend.recording.second_run import Mark, differentiable, moves_on, reachable, same_gradients
+from shardplan.frontend.recording.second_run import Mark, moves_on, reachable, same_gradients
 from shardplan.frontend.recording.snapshot import MAX_DEPTH, same_values
-from shardplan.frontend.recording.tape import Mode, Step
 from shardplan.frontend.tracing import model_line
 
 if TYPE_CHECKING:
@@ -29,22 +28,32 @@ if TYPE_CHECKING:
 SAMPLED_ELEMENTS = 4096
 
 
-@dataclass
 class _Call:
-    """One call to checkpoint."""
+    """One call to checkpoint, made just after it has run."""
 
-    run: Callable[[], Any]
-    steps: list[Step]
-    reads: set[int]
-    """The storages from outside that its gradients depend on."""
-    mode: Mode
-    generator: Tensor
-    modules: list[str]
-    line: str
-    is_suspect: bool = False
-    """Whether state that it can reach has changed."""
-    is_overwritten: bool = False
-    """Whether one of its `reads` has."""
+    def __init__(self, start: Mark) -> None:
+        recorder = start.recorder
+        self.run, self.steps, self.generator = start.run, start.steps(), start.generator
+        self.mode, self.modules, self.line = recorder.mode(), list(recorder.modules), model_line()
+        self._first, self._end, self._assigned = start.values, len(recorder.tape.steps), start.assigned
+        self.reads: set[int] = set()
+        """The storages from outside that its gradients depend on."""
+        self.is_suspect = self.is_overwritten = False
+        """Whether state that it can reach has changed, and whether one of its `reads` has."""
+
+    def note_writes(
+        self, recorder: "Recorder", trained: Sequence[int], last_writes: Mapping[int, int]
+    ) -> None:
+        """Of the rest of the pass. `last_writes` has a place on the tape for each storage that was written."""
+        tape, assigned = replace(recorder.tape, steps=self.steps), recorder.writes.assigned
+        entries = (self.steps[place].entry for place in tape.needed(trained, sizes=False))
+        read = {tape.storages[value] for entry in entries for value in entry.operands}
+        self.reads = {storage for storage in read if storage < self._first or storage in tape.sources}
+        sources = [source for source, value in assigned.items() if self._assigned.get(source) != value]
+        later = {storage for storage, place in last_writes.items() if place >= self._end}
+        later |= {self._assigned.get(source, source) for source in sources}
+        self.is_overwritten = not later.isdisjoint(self.reads)
+        self.is_suspect |= bool(sources or later & tape.sources.keys())
 
 
 class CheckpointWatch:
@@ -52,38 +61,29 @@ class CheckpointWatch:
 
     def __init__(self) -> None:
         self.calls: list[_Call] = []
-        self._starts: list[Mark] = []
+        """Those that a backward can reach."""
+        self._starts: dict[_Call, Mark] = {}
         self._outline: Hashable = None
         self._samples: list[_Sample] = []
 
     def add(self, start: Mark) -> None:
-        recorder, steps = start.recorder, start.steps()
-        tape = replace(recorder.tape, steps=steps)
-        if trained := [value for step in steps for value in differentiable(tape, step)]:
-            needed = tape.needed(trained, sizes=False)
-            read = {tape.storages[value] for place in needed for value in steps[place].entry.operands}
-            reads = {storage for storage in read if storage < start.values or storage in tape.sources}
-            place = list(recorder.modules), model_line()
-            self.calls.append(_Call(start.run, steps, reads, recorder.mode(), start.generator, *place))
-            self._starts.append(start)
+        self._starts[_Call(start)] = start
 
     def seal(self, recorder: "Recorder") -> None:
-        """Notes what the rest of the forward pass has changed, and lets go of the calls' handles."""
-        if not self._starts:
+        """Lets go of the calls' handles, and notes what the rest of the forward pass has changed."""
+        if not (calls := list(self._starts)):
             return
-        tape, assigned = recorder.tape, recorder.writes.assigned
-        written = {
-            tape.storages[value]: at for at, step in enumerate(tape.steps) for value in step.entry.writes
-        }
-        for call, start in zip(self.calls, self._starts, strict=True):
-            later = {storage for storage, at in written.items() if at >= start.place + len(call.steps)}
-            sources = [source for source, value in assigned.items() if start.assigned.get(source) != value]
-            later |= {start.assigned.get(source, source) for source in sources}
-            call.is_overwritten = not later.isdisjoint(call.reads)
-            call.is_suspect = bool(sources or later & tape.sources.keys()) or start.has_changed()
-            with recorder.paused():
+        with recorder.paused():
+            for call in calls:
                 call.run = _with_twins(call.run, MAX_DEPTH)
-        self._starts.clear()
+                call.is_suspect = self._starts.pop(call).has_changed()
+        tape = recorder.tape
+        reached = set(tape.differentiated(recorder.alive()))
+        last_writes = {tape.storages[v]: at for at, step in enumerate(tape.steps) for v in step.entry.writes}
+        for call in calls:
+            if trained := [value for step in call.steps for value in step.entry.results if value in reached]:
+                call.note_writes(recorder, trained, last_writes)
+                self.calls.append(call)
 
     @property
     def has_started(self) -> bool:
@@ -109,7 +109,7 @@ class CheckpointWatch:
         )
         for call in self.calls:
             if call.is_overwritten or not changed.isdisjoint(call.reads):
-                raise _refusal(call, "a tensor that it reads has been overwritten since")
+                raise _refusal(call, "a tensor")
         return [call for call in reversed(self.calls) if has_changed or call.is_suspect]
 
 
@@ -122,17 +122,17 @@ def refuse_other_gradient(recorder: "Recorder", call: _Call) -> None:
             is_same = not now.has_written() and same_gradients(recorder, call.steps, now.steps())
             is_same = is_same and not moves_on(now, call.generator, may_cache=False)
     except (Exception, StoppedPass) as error:  # the model's own code can raise anything
-        raise _refusal(call, "the state that it reads has changed since") from error
+        raise _refusal(call, "the state") from error
     finally:
         now.rewind()
     if not is_same:
-        raise _refusal(call, "the state that it reads has changed since")
+        raise _refusal(call, "the state")
 
 
-def _refusal(call: _Call, cause: str) -> InputError:
+def _refusal(call: _Call, what: str) -> InputError:
     return InputError(
-        f"{Obstacle(call.modules[-1], 'checkpoints a function', call.line)}, and {cause}. torch would recompute "
-        "something else in backward. Give the function such values as arguments, or change them after backward."
+        f"{Obstacle(call.modules[-1], 'checkpoints a function', call.line)}, and {what} that it reads has changed "
+        "before backward, which recomputes it. Give the function such values as arguments, or change them later."
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from shardplan.frontend.recording.snapshot import Snapshot
-from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Step, Tape
+from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Step
 from shardplan.frontend.recording.templates import decode
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class Mark:
         return bool(kwargs.get("training") or any(args[5:6]))  # as in `torch.batch_norm`
 
     def has_changed(self) -> bool:
+        """Whether anything in the state is another object."""
         with self.recorder.paused():
             return self._state.changed()
 
@@ -101,18 +102,13 @@ def moves_on(start: Mark, generator: torch.Tensor, *, may_cache: bool) -> bool:
     cached = [value for value in read if start.values <= value < middle.values]
     differs = (
         middle.has_written()
-        or middle.has_other_values()
-        or (bool(cached) and middle.has_changed())
-        or (bool(tape.depends_of(cached)) and not may_cache)
-        or not same_gradients(recorder, first, middle.steps())
+        or middle.has_other_values()  # a counter, or a list that grows
+        or (bool(cached) and middle.has_changed())  # a running sum
+        or (bool(tape.depends_of(cached)) and not may_cache)  # an activation that the next pass would find
+        or not same_gradients(recorder, first, middle.steps())  # a flag for the first call
     )
     middle.rewind()
     return differs
-
-
-def differentiable(tape: Tape, step: Step) -> list[int]:
-    """The values that it makes or changes, and that have a gradient."""
-    return [value for value in (*step.entry.results, *step.entry.writes) if tape.metas[value].requires_grad]
 
 
 def same_gradients(recorder: "Recorder", first: Sequence[Step], second: Sequence[Step]) -> bool:
@@ -148,7 +144,8 @@ class _ValueNumbering:
             made = (value for value in entry.results if value not in entry.operands)
             self._made |= {value: (number, slot) for slot, value in enumerate(made)}
             self._last_write |= {tape.storages[value]: number for value in entry.writes}
-            found += [number] if differentiable(tape, step) else []
+            if any(tape.metas[value].requires_grad for value in (*entry.results, *entry.writes)):
+                found.append(number)
         return found
 
     def _number(self, key: Hashable) -> int:

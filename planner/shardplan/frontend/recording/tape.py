@@ -1,6 +1,6 @@
 """The operators that one forward pass called, in order. Tensors are numbered values."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
@@ -110,6 +110,21 @@ class Tape:
                 for expression in entry.sizes if sizes else ():
                     with_values(expression, want)
         return places[::-1]
+
+    def differentiated(self, values: Iterable[int]) -> Iterator[int]:
+        """Last first: what the steps make or change that a gradient of these values goes through."""
+
+        def flowing(values: Iterable[int]) -> set[int]:
+            """A view's Meta does not show a gradient that was written to its memory later."""
+            storages = ((self.storages[value], self.metas[value].requires_grad) for value in values)
+            return {storage for storage, has_gradient in storages if has_gradient or storage in self.written}
+
+        reached = flowing(values)
+        for entry in (step.entry for step in reversed(self.steps)):
+            for made in (*entry.results, *entry.writes):
+                if self.metas[made].requires_grad and self.storages[made] in reached:
+                    yield made
+                    reached |= flowing(entry.operands)
 
     def evaluate(
         self,

@@ -69,17 +69,8 @@ class Writes:
 
     def overwriter(self, kept: Iterable[int]) -> str | None:
         """A module that changed what the backward of these values reads. Autograd then takes the new contents."""
-        if not self._overwritten:
-            return None
-        tape = self._tape
-        reached = {tape.storages[value] for value in kept if tape.metas[value].requires_grad}
-        for entry in (step.entry for step in reversed(tape.steps)):
-            for made in (*entry.results, *entry.writes):
-                if tape.metas[made].requires_grad and tape.storages[made] in reached:
-                    if made in self._overwritten:
-                        return self._overwritten[made]
-                    reached.update(tape.storages[value] for value in entry.operands)
-        return None
+        reached = self._tape.differentiated(kept) if self._overwritten else ()
+        return next((self._overwritten[made] for made in reached if made in self._overwritten), None)
 
     def note(
         self, name: str, operands: Sequence[int], found: Inferred, depends: int, module: str

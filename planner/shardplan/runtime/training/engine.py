@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from shardplan.runtime.training.outputs import Result
 from shardplan.runtime.training.pipeline import Load, Pipeline
 from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.runtime.training.totals import step_totals
+from shardplan.runtime.training.upstream import read_in_backward
 from shardplan.strategies.pooling import pooling
 
 
@@ -139,4 +140,7 @@ class Engine:
         strategy = routes.assignment.strategy(index)
         stage = self._pipeline.stage_of(name) if self._pipeline else None
         shape, paths = routes.prices.call(index).shape, routes.prices.paths(index)
-        return Result(local, shape, strategy.output, strategy.output_gradient, paths, self.groups, stage)
+        reads = partial(read_in_backward, self.program, routes.setting.recomputed, name)
+        return Result(
+            local, shape, strategy.output, strategy.output_gradient, paths, self.groups, stage, reads
+        )

@@ -1,6 +1,7 @@
 """After a planned pass: gives the model's Python the values that it holds handles for, and makes its writes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def after_pass(
         if value in leaves:
             as_whole(tensor)
         if tensor.grad_fn:
-            tensor.grad_fn.register_prehook(before_backward)
+            tensor.grad_fn.register_prehook(partial(before_backward, result.backward_reads))
             if value in inner:
                 mark_read_inside(tensor)
     _write(recorder, owed, values, shards)

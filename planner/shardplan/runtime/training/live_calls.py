@@ -45,7 +45,7 @@ from shardplan.runtime.training.padding import is_padded_on_the_right, needs_no_
 from shardplan.runtime.training.randomness import seeded
 from shardplan.runtime.training.shards import Shards
 from shardplan.runtime.training.source_copies import sources_to_copy
-from shardplan.runtime.training.together import gathered
+from shardplan.runtime.training.together import gathered, raise_together
 from shardplan.runtime.training.variants import Purpose, Variants
 from shardplan.runtime.training.whole_weights import WholeWeights
 
@@ -290,8 +290,13 @@ class LiveCalls:
 
     def _check_checkpoints(self, recorder: Recorder) -> None:
         if recorder.checkpoints.calls:
-            with self._shards.absent.listed():
-                check_checkpoints(recorder, self.opaque)
+            refusal = None
+            try:
+                with self._shards.absent.listed():
+                    check_checkpoints(recorder, self.opaque)
+            except InputError as error:  # a rank sees only its own shards change
+                refusal = error
+            raise_together(refusal, self._device)
 
     def _eager(self, call: Call, recorder: Recorder, result: Any, obstacle: Obstacle) -> Any:
         self.engine, loss = None, loss_of(result)

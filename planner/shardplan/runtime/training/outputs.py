@@ -1,6 +1,6 @@
 """What a parallelized model returns: tensors that act as whole ones on every rank, and carry their gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,8 +35,10 @@ class Result:
     gradient_layout: Layout
     paths: PathTable
     groups: Groups
-    stage: int | None = None
+    stage: int | None
     """The one that has it, unless all do."""
+    backward_reads: Callable[[], Set[str]]
+    """The nodes whose values a backward from it needs."""
 
     @property
     def is_whole(self) -> bool:

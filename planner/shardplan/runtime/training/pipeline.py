@@ -28,6 +28,7 @@ from shardplan.runtime.training.saving import keeps_graph
 from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.runtime.training.together import raise_together
 from shardplan.runtime.training.trips import Trip
+from shardplan.runtime.training.upstream import differentiated
 from shardplan.strategies.chunks import Chunk
 
 
@@ -128,23 +129,31 @@ class Pipeline:
         results, program = self._results(trips, names, load.routes), self._program
         flowing = [name for name in names if program.facts[program.index[name]].needs_gradient]
 
-        def backward(gradients: Sequence[Tensor | None], *, retain: bool) -> None:
+        spent: set[str] = set()
+        """The activations whose saved tensors plain autograd would have freed."""
+
+        def backward(gradients: Sequence[Tensor | None]) -> None:
+            seeds = {name: seed for name, seed in zip(flowing, gradients, strict=True) if seed is not None}
             reached.clear()
-            reached.update(
-                self._upstream([n for n, g in zip(flowing, gradients, strict=True) if g is not None])
-            )
-            for number, trip in trips.items():
-                trip.retains, trip.seeds = (
-                    retain,
-                    {
-                        self._chunks[number].index[name]: gradient
-                        for name, gradient in zip(flowing, gradients, strict=True)
-                        if gradient is not None and self._maker(name) == number
-                    },
+            reached.update(differentiated(program, seeds))
+            if not spent.isdisjoint(reached):
+                raise InputError(
+                    "This pass has been differentiated already. Give its first backward retain_graph=True."
                 )
+            spent.update(
+                () if keeps_graph() else (n for n in reached if not program.facts[program.index[n]].is_weight)
+            )
+            others = (differentiated(program, [name]) for name in flowing if name not in spent)
+            retain = keeps_graph() or any(map(spent.isdisjoint, others))  # such as a probe's loss
+            for number, trip in trips.items():
+                chunk, trip.retains = self._chunks[number], retain
+                trip.seeds = {chunk.index[n]: seed for n, seed in seeds.items() if self._maker(n) == number}
+                trip.idle = {i for i in chunk.sent if program.nodes[chunk.whole[i]].name not in reached}
             self._walk(trips, backward=True)
             finish()
             state.done()
+            if not retain:
+                trips.clear()
 
         if flowing and torch.is_grad_enabled():
             tied = apply(
@@ -152,15 +161,6 @@ class Pipeline:
             )
             results.update(zip(flowing, tied, strict=True))
         return results
-
-    def _upstream(self, names: Sequence[str]) -> set[str]:
-        """The nodes that get a gradient from these."""
-        program = self._program
-        found = {program.index[name] for name in names}
-        for index in reversed(program.operators):
-            if index in found and program.facts[index].needs_gradient:
-                found.update(program.sources[index])
-        return {program.nodes[index].name for index in found}
 
     def _maker(self, name: str) -> int:
         return next(number for number, chunk in enumerate(self._chunks) if _makes(chunk, name))
@@ -319,11 +319,5 @@ class _Return(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         refuse_partial_backward()
-        if (go_back := context.go_back) is None:
-            raise InputError(
-                "This pass has been differentiated already. Give its first backward retain_graph=True."
-            )
-        retain = keeps_graph()
-        context.go_back = go_back if retain else None
-        go_back(gradients, retain=retain)
+        context.go_back(gradients)
         return (None,) * (2 + len(gradients))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -29,7 +29,6 @@ from shardplan.runtime.training.origins import Origins
 from shardplan.runtime.training.parameter_hooks import DelayedHooks, accumulate_gradient
 from shardplan.runtime.training.sharded_parameter import shard
 from shardplan.runtime.training.staged_tensors import Holders, Staged
-from shardplan.runtime.training.teachers import has_separated_teacher
 from shardplan.runtime.training.weight_files import Weights
 from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
@@ -57,11 +56,12 @@ class Shards:
         self.old_views = OldViews(self.parameters)
 
     def _must_show_all(self) -> bool:
+        """A parameter that gets no gradient may be a teacher's, which the loop pairs with one of another stage."""
         workload = self._reading.routes().setting.workload
         program = workload.program
         learning = {program.nodes[i].name for i in program.parameters if program.facts[i].needs_gradient}
-        learning = {name for name in learning & self.parameters.keys() if self._is_trained(name)}
-        return not needs_pipeline(workload) or has_separated_teacher(self._model, self.holders, learning)
+        all_learn = all(name in learning and self._is_trained(name) for name in self.parameters)
+        return not (needs_pipeline(workload) and all_learn)
 
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
         """One that the plan has not seen is split as most others are over the batch's axes."""
@@ -195,12 +195,13 @@ class Shards:
         sharded = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
-    def backward_check(self) -> Callable[[Any], None]:
-        """What to call whenever a backward reaches an output of the pass that has just run."""
+    def backward_check(self) -> Callable[[Callable[[], Set[str]], Any], None]:
+        """What to call whenever a backward reaches an output of the pass that has just run, with what it `reads`."""
         versions = {name: p._version for name, p in self.parameters.items() if p.requires_grad}
 
-        def check(gradients: Any) -> None:
-            if name := next((n for n, then in versions.items() if self.parameters[n]._version != then), None):
+        def check(reads: Callable[[], Set[str]], gradients: Any) -> None:
+            changed = {name for name, then in versions.items() if self.parameters[name]._version != then}
+            if name := min(changed and changed & reads(), default=None):
                 raise InputError(
                     f"'{name}' was modified in place between this forward pass and its backward."
                 )

@@ -28,6 +28,8 @@ class Trip:
         """Of the sent nodes."""
         self.seeds: dict[int, Tensor] | None = None
         """The gradients of the wanted nodes. Without these, backward starts from the loss."""
+        self.idle: set[int] = set()
+        """The sent nodes that backward does not reach. They get zeros, from which nothing follows."""
         self.retains = False
         """Whether another backward may follow."""
         self.results: dict[int, Tensor] = {}
@@ -73,7 +75,11 @@ class Trip:
         if seeds is None and self._chunk.is_last:
             pairs = [(loss, torch.ones_like(loss)) for loss in self._sent.values()]
         else:
-            pairs = [(self._sent[index], gradient) for index, gradient in self.gradients.items()]
+            pairs = [
+                (self._sent[index], gradient)
+                for index, gradient in self.gradients.items()
+                if index not in self.idle
+            ]
             pairs += [(self._made[index], gradient) for index, gradient in (seeds or {}).items()]
         if not self.retains:
             self._forget()

@@ -1,0 +1,123 @@
+"""Loops with two losses and two optimizers, and layers with state, beside plain PyTorch."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import shardplan
+from tests.ranks import on_ranks
+from tests.training.oracle import assert_gradients_match, recipe_plan, whole_tensors
+
+X = torch.randn(4, 5, 6, generator=torch.Generator().manual_seed(0))
+
+
+class Block(nn.Module):
+    """It has a probe of its own, and a table that it makes when first called."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.probe = nn.Linear(6, 8), nn.Linear(8, 6), nn.Linear(6, 2)
+        self.register_buffer("table", None, persistent=False)
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(x.shape[1]).cos()[:, None]
+        x = self.down(self.up(x * self.table).tanh())
+        return x, self.probe(x.detach()).square().mean()
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.critic = nn.ModuleList(Block() for _ in range(2)), nn.Linear(6, 1)
+        self.recurrent = nn.LSTM(6, 3, num_layers=2, bidirectional=True, batch_first=True)
+
+    def body(self, x):
+        x, first = self.layers[0](self.recurrent(x)[0])
+        x, second = self.layers[1](x)
+        return x, first + second
+
+    def forward(self, x, part="all"):
+        if part == "critic":
+            return self.critic(x).sin().mean()
+        hidden, probes = self.body(x)
+        if part == "twice":
+            return hidden.square().mean(), self.body(x + 1)[0].square().mean()
+        return hidden if part == "generator" else (self.critic(hidden).square().mean() + 0 * probes, probes)
+
+
+def optimizers(model, word):
+    named = list(model.named_parameters())
+    return [
+        torch.optim.SGD([{"params": [p for n, p in named if (word in n) == own]}], 0.1)
+        for own in (False, True)
+    ]
+
+
+def adversarial(model):
+    generator, critic = optimizers(model, "critic")
+    fake = model(X, "generator")
+    (model(X, "critic") - model(fake.detach(), "critic")).backward()
+    critic.step()
+    model(fake, "critic").backward()
+    generator.step()
+
+
+def two_branches(model):
+    for loss in model(X, "twice"):
+        loss.backward()
+
+
+def follow(plan):
+    warnings.simplefilter("ignore")
+    for loop in (adversarial, two_branches):
+        plain, model = Network(), shardplan.parallelize(Network(), plan)
+        for _ in range(2):
+            loop(plain), loop(model)
+        assert_gradients_match(model, plain, label=loop.__name__)
+    loss, _ = model(X)
+    assert model._runner.live.engine is not None
+    loss.backward()
+    with pytest.raises((shardplan.InputError, RuntimeError), match="retain_graph=True"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("recipe", ["shard=2", "pp=2"])
+def test_adversarial_steps_and_separate_backwards(recipe):
+    on_ranks(follow, 2, recipe_plan(shardplan.capture(Network(), (X,)), recipe, precision="fp32"))
+
+
+class Probed(Network):
+    def forward(self, x):
+        hidden, probes = self.body(x)
+        return self.critic(hidden).square().mean(), probes
+
+
+def probe_after_a_step(model):
+    trunk, probe = optimizers(model, "probe")
+    loss, probes = model(X)
+    loss.backward()
+    trunk.step()
+    probes.backward()
+    probe.step()
+
+
+def follow_probe(plan, recompute):
+    plain, model = Probed(), shardplan.parallelize(Probed(), plan)
+    if recompute == "full":  # the probes' inputs would be made again, from the new weights
+        with pytest.raises(shardplan.InputError, match="modified in place"):
+            probe_after_a_step(model)
+        return
+    probe_after_a_step(plain), probe_after_a_step(model)
+    torch.testing.assert_close(whole_tensors(model), dict(plain.named_parameters()))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "recompute"), [("shard=2", "none"), ("pp=2", "none"), ("shard=2", "full")]
+)
+def test_a_step_between_two_backwards_is_refused_only_if_the_second_needs_its_weights(recipe, recompute):
+    plan = recipe_plan(shardplan.capture(Probed(), (X,)), recipe, precision="fp32", recompute=recompute)
+    on_ranks(follow_probe, 2, plan, recompute)
