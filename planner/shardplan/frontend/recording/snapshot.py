@@ -5,7 +5,7 @@ import pickle
 import random
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -22,6 +22,7 @@ MAX_ITEMS = 1000
 MAX_ELEMENTS = 1 << 22
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_TABLES = frozenset({dict, OrderedDict, set})
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "transformers", "peft", "shardplan", "pytest"}
 _CLOSED = frozenset({"torch", "logging", "threading", "shardplan", "pytest", "_pytest", "unittest"})
 _MISSING = object()
@@ -79,6 +80,9 @@ class Snapshot:
         self._slots: list[_Slot] = []
         self._marks: list[Hashable] = []
         self._data: list[Tensor | np.ndarray] = []
+        self._empty: list[Any] = []
+        """Most containers are a module's tables with no hooks, so these share one slot."""
+        self._keep(functools.partial(_filled, self._empty), functools.partial(_fill_only, self._empty))
         for root in roots:
             self._visit(root, 0)
         if contents:
@@ -130,6 +134,10 @@ class Snapshot:
         if id(value) in self._seen or depth > MAX_DEPTH:
             return
         self._seen.add(id(value))
+        if kind in _TABLES and not value:
+            self._marks.append(kind)
+            self._empty.append(value)
+            return
         if kind is Tensor:
             self.tensors.append(value)
         if issubclass(kind, Tensor | np.ndarray):
@@ -247,6 +255,17 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool(
         ((first == second) | (first != first) & (second != second)).all()
     )
+
+
+def _filled(tables: list[Any]) -> list[Any]:
+    return [(table, table.copy()) for table in filter(None, tables)]
+
+
+def _fill_only(tables: list[Any], filled: list[Any]) -> None:
+    for table in tables:
+        table.clear()
+    for table, contents in filled:
+        table.update(contents)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
