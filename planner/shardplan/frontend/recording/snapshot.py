@@ -135,7 +135,7 @@ class Snapshot:
             return
         self._seen.add(id(value))
         if kind in _TABLES and not value:
-            self._marks.append(kind)
+            self._marks.append(cast(Hashable, kind))
             self._empty.append(value)
             return
         if kind is Tensor:
