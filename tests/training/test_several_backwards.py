@@ -1,6 +1,9 @@
 """Loops with two losses and two optimizers, and layers with state, beside plain PyTorch."""
 
+import gc
+import io
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from torch import nn
 
 import shardplan
 from tests.ranks import on_ranks
-from tests.training.oracle import assert_gradients_match, recipe_plan, whole_tensors
+from tests.training.oracle import assert_gradients_match, recipe_plan, unasked, whole_tensors
 
 X = torch.randn(4, 5, 6, generator=torch.Generator().manual_seed(0))
 
@@ -121,3 +124,93 @@ def follow_probe(plan, recompute):
 def test_a_step_between_two_backwards_is_refused_only_if_the_second_needs_its_weights(recipe, recompute):
     plan = recipe_plan(shardplan.capture(Probed(), (X,)), recipe, precision="fp32", recompute=recompute)
     on_ranks(follow_probe, 2, plan, recompute)
+
+
+def fused_step(model):
+    torch.optim.Adam(model.parameters(), fused=True).step()
+
+
+def clamp_data(model):
+    model.layers[0].up.weight.data.clamp_(-0.01, 0.01)
+
+
+def assign_data(model):
+    model.layers[0].up.weight.data = model.layers[0].up.weight.data * 0.5
+
+
+def follow_hidden_writes(plan):
+    for write in (fused_step, clamp_data, assign_data):
+        model = shardplan.parallelize(Probed(), plan)
+        model(X)[0].backward()
+        loss, _ = model(X)
+        write(model)
+        with pytest.raises(shardplan.InputError, match="modified in place"):
+            loss.backward()
+    plain, model = Probed(), shardplan.parallelize(Probed(), plan)
+    for each in (plain, model):
+        clamp_data(each)
+        loss, _ = each(X)
+        clamp_data(each)  # which changes nothing now
+        loss.backward()
+    assert_gradients_match(model, plain)
+
+
+def test_a_write_that_autograd_does_not_count_is_noticed_before_backward():
+    plan = recipe_plan(shardplan.capture(Probed(), (X,)), "shard=2", precision="fp32")
+    on_ranks(follow_hidden_writes, 2, plan)
+
+
+class Scaled(Probed):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        scale = self.scale.exp()
+        loss, probes = super().forward(x)
+        return loss * scale, probes, scale
+
+
+def keep_losses(plan):
+    model, total, batches = shardplan.parallelize(Scaled(), plan), 0, []
+    for _ in range(3):
+        batch = X.clone()
+        batches.append(weakref.ref(batch.untyped_storage()))
+        loss, probes, scale = model(batch)
+        loss.backward()
+        total = total + loss + scale
+    del batch, probes
+    gc.collect()
+    assert total.requires_grad
+    assert [batch() for batch in batches[1:]] == [None, None]
+
+
+@pytest.mark.parametrize("recipe", ["shard=2", "pp=2"])
+def test_a_kept_loss_does_not_keep_its_pass(recipe):
+    on_ranks(keep_losses, 2, recipe_plan(shardplan.capture(Scaled(), (X,)), recipe, precision="fp32"))
+
+
+def resume(model):
+    optimizer, file = torch.optim.AdamW(model.parameters(), lr=0.01), io.BytesIO()
+    for step in range(4):
+        optimizer.zero_grad()
+        sum(model(X)).backward()
+        optimizer.step()
+        if step == 0:
+            torch.save([model.state_dict(), optimizer.state_dict()], file)
+        if step == 2:
+            weights, state = torch.load(io.BytesIO(file.getvalue()))
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+    return model
+
+
+def follow_resume(plan):
+    model = resume(shardplan.parallelize(Probed(), plan))
+    wanted = dict(resume(Probed()).named_parameters())
+    torch.testing.assert_close(whole_tensors(model), wanted, atol=1e-4, rtol=0)
+
+
+def test_each_rank_resumes_from_its_own_torch_save_under_an_unasked_pipeline():
+    plan = recipe_plan(shardplan.capture(Probed(), (X,)), "pp=2", precision="fp32")
+    on_ranks(follow_resume, 2, unasked(plan))

@@ -69,3 +69,46 @@ def follow(plan, is_frozen):
 def test_a_moving_average_across_stages_is_that_of_one_process(is_frozen):
     plan = recipe_plan(shardplan.capture(MeanTeacher(is_frozen), (X,)), "pp=2", precision="fp32")
     on_ranks(follow, 2, plan, is_frozen)
+
+
+class Student(nn.Module):
+    def __init__(self, frozen):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.blocks = nn.Linear(6, 6, bias=frozen == "alike"), encoder()
+        self.head, self.norm = nn.Linear(6, 3), nn.BatchNorm1d(3)
+        self.head.requires_grad_(frozen == "nothing")
+        self.stem.requires_grad_(frozen != "alike")
+        self.norm.requires_grad_(frozen == "nothing")
+
+    def forward(self, x):
+        return self.norm(self.head(self.blocks(self.stem(x)))).sin().mean()
+
+
+def average(model, copied):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(X).backward()
+        optimizer.step()
+        with torch.no_grad():
+            in_place(copied.parameters(), model.parameters())
+    return copied
+
+
+def follow_copy(plan, frozen):
+    plain = average(Student(frozen), Student(frozen).requires_grad_(False))
+    model, copied = (
+        shardplan.parallelize(each, plan) for each in (Student(frozen), Student(frozen).requires_grad_(False))
+    )
+    torch.testing.assert_close(whole_tensors(average(model, copied)), dict(plain.named_parameters()))
+    assert (len(list(model.parameters())) == len(list(plain.parameters()))) == (frozen == "alike")
+    if frozen == "alike":  # only one stage could update the statistics
+        with pytest.raises(shardplan.InputError, match="Call the model itself"):
+            model.norm(X[:, :3])
+
+
+@pytest.mark.parametrize("frozen", ["nothing", "unlike", "alike"])
+def test_a_frozen_copy_under_the_same_plan_lists_what_the_model_does(frozen):
+    plan = recipe_plan(shardplan.capture(Student(frozen), (X,)), "pp=2", precision="fp32")
+    on_ranks(follow_copy, 2, plan, frozen)

@@ -199,12 +199,9 @@ class Lowering:
                 inputs.append(value)
             elif argument.name in named and argument.name not in _PLACEMENT:
                 attrs[argument.name] = self._attribute(value)
-        last = [
-            str(argument.type) for argument in target._schema.arguments if "Tensor" in str(argument.type)
-        ][-1:]
-        if len(lists) > 1 or (
-            lists and last == ["Optional[Tensor]"]
-        ):  # the count does not say where they end
+        kinds = [kind for argument in target._schema.arguments if "Tensor" in (kind := str(argument.type))]
+        # The number of inputs does not say where these lists end.
+        if len(lists) > 1 or (lists and kinds[-1] == "Optional[Tensor]"):
             attrs["list_sizes"] = tuple(lists)
         while inputs and inputs[-1] is None:
             inputs.pop()

@@ -66,7 +66,7 @@ class Seams:
     def obstacle(self) -> str | None:
         """Why there is no place to cut."""
         if len(self.structure.blocks) < 2:
-            return "it does not have two or more numbered or repeated layers with weights"
+            return "it does not have two or more numbered or repeated layers with weights and three or more operators"
         program = self.program
         for target, name in program.graph.updates.items():
             touching = [reader for reader, _ in program.readers[program.index[target]]]

@@ -35,6 +35,12 @@ def checksum(shard: Tensor, starts: Sequence[int], dtype: torch.dtype) -> int:
     return total([int(bits)])
 
 
+def shard_checksum(parameter: Tensor) -> int:
+    """Of what this rank holds, to tell whether that changes."""
+    local = getattr(parameter, "_local_tensor", None)
+    return 0 if local is None or local.is_meta else checksum(local.detach(), [0] * local.dim(), local.dtype)
+
+
 def total(checksums: Iterable[int]) -> int:
     return sum(checksums) % 2**64
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.errors import InputError
-from shardplan.runtime.training.checksums import checksum
+from shardplan.runtime.training.checksums import shard_checksum
 
 
 class OldViewError(InputError):
@@ -28,21 +28,15 @@ class OldViews:
 
     def add(self, name: str, memory: Any) -> None:
         """The storage of a view that a call has left in Python's hands."""
-        self._copies[memory] = name, self._checksum(name)
+        self._copies[memory] = name, shard_checksum(self._parameters[name])
 
     def refuse(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._copies else ():
             if type(tensor) is Tensor and not tensor.is_sparse and tensor.untyped_storage() in self._copies:
                 name, then = self._copies[tensor.untyped_storage()]
-                if then != self._checksum(name):
+                if then != shard_checksum(self._parameters[name]):
                     when = "before parallelize" if then is None else "in an earlier call"
                     raise OldViewError(
                         f"The model reads a view of '{name}' that was made {when}, and so no longer follows it. "
                         "Make the view in each forward, or clone it."
                     )
-
-    def _checksum(self, name: str) -> int:
-        local = getattr(self._parameters[name], "_local_tensor", None)
-        return (
-            0 if local is None or local.is_meta else checksum(local.detach(), [0] * local.dim(), local.dtype)
-        )

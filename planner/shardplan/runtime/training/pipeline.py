@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,16 +18,13 @@ from shardplan.resharding import shard_shape
 from shardplan.runtime.groups import Collective, Groups
 from shardplan.runtime.interpreter import torch_dtype
 from shardplan.runtime.training.batches import Part
-from shardplan.runtime.training.edges import apply
 from shardplan.runtime.training.executor import Observer, Pass
 from shardplan.runtime.training.feeding import Feeder, State, is_statistic
-from shardplan.runtime.training.outputs import refuse_partial_backward
 from shardplan.runtime.training.parameters import StepState, gather_for_step, reduce_for_step
-from shardplan.runtime.training.saving import keeps_graph
+from shardplan.runtime.training.pipeline_backward import with_backward
 from shardplan.runtime.training.schedule import Schedule, Totals
 from shardplan.runtime.training.together import raise_together
 from shardplan.runtime.training.trips import Trip
-from shardplan.runtime.training.upstream import differentiated
 from shardplan.strategies.chunks import Chunk
 
 
@@ -129,22 +125,9 @@ class Pipeline:
         results, program = self._results(trips, names, load.routes), self._program
         flowing = [name for name in names if program.facts[program.index[name]].needs_gradient]
 
-        spent: set[str] = set()
-        """The activations whose saved tensors plain autograd would have freed."""
-
-        def backward(gradients: Sequence[Tensor | None]) -> None:
-            seeds = {name: seed for name, seed in zip(flowing, gradients, strict=True) if seed is not None}
+        def backward(seeds: Mapping[str, Tensor], upstream: set[str], retain: bool) -> None:
             reached.clear()
-            reached.update(differentiated(program, seeds))
-            if not spent.isdisjoint(reached):
-                raise InputError(
-                    "This pass has been differentiated already. Give its first backward retain_graph=True."
-                )
-            spent.update(
-                () if keeps_graph() else (n for n in reached if not program.facts[program.index[n]].is_weight)
-            )
-            others = (differentiated(program, [name]) for name in flowing if name not in spent)
-            retain = keeps_graph() or any(map(spent.isdisjoint, others))  # such as a probe's loss
+            reached.update(upstream)
             for number, trip in trips.items():
                 chunk, trip.retains = self._chunks[number], retain
                 trip.seeds = {chunk.index[n]: seed for n, seed in seeds.items() if self._maker(n) == number}
@@ -152,14 +135,9 @@ class Pipeline:
             self._walk(trips, backward=True)
             finish()
             state.done()
-            if not retain:
-                trips.clear()
 
         if flowing and torch.is_grad_enabled():
-            tied = apply(
-                _Return, torch.empty(0, requires_grad=True), backward, *(results[n] for n in flowing)
-            )
-            results.update(zip(flowing, tied, strict=True))
+            results.update(with_backward(program, {name: results[name] for name in flowing}, backward))
         return results
 
     def _maker(self, name: str) -> int:
@@ -303,21 +281,3 @@ class _Turns:
     def end(self) -> None:
         if self._goes_on:
             raise_together(self._error, self._device)
-
-
-class _Return(torch.autograd.Function):
-    """The outputs on every stage, whose backward is the pass's way back through all of them."""
-
-    @staticmethod
-    def forward(
-        context: Any, anchor: Tensor, backward: Callable[..., None], *results: Tensor
-    ) -> tuple[Tensor, ...]:
-        context.go_back = backward
-        context.set_materialize_grads(False)
-        return tuple(result.detach() for result in results)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        refuse_partial_backward()
-        context.go_back(gradients)
-        return (None,) * (2 + len(gradients))

@@ -6,7 +6,7 @@ Python cannot turn an object into a DTensor, so it becomes a tensor that holds o
 from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.training.outputs import as_whole
-from shardplan.runtime.training.staged_tensors import Holders, Staged, is_staged
+from shardplan.runtime.training.staged_tensors import Elsewhere, Holders, Staged, is_staged
+from shardplan.runtime.training.weight_watch import before_data_access
 
 
 class ShardedParameter(Tensor):
@@ -43,6 +44,8 @@ class ShardedParameter(Tensor):
 
     @property
     def data(self) -> Any:
+        if not recording():
+            before_data_access(self)
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
@@ -52,9 +55,9 @@ class ShardedParameter(Tensor):
         elif value is not self:
             if value.shape != self.shape:
                 raise InputError("A parameter cannot change its shape after parallelize. Do that before.")
-            new: Any = like(
-                self, value.detach().to(self.dtype)
-            )  # whoever holds the old `data` keeps its values
+            before_data_access(self)
+            # Whoever holds the old `data` keeps its values.
+            new: Any = like(self, value.detach().to(self.dtype))
             self._sharded = (new._sharded if is_staged(new) else new).detach().contiguous()
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
@@ -72,6 +75,10 @@ class ShardedParameter(Tensor):
 
 class StagedParameter(Staged, ShardedParameter):  # type: ignore[misc]
     __class__ = vars(ShardedParameter)["__class__"]
+
+
+def _is_sharded(parameter: object) -> bool:
+    return issubclass(type(parameter), ShardedParameter)
 
 
 def _inner(value: Any) -> Any:
@@ -135,27 +142,35 @@ def _on_whole_gradient(hook: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
 
 
 def shard_state(optimizer: torch.optim.Optimizer) -> None:
-    """Some have state from before `parallelize`, as Adagrad does from its constructor."""
+    """Some have state from before `parallelize`, as Adagrad does from its constructor, or from `torch.load`."""
+    parameter: Any
     for parameter, state in (
         list(optimizer.state.items()) if isinstance(optimizer, torch.optim.Optimizer) else ()
     ):
         if parameter.is_meta:  # another stage's
             del optimizer.state[parameter]
-        for key, value in state.items() if issubclass(type(parameter), ShardedParameter) else ():
+        for key, value in state.items() if _is_sharded(parameter) else ():
             if type(value) is Tensor and value.shape == parameter.shape and key != "step":
                 state[key] = like(parameter, value.to(parameter.dtype))
+            elif is_staged(parameter) and type(value) in (DTensor, Elsewhere):
+                state[key] = Staged.loaded(value, parameter._holders)
 
 
 @cache
 def _teach_optimizers() -> None:
-    seen: WeakSet[torch.optim.Optimizer] = WeakSet()
+    seen: WeakKeyDictionary[torch.optim.Optimizer, object] = WeakKeyDictionary()
+    """With its state, which `load_state_dict` replaces."""
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer not in seen and any(
-            issubclass(type(parameter), ShardedParameter) for parameter in optimizer.state
-        ):
+        if seen.get(optimizer) is not optimizer.state and any(map(_is_sharded, optimizer.state)):
             shard_state(optimizer)
-            seen.add(optimizer)
+            seen[optimizer] = optimizer.state
+
+    def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        """A fused step, or one through `.data`, does not count as a write, so a later backward would not see it."""
+        given = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        torch.autograd.graph.increment_version([p for p in given if _is_sharded(p) and p.grad is not None])
 
     optimizers.register_optimizer_step_pre_hook(before_step)
+    optimizers.register_optimizer_step_post_hook(after_step)
     optimizers._foreach_supported_types += [ShardedParameter, StagedParameter]

@@ -30,6 +30,7 @@ from shardplan.runtime.training.parameter_hooks import DelayedHooks, accumulate_
 from shardplan.runtime.training.sharded_parameter import shard
 from shardplan.runtime.training.staged_tensors import Holders, Staged
 from shardplan.runtime.training.weight_files import Weights
+from shardplan.runtime.training.weight_watch import WeightWatch
 from shardplan.search.pipelines import needs_pipeline
 from shardplan.strategies.storage import Storage
 
@@ -56,12 +57,16 @@ class Shards:
         self.old_views = OldViews(self.parameters)
 
     def _must_show_all(self) -> bool:
-        """A parameter that gets no gradient may be a teacher's, which the loop pairs with one of another stage."""
+        """A parameter that gets no gradient may be a teacher's, which the loop pairs with one of another stage.
+
+        The plan says which those are, so that a frozen copy of the model lists what the model does.
+        """
         workload = self._reading.routes().setting.workload
         program = workload.program
         learning = {program.nodes[i].name for i in program.parameters if program.facts[i].needs_gradient}
-        all_learn = all(name in learning and self._is_trained(name) for name in self.parameters)
-        return not (needs_pipeline(workload) and all_learn)
+        students = {p.shape for name, p in self.parameters.items() if name in learning}
+        teachers = {p.shape for name, p in self.parameters.items() if name not in learning}
+        return not needs_pipeline(workload) or not teachers.isdisjoint(students)
 
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
         """One that the plan has not seen is split as most others are over the batch's axes."""
@@ -197,14 +202,10 @@ class Shards:
 
     def backward_check(self) -> Callable[[Callable[[], Set[str]], Any], None]:
         """What to call whenever a backward reaches an output of the pass that has just run, with what it `reads`."""
-        versions = {name: p._version for name, p in self.parameters.items() if p.requires_grad}
+        watch = WeightWatch(self.parameters)
 
         def check(reads: Callable[[], Set[str]], gradients: Any) -> None:
-            changed = {name for name, then in versions.items() if self.parameters[name]._version != then}
-            if name := min(changed and changed & reads(), default=None):
-                raise InputError(
-                    f"'{name}' was modified in place between this forward pass and its backward."
-                )
+            watch.check(reads)
             self.hooks.until_backward_ends()
 
         return check

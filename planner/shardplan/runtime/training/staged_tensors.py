@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils import _pytree as pytree
 
+from shardplan.errors import InputError
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.training.randomness import seeded
 from shardplan.runtime.training.together import gathered
@@ -53,6 +54,18 @@ class Holders:
         return Staged.of(self.replicated(self.whole(inner)), self.everywhere)
 
 
+class Elsewhere(Tensor):
+    """What `torch.save` writes for another stage's tensor: a meta tensor that an optimizer can load."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def to(self, *args: Any, **kwargs: Any) -> "Elsewhere":
+        return self
+
+
+torch.serialization.add_safe_globals([Elsewhere])
+
+
 class Staged(Tensor):
     """It passes for a DTensor whose shards on the other stages are empty."""
 
@@ -68,6 +81,15 @@ class Staged(Tensor):
         )
         made._sharded, made._holders = inner, holders
         return made
+
+    @classmethod
+    def loaded(cls, value: Tensor, holders: Holders) -> Any:
+        """From what `torch.load` gives for one."""
+        if holders.holds == value.is_meta:
+            raise InputError(
+                "This state was saved by another stage. Load on each rank the file that it saved."
+            )
+        return cls.of(value if holders.holds else value.as_subclass(Tensor), holders)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -110,7 +132,8 @@ class Staged(Tensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._sharded.__reduce_ex__(protocol)
+        saved = self._sharded if self._holders.holds else self._sharded.detach().as_subclass(Elsewhere)
+        return saved.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._sharded)
@@ -160,8 +183,22 @@ def _one_draw(function: Any, kwargs: dict[str, Any], device: torch.device) -> Ab
     return seeded(device, gathered(int(seed))[0])
 
 
+def _refuse_plain(operands: list[Any]) -> None:
+    """As under any plan. A submodule would run on one stage only, and the others' buffers would fall behind."""
+    if any(
+        isinstance(t, Tensor) and not isinstance(t, DTensor) and t.numel() > 1
+        for t in operands
+        if not is_staged(t)
+    ):
+        raise InputError(
+            "A parameter is a DTensor, and does not mix with a plain tensor. Call the model itself and not a part "
+            "of it, or read the parameter with full_tensor()."
+        )
+
+
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
-    staged = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if is_staged(leaf)]
+    operands = pytree.tree_leaves((args, kwargs))
+    staged = [operand for operand in operands if is_staged(operand)]
     if not staged:
         return function(*args, **kwargs)
     writes, target = function._schema.is_mutable, pytree.tree_leaves(args[0])[0]
@@ -172,6 +209,8 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(is_staged, lambda t: t._holders.whole(t._sharded), (args, kwargs))
         with implicit_replication():
             return function(*args, **kwargs)
+    if not writes:
+        _refuse_plain(operands)
     fewest = min((each._holders for each in staged), key=lambda each: len(each.stages))
     holders = target._holders if writes else fewest
 

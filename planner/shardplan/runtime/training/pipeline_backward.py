@@ -1,0 +1,83 @@
+"""Ties the outputs of one pass through a pipeline to autograd, for as long as a backward can still start from them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.outputs import refuse_partial_backward
+from shardplan.runtime.training.saving import keeps_graph
+from shardplan.runtime.training.upstream import differentiated
+from shardplan.strategies.program import Program
+
+Backward = Callable[[Mapping[str, Tensor], set[str], bool], None]
+"""Takes the outputs' gradients, the nodes that they reach, and whether another backward may follow."""
+
+
+def with_backward(program: Program, outputs: Mapping[str, Tensor], backward: Backward) -> dict[str, Tensor]:
+    """The same outputs, whose gradients go to `backward`."""
+    state = _Differentiable(program, list(outputs), backward)
+    joined = apply(_Join, torch.empty(0, requires_grad=True), state, *outputs.values())
+    tied = {name: apply(_Own, output, state) for name, output in zip(outputs, joined, strict=True)}
+    state.owners.update({name: output.grad_fn for name, output in tied.items()})
+    return tied
+
+
+class _Differentiable:
+    def __init__(self, program: Program, names: list[str], backward: Backward) -> None:
+        self._program, self._names, self._backward = program, names, backward
+        self._spent: set[str] = set()
+        """The activations whose saved tensors plain autograd would have freed."""
+        self.owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        """The autograd nodes of the outputs that still await a backward. Only they keep the pass in memory."""
+
+    def run(self, gradients: tuple[Tensor | None, ...]) -> None:
+        program = self._program
+        seeds = {name: seed for name, seed in zip(self._names, gradients, strict=True) if seed is not None}
+        reached = differentiated(program, seeds)
+        if not self._spent.isdisjoint(reached):
+            raise _second_backward()
+        if not keeps_graph():
+            self._spent.update(name for name in reached if not program.facts[program.index[name]].is_weight)
+            for name in list(self.owners):
+                if name in reached or not self._spent.isdisjoint(differentiated(program, [name])):
+                    del self.owners.pop(name).state
+        self._backward(seeds, reached, bool(self.owners))
+
+
+def _second_backward() -> InputError:
+    return InputError("This pass has been differentiated already. Give its first backward retain_graph=True.")
+
+
+class _Join(torch.autograd.Function):
+    """Its backward has the gradients of all outputs at once."""
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, state: _Differentiable, *outputs: Tensor) -> tuple[Tensor, ...]:
+        context.state = ref(state)
+        context.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        refuse_partial_backward()
+        if (state := context.state()) is None:
+            raise _second_backward()
+        state.run(gradients)
+        return (None,) * (2 + len(gradients))
+
+
+class _Own(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor, state: _Differentiable) -> Tensor:
+        context.state = state
+        context.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
