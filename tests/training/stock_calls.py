@@ -136,7 +136,7 @@ def attempt(op, operands, attrs, shape):
     dtypes = tuple(None if operand is None else str(operand.dtype)[6:] for operand in operands)
     try:
         if shape is None:
-            overload, slots = _overload(op, len(operands), frozenset(attrs))
+            overload, slots = _overload(op, len(operands), (), frozenset(attrs))
             result = overload(
                 **{key: None if slot is None else operands[slot] for key, slot in slots.items()} | attrs
             )

@@ -214,3 +214,25 @@ def follow_resume(plan):
 def test_each_rank_resumes_from_its_own_torch_save_under_an_unasked_pipeline():
     plan = recipe_plan(shardplan.capture(Probed(), (X,)), "pp=2", precision="fp32")
     on_ranks(follow_resume, 2, unasked(plan))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.position, self.layers = nn.Parameter(torch.randn(6)), nn.ModuleList(Block() for _ in range(2))
+
+    def forward(self, x):
+        shared = x + self.position
+        return tuple(layer(shared)[0].square().mean() for layer in self.layers)
+
+
+def follow_two_heads(plan):
+    plain, model = TwoHeads(), shardplan.parallelize(TwoHeads(), plan)
+    for loss in (*plain(X), *model(X)):
+        loss.backward()
+    assert_gradients_match(model, plain)
+
+
+def test_two_backwards_may_share_an_operator_that_saves_nothing():
+    on_ranks(follow_two_heads, 2, recipe_plan(shardplan.capture(TwoHeads(), (X,)), "pp=2", precision="fp32"))

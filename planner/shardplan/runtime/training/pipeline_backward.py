@@ -12,7 +12,7 @@ from shardplan.runtime.training.edges import apply
 from shardplan.runtime.training.outputs import refuse_partial_backward
 from shardplan.runtime.training.saving import keeps_graph
 from shardplan.runtime.training.upstream import differentiated
-from shardplan.strategies.program import Program
+from shardplan.strategies.program import Facts, Program
 
 Backward = Callable[[Mapping[str, Tensor], set[str], bool], None]
 """Takes the outputs' gradients, the nodes that they reach, and whether another backward may follow."""
@@ -42,11 +42,15 @@ class _Differentiable:
         if not self._spent.isdisjoint(reached):
             raise _second_backward()
         if not keeps_graph():
-            self._spent.update(name for name in reached if not program.facts[program.index[name]].is_weight)
+            self._spent.update(name for name in reached if _saves(program.facts[program.index[name]]))
             for name in list(self.owners):
                 if name in reached or not self._spent.isdisjoint(differentiated(program, [name])):
                     del self.owners.pop(name).state
         self._backward(seeds, reached, bool(self.owners))
+
+
+def _saves(facts: Facts) -> bool:
+    return not facts.is_weight and bool(facts.saved or facts.saves_output)
 
 
 def _second_backward() -> InputError:
