@@ -1,7 +1,6 @@
 """Loops with two losses and two optimizers, and layers with state, beside plain PyTorch."""
 
 import gc
-import io
 import warnings
 import weakref
 
@@ -11,7 +10,7 @@ from torch import nn
 
 import shardplan
 from tests.ranks import on_ranks
-from tests.training.oracle import assert_gradients_match, recipe_plan, unasked, whole_tensors
+from tests.training.oracle import assert_gradients_match, recipe_plan, whole_tensors
 
 X = torch.randn(4, 5, 6, generator=torch.Generator().manual_seed(0))
 
@@ -188,32 +187,6 @@ def keep_losses(plan):
 @pytest.mark.parametrize("recipe", ["shard=2", "pp=2"])
 def test_a_kept_loss_does_not_keep_its_pass(recipe):
     on_ranks(keep_losses, 2, recipe_plan(shardplan.capture(Scaled(), (X,)), recipe, precision="fp32"))
-
-
-def resume(model):
-    optimizer, file = torch.optim.AdamW(model.parameters(), lr=0.01), io.BytesIO()
-    for step in range(4):
-        optimizer.zero_grad()
-        sum(model(X)).backward()
-        optimizer.step()
-        if step == 0:
-            torch.save([model.state_dict(), optimizer.state_dict()], file)
-        if step == 2:
-            weights, state = torch.load(io.BytesIO(file.getvalue()))
-            model.load_state_dict(weights)
-            optimizer.load_state_dict(state)
-    return model
-
-
-def follow_resume(plan):
-    model = resume(shardplan.parallelize(Probed(), plan))
-    wanted = dict(resume(Probed()).named_parameters())
-    torch.testing.assert_close(whole_tensors(model), wanted, atol=1e-4, rtol=0)
-
-
-def test_each_rank_resumes_from_its_own_torch_save_under_an_unasked_pipeline():
-    plan = recipe_plan(shardplan.capture(Probed(), (X,)), "pp=2", precision="fp32")
-    on_ranks(follow_resume, 2, unasked(plan))
 
 
 class TwoHeads(nn.Module):

@@ -1,11 +1,13 @@
 """Mends what DTensor does silently wrong with a loop's parameters and gradients. Other meshes are left alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils import _pytree as pytree
 
 from shardplan.runtime.training.dtensors import is_ours
@@ -21,6 +23,7 @@ def install_handlers() -> None:
     handlers.update(dict.fromkeys(_SLICES, _slice))
     handlers.update(dict.fromkeys(DTensor._op_dispatcher._random_ops - {aten.native_dropout.default}, _draw))
     handlers[aten.fill_.Tensor] = _fill
+    handlers.update(dict.fromkeys((aten.add_.Tensor, aten.sub_.Tensor), _accumulate))
     DTensor.__format__ = _format  # type: ignore[method-assign, assignment]
 
 
@@ -50,6 +53,22 @@ def _fill(op_call: Any, args: Any, kwargs: Any) -> Any:
     if not (isinstance(args[0], DTensor) and is_ours(args[0])):
         return _torchs_own(op_call, args, kwargs)
     return args[0].fill_(args[1].item())
+
+
+def _accumulate(op_call: Any, args: Any, kwargs: Any) -> Any:
+    """torch fails on `loss += penalty` if the loss is plain and the penalty comes from parameters."""
+    total, term = args
+    if isinstance(total, DTensor) or not is_ours(term):
+        return _torchs_own(op_call, args, kwargs)
+    if term.grad_fn:
+        term.register_hook(partial(_replicated, term.device_mesh))
+    return op_call(total, _wholes(term), **kwargs)
+
+
+def _replicated(mesh: DeviceMesh, gradient: Tensor) -> Tensor:
+    if isinstance(gradient, DTensor):
+        return gradient
+    return DTensor.from_local(gradient, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
 def _item(op_call: Any, args: Any, kwargs: Any) -> Any:

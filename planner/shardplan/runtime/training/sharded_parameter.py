@@ -19,7 +19,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.training.outputs import as_whole
-from shardplan.runtime.training.staged_tensors import Elsewhere, Holders, Staged, is_staged
+from shardplan.runtime.training.staged_tensors import Holders, Staged, is_staged
 from shardplan.runtime.training.weight_watch import before_data_access
 
 
@@ -142,8 +142,7 @@ def _on_whole_gradient(hook: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
 
 
 def shard_state(optimizer: torch.optim.Optimizer) -> None:
-    """Some have state from before `parallelize`, as Adagrad does from its constructor, or from `torch.load`."""
-    parameter: Any
+    """Some have state from before `parallelize`, as Adagrad does from its constructor."""
     for parameter, state in (
         list(optimizer.state.items()) if isinstance(optimizer, torch.optim.Optimizer) else ()
     ):
@@ -152,8 +151,6 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
         for key, value in state.items() if _is_sharded(parameter) else ():
             if type(value) is Tensor and value.shape == parameter.shape and key != "step":
                 state[key] = like(parameter, value.to(parameter.dtype))
-            elif is_staged(parameter) and type(value) in (DTensor, Elsewhere):
-                state[key] = Staged.loaded(value, parameter._holders)
 
 
 @cache

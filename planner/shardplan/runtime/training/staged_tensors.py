@@ -5,6 +5,7 @@ Only the stages that hold one compute with it. A number that is reduced from it 
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
 from shardplan.runtime.groups import Groups
+from shardplan.runtime.training.devices import local_device
+from shardplan.runtime.training.dtensors import stage_mesh
 from shardplan.runtime.training.randomness import seeded
 from shardplan.runtime.training.together import gathered
 
@@ -49,21 +52,17 @@ class Holders:
     def replicated(self, whole: Tensor) -> Tensor:
         return DTensor.from_local(whole, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
 
+    def adopt(self, gradient: Tensor) -> Any:
+        """A plain gradient is whole on every rank."""
+        return (
+            gradient
+            if isinstance(gradient, DTensor)
+            else Staged.of(self.replicated(gradient), self.everywhere)
+        )
+
     def shared(self, inner: Tensor) -> Any:
         """A copy on every rank. It is no DTensor, which would not know what to do with a Staged operand."""
         return Staged.of(self.replicated(self.whole(inner)), self.everywhere)
-
-
-class Elsewhere(Tensor):
-    """What `torch.save` writes for another stage's tensor: a meta tensor that an optimizer can load."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def to(self, *args: Any, **kwargs: Any) -> "Elsewhere":
-        return self
-
-
-torch.serialization.add_safe_globals([Elsewhere])
 
 
 class Staged(Tensor):
@@ -71,7 +70,7 @@ class Staged(Tensor):
 
     _sharded: Any
     """A DTensor, or on another stage a meta tensor."""
-    _holders: Holders
+    _saved_holders: Any
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -82,14 +81,17 @@ class Staged(Tensor):
         made._sharded, made._holders = inner, holders
         return made
 
-    @classmethod
-    def loaded(cls, value: Tensor, holders: Holders) -> Any:
-        """From what `torch.load` gives for one."""
-        if holders.holds == value.is_meta:
+    @cached_property
+    def _holders(self) -> Holders:
+        """Of one from `torch.load`, which may come before `parallelize`."""
+        stages, mesh_shape, count, names = self._saved_holders
+        groups, device = Groups.of(mesh_shape, count), local_device()
+        holders = Holders(stages, groups, stage_mesh(groups, names, device), device)
+        if holders.holds == self._sharded.is_meta:
             raise InputError(
-                "This state was saved by another stage. Load on each rank the file that it saved."
+                "This tensor was saved by another stage. Load on each rank the file that it saved."
             )
-        return cls.of(value if holders.holds else value.as_subclass(Tensor), holders)
+        return holders
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -132,14 +134,27 @@ class Staged(Tensor):
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        saved = self._sharded if self._holders.holds else self._sharded.detach().as_subclass(Elsewhere)
-        return saved.__reduce_ex__(protocol)
+        holders, groups = self._holders, self._holders.groups
+        saved = holders.stages, tuple(groups.mesh_shape), groups.stages, holders.mesh.mesh_dim_names
+        return _loaded, (self._sharded, saved)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._sharded)
 
     def __format__(self, spec: str) -> str:
         return format(self.item() if spec and not self.dim() else repr(self), spec)
+
+
+def _loaded(inner: Tensor, holders: Any) -> Tensor:
+    device = local_device() if inner.is_meta and torch.distributed.is_initialized() else inner.device
+    made = Tensor._make_wrapper_subclass(
+        Staged, inner.shape, inner.stride(), dtype=inner.dtype, device=device
+    )
+    made._sharded, made._saved_holders = inner, holders
+    return made
+
+
+torch.serialization.add_safe_globals([_loaded])
 
 
 class _Whole(torch.autograd.Function):
@@ -206,6 +221,8 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(is_staged, lambda t: t._holders.whole(t._sharded), (args, kwargs))
         return function(*args, **kwargs)
     if writes and not is_staged(target):
+        for each in filter(lambda each: each.grad_fn, staged):  # as in `loss += penalty`
+            each.register_hook(each._holders.adopt)
         args, kwargs = pytree.tree_map_only(is_staged, lambda t: t._holders.whole(t._sharded), (args, kwargs))
         with implicit_replication():
             return function(*args, **kwargs)

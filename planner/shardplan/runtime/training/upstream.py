@@ -15,11 +15,12 @@ def differentiated(program: Program, names: Iterable[str]) -> set[str]:
 
 
 def read_in_backward(program: Program, recomputed: Mapping[int, range], name: str) -> set[str]:
-    """Those nodes, the rest of their recomputed blocks, and the operands and weights of all of them."""
+    """The operands and weights of those nodes, and of the rest of their recomputed blocks."""
     running = {program.index[each] for each in differentiated(program, [name])}
     running |= {index for block in {recomputed[i] for i in running if i in recomputed} for index in block}
-    found = set(running)
+    found: set[int] = set()
     for index in reversed(program.operators):
         if index in running or (index in found and program.facts[index].is_weight):
-            found.update(program.sources[index])
+            only_looks_up = program.nodes[index].kind == "embedding" and index not in recomputed
+            found.update(() if only_looks_up else program.sources[index])
     return {program.nodes[index].name for index in found}

@@ -20,9 +20,11 @@ class WeightWatch:
         self._checksums: dict[str, int] = {}
         _AWAITING_BACKWARD.add(self)
 
-    def remember(self, parameter: Any) -> None:
-        if (name := self._names.get(id(parameter))) and name not in self._checksums:
-            self._checksums[name] = shard_checksum(parameter)
+    def lacks(self, parameter: Any) -> bool:
+        return id(parameter) in self._names and self._names[id(parameter)] not in self._checksums
+
+    def remember(self, parameter: Any, checksum: int) -> None:
+        self._checksums[self._names[id(parameter)]] = checksum
 
     def check(self, reads: Callable[[], Set[str]]) -> None:
         """When a backward reaches an output, with the nodes whose values it needs."""
@@ -39,5 +41,7 @@ class WeightWatch:
 
 def before_data_access(parameter: Any) -> None:
     """A write through `.data` leaves no trace in the parameter's version, so its values are compared."""
-    for watch in list(_AWAITING_BACKWARD):
-        watch.remember(parameter)
+    if watches := [watch for watch in _AWAITING_BACKWARD if watch.lacks(parameter)]:
+        checksum = shard_checksum(parameter)
+        for watch in watches:
+            watch.remember(parameter, checksum)
