@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from shardplan.errors import InputError
+from shardplan.runtime.training.dtensors import replicated
 from shardplan.runtime.training.staged_tensors import is_staged
 
 
@@ -110,8 +110,7 @@ def _total_norm(
             total = gradients.norm(float(norm_type))
             if error_if_nonfinite and not total.isfinite():
                 raise RuntimeError(f"The gradients' norm is {float(total)}, so they cannot be clipped.")
-            mesh = gradients.mesh
-            return DTensor.from_local(total, mesh, [Replicate()] * mesh.ndim, run_check=False)
+            return replicated(total, gradients.mesh)
     if any(ids.intersection(map(id, gradients.held().values())) for gradients in partial):
         raise InputError(
             "A model in stages is clipped as a whole and by itself. "

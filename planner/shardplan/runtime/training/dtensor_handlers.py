@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from shardplan.runtime.training.dtensors import is_ours
+from shardplan.runtime.training.dtensors import is_ours, replicated
 from shardplan.runtime.training.sharded_parameter import ShardedParameter, like
 
 aten = torch.ops.aten
@@ -61,14 +61,12 @@ def _accumulate(op_call: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(total, DTensor) or not is_ours(term):
         return _torchs_own(op_call, args, kwargs)
     if term.grad_fn:
-        term.register_hook(partial(_replicated, term.device_mesh))
+        term.register_hook(partial(_adopt, term.device_mesh))
     return op_call(total, _wholes(term), **kwargs)
 
 
-def _replicated(mesh: DeviceMesh, gradient: Tensor) -> Tensor:
-    if isinstance(gradient, DTensor):
-        return gradient
-    return DTensor.from_local(gradient, mesh, [Replicate()] * mesh.ndim, run_check=False)
+def _adopt(mesh: DeviceMesh, gradient: Tensor) -> Tensor:
+    return gradient if isinstance(gradient, DTensor) else replicated(gradient, mesh)
 
 
 def _item(op_call: Any, args: Any, kwargs: Any) -> Any:

@@ -48,6 +48,10 @@ def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:
     return found
 
 
+def replicated(whole: Tensor, mesh: DeviceMesh) -> DTensor:
+    return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
 def as_dtensor(local: Tensor, shape: Sequence[int], layout: Layout, mesh: DeviceMesh) -> DTensor:
     stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
     return DTensor.from_local(

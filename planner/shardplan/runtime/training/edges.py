@@ -72,6 +72,22 @@ class _WithValue(torch.autograd.Function):
         return gradient, None
 
 
+def through_own_node(source: Tensor, value: Tensor) -> Any:
+    """`value`, whose gradient or lack of one goes to `source`. Its `grad_fn` is new, and takes attributes."""
+    return apply(_OwnNode, source, value)
+
+
+class _OwnNode(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, source: Tensor, value: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
 def mirror(local: Tensor, axes: tuple[int, ...], groups: Groups) -> Tensor:
     """Swaps tensors between the first and the last rank of a group, the second and the last but one, ..."""
     swapped: Tensor = apply(_Mirror, local, axes, groups)

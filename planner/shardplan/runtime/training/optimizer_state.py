@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
+from shardplan.runtime.training.dtensors import replicated
 from shardplan.runtime.training.module import runner_of
 from shardplan.runtime.training.sharded_parameter import shard_state
 
@@ -112,7 +113,7 @@ def empty_shards(model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[st
         if shape == tuple(parameter.shape):
             return torch.empty_like(parameter.detach(), dtype=dtype)
         mesh, whole = parameter.device_mesh, torch.empty(shape, dtype=dtype, device=parameter.device)
-        return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        return replicated(whole, mesh)
 
     return {
         name: {key: room(parameters[name], *kind) for key, kind in entries.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardplan.errors import InputError
-from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.edges import apply, through_own_node
 from shardplan.runtime.training.outputs import refuse_partial_backward
 from shardplan.runtime.training.saving import keeps_graph
 from shardplan.runtime.training.upstream import differentiated
@@ -22,8 +22,11 @@ def with_backward(program: Program, outputs: Mapping[str, Tensor], backward: Bac
     """The same outputs, whose gradients go to `backward`."""
     state = _Differentiable(program, list(outputs), backward)
     joined = apply(_Join, torch.empty(0, requires_grad=True), state, *outputs.values())
-    tied = {name: apply(_Own, output, state) for name, output in zip(outputs, joined, strict=True)}
-    state.owners.update({name: output.grad_fn for name, output in tied.items()})
+    tied = {
+        name: through_own_node(output, output.detach()) for name, output in zip(outputs, joined, strict=True)
+    }
+    for name, output in tied.items():
+        output.grad_fn.state, state.owners[name] = state, output.grad_fn
     return tied
 
 
@@ -73,15 +76,3 @@ class _Join(torch.autograd.Function):
             raise _second_backward()
         state.run(gradients)
         return (None,) * (2 + len(gradients))
-
-
-class _Own(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, output: Tensor, state: _Differentiable) -> Tensor:
-        context.state = state
-        context.set_materialize_grads(False)
-        return output.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None

@@ -6,7 +6,7 @@ Python cannot turn an object into a DTensor, so it becomes a tensor that holds o
 from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -155,13 +155,13 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
 
 @cache
 def _teach_optimizers() -> None:
-    seen: WeakKeyDictionary[torch.optim.Optimizer, object] = WeakKeyDictionary()
-    """With its state, which `load_state_dict` replaces."""
+    seen: WeakSet[torch.optim.Optimizer] = WeakSet()
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if seen.get(optimizer) is not optimizer.state and any(map(_is_sharded, optimizer.state)):
+        if optimizer not in seen and any(map(_is_sharded, optimizer.state)):
             shard_state(optimizer)
-            seen[optimizer] = optimizer.state
+            optimizer.register_load_state_dict_post_hook(shard_state)
+            seen.add(optimizer)
 
     def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         """A fused step, or one through `.data`, does not count as a write, so a later backward would not see it."""

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.training.devices import local_device
-from shardplan.runtime.training.dtensors import stage_mesh
+from shardplan.runtime.training.dtensors import replicated, stage_mesh
 from shardplan.runtime.training.randomness import seeded
 from shardplan.runtime.training.together import gathered
 
@@ -50,7 +50,7 @@ class Holders:
         return value if self == self.everywhere else self.groups.from_stage(value, self.stages[0])
 
     def replicated(self, whole: Tensor) -> Tensor:
-        return DTensor.from_local(whole, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
+        return replicated(whole, self.mesh)
 
     def adopt(self, gradient: Tensor) -> Any:
         """A plain gradient is whole on every rank."""

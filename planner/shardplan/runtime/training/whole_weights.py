@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.interception import has_users_saved_tensor_hooks
 from shardplan.frontend.recording.tape import Kind, Source
-from shardplan.runtime.training.edges import apply
+from shardplan.runtime.training.edges import apply, through_own_node
 from shardplan.runtime.training.in_step import Point, meet
 from shardplan.runtime.training.outputs import refuse_partial_backward
 from shardplan.runtime.training.shards import Shards
@@ -74,14 +74,15 @@ class WholeWeights:
     def weight(self, source: Source, meta: Meta) -> Tensor:
         name = source.name
         self._meet(name)
-        copy = self._gather(name, meta)
+        copy: Any = self._gather(name, meta)
         if meta.requires_grad and torch.is_grad_enabled():
             if name not in self._tokens:
                 deliver = partial(self._shards.deliver_whole, name)
                 self._tokens[name] = apply(_Deliver, source.tensor, copy, deliver)
-            copy = apply(_Use, self._tokens[name], copy)
+            copy = through_own_node(self._tokens[name], copy)
+            copy.grad_fn.weight_token = self._tokens[name]
         self._weights[copy] = None
-        return copy
+        return cast(Tensor, copy)
 
     def _gather(self, name: str, meta: Meta) -> Tensor:
         """All views of a weight share their memory. Every rank gathers, whichever of them it still holds."""
@@ -146,15 +147,3 @@ class _Deliver(torch.autograd.Function):
         if gradient is not None:
             context.deliver(gradient)
         return None, None, None
-
-
-class _Use(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, token: Tensor, copy: Tensor) -> Tensor:
-        context.weight_token = token
-        context.set_materialize_grads(False)
-        return copy.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
