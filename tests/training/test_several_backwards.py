@@ -3,6 +3,7 @@
 import gc
 import warnings
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -152,6 +153,35 @@ def follow_hidden_writes(plan):
         clamp_data(each)  # which changes nothing now
         loss.backward()
     assert_gradients_match(model, plain)
+
+
+def follow_indirect_writes(plan):
+    refused = partial(pytest.raises, shardplan.InputError, match="modified in place")
+    model = shardplan.parallelize(Probed(), plan)
+    alias = model.layers[0].up.weight.data
+    loss, _ = model(X)
+    alias.mul_(0.5)
+    with refused():
+        loss.backward()
+    del alias
+
+    loss, probes = model(X)
+    probes.backward()
+    clamp_data(model)
+    with refused():
+        loss.backward()
+
+    model.layers[0].up.requires_grad_(False)
+    for write in (assign_data, lambda model: model.layers[0].up.weight.mul_(0.5)):
+        loss, _ = model(X)
+        write(model)
+        with refused():
+            loss.backward()
+
+
+def test_a_write_by_an_old_alias_between_two_backwards_or_to_a_frozen_weight_is_noticed():
+    plan = recipe_plan(shardplan.capture(Probed(), (X,)), "shard=2", precision="fp32")
+    on_ranks(follow_indirect_writes, 2, plan)
 
 
 def test_a_write_that_autograd_does_not_count_is_noticed_before_backward():

@@ -1,6 +1,6 @@
 """After a planned pass: gives the model's Python the values that it holds handles for, and makes its writes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,7 @@ def after_pass(
     returned: Any,
     results: Sequence[Result],
     shards: Shards,
+    copied: Set[int],
 ) -> list[Tensor]:
     """Gives the tensors that Python now holds."""
     alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])
@@ -47,7 +48,8 @@ def after_pass(
         t.value for module in recorder.model.modules() for t in module._buffers.values() if type(t) is Handle
     }
     values, room, inner = dict(known), EAGER_BYTES, _read_inside(recorder.tape, found)
-    before_backward = shards.backward_check()
+    ends = (v for v, result in found.items() if result.local.requires_grad and v in alive and v not in inner)
+    before_backward = shards.backward_check(copied, ends)
     for value in sorted(found, key=lambda value: torch.Size(found[value].shape).numel()):
         result = found[value]
         if value not in alive:
@@ -63,7 +65,8 @@ def after_pass(
         if value in leaves:
             as_whole(tensor)
         if tensor.grad_fn:
-            tensor.grad_fn.register_prehook(partial(before_backward, result.backward_reads))
+            # No pre-hook, so that the check of checkpointed functions, which names the line, comes first.
+            tensor.grad_fn.register_hook(partial(before_backward, value, result.backward_reads))
             if value in inner:
                 mark_read_inside(tensor)
     _write(recorder, owed, values, shards)

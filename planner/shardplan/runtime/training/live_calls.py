@@ -269,7 +269,7 @@ class LiveCalls:
                 handing_back.after_step(recorder, owed, known, result, loss, kept, shards)
                 return loss
             made = handing_back.after_pass(
-                recorder, owed, known, result, engine.forward(state, inputs), shards
+                recorder, owed, known, result, engine.forward(state, inputs), shards, copied
             )
         recorder.checkpoints.start(recorder)
         self._check_in_backward(recorder, made)

@@ -20,7 +20,7 @@ from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.training.outputs import as_whole
 from shardplan.runtime.training.staged_tensors import Holders, Staged, is_staged
-from shardplan.runtime.training.weight_watch import before_data_access
+from shardplan.runtime.training.weight_watch import note_alias
 
 
 class ShardedParameter(Tensor):
@@ -44,9 +44,10 @@ class ShardedParameter(Tensor):
 
     @property
     def data(self) -> Any:
+        data = Tensor.data.__get__(self)  # type: ignore[attr-defined]
         if not recording():
-            before_data_access(self)
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+            note_alias(self, data)
+        return data
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -55,7 +56,7 @@ class ShardedParameter(Tensor):
         elif value is not self:
             if value.shape != self.shape:
                 raise InputError("A parameter cannot change its shape after parallelize. Do that before.")
-            before_data_access(self)
+            note_alias(self, value)
             # Whoever holds the old `data` keeps its values.
             new: Any = like(self, value.detach().to(self.dtype))
             self._sharded = (new._sharded if is_staged(new) else new).detach().contiguous()

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -200,12 +200,15 @@ class Shards:
         sharded = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
-    def backward_check(self) -> Callable[[Callable[[], Set[str]], Any], None]:
-        """What to call whenever a backward reaches an output of the pass that has just run, with what it `reads`."""
-        watch = WeightWatch(self.parameters)
+    def backward_check(self, copied: Set[int], ends: Iterable[int]) -> Callable[..., None]:
+        """What to call whenever a backward reaches an output of the pass that has just run, with what it `reads`.
 
-        def check(reads: Callable[[], Set[str]], gradients: Any) -> None:
-            watch.check(reads)
+        The pass has its own values of the `copied` parameters, so those may change.
+        """
+        watch = WeightWatch({name: p for name, p in self.parameters.items() if id(p) not in copied}, ends)
+
+        def check(output: int, reads: Callable[[], Set[str]], *gradients: Any) -> None:
+            watch.check(output, reads)
             self.hooks.until_backward_ends()
 
         return check

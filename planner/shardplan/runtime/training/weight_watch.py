@@ -1,23 +1,33 @@
-"""Refuses a backward that needs a trained weight which has changed since its forward pass."""
+"""Refuses a backward that needs a weight which has changed since its forward pass.
 
-from collections.abc import Callable, Mapping, Set
+A write through `.data` leaves no trace in a parameter's version, so the values of those that the loop can reach that
+way are compared.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 from weakref import WeakSet
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardplan.errors import InputError
 from shardplan.runtime.training.checksums import shard_checksum
 from shardplan.runtime.training.saving import keeps_graph
 
 _AWAITING_BACKWARD: WeakSet["WeightWatch"] = WeakSet()
+_ALIASES = WeakIdKeyDictionary()
+"""For each `.data` that the loop still holds, its parameter's `id`."""
 
 
 class WeightWatch:
-    def __init__(self, parameters: Mapping[str, Any]) -> None:
-        """To be made when the pass has just run."""
-        self._parameters = parameters
-        self._versions = {name: p._version for name, p in parameters.items() if p.requires_grad}
-        self._names = {id(parameters[name]): name for name in self._versions}
-        self._checksums: dict[str, int] = {}
+    def __init__(self, parameters: Mapping[str, Any], ends: Iterable[int]) -> None:
+        """To be made when the pass has just run. `ends` are its outputs from which no other is computed."""
+        self._parameters, self._ends = parameters, set(ends)
+        self._versions = {name: p._version for name, p in parameters.items()}
+        self._names = {id(p): name for name, p in parameters.items()}
+        aliased = {self._names[key] for key in _ALIASES.values() if key in self._names} if self._ends else ()
+        self._checksums = {name: shard_checksum(parameters[name]) for name in aliased}
         _AWAITING_BACKWARD.add(self)
 
     def lacks(self, parameter: Any) -> bool:
@@ -26,7 +36,7 @@ class WeightWatch:
     def remember(self, parameter: Any, checksum: int) -> None:
         self._checksums[self._names[id(parameter)]] = checksum
 
-    def check(self, reads: Callable[[], Set[str]]) -> None:
+    def check(self, output: int, reads: Callable[[], Set[str]]) -> None:
         """When a backward reaches an output, with the nodes whose values it needs."""
         parameters = self._parameters
         changed = {name for name, then in self._versions.items() if parameters[name]._version != then}
@@ -36,11 +46,14 @@ class WeightWatch:
         if name := min(changed and changed & reads(), default=None):
             raise InputError(f"'{name}' was modified in place between this forward pass and its backward.")
         if not keeps_graph():
+            self._ends.discard(output)
+        if not self._ends:
             _AWAITING_BACKWARD.discard(self)
 
 
-def before_data_access(parameter: Any) -> None:
-    """A write through `.data` leaves no trace in the parameter's version, so its values are compared."""
+def note_alias(parameter: Any, data: Tensor) -> None:
+    """Before the loop gets or sets a parameter's `.data`."""
+    _ALIASES[data] = id(parameter)
     if watches := [watch for watch in _AWAITING_BACKWARD if watch.lacks(parameter)]:
         checksum = shard_checksum(parameter)
         for watch in watches:
