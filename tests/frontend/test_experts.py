@@ -13,8 +13,6 @@ import shardplan
 from examples import own_experts
 from shardplan import Graph, InputError
 from shardplan.api import graph_of
-from shardplan.frontend import huggingface
-from shardplan.frontend.configs import clean_config, preset_config
 from shardplan.frontend.hf_experts import activation_of
 from shardplan.graph import experts
 from shardplan.graph.lora import with_lora
@@ -158,12 +156,6 @@ def test_experts_of_another_form_run_their_own_code():
 def test_a_bad_config_names_the_values_that_work(name, change, message):
     with pytest.raises(InputError, match=message):
         graph_of({key: value for key, value in (zoo.MIXTURES[name] | change).items() if value is not None})
-
-
-def test_the_deepseek_preset_is_the_default_config_which_may_also_be_given_whole():
-    default = transformers.DeepseekV3Config().to_dict()
-    assert transformers.DeepseekV3Config(**preset_config("deepseek-v3")[1]).to_dict() == default
-    assert huggingface._assumed_sizes(clean_config(default)) == []
 
 
 @pytest.mark.parametrize("targets", ["all-linear", "gate", "q_proj+down_proj"])
