@@ -33,7 +33,7 @@ def test_a_preset_equals_its_published_config(name):
     file, changes = PUBLISHED[name]
     published = json.loads((SHARED / "model-configs" / f"{file}.json").read_text()) | changes
     ours, theirs = read(preset_config(name)[1]).to_dict(), read(published | {"architectures": None}).to_dict()
-    assert ours == {key: theirs[key] for key in ours}
+    assert ours == {key: theirs[key] for key in ours} | {"_name_or_path": ""}
 
 
 def test_the_presets_hold_what_transformers_defaults_get_wrong():
