@@ -3,20 +3,34 @@ import json
 
 import pytest
 
-from shardplan.documents import read_json, read_text, write_text
+from shardplan.documents import parse_json, read_json, read_text, write_text
 from shardplan.errors import InputError
 
 VALUE = {"name": "5 µs // not a comment, ]", "sizes": [1, 2.5e3, None, True]}
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_any_encoding_and_line_end_gives_the_same_text(tmp_path, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_any_unicode_encoding_and_line_end_gives_the_same_text(tmp_path, encoding, newline):
     text = json.dumps(VALUE, indent=2, ensure_ascii=False)
     (tmp_path / "a").write_bytes(text.replace("\n", newline).encode(encoding))
     assert read_text(tmp_path / "a") == text
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("узлы", "cp1251"), ("µs", "cp1252"), ("węzły", "cp1250"), ("ノード", "shift_jis")]
+)
+def test_a_code_page_is_never_guessed(tmp_path, word, encoding):
+    (tmp_path / "a").write_bytes(f"size: 8\nname: {word}\n".encode(encoding))
+    with pytest.raises(InputError, match=r"not UTF-8 text: line 2 .* Save it as UTF-8"):
+        read_text(tmp_path / "a")
+
+
+@pytest.mark.parametrize("start", ['{"a": "', '// a comment\n{"a": "'])
+def test_a_string_cut_off_among_escaped_quotes_is_scanned_once(start):
+    """A scan from each quote would take hours."""
+    with pytest.raises(InputError, match="cut off"):
+        parse_json(start + '\\"' * 1_000_000, "graph")
 
 
 def test_comments_and_trailing_commas_are_read(tmp_path):
@@ -39,12 +53,13 @@ def test_a_file_cut_anywhere_is_called_cut_off(tmp_path):
     ("data", "cause"),
     [
         (b" \n", "is empty"),
-        (gzip.compress(b"{}", mtime=0), "binary|not text"),
+        (gzip.compress(b"{}", mtime=0), "is compressed"),
         (b'{"a": 1, "a": 2}', "key 'a' twice"),
         (b"[" * 100_000, "nests too deeply"),
         (b'/* c */ {"a": 1\n "b": 2}', "line 2, column 2"),
         (b"{'a': 1}", "double quotes"),
         (b"[,]", "not valid JSON"),
+        (b"#\n" * 60_000 + b"1", "over 50,000 comments"),
         (b"9" * 9000, "thousands of digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,6 +1,5 @@
 """Reading text and JSON files as people really save them, and writing files atomically."""
 
-import codecs
 import json
 import os
 import re
@@ -10,26 +9,24 @@ from typing import Any
 from shardplan.errors import InputError
 
 MAX_FILE_BYTES = 256 * 2**20
+MAX_COMMENTS = 50_000
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")  # in a program's output that was sent to a file
 _MARKDOWN_FENCE = re.compile(r"(\s*+)```\w* *(\n.*\n)```\s*", re.DOTALL)  # copied with a code block
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\u202f]")
-_TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*,)|,(?=\s*[\]}}])")
+# The closing quote is optional: otherwise each quote inside a string that is cut off would start a new scan.
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+# Each takes all that stays, and then one thing to blank.
+_COMMENT = re.compile(
+    rf"""((?:[^"/#\u00a0\u202f]++|{_STRING}|/(?![/*]))*+)"""
+    r"(//[^\n]*|#[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\u202f]+|\Z)"
+)
+_TRAILING_COMMA = re.compile(rf"""((?:[^"\[{{,]++|{_STRING}|[\[{{]\s*+,?|,(?!\s*+[\]}}]))*+)(,|\Z)""")
 _UNFINISHED_WORD = re.compile(r"[\w.+\-\\]*")
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> str:
-    """The text of a file in any common encoding, with `\\n` for every line end."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with `\\n` for every line end."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(max_bytes + 1)
@@ -47,9 +44,16 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> 
 def text_of(data: bytes, path: str | os.PathLike[str]) -> str:
     """As `read_text`, for bytes that are at hand. `path` only names them in messages."""
     try:
-        text = _COLOUR.sub("", _decode(data)).lstrip("\ufeff").rstrip("\x1a")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not text, or is cut off inside a character. Save it as UTF-8.") from None
+        text = data.decode(
+            json.detect_encoding(data)
+        )  # Unicode only: no byte tells one code page from another
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path} is not {error.encoding.upper()} text: line {line} has the byte {error.object[error.start]:#04x}. "
+            "It is in another encoding, such as a Windows code page, or is compressed or cut off. Save it as UTF-8."
+        ) from None
+    text = _COLOUR.sub("", text).lstrip("\ufeff").rstrip("\x1a")
     if _CONTROL.search(text):
         raise InputError(f"{path} holds binary data, not text. If it is compressed, unpack it first.")
     if not text.strip():
@@ -57,24 +61,6 @@ def text_of(data: bytes, path: str | os.PathLike[str]) -> str:
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     fenced = _MARKDOWN_FENCE.fullmatch(text)
     return fenced[1] + fenced[2] if fenced else text
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    # UTF-16 without a mark: mostly ASCII, so every second byte is zero.
-    head = data[:512]
-    for zeros, others, encoding in (
-        (head[1::2], head[::2], "utf-16-le"),
-        (head[::2], head[1::2], "utf-16-be"),
-    ):
-        if zeros.count(0) > len(zeros) / 2 and others.count(0) < len(others) / 8:
-            return data.decode(encoding)
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
 
 
 def read_json(path: str | os.PathLike[str], what: str, max_bytes: int = MAX_FILE_BYTES) -> Any:
@@ -92,16 +78,23 @@ def parse_json(text: str, what: str) -> Any:
             seen: set[str] = set()
             for key, _ in pairs:
                 if key in seen:
-                    raise InputError(f"{subject} gives the key '{key}' twice in one object. Remove one.")
+                    raise InputError(f"{subject} gives the key '{key[:60]}' twice in one object. Remove one.")
                 seen.add(key)
         return found
 
     try:
         try:
             return json.loads(text, object_pairs_hook=unique)
-        except json.JSONDecodeError:
-            relaxed = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
-            return json.loads(relaxed, object_pairs_hook=unique)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated"):
+                raise
+            for pattern in (_COMMENT, _TRAILING_COMMA):
+                text, count = pattern.subn(_blank, text, MAX_COMMENTS + 3)  # the end matches twice
+                if count > MAX_COMMENTS + 2:
+                    raise InputError(
+                        f"{subject} has over {MAX_COMMENTS:,} comments or trailing commas. Save it as plain JSON."
+                    ) from None
+            return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         raise InputError(f"{subject} {_fault(error)}") from None
     except RecursionError:
@@ -114,7 +107,7 @@ def parse_json(text: str, what: str) -> Any:
 
 def _blank(match: re.Match[str]) -> str:
     """Spaces in place of a comment or comma, so that lines and columns stay true."""
-    return match[1] or re.sub(r"[^\n]", " ", match[0])
+    return match[1] + "\n".join([" " * len(line) for line in match[2].split("\n")])
 
 
 def _fault(error: json.JSONDecodeError) -> str:
