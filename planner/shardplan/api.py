@@ -56,7 +56,7 @@ def make_request(
     return Request(find_model(model), hardware, settings, estimate)
 
 
-def graph_of(model: Model, *, batch: int | None = None, seq: int | None = None) -> Graph:
+def graph_of(model: Model, *, batch: int | str | None = None, seq: int | str | None = None) -> Graph:
     """The graph of any MODEL, with these sizes as its example."""
     options = Options.read({"batch": batch, "seq": seq})
     found = find_model(model)

@@ -97,7 +97,7 @@ def size(
     tokens: str | float | None = None,
     deadline: str | float | None = None,
     price: str | float | None = None,
-    max_devices: int | None = None,
+    max_devices: int | str | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Sizing:

@@ -1,19 +1,17 @@
 """Batch files in YAML, JSON, JSON Lines or CSV, to the body of `POST /v1/batches`."""
 
 import csv
-import io
+import os
 import re
 from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from shardplan.cluster import parse_count, parse_seconds
-from shardplan.cluster.units import has_unit
 from shardplan.cluster.yaml_text import parse_yaml
 from shardplan.documents import parse_json, read_text
-from shardplan.errors import InputError, suggestion
-from shardplan.plans.options import Options
+from shardplan.errors import InputError
+from shardplan.plans.options import Options, option_hint
 from shardplan_service.client import cluster_spec, model_spec
 from shardplan_service.forms import BatchRequest, RowRequest
 
@@ -21,7 +19,11 @@ MAX_FILE_BYTES = 32 << 20
 
 _FIELDS = tuple(RowRequest.model_fields)
 _ALIASES = {"pin": "pins", "batch_size": "batch", "seq_len": "seq", "microbatch": "micro_batch"}
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FLAGS = {name for name, field in RowRequest.model_fields.items() if field.annotation is bool}
+_TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "off", "0"), False
+)
+_NUMBERS = {"batch", "batch_tokens", "seq", "micro_batch", "stages", "interleave", "imbalance", "time_limit"}
 
 
 def read_batch_file(path: Path) -> dict[str, Any]:
@@ -36,7 +38,7 @@ def read_batch_file(path: Path) -> dict[str, Any]:
 
 
 def _form_of(path: Path, text: str) -> str:
-    start = re.sub(r"^(\s|#.*|//.*)+", "", text)
+    start = re.sub(r"^(?:\s+|#.*|//.*)++", "", text)
     if path.suffix.lower() in (".yaml", ".yml"):
         return "yaml"
     if path.suffix.lower() in (".csv", ".tsv"):
@@ -63,30 +65,50 @@ def _table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """The header is the first line with a `model` and a `cluster` column; titles may stand above it."""
     lines = text.split("\n")
     start, delimiter = _header(lines, path)
-    table = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
-    try:
-        header = [cell.strip() for cell in next(table)]
-        for cells in ([cell.strip() for cell in row] for row in table):
-            line = start + table.line_num
-            if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
-                continue
-            if any(cells[len(header) :]) or any(
-                cell and not name for name, cell in zip(header, cells, strict=False)
-            ):
-                raise InputError(
-                    f"Line {line} of {path} has a value under no column name. "
-                    f"Name its column, or put quotes round a value with '{delimiter}' in it."
-                )
-            if line == len(lines) and len(cells) < len(header):
-                raise InputError(
-                    f"Line {line} of {path} is cut off: it has {len(cells)} of {len(header)} cells."
-                )
-            yield (
-                line,
-                _keyed(zip(header, cells, strict=False), _FIELDS, f"The header of {path}"),
+    records = _records(lines, start, delimiter, path)
+    _, header = next(records)
+    for line, cells in records:
+        if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+            continue
+        if any(cells[len(header) :]) or any(
+            cell and not name for name, cell in zip(header, cells, strict=False)
+        ):
+            raise InputError(
+                f"Line {line} of {path} has a value under no column name. "
+                f"Name its column, or put quotes round a value with '{delimiter}' in it."
             )
-    except csv.Error as error:
-        raise InputError(f"Line {start + table.line_num} of {path} is not valid CSV: {error}.") from None
+        if line == len(lines) and len(cells) < len(header):
+            raise InputError(f"Line {line} of {path} is cut off: it has {len(cells)} of {len(header)} cells.")
+        yield line, _keyed(zip(header, cells, strict=False), _FIELDS, f"The header of {path}")
+
+
+def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row, with the number of its first line."""
+
+    def reader(part: list[str], *, strict: bool) -> Any:
+        return csv.reader(
+            (f"{line}\n" for line in part), delimiter=delimiter, skipinitialspace=True, strict=strict
+        )
+
+    table, first = (
+        reader(lines[start:], strict=False),
+        start,
+    )  # strict would refuse a space after a closing quote
+    try:
+        for cells in table:
+            spanned = lines[first : start + table.line_num]
+            if any("\n" in cell for cell in cells):
+                next(reader(spanned, strict=True))
+                # A second stray quote closes the first, and then whole rows have gone into one cell.
+                if sum(line.count(delimiter) >= max(len(cells) - 1, 1) for line in spanned) > 1:
+                    raise csv.Error
+            yield first + 1, [cell.strip() for cell in cells]
+            first += len(spanned)
+    except csv.Error:
+        raise InputError(
+            f"Line {first + 1} of {path} opens a quote that is not closed in its row, or has a cell of over "
+            f"{csv.field_size_limit():,} characters. Close the quote, or remove it."
+        ) from None
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str]:
@@ -111,7 +133,7 @@ def _keyed(pairs: Any, known: Collection[str], place: str) -> dict[str, Any]:
             continue
         if (key := _word(given)) not in known:
             raise InputError(
-                f"{place} has the unknown field '{given}'.{suggestion(key, known)} "
+                f"{place} has the unknown field '{given}'.{option_hint(key, known)} "
                 f"The fields are {', '.join(known)}; start the name with # to have it ignored."
             )
         if key in found:
@@ -160,21 +182,19 @@ class _Reader:
             row = {
                 key: self._value(key, value) for key, value in _keyed(given.items(), _FIELDS, "It").items()
             }
-            Options.read({key: value for key, value in row.items() if key in Options.model_fields})
+            options = Options.read({key: value for key, value in row.items() if key in Options.model_fields})
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
-        return row
+        if "batch" in row and options.batch is None:
+            row["batch_tokens"] = row.pop("batch")
+        return row | {key: getattr(options, key) for key in row if key in _NUMBERS}
 
     def _value(self, key: str, value: Any) -> Any:
         if key in ("model", "cluster"):
             return self._named(key, value) if isinstance(value, str) else self._resolved(key, value)
-        if key in ("batch", "seq", "micro_batch", "stages", "interleave"):
-            return parse_count(value, f"the {key}")
-        if key == "time_limit":
-            return parse_seconds(value if has_unit(value) else f"{value} s", "the time_limit")
-        if key == "estimate":
+        if key in _FLAGS:
             if str(value).lower() not in _TRUTH:
-                raise InputError(f"The estimate must be true or false, not '{value}'.")
+                raise InputError(f"'{key}' must be true or false, not '{str(value)[:60]}'.")
             return _TRUTH[str(value).lower()]
         if key in ("freeze", "pins") and isinstance(value, str):
             return re.split(r"[;\s]+", value)
@@ -183,9 +203,8 @@ class _Reader:
     def _resolved(self, key: str, value: Any) -> Any:
         if isinstance(value, str):
             beside = self.path.parent / value
-            if (
-                re.search(r"\.(json|ya?ml|py:\w+)$|/", value)
-                and Path(re.sub(r"(?<=\.py):\w+$", "", str(beside))).exists()
+            if re.search(r"\.(json|ya?ml|py:\w+)$|/", value) and os.path.exists(
+                re.sub(r"(?<=\.py):\w+$", "", str(beside))
             ):
                 value = str(beside)
         return model_spec(value) if key == "model" else cluster_spec(value)

@@ -48,7 +48,7 @@ def test_sizes_of_presets():
             .replace("}", ""),
             "utf-8",
         ),
-        (YAML.replace("\n", "\r\n").replace(" us", " µs"), "cp1252"),
+        (YAML.replace("\n", "\r\n").replace(" us", " µs"), "utf-16-le"),
         (YAML.replace("levels", "LEVELS").replace("size", "Size").replace("h100", "H100"), "utf-16"),
         ("---\n" + YAML.replace("  -", "\t-").replace("size: 8", "size: '08'"), "utf-8-sig"),
         (YAML.replace("h100", "\u201ch100\u201d").replace(": ", ":\u00a0"), "utf-8"),
@@ -123,3 +123,27 @@ def test_the_examples_in_the_docs_load(tmp_path):
         64,
         256,
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("NVIDIA H100", "h100"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("H100 SXM5 80 GB", "h100"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("AMD Instinct MI300X", "mi300x"),
+    ],
+)
+def test_a_device_may_be_named_as_its_maker_names_it(name, short):
+    assert load_cluster(f"{name}:8") == load_cluster(f"{short}:8")
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("NVIDIA H100 PCIe", "'h100'"), ("NVIDIA A100", "'a100-40gb' or 'a100-80gb'"), ("NVIDIA H10", "'h100'")],
+)
+def test_another_board_is_not_taken_for_a_preset(name, hint):
+    with pytest.raises(InputError, match=f"Unknown device '{name}'. Did you mean {hint}"):
+        load_cluster(f"{name}:8")

@@ -35,7 +35,9 @@ def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files:
         raise InputError(
             "Cluster files are not read here. Give a name like h100:8x8, or the file's contents as an object."
         )
-    if (swapped := re.fullmatch(r"\s*([\dx]*\d)\s*[x×:]\s*(\D.*)", text)) and find_preset(swapped[2]):
+    if (swapped := re.fullmatch(r"([\dx]{0,30}\d)\s*[x×:]\s*+(\D.*)", text.strip())) and find_preset(
+        swapped[2]
+    ):
         raise InputError(
             f"Unknown cluster '{text}'. The device comes first: write {swapped[2]}:{swapped[1]}."
         )

@@ -16,7 +16,8 @@ from shardplan.cluster.units import parse_bytes
 from shardplan.errors import InputError, suggestion
 
 CONTEXT_BYTES = 2**30
-"""An estimate of what the driver, CUDA and NCCL take. No published figure includes it."""
+"""Outside the allocator: about 0.7 GiB in public out-of-memory messages, and an estimate for NCCL's buffers."""
+_MAKERS_WORDS = re.compile(r"nvidia|amd|tesla|geforce|instinct|gpus?|oam|hbm\de?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,15 +80,25 @@ def device_presets() -> list[str]:
 
 
 def find_preset(name: str) -> Preset | None:
-    key = re.sub(r"[\s_]+", "-", name.strip().lower())
-    return next((p for known, p in _presets().items() if key == known or key in p.aliases), None)
+    """`h100`, or as the maker or driver spells it: `NVIDIA H100 80GB HBM3`, `NVIDIA A100-SXM4-40GB`."""
+    words = sorted(_words(name))
+    for known, found in _presets().items():
+        if any(words == sorted(spelling.split("-")) for spelling in (known, *found.aliases)):
+            return found
+    return None
+
+
+def _words(name: str) -> list[str]:
+    text = re.sub(r"(?<=\d) gb\b", "gb", re.sub(r"sxm\d", "sxm", name.strip()[:200].lower()))
+    return [word for word in re.findall(r"[^\s_-]+", text) if not _MAKERS_WORDS.fullmatch(word)]
 
 
 def preset(name: str) -> Preset:
     if found := find_preset(name):
         return found
-    longer = [known for known in _presets() if known.startswith(f"{name.strip().lower()}-")]
-    hint = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else suggestion(name[:60], _presets())
+    key = "-".join(_words(name))
+    longer = [known for known in _presets() if known.startswith(f"{key}-")]
+    hint = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else suggestion(key, _presets())
     raise InputError(f"Unknown device '{name[:60]}'.{hint} The presets are {', '.join(_presets())}.")
 
 

@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from shardplan.cluster.units import parse_count
 from shardplan.errors import InputError
 
+MAX_SIZES = 64
+
 
 def parse_shape(value: str | int | Sequence[int], what: str, *, least: int = 1) -> tuple[int, ...]:
     """`8x8`, `8,8`, `(8, 8)`, a sequence or one number. With `least=0`, sizes may be 0 and `()` is 0-d."""
+    if isinstance(value, Sequence) and len(value) > MAX_SIZES * (16 if isinstance(value, str) else 1):
+        raise InputError(f"Cannot read {what}, which is too long: the limit is {MAX_SIZES} sizes.")
     if isinstance(value, str):
         text = value.strip().strip("()[]").strip().removesuffix(",")
         # Beside an x, a comma marks thousands; alone it separates sizes, unless it looks like `1,024`.

@@ -55,9 +55,14 @@ def parse_flops(value: str | int | float, what: str) -> float:
 
 
 def parse_count(value: str | int | float, what: str) -> int:
-    """A whole number that is not negative: `8`, `8.0`, `1,024`."""
-    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2},\d{3}", value.strip()):
-        value = value.replace(",", "")  # A count has no decimals, so this has one reading.
+    """A whole number that is not negative: `8`, `8.0`, `1,024`, `1e3`."""
+    if isinstance(value, str) and (grouped := re.fullmatch(r"\+?([1-9]\d{0,2})([.,])(\d{3})", _tidy(value))):
+        if grouped[2] == ".":
+            raise InputError(
+                f"{_capital(what)} is '{grouped[0]}', where the dot may mark thousands or decimals. "
+                f"Write a whole number without it, such as {grouped[1]}{grouped[3]}."
+            )
+        value = grouped[1] + grouped[3]  # A count has no decimals, so this has one reading.
     count = _quantity(value, what, "8", lambda *_: None)
     if count != int(count):
         raise InputError(f"{_capital(what)} is {value}, which is not a whole number.")
@@ -99,7 +104,12 @@ def _capital(what: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).replace("−", "-").replace("\u2019", "'").strip()
+    """Raised digits stay, so that 10³ is not 103. What is cut off here is too long for a number anyway."""
+    plain = "".join(
+        sign if unicodedata.category(sign) == "No" else unicodedata.normalize("NFKC", sign)
+        for sign in text.strip()[:200]
+    )
+    return plain.replace("−", "-").replace("\u2019", "'")
 
 
 def _quantity(

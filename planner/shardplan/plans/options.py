@@ -1,6 +1,6 @@
 """Everything that a user can say about a plan, besides the model and the cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -10,10 +10,12 @@ from pydantic import (
     Field,
     StrictBool,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
-from shardplan.cluster import parse_bytes, parse_shape
+from shardplan.cluster import parse_bytes, parse_count, parse_seconds, parse_shape
+from shardplan.cluster.units import has_unit, parse_ratio
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.schema import first_problem
@@ -32,10 +34,21 @@ def _word(value: Any) -> Any:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("give a number")
-    return value
+def _typed(parse: Callable[[str, str], float]) -> BeforeValidator:
+    """Text is read as people type it. Left to pydantic, `1.000` would be 1, and `1,024` and `1,5` errors."""
+
+    def read(value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("give a number")
+        if not isinstance(value, str):
+            return value
+        if info.field_name == "batch" and has_unit(value):
+            raise InputError(
+                f"The batch is a number of samples, not '{value[:60]}'. For tokens, use --batch-tokens."
+            )
+        return parse(value, f"the {info.field_name}")
+
+    return BeforeValidator(read)
 
 
 def _pins(value: Any) -> Any:
@@ -64,7 +77,7 @@ def _optional(parse: Any, *schema: Any) -> BeforeValidator:
 Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
 Optimizer = Literal["adamw", "adamw8bit", "sgd"]
 Attention = Literal["fused", "unfused"]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_BATCH)]
+Count = Annotated[int, _typed(parse_count), Field(ge=1, le=MAX_BATCH)]
 _CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
 
 
@@ -110,7 +123,7 @@ class Options(BaseModel):
         None, description="Of a pipeline, whose sharding stays free; 1 for no pipeline"
     )
     interleave: Count | None = Field(None, description="The chunks of layers in each stage of a pipeline")
-    imbalance: Annotated[float, BeforeValidator(_not_a_flag)] = Field(
+    imbalance: Annotated[float, _typed(parse_ratio)] = Field(
         DEFAULT_IMBALANCE,
         ge=1,
         allow_inf_nan=False,
@@ -124,7 +137,9 @@ class Options(BaseModel):
     memory_limit: Annotated[int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str, int)] = (
         None
     )
-    time_limit: float = Field(DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search")
+    time_limit: Annotated[float, _typed(parse_seconds)] = Field(
+        DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -166,17 +181,20 @@ def _recipe(value: Any) -> dict[str, int]:
     return parse_recipe(value)
 
 
+def option_hint(name: str, fields: Collection[str]) -> str:
+    """As `suggestion`, but it knows the one flag whose option has another name."""
+    return suggestion("launcher" if name.strip("-_ ").lower() == "for" else name, fields)
+
+
 def describe_invalid(error: ValidationError, fields: list[str]) -> str:
     problem = error.errors()[0]
     name = str(problem["loc"][0]) if problem["loc"] else ""
     if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
         return str(cause)
     if problem["type"] == "extra_forbidden":
-        return f"There is no option '{name}'.{suggestion(name, fields)}"
+        return f"There is no option '{name}'.{option_hint(name, fields)}"
     if name == "precision" and "fp16" in str(problem["input"]).lower():
         return "The precision bf16-mixed stands for fp16 too: they take the same time and memory."
-    if name == "batch" and problem["type"] == "int_parsing":
-        return f"The batch is a number of samples, not '{str(problem['input'])[:60]}'. For tokens, use --batch-tokens."
     if name in _CHOICES:
         choices = get_args(_CHOICES[name])
         return f"The {name} must be one of {', '.join(choices)}, not '{problem['input']}'."

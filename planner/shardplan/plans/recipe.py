@@ -80,7 +80,9 @@ def parse_recipe(given: str | Mapping[str, Any]) -> dict[str, int]:
     pairs: list[Any] = list(given.items()) if isinstance(given, Mapping) else []
     if isinstance(given, str):
         pairs = [
-            part.partition("=")[::2] for part in re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", given)) if part
+            part.partition("=")[::2]
+            for part in re.split(r"[,;\s]+", "=".join(map(str.strip, given.split("="))))
+            if part
         ]
     keys = [field.name for field in fields(Recipe)]
     degrees: dict[str, int] = {}

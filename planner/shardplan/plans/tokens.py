@@ -16,7 +16,8 @@ def names_tokens(value: Any) -> bool:
 
 def parse_tokens(value: Any, what: str, base: int = 1000) -> int:
     """`2T`, `1.4 trillion tokens`, `300B` or `2e12`. K, M, B and T are powers of `base`; Ki and Mi, of 1024."""
-    text = re.sub(rf"{_NOUN}$", "", str(value).strip().lower()[:80])
+    text = str(value).strip().lower()
+    text = re.sub(rf"{_NOUN}$", "", text) if len(text) <= 80 else ""
     found = re.fullmatch(rf"(.*?[\d.])\s*({'|'.join(_POWERS)})(i?)", text)
     if found:
         scale = (1024 if found[3] else base) ** _POWERS[found[2]]

@@ -33,8 +33,10 @@ def size(
     tokens: Annotated[str | None, typer.Option(help="The length of the run, like 2T.")] = None,
     deadline: Annotated[str | None, typer.Option(help="Like 60d, 8w or 36h.")] = None,
     price: Annotated[str | None, typer.Option(help="Of one device for an hour, like 2.50.")] = None,
-    max_devices: Annotated[int | None, typer.Option(help="The largest cluster to try.")] = None,
-    time_limit: Annotated[float | None, typer.Option(help="Seconds for each size. Default: 15.")] = None,
+    max_devices: Annotated[str | None, typer.Option(metavar="N", help="The largest cluster to try.")] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="S", help="Seconds for each size. Default: 15.")
+    ] = None,
     as_json: AsJson = False,
     **workload: Any,
 ) -> None:
