@@ -34,6 +34,21 @@ def test_the_collective_and_its_ranks_follow_from_the_columns(kind, root):
         assert (found, list(ranks), len(times)) == (kind, [nodes * per_node], len(SIZES))
 
 
+@pytest.mark.parametrize(("kind", "redop"), [("all_gather", ""), ("reduce_scatter", "sum")])
+@pytest.mark.parametrize("ranks", [2, 3, 8, 64])
+def test_a_table_from_before_2020_has_busbw_under_algbw(kind, redop, ranks):
+    lines, times = [f"#  size  count  type  {'redop' * bool(redop)}  time  algbw  busbw  error"], []
+    for count in (1 << power for power in range(0, 26, 2)):
+        size = 4 * count * ranks
+        microseconds = round(20 + size / 50e3, 1)
+        rate = 4 * count * (ranks - 1) / microseconds / 1000
+        lines.append(
+            f"{size}  {count}  float  {redop}" + f"  {microseconds}  {rate:.2f}  {rate:.2f}  0e+00" * 2
+        )
+        times.append((size, microseconds / 1e6))
+    assert read("\n".join(lines))[0] == [(kind, range(ranks, ranks + 1), None, None, tuple(times))]
+
+
 def test_too_many_ranks_to_tell_apart_are_settled_by_the_cluster_or_refused():
     text = nccl_log("all_reduce", 256, 8, listed=False)
     with pytest.raises(InputError, match=r"line 3: the columns are those of \d+ to \d+ ranks"):

@@ -2,7 +2,8 @@
 
 Most name neither their collective nor their ranks. Both follow from the columns, by the formulas in the
 sources of NVIDIA/nccl-tests at a0b82b2: size over count is 1 or the ranks, and busbw over algbw is (n - 1) / n,
-or twice that for an all-reduce.
+or twice that for an all-reduce. Before its commit ec1b5e2, of June 2020, all-gather and reduce-scatter printed busbw
+under algbw too.
 """
 
 import math
@@ -168,14 +169,13 @@ def _row(log: Log, number: int, found: re.Match[str]) -> _Row:
         time, algbw, busbw = (_printed(log, number, cell) for cell in cells[start : start + 3])
         if not time.value:
             raise log.fault(number, "the time is zero, so nothing was measured. Remove the row.")
-        slow, fast = (nbytes / 1000 / (time.value + sign * time.slack) for sign in (1, -1))
-        least, most = max(slow, algbw.value - algbw.slack), min(fast, algbw.value + algbw.slack)
-        if least <= most:
+        if rate := _size_over_time(nbytes, parts, time, algbw, busbw):
             break
     else:
         raise log.fault(
             number, "algbw is not the size over the time. Paste it unchanged, from a run without -C."
         )
+    least, most = rate
     wrong, *later = cells[start + 3 :]
     in_place = next((later[at] for at in (7, 3) if at < len(later)), "")
     if re.fullmatch(r"[1-9]\d*|[1-9][.\d]*e\+\d+", wrong):
@@ -192,6 +192,20 @@ def _row(log: Log, number: int, found: re.Match[str]) -> _Row:
         microseconds=time.value,
         bus_ratio=((busbw.value - busbw.slack) / most, (busbw.value + busbw.slack) / least),
     )
+
+
+def _size_over_time(
+    nbytes: int, parts: int, time: _Printed, algbw: _Printed, busbw: _Printed
+) -> tuple[float, float] | None:
+    """The least and the most GB/s that both the time and algbw allow."""
+    slow, fast = (nbytes / 1000 / (time.value + sign * time.slack) for sign in (1, -1))
+    may_be_older = parts > 1 and algbw == busbw
+    for share in ((parts - 1) / parts, 1) if may_be_older else (1,):
+        least = max(slow, (algbw.value - algbw.slack) / share)
+        most = min(fast, (algbw.value + algbw.slack) / share)
+        if least <= most:
+            return least, most
+    return None
 
 
 def _printed(log: Log, number: int, cell: str) -> _Printed:
