@@ -11,6 +11,7 @@ import torch
 from shardplan.errors import InputError, ShardplanError, suggestion
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.recording.script import OUTSIDE
+from shardplan.frontend.sibling_modules import imports_beside
 from shardplan.frontend.tracing import describe_failure
 from shardplan.graph.graph import Graph
 
@@ -18,7 +19,8 @@ from shardplan.graph.graph import Graph
 def capture_function(file: Path, name: str) -> Graph:
     """Builds the model on the meta device, so that it takes no memory, or for real if it needs values."""
     label = f"{file.name}:{name}"
-    with contextlib.redirect_stdout(sys.stderr):  # the user's prints must not end up in --json
+    # The user's prints must not end up in --json.
+    with contextlib.redirect_stdout(sys.stderr), imports_beside(file):
         function = _load(file, name)
         try:
             with torch.device("meta"):
@@ -33,8 +35,8 @@ def capture_function(file: Path, name: str) -> Graph:
 
 
 def build_function(file: Path, name: str) -> tuple[torch.nn.Module, Any]:
-    """The model with its real weights, and its example inputs."""
-    with contextlib.redirect_stdout(sys.stderr):
+    """The model with its real weights, and its example inputs. Its `forward` may still import siblings."""
+    with contextlib.redirect_stdout(sys.stderr), imports_beside(file, until_next=True):
         return _build(_load(file, name), f"{file.name}:{name}")
 
 
@@ -44,8 +46,6 @@ def _load(file: Path, name: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"shardplan_model_{file.stem}", file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if (folder := str(file.resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)  # as `python file.py` would, so that it can import its neighbours
     try:
         spec.loader.exec_module(module)
     except SyntaxError as error:

@@ -1,0 +1,83 @@
+"""Lets a model file import the modules beside it, as `python file.py` would, without another file getting them."""
+
+import contextlib
+import importlib
+import os
+import site
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+_lock = threading.RLock()
+_still_open = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def imports_beside(file: Path, *, until_next: bool = False) -> Iterator[None]:
+    """With `until_next`, the siblings stay importable after the block, until another file is loaded."""
+    with _lock, contextlib.ExitStack() as stack:
+        _still_open.close()
+        stack.enter_context(_own_modules(str(file.resolve().parent)))
+        # Bytecode is trusted by its source's size and whole second, so a quick edit would go unseen.
+        usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        try:
+            yield
+        finally:
+            sys.dont_write_bytecode = usual
+        if until_next:
+            _still_open.push(stack.pop_all())
+
+
+@contextlib.contextmanager
+def _own_modules(folder: str) -> Iterator[None]:
+    """Afterwards forgets the modules from the folder, and from any that the file itself adds to `sys.path`."""
+    importlib.invalidate_caches()
+    hidden = {name: sys.modules.pop(name) for name in _with_submodules(_shadowing(folder))}
+    path_before, loaded_before = list(sys.path), set(sys.modules)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        added = [entry for entry in sys.path if entry not in path_before]
+        folders = {folder, *map(os.path.realpath, added)} - _library_folders()
+        own = {
+            name for name in set(sys.modules) - loaded_before if "." not in name and _roots(name) & folders
+        }
+        for name in _with_submodules(own):
+            del sys.modules[name]
+        sys.modules.update(hidden)
+        for entry in added if folder in added else [folder, *added]:
+            with contextlib.suppress(ValueError):
+                sys.path.remove(entry)
+
+
+def _shadowing(folder: str) -> set[str]:
+    """The caller's own modules from elsewhere that have a sibling's name. Installed libraries are never replaced."""
+    return {
+        name
+        for name in list(sys.modules)
+        if "." not in name
+        and name not in ("__main__", "shardplan")
+        and name not in sys.stdlib_module_names
+        and (sibling := PathFinder.find_spec(name, [folder]))
+        and (sibling.has_location or not getattr(sys.modules[name], "__file__", None))
+        and (roots := _roots(name))
+        and not roots & {folder, *_library_folders()}
+    }
+
+
+def _roots(name: str) -> set[str]:
+    """The entries of `sys.path` under which a top-level module was found."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    return {os.path.realpath(os.path.dirname(place)) for place in places or ()}
+
+
+def _library_folders() -> set[str]:
+    return {os.path.realpath(entry) for entry in (*site.getsitepackages(), site.getusersitepackages())}
+
+
+def _with_submodules(names: Collection[str]) -> list[str]:
+    return [name for name in list(sys.modules) if name.partition(".")[0] in names]
