@@ -54,7 +54,7 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         if step % 5 == 0:
-            shardplan.save(options.folder, model, optimizer, extra={"step": step})
+            shardplan.save(options.folder, model, optimizer, extra={"step": step}, keep=2)
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
     if options.export:

@@ -21,7 +21,6 @@ import shardplan
 from shardplan import InputError, ShardplanError
 from shardplan.frontend.huggingface import build_model
 from shardplan.runtime import RankError
-from shardplan.runtime.training import save_folders
 from shardplan.runtime.training.checksums import checksum, total
 from shardplan.runtime.training.initialisation import Initialiser
 from shardplan.runtime.training.names import persistent_state, stored_names
@@ -194,7 +193,7 @@ def first_run(folder, plans, real):
     for step in range(3):
         found["losses"] += train(model, optimizer, scheduler, [step])
         shardplan.save(
-            folder / "run", model, optimizer, extra={"step": step + 1, "lr": scheduler.state_dict()}
+            folder / "run", model, optimizer, extra={"step": step + 1, "lr": scheduler.state_dict()}, keep=2
         )
     found["saved"] = wholes(model)
     tuned = shardplan.parallelize(with_adapters(hollow()), plans["lora on four"], weights=folder / "bare")
@@ -336,10 +335,10 @@ def refusals(folder, plans, model, optimizer):
         (lambda: shardplan.save(folder / "run", model, extra={"path": Path()}), "state_dict"),
         (lambda: shardplan.save(folder / "run", partly, optimizer), "not the model's"),
         (lambda: shardplan.save(folder / "cut.safetensors", model), "Cannot save"),
-        (lambda: shardplan.save(folder / "run/save-000004", model), r"is one save.*Save to \S*run\.$"),
-        (lambda: shardplan.save(folder / "run/save-000004/more", model), r"Save to \S*run\.$"),
+        (lambda: shardplan.save(folder / "run/save-000005", model), r"is one save.*Save to \S*run\.$"),
+        (lambda: shardplan.save(folder / "run/save-000005/more", model), r"Save to \S*run\.$"),
         (lambda: shardplan.save(folder / "renamed", model), "is one save"),
-        (lambda: shardplan.save_weights(folder / "run/save-000004/weights", model), "deleted with the save"),
+        (lambda: shardplan.save_weights(folder / "run/save-000005/weights", model), "deleted with the save"),
         (lambda: shardplan.save_weights(folder / "whole", model), "there already"),
     ]:
         with pytest.raises(ShardplanError, match=words):
@@ -359,7 +358,7 @@ def refusals(folder, plans, model, optimizer):
 
 def crash_in_a_save(folder, plan):
     model = shardplan.parallelize(hollow(), plan, seed=9)
-    with patch.object(os, "fsync", lambda descriptor: os._exit(9) if dist.get_rank() else None):
+    with patch.object(os, "fsync", lambda descriptor: None if dist.get_rank() else os._exit(9)):
         shardplan.save(folder / "run", model, keep=1)
 
 
@@ -440,19 +439,10 @@ def test_a_run_saved_on_four_ranks_and_resumed_on_two_follows_an_unbroken_one(st
     )
 
 
-def test_a_crash_leaves_the_earlier_saves_and_the_next_save_clears_it_away(story):
+def test_a_crash_leaves_the_earlier_saves_and_the_next_save_goes_beside_its_leftover(story):
     folder, _, _, second = story
     assert second["left"] == ["save-000002", "save-000003", "save-000004.unfinished"]
-    assert sorted(os.listdir(folder / "run")) == ["save-000003", "save-000004"]
-
-
-def test_only_our_own_saves_are_ever_deleted(tmp_path):
-    for name in ("save-000001", "save-best", "save-best.unfinished"):
-        (tmp_path / name).mkdir()
-    for _ in range(2):
-        (draft := save_folders.begin(tmp_path)).joinpath(save_folders.RUN).touch()
-        save_folders.finish(draft, keep=1)
-    assert sorted(os.listdir(tmp_path)) == ["save-000001", "save-000003", "save-best", "save-best.unfinished"]
+    assert sorted(os.listdir(folder / "run")) == [*second["left"], "save-000005"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64])

@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import pickle
+import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -30,9 +31,20 @@ from shardplan.runtime.training.optimizer_state import (
     stage_settings,
 )
 from shardplan.runtime.training.save_folders import RUN
+from shardplan.runtime.training.save_integrity import (
+    SUMS,
+    DamageError,
+    check_archives,
+    check_sums,
+    open_save,
+    sha256,
+    write_sums,
+)
+from shardplan.runtime.training.save_metadata import METADATA, SaveReader
 from shardplan.runtime.training.together import gathered, together
 
-FORMAT = 2
+FORMAT = 3
+_FIRST_WITH_SUMS = 3
 Place = str | os.PathLike[str]
 Given = ParamSpec("Given")
 Made = TypeVar("Made")
@@ -57,13 +69,14 @@ def save(
     optimizer: Optimizer | None = None,
     *,
     extra: Mapping[str, Any] | None = None,
-    keep: int | None = 2,
+    keep: int | None = None,
     frozen: bool = True,
 ) -> Path:
     """On every rank: adds a save to a folder that all ranks share, and gives its path. A crash harms no earlier one.
 
-    `extra` is rank 0's plain values and tensors, such as the step or a scheduler's state. Only the last `keep` saves
-    stay; None keeps all. Without `frozen`, frozen parameters that `weights` or the seed gives again are left out.
+    `extra` is rank 0's plain values and tensors, such as the step or a scheduler's state. With `keep`, only so many
+    stay of the folder's saves that this model wrote or resumed from. Without `frozen`, frozen parameters that
+    `weights` or the seed gives again are left out.
     """
     root, runner, first = place(folder, "save"), runner_of(model, "save"), dist.get_rank() == 0
     changed, sources = runner.origins.changed(), runner.origins.sources
@@ -98,15 +111,38 @@ def save(
         draft = save_folders.begin(root) if first else None
     draft = Path(gathered(draft)[0])
     state = {"model": _without(tensors, left_out), "optimizer": shards}
+    try:
+        _write(draft, state, run, failure)
+    except Exception:
+        if first:
+            shutil.rmtree(draft, ignore_errors=True)
+        raise
+    done = save_folders.finished(draft)
+    with together(), file_errors(f"Saved {done}, but cannot delete the older saves"):
+        if first:
+            runner.saves.add(done)
+            if keep:
+                runner.saves.prune(root, keep)
+    return done
+
+
+def _write(draft: Path, state: dict[str, Any], run: bytes, failure: str) -> None:
+    """On every rank: fills the draft, and gives it its final name."""
     _collectively(lambda: dcp.save(state, checkpoint_id=draft), failure)  # type: ignore[attr-defined]
     with together(), file_errors(failure):
-        if first:
-            if problem := _damage(draft):
-                raise ShardplanError(f"{failure}: {problem}. Every rank must see the same folder.")
+        own = {file.name: sha256(file) for file in draft.glob(f"__{dist.get_rank()}_*.distcp")}
+    sums = {name: digest for part in gathered(own) for name, digest in part.items()}
+    with together(), file_errors(failure):
+        if dist.get_rank() == 0:
+            try:
+                open_save(draft)
+            except DamageError as error:
+                raise ShardplanError(f"{failure}: {error}. Every rank must see the same folder.") from error
             (draft / RUN).write_bytes(run)
-            save_folders.flush(draft / RUN)
-            save_folders.finish(draft, keep)
-    return save_folders.finished(draft)
+            write_sums(draft, sums | {name: sha256(draft / name) for name in (RUN, METADATA)})
+            for name in (RUN, SUMS):
+                save_folders.flush(draft / name)
+            save_folders.finish(draft)
 
 
 @in_own_stage
@@ -130,8 +166,10 @@ def load(
         if missing_ok:
             return {}
         raise InputError(f"There is no finished save in {root}. For safetensors, use parallelize's weights.")
+    with together(), file_errors(f"Cannot read {found}"):
+        run, reader = _verified(found)
     with together():
-        run, tensors, shapes = _read_run(found), persistent_state(model), _shapes(runner)
+        tensors, shapes = persistent_state(model), _shapes(runner)
         settings = run["optimizer"] and stage_settings(run["optimizer"], tensors)
         try:
             _check(run, shapes)
@@ -142,7 +180,7 @@ def load(
             raise InputError(f"{found} does not suit this run: {str(error).rstrip('.')}.") from error
     _check_left_out(found, run, runner)
     state = {"model": _without(tensors, list(run["left_out"])), "optimizer": shards}
-    _collectively(lambda: dcp.load(state, checkpoint_id=found), f"Cannot load {found}")  # type: ignore[attr-defined]
+    _collectively(lambda: dcp.load(state, storage_reader=reader), f"Cannot load {found}")  # type: ignore[attr-defined]
     if optimizer is not None:
         restore_state(model, optimizer, settings, shards)
     for path, module in _stateful(model).items():
@@ -150,6 +188,9 @@ def load(
             module.set_extra_state(run["modules"][path])
     runner.seed, runner.calls = run["random"]
     runner.origins.restored(shapes.keys() - run["left_out"].keys(), set(run.get("changed", ())))
+    with together(), file_errors(f"Cannot read {found}"):
+        if dist.get_rank() == 0:
+            runner.saves.add(found)
     return dict(run["extra"])
 
 
@@ -206,35 +247,39 @@ def _serialised(run: Mapping[str, Any]) -> bytes:
     return file.getvalue()
 
 
-def _damage(save: Path) -> str | None:
+def _verified(save: Path) -> tuple[dict[str, Any], SaveReader]:
+    """The save's run.pt and a reader of its tensors, once this rank has checked its share of the files."""
     try:
-        items = dcp.FileSystemReader(save).read_metadata().storage_data.values()  # type: ignore[attr-defined]
-    except Exception:  # unpickling raises whatever the bytes lead to
-        return "its .metadata is missing or unreadable"
-    ends: dict[str, int] = {}
-    for item in items:
-        ends[item.relative_path] = max(item.offset + item.length, ends.get(item.relative_path, 0))
-    for name, end in ends.items():
-        if not (save / name).is_file() or (save / name).stat().st_size < end:
-            return f"{name} is missing or cut short"
-    return None
-
-
-def _read_run(save: Path) -> dict[str, Any]:
-    problem = _damage(save)
-    try:
-        run: dict[str, Any] = torch.load(save / RUN, map_location="cpu", weights_only=True)
-        version = run["format"]
-    except Exception:  # as above
-        problem = f"its {RUN} is missing or unreadable"
-    if problem:
+        run = _read_run(save)
+        has_sums = run["format"] >= _FIRST_WITH_SUMS or (save / SUMS).exists()
+        if has_sums:
+            check_sums(save, [RUN, METADATA])
+        else:
+            check_archives(save / RUN, [(0, (save / RUN).stat().st_size)])
+        reader = open_save(save)
+        share = sorted(reader.extents)[dist.get_rank() :: dist.get_world_size()]
+        if has_sums:
+            check_sums(save, share)
+        else:
+            for name in share:
+                check_archives(save / name, reader.extents[name])
+    except DamageError as error:
         earlier = [other for other in save_folders.saves(save.parent) if other.name < save.name]
         advice = (
             f" Move it out of {save.parent} and load that folder to resume from {earlier[-1].name}."
             if earlier
             else ""
         )
-        raise InputError(f"{save} is damaged: {problem}.{advice}")
+        raise InputError(f"{save} is damaged: {error}.{advice}") from error
+    return run, reader
+
+
+def _read_run(save: Path) -> dict[str, Any]:
+    try:
+        run: dict[str, Any] = torch.load(save / RUN, map_location="cpu", weights_only=True)
+        version = int(run["format"])
+    except Exception as error:  # unpickling raises whatever the bytes lead to
+        raise DamageError(f"its {RUN} is missing or unreadable") from error
     if version > FORMAT:
         raise InputError(f"{save} is in format {version}; upgrade shardplan, which reads format {FORMAT}.")
     return run

@@ -29,6 +29,7 @@ from shardplan.runtime.training.clipping import Gradients, teach_torch
 from shardplan.runtime.training.devices import local_device
 from shardplan.runtime.training.joining import joined
 from shardplan.runtime.training.live_calls import Call, LiveCalls
+from shardplan.runtime.training.save_folders import OwnSaves
 from shardplan.runtime.training.shards import Shards
 from shardplan.runtime.training.together import gathered, together
 from shardplan.runtime.training.weight_files import Weights
@@ -141,6 +142,7 @@ class Runner:
         self.gradients = Gradients(
             model, counted, shards.mesh, self.device, tuple(shards.parameters.values())
         )
+        self.saves = OwnSaves()
         self._is_running = False
         self._takes_one_pass: bool | None = None if "batch" not in self.reading.graph.symbols else False
         if self.groups.stages > 1:

@@ -3,9 +3,12 @@
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from shardplan.errors import InputError
+from shardplan.runtime.training.save_integrity import sha256
+from shardplan.runtime.training.save_metadata import METADATA
 
 RUN = "run.pt"
 _SAVE = re.compile(r"save-(\d{6,})")
@@ -45,23 +48,45 @@ def enclosing_save(folder: Path) -> Path | None:
 
 
 def begin(folder: Path) -> Path:
-    """An empty folder for the next save, once those that crashes left are gone."""
+    """An empty folder for the next save. Other unfinished ones stay, since another run may be writing them."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.glob(f"save-*{_UNFINISHED}"):
-        if _SAVE.fullmatch(path.stem):
-            shutil.rmtree(path)
-    draft = folder / f"save-{max(map(_number, saves(folder)), default=0) + 1:06}{_UNFINISHED}"
-    draft.mkdir()
-    return draft
+    number = max(map(_number, saves(folder)), default=0)
+    while True:
+        number += 1
+        draft = folder / f"save-{number:06}{_UNFINISHED}"
+        with suppress(FileExistsError):
+            draft.mkdir()
+            if not finished(draft).exists():
+                return draft
+            draft.rmdir()  # another run has just finished a save of this number
 
 
-def finish(draft: Path, keep: int | None) -> None:
+def finish(draft: Path) -> None:
     flush(draft)
     draft.rename(finished(draft))
     flush(draft.parent)
-    for old in saves(draft.parent)[:-keep] if keep else ():
-        if (old / RUN).is_file() and not old.is_symlink():
+
+
+class OwnSaves:
+    """The saves that one run wrote or resumed from: the only ones that it may delete."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Path, str] = {}
+        """Of each one's metadata, which holds a random id: another run's save may come to have the same name."""
+
+    def add(self, save: Path) -> None:
+        self._digests[save.resolve()] = sha256(save / METADATA)
+
+    def prune(self, folder: Path, keep: int) -> None:
+        """Deletes all but the last `keep` of those in this folder."""
+        for old in list(filter(self._has, saves(folder.resolve())))[:-keep]:
             shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # no half-deleted save keeps its name
+            del self._digests[old]
+
+    def _has(self, save: Path) -> bool:
+        if save not in self._digests or save.is_symlink() or not (save / METADATA).is_file():
+            return False
+        return self._digests[save] == sha256(save / METADATA)
 
 
 def finished(draft: Path) -> Path:
@@ -79,9 +104,7 @@ def flush(path: Path) -> None:
 
 def _is_save(folder: Path) -> bool:
     """By its name or, as it may have been renamed, by its files."""
-    return bool(_LIKE_A_SAVE.fullmatch(folder.name)) or any(
-        (folder / f).is_file() for f in (RUN, ".metadata")
-    )
+    return bool(_LIKE_A_SAVE.fullmatch(folder.name)) or any((folder / f).is_file() for f in (RUN, METADATA))
 
 
 def _number(save: Path) -> int:

@@ -160,8 +160,11 @@ def _whole(runner: Runner, name: str, tensor: Any, dtype: torch.dtype) -> Tensor
         else:
             shard = torch.empty([end - start for start, end in ranges], dtype=dtype, device=runner.device)
         if holder:
+            # Batched, it uses the world's communicator. For a plain send, NCCL opens one for each pair of ranks.
             raw = shard.view(-1).view(torch.uint8)
-            dist.send(raw, 0) if rank else dist.recv(raw, holder)
+            message = dist.P2POp(dist.isend, raw, 0) if rank else dist.P2POp(dist.irecv, raw, holder)
+            for work in dist.batch_isend_irecv([message]):
+                work.wait()
         if rank == 0:
             whole[tuple(slice(*bounds) for bounds in ranges)] = shard
     return whole
