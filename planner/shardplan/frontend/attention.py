@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
+
+_ALIGNMENT = 8
+"""Memory-efficient attention takes only heads whose width is a multiple of this."""
 
 
 @torch.library.custom_op("shardplan::scaled_dot_product_attention", mutates_args=())
@@ -73,12 +77,16 @@ def attend(
         attn_mask, is_causal = restrict(attn_mask, visible), False
     if attn_mask is not None and attn_mask.is_floating_point():
         attn_mask = attn_mask.to(query.dtype)
-    if not by_hand:
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
-        )
-    if grouped:
+    must_ungroup = lacks_grouped_kernel(query, key, value, attn_mask, is_causal)
+    if must_ungroup and not by_hand and positions is not None:
+        # A block has few queries and many keys, so a copy of its mask costs less than one of the keys and values.
+        rows, attn_mask = _groups_as_rows(query, attn_mask, key.shape[1])
+        result = attend(rows, key, value, attn_mask, dropout_p, scale=scale)
+        return result.reshape(*query.shape[:-1], value.shape[-1])
+    if must_ungroup or (grouped and by_hand):
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    if not by_hand:
+        return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale, grouped and not must_ungroup)
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
@@ -87,7 +95,76 @@ def attend(
         least = torch.finfo(scores.dtype).min
         boolean = attn_mask.dtype == torch.bool
         scores = scores.masked_fill(~attn_mask, least) if boolean else scores + attn_mask.clamp_min(least)
-    return torch.nn.functional.dropout(scores.softmax(-1), dropout_p) @ value
+    return functional.dropout(scores.softmax(-1), dropout_p) @ value
+
+
+def lacks_grouped_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
+) -> bool:
+    """Whether `enable_gqa` would send this call to CUDA's math kernel, which keeps all the scores in float32.
+
+    Of the kernels that torch 2.13 tries on every GPU, only flash attention takes grouped heads. These are its limits.
+    """
+    if query.dim() != 4 or query.shape[1] == key.shape[1] or not follows_cuda(query):
+        return False
+    return not (
+        mask is None
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and query.shape[-1] == value.shape[-1] <= 256
+        and (not is_causal or query.shape[-2] == key.shape[-2])
+        and (not query.is_cuda or torch.cuda.get_device_capability(query.device) >= (8, 0))
+    )
+
+
+def follows_cuda(tensor: Tensor) -> bool:
+    """A dry run's fake tensors take a GPU's path, so that it counts a GPU's memory."""
+    return tensor.is_cuda or isinstance(tensor, FakeTensor)
+
+
+def _fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    """torch's attention, with operands in a form for which it does not fall back on its math kernel."""
+    added, width = 4 - max(query.dim(), key.dim(), value.dim()), value.shape[-1]
+    if follows_cuda(query) and (query.shape[-1] % _ALIGNMENT or width % _ALIGNMENT):
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        query, key, value = (
+            functional.pad(part, (0, -part.shape[-1] % _ALIGNMENT)) for part in (query, key, value)
+        )
+    query, key, value = map(_for_kernel, (query, key, value))
+    mask = None if mask is None else _for_kernel(mask)
+    result = functional.scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
+    )
+    if result.shape[-1] > width:
+        result = result[..., :width]
+    return result.squeeze(tuple(range(added))) if added > 0 else result
+
+
+def _groups_as_rows(query: Tensor, mask: Tensor | None, key_heads: int) -> tuple[Tensor, Tensor | None]:
+    """The query and its mask with one head for each key head, whose rows are those of all the heads in its group."""
+    batch, heads, length, width = query.shape
+    group = heads // key_heads
+    if mask is not None:
+        mask = _for_kernel(mask)
+        if mask.shape[1] > 1 or mask.shape[2] > 1:
+            mask = mask.expand(-1, max(mask.shape[1], group), length, -1)
+            mask = mask.reshape(len(mask), -1, group * length, mask.shape[-1])
+    return query.reshape(batch, key_heads, group * length, width), mask
+
+
+def _for_kernel(tensor: Tensor) -> Tensor:
+    """Fused kernels take only four dimensions, the last of them dense: T5's position bias, for one, is not."""
+    if tensor.dim() < 4:
+        tensor = tensor[(None,) * (4 - tensor.dim())]
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def restrict(mask: Tensor | None, visible: Tensor) -> Tensor:

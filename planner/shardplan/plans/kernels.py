@@ -41,6 +41,12 @@ def float8_cast_bytes(half_bytes: float, *, training: bool = True) -> float:
     return half_bytes * (2 if training else 1.5)
 
 
+def _lacks_grouped_kernel(call: Call) -> bool:
+    """Flash attention takes no mask and no float32, so such grouped heads run in blocks that backward repeats."""
+    is_grouped = len(call.shape) == 4 and call.operand(0)[1] > call.operand(1)[1]
+    return is_grouped and (ITEMSIZE[call.dtype] > 2 or any(shape is not None for shape in call.shapes[3:]))
+
+
 class Kernels:
     def __init__(self, device: Device, habits: Habits) -> None:
         usual = device.efficiency.memory
@@ -51,6 +57,7 @@ class Kernels:
         )
         self.streaming = self._rates("memory", "float32")
         self.host_seconds = device.host_seconds * device.correction * habits.host
+        self._is_gpu = device.name != "cpu"
         self._has_float8 = device.peak_flops("float8") > device.peak_flops("bfloat16")
 
     def moving(self, nbytes: float, calls: float = 1) -> Run:
@@ -80,9 +87,9 @@ class Kernels:
             self._rates("attention", call.dtype),
             self._rates("attention_backward", call.dtype),
         )
-        return Run(forward.seconds(flops, moved), 2), Run(
-            backward.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2
-        )
+        there = Run(forward.seconds(flops, moved), 2)
+        back = Run(backward.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2)
+        return there, total([there, back]) if self._is_gpu and _lacks_grouped_kernel(call) else back
 
     def _unfused_attention(self, call: Call) -> tuple[Run, Run]:
         """Two products, a softmax that also scales and masks, and perhaps dropout, each over all the scores."""

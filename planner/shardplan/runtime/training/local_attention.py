@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from shardplan.frontend.attention import attend
+from shardplan.frontend.attention import attend, lacks_grouped_kernel
 from shardplan.graph.work import is_zigzag
 from shardplan.resharding import chunk_sizes
 from shardplan.runtime.training.edges import apply, mirror
@@ -65,15 +65,15 @@ def _attend(
         and not attrs.get("softcap")
         and (mask is None or not attrs.get("is_causal"))
     )
-    if isinstance(query, FakeTensor) and is_plain and query.dim() == 4 and not attrs.get("unfused"):
+    # In one call, backward would keep a copy of the keys and values for each query head. Blocks keep none.
+    would_copy = lacks_grouped_kernel(query, key, value, mask, bool(attrs.get("is_causal")))
+    is_one_kernel = is_plain and not would_copy
+    if isinstance(query, FakeTensor) and is_one_kernel and query.dim() == 4 and not attrs.get("unfused"):
         # What a GPU would allocate: on the CPU, dropout makes torch build the whole score matrix.
         fused: Tensor = apply(_Blockwise, query, key, value, mask, [], attrs)
         return fused
-    if (
-        attrs.get("unfused")
-        or is_plain
-        or (query.shape[-2] <= BLOCK and len(spans) == 1 and key.shape[-2] <= BLOCK)
-    ):
+    is_small = query.shape[-2] <= BLOCK and len(spans) == 1 and key.shape[-2] <= BLOCK
+    if attrs.get("unfused") or is_one_kernel or (is_small and not would_copy):
         positions = None if from_start else torch.arange(spans[0][1], device=query.device) + spans[0][0]
         if len(spans) > 1:
             positions = torch.cat([torch.arange(size, device=query.device) + start for start, size in spans])
