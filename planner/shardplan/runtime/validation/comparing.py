@@ -22,6 +22,7 @@ from shardplan.runtime.validation.real_models import built
 from shardplan.runtime.validation.reference import make_optimizer
 from shardplan.runtime.validation.routing import Routing
 from shardplan.runtime.validation.stand_ins import AsPlanned
+from shardplan.runtime.validation.tf32 import turn_off_tf32
 from shardplan.runtime.validation.ties import Following
 from shardplan.runtime.validation.traffic import Row, furthest, traffic, unpredicted
 
@@ -61,6 +62,7 @@ class _Trainee:
 def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     exact, *half = (Plan.from_dict(json.loads(text)) for text in case["plans"])
     trainee = _Trainee(exact, case)
+    turn_off_tf32()  # only now, as the model's file has run
     model: Any = trainee.model
     runner, optimizer = model._runner, make_optimizer(model, exact.workload.optimizer)
     layouts, collectives = runner.shards.layouts, []

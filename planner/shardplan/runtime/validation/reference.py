@@ -33,6 +33,7 @@ from shardplan.runtime.validation.stand_ins import (
     random_inputs,
     random_tensor,
 )
+from shardplan.runtime.validation.tf32 import exact_on_the_cpu
 from shardplan.runtime.validation.ties import Recording
 from shardplan.strategies.pooling import pooling
 
@@ -135,6 +136,7 @@ def _for_ranks(plan: Plan, graph: Graph, *, is_exact: bool, is_live: bool) -> di
     return plan.model_copy(update={"requires": [], "workload": workload, "graph": graph.to_dict()}).to_dict()
 
 
+@exact_on_the_cpu()
 def _train(
     model: torch.nn.Module,
     loss: Loss,
