@@ -4,21 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardplan.cluster import format_bytes, format_seconds
-from shardplan.cluster.presets import CONTEXT_BYTES
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.operators import NO_RULE
 from shardplan.plans.confidence import unchecked
 from shardplan.plans.findings import Baseline, SolverReport
+from shardplan.plans.headroom import FREE_SHARE, usual_headroom
 from shardplan.plans.needs import asked_for, requirements, spell
 from shardplan.plans.simulator import Simulation
 
-NEAR_THE_LIMIT = 0.9
 NOTABLE_WASTE = 0.05
 
 
 def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: SolverReport) -> Iterator[str]:
     setting = simulation.setting
-    workload, reserve = setting.workload, setting.mesh.cluster.device.reserve_bytes
+    workload = setting.workload
     yield from workload.graph.warnings
     if setting.limit_bytes > (real := setting.mesh.cluster.device.memory_bytes):
         yield f"The memory limit is above the {format_bytes(real)} that each device has."
@@ -37,23 +36,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     yield from _kernels(simulation)
     yield from _without_rules(simulation)
     yield from _repeated_products(simulation)
-    spare = setting.tensor_limit_bytes - simulation.peak.nbytes
-    if spare < 0:
-        yield f"It does not fit: each device needs {format_bytes(-spare)} more."
-    elif simulation.peak.nbytes + reserve > NEAR_THE_LIMIT * setting.limit_bytes:
-        near = f"It is near the limit: only {format_bytes(spare)} is spare on the fullest device"
-        if simulation.peak.nbytes + reserve > NEAR_THE_LIMIT * real:
-            yield f"{near}. A lower --memory-limit leaves a margin."
-        else:
-            yield f"{near}, besides the {format_bytes(real - setting.limit_bytes)} that --memory-limit leaves."
-    cache = workload.habits.cache
-    reserved = int(simulation.peak.nbytes / (1 - cache)) + min(reserve, CONTEXT_BYTES)
-    if spare >= 0 and reserved > setting.limit_bytes:
-        yield (
-            f"It may not fit: in a quarter of this launcher's published runs, {cache:.0%} or more of the reserved "
-            f"memory was beyond the predicted tensors. With the driver's, that makes {format_bytes(reserved)}. "
-            "A lower --memory-limit leaves a margin."
-        )
+    yield from _memory(simulation)
     ranks = setting.mesh.size(setting.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
@@ -93,6 +76,27 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         yield f"{min(faster)[1]} would be faster than {asked}: {format_seconds(min(faster)[0])} a step."
     if reasons := unchecked(simulation):
         yield f"Predictions were not checked against published runs for {'; '.join(reasons)}. The range is wider."
+
+
+def _memory(simulation: Simulation) -> Iterator[str]:
+    setting, peak = simulation.setting, simulation.peak.nbytes
+    workload, device = setting.workload, setting.mesh.cluster.device
+    if not simulation.fits:
+        yield f"It does not fit: each device needs {format_bytes(peak - setting.tensor_limit_bytes)} more."
+        return
+    spare, wanted = device.memory_bytes - device.reserve_bytes - peak, usual_headroom(workload, device)
+    if 0 <= spare < wanted:
+        near = f"It is near the limit: only {format_bytes(spare)} is spare on the fullest device"
+        yield f"{near}, where {format_bytes(wanted)} is safe. " + (
+            "No plan found for this request leaves that."
+            if workload.options.memory_limit is None
+            else "Without --memory-limit, a plan leaves that if it can."
+        )
+    if (cache := workload.habits.cache) and 0 <= spare < wanted - FREE_SHARE * device.memory_bytes:
+        yield (
+            f"It may not fit: in a quarter of this launcher's published runs, {cache:.0%} or more of the reserved "
+            "memory was beyond the predicted tensors."
+        )
 
 
 def _kernels(simulation: Simulation) -> Iterator[str]:

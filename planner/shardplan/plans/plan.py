@@ -65,6 +65,7 @@ class MemoryReport(Part):
     peak_bytes: int = Field(description="Live tensors on the fullest device")
     reserve_bytes: int = Field(description="What the allocator, CUDA and NCCL take on top")
     limit_bytes: int
+    headroom_bytes: int = unless(0, "What the search kept free under the limit, beyond the reserve")
     breakdown: dict[str, int] = Field(description="The tensors alive at the peak, by kind")
 
 

@@ -74,7 +74,7 @@ class Workload:
     def expert_counts(self) -> list[int]:
         return expert_counts(self.program.graph)
 
-    @property
+    @cached_property
     def tokens_per_sample(self) -> int | None:
         return _tokens(self.program, self.sizes(self.batch))
 

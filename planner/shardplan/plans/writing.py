@@ -30,7 +30,11 @@ DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages
 
 
 def write_plan(
-    simulation: Simulation, identity: str, baselines: Sequence[Baseline], solver: SolverReport
+    simulation: Simulation,
+    identity: str,
+    baselines: Sequence[Baseline],
+    solver: SolverReport,
+    headroom_bytes: int = 0,
 ) -> Plan:
     routes, setting, timing = simulation.routes, simulation.setting, simulation.timing
     workload, mesh, options = setting.workload, setting.mesh, setting.workload.options
@@ -57,6 +61,7 @@ def write_plan(
             peak_bytes=simulation.peak.nbytes,
             reserve_bytes=mesh.cluster.device.reserve_bytes,
             limit_bytes=setting.limit_bytes,
+            headroom_bytes=headroom_bytes,
             breakdown=simulation.peak.breakdown,
         ),
         workload=parts.WorkloadReport(

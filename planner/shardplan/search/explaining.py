@@ -17,6 +17,7 @@ from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.workload import matching_parameters
 from shardplan.search.formulation import formulate, tightened
 from shardplan.search.idling import leaves_an_axis_idle
+from shardplan.search.leaner import SLOWER_BY
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.search.tidying import SMALL_SHARE, simulated
 from shardplan.solver import Problem, Solution, best_with, regrets_of
@@ -82,7 +83,8 @@ class _Inquiry:
         self.plan, self.prices, self.program = plan, routes.prices, routes.program
         self.structure, self.chosen = routes.structure, routes.assignment.choices
         self.own = simulate(routes.prices, routes.assignment)
-        self.formulation = formulate(routes.prices)
+        self.budget = routes.setting.tensor_limit_bytes - plan.memory.headroom_bytes
+        self.formulation = formulate(routes.prices, limit=self.budget)
         self.is_bound = any(plan.options.get(name) is not None for name in ("recipe", "launcher"))
         self.pins = {
             self.structure.site_of[self.program.index[name]]: glob
@@ -172,12 +174,12 @@ class _Inquiry:
         return replace(problem, nodes=nodes)
 
     def _forced(self, problem: Problem, site: int, option: int) -> Simulation | None:
-        limit, run = self.prices.setting.tensor_limit_bytes, None
+        limit, run = self.budget, None
         for attempt in range(TIGHTENINGS):
             if (choice := best_with(problem, site, option).choice) is None:
                 break
             run = simulated(self.formulation, choice, limit, untouched=[site, *self.pins])
-            if run.fits or not problem.limits:
+            if run.peak.nbytes <= limit or not problem.limits:
                 break
             tighter = tightened(problem, choice, run.peak.nbytes, limit, attempt)
             problem = replace(problem, limits=dict.fromkeys(problem.limits, tighter))
@@ -192,7 +194,7 @@ class _Inquiry:
             choice=choice,
             step_seconds=run.step_seconds,
             peak_bytes=run.peak.nbytes,
-            fits=run.fits,
+            fits=run.peak.nbytes <= self.budget,
             idles=leaves_an_axis_idle(run),
             extra_seconds=parts,
         )
@@ -236,7 +238,7 @@ class _Inquiry:
         too_large = [other for other in others if not other.fits]
         if too_large and (not fitting or too_large[0].step_seconds < seconds * (1 - TIE)):
             other = too_large[0]
-            excess = format_bytes(other.peak_bytes - self.prices.setting.tensor_limit_bytes)
+            excess = format_bytes(other.peak_bytes - self.budget)
             text += f"Another, {other.choice}, is {_change(other.step_seconds, seconds)} and lacks {excess} a device."
         return text.strip()
 
@@ -245,6 +247,9 @@ class _Inquiry:
             return "but it leaves devices idle, as a smaller cluster would, and the search passes such plans over"
         if faster.step_seconds >= self.own.step_seconds * (1 - RECIPE_MARGIN - GAP):
             return "which is within the margin that the search leaves"
+        is_near = faster.step_seconds * (1 + SLOWER_BY) >= self.own.step_seconds
+        if is_near and faster.peak_bytes > self.own.peak.nbytes and "memory_limit" not in self.plan.options:
+            return f"but takes {format_bytes(faster.peak_bytes - self.own.peak.nbytes)} more memory"
         if self.plan.solver.undecided:
             return "which the search was cut short of"
         return "which the search missed: the solver weighs neither the host's time nor every collective's latency"

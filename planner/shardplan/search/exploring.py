@@ -69,7 +69,9 @@ class _Explorer:
         self.columns = family.columns
         self.chain = len(self.columns) - (len(self.columns) > 1)
         """The columns before this recompute more and more blocks. Selective stands apart."""
-        floors = floors_of(family, range(len(family.rows)))
+        floors = floors_of(family, range(len(family.rows)), tolled=False)
+        if any((floor.nbytes <= self.limit).any() for floor in floors):
+            floors = floors_of(family, range(len(family.rows)))
         self.needs = np.array([floor.nbytes for floor in floors])
         self.hosts = np.array([floor.host_seconds for floor in floors])
         self.floors = np.array([floor.seconds for floor in floors])

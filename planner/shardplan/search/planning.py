@@ -10,12 +10,14 @@ from shardplan.errors import InputError, NoFitError
 from shardplan.graph.garbage import seldom_collected
 from shardplan.launchers import export_warnings, launcher_named
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
+from shardplan.plans.headroom import usual_headroom
 from shardplan.plans.plan import Plan
 from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
 from shardplan.search import candidates, narrowing, pipelines, recipes, rivals
 from shardplan.search.advice import no_fit_message
 from shardplan.search.candidates import Family
+from shardplan.search.leaner import leanest_near
 from shardplan.search.meshes import given_mesh
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import Found, Searcher
@@ -23,6 +25,8 @@ from shardplan.search.simplifying import simplified
 
 NOTABLY_FASTER = 0.02
 HOST_BOUND = 0.1
+ABOVE_THE_LEANEST = 0.01
+"""Where no plan leaves the usual headroom, the share of the device that is spent on speed."""
 
 Scope = Literal["everything", "recipes", "estimate"]
 """`recipes` tunes the usual ones alone. `estimate` takes one as it is, and reports it even if it does not fit."""
@@ -39,7 +43,7 @@ def find_plan(
 ) -> Plan:
     """`unrestricted` is the workload without its launcher. On Ctrl-C the best plan so far is the answer."""
     started, options = time.monotonic(), workload.options
-    searcher, mesh = Searcher(options.time_limit, progress), given_mesh(workload, cluster)
+    searcher, mesh = _searcher(workload, cluster, options.time_limit, progress), given_mesh(workload, cluster)
     families = _asked_for(workload, cluster, mesh, scope)
     for index in workload.program.parameters if workload.pins else ():  # a bad pin is refused before any work
         layout = workload.pinned(index, min(len(family.roles) for family in families))
@@ -50,9 +54,9 @@ def find_plan(
             )
     baselines: list[Baseline] = []
     shown: dict[str, Any] = {}
-    best, interrupted = None, False
+    best, leaner, interrupted = None, None, False
     try:
-        best = _fastest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
+        best = _safest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
         if not _is_open(workload):
             pinned_mesh = Mesh(families[0].mesh.full_shape, cluster) if workload.pins else mesh
             baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
@@ -60,22 +64,33 @@ def find_plan(
             rivals.look_around(searcher, [each for each in families if each in searcher.outcomes], best)
             best = searcher.winner(best)
         best = _not_behind(searcher, best, baselines) if _is_open(workload) else best
-        if unrestricted is not None:
+        if scope == "everything" and options.memory_limit is None:
+            leaner = leanest_near(searcher, best, baselines if _is_open(workload) else [])
+        if unrestricted is not None and not searcher.is_late():
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
     except KeyboardInterrupt:
         best, interrupted = best or searcher.best, True
         if best is None:
             raise
+    fastest, best = best, leaner or best
     if scope == "everything":
         found = [each for each in searcher.found if each.family in searcher.outcomes]
-        shown |= {"alternatives": rivals.alternatives(found, best), "tradeoff": rivals.tradeoff(found, best)}
-    plan = write_plan(best.simulation, identity, baselines, _report(searcher, best, started, interrupted))
+        shown["alternatives"] = rivals.alternatives(found, best, fastest)
+        shown["tradeoff"] = rivals.tradeoff(found, best)
+    report = _report(searcher, fastest, started, interrupted)
+    plan = write_plan(best.simulation, identity, baselines, report, searcher.headroom)
     return plan.model_copy(
         update={
             **shown,
             "warnings": [*plan.warnings, *export_warnings(best.setting), *_caveats(searcher, best)],
         }
     )
+
+
+def _searcher(workload: Workload, cluster: Cluster, seconds: float, progress: Progress) -> Searcher:
+    """A limit that the user gives is exact."""
+    is_exact = workload.options.memory_limit is not None
+    return Searcher(seconds, progress, 0 if is_exact else usual_headroom(workload, cluster.device))
 
 
 def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: Scope) -> list[Family]:
@@ -129,17 +144,33 @@ def _not_behind(searcher: Searcher, best: Found, baselines: Sequence[Baseline]) 
     return min(ahead, key=lambda each: each.step_seconds, default=best)
 
 
+def _safest(
+    searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline]
+) -> Found | None:
+    """The fastest plan that leaves the headroom; failing that, the fastest that leaves about as much as any can."""
+    best = _fastest(searcher, families, mesh, baselines)
+    if best is None and searcher.headroom:
+        leanest = searcher.smallest(families)
+        spare = leanest.setting.tensor_limit_bytes - leanest.peak_bytes
+        if spare < searcher.headroom:
+            searcher.go_closer(max(spare - int(ABOVE_THE_LEANEST * leanest.setting.limit_bytes), 0))
+            baselines.clear()
+            best = _fastest(searcher, families, mesh, baselines)
+    return best
+
+
 def _fastest(
     searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline]
 ) -> Found | None:
     """With no recipe given, it begins from the baselines, which it adds to the list as they come."""
     workload, cluster = families[0].workload, families[0].cluster
     first = narrowing.plainest(families)
-    searcher.expect(first)
+    searcher.expect(first, hasty=True)
     if _is_open(workload):
         for baseline in rivals.baselines(searcher, workload, cluster, mesh, counts=True):
             baselines.append(baseline)
     fresh = [family for family in first if searcher.outcomes[family].open_bounds]
+    searcher.expect(fresh)
     best = searcher.fastest(fresh, "Searching", searcher.best)
     for _ in range(narrowing.ROUNDS if len(first) < len(families) else 0):
         others = [family for family in families if family not in searcher.outcomes]
@@ -161,8 +192,9 @@ def _leanest(searcher: Searcher, families: Sequence[Family], scope: Scope) -> Fo
 def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Alternative | None:
     """In the time that is left."""
     earlier.say("Searching without the launcher's limits")
-    searcher, mesh = Searcher(earlier.deadline - time.monotonic(), silent), given_mesh(workload, cluster)
-    best = _fastest(searcher, _asked_for(workload, cluster, mesh, "everything"), mesh, [])
+    searcher = _searcher(workload, cluster, earlier.deadline - time.monotonic(), silent)
+    mesh = given_mesh(workload, cluster)
+    best = _safest(searcher, _asked_for(workload, cluster, mesh, "everything"), mesh, [])
     return rivals.described(best) if best else None
 
 

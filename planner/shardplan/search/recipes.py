@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from shardplan.cluster import MAX_AXES, Cluster, Mesh, format_shape
 from shardplan.errors import InputError, spell_choices
 from shardplan.launchers import launcher_named
+from shardplan.launchers.job import architecture_of
 from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
 from shardplan.plans.setting import STAGES
 from shardplan.plans.workload import Workload
@@ -18,6 +19,8 @@ from shardplan.search.pipelines import stage_counts, staged
 NODES_TO_A_SHARD_GROUP = (4, 16, 64)
 LEAST_CP_TOKENS = 4096
 """On each rank, in a pipeline that was not asked for."""
+USUAL_STAGE = {"replicate": 1, "ulysses": 1}
+"""Fixed at once, since a device count with many divisors has hundreds of thousands of staged recipes."""
 
 
 def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> dict[str, list[Recipe]]:
@@ -140,28 +143,34 @@ def completions(
     degrees: Mapping[str, int], workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: Sequence[int]
 ) -> list[Family]:
     """The recipes with these keys and one of these numbers of stages. Of pipelines unasked, the usual ones."""
-    families, errors = [], []
-    for pp in stages:
-        try:
-            families += _completions({**degrees, "pp": pp} if pp > 1 else degrees, workload, cluster, mesh)
-        except InputError as error:
-            errors.append(error)
+
+    def found(in_stages: Mapping[str, int]) -> tuple[list[Family], list[InputError]]:
+        families, errors = [], []
+        for pp in stages:
+            fixed = {**in_stages, **degrees, "pp": pp} if pp > 1 else degrees
+            try:
+                families += _completions(fixed, workload, cluster, mesh)
+            except InputError as error:
+                errors.append(error)
+        return families, errors
+
+    if len(stages) > 1:
+        families, _ = found(USUAL_STAGE)
+        if kept := [each for each in families if not each.pipeline or _is_usual_stage(each, degrees)]:
+            return kept
+    families, errors = found({})
     if not families:
         raise errors[0]
-    if len(stages) == 1:
-        return families
-    return [each for each in families if not each.pipeline or _is_usual_stage(each, degrees)] or families
+    return families
 
 
 def _is_usual_stage(family: Family, degrees: Mapping[str, int]) -> bool:
-    """But for the keys given: ZeRO-1 over all its data ranks, and tensor and sequence parallelism within a node."""
+    """But for the keys given: ZeRO-1, and tensor and sequence parallelism within a node."""
     recipe = family.recipe
     assert recipe is not None
     holds = {
-        "replicate": recipe.replicate == 1,
         "zero": recipe.zero == 1 or recipe.shard == 1,
         "cp": recipe.cp == 1 or (family.workload.tokens_per_sample or 0) >= recipe.cp * LEAST_CP_TOKENS,
-        "ulysses": recipe.ulysses == 1,
         "tp": recipe.tp <= max(level_sizes(family.cluster)[-1], 8),
         "sp": recipe.sp == 1 or recipe.tp == 1,
     }
@@ -179,17 +188,22 @@ def _completions(
     every = [
         replace(recipe, ep=ep)
         for sizes in factorings(rest, len(open_keys))
+        if sum(size > 1 for size in sizes) <= MAX_AXES
         for recipe in [Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))]
         for ep in (
             [recipe.ep] if "ep" in degrees else expert_degrees(workload, recipe.replicate * recipe.shard)
         )
     ]
-    runnable = [
-        family
+    sensible = [
+        recipe
         for recipe in sorted(every, key=lambda recipe: (len(recipe.axes), recipe.replicate))
         if len(recipe.axes) <= MAX_AXES + (recipe.pp > 1) and _is_sensible(recipe, degrees, workload)
-        for family in recipe_families(workload, cluster, recipe, mesh)
     ]
+
+    def families(recipes: Iterable[Recipe]) -> list[Family]:
+        return [family for recipe in recipes for family in recipe_families(workload, cluster, recipe, mesh)]
+
+    runnable = families(each for each in sensible if _may_launch(each, workload)) or families(sensible)
     if not runnable:
         raise InputError(f"No recipe with {spell(degrees)} can run: {why_not(workload, every[-1], mesh)}.")
     aligned = [family for family in runnable if respects_levels(family.mesh.full_shape, cluster)]
@@ -211,6 +225,15 @@ def _is_sensible(recipe: Recipe, degrees: Mapping[str, int], workload: Workload)
     """Unasked, a sequence is split only if there is one, and in one way."""
     ways = [key for key in ("cp", "ulysses") if getattr(recipe, key) > 1]
     return all(key in degrees for key in ways) or (len(ways) == 1 and bool(workload.tokens_per_sample))
+
+
+def _may_launch(recipe: Recipe, workload: Workload) -> bool:
+    """A quick test, before each setting is put to the launcher: none splits heads or the sequence unevenly."""
+    if workload.options.launcher is None:
+        return True
+    decoder = architecture_of(workload).decoder
+    heads = decoder.heads if decoder else 0
+    return heads % (recipe.tp * recipe.ulysses) == 0 and (workload.seq or 0) % recipe.cp == 0
 
 
 def usual(families: Sequence[Family]) -> list[Family]:

@@ -9,6 +9,7 @@ from shardplan.plans.workload import Workload
 from shardplan.search.bounds import first_bound, rounded
 from shardplan.search.candidates import Family
 from shardplan.search.exploring import ROUGH_GAP
+from shardplan.search.leaner import LEANER_BY
 from shardplan.search.outcomes import Brief
 from shardplan.search.pipelines import has_default_cuts
 from shardplan.search.recipes import baseline_recipes, expressible, objection, recipe_families, why_not
@@ -19,7 +20,6 @@ WITHIN = 1.5
 """A plan slower than this multiple of the best is no alternative."""
 LEANER_SHARES = (0.75, 0.5, 0.25)
 LEANER_WITHIN = 3
-LEANER_BY = 0.05
 COARSE_GAP = 0.03
 
 
@@ -38,11 +38,13 @@ def baselines(
             continue
         brief = Brief(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
         found = searcher.fastest(families, name, counts=counts, brief=brief) or searcher.smallest(families)
-        setting = found.setting
+        setting, fits = found.setting, found.peak_bytes <= searcher.budget(found.family)
+        is_close = not fits and found.peak_bytes <= setting.tensor_limit_bytes
         yield Baseline(
             name=name,
             step_seconds=found.step_seconds,
-            fits=found.peak_bytes <= setting.tensor_limit_bytes,
+            fits=fits,
+            note="it leaves less memory free than the plan must" if is_close else None,
             peak_bytes=found.peak_bytes,
             recipe=setting.recipe.to_dict() if setting.recipe else None,
             micro_batch=setting.micro_batch,
@@ -56,12 +58,16 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
 
     The search itself drops a candidate as soon as it cannot win, so it would leave little to compare.
     """
+    if searcher.is_late():
+        return
     seen = {_kind(found.family) for found in searcher.found}
     runners: dict[Hashable, Family] = {}
-    for family in sorted(families, key=lambda family: (rounded(first_bound(family)), len(family.roles))):
+    bounds = {family: rounded(first_bound(family, searcher.deadline)) for family in families}
+    for family in sorted(families, key=lambda family: (bounds[family], len(family.roles))):
         if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
             runners.setdefault(_kind(family), family)
-    brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, None, best.finding.multipliers)
+    budget = searcher.budget(best.family)
+    brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, best.finding.multipliers)
     tasks = [
         (family, brief)
         for family in list(runners.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
@@ -77,10 +83,10 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
     searcher.sample(tasks, "Looking for alternatives and leaner plans")
 
 
-def alternatives(found: Sequence[Found], best: Found) -> list[Alternative]:
-    """The fastest plan of each other way to shard."""
-    kinds, summaries = {_kind(best.family)}, {best.summary}
-    listed: list[Alternative] = []
+def alternatives(found: Sequence[Found], best: Found, fastest: Found) -> list[Alternative]:
+    """The plan that a leaner one was preferred to, and the fastest of each other way to shard."""
+    kinds, summaries = {_kind(best.family), _kind(fastest.family)}, {best.summary, fastest.summary}
+    listed = [] if fastest is best else [described(fastest)]
     for each in sorted(found, key=lambda each: each.step_seconds):
         if len(listed) == MAX_ALTERNATIVES or each.step_seconds > WITHIN * best.step_seconds:
             break

@@ -70,9 +70,11 @@ class Found:
 
 
 class Searcher:
-    def __init__(self, time_limit: float, progress: Progress) -> None:
+    def __init__(self, time_limit: float, progress: Progress, headroom: int = 0) -> None:
         self.deadline = time.monotonic() + time_limit
         self.progress = progress
+        self.headroom = headroom
+        """The bytes that every plan leaves free under the limit."""
         self.outcomes: dict[Family, Outcome] = {}
         self.found: list[Found] = []
         """Every plan that was simulated and fits."""
@@ -80,6 +82,18 @@ class Searcher:
         """Of the plans that count as an answer."""
         self.bound_seconds: float | None = None
         self._tables = lru_cache(maxsize=MESHES_KEPT)(Tables)
+        self._leanest: dict[tuple[Family, int, int], Found] = {}
+
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def budget(self, family: Family) -> int:
+        """The bytes that a plan's tensors may take."""
+        return family.setting(0, 0).tensor_limit_bytes - self.headroom
+
+    def go_closer(self, headroom: int) -> None:
+        """Starts again with less headroom, after nothing fitted."""
+        self.headroom, self.outcomes, self.bound_seconds = headroom, {}, None
 
     def say(self, stage: str) -> None:
         best = self.best
@@ -90,12 +104,12 @@ class Searcher:
     def prices(self, setting: Setting) -> Prices:
         return Prices(setting, self._tables(setting.mesh))
 
-    def expect(self, families: Sequence[Family]) -> None:
+    def expect(self, families: Sequence[Family], *, hasty: bool = False) -> None:
         """Gives the candidates their first bounds, so that the account holds wherever the search is cut short."""
         for family in families:
-            bound, columns = first_bound(family), len(family.columns)
-            rows = [bound] * len(family.rows)
-            self.outcomes.setdefault(family, Outcome(rows, [], open_bounds=rows * columns))
+            if family not in self.outcomes or not self.outcomes[family].solved:
+                rows = [first_bound(family, 0 if hasty else self.deadline)] * len(family.rows)
+                self.outcomes[family] = Outcome(rows, [], open_bounds=rows * len(family.columns))
         self._update_bound()
 
     def fastest(
@@ -113,7 +127,9 @@ class Searcher:
         happened to finish early. So the answer does not depend on the number of cores or on their timing.
         """
         brief = brief or Brief(math.inf, GAP, self.deadline)
-        bounds = [first_bound(family) for family in families]
+        if families and brief.limit is None:
+            brief = replace(brief, limit=self.budget(families[0]))
+        bounds = [first_bound(family, brief.deadline) for family in families]
         order = sorted(
             range(len(families)), key=lambda n: (len(families[n].model_axes) > 1, rounded(bounds[n]))
         )
@@ -174,13 +190,14 @@ class Searcher:
         corners = []
         for family in families:
             rows = [row for row in range(len(family.rows)) if any(family.allowed(row))]
-            needs = floors_of(family, rows[-1:])[0].nbytes
+            needs = floors_of(family, rows[-1:], tolled=False)[0].nbytes
             column = min((c for c, may in enumerate(family.allowed(rows[-1])) if may), key=needs.__getitem__)
             corners.append((rounded(needs[column]), len(family.model_axes), family, rows[-1], column))
         leanest = sorted(corners, key=lambda corner: corner[:2])[:LEANEST_TRIED]
         plainest = sorted(corners, key=lambda corner: (corner[1], corner[0]))[:LEANEST_TRIED]
         tried = dict.fromkeys(corner[2:] for corner in plainest + leanest)
-        return min((self._least_memory(*corner) for corner in tried), key=lambda found: found.peak_bytes)
+        self._leanest |= {each: self._least_memory(*each) for each in tried if each not in self._leanest}
+        return min((self._leanest[corner] for corner in tried), key=lambda found: found.peak_bytes)
 
     def _least_memory(self, family: Family, row: int, column: int) -> Found:
         formulation = formulate(self.prices(family.setting(row, column)))

@@ -11,6 +11,7 @@ from shardplan.cluster import format_bytes, format_seconds, format_shape, load_c
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan
 from shardplan.plans.recipe import Recipe
+from shardplan.search.leaner import SLOWER_BY
 from shardplan_service.cli.placement import STAGE_COLUMNS, expert_lines, schedule_lines, stage_rows
 from shardplan_service.cli.terminal import print_table, printable, short_count
 
@@ -80,9 +81,10 @@ def _memory(plan: Plan) -> list[str]:
     if plan.pipeline:
         peaks = [stage.peak_bytes for stage in plan.pipeline.stages]
         fullest = f" (stage {peaks.index(max(peaks))})"
+    spare = memory.limit_bytes - memory.reserve_bytes - memory.peak_bytes
     return [
         f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{fullest}{reserve}, "
-        f"of {format_bytes(memory.limit_bytes)} a device",
+        f"of {format_bytes(memory.limit_bytes)} a device" + f"; {format_bytes(abs(spare))} spare" * plan.fits,
         ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes),
     ]
 
@@ -107,12 +109,26 @@ def _search(plan: Plan) -> list[str]:
         f"{solver.candidates:,} candidate{'s' * (solver.candidates > 1)}{undecided}, none faster than "
         f"{format_seconds(solver.bound_seconds)}; solver gap {solver.gap:.1%}"
     ]
+    if fastest := _passed_over(plan):
+        lines.append(
+            f"{plan.step_seconds / fastest.step_seconds - 1:.1%} slower than the fastest found, "
+            f"for {format_bytes(fastest.peak_bytes - plan.memory.peak_bytes)} less memory"
+        )
     if free and free.step_seconds < plan.step_seconds * 0.995:
         gain = 1 - free.step_seconds / plan.step_seconds
         lines.append(f"without --for, a step would take {gain:.1%} less time: {free.summary}")
     elif free:
         lines.append(f"without --for there is no gain: a step would take {format_seconds(free.step_seconds)}")
     return lines
+
+
+def _passed_over(plan: Plan) -> Alternative | None:
+    """The faster plan that this one was preferred to for its memory."""
+    for other in plan.alternatives[:1]:
+        is_near = other.step_seconds < plan.step_seconds <= other.step_seconds * (1 + SLOWER_BY)
+        if is_near and other.peak_bytes > plan.memory.peak_bytes:
+            return other
+    return None
 
 
 def _rivals(plan: Plan) -> list[list[str]]:
@@ -163,7 +179,8 @@ def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
         return [baseline.name, "-", "cannot run", "-", baseline.note or ""]
     settings = _settings(str(Recipe(**baseline.recipe)), baseline.interleave, baseline)
     if not baseline.fits:
-        return [baseline.name, "-", "does not fit", format_bytes(baseline.peak_bytes), settings]
+        verdict = "too tight" if baseline.note else "does not fit"
+        return [baseline.name, "-", verdict, format_bytes(baseline.peak_bytes), settings]
     ratio = f"{baseline.step_seconds / plan.step_seconds - 1:+.1%}"
     return [
         baseline.name,

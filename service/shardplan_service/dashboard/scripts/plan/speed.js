@@ -112,7 +112,7 @@ export function speedSection(plan, open) {
 
 function againstBaselines(plan, best) {
   if (!best) return "";
-  if (!best.fits) return "None of the usual recipes fits.";
+  if (!best.fits) return "None of the usual recipes fits with as much to spare.";
   const more = best.step_seconds / plan.step_seconds - 1;
   const verdict =
     Math.abs(more) < 0.0005
@@ -131,12 +131,12 @@ function rowsTable(plan, rows, open) {
     row.name,
     " ",
     row.kind && badge(row.kind),
-    el("small", {}, row.step_seconds ? settings(row) : row.note),
+    el("small", {}, [row.step_seconds && settings(row), row.note].filter(Boolean).join(" · ")),
   ];
   const step = (row) =>
     timed(row)
       ? figure(plan, `${row.path}step_seconds`, seconds)
-      : badge(row.step_seconds ? "does not fit" : "cannot run", "bad");
+      : badge(row.step_seconds ? (row.note ? "too tight" : "does not fit") : "cannot run", "bad");
   const columns = [
     { name: "Way to shard", cell: name },
     { name: "", kind: "wide", cell: (row) => timed(row) && meter(row) },
