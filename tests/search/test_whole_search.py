@@ -194,7 +194,10 @@ def test_progress_gives_a_falling_best_above_a_rising_bound():
     assert known[0].bound_seconds < known[-1].bound_seconds
 
 
-def test_ctrl_c_prints_and_saves_the_best_plan_so_far(tmp_path):
+@pytest.mark.parametrize("earlier", [None, "a better plan"])
+def test_ctrl_c_gives_the_best_plan_so_far_but_replaces_none_and_fails(tmp_path, earlier):
+    if earlier:
+        (tmp_path / "plan.json").write_text(earlier)
     llama().save(graph := tmp_path / "graph.json")
     start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "  # a background job ignores it
     start += "from shardplan_service.cli import main, terminal; terminal.LINE_SECONDS = 0; main.main()"
@@ -220,8 +223,10 @@ def test_ctrl_c_prints_and_saves_the_best_plan_so_far(tmp_path):
         next(line for line in child.stderr if line.startswith("Searching") and "Best so far" in line)
         os.killpg(child.pid, signal.SIGINT)
         out, errors = child.communicate()
-    plan = shardplan.Plan.load(tmp_path / "plan.json")
-    assert (child.returncode, "Traceback" in errors, "was interrupted" in out) == (0, False, True)
+    assert (child.returncode, "Traceback" in errors, "was interrupted" in out) == (130, False, True)
+    assert not earlier or (tmp_path / "plan.json").read_text() == earlier
+    plan = shardplan.Plan.load(saved := tmp_path / ("plan.interrupted-1.json" if earlier else "plan.json"))
+    assert f"Saved the plan to {saved}" in errors
     assert plan.fits and plan.solver.interrupted and plan.solver.undecided and not plan.solver.timed_out
 
 

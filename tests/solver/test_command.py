@@ -162,7 +162,7 @@ def test_text_goes_to_the_screen_and_json_to_the_file(run, tmp_path):
 
 
 @pytest.mark.parametrize("status", ["interrupted", "time limit"])
-def test_ctrl_c_and_a_step_that_overruns_both_give_the_best_so_far(run, monkeypatch, status):
+def test_ctrl_c_and_a_step_that_overruns_both_give_the_best_so_far(run, monkeypatch, tmp_path, status):
     def stuck(problem, *, progress, **_):
         progress(solver.Solution((1, 1, 1), problem.cost((1, 1, 1)), 4.0))
         if status == "time limit":
@@ -170,5 +170,11 @@ def test_ctrl_c_and_a_step_that_overruns_both_give_the_best_so_far(run, monkeypa
         raise KeyboardInterrupt
 
     monkeypatch.setattr(solver, "solve", stuck)
-    code, answer = run(TEXT, "--json", "--time-limit", "1.5")
-    assert (code, answer["status"], answer["cost"], answer["lower_bound"]) == (0, status, 61, 10)
+    (output := tmp_path / "out.json").write_text("earlier")
+    code, answer = run(TEXT, "--json", "--time-limit", "1.5", "-o", str(output))
+    assert (answer["status"], answer["cost"], answer["lower_bound"]) == (status, 61, 10)
+    if status == "interrupted":
+        assert (code, output.read_text()) == (130, "earlier")
+        assert json.loads((tmp_path / "out.interrupted-1.json").read_text()) == answer
+    else:
+        assert (code, json.loads(output.read_text())) == (0, answer)

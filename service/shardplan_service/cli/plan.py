@@ -9,6 +9,7 @@ import typer
 from shardplan.api import make_request
 from shardplan.errors import InputError
 from shardplan.graph.format import dump_document
+from shardplan_service.cli.interrupts import INTERRUPTED, unused_name
 from shardplan_service.cli.report import print_plan
 from shardplan_service.cli.terminal import check_output, console, progress
 
@@ -18,14 +19,14 @@ Model = Annotated[
         help="A preset, a Hugging Face id, folder or config.json, a saved graph, or file.py:function."
     ),
 ]
-Batch = Annotated[int | None, typer.Option(help="The global batch, in samples.")]
+Batch = Annotated[str | None, typer.Option(metavar="N", help="The global batch, in samples.")]
 SamplesOrTokens = Annotated[
     str | None, typer.Option(metavar="N", help="The global batch, in samples, or like '4M tokens'.")
 ]
 BatchTokens = Annotated[
     str | None, typer.Option(metavar="N", help="The global batch in tokens; 4M is 4,194,304.")
 ]
-Seq = Annotated[int | None, typer.Option(help="The sequence length, in tokens.")]
+Seq = Annotated[str | None, typer.Option(metavar="N", help="The sequence length, in tokens.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Server = Annotated[
     str | None, typer.Option(metavar="URL", help="Ask this service. Its key is read from SHARDPLAN_API_KEY.")
@@ -41,7 +42,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
         batch_tokens: BatchTokens = None,
         seq: Seq = None,
         micro_batch: Annotated[
-            int | None, typer.Option(help="Samples for one data-parallel rank in one pass.")
+            str | None, typer.Option(metavar="N", help="Samples for one data-parallel rank in one pass.")
         ] = None,
         precision: Annotated[str, typer.Option(help="bf16-mixed, bf16, fp32 or fp8.")] = "bf16-mixed",
         recompute: Annotated[
@@ -79,18 +80,18 @@ def _command(name: str, description: str) -> Callable[..., None]:
             int | None, typer.Option(help="Chunks of layers in each pipeline stage.")
         ] = None,
         imbalance: Annotated[
-            float | None,
-            typer.Option(help="The fullest device's share of routed tokens, over an even one. Default: 1.2."),
+            str | None,
+            typer.Option(metavar="X", help="The fullest device's share of routed tokens, over an even one. Default: 1.2."),
         ] = None,
         pin: Annotated[
             list[str] | None, typer.Option(metavar="GLOB=LAYOUT", help="Where these weights are stored.")
         ] = None,
         memory_limit: Annotated[str | None, typer.Option(help="For each device, like 70GiB.")] = None,
-        time_limit: Annotated[float | None, typer.Option(help="Seconds for the search. Default: 60.")] = None,
+        time_limit: Annotated[str | None, typer.Option(metavar="S", help="Seconds for the search. Default: 60.")] = None,
         server: Server = None,
         saved_as: Annotated[
             str | None,
-            typer.Option("--name", help="The server's plan of this name; if it has none, this one."),
+            typer.Option("--name", help="The server's plan of this name, which must suit this request; or this one."),
         ] = None,
         deadline: Deadline = 900,
         output: Annotated[
@@ -135,9 +136,8 @@ def _command(name: str, description: str) -> Callable[..., None]:
                 with Client(server, deadline=deadline) as client:
                     ask = client.estimate if name == "estimate" else client.plan
                     found = ask(model, cluster, name=saved_as, progress=say, **options)
-        if saved_as is not None:
-            typer.echo(f"This is the plan named '{saved_as}'. For other options, use another name.", err=True)
         if output:  # before printing, which a closed pipe may end
+            output = unused_name(output) if found.solver.interrupted else output
             found.save(output)
         if as_json:
             typer.echo(dump_document(found.to_dict()))
@@ -145,6 +145,8 @@ def _command(name: str, description: str) -> Callable[..., None]:
             print_plan(console(), found)
         if output:
             typer.echo(f"Saved the plan to {output}", err=True)
+        if found.solver.interrupted:
+            raise typer.Exit(INTERRUPTED)
 
     command.__name__, command.__doc__ = name, description
     return command

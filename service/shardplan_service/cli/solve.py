@@ -17,6 +17,7 @@ from shardplan.documents import write_text
 from shardplan.errors import InputError, NoFitError
 from shardplan.search.progress import Update
 from shardplan.solver.iopddl import Instance, read_instance
+from shardplan_service.cli.interrupts import INTERRUPTED, unused_name
 from shardplan_service.cli.terminal import check_output, printable, progress
 
 MAX_SECONDS = 1e7
@@ -50,10 +51,11 @@ def solve(
             f"{read.name} has no solution: every choice breaks the usage limit or has a forbidden cost."
         )
     if read is None or best.choice is None:
-        cause = "Interrupted" if status == "interrupted" else f"The time limit of {time_limit:g} s ran out"
-        raise NoFitError(
-            f"{cause} before {'a solution was found' if read else 'the file was read'}. Give it longer."
-        )
+        unmet = "a solution was found" if read else "the file was read"
+        if status == "interrupted":
+            typer.echo(f"Interrupted before {unmet}.", err=True)
+            raise typer.Exit(INTERRUPTED)
+        raise NoFitError(f"The time limit of {time_limit:g} s ran out before {unmet}. Give it longer.")
     cost = read.cost(best.choice)
     bound = min(read.bound(best), cost)
     answer: dict[str, Any] = {
@@ -63,9 +65,13 @@ def solve(
         "gap": (cost - bound) / max(cost, 1),
     }
     answer |= {"status": status, "seconds": round(time.monotonic() - started, 3), "solution": best.choice}
-    typer.echo(json.dumps(answer) if as_json else _text(answer))
-    if output:
+    if output:  # before printing, which a closed pipe may end
+        output = unused_name(output) if status == "interrupted" else output
         write_text(output, json.dumps(answer) + "\n")
+        typer.echo(f"Saved the solution to {output}", err=True)
+    typer.echo(json.dumps(answer) if as_json else _text(answer))
+    if status == "interrupted":
+        raise typer.Exit(INTERRUPTED)
 
 
 def _run(path: Path, seconds: float, gap: float) -> tuple[Instance | None, solver.Solution, str]:
