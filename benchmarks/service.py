@@ -1,6 +1,8 @@
-"""How fast one API process serves a cached plan, idle and while a 200-row batch runs, and its memory meanwhile.
+"""How fast one API process serves a cached plan, idle and while a 200-row batch runs, its memory meanwhile,
+and how soon it refuses small requests that would take much work.
 
-`python benchmarks/service.py [sqlite|redis]` starts everything on loopback, and exits with 1 if a target is missed.
+`python benchmarks/service.py [sqlite|redis] [--refusals]` starts everything on loopback, and exits with 1 if a
+target is missed.
 """
 
 import asyncio
@@ -16,6 +18,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.service.costly import COSTLY, HEADERS, zipped
 from tests.workers.stack import Stack
 
 REQUEST = {"model": "llama3-8b", "cluster": "h100:8x8"}
@@ -30,6 +33,7 @@ BATCH = {
 SECONDS = 5
 CONNECTIONS = 8
 LAUNCHERS_PER_SECOND = 50
+REFUSAL_SECONDS = 0.2
 
 
 async def ask(port: int, is_over: Callable[[], bool], pause: float = 0) -> list[float]:
@@ -69,9 +73,19 @@ def run_batch(stack: Stack, watched: dict[str, psutil.Process]) -> dict[str, lis
     return sizes
 
 
+def time_refusals(stack: Stack) -> bool:
+    """The median of five for each."""
+    medians = []
+    for name, (route, body, _) in COSTLY.items():
+        sent = zipped(body())
+        replies = [stack.http.post(f"/v1/{route}", content=sent, headers=HEADERS) for _ in range(5)]
+        assert {reply.status_code for reply in replies} <= {413, 422}, name
+        medians.append(statistics.median(reply.elapsed.total_seconds() for reply in replies))
+        print(f"Refused in {medians[-1] * 1000:3.0f} ms: {name}, in {len(sent):,} bytes")
+    return max(medians) < REFUSAL_SECONDS
+
+
 async def measure(stack: Stack) -> bool:
-    stack.start_api()
-    stack.http.headers["authorization"] = "Bearer key"
     worker = psutil.Process(stack.start_worker("--jobs", "2").pid)
     plan = stack.http.post("/v1/plans?wait=280", json=REQUEST).raise_for_status()
     print(
@@ -97,11 +111,14 @@ async def measure(stack: Stack) -> bool:
 
 
 if __name__ == "__main__":
-    backend = sys.argv[1] if len(sys.argv) > 1 else "sqlite"
+    backend = "redis" if "redis" in sys.argv else "sqlite"
     with (
         tempfile.TemporaryDirectory() as folder,
         Stack(Path(folder), backend, api_keys="bench:key") as running,
     ):
-        met = asyncio.run(measure(running))
+        running.start_api().headers["authorization"] = "Bearer key"
+        met = time_refusals(running)
+        if "--refusals" not in sys.argv:
+            met &= asyncio.run(measure(running))
     print("All targets met." if met else "A target was missed.")
     sys.exit(not met)

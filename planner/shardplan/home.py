@@ -1,4 +1,4 @@
-"""Where caches live, and the fingerprint that keeps them from going stale."""
+"""Where caches and the embedded store live, and the fingerprint that keeps caches from going stale."""
 
 import hashlib
 import os
@@ -9,7 +9,13 @@ import platformdirs
 
 
 def home() -> Path:
+    """For caches, which may be deleted at any time."""
     return Path(os.environ.get("SHARDPLAN_HOME") or platformdirs.user_cache_dir("shardplan")).expanduser()
+
+
+def data_home() -> Path:
+    """For what must last, such as named plans."""
+    return Path(os.environ.get("SHARDPLAN_HOME") or platformdirs.user_data_dir("shardplan")).expanduser()
 
 
 @cache

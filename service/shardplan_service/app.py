@@ -7,6 +7,7 @@ from shardplan.version import __version__
 from shardplan_service import openapi, problems
 from shardplan_service.bodies import Bodies
 from shardplan_service.gate import Gate
+from shardplan_service.hosts import Hosts
 from shardplan_service.keys import Keys, Rates
 from shardplan_service.metrics import Metrics
 from shardplan_service.queries import check_query
@@ -49,7 +50,9 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.stopping = False
     app.add_middleware(GZipMiddleware, minimum_size=1024, compresslevel=3)
     app.add_middleware(Bodies, settings)
-    app.add_middleware(Gate, keys, Rates(settings.max_requests_per_second), app.state.metrics)
+    app.add_middleware(
+        Gate, keys, Hosts(settings.allowed_hosts), Rates(settings.max_requests_per_second), app.state.metrics
+    )
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
     for routes in (

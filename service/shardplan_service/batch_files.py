@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,12 @@ _TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
 _NUMBERS = {"batch", "batch_tokens", "seq", "micro_batch", "stages", "interleave", "imbalance", "time_limit"}
 
 
-def read_batch_file(path: Path) -> dict[str, Any]:
-    """Models and clusters that are files are read here; one beside the batch file comes first."""
-    text, reader = read_text(path, MAX_FILE_BYTES), _Reader(path)
+def read_batch_file(path: Path, check_input: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
+    """Models and clusters that are files are read here; one beside the batch file comes first.
+
+    `check_input` gets the name of each before it is read.
+    """
+    text, reader = read_text(path, MAX_FILE_BYTES), _Reader(path, check_input)
     form = _form_of(path, text)
     if form in ("csv", "lines"):
         placed = _table_rows(text, path) if form == "csv" else _json_lines(text, path)
@@ -143,8 +146,8 @@ def _keyed(pairs: Any, known: Collection[str], place: str) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, check_input: Callable[[str], None]) -> None:
+        self.path, self._check_input = path, check_input
         self._named = cache(self._resolved)  # a model in many rows is captured once
 
     def document(self, document: Any) -> dict[str, Any]:
@@ -207,4 +210,5 @@ class _Reader:
                 re.sub(r"(?<=\.py):\w+$", "", str(beside))
             ):
                 value = str(beside)
+            self._check_input(value)
         return model_spec(value) if key == "model" else cluster_spec(value)

@@ -1,7 +1,11 @@
-"""Reads and unzips a body, and refuses it before any route sees it unless it is plain JSON within the limits."""
+"""Reads and unzips a body, and refuses it before any route sees it unless it is plain JSON within the limits.
+
+Routes find its value in `request.state.document`.
+"""
 
 import json
 import math
+import re
 import zlib
 from collections import Counter
 from typing import Any
@@ -16,7 +20,11 @@ from shardplan.cluster import format_bytes
 from shardplan_service.problems import problem
 from shardplan_workers.settings import Settings, variable
 
-_SMALL_BYTES = 16 << 10
+SMALL_BYTES = 1 << 10
+"""A body up to this size is read on the event loop, in less time than handing it to a thread would take."""
+_FREE_BYTES, _MAX_RATIO = 1 << 20, 200
+"""Beyond the first, a body may unzip to this many times its size. Graphs reach 30, and sheer repetition 1,000."""
+_JSON = re.compile(r"\s*application/([\w.-]+\+)?json\s*(;.*)?", re.IGNORECASE)
 
 
 class Bodies:
@@ -32,7 +40,7 @@ class Bodies:
             await self.app(scope, receive, send)
             return
         try:
-            body = await self._read(Request(scope, receive))
+            body, scope["state"]["document"] = await self._read(Request(scope, receive))
         except HTTPException as error:
             await problem(error.status_code, error.detail)(scope, receive, send)
             return
@@ -43,7 +51,7 @@ class Bodies:
 
         await self.app(scope, replay, send)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read(self, request: Request) -> tuple[bytes, Any]:
         zipped = _is_zipped(request.headers)
         if (stated := request.headers.get("content-length", "")).isdecimal():
             self._check_size(int(stated))
@@ -54,7 +62,9 @@ class Bodies:
                 self._check_size(len(data))
         except ClientDisconnect:
             raise HTTPException(400, "The connection closed before the body's end.") from None
-        if zipped or len(data) > _SMALL_BYTES:
+        if data and not _JSON.fullmatch(request.headers.get("content-type", "")):
+            raise HTTPException(415, "Send the body as JSON, with the header Content-Type: application/json.")
+        if zipped or len(data) > SMALL_BYTES:
             return await run_in_threadpool(self._checked, bytes(data), zipped)
         return self._checked(bytes(data), zipped)
 
@@ -63,26 +73,32 @@ class Bodies:
             limit = f"{format_bytes(self.settings.max_body_bytes)} ({variable('max_body_bytes')})"
             raise HTTPException(413, f"The body is larger than the limit of {limit}{when}.")
 
-    def _checked(self, body: bytes, zipped: bool) -> bytes:
+    def _checked(self, body: bytes, zipped: bool) -> tuple[bytes, Any]:
         if zipped:
             body = self._unzipped(body)
         if not body:
-            return body
+            return body, None
         try:
-            self._check_values(json.loads(body, object_pairs_hook=_unique))
+            self._check_values(document := json.loads(body, object_pairs_hook=_unique))
         except RecursionError:
             raise self._too_deep() from None
         except ValueError as error:
             raise HTTPException(400, f"The body is not valid JSON: {str(error)[:200]}.") from None
-        return body
+        return body, document
 
     def _unzipped(self, body: bytes) -> bytes:
         reader = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        most = _FREE_BYTES + _MAX_RATIO * len(body)
         try:
-            plain = reader.decompress(body, self.settings.max_body_bytes + 1)
+            plain = reader.decompress(body, min(most, self.settings.max_body_bytes) + 1)
         except zlib.error:
             raise HTTPException(400, "The body is not gzip, though Content-Encoding says so.") from None
         self._check_size(len(plain), " once unzipped")
+        if len(plain) > most:
+            raise HTTPException(
+                413,
+                f"The body unzips to over {_MAX_RATIO} times its size. If it is meant so, send it unzipped.",
+            )
         if not reader.eof or reader.unused_data:
             raise HTTPException(400, "The gzipped body is cut off, or has more after its end.")
         return plain

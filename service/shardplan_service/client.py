@@ -87,7 +87,10 @@ class Client:
         progress: Progress = silent,
         **options: Any,
     ) -> Plan:
-        """As `shardplan.plan`. With `name`, the plan saved under it; if there is none yet, this one becomes it."""
+        """As `shardplan.plan`. With `name`, the plan saved under it; if there is none yet, this one becomes it.
+
+        Raises InputError if the saved plan is for another model, cluster or workload.
+        """
         return self._planned("plans", model, cluster, options, name, progress)
 
     def estimate(
@@ -102,7 +105,10 @@ class Client:
         return self._planned("estimates", model, cluster, options, name, progress)
 
     def named_plan(self, name: str) -> Plan | None:
-        return self._named_plan(name, self._end())
+        """The plan saved under the name, whatever it was made for."""
+        with _unless(404):
+            return Plan.from_dict(self._send("GET", _name_path("plans", name), self._end()).json())
+        return None
 
     def save_cluster(self, name: str, cluster: ClusterSpec, *, replace: bool = False) -> str:
         """Returns what requests call it."""
@@ -134,13 +140,20 @@ class Client:
         """Starts the batch, or resumes it. `body` is that of `POST /v1/batches`."""
         return Batch.model_validate(self._send("POST", "/v1/batches", self._end(), body).json())
 
-    def batch(self, batch_id: str) -> Batch:
-        path = f"/v1/batches/{quote(batch_id, safe='')}"
-        return Batch.model_validate(self._send("GET", path, self._end()).json())
+    def batch(self, batch_id: str, *, follower: str | None = None) -> Batch:
+        """`follower` is any name for a caller that polls until the batch ends."""
+        return self._batch("GET", batch_id, follower)
 
-    def cancel_batch(self, batch_id: str) -> Batch:
-        path = f"/v1/batches/{quote(batch_id, safe='')}"
-        return Batch.model_validate(self._send("DELETE", path, self._end()).json())
+    def cancel_batch(self, batch_id: str, *, follower: str | None = None) -> Batch:
+        """With `follower`, the batch goes on while another follower polls it."""
+        return self._batch("DELETE", batch_id, follower)
+
+    def _batch(self, method: str, batch_id: str, follower: str | None) -> Batch:
+        path, headers = (
+            f"/v1/batches/{quote(batch_id, safe='')}",
+            {"Batch-Follower": follower} if follower else {},
+        )
+        return Batch.model_validate(self._send(method, path, self._end(), extra_headers=headers).json())
 
     def _end(self) -> float:
         return time.monotonic() + self.deadline
@@ -155,26 +168,29 @@ class Client:
         progress: Progress,
     ) -> Plan:
         end = self._end()
-        if name is not None and (saved := self._named_plan(name, end)):
-            return saved
+        path = None if name is None else _name_path("plans", name)
         body = Options.read(options).model_dump(mode="json", exclude_defaults=True)
         body |= {"cluster": cluster_spec(cluster), "model": model_spec(model)}
+        if path is None:
+            return self._made(route, body, end, progress)
+        while True:
+            with _unless(404):
+                reply = self._send("POST", f"{path}?estimate={route == 'estimates'}", end, body)
+                return Plan.from_dict(reply.json())
+            plan = self._made(route, body, end, progress)
+            # Another launcher may name its plan first, and all must run the same one. Or the store lost the plan.
+            with _unless(409), _unless(404):
+                self._send("PUT", path, end, {"plan_id": plan.id})
+            if time.monotonic() > end:
+                raise DeadlineError(f"The plan was not named within {self.deadline:g} s. Ask again later.")
+
+    def _made(self, route: str, body: Mapping[str, Any], end: float, progress: Progress) -> Plan:
         while (reply := self._send("POST", f"/v1/{route}", end, body)).status_code == 202:
             with _unless(404):  # the store has lost it, so ask again
                 job = self._finished(Job.model_validate(reply.json()), end, progress)
                 reply = self._send("GET", f"/v1/plans/{job.plan_id}", end)
                 break
-        plan = Plan.from_dict(reply.json())
-        if name is None:
-            return plan
-        with _unless(409):  # another launcher named its plan first, and all must run the same one
-            self._send("PUT", _name_path("plans", name), end, {"plan_id": plan.id})
-        return self._named_plan(name, end) or plan
-
-    def _named_plan(self, name: str, end: float) -> Plan | None:
-        with _unless(404):
-            return Plan.from_dict(self._send("GET", _name_path("plans", name), end).json())
-        return None
+        return Plan.from_dict(reply.json())
 
     def _finished(self, job: Job, end: float, progress: Progress) -> Job:
         try:
@@ -199,11 +215,18 @@ class Client:
             raise ServiceError(f"The job {job.id} was cancelled. Send the request again.")
         return job
 
-    def _send(self, method: str, path: str, end: float, body: Any = None) -> httpx.Response:
+    def _send(
+        self,
+        method: str,
+        path: str,
+        end: float,
+        body: Any = None,
+        extra_headers: Mapping[str, str] | None = None,
+    ) -> httpx.Response:
         """Every request is safe to repeat: its key leads the server to the job that it made before."""
         content = None if body is None else pack(body)
         headers = {} if body is None else {"Content-Type": "application/json", "Content-Encoding": "gzip"}
-        headers["Idempotency-Key"] = secrets.token_hex(16)
+        headers |= {"Idempotency-Key": secrets.token_hex(16), **(extra_headers or {})}
         pause = 0.1
         while True:
             seconds = min(max(end - time.monotonic(), 0.1), _REPLY_SECONDS)

@@ -1,11 +1,20 @@
 """The bodies that ask for plans, and their way to a Request. No name in one is a path, a URL or code."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import product
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationInfo,
+    model_validator,
+)
 
 from shardplan.cluster import Cluster, load_cluster
 from shardplan.errors import InputError
@@ -14,8 +23,9 @@ from shardplan.graph.graph import Graph
 from shardplan.plans.options import Options
 from shardplan.request import Request
 from shardplan_workers import names
-from shardplan_workers.allowed import check_config, checked_graph
+from shardplan_workers.allowed import check_config, check_config_length, checked_graph
 from shardplan_workers.batches import Row
+from shardplan_workers.settings import Settings
 from shardplan_workers.store import Store
 
 Text = Annotated[str, Field(max_length=200)]
@@ -32,14 +42,38 @@ ClusterSpec = Annotated[
 ]
 _NODES_PER_ROW = 20
 """A batch's graphs may hold this many times `max_nodes`, summed over its rows."""
+_GLOBS_PER_ROW = 100
+"""And its rows this many times `max_batch_globs`."""
+_LONGEST = {"freeze": 1 << 20, "pins": 1 << 20, "lora": 1 << 18}
+_LONGEST_CLUSTER = 32 << 10
+_USUAL_LONGEST, _MOST_ITEMS = 1 << 10, 10_000
+"""The characters of an option's value, and the entries of one that is a list."""
 
 
-class PlanRequest(Options):
+class OptionsRequest(Options):
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, given: Any) -> Any:
+        """Before they are read, which takes a while for each entry."""
+        for name, value in given.items() if isinstance(given, dict) else ():
+            if name not in Options.model_fields or not isinstance(value, str | list | tuple | dict):
+                continue
+            if not isinstance(value, str) and len(value) > _MOST_ITEMS:
+                raise ValueError(f"{name} has {len(value):,} entries, and the limit is {_MOST_ITEMS:,}")
+            if len(str(value)) > (most := _LONGEST.get(name, _USUAL_LONGEST)):
+                raise ValueError(f"{name} is longer than the limit of {most:,} characters")
+        return given
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+
+class PlanRequest(OptionsRequest):
     model: ModelSpec
     cluster: ClusterSpec
 
 
-class RowRequest(Options):
+class RowRequest(OptionsRequest):
     model: ModelSpec | None = None
     cluster: ClusterSpec | None = None
     label: Text | None = Field(None, description="Comes back with the result")
@@ -68,8 +102,13 @@ class BatchRequest(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_list(cls, given: Any) -> Any:
-        return {"requests": given} if isinstance(given, list) else given
+    def _counted(cls, given: Any, info: ValidationInfo) -> Any:
+        """A bare list is `requests`. With Settings as the context, too many rows are refused before any is read."""
+        given = {"requests": given} if isinstance(given, list) else given
+        if isinstance(given, dict) and isinstance(info.context, Settings):
+            rows = max((len(value) for value in given.values() if isinstance(value, list)), default=0)
+            info.context.check("max_batch_rows", rows, f"The batch has {rows:,} rows")
+        return given
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -92,7 +131,8 @@ class BatchRequest(BaseModel):
         clusters = [{"cluster": cluster} for cluster in self.clusters] or [{}]
         others = [row.given() for row in self.requests or self.options] or [{}]
         for model, cluster, other in product(models, clusters, others):
-            yield defaults | model | cluster | other
+            replaced = ("batch", "batch_tokens") if other.keys() & {"batch", "batch_tokens"} else ()
+            yield {key: v for key, v in defaults.items() if key not in replaced} | model | cluster | other
 
 
 class Checker:
@@ -100,7 +140,7 @@ class Checker:
 
     def __init__(self, store: Store, *, trusted: bool = False) -> None:
         self.store, self.settings, self.trusted = store, store.settings, trusted
-        self._models: dict[int, tuple[Any, Graph | Config]] = {}
+        self._models: dict[object, tuple[Any, Graph | Config | str]] = {}
 
     def request(self, fields: dict[str, Any], *, estimate: bool) -> Request:
         options = Options.read({name: fields[name] for name in Options.model_fields if name in fields})
@@ -113,6 +153,7 @@ class Checker:
     def entries(self, batch: BatchRequest) -> list[tuple[Row, Request | None]]:
         """A row that cannot be planned does not stop the others; its result says why."""
         self.settings.check("max_batch_rows", batch.size, f"The batch has {batch.size:,} rows")
+        self._check_repeats(batch)
         entries: list[tuple[Row, Request | None]] = []
         nodes = 0
         for number, fields in enumerate(batch.rows(), 1):
@@ -138,6 +179,36 @@ class Checker:
             entries.append((row, request))
         return entries
 
+    def _check_repeats(self, batch: BatchRequest) -> None:
+        """What rows share is sent once, but is checked, hashed and stored for each of them."""
+        sizes: dict[int, int] = {}
+        total_bytes = total_globs = 0
+        for number, fields in enumerate(batch.rows(), 1):
+            globs = (
+                len(fields.get("freeze", ()))
+                + len(fields.get("pins", ()))
+                + fields.get("lora", "").count("+")
+            )
+            self.settings.check(
+                "max_batch_globs",
+                globs,
+                f"Row {number} has {globs:,} globs and names in freeze, pins and lora",
+            )
+            if (total_globs := total_globs + globs) > (
+                most := _GLOBS_PER_ROW * self.settings.max_batch_globs
+            ):
+                raise InputError(f"Rows 1 to {number} hold over {most:,} globs and names. Split the batch.")
+            for name, value in fields.items():
+                if not (name == "model" and isinstance(value, dict) and "graph" in value):  # its nodes count
+                    if id(value) not in sizes:
+                        sizes[id(value)] = len(json.dumps(value))
+                    total_bytes += sizes[id(value)]
+            self.settings.check(
+                "max_body_bytes",
+                total_bytes,
+                f"With what they share, rows 1 to {number} hold {total_bytes:,} bytes",
+            )
+
     def cluster(self, spec: str | dict[str, Any]) -> Cluster:
         if isinstance(spec, str) and spec.startswith(names.SAVED):
             name = spec.removeprefix(names.SAVED)
@@ -147,6 +218,8 @@ class Checker:
             if saved is None or saved.cluster is None:
                 raise InputError(f"cluster: none is saved as '{name}'. GET /v1/names/clusters lists them.")
             spec = saved.cluster
+        elif len(str(spec)) > _LONGEST_CLUSTER:
+            raise InputError(f"cluster: it is longer than the limit of {_LONGEST_CLUSTER:,} characters.")
         try:
             cluster = load_cluster(spec, allow_files=False)
         except InputError as error:
@@ -155,16 +228,17 @@ class Checker:
         return cluster
 
     def _model(self, spec: str | dict[str, Any]) -> Graph | Config:
-        if id(spec) not in self._models:  # the rows of a batch share one graph, which is read once
+        """The rows of a batch share one model, which is read or refused once."""
+        if (key := spec if isinstance(spec, str) else id(spec)) not in self._models:
             try:
-                self._models[id(spec)] = (spec, self._read_model(spec))
+                self._models[key] = (spec, self._read_model(spec))
             except InputError as error:
-                raise InputError(f"model: {error}") from error
-            except OverflowError as error:
-                raise InputError(
-                    "model: It holds a number too large to be a size. Check its sizes."
-                ) from error
-        return self._models[id(spec)][1]
+                self._models[key] = (spec, str(error))
+            except OverflowError:
+                self._models[key] = (spec, "It holds a number too large to be a size. Check its sizes.")
+        if isinstance(model := self._models[key][1], str):
+            raise InputError(f"model: {model}")
+        return model
 
     def _read_model(self, spec: str | dict[str, Any]) -> Graph | Config:
         if isinstance(spec, str):
@@ -176,6 +250,7 @@ class Checker:
                 else checked_graph(spec["graph"], self.settings)
             )
         elif spec.keys() - {"name"} == {"config"} and isinstance(name := spec.get("name", ""), str):
+            check_config_length(spec["config"], self.settings)
             config = from_config(spec["config"], name[:200])
         else:
             raise InputError('It must be a preset\'s name, {"config": {...}} or {"graph": {...}}.')

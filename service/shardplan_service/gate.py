@@ -9,6 +9,7 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shardplan_service.hosts import Hosts
 from shardplan_service.keys import Keys, Rates
 from shardplan_service.metrics import Metrics
 from shardplan_service.problems import problem
@@ -22,8 +23,8 @@ _QUIET = "quiet-problems"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Keys, rates: Rates, metrics: Metrics) -> None:
-        self.app, self.keys, self.rates, self.metrics = app, keys, rates, metrics
+    def __init__(self, app: ASGIApp, keys: Keys, hosts: Hosts, rates: Rates, metrics: Metrics) -> None:
+        self.app, self.keys, self.hosts, self.rates, self.metrics = app, keys, hosts, rates, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -42,12 +43,16 @@ class Gate:
                 stamps = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
                 if 400 <= status < 500 and _QUIET in headers.get("prefer", ""):
                     message["status"] = 200
-                    stamps += [(b"preference-applied", _QUIET.encode()), (b"cache-control", b"no-store")]
+                    stamps.append((b"preference-applied", _QUIET.encode()))
+                if scope["path"].startswith("/v1"):  # no cache may give one key's reply to another
+                    stamps.append((b"vary", b"Authorization"))
+                if "cache-control" not in Headers(raw=message["headers"]):
+                    stamps.append((b"cache-control", b"no-store"))
                 message["headers"] = [*message["headers"], *stamps]
             await send(message)
 
         try:
-            await (self._refusal(scope["path"], state["caller"]) or self.app)(scope, receive, stamped)
+            await (self._refusal(scope, headers, state["caller"]) or self.app)(scope, receive, stamped)
         except Exception:
             log("request fault", logging.ERROR, trace=True, request_id=request_id)
             if not status:
@@ -67,8 +72,15 @@ class Gate:
                 **started_job,
             )
 
-    def _refusal(self, path: str, caller: str | None) -> ASGIApp | None:
-        if not path.startswith("/v1"):
+    def _refusal(self, scope: Scope, headers: Headers, caller: str | None) -> ASGIApp | None:
+        host, (bound, _) = headers.get("host"), scope.get("server") or (None, None)
+        if not (self.keys or host is None or self.hosts.admits(host, bound)):  # a browser always sends one
+            detail = (
+                f"This server has no keys, so it does not answer to the name '{host[:100]}'. Use its address, "
+                f"or list the name in {variable('allowed_hosts')}."
+            )
+            return problem(400, detail)
+        if not scope["path"].startswith("/v1"):
             return None
         if caller is None:
             detail = "This server needs an API key that it knows. Send the header Authorization: Bearer KEY."

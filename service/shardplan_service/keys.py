@@ -6,9 +6,7 @@ import re
 import time
 
 from shardplan.errors import InputError
-
-ANONYMOUS = "anonymous"
-"""Everyone's name on a server without keys."""
+from shardplan_workers.jobs import ANONYMOUS, NOBODY
 
 
 class Keys:
@@ -21,6 +19,10 @@ class Keys:
                 raise InputError(  # the entry itself may be a secret, so it is not quoted
                     f"Entry {number} of SHARDPLAN_API_KEYS is not name:key. A name has letters, digits "
                     "and . _ @ -, and a key is ASCII with no spaces or commas."
+                )
+            if name == NOBODY:
+                raise InputError(
+                    f"In SHARDPLAN_API_KEYS, the name '{name}' is the service's own. Choose another."
                 )
             if (other := self._names.setdefault(_digest(key), name)) != name:
                 raise InputError(

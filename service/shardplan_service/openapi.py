@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from shardplan_service.problems import MEDIA_TYPE, Problem
 
 _MEANINGS = {
-    400: "The body is not valid JSON or gzip",
+    400: "The body is not valid JSON or gzip, or the Host is unknown",
     401: "The key is missing or unknown",
     403: "Another key owns it",
     404: "It does not exist, or has expired",
@@ -17,7 +17,7 @@ _MEANINGS = {
     422: "Bad input, a limit, or nothing fits",
     429: "Too many requests, or the queue is full",
     500: "The job kept crashing, or met a fault of ours",
-    503: "The store is unavailable",
+    503: "The store is unavailable or full",
 }
 
 

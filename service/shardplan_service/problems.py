@@ -59,11 +59,10 @@ def install(app: FastAPI) -> None:
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
         cause = first.get("ctx", {}).get("error")
-        if isinstance(first.get("input"), bytes):
-            return problem(415, "Send the body as JSON, with the header Content-Type: application/json.")
         parts = [str(part) for part in first["loc"][1:]]
         field = (
             ".".join(part for part in parts if "[" not in part and part != "constrained-str") or "The body"
         )
         message = _PLAINER.get(first["type"]) or cause or first["msg"]
-        return problem(422, f"{field}: {message}")
+        hint = ". Did you mean 'launcher'?" if parts[-1:] == ["for"] else ""
+        return problem(422, f"{field}: {message}{hint}")

@@ -74,7 +74,7 @@ def test_no_script_turns_text_into_markup():
         ("model", b"", "is empty"),
         ("model", MLP.read_bytes()[:200], "cut off"),
         ("model", b'{"stages": [], "graph": {}}', "This is a saved plan"),
-        ("model", b"\x1f\x8b\x08\x00\x01\x02", "binary data"),
+        ("model", b"\x1f\x8b\x08\x00\x01\x02", "is compressed"),
         ("cluster", b"h100:8", "must give a device and its levels"),
         ("cluster", b"# note\n" * 9999, "over the limit of 32 KiB"),
     ],

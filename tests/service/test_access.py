@@ -67,7 +67,7 @@ def test_an_open_address_needs_keys(tmp_path):
     assert done.returncode == 2 and "--allow-no-keys" in done.stderr
 
 
-@pytest.mark.parametrize("listed", ["secret", "ann:", "a b:secret", "ann:secret,bo:secret", ","])
+@pytest.mark.parametrize("listed", ["secret", "ann:", "a b:secret", "ann:secret,bo:secret", ",", "-:secret"])
 def test_bad_keys_are_refused_without_being_shown(listed):
     with pytest.raises(InputError, match="SHARDPLAN_API_KEYS") as caught:
         Keys(listed)

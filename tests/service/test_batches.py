@@ -76,9 +76,9 @@ def test_a_launcher_passes_a_batch_that_fills_every_slot_and_a_stopped_batch_res
 def test_commands_send_local_files_to_a_server_and_a_name_keeps_its_plan(service, tmp_path):
     (tmp_path / "ours.json").write_text(json.dumps(cluster(2)))
     line = ["plan", MLP, "--cluster", tmp_path / "ours.json", "--server", service.url, "--json"]
-    first, again = (
-        json.loads(run(service, *line, "--name", "run", "--batch", batch).stdout) for batch in (16, 32)
-    )
+    *same, other = (run(service, *line, "--name", "run", "--batch", batch) for batch in (16, 16, 32))
+    assert (other.returncode, other.stdout) == (2, "") and "its batch is 16" in other.stderr
+    first, again = (json.loads(done.stdout) for done in same)
     assert first == again == service.http.get(f"/v1/plans/{first['id']}").json()
     assert run(service, *line, "--memory-limit", "1MiB").returncode == 3
     (tmp_path / "sweep.csv").write_text(f"model,cluster,batch\n{MLP},ours.json,16\n")

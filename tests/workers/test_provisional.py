@@ -3,7 +3,7 @@
 import pytest
 
 from shardplan_workers import names
-from shardplan_workers.jobs import Failure, Figures, Outcome
+from shardplan_workers.jobs import Failure, Outcome
 from shardplan_workers.names import Named
 from tests.workers.stack import until
 from tests.workers.test_store import made, submit, take
@@ -43,7 +43,7 @@ def test_it_is_searched_again_and_replaced_only_by_a_faster_plan(store, second, 
     assert job.state == "queued"
     take(store).finish(second)
     assert store.answer("p") == kept and submit(store).state == "done"
-    (listed,) = store.page("plans", Figures).items
+    (listed,) = store.plans("ann").items
     assert listed == store.job(job.id).figures and listed.timed_out != final
     assert bool(store.records.get(["reports:p"])[0]) == (kept == b"rough")
 

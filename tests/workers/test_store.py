@@ -114,7 +114,7 @@ def test_plans_and_ended_jobs_expire_but_not_jobs_in_flight_or_named_plans_with_
     until(lambda: store.plan("plain") is None and store.job(ended.id) is None)
     store.records.drop_expired()
     listings.prune(store.records, "")
-    assert [figures.plan_id for figures in store.page("plans", Figures, limit=1).items] == ["named"]
+    assert [figures.plan_id for figures in store.plans("ann", limit=1).items] == ["named"]
     assert store.job(flying.id).state == "queued" and take(store).payload == b"payload"
     assert store.plan("named") and store.job(validation.id).report == {"ok": True}
     names.remove(store, "plans", "run", "ann")

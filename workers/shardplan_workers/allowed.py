@@ -22,7 +22,20 @@ cosine_similarity upsample_bicubic2d polar view_as_real view_as_complex histc bi
 ALLOWED = frozenset({*OPERATORS, *SPELLINGS, *_HARMLESS.split()})
 
 _SPELLED = re.compile(r"(aten|shardplan)\.\w+(\.[A-Za-z]\w*)?", re.ASCII)
-_LAYERS = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|\w+coder_layers|depths?")
+_LAYERS = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|\w+coder_layers|depths?|block_(sizes|repeats)")
+_PARTS = r"(experts|heads?|groups?|codebooks|quantizers|stages)"
+_LOOPS = (
+    ("max_layers", "layers", _LAYERS),
+    ("max_labels", "labels", re.compile(r"_?num_(\w+_)?(labels|classes)")),
+    (
+        "max_parts",
+        "parts",
+        re.compile(rf"(\w+_)?(num|n)_(\w+_)?{_PARTS}|\w+_attention_heads|inner_group_num"),
+    ),
+)
+"""Counts for which transformers runs a Python loop, even with no weights: the limit, the noun and the keys."""
+_LABEL_TABLES = ("id2label", "label2id")
+_MOST_CONFIG_VALUES = 20_000
 
 
 def is_allowed(node: Node) -> bool:
@@ -42,21 +55,47 @@ def checked_graph(document: Any, settings: Settings) -> Graph:
             "allow-list. Plan and validate this model on your own machine."
         )
     if graph.origin.get("config") is not None:  # a validation builds this model to compare with
+        check_config_length(graph.origin["config"], settings)
         check_config(clean_config(graph.origin["config"]), settings)
     return graph
 
 
+def check_config_length(document: Any, settings: Settings) -> None:
+    """Before it is read, which takes a while for each value. Tables of labels are not read."""
+    level, count = [document], 0
+    while level:
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, Mapping):
+                for key, item in value.items():
+                    if key in _LABEL_TABLES and isinstance(item, Mapping | list):
+                        settings.check(
+                            "max_labels", len(item), f"The config's '{key}' has {len(item):,} labels"
+                        )
+                    else:
+                        inner.append(item)
+            elif isinstance(value, list | tuple):
+                inner += value
+        if (count := count + len(level := inner)) > _MOST_CONFIG_VALUES:
+            raise InputError(f"The config holds over {_MOST_CONFIG_VALUES:,} values, which is the limit.")
+
+
 def check_config(config: Mapping[str, Any], settings: Settings) -> None:
-    for key, layers in _layer_counts(config):
-        settings.check("max_layers", layers, f"The config's '{key}' asks for {layers:,} layers")
+    for key, count in _counts(config):
+        for limit, what, keys in _LOOPS:
+            if keys.fullmatch(key):
+                settings.check(limit, count, f"The config's '{key}' asks for {count:,} {what}")
 
 
-def _layer_counts(value: Any, key: str = "") -> Iterator[tuple[str, int]]:
+def _counts(value: Any, key: str = "") -> Iterator[tuple[str, int | float]]:
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _layer_counts(item, str(name))
+            if name not in _LABEL_TABLES:
+                yield from _counts(item, str(name)[-100:])
     elif isinstance(value, list | tuple):
+        if _LAYERS.fullmatch(key):  # one number for each stage of the model
+            yield key, sum(item for item in value if isinstance(item, int) and item > 0)
         for item in value:
-            yield from _layer_counts(item, key)
-    elif isinstance(value, int) and _LAYERS.fullmatch(key):
+            yield from _counts(item, key)
+    elif isinstance(value, int | float):
         yield key, value

@@ -1,5 +1,6 @@
 """Batches. An id is the hash of the rows, so sending the same batch again resumes it."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from shardplan_workers.records import Change
 from shardplan_workers.store import NotYoursError, Store
 
 RowState = Literal["queued", "running", "done", "no_fit", "failed", "cancelled"]
+_LOST = "Its result has expired. Send the batch again."
 
 
 class Row(BaseModel):
@@ -48,13 +50,17 @@ class Batch(BatchHead):
     def ended(self) -> bool:
         return self.state in ("done", "cancelled")
 
+    @property
+    def has_lost_rows(self) -> bool:
+        """Whether the store lost a row's job, which says nothing about the row."""
+        return any(row.detail == _LOST for row in self.rows)
+
 
 def submit_batch(store: Store, entries: Sequence[tuple[Row, Request | None]], owner: str) -> Batch:
     """A row with no request was refused already, and says why."""
     batch_id = digest_of([owner, [(row.model_dump(), request and request.id) for row, request in entries]])
     old = read_batch(store, batch_id)
-    asked = [request.id for _, request in entries if request]
-    unanswered = sum(store.answer(identity) is None for identity in asked)
+    unanswered = sum(store.answer_for(request, owner) is None for _, request in entries if request)
     if (
         old
         and not {row.state for row in old.rows if row.job_id} & {"failed", "cancelled"}
@@ -79,11 +85,28 @@ def read_batch(store: Store, batch_id: str) -> Batch | None:
     return batch and _with_results(store, batch)
 
 
-def cancel_batch(store: Store, batch_id: str, owner: str) -> Batch | None:
+def follow_batch(store: Store, batch_id: str, follower: str, *, leaving: bool = False) -> bool:
+    """Notes that one command waits for the batch, or no longer does. Returns whether others wait for it."""
+    now, seconds = store.records.now(), store.settings.lease_seconds
+
+    def edit(change: Change) -> bool:
+        followers = json.loads(change.get(f"followers:{batch_id}") or "{}")
+        others = {name: until for name, until in followers.items() if name != follower and until > now}
+        followers = others if leaving else others | {follower: now + seconds}
+        change.put(f"followers:{batch_id}", json.dumps(followers).encode(), seconds)
+        return bool(others)
+
+    return store.records.change(edit)
+
+
+def cancel_batch(store: Store, batch_id: str, owner: str, follower: str | None = None) -> Batch | None:
+    """Equal batches are one batch, so a `follower` stops it only if no other command waits for it."""
     if (batch := read_batch(store, batch_id)) is None:
         return None
     if batch.owner != owner:
-        raise NotYoursError(f"The batch belongs to the key '{batch.owner}', which alone can cancel it.")
+        raise NotYoursError("The batch belongs to another key, which alone can cancel it.")
+    if follower and follow_batch(store, batch_id, follower, leaving=True):
+        return batch
     for row in reversed(batch.rows):  # last first, so that no freed slot starts another of its rows
         if row.job_id and row.state in ("queued", "running"):
             store.cancel(row.job_id, owner)
@@ -116,7 +139,7 @@ def _with_results(store: Store, batch: Batch) -> Batch:
     waiting = [row for row in batch.rows if row.job_id]
     for row, job in zip(waiting, store.jobs([row.job_id or "" for row in waiting]), strict=True):
         if job is None:
-            row.state, row.detail = "failed", "Its result has expired. Send the batch again."
+            row.state, row.detail = "failed", _LOST
             continue
         row.state, row.figures, row.detail = job.state, job.figures, job.error.detail if job.error else None
         if (job.error and job.error.cause == "no_fit") or (job.figures and not job.figures.fits):

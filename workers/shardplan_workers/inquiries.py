@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from shardplan.plans.writing import digest_of
-from shardplan_workers.jobs import INQUIRY_QUEUE, Job
+from shardplan_workers.jobs import INQUIRY_QUEUE, NOBODY, Job
 from shardplan_workers.payloads import pack
 from shardplan_workers.store import Store
 
@@ -29,5 +29,5 @@ def submit_inquiry(store: Store, inquiry: Inquiry, job_id: str) -> Job:
     """No key owns it, so it is in nobody's list and nobody can cancel it for the others."""
     store.check_room(INQUIRY_QUEUE)
     plan_id = next(iter(inquiry.plan_ids), "")
-    job = Job(id=job_id, kind="inquiry", plan_id=plan_id, owner="-", queue=INQUIRY_QUEUE)
+    job = Job(id=job_id, kind="inquiry", plan_id=plan_id, owner=NOBODY, queue=INQUIRY_QUEUE)
     return store.submit(job, pack(inquiry.model_dump()))

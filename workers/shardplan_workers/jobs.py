@@ -1,16 +1,22 @@
 """A Job is one caller's submission. Equal submissions share one Work."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from shardplan.cluster import load_cluster
 from shardplan.errors import InputError, NoFitError, ShardplanError
+from shardplan.plans.plan import Plan
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 Kind = Literal["plan", "validation", "calibration", "ranks", "inquiry"]
 """`ranks` is one further host's part in a job. An `inquiry` is a short question, as in `inquiries.py`."""
 
 PLAN_QUEUE, BATCH_QUEUE, INQUIRY_QUEUE = "plan", "batch", "inquiry"
+ANONYMOUS = "anonymous"
+"""Everyone's name on a server without keys."""
+NOBODY = "-"
+"""The owner of the jobs that the service starts itself."""
 
 
 class Failure(BaseModel):
@@ -46,6 +52,23 @@ class Figures(BaseModel):
     stages: int = Field(default=1, description="Of its pipeline")
     interleave: int = Field(default=1, description="The chunks in each stage")
     timed_out: bool = Field(default=False, description="The time limit cut its search short")
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        same = {name: getattr(plan, name) for name in cls.model_fields.keys() & Plan.model_fields.keys()}
+        return cls.model_validate(
+            same
+            | {
+                "plan_id": plan.id,
+                "model": plan.workload.model,
+                "cluster": load_cluster(plan.cluster, allow_files=False).name,
+                "timed_out": plan.solver.timed_out,
+                "peak_bytes": plan.memory.peak_bytes,
+                "mesh": plan.mesh.shape,
+                "stages": len(plan.stages),
+                "interleave": plan.pipeline.interleave if plan.pipeline else 1,
+            }
+        )
 
 
 class Progress(BaseModel):

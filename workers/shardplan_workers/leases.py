@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
-from shardplan_workers import listings
+from shardplan_workers import plan_records
 from shardplan_workers.jobs import Failure, Figures, Job, Outcome, Progress, Work
 from shardplan_workers.records import Change, parsed
-from shardplan_workers.store import Store, enqueue, forget, new_id, retime
+from shardplan_workers.store import Store, enqueue, figures_of, forget, new_id, retime
 
 REFUSAL_SECONDS = 3600
 """How long 'nothing fits' and 'bad input' are cached."""
@@ -40,7 +40,7 @@ class Lease:
 
         def edit(change: Change) -> bool:
             if work := _held(change, self.work.id, self.work.token):
-                _end(self.store, change, work, now, _cache(self.store, change, work, now, outcome))
+                _end(self.store, change, work, now, _cache(self.store, change, work, outcome))
             return work is not None
 
         return self.store.records.change(edit)
@@ -132,32 +132,31 @@ def _retry(store: Store, change: Change, work: Work, now: float, crash: str | No
     _end(store, change, work, now, Outcome(error=Failure(cause="crashed", detail=detail)))
 
 
-def _cache(store: Store, change: Change, work: Work, now: float, outcome: Outcome) -> Outcome:
+def _cache(store: Store, change: Change, work: Work, outcome: Outcome) -> Outcome:
     identity, seconds = outcome.plan_id, store.settings.plan_ttl_seconds
     if outcome.finding:
         change.put(f"finding:{work.id}", outcome.finding, store.settings.job_ttl_seconds)
     if identity is None or (outcome.error and not outcome.error.is_answer):
         return outcome
-    old = change.read(f"figures:{identity}", Figures) if change.get(f"plan:{identity}") else None
+    kept = change.get(f"plan:{identity}")
+    old = (change.read(f"figures:{identity}", Figures) or figures_of(kept)) if kept else None
     new, named = outcome.figures, change.get(f"names-of:{identity}")
     if old and not (new and old.timed_out and new.step_seconds < old.step_seconds and not named):
         # Someone may hold that plan already, so it stays. A full search that found none faster makes it final.
         if old.timed_out and new and not new.timed_out:
             old = old.model_copy(update={"timed_out": False})
-            change.put(f"figures:{identity}", old, None if named else seconds)
-            for key in (f"plan:{identity}", f"request:{identity}"):
-                retime(change, key, None if named else seconds)
+            retime(change, f"plan:{identity}", None if named else seconds)
+        change.put(f"figures:{identity}", old, None if named else seconds)
         outcome = Outcome(plan_id=identity, figures=old)
     elif outcome.plan and new:
         if old:
             _drop_reports(change, identity)
-        else:
-            listings.enlist(change, "plans", listings.newest_first(now), f"figures:{identity}")
         change.put(f"plan:{identity}", outcome.plan, seconds)
         change.put(f"figures:{identity}", new, seconds)
-        change.put(f"request:{identity}", change.get(f"payload:{work.id}") or b"", seconds)
     elif outcome.error:
         change.put(f"refusal:{identity}", outcome.error, min(seconds, REFUSAL_SECONDS))
+    if outcome.figures:
+        plan_records.keep_request(change, identity, change.get(f"payload:{work.id}") or b"")
     if outcome.figures and outcome.figures.timed_out:
         change.put(f"fresh:{identity}", b"1", store.settings.provisional_seconds)
     return outcome

@@ -1,11 +1,12 @@
 """Paged lists of records. An entry is `LIST|ORDER|KEY`, in one sorted set; it goes when its record has."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
 from pydantic import BaseModel, Field
 
-from shardplan_workers.records import Change, Document, Records
+from shardplan_workers.records import Change, Document, Records, parsed
 
 _SET = "listings"
 
@@ -23,22 +24,41 @@ def enlist(change: Change, listing: str, order: str, key: str, *, listed: bool =
     change.members[_SET, f"{listing}|{order}|{key}"] = listed
 
 
-def page(records: Records, listing: str, kind: type[Document], after: str, limit: int) -> Page[Document]:
-    entries = records.members(_SET, f"{listing}|{after}", f"{listing}|\x7f", limit + 1)
-    values = records.get([_key(entry) for entry in entries[:limit]])
-    return Page(
-        items=[kind.model_validate_json(value) for value in values if value is not None],
-        next=entries[limit - 1].partition("|")[2] if len(entries) > limit else None,
-    )
+def page(
+    records: Records,
+    listing: str,
+    kind: type[Document],
+    after: str,
+    limit: int,
+    keep: Callable[[Document], bool] | None = None,
+) -> Page[Document]:
+    """`next` holds a record's key, so it is never that of one which `keep` hides."""
+    items: list[Document] = []
+    start = last = f"{listing}|{after}"
+    while stretch := records.members(_SET, start, f"{listing}|\x7f", max(limit + 1, 50)):
+        for entry, value in zip(stretch, records.get([_key(entry) for entry in stretch]), strict=True):
+            if (item := parsed(value, kind)) and (keep is None or keep(item)):
+                if len(items) == limit:
+                    return Page(items=items, next=last.partition("|")[2])
+                items.append(item)
+                last = entry
+        start = stretch[-1]
+    return Page(items=items, next=None)
+
+
+def entries(records: Records, prefix: str) -> list[tuple[str, str]]:
+    """The order and the key of every entry that starts so."""
+    found = records.members(_SET, prefix, f"{prefix}\x7f")
+    return [(entry.split("|")[1], _key(entry)) for entry in found]
 
 
 def prune(records: Records, after: str, count: int = 500) -> str:
     """Drops entries of expired records from one stretch, and returns where the next stretch starts."""
-    entries = records.members(_SET, after, limit=count)
-    for entry, value in zip(entries, records.get([_key(entry) for entry in entries]), strict=True):
-        if value is None:
+    stretch = records.members(_SET, after, limit=count)
+    for entry, is_there in zip(stretch, records.has([_key(entry) for entry in stretch]), strict=True):
+        if not is_there:
             records.change(partial(_drop_if_gone, entry))
-    return entries[-1] if len(entries) == count else ""
+    return stretch[-1] if len(stretch) == count else ""
 
 
 def _drop_if_gone(entry: str, change: Change) -> None:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from shardplan_workers import listings
+from shardplan_workers import listings, plan_records
 from shardplan_workers.records import Change
 from shardplan_workers.store import ConflictError, NotYoursError, Store, retime
 
@@ -75,5 +75,7 @@ def _count_names(store: Store, change: Change, plan_id: str | None, step: int) -
     else:
         change.delete(f"names-of:{plan_id}")
     reports = (change.get(f"reports:{plan_id}") or b"").decode().split()
-    for key in (*(f"{kind}:{plan_id}" for kind in ("plan", "figures", "request", "reports")), *reports):
+    if request := change.get(f"request:{plan_id}"):  # an earlier release gave it an expiry
+        plan_records.keep_request(change, plan_id, request)
+    for key in (*(f"{kind}:{plan_id}" for kind in ("plan", "figures", "reports")), *reports):
         retime(change, key, None if count else store.settings.plan_ttl_seconds)

@@ -56,6 +56,9 @@ class Records(Protocol):
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        """Whether each is there. This does not count as a use that would put off its eviction."""
+
     def change(self, edit: Callable[[Change], Result]) -> Result:
         """`edit` may be called more than once."""
 

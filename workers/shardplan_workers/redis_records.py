@@ -67,6 +67,12 @@ class RedisRecords:
         with self._connection() as connection:
             return list(connection.mget([_PREFIX + key for key in keys])) if keys else []
 
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        with self._connection() as connection, connection.pipeline(transaction=False) as pipeline:
+            for key in keys:
+                pipeline.exists(_PREFIX + key)
+            return [bool(count) for count in pipeline.execute()]
+
     def change(self, edit: Callable[[Change], Result]) -> Result:
         for attempt in range(_TRIES):
             with self._connection() as connection, connection.pipeline() as pipeline:

@@ -21,6 +21,7 @@ class Settings(BaseModel):
 
     redis_url: str | None = Field(default=None, repr=False)
     api_keys: str = Field("", repr=False)
+    allowed_hosts: str = ""
     log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(str.lower)] = "info"
 
     plan_ttl_seconds: Seconds = 30 * DAY
@@ -36,8 +37,11 @@ class Settings(BaseModel):
     max_nesting: Count = 32
     max_nodes: Count = 100_000
     max_layers: Count = 512
+    max_labels: Count = 65_536
+    max_parts: Count = 4_096
     max_devices: Count = 65_536
     max_batch_rows: Count = 2_000
+    max_batch_globs: Count = 500
     max_requests_per_second: Annotated[float, Field(gt=0)] = 5_000
     max_queued_jobs: Count = 20_000
     max_job_seconds: Seconds = 1_800

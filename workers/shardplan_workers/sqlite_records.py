@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from shardplan_workers.records import Change, Result, StoreUnavailableError
+from shardplan_workers.sqlite_file import connect
 
 _POLL_SECONDS = 0.04
 _TABLES = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, expires REAL, value BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS expiry ON records (expires);
 CREATE TABLE IF NOT EXISTS members (name TEXT, member TEXT, PRIMARY KEY (name, member)) WITHOUT ROWID;
@@ -24,8 +23,9 @@ CREATE INDEX IF NOT EXISTS arrival ON tickets (queue, number);
 
 
 class SqliteRecords:
-    def __init__(self, file: Path) -> None:
-        self.file = file
+    def __init__(self, file: Path, former: Path | None = None) -> None:
+        """`former` is where an earlier release kept the file."""
+        self.file, self._former = file, former if former != file else None
         self._threads = threading.local()
         self._writing = threading.Lock()  # fairer and quicker than SQLite's sleeping, within one process
 
@@ -33,8 +33,7 @@ class SqliteRecords:
     def _database(self) -> Iterator[sqlite3.Connection]:
         try:
             if not hasattr(self._threads, "database"):
-                self.file.parent.mkdir(parents=True, exist_ok=True)
-                database = sqlite3.connect(self.file, timeout=10, isolation_level=None)
+                database = connect(self.file, self._former)
                 database.executescript(_TABLES)
                 self._threads.database = database
             yield self._threads.database
@@ -56,6 +55,10 @@ class SqliteRecords:
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         return [self._value(key) for key in keys]
+
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        query = "SELECT 1 FROM records WHERE key = ? AND (expires IS NULL OR expires > ?)"
+        return [bool(self._rows(query, key, self.now())) for key in keys]
 
     def change(self, edit: Callable[[Change], Result]) -> Result:
         with self._writing, self._database() as database, database:
@@ -108,4 +111,6 @@ class SqliteRecords:
         self._rows("DELETE FROM records WHERE expires <= ?", self.now())
 
     def cautions(self) -> list[str]:
-        return []
+        if not (self._former and self._former.exists()):
+            return []
+        return [f"A second store, {self._former}, is not used. To read it, set SHARDPLAN_HOME to its folder."]

@@ -1,21 +1,28 @@
 """The Store as callers see it: submit if absent, look, cancel. `leases.py` is the workers' side."""
 
+import contextlib
+import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from shardplan.errors import InputError, ShardplanError
-from shardplan.home import home
-from shardplan_workers import listings
+from shardplan.home import data_home, home
+from shardplan.plans.plan import Plan
+from shardplan.request import Request
+from shardplan_workers import listings, plan_records
 from shardplan_workers.jobs import PLAN_QUEUE, Failure, Figures, Job, Outcome, Work, WorkerCard
 from shardplan_workers.listings import Page
-from shardplan_workers.records import Change, Document, Records, parsed
+from shardplan_workers.payloads import pack_request, unpack
+from shardplan_workers.records import Change, Document, Records, StoreUnavailableError, parsed
 from shardplan_workers.settings import Settings, variable
 from shardplan_workers.sqlite_records import SqliteRecords
 
 FORMAT = 1
 REPORTS_KEPT = 50
 """For each named plan."""
+_PROBE_BYTES = 64 << 10
+"""About the size of a plan: a store that is nearly full may still take a few bytes."""
 
 
 class QueueFullError(ShardplanError):
@@ -42,7 +49,7 @@ class Store:
     def open(cls, settings: Settings) -> Self:
         """Connects when first used."""
         if settings.redis_url is None:
-            return cls(SqliteRecords(home() / "store.sqlite3"), settings)
+            return cls(SqliteRecords(data_home() / "store.sqlite3", home() / "store.sqlite3"), settings)
         from shardplan_workers.redis_records import RedisRecords  # slow to import
 
         return cls(RedisRecords(settings.redis_url), settings)
@@ -61,11 +68,27 @@ class Store:
                 f"{FORMAT}. Upgrade shardplan, or give it another store."
             )
 
+    def check_writable(self) -> None:
+        """A full store still answers reads. The bytes differ each time, or SQLite would skip the write."""
+        self.records.change(lambda change: change.put("probe", secrets.token_bytes(_PROBE_BYTES), 1))
+
     def read(self, key: str, kind: type[Document]) -> Document | None:
         return parsed(self.records.get([key])[0], kind)
 
-    def page(self, listing: str, kind: type[Document], after: str = "", limit: int = 100) -> Page[Document]:
-        return listings.page(self.records, listing, kind, after, limit)
+    def page(
+        self,
+        listing: str,
+        kind: type[Document],
+        after: str = "",
+        limit: int = 100,
+        keep: Callable[[Document], bool] | None = None,
+    ) -> Page[Document]:
+        return listings.page(self.records, listing, kind, after, limit, keep)
+
+    def plans(self, owner: str, after: str = "", limit: int = 100) -> Page[Figures]:
+        """The cached plans that this key asked for."""
+        plan_records.split_shared_list(self.records)
+        return self.page(f"plans:{owner}", Figures, after, limit)
 
     def plan(self, plan_id: str) -> bytes | None:
         """Gzipped JSON."""
@@ -75,9 +98,29 @@ class Store:
         """The cached plan, or the cached reason why there is none."""
         keys = [f"{kind}:{plan_id}" for kind in ("plan", "figures", "fresh", "names-of", "refusal")]
         plan, figures, fresh, named, refusal = self.records.get(keys)
-        if plan and _stands(parsed(figures, Figures), fresh, named):
+        if plan and _stands(parsed(figures, Figures) or figures_of(plan), fresh, named):
             return plan
         return parsed(refusal, Failure)
+
+    def answer_for(self, request: Request, owner: str) -> bytes | Failure | None:
+        """As `answer`. A plan joins this key's list, and gets back the records that the store has lost."""
+        if not isinstance(plan := self.answer(request.id), bytes):
+            return plan
+        keys = [f"{kind}:{request.id}" for kind in ("askers", "figures", "request")]
+        askers, figures, asked = self.records.get(keys)
+
+        def restore(change: Change) -> None:
+            if not asked:
+                plan_records.keep_request(change, request.id, pack_request(request))
+            if change.get(f"figures:{request.id}") is None:
+                seconds = None if change.get(f"names-of:{request.id}") else self.settings.plan_ttl_seconds
+                change.put(f"figures:{request.id}", figures_of(plan), seconds)
+            plan_records.list_plan(change, request.id, owner, listings.newest_first(self.records.now()))
+
+        if not (figures and asked and owner in json.loads(askers or "{}")):
+            with contextlib.suppress(StoreUnavailableError):  # a full store still serves what it holds
+                self.records.change(restore)
+        return plan
 
     def request(self, plan_id: str) -> bytes | None:
         """What was asked for, as `pack_request` wrote it."""
@@ -163,7 +206,7 @@ class Store:
         def edit(change: Change) -> Job | None:
             job = change.read(f"job:{job_id}", Job)
             if job and job.owner != owner:
-                raise NotYoursError(f"The job belongs to the key '{job.owner}', which alone can cancel it.")
+                raise NotYoursError("The job belongs to another key, which alone can cancel it.")
             if job is None or job.ended:
                 return job
             if work := change.read(f"work:{job.work_id}", Work):
@@ -184,6 +227,8 @@ class Store:
             job.state = "failed" if outcome.error else "done"
             job.plan_id = outcome.plan_id or job.plan_id
             job.error, job.figures, job.report = outcome.error, outcome.figures, outcome.report
+        if job.figures:
+            plan_records.list_plan(change, job.plan_id, job.owner, listings.newest_first(now))
         if job.kind == "validation" and job.report:
             seconds = self._keep_report(change, job)
         change.put(f"job:{job.id}", job, seconds)
@@ -199,6 +244,10 @@ class Store:
             retime(change, key.decode(), self.settings.job_ttl_seconds)
         change.put(f"reports:{job.plan_id}", b" ".join(keys[-REPORTS_KEPT:]), seconds)
         return seconds
+
+
+def figures_of(packed: bytes) -> Figures:
+    return Figures.of(Plan.from_dict(unpack(packed)))
 
 
 def retime(change: Change, key: str, seconds: float | None) -> None:
@@ -226,15 +275,15 @@ def _is_answered(change: Change, job: Job) -> bool:
     return answered and (job.kind != "plan" or _cached(change, job.plan_id) is not None)
 
 
-def _stands(figures: Figures | None, fresh: bytes | None, named: bytes | None) -> bool:
+def _stands(figures: Figures, fresh: bytes | None, named: bytes | None) -> bool:
     """A plan whose search timed out answers its request only for a while, unless it has a name."""
-    return bool(fresh or named or not (figures and figures.timed_out))
+    return bool(fresh or named or not figures.timed_out)
 
 
 def _cached(change: Change, plan_id: str) -> Outcome | None:
     figures = change.read(f"figures:{plan_id}", Figures)
-    stands = _stands(figures, change.get(f"fresh:{plan_id}"), change.get(f"names-of:{plan_id}"))
-    if figures and stands and change.get(f"plan:{plan_id}"):
+    fresh, named = change.get(f"fresh:{plan_id}"), change.get(f"names-of:{plan_id}")
+    if figures and _stands(figures, fresh, named) and change.get(f"plan:{plan_id}"):
         return Outcome(figures=figures)
     refusal = change.read(f"refusal:{plan_id}", Failure)
     return Outcome(error=refusal) if refusal else None

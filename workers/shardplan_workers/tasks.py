@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardplan.calibration import Calibration, calibrate
-from shardplan.cluster import load_cluster
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
@@ -55,7 +54,7 @@ def make_plan(send: Send, settings: Settings, payload: bytes, is_batch: bool) ->
         request = unpack_request(payload)
         outcome.plan_id = request.id
         plan = request.run(send)
-        outcome.plan, outcome.figures = pack(plan.to_dict()), _figures(plan)
+        outcome.plan, outcome.figures = pack(plan.to_dict()), Figures.of(plan)
 
 
 def validate_plan(send: Send, settings: Settings, order: Order) -> None:
@@ -109,13 +108,21 @@ def calibrate_cluster(send: Send, settings: Settings, order: Order) -> None:
 
 
 def name_gpus(send: Send, look: bool) -> None:
-    """In a process of its own, because a process that has touched CUDA cannot be forked."""
+    """In a process of its own, because a process that has touched CUDA cannot be forked.
+
+    Sends their names, or why they cannot be used.
+    """
     if not look:
         send([])
         return
     import torch
 
-    send([torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())])
+    try:
+        send([torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())])
+    except (
+        RuntimeError
+    ) as error:  # NVML counted them, but CUDA cannot start, as under a driver that is too old
+        send(str(error))
 
 
 @contextlib.contextmanager
@@ -136,20 +143,3 @@ def _reported(send: Send) -> Iterator[Outcome]:
         detail = f"shardplan met a fault of its own ({type(error).__name__}). The worker's log has the trace."
         outcome.error = Failure(cause="fault", detail=detail)
     send(outcome)
-
-
-def _figures(plan: Plan) -> Figures:
-    same = {name: getattr(plan, name) for name in Figures.model_fields.keys() & Plan.model_fields.keys()}
-    return Figures.model_validate(
-        same
-        | {
-            "plan_id": plan.id,
-            "model": plan.workload.model,
-            "cluster": load_cluster(plan.cluster, allow_files=False).name,
-            "timed_out": plan.solver.timed_out,
-            "peak_bytes": plan.memory.peak_bytes,
-            "mesh": plan.mesh.shape,
-            "stages": len(plan.stages),
-            "interleave": plan.pipeline.interleave if plan.pipeline else 1,
-        }
-    )

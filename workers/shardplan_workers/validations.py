@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from shardplan.errors import InputError
 from shardplan_workers.allowed import checked_graph
 from shardplan_workers.isolation import CrashError
-from shardplan_workers.jobs import Failure, Job, WorkerCard
+from shardplan_workers.jobs import NOBODY, Failure, Job, WorkerCard
 from shardplan_workers.leases import Lease
 from shardplan_workers.payloads import pack, unpack
 from shardplan_workers.store import ConflictError, Store, new_id
@@ -123,7 +123,7 @@ class Gathering:
                 id=job_id,
                 kind="ranks",
                 plan_id=order.plan.get("id", ""),
-                owner="-",
+                owner=NOBODY,
                 queue=f"join-{order.queue}",
             )
             payload = pack(order.model_dump() | {"index": index})

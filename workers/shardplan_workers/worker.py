@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from shardplan.version import __version__
-from shardplan_workers import batches, isolation, leases, listings, tasks
+from shardplan_workers import batches, isolation, leases, listings, plan_records, tasks
 from shardplan_workers.attempt import Attempt
 from shardplan_workers.jobs import BATCH_QUEUE, INQUIRY_QUEUE, PLAN_QUEUE, WorkerCard
 from shardplan_workers.logs import log
@@ -51,7 +51,7 @@ class Worker:
             self.preload.append("shardplan_workers.redis_records")
         self.stopping, self._abort = threading.Event(), threading.Event()
         self.drain_seconds = self.settings.drain_seconds
-        self._pruned, self._sweep_after = "", 0.0
+        self._pruned, self._dropped, self._sweep_after = "", "", 0.0
 
     def run(self) -> None:
         """Until `stopping` is set. Jobs then get `drain_seconds` to end, and go back to the queue if they do not."""
@@ -80,7 +80,11 @@ class Worker:
         look = self.card.validates and self.settings.preload_torch
         patient = self.settings.model_copy(update={"max_job_seconds": 600, "max_job_bytes": 1 << 40})
         with isolation.isolated(patient, tasks.name_gpus, look) as messages:
-            self.card.gpus = next(message for message in messages if message is not None)
+            found = next(message for message in messages if message is not None)
+        if isinstance(found, str):
+            log("GPUs unusable; offering none", logging.WARNING, cause=found)
+        else:
+            self.card.gpus = found
 
     def _withdraw(self, slots: list[threading.Thread]) -> None:
         with contextlib.suppress(StoreUnavailableError):
@@ -116,11 +120,14 @@ class Worker:
             self.alive_file.touch()
         try:
             self.store.check_format()
+            # These come before any write, since they are what frees a full store.
+            self.store.records.drop_expired()
+            self._dropped = plan_records.drop_orphans(self.store.records, self._dropped)
             self.store.records.change(announce)
+            plan_records.split_shared_list(self.store.records)
             if time.monotonic() >= self._sweep_after:
                 leases.sweep(self.store)
             batches.close_finished(self.store)
-            self.store.records.drop_expired()
             self._pruned = listings.prune(self.store.records, self._pruned)
         except StoreUnavailableError as error:
             # No worker could renew its lease meanwhile, so give them time before taking their work.

@@ -1,5 +1,7 @@
 """`shardplan batch`."""
 
+import contextlib
+import secrets
 import signal
 import sys
 import time
@@ -19,8 +21,11 @@ from shardplan_service.cli.terminal import check_output, progress
 if TYPE_CHECKING:
     from shardplan_service.forms import BatchRequest
     from shardplan_workers.batches import Batch
+    from shardplan_workers.settings import Settings
 
 _LINE_SECONDS = 10
+_RESENDS = 10
+"""How often a batch is sent again to a store that has lost it."""
 
 
 def batch(
@@ -34,13 +39,15 @@ def batch(
     """Plan many requests and print a CSV row for each. Run it again to resume."""
     from shardplan_service.batch_files import read_batch_file
     from shardplan_service.batch_results import as_csv
+    from shardplan_workers.settings import Settings
 
     check_output(output, str(file))
     if jobs is not None and (server or jobs == 0):
         raise InputError("--jobs is for a batch on this machine, and must be at least 1.")
     try:
         with progress("Reading the batch") as say:
-            form = _checked(body := read_batch_file(file), file)
+            body = read_batch_file(file, lambda named: check_output(output, named))
+            form = _checked(body, file, None if server else Settings.read())
             done = (
                 _on_server(body, server, deadline, say) if server else _here(form, jobs or usual_jobs(), say)
             )
@@ -57,14 +64,14 @@ def batch(
     raise typer.Exit(int(bool(done.counts.keys() & {"failed", "cancelled"})))
 
 
-def _checked(body: dict[str, Any], file: Path) -> "BatchRequest":
+def _checked(body: dict[str, Any], file: Path, settings: "Settings | None") -> "BatchRequest":
     from pydantic import ValidationError
 
     from shardplan.graph.schema import first_problem
     from shardplan_service.forms import BatchRequest
 
     try:
-        return BatchRequest.model_validate(body)
+        return BatchRequest.model_validate(body, context=settings)
     except ValidationError as error:
         raise InputError(
             f"{file} is not a batch: {first_problem(error).replace('Value error, ', '')}."
@@ -72,19 +79,36 @@ def _checked(body: dict[str, Any], file: Path) -> "BatchRequest":
 
 
 def _on_server(body: dict[str, Any], server: str, deadline: float, say: Progress) -> "Batch":
-    from shardplan_service.client import Client
+    from shardplan_service.client import Client, ServiceError
+
+    follower, resends = secrets.token_hex(16), 0
+
+    def look(batch: "Batch") -> "Batch":
+        nonlocal resends
+        try:
+            found = client.batch(batch.id, follower=follower)
+        except ServiceError as error:
+            if error.status != 404 or resends == _RESENDS:
+                raise
+        else:
+            if not found.has_lost_rows or resends == _RESENDS:
+                return found
+        resends += 1
+        return client.submit_batch(body)
+
+    def cancel(batch: "Batch") -> None:
+        client.deadline = min(deadline, 10)
+        with contextlib.suppress(ServiceError):
+            client.cancel_batch(batch.id, follower=follower)
 
     with Client(server, deadline=deadline) as client:
-        started = client.submit_batch(body)
-        return _follow(
-            started, lambda: client.batch(started.id), lambda: client.cancel_batch(started.id), say
-        )
+        return _follow(client.submit_batch(body), look, cancel, say)
 
 
 def _here(form: "BatchRequest", jobs: int, say: Progress) -> "Batch":
     from shardplan_service.forms import Checker
-    from shardplan_service.keys import ANONYMOUS
-    from shardplan_workers.batches import cancel_batch, read_batch, submit_batch
+    from shardplan_workers.batches import cancel_batch, follow_batch, read_batch, submit_batch
+    from shardplan_workers.jobs import ANONYMOUS
     from shardplan_workers.settings import Settings
     from shardplan_workers.store import Store
     from shardplan_workers.worker import Worker
@@ -99,33 +123,34 @@ def _here(form: "BatchRequest", jobs: int, say: Progress) -> "Batch":
     started = submit_batch(store, Checker(store, trusted=True).entries(form), ANONYMOUS)
     if started.ended:
         return started
+    follower = secrets.token_hex(16)
     with Worker(store, jobs=jobs, validates=False, preload=PRELOAD).in_background() as is_working:
 
-        def look() -> "Batch":
-            if not is_working() or (found := read_batch(store, started.id)) is None:
+        def look(batch: "Batch") -> "Batch":
+            follow_batch(store, batch.id, follower)
+            if not is_working() or (found := read_batch(store, batch.id)) is None:
                 raise ShardplanError("The batch's worker or store was lost. The same command resumes it.")
             return found
 
-        return _follow(started, look, lambda: cancel_batch(store, started.id, ANONYMOUS), say)
+        return _follow(started, look, lambda batch: cancel_batch(store, batch.id, ANONYMOUS, follower), say)
 
 
 def _follow(
-    batch: "Batch", look: Callable[[], "Batch"], cancel: Callable[[], object], say: Progress
+    batch: "Batch", look: Callable[["Batch"], "Batch"], cancel: Callable[["Batch"], object], say: Progress
 ) -> "Batch":
     printed = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGHUP):  # or the next batch here would run this one's rows first
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        while not batch.ended:
+        while not (batch := look(batch)).ended:
             say(Update(_summary(batch)))
             if not sys.stderr.isatty() and time.monotonic() - printed > _LINE_SECONDS:
                 typer.echo(_summary(batch), err=True)
                 printed = time.monotonic()
             time.sleep(0.5)
-            batch = look()
     except KeyboardInterrupt:
-        cancel()
+        cancel(batch)
         raise
     return batch
 

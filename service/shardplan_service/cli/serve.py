@@ -38,9 +38,10 @@ def serve(
     """Serve plans over HTTP. Without SHARDPLAN_REDIS_URL it also runs a worker, unless --jobs is 0."""
     from shardplan_service import server
     from shardplan_service.app import create_app
+    from shardplan_workers.settings import Settings
 
-    app = create_app()
-    settings = app.state.store.settings
+    settings = Settings.read()
+    app = create_app(settings.model_copy(update={"allowed_hosts": f"{settings.allowed_hosts},{host}"}))
     if settings.redis_url and jobs:
         raise InputError("With SHARDPLAN_REDIS_URL, `shardplan worker` does the work. Give --jobs to it.")
     with _bound(host, port) as listener:

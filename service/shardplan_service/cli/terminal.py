@@ -70,10 +70,16 @@ def check_output(file: Path | None, *inputs: str) -> None:
     """Refuses at once a file that could not be written later, or that would overwrite an input."""
     if file is None:
         return
+    file = Path(os.path.expanduser(file))  # as its writer and the inputs' readers do
     if os.path.isdir(file) or not os.path.isdir(file.parent):
         cause = "it is a folder" if os.path.isdir(file) else f"the folder '{file.parent}' does not exist"
         raise InputError(f"Cannot write '{file}': {cause}.")
-    for given in inputs:
-        for path in (given, os.path.join(given, "config.json"), given.rpartition(":")[0]):
+    for given in (os.path.expanduser(each.strip()) for each in inputs):
+        code = given.rpartition(":")[0]
+        if code.endswith(".py") and file.suffix == ".py" and file.exists():
+            raise InputError(
+                f"Writing '{file}' would overwrite an input, or code that it imports. Choose another name."
+            )
+        for path in (given, os.path.join(given, "config.json"), code):
             if os.path.isfile(path) and file.exists() and file.samefile(path):
                 raise InputError(f"Writing '{file}' would overwrite an input. Choose another name.")

@@ -1,18 +1,30 @@
 """`/v1/batches`."""
 
-from typing import Literal
+import contextlib
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Header, Response
 
 from shardplan_service.batch_results import as_csv
 from shardplan_service.forms import BatchRequest, Checker
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import JSON, NOT_MODIFIED, After, Call, Limit, found
+from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers import batches
 from shardplan_workers.batches import Batch, BatchHead
 from shardplan_workers.listings import Page
+from shardplan_workers.records import StoreUnavailableError
 
-router = APIRouter(tags=["batches"])
+router = APIRouter(tags=["batches"], route_class=ParsingRoute)
+
+Follower = Annotated[
+    str | None,
+    Header(
+        alias="Batch-Follower",
+        pattern=r"^[\w-]{1,64}$",
+        description="Names a program that waits for the batch. Its DELETE stops nothing while another still polls",
+    ),
+]
 
 
 @router.post("/v1/batches", status_code=202, response_model=Batch)
@@ -33,8 +45,14 @@ def list_batches(call: Call, after: After = "", limit: Limit = 100) -> Page[Batc
     response_model=Batch,
     responses={200: {"content": {"text/csv": {"schema": {"type": "string"}}}}, **NOT_MODIFIED},
 )
-def read_batch(call: Call, id: str, format: Literal["json", "csv"] = "json") -> Response:
-    batch = found(batches.read_batch(call.store, id), "batch")
+def read_batch(
+    call: Call, id: str, format: Literal["json", "csv"] = "json", follower: Follower = None
+) -> Response:
+    stored = batches.read_batch(call.store, id)
+    batch = found(stored if stored and call.owns(stored) else None, "batch")
+    if follower and not batch.ended:
+        with contextlib.suppress(StoreUnavailableError):  # a full store can still be read
+            batches.follow_batch(call.store, id, follower)
     if format == "json":
         return call.tagged(batch.model_dump_json().encode())
     saved_as = {"Content-Disposition": f'attachment; filename="batch-{batch.id}.csv"'}
@@ -42,6 +60,6 @@ def read_batch(call: Call, id: str, format: Literal["json", "csv"] = "json") -> 
 
 
 @router.delete("/v1/batches/{id}", responses=problems(403))
-def cancel_batch(call: Call, id: str) -> Batch:
+def cancel_batch(call: Call, id: str, follower: Follower = None) -> Batch:
     """Stops the rows that have not ended. The others keep their results."""
-    return found(batches.cancel_batch(call.store, id, call.caller), "batch")
+    return found(batches.cancel_batch(call.store, id, call.caller, follower), "batch")

@@ -6,10 +6,11 @@ from starlette.concurrency import run_in_threadpool
 from shardplan_service.forms import Checker
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import Call, Wait, found
+from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.calibrations import CalibrationRequest, submit_calibration
 from shardplan_workers.jobs import Job
 
-router = APIRouter(tags=["calibrations"])
+router = APIRouter(tags=["calibrations"], route_class=ParsingRoute)
 
 
 @router.post(

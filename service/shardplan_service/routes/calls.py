@@ -13,7 +13,9 @@ from fastapi import Depends, HTTPException, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from shardplan.plans.writing import digest_of
+from shardplan_workers.batches import BatchHead
 from shardplan_workers.jobs import Job
+from shardplan_workers.names import Named
 from shardplan_workers.store import Store, new_id
 
 Found = TypeVar("Found")
@@ -54,11 +56,17 @@ class _Call:
             await asyncio.sleep(min(pause, left))
             pause = min(pause * 1.3, 0.25)
 
+    def owns(self, record: Job | BatchHead | Named) -> bool:
+        return record.owner == self.caller
+
+    def job(self, job_id: str) -> Job | None:
+        """Another key's job is as one that is not there. An inquiry is shared by all who ask it."""
+        job = self.store.job(job_id)
+        return job if job and (self.owns(job) or job.kind == "inquiry") else None
+
     async def job_after(self, job_id: str, seconds: float, what: str = "job") -> Job:
         """The job once it has ended, or as it is when the time is up."""
-        async for job in self.watch(
-            lambda: found(self.store.job(job_id), what), min(seconds, MAX_WAIT_SECONDS)
-        ):
+        async for job in self.watch(lambda: found(self.job(job_id), what), min(seconds, MAX_WAIT_SECONDS)):
             if job.ended:
                 break
         return job

@@ -18,13 +18,14 @@ async def health() -> dict[str, str]:
 
 @router.get("/readyz", responses=problems(503))
 def readiness(request: Request) -> dict[str, str]:
-    """The store answers, and its format is ours."""
+    """The store takes writes, and its format is ours."""
     if request.app.state.stopping:
         raise HTTPException(503, "The server is shutting down.")
     try:
         request.app.state.store.check_format()
     except InputError as error:
         raise HTTPException(503, str(error)) from error
+    request.app.state.store.check_writable()
     return {"status": "ready"}
 
 

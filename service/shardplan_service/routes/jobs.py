@@ -67,7 +67,7 @@ def list_workers(call: Call, after: After = "", limit: Limit = 100) -> Page[Work
 async def _events(call: Call, job_id: str) -> AsyncIterator[str]:
     shown, sent = None, 0.0
     with contextlib.suppress(StoreUnavailableError):  # the stream ends, and an EventSource connects again
-        async for job in call.watch(lambda: call.store.job(job_id), math.inf):
+        async for job in call.watch(lambda: call.job(job_id), math.inf):
             if job is None:
                 return
             if job != shown or time.monotonic() - sent > _KEEP_ALIVE_SECONDS:

@@ -5,18 +5,21 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Path, Query, Response
 from pydantic import BaseModel, ConfigDict
 
+from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
-from shardplan_service.forms import Checker, ClusterSpec, Text
+from shardplan_service.forms import Checker, ClusterSpec, PlanRequest, Text
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, found
-from shardplan_workers import names
+from shardplan_service.routes.parsing import ParsingRoute
+from shardplan_workers import mismatches, names
 from shardplan_workers.listings import Page
 from shardplan_workers.names import Named, Shelf
 
-router = APIRouter(tags=["names"])
+router = APIRouter(tags=["names"], route_class=ParsingRoute)
 
 Name = Annotated[str, Path(pattern=names.NAME_PATTERN)]
 Replace = Annotated[bool, Query(description="Let the name mean something else than it does")]
+Estimate = Annotated[bool, Query(description="The request is one for /v1/estimates")]
 
 
 class PlanToName(BaseModel):
@@ -49,6 +52,20 @@ def read_named_plan(call: Call, name: Name) -> Response:
     return call.plan(plan_id, found(call.store.plan(plan_id), "plan"))
 
 
+@router.post("/v1/names/plans/{name}", response_model=Plan)
+def read_named_plan_for(call: Call, name: Name, body: PlanRequest, estimate: Estimate = False) -> Response:
+    """The named plan, if it answers this request; else 422 and what differs. Nothing is planned or saved."""
+    asked = Checker(call.store).request(body.given(), estimate=estimate)
+    plan_id = _known(names.find(call.store, "plans", name), name).plan_id or ""
+    packed = found(call.store.plan(plan_id), "plan")
+    if differences := mismatches.between(asked, plan_id, packed, call.store.request(plan_id)):
+        raise InputError(
+            f"The plan named '{name}' is for another request: {'; '.join(differences)}. "
+            "Ask for what it was made for, or choose another name."
+        )
+    return call.plan(plan_id, packed)
+
+
 @router.get("/v1/names/clusters/{name}")
 def read_named_cluster(call: Call, name: Name) -> Named:
     return _known(names.find(call.store, "clusters", name), name)
@@ -56,7 +73,8 @@ def read_named_cluster(call: Call, name: Name) -> Named:
 
 @router.get("/v1/names/{shelf}")
 def list_names(call: Call, shelf: Shelf, after: After = "", limit: Limit = 100) -> Page[Named]:
-    return call.store.page(f"names:{shelf}", Named, after, limit)
+    """The caller's names of plans, or every key's names of clusters."""
+    return call.store.page(f"names:{shelf}", Named, after, limit, call.owns if shelf == "plans" else None)
 
 
 @router.delete("/v1/names/plans/{name}", responses=problems(403))

@@ -6,18 +6,18 @@ from typing import Any
 from fastapi import APIRouter, Response
 from starlette.concurrency import run_in_threadpool
 
-from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
 from shardplan.request import Request
-from shardplan_service.forms import Checker, PlanRequest
+from shardplan_service.forms import Checker, OptionsRequest, PlanRequest
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, Wait, found
+from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.jobs import PLAN_QUEUE, Failure, Figures, Job
 from shardplan_workers.listings import Page
 from shardplan_workers.payloads import pack_request, unpack
 from shardplan_workers.store import ConflictError
 
-router = APIRouter(tags=["plans"])
+router = APIRouter(tags=["plans"], route_class=ParsingRoute)
 
 _REPLIES: dict[int | str, dict[str, Any]] = {
     202: {"model": Job, "description": "Not ready yet; Location names the job"},
@@ -39,8 +39,8 @@ async def create_estimate(call: Call, body: PlanRequest, wait: Wait = 0) -> Resp
 
 @router.get("/v1/plans")
 def list_plans(call: Call, after: After = "", limit: Limit = 100) -> Page[Figures]:
-    """Cached plans, newest first."""
-    return call.store.page("plans", Figures, after, limit)
+    """The cached plans that the caller asked for, newest first."""
+    return call.store.plans(call.caller, after, limit)
 
 
 @router.get("/v1/plans/{id}", response_model=Plan, responses=NOT_MODIFIED)
@@ -49,25 +49,21 @@ def read_plan(call: Call, id: str) -> Response:
 
 
 @router.post("/v1/plans/{id}/variants", response_model=Plan, responses=_REPLIES)
-async def create_variant(call: Call, id: str, body: Options, wait: Wait = 0) -> Response:
+async def create_variant(call: Call, id: str, body: OptionsRequest, wait: Wait = 0) -> Response:
     """Plans this plan's model and cluster again. The options given replace its own; null clears one."""
     return await _planned(call, lambda: _varied(call, id, body), wait)
 
 
 def _asked(call: Call, body: PlanRequest, *, estimate: bool) -> Request:
-    return Checker(call.store).request(_given(body), estimate=estimate)
+    return Checker(call.store).request(body.given(), estimate=estimate)
 
 
-def _varied(call: Call, plan_id: str, changes: Options) -> Request:
+def _varied(call: Call, plan_id: str, changes: OptionsRequest) -> Request:
     earlier = unpack(found(call.store.request(plan_id), "plan"))
     fields = {"model": earlier["model"], "cluster": earlier["cluster"], **earlier["options"]}
     if changes.model_fields_set & {"batch", "batch_tokens"}:
         fields |= {"batch": None, "batch_tokens": None}  # two spellings of one option
-    return Checker(call.store).request(fields | _given(changes), estimate=False)
-
-
-def _given(body: Options) -> dict[str, Any]:
-    return {name: getattr(body, name) for name in body.model_fields_set}
+    return Checker(call.store).request(fields | changes.given(), estimate=False)
 
 
 async def _planned(call: Call, read: Callable[[], Request], wait: float) -> Response:
@@ -87,7 +83,7 @@ async def _planned(call: Call, read: Callable[[], Request], wait: float) -> Resp
 
 
 def _cached_or_submitted(call: Call, request: Request) -> Response | Job:
-    answer = call.store.answer(request.id)
+    answer = call.store.answer_for(request, call.caller)
     call.request.app.state.metrics.lookups.labels("miss" if answer is None else "hit").inc()
     if isinstance(answer, Failure):
         raise answer.error()

@@ -14,9 +14,10 @@ from shardplan.resharding.universe import pendings_near, whole_universe
 from shardplan_service.forms import Checker
 from shardplan_service.routes.asking import REPLIES, ask
 from shardplan_service.routes.calls import Call, Wait
+from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.inquiries import Inquiry
 
-router = APIRouter(tags=["resharding"])
+router = APIRouter(tags=["resharding"], route_class=ParsingRoute)
 
 _SMALL_LAYOUTS = 100
 _SMALL_LAYOUTS_TIMES_DEVICES = 2000

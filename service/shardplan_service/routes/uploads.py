@@ -14,9 +14,10 @@ from shardplan.errors import InputError
 from shardplan.frontend.models import from_document
 from shardplan_service.forms import Checker, Text
 from shardplan_service.routes.calls import JSON, Call
+from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.payloads import model_document
 
-router = APIRouter(tags=["plans"])
+router = APIRouter(tags=["plans"], route_class=ParsingRoute)
 
 _MAX_CLUSTER_BYTES = 32 << 10  # YAML is slow to read
 

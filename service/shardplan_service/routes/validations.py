@@ -5,11 +5,12 @@ from starlette.concurrency import run_in_threadpool
 
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import After, Call, Limit, Wait, found
+from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.jobs import Job
 from shardplan_workers.listings import Page
 from shardplan_workers.validations import ValidationRequest, submit_validation
 
-router = APIRouter(tags=["validations"])
+router = APIRouter(tags=["validations"], route_class=ParsingRoute)
 
 
 @router.post(
@@ -30,9 +31,9 @@ async def create_validation(
 
 @router.get("/v1/plans/{id}/validations")
 def list_validations(call: Call, id: str, after: After = "", limit: Limit = 100) -> Page[Job]:
-    """Newest first."""
+    """The caller's, newest first."""
     found(call.store.plan(id), "plan")
-    page = call.store.page(f"validations:{id}", Job, after, limit)
+    page = call.store.page(f"validations:{id}", Job, after, limit, call.owns)
     return Page(items=call.store.with_progress(page.items), next=page.next)
 
 
