@@ -14,6 +14,7 @@ from torch import Tensor
 from shardplan.cluster import format_bytes
 from shardplan.errors import InputError
 from shardplan.resharding import Layout, Path
+from shardplan.runtime.gpus import usable_gpus
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.local_ranks import run_on_ranks
 from shardplan.runtime.redistribution import redistribute
@@ -60,7 +61,7 @@ def check_path(path: Path, *, timeout: float = 300.0) -> PathCheck:
             f"Checking this path takes about {format_bytes(needed)} over {ranks} ranks, and this machine can "
             f"spare {format_bytes(available)}. Check it with a smaller shape."
         )
-    backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
+    backend = "nccl" if usable_gpus() >= ranks else "gloo"
     gradients = (
         path.backward_steps is not None and dtype.is_floating_point and not path.dtype.startswith(_MOVED_ONLY)
     )

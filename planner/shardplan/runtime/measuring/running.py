@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shardplan.calibration import Calibration, Evidence, Machine, Measurements, calibrate
 from shardplan.calibration.levels import units_of
 from shardplan.errors import InputError
+from shardplan.runtime.gpus import usable_gpus
 from shardplan.runtime.groups import Groups
 from shardplan.runtime.local_ranks import Rendezvous, run_on_ranks
 from shardplan.runtime.measuring.kernels import time_kernels, time_launch
@@ -39,7 +40,7 @@ def calibrate_on_ranks(
     rendezvous: Rendezvous | None = None,
 ) -> Calibration | None:
     """Starts `ranks` on this host, by default one for each GPU. Of several hosts, the first gets the result."""
-    backend, gpus = _backend(evidence), torch.cuda.device_count()
+    backend, gpus = _backend(evidence), usable_gpus()
     if backend == "nccl" and ranks and ranks > gpus:
         raise InputError(f"This host has {gpus} GPUs, too few for {ranks} ranks.")
     ranks = ranks or (gpus if backend == "nccl" else CPU_RANKS)
@@ -60,7 +61,7 @@ def calibrate_on_ranks(
 
 def _backend(evidence: Evidence) -> str:
     asked = evidence.cluster or evidence.preset
-    return "nccl" if torch.cuda.device_count() and not (asked and asked.device.name == "cpu") else "gloo"
+    return "nccl" if usable_gpus() and not (asked and asked.device.name == "cpu") else "gloo"
 
 
 def _answer(evidence: Evidence, quick: bool) -> Calibration | InputError | None:

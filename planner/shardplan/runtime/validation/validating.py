@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardplan.cluster import format_shape
 from shardplan.errors import InputError
 from shardplan.plans.needs import FLAGS, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
+from shardplan.runtime.gpus import usable_gpus
 from shardplan.runtime.local_ranks import RankError, Rendezvous
 from shardplan.runtime.validation import full_size
 from shardplan.runtime.validation.launching import run_case
@@ -46,7 +45,7 @@ def validate(
         return full_size.dry_run(plan)
     started, reading = time.monotonic(), Reading(plan)
     reading.check()
-    gpus, hosts = torch.cuda.device_count(), rendezvous.hosts if rendezvous else 1
+    gpus, hosts = usable_gpus(), rendezvous.hosts if rendezvous else 1
     # One GPU cannot test a collective, so then processes on the CPU do.
     on_gpus = gpus * hosts >= min(2, math.prod(plan.mesh.shape)) and gpus > 0
     here = min(ranks or gpus, gpus) if on_gpus else ranks or CPU_RANKS
