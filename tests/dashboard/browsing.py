@@ -13,10 +13,13 @@ PATIENCE_MS = 120_000
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*, keeps_pages=False):
+    """With `keeps_pages`, Back restores a page from memory as it does for users. Playwright turns that off."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
+            executable_path=CHROMIUM,
+            args=["--disable-gpu", "--disable-quic"],
+            ignore_default_args=["--disable-back-forward-cache"] * keeps_pages,
         )
         yield browser
         browser.close()

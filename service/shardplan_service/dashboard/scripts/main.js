@@ -1,6 +1,6 @@
 import { load } from "./core/dom.js";
 import { given, offline } from "./core/given.js";
-import { offerToForget } from "./core/key.js";
+import { watchKey } from "./core/key.js";
 import { batchPage } from "./pages/batch.js";
 import { formPage } from "./pages/form.js";
 import { jobPage, jobsPage } from "./pages/jobs.js";
@@ -22,7 +22,7 @@ const PAGES = {
 };
 
 document.documentElement.classList.toggle("offline", offline);
-if (!offline) offerToForget();
+if (!offline) watchKey();
 for (const link of document.querySelectorAll(".top nav a")) {
   if (link.getAttribute("href").replace(given.root, "") === given.page.split("/")[1])
     link.ariaCurrent = "page";

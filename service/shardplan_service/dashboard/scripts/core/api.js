@@ -1,4 +1,4 @@
-import { askForKey, storedKey } from "./key.js";
+import { askForKey, noteAnswer, storedKey } from "./key.js";
 
 export class Problem extends Error {
   name = "Problem";
@@ -15,7 +15,8 @@ export async function send(method, url, body) {
   const headers = { Prefer: "quiet-problems", "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   const text = typeof body === "object" ? JSON.stringify(body) : body;
-  const reply = await fetch(url, { method, headers, body: text }).catch(() => {
+  // On Back, a browser takes replies from its cache without asking, whichever key got them.
+  const reply = await fetch(url, { method, headers, body: text, cache: "no-store" }).catch(() => {
     throw new Problem({ status: 503, detail: "The server cannot be reached." });
   });
   if (reply.headers.get("content-type") === "application/problem+json") {
@@ -25,6 +26,7 @@ export async function send(method, url, body) {
     throw problem;
   }
   if (!reply.ok) throw new Problem({ status: reply.status, detail: `The server answered ${reply.status}.` });
+  noteAnswer(key);
   return reply;
 }
 

@@ -3,6 +3,7 @@ import { view } from "./dom.js";
 
 const NAME = "shardplan-key";
 let asking = null;
+const answered = new Set();
 
 export const storedKey = () => sessionStorage.getItem(NAME) ?? localStorage.getItem(NAME);
 
@@ -11,7 +12,25 @@ function forget() {
   localStorage.removeItem(NAME);
 }
 
-export function offerToForget() {
+/** What a page shows is for the key that fetched it, so under another key the page starts again. */
+function dropOtherKeysData() {
+  if ([...answered].every((key) => key === storedKey())) return;
+  document.getElementById("main").replaceChildren();
+  location.reload();
+}
+
+export function noteAnswer(key) {
+  answered.add(key);
+  dropOtherKeysData();
+}
+
+export function watchKey() {
+  addEventListener("pageshow", dropOtherKeysData); // Back restores a page as it was left
+  addEventListener("storage", dropOtherKeysData); // another tab changed the key
+  offerToForget();
+}
+
+function offerToForget() {
   const button = document.getElementById("forget-key");
   button.hidden = !storedKey();
   button.onclick = () => {

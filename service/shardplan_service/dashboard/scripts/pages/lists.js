@@ -41,7 +41,7 @@ export function plansPage() {
   return listPage({
     title: "Plans",
     about:
-      "Every plan in the cache, newest first. Tick two to compare them. A model with no sequence counts samples as tokens.",
+      "The cached plans that you asked for, newest first. Tick two to compare them. A model with no sequence counts samples as tokens.",
     url: at`v1/plans`,
     columns: () => [{ name: "Plan", key: (row) => row.model, cell: name }, ...figureColumns((row) => row)],
     nothing: ["No plans yet. ", link(at``, "Make the first one"), "."],

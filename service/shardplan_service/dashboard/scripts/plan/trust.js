@@ -61,7 +61,7 @@ function status(reports) {
   const [real, dry] = [true, false].map((wanted) => reports.find((report) => "backend" in report === wanted));
   const verdict = (tone, text) => el("span", { class: ["verdict", tone] }, text);
   const values = !real
-    ? [verdict("warn", "Not validated yet."), " No ranks have run this plan."]
+    ? [verdict("warn", "Not validated yet."), " You have not run this plan on real ranks."]
     : real.ok
       ? [
           verdict("good", "Validated."),
