@@ -39,7 +39,8 @@ CONFIGS = {
     | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 4, "attn_logit_softcapping": 0.01},
     "phi3": GROUPED | {"model_type": "phi3", "sliding_window": 5, "original_max_position_embeddings": 64},
     "pythia": DECODER | {"model_type": "gpt_neox"},
-    "falcon": DECODER | {"model_type": "falcon", "multi_query": True},
+    "falcon": {key: value for key, value in DECODER.items() if key != "intermediate_size"}
+    | {"model_type": "falcon", "multi_query": True},
     "bert": DECODER | NO_DROPOUT | {"model_type": "bert"},
     "t5": {"model_type": "t5", "d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 2, "num_heads": 4}
     | {"vocab_size": VOCAB, "dropout_rate": 0.0},

@@ -7,7 +7,7 @@ import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
 from shardplan.frontend import huggingface
-from shardplan.frontend.configs import clean_config, model_presets, preset_config
+from shardplan.frontend.configs import model_presets, preset_config
 from shardplan.frontend.models import find_model
 from tests.models import ROOT, SHARED, llama_config
 
@@ -56,39 +56,6 @@ def test_a_bad_config_names_the_cause(change, message):
         graph_of(CONFIG | change)
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [
-        ("num_hidden_layers", "num_layers"),
-        ("num_key_value_heads", "num_kv_heads"),
-        ("hidden_size", "hiden_size"),
-    ],
-)
-def test_a_size_under_a_wrong_name_never_falls_back_to_its_default(right, wrong):
-    with pytest.raises(InputError, match=f"no key '{wrong}'. Did you mean '{right}'"):
-        graph_of({wrong if key == right else key: value for key, value in CONFIG.items()})
-
-
-def test_every_default_config_of_transformers_passes_the_check_for_wrong_names():
-    import transformers
-
-    for name in (
-        "resnet",
-        "convnext",
-        "segformer",
-        "gpt2",
-        "t5",
-        "bart",
-        "whisper",
-        "vit",
-        "falcon",
-        "opt",
-        "bloom",
-    ):
-        assert huggingface._assumed_sizes(clean_config(transformers.CONFIG_MAPPING[name]().to_dict())) == []
-    assert "n_embd = 768" in huggingface._assumed_sizes({"model_type": "gpt2", "n_layer": 1})[0]
-
-
 def test_a_capture_is_cached_on_its_whole_config_and_survives_damage(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDPLAN_HOME", str(tmp_path))
     captures = []
@@ -106,7 +73,8 @@ def test_a_capture_is_cached_on_its_whole_config_and_survives_damage(monkeypatch
 
 
 def test_a_config_cannot_name_code_to_load():
-    named = {"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "_attn_implementation": "someone/kernel"}
+    named = {"auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.LlamaForCausalLM"}}
+    named |= {"_attn_implementation": "someone/kernel"}
     assert graph_of(CONFIG | named).nodes == graph_of(CONFIG).nodes
 
 

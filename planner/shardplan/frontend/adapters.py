@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardplan.errors import InputError
+from shardplan.frontend.configs import strict_json
 from shardplan.graph.lora_settings import Lora
 
 # The settings that the layers themselves show, or that change nothing in a forward pass.
@@ -80,7 +81,7 @@ def peft_origin(model: torch.nn.Module) -> dict[str, Any]:
         return {}
     if not isinstance(lora := plain_lora(model), Lora):
         return {}
-    config = {**base.config.to_diff_dict(), "architectures": [type(base).__name__]}
+    config = strict_json({**base.config.to_diff_dict(), "architectures": [type(base).__name__]})
     return {"config": config, "lora": str(lora), "peft": True}
 
 

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from shardplan.errors import InputError
 from shardplan.frontend.adapters import peft_origin
 from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.configs import strict_json
 from shardplan.frontend.hf_attention import hugging_face_parts
 from shardplan.frontend.hf_experts import unmarked_experts
 from shardplan.frontend.likeness import Layer, find_layers
@@ -101,7 +102,8 @@ def origin_of(model: torch.nn.Module) -> dict[str, Any]:
     if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
         origin["tied"] = tied
     if model in hugging_face_parts(model):
-        origin["config"] = {**model.config.to_diff_dict(), "architectures": [type(model).__name__]}  # type: ignore[union-attr,operator]
+        config = strict_json(model.config.to_diff_dict())  # type: ignore[union-attr,operator]
+        origin["config"] = config | {"architectures": [type(model).__name__]}
     return origin | peft_origin(model)
 
 

@@ -1,9 +1,9 @@
 """Hugging Face configs: presets, files as people save them, and the Hub."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
-from difflib import get_close_matches
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -13,6 +13,7 @@ from shardplan.documents import read_json
 from shardplan.errors import InputError, suggestion
 
 MAX_LAYERS = 1024
+MAX_DEPTH = 32
 
 _LAYERS = re.compile(r"(num|n)_(\w+_)?layers?|\w+coder_layers")
 _COUNTS = re.compile(
@@ -67,7 +68,7 @@ def clean_config(document: Any) -> dict[str, Any]:
     """Reads `"4096"`, `4096.0`, `"True"` and `Hidden_Size` as they were meant."""
     if not isinstance(document, Mapping):
         raise InputError(f"A model config is a JSON object, not {type(document).__name__}.")
-    config = _cleaned(document)
+    config = _cleaned(strict_json(document))
     if not isinstance(config.get("model_type"), str):
         raise InputError("The config has no 'model_type', such as \"llama\", so its model is unknown.")
     config["model_type"] = config["model_type"].strip().lower()
@@ -83,34 +84,17 @@ def clean_config(document: Any) -> dict[str, Any]:
     return config
 
 
-def check_sizes_given(
-    given: Mapping[str, Any], defaults: Mapping[str, Any], aliases: Mapping[str, str]
-) -> list[str]:
-    """Warnings for main sizes that fall back to a default; an error if one seems to be given under a wrong name.
-
-    transformers keeps a key that it does not know and uses its default instead, which would plan another model
-    without a word.
-    """
-    named = {aliases.get(key, key) for key in given}
-    defaults = {aliases.get(key, key): value for key, value in defaults.items()}
-    absent = [key for key in defaults if key not in named]
-    missing = [key for key in absent if _COUNTS.fullmatch(key) or key in _MAIN_KEYS]
-    experts = [key for key in absent if _EXPERTS.fullmatch(key)]
-    for key in sorted(named - defaults.keys()):
-        if near := (
-            get_close_matches(key, missing, 1, 0.55 if _COUNTS.fullmatch(key) else 0.85)
-            or get_close_matches(key, experts, 1, 0 if _EXPERTS.fullmatch(key) else 0.9)
-            or get_close_matches(key, list(filter(_CHOSEN.fullmatch, absent)), 1, 0.9)
-        ):
-            raise InputError(f"A {given['model_type']} config has no key '{key}'. Did you mean '{near[0]}'?")
-    main = {
-        aliases.get(key, key)
-        for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-    }
-    assumed = [f"{key} = {defaults[key]}" for key in missing if key in main]
-    return [
-        f"The config leaves sizes out, so transformers' defaults were used: {', '.join(assumed)}."
-    ] * bool(assumed)
+def strict_json(value: Any, depth: int = 0) -> Any:
+    """A config with its infinities, which JSON lacks, spelled as transformers writes them."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The config nests too deeply: the limit is {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {key: strict_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item, depth + 1) for item in value]
+    return (
+        {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
+    )
 
 
 def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
@@ -119,7 +103,8 @@ def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
         key = re.sub(r"[\s-]+", "_", str(given).strip())
         if key not in ("id2label", "label2id"):
             key = key.lower() if len(key) > 3 else key
-            value = _cleaned(value) if isinstance(value, Mapping) else _meant(key, value)
+            is_section = isinstance(value, Mapping) and "__float__" not in value
+            value = _cleaned(value) if is_section else _meant(key, value)
         if key in config and config[key] != value:
             raise InputError(f"The config gives '{key}' twice, as {config[key]!r} and {value!r}.")
         config[key] = value
@@ -137,7 +122,7 @@ def _meant(key: str, value: Any) -> Any:
             )
         if re.fullmatch(r"[-+]?\d{1,18}", text):
             value = int(text)
-        elif re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
+        elif re.fullmatch(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", text, re.IGNORECASE):
             value = float(text)
         else:
             value = _WORDS.get(

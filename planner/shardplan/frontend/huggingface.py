@@ -1,9 +1,8 @@
 """Builds a Hugging Face model from its config, with no weights, and captures one training step of it."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from transformers.models.auto import modeling_auto
 
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.capture import capture_module
-from shardplan.frontend.configs import check_sizes_given
+from shardplan.frontend.config_reading import check_code, check_quantization, read_config
+from shardplan.frontend.config_sizes import check_sizes
 from shardplan.frontend.hf_experts import check_routing
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
@@ -44,12 +44,12 @@ def capture_config(
     padded: bool = False,
 ) -> Graph:
     """Traced in bfloat16, so that the model's own conversions to float32 show in the graph."""
-    assumed = _assumed_sizes(settings)
+    warnings = check_config(settings)
     try:
         graph = _captured(settings, name, seq, torch.bfloat16, skip_repeats=skip_repeats, padded=padded)
     except CannotRunError:  # some classes run only in float32
         graph = _captured(settings, name, seq, torch.float32, skip_repeats=skip_repeats, padded=padded)
-    return replace(graph, warnings=(*graph.warnings, *assumed))
+    return replace(graph, warnings=(*graph.warnings, *warnings))
 
 
 def _captured(
@@ -87,39 +87,54 @@ def _captured(
         warnings += (
             f"The config names {asked[0]}; {type(model).__name__} was planned, which has a known loss.",
         )
-    if settings.get("quantization_config"):
-        warnings += ("The config's quantization is ignored: weights are planned at the training precision.",)
     return replace(graph, guards=guards, warnings=warnings)
 
 
-def _assumed_sizes(settings: Mapping[str, Any]) -> list[str]:
-    if settings["model_type"] not in transformers.CONFIG_MAPPING:
-        return []
-    kind = transformers.CONFIG_MAPPING[settings["model_type"]]
-    return check_sizes_given(
-        settings, {field.name: field.default for field in fields(kind)}, kind.attribute_map
-    )
+def check_config(settings: Mapping[str, Any]) -> list[str]:
+    """Raises if transformers would build another model than the config describes. Gives the warnings."""
+    config, class_name = _config_and_class(settings)
+    warnings = check_code(settings, class_name) + check_quantization(settings)
+    if assumed := check_sizes(settings, config):
+        warnings.append(
+            f"The config leaves sizes out, so transformers' defaults were used: {', '.join(assumed)}."
+        )
+    return warnings
 
 
 def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
     """Only transformers' own classes are built: a config cannot name code to import."""
-    model_type = settings["model_type"]
+    config, class_name = _config_and_class(settings)
+    with _building(class_name):
+        if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
+        return getattr(transformers, class_name)._from_config(config, dtype=dtype).train()
+
+
+def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
+    model_type, architectures = settings["model_type"], settings.get("architectures") or []
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"transformers {transformers.__version__} has no model type '{model_type}'."
             f"{suggestion(model_type, transformers.CONFIG_MAPPING.keys())} "
             "For a model with its own code, use file.py:function."
         )
-    class_name = _model_class(model_type, settings.get("architectures") or [])
-    given = copy.deepcopy(_without_code(settings))
+    class_name = _model_class(model_type, architectures)
+    with _building(class_name):
+        config = read_config(settings)
+    if (
+        type(config) is not transformers.CONFIG_MAPPING[model_type]
+    ):  # a Mistral with layer_types is a Ministral
+        class_name = _model_class(type(config).model_type, architectures)
+    return config, class_name
+
+
+@contextlib.contextmanager
+def _building(class_name: str) -> Iterator[None]:
     with _quiet():
         try:
-            config = transformers.CONFIG_MAPPING[model_type](**given)
-            if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-                config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
-            model = getattr(transformers, class_name)._from_config(config, dtype=dtype)
-        except (MemoryError, OSError):
-            raise  # the machine's fault, not the config's
+            yield
+        except (InputError, MemoryError, OSError):
+            raise  # the last two are the machine's fault, not the config's
         except Exception as error:  # transformers raises whatever a bad number leads to
             detail = (
                 " ".join(str(error).split())[:400]
@@ -127,31 +142,6 @@ def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
                 else describe_failure(error)
             )
             raise InputError(f"transformers cannot build {class_name} from this config: {detail}") from error
-    return model.train()
-
-
-def _without_code(settings: Any) -> Any:
-    if isinstance(settings, list):
-        return [_without_code(item) for item in settings]
-    if not isinstance(settings, Mapping):
-        return settings
-    if "timm" in str(settings.get("model_type")):
-        raise InputError(
-            "A config that names a timm model loads another library's code. Use file.py:function."
-        )
-    unsafe = (
-        "auto_map",
-        "quantization_config",
-        "custom_pipelines",
-        "kernel_config",
-        "backbone",
-        "use_timm_backbone",
-    )
-    return {
-        key: _without_code(value)
-        for key, value in settings.items()
-        if key not in unsafe and "implementation" not in str(key) and "use_pretrained" not in str(key)
-    }
 
 
 def _model_class(model_type: str, architectures: list[str]) -> str:
