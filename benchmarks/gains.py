@@ -3,14 +3,16 @@
 python -m benchmarks.gains [KIND ...]
 
 The best recipe is tuned over every degree, ZeRO stage, micro-batch and recompute. The best baseline is the
-fastest of those that a plan lists, tuned likewise.
+fastest of those that a plan lists, tuned likewise. All get 95% of the memory as an exact limit, so that none gives up
+speed for a leaner plan.
 """
 
 import sys
 from typing import Any
 
 import shardplan
-from shardplan.cluster import format_seconds
+from shardplan.cluster import format_seconds, load_cluster
+from shardplan.plans.headroom import FREE_SHARE
 from shardplan.plans.recipe import Recipe
 
 # The sizes of ViT-Huge (Dosovitskiy et al.), ResNet-50 (He et al.), and T5 1.1 XL and XXL (Raffel et al.)
@@ -71,7 +73,9 @@ def main(kinds: list[str]) -> int:
     for kind, model, cluster, batch, seq in SETTINGS:
         if kinds and kind not in kinds:
             continue
-        asked = {"cluster": CLUSTERS.get(cluster, cluster), "batch": batch, "seq": seq, "time_limit": 600}
+        hardware = load_cluster(CLUSTERS.get(cluster, cluster))
+        asked = {"cluster": hardware, "batch": batch, "seq": seq, "time_limit": 600}
+        asked["memory_limit"] = int((1 - FREE_SHARE) * hardware.device.memory_bytes)
         free, tuned = (shardplan.plan(CONFIGS.get(model, model), recipe=r, **asked) for r in (None, {}))
         usual = min((b.step_seconds for b in free.baselines if b.fits and b.step_seconds), default=None)
         cells = [

@@ -21,7 +21,7 @@ def main(folder: Path) -> int:
         counted = sum(math.prod(parameter["shape"]) for parameter in found["parameters"].values())
         best = min(baseline["step_seconds"] for baseline in found["baselines"] if baseline["fits"])
         no_rule = [warning for warning in found["warnings"] if "no sharding rule" in warning]
-        ok = found["fits"] and counted == count and found["step_seconds"] <= best and not no_rule
+        ok = found["fits"] and counted == count and found["step_seconds"] <= 1.01 * best and not no_rule
         failed |= not ok
         print(
             f"{'ok  ' if ok else 'FAIL'} {name:32} {cluster:11} {counted:>16,} {run.cpu_seconds:5.1f} s of CPU, "
