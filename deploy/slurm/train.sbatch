@@ -4,6 +4,9 @@
 #SBATCH --nodes=8
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+# All of each node's CPUs, and all of its memory.
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 set -euo pipefail
 plan=plan-$SLURM_JOB_ID.json

@@ -1,5 +1,7 @@
 """Small models, and plans of chosen recipes for them."""
 
+import os
+import subprocess
 from functools import cache
 from itertools import pairwise
 
@@ -71,6 +73,7 @@ CONFIGS["deepseek_yarn"] = CONFIGS["deepseek_v3"] | {
     "q_lora_rank": None,
     "rms_norm_eps": 1e-5,
 }
+CONFIGS["deepseek_yarn_query_rank"] = CONFIGS["deepseek_yarn"] | {"q_lora_rank": 24}
 BATCH, SEQ = 8, 16
 
 
@@ -98,3 +101,14 @@ def groups(plan, ending):
     axes = [axis for axis, name in enumerate(plan.mesh.names) if name.rstrip("0123456789").endswith(ending)]
     ranks = np.moveaxis(np.arange(np.prod(shape)).reshape(shape), axes, range(-len(axes), 0))
     return sorted(ranks.reshape(-1, np.prod([shape[axis] for axis in axes], dtype=int)).tolist())
+
+
+def launch(folder, *arguments, **variables):
+    """Runs launch.sh as node 0. Its torchrun is a stand-in that prints a variable and its words, a line each."""
+    tool = folder / "bin" / "torchrun"
+    tool.parent.mkdir(exist_ok=True)
+    tool.write_text('#!/bin/sh\nprintf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"\n')
+    tool.chmod(0o755)
+    env = {"PATH": f"{tool.parent}:{os.environ['PATH']}", "MEGATRON_DIR": "megatron", "NODE_RANK": "0"}
+    env |= {"MASTER_ADDR": "n0"} | variables
+    return subprocess.run(["./launch.sh", *arguments], cwd=folder, env=env, capture_output=True, text=True)

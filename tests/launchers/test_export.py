@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -26,7 +27,7 @@ from shardplan.plans.setting import Setting
 from shardplan.plans.workload import make_workload
 from shardplan_service.cli.main import main
 from tests.launchers.jobs import BATCH, SEQ, graph, planned
-from tests.models import MLP
+from tests.models import MLP, ROOT
 
 WIDE = {"cluster": "h100:2x4", "batch": 32, "micro_batch": 2, "recompute": "full"}
 NASTY = 'x\'"$(touch pwned)`touch pwned`"""\n#SBATCH --nodes=9\ntouch pwned; $plan \\ é'
@@ -177,9 +178,8 @@ def test_dropout_is_never_recomputed_by_accelerates_fsdp_which_draws_new_masks(d
 def test_the_notes_say_what_is_saved_and_an_alpha_that_was_not_given():
     for name in LAUNCHERS:
         exported = shardplan.export(wide(), name)
-        assert ("keeps no checkpoints" in " ".join(exported.notes)) != (
-            "checkpointer=Check" in exported.config
-        )
+        assert ("keeps no checkpoints" in " ".join(exported.notes)) == ("train.py" in exported.files)
+        assert "./output" in " ".join(exported.notes)
     assumed, given = (
         shardplan.export(planned("shard=4", lora=text), "torch") for text in ("r=4", "r=4,alpha=3")
     )
@@ -230,6 +230,37 @@ def test_names_and_versions():
     for text in ("torchtitan==0.2.0", "torchtitan==0.40", "torchtitan=="):
         with pytest.raises(InputError, match=r"for version 0\.4\.0"):
             launcher_named(text)
+    with pytest.raises(InputError, match=r"for version 0\.21\.0, not '0\.16\.1'"):
+        launcher_named("megatron==0.16.1")
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_an_option_that_changes_the_price_changes_the_export_or_is_refused(launcher):
+    def priced_and_exported(**options):
+        plan = planned("shard=4", cluster="h100:1x4", launcher=launcher, **options)
+        files = shardplan.export(plan, launcher).files
+        return (plan.step_seconds, plan.memory.peak_bytes), files | {"export.json": ""}
+
+    changes = [{"compile": True}, {"fused_loss": True}, {"attention": "unfused"}, {"inference": True}]
+    changes += [{"precision": name} for name in ("bf16", "fp32", "fp8")]
+    changes += [{"optimizer": "sgd"}, {"optimizer": "adamw8bit"}, {"freeze": "*mlp*"}, {"lora": "r=4"}]
+    changes += [{"recompute": kind} for kind in ("selective", "1", "full")] + [{"micro_batch": 2}]
+    (price, files), compared = priced_and_exported(), 0
+    for change in changes:
+        with suppress(InputError):
+            other_price, other_files = priced_and_exported(**change)
+            assert other_price == price or other_files != files, change
+            compared += 1
+    assert compared >= 5
+
+
+def test_every_sbatch_file_asks_for_memory_and_cpus():
+    texts = [file.read_text() for file in (ROOT / "deploy" / "slurm").glob("*.sbatch")]
+    texts += [shardplan.export(wide(), name).files["train.sbatch"] for name in LAUNCHERS]
+    for text in texts:
+        header = re.match(r"(#.*\n)+", text)[0]  # Slurm reads no further than the first command
+        assert "\n#SBATCH --mem=0\n" in header
+        assert re.search(r"\n#SBATCH --(exclusive|cpus-per-task)", header)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

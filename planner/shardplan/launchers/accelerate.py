@@ -75,6 +75,10 @@ class Accelerate(TrainerLauncher):
         yield from super().notes(job)
         if job.recipe.tp > 1:
             yield "accelerate does not split a model. Load it with distributed_config.json, as train.py does."
+        elif job.stage:
+            yield self.host_memory_note(job, 1, "the first node")
+        else:
+            yield self.host_memory_note(job, job.per_node, "each node")
 
 
 def _fsdp_recomputes(job: Job) -> bool:

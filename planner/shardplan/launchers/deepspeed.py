@@ -22,10 +22,16 @@ class DeepSpeed(TrainerLauncher):
             yield "ZeRO shards over all data-parallel ranks or none, so it has no replicate together with shard"
         yield from known_mixture(job)
 
+    def loads_in_half(self, job: Job) -> bool:
+        """It rounds the weights to bfloat16 before it makes their master copies, so float32 would only take room."""
+        return job.options.precision == "bf16-mixed"
+
     def notes(self, job: Job) -> Iterator[str]:
         yield from super().notes(job)
+        if job.stage < 3:
+            yield self.host_memory_note(job, job.per_node, "each node")
         if job.recipe.ep > 1:
-            yield "It replaces the experts, so --save writes a DeepSpeed checkpoint, which --model cannot read."
+            yield "It replaces the experts, so train.py saves a DeepSpeed checkpoint, which --model cannot read."
 
     def files(self, job: Job) -> dict[str, str]:
         mixed = job.options.precision == "bf16-mixed"

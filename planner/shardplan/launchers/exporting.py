@@ -85,7 +85,9 @@ def export(plan: Plan, launcher: str) -> Export:
         files = target.files(job)
     except (TypeError, ValueError) as error:
         raise InputError(f"The plan's model has a setting that is not what it should be: {error}.") from error
-    files["launch.sh"] = launch_script(title, target.environment(job), target.command(job))
+    files["launch.sh"] = launch_script(
+        title, target.environment(job), target.preparation(), target.command(job)
+    )
     files["train.sbatch"] = sbatch_script(title, job)
     notes = _notes(plan, job, target)
     files[MANIFEST] = as_json(

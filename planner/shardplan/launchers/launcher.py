@@ -43,8 +43,6 @@ class Launcher(ABC):
     package: str
     version: str
     """Of the package: the one whose spelling is written."""
-    also_checked: tuple[str, ...] = ()
-    """Other versions that read the same spelling."""
     parallelisms: tuple[str, ...] = ()
     """The keys of a recipe that it has, besides data parallelism."""
     lacks: ClassVar[Mapping[str, str]] = {}
@@ -112,6 +110,10 @@ class Launcher(ABC):
     def environment(self, job: Job) -> dict[str, str | None]:
         """Variables to set for the command; None for one to unset."""
         return {}
+
+    def preparation(self) -> str:
+        """Shell lines that run before the command, and may change its arguments."""
+        return ""
 
     def notes(self, job: Job) -> Iterator[str]:
         """What the user must know or add."""

@@ -7,13 +7,16 @@ from shardplan.launchers.architecture import LLAMA_LIKE, Architecture, Decoder
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
 from shardplan.launchers.mixture import LATENT_EPSILON, MIXTURES, Latent, Mixture, latent_rope_limits
-from shardplan.launchers.shell import NEXT_LINE, torchrun
+from shardplan.launchers.shell import torchrun
+from shardplan.launchers.templates import script_text
 from shardplan.plans.pipeline import Pipeline
 
 Flags = dict[str, int | float | str | bool | None]
 """True stands for a flag with no value; False and None for one that is left out."""
 
 FAMILIES = ("gpt2", *LLAMA_LIKE, *MIXTURES)
+_ALIGNMENT = 8
+"""Tensor cores need each rank's part of the vocabulary to be a multiple of this."""
 _LLAMA3_SCALING = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
@@ -21,7 +24,6 @@ class Megatron(Launcher):
     name = "megatron"
     package = "megatron-core"
     version = "0.21.0"
-    also_checked = ("0.16.1",)
     parallelisms = ("tp", "sp", "cp", "ulysses", "ep", "pp")
     precisions = ("bf16-mixed", "fp32", "fp8")
     optimizers = ("adamw", "sgd")
@@ -96,8 +98,10 @@ class Megatron(Launcher):
         }
 
     def command(self, job: Job) -> str:
-        program = '"${MEGATRON_DIR:?set it to your clone of Megatron-LM}/pretrain_gpt.py"'
-        return torchrun(job, f'{program}{NEXT_LINE}$(cat "$here/megatron.args")')
+        return torchrun(job, '"${MEGATRON_DIR:?set it to your clone of Megatron-LM}/pretrain_gpt.py"')
+
+    def preparation(self) -> str:
+        return script_text("megatron_saving.sh")
 
     def environment(self, job: Job) -> dict[str, str | None]:
         """One queue orders tensor-parallel collectives before their products; its FSDP needs several."""
@@ -107,11 +111,23 @@ class Megatron(Launcher):
 
     def notes(self, job: Job) -> Iterator[str]:
         yield "Add your tokenizer, data, learning rate and --train-iters as arguments of launch.sh."
-        yield "It keeps no checkpoints unless you also add --save FOLDER --save-interval STEPS --load FOLDER."
+        yield "It needs Transformer Engine and Apex with its CUDA extensions."
+        yield (
+            "Given data, launch.sh saves every 500 steps and at the end, under ./output, which all nodes must share. "
+            "The flags alone save nothing. For a run that can restart, add --save FOLDER --load FOLDER "
+            "--save-interval STEPS."
+        )
+        if _starts_on_meta(job) and _has_learned_positions(job):
+            yield (
+                "The model is too large to build whole on a device. Built on the meta device, its position "
+                "embeddings start with a standard deviation of 1, not 0.02, unless you --load weights."
+            )
         yield (
             "The plan counts on Transformer Engine's in-place cross-entropy, which Megatron deems unstable before "
             "Transformer Engine 2.19. Without the two --cross-entropy flags, the loss also holds the logits in float32."
         )
+        if (decoder := job.model.decoder) and decoder.latent and not decoder.latent.query_rank:
+            yield "With no q_lora_rank, it adds a norm before the queries' projection, which the model lacks."
         if mixture := job.model.mixture:
             yield from mixture.notes("--moe-router-load-balancing-type aux_loss and --moe-aux-loss-coeff")
 
@@ -147,8 +163,27 @@ def _sharding(job: Job) -> Flags:
             "data-parallel-sharding-strategy": "optim_grads_params" if job.stage == 3 else "optim_grads",
             "ckpt-format": "fsdp_dtensor",
             "no-gradient-accumulation-fusion": True,
+            "megatron-fsdp-main-grads-dtype": "fp32",
+            "init-model-with-meta-device": _starts_on_meta(job),
         }
     return flags
+
+
+def _has_learned_positions(job: Job) -> bool:
+    return job.model.decoder is not None and job.model.decoder.family == "gpt2"
+
+
+def _starts_on_meta(job: Job) -> bool:
+    """Otherwise its FSDP builds all weights on every device before it shards them.
+
+    From the meta device, learned positions get `nn.Embedding`'s initial values and not Megatron's. So such a model is
+    built whole if that takes at most half of a device.
+    """
+    itemsize = 4 if job.options.precision == "fp32" else 2
+    whole_bytes = itemsize * job.model.graph.parameter_count / job.recipe.tp
+    return job.stage > 1 and (
+        not _has_learned_positions(job) or whole_bytes > job.cluster.device.memory_bytes / 2
+    )
 
 
 def _training(job: Job) -> Flags:
@@ -157,6 +192,7 @@ def _training(job: Job) -> Flags:
         "micro-batch-size": job.micro_batch,
         "global-batch-size": job.batch,
         "seq-length": job.seq,
+        "no-create-attention-mask-in-dataloader": True,  # its attention makes the causal mask itself
         "bf16": options.precision != "fp32",
         "fp8-format": "hybrid" if options.precision == "fp8" else None,
         "cross-entropy-loss-fusion": True,
@@ -184,7 +220,8 @@ def _model(job: Job, decoder: Decoder) -> Flags:
         "ffn-hidden-size": decoder.ffn,
         "num-attention-heads": decoder.heads,
         "kv-channels": decoder.head_dim,
-        "vocab-size": decoder.vocab,
+        "vocab-size": decoder.vocab,  # for NullTokenizer alone
+        "padded-vocab-size": decoder.vocab + -decoder.vocab % (_ALIGNMENT * job.recipe.tp),
         "untie-embeddings-and-output-weights": not decoder.tied,
     }
     if decoder.family == "gpt2":

@@ -17,16 +17,15 @@ LAUNCHERS: dict[str, Launcher] = {
 
 
 def launcher_named(name: str) -> Launcher:
-    """`torchtitan`, or with a version for which it was checked: `torchtitan==0.4.0`, `torchtitan@0.4`."""
+    """`torchtitan`, or with the version for which it was checked: `torchtitan==0.4.0`, `torchtitan@0.4`."""
     word, *version = re.split(r"\s*(?:==?|@|:)\s*|\s+", str(name).strip().lower()[:80], maxsplit=1)
     if word not in LAUNCHERS:
         raise InputError(
             f"There is no launcher '{word}'.{suggestion(word, LAUNCHERS)} The launchers are {', '.join(LAUNCHERS)}."
         )
     launcher = LAUNCHERS[word]
-    known = (launcher.version, *launcher.also_checked)
-    if version and not any(f"{each}.".startswith(f"{version[0].removeprefix('v')}.") for each in known):
+    if version and not f"{launcher.version}.".startswith(f"{version[0].removeprefix('v')}."):
         raise InputError(
-            f"The export for {word} is written for version {' or '.join(known)}, not '{version[0]}'."
+            f"The export for {word} is written for version {launcher.version}, not '{version[0]}'."
         )
     return launcher

@@ -22,7 +22,7 @@ def torchrun(job: Job, program: str) -> str:
     return f"torchrun --nnodes {job.nodes} --nproc-per-node {job.per_node} {meeting}{NEXT_LINE}{program}"
 
 
-def launch_script(title: str, environment: Mapping[str, str | None], command: str) -> str:
+def launch_script(title: str, environment: Mapping[str, str | None], preparation: str, command: str) -> str:
     """A variable of `environment` that is None is unset."""
     settings = [
         f"unset {name}" if value is None else f"export {name}={value}" for name, value in environment.items()
@@ -34,6 +34,7 @@ def launch_script(title: str, environment: Mapping[str, str | None], command: st
         "set -efuo pipefail",  # some of Megatron's values look like file patterns
         'here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)',
         *settings,
+        *preparation.splitlines(),
         f'exec {command} "$@"',
     ]
     return "\n".join(lines) + "\n"
@@ -49,7 +50,9 @@ def sbatch_script(title: str, job: Job) -> str:
         f"#SBATCH --nodes={job.nodes}",
         "#SBATCH --ntasks-per-node=1",
         *gpus,
+        "# All of each node's CPUs, and all of its memory.",
         "#SBATCH --exclusive",
+        "#SBATCH --mem=0",
         "set -euo pipefail",
         'hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")',
         "export MASTER_ADDR=${hosts%%$'\\n'*}",

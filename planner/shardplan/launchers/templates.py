@@ -12,13 +12,18 @@ from shardplan.graph.sizes import bind_shape
 from shardplan.launchers.job import Job
 
 _NAMES_CODE = ("implementation", "auto_map", "kernel", "custom_pipelines", "quantization")
-NO_CHECKPOINTS = (
-    "train.py keeps no checkpoints on the way. With --save FOLDER it writes the weights at the end"
+SAVES_AT_END = (
+    "Unless its inputs are random, train.py saves the weights at the end, under ./output or in --save FOLDER."
 )
+NO_CHECKPOINTS = f"{SAVES_AT_END} It keeps no checkpoints on the way"
+
+
+def script_text(name: str) -> str:
+    return resources.files(__package__).joinpath("scripts", f"{name}.in").read_text("utf-8")
 
 
 def filled(script: str, **values: object) -> str:
-    return Template(_text(script)).substitute(values)
+    return Template(script_text(f"{script}.py")).substitute(values)
 
 
 def training_script(script: str, job: Job, settings: Mapping[str, Any], **values: object) -> str:
@@ -45,9 +50,8 @@ def training_script(script: str, job: Job, settings: Mapping[str, Any], **values
         + pprint.pformat(value, width=96, compact=True, sort_dicts=False).replace("\n", "\n        ")
         for key, value in plan.items()
     ]
-    return filled(
-        script, plan="{\n" + ",\n".join(lines) + ",\n}", shared=_text("shared"), own=_text("own"), **values
-    )
+    parts = {name: script_text(f"{name}.py") for name in ("shared", "own")}
+    return filled(script, plan="{\n" + ",\n".join(lines) + ",\n}", **parts, **values)
 
 
 def as_json(document: Mapping[str, Any]) -> str:
@@ -62,7 +66,3 @@ def _inputs(job: Job) -> dict[str, tuple[tuple[int, ...], int, int]]:
         low, high = (1, 2) if node.name.endswith("attention_mask") else (low, high)
         inputs[node.name] = (tuple(bind_shape(node.shape, graph.symbols)[1:]), low, high)
     return inputs
-
-
-def _text(script: str) -> str:
-    return resources.files(__package__).joinpath("scripts", f"{script}.py.in").read_text("utf-8")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from shardplan.launchers.fsdp import expert_limits
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
-from shardplan.launchers.templates import NO_CHECKPOINTS, training_script
+from shardplan.launchers.templates import NO_CHECKPOINTS, SAVES_AT_END, training_script
 from shardplan.version import __version__
 
 
@@ -37,9 +37,10 @@ class Torch(Launcher):
     def notes(self, job: Job) -> Iterator[str]:
         if _needs_runtime(job):
             yield f"train.py runs plan.json with shardplan {__version__}, which every node needs."
+            yield SAVES_AT_END
             yield "It keeps no checkpoints unless you give it --checkpoints FOLDER, which all nodes must share."
         else:
-            yield f"{NO_CHECKPOINTS}, for torch.distributed.checkpoint.load and not for --model."
+            yield f"{NO_CHECKPOINTS}. The weights are for torch.distributed.checkpoint.load, and not for --model."
 
     def files(self, job: Job) -> dict[str, str]:
         recipe, model = job.recipe, job.model

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 
-from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.architecture import Architecture, Decoder
 from shardplan.launchers.fsdp import regathering, sequence_limits
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
 from shardplan.launchers.mixture import MIXTURES, latent_rope_limits
 from shardplan.launchers.shell import torchrun
 from shardplan.launchers.templates import filled
-from shardplan.launchers.torchtitan_models import HOMES, call, is_llama, kernel, model_parts
+from shardplan.launchers.torchtitan_models import HOMES, call, is_llama, kernel, model_parts, padded_vocab
 from shardplan.plans.pipeline import Pipeline
 
 FAMILIES = ("llama", "mistral", "qwen3", *MIXTURES)
@@ -94,7 +94,7 @@ class Torchtitan(Launcher):
     def files(self, job: Job) -> dict[str, str]:
         decoder = job.model.decoder
         assert decoder is not None
-        loss = f"CrossEntropyLoss.Config(global_vocab_size={decoder.vocab})"
+        loss = f"CrossEntropyLoss.Config(global_vocab_size={padded_vocab(job, decoder)})"
         values = {
             "version": self.version,
             "ranks": job.cluster.devices,
@@ -103,6 +103,7 @@ class Torchtitan(Launcher):
             "remat": _REMAT[job.recompute],
             "loss": f"ChunkedLossWrapper.Config(loss_fn={loss})" if job.options.fused_loss else loss,
             "model": _model_expression(job),
+            "compiled": json.dumps(_compiled_regions(decoder) if job.options.compile else []),
             **model_parts(job, decoder),
         }
         used = set(re.findall(r"\w+", filled("torchtitan", imports="", **values)))
@@ -121,13 +122,27 @@ class Torchtitan(Launcher):
     def notes(self, job: Job) -> Iterator[str]:
         yield "Set HF_ASSETS_PATH to your tokenizer's folder, and your data and learning rate in titan_config.py."
         yield (
-            "It saves to ./outputs/checkpoint every 500 steps, keeps the last two, and goes on from the latest there. "
-            "All nodes must share that folder."
+            "It saves to ./outputs/checkpoint every 500 steps and at the end, and goes on from the latest there. "
+            "All nodes must share that folder. It deletes no save unless you set keep_latest_k."
         )
+        if (decoder := job.model.decoder) and (vocab := padded_vocab(job, decoder)) > decoder.vocab:
+            yield f"The vocabulary is padded from {decoder.vocab} to {vocab}, so that it splits evenly."
         if job.options.compile:
             yield "It compiles the loss, the activation and the rotary embedding, and not whole layers."
+        else:
+            yield "As priced, it compiles nothing. For torchtitan's usual compiled regions, plan with --compile."
         if mixture := job.model.mixture:
             yield from mixture.notes("aux_loss_coeff in titan_config.py")
+
+
+def _compiled_regions(decoder: Decoder) -> list[str]:
+    """Those that torchtitan compiles by default for the class of model. Its norms are one kernel anyway."""
+    regions = ["loss", "fused_binary_activation", "rope"]
+    if not is_llama(decoder):
+        regions.append("fp32_to_bf16_split")
+    if decoder.latent:
+        regions += ["moe_aux_loss", "mla_qk"]
+    return regions
 
 
 def _parallelism(job: Job) -> dict[str, object]:
@@ -176,7 +191,8 @@ def _training(job: Job) -> dict[str, object]:
         "mixed_precision_param": computed,
         "mixed_precision_reduce": stored,
         "steps": 1000,
-        **({"disable_cuda_graphs": True} if job.recipe.ep > 1 else {}),  # the dispatch waits for the host
+        # They need a cap on the documents in a micro-batch, past which the loader pads. Nor is their memory priced.
+        "disable_cuda_graphs": True,
     }
 
 

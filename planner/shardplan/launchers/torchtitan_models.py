@@ -41,6 +41,11 @@ def kernel(job: Job) -> str:
     return "Flex" if job.recipe.cp > 1 or job.options.precision == "fp32" else "Varlen"
 
 
+def padded_vocab(job: Job, decoder: Decoder) -> int:
+    """It splits no weight unevenly."""
+    return decoder.vocab + -decoder.vocab % job.recipe.tp
+
+
 def call(name: str, arguments: Mapping[str, object], depth: int) -> str:
     indent = "    " * depth
     return (
@@ -52,7 +57,8 @@ def call(name: str, arguments: Mapping[str, object], depth: int) -> str:
 
 def model_parts(job: Job, decoder: Decoder) -> dict[str, object]:
     """What the template's `model` function needs."""
-    return {name: getattr(decoder, name) for name in ("layers", "hidden", "vocab", "tied")} | {
+    return {name: getattr(decoder, name) for name in ("layers", "hidden", "tied")} | {
+        "vocab": padded_vocab(job, decoder),
         "family": "DeepSeekV3" if decoder.latent else "Llama3" if is_llama(decoder) else "Qwen3",
         "seq": job.seq,
         "epsilon": float(job.model.config.get("rms_norm_eps", 1e-6)),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from shardplan.cluster import format_bytes
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.job import Job
 from shardplan.launchers.launcher import Launcher
@@ -25,11 +26,25 @@ class TrainerLauncher(Launcher):
         )
         yield f"{NO_CHECKPOINTS}."
 
+    def loads_in_half(self, job: Job) -> bool:
+        """Under LoRA the checkpoint's weights are frozen, so they need no float32 copy."""
+        precision, lora = job.options.precision, job.model.lora
+        return precision == "bf16" or (precision == "bf16-mixed" and lora is not None and not lora.save)
+
+    def host_memory_note(self, job: Job, copies: int, where: str) -> str:
+        nbytes = copies * job.model.graph.parameter_count * (2 if self.loads_in_half(job) else 4)
+        return (
+            f"Until they are split, the weights take up to {format_bytes(nbytes)} of host memory on {where}."
+        )
+
     def trainer_files(
         self, job: Job, arguments: Mapping[str, Any], shards_at_load: str = "never"
     ) -> dict[str, str]:
         """`shards_at_load` says when the script loads the model with distributed_config.json."""
-        settings = {"shards_at_load": shards_at_load}
+        settings = {
+            "shards_at_load": shards_at_load,
+            "loads_in": "bfloat16" if self.loads_in_half(job) else "float32",
+        }
         return {
             "training_args.json": as_json(training_arguments(job) | dict(arguments)),
             "train.py": training_script("trainer", job, settings, launcher=self),
