@@ -42,8 +42,10 @@ ClusterSpec = Annotated[
 ]
 _NODES_PER_ROW = 20
 """A batch's graphs may hold this many times `max_nodes`, summed over its rows."""
+_BYTES_PER_NODE = 1000
+"""Several times what a captured graph takes."""
 _GLOBS_PER_ROW = 100
-"""And its rows this many times `max_batch_globs`."""
+"""A batch's rows may hold this many times `max_batch_globs`."""
 _LONGEST = {"freeze": 1 << 20, "pins": 1 << 20, "lora": 1 << 18}
 _LONGEST_CLUSTER = 32 << 10
 _USUAL_LONGEST, _MOST_ITEMS = 1 << 10, 10_000
@@ -198,11 +200,10 @@ class Checker:
                 most := _GLOBS_PER_ROW * self.settings.max_batch_globs
             ):
                 raise InputError(f"Rows 1 to {number} hold over {most:,} globs and names. Split the batch.")
-            for name, value in fields.items():
-                if not (name == "model" and isinstance(value, dict) and "graph" in value):  # its nodes count
-                    if id(value) not in sizes:
-                        sizes[id(value)] = len(json.dumps(value))
-                    total_bytes += sizes[id(value)]
+            for value in fields.values():
+                if id(value) not in sizes:
+                    sizes[id(value)] = _bytes_besides_nodes(value)
+                total_bytes += sizes[id(value)]
             self.settings.check(
                 "max_body_bytes",
                 total_bytes,
@@ -256,3 +257,10 @@ class Checker:
             raise InputError('It must be a preset\'s name, {"config": {...}} or {"graph": {...}}.')
         check_config(config.settings, self.settings)
         return config
+
+
+def _bytes_besides_nodes(value: Any) -> int:
+    """A graph's nodes have a limit of their own."""
+    graph = value.get("graph") if isinstance(value, dict) else None
+    nodes = graph.get("nodes") if isinstance(graph, dict) else None
+    return max(len(json.dumps(value)) - _BYTES_PER_NODE * (len(nodes) if isinstance(nodes, list) else 0), 0)

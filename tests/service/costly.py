@@ -33,6 +33,12 @@ COSTLY = {
     "400 globs in every row": ("batches", lambda: sweep(freeze=GLOBS[:400]), "over 50,000 globs"),
     "a long glob in defaults": ("batches", lambda: sweep(freeze="*a" * 100_000), "MAX_BODY_BYTES"),
     "many labels in defaults": ("batches", lambda: sweep(**config(**LABELS)), "MAX_BODY_BYTES"),
+    "a long text in a shared graph": (
+        "batches",
+        lambda: sweep(model={"graph": mlp_document() | {"warnings": ["a" * 900_000]}}),
+        "MAX_BODY_BYTES",
+    ),
+    "a long list as a label": ("plans", lambda: config(id2label={"0": [0] * 300_000}), "over 20,000 values"),
     "a million labels": ("plans", lambda: config(num_labels=10**6), "MAX_LABELS"),
     "a million labels, as text": (
         "plans",

@@ -61,7 +61,7 @@ def checked_graph(document: Any, settings: Settings) -> Graph:
 
 
 def check_config_length(document: Any, settings: Settings) -> None:
-    """Before it is read, which takes a while for each value. Tables of labels are not read."""
+    """Before it is read, which takes a while for each value. Labels have a limit of their own."""
     level, count = [document], 0
     while level:
         inner: list[Any] = []
@@ -72,6 +72,8 @@ def check_config_length(document: Any, settings: Settings) -> None:
                         settings.check(
                             "max_labels", len(item), f"The config's '{key}' has {len(item):,} labels"
                         )
+                        labels = item.values() if isinstance(item, Mapping) else item
+                        inner += (label for label in labels if isinstance(label, dict | list))
                     else:
                         inner.append(item)
             elif isinstance(value, list | tuple):
