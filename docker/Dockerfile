@@ -35,6 +35,10 @@ COPY --from=cpu-packages /opt/shardplan /opt/shardplan
 CMD ["worker"]
 
 FROM runtime AS worker-cuda
+# torch runs some operators as Triton kernels even without torch.compile, and Triton builds their launchers in C.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+USER 10001
 COPY --from=cuda-packages /opt/shardplan /opt/shardplan
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["worker", "--jobs", "0"]
