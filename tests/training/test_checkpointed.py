@@ -36,6 +36,8 @@ WAYS = {
         Applying(lambda x: composable_checkpoint(Applying(function))(x.sin()).cos())
     )(x),
 }
+if torch.__version__ >= "2.14":
+    WAYS["decorator"] = lambda function, x: checkpoint(use_reentrant=False)(function)(x)
 
 
 def batch_norm(model, x):

@@ -210,13 +210,13 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
 @contextlib.contextmanager
 def _refusing_custom_gradients() -> Iterator[None]:
     """export would differentiate their forward. A recording makes them opaque instead."""
-    apply, thread = vars(torch.autograd.Function)["apply"].__func__, threading.get_ident()
+    apply, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
 
     def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
         is_an_operators = cls.__module__.startswith("torch.") and "checkpoint" not in cls.__module__
         if not is_an_operators and threading.get_ident() == thread:
             raise NoGraphError("", f"{cls.__name__} has a backward of its own")
-        return apply(cls, *args, **kwargs)
+        return apply.__get__(None, cls)(*args, **kwargs)
 
     with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
         yield

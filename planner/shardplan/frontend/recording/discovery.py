@@ -16,6 +16,7 @@ from shardplan.frontend.capture import capture_module, origin_of
 from shardplan.frontend.recording.eager import Obstacle, StoppedPass, note_obstacle
 from shardplan.frontend.recording.eager_graph import eager_graph
 from shardplan.frontend.recording.forward_pass import Owed, record
+from shardplan.frontend.recording.function_apply import replace_aliases
 from shardplan.frontend.recording.handles import Handle, Meta
 from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.probing import Probes
@@ -71,6 +72,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 def capture_any(model: nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    replace_aliases()
     arguments = Arguments.bind(model.forward, *split_inputs(example_inputs))
     name, probes, opaque = name or type(model).__name__, Probes(CPU, None), dict[str, Obstacle]()
     while "" not in opaque:

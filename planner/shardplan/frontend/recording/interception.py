@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
@@ -27,6 +27,7 @@ from shardplan.frontend.recording.checkpoints import (
     reentrant,
 )
 from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.function_apply import APPLY_IS_C, refuse_unseen_apply, unpatched_apply
 from shardplan.frontend.recording.generators import state_functions
 from shardplan.frontend.recording.opaque import OpaqueCall
 from shardplan.frontend.recording.probing import NotOpaqueError
@@ -39,10 +40,17 @@ _THREAD = threading.local()
 _MISSING = object()
 _RUNNING: list[Recorder] = []
 """Those whose forward pass holds the lock."""
-_CHECKPOINT = vars(torch.utils.checkpoint.checkpoint)["__wrapped__"]
-"""However `checkpoint` was imported, it calls what this has as `__dynamo_disable`, which is None until first used."""
-vars(_CHECKPOINT).setdefault("__dynamo_disable", None)
-_WITHOUT_REENTRY = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+_TORCH_CHECKPOINT: Any = torch.utils.checkpoint
+# However `checkpoint` was imported, and also as 2.14's decorator, it calls what `_ENTRY` names.
+if torch.__version__ >= "2.14":
+    _CHECKPOINT, _ENTRY = _TORCH_CHECKPOINT._checkpoint_impl, (_TORCH_CHECKPOINT, "_checkpoint_impl")
+    _GENERATOR = "_checkpoint_without_reentrant_generator_impl"
+else:
+    _CHECKPOINT = _TORCH_CHECKPOINT.checkpoint.__wrapped__
+    _ENTRY = _CHECKPOINT, "__dynamo_disable"
+    vars(_CHECKPOINT).setdefault("__dynamo_disable", None)  # torch sets it on first use
+    _GENERATOR = "_checkpoint_without_reentrant_generator"
+_WITHOUT_REENTRY = getattr(_TORCH_CHECKPOINT, _GENERATOR)
 
 
 def recording() -> Recorder | None:
@@ -122,9 +130,12 @@ def _in_either_direction(recorder: Recorder) -> Iterator[None]:
     """The patches that the model's code needs also when an eager pass's backward runs it."""
     with ExitStack() as stack:
         stack.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
-        stack.enter_context(replaced(_CHECKPOINT, "__dynamo_disable", _checkpoint))
+        if APPLY_IS_C:
+            stack.enter_context(replaced(torch.autograd.Function, "apply", classmethod(_apply)))
+            stack.enter_context(replaced(BackwardCFunction, "__init__", _new_context))
+        stack.enter_context(replaced(*_ENTRY, _checkpoint))
         for owner in filter(None, (torch.utils.checkpoint, sys.modules.get(COMPOSABLE))):
-            stack.enter_context(replaced(owner, "_checkpoint_without_reentrant_generator", _without_reentry))
+            stack.enter_context(replaced(owner, _GENERATOR, _without_reentry))
         stack.enter_context(recorder.library_patches())
         yield
 
@@ -253,16 +264,21 @@ def _opaque_module(
             return recorder.go_eager(obstacle.in_caller(recorder.modules[-2], str(error)))
 
 
+def _new_context(context: Any) -> None:
+    if recording():
+        refuse_unseen_apply(context)
+
+
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Every `Function.apply` ends here, also one that was bound to another name long before."""
     if (recorder := recording()) is None:
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+        return unpatched_apply(function, *args, **kwargs)
     run = partial(_apply_recorded, recorder, function, args, kwargs)
     return checkpointed(recorder, run) if function is torch.utils.checkpoint.CheckpointFunction else run()
 
 
 def _apply_recorded(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, function).apply
+    apply = partial(unpatched_apply, function)
     if function is torch.utils.checkpoint.CheckpointFunction and recorder.eager is None:
         return reentrant(recorder, args[0], args[2:])
     with recorder.paused():

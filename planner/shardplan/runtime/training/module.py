@@ -16,6 +16,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.capture import input_name
 from shardplan.frontend.recording.eager import Obstacle
+from shardplan.frontend.recording.function_apply import replace_aliases
 from shardplan.frontend.recording.interception import recording
 from shardplan.frontend.recording.snapshot import Snapshot
 from shardplan.frontend.tracing import model_line
@@ -133,6 +134,7 @@ class Runner:
             self.reading.check()
             if check and (problem := another_model(model, self.reading.graph)):
                 raise InputError(problem)
+        replace_aliases()
         shared = agree(decisions_digest(plan), model)
         self.seed: int = gathered(shared if seed is None else seed)[0]
         self.shards = shards = Shards(model, self.reading, self.device)
