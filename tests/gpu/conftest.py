@@ -1,0 +1,8 @@
+import pytest
+
+from shardplan.runtime.gpus import usable_gpus
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not usable_gpus():
+        pytest.skip("needs a GPU")
