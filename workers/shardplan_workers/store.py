@@ -21,6 +21,7 @@ from shardplan_workers.sqlite_records import SqliteRecords
 FORMAT = 1
 REPORTS_KEPT = 50
 """For each named plan."""
+_ANSWER_RECORDS = ("figures", "plan", "fresh", "names-of", "refusal")
 _PROBE_BYTES = 64 << 10
 """About the size of a plan: a store that is nearly full may still take a few bytes."""
 
@@ -96,18 +97,14 @@ class Store:
 
     def answer(self, plan_id: str) -> bytes | Failure | None:
         """The cached plan, or the cached reason why there is none."""
-        keys = [f"{kind}:{plan_id}" for kind in ("plan", "figures", "fresh", "names-of", "refusal")]
-        plan, figures, fresh, named, refusal = self.records.get(keys)
-        if plan and _stands(parsed(figures, Figures) or figures_of(plan), fresh, named):
-            return plan
-        return parsed(refusal, Failure)
+        return _answer(*self.records.get([f"{kind}:{plan_id}" for kind in _ANSWER_RECORDS]))
 
     def answer_for(self, request: Request, owner: str) -> bytes | Failure | None:
         """As `answer`. A plan joins this key's list, and gets back the records that the store has lost."""
-        if not isinstance(plan := self.answer(request.id), bytes):
+        keys = [f"{kind}:{request.id}" for kind in ("askers", "request", *_ANSWER_RECORDS)]
+        askers, asked, figures, *others = self.records.get(keys)
+        if not isinstance(plan := _answer(figures, *others), bytes):
             return plan
-        keys = [f"{kind}:{request.id}" for kind in ("askers", "figures", "request")]
-        askers, figures, asked = self.records.get(keys)
 
         def restore(change: Change) -> None:
             if not asked:
@@ -273,6 +270,14 @@ def _is_answered(change: Change, job: Job) -> bool:
     if job.kind == "inquiry" and job.state == "done":
         return change.get(f"finding:{job.id}") is not None
     return answered and (job.kind != "plan" or _cached(change, job.plan_id) is not None)
+
+
+def _answer(
+    figures: bytes | None, plan: bytes | None, fresh: bytes | None, named: bytes | None, refusal: bytes | None
+) -> bytes | Failure | None:
+    if plan and _stands(parsed(figures, Figures) or figures_of(plan), fresh, named):
+        return plan
+    return parsed(refusal, Failure)
 
 
 def _stands(figures: Figures, fresh: bytes | None, named: bytes | None) -> bool:
