@@ -118,7 +118,10 @@ def test_a_saved_cluster_is_the_cluster_and_lists_come_in_pages(service):
 @any_backend
 def test_a_config_is_captured_by_a_worker_once_and_its_code_is_never_imported(service):
     (service.folder / "own.py").write_text("open('imported', 'w')")
-    config = llama_config(1, 64) | {"auto_map": {"AutoModelForCausalLM": "own.LlamaForCausalLM"}, "_name_or_path": "."}
+    config = llama_config(1, 64) | {
+        "auto_map": {"AutoModelForCausalLM": "own.LlamaForCausalLM"},
+        "_name_or_path": ".",
+    }
     body = {"model": {"config": config}, "cluster": "cpu:2", "recipe": "tp=2", "seq": 16}
     assert service.http.post("/v1/estimates?wait=200", json=body).json()["recipe"]["tp"] == 2
     assert not (service.folder / "imported").exists() and not (service.folder / "graphs").exists()
