@@ -28,7 +28,7 @@ class _Files:
 
     def save(self, key: str, graph: Graph) -> None:
         with contextlib.suppress(InputError, OSError):  # a read-only home only costs time
-            (home() / "graphs").mkdir(parents=True, exist_ok=True)
+            (home() / "graphs").mkdir(0o700, parents=True, exist_ok=True)
             graph.save(home() / "graphs" / f"{key}.json")
 
 
