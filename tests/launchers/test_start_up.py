@@ -1,6 +1,7 @@
-"""What Megatron and torchtitan need in order to start as priced. tests/optional/ asks the launchers themselves."""
+"""What the launchers need in order to start as priced. tests/optional/ asks the launchers themselves."""
 
 import ast
+import json
 
 import pytest
 
@@ -39,3 +40,7 @@ def test_torchtitan_caps_no_documents_deletes_no_save_and_splits_its_vocabulary_
     }
     assert "max_num_documents" not in given and given["disable_cuda_graphs"] == "True"
     assert (given["keep_latest_k"], given["global_vocab_size"]) == ("0", "102")
+
+
+def test_deepspeed_under_tp_states_no_batch_that_trainer_would_refuse():
+    assert "train_batch_size" not in json.loads(shardplan.export(planned("shard=2,tp=2"), "deepspeed").config)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import shardplan
 from shardplan.frontend.huggingface import build_model
@@ -102,19 +103,19 @@ class Case:
         return losses, norms
 
 
-def outputs_on_ranks(runs):
+def outputs_on_ranks(runs, run=None):
     """Rank 0's output of each folder's train.py with its arguments, all in one launch of four ranks."""
     preload = [
-        __name__,
+        (run or run_scripts).__module__,
         "torch._dynamo",
         "torch.distributed.fsdp",
         "transformers.trainer",
         "transformers.models.llama.modeling_llama",
     ]
-    return run_on_ranks(_run_scripts, 4, runs, timeout=900, preload=preload)[0]
+    return run_on_ranks(run or run_scripts, 4, runs, timeout=900, preload=preload)[0]
 
 
-def _run_scripts(runs):
+def run_scripts(runs):
     rank, outputs = str(dist.get_rank()), []
     os.environ.update(
         RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", MASTER_ADDR="127.0.0.1"
@@ -129,4 +130,5 @@ def _run_scripts(runs):
                 print(refusal)
         outputs.append(printed.getvalue())
         AcceleratorState._reset_state(reset_partial_state=True)
+        unset_hf_deepspeed_config()
     return outputs

@@ -1,8 +1,8 @@
-"""Each export, read by its launcher's own parser. docs/launchers.md says how to install them."""
+"""Each export, taken as far into its launcher's start-up as a CPU allows. .ci/launchers runs these."""
 
+import importlib.metadata
 import json
 import math
-import os
 import re
 import subprocess
 import sys
@@ -14,12 +14,12 @@ import torch
 import shardplan
 from shardplan.frontend.huggingface import build_model
 from shardplan.launchers import LAUNCHERS
-from tests.launchers.jobs import CONFIGS, chunk_layers, groups, planned
-from tests.models import ROOT
+from tests.launchers.jobs import CONFIGS, chunk_layers, groups, launch, planned
 
-INSTALLED = Path(os.environ.get("SHARDPLAN_TEST_LAUNCHERS", ROOT / "build" / "launchers"))
 CLUSTER = {"cluster": "h100:2x4"}
 FULL_SIZE = {"cluster": "h100:32x8", "seq": 8192, "batch": 512, "recompute": "full"}
+USERS_OWN = ["--train-iters", "10", "--lr", "1e-4", "--tokenizer-type", "NullTokenizer"]
+USERS_OWN += ["--data-path", "corpus", "--split", "98,1,1"]
 
 
 def exported(folder, launcher, cases):
@@ -32,21 +32,22 @@ def exported(folder, launcher, cases):
     return plans, jobs
 
 
-def read_by(reader, given, first="python3.11"):
-    assert (INSTALLED / first).is_dir(), (
-        f"{INSTALLED / first} is missing; docs/launchers.md says how to install it"
-    )
-    folders = [INSTALLED / first, INSTALLED / "python3.11", ROOT, ROOT / "planner"]
-    tools = os.pathsep.join([os.environ["PATH"], str(INSTALLED / "python3.11" / "bin")])
+def read_by(reader, given):
     done = subprocess.run(
         [sys.executable, Path(__file__).parent / "readers" / f"{reader}_reader.py"],
         input=json.dumps(given),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PATH": tools},
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stderr[-6000:]
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def through_launch_sh(folder, ranks):
+    """What Megatron's reader takes: the words and the variable that reach pretrain_gpt.py."""
+    connections, *words = launch(Path(folder), *USERS_OWN).stdout.splitlines()
+    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": connections} if connections else {}
+    return [words[words.index("megatron/pretrain_gpt.py") + 1 :], ranks, environment]
 
 
 def agree(plans, reports):
@@ -73,11 +74,13 @@ def routing(family):
     return logits.tolist(), (torch.zeros_like(logits).scatter(1, chosen, weights).detach(), loss)
 
 
-def place_and_route_as_planned(launcher, cases, folder, *more, first="python3.11"):
+def place_and_route_as_planned(launcher, cases, folder):
     plans, jobs = exported(folder, launcher, cases)
+    jobs = [through_launch_sh(*job) for job in jobs] if launcher == "megatron" else jobs
     routings = [routing(family) for _, family, _ in cases]
-    given = [[*job, *more, logits] for job, (logits, _) in zip(jobs, routings, strict=True)]
-    reports = read_by(launcher, given, first)
+    reports = read_by(
+        launcher, [[*job, True, logits] for job, (logits, _) in zip(jobs, routings, strict=True)]
+    )
     agree(plans, reports)
     for plan, report, (_, expected) in zip(plans, reports, routings, strict=True):
         assert report["chunks"] == chunk_layers(plan)
@@ -88,23 +91,29 @@ def place_and_route_as_planned(launcher, cases, folder, *more, first="python3.11
     return plans, reports
 
 
-def older_megatron_has_the_flags(folders, reports):
-    renamed = {
-        "num_experts": "num_moe_experts",
-        "num_virtual_stages_per_pipeline_rank": "virtual_pipeline_model_parallel_size",
-    }
-    written = []
-    for folder, report in zip(folders, reports, strict=True):
-        names = re.findall(r"--([\w-]+)", Path(folder, "megatron.args").read_text())
-        fields = [name.replace("-", "_") for name in names]
-        parsed = report["arguments"]
-        flags = {renamed.get(name, name): parsed[name] for name in fields if name in parsed}
-        flags |= {"cp_comm_type": flags["cp_comm_type"][0]} if "cp_comm_type" in fields else {}
-        written.append(flags | {"add_bias_linear": parsed["add_bias_linear"]})
-    for report in read_by("megatron_core", written):
-        assert report["version"] in LAUNCHERS["megatron"].also_checked
-        planning = "parallel|recompute|shard|fsdp|optimizer|moe|pipeline"
-        assert not [name for name in report["rest"] if re.search(planning, name)]
+def padding(plan, vocab):
+    """The elements of the rows that were added to the embedding and the head."""
+    config = plan.graph["origin"]["config"]
+    tables = [weight for weight in plan.parameters.values() if weight.shape[0] == config["vocab_size"]]
+    assert 0 <= vocab - config["vocab_size"] < 8 * plan.recipe["tp"]
+    return sum((vocab - config["vocab_size"]) * table.shape[1] for table in tables)
+
+
+def has_the_planned_matrices(plans, reports):
+    for plan, report in zip(plans, reports, strict=True):
+        shapes = [weight.shape for name, weight in plan.parameters.items() if "wpe" not in name]
+        planned_elements = sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+        assert report["matrices"] == planned_elements + padding(plan, report["vocab"])
+
+
+def has_the_planned_parameters(plans, reports):
+    for plan, report in zip(plans, reports, strict=True):
+        assert report["parameters"] == plan.workload.parameter_count + padding(plan, report["vocab"])
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=list(LAUNCHERS))
+def test_the_installed_version_is_the_one_that_exports_name(launcher):
+    assert importlib.metadata.version(launcher.package).partition("+")[0] == launcher.version
 
 
 def test_torchtitan_cuts_and_routes_as_planned(tmp_path):
@@ -118,7 +127,7 @@ def test_torchtitan_cuts_and_routes_as_planned(tmp_path):
         ("shard=4,cp=2", "mixtral", {}),
     ]
     plans, reports = place_and_route_as_planned("torchtitan", cases, tmp_path)
-    assert [report["parameters"] for report in reports] == [plan.workload.parameter_count for plan in plans]
+    has_the_planned_parameters(plans, reports)
     assert [report["schedule"] for report in reports[:2]] == [["1F1B", 4], ["Interleaved1F1B", 2]]
 
 
@@ -132,14 +141,9 @@ def test_megatron_cuts_and_routes_as_planned(tmp_path):
         ("replicate=4,ep=2,tp=2,sp=1", "mixtral", {}),
         ("pp=2,shard=4,ep=4,zero=1", "qwen3_moe", {}),
         ("replicate=2,shard=4,ep=2,zero=1", "deepseek_v3", {}),
-        ("pp=2,shard=2,ep=2,tp=2,sp=1,zero=1", "deepseek_yarn", {}),
+        ("pp=2,shard=2,ep=2,tp=2,sp=1,zero=1", "deepseek_yarn_query_rank", {}),
     ]
-    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    plans, reports = place_and_route_as_planned("megatron", cases, tmp_path, environment, first="python3.12")
-    for plan, report in zip(plans, reports, strict=True):
-        shapes = [weight.shape for weight in plan.parameters.values()]
-        assert report["matrices"] == sum(math.prod(shape) for shape in shapes if len(shape) > 1)
-    older_megatron_has_the_flags([tmp_path / str(number) for number in range(len(cases))], reports)
+    has_the_planned_matrices(*place_and_route_as_planned("megatron", cases, tmp_path))
 
 
 def test_torchtitan_loads_the_config_and_builds_the_planned_model(tmp_path):
@@ -151,9 +155,9 @@ def test_torchtitan_loads_the_config_and_builds_the_planned_model(tmp_path):
         ("replicate=4,ulysses=2", "llama", {"precision": "fp32"}),
     ]
     plans, jobs = exported(tmp_path, "torchtitan", cases)
-    reports = read_by("torchtitan", jobs)
+    reports = read_by("torchtitan", [[folder, ranks, ranks == 8] for folder, ranks in jobs])
     agree(plans, reports)
-    assert [report["parameters"] for report in reports] == [plan.workload.parameter_count for plan in plans]
+    has_the_planned_parameters(plans, reports)
     assert [report["kept"] for report in reports[:3]] == [
         ["attention.wo", "attention.qkv_linear.wqkv"],
         [],
@@ -161,24 +165,54 @@ def test_torchtitan_loads_the_config_and_builds_the_planned_model(tmp_path):
     ]
 
 
+def test_torchtitan_fills_its_batches_keeps_its_saves_and_compiles_as_priced(tmp_path):
+    """Its documents have two tokens each."""
+    size = {"seq": 256, "batch": 16, "micro_batch": 2}
+    cases = [("shard=8", family, size | {"compile": True}) for family in ("llama", "qwen3", "deepseek_v3")]
+    _, jobs = exported(tmp_path, "torchtitan", [("shard=8", "llama", size), *cases])
+    eager, *compiled = read_by("torchtitan", [[*job, True] for job in jobs])
+    assert (eager["trained_tokens"], eager["deletes_saves"], eager["compiled"]) == (512, False, [])
+    assert all(report["compiled"] == report["usually_compiled"] for report in compiled)
+
+
 def test_megatron_validates_the_flags_of_the_planned_model(tmp_path):
     cases = [
         ("shard=32,tp=8,sp=1,zero=1", "llama3-70b", FULL_SIZE),
+        ("shard=256", "llama3-70b", FULL_SIZE),
         ("replicate=2,shard=2,tp=2,zero=1", "llama3", {"recompute": "1"}),
         ("shard=2,cp=2,tp=2,sp=1", "qwen3", {"precision": "fp8"}),
         ("replicate=2,shard=2,ulysses=2,zero=2", "qwen2", {}),
         ("replicate=8", "mistral", {"precision": "fp32", "optimizer": "sgd"}),
         ("replicate=4,tp=2", "gpt2", {"attention": "unfused"}),
+        ("shard=8,ep=4", "deepseek_yarn", {}),
+        ("pp=2,shard=2,ep=2,tp=2,sp=1,zero=1", "qwen3_moe", {}),
+        ("pp=2,tp=4", "llama-7", {"interleave": 2}),
     ]
     plans, jobs = exported(tmp_path, "megatron", cases)
-    for job in jobs:
-        job.append(dict(re.findall(r"(?m)^export (\w+)=(\w+)", Path(job[0], "launch.sh").read_text())))
-    reports = read_by("megatron", jobs, "python3.12")
+    reports = read_by("megatron", [[*through_launch_sh(*job), False] for job in jobs])
+    agree(plans, reports)
+    has_the_planned_matrices(plans, reports)
+    assert [report["on_meta"] for report in reports[:2]] == [False, True]
+    assert reports[2]["rope_factor"] == 32
+    assert all(not report["makes_mask"] and report["saves"] == ["output/n0-1", 500] for report in reports)
+
+
+def test_megatron_builds_its_fsdp_with_a_value_in_every_tensor(tmp_path):
+    cases = [
+        ("shard=4,tp=2,sp=1", "llama3", {}),
+        ("replicate=2,shard=2,ulysses=2,zero=2", "qwen2", {}),
+        ("shard=4,cp=2", "qwen3", {}),
+        ("shard=8", "mistral", {"precision": "fp32"}),
+        ("shard=8,zero=2", "gpt2", {}),
+        ("shard=8,ep=4", "deepseek_yarn_query_rank", {}),
+        ("replicate=2,shard=4,ep=2,zero=2", "mixtral", {}),
+    ]
+    plans, jobs = exported(tmp_path, "megatron", cases)
+    reports = read_by("megatron", [[*through_launch_sh(*job), True] for job in jobs])
     agree(plans, reports)
     for plan, report in zip(plans, reports, strict=True):
-        shapes = [weight.shape for name, weight in plan.parameters.items() if "wpe" not in name]
-        assert report["matrices"] == sum(math.prod(shape) for shape in shapes if len(shape) == 2)
-    older_megatron_has_the_flags([folder for folder, *_ in jobs], reports)
+        assert report["wrapper"].startswith("FullySharded") and not report["without_values"]
+        assert report["embedding_rows"] * plan.recipe["tp"] == report["vocab"] < 128
 
 
 def test_deepspeed_accepts_the_json_and_the_trainer_agrees_with_it(tmp_path):
@@ -191,6 +225,7 @@ def test_deepspeed_accepts_the_json_and_the_trainer_agrees_with_it(tmp_path):
     plans, jobs = exported(tmp_path, "deepspeed", cases)
     reports = read_by("deepspeed", jobs)
     agree(plans, reports)
+    assert [report["batch"] for report in reports] == [plan.workload.batch for plan in plans]
     assert [(report["stage"], report["mismatches"]) for report in reports] == [
         (stage, []) for stage in range(4)
     ]

@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from tests.launchers.training import OWN, Case, outputs_on_ranks
-from tests.optional.test_parsers import read_by
+from tests.optional import deepspeed_on_gloo
 
 CASES = [
     ("torch", "replicate=2,tp=2", "qwen3", {"optimizer": "adamw", "recompute": "full"}),
@@ -68,18 +70,22 @@ def test_launch_sh_starts_the_ranks(launcher, recipe, tmp_path):
     case.check(done.stdout)
 
 
-def test_deepspeed_spreads_experts_with_the_losses_of_one_process(tmp_path):
-    """It compiles an operator for the CPU at first, which takes minutes."""
+def test_deepspeed_has_the_losses_of_one_process_and_saves(tmp_path):
     given = [
         ("shard=4,ep=2,zero=1", "mixtral", {}),
         ("shard=4,ep=4,zero=2", "deepseek_v3", {"recompute": "full"}),
         ("shard=4,ep=2", "qwen3_plain", {}),
         ("shard=4", "mixtral", {}),
+        ("shard=4,zero=2", "llama", {"precision": "bf16-mixed"}),
+        ("shard=4", "llama", {"precision": "bf16-mixed", "lora": "r=4"}),
+        ("shard=2,tp=2", "llama", {}),  # last, since DeepSpeed keeps its groups for the whole process
     ]
     cases = [Case(tmp_path, "deepspeed", *pair, optimizer="adamw", **options) for *pair, options in given]
-    outputs = read_by(
-        "training", [(str(case.folder), [*case.arguments, "--save", "saved"]) for case in cases]
-    )
+    outputs = outputs_on_ranks([(case.folder, case.arguments) for case in cases], deepspeed_on_gloo.run)
     for case, output in zip(cases, outputs, strict=True):
         case.check(output)
-    assert len(list(cases[0].folder.glob("saved/*/layer_*_expert_*"))) == 2 * 4
+    assert len(list(cases[0].folder.glob("output/run-1/*/layer_*_expert_*"))) == 2 * 4
+    for case in (cases[3], cases[6]):
+        saved = transformers.AutoModelForCausalLM.from_pretrained(case.folder / "output" / "run-1")
+        torch.testing.assert_close(saved.state_dict(), case.trained.state_dict(), atol=5e-3, rtol=0)
+    assert (cases[5].folder / "output" / "run-1" / "adapter_model.safetensors").exists()

@@ -18,11 +18,13 @@ def read(folder, ranks):
     config = deepspeed_config.DeepSpeedConfig(given)
 
     settings = json.loads(Path(folder, "training_args.json").read_text()) | {"deepspeed": None}
-    both = HfTrainerDeepSpeedConfig({key: value for key, value in given.items() if key != "train_batch_size"})
+    both = HfTrainerDeepSpeedConfig(given)
+    TrainingArguments.world_size = ranks
     both.trainer_config_process(TrainingArguments(folder, use_cpu=True, **settings))
     return {
         "ranks": config.world_size * tp,
         "passes": config.gradient_accumulation_steps,
+        "batch": config.train_batch_size,
         "stage": int(config.zero_optimization_stage),
         "mismatches": both.mismatches,
     }

@@ -1,22 +1,33 @@
-"""Gives each folder's flags to Megatron-LM's parser, `validate_args` and `TransformerConfig`."""
+"""Takes each command line through Megatron-LM's start-up, as its `pretrain_gpt.py` does."""
 
-import json
+# ruff: noqa: E402
 import os
 import sys
 import typing
-from pathlib import Path
 
 import torch
 import typing_extensions
+from cuda_on_cpu import describe_h100, join_absent_ranks, report_on_each
 
 typing.override = typing_extensions.override  # all that it needs of Python 3.12
 
-USERS_OWN = ["--train-iters", "10", "--lr", "1e-4", "--mock-data", "--tokenizer-type", "NullTokenizer"]
+from megatron.core import parallel_state
+from megatron.core.enums import ModelType
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.tensor_parallel import random
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.training import argument_utils, arguments, global_vars, initialize, training
+
 WITHOUT_TRANSFORMER_ENGINE = ["--no-rope-fusion", "--cross-entropy-fusion-impl", "native"]
+OWN_LAYERS = ["--transformer-impl", "local", "--no-gradient-accumulation-fusion"]
 
 
-def matrices(given, config):
+def matrices(model):
     """The elements of all weights with two or more dimensions."""
+    config = model.transformer
     hidden, heads = config.hidden_size, config.num_attention_heads
     if config.multi_latent_attention:
         queries, rank = heads * (config.qk_head_dim + config.qk_pos_emb_head_dim), config.q_lora_rank
@@ -33,16 +44,12 @@ def matrices(given, config):
             experts * config.moe_ffn_hidden_size + (config.moe_shared_expert_intermediate_size or 0)
         )
     widths += (config.num_layers - routed) * config.ffn_hidden_size
-    tables = given.vocab_size * (1 + given.untie_embeddings_and_output_weights) + routed * experts
+    tables = model.vocab_size * (2 - model.share_embeddings_and_output_weights) + routed * experts
     return config.num_layers * attention + hidden * (widths * (2 + config.gated_linear_unit) + tables)
 
 
 def placement(ranks, config):
     """The layers of each chunk, and the groups of ranks."""
-    from megatron.core import parallel_state
-    from megatron.core.transformer.transformer_block import get_num_layers_to_build
-    from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-
     pp, virtual = config.pipeline_model_parallel_size, config.virtual_pipeline_model_parallel_size
     places = [(turn, stage) for turn in (range(virtual) if virtual else [None]) for stage in range(pp)]
     starts, counts = [], []
@@ -63,8 +70,6 @@ def placement(ranks, config):
 
 def routing(config, logits):
     """Each token's weight for each expert, and the balancing loss if every layer has these logits."""
-    from megatron.core.transformer.moe import moe_utils
-
     logits, chosen = torch.tensor(logits), config.moe_router_topk
     weights, taken = moe_utils.topk_routing_with_score_function(
         logits,
@@ -87,31 +92,71 @@ def routing(config, logits):
     return {"weights": weights.tolist(), "balancing": layers * loss.item()}
 
 
-def read(folder, ranks, environment, logits=None):
-    from megatron.training import arguments
+def set_up(run, groups):
+    """Builds rank 0's part of the model, its wrapper and its optimizer."""
+    WrappedTorchNorm.__new__ = lambda _, config, hidden_size, eps, **__: getattr(
+        torch.nn, config.normalization
+    )(hidden_size, eps)  # the original refuses sequence parallelism
+    DotProductAttention.__init__ = lambda self, *_, **__: torch.nn.Module.__init__(self)  # it has no weights
+    built = {}
+    run.model.pre_wrap_hooks.append(
+        lambda chunks: built.update(chunks[0].named_parameters()) or chunks,
+    )
+    chunks, _, _ = training.setup_model_and_optimizer(
+        ModelType.encoder_or_decoder, cfg_container=run, pg_collection=groups
+    )
+    tensors = [
+        (f"{path}.{name}", value)
+        for chunk in chunks
+        for path, module in chunk.named_modules()
+        for name, value in (vars(module) | module._parameters | module._buffers).items()
+        if torch.is_tensor(value)
+    ]
+    return {
+        "wrapper": type(chunks[0]).__name__,
+        "embedding_rows": len(built["embedding.word_embeddings.weight"]),
+        "without_values": [name for name, tensor in tensors if tensor.is_meta],
+    }
 
-    arguments.get_device_arch_version = lambda: 9  # an H100
-    torch.cuda.get_device_capability = lambda: (9, 0)
+
+def read(words, ranks, environment, builds, logits=None):
+    """A job that `builds` its model has Megatron's own layers in place of Transformer Engine's."""
+    describe_h100()
     os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     os.environ.update(environment, WORLD_SIZE=str(ranks), RANK="0")
-    flags = Path(folder, "megatron.args").read_text().split()
-    sys.argv = ["pretrain_gpt.py", *flags, *USERS_OWN, *WITHOUT_TRANSFORMER_ENGINE]
-    given = arguments.parse_args()
-    arguments.validate_args(given)
-    config = arguments.core_transformer_config_from_args(given)
-    plain = {
-        key: value
-        for key, value in vars(given).items()
-        if isinstance(value, int | float | str | list | tuple)
-    }
+    sys.argv = ["pretrain_gpt.py", *words, *WITHOUT_TRANSFORMER_ENGINE, *(OWN_LAYERS if builds else ())]
+    given = arguments.parse_and_validate_args()
+    run = argument_utils.pretrain_cfg_container_from_args(
+        given,
+        argument_utils.gpt_config_from_args(given),
+        data_cfg=argument_utils.gpt_data_config_from_args(given),
+    )
+    global_vars.set_run_config(run)
+    run.validate()
+
+    join_absent_ranks(ranks)
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    groups = initialize.initialize_megatron(
+        allow_no_cuda=True, training=True, skip_dependency_compilation=True
+    )
+    report, config = set_up(run, groups) if builds else {}, run.model.transformer
     inside = config.tensor_model_parallel_size * config.context_parallel_size
-    return placement(ranks, config) | {
-        "ranks": given.data_parallel_size * inside * config.pipeline_model_parallel_size,
-        "routing": logits and routing(config, logits),
-        "passes": given.global_batch_size / given.micro_batch_size / given.data_parallel_size,
-        "matrices": matrices(given, config),
-        "arguments": json.loads(json.dumps(plain, default=str)),
-    }
+    return (
+        report
+        | placement(ranks, config)
+        | {
+            "ranks": groups.dp.size() * inside * config.pipeline_model_parallel_size,
+            "routing": logits and routing(config, logits),
+            "passes": training.get_num_microbatches(),
+            "matrices": matrices(run.model),
+            "vocab": run.model.vocab_size,
+            "rope_factor": run.model.rope_scaling and run.model.rope_scaling_factor,
+            "on_meta": config.init_model_with_meta_device,
+            "makes_mask": run.data.dataset.create_attention_mask,
+            "saves": [run.checkpoint.save, run.checkpoint.save_interval],
+        }
+    )
 
 
-print(json.dumps([read(*job) for job in json.load(sys.stdin)]))
+report_on_each(read)

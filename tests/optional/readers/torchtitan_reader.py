@@ -1,30 +1,37 @@
-"""Loads each folder's config with torchtitan's loader, builds its model on the meta device, and reports on both."""
+"""Takes each folder's config through torchtitan's start-up, to its first micro-batch, and reports on it."""
 
+# ruff: noqa: E402
+import dataclasses
 import json
 import os
 import sys
 
+import tokenizers
 import torch
-import torch.distributed as dist
+from cuda_on_cpu import describe_h100, join_absent_ranks, report_on_each
 from torch.distributed import pipelining
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-# torchtitan imports these two names of torch 2.15 that it does not use here.
+# torchtitan is written for torch 2.15. It imports these two names, and does not use them here.
 for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     setattr(pipelining, name, getattr(pipelining, name, object))
+
+from torchtitan.tools import utils
+
+utils.device_type = "cpu"
+
+from torchtitan.components.data.sources import IndexedJsonlSource
+from torchtitan.config import ConfigLoader
+from torchtitan.distributed import cuda_graph, parallelism_context
+from torchtitan.distributed.pipeline_parallel import _split_module
+from torchtitan.trainer import Trainer
 
 
 def placement(model, degrees, ranks):
     """The layers of each chunk, and the groups of ranks."""
-    from torchtitan.distributed import parallelism_context
-    from torchtitan.distributed.pipeline_parallel import _split_module
-
     names = degrees.pipeline_parallel_module_fqns_per_model_part
     parts = [_split_module(model, modules) for modules in names] if names else [model]
     held = [name for part in parts for name, _ in part.named_parameters()]
     assert sorted(held) == sorted(name for name, _ in model.named_parameters())
-    parallelism_context.device_type = "cpu"
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     topology = parallelism_context.DistributedTopology(ranks)
     context = parallelism_context.ParallelismContext.from_config(degrees, topology, dump_folder="")
     context.build_mesh()
@@ -33,7 +40,6 @@ def placement(model, degrees, ranks):
         mesh = context._global_meshes[kind]
         grid = mesh.mesh.movedim(mesh.mesh_dim_names.index(axis), -1)
         groups[axis] = sorted(grid.reshape(-1, grid.shape[-1]).tolist())
-    dist.destroy_process_group()
     return {"chunks": [[int(number) for number in part.layers] for part in parts], "groups": groups}
 
 
@@ -54,23 +60,47 @@ def routing(model, logits):
     }
 
 
-def read(folder, ranks, logits=None):
-    from torchtitan.config import ConfigLoader
-    from torchtitan.config.validation import validate_model_training_config
+def with_short_documents(config):
+    """Stands in for the user's tokenizer and data."""
+    words = {"<s>": 0, "</s>": 1, "a": 2}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "a"))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    os.makedirs(config.hf_assets_path)
+    tokenizer.save(f"{config.hf_assets_path}/tokenizer.json")
+    with open(f"{config.hf_assets_path}/tokenizer_config.json", "w") as file:
+        json.dump({"bos_token": "<s>", "eos_token": "</s>"}, file)
+    with open("documents.jsonl", "w") as file:
+        file.write('{"text": "a"}\n' * 1000)
+    packing = config.dataloader.dataset
+    source = IndexedJsonlSource.Config(patterns=("documents.jsonl",))
+    config.dataloader.dataset = dataclasses.replace(
+        packing, dataset=dataclasses.replace(packing.dataset, source=source)
+    )
+    return config
 
-    os.environ["WORLD_SIZE"] = str(ranks)
+
+def started(config, model):
+    """Only FSDP and the interleaved schedule need more of torch 2.15, so they are left out."""
+    type(model)._apply_fsdp = lambda *_, **__: None
+    pipelining.ScheduleInterleaved1F1B.__init__ = lambda *_, **__: None
+    trainer = Trainer(with_short_documents(config))
+    first = next(iter(trainer.dataloader))
+    return {
+        "trained_tokens": int((first.labels >= 0).sum()),
+        "deletes_saves": trainer.engine.checkpointer.keep_latest_k > 0,
+    }
+
+
+def read(folder, ranks, builds, logits=None):
+    """A model of full size never `builds`, except on the meta device."""
+    os.chdir(folder)
+    os.environ.update(WORLD_SIZE=str(ranks), RANK="0", LOCAL_RANK="0")
     sys.path.insert(0, folder)
-    sys.modules.pop("titan_config", None)
+    describe_h100()
+    cuda_graph.cuda_graphs_supported = lambda: True  # or the checks that depend on them are skipped
     config = ConfigLoader().load(["--module", "titan_config", "--config", "config"])
     degrees, training = config.parallelism, config.training
-    validate_model_training_config(
-        config.model,
-        parallelism=degrees,
-        training=training,
-        debug=config.debug,
-        activation_remat=config.activation_remat,
-        max_num_documents=config.dataloader.max_num_documents,
-    )
+    join_absent_ranks(ranks)
     with torch.device("meta"):
         model = config.model.build()
     data_ranks = degrees.data_parallel_replicate_degree * degrees.data_parallel_shard_degree
@@ -96,9 +126,15 @@ def read(folder, ranks, logits=None):
         / training.num_tokens_per_microbatch_per_dp_rank
         / data_ranks,
         "parameters": sum(weight.numel() for weight in model.parameters()),
+        "vocab": config.model.vocab_size,
         "kept": kept,
+        "compiled": sorted(config.model.local_compile_regions),
+        "usually_compiled": sorted(
+            type(config.model).__dataclass_fields__["local_compile_regions"].default_factory()
+        ),
         "routing": logits and routing(model, logits),
+        **(started(config, model) if builds else {}),
     }
 
 
-print(json.dumps([read(*job) for job in json.load(sys.stdin)]))
+report_on_each(read)
