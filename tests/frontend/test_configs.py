@@ -82,6 +82,12 @@ def test_numbers_that_change_nothing_are_let_be():
     assert warnings_of(GPT2 | {"n_ctx": 32, "hidden_size": 32}) == []
 
 
+def test_whole_numbers_may_have_a_point():
+    config = zoo.MIXTURES["deepseek_v3"]
+    pointed = {key: float(value) if isinstance(value, int) else value for key, value in config.items()}
+    assert huggingface.read_config(clean_config(pointed)) == huggingface.read_config(config)
+
+
 def test_what_is_assumed_is_said():
     assert "n_embd = 768" in warnings_of({"model_type": "gpt2", "n_layer": 1})[0]
     assert "dequantize" in warnings_of(LLAMA | {"quantization_config": {"quant_method": "fp8"}})[0]

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from shardplan.frontend.configs import model_presets, preset_config
+from shardplan.frontend.huggingface import check_config
 from tests.models import SHARED
 
 PUBLISHED = {
@@ -34,6 +35,11 @@ def test_a_preset_equals_its_published_config(name):
     published = json.loads((SHARED / "model-configs" / f"{file}.json").read_text()) | changes
     ours, theirs = read(preset_config(name)[1]).to_dict(), read(published | {"architectures": None}).to_dict()
     assert ours == {key: theirs[key] for key in ours} | {"_name_or_path": ""}
+
+
+@pytest.mark.parametrize("name", model_presets())
+def test_a_preset_passes_the_checks_of_a_config(name):
+    assert check_config(preset_config(name)[1]) == []
 
 
 def test_the_presets_hold_what_transformers_defaults_get_wrong():

@@ -36,7 +36,7 @@ _SIZE = re.compile(r"(num|n|d)_\w+|\w+_(sizes?|dim|rank|heads|layers|experts|cha
 _LIKE_A_SIZE = re.compile(r"dim|size|width|hidden|head|ff|mlp|inner|channel|ratio|layer")
 _NO_SIZE = re.compile(
     r"^_|(token|_id|_ids|index|version|seed|length|_len|_steps?|eps|epsilon|theta|_freq)$|drop|prob|batch|parallel"
-    r"|(^|_)(tp|pp|ep|dp)(_|$)|beam|ngram|^top_[kp]$|^pooler_|nextn|mtp|^num_(labels|return_sequences)$"
+    r"|(^|_)(tp|pp|ep|dp)(_|$)|beam|ngram|^top_[kp]$|^pooler_|^max_window_layers$|nextn|mtp|^num_(labels|return_sequences)$"
 )
 _OF_EXPERTS = re.compile(r"moe|expert|^n_group$")
 
@@ -171,7 +171,8 @@ def _may_stand_for(key: str, name: str, default: _Default) -> bool:
     if size == "KV heads" or default.is_fixed:
         return True
     # Most published configs leave some derived size out, so only a key that sounds like a size casts doubt on one.
-    return not _size_named(key) and bool(_LIKE_A_SIZE.search(key))
+    is_width = bool(size) or name.endswith(("_size", "_dim", "_rank"))
+    return is_width and not _size_named(key) and bool(_LIKE_A_SIZE.search(key))
 
 
 def _holds_sizes(key: str, value: Any) -> bool:

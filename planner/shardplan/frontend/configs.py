@@ -22,6 +22,9 @@ _COUNTS = re.compile(
 )
 _EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"num_experts_per_tok(en)?")
+_WHOLE = re.compile(
+    r"(num|n|d)_\w+|\w+_(id|index|size|dim|rank|layers|heads|embeddings|groups?|tp|step|replace)"
+)
 _MAIN_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("vocab_size", "max_position_embeddings", "tie_word_embeddings", "model_type", "architectures"),
@@ -128,6 +131,8 @@ def _meant(key: str, value: Any) -> Any:
             value = _WORDS.get(
                 text.lower(), text.lower() if re.search(r"_act|activation|dtype", key) else text
             )
+    if isinstance(value, float) and value.is_integer() and _WHOLE.fullmatch(key):
+        value = int(value)  # transformers refuses 2.0 for a token's id
     if (
         not any(kind.fullmatch(key) for kind in (_COUNTS, _EXPERTS, _CHOSEN))
         or value is None
