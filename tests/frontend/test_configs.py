@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from shardplan import InputError
 from shardplan.api import graph_of
 from shardplan.frontend import huggingface
 from shardplan.frontend.configs import clean_config
+from shardplan.launchers.exporting import export
 from tests import zoo
 from tests.models import SHARED, llama_config
 
@@ -142,11 +144,14 @@ def test_a_model_type_that_transformers_renames_is_followed(tmp_path):
     assert type(huggingface.build_model(config, torch.float32)) is type(expected)
 
 
-def test_an_infinity_survives_from_the_config_to_a_saved_plan(tmp_path):
+def test_an_infinity_survives_from_the_config_to_a_saved_plan_and_its_script(tmp_path):
     written = transformers.NemotronHConfig(**HYBRID)
     written.save_pretrained(tmp_path)
     bare = json.loads(json.dumps(written.to_diff_dict()))
     assert clean_config(bare) == clean_config(json.loads((tmp_path / "config.json").read_text()))
     shardplan.estimate(tmp_path, "h100:2", recipe="shard=2", batch=2, seq=16).save(tmp_path / "plan.json")
-    saved = shardplan.Plan.load(tmp_path / "plan.json").graph["origin"]["config"]
-    assert list(huggingface.build_model(saved, torch.float32).config.time_step_limit) == [0, math.inf]
+    plan = shardplan.Plan.load(tmp_path / "plan.json")
+    validated = huggingface.build_model(plan.graph["origin"]["config"], torch.float32).config
+    (tmp_path / "train.py").write_text(export(plan, "torch").files["train.py"])
+    _, exported = runpy.run_path(str(tmp_path / "train.py"))["hugging_face_class"](None)
+    assert list(validated.time_step_limit) == list(exported.time_step_limit) == [0, math.inf]

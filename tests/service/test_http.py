@@ -153,6 +153,7 @@ BAD = {
     "131,072 devices; .*MAX_DEVICES": {"cluster": "h100:16384x8"},
     "has 9 devices": {"mesh": [3, 3]},
     "bacth: there is no such field": {"bacth": 2},
+    "Did you mean 'launcher'": {"for": "torch"},
     "^batch: ": {"batch": -1},
     "time_limit: .*MAX_JOB_SECONDS": {"time_limit": 5000},
     "recipe: .*whole number": {"recipe": "tp=x"},

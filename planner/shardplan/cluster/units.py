@@ -44,9 +44,9 @@ def parse_bandwidth(value: str | int | float, what: str) -> float:
     return float(_quantity(value, what, "450 GB/s", _bandwidth_unit))
 
 
-def parse_seconds(value: str | int | float, what: str) -> float:
+def parse_seconds(value: str | int | float, what: str, example: str = "5 us") -> float:
     """`5 us`, `0.2 ms` or a bare number of seconds."""
-    return float(_quantity(value, what, "5 us", lambda unit, _: _SECONDS.get(unit.lower())))
+    return float(_quantity(value, what, example, lambda unit, _: _SECONDS.get(unit.lower())))
 
 
 def parse_flops(value: str | int | float, what: str) -> float:

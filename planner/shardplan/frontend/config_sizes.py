@@ -80,9 +80,8 @@ def check_sizes(given: Mapping[str, Any], config: Any, path: str = "") -> list[s
 def _defaults_used(given: Mapping[str, Any], config: Any) -> dict[str, _Default]:
     aliases = config.attribute_map
     named = {aliases.get(key, key) for key in given}
-    stated = dict.fromkeys(
-        {"head_dim"} & _names_read(type(config))
-    )  # some models read it without declaring it
+    kind: Any = type(config)
+    stated = dict.fromkeys({"head_dim"} & _names_read(kind))  # some models read it without declaring it
     stated |= {field.name: field.default for field in fields(config)}
     found = {}
     for name, default in stated.items():

@@ -1,6 +1,7 @@
 """Everything that a user can say about a plan, besides the model and the cluster."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -137,7 +138,7 @@ class Options(BaseModel):
     memory_limit: Annotated[int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str, int)] = (
         None
     )
-    time_limit: Annotated[float, _typed(parse_seconds)] = Field(
+    time_limit: Annotated[float, _typed(partial(parse_seconds, example="60 s"))] = Field(
         DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search"
     )
 
