@@ -1,6 +1,7 @@
 """A model file gets the modules beside it, whatever was loaded before."""
 
 import importlib
+import subprocess
 import sys
 
 import pytest
@@ -68,3 +69,14 @@ def test_a_built_model_still_imports_its_siblings_but_the_next_file_does_not(tmp
     (tmp_path / "b" / "sizes.py").unlink()
     with pytest.raises(InputError, match="No module named 'sizes'"):
         graph_of(second)
+
+
+def test_a_process_that_built_a_model_ends_quietly(tmp_path):
+    code = (
+        "import pathlib; from shardplan.frontend.sibling_modules import imports_beside\n"
+        "with imports_beside(pathlib.Path('model.py'), until_next=True): pass"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True).stderr
+        == b""
+    )

@@ -1,5 +1,6 @@
 """Lets a model file import the modules beside it, as `python file.py` would, without another file getting them."""
 
+import atexit
 import contextlib
 import importlib
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 _lock = threading.RLock()
 _still_open = contextlib.ExitStack()
+atexit.register(_still_open.close)  # left to the collector, it would run after sys.path is gone
 
 
 @contextlib.contextmanager
