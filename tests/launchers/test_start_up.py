@@ -25,6 +25,15 @@ def test_megatron_builds_whole_what_it_would_not_initialise_from_the_meta_device
     assert "--init-model-with-meta-device" not in megatron_flags("shard=4", "gpt2")
 
 
+def test_megatron_is_refused_where_it_would_train_another_model():
+    with pytest.raises(shardplan.InputError, match="adds a norm"):
+        megatron_flags("shard=4", "deepseek_yarn")
+    sizes = {"model_type": "gpt2", "n_embd": 8192, "n_head": 64, "n_layer": 32}
+    plan = shardplan.estimate(sizes, "h100:8", recipe="shard=8", batch=8, seq=128, recompute="none")
+    with pytest.raises(shardplan.InputError, match="learned positions"):
+        shardplan.export(plan, "megatron")
+
+
 @pytest.mark.parametrize(("recipe", "rows"), [("replicate=4", "104"), ("tp=4", "128")])
 def test_megatron_makes_no_mask_and_takes_the_vocabulary_from_the_plan(recipe, rows):
     flags = megatron_flags(recipe)

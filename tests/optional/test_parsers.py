@@ -184,7 +184,7 @@ def test_megatron_validates_the_flags_of_the_planned_model(tmp_path):
         ("replicate=2,shard=2,ulysses=2,zero=2", "qwen2", {}),
         ("replicate=8", "mistral", {"precision": "fp32", "optimizer": "sgd"}),
         ("replicate=4,tp=2", "gpt2", {"attention": "unfused"}),
-        ("shard=8,ep=4", "deepseek_yarn", {}),
+        ("shard=8,ep=4", "deepseek_yarn_query_rank", {}),
         ("pp=2,shard=2,ep=2,tp=2,sp=1,zero=1", "qwen3_moe", {}),
         ("pp=2,tp=4", "llama-7", {"interleave": 2}),
     ]

@@ -48,6 +48,8 @@ class Megatron(Launcher):
             yield "the export's gated models use SiLU"
         elif model.window(seq or 0) and "full_attention" in (model.config.get("layer_types") or ()):
             yield "the export gives a sliding window to all layers or none"
+        elif decoder.latent and not decoder.latent.query_rank:
+            yield "with no q_lora_rank, it adds a norm before the queries' projection, which the model lacks"
         elif decoder.latent:
             yield from latent_rope_limits(model.rope)
         elif model.rope["rope_type"] not in ("default", "llama3"):
@@ -74,6 +76,8 @@ class Megatron(Launcher):
             yield f"a sequence of {job.seq} does not split into {2 * job.recipe.ulysses} equal pieces"
         if job.recipe.pp > 1 and job.stage > 1:
             yield "its export pipelines with the distributed optimizer (zero=1), and not with its FSDP"
+        if job.stage > 1 and _has_learned_positions(job) and not _is_built_whole_safely(job):
+            yield "its FSDP must build a model with learned positions whole on each device, and this one is too large"
         if job.model.mixture and job.recipe.tp > 1 and not job.sequence_parallel:
             yield "it trains experts under tensor parallelism only with sp=1"
         if job.stage and job.recipe.replicate > 1:
@@ -117,17 +121,10 @@ class Megatron(Launcher):
             "The flags alone save nothing. For a run that can restart, add --save FOLDER --load FOLDER "
             "--save-interval STEPS."
         )
-        if _starts_on_meta(job) and _has_learned_positions(job):
-            yield (
-                "The model is too large to build whole on a device. Built on the meta device, its position "
-                "embeddings start with a standard deviation of 1, not 0.02, unless you --load weights."
-            )
         yield (
             "The plan counts on Transformer Engine's in-place cross-entropy, which Megatron deems unstable before "
             "Transformer Engine 2.19. Without the two --cross-entropy flags, the loss also holds the logits in float32."
         )
-        if (decoder := job.model.decoder) and decoder.latent and not decoder.latent.query_rank:
-            yield "With no q_lora_rank, it adds a norm before the queries' projection, which the model lacks."
         if mixture := job.model.mixture:
             yield from mixture.notes("--moe-router-load-balancing-type aux_loss and --moe-aux-loss-coeff")
 
@@ -164,26 +161,19 @@ def _sharding(job: Job) -> Flags:
             "ckpt-format": "fsdp_dtensor",
             "no-gradient-accumulation-fusion": True,
             "megatron-fsdp-main-grads-dtype": "fp32",
-            "init-model-with-meta-device": _starts_on_meta(job),
+            "init-model-with-meta-device": not _has_learned_positions(job),
         }
     return flags
 
 
 def _has_learned_positions(job: Job) -> bool:
+    """From the meta device they get `nn.Embedding`'s initial values, 50 times as large as Megatron's."""
     return job.model.decoder is not None and job.model.decoder.family == "gpt2"
 
 
-def _starts_on_meta(job: Job) -> bool:
-    """Otherwise its FSDP builds all weights on every device before it shards them.
-
-    From the meta device, learned positions get `nn.Embedding`'s initial values and not Megatron's. So such a model is
-    built whole if that takes at most half of a device.
-    """
+def _is_built_whole_safely(job: Job) -> bool:
     itemsize = 4 if job.options.precision == "fp32" else 2
-    whole_bytes = itemsize * job.model.graph.parameter_count / job.recipe.tp
-    return job.stage > 1 and (
-        not _has_learned_positions(job) or whole_bytes > job.cluster.device.memory_bytes / 2
-    )
+    return itemsize * job.model.graph.parameter_count / job.recipe.tp <= job.cluster.device.memory_bytes / 2
 
 
 def _training(job: Job) -> Flags:
@@ -286,7 +276,7 @@ def _latent_attention(job: Job, latent: Latent) -> Flags:
     rope, epsilon = job.model.rope, float(job.model.config.get("rms_norm_eps", LATENT_EPSILON))
     flags: Flags = {
         "multi-latent-attention": True,
-        "q-lora-rank": latent.query_rank or None,
+        "q-lora-rank": latent.query_rank,
         "kv-lora-rank": latent.kv_rank,
         "qk-head-dim": latent.plain_dim,
         "qk-pos-emb-head-dim": latent.rotary_dim,
