@@ -71,6 +71,42 @@ def test_a_built_model_still_imports_its_siblings_but_the_next_file_does_not(tmp
         graph_of(second)
 
 
+def test_a_shared_module_gets_the_siblings_of_each_file(tmp_path, monkeypatch):
+    (tmp_path / "between.py").write_text("from sizes import WIDTH")
+    (tmp_path / "common.py").write_text("import importlib; WIDTH = importlib.import_module('between').WIDTH")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        for folder, width in (("a", 16), ("b", 32)):
+            model = project(tmp_path / folder, width)
+            (tmp_path / folder / "model.py").write_text(MODEL.format(first="from common import WIDTH"))
+            assert graph_of(model).parameter_count == width
+    finally:
+        del sys.modules["common"], sys.modules["between"]
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "torch.library.define('{0}::twice', '(Tensor x) -> Tensor')",
+        "library = torch.library.Library('{0}', 'DEF'); library.define('twice(Tensor x) -> Tensor')",
+    ],
+)
+def test_a_sibling_that_cannot_run_twice_serves_every_capture_and_the_caller(
+    tmp_path, monkeypatch, definition
+):
+    model, name = project(tmp_path, 16), f"siblings{len(definition)}"
+    (tmp_path / "sizes.py").write_text(f"import torch; {definition.format(name)}; WIDTH = 16")
+    assert graph_of(model).parameter_count == graph_of(model).parameter_count == 16
+    monkeypatch.syspath_prepend(tmp_path)  # as in a script that lies beside the model
+    try:
+        assert graph_of(model).parameter_count == importlib.import_module("sizes").WIDTH == 16
+        (tmp_path / "sizes.py").write_text(f"import torch; {definition.format(name)}; WIDTH = 32")
+        with pytest.raises(InputError, match=name):  # and not the plan of its old text
+            graph_of(model)
+    finally:
+        del sys.modules["sizes"], sys.modules["late"]
+
+
 def test_a_process_that_built_a_model_ends_quietly(tmp_path):
     code = (
         "import pathlib; from shardplan.frontend.sibling_modules import imports_beside\n"

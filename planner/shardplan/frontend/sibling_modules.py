@@ -8,8 +8,16 @@ import site
 import sys
 import threading
 from collections.abc import Collection, Iterator
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+
+from shardplan.frontend.reimports import (
+    earlier_copies_as_fallback,
+    imported_by,
+    is_remembered,
+    remember,
+    source_of,
+)
 
 _lock = threading.RLock()
 _still_open = contextlib.ExitStack()
@@ -34,25 +42,48 @@ def imports_beside(file: Path, *, until_next: bool = False) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_modules(folder: str) -> Iterator[None]:
-    """Afterwards forgets the modules from the folder, and from any that the file itself adds to `sys.path`."""
+    """Afterwards the file's modules are forgotten, but for those that the caller would find in the same place."""
     importlib.invalidate_caches()
-    hidden = {name: sys.modules.pop(name) for name in _with_submodules(_shadowing(folder))}
+    earlier = {name.partition(".")[0] for name, each in sys.modules.copy().items() if is_remembered(each)}
+    hidden = {name: sys.modules.pop(name) for name in _with_submodules(_shadowing(folder) | earlier)}
     path_before, loaded_before = list(sys.path), set(sys.modules)
     sys.path.insert(0, folder)
     try:
-        yield
+        with earlier_copies_as_fallback():
+            yield
     finally:
         added = [entry for entry in sys.path if entry not in path_before]
-        folders = {folder, *map(os.path.realpath, added)} - _library_folders()
-        own = {
-            name for name in set(sys.modules) - loaded_before if "." not in name and _roots(name) & folders
-        }
-        for name in _with_submodules(own):
+        own = _own_among(set(sys.modules) - loaded_before, {folder, *map(os.path.realpath, added)})
+        remember({name: sys.modules[name] for name in _with_submodules(own)})
+        callers = {name for name in own if _roots(name) == _roots_of(PathFinder.find_spec(name, path_before))}
+        for name in _with_submodules(own - callers | own & hidden.keys()):
             del sys.modules[name]
         sys.modules.update(hidden)
         for entry in added if folder in added else [folder, *added]:
             with contextlib.suppress(ValueError):
                 sys.path.remove(entry)
+
+
+def _own_among(loaded: Collection[str], folders: set[str]) -> set[str]:
+    """The top-level modules from these folders, and those of the user's from elsewhere that import one of them."""
+    libraries = _library_folders()
+    users = {
+        name
+        for name in loaded
+        if "." not in name and name not in sys.stdlib_module_names and _roots(name) - libraries
+    }
+    own = {name for name in users if _roots(name) & folders - libraries}
+    imports = {
+        name: {
+            other
+            for part in _with_submodules([name])
+            for other in imported_by(source_of(sys.modules[part]) or b"")
+        }
+        for name in (users - own if own else ())
+    }
+    while more := {name for name, others in imports.items() if others & own} - own:
+        own |= more
+    return own
 
 
 def _shadowing(folder: str) -> set[str]:
@@ -72,8 +103,11 @@ def _shadowing(folder: str) -> set[str]:
 
 def _roots(name: str) -> set[str]:
     """The entries of `sys.path` under which a top-level module was found."""
-    spec = getattr(sys.modules.get(name), "__spec__", None)
-    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    return _roots_of(getattr(sys.modules.get(name), "__spec__", None))
+
+
+def _roots_of(spec: ModuleSpec | None) -> set[str]:
+    places = spec and (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location)
     return {os.path.realpath(os.path.dirname(place)) for place in places or ()}
 
 
