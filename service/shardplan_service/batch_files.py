@@ -110,7 +110,7 @@ def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterat
     except csv.Error:
         raise InputError(
             f"Line {first + 1} of {path} opens a quote that is not closed in its row, or has a cell of over "
-            f"{csv.field_size_limit():,} characters. Close the quote, or remove it."
+            f"{csv.field_size_limit():,} characters. Close the quote, or keep the cell to one line."
         ) from None
 
 

@@ -142,8 +142,16 @@ def test_a_device_may_be_named_as_its_maker_names_it(name, short):
 
 @pytest.mark.parametrize(
     ("name", "hint"),
-    [("NVIDIA H100 PCIe", "'h100'"), ("NVIDIA A100", "'a100-40gb' or 'a100-80gb'"), ("NVIDIA H10", "'h100'")],
+    [("NVIDIA A100", "'a100-40gb' or 'a100-80gb'"), ("NVIDIA H10", "'h100'")],
 )
 def test_another_board_is_not_taken_for_a_preset(name, hint):
     with pytest.raises(InputError, match=f"Unknown device '{name}'. Did you mean {hint}"):
+        load_cluster(f"{name}:8")
+
+
+@pytest.mark.parametrize(
+    ("name", "kin"), [("Tesla V100-SXM2-16GB", "v100"), ("H100 94GB", "h100"), ("NVIDIA H100 PCIe", "h100")]
+)
+def test_another_form_of_a_known_device_is_not_taken_for_another_device(name, kin):
+    with pytest.raises(InputError, match=f"another form of the {kin},"):
         load_cluster(f"{name}:8")

@@ -41,13 +41,16 @@ def warnings_of(config):
         (QWEN2, "head_dim", "kv_channels"),
         (GPT2 | {"n_inner": 48}, "n_inner", "intermediate_size"),
         (GPT2, "n_positions", "n_ctx"),
+        (GPT2, "n_positions", "block_size"),
+        (LLAMA | {"tie_word_embeddings": True}, "tie_word_embeddings", "tie_embeddings"),
         (MIXTRAL | {"num_experts_per_tok": 1}, "num_experts_per_tok", "moe_top_k"),
+        (MIXTRAL | {"num_experts_per_tok": 1}, "num_experts_per_tok", "top_k"),
         (zoo.MIXTURES["deepseek_v3"], "kv_lora_rank", "kv_rank"),
     ],
     ids=lambda value: value if isinstance(value, str) else value["model_type"],
 )
 def test_a_size_under_another_name_never_falls_back_to_its_default(config, right, wrong):
-    with pytest.raises(InputError, match=f"no key '{wrong}'. Did you mean '{right}'"):
+    with pytest.raises(InputError, match=f"no key '{wrong}'.* (Did you mean|sizes such as) '{right}'"):
         graph_of({wrong if key == right else key: value for key, value in config.items()})
 
 
@@ -60,6 +63,7 @@ def test_a_size_under_another_name_never_falls_back_to_its_default(config, right
         ({"model_type": "bloom", "n_layer": 1, "n_embed": 32, "hidden_size": 64}, "one size twice"),
         (HYBRID | {"model_type": "nemotron_h", "num_hidden_layers": 1}, "'layers_block_type' says 2"),
         (LLAMA | {"num_local_experts": 8}, "has no experts"),
+        (GPT2 | {"num_key_value_heads": 1}, "has no grouped heads"),
         (
             {"model_type": "gemma3", "text_config": {"num_hidden_layers": 1, "ffn_dim": 64}},
             "text_config has no key 'ffn_dim'",

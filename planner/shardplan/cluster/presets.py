@@ -99,6 +99,8 @@ def preset(name: str) -> Preset:
     key = "-".join(_words(name))
     longer = [known for known in _presets() if known.startswith(f"{key}-")]
     hint = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else suggestion(key, _presets())
+    if kin := next((word for word in _words(name) if word in _presets()), None):
+        hint = f" For another form of the {kin}, write a cluster file with `preset: {kin}` and what differs."
     raise InputError(f"Unknown device '{name[:60]}'.{hint} The presets are {', '.join(_presets())}.")
 
 

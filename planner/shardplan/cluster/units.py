@@ -63,7 +63,7 @@ def parse_count(value: str | int | float, what: str) -> int:
                 f"Write a whole number without it, such as {grouped[1]}{grouped[3]}."
             )
         value = grouped[1] + grouped[3]  # A count has no decimals, so this has one reading.
-    count = _quantity(value, what, "8", lambda *_: None)
+    count = _quantity(value, what, "8 or 8192", lambda *_: None)
     if count != int(count):
         raise InputError(f"{_capital(what)} is {value}, which is not a whole number.")
     return int(count)

@@ -26,7 +26,7 @@ _SPELLINGS = {
     "vocabulary": r"vocab(ulary)?(_size)?|n_vocab",
     "experts": r"(moe_)?(num|n)_(local_|routed_)?experts",
     "chosen experts": r"(num_)?experts_per_tok(en)?|moe_(top_?)?k|num_selected_experts",
-    "context": r"max_position_embeddings|n_positions|n_ctx|(max_)?seq(uence)?_len(gth)?|context_length",
+    "context": r"max_position_embeddings|n_positions|n_ctx|(max_)?seq(uence)?_len(gth)?|context_length|block_size",
     "window": r"sliding_window(_size)?|window_size",
 }
 _LENGTHS = ("context", "window")
@@ -38,6 +38,7 @@ _NO_SIZE = re.compile(
     r"^_|(token|_id|_ids|index|version|seed|length|_len|_steps?|eps|epsilon|theta|_freq)$|drop|prob|batch|parallel"
     r"|(^|_)(tp|pp|ep|dp)(_|$)|beam|ngram|^top_[kp]$|^pooler_|^max_window_layers$|nextn|mtp|^num_(labels|return_sequences)$"
 )
+_TIES = re.compile(r"(tied?|shared?)_\w*embed\w*|weight_tying|tie_weights")
 _OF_EXPERTS = re.compile(r"moe|expert|^n_group$")
 
 
@@ -51,7 +52,8 @@ def check_sizes(given: Mapping[str, Any], config: Any, path: str = "") -> list[s
     """Raises if `config`, as transformers made it from `given`, lost a size. Gives the main sizes that are defaults."""
     kind = type(config)
     subject = f"The config's {path[:-1]}" if path else f"The {kind.model_type} config"
-    unread = {key: value for key, value in given.items() if key in vars(config) and not _is_read(key, kind)}
+    kept = {*vars(config), "top_k"}  # transformers drops that one as a setting for generation
+    unread = {key: value for key, value in given.items() if key in kept and not _is_read(key, kind)}
     _check_given_once(given, unread, config, subject)
     defaults, assumed = _defaults_used(given, config), []
     for name in kind.sub_configs:
@@ -68,6 +70,15 @@ def check_sizes(given: Mapping[str, Any], config: Any, path: str = "") -> list[s
             raise InputError(
                 f"{subject} has no key '{key[:60]}'. Did you mean '{left_out}'? That is left out, so transformers "
                 f"would take its default. Give it, or remove '{key[:60]}'."
+            )
+        if doubtful := _may_be_meant(key, value, candidates):
+            raise InputError(
+                f"{subject} has no key '{key[:60]}', and leaves sizes such as '{doubtful}' to transformers' "
+                f"defaults. Use the model's own name for what you mean, or remove '{key[:60]}'."
+            )
+        if _size_named(key) == "KV heads" and _is_count(value) and _lacks_grouped_heads(config, value):
+            raise InputError(
+                f"{subject} gives '{key}', but that model has no grouped heads. Check its model_type."
             )
         if _size_named(key) == "experts" and _is_count(value) and value > 1 and not _has_experts(kind):
             raise InputError(f"{subject} gives '{key}', but that model has no experts. Check its model_type.")
@@ -150,12 +161,17 @@ def _meant_for(key: str, value: Any, defaults: Mapping[str, _Default]) -> str | 
     main = [name for name in defaults if _size_named(name) or name == "tie_word_embeddings"]
     if typo := get_close_matches(key, main, 1, 0.9):
         return typo[0]
-    if not _holds_sizes(key, value):
-        return None
-    size = _size_named(key)
-    if size and (same := [name for name in defaults if _size_named(name) == size]):
-        return same[0]
-    if size in _LENGTHS or _NO_SIZE.search(key):
+    tied = defaults.get("tie_word_embeddings")
+    if tied and _TIES.fullmatch(key) and isinstance(value, bool) and value != tied.used:
+        return "tie_word_embeddings"
+    size = "chosen experts" if key == "top_k" else _size_named(key)
+    same = (name for name in defaults if _size_named(name) == size)
+    return next(same, None) if size and _holds_sizes(key, value) else None
+
+
+def _may_be_meant(key: str, value: Any, defaults: Mapping[str, _Default]) -> str | None:
+    """A size that is left out, if this key holds one of no known kind."""
+    if not _holds_sizes(key, value) or _size_named(key) in _LENGTHS or _NO_SIZE.search(key):
         return None
     sizes = [name for name, default in defaults.items() if _may_stand_for(key, name, default)]
     return next(iter(get_close_matches(key, sizes, 1, 0)), None)
@@ -192,6 +208,13 @@ def _size_named(key: str) -> str:
 
 def _has_experts(kind: Any) -> bool:
     return any(_OF_EXPERTS.search(field.name) for field in fields(kind)) or bool(kind.sub_configs)
+
+
+def _lacks_grouped_heads(config: Any, kv_heads: int) -> bool:
+    names = _names_read(config.__class__)
+    if config.sub_configs or "multi_query" in names or any(_size_named(name) == "KV heads" for name in names):
+        return False
+    return bool(kv_heads != getattr(config, "num_attention_heads", kv_heads))
 
 
 def _repeats(key: str, value: Any, config: Any, unread: Mapping[str, Any]) -> bool:
