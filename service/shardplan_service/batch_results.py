@@ -28,7 +28,8 @@ def as_csv(batch: Batch) -> str:
     for number, row in enumerate(batch.rows, 1):
         asked = [row.label, row.model, row.cluster, *map(row.options.get, options)]
         figures = [getattr(row.figures, name, None) for name in (*_FIGURES, *_CHOSEN, "plan_id")]
-        writer.writerow([number, *map(_cell, [*asked, row.state, *figures, row.detail])])
+        detail = row.detail or (row.figures and row.figures.tight)
+        writer.writerow([number, *map(_cell, [*asked, row.state, *figures, detail])])
     return text.getvalue()
 
 

@@ -6,6 +6,9 @@ import shardplan
 from shardplan.cluster import load_cluster
 from shardplan.plans.habits import habits_of
 from shardplan.search import bounds
+from shardplan_service.batch_results import as_csv
+from shardplan_workers.batches import Batch, Row
+from shardplan_workers.jobs import Figures
 from tests.models import MLP, cluster, llama
 
 MIB = 2**20
@@ -53,6 +56,12 @@ def test_it_goes_closer_only_if_nothing_else_fits_and_says_so(least_bytes):
     plan = plan_in(device)
     assert plan.fits and plan.memory.peak_bytes <= least_bytes + 0.011 * device
     assert any("near the limit" in warning and "No plan found" in warning for warning in plan.warnings)
+    rows = [
+        Row(model="", cluster="", options={}, figures=Figures.of(each))
+        for each in (plan, plan_in(2 * device))
+    ]
+    table = as_csv(Batch(id="", owner="", created_at=0, total=2, rows=rows)).splitlines()
+    assert ["near the limit" in line for line in table[1:]] == [True, False]
 
 
 def test_a_launcher_s_allocator_cache_stays_free_too():

@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field
 
 from shardplan.cluster import load_cluster
 from shardplan.errors import InputError, NoFitError, ShardplanError
+from shardplan.plans.cautions import NEAR_THE_LIMIT
+from shardplan.plans.part import unless
 from shardplan.plans.plan import Plan
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -52,6 +54,7 @@ class Figures(BaseModel):
     stages: int = Field(default=1, description="Of its pipeline")
     interleave: int = Field(default=1, description="The chunks in each stage")
     timed_out: bool = Field(default=False, description="The time limit cut its search short")
+    tight: str | None = unless(None, "Its warning, if it lacks the usual headroom")
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -63,6 +66,7 @@ class Figures(BaseModel):
                 "model": plan.workload.model,
                 "cluster": load_cluster(plan.cluster, allow_files=False).name,
                 "timed_out": plan.solver.timed_out,
+                "tight": next((each for each in plan.warnings if each.startswith(NEAR_THE_LIMIT)), None),
                 "peak_bytes": plan.memory.peak_bytes,
                 "mesh": plan.mesh.shape,
                 "stages": len(plan.stages),

@@ -13,6 +13,7 @@ from shardplan.plans.needs import asked_for, requirements, spell
 from shardplan.plans.simulator import Simulation
 
 NOTABLE_WASTE = 0.05
+NEAR_THE_LIMIT = "It is near the limit"
 
 
 def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: SolverReport) -> Iterator[str]:
@@ -86,7 +87,7 @@ def _memory(simulation: Simulation) -> Iterator[str]:
         return
     spare, wanted = device.memory_bytes - device.reserve_bytes - peak, usual_headroom(workload, device)
     if 0 <= spare < wanted:
-        near = f"It is near the limit: only {format_bytes(spare)} is spare on the fullest device"
+        near = f"{NEAR_THE_LIMIT}: only {format_bytes(spare)} is spare on the fullest device"
         yield f"{near}, where {format_bytes(wanted)} is safe. " + (
             "No plan found for this request leaves that."
             if workload.options.memory_limit is None

@@ -239,7 +239,8 @@ class _Inquiry:
         if too_large and (not fitting or too_large[0].step_seconds < seconds * (1 - TIE)):
             other = too_large[0]
             excess = format_bytes(other.peak_bytes - self.budget)
-            text += f"Another, {other.choice}, is {_change(other.step_seconds, seconds)} and lacks {excess} a device."
+            text += f"Another, {other.choice}, is {_change(other.step_seconds, seconds)} and lacks {excess} a device"
+            text += ", if the headroom is to stay free." if self.plan.memory.headroom_bytes else "."
         return text.strip()
 
     def _why_not(self, faster: Other) -> str:

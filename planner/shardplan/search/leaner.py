@@ -17,13 +17,12 @@ FAMILIES_TRIED = 3
 
 
 def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline]) -> Found:
-    """The leanest plan within 1% of the fastest, or `best` if that saves little. Of equals, a recipe."""
+    """The leanest plan within 1% of `best` and the baselines, or `best` if that saves little. Of equals, a recipe."""
     least_saving = LEAST_SAVING * best.family.cluster.device.memory_bytes
     if best.peak_bytes <= least_saving:
         return best
-    times = [each.step_seconds for each in _counted(searcher, best) if each.standing <= best.standing]
-    times += [each.step_seconds for each in baselines if each.fits and each.step_seconds]
-    slowest = min(times) * (1 + SLOWER_BY)
+    usual = [each.step_seconds for each in baselines if each.fits and each.step_seconds]
+    slowest = min([best.step_seconds, *usual]) * (1 + SLOWER_BY)
 
     def near() -> list[Found]:
         """A pipeline must still win by its margin."""

@@ -39,7 +39,7 @@ def explain(
                 other.choice,
                 format_seconds(other.step_seconds),
                 f"{other.step_seconds / found.step_seconds - 1:+.2%}",
-                format_bytes(other.peak_bytes) + ", does not fit" * (not other.fits),
+                format_bytes(other.peak_bytes) + ", too large" * (not other.fits),
             ]
             for other in decision.others
         ]

@@ -81,10 +81,12 @@ def _memory(plan: Plan) -> list[str]:
     if plan.pipeline:
         peaks = [stage.peak_bytes for stage in plan.pipeline.stages]
         fullest = f" (stage {peaks.index(max(peaks))})"
-    spare = memory.limit_bytes - memory.reserve_bytes - memory.peak_bytes
+    spare = f"; {format_bytes(abs(memory.limit_bytes - memory.reserve_bytes - memory.peak_bytes))} spare"
+    if memory.headroom_bytes:
+        spare += f", of which {format_bytes(memory.headroom_bytes)} is kept as headroom"
     return [
         f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{fullest}{reserve}, "
-        f"of {format_bytes(memory.limit_bytes)} a device" + f"; {format_bytes(abs(spare))} spare" * plan.fits,
+        f"of {format_bytes(memory.limit_bytes)} a device" + spare * plan.fits,
         ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes),
     ]
 
@@ -111,7 +113,7 @@ def _search(plan: Plan) -> list[str]:
     ]
     if fastest := _passed_over(plan):
         lines.append(
-            f"{plan.step_seconds / fastest.step_seconds - 1:.1%} slower than the fastest found, "
+            f"{plan.step_seconds / fastest.step_seconds - 1:.1%} slower than another plan, "
             f"for {format_bytes(fastest.peak_bytes - plan.memory.peak_bytes)} less memory"
         )
     if free and free.step_seconds < plan.step_seconds * 0.995:

@@ -41,7 +41,7 @@ const COLUMNS = [
     name: "Result",
     kind: "wide",
     key: (row) => row.state,
-    cell: (row) => [stateBadge(row.state), el("small", {}, row.detail ?? row.figures?.summary)],
+    cell: (row) => [stateBadge(row.state), el("small", {}, row.detail ?? row.figures?.tight ?? row.figures?.summary)],
   },
   ...figureColumns((row) => row.figures),
 ];

@@ -14,7 +14,7 @@ export async function explanation(plan, { name }, say) {
       cell: (other) => [
         other.choice,
         " ",
-        !other.fits && badge("does not fit", "bad"),
+        !other.fits && badge("too large", "bad"),
         " ",
         other.idles && badge("leaves devices idle"),
       ],
