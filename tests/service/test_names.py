@@ -2,9 +2,12 @@
 
 import pytest
 
+from shardplan.api import make_request
 from shardplan.errors import InputError
 from shardplan_service.client import Client
-from tests.models import cluster, mlp_document
+from shardplan_workers import mismatches
+from shardplan_workers.payloads import pack
+from tests.models import MLP, cluster, llama_config, mlp_document
 from tests.workers.stack import QUICK, Stack
 
 ASKED = {"model": mlp_document(), "cluster": cluster(2), "batch": 64, "recipe": "shard=2"}
@@ -62,3 +65,24 @@ def test_an_estimate_that_does_not_fit_is_no_plan(client):
     assert not client.estimate(**asked).fits
     with pytest.raises(InputError, match="does not fit"):
         client.plan(**asked)
+
+
+def test_an_estimate_with_stages_gets_its_own_plan_again(client):
+    asked = {
+        "model": llama_config(),
+        "cluster": "h100:4",
+        "batch": 8,
+        "seq": 64,
+        "recipe": "shard=2",
+        "stages": 2,
+    }
+    assert client.estimate(**asked, name="staged") == client.estimate(**asked, time_limit=5, name="staged")
+
+
+def test_an_upgrade_of_a_preset_does_not_part_a_cluster_built_on_it_from_its_plan():
+    def request(**device):
+        return make_request(MLP, cluster(2) | {"device": {"preset": "h100", "correction": 1.1} | device}, {})
+
+    released = pack(request(memory="80 GiB").run().to_dict())
+    assert mismatches.between(request(), "an earlier id", released, None) == []
+    assert "its cluster" in mismatches.between(request(memory="94 GiB"), "an earlier id", released, None)[0]

@@ -68,6 +68,7 @@ def test_a_full_store_is_not_ready(stack):
         fill(is_full)
         replies = http.post("/v1/plans", json=quick()), http.get("/readyz"), http.get("/v1/plans")
         assert [reply.status_code for reply in replies] == statuses
+        assert http.get("/readyz?writes=false").status_code == 200
 
 
 @only_redis

@@ -14,6 +14,7 @@ from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
 from shardplan.plans.recipe import Recipe, spell
 from shardplan.request import Request
+from shardplan.search.recipes import exact_recipe
 from shardplan_workers.payloads import unpack, unpack_request
 
 _SEARCHED = {
@@ -74,8 +75,11 @@ def _is_same_cluster(asked: Cluster, saved: Cluster, is_upgraded: bool) -> bool:
         return asked.to_dict() == saved.to_dict()
     links = [[(level.size, level.bytes_per_second) for level in each.levels] for each in (asked, saved)]
     preset = find_preset(asked.device.name)
-    is_preset = preset is not None and preset.device == asked.device
-    stated = ("name",) if is_preset else ("name", "memory", "memory_bandwidth", "compute")
+    own, usual = asked.device.to_dict(), preset.device.to_dict() if preset else {}
+    stated = [
+        "name",
+        *(key for key in ("memory", "memory_bandwidth", "compute") if own[key] != usual.get(key)),
+    ]
     devices = [[each.device.to_dict()[key] for key in stated] for each in (asked, saved)]
     return links[0] == links[1] and devices[0] == devices[1]
 
@@ -103,8 +107,13 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
             continue
         if name == "recipe" and plan.recipe:
             degrees = Recipe(**plan.recipe)
-            wanted = Recipe(**value if asked.estimate else plan.recipe | value)
-            is_met = wanted == degrees or (value == saved[name] and not asked.estimate)
+            is_whole = asked.estimate  # the keys that it leaves out are 1
+            wanted = (
+                exact_recipe(asked.options.degrees, asked.cluster)
+                if is_whole
+                else Recipe(**plan.recipe | value)
+            )
+            is_met = wanted == degrees or (value == saved[name] and not is_whole)
         elif name == "memory_limit":
             is_met = value == saved[name] or plan.memory.peak_bytes + plan.memory.reserve_bytes <= value
         else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import sqlite3
 from pathlib import Path
 
@@ -19,8 +20,10 @@ _LOCAL = frozenset(
 def connect(file: Path, former: Path | None = None) -> sqlite3.Connection:
     """Opens the store. If there is none yet, one at `former` is moved here."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(f"{file}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as stack:
+        folder = os.open(file.parent, os.O_RDONLY)  # unlike a lock file, all who share the store can open it
+        stack.callback(os.close, folder)
+        fcntl.flock(folder, fcntl.LOCK_EX)
         if former and former.exists():
             _make_private(former)
             if not file.exists():

@@ -27,8 +27,8 @@ spec:
                 secretKeyRef: {name: shardplan, key: api-keys}
           ports:
             - {name: http, containerPort: 8000}
-          readinessProbe:
-            httpGet: {path: /readyz, port: http}
+          readinessProbe: # a full store must not take every pod away, and with them the saved plans
+            httpGet: {path: "/readyz?writes=false", port: http}
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:

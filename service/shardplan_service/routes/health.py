@@ -16,16 +16,17 @@ async def health() -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/readyz", responses=problems(503))
-def readiness(request: Request) -> dict[str, str]:
-    """The store takes writes, and its format is ours."""
+@router.get("/readyz", responses=problems(422, 503))
+def readiness(request: Request, writes: bool = True) -> dict[str, str]:
+    """The store's format is ours, and it takes writes. Without `writes`, one that is full is ready too."""
     if request.app.state.stopping:
         raise HTTPException(503, "The server is shutting down.")
     try:
         request.app.state.store.check_format()
     except InputError as error:
         raise HTTPException(503, str(error)) from error
-    request.app.state.store.check_writable()
+    if writes:
+        request.app.state.store.check_writable()
     return {"status": "ready"}
 
 
