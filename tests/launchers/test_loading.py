@@ -2,10 +2,12 @@
 
 import runpy
 from argparse import Namespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
+from torch.nn import functional
 
 import shardplan
 from shardplan.runtime.local_ranks import run_on_ranks
@@ -42,6 +44,27 @@ def test_deepspeed_loads_no_float32_copy_under_mixed_precision():
     for precision, dtype in (("bf16-mixed", "bfloat16"), ("fp32", "float32")):
         script = shardplan.export(planned("tp=4", precision=precision), "deepspeed").files["train.py"]
         assert f"'loads_in': '{dtype}'" in script
+
+
+def groups_heads_in_one_call(folder):
+    script, seen = runpy.run_path(str(folder / "train.py")), []
+    kind, config = script["hugging_face_class"](None)
+    model, attend = (
+        kind._from_config(config, attn_implementation="sdpa"),
+        functional.scaled_dot_product_attention,
+    )
+    for prepare in (lambda: None, script["keep_attention_fused"]):
+        prepare()
+        with mock.patch.object(functional, "scaled_dot_product_attention", wraps=attend) as watched:
+            model(torch.zeros(1, 4, dtype=torch.int64))
+        seen.append(watched.call_args.kwargs.get("enable_gqa", False))
+    return seen
+
+
+def test_in_float32_grouped_heads_stay_off_cudas_math_kernel(tmp_path):
+    case = Case(tmp_path, "transformers", "shard=4")
+    assert (case.folder / "train.py").read_text().count("keep_attention_fused()") == 2
+    assert run_on_ranks(groups_heads_in_one_call, 1, case.folder, timeout=600) == [[True, False]]
 
 
 def kept_whole(folder):
