@@ -85,7 +85,7 @@ def test_capture_saves_a_graph_and_reports_each_pass(run, tmp_path):
         ([MLP, "--cluster", "h100:8", "--pin", "fc1.weight"], 2, "GLOB=LAYOUT"),
         ([MLP, "--cluster", "h100:8", "-o", MLP], 2, "would overwrite"),
         ([MLP, "--cluster", "h100:8", "-o", "no/such/folder.json"], 2, "does not exist"),
-        ([MLP, "--cluster", "h100:8", "--batch", "many"], 2, "--batch"),
+        ([MLP, "--cluster", "h100:8", "--batch", "many"], 2, "The batch is 'many'"),
         ([MLP, "--cluster", "cpu:2", "--memory-limit", "1MiB"], 3, "No plan fits mlp on cpu:2"),
     ],
 )
