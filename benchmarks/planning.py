@@ -1,6 +1,6 @@
 """How long planning takes, from cold caches and with sequences of 8192, against its targets for 2 cores.
 
-python -m benchmarks.planning [mesh] [search] [scaling] [large]
+python -m benchmarks.planning [mesh] [search] [scaling] [large] [limit]
 """
 
 import json
@@ -94,8 +94,16 @@ def large(folder: Path) -> Iterator[Check]:
         )
 
 
+def limit(folder: Path) -> Iterator[Check]:
+    """55,440 has 120 divisors, and so very many meshes and recipes. The search may take twice its limit."""
+    mlp = Path(__file__).parent.parent / "examples" / "mlp.json"
+    for model, *more in ((mlp,), ("llama3-405b",), ("llama3-8b", "--for", "megatron")):
+        run, text = timed(model, "h100:6930x8", None, "--time-limit", 2, *more)
+        yield f"{Path(model).name} {' '.join(more)} in 2 s: {text}", run.plan["solver"]["seconds"] <= 4
+
+
 def main(names: list[str]) -> int:
-    parts, failed = {part.__name__: part for part in (mesh, search, scaling, large)}, False
+    parts, failed = {part.__name__: part for part in (mesh, search, scaling, large, limit)}, False
     with tempfile.TemporaryDirectory() as folder:
         for name in names or parts:
             for text, holds in parts[name](Path(folder)):

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+import numpy as np
+
 from shardplan.plans.prices import Prices
 from shardplan.plans.routes import Routes
 from shardplan.plans.setting import Assignment, Setting
@@ -180,9 +182,8 @@ class Searcher:
     def undecided(self, best: Found) -> int:
         """The settings that were neither solved nor shown to be too slow."""
         return sum(
-            bound < _cutoff(best, family, GAP)
+            int(np.count_nonzero(np.less(outcome.open_bounds, _cutoff(best, family, GAP))))
             for family, outcome in self.outcomes.items()
-            for bound in outcome.open_bounds
         )
 
     def smallest(self, families: Sequence[Family]) -> Found:

@@ -81,17 +81,24 @@ def _command(name: str, description: str) -> Callable[..., None]:
         ] = None,
         imbalance: Annotated[
             str | None,
-            typer.Option(metavar="X", help="The fullest device's share of routed tokens, over an even one. Default: 1.2."),
+            typer.Option(
+                metavar="X",
+                help="The fullest device's share of routed tokens, over an even one. Default: 1.2.",
+            ),
         ] = None,
         pin: Annotated[
             list[str] | None, typer.Option(metavar="GLOB=LAYOUT", help="Where these weights are stored.")
         ] = None,
         memory_limit: Annotated[str | None, typer.Option(help="For each device, like 70GiB.")] = None,
-        time_limit: Annotated[str | None, typer.Option(metavar="S", help="Seconds for the search. Default: 60.")] = None,
+        time_limit: Annotated[
+            str | None, typer.Option(metavar="S", help="Seconds for the search. Default: 60.")
+        ] = None,
         server: Server = None,
         saved_as: Annotated[
             str | None,
-            typer.Option("--name", help="The server's plan of this name, which must suit this request; or this one."),
+            typer.Option(
+                "--name", help="The server's plan of this name, which must suit this request; or this one."
+            ),
         ] = None,
         deadline: Deadline = 900,
         output: Annotated[
