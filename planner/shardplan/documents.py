@@ -44,9 +44,8 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_FILE_BYTES) -> 
 def text_of(data: bytes, path: str | os.PathLike[str]) -> str:
     """As `read_text`, for bytes that are at hand. `path` only names them in messages."""
     try:
-        text = data.decode(
-            json.detect_encoding(data)
-        )  # Unicode only: no byte tells one code page from another
+        # Unicode only: no byte tells one code page from another.
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -93,10 +93,8 @@ def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterat
             (f"{line}\n" for line in part), delimiter=delimiter, skipinitialspace=True, strict=strict
         )
 
-    table, first = (
-        reader(lines[start:], strict=False),
-        start,
-    )  # strict would refuse a space after a closing quote
+    table = reader(lines[start:], strict=False)  # strict would refuse a space after a closing quote
+    first = start
     try:
         for cells in table:
             spanned = lines[first : start + table.line_num]

@@ -107,13 +107,10 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
             continue
         if name == "recipe" and plan.recipe:
             degrees = Recipe(**plan.recipe)
-            is_whole = asked.estimate  # the keys that it leaves out are 1
-            wanted = (
-                exact_recipe(asked.options.degrees, asked.cluster)
-                if is_whole
-                else Recipe(**plan.recipe | value)
-            )
-            is_met = wanted == degrees or (value == saved[name] and not is_whole)
+            if asked.estimate:  # the keys that it leaves out are 1
+                is_met = exact_recipe(asked.options.degrees, asked.cluster) == degrees
+            else:
+                is_met = Recipe(**plan.recipe | value) == degrees or value == saved[name]
         elif name == "memory_limit":
             is_met = value == saved[name] or plan.memory.peak_bytes + plan.memory.reserve_bytes <= value
         else:

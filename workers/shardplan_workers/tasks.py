@@ -119,9 +119,8 @@ def name_gpus(send: Send, look: bool) -> None:
 
     try:
         send([torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())])
-    except (
-        RuntimeError
-    ) as error:  # NVML counted them, but CUDA cannot start, as under a driver that is too old
+    except RuntimeError as error:
+        # NVML counted them, but CUDA cannot start, as under a driver that is too old.
         send(str(error))
 
 

@@ -12,14 +12,12 @@ import transformers
 from shardplan.errors import InputError
 
 _NAMES_CODE = (
-    *(
-        "auto_map",
-        "quantization_config",
-        "custom_pipelines",
-        "kernel_config",
-        "backbone",
-        "use_timm_backbone",
-    ),
+    "auto_map",
+    "quantization_config",
+    "custom_pipelines",
+    "kernel_config",
+    "backbone",
+    "use_timm_backbone",
     "configuration_files",
 )
 _STORAGE_ONLY = ("fp8", "mxfp4")

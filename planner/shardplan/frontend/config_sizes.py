@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardplan.errors import InputError
+from shardplan.frontend.configs import EXPERT_COUNT
 
 # The usual spellings of each size, in transformers and in other code bases.
 _SPELLINGS = {
@@ -24,7 +25,7 @@ _SPELLINGS = {
     "KV heads": r"(num_|n_)?(key_value|kv)_heads?|n_heads?_kv|num_query_groups|multi_query_group_num",
     "head width": r"(attention_)?head_(dim|size)|d_(kv|head)|dim_head|kv_channels",
     "vocabulary": r"vocab(ulary)?(_size)?|n_vocab",
-    "experts": r"(moe_)?(num|n)_(local_|routed_)?experts",
+    "experts": EXPERT_COUNT.pattern,
     "chosen experts": r"(num_)?experts_per_tok(en)?|moe_(top_?)?k|num_selected_experts",
     "context": r"max_position_embeddings|n_positions|n_ctx|(max_)?seq(uence)?_len(gth)?|context_length|block_size",
     "window": r"sliding_window(_size)?|window_size",

@@ -20,7 +20,7 @@ _COUNTS = re.compile(
     rf"{_LAYERS.pattern}|\w*(hidden|intermediate|vocab)_size|num_\w*heads|n_(embd|head|inner|positions)"
     r"|head_dim|d_(model|ff|kv)|max_position_embeddings|sliding_window"
 )
-_EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
+EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"num_experts_per_tok(en)?")
 _WHOLE = re.compile(
     r"(num|n|d)_\w+|\w+_(id|index|size|dim|rank|layers|heads|embeddings|groups?|tp|step|replace)"
@@ -134,7 +134,7 @@ def _meant(key: str, value: Any) -> Any:
     if isinstance(value, float) and value.is_integer() and _WHOLE.fullmatch(key):
         value = int(value)  # transformers refuses 2.0 for a token's id
     if (
-        not any(kind.fullmatch(key) for kind in (_COUNTS, _EXPERTS, _CHOSEN))
+        not any(kind.fullmatch(key) for kind in (_COUNTS, EXPERT_COUNT, _CHOSEN))
         or value is None
         or isinstance(value, list)
     ):

@@ -121,9 +121,8 @@ def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
     class_name = _model_class(model_type, architectures)
     with _building(class_name):
         config = read_config(settings)
-    if (
-        type(config) is not transformers.CONFIG_MAPPING[model_type]
-    ):  # a Mistral with layer_types is a Ministral
+    # A Mistral with layer_types is a Ministral.
+    if type(config) is not transformers.CONFIG_MAPPING[model_type]:
         class_name = _model_class(type(config).model_type, architectures)
     return config, class_name
 

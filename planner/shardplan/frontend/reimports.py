@@ -36,8 +36,10 @@ def remember(modules: Mapping[str, ModuleType]) -> None:
             _copies[str(files[name])] = _Copy(module, source, imports)
 
 
-def is_remembered(module: ModuleType) -> bool:
-    return any(copy.module is module for copy in _copies.values())
+def still_loaded() -> set[str]:
+    """The top-level names under which `sys.modules` holds a remembered module."""
+    remembered = {id(copy.module) for copy in _copies.values()}
+    return {name.partition(".")[0] for name, module in sys.modules.copy().items() if id(module) in remembered}
 
 
 def source_of(module: ModuleType) -> bytes | None:

@@ -14,9 +14,9 @@ from pathlib import Path
 from shardplan.frontend.reimports import (
     earlier_copies_as_fallback,
     imported_by,
-    is_remembered,
     remember,
     source_of,
+    still_loaded,
 )
 
 _lock = threading.RLock()
@@ -44,8 +44,7 @@ def imports_beside(file: Path, *, until_next: bool = False) -> Iterator[None]:
 def _own_modules(folder: str) -> Iterator[None]:
     """Afterwards the file's modules are forgotten, but for those that the caller would find in the same place."""
     importlib.invalidate_caches()
-    earlier = {name.partition(".")[0] for name, each in sys.modules.copy().items() if is_remembered(each)}
-    hidden = {name: sys.modules.pop(name) for name in _with_submodules(_shadowing(folder) | earlier)}
+    hidden = {name: sys.modules.pop(name) for name in _with_submodules(_shadowing(folder) | still_loaded())}
     path_before, loaded_before = list(sys.path), set(sys.modules)
     sys.path.insert(0, folder)
     try:

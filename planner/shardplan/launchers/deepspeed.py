@@ -48,9 +48,8 @@ class DeepSpeed(TrainerLauncher):
         if mixed and job.stage:
             config["data_types"] = {"grad_accum_dtype": "fp32"}
         if job.recipe.tp > 1:
-            del config[
-                "train_batch_size"
-            ]  # Trainer would count the ranks of tp in it, and refuse the right one
+            # Trainer would count the ranks of tp in it, and refuse the right one.
+            del config["train_batch_size"]
             config["tensor_parallel"] = {"autotp_size": job.recipe.tp}
             config["tensor_parallel"] |= {"vocab_parallel_lm_head": True, "vocab_parallel_embedding": True}
         if job.recipe.ep > 1:

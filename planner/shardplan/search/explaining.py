@@ -17,7 +17,7 @@ from shardplan.plans.simulator import Simulation, simulate
 from shardplan.plans.workload import matching_parameters
 from shardplan.search.formulation import formulate, tightened
 from shardplan.search.idling import leaves_an_axis_idle
-from shardplan.search.leaner import SLOWER_BY
+from shardplan.search.leaner import is_passed_over
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.search.tidying import SMALL_SHARE, simulated
 from shardplan.solver import Problem, Solution, best_with, regrets_of
@@ -248,8 +248,12 @@ class _Inquiry:
             return "but it leaves devices idle, as a smaller cluster would, and the search passes such plans over"
         if faster.step_seconds >= self.own.step_seconds * (1 - RECIPE_MARGIN - GAP):
             return "which is within the margin that the search leaves"
-        is_near = faster.step_seconds * (1 + SLOWER_BY) >= self.own.step_seconds
-        if is_near and faster.peak_bytes > self.own.peak.nbytes and "memory_limit" not in self.plan.options:
+        if "memory_limit" not in self.plan.options and is_passed_over(
+            faster.step_seconds,
+            faster.peak_bytes,
+            chosen_seconds=self.own.step_seconds,
+            chosen_bytes=self.own.peak.nbytes,
+        ):
             return f"but takes {format_bytes(faster.peak_bytes - self.own.peak.nbytes)} more memory"
         if self.plan.solver.undecided:
             return "which the search was cut short of"

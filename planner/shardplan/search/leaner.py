@@ -27,7 +27,7 @@ def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline])
     def near() -> list[Found]:
         """A pipeline must still win by its margin."""
         most = best.standing * (1 + SLOWER_BY)
-        found = _counted(searcher, best)
+        found = searcher.counted()
         return [best, *(each for each in found if each.step_seconds <= slowest and each.standing <= most)]
 
     def least_bytes() -> int:
@@ -51,8 +51,9 @@ def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline])
     return chosen if best.peak_bytes - chosen.peak_bytes >= least_saving else best
 
 
-def _counted(searcher: Searcher, best: Found) -> list[Found]:
-    return [best, *(each for each in searcher.found if each.family in searcher.outcomes)]
+def is_passed_over(seconds: float, peak_bytes: int, *, chosen_seconds: float, chosen_bytes: int) -> bool:
+    """Whether a plan is faster than the chosen one, but by too little to be worth its larger peak."""
+    return seconds < chosen_seconds <= seconds * (1 + SLOWER_BY) and peak_bytes > chosen_bytes
 
 
 def _families(near: Sequence[Found]) -> list[Family]:

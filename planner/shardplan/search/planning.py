@@ -74,7 +74,7 @@ def find_plan(
             raise
     fastest, best = best, leaner or best
     if scope == "everything":
-        found = [each for each in searcher.found if each.family in searcher.outcomes]
+        found = searcher.counted()
         shown["alternatives"] = rivals.alternatives(found, best, fastest)
         shown["tradeoff"] = rivals.tradeoff(found, best)
     report = _report(searcher, fastest, started, interrupted)
@@ -139,7 +139,7 @@ def _not_behind(searcher: Searcher, best: Found, baselines: Sequence[Baseline]) 
     )
     if best.family.pipeline or best.step_seconds <= least:
         return best
-    staged = (each for each in searcher.found if each.family.pipeline and each.family in searcher.outcomes)
+    staged = (each for each in searcher.counted() if each.family.pipeline)
     ahead = [each for each in staged if each.step_seconds <= least]
     return min(ahead, key=lambda each: each.step_seconds, default=best)
 

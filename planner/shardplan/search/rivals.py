@@ -72,7 +72,7 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
         (family, brief)
         for family in list(runners.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
     ]
-    fitting = [found for found in searcher.found if found.family in searcher.outcomes]
+    fitting = searcher.counted()
     leanest = min(fitting, key=lambda found: found.peak_bytes, default=best)
     tries = [*((best.family, share) for share in LEANER_SHARES), (leanest.family, LEANER_SHARES[1])]
     for family, share in dict.fromkeys(tries):

@@ -93,6 +93,10 @@ class Searcher:
         """The bytes that a plan's tensors may take."""
         return family.setting(0, 0).tensor_limit_bytes - self.headroom
 
+    def counted(self) -> list[Found]:
+        """Of the plans found, those that may be the answer."""
+        return [found for found in self.found if found.family in self.outcomes]
+
     def go_closer(self, headroom: int) -> None:
         """Starts again with less headroom, after nothing fitted."""
         self.headroom, self.outcomes, self.bound_seconds = headroom, {}, None
@@ -174,8 +178,8 @@ class Searcher:
 
     def winner(self, best: Found) -> Found:
         """A rough answer may simulate faster than its family's exact one, since the solver's time is only a floor."""
-        for found in self.found:
-            if found.family in self.outcomes and found.step_seconds < _cutoff(best, found.family, GAP):
+        for found in self.counted():
+            if found.step_seconds < _cutoff(best, found.family, GAP):
                 best = found
         return best
 

@@ -14,6 +14,7 @@ import typer
 from shardplan.documents import write_text
 from shardplan.errors import InputError, ShardplanError
 from shardplan.search.progress import Progress, Update
+from shardplan_service.cli.interrupts import INTERRUPTED
 from shardplan_service.cli.plan import AsJson, Deadline, Server
 from shardplan_service.cli.serve import PRELOAD, Jobs, usual_jobs
 from shardplan_service.cli.terminal import check_output, progress
@@ -53,7 +54,7 @@ def batch(
             )
     except KeyboardInterrupt:
         typer.echo("Stopped. The same command resumes the batch.", err=True)
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
     if output:
         write_text(output, as_csv(done))
     if as_json:

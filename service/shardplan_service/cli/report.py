@@ -11,7 +11,7 @@ from shardplan.cluster import format_bytes, format_seconds, format_shape, load_c
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan
 from shardplan.plans.recipe import Recipe
-from shardplan.search.leaner import SLOWER_BY
+from shardplan.search.leaner import is_passed_over
 from shardplan_service.cli.placement import STAGE_COLUMNS, expert_lines, schedule_lines, stage_rows
 from shardplan_service.cli.terminal import print_table, printable, short_count
 
@@ -127,8 +127,12 @@ def _search(plan: Plan) -> list[str]:
 def _passed_over(plan: Plan) -> Alternative | None:
     """The faster plan that this one was preferred to for its memory."""
     for other in plan.alternatives[:1]:
-        is_near = other.step_seconds < plan.step_seconds <= other.step_seconds * (1 + SLOWER_BY)
-        if is_near and other.peak_bytes > plan.memory.peak_bytes:
+        if is_passed_over(
+            other.step_seconds,
+            other.peak_bytes,
+            chosen_seconds=plan.step_seconds,
+            chosen_bytes=plan.memory.peak_bytes,
+        ):
             return other
     return None
 
