@@ -23,8 +23,8 @@ def timed(function, *arguments, **options):
 
 
 def folded(graph):
-    from shardplan.plans.options import Options
-    from shardplan.plans.workload import make_workload
+    from shardplan.sharding.options import Options
+    from shardplan.sharding.workload import make_workload
 
     return make_workload(graph, Options(seq=8192)).pooling
 
@@ -34,7 +34,7 @@ def capture_once(layers):
     import torch  # noqa: F401
     import transformers  # noqa: F401
 
-    from shardplan.frontend.configs import preset_config
+    from shardplan.frontend.huggingface.configs import preset_config
     from shardplan.frontend.models import Config
 
     config = Config("llama", preset_config("llama3-8b")[1] | {"num_hidden_layers": layers})
@@ -63,8 +63,8 @@ def against_depth(depths):
 
 def against_full_traces(files):
     from shardplan import InputError
-    from shardplan.frontend.configs import clean_config
-    from shardplan.frontend.huggingface import capture_config
+    from shardplan.frontend.huggingface.building import capture_config
+    from shardplan.frontend.huggingface.configs import clean_config
 
     equal = []
     for file in files:

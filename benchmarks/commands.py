@@ -23,8 +23,8 @@ class Run:
     """The most that they held together, counting a shared page once."""
 
 
-def plan(*arguments: object, program: tuple[str, ...] = ("-m", "shardplan_service")) -> Run:
-    command = [sys.executable, *program, "plan", *map(str, arguments), "--json"]
+def plan(*arguments: object, analysis: tuple[str, ...] = ("-m", "shardplan_service")) -> Run:
+    command = [sys.executable, *analysis, "plan", *map(str, arguments), "--json"]
     with (
         tempfile.TemporaryDirectory() as home,
         tempfile.TemporaryFile() as out,

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 import shardplan
-from shardplan_workers.payloads import pack
+from shardplan_workers.store.payloads import pack
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.dashboard.browsing import chromium, watched_page

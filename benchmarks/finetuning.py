@@ -9,7 +9,7 @@ import peft
 import torch
 
 import shardplan
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.frontend.models import preset
 
 MODEL, CLUSTER, TOLERANCE = "qwen2.5-7b", "l40s:4", 0.03

@@ -11,9 +11,10 @@ import sys
 from typing import Any
 
 import shardplan
-from shardplan.cluster import format_seconds, load_cluster
-from shardplan.plans.headroom import FREE_SHARE
-from shardplan.plans.recipe import Recipe
+from shardplan.cluster import load_cluster
+from shardplan.inputs.units import format_seconds
+from shardplan.sharding.headroom import FREE_SHARE
+from shardplan.sharding.recipe import Recipe
 
 # The sizes of ViT-Huge (Dosovitskiy et al.), ResNet-50 (He et al.), and T5 1.1 XL and XXL (Raffel et al.)
 VIT_HUGE = {"model_type": "vit", "architectures": ["ViTForImageClassification"], "num_labels": 1000}

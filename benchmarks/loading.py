@@ -48,7 +48,7 @@ def main() -> int:
         config.to_diff_dict(), f"cpu:{RANKS}", recipe=f"shard={RANKS}", batch=4, seq=8, precision="fp32"
     )
     with tempfile.TemporaryDirectory() as folder:
-        preload = ["shardplan.runtime.training.weight_export", type(plain).__module__]
+        preload = ["shardplan.runtime.checkpoint.weight_export", type(plain).__module__]
         found = run_on_ranks(load, RANKS, name, config, plan, tokens, folder, timeout=900, preload=preload)
         exported = AutoModelForCausalLM.from_pretrained(folder).state_dict()
         same = all(torch.equal(tensor, exported[key]) for key, tensor in plain.state_dict().items())

@@ -7,7 +7,7 @@ Pending sums are included, and the shapes are even, uneven and with empty shards
 
 import itertools
 
-from shardplan.cluster import format_shape
+from shardplan.inputs.shapes import format_shape
 from shardplan.resharding import all_layouts, reshard
 from tests.runtime.test_redistribution import SHAPES_2D, assert_paths_exact
 

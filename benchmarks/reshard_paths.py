@@ -20,7 +20,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry,
 from torch.distributed.tensor._redistribute import _gen_transform_infos_non_cached
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shardplan.cluster import format_shape, parse_shape
+from shardplan.inputs.shapes import format_shape, parse_shape
 from shardplan.resharding import Layout, all_layouts, reshard, shard_ranges
 
 SHAPE = (512, 512, 512)

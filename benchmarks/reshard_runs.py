@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from shardplan.cluster import parse_shape
+from shardplan.inputs.shapes import parse_shape
 from shardplan.resharding import LOCAL_KINDS, all_layouts, reshard
 from shardplan.runtime import redistribute, run_on_ranks, shard_of
 

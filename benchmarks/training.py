@@ -27,7 +27,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import shardplan
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.runtime import run_on_ranks
 
 RANKS, BATCH, SEQ, ROUNDS, TARGET, OPAQUE_TARGET = 4, 8, 128, 15, 1.05, 1.10
@@ -134,7 +134,7 @@ def main() -> int:
             tokens,
             fused,
             timeout=900,
-            preload=["shardplan.runtime.validation", type(model).__module__],
+            preload=["shardplan.validation", type(model).__module__],
         )
         ours, other = results[0][0]
         ratio = statistics.median(a / b for a, b in zip(ours, other, strict=True))

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from shardplan.documents import parse_json, read_json, read_text, write_text
 from shardplan.errors import InputError
+from shardplan.inputs.documents import parse_json, read_json, read_text, write_text
 
 VALUE = {"name": "5 µs // not a comment, ]", "sizes": [1, 2.5e3, None, True]}
 

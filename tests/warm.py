@@ -9,7 +9,7 @@ import torch.distributed.pipelining
 import torch.export._trace
 import torch.testing._comparison  # noqa: F401
 
-import shardplan.runtime.validation  # noqa: F401
+import shardplan.validation  # noqa: F401
 import tests.training.oracle
 import tests.zoo  # noqa: F401
 

@@ -8,7 +8,7 @@ import transformers
 
 import shardplan
 from shardplan.frontend.cache import cached_graph
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from tests.diffusion import DiffusionTransformer, UNet
 
 VOCAB = 67

@@ -46,7 +46,7 @@ def predict(run: Run, folds: dict) -> Result:
     # The baselines beside an estimate, and folding its graph anew, take most of its time and change no figure.
     with (
         launchers_with(fitted),
-        patch("shardplan.search.rivals.baselines", return_value=[]),
+        patch("shardplan.search.baselines.baselines", return_value=[]),
         patch("shardplan.request.make_workload", workload_for),
     ):
         plan = shardplan.estimate(run.graph, cluster, **run.options)

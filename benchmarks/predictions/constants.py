@@ -12,8 +12,8 @@ from unittest.mock import patch
 import numpy as np
 from scipy.optimize import least_squares
 
-from shardplan.cluster.algorithms import Tuning
-from shardplan.plans.habits import HABITS
+from shardplan.costs.algorithms import Tuning
+from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
 
 Constants = dict[str, float]
 
@@ -107,7 +107,9 @@ def tables(c: Constants) -> dict:
 def launchers_with(fitted: Mapping) -> Iterator[None]:
     """`torch` stands for LLM Foundry, which is FSDP with a fused cross-entropy kernel."""
     changes = {**fitted["launchers"], "torch": {"in_place_loss": True}}
-    with patch.dict(HABITS, {name: replace(HABITS[name], **own) for name, own in changes.items()}):
+    with patch.dict(
+        LAUNCHER_PROFILES, {name: replace(LAUNCHER_PROFILES[name], **own) for name, own in changes.items()}
+    ):
         yield
 
 

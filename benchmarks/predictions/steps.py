@@ -17,17 +17,17 @@ from benchmarks.predictions.constants import STEPS, Constants, fit, launchers_wi
 from benchmarks.predictions.published import Run
 from shardplan.cluster import Mesh
 from shardplan.cluster.presets import presets_with
+from shardplan.costs.launcher_profiles import profile_of
 from shardplan.graph.graph import Graph
-from shardplan.plans.habits import habits_of
-from shardplan.plans.options import Options
-from shardplan.plans.prices import Prices
-from shardplan.plans.recipe import Recipe
-from shardplan.plans.routes import Routes
-from shardplan.plans.simulator import Simulation, step_seconds_of
-from shardplan.plans.workload import Workload, make_workload
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import Routes
+from shardplan.search.candidates.recipes import recipe_families
 from shardplan.search.progress import silent
-from shardplan.search.recipes import recipe_families
 from shardplan.search.searcher import Searcher
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.workload import Workload, make_workload
+from shardplan.simulator.simulation import Simulation, step_seconds_of
 
 ROUNDS = 2
 NUDGE = 0.05
@@ -63,7 +63,7 @@ def workload_for(graph: Graph, options: Options) -> Workload:
     """What `make_workload` gives for a run's options. Runs with the same model and kernels share its program."""
     kernels = tuple((key, getattr(options, key)) for key in ("precision", "attention", "compile", "launcher"))
     sizes = {"batch": options.batch, "seq": options.seq}
-    return replace(_workload(graph, kernels), options=options, habits=habits_of(options.launcher), **sizes)
+    return replace(_workload(graph, kernels), options=options, profile=profile_of(options.launcher), **sizes)
 
 
 def simulated(run: Run, constants: Constants) -> Simulation:
@@ -88,13 +88,13 @@ def log_seconds(
     presets = presets_with(fitted)
     with launchers_with(fitted):
         for run, old in zip(runs, routes, strict=True):
-            key = run, run.cluster(presets, constants["slow_h100.peak"]), habits_of(run.options["launcher"])
+            key = run, run.cluster(presets, constants["slow_h100.peak"]), profile_of(run.options["launcher"])
             if key not in known:
-                workload = copy.copy(old.setting.workload)  # which keeps what it has worked out
+                workload = copy.copy(old.config.workload)  # which keeps what it has worked out
                 object.__setattr__(workload, "habits", key[2])
-                setting = replace(old.setting, workload=workload, mesh=Mesh(old.setting.mesh.shape, key[1]))
-                prices = Prices(setting, old.prices.tables)
-                known[key] = step_seconds_of(Routes(prices, replace(old.assignment, setting=setting)))
+                config = replace(old.config, workload=workload, mesh=Mesh(old.config.mesh.shape, key[1]))
+                prices = Prices(config, old.prices.tables)
+                known[key] = step_seconds_of(Routes(prices, replace(old.sharding, config=config)))
                 prices._costs.clear()
             found.append(known[key])
     return np.log(found)

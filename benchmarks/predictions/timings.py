@@ -8,11 +8,11 @@ import numpy as np
 from benchmarks.predictions.constants import Constants, fit, robust, tables
 from benchmarks.predictions.published import preset_name, with_network
 from shardplan.cluster import Mesh
-from shardplan.cluster.algorithms import Tuning, algorithms
-from shardplan.cluster.kernels import kernel_rates
 from shardplan.cluster.mesh import crossings
 from shardplan.cluster.presets import presets_with
-from shardplan.plans.kernels import ATTENTION_BACKWARD, float8_cast_bytes
+from shardplan.costs.algorithms import Tuning, algorithms
+from shardplan.costs.kernel_time import kernel_rates
+from shardplan.pricing.operator_kernels import ATTENTION_BACKWARD, float8_cast_bytes
 
 Row = Mapping[str, str]
 Errors = Callable[[Constants, Sequence[Row]], np.ndarray]

@@ -18,7 +18,7 @@ from benchmarks.slow_network.baselines import BASELINES, HYBRIDS
 from benchmarks.slow_network.link import UnavailableError, slow_link
 from benchmarks.slow_network.models import CASES
 from benchmarks.slow_network.race import race, unsharded_loss
-from shardplan.cluster import parse_bandwidth
+from shardplan.inputs.units import parse_bandwidth
 
 MOST_ERROR, LEAST_BEST_SPEEDUP = 0.2, 1.2
 TIE = 0.02  # medians this close count as equal

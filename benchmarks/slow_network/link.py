@@ -24,7 +24,7 @@ class UnavailableError(Exception):
 class Link:
     namespaces: tuple[str, str]
 
-    def torchrun(self, *program, ranks=2):
+    def torchrun(self, *analysis, ranks=2):
         """Runs a program on `ranks` ranks of each host."""
         options = [
             "--nnodes=2",
@@ -33,7 +33,7 @@ class Link:
             f"--master-port={PORT}",
         ]
         return self.python(
-            lambda index: ["-m", "torch.distributed.run", *options, f"--node-rank={index}", *program]
+            lambda index: ["-m", "torch.distributed.run", *options, f"--node-rank={index}", *analysis]
         )
 
     def python(self, arguments, timeout=1800):

@@ -42,7 +42,7 @@ def race(link, case, contenders, steps):
 
 def host():
     file, index = Path(sys.argv[1]), int(sys.argv[2])
-    preload = [__name__, "shardplan.runtime.training.module", "torch._dynamo"]
+    preload = [__name__, "shardplan.runtime.module.parallelized", "torch._dynamo"]
     meeting = Rendezvous(ADDRESSES[0], PORT, 2, index)
     results = run_on_ranks(_rank, 2, file.read_bytes(), timeout=1800, preload=preload, rendezvous=meeting)
     if index == 0:

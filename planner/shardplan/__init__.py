@@ -16,11 +16,11 @@ from shardplan.version import __version__
 if TYPE_CHECKING:
     from shardplan.frontend.experts import apply_experts
     from shardplan.runtime import Sharded, gather_whole, redistribute, shard_of
-    from shardplan.runtime.training.checkpoints import load, save
-    from shardplan.runtime.training.initialisation import without_weights
-    from shardplan.runtime.training.module import accumulate, clip_grad_norm_, parallelize
-    from shardplan.runtime.training.weight_export import save_weights
-    from shardplan.runtime.validation import validate
+    from shardplan.runtime.checkpoint.checkpoints import load, save
+    from shardplan.runtime.checkpoint.weight_export import save_weights
+    from shardplan.runtime.module.parallelized import accumulate, clip_grad_norm_, parallelize
+    from shardplan.runtime.weights.initialisation import without_weights
+    from shardplan.validation import validate
 
 __all__ = [
     "Export",
@@ -54,15 +54,15 @@ __all__ = [
     "without_weights",
 ]
 _HOMES = {
-    "accumulate": "runtime.training.module",
+    "accumulate": "runtime.module.parallelized",
     "apply_experts": "frontend.experts",
-    "clip_grad_norm_": "runtime.training.module",
-    "parallelize": "runtime.training.module",
-    "validate": "runtime.validation",
-    "load": "runtime.training.checkpoints",
-    "save": "runtime.training.checkpoints",
-    "save_weights": "runtime.training.weight_export",
-    "without_weights": "runtime.training.initialisation",
+    "clip_grad_norm_": "runtime.module.parallelized",
+    "parallelize": "runtime.module.parallelized",
+    "validate": "validation",
+    "load": "runtime.checkpoint.checkpoints",
+    "save": "runtime.checkpoint.checkpoints",
+    "save_weights": "runtime.checkpoint.weight_export",
+    "without_weights": "runtime.weights.initialisation",
 }
 
 

@@ -9,10 +9,10 @@ from shardplan.cluster import Cluster, load_cluster
 from shardplan.errors import InputError
 from shardplan.frontend.models import Config, Model, find_model
 from shardplan.graph.graph import Graph
-from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
-from shardplan.plans.workload import make_workload
 from shardplan.request import Request, check_options
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
 
 if TYPE_CHECKING:
     import torch
@@ -62,9 +62,9 @@ def graph_of(model: Model, *, batch: int | str | None = None, seq: int | str | N
     found = find_model(model)
     graph = found.graph(options.seq) if isinstance(found, Config) else found
     workload = make_workload(graph, options)  # refuses sizes that the graph cannot take
-    if "batch" not in graph.symbols and workload.batch != workload.program.example_batch:
+    if "batch" not in graph.symbols and workload.batch != workload.analysis.example_batch:
         raise InputError(
-            f"{graph.name} is fixed to a batch of {workload.program.example_batch}; give --batch when planning."
+            f"{graph.name} is fixed to a batch of {workload.analysis.example_batch}; give --batch when planning."
         )
     graph.check_sizes(sizes := workload.sizes(workload.batch))
     return replace(graph, symbols=sizes)

@@ -19,12 +19,10 @@ def data_home() -> Path:
 
 
 @cache
-def code_digest(*rooms: str) -> str:
-    """A hash of these rooms' code and data, so that no change to them can be forgotten in a version number."""
+def code_digest() -> str:
+    """A hash of the planner's code and data, so that no change to them can be forgotten in a version number."""
     digest = hashlib.sha256()
-    for room in rooms:
-        folder = Path(__file__).parent / room
-        for file in sorted(folder.iterdir() if room == "." else folder.rglob("*")):
-            if file.is_file() and "__pycache__" not in file.parts:
-                digest.update(file.read_bytes())
+    for file in sorted(Path(__file__).parent.rglob("*")):
+        if file.is_file() and "__pycache__" not in file.parts:
+            digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

@@ -8,32 +8,20 @@ from shardplan.errors import InputError
 from shardplan.frontend.models import Config
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
-from shardplan.plans.options import MAX_BATCH, Options
 from shardplan.plans.plan import Plan
-from shardplan.plans.recipe import Recipe
-from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import digest_of
+from shardplan.search.candidates.recipes import exact_recipe
 from shardplan.search.planning import Scope, find_plan
 from shardplan.search.progress import Progress, Update, silent
-from shardplan.search.recipes import exact_recipe
+from shardplan.sharding.options import MAX_BATCH, Options
+from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.workload import make_workload
 from shardplan.version import __version__
 
 TOKENS_PER_DEVICE = 8192
 """With no batch given, a Hugging Face model gets at least this many tokens for each device."""
 SAMPLES_PER_DEVICE = 32
 """And one with no sequence, this many samples."""
-_PLANNER = (
-    "cluster",
-    "resharding",
-    "graph",
-    "strategies",
-    "solver",
-    "plans",
-    "launchers",
-    "search",
-    "frontend",
-    ".",
-)
 
 
 @dataclass(frozen=True)
@@ -54,9 +42,7 @@ class Request:
             self.model.to_dict() if isinstance(self.model, Graph) else [self.model.name, self.model.settings]
         )
         options = self.options.model_dump() | {"pins": list(self.options.pins.items())}  # a later pin wins
-        return digest_of(
-            [model, self.cluster.to_dict(), options, self._scope, __version__, code_digest(*_PLANNER)]
-        )
+        return digest_of([model, self.cluster.to_dict(), options, self._scope, __version__, code_digest()])
 
     @property
     def _scope(self) -> Scope:

@@ -13,19 +13,19 @@ from pydantic import Field
 from shardplan.cluster import Cluster, load_cluster
 from shardplan.cluster.growth import cluster_of, growing, sizes_of
 from shardplan.cluster.hardware import MAX_DEVICES
-from shardplan.cluster.units import parse_count, parse_ratio
 from shardplan.errors import InputError, NoFitError
 from shardplan.frontend.models import Config, Model, find_model
 from shardplan.graph.graph import Graph
+from shardplan.inputs.token_counts import parse_tokens
+from shardplan.inputs.units import parse_count, parse_ratio
 from shardplan.launchers import launcher_named
-from shardplan.plans.options import Options
 from shardplan.plans.part import Part, unless
 from shardplan.plans.plan import Plan, WorkloadReport
-from shardplan.plans.recipe import Recipe
-from shardplan.plans.tokens import parse_tokens
-from shardplan.plans.workload import make_workload
 from shardplan.request import Request
 from shardplan.search.progress import Progress, Update, silent
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.workload import make_workload
 
 Verdict = Literal["yes", "likely", "no"]
 Ending = Literal["enough", "stalled", "batch", "failed", "max_devices", "one_machine", "largest"]

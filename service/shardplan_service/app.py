@@ -27,7 +27,7 @@ from shardplan_service.routes import (
 )
 from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.settings import Settings
-from shardplan_workers.store import Store
+from shardplan_workers.store.job_store import Store
 
 __all__ = ["create_app"]
 

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from shardplan.cluster.yaml_text import parse_yaml
-from shardplan.documents import parse_json, read_text
 from shardplan.errors import InputError
-from shardplan.plans.options import Options, option_hint
+from shardplan.inputs.documents import parse_json, read_text
+from shardplan.inputs.yaml_text import parse_yaml
+from shardplan.sharding.options import Options, option_hint
 from shardplan_service.client import cluster_spec, model_spec
 from shardplan_service.forms import BatchRequest, RowRequest
 

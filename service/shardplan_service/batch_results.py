@@ -5,9 +5,9 @@ import io
 import re
 from typing import Any
 
-from shardplan.cluster import format_shape
-from shardplan.plans.options import Options
-from shardplan_workers.batches import Batch
+from shardplan.inputs.shapes import format_shape
+from shardplan.sharding.options import Options
+from shardplan_workers.kinds.batch_jobs import Batch
 
 _FIGURES = ("step_seconds", "tokens_per_second", "mfu", "peak_bytes", "summary", "passes")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")

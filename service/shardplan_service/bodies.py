@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardplan.cluster import format_bytes
+from shardplan.inputs.units import format_bytes
 from shardplan_service.problems import problem
 from shardplan_workers.settings import Settings, variable
 

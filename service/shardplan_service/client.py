@@ -21,16 +21,16 @@ import httpx
 from shardplan.cluster import Cluster, load_cluster
 from shardplan.cluster.presets import find_preset
 from shardplan.errors import InputError, NoFitError, ShardplanError
-from shardplan.frontend.configs import preset_config
+from shardplan.frontend.huggingface.configs import preset_config
 from shardplan.frontend.models import Model, find_model
 from shardplan.launchers import Export, launcher_named
-from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
 from shardplan.search.progress import Progress, Update, silent
-from shardplan_workers.batches import Batch
-from shardplan_workers.jobs import Job
-from shardplan_workers.names import NAME_PATTERN, SAVED
-from shardplan_workers.payloads import model_document, pack
+from shardplan.sharding.options import Options
+from shardplan_workers.kinds.batch_jobs import Batch
+from shardplan_workers.store.job_model import Job
+from shardplan_workers.store.named_records import NAME_PATTERN, SAVED
+from shardplan_workers.store.payloads import model_document, pack
 
 __all__ = ["Batch", "Client", "DeadlineError", "Job", "ServiceError"]
 

@@ -20,13 +20,13 @@ from shardplan.cluster import Cluster, load_cluster
 from shardplan.errors import InputError
 from shardplan.frontend.models import Config, from_config, preset
 from shardplan.graph.graph import Graph
-from shardplan.plans.options import Options
 from shardplan.request import Request
-from shardplan_workers import names
-from shardplan_workers.allowed import check_config, check_config_length, checked_graph
-from shardplan_workers.batches import Row
+from shardplan.sharding.options import Options
+from shardplan_workers.kinds.allowed import check_config, check_config_length, checked_graph
+from shardplan_workers.kinds.batch_jobs import Row
 from shardplan_workers.settings import Settings
-from shardplan_workers.store import Store
+from shardplan_workers.store import named_records as names
+from shardplan_workers.store.job_store import Store
 
 Text = Annotated[str, Field(max_length=200)]
 ModelSpec = Annotated[

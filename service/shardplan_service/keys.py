@@ -6,7 +6,7 @@ import re
 import time
 
 from shardplan.errors import InputError
-from shardplan_workers.jobs import ANONYMOUS, NOBODY
+from shardplan_workers.store.job_model import ANONYMOUS, NOBODY
 
 
 class Keys:

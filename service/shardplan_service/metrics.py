@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from shardplan_workers.jobs import BATCH_QUEUE, PLAN_QUEUE
-from shardplan_workers.records import StoreUnavailableError
-from shardplan_workers.store import Store
+from shardplan_workers.store.job_model import BATCH_QUEUE, PLAN_QUEUE
+from shardplan_workers.store.job_store import Store
+from shardplan_workers.store.records import StoreUnavailableError
 
 _METHODS = ("GET", "POST", "PUT", "DELETE")
 _COUNTS = {

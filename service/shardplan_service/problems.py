@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from shardplan.errors import InputError, NoFitError, ShardplanError
-from shardplan_workers.records import StoreUnavailableError
-from shardplan_workers.store import ConflictError, NotYoursError, QueueFullError
+from shardplan_workers.store.job_store import ConflictError, NotYoursError, QueueFullError
+from shardplan_workers.store.records import StoreUnavailableError
 
 MEDIA_TYPE = "application/problem+json"
 _STATUS = {

@@ -8,8 +8,10 @@ import pytest
 
 import shardplan
 from shardplan.calibration import Evidence, KernelTiming, Machine, Measurements, calibrate
-from shardplan.cluster import Mesh, collective_seconds, kernel_seconds, load_cluster
-from shardplan.plans.habits import HABITS
+from shardplan.cluster import Mesh, load_cluster
+from shardplan.costs.collective_time import collective_seconds
+from shardplan.costs.kernel_time import kernel_seconds
+from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
 from shardplan_service.cli.main import main
 from tests.calibration.printed import calibrated, matrix, nccl_log
 from tests.models import llama, mlp
@@ -112,7 +114,8 @@ def test_an_observed_step_corrects_its_own_plan_and_the_others_alike(tmp_path, c
 
 @pytest.mark.parametrize(
     "options",
-    [{"launcher": name} for name in HABITS] + [{"compile": True}, {"fused_loss": True}, {"precision": "fp8"}],
+    [{"launcher": name} for name in LAUNCHER_PROFILES]
+    + [{"compile": True}, {"fused_loss": True}, {"precision": "fp8"}],
     ids=str,
 )
 def test_a_plans_own_time_needs_no_correction(options):

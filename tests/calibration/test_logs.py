@@ -7,7 +7,7 @@ import pytest
 
 from shardplan import InputError
 from shardplan.calibration import Evidence, Log
-from shardplan.calibration.devices import preset_named
+from shardplan.calibration.gpu_names import preset_named
 from shardplan.cluster.hardware import COLLECTIVES
 from tests.calibration.printed import SIZES, calibrated, matrix, nccl_log
 from tests.models import SHARED

@@ -4,10 +4,12 @@ import pickle
 import numpy as np
 import pytest
 
-from shardplan.cluster import Mesh, collective_seconds, device_presets, kernel_seconds, load_cluster
-from shardplan.cluster.algorithms import algorithms
+from shardplan.cluster import Mesh, device_presets, load_cluster
 from shardplan.cluster.hardware import COLLECTIVES
 from shardplan.cluster.mesh import crossings
+from shardplan.costs.algorithms import algorithms
+from shardplan.costs.collective_time import collective_seconds
+from shardplan.costs.kernel_time import kernel_seconds
 from shardplan.errors import InputError
 
 

@@ -1,15 +1,15 @@
 import pytest
 
-from shardplan.cluster import (
+from shardplan.errors import InputError
+from shardplan.inputs.shapes import parse_shape
+from shardplan.inputs.units import (
     format_bytes,
     format_seconds,
     parse_bandwidth,
     parse_bytes,
     parse_flops,
     parse_seconds,
-    parse_shape,
 )
-from shardplan.errors import InputError
 
 SPELLINGS = [
     (

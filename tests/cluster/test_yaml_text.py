@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
-from shardplan.cluster.yaml_text import parse_yaml
 from shardplan.errors import InputError
+from shardplan.inputs.yaml_text import parse_yaml
 
 
 def test_aliases_and_merges_are_read_as_pyyaml_reads_them():

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from shardplan.cluster import format_bytes, format_seconds
 from shardplan.errors import ShardplanError
+from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.resharding import all_layouts, reshard, shard_ranges
 from shardplan_service.cli.main import main
 from shardplan_service.client import Client

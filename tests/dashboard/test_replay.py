@@ -10,9 +10,10 @@ import pytest
 
 import shardplan
 from shardplan.api import graph_of
-from shardplan.plans import replaying, stage_replay
 from shardplan.plans.plan import Plan
+from shardplan.reports import replay as replaying
 from shardplan.resharding import Layout, neighbours
+from shardplan.simulator import stage_replay
 from tests.models import cluster, llama, llama_config
 
 

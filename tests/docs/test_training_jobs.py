@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from tests import zoo
 from tests.docs.pages import run_page
 from tests.models import ROOT

@@ -6,8 +6,8 @@ from torch import nn
 
 import shardplan
 from shardplan import InputError
-from shardplan.graph.operators import has_rule
-from shardplan.runtime.interpreter import run_graph
+from shardplan.graph.ops.operators import has_rule
+from shardplan.runtime.ops.interpreter import run_graph
 from tests import zoo
 
 

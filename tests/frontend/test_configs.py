@@ -11,8 +11,8 @@ import transformers
 import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
-from shardplan.frontend import huggingface
-from shardplan.frontend.configs import clean_config
+from shardplan.frontend.huggingface import building as huggingface
+from shardplan.frontend.huggingface.configs import clean_config
 from shardplan.launchers.exporting import export
 from tests import zoo
 from tests.models import SHARED, llama_config

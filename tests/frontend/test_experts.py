@@ -13,15 +13,15 @@ import shardplan
 from examples import own_experts
 from shardplan import Graph, InputError
 from shardplan.api import graph_of
-from shardplan.frontend.hf_experts import activation_of
-from shardplan.graph import experts
-from shardplan.graph.lora import with_lora
+from shardplan.frontend.huggingface.hf_experts import activation_of
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.pooling import pooling
 from shardplan.graph.lora_settings import Lora
-from shardplan.graph.operators import has_rule
-from shardplan.graph.precision import at_precision
-from shardplan.strategies.pooling import pooling
-from shardplan.strategies.program import Program
-from shardplan_workers.allowed import is_allowed
+from shardplan.graph.ops import experts_op as experts
+from shardplan.graph.ops.operators import has_rule
+from shardplan.graph.passes.lora import with_lora
+from shardplan.graph.passes.precision import at_precision
+from shardplan_workers.kinds.allowed import is_allowed
 from tests import zoo
 from tests.frontend.test_capture import graph_loss
 from tests.sweeps import THOROUGH
@@ -52,7 +52,7 @@ def test_the_graph_equals_the_model_at_sizes_that_were_not_traced(name):
     model, graph = zoo.model(name), zoo.graph(name)
     assert count_of_experts(graph) == 2
     assert_tokens_can_be_split(graph)
-    assert (graph.guards, graph.warnings, pooling(Program(graph)).obstacle) == ((), (), None)
+    assert (graph.guards, graph.warnings, pooling(AnalyzedGraph(graph)).obstacle) == ((), (), None)
     for batch, seq in ((3, 9), (1, 17)):
         assert_equals_model(graph, model, zoo.inputs(name, batch, seq, seed=1), batch=batch, seq=seq)
 
@@ -75,7 +75,7 @@ def test_the_auxiliary_loss_is_the_models_own_and_the_model_is_left_as_it_was(ma
     for node in graph.nodes:  # the scores do not outlive their layer
         if node.module.endswith(".gate"):
             assert {user.module.rpartition(".")[0] for user in graph.users[node.name]} <= {node.module[:-5]}
-    assert pooling(Program(graph)).obstacle is not None
+    assert pooling(AnalyzedGraph(graph)).obstacle is not None
 
 
 def test_a_float32_router_stays_wide_at_half_precision():

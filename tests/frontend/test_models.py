@@ -6,8 +6,8 @@ import pytest
 import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
-from shardplan.frontend import huggingface
-from shardplan.frontend.configs import model_presets, preset_config
+from shardplan.frontend.huggingface import building as huggingface
+from shardplan.frontend.huggingface.configs import model_presets, preset_config
 from shardplan.frontend.models import find_model
 from tests.models import ROOT, SHARED, llama_config
 

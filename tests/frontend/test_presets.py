@@ -5,8 +5,8 @@ import json
 import pytest
 import transformers
 
-from shardplan.frontend.configs import model_presets, preset_config
-from shardplan.frontend.huggingface import check_config
+from shardplan.frontend.huggingface.building import check_config
+from shardplan.frontend.huggingface.configs import model_presets, preset_config
 from tests.models import SHARED
 
 PUBLISHED = {

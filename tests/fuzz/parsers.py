@@ -9,11 +9,11 @@ from unittest import mock
 from shardplan import Graph, InputError, sizing
 from shardplan.calibration import Evidence, Log
 from shardplan.cluster import load_cluster
-from shardplan.cluster.yaml_text import parse_yaml
-from shardplan.documents import parse_json, text_of
-from shardplan.frontend.configs import clean_config
-from shardplan.plans.options import Options
+from shardplan.frontend.huggingface.configs import clean_config
+from shardplan.inputs.documents import parse_json, text_of
+from shardplan.inputs.yaml_text import parse_yaml
 from shardplan.resharding import Layout
+from shardplan.sharding.options import Options
 from shardplan.solver.iopddl import read_instance
 from shardplan_service import batch_files
 from tests.calibration.printed import matrix, nccl_log

@@ -6,9 +6,9 @@ import torch.distributed as dist
 
 import shardplan
 from shardplan.calibration import Evidence
-from shardplan.calibration.devices import preset_named
+from shardplan.calibration.gpu_names import preset_named
 from shardplan.runtime.measuring import calibrate_on_ranks
-from shardplan.runtime.validation.full_size import measure
+from shardplan.validation.full_size import measure
 from tests import zoo
 from tests.gpu.targets import on_each_target
 

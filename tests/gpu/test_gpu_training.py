@@ -8,8 +8,8 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardplan
-from shardplan.runtime.validation import validating
-from shardplan.runtime.validation.tf32 import turn_off_tf32
+from shardplan.validation import validating
+from shardplan.validation.tf32 import turn_off_tf32
 from tests import zoo
 from tests.gpu.attention_cases import CASES, compare_with_math
 from tests.gpu.targets import on_each_target

@@ -9,13 +9,14 @@ from torch import nn
 from torch.nn import functional
 
 import shardplan
-from shardplan.frontend.capture import capture_module, raw_graph
-from shardplan.graph import passes, projections, spelling
+from shardplan.frontend.export.capture import capture_module, raw_graph
 from shardplan.graph.dtypes import ITEMSIZE, promote
-from shardplan.graph.operators import has_rule
-from shardplan.graph.precision import at_precision
-from shardplan.graph.rewriting import rewrite
-from shardplan.runtime.interpreter import run_graph
+from shardplan.graph.ops.operators import has_rule
+from shardplan.graph.passes import projections, spelling
+from shardplan.graph.passes import simplify as passes
+from shardplan.graph.passes.precision import at_precision
+from shardplan.graph.passes.rewriting import rewrite
+from shardplan.runtime.ops.interpreter import run_graph
 from tests import zoo
 
 

@@ -20,11 +20,11 @@ from shardplan import InputError
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.graph.graph import Graph
 from shardplan.launchers import LAUNCHERS, launcher_named
-from shardplan.plans.options import Options
-from shardplan.plans.recipe import DEGREES, Recipe, factorings
-from shardplan.plans.recompute import Recompute
-from shardplan.plans.setting import Setting
-from shardplan.plans.workload import make_workload
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import DEGREES, Recipe, factorings
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.workload import make_workload
 from shardplan_service.cli.main import main
 from tests.launchers.jobs import BATCH, SEQ, graph, planned
 from tests.models import MLP, ROOT
@@ -37,12 +37,12 @@ def wide():
     return planned("shard=4,tp=2", **WIDE)
 
 
-def setting(recipe, batch=BATCH, seq=SEQ, micro_batch=1, recompute="none", roles=None, **options):
+def config(recipe, batch=BATCH, seq=SEQ, micro_batch=1, recompute="none", roles=None, **options):
     workload = make_workload(graph("llama"), Options(batch=batch, seq=seq, **options))
     axes = dict(recipe.axes)
     mesh = Mesh(tuple(axes[role] for role in roles or axes), load_cluster(f"h100:1x{recipe.devices}"))
     passes = -(-batch // (micro_batch * recipe.replicate * recipe.shard))
-    return Setting(
+    return ParallelConfig(
         workload, mesh, tuple(roles or axes), recipe, micro_batch, passes, Recompute.read(recompute, 2)
     )
 
@@ -130,7 +130,7 @@ def test_the_tp_plan_splits_each_weight_as_the_plan_does():
     ],
 )
 def test_what_a_launcher_cannot_express_has_its_reason(launcher, recipe, changes, cause):
-    assert cause in launcher_named(launcher).objection(setting(recipe, **changes))
+    assert cause in launcher_named(launcher).objection(config(recipe, **changes))
 
 
 def test_transformers_is_given_no_plan_that_it_trains_wrongly():
@@ -144,7 +144,7 @@ def test_the_search_and_the_export_object_to_the_same_plans():
         recipe = Recipe(
             **dict(zip(DEGREES[1:], sizes, strict=True)), zero=chance.randint(1, 3), sp=chance.randint(0, 1)
         )
-        plan, same = planned(str(recipe), cluster="h100:1x4"), setting(recipe)
+        plan, same = planned(str(recipe), cluster="h100:1x4"), config(recipe)
         same = replace(same, workload=replace(same.workload, options=Options.read(plan.options)))
         assert objections(plan) == {name: launcher.objection(same) for name, launcher in LAUNCHERS.items()}
         verdicts |= {reason is None for reason in objections(plan).values()}

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from shardplan.frontend.huggingface import build_model
-from shardplan.plans.memory import peak_memory
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.plans.needs import priced_routes
+from shardplan.simulator.memory import peak_memory
 from tests.launchers.jobs import CONFIGS, SEQ, planned
 
 SAMPLES = 4096

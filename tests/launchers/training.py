@@ -18,7 +18,7 @@ from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import shardplan
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.runtime.local_ranks import run_on_ranks
 from tests.launchers.jobs import BATCH, CONFIGS, SEQ, planned
 

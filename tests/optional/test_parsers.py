@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import shardplan
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.launchers import LAUNCHERS
 from tests.launchers.jobs import CONFIGS, chunk_layers, groups, launch, planned
 

@@ -10,21 +10,21 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardplan import Graph
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.graph.expert_loads import Load
 from shardplan.graph.graph import Call
-from shardplan.plans.memory import peak_memory
-from shardplan.plans.options import Options
+from shardplan.graph.ops.expert_loads import Load
 from shardplan.plans.reading import Reading
-from shardplan.plans.workload import make_workload
-from shardplan.runtime.interpreter import run_graph
-from shardplan.runtime.validation.full_size import dry_run
-from shardplan.search.candidates import free_families
-from shardplan.search.floors import floor_of
-from shardplan.search.formulation import formulate
+from shardplan.runtime.ops.interpreter import run_graph
+from shardplan.search.bounds.communication_bounds import toll_of
+from shardplan.search.bounds.lower_bounds import floor_of
+from shardplan.search.candidates.families import free_families
+from shardplan.search.objective.formulation import formulate
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
-from shardplan.search.tolls import toll_of
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.memory import peak_memory
 from shardplan.solver import solve
+from shardplan.validation.full_size import dry_run
 from tests import zoo
 from tests.models import cluster
 from tests.sweeps import THOROUGH
@@ -78,7 +78,7 @@ def mixture(experts=8, k=2, d=256, f=512, *, gated=True, batch=8, seq=256):
 
 def experts_cost(plan):
     routes = Reading(plan).routes()
-    return routes.cost(routes.program.index["y"])
+    return routes.cost(routes.analysis.index["y"])
 
 
 @pytest.mark.parametrize("freeze", [[], ["fused"], ["first", "down"], ["first", "router", "fused"]])
@@ -140,7 +140,7 @@ def test_the_peak_is_the_dry_runs(seed):
     plan = random_plan(graph, (2, 2), seed, imbalance=rng.choice([1, 1.5]), **more)
     routes, samples = Reading(plan).routes(), []
     peak_memory(routes, samples)
-    in_experts = max(sum(held.values()) for _, index, held in samples if index == routes.program.index["y"])
+    in_experts = max(sum(held.values()) for _, index, held in samples if index == routes.analysis.index["y"])
     assert 0.98 * in_experts < dry_run(plan)["peak_bytes"] < 1.02 * plan.memory.peak_bytes
 
 
@@ -151,7 +151,7 @@ def test_floors_and_tolls_stay_below_every_setting(experts, seq):
     for family in free_families(workload, Mesh((4, 2), load_cluster(cluster(4, 2)))):
         for row in {0, len(family.rows) - 1}:
             least = floor_of(family, row).seconds[0] + toll_of(family)
-            assert least <= solve(formulate(searcher.prices(family.setting(row, 0))).problem, gap=0.001).cost
+            assert least <= solve(formulate(searcher.prices(family.config(row, 0))).problem, gap=0.001).cost
 
 
 @pytest.mark.parametrize("recipe", ["shard=4,ep=2,tp=2,sp=1", "replicate=2,ep=2,cp=2,tp=2,sp=1"])
@@ -159,9 +159,9 @@ def test_a_recipe_splits_every_product_as_megatron_does(recipe):
     plan = recipe_plan(zoo.graph("deepseek_v3", 8), recipe, precision="fp32", recompute="none")
     routes, (ep, tp) = Reading(plan).routes(), (len(plan.mesh.shape) - 2 - ("cp" in recipe), 2)
     found = {}
-    for index in routes.program.operators:
-        if routes.program.rows[index].kernel == "matmul":
-            strategy, node = routes.assignment.strategy(index), routes.program.nodes[index]
+    for index in routes.analysis.operators:
+        if routes.analysis.rows[index].kernel == "matmul":
+            strategy, node = routes.sharding.strategy(index), routes.analysis.nodes[index]
             assert all(strategy.split(axis) for axis in range(3)), node
             found[node.module.rpartition(".")[2]] = strategy.split(tp), strategy.routing_axes
     assert found.pop("experts") == ("f", (ep,))

@@ -9,12 +9,12 @@ from benchmarks.predictions import published
 from shardplan.api import graph_of
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import preset
-from shardplan.plans.habits import HABITS
-from shardplan.plans.memory import peak_memory
+from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
 from shardplan.plans.needs import priced_routes, refuse_unrunnable
 from shardplan.plans.reading import Reading
-from shardplan.plans.timeline import time_step
 from shardplan.resharding.steps import LOCAL_KINDS
+from shardplan.simulator.memory import peak_memory
+from shardplan.simulator.time import time_step
 from tests.models import cluster, llama, mlp
 
 TOKENS, WIDTH = 4 * 2048, 1024
@@ -86,7 +86,7 @@ def test_a_plan_names_the_exports_that_have_its_kernels(options, ending):
 
 
 def test_torchtitan_warns_where_its_cache_would_not_fit():
-    needed = one_device(launcher="torchtitan").memory.peak_bytes / (1 - HABITS["torchtitan"].cache)
+    needed = one_device(launcher="torchtitan").memory.peak_bytes / (1 - LAUNCHER_PROFILES["torchtitan"].cache)
 
     def warns(launcher, share):
         hardware = with_device(cluster(1), memory=f"{int(share * needed)} B", reserve="0 B")
@@ -102,7 +102,7 @@ def test_torchtitan_warns_where_its_cache_would_not_fit():
 @pytest.mark.parametrize("host", ["0 us", "1 ms"])
 def test_a_collective_holds_up_only_a_host_that_is_behind(host, monkeypatch):
     def estimate(held):
-        monkeypatch.setitem(HABITS, "megatron", replace(HABITS["megatron"], held=held))
+        monkeypatch.setitem(LAUNCHER_PROFILES, "megatron", replace(LAUNCHER_PROFILES["megatron"], held=held))
         options = {"batch": 1, "seq": 256, "recompute": "none", "launcher": "megatron"}
         return shardplan.estimate(llama(9), with_device(cluster(2), host=host), recipe="tp=2,sp=0", **options)
 
@@ -219,7 +219,7 @@ def test_launchers_differ_as_their_table_says():
 
 def test_megatron_moves_no_piece_of_a_fused_weight_but_the_runtime_must():
     def moved_weights(routes):
-        into = [r for each in routes.of.values() for r in each if routes.program.facts[r.source].is_weight]
+        into = [r for each in routes.of.values() for r in each if routes.analysis.facts[r.source].is_weight]
         return [step for r in into for step in r.forward + r.backward if step.kind not in LOCAL_KINDS]
 
     graph = graph_of({"model_type": "gpt2", "n_layer": 2, "n_embd": 1024, "n_head": 16, "vocab_size": 4096})

@@ -9,16 +9,16 @@ import pytest
 
 from shardplan.api import graph_of
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.plans.memory import peak_memory
-from shardplan.plans.options import Options
-from shardplan.plans.prices import Prices
-from shardplan.plans.recompute import Recompute
-from shardplan.plans.routes import Routes
-from shardplan.plans.setting import DATA, MODEL, Assignment, Setting
-from shardplan.plans.tables import Tables
-from shardplan.plans.timeline import time_step
-from shardplan.plans.workload import make_workload
-from shardplan.search.space import site_options
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import Routes
+from shardplan.search.objective.space import decision_options
+from shardplan.sharding.config import DATA, MODEL, ParallelConfig, Sharding
+from shardplan.sharding.options import Options
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.memory import peak_memory
+from shardplan.simulator.time import time_step
 from tests.models import llama_config
 
 CONFIGS = {
@@ -41,17 +41,19 @@ def random_routes(name, options, seed):
     blocks, tables = len(workload.structure.blocks), Tables(mesh)
     for recompute in (Recompute(), Recompute(blocks), Recompute(blocks, True), Recompute(blocks - 3)):
         passes = rng.choice([1, 2])
-        prices = Prices(Setting(workload, mesh, (DATA, MODEL), None, 4 // passes, passes, recompute), tables)
-        yield Routes(prices, Assignment(prices.setting, [rng.choice(o) for o in site_options(prices)]))
+        prices = Prices(
+            ParallelConfig(workload, mesh, (DATA, MODEL), None, 4 // passes, passes, recompute), tables
+        )
+        yield Routes(prices, Sharding(prices.config, [rng.choice(o) for o in decision_options(prices)]))
 
 
 @pytest.mark.parametrize(("name", "options"), [*(("llama", way) for way in WAYS), ("gemma2", {}), ("t5", {})])
 def test_skipping_like_blocks_changes_no_figure(name, options):
     for routes in random_routes(name, options, 0):
-        assert routes.outline.gaps or routes.setting.recompute.blocks
+        assert routes.outline.gaps or routes.config.recompute.blocks
         peak, timing = peak_memory(routes), time_step(routes)
         assert peak.nbytes == peak_memory(routes, []).nbytes
-        routes.outline = replace(routes.outline, kinds=list(range(len(routes.structure.units))))
+        routes.outline = replace(routes.outline, kinds=list(range(len(routes.structure.groups))))
         whole = time_step(routes, spans := [])
         assert timing.step_seconds == pytest.approx(whole.step_seconds, rel=1e-9)
         assert {k: t.nbytes for k, t in timing.traffic.items()} == {

@@ -8,11 +8,11 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from shardplan.plans import schedules
-from shardplan.plans.pipeline import Pipeline
-from shardplan.plans.recompute import Recompute
-from shardplan.plans.schedules import Turn, ends, held_at_first_backward, order, run_turns
-from shardplan.search.loads import path_weights
+from shardplan.search.bounds.chunk_loads import path_weights
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recompute import Recompute
+from shardplan.step import schedules
+from shardplan.step.schedules import Turn, ends, held_at_first_backward, order, run_turns
 
 
 def random_step(seed):

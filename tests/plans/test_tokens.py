@@ -2,8 +2,8 @@ import pytest
 
 import shardplan
 from shardplan import InputError
-from shardplan.plans.options import Options
-from shardplan.plans.tokens import parse_tokens
+from shardplan.inputs.token_counts import parse_tokens
+from shardplan.sharding.options import Options
 from tests.models import MLP, llama
 
 

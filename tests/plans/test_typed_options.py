@@ -3,7 +3,7 @@
 import pytest
 
 from shardplan import InputError
-from shardplan.plans.options import Options
+from shardplan.sharding.options import Options
 
 
 @pytest.mark.parametrize("name", ["batch", "seq", "micro_batch", "stages", "interleave"])

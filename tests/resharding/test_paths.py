@@ -8,8 +8,9 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from shardplan.cluster import Mesh, collective_seconds, load_cluster
+from shardplan.cluster import Mesh, load_cluster
 from shardplan.cluster.hardware import LINK_EFFICIENCY
+from shardplan.costs.collective_time import collective_seconds
 from shardplan.errors import InputError, NoFitError
 from shardplan.resharding import (
     Layout,

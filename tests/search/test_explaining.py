@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 
 import shardplan
-from shardplan.plans.comparing import compare
-from shardplan.search.explaining import explain
+from shardplan.reports.diff import compare
+from shardplan.reports.explain import explain
 from shardplan_service.cli.main import main
 from tests.models import cluster, llama, mlp
 

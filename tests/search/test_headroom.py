@@ -4,11 +4,11 @@ import pytest
 
 import shardplan
 from shardplan.cluster import load_cluster
-from shardplan.plans.habits import habits_of
-from shardplan.search import bounds
+from shardplan.costs.launcher_profiles import profile_of
+from shardplan.search.bounds import family_bounds as bounds
 from shardplan_service.batch_results import as_csv
-from shardplan_workers.batches import Batch, Row
-from shardplan_workers.jobs import Figures
+from shardplan_workers.kinds.batch_jobs import Batch, Row
+from shardplan_workers.store.job_model import Figures
 from tests.models import MLP, cluster, llama
 
 MIB = 2**20
@@ -65,7 +65,7 @@ def test_it_goes_closer_only_if_nothing_else_fits_and_says_so(least_bytes):
 
 
 def test_a_launcher_s_allocator_cache_stays_free_too():
-    cache, device = habits_of("torchtitan").cache, load_cluster("h100").device
+    cache, device = profile_of("torchtitan").cache, load_cluster("h100").device
     plan = shardplan.plan("llama3-8b", "h100:2x8", batch=64, seq=8192, launcher="torchtitan", stages=1)
     assert cache > 0.1
     assert plan.memory.peak_bytes / (1 - cache) + device.reserve_bytes <= 0.95 * device.memory_bytes

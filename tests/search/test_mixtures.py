@@ -9,17 +9,17 @@ import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
 from shardplan.cluster import load_cluster
-from shardplan.plans.options import Options
-from shardplan.plans.simulator import simulate
-from shardplan.plans.workload import make_workload
-from shardplan.search import narrowing
-from shardplan.search.bounds import floors_of
-from shardplan.search.candidates import all_families
-from shardplan.search.formulation import formulate
-from shardplan.search.pipelines import free_pipelines
+from shardplan.search.bounds.family_bounds import floors_of
+from shardplan.search.candidates import narrowing
+from shardplan.search.candidates.families import all_families
+from shardplan.search.candidates.pipelines import free_pipelines
+from shardplan.search.candidates.recipes import completions
+from shardplan.search.objective.formulation import formulate
 from shardplan.search.progress import silent
-from shardplan.search.recipes import completions
 from shardplan.search.searcher import Searcher
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
 from tests.models import cluster, llama_config
 from tests.sweeps import THOROUGH
@@ -44,9 +44,9 @@ def test_no_floor_exceeds_a_setting_that_it_covers(seed):
     ):
         family = rng.choice([each for each in families if len(each.model_axes) < 2])
         row, column = rng.randrange(len(family.rows)), rng.randrange(len(family.columns))
-        (floor,), prices = floors_of(family, [row]), searcher.prices(family.setting(row, column))
+        (floor,), prices = floors_of(family, [row]), searcher.prices(family.config(row, column))
         formulation = formulate(prices, limit=1e15)
-        run = simulate(prices, formulation.assignment(solve(formulation.problem, gap=0.01).choice))
+        run = simulate(prices, formulation.sharding(solve(formulation.problem, gap=0.01).choice))
         assert (
             0.1 * run.step_seconds
             < max(floor.seconds[column], floor.host_seconds[column])

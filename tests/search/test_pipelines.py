@@ -10,22 +10,22 @@ import torch
 import shardplan
 from shardplan import InputError
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.frontend.capture import capture_module
-from shardplan.plans.chunking import chunk_routes, priced_chunks
-from shardplan.plans.options import Options
+from shardplan.frontend.export.capture import capture_module
 from shardplan.plans.reading import Reading
-from shardplan.plans.simulator import simulate, simulate_routes
-from shardplan.plans.stage_memory import stage_peaks
-from shardplan.plans.stage_time import time_stages
-from shardplan.plans.workload import make_workload
+from shardplan.pricing.chunking import chunk_routes, priced_chunks
 from shardplan.resharding import Layout, PathTable
-from shardplan.search.bounds import floors_of
-from shardplan.search.cuts import balanced_cuts, even_cuts
-from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, formulate
-from shardplan.search.pipelines import free_pipelines
+from shardplan.search.bounds.family_bounds import floors_of
+from shardplan.search.bucket_small_parameters import simulated
+from shardplan.search.candidates.cuts import balanced_cuts, even_cuts
+from shardplan.search.candidates.pipelines import free_pipelines
+from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.progress import silent
 from shardplan.search.searcher import RECIPE_MARGIN, Searcher
-from shardplan.search.tidying import simulated
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.simulation import simulate, simulate_routes
+from shardplan.simulator.stage_memory import stage_peaks
+from shardplan.simulator.stage_time import time_stages
 from shardplan.solver import solve
 from tests import zoo
 from tests.models import cluster, llama, llama_config, mlp
@@ -92,10 +92,10 @@ def test_no_bound_exceeds_a_pipeline_that_it_covers(seed):
     families = [each for each in free_pipelines(workload, hardware, None, stages) if len(each.model_axes) < 2]
     for family in rng.sample(families, 2):
         row, column = rng.randrange(len(family.rows)), rng.randrange(len(family.columns))
-        (floor,), prices = floors_of(family, [row]), searcher.prices(family.setting(row, column))
+        (floor,), prices = floors_of(family, [row]), searcher.prices(family.config(row, column))
         formulation = formulate(prices, limit=1e15)
         solution = solve(formulation.problem, gap=0.01)
-        run = simulate(prices, formulation.assignment(solution.choice))
+        run = simulate(prices, formulation.sharding(solution.choice))
         assert max(floor.seconds[column], floor.host_seconds[column]) <= run.step_seconds
         assert solution.cost / (1 + TIE_BREAK) <= run.step_seconds
         assert floor.nbytes[column] <= run.peak.nbytes
@@ -133,10 +133,10 @@ def test_the_search_equals_simulating_every_pipeline():
     hardware, searcher, steps = cluster(2, bandwidths=("20 GB/s",)), Searcher(60, silent), []
     workload = make_workload(llama(layers=8), Options.read(options))
     for family in free_pipelines(workload, load_cluster(hardware), None, 2):
-        for setting in family.settings():
-            formulation = formulate(searcher.prices(setting))
+        for config in family.settings():
+            formulation = formulate(searcher.prices(config))
             if choice := solve(formulation.problem, gap=0.001).choice:
-                run = simulated(formulation, choice, setting.tensor_limit_bytes)
+                run = simulated(formulation, choice, config.tensor_limit_bytes)
                 steps += [run.step_seconds] * run.fits
     plan = shardplan.plan(llama(layers=8), hardware, **options)
     assert len(set(steps)) > 3

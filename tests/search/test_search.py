@@ -10,17 +10,17 @@ import torch
 import shardplan
 from shardplan import NoFitError
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.plans import memory
-from shardplan.plans.options import Options
-from shardplan.plans.routes import Routes
-from shardplan.plans.simulator import simulate
-from shardplan.plans.workload import make_workload
-from shardplan.search.candidates import free_families
-from shardplan.search.floors import floor_of
-from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, formulate
+from shardplan.pricing.routes import Routes
+from shardplan.search.bounds.communication_bounds import toll_of
+from shardplan.search.bounds.lower_bounds import floor_of
+from shardplan.search.candidates.families import free_families
+from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
-from shardplan.search.tolls import toll_of
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator import memory
+from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
 from tests import zoo
 from tests.models import cluster, llama, mlp
@@ -43,7 +43,7 @@ def formulations(graph, hardware, shape, fold=True, rng=None, **options):
             least = Least(
                 floor.seconds[column] + toll_of(family), floor.host_seconds[column], floor.nbytes[column]
             )
-            yield formulate(searcher.prices(family.setting(row, column))), least
+            yield formulate(searcher.prices(family.config(row, column))), least
 
 
 def big_weights(plan):
@@ -111,7 +111,7 @@ def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
                 for options in formulation.options
             ]
             choice = [rng.choice(numbers) for numbers in plain]
-            simulation = simulate(formulation.prices, formulation.assignment(choice))
+            simulation = simulate(formulation.prices, formulation.sharding(choice))
             solver_seconds = formulation.problem.cost(choice) / (1 + TIE_BREAK)
             assert floor.seconds * 0.99 <= solver_seconds <= simulation.step_seconds * (1 + 1e-9)
             assert floor.host_seconds <= simulation.step_seconds * (1 + 1e-9)
@@ -123,7 +123,7 @@ def test_the_memory_replay_frees_every_buffer_once_whatever_the_choices():
     for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), rng=rng, batch=2, seq=64):
         choice = [rng.randrange(len(options)) for options in formulation.options]
         replay = memory._Replay(
-            Routes(formulation.prices, formulation.assignment(choice)), None, accumulated=True
+            Routes(formulation.prices, formulation.sharding(choice)), None, accumulated=True
         )
         inputs = replay.ledger.live["transients"]
         replay.forward()
@@ -137,7 +137,7 @@ def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks
         llama(), cluster(2, 2), (2, 2), rng=random.Random(1), batch=4, seq=1024
     ):
         choice = solve(formulation.problem, gap=0.05).choice
-        simulation = simulate(formulation.prices, formulation.assignment(choice))
+        simulation = simulate(formulation.prices, formulation.sharding(choice))
         peak = simulation.peak.nbytes
         assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak * 1.0001
 
@@ -166,7 +166,7 @@ def test_folded_and_unfolded_solves_agree_on_three_layers(batch, seq):
                 recompute="none",
             )
         )
-        return min(solve(f.problem, gap=1e-3).cost for f, _ in found if f.prices.setting.data_axes), len(
+        return min(solve(f.problem, gap=1e-3).cost for f, _ in found if f.prices.config.data_axes), len(
             found[0][0].options
         )
 

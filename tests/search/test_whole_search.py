@@ -12,22 +12,23 @@ import pytest
 
 import shardplan
 from shardplan.api import make_request
-from shardplan.cluster import Mesh, collective_seconds, load_cluster
+from shardplan.cluster import Mesh, load_cluster
 from shardplan.cluster.mesh import group_ranks
-from shardplan.plans.options import Options
-from shardplan.plans.simulator import simulate
-from shardplan.plans.workload import make_workload
-from shardplan.search import crew
-from shardplan.search.amounts import Amounts
-from shardplan.search.candidates import all_families, free_families
-from shardplan.search.floors import floor_of
-from shardplan.search.formulation import TIE_BREAK, TIME_ROWS, Leanest, formulate
-from shardplan.search.meshes import all_meshes, likeness
+from shardplan.costs.collective_time import collective_seconds
+from shardplan.search import process_pool as crew
+from shardplan.search.bounds.communication_bounds import toll_of
+from shardplan.search.bounds.lower_bounds import floor_of
+from shardplan.search.bucket_small_parameters import simulated
+from shardplan.search.candidates.families import all_families, free_families
+from shardplan.search.candidates.meshes import all_meshes, likeness
+from shardplan.search.candidates.recipes import completions
+from shardplan.search.objective.amounts import Amounts
+from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, Leanest, formulate
 from shardplan.search.progress import silent
-from shardplan.search.recipes import completions
 from shardplan.search.searcher import RECIPE_MARGIN, Searcher
-from shardplan.search.tidying import simulated
-from shardplan.search.tolls import toll_of
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.simulation import simulate
 from shardplan.solver import relax, solve
 from tests.models import cluster, llama, mlp
 
@@ -37,7 +38,7 @@ def workload_of(graph, **options):
 
 
 def best_that_fits(prices):
-    limit = true_limit = prices.setting.tensor_limit_bytes
+    limit = true_limit = prices.config.tensor_limit_bytes
     while choice := solve((formulation := formulate(prices, limit=limit)).problem, gap=0.001).choice:
         if (run := simulated(formulation, choice, true_limit)).fits:
             return run
@@ -64,8 +65,8 @@ def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, op
         f for mesh in all_meshes(workload, load_cluster(hardware)) for f in free_families(workload, mesh)
     ]
     for family in families + completions({}, workload, load_cluster(hardware), None, [1]):
-        for setting in family.settings():
-            runs += [run] if (run := best_that_fits(searcher.prices(setting))) else []
+        for config in family.settings():
+            runs += [run] if (run := best_that_fits(searcher.prices(config))) else []
     plan, best = (
         shardplan.plan(graph(), hardware, **options),
         min(run.step_seconds for run in runs if run.fits),
@@ -88,18 +89,18 @@ def test_no_bound_exceeds_a_setting_that_it_covers(seed):
     for family in rng.sample(all_families(workload, hardware), 3):
         top, row, last = sorted(rng.choices(range(len(family.rows)), k=3))
         low, column, high = sorted(rng.choices(range(max(len(family.columns) - 1, 1)), k=3))
-        floor, prices = floor_of(family, row), searcher.prices(family.setting(row, column))
+        floor, prices = floor_of(family, row), searcher.prices(family.config(row, column))
         limit = floor.nbytes[column] * rng.choice([1.6, 100])
         exact = formulate(prices, limit=limit)
         solution = solve(exact.problem, gap=0.01)
         leanest = Leanest(family.columns[high], family.rows[last][0] / family.rows[top][0])
-        relaxations = [formulate(searcher.prices(family.setting(top, low)), None, limit, leanest)]
+        relaxations = [formulate(searcher.prices(family.config(top, low)), None, limit, leanest)]
         if family.rows[top][1] > 1:
-            relaxations.append(formulate(prices, Amounts(searcher.prices(family.setting(top, 0))), limit))
+            relaxations.append(formulate(prices, Amounts(searcher.prices(family.config(top, 0))), limit))
         assert all(relax(each.problem).best.lower_bound <= solution.cost * (1 + 1e-6) for each in relaxations)
         assert floor.seconds[column] + toll_of(family) <= solution.cost
         if solution.choice:
-            run = simulate(prices, exact.assignment(solution.choice))
+            run = simulate(prices, exact.sharding(solution.choice))
             assert max(solution.lower_bound / (1 + TIE_BREAK), floor.host_seconds[column]) <= run.step_seconds
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 
-from shardplan.plans import options as shardplan_options
+from shardplan.sharding import options as shardplan_options
 from shardplan_service import forms
 from shardplan_service.app import create_app
 from shardplan_workers.settings import Settings

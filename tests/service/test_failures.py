@@ -151,7 +151,7 @@ def test_a_changed_cost_table_or_planner_misses_the_cache_but_a_name_lasts(stack
         ("version.py", "", 200),
         ("cluster/devices.toml", None, 202),
         ("version.py", '__version__ = "99.0"\n', 202),
-        ("search/floors.py", "# changed\n", 202),
+        ("search/bounds/lower_bounds.py", "# changed\n", 202),
     ]
     for name, added, status in share(changes, stack.backend == "redis", 2):
         text = (copy / name).read_text()

@@ -5,8 +5,8 @@ import pytest
 from shardplan.api import make_request
 from shardplan.errors import InputError
 from shardplan_service.client import Client
-from shardplan_workers import mismatches
-from shardplan_workers.payloads import pack
+from shardplan_workers.kinds import mismatches
+from shardplan_workers.store.payloads import pack
 from tests.models import MLP, cluster, llama_config, mlp_document
 from tests.workers.stack import QUICK, Stack
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import shardplan
-from shardplan.cluster import format_bytes
+from shardplan.inputs.units import format_bytes
 from shardplan.plans.placement import expert_split
 from shardplan_service.cli.placement import stage_rows
 from tests.dashboard.staged import CLUSTER, OPTIONS, mixture

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import redis
 
-from shardplan_workers import plan_records
+from shardplan_workers.store import plan_records
 from tests.service.asking import held, quick
 from tests.workers.fixtures import needs_redis
 from tests.workers.stack import SHARDPLAN, until

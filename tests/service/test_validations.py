@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from shardplan_service.client import Client
-from shardplan_workers.payloads import pack
+from shardplan_workers.store.payloads import pack
 from tests.models import mlp
 from tests.workers.fixtures import any_backend, needs_redis
 from tests.workers.stack import QUICK, Stack, said, until

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardplan.solver import elimination, master
-from shardplan.solver.crossing import crossed
-from shardplan.solver.messages import Messages
+from shardplan.solver.dual import elimination, master
+from shardplan.solver.dual.messages import Messages
+from shardplan.solver.dual.ordering import Ordering
 from shardplan.solver.network import Network
-from shardplan.solver.ordering import Ordering
 from shardplan.solver.presolve import presolve
+from shardplan.solver.primal.crossing import crossed
 from tests.solver.puzzles import clocked, every_cost, timed
 
 

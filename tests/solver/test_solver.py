@@ -9,9 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
-from shardplan.solver import best_with, branching, close_gap, oracle, regrets_of, relax, solve, solving
-from shardplan.solver.ilp import solve_ilp
+from shardplan.solver import best_with, close_gap, regrets_of, relax, solve, solving
+from shardplan.solver.dual import oracle
 from shardplan.solver.network import Network
+from shardplan.solver.primal import branching
+from shardplan.solver.primal.ilp import solve_ilp
 from shardplan.solver.standing import Standing
 from tests.solver.puzzles import clocked, every_cost, timed
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.chunks import Chunk, Seams
+from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph
-from shardplan.runtime.interpreter import run_graph
-from shardplan.strategies.chunks import Chunk, Seams
-from shardplan.strategies.program import Program
-from shardplan.strategies.structure import structure
+from shardplan.runtime.ops.interpreter import run_graph
 from tests import zoo
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "t5", "whisper", "resnet", "unet", "deepseek_v3"])
 def test_chunks_run_in_turn_give_the_models_loss_and_gradients(name):
     model, inputs = zoo.model(name), zoo.inputs(name)
-    program = Program(Graph.from_dict(zoo.graph(name).to_dict()))
-    seams = Seams(program, structure(program))
+    analysis = AnalyzedGraph(Graph.from_dict(zoo.graph(name).to_dict()))
+    seams = Seams(analysis, structure(analysis))
     blocks = len(seams.structure.blocks)
     assert seams.obstacle is None
     state = dict(model.named_parameters()) | {key: buffer.clone() for key, buffer in model.named_buffers()}
@@ -30,14 +30,14 @@ def test_chunks_run_in_turn_give_the_models_loss_and_gradients(name):
         sources = {
             node.name: given[node.name] for node in chunk.nodes if node.is_source and node.op != "constant"
         }
-        values = run_graph(replace(chunk.graph, guards=()), sources, program.graph.symbols)
+        values = run_graph(replace(chunk.graph, guards=()), sources, analysis.graph.symbols)
         arriving, updated = (
             [values[chunk.nodes[index].name] for index in chunk.sent],
             [*updated, *chunk.graph.updates],
         )
-    assert sorted(updated) == sorted(program.graph.updates)
+    assert sorted(updated) == sorted(analysis.graph.updates)
     output = model(**inputs)
-    losses = values[program.graph.loss], getattr(output, "loss", output)
+    losses = values[analysis.graph.loss], getattr(output, "loss", output)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     got, wanted = (torch.autograd.grad(loss, trained, materialize_grads=True) for loss in losses)
     torch.testing.assert_close([losses[0], *got], [losses[1], *wanted], rtol=1e-3, atol=1e-5)

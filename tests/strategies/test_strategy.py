@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from shardplan.graph.factors import pattern
 from shardplan.graph.graph import Call
-from shardplan.graph.shape_rules import view
+from shardplan.graph.ops.factors import pattern
+from shardplan.graph.ops.shape_rules import view
 from shardplan.resharding import shard_ranges
-from shardplan.strategies.strategy import IDLE, derive, factor_uses
+from shardplan.sharding.strategy import IDLE, derive, factor_uses
 
 
 def call(*shapes):

@@ -4,19 +4,19 @@ from torch import nn
 
 import shardplan
 from shardplan.api import graph_of
-from shardplan.strategies.program import Program
-from shardplan.strategies.structure import structure
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.structure import structure
 from tests import zoo
 from tests.models import llama
 
 
-def sites(graph):
-    return len(structure(Program(graph)).sites)
+def decisions(graph):
+    return len(structure(AnalyzedGraph(graph)).decisions)
 
 
 def test_a_deeper_model_has_no_more_decisions():
-    assert sites(llama(3)) == sites(llama(9))
-    assert len(structure(Program(llama(9))).blocks) == 9
+    assert decisions(llama(3)) == decisions(llama(9))
+    assert len(structure(AnalyzedGraph(llama(9))).blocks) == 9
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_a_deeper_model_has_no_more_decisions():
 )
 def test_alternating_layers_two_stacks_and_tied_weights_fold_too(name, key):
     shallow, deep = (graph_of(zoo.CONFIGS[name] | {key: layers}) for layers in (4, 6))
-    assert sites(shallow) == sites(deep)
+    assert decisions(shallow) == decisions(deep)
 
 
 def test_blocks_are_found_by_structure_where_modules_have_no_numbers():
@@ -39,5 +39,5 @@ def test_blocks_are_found_by_structure_where_modules_have_no_numbers():
             return x.sum()
 
     shallow, deep = (shardplan.capture(Flat(depth), (torch.zeros(4, 8),)) for depth in (4, 7))
-    assert sites(shallow) == sites(deep)
-    assert len(structure(Program(deep)).blocks) >= 5
+    assert decisions(shallow) == decisions(deep)
+    assert len(structure(AnalyzedGraph(deep)).blocks) >= 5

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardplan
-from shardplan.runtime.training.together import gathered
+from shardplan.runtime.comm.together import gathered
 from tests.training import habits
 from tests.training.habits import HABITS, Composed
 from tests.training.oracle import recipe_plan, whole_tensors
@@ -67,21 +67,21 @@ def train(case, plan):
     """What a loop can see after each step, and whether the last was eager."""
     model, seen = Composed(case.placed), []
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
-    placed = [(HABITS[name], model.site(number)) for name, number in case.placed]
+    placed = [(HABITS[name], model.decision(number)) for name, number in case.placed]
     if plan:
         shardplan.parallelize(model, plan)
     habits.reset()
-    for habit, site in placed:
-        habit.parallelized(site)
+    for habit, decision in placed:
+        habit.parallelized(decision)
     for step in range(3):
-        for habit, site in placed:
-            habit.each_step(site, step)
+        for habit, decision in placed:
+            habit.each_step(decision, step)
         shown = {}
         if plan and case.accumulates and not any(habit.needs_outputs for habit, _ in placed):
             loss = shardplan.accumulate(model, habits.inputs(step))
         else:
             out = model(**habits.inputs(step))
-            loss = out["loss"] + sum(habit.loss(site, out) for habit, site in placed)
+            loss = out["loss"] + sum(habit.loss(decision, out) for habit, decision in placed)
             loss.backward()
             shown = {} if case.accumulates else {name: value.detach() + 0 for name, value in out.items()}
         shown |= {"loss": loss.detach(), "global": habits.STEPS, "draws": (random.random(), np.random.rand())}
@@ -90,8 +90,10 @@ def train(case, plan):
         optimizer.zero_grad()
         shown["weights"] = _tensors(model, plan, torch.Tensor.detach)
         shown["buffers"] = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
-        for number, (_, site) in enumerate(placed):
-            shown |= {f"{key} {number}": _copied(vars(site)[key]) for key in OBSERVED if key in vars(site)}
+        for number, (_, decision) in enumerate(placed):
+            shown |= {
+                f"{key} {number}": _copied(vars(decision)[key]) for key in OBSERVED if key in vars(decision)
+            }
         seen.append(shown)
     return seen, bool(plan) and model._runner.live.engine is None
 

@@ -8,8 +8,12 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from shardplan.runtime.training import dispatch, edges, executor, local_opaque, pipeline, trips
-from shardplan.runtime.validation import ties
+from shardplan.runtime.comm import edges
+from shardplan.runtime.executor import micro_batch as executor
+from shardplan.runtime.executor import pipeline_run as pipeline
+from shardplan.runtime.executor import trips
+from shardplan.runtime.ops import dispatch, local_opaque
+from shardplan.validation import ties
 
 
 def install(fault):

@@ -8,9 +8,9 @@ from unittest.mock import patch
 import torch
 
 import shardplan
-from shardplan.runtime.validation import validating
-from shardplan.runtime.validation.comparing import compare
-from shardplan.runtime.validation.reference import make_case
+from shardplan.validation import validating
+from shardplan.validation.comparing import compare
+from shardplan.validation.reference import make_case
 from tests.ranks import on_ranks
 from tests.training import faults
 

@@ -160,7 +160,7 @@ class Remembering(torch.autograd.Function):
 rounded = Round.apply
 
 
-def setting(**attributes):
+def config(**attributes):
     def build(module):
         for name, value in attributes.items():
             setattr(module, name, value() if callable(value) else value)
@@ -398,7 +398,7 @@ def freeze(module, step):
 HABITS = {
     "gradient reversal": Habit(
         lambda m, h: Reverse.apply(h, m.alpha),
-        setting(alpha=0.5),
+        config(alpha=0.5),
         each_step=lambda m, n: setattr(m, "alpha", 0.5 + n),
     ),
     "straight-through by an alias": Habit(lambda m, h: rounded(h)),
@@ -411,7 +411,7 @@ HABITS = {
     "function in numpy": Habit(lambda m, h: InNumpy.apply(h)),
     "tensor hook": Habit(hooked(lambda m, gradient: 0.1 * gradient)),
     "tensor hook that clamps": Habit(hooked(lambda m, gradient: gradient.clamp(-1e-3, 1e-3))),
-    "tensor hook that logs": Habit(hooked(lambda m, g: m.norms.append(g.norm().item())), setting(norms=list)),
+    "tensor hook that logs": Habit(hooked(lambda m, g: m.norms.append(g.norm().item())), config(norms=list)),
     "module backward hook": Habit(
         build=lambda m: m.up.register_full_backward_hook(
             lambda _, into, out: (None if into[0] is None else 0.1 * into[0],)
@@ -425,12 +425,12 @@ HABITS = {
         parallelized=lambda m: m.up.register_forward_pre_hook(lambda _, args: args[0] * 2)
     ),
     "hook added and removed": Habit(each_step=late_hook),
-    "counter": Habit(counted, setting(count=0)),
+    "counter": Habit(counted, config(count=0)),
     "global counter": Habit(counted_globally),
     "counter in a buffer": Habit(counted_in_a_buffer, buffer("ticks", value=0)),
     "annealed attribute": Habit(
         lambda m, h: h / m.temperature,
-        setting(temperature=2.0),
+        config(temperature=2.0),
         each_step=lambda m, n: setattr(m, "temperature", 2.0 * 0.8**n),
     ),
     "global setting": Habit(
@@ -438,25 +438,25 @@ HABITS = {
     ),
     "tensor attribute": Habit(
         lambda m, h: h + m.offset,
-        setting(offset=lambda: torch.zeros(WIDTH)),
+        config(offset=lambda: torch.zeros(WIDTH)),
         each_step=lambda m, n: m.offset.add_(0.1),
     ),
     "swapped activation": Habit(
         lambda m, h: m.act(h),
-        setting(act=nn.Tanh),
+        config(act=nn.Tanh),
         each_step=lambda m, n: setattr(m, "act", nn.SiLU() if n else m.act),
     ),
     "random branch": Habit(lambda m, h: h.tanh() if random.random() < 0.5 else h * 0.9),
     "numpy number": Habit(lambda m, h: h * np.random.uniform(0.5, 1.5)),
     "numpy mask": Habit(numpy_mask),
     "layer drop": Habit(lambda m, h: h if torch.rand(()) < 0.5 else h + m.up(h).tanh()),
-    "own generator": Habit(seeded_noise, setting(generator=lambda: torch.Generator().manual_seed(1))),
+    "own generator": Habit(seeded_noise, config(generator=lambda: torch.Generator().manual_seed(1))),
     "assigned buffer": Habit(assigned, buffer("centre", WIDTH)),
     "buffer assigned through data": Habit(assigned_through_data, buffer("middle", WIDTH)),
     "buffer written through data": Habit(written_through_data, buffer("level", WIDTH)),
     "running maximum": Habit(written_without_gradients, buffer("peak")),
     "batch norm": Habit(
-        lambda m, h: m.norm(h.mT).mT, setting(norm=lambda: nn.BatchNorm1d(WIDTH, momentum=None))
+        lambda m, h: m.norm(h.mT).mT, config(norm=lambda: nn.BatchNorm1d(WIDTH, momentum=None))
     ),
     "teacher written in forward": Habit(teacher_in_forward, weight("teacher", trained=False)),
     "teacher assigned in forward": Habit(teacher_assigned, weight("tutor", trained=False)),
@@ -465,13 +465,13 @@ HABITS = {
     ),
     "weight clamped in forward": Habit(clamped_weight, weight("bounded")),
     "branch on values": Habit(lambda m, h: h / 2 if h.abs().max() > 1.5 else h + 0.1),
-    "logged number": Habit(logged, setting(log=list)),
+    "logged number": Habit(logged, config(log=list)),
     "kept activations": Habit(kept),
     "stashed penalty": Habit(stashed, loss=lambda m, out: 0.3 * m.penalty, needs_outputs=True),
-    "rows picked by value": Habit(picked_rows, setting(extra=lambda: nn.Linear(WIDTH, WIDTH))),
-    "weight that is never used": Habit(rarely_used, setting(spare=lambda: nn.Linear(WIDTH, WIDTH))),
+    "rows picked by value": Habit(picked_rows, config(extra=lambda: nn.Linear(WIDTH, WIDTH))),
+    "weight that is never used": Habit(rarely_used, config(spare=lambda: nn.Linear(WIDTH, WIDTH))),
     "masks in place": Habit(masked_in_place),
-    "cached table": Habit(cached, setting(table=None)),
+    "cached table": Habit(cached, config(table=None)),
     "linspace": Habit(
         lambda m, h: h * torch.linspace(0.0, 1.0, WIDTH) + torch.logspace(-2, -1, h.shape[1])[:, None]
     ),
@@ -482,7 +482,7 @@ HABITS = {
     ),
     "gradient inside forward": Habit(with_input_gradient),
     "module called in a backward": Habit(
-        lambda m, h: h + Recomputing.apply(m.inner, h), setting(inner=lambda: RoundedLinear(WIDTH, WIDTH))
+        lambda m, h: h + Recomputing.apply(m.inner, h), config(inner=lambda: RoundedLinear(WIDTH, WIDTH))
     ),
     "tensor hook that reads a weight": Habit(hooked(lambda m, gradient: gradient * m.up.weight[0])),
     "saved tensors compressed": Habit(compressed),
@@ -494,14 +494,10 @@ HABITS = {
         each_step=lambda m, n: setattr(m.decayed, "grad", torch.ones_like(m.decayed)),
     ),
     "adjoint backward": Habit(lambda m, h: h + Adjoint.apply(m.up, h, m.up.weight, m.up.bias)),
-    "weight gradient inside forward": Habit(
-        with_inner_step, setting(learner=lambda: nn.Linear(WIDTH, WIDTH))
-    ),
+    "weight gradient inside forward": Habit(with_inner_step, config(learner=lambda: nn.Linear(WIDTH, WIDTH))),
     "bank written in backward": Habit(lambda m, h: Remembering.apply(h, m.bank), buffer("bank", WIDTH)),
     "weight written through two views": Habit(clamped_by_halves, weight("halved")),
-    "weight assigned after its use": Habit(
-        assigned_after_use, setting(codes=lambda: nn.Linear(WIDTH, WIDTH))
-    ),
+    "weight assigned after its use": Habit(assigned_after_use, config(codes=lambda: nn.Linear(WIDTH, WIDTH))),
     "buffers written after their use": Habit(
         written_after_use, lambda m: [buffer(name, WIDTH, value=1.0)(m) for name in ("prototype", "anchor")]
     ),
@@ -558,10 +554,10 @@ class Composed(Site):
         self.layers = nn.ModuleList(Layer() for _ in range(DEPTH))
         self.head, self.side = nn.Linear(WIDTH, VOCAB), nn.Linear(WIDTH, 1)
         for name, number in placed:
-            self.site(number).habits.append(name)
-            HABITS[name].build(self.site(number))
+            self.decision(number).habits.append(name)
+            HABITS[name].build(self.decision(number))
 
-    def site(self, number):
+    def decision(self, number):
         return self if number is None else self.layers[number]
 
     def forward(self, tokens, labels):

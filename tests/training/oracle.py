@@ -8,20 +8,20 @@ import torch
 import shardplan
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.plans.findings import SolverReport
-from shardplan.plans.options import Options
-from shardplan.plans.recipe import Recipe, parse_recipe
-from shardplan.plans.setting import Assignment
-from shardplan.plans.simulator import simulate
-from shardplan.plans.workload import make_workload
 from shardplan.plans.writing import write_plan
-from shardplan.runtime.training.together import gathered
-from shardplan.runtime.validation.comparing import traffic
-from shardplan.search.candidates import free_families
-from shardplan.search.pipelines import free_pipelines
+from shardplan.runtime.comm.together import gathered
+from shardplan.search.candidates.families import free_families
+from shardplan.search.candidates.pipelines import free_pipelines
+from shardplan.search.candidates.recipes import recipe_families
+from shardplan.search.objective.space import decision_options
 from shardplan.search.progress import silent
-from shardplan.search.recipes import recipe_families
 from shardplan.search.searcher import Searcher
-from shardplan.search.space import site_options
+from shardplan.sharding.config import Sharding
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import Recipe, parse_recipe
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.simulation import simulate
+from shardplan.validation.comparing import traffic
 
 NO_SOLVER = SolverReport(gap=0, bound_seconds=0, seconds=0, candidates=0, timed_out=False)
 
@@ -33,11 +33,11 @@ def random_plan(graph, mesh, seed, **options):
     stages, whole = options.get("stages"), Mesh(mesh, hardware)
     families = free_pipelines(workload, hardware, whole, stages) if stages else free_families(workload, whole)
     settings = [s for family in families for s in family.settings() if s.passes <= 2]
-    roles = sorted({setting.roles for setting in settings})
-    setting = rng.choice([s for s in settings if s.roles == roles[::-1][seed % len(roles)]])
-    prices = Searcher(1, silent).prices(setting)
-    choices = [rng.choice(options) for options in site_options(prices)]
-    return write_plan(simulate(prices, Assignment(setting, choices)), f"random {seed}", [], NO_SOLVER)
+    roles = sorted({config.roles for config in settings})
+    config = rng.choice([s for s in settings if s.roles == roles[::-1][seed % len(roles)]])
+    prices = Searcher(1, silent).prices(config)
+    choices = [rng.choice(options) for options in decision_options(prices)]
+    return write_plan(simulate(prices, Sharding(config, choices)), f"random {seed}", [], NO_SOLVER)
 
 
 def loss_of(result):

@@ -6,8 +6,8 @@ import torch
 
 from shardplan import InputError
 from shardplan.graph.graph import Call, Node
-from shardplan.graph.operators import OPERATORS, factoring_of
-from shardplan.runtime.interpreter import _overload, run_operator
+from shardplan.graph.ops.operators import OPERATORS, factoring_of
+from shardplan.runtime.ops.interpreter import _overload, run_operator
 
 CPU = torch.device("cpu")
 

@@ -19,12 +19,12 @@ from torch.distributed.checkpoint import FileSystemReader
 
 import shardplan
 from shardplan import InputError, ShardplanError
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.runtime import RankError
-from shardplan.runtime.training.checksums import checksum, total
-from shardplan.runtime.training.initialisation import Initialiser
-from shardplan.runtime.training.names import persistent_state, stored_names
-from shardplan.runtime.training.weight_files import stored_tensors
+from shardplan.runtime.parameters.checksums import checksum, total
+from shardplan.runtime.weights.initialisation import Initialiser
+from shardplan.runtime.weights.tensor_names import persistent_state, stored_names
+from shardplan.runtime.weights.weight_files import stored_tensors
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import recipe_plan
@@ -453,7 +453,7 @@ def test_a_checksum_ignores_the_cut_but_no_value_or_place(dtype):
         left, right = whole.tensor_split([at], dim)
         starts = [at * (d == dim) for d in range(3)]
         assert total([checksum(left, [0, 0, 0], dtype), checksum(right, starts, dtype)]) == want
-    with patch("shardplan.runtime.training.checksums._PIECE_ELEMENTS", 1000):
+    with patch("shardplan.runtime.parameters.checksums._PIECE_ELEMENTS", 1000):
         assert checksum(whole, [0, 0, 0], dtype) == want
     nudged = whole.clone()
     nudged.view(torch.uint8)[4, 1099, 0] ^= 1

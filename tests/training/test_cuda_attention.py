@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import shardplan
 from shardplan.frontend import attention
-from shardplan.runtime.training import local_attention
-from shardplan.runtime.validation.full_size import LiveBytes
+from shardplan.runtime.ops import local_attention
+from shardplan.validation.full_size import LiveBytes
 from tests.gpu.attention_cases import CASES, compare_with_math, operands, run
 
 SDPA = functional.scaled_dot_product_attention

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import shardplan
-from shardplan.graph.experts import ACTIVATIONS
 from shardplan.graph.graph import Node
-from shardplan.runtime.training.grouped_products import Grouping
-from shardplan.runtime.validation.traffic import traffic
+from shardplan.graph.ops.experts_op import ACTIVATIONS
+from shardplan.runtime.ops.grouped_products import Grouping
+from shardplan.validation.traffic import traffic
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH, share

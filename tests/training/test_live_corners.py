@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import shardplan
 from shardplan.frontend.attention import fused_attention
-from shardplan.runtime.training.together import gathered
+from shardplan.runtime.comm.together import gathered
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
 

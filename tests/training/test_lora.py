@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 import shardplan
 from shardplan import InputError
-from shardplan.frontend.huggingface import build_model
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.frontend.models import from_config
-from shardplan.graph.lora import with_lora
 from shardplan.graph.lora_settings import Lora
-from shardplan.runtime.training.agreement import mismatch
-from shardplan.runtime.validation.stand_ins import GraphModule
+from shardplan.graph.passes.lora import with_lora
+from shardplan.runtime.module.agreement import mismatch
+from shardplan.validation.stand_ins import GraphModule
 from tests import zoo
 from tests.models import mlp_document
 from tests.ranks import on_ranks

@@ -13,9 +13,9 @@ import shardplan
 from examples import own_experts
 from shardplan import InputError
 from shardplan.frontend.cache import cached_graph
-from shardplan.frontend.huggingface import build_model
-from shardplan.runtime.training.expert_files import with_stacks
-from shardplan.runtime.training.weight_files import stored_tensors
+from shardplan.frontend.huggingface.building import build_model
+from shardplan.runtime.weights.expert_files import with_stacks
+from shardplan.runtime.weights.weight_files import stored_tensors
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH

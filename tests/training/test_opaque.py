@@ -42,8 +42,8 @@ class Blocks(nn.Module):
 
 def forward_flops(plan):
     reading = Reading(plan)
-    program, prices = reading.program, reading.routes().prices
-    return sum(program.rows[index].flops(prices.call(index)) for index in program.operators)
+    analysis, prices = reading.analysis, reading.routes().prices
+    return sum(analysis.rows[index].flops(prices.call(index)) for index in analysis.operators)
 
 
 def counted(model, x):

@@ -13,10 +13,10 @@ from torch.nn import functional
 import shardplan
 from shardplan import InputError, ShardplanError
 from shardplan.frontend.cache import cached_graph
-from shardplan.plans.schedules import order
-from shardplan.runtime.training.together import gathered
-from shardplan.runtime.training.trips import Trip
-from shardplan.runtime.validation.full_size import LiveBytes
+from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.executor.trips import Trip
+from shardplan.step.schedules import order
+from shardplan.validation.full_size import LiveBytes
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH

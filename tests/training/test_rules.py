@@ -10,24 +10,24 @@ import pytest
 import torch
 
 from shardplan.cluster import Mesh, load_cluster
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph, Node
-from shardplan.graph.operators import OPERATORS
-from shardplan.plans.options import Options
-from shardplan.plans.prices import Prices, Tables
-from shardplan.plans.recompute import Recompute
-from shardplan.plans.routes import Routes
-from shardplan.plans.setting import MODEL, Assignment, Setting
-from shardplan.plans.workload import Workload
+from shardplan.graph.ops.operators import OPERATORS
+from shardplan.pricing.prices import Prices, Tables
+from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.runtime import Groups
-from shardplan.runtime.interpreter import run_graph
-from shardplan.runtime.training.executor import Pass
-from shardplan.runtime.training.parameters import StepState
-from shardplan.runtime.training.schedule import Schedule, Totals
-from shardplan.strategies.program import Program
-from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses, routing_uses
-from shardplan.strategies.structure import structure
+from shardplan.runtime.executor.micro_batch import Pass
+from shardplan.runtime.executor.parameter_buckets import StepState
+from shardplan.runtime.executor.rank_program import Schedule, Totals
+from shardplan.runtime.ops.interpreter import run_graph
+from shardplan.sharding.config import MODEL, ParallelConfig, Sharding
+from shardplan.sharding.options import Options
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses, routing_uses
+from shardplan.sharding.workload import Workload
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH, share
 from tests.training.stock_calls import CPU, examples
@@ -61,30 +61,32 @@ def pairs_of(uses, sizes):
 def run_strategies(cases, sizes):
     groups, tables, count = Groups.of(MESH), Tables(Mesh(MESH, load_cluster("cpu:4"))), 0
     for graph, tensors, sample in cases:
-        program = Program(graph)
-        workload = Workload(program, structure(program, fold=False), Options(precision="fp32"), 1, None, {})
-        prices = Prices(Setting(workload, tables.mesh, (MODEL, MODEL), None, 1, 1, Recompute()), tables)
-        index, loss = program.index["y"], program.index[program.graph.loss]
-        row, factoring = program.rows[index], prices.factoring(index)
+        analysis = AnalyzedGraph(graph)
+        workload = Workload(analysis, structure(analysis, fold=False), Options(precision="fp32"), 1, None, {})
+        prices = Prices(
+            ParallelConfig(workload, tables.mesh, (MODEL, MODEL), None, 1, 1, Recompute()), tables
+        )
+        index, loss = analysis.index["y"], analysis.index[analysis.graph.loss]
+        row, factoring = analysis.rows[index], prices.factoring(index)
         leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in tensors.items()}
         run_graph(graph, leaves)["loss"].backward()
         choices = [
-            Storage(Layout.replicated(len(program.nodes[i].shape)), 3)
-            if program.is_parameter(i)
+            Storage(Layout.replicated(len(analysis.nodes[i].shape)), 3)
+            if analysis.is_parameter(i)
             else derive(prices.factoring(i), (IDLE, IDLE), MESH)
-            for i in workload.structure.sites
+            for i in workload.structure.decisions
         ]
         uses = [*factor_uses(factoring), *idle_uses(True), *pending_uses(row, prices.call(index))]
         uses += routing_uses(factoring, factor_uses(factoring))
         strategies = [s for pair in pairs_of(uses, sizes) if (s := derive(factoring, pair, MESH))]
         for strategy in random.Random(count).sample(strategies, min(sample or 10**6, len(strategies))):
-            choices[workload.structure.site_of[index]] = strategy
+            choices[workload.structure.decision_of[index]] = strategy
             gradients = {}
             step = StepState(
-                {i: tensors[program.nodes[i].name] for i in program.parameters}, gradients.__setitem__
+                {i: tensors[analysis.nodes[i].name] for i in analysis.parameters}, gradients.__setitem__
             )
             run = Pass(
-                Schedule(Routes(prices, Assignment(prices.setting, choices)), groups, CPU),
+                Schedule(Routes(prices, Sharding(prices.config, choices)), groups, CPU),
                 step,
                 Totals(),
                 (0,),
@@ -92,18 +94,18 @@ def run_strategies(cases, sizes):
             )
             label = f"{graph.by_name['y']} {[list(x.shape) for x in tensors.values()]} {strategy.uses}"
             try:
-                buffers = {program.index[node.name]: tensors[node.name] for node in graph.sources("buffer")}
+                buffers = {analysis.index[node.name]: tensors[node.name] for node in graph.sources("buffer")}
                 run.differentiable(run.forward(buffers, {loss})[loss], lambda: None).backward()
-                for i in program.parameters:
-                    want = leaves[program.nodes[i].name].grad
+                for i in analysis.parameters:
+                    want = leaves[analysis.nodes[i].name].grad
                     if (
-                        row.random and not program.nodes[index].inputs
+                        row.random and not analysis.nodes[index].inputs
                     ):  # nothing to compare with but other ranks
                         want = gradients[i].clone()
                         torch.distributed.broadcast(want, 0)
                     torch.testing.assert_close(
-                        gradients.get(i, 0 * tensors[program.nodes[i].name]),
-                        0 * tensors[program.nodes[i].name] if want is None else want,
+                        gradients.get(i, 0 * tensors[analysis.nodes[i].name]),
+                        0 * tensors[analysis.nodes[i].name] if want is None else want,
                     )
             except Exception as error:
                 raise AssertionError(f"{label}: {error}") from error

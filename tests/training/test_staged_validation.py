@@ -10,10 +10,11 @@ import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
 from shardplan.plans.reading import Reading
-from shardplan.plans.schedules import can_run, order
-from shardplan.plans.stage_memory import filling_passes
-from shardplan.runtime.validation import measure
-from shardplan.runtime.validation.scaling import scaled
+from shardplan.sharding.pipeline import can_run
+from shardplan.simulator.stage_memory import filling_passes
+from shardplan.step.schedules import order
+from shardplan.validation import measure
+from shardplan.validation.scaling import scaled
 from tests import zoo
 from tests.models import llama, llama_config
 from tests.ranks import on_ranks

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardplan
-from shardplan.runtime.validation import comparing, reference
+from shardplan.validation import comparing, reference
 from tests.ranks import on_ranks
 from tests.training.oracle import recipe_plan
 from tests.training.released_run import Tiny, batch

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import shardplan
 from shardplan import InputError
-from shardplan.runtime.training import local_attention
+from shardplan.runtime.ops import local_attention
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, assert_step_matches, random_plan, recipe_plan

@@ -3,7 +3,7 @@
 import pytest
 
 import shardplan
-from shardplan.graph.operators import has_rule
+from shardplan.graph.ops.operators import has_rule
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.sweeps import share

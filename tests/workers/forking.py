@@ -21,7 +21,7 @@ LOADED = [
     "shardplan_service.server",
     "shardplan_service.client",
 ]
-LOADED += ["shardplan_workers.worker", "shardplan_workers.redis_records", "uvloop", "httptools"]
+LOADED += ["shardplan_workers.worker", "shardplan_workers.store.redis_records", "uvloop", "httptools"]
 _asking = threading.Lock()
 
 

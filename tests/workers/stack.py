@@ -17,8 +17,8 @@ import httpx
 import psutil
 
 from shardplan_workers.settings import Settings, variable
-from shardplan_workers.sqlite_records import SqliteRecords
-from shardplan_workers.store import Store
+from shardplan_workers.store.job_store import Store
+from shardplan_workers.store.sqlite_records import SqliteRecords
 from tests.workers.forking import Forked
 
 SHARDPLAN = [sys.executable, "-m", "shardplan_service"]

@@ -1,11 +1,11 @@
 import pytest
 
 from shardplan.errors import InputError
-from shardplan_workers.allowed import checked_graph
-from shardplan_workers.jobs import WorkerCard
+from shardplan_workers.kinds.allowed import checked_graph
+from shardplan_workers.kinds.validation_jobs import Order, ValidationRequest, place, queues_for
 from shardplan_workers.settings import Settings
-from shardplan_workers.store import ConflictError
-from shardplan_workers.validations import Order, ValidationRequest, place, queues_for
+from shardplan_workers.store.job_model import WorkerCard
+from shardplan_workers.store.job_store import ConflictError
 from tests.models import mlp_document
 
 

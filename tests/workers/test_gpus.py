@@ -9,10 +9,10 @@ import shardplan
 from shardplan.calibration import Evidence
 from shardplan.runtime import path_check
 from shardplan.runtime.measuring import running
-from shardplan.runtime.validation import validating
+from shardplan.validation import validating
 from shardplan_workers import isolation
 from shardplan_workers.settings import Settings
-from shardplan_workers.store import Store
+from shardplan_workers.store.job_store import Store
 from shardplan_workers.worker import Worker
 from tests.models import MLP
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from shardplan_workers import names
-from shardplan_workers.jobs import Failure, Outcome
-from shardplan_workers.names import Named
+from shardplan_workers.store import named_records as names
+from shardplan_workers.store.job_model import Failure, Outcome
+from shardplan_workers.store.named_records import Named
 from tests.workers.stack import until
 from tests.workers.test_store import made, submit, take
 

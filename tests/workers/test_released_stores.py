@@ -19,10 +19,10 @@ import redis
 from shardplan import Plan
 from shardplan.errors import InputError
 from shardplan_service.client import Client
-from shardplan_workers import names
-from shardplan_workers.records import StoreUnavailableError
 from shardplan_workers.settings import Settings
-from shardplan_workers.store import Store
+from shardplan_workers.store import named_records as names
+from shardplan_workers.store.job_store import Store
+from shardplan_workers.store.records import StoreUnavailableError
 from tests.models import MLP, mlp_document
 
 SAMPLES = Path(__file__).parent / "released"

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardplan.errors import InputError
-from shardplan_workers import leases, listings, names
-from shardplan_workers.jobs import Failure, Figures, Job, Outcome, Progress
-from shardplan_workers.names import Named
-from shardplan_workers.store import ConflictError, NotYoursError, new_id
+from shardplan_workers.store import leases, listings
+from shardplan_workers.store import named_records as names
+from shardplan_workers.store.job_model import Failure, Figures, Job, Outcome, Progress
+from shardplan_workers.store.job_store import ConflictError, NotYoursError, new_id
+from shardplan_workers.store.named_records import Named
 from tests.workers.stack import until
 
 BRIEF = {"lease_seconds": 0.1, "heartbeat_seconds": 0.05}

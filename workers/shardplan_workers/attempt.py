@@ -10,12 +10,12 @@ from typing import Any
 from shardplan.search.progress import Update
 from shardplan_workers import tasks
 from shardplan_workers.isolation import CrashError, LimitError, isolated
-from shardplan_workers.jobs import BATCH_QUEUE, Failure, Outcome
-from shardplan_workers.leases import Lease
+from shardplan_workers.kinds.validation_jobs import Gathering, HostError, Order
 from shardplan_workers.logs import log
-from shardplan_workers.payloads import unpack
-from shardplan_workers.records import StoreUnavailableError
-from shardplan_workers.validations import Gathering, HostError, Order
+from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, Outcome
+from shardplan_workers.store.leases import Lease
+from shardplan_workers.store.payloads import unpack
+from shardplan_workers.store.records import StoreUnavailableError
 
 _NEWS_SECONDS = 0.25
 _CANCEL_SECONDS = 1.0

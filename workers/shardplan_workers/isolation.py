@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
-from shardplan.cluster import format_bytes
 from shardplan.errors import ShardplanError
+from shardplan.inputs.units import format_bytes
 from shardplan_workers.settings import Settings, variable
 
 Send = Callable[[Any], None]

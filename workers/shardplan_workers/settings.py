@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from shardplan.cluster import parse_bytes
 from shardplan.errors import InputError
+from shardplan.inputs.units import parse_bytes
 
 DAY = 86_400
 

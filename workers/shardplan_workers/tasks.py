@@ -11,18 +11,18 @@ from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
-from shardplan_workers.allowed import checked_graph
-from shardplan_workers.calibrations import CalibrationRequest
-from shardplan_workers.findings import answer
 from shardplan_workers.fingerprint import planner_fingerprint
-from shardplan_workers.inquiries import Inquiry
 from shardplan_workers.isolation import Send
-from shardplan_workers.jobs import Failure, Figures, Outcome
-from shardplan_workers.payloads import pack, unpack, unpack_request
-from shardplan_workers.records import StoreUnavailableError
+from shardplan_workers.kinds.allowed import checked_graph
+from shardplan_workers.kinds.calibration_jobs import CalibrationRequest
+from shardplan_workers.kinds.query_answers import answer
+from shardplan_workers.kinds.query_jobs import Inquiry
+from shardplan_workers.kinds.validation_jobs import Order
 from shardplan_workers.settings import Settings
-from shardplan_workers.store import Store
-from shardplan_workers.validations import Order
+from shardplan_workers.store.job_model import Failure, Figures, Outcome
+from shardplan_workers.store.job_store import Store
+from shardplan_workers.store.payloads import pack, unpack, unpack_request
+from shardplan_workers.store.records import StoreUnavailableError
 
 PLANNER = planner_fingerprint()
 """Taken in the process that jobs are forked from."""
@@ -63,7 +63,7 @@ def validate_plan(send: Send, settings: Settings, order: Order) -> None:
     with _reported(send) as outcome:
         plan = Plan.from_dict(order.plan)
         checked_graph(plan.graph, settings)
-        from shardplan.runtime.validation import Rendezvous, validate  # loads torch
+        from shardplan.validation import Rendezvous, validate  # loads torch
 
         meeting = Rendezvous(order.address, order.port, order.hosts, order.index) if order.hosts > 1 else None
         outcome.report = validate(

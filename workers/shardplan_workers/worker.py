@@ -11,16 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from shardplan.version import __version__
-from shardplan_workers import batches, isolation, leases, listings, plan_records, tasks
+from shardplan_workers import isolation, tasks
 from shardplan_workers.attempt import Attempt
-from shardplan_workers.jobs import BATCH_QUEUE, INQUIRY_QUEUE, PLAN_QUEUE, WorkerCard
+from shardplan_workers.kinds import batch_jobs as batches
+from shardplan_workers.kinds.validation_jobs import queues_for
 from shardplan_workers.logs import log
-from shardplan_workers.records import Change, StoreUnavailableError
-from shardplan_workers.store import Store
-from shardplan_workers.validations import queues_for
+from shardplan_workers.store import leases, listings, plan_records
+from shardplan_workers.store.job_model import BATCH_QUEUE, INQUIRY_QUEUE, PLAN_QUEUE, WorkerCard
+from shardplan_workers.store.job_store import Store
+from shardplan_workers.store.records import Change, StoreUnavailableError
 
 _ALWAYS = ("shardplan_workers.tasks", "highspy")
-_WITH_TORCH = ("shardplan.frontend.huggingface", "torch._dynamo", "torch.export._trace")
+_WITH_TORCH = ("shardplan.frontend.huggingface.building", "torch._dynamo", "torch.export._trace")
 
 
 class Worker:
@@ -48,7 +50,7 @@ class Worker:
         )
         self.preload = [*preload, *_ALWAYS, *(_WITH_TORCH if self.settings.preload_torch else ())]
         if self.settings.redis_url:
-            self.preload.append("shardplan_workers.redis_records")
+            self.preload.append("shardplan_workers.store.redis_records")
         self.stopping, self._abort = threading.Event(), threading.Event()
         self.drain_seconds = self.settings.drain_seconds
         self._pruned, self._dropped, self._sweep_after = "", "", 0.0

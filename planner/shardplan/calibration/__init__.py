@@ -1,10 +1,10 @@
 """A cluster file from timings, pasted logs and an observed step. The measuring itself is in `runtime`."""
 
 from shardplan.calibration.calibrating import Calibration, Evidence, calibrate
+from shardplan.calibration.cluster_file import cluster_text
 from shardplan.calibration.comments import comments_on
-from shardplan.calibration.pasted import MAX_LOG_BYTES, Log
+from shardplan.calibration.parsers.pasted import MAX_LOG_BYTES, Log
 from shardplan.calibration.timings import CollectiveTiming, KernelTiming, Machine, Measurements
-from shardplan.calibration.writing import cluster_text
 
 __all__ = [
     "MAX_LOG_BYTES",

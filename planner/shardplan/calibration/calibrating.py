@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from shardplan.calibration.devices import preset_named, stand_in
-from shardplan.calibration.kernels import fit_device
+from shardplan.calibration.cluster_file import cluster_document
+from shardplan.calibration.fitting.fit_kernels import fit_device
+from shardplan.calibration.fitting.fit_links import fit_links
+from shardplan.calibration.fitting.observed import correct, with_correction
+from shardplan.calibration.gpu_names import preset_named, stand_in
 from shardplan.calibration.levels import node_size, units_of, with_topology
-from shardplan.calibration.links import fit_links
-from shardplan.calibration.nccl_tests import Table, read_tables
-from shardplan.calibration.observed import correct, with_correction
-from shardplan.calibration.pasted import Log
+from shardplan.calibration.parsers.nccl_tests import Table, read_tables
+from shardplan.calibration.parsers.pasted import Log
+from shardplan.calibration.parsers.topology import Topology, read_topologies
 from shardplan.calibration.timings import CollectiveTiming, Fit, Machine, Measurements
-from shardplan.calibration.topology import Topology, read_topologies
-from shardplan.calibration.writing import cluster_document
 from shardplan.cluster import Cluster, device_presets, load_cluster
 from shardplan.cluster.presets import Preset, preset
 from shardplan.errors import InputError

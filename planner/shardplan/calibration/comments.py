@@ -3,7 +3,7 @@
 import re
 
 from shardplan.calibration.calibrating import Calibration
-from shardplan.calibration.observed import STEP, STEP_NOTES
+from shardplan.calibration.fitting.observed import STEP, STEP_NOTES
 from shardplan.cluster import load_cluster
 
 _EARLIER = "Earlier: "

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardplan.calibration.topology import Topology
+from shardplan.calibration.parsers.topology import Topology
 from shardplan.cluster import Cluster, Level
 from shardplan.cluster.presets import find_preset, preset
 from shardplan.errors import InputError

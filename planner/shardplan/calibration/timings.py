@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardplan.cluster import KernelKind
+from shardplan.costs.kernel_time import KernelKind
 
 
 @dataclass(frozen=True, slots=True)

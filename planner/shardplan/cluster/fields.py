@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from shardplan.cluster import units
 from shardplan.cluster.hardware import (
     COLLECTIVES,
     LINK_EFFICIENCY,
@@ -18,6 +17,7 @@ from shardplan.cluster.hardware import (
     plausible_without_unit,
 )
 from shardplan.errors import InputError, suggestion
+from shardplan.inputs import units
 
 DEVICE_KEYS: tuple[str, ...] = ("name", "memory", "compute", "memory_bandwidth", "reserve", "launch")
 DEVICE_KEYS += ("host", "efficiency", "overlap", "correction")

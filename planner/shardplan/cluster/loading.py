@@ -9,8 +9,8 @@ from typing import Any
 from shardplan.cluster.fields import DEVICE_KEYS, device_from, efficiency_from, keyed, level_from
 from shardplan.cluster.hardware import Cluster, Device
 from shardplan.cluster.presets import find_preset, preset, preset_cluster
-from shardplan.documents import parse_json, read_text
 from shardplan.errors import InputError
+from shardplan.inputs.documents import parse_json, read_text
 
 MAX_CLUSTER_FILE_BYTES = 2**20
 
@@ -88,6 +88,6 @@ def _read(path: str) -> Any:
     text = read_text(path, MAX_CLUSTER_FILE_BYTES)
     if path.lower().endswith(".json") or re.match(r'\s*\{\s*"', text):
         return parse_json(text, f"cluster file {path}")
-    from shardplan.cluster.yaml_text import parse_yaml  # Importing PyYAML is slow, and names need none.
+    from shardplan.inputs.yaml_text import parse_yaml  # Importing PyYAML is slow, and names need none.
 
     return parse_yaml(text, f"The cluster file {path}")

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from shardplan.cluster.hardware import Cluster, Level
 from shardplan.cluster.presets import preset
-from shardplan.cluster.shapes import format_shape, parse_shape
 from shardplan.errors import InputError
+from shardplan.inputs.shapes import format_shape, parse_shape
 
 MAX_AXES = 4
 EVEN_BYTES_PER_SECOND = 100e9

@@ -11,9 +11,9 @@ from typing import Any
 from shardplan.cluster.fields import device_from, level_from
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.hardware import Cluster, Device, Level
-from shardplan.cluster.shapes import format_shape, parse_shape
-from shardplan.cluster.units import parse_bytes
 from shardplan.errors import InputError, suggestion
+from shardplan.inputs.shapes import format_shape, parse_shape
+from shardplan.inputs.units import parse_bytes
 
 CONTEXT_BYTES = 2**30
 """Outside the allocator: about 0.7 GiB in public out-of-memory messages, and an estimate for NCCL's buffers."""

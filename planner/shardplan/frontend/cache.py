@@ -46,9 +46,7 @@ def graphs_kept_in(cache: GraphCache) -> Iterator[None]:
 
 def cached_graph(request: Mapping[str, Any], capture: Callable[[], Graph]) -> Graph:
     versions = [metadata.version(package) for package in ("torch", "transformers")]
-    text = json.dumps(
-        [request, versions, registered_rules(), code_digest("graph", "frontend")], sort_keys=True, default=str
-    )
+    text = json.dumps([request, versions, registered_rules(), code_digest()], sort_keys=True, default=str)
     key, cache = hashlib.sha256(text.encode()).hexdigest()[:32], _chosen.get(_Files())
     if (graph := cache.load(key)) is not None:
         return graph

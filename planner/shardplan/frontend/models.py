@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardplan.documents import read_json
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.cache import cached_graph
-from shardplan.frontend.configs import clean_config, hub_config, model_presets, preset_config
+from shardplan.frontend.huggingface.configs import clean_config, hub_config, model_presets, preset_config
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
+from shardplan.inputs.documents import read_json
 
 FILE_AND_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _OTHER_FORMS = (
@@ -37,7 +37,7 @@ class Config:
     @seldom_collected()
     def _captured(self, seq: int | None, padded: bool) -> Graph:
         def capture() -> Graph:
-            from shardplan.frontend.huggingface import capture_config
+            from shardplan.frontend.huggingface.building import capture_config
 
             return capture_config(self.settings, self.name, seq, padded=padded)
 

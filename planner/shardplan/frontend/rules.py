@@ -3,8 +3,8 @@
 from typing import Any
 
 from shardplan.errors import InputError
-from shardplan.graph.factors import pattern
 from shardplan.graph.graph import Node
+from shardplan.graph.ops.factors import pattern
 
 _REGISTERED: dict[str, tuple[str, str]] = {}
 

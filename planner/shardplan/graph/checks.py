@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import FLOATING, ITEMSIZE
 from shardplan.graph.graph import Graph, Node
-from shardplan.graph.operators import factoring_of
+from shardplan.graph.ops.operators import factoring_of
 from shardplan.graph.sizes import bind_shape
 
 MAX_ELEMENTS = 2**50

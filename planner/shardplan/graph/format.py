@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shardplan.documents import write_text
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.checks import checked
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import SOURCES, Graph, Node
-from shardplan.graph.operators import OPERATORS
+from shardplan.graph.ops.operators import OPERATORS
+from shardplan.graph.passes.spelling import SPELLINGS
 from shardplan.graph.schema import FORMAT, GraphFile, Tensor, first_problem
 from shardplan.graph.sizes import Symbolic
-from shardplan.graph.spelling import SPELLINGS
+from shardplan.inputs.documents import write_text
 
 _to_json = json.JSONEncoder(allow_nan=False).encode
 _LINE = 320

@@ -168,6 +168,6 @@ class Graph:
     @staticmethod
     @seldom_collected()
     def load(file: str | Path) -> "Graph":
-        from shardplan.documents import read_json
+        from shardplan.inputs.documents import read_json
 
         return Graph.from_dict(read_json(Path(file), "graph"))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from shardplan.graph.experts import expert_counts
+from shardplan.graph.analysis.structure import LEAST_BLOCK_NODES, layer_of
 from shardplan.graph.graph import Graph
-from shardplan.graph.lora import lora_of
 from shardplan.graph.lora_settings import Lora
+from shardplan.graph.ops.experts_op import expert_counts
+from shardplan.graph.passes.lora import lora_of
 from shardplan.launchers.mixture import MIXTURES, Latent, Mixture
-from shardplan.strategies.structure import LEAST_BLOCK_NODES, layer_of
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 """Decoders whose modules have the same names, and whose attention takes any share of its heads."""

@@ -9,17 +9,17 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from shardplan.cluster import format_bytes
-from shardplan.documents import write_text
 from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
+from shardplan.inputs.documents import write_text
+from shardplan.inputs.units import format_bytes
 from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.inexpressible import refusal_text
 from shardplan.launchers.job import Job, options_of
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
-from shardplan.launchers.refusal import refusal_text
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
+from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.shell import launch_script, sbatch_script, slug
-from shardplan.launchers.templates import as_json
 from shardplan.plans.plan import Plan
 
 MANIFEST = "export.json"

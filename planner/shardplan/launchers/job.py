@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from shardplan.cluster import Cluster, load_cluster
+from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
-from shardplan.plans.habits import habits_of
-from shardplan.plans.options import Options
-from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import pipeline_of
-from shardplan.plans.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
-from shardplan.plans.setting import STAGES, Setting
-from shardplan.plans.workload import Workload
+from shardplan.sharding.config import STAGES, ParallelConfig
+from shardplan.sharding.options import Options
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
+from shardplan.sharding.workload import Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,20 +36,20 @@ class Job:
     """None during the search."""
 
     @classmethod
-    def of_setting(cls, setting: Setting, recipe: Recipe) -> Self:
-        workload, axes = setting.workload, zip(setting.roles, setting.mesh.shape, strict=True)
+    def of_setting(cls, config: ParallelConfig, recipe: Recipe) -> Self:
+        workload, axes = config.workload, zip(config.roles, config.mesh.shape, strict=True)
         return cls(
             architecture_of(workload),
-            setting.cluster,
+            config.cluster,
             workload.options,
             recipe,
             tuple(role for role, size in axes if size > 1 or role == STAGES),
             workload.batch,
             workload.seq,
-            setting.micro_batch,
-            setting.passes,
-            setting.recompute_text,
-            setting.pipeline,
+            config.micro_batch,
+            config.passes,
+            config.recompute_text,
+            config.pipeline,
         )
 
     @classmethod
@@ -96,8 +96,8 @@ class Job:
     @property
     def stage(self) -> int:
         """The ZeRO stage; 0 where nothing is sharded."""
-        recipe, habits = self.recipe, habits_of(self.options.launcher)
-        over_sequence = (habits.shards_over_sequence or recipe.zero < 3) and recipe.cp * recipe.ulysses > 1
+        recipe, profile = self.recipe, profile_of(self.options.launcher)
+        over_sequence = (profile.shards_over_sequence or recipe.zero < 3) and recipe.cp * recipe.ulysses > 1
         return recipe.zero if recipe.shard > 1 or over_sequence else 0
 
     @property

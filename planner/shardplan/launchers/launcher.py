@@ -11,10 +11,10 @@ from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
 from shardplan.launchers.job import Job, architecture_of
 from shardplan.launchers.mixture import MIXTURES
 from shardplan.launchers.shell import torchrun
-from shardplan.plans.options import Options
-from shardplan.plans.recipe import ROLES
-from shardplan.plans.setting import Setting
-from shardplan.plans.workload import Workload
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import ROLES
+from shardplan.sharding.workload import Workload
 
 NO_RECIPE = "its layouts were chosen operator by operator, and follow no recipe of degrees"
 _KINDS = {
@@ -64,11 +64,11 @@ class Launcher(ABC):
         if reason := self.refusal(architecture_of(workload), workload.options, workload.seq):
             raise InputError(f"{self} cannot run this: {reason}.")
 
-    def objection(self, setting: Setting) -> str | None:
+    def objection(self, config: ParallelConfig) -> str | None:
         """Why this launcher cannot express a setting, as a clause; None if it can."""
-        if setting.recipe is None:
+        if config.recipe is None:
             return NO_RECIPE
-        return self.objection_to(Job.of_setting(setting, setting.recipe))
+        return self.objection_to(Job.of_setting(config, config.recipe))
 
     def refusal(self, model: Architecture, options: Options, seq: int | None) -> str | None:
         for kind, given, known in (

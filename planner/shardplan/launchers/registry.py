@@ -3,13 +3,13 @@
 import re
 
 from shardplan.errors import InputError, suggestion
-from shardplan.launchers.accelerate import Accelerate
-from shardplan.launchers.deepspeed import DeepSpeed
 from shardplan.launchers.launcher import Launcher
-from shardplan.launchers.megatron import Megatron
-from shardplan.launchers.torch import Torch
-from shardplan.launchers.torchtitan import Torchtitan
-from shardplan.launchers.transformers import Transformers
+from shardplan.launchers.targets.accelerate import Accelerate
+from shardplan.launchers.targets.deepspeed import DeepSpeed
+from shardplan.launchers.targets.megatron import Megatron
+from shardplan.launchers.targets.torch import Torch
+from shardplan.launchers.targets.torchtitan import Torchtitan
+from shardplan.launchers.targets.transformers import Transformers
 
 LAUNCHERS: dict[str, Launcher] = {
     kind.name: kind() for kind in (Torch, Torchtitan, Accelerate, Transformers, Megatron, DeepSpeed)

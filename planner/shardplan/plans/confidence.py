@@ -2,31 +2,31 @@
 
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import find_preset
-from shardplan.plans.simulator import Simulation
+from shardplan.simulator.simulation import Simulation
 
 MOST_WAITING = 0.5
 
 
 def unchecked(simulation: Simulation) -> list[str]:
-    setting, timing, checked = simulation.setting, simulation.timing, FITTED["checked"]
-    workload, device = setting.workload, setting.mesh.cluster.device
-    options, program = workload.options, workload.program
+    config, timing, checked = simulation.config, simulation.timing, FITTED["checked"]
+    workload, device = config.workload, config.mesh.cluster.device
+    options, analysis = workload.options, workload.analysis
     known = find_preset(device.name)
-    sites = workload.structure.sites
-    is_language_model = any(program.rows[index].kernel == "attention" for index in sites) and not any(
-        program.nodes[index].kind.startswith("conv") for index in sites
+    decisions = workload.structure.decisions
+    is_language_model = any(analysis.rows[index].kernel == "attention" for index in decisions) and not any(
+        analysis.nodes[index].kind.startswith("conv") for index in decisions
     )
     trained = sum(
         workload.elements(index)
-        for index in sites
-        if program.is_parameter(index) and program.facts[index].needs_gradient
+        for index in decisions
+        if analysis.is_parameter(index) and analysis.facts[index].needs_gradient
     )
-    weights = sum(workload.elements(index) for index in sites if program.is_parameter(index))
+    weights = sum(workload.elements(index) for index in decisions if analysis.is_parameter(index))
     waiting = (timing.blocking_seconds + timing.exposed_seconds) / timing.step_seconds
     reasons = {
         f"the device {device.name}": known is None or known.device.name not in checked["devices"],
-        f"more than {checked['most_devices']} devices": setting.devices > checked["most_devices"],
-        f"more than {checked['most_stages']} stages": setting.mesh.stages > checked["most_stages"],
+        f"more than {checked['most_devices']} devices": config.devices > checked["most_devices"],
+        f"more than {checked['most_stages']} stages": config.mesh.stages > checked["most_stages"],
         f"sequences over {checked['longest']:,} tokens": (workload.tokens_per_sample or 0)
         > checked["longest"],
         "models other than language transformers": not is_language_model,
@@ -44,5 +44,5 @@ def unchecked(simulation: Simulation) -> list[str]:
 def step_seconds_range(simulation: Simulation) -> tuple[float, float]:
     """Outside what was checked there are no errors to go by, so the ratios are squared."""
     power = 2 if unchecked(simulation) else 1
-    errors = FITTED["pipeline_errors" if simulation.setting.pipeline else "errors"]
+    errors = FITTED["pipeline_errors" if simulation.config.pipeline else "errors"]
     return simulation.step_seconds * errors["low"] ** power, simulation.step_seconds * errors["high"] ** power

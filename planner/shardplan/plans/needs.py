@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
+from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.graph import Graph
-from shardplan.plans.habits import habits_of
-from shardplan.plans.options import Options
 from shardplan.plans.plan import Plan
-from shardplan.plans.prices import Prices
 from shardplan.plans.reading import Reading
-from shardplan.plans.recipe import Recipe, parse_recipe
-from shardplan.plans.routes import Routes
-from shardplan.plans.workload import Workload, with_kernels
-from shardplan.strategies.fanout import FAN_OUT, RESULT
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import Routes
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import Recipe, parse_recipe
+from shardplan.sharding.workload import Workload, with_kernels
 
 FLAGS = {"compile": "--compile", "fused-loss": "--fused-loss", "float8": "--precision fp8"}
 
@@ -24,11 +24,11 @@ def asked_for(options: Options) -> list[str]:
 
 def requirements(workload: Workload) -> list[str]:
     """Those asked for that the model has a use for."""
-    fusions = [row.fusion for row in workload.program.rows if row.fusion]
+    fusions = [row.fusion for row in workload.analysis.rows if row.fusion]
     used = {
         "compile": bool(fusions),
         "fused-loss": any(fusion.chunks > 1 for fusion in fusions),
-        "float8": any(node.attrs.get("float8") for node in workload.program.nodes),
+        "float8": any(node.attrs.get("float8") for node in workload.analysis.nodes),
     }
     return [name for name in asked_for(workload.options) if used[name]]
 
@@ -51,10 +51,10 @@ def priced_routes(plan: Plan) -> Routes:
         {name: value for name, value in plan.options.items() if name in Options.model_fields}
     )
     plain = Reading(plan, _marked(Graph.from_dict(plan.graph), options)).routes()
-    workload = replace(plain.setting.workload, habits=habits_of(options.launcher))
+    workload = replace(plain.config.workload, profile=profile_of(options.launcher))
     recipe = Recipe(**parse_recipe(plan.recipe)) if plan.recipe else None
-    setting = replace(plain.setting, workload=workload, priced_recipe=recipe)
-    return Routes(Prices(setting, plain.prices.tables), replace(plain.assignment, setting=setting))
+    config = replace(plain.config, workload=workload, priced_recipe=recipe)
+    return Routes(Prices(config, plain.prices.tables), replace(plain.sharding, config=config))
 
 
 def _marked(graph: Graph, options: Options) -> Graph:

@@ -4,14 +4,14 @@ from collections import Counter
 
 from pydantic import Field
 
-from shardplan.graph.expert_loads import most_chosen
-from shardplan.graph.experts import CHOSEN, TOKENS, UP
 from shardplan.graph.graph import Graph
-from shardplan.plans.options import DEFAULT_IMBALANCE
+from shardplan.graph.ops.expert_loads import most_chosen
+from shardplan.graph.ops.experts_op import CHOSEN, TOKENS, UP
 from shardplan.plans.part import Part
 from shardplan.plans.plan import ChunkPlan, Plan, Stage
-from shardplan.plans.recompute import Recompute
 from shardplan.resharding import Layout
+from shardplan.sharding.options import DEFAULT_IMBALANCE
+from shardplan.sharding.recompute import Recompute
 
 
 class ExpertSplit(Part):

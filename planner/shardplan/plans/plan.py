@@ -8,10 +8,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
-from shardplan.documents import read_json
 from shardplan.errors import InputError
 from shardplan.graph.format import save_document
 from shardplan.graph.schema import first_problem
+from shardplan.inputs.documents import read_json
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
 from shardplan.plans.part import Part, unless
 from shardplan.resharding import coordinates

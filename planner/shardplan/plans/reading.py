@@ -6,21 +6,20 @@ from functools import lru_cache
 
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.errors import InputError
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph
-from shardplan.plans.options import Options
-from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import OperatorPlan, Plan
-from shardplan.plans.prices import Prices
-from shardplan.plans.recompute import Recompute
-from shardplan.plans.routes import Routes
-from shardplan.plans.schedules import can_run
-from shardplan.plans.setting import DATA, MODEL, STAGES, Assignment, Setting
-from shardplan.plans.tables import Tables
-from shardplan.plans.workload import Workload
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
-from shardplan.strategies.program import Program
-from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import (
+from shardplan.sharding.config import DATA, MODEL, STAGES, ParallelConfig, Sharding
+from shardplan.sharding.options import Options
+from shardplan.sharding.pipeline import Pipeline, can_run
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import (
     IDLE,
     Strategy,
     derive,
@@ -29,7 +28,7 @@ from shardplan.strategies.strategy import (
     routing_uses,
     single_axis,
 )
-from shardplan.strategies.structure import structure
+from shardplan.sharding.workload import Workload
 
 _parse = lru_cache(maxsize=4096)(Layout.parse)
 
@@ -42,22 +41,22 @@ class Reading:
         self.graph = graph or Graph.from_dict(plan.graph)
         shape, cluster = tuple(plan.mesh.shape), load_cluster(plan.cluster, allow_files=False)
         self.mesh = Mesh.of_stage(shape, cluster) if len(plan.stages) > 1 else Mesh(shape, cluster)
-        self.program = program = Program(self.graph)
+        self.analysis = analysis = AnalyzedGraph(self.graph)
         numbers, self._written = _operators(plan)
         self._decisions: list[Hashable] = []
-        for node in program.nodes:
+        for node in analysis.nodes:
             if node.op == "parameter" and node.name in plan.parameters:
                 self._decisions.append((plan.parameters[node.name].layout, plan.parameters[node.name].zero))
             elif node.name in numbers:
                 self._decisions.append(numbers[node.name])
             else:
                 raise InputError(f"The plan is damaged: it has no layouts for '{node.name}'.")
-        self.structure = found = structure(program)
+        self.structure = found = structure(analysis)
         if any(
-            self._decisions[found.sites[site]] != made
-            for site, made in zip(found.site_of, self._decisions, strict=True)
+            self._decisions[found.decisions[decision]] != made
+            for decision, made in zip(found.decision_of, self._decisions, strict=True)
         ):
-            self.structure = structure(program, fold=False)
+            self.structure = structure(analysis, fold=False)
         self.pipeline = pipeline_of(plan, len(self.structure.blocks)) if len(plan.stages) > 1 else None
         self._tables = Tables(self.mesh)
         self._planned: Routes | None = None
@@ -76,11 +75,13 @@ class Reading:
             given | {"precision": plan.workload.precision, "optimizer": plan.workload.optimizer}
         )
         options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
-        workload = Workload(self.program, self.structure, options, plan.workload.batch, plan.workload.seq, {})
+        workload = Workload(
+            self.analysis, self.structure, options, plan.workload.batch, plan.workload.seq, {}
+        )
         roles = tuple(DATA if axis in plan.mesh.data_axes else MODEL for axis in range(len(plan.mesh.shape)))
         roles = (STAGES, *roles[1:]) if self.pipeline else roles
         symbols = tuple(sizes.items())
-        setting = Setting(
+        config = ParallelConfig(
             workload,
             self.mesh,
             roles,
@@ -91,9 +92,9 @@ class Reading:
             symbols,
             pipeline=self.pipeline,
         )
-        prices = Prices(setting, self._tables)
+        prices = Prices(config, self._tables)
         return Routes(
-            prices, Assignment(setting, [self._choice(prices, index) for index in self.structure.sites])
+            prices, Sharding(config, [self._choice(prices, index) for index in self.structure.decisions])
         )
 
     def storage(self, name: str) -> Storage:
@@ -108,18 +109,18 @@ class Reading:
     def check(self) -> None:
         """At the plan's own sizes, every layout written in it must be one that a strategy gives."""
         routes = self.routes()
-        for index in self.structure.sites:
-            name = self.program.nodes[index].name
+        for index in self.structure.decisions:
+            name = self.analysis.nodes[index].name
             if index not in routes.of:
                 continue
             written = self._parsed(index, self._written[name])
-            if _layouts(routes.assignment.strategy(index)) != written:
+            if _layouts(routes.sharding.strategy(index)) != written:
                 raise InputError(
                     f"The plan is damaged: the layouts of '{name}' do not follow from its operator's rule."
                 )
 
     def _choice(self, prices: Prices, index: int) -> Strategy | Storage:
-        node = self.program.nodes[index]
+        node = self.analysis.nodes[index]
         if node.op == "parameter":
             return self.storage(node.name)
         written = self._written[node.name]
@@ -136,7 +137,7 @@ class Reading:
         return replace(strategy, regather=written.regather)
 
     def _parsed(self, index: int, written: OperatorPlan) -> list[Layout | None]:
-        nodes, sources = self.program.nodes, self.program.operands[index]
+        nodes, sources = self.analysis.nodes, self.analysis.operands[index]
         texts = [*written.inputs, *written.input_gradients, written.output, written.output_gradient]
         tensors = [*sources, *sources, index, index]
         if len(texts) != len(tensors):
@@ -153,7 +154,7 @@ def possible_uses(prices: Prices, index: int) -> list[str]:
     """All that an axis can do in this node, whatever its role."""
     factoring = prices.factoring(index)
     factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
-    pending = pending_uses(prices.program.rows[index], prices.call(index))
+    pending = pending_uses(prices.analysis.rows[index], prices.call(index))
     return [*idle_uses(True), *factors, *pending, *routing_uses(factoring, factors)]
 
 

@@ -1,12 +1,12 @@
 """Writes a pipeline's stages into a plan's document."""
 
 from shardplan.plans import plan as parts
-from shardplan.plans.chunking import holding_stages
-from shardplan.plans.pipeline import Pipeline
 from shardplan.plans.plan import Plan
-from shardplan.plans.schedules import held_at_first_backward, schedule_name
-from shardplan.plans.simulator import Simulation
-from shardplan.plans.timeline import Timing
+from shardplan.pricing.chunking import holding_stages
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.simulator.simulation import Simulation
+from shardplan.simulator.time import Timing
+from shardplan.step.schedules import held_at_first_backward, schedule_name
 
 
 def time_report(timing: Timing) -> parts.TimeReport:
@@ -15,24 +15,22 @@ def time_report(timing: Timing) -> parts.TimeReport:
 
 def with_stages(plan: Plan, simulation: Simulation) -> Plan:
     """From a plan that lists all nodes in one stage."""
-    setting, (whole,) = simulation.setting, plan.stages
-    pipeline, program = setting.pipeline, setting.workload.program
+    config, (whole,) = simulation.config, plan.stages
+    pipeline, analysis = config.pipeline, config.workload.analysis
     assert pipeline is not None
-    holders = holding_stages(setting)
+    holders = holding_stages(config)
     operators: list[dict[str, int]] = [{} for _ in range(pipeline.stages)]
     for name, strategy in whole.operators.items():
         for stage in holders[name]:
             operators[stage][name] = strategy
     counts = [0] * pipeline.stages
-    for index in program.parameters:
-        for stage in holders[program.nodes[index].name]:
-            counts[stage] += setting.workload.elements(index)
+    for index in analysis.parameters:
+        for stage in holders[analysis.nodes[index].name]:
+            counts[stage] += config.workload.elements(index)
     reports = [
         parts.StageReport(
             parameter_count=counts[stage],
-            in_flight=sum(
-                held_at_first_backward(pipeline.stages, pipeline.interleave, setting.passes, stage)
-            ),
+            in_flight=sum(held_at_first_backward(pipeline.stages, pipeline.interleave, config.passes, stage)),
             peak_bytes=simulation.peaks[stage].nbytes,
             time=time_report(simulation.timings[stage]),
         )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.cluster import Mesh
-from shardplan.cluster.algorithms import hop_seconds
+from shardplan.costs.algorithms import hop_seconds
 from shardplan.resharding.holdings import dimension_ranges, group_places
 from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.shortest import TIE, Floats

@@ -5,8 +5,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from shardplan.cluster import MAX_AXES, Mesh
-from shardplan.cluster.collectives import tariffs
 from shardplan.cluster.hardware import COLLECTIVES
+from shardplan.costs.collective_time import tariffs
 from shardplan.resharding.exchange import spread_axes
 from shardplan.resharding.shortest import Floats
 from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from shardplan.cluster import Cluster, Mesh, format_shape, load_cluster, parse_bytes, parse_shape
+from shardplan.cluster import Cluster, Mesh, load_cluster
 from shardplan.errors import InputError, NoFitError, suggestion
+from shardplan.inputs.shapes import format_shape, parse_shape
+from shardplan.inputs.units import parse_bytes
 from shardplan.resharding.geometry import fullest_shape
 from shardplan.resharding.layout import Layout, normal_pending
 from shardplan.resharding.path import Path

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardplan.cluster import Mesh, format_bytes
+from shardplan.cluster import Mesh
 from shardplan.errors import NoFitError
+from shardplan.inputs.units import format_bytes
 from shardplan.resharding.exchange import Exchange, price_exchanges
 from shardplan.resharding.holdings import received_elements
 from shardplan.resharding.layout import Layout, Pending

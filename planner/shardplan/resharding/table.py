@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardplan.cluster import Mesh, format_shape
+from shardplan.cluster import Mesh
 from shardplan.errors import InputError
+from shardplan.inputs.shapes import format_shape
 from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
 from shardplan.resharding.shortest import Floats, after_first_cost, all_distances, distances, last_edges

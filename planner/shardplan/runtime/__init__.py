@@ -1,10 +1,10 @@
-"""Runs paths and plans with real collectives. Importing this room loads torch."""
+"""Runs paths and plans with real collectives. Importing this package loads torch."""
 
-from shardplan.runtime.collectives import Move, Transfer, bucket_key, run_steps, start_step
-from shardplan.runtime.groups import Collective, Groups
+from shardplan.runtime.comm.collectives import Move, Transfer, bucket_key, run_steps, start_step
+from shardplan.runtime.comm.groups import Collective, Groups
+from shardplan.runtime.comm.redistribution import gather_whole, redistribute, shard_of
+from shardplan.runtime.comm.sharded import Sharded
 from shardplan.runtime.local_ranks import RankError, run_on_ranks
-from shardplan.runtime.redistribution import gather_whole, redistribute, shard_of
-from shardplan.runtime.sharded import Sharded
 
 __all__ = [
     "Collective",

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardplan.cluster import format_bytes
 from shardplan.errors import InputError
+from shardplan.inputs.units import format_bytes
 from shardplan.resharding import Layout, Path
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.comm.redistribution import redistribute
 from shardplan.runtime.gpus import usable_gpus
-from shardplan.runtime.groups import Groups
 from shardplan.runtime.local_ranks import run_on_ranks
-from shardplan.runtime.redistribution import redistribute
 
 MAX_CHECK_RANKS = 64
 _RANK_BYTES = 64 * 2**20  # a forked rank's own memory, before any tensor

@@ -6,37 +6,38 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from shardplan.cluster import Cluster, Level, format_bytes
+from shardplan.cluster import Cluster, Level
 from shardplan.cluster.hardware import MAX_DEVICES
 from shardplan.errors import InputError
-from shardplan.plans.simulator import Simulation
-from shardplan.plans.workload import Workload
-from shardplan.search import recipes
-from shardplan.search.meshes import given_mesh
+from shardplan.inputs.units import format_bytes
+from shardplan.search.candidates import recipes
+from shardplan.search.candidates.meshes import given_mesh
+from shardplan.search.candidates.pipelines import stage_counts
 from shardplan.search.outcomes import Brief
-from shardplan.search.pipelines import stage_counts
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
+from shardplan.sharding.workload import Workload
+from shardplan.simulator.simulation import Simulation
 
 MAX_DOUBLINGS = 3
 ANY_GAP = 0.5
 
 
 def no_fit_message(leanest: Simulation) -> str:
-    setting = leanest.setting
-    workload, cluster = setting.workload, setting.cluster
+    config = leanest.config
+    workload, cluster = config.workload, config.cluster
     reserve = cluster.device.reserve_bytes
     parts = sorted(leanest.peak.breakdown.items(), key=lambda part: -part[1])
     lines = [
-        f"No plan fits {workload.graph.name} on {cluster.name} ({format_bytes(setting.limit_bytes)} each"
+        f"No plan fits {workload.graph.name} on {cluster.name} ({format_bytes(config.limit_bytes)} each"
         + (f", of which {format_bytes(reserve)} is reserved for the runtime)." if reserve else ")."),
         f"The leanest plan found takes {format_bytes(leanest.peak.nbytes)} a device: "
         + ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes)
         + ".",
     ]
-    if setting.tensor_limit_bytes <= 0:
+    if config.tensor_limit_bytes <= 0:
         lines.append("The reserve alone is more than the limit.")
-    elif workload.state_bytes / cluster.devices > setting.tensor_limit_bytes:
+    elif workload.state_bytes / cluster.devices > config.tensor_limit_bytes:
         even = format_bytes(workload.state_bytes / cluster.devices)
         lines.append(
             f"Weights, gradients and optimizer state alone take {even} a device, even when split evenly."
@@ -48,21 +49,21 @@ def no_fit_message(leanest: Simulation) -> str:
     else:
         lines.append(
             "Raise the memory limit."
-            if setting.tensor_limit_bytes <= 0
+            if config.tensor_limit_bytes <= 0
             else "More devices alone are not enough: try a shorter sequence, a smaller batch or larger devices."
         )
     return "\n".join(lines)
 
 
 def _blame(leanest: Simulation) -> str:
-    routes, workload = leanest.routes, leanest.setting.workload
+    routes, workload = leanest.routes, leanest.config.workload
     excess: Counter[tuple[str, str]] = Counter()
     for name, pin in workload.pins.items():
-        index = routes.program.index[name]
-        share = routes.prices.elements(index, routes.assignment.storage(index).layout) / max(
+        index = routes.analysis.index[name]
+        share = routes.prices.elements(index, routes.sharding.storage(index).layout) / max(
             workload.elements(index), 1
         )
-        excess[pin] += int(workload.state_bytes_of(index) * (share - 1 / leanest.setting.mesh.devices))
+        excess[pin] += int(workload.state_bytes_of(index) * (share - 1 / leanest.config.mesh.devices))
     (glob, layout), nbytes = excess.most_common(1)[0]
     return (
         f"The pin '{glob}={layout}' is to blame: it keeps {format_bytes(nbytes)} more on a device than an even "
@@ -71,7 +72,7 @@ def _blame(leanest: Simulation) -> str:
 
 
 def _ways_out(leanest: Simulation) -> Iterator[str]:
-    workload, cluster = leanest.setting.workload, leanest.setting.cluster
+    workload, cluster = leanest.config.workload, leanest.config.cluster
     options = workload.options
     needed = leanest.peak.nbytes + cluster.device.reserve_bytes
     if options.memory_limit is not None and needed <= cluster.device.memory_bytes:
@@ -100,8 +101,8 @@ def _ways_out(leanest: Simulation) -> Iterator[str]:
         pins={},
         options=options.model_copy(update=dict.fromkeys(("recipe", "mesh", "stages", "interleave"))),
     )
-    if leanest.setting.tensor_limit_bytes > 0:
-        enough = workload.state_bytes / leanest.setting.tensor_limit_bytes / cluster.devices
+    if leanest.config.tensor_limit_bytes > 0:
+        enough = workload.state_bytes / leanest.config.tensor_limit_bytes / cluster.devices
         first = max(1, math.ceil(math.log2(enough)))
         for growth in (2**power for power in range(first, first + MAX_DOUBLINGS)):
             if cluster.devices * growth <= MAX_DEVICES and _fits(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardplan.plans.findings import Baseline
-from shardplan.search.candidates import Family
+from shardplan.search.candidates.families import Family
 from shardplan.search.outcomes import Brief
 from shardplan.search.searcher import GAP, Found, Searcher
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import Strategy
 from shardplan.solver.problem import Floats
-from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import Strategy
 
 
 @dataclass(frozen=True, slots=True)

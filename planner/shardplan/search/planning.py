@@ -5,23 +5,26 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from shardplan.cluster import Cluster, Mesh, format_seconds
+from shardplan.cluster import Cluster, Mesh
 from shardplan.errors import InputError, NoFitError
 from shardplan.graph.garbage import seldom_collected
+from shardplan.inputs.units import format_seconds
 from shardplan.launchers import export_warnings, launcher_named
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
-from shardplan.plans.headroom import usual_headroom
 from shardplan.plans.plan import Plan
-from shardplan.plans.workload import Workload
 from shardplan.plans.writing import write_plan
-from shardplan.search import candidates, narrowing, pipelines, recipes, rivals
+from shardplan.search import baselines as rivals
 from shardplan.search.advice import no_fit_message
-from shardplan.search.candidates import Family
+from shardplan.search.candidates import families as candidates
+from shardplan.search.candidates import narrowing, pipelines, recipes
+from shardplan.search.candidates.families import Family
+from shardplan.search.candidates.meshes import given_mesh
 from shardplan.search.leaner import leanest_near
-from shardplan.search.meshes import given_mesh
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import Found, Searcher
 from shardplan.search.simplifying import simplified
+from shardplan.sharding.headroom import usual_headroom
+from shardplan.sharding.workload import Workload
 
 NOTABLY_FASTER = 0.02
 HOST_BOUND = 0.1
@@ -45,10 +48,12 @@ def find_plan(
     started, options = time.monotonic(), workload.options
     searcher, mesh = _searcher(workload, cluster, options.time_limit, progress), given_mesh(workload, cluster)
     families = _asked_for(workload, cluster, mesh, scope)
-    for index in workload.program.parameters if workload.pins else ():  # a bad pin is refused before any work
+    for index in (
+        workload.analysis.parameters if workload.pins else ()
+    ):  # a bad pin is refused before any work
         layout = workload.pinned(index, min(len(family.roles) for family in families))
         if layout and families[0].pipeline and 0 in layout.sharded:
-            glob, text = workload.pins[workload.program.nodes[index].name]
+            glob, text = workload.pins[workload.analysis.nodes[index].name]
             raise InputError(
                 f"The pin '{glob}={text}' splits over axis 0, which is the pipeline's. Name a later axis."
             )
@@ -82,7 +87,7 @@ def find_plan(
     return plan.model_copy(
         update={
             **shown,
-            "warnings": [*plan.warnings, *export_warnings(best.setting), *_caveats(searcher, best)],
+            "warnings": [*plan.warnings, *export_warnings(best.config), *_caveats(searcher, best)],
         }
     )
 
@@ -151,9 +156,9 @@ def _safest(
     best = _fastest(searcher, families, mesh, baselines)
     if best is None and searcher.headroom:
         leanest = searcher.smallest(families)
-        spare = leanest.setting.tensor_limit_bytes - leanest.peak_bytes
+        spare = leanest.config.tensor_limit_bytes - leanest.peak_bytes
         if spare < searcher.headroom:
-            searcher.go_closer(max(spare - int(ABOVE_THE_LEANEST * leanest.setting.limit_bytes), 0))
+            searcher.go_closer(max(spare - int(ABOVE_THE_LEANEST * leanest.config.limit_bytes), 0))
             baselines.clear()
             best = _fastest(searcher, families, mesh, baselines)
     return best

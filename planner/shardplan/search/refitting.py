@@ -5,37 +5,37 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from shardplan.errors import InputError
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
+from shardplan.graph.analysis.structure import Structure, structure
 from shardplan.graph.graph import Graph
-from shardplan.graph.opaque import OPAQUE, OPAQUE_RESULT
-from shardplan.plans.chunking import all_chunks
-from shardplan.plans.pipeline import Pipeline
+from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.plans.plan import Plan
-from shardplan.plans.prices import Prices
 from shardplan.plans.reading import Reading, possible_uses
-from shardplan.plans.recompute import Recompute
-from shardplan.plans.setting import Setting
-from shardplan.plans.simulator import simulate
-from shardplan.plans.tables import Tables
 from shardplan.plans.writing import write_plan
-from shardplan.search.amounts import Amounts
-from shardplan.search.formulation import formulate
-from shardplan.search.space import Options, node_strategies
+from shardplan.pricing.chunking import all_chunks
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.prices import Prices
+from shardplan.search.objective.amounts import Amounts
+from shardplan.search.objective.formulation import formulate
+from shardplan.search.objective.space import Options, node_strategies
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import Strategy, derive
+from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
-from shardplan.strategies.fanout import FAN_OUT, RESULT
-from shardplan.strategies.program import Program
-from shardplan.strategies.storage import Storage
-from shardplan.strategies.strategy import Strategy, derive
-from shardplan.strategies.structure import Structure, structure
 
 SOLVER_SECONDS = 30
 GAP = 0.005
 
 
-def places(program: Program) -> list[Hashable]:
+def places(analysis: AnalyzedGraph) -> list[Hashable]:
     """Each node by its module, operator and shape, and how many like it came before: alike in similar graphs."""
     seen: Counter[Hashable] = Counter()
     found: list[Hashable] = []
-    for node, sources in zip(program.nodes, program.sources, strict=True):
+    for node, sources in zip(analysis.nodes, analysis.sources, strict=True):
         if node.op in (FAN_OUT, RESULT):
             found.append((node.op, found[sources[0]]))
             continue
@@ -48,26 +48,26 @@ def places(program: Program) -> list[Hashable]:
 def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Plan:
     """The plan for `graph` on the same mesh and stages, with the parameters stored as they are."""
     sizes = {name: reading.graph.symbols.get(name, size) for name, size in graph.symbols.items()}
-    program = Program(graph if graph.broken_guard(sizes) else replace(graph, symbols=sizes))
+    analysis = AnalyzedGraph(graph if graph.broken_guard(sizes) else replace(graph, symbols=sizes))
     routes = reading.routes()
     planned = {
-        place: routes.assignment.strategy(index)
-        for index, place in enumerate(places(reading.program))
-        if reading.program.nodes[index].op not in ("parameter", OPAQUE, OPAQUE_RESULT)
+        place: routes.sharding.strategy(index)
+        for index, place in enumerate(places(reading.analysis))
+        if reading.analysis.nodes[index].op not in ("parameter", OPAQUE, OPAQUE_RESULT)
     }
-    carried = [planned.get(place) for place in places(program)]
-    folded = structure(program, storages)
-    by_site = _by_site(folded, carried)
-    if any(len(found) > 1 for found in by_site.values()):
-        folded = structure(program, storages, fold=False)
-        by_site = _by_site(folded, carried)
-    setting = _setting(reading, program, folded)
-    prices = Prices(setting, Tables(setting.mesh))
+    carried = [planned.get(place) for place in places(analysis)]
+    folded = structure(analysis, storages)
+    by_decision = _by_decision(folded, carried)
+    if any(len(found) > 1 for found in by_decision.values()):
+        folded = structure(analysis, storages, fold=False)
+        by_decision = _by_decision(folded, carried)
+    config = _config(reading, analysis, folded)
+    prices = Prices(config, Tables(config.mesh))
     options: list[Options] = [
-        [storages[program.nodes[index].name]]
-        if program.is_parameter(index)
-        else _carried(prices, index, by_site[site]) or node_strategies(prices, index)
-        for site, index in enumerate(folded.sites)
+        [storages[analysis.nodes[index].name]]
+        if analysis.is_parameter(index)
+        else _carried(prices, index, by_decision[decision]) or node_strategies(prices, index)
+        for decision, index in enumerate(folded.decisions)
     ]
     formulation = formulate(prices, Amounts(prices, options))
     choice = solve(formulation.problem, time_limit=SOLVER_SECONDS, gap=GAP).choice
@@ -76,17 +76,17 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
         choice = solve(unlimited, time_limit=SOLVER_SECONDS, gap=GAP).choice
     assert choice is not None
     return write_plan(
-        simulate(prices, formulation.assignment(choice)), reading.plan.id, [], reading.plan.solver
+        simulate(prices, formulation.sharding(choice)), reading.plan.id, [], reading.plan.solver
     )
 
 
-def _by_site(
+def _by_decision(
     folded: Structure, carried: list[Strategy | None]
 ) -> dict[int, set[tuple[tuple[str, ...], bool]]]:
     found = defaultdict(set)
-    for site, strategy in zip(folded.site_of, carried, strict=True):
+    for decision, strategy in zip(folded.decision_of, carried, strict=True):
         if strategy:
-            found[site].add((strategy.uses, strategy.regather))
+            found[decision].add((strategy.uses, strategy.regather))
     return found
 
 
@@ -94,21 +94,21 @@ def _carried(prices: Prices, index: int, found: set[tuple[tuple[str, ...], bool]
     """The planned strategy, if it is one that this node can take."""
     for uses, regather in found:
         if set(uses) <= set(possible_uses(prices, index)):
-            strategy = derive(prices.factoring(index), uses, prices.setting.mesh.shape)
+            strategy = derive(prices.factoring(index), uses, prices.config.mesh.shape)
             return [replace(strategy, regather=regather)] if strategy else []
     return []
 
 
-def _setting(reading: Reading, program: Program, folded: Structure) -> Setting:
-    planned = reading.routes().setting
-    workload = replace(planned.workload, program=program, structure=folded)
+def _config(reading: Reading, analysis: AnalyzedGraph, folded: Structure) -> ParallelConfig:
+    planned = reading.routes().config
+    workload = replace(planned.workload, analysis=analysis, structure=folded)
     blocks = len(planned.workload.structure.blocks)
     return replace(
         planned,
         workload=workload,
-        symbols=tuple(program.graph.symbols.items()),
+        symbols=tuple(analysis.graph.symbols.items()),
         recompute=_resized(planned.recompute, blocks, len(folded.blocks)),
-        pipeline=planned.pipeline and _pipeline(planned, program, folded, workload.seams.obstacle),
+        pipeline=planned.pipeline and _pipeline(planned, analysis, folded, workload.seams.obstacle),
     )
 
 
@@ -116,7 +116,9 @@ def _resized(recompute: Recompute, before: int, now: int) -> Recompute:
     return replace(recompute, blocks=now if recompute.blocks == before > 0 else min(recompute.blocks, now))
 
 
-def _pipeline(planned: Setting, program: Program, folded: Structure, obstacle: str | None) -> Pipeline:
+def _pipeline(
+    planned: ParallelConfig, analysis: AnalyzedGraph, folded: Structure, obstacle: str | None
+) -> Pipeline:
     """Cut so that each block is with its weights."""
     assert planned.pipeline is not None
     first_chunk: dict[str, int] = {}
@@ -125,7 +127,7 @@ def _pipeline(planned: Setting, program: Program, folded: Structure, obstacle: s
             first_chunk.setdefault(chunk.nodes[index].name, number)
     chunk_of = [0]
     for block in folded.blocks:
-        weights = (program.nodes[program.roots[s]].name for index in block for s in program.sources[index])
+        weights = (analysis.nodes[analysis.roots[s]].name for index in block for s in analysis.sources[index])
         chunk_of.append(max([chunk_of[-1], *(first_chunk.get(name, 0) for name in weights)]))
     cuts = tuple(
         sum(own < number for own in chunk_of[1:]) for number in range(1, planned.pipeline.chunk_count)

@@ -9,20 +9,20 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from shardplan.plans.prices import Prices
-from shardplan.plans.routes import Routes
-from shardplan.plans.setting import Assignment, Setting
-from shardplan.plans.simulator import Simulation, simulate
-from shardplan.plans.tables import Tables
-from shardplan.plans.words import summary
-from shardplan.search.bounds import first_bound, floors_of, rounded
-from shardplan.search.candidates import Family
-from shardplan.search.crew import Crew
-from shardplan.search.exploring import explore
-from shardplan.search.formulation import formulate
+from shardplan.plans.summary import summary
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import Routes
+from shardplan.search.bounds.family_bounds import first_bound, floors_of, rounded
+from shardplan.search.bucket_small_parameters import simulated
+from shardplan.search.candidates.families import Family
+from shardplan.search.objective.formulation import formulate
 from shardplan.search.outcomes import Brief, Finding, Outcome
+from shardplan.search.process_pool import Crew
 from shardplan.search.progress import Progress, Update
-from shardplan.search.tidying import simulated
+from shardplan.search.search_family import explore
+from shardplan.sharding.config import ParallelConfig, Sharding
+from shardplan.simulator.simulation import Simulation, simulate
 from shardplan.solver import close_gap, relax
 
 GAP = 0.002
@@ -57,18 +57,16 @@ class Found:
         return self.finding.peak_bytes
 
     @cached_property
-    def setting(self) -> Setting:
-        return self.family.setting(self.finding.row, self.finding.column)
+    def config(self) -> ParallelConfig:
+        return self.family.config(self.finding.row, self.finding.column)
 
     @cached_property
     def simulation(self) -> Simulation:
-        return simulate(self.searcher.prices(self.setting), Assignment(self.setting, self.finding.choices))
+        return simulate(self.searcher.prices(self.config), Sharding(self.config, self.finding.choices))
 
     @cached_property
     def summary(self) -> str:
-        return summary(
-            Routes(self.searcher.prices(self.setting), Assignment(self.setting, self.finding.choices))
-        )
+        return summary(Routes(self.searcher.prices(self.config), Sharding(self.config, self.finding.choices)))
 
 
 class Searcher:
@@ -91,7 +89,7 @@ class Searcher:
 
     def budget(self, family: Family) -> int:
         """The bytes that a plan's tensors may take."""
-        return family.setting(0, 0).tensor_limit_bytes - self.headroom
+        return family.config(0, 0).tensor_limit_bytes - self.headroom
 
     def counted(self) -> list[Found]:
         """Of the plans found, those that may be the answer."""
@@ -107,8 +105,8 @@ class Searcher:
         seconds, words = (best.step_seconds, best.summary) if best else (None, None)
         self.progress(Update(stage, seconds, words, bound))
 
-    def prices(self, setting: Setting) -> Prices:
-        return Prices(setting, self._tables(setting.mesh))
+    def prices(self, config: ParallelConfig) -> Prices:
+        return Prices(config, self._tables(config.mesh))
 
     def expect(self, families: Sequence[Family], *, hasty: bool = False) -> None:
         """Gives the candidates their first bounds, so that the account holds wherever the search is cut short."""
@@ -205,7 +203,7 @@ class Searcher:
         return min((self._leanest[corner] for corner in tried), key=lambda found: found.peak_bytes)
 
     def _least_memory(self, family: Family, row: int, column: int) -> Found:
-        formulation = formulate(self.prices(family.setting(row, column)))
+        formulation = formulate(self.prices(family.config(row, column)))
         problem = formulation.problem
         lean = relax(replace(problem, clocks=[tuple(problem.limits)], limits={})).best
         assert lean.choice is not None
@@ -213,7 +211,7 @@ class Searcher:
         problem = replace(problem, limits=dict.fromkeys(problem.limits, lean.cost * 1.01))
         choice = close_gap(relax(problem), gap=10 * GAP, thorough=False).choice or lean.choice
         run = simulated(formulation, choice, 0)
-        choices, cost = run.routes.assignment.choices, problem.cost(choice)
+        choices, cost = run.routes.sharding.choices, problem.cost(choice)
         return Found(family, Finding(row, column, choices, run.step_seconds, run.peak.nbytes, cost), self)
 
     def _account(self, family: Family, outcome: Outcome, best: Found | None) -> None:

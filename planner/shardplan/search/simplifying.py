@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.plans.recipe import EXPERT_ROLES, ROLES, Recipe, degrees_of
-from shardplan.plans.setting import DATA, DATA_ROLES, MODEL, STAGES
-from shardplan.plans.words import nearest_recipe
-from shardplan.search.bounds import rounded
-from shardplan.search.candidates import Family
+from shardplan.plans.summary import nearest_recipe
+from shardplan.search.bounds.family_bounds import rounded
+from shardplan.search.candidates.families import Family
+from shardplan.search.candidates.recipes import expert_degrees, variants
 from shardplan.search.outcomes import Brief
-from shardplan.search.recipes import expert_degrees, variants
 from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin
+from shardplan.sharding.config import DATA, DATA_ROLES, MODEL, STAGES
+from shardplan.sharding.recipe import EXPERT_ROLES, ROLES, Recipe, degrees_of
 
 LOOSE = 0.03
 """A step this far above its bound gives reason to try more recipes than those near the best free plan."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardplan.solver.oracle import Priced
+from shardplan.solver.dual.oracle import Priced
 from shardplan.solver.problem import Floats, Problem, Solution
 from shardplan.solver.solving import close_gap, relax
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import simdjson
 
-from shardplan.documents import parse_json, text_of
 from shardplan.errors import InputError
+from shardplan.inputs.documents import parse_json, text_of
 from shardplan.solver.problem import Edge, Ints, Problem, Solution, Timeline
 from shardplan.solver.ragged import starts_of
 

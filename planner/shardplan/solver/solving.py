@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardplan.solver.ascent import Ascent
-from shardplan.solver.branching import Tree
-from shardplan.solver.master import admissible
-from shardplan.solver.neighbourhoods import Neighbourhoods
+from shardplan.solver.dual.ascent import Ascent
+from shardplan.solver.dual.master import admissible
+from shardplan.solver.dual.oracle import Oracle, Point, Priced, shifted
 from shardplan.solver.network import Network
-from shardplan.solver.oracle import Oracle, Point, Priced, shifted
 from shardplan.solver.presolve import presolve
+from shardplan.solver.primal.branching import Tree
+from shardplan.solver.primal.neighbourhoods import Neighbourhoods
 from shardplan.solver.problem import Floats, Problem, Solution
 from shardplan.solver.standing import Standing
 
@@ -125,7 +125,7 @@ def _search(standing: Standing, point: Point, thorough: bool) -> None:
         if standing.over or standing.work >= budget or (tree and tree.finished):
             return
         if thorough and standing.work >= WORK_BEFORE_ILP and not ilp_tried:
-            from shardplan.solver.ilp import solve_ilp  # most problems never need it
+            from shardplan.solver.primal.ilp import solve_ilp  # most problems never need it
 
             bounds = top.bound + top.entry_regrets
             if (kept := bounds < standing.wanted).sum() <= MAX_VARIABLES:

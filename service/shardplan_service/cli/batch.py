@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardplan.documents import write_text
 from shardplan.errors import InputError, ShardplanError
+from shardplan.inputs.documents import write_text
 from shardplan.search.progress import Progress, Update
 from shardplan_service.cli.interrupts import INTERRUPTED
 from shardplan_service.cli.plan import AsJson, Deadline, Server
@@ -21,7 +21,7 @@ from shardplan_service.cli.terminal import check_output, progress
 
 if TYPE_CHECKING:
     from shardplan_service.forms import BatchRequest
-    from shardplan_workers.batches import Batch
+    from shardplan_workers.kinds.batch_jobs import Batch
     from shardplan_workers.settings import Settings
 
 _LINE_SECONDS = 10
@@ -108,10 +108,10 @@ def _on_server(body: dict[str, Any], server: str, deadline: float, say: Progress
 
 def _here(form: "BatchRequest", jobs: int, say: Progress) -> "Batch":
     from shardplan_service.forms import Checker
-    from shardplan_workers.batches import cancel_batch, follow_batch, read_batch, submit_batch
-    from shardplan_workers.jobs import ANONYMOUS
+    from shardplan_workers.kinds.batch_jobs import cancel_batch, follow_batch, read_batch, submit_batch
     from shardplan_workers.settings import Settings
-    from shardplan_workers.store import Store
+    from shardplan_workers.store.job_model import ANONYMOUS
+    from shardplan_workers.store.job_store import Store
     from shardplan_workers.worker import Worker
 
     settings = Settings.read()

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from shardplan import calibration
-from shardplan.cluster import MAX_DEVICES, load_cluster, parse_seconds
+from shardplan.cluster import MAX_DEVICES, load_cluster
 from shardplan.cluster.presets import find_preset
-from shardplan.documents import read_text, write_text
 from shardplan.errors import InputError
+from shardplan.inputs.documents import read_text, write_text
+from shardplan.inputs.units import parse_seconds
 from shardplan.plans.plan import Plan
 from shardplan_service.cli.terminal import check_output, printable
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from shardplan.cluster import format_bytes, format_seconds
 from shardplan.graph.format import dump_document
-from shardplan.plans.comparing import Row, compare
+from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.plan import Plan
-from shardplan.search import explaining
+from shardplan.reports import explain as explaining
+from shardplan.reports.diff import Row, compare
 from shardplan_service.cli.plan import AsJson
 from shardplan_service.cli.terminal import console, print_table, printable, progress
 

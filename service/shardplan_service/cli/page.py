@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardplan.documents import write_text
+from shardplan.inputs.documents import write_text
 from shardplan.plans.plan import Plan
 from shardplan_service.cli.terminal import check_output, printable, progress
 

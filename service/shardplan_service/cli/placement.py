@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
-from shardplan.cluster import format_bytes, format_seconds
+from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.placement import block_count, expert_split, recomputed
 from shardplan.plans.plan import Plan, Stage
 from shardplan_service.cli.terminal import short_count

@@ -7,11 +7,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardplan.cluster import format_bytes, format_seconds, format_shape, load_cluster
+from shardplan.cluster import load_cluster
+from shardplan.inputs.shapes import format_shape
+from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan
-from shardplan.plans.recipe import Recipe
 from shardplan.search.leaner import is_passed_over
+from shardplan.sharding.recipe import Recipe
 from shardplan_service.cli.placement import STAGE_COLUMNS, expert_lines, schedule_lines, stage_rows
 from shardplan_service.cli.terminal import print_table, printable, short_count
 

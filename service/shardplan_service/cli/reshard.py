@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from shardplan import resharding
-from shardplan.cluster import format_bytes, format_seconds, format_shape
 from shardplan.errors import InputError
+from shardplan.inputs.shapes import format_shape
+from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.resharding import MAX_DRAWN_DEVICES, Layout, Memory, Path, Step
 
 

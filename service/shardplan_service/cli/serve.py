@@ -14,7 +14,7 @@ import typer
 from shardplan.errors import InputError
 
 if TYPE_CHECKING:
-    from shardplan_workers.store import Store
+    from shardplan_workers.store.job_store import Store
 
 PRELOAD = ("shardplan_service.cli.main",)
 """Each job's process imports the program's main module again, unless it was forked with it."""
@@ -70,7 +70,7 @@ def worker(
     """Make and validate the plans that servers on the same store ask for."""
     from shardplan_service.cli.terminal import check_output
     from shardplan_workers.settings import Settings
-    from shardplan_workers.store import Store
+    from shardplan_workers.store.job_store import Store
     from shardplan_workers.worker import Worker
 
     if jobs == 0 and not validations:
@@ -117,7 +117,7 @@ def _bound(host: str, port: int) -> socket.socket:
 def _start(store: "Store") -> None:
     """Redis may come up after us, but a file that cannot be used will stay so."""
     from shardplan_workers.logs import start_logging
-    from shardplan_workers.records import StoreUnavailableError
+    from shardplan_workers.store.records import StoreUnavailableError
 
     start_logging(store.settings.log_level)
     try:
@@ -129,7 +129,7 @@ def _start(store: "Store") -> None:
 
 def _caution(store: "Store") -> None:
     from shardplan_workers.logs import log
-    from shardplan_workers.records import StoreUnavailableError
+    from shardplan_workers.store.records import StoreUnavailableError
 
     try:
         cautions = store.records.cautions()

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from shardplan import sizing
-from shardplan.cluster import format_bytes, format_seconds
 from shardplan.graph.format import dump_document
-from shardplan.plans.options import Options
-from shardplan.plans.recipe import Recipe
+from shardplan.inputs.units import format_bytes, format_seconds
+from shardplan.sharding.options import Options
+from shardplan.sharding.recipe import Recipe
 from shardplan_service.cli.plan import AsJson, Model, plan
 from shardplan_service.cli.terminal import console, print_table, printable, progress
 

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from shardplan import solver
-from shardplan.documents import write_text
 from shardplan.errors import InputError, NoFitError
+from shardplan.inputs.documents import write_text
 from shardplan.search.progress import Update
 from shardplan.solver.iopddl import Instance, read_instance
 from shardplan_service.cli.interrupts import INTERRUPTED, unused_name

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardplan.cluster import format_seconds
 from shardplan.errors import InputError
+from shardplan.inputs.units import format_seconds
 from shardplan.search.progress import Progress, Update
 
 PIPED_WIDTH = 110

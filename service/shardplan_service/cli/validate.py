@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from shardplan.cluster import format_bytes, format_seconds
 from shardplan.errors import InputError
+from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.plan import Plan
 from shardplan_service.cli.terminal import printable
 
@@ -44,7 +44,7 @@ def validate(
         raise InputError(
             "--dry-run starts no ranks and compares no values, so it takes neither --ranks nor --model."
         )
-    import shardplan.runtime.validation as validation  # loads torch
+    import shardplan.validation as validation  # loads torch
 
     if "TORCHELASTIC_RUN_ID" in os.environ and not dry_run:
         report = validation.measure(plan, steps=steps, imports=imports or ())

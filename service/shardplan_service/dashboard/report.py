@@ -7,10 +7,10 @@ from typing import Any
 
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.search.explaining import explain
+from shardplan.reports.explain import explain
 from shardplan.search.progress import Progress, Update, silent
 from shardplan_service.dashboard.pages import offline_page
-from shardplan_workers import findings
+from shardplan_workers.kinds import query_answers as findings
 
 _UNSHOWN: dict[str, Any] = {"graph": True, "stages": {"__all__": {"strategies", "operators"}}}
 

@@ -7,8 +7,8 @@ from starlette.concurrency import run_in_threadpool
 
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import Call, found
-from shardplan_workers.inquiries import Inquiry, inquiry_id, submit_inquiry
-from shardplan_workers.jobs import Job
+from shardplan_workers.kinds.query_jobs import Inquiry, inquiry_id, submit_inquiry
+from shardplan_workers.store.job_model import Job
 
 REPLIES: dict[int | str, dict[str, Any]] = {
     202: {"model": Job, "description": "No worker has answered yet; send the request again"},

@@ -10,10 +10,10 @@ from shardplan_service.forms import BatchRequest, Checker
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import JSON, NOT_MODIFIED, After, Call, Limit, found
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers import batches
-from shardplan_workers.batches import Batch, BatchHead
-from shardplan_workers.listings import Page
-from shardplan_workers.records import StoreUnavailableError
+from shardplan_workers.kinds import batch_jobs as batches
+from shardplan_workers.kinds.batch_jobs import Batch, BatchHead
+from shardplan_workers.store.listings import Page
+from shardplan_workers.store.records import StoreUnavailableError
 
 router = APIRouter(tags=["batches"], route_class=ParsingRoute)
 

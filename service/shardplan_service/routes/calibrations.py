@@ -7,8 +7,8 @@ from shardplan_service.forms import Checker
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import Call, Wait, found
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers.calibrations import CalibrationRequest, submit_calibration
-from shardplan_workers.jobs import Job
+from shardplan_workers.kinds.calibration_jobs import CalibrationRequest, submit_calibration
+from shardplan_workers.store.job_model import Job
 
 router = APIRouter(tags=["calibrations"], route_class=ParsingRoute)
 

@@ -13,10 +13,10 @@ from fastapi import Depends, HTTPException, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from shardplan.plans.writing import digest_of
-from shardplan_workers.batches import BatchHead
-from shardplan_workers.jobs import Job
-from shardplan_workers.names import Named
-from shardplan_workers.store import Store, new_id
+from shardplan_workers.kinds.batch_jobs import BatchHead
+from shardplan_workers.store.job_model import Job
+from shardplan_workers.store.job_store import Store, new_id
+from shardplan_workers.store.named_records import Named
 
 Found = TypeVar("Found")
 

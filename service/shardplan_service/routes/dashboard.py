@@ -9,9 +9,9 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from shardplan.cluster.presets import device_presets, preset
-from shardplan.frontend.configs import model_presets
+from shardplan.frontend.huggingface.configs import model_presets
 from shardplan.launchers import LAUNCHERS
-from shardplan.plans.options import DEFAULT_IMBALANCE
+from shardplan.sharding.options import DEFAULT_IMBALANCE
 from shardplan_service.dashboard.assets import PLOTLY, files, plotly_script
 from shardplan_service.dashboard.pages import SERVED_POLICY, served_page
 from shardplan_service.routes.calls import Call

@@ -10,9 +10,9 @@ from fastapi.responses import StreamingResponse
 
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import After, Call, Limit, Wait, found
-from shardplan_workers.jobs import Job, WorkerCard
-from shardplan_workers.listings import Page
-from shardplan_workers.records import StoreUnavailableError
+from shardplan_workers.store.job_model import Job, WorkerCard
+from shardplan_workers.store.listings import Page
+from shardplan_workers.store.records import StoreUnavailableError
 
 router = APIRouter(tags=["jobs"])
 

@@ -11,9 +11,10 @@ from shardplan_service.forms import Checker, ClusterSpec, PlanRequest, Text
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, found
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers import mismatches, names
-from shardplan_workers.listings import Page
-from shardplan_workers.names import Named, Shelf
+from shardplan_workers.kinds import mismatches
+from shardplan_workers.store import named_records as names
+from shardplan_workers.store.listings import Page
+from shardplan_workers.store.named_records import Named, Shelf
 
 router = APIRouter(tags=["names"], route_class=ParsingRoute)
 

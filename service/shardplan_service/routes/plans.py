@@ -12,10 +12,10 @@ from shardplan_service.forms import Checker, OptionsRequest, PlanRequest
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, Wait, found
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers.jobs import PLAN_QUEUE, Failure, Figures, Job
-from shardplan_workers.listings import Page
-from shardplan_workers.payloads import pack_request, unpack
-from shardplan_workers.store import ConflictError
+from shardplan_workers.store.job_model import PLAN_QUEUE, Failure, Figures, Job
+from shardplan_workers.store.job_store import ConflictError
+from shardplan_workers.store.listings import Page
+from shardplan_workers.store.payloads import pack_request, unpack
 
 router = APIRouter(tags=["plans"], route_class=ParsingRoute)
 

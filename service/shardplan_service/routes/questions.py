@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
-from shardplan.plans.comparing import Comparison
-from shardplan.plans.replaying import Replay
-from shardplan.search.explaining import Explanation
+from shardplan.reports.diff import Comparison
+from shardplan.reports.explain import Explanation
+from shardplan.reports.replay import Replay
 from shardplan_service.routes.asking import REPLIES, ask
 from shardplan_service.routes.calls import NOT_MODIFIED, Call, Wait
-from shardplan_workers.inquiries import Inquiry
+from shardplan_workers.kinds.query_jobs import Inquiry
 
 router = APIRouter(tags=["plans"], responses=REPLIES | NOT_MODIFIED)
 

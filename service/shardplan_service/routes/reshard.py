@@ -6,8 +6,8 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from starlette.concurrency import run_in_threadpool
 
-from shardplan.cluster import parse_shape
 from shardplan.errors import InputError
+from shardplan.inputs.shapes import parse_shape
 from shardplan.resharding import Layout, StepKind, reshard
 from shardplan.resharding.queries import as_mesh
 from shardplan.resharding.universe import pendings_near, whole_universe
@@ -15,7 +15,7 @@ from shardplan_service.forms import Checker
 from shardplan_service.routes.asking import REPLIES, ask
 from shardplan_service.routes.calls import Call, Wait
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers.inquiries import Inquiry
+from shardplan_workers.kinds.query_jobs import Inquiry
 
 router = APIRouter(tags=["resharding"], route_class=ParsingRoute)
 

@@ -7,15 +7,15 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import Base64Bytes, BaseModel, ConfigDict
 
-from shardplan.cluster import format_bytes
-from shardplan.cluster.yaml_text import parse_yaml
-from shardplan.documents import parse_json, text_of
 from shardplan.errors import InputError
 from shardplan.frontend.models import from_document
+from shardplan.inputs.documents import parse_json, text_of
+from shardplan.inputs.units import format_bytes
+from shardplan.inputs.yaml_text import parse_yaml
 from shardplan_service.forms import Checker, Text
 from shardplan_service.routes.calls import JSON, Call
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers.payloads import model_document
+from shardplan_workers.store.payloads import model_document
 
 router = APIRouter(tags=["plans"], route_class=ParsingRoute)
 

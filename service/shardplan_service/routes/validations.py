@@ -6,9 +6,9 @@ from starlette.concurrency import run_in_threadpool
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import After, Call, Limit, Wait, found
 from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers.jobs import Job
-from shardplan_workers.listings import Page
-from shardplan_workers.validations import ValidationRequest, submit_validation
+from shardplan_workers.kinds.validation_jobs import ValidationRequest, submit_validation
+from shardplan_workers.store.job_model import Job
+from shardplan_workers.store.listings import Page
 
 router = APIRouter(tags=["validations"], route_class=ParsingRoute)
 

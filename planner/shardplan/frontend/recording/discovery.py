@@ -12,21 +12,27 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
-from shardplan.frontend.capture import capture_module, origin_of
-from shardplan.frontend.recording.eager import Obstacle, StoppedPass, note_obstacle
-from shardplan.frontend.recording.eager_graph import eager_graph
+from shardplan.frontend.export.capture import capture_module, origin_of
+from shardplan.frontend.export.tracing import (
+    NoLossError,
+    describe_failure,
+    innermost_module,
+    quiet,
+    required_loss,
+)
 from shardplan.frontend.recording.forward_pass import Owed, record
 from shardplan.frontend.recording.function_apply import replace_aliases
 from shardplan.frontend.recording.handles import Handle, Meta
 from shardplan.frontend.recording.inference import CPU
-from shardplan.frontend.recording.probing import Probes
+from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass, note_obstacle
+from shardplan.frontend.recording.opaque.eager_graph import eager_graph
+from shardplan.frontend.recording.opaque.probing import Probes
+from shardplan.frontend.recording.opaque.small_sizes import made_up
+from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
-from shardplan.frontend.recording.small_sizes import made_up
-from shardplan.frontend.recording.snapshot import Snapshot
 from shardplan.frontend.recording.tape import Kind, Source
 from shardplan.frontend.refusal import NoGraphError
-from shardplan.frontend.tracing import NoLossError, describe_failure, innermost_module, quiet, required_loss
 from shardplan.graph.graph import Graph
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from shardplan.frontend.arguments import Arguments
-from shardplan.frontend.recording.checkpoint_watch import refuse_other_gradient
-from shardplan.frontend.recording.eager import Obstacle
-from shardplan.frontend.recording.hugging_face import Transformers
+from shardplan.frontend.recording.checkpointing.checkpoint_watch import refuse_other_gradient
+from shardplan.frontend.recording.hf_recording import Transformers
 from shardplan.frontend.recording.interception import intercepting
+from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Kind
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardplan.frontend.recording.templates import UnrecordableError
+from shardplan.frontend.recording.call_templates import UnrecordableError
 
 _FUNCTIONS = "get_rng_state", "set_rng_state", "manual_seed"
 

@@ -11,11 +11,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardplan.frontend.export.tracing import quiet
 from shardplan.frontend.noise import draws
+from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.tape import Mode
-from shardplan.frontend.recording.templates import decode
-from shardplan.frontend.tracing import quiet
 
 CPU = torch.device("cpu")
 

@@ -19,21 +19,21 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as modules
 from torch.utils import _pytree as pytree
 
-from shardplan.frontend.recording.checkpoints import (
+from shardplan.frontend.export.tracing import model_line
+from shardplan.frontend.recording.checkpointing.checkpointed_call import (
     COMPOSABLE,
     checkpointed,
     checkpointed_module,
     is_checkpointed,
     reentrant,
 )
-from shardplan.frontend.recording.eager import Obstacle
 from shardplan.frontend.recording.function_apply import APPLY_IS_C, refuse_unseen_apply, unpatched_apply
 from shardplan.frontend.recording.generators import state_functions
-from shardplan.frontend.recording.opaque import OpaqueCall
-from shardplan.frontend.recording.probing import NotOpaqueError
+from shardplan.frontend.recording.opaque.eager import Obstacle
+from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
+from shardplan.frontend.recording.opaque.probing import NotOpaqueError
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import tensors_in
-from shardplan.frontend.tracing import model_line
 
 _LOCK = threading.RLock()
 _THREAD = threading.local()

@@ -17,19 +17,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InputError
-from shardplan.frontend.recording.checkpoint_watch import CheckpointWatch
-from shardplan.frontend.recording.eager import Eager, Host, Obstacle, StoppedPass
+from shardplan.frontend.export.tracing import model_line
+from shardplan.frontend.recording.call_templates import Parts, UnrecordableError
+from shardplan.frontend.recording.checkpointing.checkpoint_watch import CheckpointWatch
 from shardplan.frontend.recording.generators import Draws
 from shardplan.frontend.recording.handles import Handle, Meta, Size
 from shardplan.frontend.recording.inference import Inferred, infer
-from shardplan.frontend.recording.opaque import OpaqueCall
-from shardplan.frontend.recording.probing import NotOpaqueError, Probes
+from shardplan.frontend.recording.opaque.eager import Eager, Host, Obstacle, StoppedPass
+from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
+from shardplan.frontend.recording.opaque.probing import NotOpaqueError, Probes
+from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.special_calls import SPECIAL_CALLS, read_values
 from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, Mode, Source, Step, Tape
-from shardplan.frontend.recording.templates import Parts, UnrecordableError
-from shardplan.frontend.recording.trials import READS
 from shardplan.frontend.recording.writes import Writes
-from shardplan.frontend.tracing import model_line
 
 _METADATA_NAMES = """
 dim ndimension ndim dtype device layout requires_grad is_cuda is_cpu is_meta is_mps is_xpu is_sparse is_nested

@@ -16,11 +16,11 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.cache import cached_graph
-from shardplan.frontend.capture import capture_module
-from shardplan.frontend.lowering import MODULE, OPAQUE_MARKER
+from shardplan.frontend.export.capture import capture_module
+from shardplan.frontend.export.lowering import MODULE, OPAQUE_MARKER
 from shardplan.frontend.recording.handles import Meta, size_of, with_values
 from shardplan.frontend.recording.inference import CPU
-from shardplan.frontend.recording.opaque import Profile
+from shardplan.frontend.recording.opaque.opaque_call import Profile
 from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
 from shardplan.graph.graph import Graph
 

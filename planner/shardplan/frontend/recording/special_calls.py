@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
+from shardplan.frontend.export.tracing import model_line
+from shardplan.frontend.recording.call_templates import Parts, UnrecordableError, decode
 from shardplan.frontend.recording.handles import Handle
-from shardplan.frontend.recording.opaque import OpaqueCall
-from shardplan.frontend.recording.probing import NotOpaqueError
+from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
+from shardplan.frontend.recording.opaque.probing import NotOpaqueError
+from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.tape import PLAN, Kind
-from shardplan.frontend.recording.templates import Parts, UnrecordableError, decode
-from shardplan.frontend.recording.trials import READS
-from shardplan.frontend.tracing import model_line
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder

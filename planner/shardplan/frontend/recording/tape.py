@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.handles import Expression, Meta, with_values
-from shardplan.frontend.recording.templates import decode
 
 
 class Kind(Enum):

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from shardplan.frontend.recording.call_templates import UnrecordableError
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.inference import Inferred
-from shardplan.frontend.recording.snapshot import same_values
+from shardplan.frontend.recording.opaque.snapshot import same_values
 from shardplan.frontend.recording.tape import Kind, Step, Tape
-from shardplan.frontend.recording.templates import UnrecordableError
 
 MOST_COPIED_BYTES = 16 << 20
 

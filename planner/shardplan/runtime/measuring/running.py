@@ -9,13 +9,13 @@ import torch.distributed as dist
 from shardplan.calibration import Calibration, Evidence, Machine, Measurements, calibrate
 from shardplan.calibration.levels import units_of
 from shardplan.errors import InputError
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.devices import local_device
 from shardplan.runtime.gpus import usable_gpus
-from shardplan.runtime.groups import Groups
 from shardplan.runtime.local_ranks import Rendezvous, run_on_ranks
-from shardplan.runtime.measuring.kernels import time_kernels, time_launch
-from shardplan.runtime.measuring.links import time_collectives, time_overlap
 from shardplan.runtime.measuring.stopwatch import Stopwatch
-from shardplan.runtime.training.devices import local_device
+from shardplan.runtime.measuring.time_kernels import time_kernels, time_launch
+from shardplan.runtime.measuring.time_links import time_collectives, time_overlap
 
 ROUND_SECONDS = 0.04
 QUICK_ROUND_SECONDS = 0.004

@@ -1,0 +1,1 @@
+"""Fits a cluster's constants to timings."""

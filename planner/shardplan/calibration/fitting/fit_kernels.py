@@ -1,0 +1,67 @@
+"""A device's efficiencies, and if it has no datasheet its peaks, from timed kernels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shardplan.calibration.fitting.least_squares import Times, fit_factors, median_error
+from shardplan.calibration.timings import Fit, KernelTiming, Measurements
+from shardplan.cluster import Device
+from shardplan.cluster.hardware import PRECISIONS
+from shardplan.costs.kernel_time import kernel_seconds
+
+_KINDS = ("memory", "matmul", "attention", "attention_backward")  # each is also its efficiency's name
+
+
+def fit_device(start: Device, measured: Measurements, *, has_datasheet: bool) -> tuple[Device, list[Fit]]:
+    device, fits = start if has_datasheet else _with_peaks(start, measured.kernels), []
+    if measured.launch_seconds is not None:
+        device = replace(device, launch_seconds=measured.launch_seconds)
+    if measured.overlap_slowdown is not None:
+        device = replace(device, overlap_slowdown=measured.overlap_slowdown)
+    # One efficiency serves all types. That of attention's type, in which the device trains, decides it.
+    trained = {timing.dtype for timing in measured.kernels if timing.kind == "attention"}
+    for kind in _KINDS:
+        timings = [t for t in measured.kernels if t.kind == kind and (kind != "matmul" or t.dtype in trained)]
+        if timings:
+            seconds = np.array([timing.seconds for timing in timings])
+            weights = np.sqrt([timing.flops or timing.moved_bytes for timing in timings])
+            (factor,) = fit_factors(partial(_predicted, device, timings), 1, seconds, weights)
+            device = _scaled(device, kind, factor.value)
+            before, after = (median_error(_predicted(each, timings), seconds) for each in (start, device))
+            fits.append(Fit(f"{kind.replace('_', ' ')} kernels", len(timings), before, after))
+    return device, fits
+
+
+def _with_peaks(device: Device, timings: Sequence[KernelTiming]) -> Device:
+    """The best rates seen. A type that was not timed is taken to run as the one before it."""
+    peaks: list[float] = []
+    for name in PRECISIONS:
+        dtype = name if name == "float32" else "bfloat16"
+        rates = [t.flops / t.seconds for t in timings if t.kind == "matmul" and t.dtype == dtype]
+        peaks.append(max(rates, default=peaks[-1] if peaks else device.flops[0]))
+    streams = [t.moved_bytes / t.seconds for t in timings if t.kind == "memory"]
+    return replace(
+        device,
+        flops=tuple(peaks),
+        memory_bytes_per_second=max(streams, default=device.memory_bytes_per_second),
+    )
+
+
+def _scaled(device: Device, kind: str, factor: float) -> Device:
+    share = min(max(getattr(device.efficiency, kind) * factor, 0.001), 4)
+    return replace(device, efficiency=device.efficiency._replace(**{kind: share}))
+
+
+def _predicted(device: Device, timings: Sequence[KernelTiming], factors: Sequence[float] = (1,)) -> Times:
+    """The kernels ran in bursts too short to meet the power limit."""
+    device = _scaled(device, timings[0].kind, factors[0])
+    device = replace(device, efficiency=device.efficiency._replace(sustained=1))
+    return np.array(
+        [
+            kernel_seconds(device, flops=t.flops, moved_bytes=t.moved_bytes, dtype=t.dtype, kind=t.kind)
+            for t in timings
+        ]
+    )

@@ -1,0 +1,82 @@
+"""How each launcher runs a recipe, where that changes the time or the memory."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardplan.cluster.fitted import FITTED
+from shardplan.errors import InputError, suggestion
+
+
+@dataclass(frozen=True, slots=True)
+class LauncherProfile:
+    """The defaults are those of shardplan's own runtime, which are also FSDP2's."""
+
+    fused_kernels: bool = False
+    """Norms, activations, rotary embeddings and dropout have kernels of their own, without compiling."""
+    in_place_loss: bool = False
+    """The cross-entropy makes no float32 copy of the logits, and writes their gradient over them."""
+    flat_buffers: bool = False
+    """Weights' copies and gradients live in buffers that last, which products and collectives use in place."""
+    overlaps: bool = True
+    """Below ZeRO-3, gathers and reductions run beside compute. At ZeRO-3 they always do."""
+    regathers: bool = False
+    """An activation that was gathered is never kept for backward, but gathered again."""
+    half_reductions: Literal["none", "sharded", "all"] = "none"
+    """The gradients that travel in the computing type and not in the master's."""
+    shards_over_sequence: bool = False
+    """Parameters are sharded over the axes that split the sequence, even with no `shard` degree."""
+    splits_loss: bool = True
+    """Tensor parallelism splits the loss by classes. Otherwise every rank holds all the logits."""
+    autocast: bool = False
+    """Where no FSDP wraps the model, mixed precision is `torch.autocast` over float32 weights."""
+    ddp: bool = False
+    """Replicas alone run under DistributedDataParallel, and not under FSDP."""
+    even_stages: bool = False
+    """Unless told otherwise it deals out a pipeline's layers evenly, whatever the embedding and the head weigh."""
+    tuned_attention: float = 0.0
+    """From 0 for the stock attention kernels to 1 for those made for the device."""
+    streaming: float = 1.0
+    """The memory bandwidth that its kernels reach, as a multiple of what eager PyTorch's do."""
+    host: float = 1.0
+    """Its host time for a kernel, as a multiple of eager PyTorch's."""
+    held: float = 0.0
+    """The share of a blocking collective's time in which its host issues nothing."""
+    cache: float = 0.0
+    """The share of reserved memory that its published runs had beyond the predicted tensors."""
+
+
+OWN = LauncherProfile()
+LAUNCHER_PROFILES = {
+    "torch": OWN,
+    "torchtitan": LauncherProfile(shards_over_sequence=True, **FITTED["launchers"]["torchtitan"]),
+    "accelerate": LauncherProfile(
+        shards_over_sequence=True, half_reductions="sharded", splits_loss=False, autocast=True, ddp=True
+    ),
+    "transformers": LauncherProfile(splits_loss=False, autocast=True),
+    "megatron": LauncherProfile(
+        fused_kernels=True,
+        in_place_loss=True,
+        flat_buffers=True,
+        overlaps=False,
+        regathers=True,
+        even_stages=True,
+        tuned_attention=1.0,
+        **FITTED["launchers"]["megatron"],
+    ),
+    "deepspeed": LauncherProfile(half_reductions="all", splits_loss=False),
+}
+
+
+def parse_launcher(given: Any) -> str:
+    """A launcher's name, perhaps with a version, as in `torchtitan==0.4.0`."""
+    text = str(given).strip().lower()
+    name = re.fullmatch(r"([a-z]+)(\s*(==?|@)\s*[\w.+]{1,30})?", text)
+    if not name or name[1] not in LAUNCHER_PROFILES:
+        names, hint = ", ".join(LAUNCHER_PROFILES), suggestion(text[:60], LAUNCHER_PROFILES)
+        raise InputError(f"The launcher must be one of {names}, not '{text[:60]}'.{hint}")
+    return text
+
+
+def profile_of(launcher: str | None) -> LauncherProfile:
+    return OWN if launcher is None else LAUNCHER_PROFILES[re.split(r"\W", launcher)[0]]

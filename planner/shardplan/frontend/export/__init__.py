@@ -1,0 +1,1 @@
+"""A module to a Graph, through torch.export."""

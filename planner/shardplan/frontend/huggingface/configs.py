@@ -1,0 +1,148 @@
+"""Hugging Face configs: presets, files as people save them, and the Hub."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from shardplan.errors import InputError, suggestion
+from shardplan.inputs.documents import read_json
+
+MAX_LAYERS = 1024
+MAX_DEPTH = 32
+
+_LAYERS = re.compile(r"(num|n)_(\w+_)?layers?|\w+coder_layers")
+_COUNTS = re.compile(
+    rf"{_LAYERS.pattern}|\w*(hidden|intermediate|vocab)_size|num_\w*heads|n_(embd|head|inner|positions)"
+    r"|head_dim|d_(model|ff|kv)|max_position_embeddings|sliding_window"
+)
+EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
+_CHOSEN = re.compile(r"num_experts_per_tok(en)?")
+_WHOLE = re.compile(
+    r"(num|n|d)_\w+|\w+_(id|index|size|dim|rank|layers|heads|embeddings|groups?|tp|step|replace)"
+)
+_MAIN_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("vocab_size", "max_position_embeddings", "tie_word_embeddings", "model_type", "architectures"),
+)
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+@cache
+def _presets() -> dict[str, Any]:
+    presets: dict[str, Any] = json.loads(resources.files(__package__).joinpath("presets.json").read_text())[
+        "models"
+    ]
+    return presets
+
+
+def model_presets() -> list[str]:
+    return list(_presets())
+
+
+def preset_config(name: str) -> tuple[str, dict[str, Any]] | None:
+    """`Llama-3-8B` and `llama3_8b` both find `llama3-8b`."""
+    wanted = re.sub(r"[-_ ]", "", name.lower())
+    return next(
+        ((key, dict(config)) for key, config in _presets().items() if key.replace("-", "") == wanted), None
+    )
+
+
+def hub_config(name: str) -> Any:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        file = hf_hub_download(name, "config.json")
+    except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+        raise InputError(
+            f"'{name}' is not a file or a preset, and the Hugging Face Hub did not give its config.json "
+            f"({reason}).{suggestion(name.rpartition('/')[2], model_presets())} "
+            "For a gated model, log in or pass its config.json."
+        ) from error
+    return read_json(Path(file), "config")
+
+
+def clean_config(document: Any) -> dict[str, Any]:
+    """Reads `"4096"`, `4096.0`, `"True"` and `Hidden_Size` as they were meant."""
+    if not isinstance(document, Mapping):
+        raise InputError(f"A model config is a JSON object, not {type(document).__name__}.")
+    config = _cleaned(strict_json(document))
+    if not isinstance(config.get("model_type"), str):
+        raise InputError("The config has no 'model_type', such as \"llama\", so its model is unknown.")
+    config["model_type"] = config["model_type"].strip().lower()
+    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+        raise InputError(
+            f"The config's num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})."
+        )
+    if isinstance(config.get("architectures"), str):
+        config["architectures"] = [config["architectures"]]
+    if not isinstance(config.get("architectures") or [], list):
+        raise InputError("The config's 'architectures' must be a list of class names.")
+    return config
+
+
+def strict_json(value: Any, depth: int = 0) -> Any:
+    """A config with its infinities, which JSON lacks, spelled as transformers writes them."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The config nests too deeply: the limit is {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {key: strict_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item, depth + 1) for item in value]
+    return (
+        {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
+    )
+
+
+def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for given, value in document.items():
+        key = re.sub(r"[\s-]+", "_", str(given).strip())
+        if key not in ("id2label", "label2id"):
+            key = key.lower() if len(key) > 3 else key
+            is_section = isinstance(value, Mapping) and "__float__" not in value
+            value = _cleaned(value) if is_section else _meant(key, value)
+        if key in config and config[key] != value:
+            raise InputError(f"The config gives '{key}' twice, as {config[key]!r} and {value!r}.")
+        config[key] = value
+    return config
+
+
+def _meant(key: str, value: Any) -> Any:
+    if isinstance(value, str) and not re.search(r"name|version|token$|path", key):
+        text = value.strip()
+        if re.fullmatch(r"\d{1,3}([,_ \u00a0\u202f']\d{3})+", text):
+            text = re.sub(r"\D", "", text)
+        if _COUNTS.fullmatch(key) and re.fullmatch(r"\d{1,3}(\.\d{3})+", text):
+            raise InputError(
+                f"The config's '{key}' is '{text}', where the dot could mean two things. Leave it out."
+            )
+        if re.fullmatch(r"[-+]?\d{1,18}", text):
+            value = int(text)
+        elif re.fullmatch(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", text, re.IGNORECASE):
+            value = float(text)
+        else:
+            value = _WORDS.get(
+                text.lower(), text.lower() if re.search(r"_act|activation|dtype", key) else text
+            )
+    if isinstance(value, float) and value.is_integer() and _WHOLE.fullmatch(key):
+        value = int(value)  # transformers refuses 2.0 for a token's id
+    if (
+        not any(kind.fullmatch(key) for kind in (_COUNTS, EXPERT_COUNT, _CHOSEN))
+        or value is None
+        or isinstance(value, list)
+    ):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < 0:
+        raise InputError(f"The config's '{key}' must be a whole number, not {value!r}.")
+    if value == 0 and key in _MAIN_KEYS:
+        raise InputError(f"The config's '{key}' must be at least 1.")
+    if _LAYERS.fullmatch(key) and value > MAX_LAYERS:
+        raise InputError(f"The config's '{key}' is too large: the limit is {MAX_LAYERS:,} layers.")
+    return int(value)

@@ -1,0 +1,1 @@
+"""`torch.utils.checkpoint` inside a recorded forward pass."""

@@ -1,0 +1,81 @@
+"""`torch.utils.checkpoint` on a tape. The plan decides what is recomputed, so the function runs once.
+
+torch runs it again in backward. Where that would show, as in a batch norm's statistics or a counter, the function
+is taken off the tape, and the pass goes on eagerly under torch's own checkpoint.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from shardplan.frontend.export.tracing import model_line
+from shardplan.frontend.recording.checkpointing.second_run import Mark, moves_on
+from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass
+from shardplan.frontend.recording.recorder import Recorder
+
+COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
+"""Its `checkpoint` works through a module's hooks."""
+_PRE_HOOKED = "checkpoints a module after a pre-hook, which backward would apply to its own result"
+_REASON = "checkpoints code that changes a buffer or Python's state, and backward must do so again"
+_ITERATES = "checkpoints code that can reach an iterator, which backward would advance again"
+
+
+def checkpointed(recorder: Recorder, run: Callable[[], Any]) -> Any:
+    """`run` makes the call to checkpoint."""
+    if (
+        recorder.eager is not None
+        or recorder.in_checkpoint
+        or not (recorder.trains and torch.is_grad_enabled())
+    ):
+        return run()
+    start, recorder.in_checkpoint = Mark(recorder, run), True
+    try:
+        if not start.can_rewind:
+            raise StoppedPass(Obstacle(recorder.modules[-1], _ITERATES, model_line(), lasts=False))
+        result = run()
+        if not start.has_written() and not moves_on(start, start.generator, may_cache=True):
+            recorder.checkpoints.add(start)
+            return result
+        obstacle = Obstacle(recorder.modules[-1], _REASON, model_line(), lasts=False)
+    except StoppedPass as stop:
+        obstacle = stop.obstacle
+    finally:
+        recorder.in_checkpoint = False
+    start.rewind()
+    with recorder.paused():
+        recorder.go_eager(obstacle)
+    return run()
+
+
+def is_checkpointed(module: nn.Module) -> bool:
+    return any(map(_is_composable, module._forward_pre_hooks.values()))
+
+
+def checkpointed_module(recorder: Recorder, module: nn.Module, run: Callable[[], Any]) -> Any:
+    """`run` calls it, with its hooks."""
+    first, *_ = *modules._global_forward_pre_hooks.values(), *module._forward_pre_hooks.values()
+    if recorder.eager is None and recorder.trains and not _is_composable(first):
+        with recorder.paused():
+            recorder.go_eager(Obstacle(recorder.modules[-1], _PRE_HOOKED, model_line(), lasts=False))
+    return checkpointed(recorder, run)
+
+
+def _is_composable(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == COMPOSABLE
+
+
+def reentrant(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """torch's reentrant checkpoint gives a gradient to the tensors that the function returns, and to no other."""
+    trains = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    first = len(recorder.tape.metas)
+    with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
+        result = function(*args)
+    returned = set(map(id, result if isinstance(result, tuple) else [result]))
+    with recorder.paused():
+        for value, handle in recorder.alive().items():
+            if value >= first and handle.requires_grad and id(handle) not in returned:
+                recorder.detach(handle)
+    return result

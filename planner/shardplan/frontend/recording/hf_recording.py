@@ -1,0 +1,166 @@
+"""While a transformers model is recorded, its attention and its experts become single operators.
+
+The model keeps its own attention implementation and makes its own masks. A mask only carries a note of what it
+stands for, so code that reads or changes it is still right.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardplan.frontend.huggingface import hf_attention, hf_experts
+from shardplan.frontend.recording.handles import Handle
+from shardplan.frontend.recording.interception import recording, replaced
+from shardplan.frontend.recording.tape import INPUTS
+
+
+@dataclass
+class Transformers:
+    """For one forward pass."""
+
+    model: nn.Module
+    _hides_packing: bool = False
+
+    def __post_init__(self) -> None:
+        self._parts = {id(part): part for part in hf_attention.hugging_face_parts(self.model)}
+
+    def call(self, call_module: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+        """Training keeps no key-value cache unless asked: with one, transformers does not look for packing."""
+        caches = id(module) in self._parts and module.training and getattr(module.config, "use_cache", False)
+        asked = kwargs.get("use_cache") is not None or kwargs.get("past_key_values") is not None
+        if not caches or asked or _checkpoints(module):
+            return call_module(module, *args, **kwargs)
+        before, self._hides_packing = (
+            self._hides_packing,
+            "flash" not in self._implementations[id(module.config)],
+        )
+        try:
+            with replaced(module.config, "use_cache", False):
+                return call_module(module, *args, **kwargs)
+        finally:
+            self._hides_packing = before
+
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        if not self._parts:
+            yield
+            return
+        from transformers import masking_utils
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        masks, find_packing = (
+            masking_utils.ALL_MASK_ATTENTION_FUNCTIONS,
+            masking_utils.find_packed_sequence_indices,
+        )
+        configs = {id(part.config): part.config for part in self._parts.values()}
+        self._implementations = {key: str(config._attn_implementation) for key, config in configs.items()}
+        compact = {
+            id(p.config) for p in self._parts.values() if p._supports_attention_backend or p._supports_sdpa
+        }
+
+        def packing(positions: Tensor) -> Any:
+            if self._hides_packing and recording():
+                return None
+            if (recorder := recording()) and type(positions) is Handle:
+                recorder.packs |= bool(recorder.tape.depends_of([positions.value]) & INPUTS)
+            return find_packing(positions)
+
+        with ExitStack() as stack:
+            for key, config in configs.items():
+                if "flash" in self._implementations[key] or "flex" in self._implementations[key]:
+                    stack.enter_context(replaced(config, "_attn_implementation_internal", "eager"))
+            for table, wrapper in (
+                (ALL_ATTENTION_FUNCTIONS, partial(_attention, compact)),
+                (ALL_EXPERTS_FUNCTIONS, _experts),
+            ):
+                stack.enter_context(
+                    replaced(table, "get_interface", partial(_choose, table.get_interface, wrapper))
+                )
+            noting = {name: partial(_mask, masks[name], name) for name in ("sdpa", "eager")}
+            stack.enter_context(replaced(masks, "_local_mapping", masks._local_mapping | noting))
+            stack.enter_context(replaced(masking_utils, "find_packed_sequence_indices", packing))
+            yield
+
+
+def _checkpoints(model: nn.Module) -> bool:
+    return any(getattr(part, "gradient_checkpointing", False) is True for part in model.modules())
+
+
+def _is_on_tape() -> bool:
+    return (recorder := recording()) is not None and recorder.eager is None
+
+
+def _choose(get_interface: Any, wrapper: Any, name: str, default: Any) -> Any:
+    """A function that the user registered or patched in stays as it is."""
+    function = get_interface(name, default)
+    is_stock = str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
+    return partial(wrapper, function) if is_stock and _is_on_tape() else function
+
+
+def _mask(make: Callable[..., Any], implementation: str, **arguments: Any) -> Any:
+    mask, padding = make(**arguments), arguments.get("attention_mask")
+    if type(mask) is Handle and _is_on_tape():
+        note = hf_attention.compact_mask(arguments)
+        if padding is None or (
+            note and padding.shape[-1] == mask.shape[-1] and (implementation != "eager" or _sees_a_key(note))
+        ):
+            vars(mask)["note"] = note
+    return mask
+
+
+def _sees_a_key(mask: Any) -> bool:
+    """Whether every query does. One that does not attends to all alike in eager attention, unlike in a fused kernel."""
+    seen = mask.padding.cumsum(-1)
+    if mask.window and mask.window < seen.shape[-1]:
+        seen = seen - nn.functional.pad(seen, (mask.window, -mask.window))
+    return bool((seen if mask.causal else seen[:, -1]).all())
+
+
+def _attention(
+    compact: set[int],
+    stock: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    mask, recorder = args[0] if args else kwargs.get("attention_mask"), recording()
+    settings = {name: item for name, item in kwargs.items() if name != "attention_mask"}
+    is_eager = "eager" in stock.__name__
+    is_noted = isinstance(mask, Handle) and "note" in vars(mask)
+    if isinstance(mask, Handle) and recorder and recorder.tape.storages[mask.value] in recorder.tape.written:
+        is_noted = False
+    if (
+        recorder is None
+        or len(args) > 1
+        or query.dim() != 4
+        or query.shape[2] == 1
+        or id(getattr(module, "config", None)) not in compact
+        or hf_attention.unknown_settings(settings)
+        or (mask is not None and not is_noted if is_eager else settings.get("softcap"))
+    ):
+        return stock(module, query, key, value, *args, **kwargs)
+    # Its probabilities are dead code, unless something reads them.
+    weights = stock(module, query, key, value, *args, **kwargs)[1] if is_eager else None
+    mask = (vars(mask)["note"] or mask) if is_noted else mask
+    if is_eager:
+        settings |= {"is_causal": False, "dropout": settings.get("dropout", 0.0) * module.training}
+    return hf_attention.attention(module, query, key, value, mask, **settings)[0], weights
+
+
+def _experts(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder = recording()
+    assert recorder is not None
+    with recorder.paused(), torch.no_grad():
+        activation = hf_experts.activation_of(block)
+    if activation is None:
+        return stock(block, *args, **kwargs)
+    return partial(hf_experts.experts, activation=activation)(block, *args, **kwargs)

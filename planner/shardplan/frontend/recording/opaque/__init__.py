@@ -1,0 +1,1 @@
+"""Calls that no graph can hold, and the eager fallback."""

@@ -1,0 +1,1 @@
+"""What follows from a graph alone: gradients, batch dimensions, repeated blocks and pipeline chunks."""

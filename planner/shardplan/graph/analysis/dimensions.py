@@ -1,0 +1,97 @@
+"""Which dimensions carry the batch and the sequence. Recipes speak of these roles, never of module names."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate, pairwise
+
+from shardplan.graph.graph import Node
+from shardplan.graph.ops.factors import Factoring
+from shardplan.graph.sizes import mentions
+
+Marks = frozenset[int]
+Operands = Sequence[Sequence[int | None]]
+
+
+def marked_factors(factoring: Factoring, operands: Sequence[Marks], result: Marks) -> list[str]:
+    """The factors that lead a marked dimension."""
+    tensors = zip([*factoring.operands, factoring.result], [*operands, result], strict=True)
+    return list({dims[dim][0]: None for dims, marks in tensors if dims for dim in sorted(marks) if dims[dim]})
+
+
+def batch_dims(
+    nodes: Sequence[Node], operands: Operands, factorings: Sequence[Factoring], batch: int
+) -> list[Marks]:
+    """From the symbol `batch`, or, in a graph of plain numbers, by following the inputs' first dimension."""
+    if any(mentions(dim, "batch") for node in nodes if node.op == "input" for dim in node.shape):
+        shapes = {node.shape for node in nodes}
+        by_shape = {shape: _marks(tuple(mentions(size, "batch") for size in shape)) for shape in shapes}
+        return [by_shape[node.shape] for node in nodes]
+    marks: list[Marks] = []
+    for node, sources, factoring in zip(nodes, operands, factorings, strict=True):
+        if node.op == "input":
+            found = [0] if node.shape[:1] == (batch,) else []
+        else:
+            leading = {
+                dims[dim][0]
+                for source, dims in zip(sources, factoring.operands, strict=True)
+                if source is not None and dims is not None
+                for dim in marks[source]
+                if dims[dim]
+            }
+            found = [dim for dim, factors in enumerate(factoring.result) if leading.intersection(factors)]
+        marks.append(frozenset(found))
+    return marks
+
+
+def sequence_dims(
+    nodes: Sequence[Node], operands: Operands, factorings: Sequence[Factoring], batch: Sequence[Marks]
+) -> list[Marks]:
+    """Dimensions that run together with attention's queries, or with the rows of a linear layer."""
+    starts = list(accumulate((len(node.shape) for node in nodes), initial=0))
+    parents = list(range(starts[-1]))  # a place for each dimension of each node
+
+    def find(place: int) -> int:
+        while parents[place] != place:
+            parents[place] = place = parents[parents[place]]
+        return place
+
+    links: dict[int, list[tuple[int, int, int, int]]] = {}
+    seeds = []
+    for index, (node, sources, factoring) in enumerate(zip(nodes, operands, factorings, strict=True)):
+        if id(factoring) not in links:  # equal nodes share one
+            links[id(factoring)] = _links(factoring, sources)
+        firsts = [0 if tensor is None else starts[tensor] for tensor in (*sources, index)]
+        for slot, dim, other_slot, other_dim in links[id(factoring)]:
+            parents[find(firsts[slot] + dim)] = find(firsts[other_slot] + other_dim)
+        if node.kind == "scaled_dot_product_attention":
+            seeds.append(starts[index + 1] - 2)
+        elif node.kind == "linear" and batch[index]:
+            seeds += [starts[index] + dim for dim in range(len(node.shape) - 1) if dim not in batch[index]]
+    sequences = {find(seed) for seed in seeds}
+    marked = [find(place) in sequences for place in range(len(parents))]
+    return [
+        _marks(tuple(marked[start:end])) - dims
+        for (start, end), dims in zip(pairwise(starts), batch, strict=True)
+    ]
+
+
+def _links(factoring: Factoring, sources: Sequence[int | None]) -> list[tuple[int, int, int, int]]:
+    """The slot and the dimension of two places that one factor fills. The result has the last slot."""
+    first: dict[str, tuple[int, int]] = {}
+    links = []
+    for slot, (source, dims) in enumerate(
+        zip([*sources, 0], [*factoring.operands, factoring.result], strict=True)
+    ):
+        for dim, factors in enumerate(dims or ()):
+            if (
+                source is not None
+                and len(factors) == 1
+                and first.setdefault(factors[0], (slot, dim)) != (slot, dim)
+            ):
+                links.append((slot, dim, *first[factors[0]]))
+    return links
+
+
+@cache
+def _marks(flags: tuple[bool, ...]) -> Marks:
+    return frozenset(dim for dim, flag in enumerate(flags) if flag)

@@ -1,0 +1,138 @@
+"""Where a loss pools its samples, and whether several passes can add up to one pass over the whole batch."""
+
+from dataclasses import dataclass
+
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.garbage import seldom_collected
+from shardplan.graph.graph import Node
+from shardplan.graph.ops.factors import elementwise
+from shardplan.graph.ops.opaque_op import OPAQUE
+from shardplan.graph.ops.operators import operator_of
+from shardplan.graph.passes.routers import find_routers
+from shardplan.graph.sizes import Symbolic, mentions
+
+COUNTED_LOSSES = ("cross_entropy_loss", "nll_loss_nd")
+
+
+@dataclass(frozen=True)
+class Pooling:
+    shares: frozenset[int]
+    """Sums and means over the batch. Each pass adds its share, dividing by the whole step's count."""
+    totals: frozenset[int]
+    """Reductions of the inputs alone, such as a mask's sum. They are worked out for the whole step first."""
+    obstacle: Node | None
+    """A node that makes one sample's loss depend on others, so that passes compute something else."""
+
+
+@seldom_collected()
+def pooling(analysis: AnalyzedGraph) -> Pooling:
+    """A router's auxiliary loss is an obstacle, but the cross-entropy beside it still has its shares."""
+    found = _pooling(analysis, set())
+    if found.obstacle is None:
+        return found
+    statistics = find_routers(analysis.graph).statistics
+    if found.obstacle.name not in statistics:
+        return found
+    rest = _pooling(analysis, {analysis.index[name] for name in statistics})
+    nodes = [analysis.nodes[index] for index in rest.shares]
+    counted = all(node.kind in COUNTED_LOSSES and node.attrs.get("reduction", 1) == 1 for node in nodes)
+    return Pooling(rest.shares if counted and not rest.totals else frozenset(), frozenset(), found.obstacle)
+
+
+def _pooling(analysis: AnalyzedGraph, left_out: set[int]) -> Pooling:
+    graph = analysis.graph
+    matters = {analysis.index[name] for name in (graph.loss, *graph.kept)} - left_out
+    for index in reversed(analysis.operators):
+        if index in matters:
+            matters.update(source for source in analysis.sources[index] if source not in left_out)
+    for name, value in analysis.graph.updates.items():  # each pass would read what the one before it left
+        if analysis.index[name] in matters and analysis.nodes[analysis.index[name]].op == "buffer":
+            return Pooling(frozenset(), frozenset(), analysis.nodes[analysis.roots[analysis.index[value]]])
+    learned, pooled = set(analysis.parameters), set[int]()
+    shares, totals, apart = set[int](), set[int](), set[int]()
+    for index in analysis.operators:
+        facts, row = analysis.facts[index], analysis.rows[index]
+        sources = analysis.sources[index]
+        if row.random or learned.intersection(sources):
+            learned.add(index)
+        if index not in matters:
+            continue
+        from_pool = [source in pooled for source in sources]
+        if analysis.nodes[index].op == OPAQUE and not analysis.nodes[index].attrs.get("additive"):
+            separable = False
+        elif (
+            analysis.nodes[index].attrs
+            and _names_batch(analysis.nodes[index])
+            and not reads_batch_size(analysis.nodes[index])
+        ):
+            separable = _only_picks_rows(analysis, index)
+        elif facts.batch[-1]:
+            separable = not any(from_pool) and (id(facts) in apart or _keeps_samples_apart(analysis, index))
+            if analysis.nodes[index].kind != "index":  # for all others the facts decide
+                apart.add(id(facts))
+        elif any(facts.batch):
+            counted_early = analysis.nodes[index].kind not in COUNTED_LOSSES or not learned.intersection(
+                sources[1:]
+            )
+            adds = row.is_loss or row.kernel == "matmul" or analysis.nodes[index].kind in ("sum", "mean")
+            separable = index not in learned or (adds and counted_early and not any(from_pool))
+            (shares if index in learned else totals).add(index)
+        else:
+            separable = not any(from_pool) or _is_affine(analysis, index, from_pool)
+        if not separable:
+            return Pooling(frozenset(), frozenset(), analysis.nodes[index])
+        if index in shares or any(from_pool):
+            pooled.add(index)
+    return Pooling(frozenset(shares), frozenset(totals), None)
+
+
+def reads_batch_size(node: Node) -> bool:
+    """Whether the batch size is a number that this node computes with. In a pass it is the whole step's."""
+    return _names_batch(node) and (node.kind == "full" or operator_of(node).factors is elementwise)
+
+
+def _names_batch(node: Node) -> bool:
+    values = [
+        item for value in node.attrs.values() for item in (value if isinstance(value, tuple) else [value])
+    ]
+    return any(isinstance(value, Symbolic) and mentions(value.expression, "batch") for value in values)
+
+
+def _only_picks_rows(analysis: AnalyzedGraph, index: int) -> bool:
+    """`x[arange(batch), ...]` gives each sample its own row, in a pass as in the whole batch."""
+    if analysis.nodes[analysis.roots[index]].kind != "arange" or analysis.nodes[
+        analysis.roots[index]
+    ].attrs.keys() - {"end", "dtype"}:
+        return False
+    return all(
+        _only_picks_rows(analysis, reader)
+        if analysis.rows[reader].kernel == "view"
+        else (analysis.nodes[reader].kind, slot) == ("index", 1)
+        for reader, slot in analysis.readers[index]
+    )
+
+
+def _keeps_samples_apart(analysis: AnalyzedGraph, index: int) -> bool:
+    node, facts, factoring = analysis.nodes[index], analysis.facts[index], analysis.factorings[index]
+    if node.kind == "batch_norm" and node.attrs.get("training"):
+        return False
+    factors = facts.batch_factors(factoring)
+    if any(
+        dims and not dims[dim]
+        for dims, marks in zip(factoring.operands, facts.batch, strict=False)
+        for dim in marks
+    ):
+        rows = analysis.operands[index][1:2]  # it needs some operand's whole batch
+        return node.kind == "index" and any(
+            row is not None and _only_picks_rows(analysis, row) for row in rows
+        )
+    return len(factors) == 1 and factors[0] not in factoring.whole
+
+
+def _is_affine(analysis: AnalyzedGraph, index: int, from_pool: list[bool]) -> bool:
+    node, row = analysis.nodes[index], analysis.rows[index]
+    if row.linear == "either" or row.kernel == "matmul":
+        return sum(from_pool) == 1
+    if node.kind == "div":
+        return not any(from_pool[1:]) and not node.attrs.get("rounding_mode")
+    return row.linear is not None or node.kind in ("sum", "mean", "cat", "rsub")

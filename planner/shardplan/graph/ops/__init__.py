@@ -1,0 +1,1 @@
+"""The operator table, and the factor rules and arithmetic that its rows name."""

@@ -1,0 +1,90 @@
+"""Rewrites that give products and losses their natural dimensions, so that these can be sharded."""
+
+import math
+from dataclasses import replace
+
+from shardplan.graph.graph import Node
+from shardplan.graph.passes.rewriting import Editor
+from shardplan.graph.sizes import Dim
+
+
+def _unflattened(editor: Editor, node: Node) -> Node | None:
+    """The tensor that `node` is, before its leading dimensions were merged into one."""
+    if node.kind != "view" or len(node.shape) != 2:
+        return None
+    source = editor[node.inputs[0]]
+    for leading in reversed(range(2, len(source.shape))):
+        if _product(source.shape[leading:]) == node.shape[1]:
+            return editor.view(node, source, (*source.shape[:leading], node.shape[1]))
+    return None
+
+
+def undo_flatten(editor: Editor, node: Node) -> Node | None:
+    """Merging batch and sequence before a product or the loss would rule out splitting the sequence."""
+    if node.kind not in ("linear", "cross_entropy_loss"):
+        return None
+    source = _unflattened(editor, editor[node.inputs[0]])
+    if source is None:
+        return None
+    leading = source.shape[:-1]
+    others = [None if name is None else editor[name] for name in node.inputs[1:]]
+    if node.kind == "linear":
+        result = editor.add(node, node.op, source, *others, shape=(*leading, *node.shape[1:]))
+        return editor.view(node, result, node.shape)
+    target = editor[node.inputs[1]]
+    if len(target.shape) != 1:
+        return None
+    classes_second = editor.permute(node, source, (0, len(leading), *range(1, len(leading))))
+    operands = classes_second, editor.view(node, target, leading), *others[1:]
+    result = editor.add(node, node.op, *operands, shape=leading if node.shape else (), attrs=node.attrs)
+    return editor.view(node, result, node.shape)
+
+
+def cut_fused_projection(editor: Editor, node: Node) -> Node | None:
+    """A slice of a product that is only ever cut apart becomes a product with a slice of the weight.
+
+    Split whole, a fused QKV weight would leave all of Q on the first devices; its pieces split by heads.
+    """
+    if node.kind != "slice" or node.attrs.get("step", 1) != 1:
+        return None
+    whole = editor[node.inputs[0]]
+    linear = editor[whole.inputs[0]] if whole.kind == "view" else whole
+    if linear.kind != "linear" or not _only_cut_apart(editor, linear, whole):
+        return None
+    dim = len(linear.shape) - 1
+    size, width = whole.shape[dim], _product(whole.shape[dim + 1 :])
+    bounds = node.attrs.get("start"), node.attrs.get("end")
+    if not isinstance(size, int) or width is None or not all(isinstance(end, int | None) for end in bounds):
+        return None
+    start, end, _ = slice(*bounds).indices(size)
+    rows = max(end - start, 0) * width
+
+    def piece(name: str | None) -> Node | None:
+        if name is None:
+            return None
+        attrs = {"dim": 0, "start": start * width, "end": start * width + rows}
+        shape = (rows, *editor[name].shape[1:])
+        return editor.add(linear, "aten.slice.Tensor", editor[name], shape=shape, attrs=attrs)
+
+    operands = editor[linear.inputs[0]], *(piece(name) for name in linear.inputs[1:])
+    result = editor.add(linear, linear.op, *operands, shape=(*linear.shape[:-1], rows))
+    return editor.view(replace(node, module=linear.module), result, node.shape)
+
+
+def _only_cut_apart(editor: Editor, linear: Node, whole: Node) -> bool:
+    graph, dim = editor.graph, len(linear.shape) - 1
+    if any(node.name not in graph.users or node.name in graph.results for node in (linear, whole)):
+        return False
+    if whole is not linear and (len(graph.users[linear.name]) > 1 or whole.shape[:dim] != linear.shape[:dim]):
+        return False
+    users = graph.users[whole.name]
+    if len(users) < 2 or len(whole.shape) <= dim:
+        return False
+    if any(user.kind != "slice" or user.attrs.get("dim", 0) % len(whole.shape) != dim for user in users):
+        return False
+    return sum(_product(user.shape[dim:]) or math.inf for user in users) == linear.shape[-1]
+
+
+def _product(dims: tuple[Dim, ...]) -> int | None:
+    numbers = [dim for dim in dims if isinstance(dim, int)]
+    return math.prod(numbers) if len(numbers) == len(dims) else None

@@ -1,0 +1,131 @@
+"""Passes that simplify a graph and leave its results as they were."""
+
+from dataclasses import replace
+from functools import reduce
+
+from shardplan.errors import InputError
+from shardplan.graph.dtypes import promote
+from shardplan.graph.garbage import seldom_collected
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.ops.operators import operator_of
+from shardplan.graph.passes.projections import cut_fused_projection, undo_flatten
+from shardplan.graph.passes.rewriting import Editor, counted, rewrite
+from shardplan.graph.passes.router_spelling import count_by_token, respell_routers
+from shardplan.graph.passes.routers import beside_routers, has_experts
+from shardplan.graph.passes.spelling import respell
+from shardplan.graph.passes.unflatten_tokens import unflatten_tokens
+
+KEPT = "kept"
+"""Marks a conversion of float32 to float32 that a model asks for, which matters once it is narrowed."""
+DROPOUTS = ("dropout", "feature_dropout")
+_KEEP_VALUES = ("view", "expand", "slice", "alias", "to")
+_MAY_DO_NOTHING = frozenset({*_KEEP_VALUES, *DROPOUTS, "permute", "cat", "clone", "add", "sub", "mul", "div"})
+
+
+@seldom_collected()
+def simplify(graph: Graph) -> Graph:
+    """Every pass that needs no torch. The graph must be free of in-place updates."""
+    graph = tidy(rewrite(graph, "unify spellings", _respell))
+    graph = tidy(rewrite(graph, "make type promotion explicit", promote_types))
+    if has_experts(graph):
+        graph = tidy(rewrite(tidy(respell_routers(graph)), "count by token", count_by_token))
+        graph = beside_routers(tidy(unflatten_tokens(graph)))
+    graph = tidy(rewrite(graph, "undo flattens", undo_flatten))
+    return tidy(rewrite(graph, "cut fused projections", cut_fused_projection))
+
+
+def tidy(graph: Graph) -> Graph:
+    return remove_dead_nodes(rewrite(graph, "remove no-ops", remove_no_op))
+
+
+def _respell(editor: Editor, node: Node) -> Node | None:
+    try:
+        return respell(editor, node)
+    except (LookupError, ValueError, TypeError, ArithmeticError, AssertionError) as error:
+        raise InputError(f"Node '{node.name}' has the wrong inputs or attributes for {node.op}.") from error
+
+
+def promote_types(editor: Editor, node: Node) -> Node | None:
+    """Converts operands as torch would inside the operator, since types decide how many bytes move."""
+    promoted = operator_of(node).promotes
+    if promoted is None:
+        return None
+    slots = [slot for slot in range(len(node.inputs))[promoted] if node.inputs[slot] is not None]
+    # Beside a tensor with dimensions, torch treats one with none as a number, at its full precision.
+    slots = [slot for slot in slots if editor[node.inputs[slot]].shape] or slots
+    dtypes = [editor[node.inputs[slot]].dtype for slot in slots]
+    common = reduce(promote, dtypes) if node.dtype == "bool" and dtypes else node.dtype
+    if all(dtype == common for dtype in dtypes):
+        return None
+    inputs = list(node.inputs)
+    for slot in slots:
+        inputs[slot] = editor.cast(node, editor[inputs[slot]], common).name
+    return replace(node, inputs=tuple(inputs))
+
+
+def remove_no_op(editor: Editor, node: Node) -> Node | None:
+    if (
+        node.kind not in _MAY_DO_NOTHING
+        or KEPT in node.attrs
+        or (len(node.inputs) != 1 and node.kind != "cat")
+    ):
+        return None
+    if node.kind == "cat":
+        pieces = [name for name in node.operands if 0 not in editor[name].shape]
+        if not pieces or len(pieces) == len(node.inputs) > 1:
+            return None
+        if len(pieces) > 1:
+            return replace(node, inputs=tuple(pieces))
+        source = editor[pieces[0]]
+    else:
+        source = editor[node.inputs[0]]
+    if node.kind == source.kind == "view" and "output" not in {*node.attrs, *source.attrs}:
+        origin = editor[source.inputs[0]]
+        return origin if origin.shape == node.shape else replace(node, inputs=source.inputs)
+    if (source.shape, source.dtype) != (node.shape, node.dtype):
+        return None
+    if node.kind in _KEEP_VALUES:
+        return source
+    if node.kind == "permute" and list(node.attrs["dims"]) == list(range(len(node.shape))):
+        return source
+    if node.kind in DROPOUTS and not (node.attrs.get("p") and node.attrs.get("train")):
+        return source
+    return source if _is_plain_copy(node) and not _is_returned(editor.graph, node) else None
+
+
+def _is_plain_copy(node: Node) -> bool:
+    match node.kind:
+        case "clone":
+            return node.attrs.get("memory_format") in (None, "preserve_format")
+        case "add" | "sub":
+            return node.attrs.get("other") == 0
+        case "mul" | "div":
+            return node.attrs.get("other") == 1 and node.attrs.get("rounding_mode") is None
+    return node.kind == "cat"
+
+
+def _is_returned(graph: Graph, node: Node) -> bool:
+    """Whether the caller sees this copy or a view of it, which then must share memory with nothing else."""
+    waiting = [node]
+    while waiting:
+        name = waiting.pop().name
+        if name in graph.outputs:
+            return True
+        waiting += [
+            user for user in graph.users[name] if operator_of(user).kernel == "view" or user.kind == "to"
+        ]
+    return False
+
+
+def remove_dead_nodes(graph: Graph) -> Graph:
+    """Inputs, parameters and buffers stay even if unused: they are the model's."""
+    alive: set[str | None] = set(graph.results)
+    for node in reversed(graph.nodes):
+        if node.name in alive:
+            alive.update(node.inputs)
+        elif node.op in ("input", "parameter", "buffer"):
+            alive.add(node.name)
+    nodes = tuple(node for node in graph.nodes if node.name in alive)
+    return replace(
+        graph, nodes=nodes, passes=counted(graph, "remove dead nodes", len(graph.nodes) - len(nodes))
+    )

@@ -1,0 +1,1 @@
+"""One file for each launcher, and what several share."""

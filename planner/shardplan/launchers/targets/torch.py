@@ -1,0 +1,73 @@
+"""PyTorch: a plain script of `init_device_mesh`, `parallelize_module` and `fully_shard`.
+
+These cannot cut a model or spread its experts, so such a plan gets a script that runs it with shardplan's runtime.
+"""
+
+import json
+from collections.abc import Iterator
+
+from shardplan.launchers.job import Job
+from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.script_templates import NO_CHECKPOINTS, SAVES_AT_END, training_script
+from shardplan.launchers.targets.fsdp import expert_limits
+from shardplan.version import __version__
+
+
+class Torch(Launcher):
+    name = package = "torch"
+    version = "2.13.0"
+    parallelisms = ("tp", "sp")
+    optimizers = ("adamw", "sgd")
+    features = ("--lora", "--freeze", "--attention unfused", "--compile")
+    recomputes = ("none", "selective", "full", "blocks")
+
+    def objection_to(self, job: Job) -> str | None:
+        if not _needs_runtime(job):
+            return super().objection_to(job)
+        if job.options.compile:
+            return "its script for pipelines and split experts has no counterpart of --compile"
+        return None
+
+    def limits(self, job: Job) -> Iterator[str]:
+        if job.model.has_scalar_weight:
+            yield "fully_shard takes no parameter without dimensions"
+        if job.options.attention == "unfused" and not job.model.config:
+            yield "the script chooses the attention kernel only for Hugging Face models"
+
+    def notes(self, job: Job) -> Iterator[str]:
+        if _needs_runtime(job):
+            yield f"train.py runs plan.json with shardplan {__version__}, which every node needs."
+            yield SAVES_AT_END
+            yield "It keeps no checkpoints unless you give it --checkpoints FOLDER, which all nodes must share."
+        else:
+            yield f"{NO_CHECKPOINTS}. The weights are for torch.distributed.checkpoint.load, and not for --model."
+
+    def files(self, job: Job) -> dict[str, str]:
+        recipe, model = job.recipe, job.model
+        if _needs_runtime(job):
+            assert job.plan is not None
+            script = training_script(
+                "runtime", job, {"optimizer": job.options.optimizer}, version=self.version
+            )
+            return {"train.py": script, "plan.json": json.dumps(job.plan.to_dict())}
+        has_own_head = model.is_llama_like and model.decoder is not None and not model.decoder.tied
+        settings = {
+            "mesh": {"replicate": recipe.replicate, "shard": recipe.shard, "tp": recipe.tp},
+            "sequence_parallel": job.sequence_parallel,
+            "zero": recipe.zero,
+            "micro_batch": job.micro_batch,
+            "passes": job.passes,
+            "recomputed_layers": job.recomputed_blocks,
+            "selective": job.recompute == "selective",
+            "compile": job.options.compile,
+            "optimizer": job.options.optimizer,
+            "layers": list(model.layers),
+            "other_units": ["model.embed_tokens", "lm_head"] if has_own_head else [],
+        }
+        return {"train.py": training_script("torch", job, settings, version=self.version)}
+
+
+def _needs_runtime(job: Job) -> bool:
+    recipe = job.recipe
+    splits_experts = any(expert_limits(job)) or (recipe.tp > 1 and bool(job.model.expert_counts))
+    return recipe.pp * recipe.ep > 1 or splits_experts

@@ -1,0 +1,211 @@
+"""torchtitan: a Python function that returns its trainer's config."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from shardplan.launchers.architecture import Architecture, Decoder
+from shardplan.launchers.job import Job
+from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
+from shardplan.launchers.mixture import MIXTURES, latent_rope_limits
+from shardplan.launchers.script_templates import filled
+from shardplan.launchers.shell import torchrun
+from shardplan.launchers.targets.fsdp import regathering, sequence_limits
+from shardplan.launchers.targets.torchtitan_models import (
+    HOMES,
+    call,
+    is_llama,
+    kernel,
+    model_parts,
+    padded_vocab,
+)
+from shardplan.sharding.pipeline import Pipeline
+
+FAMILIES = ("llama", "mistral", "qwen3", *MIXTURES)
+_REMAT = {
+    "none": "None",
+    "selective": 'ActivationRematConfig(save_regions=["attention.*"])',
+    "full": "FullActivationRematConfig()",
+}
+_HOMES = {
+    "components.loss": ("ChunkedLossWrapper", "CrossEntropyLoss"),
+    "config.transform": ("ContextParallelTransform", "transform_model_config_"),
+    "distributed.activation_remat": ("ActivationRematConfig", "FullActivationRematConfig"),
+    "distributed.context_parallel": ("HeadTailCPLoadBalancer",),
+    "models.common.attention": ("FlexInnerAttention", "VarlenInnerAttention"),
+    "models.common.attention.cp_attention": (
+        "AllGatherKVFlexInnerAttention",
+        "UlyssesFlexInnerAttention",
+        "UlyssesVarlenInnerAttention",
+    ),
+    **HOMES,
+}
+"""Where the names live that only some configs use."""
+
+
+class Torchtitan(Launcher):
+    name = package = "torchtitan"
+    version = "0.4.0"
+    parallelisms = ("tp", "sp", "cp", "ulysses", "ep", "pp")
+    features = ("--compile", "--fused-loss")
+    recomputes = ("none", "selective", "full")
+    split_families = FAMILIES
+
+    def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
+        decoder = model.decoder
+        if decoder is None or decoder.family not in FAMILIES:
+            yield f"it builds its own models, and the export knows causal ones of type {', '.join(FAMILIES)}"
+        elif decoder.qkv_bias or decoder.other_bias:
+            yield "its projections have no bias"
+        elif is_llama(decoder) and decoder.heads * decoder.head_dim != decoder.hidden:
+            yield "its Llama has heads that add up to the hidden size"
+        elif model.window(seq or 0):
+            yield "the models that the export builds have no sliding window"
+        elif model.config.get("hidden_act", "silu") != "silu" or model.config.get("attention_dropout"):
+            yield "the models that the export builds use SiLU and no dropout"
+        elif model.config.get("router_jitter_noise"):
+            yield "its routers have no jitter"
+        elif decoder.latent and decoder.tied:
+            yield "its DeepSeek-V3 has a head of its own"
+        elif decoder.latent:
+            yield from latent_rope_limits(model.rope)
+        elif model.rope["rope_type"] not in ("default", "llama3" if is_llama(decoder) else "default"):
+            yield f"the export has no rotary scaling of type {model.rope['rope_type']}"
+
+    def limits(self, job: Job) -> Iterator[str]:
+        recipe, decoder = job.recipe, job.model.decoder
+        yield from sequence_limits(job)
+        if job.model.mixture and recipe.tp > 1:
+            yield "it never splits an expert's width, as the plan's tp does"
+        if job.model.mixture and job.options.precision == "fp32":
+            yield "its experts always compute in bfloat16"
+        yield from experts_within_shard(job)
+        if recipe.pp > 1 and decoder and decoder.tied:
+            yield "it does not tie the head to the embedding across stages"
+        if job.passes < recipe.pp:
+            yield f"its schedule needs a pass for each of the {recipe.pp} stages, and a step has {job.passes}"
+
+    def departures(self, job: Job) -> Iterator[Departure]:
+        if job.recipe.pp == 1:
+            yield from regathering(job, (2,))
+        elif job.stage > 1:
+            text = "in a pipeline it keeps whole weights and gradients until the step ends, as with zero=1"
+            yield Departure(text, job.names("zero"))
+        if job.recompute == "selective":
+            yield Departure(
+                "it fuses projections, so its selective recompute keeps attention and runs the whole MLP again, "
+                "which takes less memory and more time than every second product",
+                job.options.recompute == "selective",
+            )
+
+    def files(self, job: Job) -> dict[str, str]:
+        decoder = job.model.decoder
+        assert decoder is not None
+        loss = f"CrossEntropyLoss.Config(global_vocab_size={padded_vocab(job, decoder)})"
+        values = {
+            "version": self.version,
+            "ranks": job.cluster.devices,
+            "parallelism": call("ParallelismConfig", _parallelism(job), 1),
+            "training": call("TrainingConfig", _training(job), 1),
+            "remat": _REMAT[job.recompute],
+            "loss": f"ChunkedLossWrapper.Config(loss_fn={loss})" if job.options.fused_loss else loss,
+            "model": _model_expression(job),
+            "compiled": json.dumps(_compiled_regions(decoder) if job.options.compile else []),
+            **model_parts(job, decoder),
+        }
+        used = set(re.findall(r"\w+", filled("torchtitan", imports="", **values)))
+        homes = {home: [name for name in names if name in used] for home, names in sorted(_HOMES.items())}
+        imports = [
+            f"from torchtitan.{home} import {', '.join(names)}" for home, names in homes.items() if names
+        ]
+        return {"titan_config.py": filled("torchtitan", imports="\n".join(imports), **values)}
+
+    def command(self, job: Job) -> str:
+        return torchrun(job, "-m torchtitan.train --module titan_config --config config")
+
+    def environment(self, job: Job) -> dict[str, str | None]:
+        return {"PYTHONPATH": '"$here${PYTHONPATH:+:$PYTHONPATH}"'}
+
+    def notes(self, job: Job) -> Iterator[str]:
+        yield "Set HF_ASSETS_PATH to your tokenizer's folder, and your data and learning rate in titan_config.py."
+        yield (
+            "It saves to ./outputs/checkpoint every 500 steps and at the end, and goes on from the latest there. "
+            "All nodes must share that folder. It deletes no save unless you set keep_latest_k."
+        )
+        if (decoder := job.model.decoder) and (vocab := padded_vocab(job, decoder)) > decoder.vocab:
+            yield f"The vocabulary is padded from {decoder.vocab} to {vocab}, so that it splits evenly."
+        if job.options.compile:
+            yield "It compiles the loss, the activation and the rotary embedding, and not whole layers."
+        else:
+            yield "As priced, it compiles nothing. For torchtitan's usual compiled regions, plan with --compile."
+        if mixture := job.model.mixture:
+            yield from mixture.notes("aux_loss_coeff in titan_config.py")
+
+
+def _compiled_regions(decoder: Decoder) -> list[str]:
+    """Those that torchtitan compiles by default for the class of model. Its norms are one kernel anyway."""
+    regions = ["loss", "fused_binary_activation", "rope"]
+    if not is_llama(decoder):
+        regions.append("fp32_to_bf16_split")
+    if decoder.latent:
+        regions += ["moe_aux_loss", "mla_qk"]
+    return regions
+
+
+def _parallelism(job: Job) -> dict[str, object]:
+    recipe = job.recipe
+    arguments: dict[str, object] = {
+        "data_parallel_replicate_degree": recipe.replicate,
+        "data_parallel_shard_degree": recipe.shard,
+        "fsdp_reshard_after_forward": '"default"' if recipe.zero == 3 else '"never"',
+        "fsdp_defer_gradient_reduction": recipe.zero == 1,
+        "tensor_parallel_degree": recipe.tp,
+        "enable_sequence_parallel": job.sequence_parallel,
+    }
+    arguments["context_parallel_degree"] = recipe.cp * recipe.ulysses
+    if recipe.cp > 1:
+        arguments["context_parallel_load_balancer"] = "HeadTailCPLoadBalancer.Config()"
+    if recipe.ep > 1:
+        arguments["expert_parallel_degree"] = recipe.ep
+    if job.pipeline:
+        arguments |= {
+            "pipeline_parallel_degree": recipe.pp,
+            "pipeline_parallel_schedule": '"Interleaved1F1B"' if job.pipeline.interleave > 1 else '"1F1B"',
+            "num_pp_microbatches": job.passes,
+            "pipeline_parallel_module_fqns_per_model_part": _chunks(job.pipeline),
+        }
+    return arguments
+
+
+def _chunks(pipeline: Pipeline) -> str:
+    """The modules of each chunk, a chunk to a line."""
+    chunks = [[f"layers.{number}" for number in span] for span in pipeline.spans]
+    chunks[0].insert(0, "tok_embeddings")
+    chunks[-1] += ["norm", "lm_head"]
+    return "[\n" + "".join(f"            {json.dumps(chunk)},\n" for chunk in chunks) + "        ]"
+
+
+def _training(job: Job) -> dict[str, object]:
+    seq, precision = job.seq or 0, job.options.precision
+    stored, computed = (
+        '"bfloat16"' if half else '"float32"' for half in (precision == "bf16", precision != "fp32")
+    )
+    return {
+        "max_context_length": seq,
+        "num_tokens_per_microbatch_per_dp_rank": job.micro_batch * seq,
+        "num_tokens_per_train_step": job.batch * seq,
+        "dtype": stored,
+        "mixed_precision_param": computed,
+        "mixed_precision_reduce": stored,
+        "steps": 1000,
+        # They need a cap on the documents in a micro-batch, past which the loader pads. Nor is their memory priced.
+        "disable_cuda_graphs": True,
+    }
+
+
+def _model_expression(job: Job) -> str:
+    if job.recipe.cp * job.recipe.ulysses == 1:
+        return "model(parallelism)"
+    kind, plain = "AllGatherKV" if job.recipe.cp > 1 else "Ulysses", f"{kernel(job)}InnerAttention"
+    transform = f"ContextParallelTransform(inner_attention_map={{{plain}: {kind}{plain}}})"
+    return f"transform_model_config_(\n            model(parallelism),\n            [{transform}],\n        )"

@@ -1,0 +1,68 @@
+"""The launchers that are driven by Hugging Face's `Trainer`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardplan.inputs.units import format_bytes
+from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.job import Job
+from shardplan.launchers.launcher import Launcher
+from shardplan.launchers.script_templates import NO_CHECKPOINTS, as_json, training_script
+
+
+class TrainerLauncher(Launcher):
+    optimizers: tuple[str, ...] = ("adamw", "sgd")
+    features: tuple[str, ...] = ("--lora", "--freeze", "--attention unfused", "--compile")
+
+    def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
+        if not model.config:
+            yield "its export loads a Hugging Face model; for one of your own, use torch or shardplan.parallelize"
+
+    def notes(self, job: Job) -> Iterator[str]:
+        recompute = ", with activation checkpointing" if job.recompute == "full" else ""
+        yield (
+            f"The trainer must run micro-batches of {job.micro_batch}, {job.passes} to a step{recompute}. "
+            "training_args.json says so."
+        )
+        yield f"{NO_CHECKPOINTS}."
+
+    def loads_in_half(self, job: Job) -> bool:
+        """Under LoRA the checkpoint's weights are frozen, so they need no float32 copy."""
+        precision, lora = job.options.precision, job.model.lora
+        return precision == "bf16" or (precision == "bf16-mixed" and lora is not None and not lora.save)
+
+    def host_memory_note(self, job: Job, copies: int, where: str) -> str:
+        nbytes = copies * job.model.graph.parameter_count * (2 if self.loads_in_half(job) else 4)
+        return (
+            f"Until they are split, the weights take up to {format_bytes(nbytes)} of host memory on {where}."
+        )
+
+    def trainer_files(
+        self, job: Job, arguments: Mapping[str, Any], shards_at_load: str = "never"
+    ) -> dict[str, str]:
+        """`shards_at_load` says when the script loads the model with distributed_config.json."""
+        settings = {
+            "shards_at_load": shards_at_load,
+            "loads_in": "bfloat16" if self.loads_in_half(job) else "float32",
+        }
+        return {
+            "training_args.json": as_json(training_arguments(job) | dict(arguments)),
+            "train.py": training_script("trainer", job, settings, launcher=self),
+        }
+
+
+def training_arguments(job: Job) -> dict[str, Any]:
+    """For `TrainingArguments`."""
+    arguments: dict[str, Any] = {
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": job.passes,
+        "activation_checkpointing": job.recompute == "full",
+        "bf16": job.options.precision == "bf16-mixed",
+        "optim": "sgd" if job.options.optimizer == "sgd" else "adamw_torch_fused",
+    }
+    return arguments | ({"torch_compile": True} if job.options.compile else {})
+
+
+def reducing_each_pass() -> dict[str, Any]:
+    """Otherwise Trainer defers FSDP's reductions, and every rank holds whole gradients."""
+    return {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}

@@ -1,0 +1,1 @@
+"""The seconds and bytes of each operator, edge and parameter under one config."""

@@ -1,0 +1,159 @@
+"""The decisions about a whole model, as they hold in one chunk of its pipeline."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from shardplan.cluster import Mesh
+from shardplan.costs.collective_time import collective_seconds
+from shardplan.graph.analysis.chunks import Chunk
+from shardplan.graph.analysis.pooling import Pooling
+from shardplan.pricing.parameter_moves import Movement
+from shardplan.pricing.prices import OperatorCost, Prices
+from shardplan.pricing.routes import Routes
+from shardplan.sharding.config import ParallelConfig, Sharding
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import Strategy
+from shardplan.sharding.workload import Workload
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ChunkWorkload(Workload):
+    chunk: Chunk
+    whole: Workload
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        found, chunk = self.whole.pooling, self.chunk
+        shares, totals = (
+            frozenset(i for i, origin in enumerate(chunk.whole) if origin in nodes and chunk.is_own(i))
+            for nodes in (found.shares, found.totals)
+        )
+        return Pooling(shares, totals, found.obstacle)
+
+
+def _chunk_workload(workload: Workload, blocks: range, *, last: bool) -> ChunkWorkload:
+    known: dict[Hashable, ChunkWorkload] = workload.memo(("chunks", workload.profile))
+    if (key := (blocks.start, blocks.stop, last)) not in known:
+        chunk = Chunk(workload.seams, blocks, last=last)
+        settled = workload.options, workload.batch, workload.seq, workload.pins, workload.profile
+        known[key] = ChunkWorkload(chunk, chunk.structure, *settled, chunk=chunk, whole=workload)
+    return known[key]
+
+
+def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) -> ParallelConfig:
+    """With `alike`, that of any chunk that costs the same, which may have been worked out already."""
+    workload, pipeline = config.workload, config.pipeline
+    assert pipeline is not None
+    blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
+    if alike:
+        stand_ins: dict[Hashable, range] = workload.memo("stand-ins for chunks")
+        if (key := (blocks.start, blocks.stop, last)) not in stand_ins:
+            stand_ins[key] = stand_ins.setdefault(workload.seams.likeness(blocks, last=last), blocks)
+        blocks = stand_ins[key]
+    return replace(
+        config,
+        workload=_chunk_workload(workload, blocks, last=last),
+        recompute=pipeline.recomputes[number],
+        symbols=tuple(config.sizes.items()),
+        pipeline=None,
+    )
+
+
+def all_chunks(config: ParallelConfig) -> list[Chunk]:
+    """Empty without a pipeline."""
+    spans = config.pipeline.spans if config.pipeline else []
+    return [
+        _chunk_workload(config.workload, blocks, last=number == len(spans)).chunk
+        for number, blocks in enumerate(spans, 1)
+    ]
+
+
+def holding_stages(config: ParallelConfig) -> dict[str, tuple[int, ...]]:
+    """By node, the stages that hold or run it. One that no chunk needs goes with the first."""
+    found: dict[str, set[int]] = {node.name: set() for node in config.workload.analysis.nodes}
+    for number, chunk in enumerate(all_chunks(config)):
+        for index, node in enumerate(chunk.nodes):
+            if chunk.is_own(index):
+                found[node.name].add(number % config.mesh.stages)
+    return {name: tuple(sorted(stages or {0})) for name, stages in found.items()}
+
+
+class ChunkRoutes(Routes):
+    """Operators cost, and parameters move, as in the whole model."""
+
+    def __init__(self, whole: Routes, config: ParallelConfig, links: tuple[Mesh, Mesh]) -> None:
+        assert isinstance(config.workload, ChunkWorkload)
+        self.links = links
+        self.whole, self.chunk = whole, config.workload.chunk
+        choices = [self._choice(index) for index in self.chunk.structure.decisions]
+        super().__init__(Prices(config, whole.prices.tables), Sharding(config, choices))
+
+    def _choice(self, index: int) -> Strategy | Storage:
+        choice = self.whole.sharding.choices[self.whole.structure.decision_of[self.chunk.whole[index]]]
+        if self.chunk.is_own(index):
+            return choice
+        assert isinstance(choice, Strategy)
+        value, gradient, operands = choice.output, choice.output_gradient, index in self.chunk.sent
+        return Strategy(choice.uses, (value,) * operands, (gradient,) * operands, value, gradient)
+
+    def whole_decision(self, decision: int) -> int:
+        """That of a bucket, which is negative, stays."""
+        return (
+            decision
+            if decision < 0
+            else self.whole.structure.decision_of[self.chunk.whole[self.structure.decisions[decision]]]
+        )
+
+    def cost(self, index: int) -> OperatorCost:
+        return self.whole.cost(self.chunk.whole[index]) if self.chunk.is_own(index) else super().cost(index)
+
+    def movement(self, index: int) -> Movement:
+        return self.whole.movement(self.chunk.whole[index])
+
+    def arriving(self, *, backward: bool) -> list[int]:
+        """The nodes whose value, or whose gradient, a pass is sent before it can start."""
+        chunk = self.chunk
+        return [i for i in chunk.sent if chunk.facts[i].needs_gradient] if backward else list(chunk.received)
+
+
+def chunk_routes(routes: Routes, number: int) -> ChunkRoutes:
+    return ChunkRoutes(routes, chunk_config(routes.config, number), links_of(routes.config, number))
+
+
+def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
+    """For each chunk, routes that cost what its own do. Those that are alike are one object."""
+    assert routes.config.pipeline is not None
+    known: dict[Hashable, ChunkRoutes] = {}
+    found = []
+    for number in range(routes.config.pipeline.chunk_count):
+        config = chunk_config(routes.config, number, alike=True)
+        links = links_of(routes.config, number)
+        if (key := (config.workload, config.recompute, links)) not in known:
+            known[key] = ChunkRoutes(routes, config, links)
+        found.append(known[key])
+    return found
+
+
+def shared_parameters(config: ParallelConfig) -> dict[int, list[int]]:
+    """The parameters that several chunks read, each with those chunks. It builds no chunk, so a search can ask."""
+    workload, pipeline = config.workload, config.pipeline
+    assert pipeline is not None
+    found = {}
+    for index, segments in workload.seams.far_read.items():
+        chunks = sorted({sum(cut < segment for cut in pipeline.cuts) for segment in segments})
+        if len(chunks) > 1:
+            found[index] = chunks
+    return found
+
+
+def links_of(config: ParallelConfig, number: int) -> tuple[Mesh, Mesh]:
+    """Those over which a chunk is sent its activations, and its gradients."""
+    mesh, stages = config.mesh, config.mesh.stages
+    before, stage, after = (chunk % stages for chunk in (number - 1, number, number + 1))
+    return mesh.link(before, stage), mesh.link(stage, after)
+
+
+def transfer_seconds(link: Mesh, nbytes: float, *, latency: bool = True) -> float:
+    """Every device of a stage sends so much to its like in another, all at once."""
+    return collective_seconds(link, "permute", (0,), float(nbytes), latency=latency)

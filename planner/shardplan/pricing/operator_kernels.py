@@ -1,0 +1,166 @@
+"""The kernels that one operator runs on one device, forward and backward, and how long they take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from shardplan.cluster import Device
+from shardplan.costs.kernel_time import KernelKind, Rates, kernel_rates
+from shardplan.costs.launcher_profiles import LauncherProfile
+from shardplan.graph.analysis.analyzed_graph import Facts
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.graph import Call
+from shardplan.graph.ops import work
+from shardplan.graph.ops.operators import Fusion, Operator
+
+ATTENTION_BACKWARD = 2.5
+"""A fused backward makes five products to forward's two, since it computes the scores again."""
+BEST_STREAMING = 0.93
+"""About the share of the memory bandwidth that a plain copy reaches."""
+VIEW_CALLS = 0.25
+"""A view starts no kernel, but the host still dispatches it and tells autograd."""
+
+
+class Run(NamedTuple):
+    """The device's time, and how many kernels the host issues."""
+
+    seconds: float
+    calls: float
+
+
+NOTHING = Run(0.0, 0.0)
+
+
+def total(runs: Sequence[Run]) -> Run:
+    return Run(sum(run.seconds for run in runs), sum(run.calls for run in runs))
+
+
+def float8_cast_bytes(half_bytes: float, *, training: bool = True) -> float:
+    """A tensor in half precision is read once and written in float8: for training, also transposed."""
+    return half_bytes * (2 if training else 1.5)
+
+
+def _lacks_grouped_kernel(call: Call) -> bool:
+    """Flash attention takes no mask and no float32, so such grouped heads run in blocks that backward repeats."""
+    is_grouped = len(call.shape) == 4 and call.operand(0)[1] > call.operand(1)[1]
+    return is_grouped and (ITEMSIZE[call.dtype] > 2 or any(shape is not None for shape in call.shapes[3:]))
+
+
+class Kernels:
+    def __init__(self, device: Device, profile: LauncherProfile) -> None:
+        usual = device.efficiency.memory
+        share = min(usual * profile.streaming, max(usual, BEST_STREAMING))
+        device = replace(device, efficiency=device.efficiency._replace(memory=share))
+        self._rates: Callable[[KernelKind, str], Rates] = cache(
+            lambda kind, dtype: kernel_rates(device, dtype, kind, profile.tuned_attention)
+        )
+        self.streaming = self._rates("memory", "float32")
+        self.host_seconds = device.host_seconds * device.correction * profile.host
+        self._is_gpu = device.name != "cpu"
+        self._has_float8 = device.peak_flops("float8") > device.peak_flops("bfloat16")
+
+    def moving(self, nbytes: float, calls: float = 1) -> Run:
+        return Run(self.streaming.seconds(0, nbytes, max(calls, 1)), calls)
+
+    def product(self, flops: float, moved: float, dtype: str, *, float8: bool, calls: int = 1) -> Run:
+        rates = self._rates("matmul", "float8" if float8 and self._has_float8 else dtype)
+        return Run(rates.seconds(flops, moved, calls), calls)
+
+    def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> tuple[Run, Run]:
+        """Forward and backward. `gradients` is the bytes that backward makes for each operand."""
+        if row.kernel == "attention":
+            both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
+        elif row.kernel == "matmul":
+            both = self._product(row, call, gradients)
+        elif row.is_counted and row.flops(call):
+            both = self._counted(row, call, facts)
+        elif row.fusion is None:
+            both = self._alone(row, call, facts, gradients)
+        else:
+            both = self._fused(row, row.fusion, call, facts)
+        return both[0], both[1] if facts.needs_gradient else NOTHING
+
+    def _attention(self, row: Operator, call: Call) -> tuple[Run, Run]:
+        flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
+        forward, backward = (
+            self._rates("attention", call.dtype),
+            self._rates("attention_backward", call.dtype),
+        )
+        there = Run(forward.seconds(flops, moved), 2)
+        back = Run(backward.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2)
+        return there, total([there, back]) if self._is_gpu and _lacks_grouped_kernel(call) else back
+
+    def _unfused_attention(self, call: Call) -> tuple[Run, Run]:
+        """Two products, a softmax that also scales and masks, and perhaps dropout, each over all the scores."""
+        count = work.score_count(call)
+        scores = count * ITEMSIZE[call.dtype]
+        product = self._rates("matmul", call.dtype).seconds(
+            work.attention_flops(call) / 2, scores + work.all_bytes(call) / 2
+        )
+        read = scores / 2 if call.attrs.get("is_causal") else scores  # the softmax skips what is masked
+        dropout = [self.moving(2 * scores + count)] * bool(call.attrs.get("dropout_p"))
+        return (
+            total([Run(2 * product, 2), self.moving(read + scores), *dropout]),
+            total([Run(4 * product, 4), self.moving(2 * read + scores), *dropout]),
+        )
+
+    def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> tuple[Run, Run]:
+        chunks = row.fusion.chunks if row.fusion else 1
+        result, moved = work.result_bytes(call), row.moved_bytes(call)
+        casts: tuple[list[Run], list[Run]] = [], []
+        if float8 := bool(call.attrs.get("float8")):
+            operands = [work.operand_bytes(call, slot) for slot in (0, 1)]
+            *forward, gradient = (self.moving(float8_cast_bytes(nbytes)) for nbytes in (*operands, result))
+            casts = forward, [gradient]
+            moved -= sum(operands) // 2
+        if chunks > 1:  # each chunk reads the weight, and adds to its gradient
+            moved += (chunks - 1) * work.operand_bytes(call, 1)
+        product = self.product(row.flops(call), moved, call.dtype, float8=float8, calls=chunks)
+        backward = [
+            product if slot < 2 else self.moving(result) for slot, made in enumerate(gradients) if made
+        ]
+        return total([product, *casts[0]]), total([*backward, *casts[1]])
+
+    def _counted(self, row: Operator, call: Call, facts: Facts) -> tuple[Run, Run]:
+        """Each product has two in backward, or one if no weight is trained."""
+        dtype = "bfloat16" if call.attrs.get("autocast") else call.dtype
+        products = self.product(row.flops(call), 0, dtype, float8=False)
+        forward = total([products, self.moving(row.moved_bytes(call))])
+        return forward, total([forward] * min(sum(facts.operand_gradients), 2))
+
+    def _alone(
+        self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]
+    ) -> tuple[Run, Run]:
+        is_view = row.kernel == "view"
+        forward = (
+            Run(0, VIEW_CALLS)
+            if is_view
+            else Run(self.streaming.seconds(row.flops(call), row.moved_bytes(call)), 1)
+        )
+        made = [nbytes for nbytes in gradients if nbytes]
+        if not made:
+            return forward, Run(0, VIEW_CALLS)
+        result = work.result_bytes(call)
+        kept = result * facts.saves_output + sum(work.operand_bytes(call, slot) for slot in facts.saved)
+        kept //= 2 if len(facts.saved) == len(made) == 2 else 1  # each factor's gradient needs only the other
+        workspace = row.workspace_bytes(call, facts.operand_gradients)
+        read = result + kept + row.stash_bytes(call) + 2 * workspace
+        return forward, total([self.moving(read + nbytes, 1 + (workspace > 0)) for nbytes in made])
+
+    def _fused(self, row: Operator, fusion: Fusion, call: Call, facts: Facts) -> tuple[Run, Run]:
+        """A kernel's traffic falls to the nodes at its edges, and the host's call to those that write."""
+        if row.kernel == "view":
+            return NOTHING, NOTHING
+        slots = [slot for slot in range(len(call.shapes)) if slot not in fusion.at_hand]
+        read = {slot: work.operand_bytes(call, slot) for slot in slots}
+        edge = work.result_bytes(call) * fusion.written + row.stash_bytes(call)
+        forward = edge + sum(read.values())
+        backward = edge + work.result_bytes(call) * facts.saves_output
+        for slot, nbytes in read.items():
+            again = slot in facts.saved or fusion.chunks > 1 or fusion.in_place
+            backward += nbytes * (facts.operand_gradients[slot] + again)
+        calls = fusion.written * fusion.chunks
+        return self.moving(forward, calls) if forward else NOTHING, self.moving(
+            backward, calls
+        ) if backward else NOTHING

@@ -1,0 +1,107 @@
+"""When each parameter's copy is needed, and the steps by which it and its gradient move."""
+
+from dataclasses import dataclass, replace
+
+from shardplan.pricing.outline import outline_of
+from shardplan.pricing.prices import Prices
+from shardplan.resharding import LOCAL_KINDS, Layout, PathTable, Step
+from shardplan.sharding.config import ParallelConfig, Sharding
+
+
+def backward_groups(config: ParallelConfig) -> dict[int, int]:
+    """For each parameter that backward reads, the last group that does: the first to be reached."""
+    return outline_of(config).backward_groups
+
+
+def parameter_paths(prices: Prices, index: int, itemsize: int) -> PathTable:
+    """A group's parameters share each collective, so each bears only its share of the latency.
+
+    Paths are thus chosen as for the whole bucket, and small tensors take the same ones as large.
+    """
+    workload, decision_of = prices.workload, prices.workload.structure.decision_of
+    shares: dict[int, float] = workload.memo("bucket shares")
+    if not shares:
+        for group in workload.structure.group_parameters:
+            sizes = [workload.elements(member) for member in group]
+            total = max(sum(sizes), 1)
+            for member, size in zip(group, sizes, strict=True):
+                shares[decision_of[member]] = min(shares.get(decision_of[member], 1.0), size / total)
+    return prices.tables.paths(prices.call(index).shape, itemsize, latency=shares[decision_of[index]])
+
+
+def _steps(prices: Prices, index: int, itemsize: int, source: Layout, target: Layout) -> tuple[Step, ...]:
+    """A router has fewer rows than it has shards, and sends fewer bytes if an all-to-all turns it first.
+
+    But its whole bucket would wait for that second collective, so it takes the path that it would take alone.
+    """
+    steps = parameter_paths(prices, index, itemsize).steps(source, target)
+    if prices.workload.expert_counts and len(steps) > 1 and _turns(steps):
+        direct = prices.tables.paths(prices.call(index).shape, itemsize).steps(source, target)
+        return steps if _turns(direct) else direct
+    return steps
+
+
+def _turns(steps: tuple[Step, ...]) -> bool:
+    return any(step.kind == "all_to_all" for step in steps)
+
+
+@dataclass(frozen=True, slots=True)
+class Movement:
+    """How one used parameter moves. Bytes are the fullest device's."""
+
+    zero: int
+    gather: tuple[Step, ...]
+    """From the master's layout to its reader's, in the computing type."""
+    each_pass: tuple[Step, ...]
+    """The gradient, to where a step's passes add up, in the master's type."""
+    each_step: tuple[Step, ...]
+    """From there to the master's layout."""
+    copy_bytes: int
+    """0 if the reader takes the master itself."""
+    shard_bytes: int
+    """The master's shard, in the computing type."""
+    converts: bool
+    gradient_bytes: int
+    """As it arises, once converted to the master's type."""
+    accumulator_bytes: int
+    master_gradient_bytes: int
+    cast_seconds: float
+    gradient_seconds: float
+    """Converting the gradient of one pass, and adding it to the others."""
+    in_place: bool
+    """Its copy and its gradient lie in a launcher's flat buffers, so nothing is packed or converted."""
+
+
+def movement(prices: Prices, sharding: Sharding, index: int) -> Movement:
+    analysis, storage = prices.analysis, sharding.storage(index)
+    reader, slot = analysis.readers[index][0]
+    strategy = sharding.strategy(reader)
+    master = prices.workload.master_itemsize(index)
+    gather = _steps(prices, index, prices.itemsize(index), storage.layout, strategy.input(slot))
+    shard, cast = prices.elements(index, storage.layout), prices.cast_bytes(index)
+    copy_bytes = (
+        prices.elements(index, strategy.input(slot)) * prices.itemsize(index) if gather or cast else 0
+    )
+    shard_bytes, cast_seconds = shard * prices.itemsize(index), prices.streaming_seconds(shard * cast)
+    flat, zero = prices.workload.profile.flat_buffers, storage.zero
+    if flat and zero == 3 and all(step.kind in LOCAL_KINDS for step in gather):
+        zero = 1
+    frozen = Movement(
+        zero, gather, (), (), copy_bytes, shard_bytes, cast > 0, 0, 0, 0, cast_seconds, 0, flat and zero < 3
+    )
+    if not analysis.facts[index].needs_gradient:
+        return frozen
+    gradient = strategy.input_gradient(slot)
+    accumulator = storage.accumulator(gradient)
+    first, second = prices.reduce_itemsizes(index)
+    arising, adding = prices.elements(index, gradient), prices.elements(index, accumulator)
+    per_arising, per_adding = prices.gradient_traffic(index)
+    return replace(
+        frozen,
+        each_pass=_steps(prices, index, first, gradient, accumulator),
+        each_step=_steps(prices, index, second, accumulator, storage.layout),
+        gradient_bytes=arising * master,
+        accumulator_bytes=adding * master,
+        master_gradient_bytes=shard * master,
+        gradient_seconds=prices.streaming_seconds(arising * per_arising + adding * per_adding),
+    )

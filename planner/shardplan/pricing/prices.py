@@ -1,0 +1,260 @@
+"""What operators, tensors and parameters cost in one setting. The solver and the simulator both read these."""
+
+import math
+from dataclasses import dataclass, replace
+
+from shardplan.costs.collective_time import collective_seconds
+from shardplan.costs.launcher_profiles import OWN
+from shardplan.graph.analysis.fanout import FAN_OUT
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.graph import Call
+from shardplan.graph.ops import work
+from shardplan.graph.ops.expert_loads import Load
+from shardplan.graph.ops.factors import Factoring
+from shardplan.graph.ops.operators import factoring_of
+from shardplan.pricing.expert_kernels import expert_kernels
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run
+from shardplan.resharding import Layout, PathTable
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.strategy import Strategy
+
+COLLECTIVE_CALLS = 2
+"""The host's time to start a collective, in kernels: it also makes a buffer, and orders two streams."""
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    kind: str
+    axes: tuple[int, ...]
+    nbytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class OperatorCost:
+    """On the fullest device, for one pass."""
+
+    forward_seconds: float
+    backward_seconds: float
+    forward_collectives: tuple[Collective, ...]
+    backward_collectives: tuple[Collective, ...]
+    output_bytes: int
+    stash_bytes: int
+    workspace_bytes: int
+    gradient_bytes: tuple[int | None, ...]
+    """What backward allocates for each operand: None for no gradient, 0 for a view of the result's."""
+    forward_host_seconds: float = 0.0
+    backward_host_seconds: float = 0.0
+    """The host's time to issue its kernels, which passes while the device runs earlier ones."""
+    forward_workspace_bytes: int = 0
+
+
+class Prices:
+    def __init__(self, config: ParallelConfig, tables: Tables) -> None:
+        self.config, self.tables = config, tables
+        self.workload, self.analysis = config.workload, config.workload.analysis
+        self.device = config.mesh.cluster.device
+        self.kernels = Kernels(self.device, self.workload.profile)
+        self.launch_seconds = self.kernels.streaming.launch_seconds
+        """The least that an operator costs, if it costs anything."""
+        # Settings that differ only in roles, recipe or recompute share these.
+        sizes = tuple(config.sizes.items())
+        self._calls: dict[int, tuple[Call, Factoring]] = self.workload.memo(("calls", sizes))
+        self._costs: dict[tuple[int, tuple[str, ...]], OperatorCost] = tables.memo(
+            ("operators", self.workload, config.mesh, sizes, config.passes > 1)
+        )
+
+    def _factored(self, index: int) -> tuple[Call, Factoring]:
+        signature = self.analysis.facts[index].signature
+        if signature not in self._calls:
+            node = self.analysis.nodes[index]
+            call = self.analysis.graph.call(node, self.config.sizes)
+            self._calls[signature] = call, factoring_of(node, call)
+        return self._calls[signature]
+
+    def call(self, index: int) -> Call:
+        return self._factored(index)[0]
+
+    def factoring(self, index: int) -> Factoring:
+        return self._factored(index)[1]
+
+    def itemsize(self, index: int) -> int:
+        return ITEMSIZE[self.analysis.nodes[index].dtype]
+
+    def paths(self, index: int) -> PathTable:
+        staying = () if self.analysis.is_parameter(index) else self.config.data_axes
+        return self.tables.paths(self.call(index).shape, self.itemsize(index), staying=staying)
+
+    def elements(self, index: int, layout: Layout) -> int:
+        return math.prod(self.tables.shard(self.call(index).shape, layout))
+
+    def streaming_seconds(self, nbytes: float) -> float:
+        """Moving bytes within a kernel that handles many tensors at once, so that launches do not count."""
+        return nbytes * self.kernels.streaming.seconds_per_byte
+
+    def update_bytes(self, index: int) -> float:
+        """What a fused optimizer moves for each element: it reads the gradient, and rewrites the rest."""
+        if not self.analysis.facts[index].needs_gradient:
+            return 0
+        return 3 * self.workload.master_itemsize(index) + 2 * self.workload.state_itemsize(index)
+
+    def cast_bytes(self, index: int) -> int:
+        """What converting one element between the master's type and the computing type moves."""
+        master = self.workload.master_itemsize(index)
+        return 0 if master == self.itemsize(index) else master + self.itemsize(index)
+
+    def gradient_traffic(self, index: int) -> tuple[float, float]:
+        """The bytes that a pass moves for each element of a gradient as it arises, and of its accumulator."""
+        master = self.workload.master_itemsize(index)
+        if self.workload.profile.flat_buffers:  # the product reads the sum so far, and adds to it
+            return 0, master
+        return self.cast_bytes(index), 3 * master * (1 - 1 / self.config.passes)
+
+    def reduce_itemsizes(self, index: int) -> tuple[int, int]:
+        """Of a gradient on its way to the accumulator, and from there to the master."""
+        master, half = self.workload.master_itemsize(index), self.workload.profile.half_reductions
+        return (
+            master if half == "none" else self.itemsize(index),
+            self.itemsize(index) if half == "all" else master,
+        )
+
+    def operator(self, index: int, strategy: Strategy) -> OperatorCost:
+        key = self.workload.structure.decision_of[index], strategy.uses
+        if key not in self._costs:
+            self._costs[key] = self._operator(self.workload.structure.decisions[key[0]], strategy)
+        return self._costs[key]
+
+    def _operator(self, index: int, strategy: Strategy) -> OperatorCost:
+        node, row, facts, whole = (
+            self.analysis.nodes[index],
+            self.analysis.rows[index],
+            self.analysis.facts[index],
+            self.call(index),
+        )
+        shapes = tuple(
+            None if shape is None or layout is None else self.tables.shard(shape, layout)
+            for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
+        )
+        call = replace(whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output))
+        output = work.result_bytes(call)
+        if node.is_source:
+            return OperatorCost(0, 0, (), (), output, 0, 0, ())
+        if row.is_routed:
+            return self._experts(index, strategy, call)
+
+        stash = row.stash_bytes(call)
+        workspace = row.workspace_bytes(call, facts.operand_gradients) if facts.needs_gradient else 0
+        if strategy.axes_of(*self.factoring(index).inner):
+            workspace = 0  # the code for split classes makes the gradient in one go
+        gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))
+        forward, backward = (
+            (NOTHING, self._summing(index, output))
+            if node.op == FAN_OUT
+            else self.kernels.of(row, call, facts, gradients)
+        )
+        exchanges = [
+            (exchange, self._live_axes(index, strategy, exchange)) for exchange in row.exchanges(call)
+        ]
+        counted_early = self.config.passes > 1 and index in self.workload.pooling.shares
+        exchanges += self._inner_reduction(index, strategy, output) if not exchanges else []
+        return OperatorCost(
+            forward.seconds,
+            backward.seconds,
+            tuple(
+                self._collective(e.kind, axes, e.forward_bytes)
+                for e, axes in exchanges
+                if axes and not (e.single_pass and counted_early)
+            ),
+            tuple(
+                self._collective(e.kind, axes, e.backward_bytes)
+                for e, axes in exchanges
+                if axes and e.backward_bytes and facts.needs_gradient
+            ),
+            output if row.fusion is None else output * row.fusion.written // row.fusion.chunks,
+            stash,
+            workspace,
+            gradients,
+            forward.calls * self.kernels.host_seconds,
+            backward.calls * self.kernels.host_seconds,
+        )
+
+    def _experts(self, index: int, strategy: Strategy, call: Call) -> OperatorCost:
+        mesh, needs = self.config.mesh, self.analysis.facts[index].operand_gradients
+        axes = tuple(axis for axis in strategy.routing_axes if mesh.shape[axis] > 1)
+        load, fused = (
+            Load.fullest(self.call(index), call, mesh.size(axes)),
+            bool(self.analysis.rows[index].fusion),
+        )
+        forward, backward = expert_kernels(self.kernels, load, needs, fused=fused)
+        there, back = (
+            tuple(self._collective("all_to_all", axes, nbytes) for nbytes in sizes)
+            for sizes in load.exchanged(needs)
+        )
+        stash = load.stash_bytes(needs)
+        if any(needs) and (fused or self.workload.profile != OWN):
+            # Autograd keeps the hidden rows, and between separate kernels also the activation's and the results.
+            stash += load.inner_bytes if fused else load.entering * load.inner_bytes + load.sent_bytes
+        return OperatorCost(
+            forward.seconds,
+            backward.seconds,
+            there,
+            back,
+            work.result_bytes(call),
+            stash,
+            load.backward_workspace_bytes(needs) if any(needs) else 0,
+            tuple(work.operand_bytes(call, slot) if need else None for slot, need in enumerate(needs)),
+            forward.calls * self.kernels.host_seconds,
+            backward.calls * self.kernels.host_seconds,
+            load.forward_workspace_bytes(),
+        )
+
+    def _summing(self, index: int, nbytes: int) -> Run:
+        """Adding up the gradients of a tensor's readers. A fused kernel reads them all, and adds as it goes."""
+        analysis = self.analysis
+        readers = [
+            (analysis.rows[r], slot)
+            for r, slot in analysis.readers[index]
+            if analysis.facts[r].needs_gradient
+        ]
+        apart = [
+            row
+            for row, slot in readers
+            if not (row.fusion and (slot in row.fusion.at_hand or row.kernel == "view"))
+        ]
+        if len(apart) < 2 or not analysis.facts[index].needs_gradient:
+            return NOTHING
+        sums = len(apart) - 1
+        if analysis.rows[analysis.roots[index]].fusion:
+            return self.kernels.moving(sums * nbytes, 0)
+        return self.kernels.moving(3 * sums * nbytes, sums)
+
+    def _gradient_bytes(self, index: int, call: Call, slot: int) -> int | None:
+        if not self.analysis.facts[index].operand_gradients[slot]:
+            return None
+        nbytes, row = work.operand_bytes(call, slot), self.analysis.rows[index]
+        if row.fusion and row.kernel != "matmul":
+            if slot in row.fusion.at_hand or row.fusion.in_place:
+                return 0
+            if row.kernel != "view" and (row.fusion.chunks > 1 or not row.fusion.written):
+                return nbytes // row.fusion.chunks
+        same = (nbytes == work.result_bytes(call) and call.dtypes[slot] == call.dtype) or self.analysis.nodes[
+            index
+        ].kind == "cat"
+        return 0 if same and self.analysis.rows[index].hands_back else nbytes
+
+    def _live_axes(self, index: int, strategy: Strategy, exchange: work.Exchange) -> tuple[int, ...]:
+        axes = tuple(axis for axis in strategy.axes_of(*exchange.factors) if self.config.mesh.shape[axis] > 1)
+        uneven = exchange.kind == "permute" and self.call(index).shape[2] % self.config.mesh.size(axes)
+        return () if uneven else axes
+
+    def _inner_reduction(
+        self, index: int, strategy: Strategy, nbytes: int
+    ) -> list[tuple[work.Exchange, tuple[int, ...]]]:
+        """A max, min or product finishes by itself: once for the value, and once to count ties or zeros."""
+        inner, elements = tuple(self.factoring(index).inner), nbytes // self.itemsize(index)
+        exchanges = [work.Exchange(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
+        return [(exchange, self._live_axes(index, strategy, exchange)) for exchange in exchanges]
+
+    def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> Collective:
+        return Collective(kind, axes, nbytes, collective_seconds(self.config.mesh, kind, axes, float(nbytes)))

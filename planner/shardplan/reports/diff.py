@@ -1,0 +1,136 @@
+"""Two plans side by side."""
+
+import re
+from collections import Counter
+from itertools import groupby
+from typing import Any, Literal
+
+from shardplan.cluster import load_cluster
+from shardplan.inputs.shapes import format_shape
+from shardplan.plans.part import Part
+from shardplan.plans.placement import block_count, expert_split
+from shardplan.plans.plan import TIME_PARTS, ParameterPlan, Plan
+from shardplan.sharding.recipe import Recipe
+
+_OPTIONS = ("attention", "compile", "fused_loss", "inference", "freeze", "lora", "padded", "pins")
+
+Unit = Literal["text", "seconds", "bytes", "count", "share"]
+
+
+class Row(Part):
+    name: str
+    unit: Unit
+    first: str | float
+    second: str | float
+
+
+class WeightChange(Part):
+    """Parameters whose names differ only in their numbers, and that change alike. None: that plan lacks them."""
+
+    names: str
+    count: int
+    first: str | None
+    second: str | None
+
+
+class Comparison(Part):
+    same_decisions: bool
+    same_work: bool
+    """Whether a step does the same in both. If not, compare tokens a second and not step times."""
+    rows: list[Row]
+    weights: list[WeightChange]
+
+
+def compare(first: Plan, second: Plan) -> Comparison:
+    ours, theirs = _figures(first), _figures(second)
+    rows = []
+    names = list(ours)
+    for place, key in enumerate(theirs):
+        if key not in ours:
+            names.insert(place, key)
+    for name, unit in names:
+        absent = "-" if unit == "text" else 0
+        values = ours.get((name, unit), absent), theirs.get((name, unit), absent)
+        if any(values):
+            rows.append(Row(name=name, unit=unit, first=values[0], second=values[1]))
+    changes = Counter(
+        (re.sub(r"\b\d+\b", "*", name), _held(first.parameters.get(name)), _held(second.parameters.get(name)))
+        for name in dict.fromkeys([*first.parameters, *second.parameters])
+    )
+    return Comparison(
+        same_decisions=first.digest == second.digest,
+        same_work=_work(first) == _work(second),
+        rows=rows,
+        weights=[
+            WeightChange(names=names, count=count, first=before, second=after)
+            for (names, before, after), count in changes.items()
+            if before != after
+        ],
+    )
+
+
+def _work(plan: Plan) -> tuple[object, ...]:
+    workload, trained = plan.workload, [plan.options.get(name) for name in ("inference", "freeze", "lora")]
+    return workload.parameter_count, workload.batch, workload.seq, *trained
+
+
+def _option(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={given}" for key, given in value.items())
+    return ", ".join(map(str, value)) if isinstance(value, list) else "yes" if value is True else str(value)
+
+
+def _held(parameter: ParameterPlan | None) -> str | None:
+    if parameter is None:
+        return None
+    return f"{parameter.layout} used as {parameter.compute_layout}, ZeRO-{parameter.zero}"
+
+
+def _placement(plan: Plan) -> dict[tuple[str, Unit], str | float]:
+    found: dict[tuple[str, Unit], str | float] = {}
+    if plan.pipeline:
+        found["pipeline stages", "text"] = str(len(plan.stages))
+        found["chunks in a stage", "text"] = str(plan.pipeline.interleave)
+        found["schedule", "text"] = plan.pipeline.schedule
+        runs = [(count, len(list(same))) for count, same in groupby(map(block_count, plan.stages))]
+        found["blocks by stage", "text"] = ", ".join(f"{count}{f' (× {n})' * (n > 1)}" for count, n in runs)
+    if split := expert_split(plan):
+        found["experts on a device", "text"] = f"{split.held} of {split.experts}"
+        found["imbalance", "text"] = f"{split.imbalance:g}"
+    return found
+
+
+def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:
+    workload, memory = plan.workload, plan.memory
+    options: dict[tuple[str, Unit], str | float] = {
+        (name.replace("_", " "), "text"): _option(plan.options[name])
+        for name in _OPTIONS
+        if name in plan.options
+    }
+    figures: dict[tuple[str, Unit], str | float] = {
+        ("model", "text"): workload.model,
+        ("cluster", "text"): load_cluster(plan.cluster, allow_files=False).name,
+        ("batch", "count"): workload.batch,
+        ("sequence length", "count"): workload.seq or 0,
+        ("precision", "text"): workload.precision,
+        ("optimizer", "text"): workload.optimizer,
+        **options,
+        ("memory limit", "bytes"): memory.limit_bytes,
+        ("launcher", "text"): str(plan.options.get("launcher") or "shardplan"),
+        ("plan", "text"): plan.summary,
+        ("mesh", "text"): f"{format_shape(plan.mesh.shape)} ({', '.join(plan.mesh.names)})",
+        ("recipe", "text"): str(Recipe(**plan.recipe)) if plan.recipe else "none",
+        **_placement(plan),
+        ("micro-batch", "count"): plan.micro_batch,
+        ("passes", "count"): plan.passes,
+        ("recompute", "text"): plan.recompute,
+        ("fits", "text"): "yes" if plan.fits else "no",
+        ("step", "seconds"): plan.step_seconds,
+    }
+    for name, words in TIME_PARTS.items():
+        figures[f"step: {words}", "seconds"] = getattr(plan.time, name)
+    figures["tokens a second", "count"], figures["MFU", "share"] = plan.tokens_per_second, plan.mfu
+    figures["peak memory", "bytes"] = memory.peak_bytes
+    for kind, nbytes in memory.breakdown.items():
+        figures[f"peak: {kind.replace('_', ' ')}", "bytes"] = nbytes
+    return figures

@@ -1,0 +1,111 @@
+"""A folder of numbered saves. A save gets its name by one rename, when all of it is on disk."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from shardplan.errors import InputError
+from shardplan.runtime.checkpoint.save_integrity import sha256
+from shardplan.runtime.checkpoint.save_metadata import METADATA
+
+RUN = "run.pt"
+_SAVE = re.compile(r"save-(\d{6,})")
+_UNFINISHED = ".unfinished"
+_LIKE_A_SAVE = re.compile(r"save-\d+(\.unfinished)?")
+
+
+def saves(folder: Path) -> list[Path]:
+    """Oldest first."""
+    paths = (
+        folder.iterdir() if folder.exists() else ()
+    )  # glob would take an unreadable folder for an empty one
+    return sorted((path for path in paths if _SAVE.fullmatch(path.name)), key=_number)
+
+
+def newest(folder: Path) -> Path | None:
+    """Of a folder of saves, or the save that `folder` itself is. None only where a run may yet begin."""
+    for path in (folder, *folder.parents):
+        if path.is_symlink() and not path.exists():
+            raise InputError(f"{path} is a link to {path.readlink()}, which is not there.")
+        if path.exists() and not path.is_dir():
+            raise InputError(
+                f"{path} is a file, not a folder of saves. For safetensors, use parallelize's weights."
+            )
+    if not _is_save(folder):
+        return next(reversed(saves(folder)), None)
+    if folder.suffix == _UNFINISHED or not folder.exists():
+        raise InputError(f"There is no finished save {folder}. For the newest, load {folder.parent}.")
+    return folder
+
+
+def enclosing_save(folder: Path) -> Path | None:
+    """The save that a folder is or lies in. What is written there is never found, and is deleted with the save."""
+    real = folder.resolve()
+    numbered = [path for path in real.parents if _LIKE_A_SAVE.fullmatch(path.name)]
+    return numbered[-1] if numbered else real if _is_save(real) or _is_save(folder) else None
+
+
+def begin(folder: Path) -> Path:
+    """An empty folder for the next save. Other unfinished ones stay, since another run may be writing them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    number = max(map(_number, saves(folder)), default=0)
+    while True:
+        number += 1
+        draft = folder / f"save-{number:06}{_UNFINISHED}"
+        with suppress(FileExistsError):
+            draft.mkdir()
+            if not finished(draft).exists():
+                return draft
+            draft.rmdir()  # another run has just finished a save of this number
+
+
+def finish(draft: Path) -> None:
+    flush(draft)
+    draft.rename(finished(draft))
+    flush(draft.parent)
+
+
+class OwnSaves:
+    """The saves that one run wrote or resumed from: the only ones that it may delete."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Path, str] = {}
+        """Of each one's metadata, which holds a random id: another run's save may come to have the same name."""
+
+    def add(self, save: Path) -> None:
+        self._digests[save.resolve()] = sha256(save / METADATA)
+
+    def prune(self, folder: Path, keep: int) -> None:
+        """Deletes all but the last `keep` of those in this folder."""
+        for old in list(filter(self._has, saves(folder.resolve())))[:-keep]:
+            shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # no half-deleted save keeps its name
+            del self._digests[old]
+
+    def _has(self, save: Path) -> bool:
+        if save not in self._digests or save.is_symlink() or not (save / METADATA).is_file():
+            return False
+        return self._digests[save] == sha256(save / METADATA)
+
+
+def finished(draft: Path) -> Path:
+    return draft.with_suffix("")
+
+
+def flush(path: Path) -> None:
+    """A file's content, or a folder's names, reaches the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _is_save(folder: Path) -> bool:
+    """By its name or, as it may have been renamed, by its files."""
+    return bool(_LIKE_A_SAVE.fullmatch(folder.name)) or any((folder / f).is_file() for f in (RUN, METADATA))
+
+
+def _number(save: Path) -> int:
+    return int(save.name.removeprefix("save-"))

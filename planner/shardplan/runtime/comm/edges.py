@@ -1,0 +1,112 @@
+"""Collectives that autograd can go through. Each stands beside its gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.resharding import Layout, Step
+from shardplan.runtime.comm.collectives import run_steps, start_all_to_all
+from shardplan.runtime.comm.groups import Collective, Groups
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`torch.autograd.Function.apply`, which has no type annotations."""
+    return function.apply(*arguments)
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """A value's path to its reader, and the gradient's own path back."""
+
+    shape: tuple[int, ...]
+    source: Layout
+    forward: Sequence[Step]
+    gradient_source: Layout
+    backward: Sequence[Step]
+    groups: Groups
+
+    def move(self, local: Tensor) -> Tensor:
+        return run_steps(local, self.shape, self.source, self.forward, self.groups)
+
+    def cross(self, local: Tensor) -> Tensor:
+        crossed: Tensor = apply(_Crossing, local, self)
+        return crossed
+
+
+class _Crossing(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, local: Tensor, edge: Edge) -> Tensor:
+        context.edge = edge
+        return edge.move(local)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        edge = context.edge
+        return run_steps(gradient, edge.shape, edge.gradient_source, edge.backward, edge.groups), None
+
+
+def all_reduce(local: Tensor, kind: str, axes: tuple[int, ...], groups: Groups) -> Tensor:
+    """Outside autograd."""
+    done = Layout.replicated(local.dim())
+    step = Step("all_reduce", axes, done, 0.0, 0, 0, 0)
+    return run_steps(local.detach(), local.shape, Layout(done.dims, ((kind, axes),)), [step], groups)
+
+
+def with_value(surrogate: Tensor, value: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `surrogate`: this rank's term of it."""
+    result: Tensor = apply(_WithValue, surrogate, value)
+    return result
+
+
+class _WithValue(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, surrogate: Tensor, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def through_own_node(source: Tensor, value: Tensor) -> Any:
+    """`value`, whose gradient or lack of one goes to `source`. Its `grad_fn` is new, and takes attributes."""
+    return apply(_OwnNode, source, value)
+
+
+class _OwnNode(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, source: Tensor, value: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+def mirror(local: Tensor, axes: tuple[int, ...], groups: Groups) -> Tensor:
+    """Swaps tensors between the first and the last rank of a group, the second and the last but one, ..."""
+    swapped: Tensor = apply(_Mirror, local, axes, groups)
+    return swapped
+
+
+class _Mirror(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, local: Tensor, axes: tuple[int, ...], groups: Groups) -> Tensor:
+        context.axes, context.groups = axes, groups
+        group, outbox = groups.group(axes), local.contiguous().view(-1)
+        counts = [0] * groups.size(axes)
+        counts[-1 - dist.get_rank(group)] = len(outbox)
+        inbox = torch.empty_like(outbox)
+        start_all_to_all(inbox, outbox, counts, counts, group).wait()
+        for log in groups.logs:
+            log.append(Collective("permute", axes, *[inbox.numel() * inbox.itemsize] * 2))
+        return inbox.view(local.shape)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return mirror(gradient, context.axes, context.groups), None, None

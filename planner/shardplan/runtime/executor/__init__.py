@@ -1,0 +1,1 @@
+"""Executes a StepProgram on plain tensors."""

@@ -1,0 +1,128 @@
+"""A call's tensors: checked against the graph, and cut into passes and shards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.errors import InputError
+from shardplan.graph.graph import Graph
+from shardplan.graph.sizes import bind_shape
+from shardplan.plans.reading import Reading
+from shardplan.resharding import Layout, PathTable, shard_ranges
+from shardplan.runtime.comm.collectives import run_steps
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.ops.interpreter import torch_dtype
+from shardplan.runtime.parameters.dtensors import placements
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's part of an input. It is either whole, or split evenly over the data axes by `shard_inputs`."""
+
+    local: Tensor
+    shape: tuple[int, ...]
+    layout: Layout
+
+    def as_layout(self, target: Layout, reading: Reading, groups: Groups) -> Tensor:
+        if not self.layout.sharded:
+            return self.local[
+                tuple(
+                    slice(*bounds)
+                    for bounds in shard_ranges(self.shape, target, groups.mesh_shape, groups.rank)
+                )
+            ]
+        if target == self.layout:
+            return self.local
+        steps = PathTable(self.shape, self.local.itemsize, reading.mesh).steps(self.layout, target)
+        return run_steps(self.local, self.shape, self.layout, steps, groups)
+
+
+def batch_layout(reading: Reading, rank: int) -> Layout:
+    axes = tuple(axis for axis in reading.plan.mesh.data_axes if reading.mesh.shape[axis] > 1)
+    return Layout((axes, *((),) * (rank - 1)))
+
+
+def has_batch(reading: Reading, name: str) -> bool:
+    return 0 in reading.analysis.facts[reading.analysis.index[name]].batch[-1]
+
+
+def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Part]:
+    parts = {}
+    for node in reading.graph.sources("input"):
+        tensor = tensors[node.name]
+        local, layout = tensor, Layout.replicated(tensor.dim())
+        if isinstance(tensor, DTensor):
+            split, shape = batch_layout(reading, tensor.dim()), reading.mesh.shape
+            as_loaded = tuple(tensor.device_mesh.shape) == shape and list(tensor.placements) == placements(
+                split, shape
+            )
+            even = tensor.dim() > 0 and len(tensor) % reading.plan.data_shard(0).count == 0
+            local, layout = (
+                (tensor.to_local(), split) if as_loaded and even else (tensor.full_tensor(), layout)
+            )
+        parts[node.name] = Part(
+            local.detach().to(device, torch_dtype(node.dtype)), tuple(tensor.shape), layout
+        )
+    return parts
+
+
+def sizes_of(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """The graph's symbols for inputs of these shapes."""
+    sizes = dict(graph.symbols)
+    for node in reversed(graph.sources("input")):
+        pairs = zip(node.shape, shapes[node.name], strict=False)
+        sizes |= {dim: size for dim, size in pairs if isinstance(dim, str) and dim in sizes}
+    return sizes
+
+
+def read_sizes(graph: Graph, parts: Mapping[str, Part]) -> dict[str, int]:
+    sizes = sizes_of(graph, {name: part.shape for name, part in parts.items()})
+    for node in graph.sources("input"):
+        given, expected = parts[node.name].shape, bind_shape(node.shape, sizes)
+        if given != expected or 0 in sizes.values():
+            cause = "and no size may be 0" if given == expected else f"which here is {list(expected)}"
+            raise InputError(
+                f"The input '{node.name}' has the shape {list(given)}, but was traced as {list(node.shape)}, {cause}."
+            )
+    graph.check_sizes(sizes)
+    return sizes
+
+
+def pass_size(reading: Reading) -> int:
+    """The samples that all ranks together take in one pass."""
+    if "batch" not in reading.graph.symbols:
+        return reading.analysis.example_batch
+    return int(reading.plan.micro_batch * reading.plan.data_shard(0).count)
+
+
+def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) -> list[dict[str, Part]]:
+    """Passes of the plan's size; the last may be short."""
+    batched = [name for name in parts if has_batch(reading, name)]
+    lengths = {name: parts[name].shape[0] if parts[name].shape else 0 for name in batched}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"The inputs have different numbers of samples: {lengths}.")
+    ranks, total = reading.plan.data_shard(0).count, max(lengths.values(), default=0)
+    size = pass_size(reading)
+    if total <= size:
+        return [dict(parts)]
+    if size % ranks or not all(parts[name].layout.sharded for name in batched):  # all must be cut alike
+        parts = {name: whole_part(part, reading, groups) for name, part in parts.items()}
+
+    def piece(part: Part, start: int) -> Part:
+        count, among = min(size, total - start), ranks if part.layout.sharded else 1
+        return Part(
+            part.local[start // among : (start + count) // among], (count, *part.shape[1:]), part.layout
+        )
+
+    return [
+        {name: piece(part, start) if name in batched else part for name, part in parts.items()}
+        for start in range(0, total, size)
+    ]
+
+
+def whole_part(part: Part, reading: Reading, groups: Groups) -> Part:
+    whole = Layout.replicated(len(part.shape))
+    return Part(part.as_layout(whole, reading, groups), part.shape, whole)

@@ -1,0 +1,115 @@
+"""One rank's share of a plan, for one set of sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from shardplan.graph.graph import Call, Node
+from shardplan.graph.ops.factors import Factoring
+from shardplan.pricing.chunking import ChunkRoutes
+from shardplan.pricing.routes import Route, Routes
+from shardplan.resharding import Layout, shard_ranges, shard_shape
+from shardplan.runtime.comm.edges import Edge
+from shardplan.runtime.comm.groups import Groups
+from shardplan.sharding.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What a pass must know of its whole step, so that the passes add up to one over the whole batch."""
+
+    passes: int = 1
+    sizes: Mapping[str, int] | None = None
+    values: Mapping[int, Tensor] = field(default_factory=dict)
+    """By node of the whole program: the value of a reduction of the inputs, or the count by which a mean divides."""
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """One operator on this rank."""
+
+    index: int
+    node: Node
+    whole: Call
+    call: Call
+    """With this rank's shapes."""
+    factoring: Factoring
+    strategy: Strategy
+    operands: tuple[tuple[Route, Edge | None], ...]
+    finished: tuple[int, ...]
+    """The nodes whose last reader this is."""
+    groups: Groups
+    device: torch.device
+
+    def axes_of(self, *factors: str) -> tuple[int, ...]:
+        return tuple(axis for axis in self.strategy.axes_of(*factors) if self.groups.mesh_shape[axis] > 1)
+
+    @property
+    def summed_axes(self) -> tuple[int, ...]:
+        """The axes over which this operator leaves its own sum pending."""
+        return tuple(
+            axis for axis in self.axes_of(*self.factoring.sizes) if axis in self.strategy.output.summed
+        )
+
+    def start(self, slot: int, dim: int, rank: int | None = None) -> int:
+        """Where a rank's shard of an operand begins in the whole."""
+        at = self.groups.rank if rank is None else rank
+        return shard_ranges(self.whole.operand(slot), self.strategy.input(slot), self.groups.mesh_shape, at)[
+            dim
+        ][0]
+
+    @property
+    def routing_axes(self) -> tuple[int, ...]:
+        """Those over which rows really travel to their experts."""
+        return tuple(axis for axis in self.strategy.routing_axes if self.groups.mesh_shape[axis] > 1)
+
+
+class Schedule:
+    def __init__(self, routes: Routes, groups: Groups, device: torch.device) -> None:
+        self.routes, self.groups, self.device = routes, groups, device
+        self.analysis, self.structure, self.config = routes.analysis, routes.structure, routes.config
+        self.chunk = routes.chunk if isinstance(routes, ChunkRoutes) else None
+        self.whole = self.chunk.whole if self.chunk else range(len(self.analysis.nodes))
+        """Each node's index in the whole program."""
+        self.works = {index: self._work(index) for index in routes.of}
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        return self.routes.prices.call(index).shape
+
+    def _local(self, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+        return shard_shape(shape, layout, self.groups.mesh_shape, self.groups.rank)
+
+    def _work(self, index: int) -> Work:
+        routes, analysis = self.routes, self.analysis
+        whole, strategy = routes.prices.call(index), routes.sharding.strategy(index)
+        shapes = tuple(
+            None if shape is None or layout is None else self._local(shape, layout)
+            for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
+        )
+        operands = []
+        for route in routes.of[index]:
+            edge = None
+            if route.forward or route.backward:
+                made, gradient = (
+                    routes.sharding.strategy(route.source).output,
+                    strategy.input_gradient(route.slot),
+                )
+                edge = Edge(
+                    self.shape(route.source), made, route.forward, gradient, route.backward, self.groups
+                )
+            operands.append((route, edge))
+        touched = {index, *(route.source for route in routes.of[index])}
+        return Work(
+            index,
+            analysis.nodes[index],
+            whole,
+            replace(whole, shapes=shapes, shape=self._local(whole.shape, strategy.output)),
+            routes.prices.factoring(index),
+            strategy,
+            tuple(operands),
+            tuple(s for s in touched if not analysis.readers[s] or analysis.readers[s][-1][0] == index),
+            self.groups,
+            self.device,
+        )

@@ -1,0 +1,90 @@
+"""Counts and sums over a whole step, worked out from its inputs before the first pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.graph.analysis.pooling import COUNTED_LOSSES, Pooling
+from shardplan.graph.graph import Node
+from shardplan.graph.passes.simplify import remove_dead_nodes
+from shardplan.plans.reading import Reading
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.executor.batch_parts import Part, read_sizes, whole_part
+from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.rank_program import Totals
+from shardplan.runtime.ops.interpreter import run_graph
+from shardplan.runtime.ops.local_code import MEAN, label_count, loss_count, mean_count
+
+Parts = Mapping[str, Part]
+
+
+def step_totals(
+    reading: Reading,
+    pooling: Pooling,
+    groups: Groups,
+    state: State,
+    whole: Parts,
+    passes: Sequence[Parts],
+) -> Totals:
+    if len(passes) == 1 or (pooling.obstacle and not pooling.shares):
+        return Totals()
+    analysis, graph = reading.analysis, reading.analysis.graph
+    is_fixed = "batch" not in graph.symbols
+    if is_fixed and pooling.totals:
+        name = analysis.nodes[min(pooling.totals)].name
+        raise InputError(
+            f"The loss reduces its inputs in '{name}', which a graph of fixed batch cannot do over several passes."
+        )
+    # A graph of fixed size cannot take the whole step at once, so its counts are added up pass by pass.
+    pieces = passes if is_fixed else [whole]
+    sizes = read_sizes(replace(graph, guards=()), pieces[0])
+    nodes = {index: _current(analysis.nodes[index], state) for index in sorted(pooling.shares)}
+    means = {
+        i: n
+        for i, n in nodes.items()
+        if n.kind == "mean" or (analysis.rows[i].is_loss and n.attrs.get("reduction", MEAN) == MEAN)
+    }
+    labels = [name for node in means.values() if node.kind in COUNTED_LOSSES for name in node.operands[1:]]
+    needed = [*(analysis.nodes[index].name for index in pooling.totals), *labels]
+    found: dict[int, Tensor] = {}
+    for piece in pieces:
+        values = _unsharded(reading, groups, state, piece, sizes, needed) if needed else {}
+        found |= {index: values[analysis.nodes[index].name] for index in pooling.totals}
+        for index, node in means.items():
+            call = graph.call(node, sizes)
+            if node.kind in COUNTED_LOSSES:
+                count = label_count(call, *(values[name] for name in node.operands[1:]))
+            else:
+                count = torch.tensor(mean_count(call)) if node.kind == "mean" else loss_count(call)
+            found[index] = found.get(index, 0) + count
+    if pooling.obstacle:  # each pass keeps its own sizes, and divides by an even part of the step's count
+        return Totals(len(passes), None, {index: count / len(passes) for index, count in found.items()})
+    return Totals(len(passes), sizes, found)
+
+
+def _current(node: Node, state: State) -> Node:
+    """With this call's numbers."""
+    return replace(node, attrs={**node.attrs, **state.numbers.get(node.name, {})})
+
+
+def _unsharded(
+    reading: Reading,
+    groups: Groups,
+    state: State,
+    parts: Parts,
+    sizes: Mapping[str, int],
+    needed: list[str],
+) -> dict[str, Tensor]:
+    """Only the inputs that these nodes read are gathered: labels and masks, which are small."""
+    graph = remove_dead_nodes(
+        replace(reading.analysis.graph, loss=needed[0], outputs=tuple(needed), updates={})
+    )
+    nodes = (_current(node, state) for node in graph.nodes if graph.users[node.name] or node.name in needed)
+    graph = replace(graph, nodes=tuple(nodes))
+    inputs = {
+        node.name: whole_part(parts[node.name], reading, groups).local for node in graph.sources("input")
+    }
+    return run_graph(graph, {**inputs, **state.buffers}, sizes)

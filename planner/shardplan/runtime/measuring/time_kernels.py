@@ -1,0 +1,74 @@
+"""Kernels of the shapes that transformers have, from small to as large as is quick."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from shardplan.calibration import KernelTiming
+from shardplan.runtime.measuring.stopwatch import Stopwatch
+from shardplan.runtime.ops.interpreter import torch_dtype
+
+_KERNELS_IN_A_LAYER = 10  # a norm, a product and an activation, and one for each of their seven gradients
+
+
+def time_kernels(watch: Stopwatch) -> Iterator[KernelTiming]:
+    gpu = watch.device.type == "cuda"
+    for dtype in ("float32", "bfloat16"):
+        yield from _products(watch, dtype, (1024, 2048, 4096, 8192) if gpu else (128, 256, 512, 1024))
+    if gpu:
+        yield from _attention(watch, "bfloat16", (4, 16, 128), (1024, 2048, 4096, 8192))
+    else:
+        yield from _attention(watch, "float32", (2, 4, 64), (128, 256, 512))
+    yield from _streams(watch, (2**22, 2**24, 2**26) if gpu else (2**20, 2**21, 2**22))
+
+
+def _products(watch: Stopwatch, dtype: str, widths: tuple[int, ...]) -> Iterator[KernelTiming]:
+    random = partial(torch.randn, dtype=torch_dtype(dtype), device=watch.device)
+    for width in widths:
+        for rows, inner, columns in ((2 * width, width, width), (width, width // 2, 4 * width)):
+            left, right = random(rows, inner), random(columns, inner)
+            seconds = watch.seconds(partial(functional.linear, left, right))
+            moved = left.nbytes + right.nbytes + rows * columns * left.itemsize
+            yield KernelTiming("matmul", dtype, 2 * rows * inner * columns, moved, seconds)
+        if watch.is_long(4 * seconds):
+            return
+
+
+def _attention(
+    watch: Stopwatch, dtype: str, shape: tuple[int, int, int], lengths: tuple[int, ...]
+) -> Iterator[KernelTiming]:
+    """Causal, so half the square counts. Backward makes five products to forward's two."""
+    batch, heads, width = shape
+    random = partial(torch.randn, dtype=torch_dtype(dtype), device=watch.device)
+    for length in lengths:
+        operands = query, key, value = [
+            random(batch, heads, length, width, requires_grad=True) for _ in "qkv"
+        ]
+        forward = partial(functional.scaled_dot_product_attention, query, key, value, is_causal=True)
+        result = forward()
+        flops, moved = 2 * result.numel() * length, 4 * result.nbytes
+        yield KernelTiming("attention", dtype, flops, moved, watch.seconds(forward))
+        backward = partial(torch.autograd.grad, result, operands, random(result.shape), retain_graph=True)
+        seconds = watch.seconds(backward)
+        yield KernelTiming("attention_backward", dtype, 2.5 * flops, 2 * moved, seconds)
+        if watch.is_long(2 * seconds):
+            return
+
+
+def _streams(watch: Stopwatch, lengths: tuple[int, ...]) -> Iterator[KernelTiming]:
+    for length in lengths:
+        left, right, result = torch.randn(3, length, device=watch.device)
+        seconds = watch.seconds(partial(torch.add, left, right, out=result))
+        yield KernelTiming("memory", "float32", 0, 3 * left.nbytes, seconds)
+
+
+def time_launch(watch: Stopwatch) -> float:
+    """A kernel's share of forward and backward through layers that have next to nothing to compute."""
+    layers = [nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()) for _ in range(8)]
+    model, given = nn.Sequential(*layers).to(watch.device), torch.randn(4, 8, device=watch.device)
+    parameters = list(model.parameters())
+    seconds = watch.seconds(lambda: torch.autograd.grad(model(given).sum(), parameters))
+    return seconds / len(layers) / _KERNELS_IN_A_LAYER

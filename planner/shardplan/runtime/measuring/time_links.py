@@ -1,0 +1,79 @@
+"""The runtime's own collectives, over each level with all its groups at once, and over all ranks."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from shardplan.calibration import CollectiveTiming
+from shardplan.resharding import Layout, Step, shard_shape
+from shardplan.resharding.steps import StepKind
+from shardplan.runtime.comm.collectives import Move, start_step
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.measuring.stopwatch import Stopwatch
+
+KINDS: tuple[StepKind, ...] = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+_MOST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 24}
+_LEAST_BYTES = 1 << 8
+_STREAMING = 16  # a message that takes this many times as long as the smallest shows the bandwidth
+
+
+def time_collectives(watch: Stopwatch, groups: Groups) -> Iterator[CollectiveTiming]:
+    """The mesh has an axis for each level."""
+    shape = groups.mesh_shape
+    live = tuple(axis for axis, size in enumerate(shape) if size > 1)
+    for axes in [*((axis,) for axis in live), *[live] * (len(live) > 1)]:
+        units = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+        for kind in KINDS:
+            nbytes, times = _LEAST_BYTES, []
+            while nbytes <= _MOST_BYTES[watch.device.type]:
+                move = _move(kind, axes, nbytes, groups, watch.device)
+                times.append(watch.seconds(partial(_run, move, groups)))
+                yield CollectiveTiming(kind, units, move.step.nbytes, times[-1])
+                if watch.is_long(times[-1]) and times[-1] > _STREAMING * times[0]:
+                    break
+                nbytes *= 16 if nbytes < 1 << 16 else 4
+
+
+def time_overlap(watch: Stopwatch, groups: Groups, timings: list[CollectiveTiming]) -> float:
+    """The compute lost to each second of an all-reduce, over the outermost level, that runs beside it."""
+    axis = next(axis for axis, size in enumerate(groups.mesh_shape) if size > 1)
+    alone = [t for t in timings if t.kind == "all_reduce" and math.prod(t.units) == t.units[axis]][-1]
+    move = _move("all_reduce", (axis,), alone.nbytes, groups, watch.device)
+    gpu = watch.device.type == "cuda"
+    square = torch.randn([4096 if gpu else 256] * 2, device=watch.device).to(
+        torch.bfloat16 if gpu else torch.float32
+    )
+    products = math.ceil(1.5 * alone.seconds / watch.seconds(partial(torch.mm, square, square)))
+
+    def compute() -> None:
+        for _ in range(products):
+            torch.mm(square, square)
+
+    def both() -> None:
+        transfer = start_step([move], groups)
+        compute()
+        transfer.wait()
+
+    return min(max((watch.seconds(both) - watch.seconds(compute)) / alone.seconds, 0), 1)
+
+
+def _run(move: Move, groups: Groups) -> None:
+    start_step([move], groups).wait()
+
+
+def _move(kind: StepKind, axes: tuple[int, ...], nbytes: int, groups: Groups, device: torch.device) -> Move:
+    """Of about `nbytes`, in even shards."""
+    members, whole = groups.size(axes), Layout.replicated(2)
+    rows, columns, pending = Layout((axes, ())), Layout(((), axes)), Layout(whole.dims, (("sum", axes),))
+    source, target = {
+        "all_gather": (rows, whole),
+        "reduce_scatter": (pending, rows),
+        "all_reduce": (pending, whole),
+        "all_to_all": (columns, rows),
+    }[kind]
+    length = math.ceil(nbytes / 4 / members)
+    shape = (members, length * members if kind == "all_to_all" else length)
+    local = torch.zeros(shard_shape(shape, source, groups.mesh_shape, groups.rank), device=device)
+    return Move(local, shape, source, Step(kind, axes, target, 0.0, 4 * members * length, 0, 0))

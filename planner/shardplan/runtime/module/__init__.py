@@ -1,0 +1,1 @@
+"""The user's own module, trained under a plan."""

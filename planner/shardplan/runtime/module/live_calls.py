@@ -1,0 +1,348 @@
+"""One call of a parallelized model: run its Python on a tape, run the tape under the plan, and hand back values."""
+
+import gc
+import warnings
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.export.tracing import describe_failure, innermost_module, loss_of, required_loss
+from shardplan.frontend.recording.forward_pass import Owed, check_checkpoints, record
+from shardplan.frontend.recording.handles import Handle
+from shardplan.frontend.recording.interception import has_users_saved_tensor_hooks
+from shardplan.frontend.recording.opaque.eager import Obstacle, note_obstacle
+from shardplan.frontend.recording.opaque.probing import Probes
+from shardplan.frontend.recording.opaque.snapshot import Snapshot
+from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.recording.script import Script
+from shardplan.frontend.recording.tape import Kind, Tape
+from shardplan.plans.reading import Reading
+from shardplan.runtime.comm.together import gathered, raise_together
+from shardplan.runtime.executor.engine import Engine
+from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.outputs import as_whole
+from shardplan.runtime.module import handing_back
+from shardplan.runtime.module import unplanned_calls as room
+from shardplan.runtime.module.agreement import agree_on_call, bytes_of, frozen_in_any_stage
+from shardplan.runtime.module.in_step import (
+    OtherRankError,
+    OutOfStepError,
+    Point,
+    meet,
+    with_first_ranks_draws,
+)
+from shardplan.runtime.module.padding import is_padded_on_the_right, needs_no_mask
+from shardplan.runtime.module.source_copies import sources_to_copy
+from shardplan.runtime.module.variants import Purpose, Variants
+from shardplan.runtime.module.whole_weights import WholeWeights
+from shardplan.runtime.ops.randomness import seeded
+from shardplan.runtime.parameters.old_views import OldViewError
+from shardplan.runtime.parameters.shards import Shards
+
+KEPT_SCRIPTS, KEPT_SEEDS = 64, 4096
+SAMPLED_ELEMENTS = 1 << 16
+_HOOKED = {"": Obstacle("", "is called under a checkpoint or hooks on its saved tensors", lasts=False)}
+
+
+@dataclass
+class Call:
+    function: Callable[..., Any]
+    arguments: Arguments
+    is_step: bool
+    seed: tuple[int, ...]
+    whole: Arguments | None = None
+    """For a model of fixed batch: the step's arguments, of which `arguments` are the first pass's."""
+    local: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class _TapeError(Exception):
+    """The model's Python failed on every rank before it had gone eager. Its cause may be only the handles."""
+
+
+class LiveCalls:
+    def __init__(self, model: torch.nn.Module, reading: Reading, shards: Shards) -> None:
+        self._model, self._reading, self._shards, self._device = model, reading, shards, shards.device
+        origin = reading.graph.origin
+        self.opaque = {path: Obstacle(path, cause) for path, cause in origin.get("opaque", {}).items()}
+        self.opaque |= {"": Obstacle("", origin["eager"])} if "eager" in origin else {}
+        self.variants = Variants(model, reading, shards)
+        self.engine: Engine | None = None
+        """That of the last call, unless it was eager."""
+        self.obstacle: Obstacle | None = None
+        """Why the last eager call was."""
+        halves = {dtype for name, dtype in shards.computing.items() if dtype.itemsize == 2} - {
+            dtype for dtype in shards.built_in if dtype.itemsize == 2
+        }
+        self._probes = Probes(self._device, next(iter(halves), None))
+        self._scripts: dict[Hashable, Script] = {}
+        self._seeds: dict[int, tuple[int, ...]] = {}
+        self._kinds: set[Hashable] = set()
+        self._warned: set[Obstacle] = set()
+        self._data_index = reading.plan.data_shard(torch.distributed.get_rank()).index
+        self._needs_no_mask = needs_no_mask(reading.graph)
+        self._fits_eagerly = room.fits_eagerly(reading)
+
+    def run(self, call: Call) -> Any:
+        """What the model returns or, for a step, its loss."""
+        shards, tensors = self._shards, call.arguments.tensors
+        kind = tuple(tensors), self._model.training, call.is_step
+        if shards.groups.stages > 1:
+            frozen = frozen_in_any_stage(
+                list(shards.parameters), dict(self._model.named_parameters()), self._device
+            )
+            for name, parameter in shards.parameters.items():
+                parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
+        with shards.absent.listed():
+            call.local, before = shards.local(), None
+            if kind not in self._kinds:
+                frozen = tuple(name for name, p in shards.parameters.items() if not p.requires_grad)
+                modes = [module.training for module in self._model.modules()]
+                agree_on_call((modes, frozen), tensors, self._data_index)
+                before = Snapshot(self._model, contents=True)
+            is_hooked = torch.is_grad_enabled() and has_users_saved_tensor_hooks()
+            try:
+                result = self._attempt(call, _HOOKED | self.opaque if is_hooked else self.opaque)
+            except _TapeError as failure:
+                result = self._retry(call, failure.args[0], before)
+        self._kinds.add(kind)
+        return result
+
+    def _retry(self, call: Call, error: Exception, before: Snapshot | None) -> Any:
+        cause = f"fails on a tape: {describe_failure(error)}"
+        obstacle = Obstacle(innermost_module(self._model, error), cause)
+        if before is None or not self._fits_eagerly:
+            raise error from None
+        before.restore()
+        return self._attempt(call, {"": obstacle})
+
+    def _allow_eager(self, obstacle: Obstacle) -> None:
+        if not self._fits_eagerly:
+            raise InputError(
+                f"{obstacle}, so this call would compute the whole batch on every rank, which does not fit. "
+                "Capture the model as it is now and plan it again, so that the smallest module around that is opaque."
+            )
+
+    def _attempt(self, call: Call, opaque: Mapping[str, Obstacle]) -> Any:
+        device = self._device
+        with ExitStack() as stack:
+            stack.enter_context(with_first_ranks_draws(device))
+            generator = hash(torch.get_rng_state().numpy().tobytes())
+            call.seed = self._seeds.get(generator, call.seed)
+            if device.type == "cuda":
+                stack.enter_context(seeded(device, *call.seed))
+            host = WholeWeights(self._shards, stack, self._allow_eager)
+            recorder = Recorder(self._model, host, self._probes, self._shards.computing)
+            try:
+                result = record(recorder, self._model, call.function, call.arguments, opaque)
+                result = required_loss(result) if call.is_step else result
+                if recorder.eager is None:
+                    with recorder.paused():
+                        script, owed = self._script(recorder, result, call.is_step)
+            except (OtherRankError, OutOfStepError):
+                raise
+            except Exception as error:  # the model's own code can raise anything
+                points = {point for point, _ in meet(Point.FAILED, 0, device, error)}
+                if points == {Point.FAILED} and not host.has_met and not isinstance(error, OldViewError):
+                    raise _TapeError(error) from error
+                raise
+            if recorder.eager is None:
+                found = self._engine(call, recorder, host, script)
+                if not isinstance(found, Obstacle):
+                    if recorder.draws.deferred:
+                        self._note_draws(generator, call.seed)
+                    stack.close()
+                    return self._planned(call, recorder, script, owed, result, *found)
+                with recorder.paused():
+                    recorder.go_eager(found)
+        assert host.obstacle is not None
+        host.leave_views()
+        return self._eager(call, recorder, result, host.obstacle)
+
+    def _note_draws(self, generator: int, seed: tuple[int, ...]) -> None:
+        """torch's generator moves on, as it would have. A loop that winds it back gets the same draws again."""
+        torch.rand((), device="cpu")
+        self._seeds[generator] = seed
+        if len(self._seeds) > KEPT_SEEDS:
+            del self._seeds[next(iter(self._seeds))]
+
+    def _script(self, recorder: Recorder, result: Any, is_step: bool) -> tuple[Script, Owed]:
+        tape, loss = recorder.tape, loss_of(result)
+        value, key = loss.value if type(loss) is Handle else None, tape.key
+        self._shards.old_views.refuse(source.tensor for source in tape.sources.values())
+        owed = Owed.of(recorder, value)
+        if (script := self._scripts.get((key, value, owed.planned))) is None and owed.planned:
+            gc.collect()  # a handle that only garbage holds is owed nothing
+            owed = Owed.of(recorder, value)
+            script = self._scripts.get((key, value, owed.planned))
+        if script is None:
+            if len(self._scripts) >= KEPT_SCRIPTS:
+                self._scripts.clear()
+            script = Script.of(tape, value, owed.planned, recorder.writes.statistics)
+            self._scripts[key, value, owed.planned] = script
+        return script, owed
+
+    def _engine(
+        self, call: Call, recorder: Recorder, host: WholeWeights, script: Script
+    ) -> tuple[Engine, Mapping[str, Mapping[str, float]], bool] | Obstacle:
+        """On all ranks together: what runs the script, its numbers, and whether a step must be one pass."""
+        tape = recorder.tape
+        padded = call.is_step and self._needs_no_mask and not script.results
+        padded = padded and is_padded_on_the_right(call.arguments.tensors)
+        everyone = meet(Point.RECORDED, _checksum(script, tape) * 2 + padded, self._device, "has finished")
+        host.has_met = True
+        if len({(point, tag // 2) for point, tag in everyone}) > 1:
+            if all(point == Point.RECORDED for point, _ in everyone):
+                agree_on_call(None, call.arguments.tensors, self._data_index)
+            return Obstacle("", "computes or keeps other tensors on some ranks than on others", lasts=False)
+        profiles = [tape.steps[place].entry.template for place in script.opaque.values()]
+        if self._shards.groups.stages > 1 and (
+            loud := [each.what for each in profiles if each.backward_effects]
+        ):
+            return Obstacle("", f"has a backward that all stages must see: {loud[0]}", lasts=False)
+        if call.whole and (host.reads_inputs or script.results):
+            raise InputError(
+                "A model of fixed batch that reads or keeps tensors in Python cannot take several passes."
+            )
+        purpose = Purpose(call.is_step, all(tag % 2 for _, tag in everyone))
+        with _disable_current_modes(), torch.autocast(self._device.type, enabled=False):
+            found = self.variants.find(script, tape, purpose, self._fits_eagerly)
+        if found is None:
+            return Obstacle("", "needs another graph in every call", lasts=False)
+        variant, numbers = found
+        if isinstance(variant.engine, Obstacle):
+            return variant.engine
+        shapes = [tuple(tensor.shape) for tensor in script.inputs(tape)]
+        one_pass = call.is_step and not call.whole and room.needs_one_pass(self._reading, variant, shapes)
+        return variant.engine, numbers, one_pass
+
+    def _planned(
+        self,
+        call: Call,
+        recorder: Recorder,
+        script: Script,
+        owed: Owed,
+        result: Any,
+        engine: Engine,
+        numbers: Mapping[str, Mapping[str, float]],
+        one_pass: bool,
+    ) -> Any:
+        tape, shards, self.engine = recorder.tape, self._shards, engine
+        tensors = script.inputs(tape, call.whole.tensors if call.whole else {})
+        copied = sources_to_copy(recorder, owed, is_step=call.is_step)
+
+        def read(tensor: Tensor) -> Tensor:
+            return tensor.clone() if id(tensor) in copied else tensor
+
+        names = (node.name for node in engine.graph.sources("input"))
+        inputs = {name: read(tensor).detach() for name, tensor in zip(names, tensors, strict=True)}
+        buffers = {
+            name: read(tape.sources[value].tensor)
+            for kind, name, value in script.sources
+            if kind is Kind.BUFFER
+        }
+        steps = {key: tape.steps[place] for key, place in script.opaque.items()}
+        calls = {
+            key: partial(s.opaque.results, profile=s.entry.template, mode=s.entry.mode)
+            for key, s in steps.items()
+        }
+        local = {n: t.clone() if id(shards.parameters[n]) in copied else t for n, t in call.local.items()}
+        state = State(local, buffers, shards.deliver, call.seed, calls, numbers, done=shards.show_gradients)
+        known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
+        with torch.autocast(self._device.type, enabled=False):
+            if call.is_step:
+                self._check_checkpoints(recorder)
+                recorder.checkpoints.calls.clear()
+                with (
+                    shards.hooks.delayed() if shards.shows_all else nullcontext()
+                ):  # so that all ranks run them
+                    loss, *kept = engine.step(state, inputs, one_pass=one_pass)
+                handing_back.after_step(recorder, owed, known, result, loss, kept, shards)
+                return loss
+            made = handing_back.after_pass(
+                recorder, owed, known, result, engine.forward(state, inputs), shards, copied
+            )
+        recorder.checkpoints.start(recorder)
+        self._check_in_backward(recorder, made)
+        return result
+
+    def _check_in_backward(self, recorder: Recorder, outputs: Iterable[Any]) -> None:
+        waiting = [recorder]  # emptied, since the loop may keep its losses
+
+        def check(gradients: Any) -> None:
+            if waiting:
+                self._check_checkpoints(*waiting)
+                if not torch._C._autograd._get_current_graph_task_keep_graph():
+                    waiting.pop().checkpoints.calls.clear()
+
+        for output in outputs if recorder.checkpoints.calls else ():
+            if isinstance(output, Tensor) and output.grad_fn:
+                output.grad_fn.register_prehook(check)
+
+    def _check_checkpoints(self, recorder: Recorder) -> None:
+        if recorder.checkpoints.calls:
+            refusal = None
+            try:
+                with self._shards.absent.listed():
+                    check_checkpoints(recorder, self.opaque)
+            except InputError as error:  # a rank sees only its own shards change
+                refusal = error
+            raise_together(refusal, self._device)
+
+    def _eager(self, call: Call, recorder: Recorder, result: Any, obstacle: Obstacle) -> Any:
+        self.engine, loss = None, loss_of(result)
+        meet(Point.FINISHED, 0, self._device, "has finished")
+        values = gathered(None if loss is None else float(loss.detach()))
+        if odd := next((rank for rank, v in enumerate(values) if not _agree(v, values[0])), None):
+            raise InputError(
+                f"The model's loss is {values[0]} on rank 0 and {values[odd]} on rank {odd}, for the same batch. "
+                "Give all ranks the same attributes, hooks, arguments and seeds of the model's own generators."
+            )
+        obstacle = min(gathered(obstacle), key=lambda each: not each.lasts)  # all ranks must note the same
+        self._note(obstacle)
+        self._check_in_backward(recorder, pytree.tree_leaves(result))
+        if not call.is_step:
+            for leaf in pytree.tree_leaves(result):
+                if isinstance(leaf, Tensor) and not recorder.kind_of(leaf):
+                    as_whole(leaf)
+            return result
+        if result.requires_grad:
+            result.backward()
+        return result.detach()
+
+    def _note(self, obstacle: Obstacle) -> None:
+        self.obstacle, was_eager = obstacle, "" in self.opaque
+        if obstacle.lasts:
+            note_obstacle(self.opaque, obstacle)
+        if not was_eager and ("" in self.opaque or not obstacle.lasts) and obstacle not in self._warned:
+            self._warned.add(obstacle)
+            warnings.warn(
+                f"{obstacle}, so every rank computes the whole batch. That is right, but slow.", stacklevel=2
+            )
+
+
+def _agree(first: float | None, second: float | None) -> bool:
+    if first is None or second is None or first != first or second != second:
+        return repr(first) == repr(second)
+    return first == second or abs(first - second) <= 1e-4 * max(abs(first), abs(second))
+
+
+def _checksum(script: Script, tape: Tape) -> int:
+    """Of what the ranks must agree on: the operators, their numbers, and a sample of each whole input."""
+    inputs = script.inputs(tape)
+    total = zlib.crc32(repr((script.digest, script.numbers(tape), [t.shape for t in inputs])).encode())
+    for tensor in inputs:
+        if not isinstance(tensor, DTensor):
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLED_ELEMENTS | 1]
+            total = zlib.crc32(bytes_of(sample), total)
+    return total

@@ -1,0 +1,63 @@
+"""Batches padded on the right, under a plan whose graph takes no mask.
+
+In a causal model no token sees the padding after it. If the model is the one that was planned, the mask then changes
+neither the loss nor any gradient, so a step leaves it out, and attention keeps its fused kernel.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.graph import Graph
+from shardplan.graph.passes.simplify import tidy
+from shardplan.search.refitting import places
+
+MASK = "attention_mask"
+IGNORED_LABEL = -100
+ATTENTION = "scaled_dot_product_attention"
+
+
+def needs_no_mask(graph: Graph) -> bool:
+    config = graph.origin.get("config") or {}
+    attentions = [node for node in graph.nodes if node.kind == ATTENTION]
+    return (
+        {node.name for node in graph.sources("input")} == {"input_ids", "labels"}
+        and bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
+        and not config.get("output_router_logits")  # that loss counts tokens by the mask
+        and bool(attentions)
+        and all(node.attrs.get("is_causal") and len(node.inputs) == 3 for node in attentions)
+    )
+
+
+def is_padded_on_the_right(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether this rank's samples are, with no label counted that follows padding."""
+    if tensors.keys() - {"num_items_in_batch"} != {"input_ids", "labels", MASK}:
+        return False
+    mask, labels = (t.to_local() if isinstance(t, DTensor) else t for t in (tensors[MASK], tensors["labels"]))
+    if mask.shape != labels.shape or mask.dim() != 2:
+        return False
+    counts = (mask[:, 1:] != 0) | (labels[:, 1:] != IGNORED_LABEL).to(mask.device)
+    return not ((mask[:, :-1] == 0) & counts).any()
+
+
+def without_masks(graph: Graph, planned: AnalyzedGraph) -> Graph:
+    """The graph with plain causal attention if it then has only the plan's operators, and else as it is."""
+    nodes = (
+        replace(node, inputs=node.inputs[:3])
+        if node.kind == ATTENTION and node.attrs.get("is_causal")
+        else node
+        for node in graph.nodes
+    )
+    bare = tidy(replace(graph, nodes=tuple(nodes)))
+    analysis, known = AnalyzedGraph(bare), set(places(planned))
+    is_planned = all(
+        place in known or facts.is_table or row.kernel == "view" or not node.shape or node.kind == "to"
+        for place, facts, row, node in zip(
+            places(analysis), analysis.facts, analysis.rows, analysis.nodes, strict=True
+        )
+    )
+    return bare if is_planned and not bare.users[MASK] else graph

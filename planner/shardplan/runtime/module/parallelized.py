@@ -1,0 +1,218 @@
+"""`parallelize` and `accumulate`: the user's own module, trained under a plan."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.export.capture import input_name
+from shardplan.frontend.export.tracing import model_line
+from shardplan.frontend.recording.function_apply import replace_aliases
+from shardplan.frontend.recording.interception import recording
+from shardplan.frontend.recording.opaque.eager import Obstacle
+from shardplan.frontend.recording.opaque.snapshot import Snapshot
+from shardplan.plans.needs import refuse_unrunnable
+from shardplan.plans.plan import Plan
+from shardplan.plans.reading import Reading
+from shardplan.plans.writing import decisions_digest
+from shardplan.runtime.checkpoint.save_folders import OwnSaves
+from shardplan.runtime.comm.together import gathered, together
+from shardplan.runtime.devices import local_device
+from shardplan.runtime.executor.batch_parts import has_batch
+from shardplan.runtime.module.agreement import agree, another_model
+from shardplan.runtime.module.clipping import Gradients, teach_torch
+from shardplan.runtime.module.joining import joined
+from shardplan.runtime.module.live_calls import Call, LiveCalls
+from shardplan.runtime.parameters.shards import Shards
+from shardplan.runtime.weights.weight_files import Weights
+
+
+def parallelize(
+    model: torch.nn.Module,
+    plan: Plan | str | Path,
+    *,
+    weights: Weights | None = None,
+    fresh: Sequence[str] = (),
+    seed: int | None = None,
+    check: bool = True,
+) -> torch.nn.Module:
+    """Shards the model in place and returns it. Call it on every rank.
+
+    Parameters stay the same objects, and act as DTensors. Their values come from `weights` (a safetensors file, index
+    or folder, a Hugging Face id, or a list of these), but for the globs in `fresh`; else from rank 0's model. Whatever
+    is still on the meta device is initialised from `seed`, by default from rank 0's generator, alike on any mesh.
+    With stages, a rank keeps only its own stage's parameters.
+
+    Every call runs the model's own Python, as it is then. With `check`, a model that is plainly not the plan's is
+    refused.
+    """
+    if isinstance(model, Parallelized):
+        raise InputError("The model is already parallelized.")
+    if not isinstance(model, torch.nn.Module) or not isinstance(plan, Plan | str | Path):
+        raise InputError("parallelize takes a torch.nn.Module and a Plan, or the path of a saved one.")
+    if not isinstance(seed, int | None):
+        raise InputError(f"The seed must be a whole number, not {seed!r}.")
+    runner = Runner(model, plan, check, seed, weights, fresh)
+    own = type(model)
+
+    @functools.wraps(own.forward)
+    def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
+        return self._runner.call(functools.partial(own.forward, self), args, kwargs)
+
+    model.__class__ = type(
+        own.__name__, (Parallelized, own), {"__module__": own.__module__, "forward": forward}
+    )
+    vars(model)["_runner"] = runner
+    return model
+
+
+def accumulate(model: torch.nn.Module, inputs: Any) -> Tensor:
+    """All passes of one step, forward and backward. Gives the loss, and adds to the gradients, of the whole batch."""
+    return runner_of(model, "accumulate").step(*split_inputs(inputs))
+
+
+def clip_grad_norm_(model: torch.nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """On every rank: scales the gradients down to a norm of at most `max_norm`. Gives the norm that they had."""
+    return runner_of(model, "clip_grad_norm_").gradients.clip(max_norm, norm_type)
+
+
+def runner_of(model: object, caller: str) -> "Runner":
+    if not isinstance(model, Parallelized):
+        raise InputError(
+            f"{caller} takes a model that parallelize has returned, not a {type(model).__name__}."
+        )
+    return model._runner
+
+
+class Parallelized:
+    """What `parallelize` puts in front of a model's own class."""
+
+    _runner: "Runner"
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own hooks are recorded with it."""
+        return self._runner.call(self._runner.with_hooks, args, kwargs)
+
+    def shard_inputs(self, part: Any, *more: Any) -> Any:
+        """Marks this rank's part of a batch (see `Plan.data_shard`), a tuple or a dict, as being just that."""
+        return self._runner.shard_inputs((part, *more) if more else part)
+
+
+class Runner:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        plan: Plan | str | Path,
+        check: bool,
+        seed: int | None,
+        weights: Weights | None,
+        fresh: Sequence[str],
+    ) -> None:
+        if not dist.is_initialized():
+            raise InputError(
+                "There is no process group. Start the ranks with torchrun, and call init_process_group first."
+            )
+        self.model, self.signature, self.device = model, model.forward, local_device()
+        with together():
+            self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            refuse_unrunnable(plan)
+            if (devices := math.prod(plan.mesh.shape)) != (ranks := dist.get_world_size()):
+                raise InputError(
+                    f"The plan's mesh has {devices} devices, but the process group has {ranks} ranks. "
+                    f"Start {devices} ranks, or plan for {ranks} devices."
+                )
+            self.reading = Reading(plan)
+            self.reading.check()
+            if check and (problem := another_model(model, self.reading.graph)):
+                raise InputError(problem)
+        replace_aliases()
+        shared = agree(decisions_digest(plan), model)
+        self.seed: int = gathered(shared if seed is None else seed)[0]
+        self.shards = shards = Shards(model, self.reading, self.device)
+        self.origins = shards.fill(weights, fresh, self.seed)
+        self.calls, self.groups, self.live = 0, shards.groups, LiveCalls(model, self.reading, shards)
+        counted = frozenset(filter(shards.is_first_copy, shards.parameters))
+        self.gradients = Gradients(
+            model, counted, shards.mesh, self.device, tuple(shards.parameters.values())
+        )
+        self.saves = OwnSaves()
+        self._is_running = False
+        self._takes_one_pass: bool | None = None if "batch" not in self.reading.graph.symbols else False
+        if self.groups.stages > 1:
+            teach_torch(self.gradients)
+
+    def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Module._call_impl(self.model, *args, **kwargs)
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._is_running:
+            return function(*args, **kwargs)
+        if outer := recording():
+            with outer.paused():
+                if outer.eager is None:
+                    outer.go_eager(Obstacle("", "calls another parallelized model", model_line()))
+                return self.call(function, args, kwargs)
+        return self._run(function, Arguments.bind(self.signature, args, kwargs, strict=False), is_step=False)
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        *,
+        is_step: bool,
+        whole: Arguments | None = None,
+    ) -> Any:
+        if self.plan.inference and any(module.training for module in self.model.modules()):
+            raise InputError("The plan is for inference, so call model.eval() first.")
+        self.calls, self._is_running = self.calls + 1, True
+        try:
+            return self.live.run(Call(function, arguments, is_step, (self.seed, self.calls), whole))
+        finally:
+            self._is_running = False
+
+    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        """A model whose code takes only the planned number of samples is recorded on the first so many."""
+        arguments, size = (
+            Arguments.bind(self.signature, args, kwargs, strict=False),
+            self.reading.analysis.example_batch,
+        )
+        batched = self._batched(arguments)
+        is_larger = any(len(tensor) > size for tensor in batched.values())
+        run = functools.partial(self._run, self.model.__call__, is_step=True)
+        if is_larger and self._takes_one_pass is None:
+            before = Snapshot(self.model, contents=True)
+            try:
+                return run(arguments)  # type: ignore[no-any-return]
+            except Exception:  # the model's own code can raise anything
+                before.restore()
+                self._takes_one_pass = True
+        if not (is_larger and self._takes_one_pass):
+            return run(arguments)  # type: ignore[no-any-return]
+        first = {
+            path: (t.full_tensor() if isinstance(t, DTensor) else t)[:size] for path, t in batched.items()
+        }
+        return run(replace(arguments, leaves=arguments.leaves | first), whole=arguments)  # type: ignore[no-any-return]
+
+    def _batched(self, arguments: Arguments) -> dict[str, Tensor]:
+        """An argument that the plan has not seen has a batch if it has as many rows as the first that has."""
+        graph, tensors = self.reading.graph, {p: t for p, t in arguments.tensors.items() if t.dim()}
+        state = {node.name for node in graph.nodes if node.op in ("parameter", "buffer")}
+        names = {path: input_name(path, state) for path in tensors}
+        seen = {path: has_batch(self.reading, name) for path, name in names.items() if name in graph.by_name}
+        rows = next((len(tensors[path]) for path in (*filter(seen.get, seen), *tensors)), 0)
+        return {path: tensor for path, tensor in tensors.items() if seen.get(path, len(tensor) == rows)}
+
+    def shard_inputs(self, part: Any) -> Any:
+        arguments = Arguments.bind(self.signature, *split_inputs(part), strict=False)
+        batched = {path: tensor.to(self.device) for path, tensor in self._batched(arguments).items()}
+        args, kwargs = arguments.filled(joined(batched, self.reading, self.groups, self.shards.mesh))
+        return args[0] if isinstance(part, Tensor) else kwargs if isinstance(part, Mapping) else args

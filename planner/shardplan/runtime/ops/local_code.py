@@ -1,0 +1,235 @@
+"""The few operators that cannot simply be run on shards."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.graph.graph import Call, Node
+from shardplan.graph.ops.factors import chosen_dims
+from shardplan.graph.ops.operators import operator_of
+from shardplan.runtime.comm.edges import all_reduce, apply, with_value
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.comm.reducing import reduce_local
+from shardplan.runtime.executor.rank_program import Work
+from shardplan.runtime.ops.interpreter import Operands, run_operator, torch_dtype
+from shardplan.runtime.ops.local_attention import attention
+from shardplan.runtime.ops.local_experts import experts
+from shardplan.runtime.ops.local_norm import batch_norm
+
+NONE, MEAN, SUM = 0, 1, 2
+"""A loss's `reduction`, as ATen numbers it."""
+
+_ROW_PIECES = 16
+
+LocalCode = Callable[[Work, Operands, Tensor | None], Tensor]
+"""The last argument is the count by which a mean divides, if that is the whole step's and not this pass's."""
+
+
+def plain(work: Work, operands: Operands, count: Tensor | None = None, **attrs: object) -> Tensor:
+    if 0 in work.call.shape and operands and operator_of(work.node).kernel != "view":
+        return _zeros_from(work, operands)  # some kernels refuse an empty shard
+    call = replace(work.call, attrs={**work.call.attrs, **attrs}) if attrs else work.call
+    return run_operator(work.node, call, operands, work.device)
+
+
+def _biased(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    """Under a pending sum only the first rank adds the bias. The others add zeros, so all have a gradient."""
+    if len(operands) > 2 and any(work.groups.coords[axis] for axis in work.summed_axes):
+        operands = [*operands[:2], operands[2] * 0]
+    if work.node.kind != "linear" and not operands[1].numel():  # torch has no convolution over no channels
+        return _zeros_from(work, operands)
+    return plain(work, operands)
+
+
+def _zeros_from(work: Work, operands: Operands) -> Tensor:
+    """Zeros that read and save every operand, so that backward runs the same collectives as on other ranks."""
+    zero = torch.zeros((), device=work.device)
+    for operand in operands:
+        if operand is not None and operand.is_floating_point():
+            zero = zero + torch.atleast_1d(operand)[:0].square().sum()
+    return zero.to(torch_dtype(work.call.dtype)).expand(work.call.shape).contiguous()
+
+
+def _mean(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    if not work.summed_axes and count is None:
+        return plain(work, operands)
+    dims, dtype = chosen_dims(work.whole), torch_dtype(work.call.dtype)
+    total: Tensor = operands[0].sum(dims, dtype=torch.promote_types(dtype, torch.float32))
+    return (total / (mean_count(work.whole) if count is None else count)).reshape(work.call.shape).to(dtype)
+
+
+def mean_count(call: Call) -> int:
+    return math.prod(call.operand(0)) // max(math.prod(call.shape), 1)
+
+
+def _elementwise_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    if work.call.attrs.get("reduction", MEAN) != MEAN or (not work.summed_axes and count is None):
+        return plain(work, operands)
+    return plain(work, operands, reduction=SUM) / (loss_count(work.whole) if count is None else count).to(
+        operands[0].dtype
+    )
+
+
+def loss_count(call: Call) -> Tensor:
+    return torch.tensor(math.prod(torch.broadcast_shapes(call.operand(0), call.operand(1))))
+
+
+def _embedding(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    """A rank looks up the rows that it has, and gives zeros for the rest."""
+    if not work.axes_of("v"):
+        return plain(work, operands)
+    weight, tokens = operands
+    start = work.start(0, 0)
+    _require((tokens >= 0) & (tokens < work.whole.operand(0)[0]), work, "An index is outside the embedding")
+    if not len(weight):
+        return _zeros_from(work, [weight])
+    elsewhere = (tokens < start) | (tokens >= start + len(weight))
+    padding = work.call.attrs.get("padding_idx", -1) - start
+    rows = plain(
+        work,
+        [weight, (tokens - start).masked_fill(elsewhere, 0)],
+        padding_idx=padding if 0 <= padding < len(weight) else -1,
+    )
+    return rows.masked_fill_(elsewhere.unsqueeze(-1), 0)
+
+
+def _require(holds: Tensor, work: Work, message: str) -> None:
+    """A split table cannot tell a bad index from another rank's. This check does not wait for a GPU."""
+    torch._assert_async(holds.all(), f"{message} of '{work.node.module or work.node.name}'.")
+
+
+def label_count(call: Call, target: Tensor, weight: Tensor | None = None) -> Tensor:
+    """What a mean over these labels divides by."""
+    if target.is_floating_point():
+        return torch.tensor(
+            math.prod(target.shape[:1] + target.shape[2:]), dtype=torch.float64, device=target.device
+        )
+    counted = target != call.attrs.get("ignore_index", -100)
+    count: Tensor = (counted if weight is None else weight.detach()[target * counted] * counted).sum(
+        dtype=torch.float64
+    )
+    return count
+
+
+def _class_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    reduction, classes = work.call.attrs.get("reduction", MEAN), work.axes_of("v")
+    if not classes and (reduction != MEAN or (not work.summed_axes and count is None)):
+        return plain(work, operands)
+    if classes:
+        losses = _split_classes(work, operands[0].movedim(1, -1), operands[1], classes)
+        total = losses if reduction == NONE else losses.sum()
+    else:
+        total = plain(work, operands, reduction=SUM)
+    if reduction != MEAN:
+        return total
+    if count is None:
+        count = label_count(work.call, *operands[1:])
+        count = all_reduce(count, "sum", work.summed_axes, work.groups) if work.summed_axes else count
+    return total / count.to(total.dtype)
+
+
+def _split_classes(work: Work, logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> Tensor:
+    counted = target != work.call.attrs.get("ignore_index", -100)
+    known = (target >= 0) & (target < work.whole.operand(0)[1])
+    _require(known | ~counted, work, "A label is outside the classes")
+    losses: Tensor = apply(_SplitCrossEntropy, logits, target - work.start(0, 1), counted, axes, work.groups)
+    return losses
+
+
+class _SplitCrossEntropy(torch.autograd.Function):
+    """Each rank has some of the classes, in the last dimension. Only numbers for each token are exchanged."""
+
+    @staticmethod
+    def forward(
+        context: Any, logits: Tensor, target: Tensor, counted: Tensor, axes: tuple[int, ...], groups: Groups
+    ) -> Tensor:
+        wide, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[-1]
+        rows, here = logits.reshape(target.numel(), classes), counted & (target >= 0) & (target < classes)
+        place = (target * here).unsqueeze(-1)
+        own = rows.amax(1, keepdim=True) if classes else rows.new_full((len(rows), 1), -math.inf)
+        largest = all_reduce(own.to(wide), "max", axes, groups)
+        picked = logits.gather(-1, place).reshape(-1, 1) - largest if classes else largest
+        # A few rows at a time, so that half-precision logits are never all in float32.
+        size = max(math.ceil(len(rows) / _ROW_PIECES), 1)
+        pieces = [slice(start, start + size) for start in range(0, max(len(rows), 1), size)]
+        sums = torch.cat([(rows[piece] - largest[piece]).exp_().sum(1, keepdim=True) for piece in pieces])
+        total, picked = all_reduce(
+            torch.stack([sums, picked.masked_fill(~here.reshape(-1, 1), 0)]), "sum", axes, groups
+        )
+        probabilities = torch.empty_like(rows)
+        for piece in pieces:
+            probabilities[piece] = (rows[piece] - largest[piece]).exp_().div_(total[piece])
+        context.save_for_backward(probabilities.reshape(logits.shape), place, here, counted)
+        losses: Tensor = (total.log() - picked).reshape(target.shape).masked_fill(~counted, 0)
+        return losses.to(logits.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        probabilities, place, here, counted = context.saved_tensors
+        weights = gradient.masked_fill(~counted, 0).unsqueeze(-1).to(probabilities.dtype)
+        result = probabilities * weights
+        if result.shape[-1]:
+            result.scatter_add_(-1, place, -weights * here.unsqueeze(-1))
+        return result.to(gradient.dtype), None, None, None, None
+
+
+def _extreme(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    """A maximum or minimum over split dimensions. As in torch, ties share the gradient."""
+    axes = work.axes_of(*work.factoring.inner)
+    values: Tensor = operands[0]
+    if not axes:
+        return plain(work, operands)
+    kind, dims = work.node.kind.removeprefix("a"), tuple(chosen_dims(work.whole))
+    kept = [1 if dim in dims else size for dim, size in enumerate(values.shape)]
+    best = all_reduce(
+        reduce_local(kind, values.detach(), dims, values.dtype).reshape(kept), kind, axes, work.groups
+    )
+    ties = all_reduce((values == best).sum(dims, keepdim=True), "sum", axes, work.groups)
+    share = torch.where(values == best, values, 0).sum(dims, keepdim=True) / ties
+    return (with_value(share.to(best.dtype), best) if values.requires_grad else best).reshape(work.call.shape)
+
+
+def _product(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    """The gradient of a rank's own product is that of the others, which a zero among them makes zero."""
+    axes, own = work.axes_of(*work.factoring.inner), plain(work, operands)
+    if not axes:
+        return own
+    is_zero = own == 0
+    nonzero = all_reduce(own.masked_fill(is_zero, 1), "prod", axes, work.groups)
+    zeros = all_reduce(is_zero.long(), "sum", axes, work.groups)
+    value = nonzero.masked_fill(zeros > 0, 0)
+    if not own.requires_grad:
+        return value
+    return with_value(
+        own * (nonzero / own.detach().masked_fill(is_zero, 1)).masked_fill(zeros > is_zero.long(), 0), value
+    )
+
+
+def _dropout(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+    """This form keeps a mask of one byte an element on every device."""
+    return torch.native_dropout(operands[0], work.call.attrs["p"], work.call.attrs["train"])[0]
+
+
+_ROWS: dict[str, LocalCode] = {
+    "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": _biased,
+    "mean": _mean,
+    "mse_loss l1_loss smooth_l1_loss huber_loss": _elementwise_loss,
+    "binary_cross_entropy binary_cross_entropy_with_logits": _elementwise_loss,
+    "cross_entropy_loss nll_loss_nd": _class_loss,
+    "embedding": _embedding,
+    "amax amin": _extreme,
+    "prod": _product,
+    "dropout": _dropout,
+    "scaled_dot_product_attention": lambda work, operands, count: attention(work, *operands),
+    "experts": lambda work, operands, count: experts(work, *operands),
+    "batch_norm": lambda work, operands, count: batch_norm(work, *operands),
+}
+_LOCAL_CODE = {kind: code for kinds, code in _ROWS.items() for kind in kinds.split()}
+
+
+def local_code(node: Node) -> LocalCode:
+    return plain if "output" in node.attrs or "rule" in node.attrs else _LOCAL_CODE.get(node.kind, plain)

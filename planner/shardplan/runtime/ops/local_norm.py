@@ -1,0 +1,92 @@
+"""Batch norm with the statistics of the whole batch."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.runtime.comm.edges import all_reduce, apply
+from shardplan.runtime.executor.rank_program import Work
+
+
+def batch_norm(
+    work: Work,
+    values: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+) -> Tensor:
+    attrs, count = work.call.attrs, math.prod(work.whole.shape) // work.whole.shape[1]
+    if attrs["training"]:
+        wide = values.detach().to(torch.promote_types(values.dtype, torch.float32))
+        own = max(math.prod(values.shape[:1] + values.shape[2:]), 1)
+        centre = wide.sum(_others(values)) / own
+        spread = (wide - _by_channel(centre, values)).square().sum(_others(values))
+        # Squares are summed about the rank's own mean, and joined in float64, so nothing cancels.
+        sums = torch.stack([centre.double() * own, spread.double() + centre.double().square() * own])
+        mean, squares = _over_ranks(work, sums) / count
+        variance = (squares - mean.square()).clamp_min(0)
+        if running_mean is not None and running_var is not None:
+            running_mean.lerp_(mean.to(running_mean.dtype), attrs["momentum"])
+            running_var.lerp_((variance * count / max(count - 1, 1)).to(running_var.dtype), attrs["momentum"])
+    else:
+        assert running_mean is not None and running_var is not None
+        mean, variance = running_mean.double(), running_var.double()
+    result: Tensor = apply(
+        _Normalise, values, weight, bias, mean.clone(), (variance + attrs["eps"]).rsqrt(), work, count
+    )
+    return result
+
+
+def _others(values: Tensor) -> list[int]:
+    return [0, *range(2, values.dim())]
+
+
+def _by_channel(numbers: Tensor, values: Tensor) -> Tensor:
+    return numbers.view(len(numbers), *[1] * (values.dim() - 2)).to(
+        torch.promote_types(values.dtype, torch.float32)
+    )
+
+
+def _over_ranks(work: Work, sums: Tensor) -> Tensor:
+    axes = work.axes_of(*work.factoring.sizes)
+    return all_reduce(sums, "sum", axes, work.groups) if axes else sums
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        values: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor,
+        scale: Tensor,
+        work: Work,
+        count: int,
+    ) -> Tensor:
+        context.save_for_backward(values, weight, mean, scale)
+        context.work, context.count = work, count
+        result = (values - _by_channel(mean, values)).mul_(
+            _by_channel(scale if weight is None else scale * weight, values)
+        )
+        return (result if bias is None else result.add_(_by_channel(bias, values))).to(values.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight, mean, scale = context.saved_tensors
+        normal = (values - _by_channel(mean, values)).mul_(_by_channel(scale, values))
+        sums = torch.stack(
+            [gradient.sum(_others(values), dtype=normal.dtype), (gradient * normal).sum(_others(values))]
+        )
+        result = gradient
+        if context.work.call.attrs["training"]:  # the statistics depend on the values too
+            means = _over_ranks(context.work, sums.double()) / context.count
+            result = (
+                normal.mul_(-_by_channel(means[1], values)).add_(gradient).sub_(_by_channel(means[0], values))
+            )
+        result = result * _by_channel(scale if weight is None else scale * weight, values)
+        wanted = zip((result, sums[1], sums[0]), context.needs_input_grad, strict=False)
+        return *(part.to(values.dtype) if needed else None for part, needed in wanted), None, None, None, None

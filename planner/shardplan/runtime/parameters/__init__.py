@@ -1,0 +1,1 @@
+"""Sharded parameters and gradients, as the user's loop sees them."""

@@ -1,0 +1,1 @@
+"""First weights: from files, initialisers or rank 0."""

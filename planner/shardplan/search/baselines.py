@@ -1,0 +1,135 @@
+"""What a plan is shown beside: the usual recipes, other ways to shard, and leaner plans."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+from shardplan.cluster import Cluster, Mesh
+from shardplan.plans.findings import Alternative, Baseline
+from shardplan.search.bounds.family_bounds import first_bound, rounded
+from shardplan.search.candidates.families import Family
+from shardplan.search.candidates.pipelines import has_default_cuts
+from shardplan.search.candidates.recipes import (
+    baseline_recipes,
+    expressible,
+    objection,
+    recipe_families,
+    why_not,
+)
+from shardplan.search.leaner import LEANER_BY
+from shardplan.search.outcomes import Brief
+from shardplan.search.search_family import ROUGH_GAP
+from shardplan.search.searcher import Found, Searcher
+from shardplan.sharding.workload import Workload
+
+MAX_ALTERNATIVES = 3
+WITHIN = 1.5
+"""A plan slower than this multiple of the best is no alternative."""
+LEANER_SHARES = (0.75, 0.5, 0.25)
+LEANER_WITHIN = 3
+COARSE_GAP = 0.03
+
+
+def baselines(
+    searcher: Searcher, workload: Workload, cluster: Cluster, mesh: Mesh | None, *, counts: bool
+) -> Iterator[Baseline]:
+    """Each usual recipe at its best, under the same mesh, pins, limit and launcher as the plan."""
+    for name, recipes in baseline_recipes(workload, cluster, mesh).items():
+        every = []
+        for recipe in recipes:  # of a pipeline's interleavings, the least and the most
+            ways = list(filter(has_default_cuts, recipe_families(workload, cluster, recipe, mesh)))
+            every += ways[:1] + ways[1:][-1:]
+        if not (families := expressible(every)):
+            note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
+            yield Baseline(name=name, step_seconds=None, fits=False, note=note)
+            continue
+        brief = Brief(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
+        found = searcher.fastest(families, name, counts=counts, brief=brief) or searcher.smallest(families)
+        config, fits = found.config, found.peak_bytes <= searcher.budget(found.family)
+        is_close = not fits and found.peak_bytes <= config.tensor_limit_bytes
+        yield Baseline(
+            name=name,
+            step_seconds=found.step_seconds,
+            fits=fits,
+            note="it leaves less memory free than the plan must" if is_close else None,
+            peak_bytes=found.peak_bytes,
+            recipe=config.recipe.to_dict() if config.recipe else None,
+            micro_batch=config.micro_batch,
+            recompute=config.recompute_text,
+            interleave=config.pipeline.interleave if config.pipeline else 1,
+        )
+
+
+def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> None:
+    """Roughly solves the families with the lowest floors, and under smaller limits those of two plans.
+
+    The search itself drops a candidate as soon as it cannot win, so it would leave little to compare.
+    """
+    if searcher.is_late():
+        return
+    seen = {_kind(found.family) for found in searcher.found}
+    runners: dict[Hashable, Family] = {}
+    bounds = {family: rounded(first_bound(family, searcher.deadline)) for family in families}
+    for family in sorted(families, key=lambda family: (bounds[family], len(family.roles))):
+        if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
+            runners.setdefault(_kind(family), family)
+    budget = searcher.budget(best.family)
+    brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, best.finding.multipliers)
+    tasks = [
+        (family, brief)
+        for family in list(runners.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
+    ]
+    fitting = searcher.counted()
+    leanest = min(fitting, key=lambda found: found.peak_bytes, default=best)
+    tries = [*((best.family, share) for share in LEANER_SHARES), (leanest.family, LEANER_SHARES[1])]
+    for family, share in dict.fromkeys(tries):
+        limit = share * best.peak_bytes
+        known = [found.step_seconds for found in fitting if found.peak_bytes <= limit]
+        cutoff = min(known, default=best.step_seconds * LEANER_WITHIN)
+        tasks.append((family, Brief(cutoff, COARSE_GAP, searcher.deadline, limit)))
+    searcher.sample(tasks, "Looking for alternatives and leaner plans")
+
+
+def alternatives(found: Sequence[Found], best: Found, fastest: Found) -> list[Alternative]:
+    """The plan that a leaner one was preferred to, and the fastest of each other way to shard."""
+    kinds, summaries = {_kind(best.family), _kind(fastest.family)}, {best.summary, fastest.summary}
+    listed = [] if fastest is best else [described(fastest)]
+    for each in sorted(found, key=lambda each: each.step_seconds):
+        if len(listed) == MAX_ALTERNATIVES or each.step_seconds > WITHIN * best.step_seconds:
+            break
+        if _kind(each.family) not in kinds and each.summary not in summaries:
+            listed.append(described(each))
+            kinds.add(_kind(each.family))
+            summaries.add(each.summary)
+    return listed
+
+
+def tradeoff(found: Sequence[Found], best: Found) -> list[Alternative]:
+    """The best plan, and then the fastest found that is clearly leaner than the one before."""
+    front, lightest = [], math.inf
+    for each in [best, *sorted(found, key=lambda each: each.step_seconds)]:
+        if each.peak_bytes < lightest * (1 - LEANER_BY):
+            front.append(each)
+            lightest = each.peak_bytes
+    return [described(each) for each in front]
+
+
+def _kind(family: Family) -> Hashable:
+    """Ways to shard differ in how they split the model, or in a recipe's degrees."""
+    if family.recipe:
+        return family.recipe.axes
+    return family.mesh.stages, *sorted(family.mesh.shape[axis] for axis in family.model_axes)
+
+
+def described(found: Found) -> Alternative:
+    config = found.config
+    return Alternative(
+        summary=found.summary,
+        step_seconds=found.step_seconds,
+        peak_bytes=found.peak_bytes,
+        mesh=list(config.mesh.full_shape),
+        stages=config.mesh.stages,
+        interleave=config.pipeline.interleave if config.pipeline else 1,
+        recipe=config.recipe.to_dict() if config.recipe else None,
+        micro_batch=config.micro_batch,
+        recompute=config.recompute_text,
+    )

@@ -1,0 +1,1 @@
+"""Cheap lower bounds that rule candidates out before they are solved."""

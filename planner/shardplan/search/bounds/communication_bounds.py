@@ -1,0 +1,151 @@
+"""The least time that one model axis adds to a step, were all the other axes perfect.
+
+Seen from one axis, a tensor is whole, split along a dimension, or a pending sum. Each change between those
+moves some bytes over that axis's links, and an operator that the axis does not split is computed again by
+each of its devices. That is a small problem with one axis, whose minimum is a floor for any mesh that has it.
+"""
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.cluster import Mesh
+from shardplan.costs.collective_time import collective_seconds
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import is_stored_as_read
+from shardplan.resharding import Layout
+from shardplan.search.candidates.families import Family
+from shardplan.search.objective.census import census_of
+from shardplan.search.objective.space import role_uses
+from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.strategy import IDLE, Strategy, derive, idle_uses, single_axis, split_by
+from shardplan.solver import Edge, Problem, relax
+from shardplan.solver.problem import Floats
+
+FREE, GATHER, SCATTER, REDUCE, SWAP = range(5)
+
+
+@dataclass(frozen=True, slots=True)
+class _Sketch:
+    """The problem on one axis, for one device that would do the whole pass."""
+
+    repeated_seconds: list[Floats]
+    """By decision node and use: the work, if that use does not split it."""
+    most_parts: list[Floats]
+    edges: list[tuple[int, int, Floats]]
+    """By the two decision nodes' uses and the kind of change: the bytes of the tensors that undergo it."""
+
+
+def toll_of(family: Family) -> float:
+    """What any plan in the family takes beyond its floor: the toll of its dearest model axis."""
+    return max((_toll(family, axis) for axis in family.model_axes), default=0.0)
+
+
+def _toll(family: Family, axis: int) -> float:
+    mesh, role, config = family.mesh, family.roles[axis], family.config(0, 0)
+    sketches: dict[Hashable, _Sketch] = family.workload.memo(("sketches", mesh.cluster))
+    minima: dict[Hashable, float] = family.workload.memo(("tolls", mesh.cluster))
+    recipe = family.recipe and Recipe(sp=family.recipe.sp * (role == "tp"))
+    sizes = tuple(config.sizes.items())
+    if (kind := (sizes, role, recipe, family.busy)) not in sketches:
+        flat = Mesh((mesh.devices,), mesh.cluster)
+        alone = replace(config, mesh=flat, roles=(role,), recipe=recipe, symbols=sizes)
+        sketches[kind] = _sketch(Prices(alone, Tables(flat)))
+    rates = _rates(mesh, axis)
+    if (key := (kind, mesh.shape[axis], rates)) not in minima:
+        minima[key] = _least(sketches[kind], mesh.shape[axis], np.array(rates))
+    return minima[key] * config.passes / mesh.devices
+
+
+def _least(sketch: _Sketch, size: int, rates: Floats) -> float:
+    nodes = [
+        np.where(size > most, np.inf, (size - 1) * repeated)[:, None]
+        for repeated, most in zip(sketch.repeated_seconds, sketch.most_parts, strict=True)
+    ]
+    edges = [Edge(first, second, nbytes @ rates[:, None]) for first, second, nbytes in sketch.edges]
+    return max(relax(Problem(nodes, edges, [(0,)], {})).best.lower_bound, 0.0)
+
+
+@lru_cache(maxsize=1024)
+def _rates(mesh: Mesh, axis: int) -> tuple[float, ...]:
+    """The least seconds of each change, for each byte that a device would hold if all axes split the tensor.
+
+    A collective may span other axes too, and a permute may hand a split over to another axis.
+    """
+    others = [other for other in range(len(mesh.shape)) if other != axis]
+    groups = [
+        tuple(sorted((axis, *more)))
+        for count in range(len(others) + 1)
+        for more in itertools.combinations(others, count)
+    ]
+
+    def cheapest(kind: str, *, whole: bool) -> float:
+        return min(
+            collective_seconds(mesh, kind, group, float(mesh.size(group) if whole else 1), latency=False)
+            for group in groups
+        )
+
+    handing_over = cheapest("permute", whole=False)
+    gather = min(cheapest("all_gather", whole=True), handing_over * mesh.shape[axis])
+    all_reduce = cheapest("all_reduce", whole=True)
+    scatter = min(cheapest("reduce_scatter", whole=True), all_reduce)
+    swap = min(cheapest("all_to_all", whole=False), handing_over, gather, scatter)
+    gather = min(gather, all_reduce)  # a shard can be padded with zeros, and summed
+    return 0.0, gather, scatter, min(all_reduce, scatter + gather), swap
+
+
+def _sketch(prices: Prices) -> _Sketch:
+    analysis, census, decisions = prices.analysis, census_of(prices), prices.workload.structure.decisions
+    options: list[list[Strategy]] = []
+    repeated, most = [], []
+    for decision, index in enumerate(decisions):
+        factoring, facts = prices.factoring(index), analysis.facts[index]
+        whole = derive(factoring, (IDLE,), prices.config.mesh.shape)
+        assert whole is not None
+        uses, seconds = [IDLE], 0.0
+        if not analysis.is_parameter(index):
+            wanted = role_uses(prices, index, prices.config.roles[0])
+            uses = list(dict.fromkeys([*wanted, *idle_uses(facts.needs_gradient)]))
+            cost = prices.operator(index, whole)
+            seconds = census.copies[decision] * (cost.forward_seconds + cost.backward_seconds)
+            seconds *= not analysis.rows[index].is_routed  # experts have a floor of their own
+        options.append([single_axis(factoring, use) for use in uses])
+        repeated.append(np.array([seconds * (not split_by(use)) for use in uses]))
+        limits = {factor: size for factor, size in factoring.sizes.items() if factor not in factoring.loose}
+        most.append(
+            np.array([min((limits.get(f, np.inf) for f in split_by(use)), default=np.inf) for use in uses])
+        )
+    edges = []
+    for (maker, taker, slot), copies in zip(census.edges, census.edge_copies, strict=True):
+        if analysis.is_parameter(decisions[maker]) or is_stored_as_read(prices.workload, decisions[maker]):
+            continue
+        changes = _changes(
+            [each.output for each in options[maker]], [each.input(slot) for each in options[taker]]
+        )
+        if analysis.facts[decisions[taker]].operand_gradients[slot]:
+            given = [each.input_gradient(slot) for each in options[taker]]
+            changes += _changes(given, [each.output_gradient for each in options[maker]]).swapaxes(0, 1)
+        nbytes = prices.elements(
+            decisions[maker], Layout.replicated(len(prices.call(decisions[maker]).shape))
+        )
+        edges.append((maker, taker, changes * (copies * nbytes * prices.itemsize(decisions[maker]))))
+    return _Sketch(repeated, most, edges)
+
+
+def _changes(sources: list[Layout], targets: list[Layout]) -> NDArray[np.float64]:
+    """By source, target and kind of change: one where it is that kind."""
+
+    def change(source: Layout, target: Layout) -> int:
+        if source == target or target.pending or not (source.pending or any(source.dims)):
+            return FREE
+        if source.pending:
+            return SCATTER if any(target.dims) else REDUCE
+        return SWAP if any(target.dims) else GATHER
+
+    kinds = np.array([[change(source, target) for target in targets] for source in sources])
+    return np.eye(SWAP + 1).take(kinds, axis=0)

@@ -1,0 +1,1 @@
+"""The meshes, recipes and pipelines that the search tries."""

@@ -1,0 +1,75 @@
+"""Where a pipeline is cut, so that its busiest stage has as little work as it can."""
+
+import numpy as np
+
+from shardplan.cluster import Device
+from shardplan.search.bounds.chunk_loads import loads_of
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.workload import Workload
+from shardplan.solver.problem import Floats
+
+LEAST_PASSES = 2
+
+
+def balanced_pipeline(workload: Workload, device: Device, stages: int, interleave: int) -> Pipeline:
+    kept: dict[tuple[int, int], Pipeline] = workload.memo(("cuts", device))
+    if (key := (stages, interleave)) not in kept:
+        # For a large pass, whatever the micro-batch, so that a plan that is asked for again has the same cuts.
+        sums = loads_of(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, 0]
+        kept[key] = Pipeline(stages, balanced_cuts(sums, stages, interleave), len(workload.structure.blocks))
+    return kept[key]
+
+
+def even_cuts(blocks: int, chunks: int) -> tuple[int, ...]:
+    """The last chunk is the first to get a block fewer, then the first, and then those before the last."""
+    lengths = np.full(chunks, -(-blocks // chunks))
+    lengths[[chunks - 1, 0, *range(chunks - 2, 0, -1)][: lengths.sum() - blocks]] -= 1
+    return tuple(lengths.cumsum()[:-1].tolist())
+
+
+def balanced_cuts(sums: Floats, stages: int, interleave: int) -> tuple[int, ...]:
+    """Entry `n` of `sums` is the work before block `n`, and the last is all work.
+
+    The heaviest chunk is made as light as it can be. If stages have several, blocks then move between stages.
+    """
+    cuts = _lightest_chunks(np.concatenate([[0], sums[1:]]) / sums[-1], stages * interleave)
+    return tuple((_evened(cuts, sums / sums[-1], stages) if interleave > 1 else cuts).tolist())
+
+
+def _lightest_chunks(sums: Floats, chunks: int) -> Floats:
+    """Of the ways with the lightest heaviest chunk, the most even. Early chunks hold most, so they get less."""
+    work = sums - sums[:, None]
+    work[np.tril_indices(len(sums))] = np.inf
+    heaviest = work[0]
+    for _ in range(chunks - 1):
+        heaviest = np.maximum(heaviest[:, None], work).min(axis=0)
+    squares = np.where(work <= heaviest[-1] * (1 + 1e-9), work**2, np.inf)
+    totals, choices = squares[0], []
+    for _ in range(chunks - 1):
+        options = totals[:, None] + squares
+        totals = options.min(axis=0) + 1e-12 * np.arange(len(sums))
+        choices.append(options.argmin(axis=0))
+    cuts = [len(sums) - 1]
+    for choice in reversed(choices):
+        cuts.append(choice[cuts[-1]])
+    return np.array(cuts[:0:-1])
+
+
+def _evened(cuts: Floats, sums: Floats, stages: int) -> Floats:
+    """Moves a block from a chunk of the busiest stage to another chunk for as long as that evens the stages."""
+    chunks, last = len(cuts) + 1, len(sums) - 1
+    place, taker = np.arange(chunks - 1), np.arange(chunks)[:, None]
+    while True:
+        loads = np.diff(sums[[*cuts, last]], prepend=0).reshape(-1, stages).sum(axis=0)
+        givers = np.arange(loads.argmax(), chunks, stages)[:, None, None]
+        moves = ((taker <= place) & (place < givers)).astype(int) - ((givers <= place) & (place < taker))
+        tried = np.pad(
+            np.vstack([cuts, (cuts + moves).reshape(-1, chunks - 1)]), [(0, 0), (0, 1)], constant_values=last
+        )
+        tried = tried[(np.diff(tried, prepend=0) > 0).all(axis=1)]
+        work = np.diff(sums[tried], prepend=0)
+        staged = work.reshape(len(tried), -1, stages).sum(axis=1)
+        measures = [(work**2).sum(axis=1), (staged**2).sum(axis=1), staged.max(axis=1)]
+        if not (best := np.lexsort(np.round(measures, 10))[0]):
+            return cuts
+        cuts = tried[best, :-1]

@@ -1,0 +1,185 @@
+"""The settings that the outer search tries, in families that share a mesh and the roles of its axes."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from shardplan.cluster import Cluster, Mesh
+from shardplan.costs.launcher_profiles import OWN
+from shardplan.errors import spell_choices
+from shardplan.launchers import Launcher
+from shardplan.search.candidates.meshes import all_meshes, level_sizes, likeness
+from shardplan.sharding.config import DATA, DATA_ROLES, MODEL, STAGES, ParallelConfig, per_rank
+from shardplan.sharding.pipeline import Pipeline, can_run
+from shardplan.sharding.recipe import Recipe, divisors
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.workload import Workload
+
+MOST_ALIKE = 2
+"""Of the axes with one role, on a mesh that is neither the user's nor the cluster's own."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """A grid of settings: a row for each micro-batch, and a column for each recompute."""
+
+    workload: Workload
+    mesh: Mesh
+    roles: tuple[str, ...]
+    recipe: Recipe | None = None
+    launcher: Launcher | None = None
+    """Only the settings that it can express count."""
+    busy: bool = False
+    """As in Setting."""
+    pipeline: Pipeline | None = None
+    """Its cuts. A column then counts blocks in a chunk."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.mesh.full_cluster
+
+    @cached_property
+    def data_ranks(self) -> int:
+        return self.mesh.size(axis for axis, role in enumerate(self.roles) if role in DATA_ROLES)
+
+    @cached_property
+    def model_axes(self) -> list[int]:
+        return [axis for axis, role in enumerate(self.roles) if role not in (*DATA_ROLES, STAGES)]
+
+    @cached_property
+    def rows(self) -> list[tuple[int, int]]:
+        kept: dict[int, list[tuple[int, int]]] = self.workload.memo("pass sizes")
+        if self.data_ranks not in kept:
+            kept[self.data_ranks] = pass_sizes(self.workload, self.data_ranks)
+        rows, pipeline = kept[self.data_ranks], self.pipeline
+        if pipeline is None:
+            return rows
+        rows = [row for row in rows if can_run(pipeline.stages, pipeline.interleave, row[1])]
+        filling = [row for row in rows if row[1] >= pipeline.stages]
+        return filling or rows * bool(self.workload.options.asked_stages)
+
+    @property
+    def columns(self) -> list[Recompute]:
+        kept: dict[int, list[Recompute]] = self.workload.memo("recomputes")
+        if self.blocks not in kept:
+            kept[self.blocks] = recomputes(self.workload, self.blocks)
+        return kept[self.blocks]
+
+    @cached_property
+    def blocks(self) -> int:
+        """Those in which a column counts: the model's, or its longest chunk's."""
+        return self.pipeline.longest if self.pipeline else len(self.workload.structure.blocks)
+
+    def pipeline_at(self, column: int) -> Pipeline | None:
+        tapered = self.workload.profile == OWN  # other launchers take one number for all stages
+        return self.pipeline and _recomputing(self.pipeline, self.columns[column], tapered)
+
+    def config(self, row: int, column: int) -> ParallelConfig:
+        return ParallelConfig(
+            self.workload,
+            self.mesh,
+            self.roles,
+            self.recipe,
+            *self.rows[row],
+            Recompute() if self.pipeline else self.columns[column],
+            busy=self.busy,
+            pipeline=self.pipeline_at(column),
+        )
+
+    def allowed(self, row: int) -> list[bool]:
+        """For each column, whether the launcher can run it. To a launcher, all parts of the blocks are alike."""
+        if self.launcher is None:
+            return [True] * len(self.columns)
+        total, first = self.blocks, min(1, len(self.columns) - 1)
+        like = [first if 0 < each.blocks < total else column for column, each in enumerate(self.columns)]
+        verdicts = {column: self.launcher.objection(self.config(row, column)) is None for column in set(like)}
+        return [verdicts[column] for column in like]
+
+    def settings(self) -> Iterator[ParallelConfig]:
+        cells = itertools.product(range(len(self.rows)), range(len(self.columns)))
+        return itertools.starmap(self.config, cells)
+
+
+@lru_cache(maxsize=4096)
+def _recomputing(pipeline: Pipeline, recompute: Recompute, tapered: bool) -> Pipeline:
+    return pipeline.recomputing(recompute, tapered=tapered)
+
+
+def recomputes(workload: Workload, blocks: int) -> list[Recompute]:
+    """With `auto`: every number of blocks from none to all, and then selective."""
+    wanted = workload.options.recompute
+    total = 0 if workload.options.inference else blocks
+    if wanted != "auto":
+        given = Recompute.read(wanted, total and len(workload.structure.blocks))
+        return [replace(given, blocks=min(given.blocks, total))]
+    return [*map(Recompute, range(total + 1)), *[Recompute(total, selective=True)] * (total > 0)]
+
+
+def free_families(workload: Workload, mesh: Mesh) -> list[Family]:
+    """Each way to share this mesh's axes between data and model. Four model axes come only if nothing else will do."""
+    ways = itertools.product(*([DATA, MODEL] if size > 1 else [DATA] for size in mesh.shape))
+    families = [family for roles in ways if (family := Family(workload, mesh, roles)).rows]
+    return [family for family in families if len(family.model_axes) < 4] or families
+
+
+def all_families(workload: Workload, cluster: Cluster) -> list[Family]:
+    """Over all meshes. Of two that are alike, the one that has its model axes nearer stays."""
+    levels = level_sizes(cluster)
+    families = [
+        family
+        for mesh in all_meshes(workload, cluster)
+        for family in free_families(workload, mesh)
+        if mesh.shape == levels or max(map(family.roles.count, (DATA, MODEL))) <= MOST_ALIKE
+    ]
+    return distinct(sorted(families, key=lambda family: (len(family.roles), family.roles)))
+
+
+def distinct(families: Iterable[Family]) -> list[Family]:
+    kept: dict[Hashable, Family] = {}
+    for family in families:
+        kept.setdefault(likeness(family.mesh, family.roles), family)
+    return list(kept.values())
+
+
+def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
+    """The micro-batches that this many data ranks can use, each with its number of passes, fewest passes first."""
+    batch, given, graph = workload.batch, workload.options.micro_batch, workload.graph
+    if "batch" not in graph.symbols:
+        fixed = workload.analysis.example_batch
+        possible = ranks <= fixed and (given is None or given * ranks == fixed)
+        return [(per_rank(fixed, ranks), batch // fixed)] if possible else []
+    share = per_rank(batch, ranks)
+    if given is not None:
+        sizes = [given] * (batch % (given * ranks) == 0)
+    else:
+        sizes = [] if ranks > batch else [share] if workload.pooling.obstacle else divisors(share)[::-1]
+    return [
+        (size, share // size)
+        for size in sizes
+        if not graph.broken_guard(workload.sizes(min(size * ranks, batch)))
+    ]
+
+
+def why_no_passes(workload: Workload, ranks: int, stages: int = 1) -> str:
+    if stages > 1 and (counts := [passes for _, passes in pass_sizes(workload, ranks)]):
+        need = (
+            f"a multiple of {stages} passes to interleave"
+            if workload.options.interleave
+            else f"{stages} passes"
+        )
+        if workload.pooling.obstacle and not workload.options.micro_batch:
+            return (
+                f"{stages} stages need {need}, but the model's samples affect each other; give --micro-batch"
+            )
+        return f"{stages} stages need {need}, and the batch gives {spell_choices(counts)}"
+    batch, micro_batch = workload.batch, workload.options.micro_batch
+    if micro_batch and batch % micro_batch:
+        return f"the example's batch of {batch} is not a multiple of {micro_batch}; give --batch"
+    if ranks > batch:
+        return f"a batch of {batch} cannot feed {ranks} data-parallel ranks"
+    if "batch" not in workload.graph.symbols:
+        return f"the graph is fixed to passes of {workload.analysis.example_batch} samples over all ranks"
+    if micro_batch and batch % (micro_batch * ranks):
+        return f"a batch of {batch} is not a multiple of {micro_batch} samples on each of {ranks} data-parallel ranks"
+    return f"the graph holds only while {' and '.join(workload.graph.guards)}"

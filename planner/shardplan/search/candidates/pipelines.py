@@ -1,0 +1,129 @@
+"""Which pipelines the search tries, and why one that is asked for cannot be."""
+
+from dataclasses import replace
+
+from shardplan.cluster import Cluster, Mesh
+from shardplan.cluster.mesh import stage_cluster
+from shardplan.errors import InputError, spell_choices
+from shardplan.inputs.shapes import format_shape
+from shardplan.search.candidates.cuts import balanced_pipeline, even_cuts
+from shardplan.search.candidates.families import Family, all_families, distinct, free_families
+from shardplan.search.candidates.meshes import level_sizes, respects_levels
+from shardplan.sharding.config import DATA, STAGES
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recipe import divisors
+from shardplan.sharding.recompute import WORDS
+from shardplan.sharding.workload import Workload
+
+INTERLEAVES = (1, 2, 4, 8)
+MOST_CHUNKS = 64
+"""In all stages together, unless more are asked for."""
+
+
+def needs_pipeline(workload: Workload) -> bool:
+    return max(workload.options.asked_stages or 1, workload.options.interleave or 1) > 1
+
+
+def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> list[int]:
+    """1 stands for no pipeline. A pipeline changes what a rank holds, so some requests get one only by asking."""
+    options, needed = workload.options, needs_pipeline(workload)
+    asked = options.asked_stages or (mesh.shape[0] if mesh and needed else None)
+    if needed:
+        _check(workload, cluster, mesh, asked)
+    if asked:
+        return [asked]
+    is_settled = mesh or workload.pins or options.inference or options.recompute not in WORDS
+    if not needed and (is_settled or cluster.name.startswith("cpu:") or workload.seams.obstacle):
+        return [1]
+    most = min(len(workload.structure.blocks) // (options.interleave or 1), MOST_CHUNKS)
+    counts = [n for n in divisors(cluster.devices)[1:] if n <= most]
+    aligned = [n for n in counts if respects_levels([n, cluster.devices // n], cluster)]
+    if needed and not counts:
+        raise InputError(
+            f"--interleave needs a pipeline, and {cluster.name} has no stages for {workload.graph.name}."
+        )
+    return aligned or counts if needed else [1, *aligned]
+
+
+def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int | None) -> None:
+    name, blocks, interleave = (
+        workload.graph.name,
+        len(workload.structure.blocks),
+        workload.options.interleave or 1,
+    )
+    if reason := workload.seams.obstacle:
+        raise InputError(f"{name} has no place to cut: {reason}. Only pp=1 works for it.")
+    working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
+    if (stages or 2) > blocks:
+        raise InputError(
+            f"{name} has {blocks} blocks, too few for {stages} stages. On {cluster.name}, pp can be {working}."
+        )
+    if stages and cluster.devices % stages:
+        raise InputError(
+            f"{stages} stages cannot share {cluster.name}'s devices evenly. pp can be {working}."
+        )
+    if (stages or 2) * interleave > blocks:
+        raise InputError(
+            f"{name} has {blocks} blocks, too few for {stages or 2} stages of {interleave} chunks. "
+            f"--interleave can be at most {blocks // (stages or 2)}."
+        )
+    if mesh and stages and (mesh.shape[0] != stages or stages == 1):
+        raise InputError(
+            f"A pipeline's axis comes first, so the mesh {format_shape(mesh.shape)} has {mesh.shape[0]} "
+            f"stage{'s' * (mesh.shape[0] > 1)}. For {max(stages, 2)}, give one like "
+            f"{format_shape([max(stages, 2), cluster.devices // max(stages, 2)])}."
+        )
+
+
+def staged(family: Family, as_given: bool = False) -> list[Family]:
+    """A family on a stage's mesh, for each interleaving that can run, or `as_given` for just one.
+
+    A launcher that deals out layers evenly does so unless it is told other cuts.
+    """
+    workload, stages, device = family.workload, family.mesh.stages, family.cluster.device
+    blocks, even = len(workload.structure.blocks), workload.profile.even_stages
+    pipelines = []
+    for interleave in [given] if (given := workload.options.interleave or int(as_given)) else INTERLEAVES:
+        if stages * interleave <= (blocks if given else min(blocks, max(stages, MOST_CHUNKS))):
+            pipelines += [Pipeline(stages, even_cuts(blocks, stages * interleave), blocks)] * even
+            pipelines += (
+                [] if even and as_given else [balanced_pipeline(workload, device, stages, interleave)]
+            )
+    return [
+        each for pipeline in dict.fromkeys(pipelines) if (each := replace(family, pipeline=pipeline)).rows
+    ]
+
+
+def has_default_cuts(family: Family) -> bool:
+    """Whether they are those that an estimate takes."""
+    pipeline = family.pipeline
+    if pipeline is None or not family.workload.profile.even_stages:
+        return True
+    return pipeline.cuts == even_cuts(pipeline.blocks, pipeline.chunk_count)
+
+
+def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:
+    """A stage is sharded as a whole cluster would be; unasked, on the usual meshes only."""
+    part = stage_cluster(cluster, stages)
+    if mesh is None:
+        flat = [
+            each for each in all_families(workload, part) if workload.options.asked_stages or _is_usual(each)
+        ]
+    else:
+        flat = free_families(workload, Mesh(mesh.shape[1:] or (1,), part))
+        flat = flat if workload.pins else distinct(flat)
+    return [
+        family
+        for each in flat
+        for family in staged(
+            replace(
+                each, mesh=Mesh.of_stage((stages, *each.mesh.shape), cluster), roles=(STAGES, *each.roles)
+            )
+        )
+    ]
+
+
+def _is_usual(family: Family) -> bool:
+    """One model axis at most. A second data axis follows the nodes, or serves to split experts."""
+    is_natural = family.mesh.shape == level_sizes(family.mesh.cluster) or bool(family.workload.expert_counts)
+    return len(family.model_axes) < 2 and family.roles.count(DATA) < 2 + is_natural

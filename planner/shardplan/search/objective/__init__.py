@@ -1,0 +1,1 @@
+"""One config as a Problem for the solver."""

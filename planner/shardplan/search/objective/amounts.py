@@ -1,0 +1,250 @@
+"""The seconds and bytes of each option of a decision node, and of each pair on an edge, for one micro-batch."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.graph.analysis.fanout import FAN_OUT
+from shardplan.pricing.parameter_moves import parameter_paths
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import is_stored_as_read, same_share
+from shardplan.resharding import Layout
+from shardplan.search.objective.census import REGATHERS, census_of
+from shardplan.search.objective.space import Options, decision_options
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import Strategy, Uses, split_by
+from shardplan.solver.problem import Floats
+
+# The last dimension of an operator's amounts,
+FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = range(7)
+# of a parameter's,
+STATE_BYTES, UPDATE = range(2)
+# of an edge between operators, where the last three hold if the reader may gather its operand again,
+THERE, BACK, KEPT_BYTES, OWN_BYTES, THERE_AGAIN, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = ACTIVATION = range(7)
+# and of an edge from a parameter, whose copy is made for each use or once a step.
+WEIGHT = range(14)
+GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = (
+    WEIGHT[:8]
+)
+REDUCE_EACH, REDUCE_ONCE, ADDING, GRADIENT_BYTES, REDUCING_BYTES, ACCUMULATOR_BYTES = WEIGHT[8:]
+
+
+class _Spread(NamedTuple):
+    """A layout for each option, as the distinct ones and each option's place among them."""
+
+    layouts: list[Layout]
+    places: NDArray[np.intp]
+
+
+class Amounts:
+    """They serve every recompute. Decision nodes with the same options, such as a block's two norms, share theirs."""
+
+    def __init__(self, prices: Prices, options: list[Options] | None = None) -> None:
+        self.prices = prices = Prices(replace(prices.config, recompute=Recompute()), prices.tables)
+        self.census, config = census_of(prices), prices.config
+        self._analysis, self._decisions = prices.analysis, prices.workload.structure.decisions
+        self.options = options or decision_options(prices)
+        self._regathers = self.census.counts(Recompute()).edge_repeats[:, REGATHERS] > 0
+        self._per_byte = prices.streaming_seconds(1e9) / 1e9
+        self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}
+        self._known: dict[Hashable, Floats] = {}
+        self._kinds: dict[Hashable, int] = prices.workload.memo("kinds of decision node")
+        self._kernels: dict[Hashable, tuple[float, ...]] = prices.workload.memo(
+            ("kernels", config.mesh.cluster, tuple(config.sizes.items()), config.passes > 1)
+        )
+        self.forbidden: dict[int, NDArray[np.bool_]] = {}
+        """For some edges, the pairs that a recipe rules out."""
+        self.is_parameter = [self._analysis.is_parameter(index) for index in self._decisions]
+        self.decisions = [
+            self._parameter(decision) if is_parameter else self._operator(decision)
+            for decision, is_parameter in enumerate(self.is_parameter)
+        ]
+        self.edges = [
+            self._weight(number, *key) if self.is_parameter[key[0]] else self._activation(number, *key)
+            for number, key in enumerate(self.census.edges)
+        ]
+
+    def _operator(self, decision: int) -> Floats:
+        index, mesh = self._decisions[decision], self.prices.config.mesh.shape
+        alone = self._analysis.nodes[index].op == FAN_OUT or index in self.prices.workload.pooling.shares
+        kind = decision if alone else self._analysis.facts[index]
+        number = self._kinds.setdefault(kind, len(self._kinds))
+        if (key := (number, id(self.options[decision]))) not in self._known:
+            self._known[key] = np.array(
+                [
+                    self._costs(index, each, (number, _parts(each.uses, mesh)))
+                    for each in self._strategies(decision)
+                ]
+            )
+        return self._known[key]
+
+    def _costs(self, index: int, strategy: Strategy, key: Hashable) -> tuple[float, ...]:
+        """Without collectives, they depend only on the parts into which each factor is cut, on whatever mesh."""
+        if found := self._kernels.get(key):
+            return found
+        cost = self.prices.operator(index, strategy)
+        found = (
+            cost.forward_seconds,
+            cost.backward_seconds,
+            sum(each.seconds for each in cost.forward_collectives),
+            sum(each.seconds for each in cost.backward_collectives),
+            cost.output_bytes,
+            cost.stash_bytes,
+            cost.output_bytes + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
+        )
+        if not (cost.forward_collectives or cost.backward_collectives):
+            self._kernels[key] = found
+        return found
+
+    def _parameter(self, decision: int) -> Floats:
+        index, workload = self._decisions[decision], self.prices.workload
+        itemsize = workload.master_itemsize(index) + workload.state_itemsize(index)
+        each = [itemsize, self.prices.update_bytes(index) * self._per_byte]
+        return np.outer(self._elements(index, self._spread(decision, None)), each)
+
+    def _activation(self, number: int, maker: int, taker: int, slot: int) -> Floats:
+        key = id(self.options[maker]), id(self.options[taker]), slot, bool(self._regathers[number])
+        if key not in self._known:
+            self._known[key] = self._moved(maker, taker, slot, regathers=key[-1])
+        return self._known[key]
+
+    def _moved(self, maker: int, taker: int, slot: int, *, regathers: bool) -> Floats:
+        source, paths = self._decisions[maker], self.prices.paths(self._decisions[maker])
+        made, taken = self._spread(maker, None), self._spread(taker, slot)
+        is_stored = is_stored_as_read(self.prices.workload, source)
+        differ = _differ_in_share(made, taken) if is_stored else _differ(made, taken)
+        amounts = np.zeros((*differ.shape, len(ACTIVATION)))
+        if self._analysis.facts[self._decisions[taker]].operand_gradients[slot]:
+            given, wanted = self._spread(taker, slot, gradient=True), self._spread(maker, None, gradient=True)
+            if len(given.layouts) > 1 or given.layouts != wanted.layouts:
+                amounts[..., BACK] = _widened(paths.seconds(given.layouts, wanted.layouts), given, wanted).T
+                if is_stored:
+                    amounts[..., BACK] *= _differ_in_share(wanted, given)
+        itemsize = self.prices.itemsize(source)
+        amounts[..., KEPT_BYTES] = after = self._elements(source, taken) * itemsize
+        if differ.any():
+            amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
+            amounts[..., OWN_BYTES] = after * differ
+        if regathers:
+            again = differ & [strategy.regather for strategy in self._strategies(taker)]
+            before = self._elements(source, made)[:, None] * itemsize
+            amounts[..., THERE_AGAIN] = amounts[..., THERE] * again
+            amounts[..., KEPT_AGAIN_BYTES] = np.where(again, before, after)
+            amounts[..., OWN_AGAIN_BYTES] = amounts[..., OWN_BYTES] * ~again
+        return amounts
+
+    def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:
+        prices, index, config = self.prices, self._decisions[holder], self.prices.config
+        storages = cast(list[Storage], self.options[holder])
+        stored, taken = self._spread(holder, None), self._spread(taker, slot)
+        itemsize, master = prices.itemsize(index), prices.workload.master_itemsize(index)
+        each_use = np.array([storage.zero == 3 for storage in storages])[:, None]
+        paths = parameter_paths(prices, index, itemsize)
+        gather = _widened(paths.seconds(stored.layouts, taken.layouts), stored, taken)
+        # Only a gather's first collective runs beside compute.
+        late = _widened(paths.later_seconds(stored.layouts, taken.layouts), stored, taken)
+        cast_ = self._elements(index, stored)[:, None] * prices.cast_bytes(index) * self._per_byte
+        copy = self._elements(index, taken) * itemsize * (_differ(stored, taken) | (master != itemsize))
+        amounts = np.zeros((*gather.shape, len(WEIGHT)))
+        for each, once, amount in (
+            (GATHER_EACH, GATHER_ONCE, np.maximum(gather - late, 0)),
+            (LATE_EACH, LATE_ONCE, late),
+            (CAST_EACH, CAST_ONCE, cast_),
+            (COPY_EACH_BYTES, COPY_ONCE_BYTES, copy),
+        ):
+            amounts[..., each], amounts[..., once] = amount * each_use, amount * ~each_use
+        if self._analysis.facts[index].needs_gradient:
+            gradients = self._spread(taker, slot, gradient=True)
+            between = _accumulators(tuple(storages), tuple(gradients.layouts))
+            first, second = prices.reduce_itemsizes(index)
+            each_pass = parameter_paths(prices, index, first).seconds(gradients.layouts, between.layouts)
+            each_step = parameter_paths(prices, index, second).seconds(between.layouts, stored.layouts)
+            middle = between.places[:, gradients.places]
+            arising = self._elements(index, gradients)
+            adding = self._elements(index, _Spread(between.layouts, middle))
+            per_arising, per_adding = prices.gradient_traffic(index)
+            passing = each_use | (not prices.workload.profile.flat_buffers)
+            amounts[..., REDUCE_EACH] = each_pass[gradients.places, middle]
+            amounts[..., REDUCE_ONCE] = each_step[middle, stored.places[:, None]]
+            amounts[..., ADDING] = (arising * per_arising + adding * per_adding) * self._per_byte
+            amounts[..., GRADIENT_BYTES] = arising * itemsize * passing
+            # A gradient that adds up where it arises is sent in its accumulator's place.
+            amounts[..., REDUCING_BYTES] = arising * first * passing * (adding < arising)
+            amounts[..., ACCUMULATOR_BYTES] = adding * master
+        if config.recipe is not None and len(storages) > 1:  # tensor parallelism stores what it computes with
+            parallel = {axis for axis, role in enumerate(config.roles) if role == "tp"}
+            self.forbidden[number] = _differ(_only(stored, parallel), _only(taken, parallel))
+        return amounts
+
+    def _strategies(self, decision: int) -> list[Strategy]:
+        return cast(list[Strategy], self.options[decision])
+
+    def _spread(self, decision: int, slot: int | None, *, gradient: bool = False) -> _Spread:
+        """Of one operand, or with no slot of the result or the master copy."""
+        if (key := (id(self.options[decision]), slot, gradient)) not in self._spreads:
+            strategies = self._strategies(decision)
+            if self.is_parameter[decision]:
+                layouts = [storage.layout for storage in cast(list[Storage], self.options[decision])]
+            elif slot is None:
+                layouts = [each.output_gradient if gradient else each.output for each in strategies]
+            else:
+                layouts = [each.input_gradient(slot) if gradient else each.input(slot) for each in strategies]
+            self._spreads[key] = _distinct(layouts)
+        return self._spreads[key]
+
+    def _elements(self, index: int, spread: _Spread) -> Floats:
+        elements = self.prices.tables.elements(self.prices.call(index).shape, spread.layouts)
+        return np.array(elements, np.float64)[spread.places]
+
+
+@lru_cache(maxsize=1 << 14)
+def _parts(uses: Uses, mesh: tuple[int, ...]) -> Hashable:
+    parts: dict[str, int] = {}
+    for use, size in zip(uses, mesh, strict=True):
+        if split_by(use):
+            parts[use] = parts.get(use, 1) * size
+    return tuple(sorted(parts.items()))
+
+
+def _distinct(layouts: Sequence[Layout]) -> _Spread:
+    known: dict[Layout, int] = {}
+    places = [known.setdefault(layout, len(known)) for layout in layouts]
+    return _Spread(list(known), np.array(places, np.intp))
+
+
+@lru_cache(maxsize=512)
+def _accumulators(storages: tuple[Storage, ...], gradients: tuple[Layout, ...]) -> _Spread:
+    """By storage and gradient."""
+    layouts, places = _distinct([each.accumulator(gradient) for each in storages for gradient in gradients])
+    return _Spread(layouts, places.reshape(len(storages), len(gradients)))
+
+
+def _widened(matrix: Floats, rows: _Spread, columns: _Spread) -> Floats:
+    return matrix.take(rows.places, axis=0).take(columns.places, axis=1)
+
+
+def _differ(first: _Spread, second: _Spread) -> Any:
+    codes: dict[Layout, int] = {}
+    rows, columns = (
+        np.array([codes.setdefault(layout, len(codes)) for layout in side.layouts])[side.places]
+        for side in (first, second)
+    )
+    return rows[:, None] != columns
+
+
+def _differ_in_share(first: _Spread, second: _Spread) -> Any:
+    matrix = np.array([[not same_share(one, other) for other in second.layouts] for one in first.layouts])
+    return _widened(matrix, first, second)
+
+
+def _only(spread: _Spread, axes: set[int]) -> _Spread:
+    kept = [
+        Layout(tuple(tuple(axis for axis in dim if axis in axes) for dim in layout.dims))
+        for layout in spread.layouts
+    ]
+    return _Spread(kept, spread.places)

@@ -1,0 +1,144 @@
+"""How often each decision node and edge occurs in a pass, and how many of its copies hold memory at each moment.
+
+None of that depends on the mesh. It is counted block by block, with and without recompute, so that the
+counts for any number of recomputed blocks are a sum of two entries.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardplan.pricing.parameter_moves import backward_groups
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import may_regather
+from shardplan.search.objective import lifetimes as held
+from shardplan.sharding.recompute import Recompute
+from shardplan.solver.problem import Floats
+
+EdgeKey = tuple[int, int, int]
+"""The source's decision node, the reader's decision node and the slot."""
+
+# The times that an edge's tensor moves again in backward: for a replay, as a regathered activation, as a
+# weight, and as a weight that backward needs first of all.
+REPLAYS, REGATHERS, AGAIN, AGAIN_AT_ONCE = _EDGE_COUNTS = range(4)
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    replays: Floats
+    """By decision node: the copies that compute twice."""
+    edge_repeats: Floats
+    """By edge and reason."""
+    decision_held: Floats
+    edge_held: Floats
+    """By decision node or edge, holding, and moment."""
+
+
+class Census:
+    def __init__(self, prices: Prices) -> None:
+        """Any prices of the workload will do."""
+        workload = prices.workload
+        self._analysis, self._structure = analysis, structure = workload.analysis, workload.structure
+        example = tuple(workload.sizes(analysis.example_batch).items())
+        self._prices = Prices(replace(prices.config, symbols=example), prices.tables)
+        self._moments = held.moments(self._prices)
+        self.moments = len(self._moments.positions)
+        self.copies: Floats = np.array(structure.copies, np.float64)
+        self.readers: dict[EdgeKey, list[int]] = {}
+        for index in analysis.operators:
+            for slot, source in analysis.edges(index):
+                key = structure.decision_of[source], structure.decision_of[index], slot
+                self.readers.setdefault(key, []).append(index)
+        self.edges = list(self.readers)
+        self.numbers = {key: number for number, key in enumerate(self.edges)}
+        self.edge_copies = np.array([len(readers) for readers in self.readers.values()], np.float64)
+        first = [self._edge(*analysis.readers[index][0]) for index in structure.group_parameters[0]]
+        self.in_first_group = np.bincount(np.array(first, np.intp), minlength=len(self.edges)).astype(
+            np.float64
+        )
+        self._sums: dict[Recompute, list[Floats]] = {}
+
+    def counts(self, recompute: Recompute) -> Counts:
+        total, blocks = len(self._structure.blocks), recompute.blocks
+        if blocks in (0, total):
+            return Counts(*(sums[-1] for sums in self._running_sums(recompute)))
+        pairs = zip(self._running_sums(Recompute(total)), self._running_sums(Recompute()), strict=True)
+        return Counts(*(full[blocks - 1] + none[-1] - none[blocks - 1] for full, none in pairs))
+
+    def held_by_decision(self, decision_held: Floats, edge_held: Floats) -> Floats:
+        """A kept operand counts as its maker's result."""
+        found = decision_held.copy()
+        np.add.at(found[:, held.OUTPUT], [maker for maker, _, _ in self.edges], edge_held[:, held.OPERAND])
+        return found
+
+    def by_blocks(self, recompute: Recompute) -> list[Counts]:
+        """Over the first block, the first two, and so on. `recompute` is for all blocks or for none."""
+        return [Counts(*sums) for sums in zip(*self._running_sums(recompute), strict=True)][:-1]
+
+    def _edge(self, index: int, slot: int) -> int:
+        source, decision_of = self._analysis.operands[index][slot], self._structure.decision_of
+        assert source is not None
+        return self.numbers[decision_of[source], decision_of[index], slot]
+
+    def _running_sums(self, recompute: Recompute) -> list[Floats]:
+        """Each of the counts over the first block, the first two, and so on; and last over the whole model."""
+        if recompute not in self._sums:
+            prices = Prices(replace(self._prices.config, recompute=recompute), self._prices.tables)
+            self._sums[recompute] = [*self._repeats(prices), *self._holds(prices)]
+        return self._sums[recompute]
+
+    def _repeats(self, prices: Prices) -> tuple[Floats, Floats]:
+        analysis, structure, config = self._analysis, self._structure, prices.config
+        twice = [(i, structure.decision_of[i]) for i in config.replayed - config.replays.spared]
+        moves = [(i, self._edge(i, slot), REPLAYS) for i in config.replayed for slot, _ in analysis.edges(i)]
+        for number, ((_, _, slot), readers) in enumerate(self.readers.items()):
+            if may_regather(config, readers[0], slot) or may_regather(config, readers[-1], slot):
+                moves += [(i, number, REGATHERS) for i in readers if may_regather(config, i, slot)]
+        for index, group in backward_groups(config).items():
+            reader, slot = analysis.readers[index][0]
+            reasons = (AGAIN, AGAIN_AT_ONCE) if group == len(structure.groups) - 1 else (AGAIN,)
+            moves += [(reader, self._edge(reader, slot), reason) for reason in reasons]
+        return (
+            self._summed(twice, (len(structure.decisions),), 1.0),
+            self._summed(moves, (len(self.edges), len(_EDGE_COUNTS)), 1.0),
+        )
+
+    def _holds(self, prices: Prices) -> tuple[Floats, Floats]:
+        decision_of = self._structure.decision_of
+        owned = [(int(hold.start), hold) for hold in held.activation_holds(prices, self._moments)]
+        owned += [(hold.node, hold) for hold in held.parameter_holds(prices)]
+        at_decisions = [(owner, hold) for owner, hold in owned if hold.slot is None]
+        at_edges = [(owner, hold) for owner, hold in owned if hold.slot is not None]
+        return (
+            self._summed(
+                [(owner, decision_of[hold.node], hold.what) for owner, hold in at_decisions],
+                (len(self._structure.decisions), len(held.DECISION_HOLDINGS), self.moments),
+                self._alive(hold for _, hold in at_decisions),
+            ),
+            self._summed(
+                [(owner, self._edge(hold.node, hold.slot or 0), hold.what) for owner, hold in at_edges],
+                (len(self.edges), len(held.EDGE_HOLDINGS), self.moments),
+                self._alive(hold for _, hold in at_edges),
+            ),
+        )
+
+    def _alive(self, holds: Iterable[held.Hold]) -> Floats:
+        spans = np.array([(hold.start, hold.end) for hold in holds], np.float64).reshape(-1, 2)
+        positions = np.array(self._moments.positions)
+        return ((spans[:, :1] <= positions) & (positions < spans[:, 1:])).astype(np.float64)
+
+    def _summed(self, entries: Sequence[tuple[int, ...]], shape: tuple[int, ...], amounts: Any) -> Floats:
+        """An entry is the node whose block it counts for, and then its place."""
+        block_of, outside = self._structure.block_of, len(self._structure.blocks)
+        sums = np.zeros((outside + 1, *shape))
+        if entries:
+            owners, *places = zip(*entries, strict=True)
+            blocks = [block_of.get(owner, outside) for owner in owners]
+            np.add.at(sums, (np.array(blocks), *map(np.array, places)), amounts)
+        return np.cumsum(sums, axis=0, out=sums)
+
+
+def census_of(prices: Prices) -> Census:
+    return prices.workload.once("census", lambda: Census(prices))

@@ -1,0 +1,189 @@
+"""One setting as a Problem for the solver: each amount, times how often it counts in each row.
+
+A step has four phases: the first forward pass, the other forward passes, the other backward passes and the
+last. Each is a clock with two rows, since it lasts at least as long as its compute with the collectives that
+block it, and at least as long as all its network traffic. The simulator never comes out faster. In a pipeline
+the first and the last phase are the once-a-step gathers and reductions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardplan.pricing.prices import Prices
+from shardplan.search.objective import amounts as column
+from shardplan.search.objective import lifetimes as held
+from shardplan.search.objective.amounts import Amounts
+from shardplan.search.objective.census import AGAIN, AGAIN_AT_ONCE, REGATHERS, REPLAYS
+from shardplan.search.objective.space import Options
+from shardplan.search.objective.tally import holds_of, times_of
+from shardplan.sharding.config import Sharding
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recompute import Recompute
+from shardplan.solver import Edge, Problem
+from shardplan.solver.problem import Floats
+
+CLOCKS = ((0, 1), (2, 3), (4, 5), (6, 7), (8,))
+TIME_ROWS = 9
+TIE_BREAK = 1e-3
+"""The weight of network time beside the step time: of two equal plans the quieter wins."""
+
+
+@dataclass(frozen=True)
+class Formulation:
+    prices: Prices
+    options: list[Options]
+    problem: Problem
+
+    def sharding(self, choice: Sequence[int]) -> Sharding:
+        return Sharding(
+            self.prices.config, [options[i] for options, i in zip(self.options, choice, strict=True)]
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Leanest:
+    """The far corner of a range of settings: its recompute, and its micro-batch as a share of the first's."""
+
+    recompute: Recompute
+    share: float = 1.0
+    pipeline: Pipeline | None = None
+
+
+def formulate(
+    prices: Prices, amounts: Amounts | None = None, limit: float | None = None, leanest: Leanest | None = None
+) -> Formulation:
+    """With `leanest`, a relaxation of a whole range: the time of this setting with the memory of that one.
+
+    More recompute or more passes never save time, and never take more memory. The `amounts` of a larger
+    micro-batch give a relaxation too, since a part of an activation costs at least its share of the whole.
+    """
+    amounts = amounts or Amounts(prices)
+    rates = _Rates(prices, amounts, leanest or Leanest(prices.config.recompute, 1, prices.config.pipeline))
+    operators, parameters = rates.operators(), rates.parameters()
+    activations, weights = rates.activations(), rates.weights()
+    nodes = [
+        table @ (parameters if amounts.is_parameter[decision] else operators)[decision]
+        for decision, table in enumerate(amounts.decisions)
+    ]
+    edges = []
+    for number, ((source, reader, _), table) in enumerate(
+        zip(amounts.census.edges, amounts.edges, strict=True)
+    ):
+        rate = (weights if amounts.is_parameter[source] else activations)[number]
+        costs = (table.reshape(-1, len(rate)) @ rate).reshape(*table.shape[:2], -1)
+        if number in amounts.forbidden:
+            costs[amounts.forbidden[number]] = np.inf
+        edges.append(Edge(source, reader, costs))
+    most = float(prices.config.tensor_limit_bytes if limit is None else limit)
+    problem = Problem(nodes, edges, CLOCKS, dict.fromkeys(range(TIME_ROWS, rates.rows), most))
+    return Formulation(prices, amounts.options, problem)
+
+
+def tightened(problem: Problem, choice: Sequence[int], peak: float, limit: float, attempt: int) -> float:
+    """The solver's next limit, after the simulator has found a choice's peak above the true one."""
+    return float(problem.totals(choice)[TIME_ROWS:].max() - (peak - limit) - limit * 0.001 * 2**attempt)
+
+
+class _Rates:
+    """What one second or byte of each amount adds to each row, for all decision nodes or edges at once."""
+
+    def __init__(self, prices: Prices, amounts: Amounts, leanest: Leanest) -> None:
+        self.prices = prices
+        self.part = prices.config.micro_batch / amounts.prices.config.micro_batch
+        self.share = self.part * leanest.share
+        self.times, self.held = times_of(prices), holds_of(prices, leanest.recompute, leanest.pipeline)
+        self.rows = TIME_ROWS + self.held.decisions.shape[-1]
+
+    def _counts(self, name: str) -> Floats:
+        """By decision node or edge, and last by piece."""
+        return np.stack([getattr(piece, name) for piece in self.times.pieces], axis=-1)
+
+    def operators(self) -> Floats:
+        copies, holds, times = self._counts("copies"), self.held.decisions, self.times
+        forward = self.part * (copies @ times.forward + self._counts("replays") @ times.backward)
+        backward = self.part * copies @ times.backward
+        arriving = self.part * (self._counts("arriving") @ times.sending).sum(axis=0)
+        nodes, decisions = self.prices.analysis.nodes, self.prices.workload.structure.decisions
+        is_source = np.array([nodes[index].is_source for index in decisions])[:, None]
+        results = np.where(is_source, self.held.copies, holds[:, held.OUTPUT])
+        return _stacked(
+            {
+                column.FORWARD: self._time(forward, network=0),
+                column.BACKWARD: self._time(backward, network=0),
+                column.FORWARD_TALK: self._time(forward),
+                column.BACKWARD_TALK: self._time(backward),
+                column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving),
+                column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
+                column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
+            }
+        )
+
+    def parameters(self) -> Floats:
+        update = np.zeros((len(self.held.copies), self.rows))
+        update[:, CLOCKS[-1][0]] = self._counts("copies") @ self.times.last.sum(axis=1)
+        return _stacked({column.STATE_BYTES: self._memory(self.held.copies), column.UPDATE: update})
+
+    def activations(self) -> Floats:
+        copies, repeats, holds = self._counts("edge_copies"), self._counts("edge_repeats"), self.held.edges
+        forward, backward = self.part * self.times.forward, self.part * self.times.backward
+        kept, own = (self._memory(holds[:, what] * self.share) for what in (held.OPERAND, held.OWN_COPY))
+        may = repeats[:, REGATHERS].any(axis=1, keepdims=True)  # not if every copy is recomputed
+        return _stacked(
+            {
+                column.THERE: self._time(copies @ forward + repeats[:, REPLAYS] @ backward),
+                column.BACK: self._time(copies @ backward),
+                column.KEPT_BYTES: kept * ~may,
+                column.OWN_BYTES: own * ~may,
+                column.THERE_AGAIN: self._time(repeats[:, REGATHERS] @ backward),
+                column.KEPT_AGAIN_BYTES: kept * may,
+                column.OWN_AGAIN_BYTES: own * may,
+            }
+        )
+
+    def weights(self) -> Floats:
+        copies, first, once = map(self._counts, ("edge_copies", "in_first_unit", "exposed_once"))
+        repeats, holds, times = self._counts("edge_repeats"), self.held.edges, self.times
+        again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
+        each_use = copies @ times.forward + again @ times.backward
+        return _stacked(
+            {
+                column.GATHER_EACH: self._background(times.forward, copies, first)
+                + self._background(times.backward, again, at_once),
+                column.GATHER_ONCE: self._background(times.first, copies, once),
+                column.LATE_EACH: self._time(each_use),
+                column.LATE_ONCE: self._time(copies @ times.first),
+                column.CAST_EACH: self._time(each_use, network=0),
+                column.CAST_ONCE: self._time(copies @ times.first, network=0),
+                column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),
+                column.COPY_ONCE_BYTES: self._memory(holds[:, held.KEPT_COPY]),
+                column.REDUCE_EACH: self._background(times.backward, copies, first),
+                column.REDUCE_ONCE: self._background(times.last, copies, once),
+                column.ADDING: self._time(copies @ times.backward, network=0),
+                column.GRADIENT_BYTES: self._memory(holds[:, held.GRADIENT]),
+                column.REDUCING_BYTES: self._memory(holds[:, held.REDUCING]),
+                column.ACCUMULATOR_BYTES: self._memory(self.held.accumulators),
+            }
+        )
+
+    def _time(self, phases: Any, *, compute: float = 1, network: float = 1) -> Floats:
+        rates = np.zeros((len(phases), self.rows))
+        rates[:, 0:8:2], rates[:, 1:8:2] = phases * compute, phases * network
+        rates[:, 8] = TIE_BREAK * network * phases.sum(axis=1)
+        return rates
+
+    def _background(self, phases: Any, total: Floats, exposed: Floats) -> Floats:
+        """Nothing runs before the first group's gather, nor after its reduction, so those cannot hide."""
+        hidden = self._time((total - exposed) @ phases, compute=self.prices.device.overlap_slowdown)
+        return hidden + self._time(exposed @ phases)
+
+    def _memory(self, counts: Floats) -> Floats:
+        rates = np.zeros((len(counts), self.rows))
+        rates[:, TIME_ROWS:] = counts
+        return rates
+
+
+def _stacked(rates: dict[int, Floats]) -> Floats:
+    return np.stack([rates[amount] for amount in range(len(rates))], axis=1)

@@ -1,0 +1,169 @@
+"""The options of each decision node in one setting. A recipe is this same space, with fewer options."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import lru_cache
+
+from shardplan.graph.analysis.expert_weights import ExpertDims, expert_dims
+from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
+from shardplan.graph.ops.experts_op import WIDTH
+from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
+from shardplan.pricing.prices import Prices
+from shardplan.pricing.routes import may_regather
+from shardplan.resharding import Layout
+from shardplan.sharding.config import DATA, DATA_ROLES, MODEL, ParallelConfig
+from shardplan.sharding.recipe import EXPERT_ROLES
+from shardplan.sharding.storage import Storage, master_layouts
+from shardplan.sharding.strategy import (
+    IDLE,
+    Strategy,
+    factor_uses,
+    idle_uses,
+    pending_uses,
+    routing_uses,
+    strategies,
+)
+
+Options = list[Strategy] | list[Storage]
+
+
+def decision_options(prices: Prices) -> list[Options]:
+    """Decision nodes with equal facts get the same list."""
+    analysis, config = prices.analysis, prices.config
+    regathers = MODEL in config.roles or (config.recipe is not None and bool(config.recipe.sp))
+    known: dict[Hashable, list[Strategy]] = {}
+    options: list[Options] = []
+    for index in prices.workload.structure.decisions:
+        if analysis.is_parameter(index):
+            options.append(_storages(prices, index))
+            continue
+        again = regathers and any(may_regather(config, index, slot) for slot, _ in analysis.edges(index))
+        if (key := (id(analysis.facts[index]), again, expert_factor(prices, index))) not in known:
+            found = node_strategies(prices, index)
+            known[key] = found + [replace(strategy, regather=True) for strategy in found] if again else found
+        options.append(known[key])
+    return options
+
+
+def node_strategies(prices: Prices, index: int) -> list[Strategy]:
+    config, factoring = prices.config, prices.factoring(index)
+    idle = idle_uses(prices.analysis.facts[index].needs_gradient)
+    wanted = [
+        role_uses(prices, index, role) if size > 1 else [IDLE]
+        for role, size in zip(config.roles, config.mesh.shape, strict=True)
+    ]
+    # Where the sizes rule out what a role asks for, its axis idles: first a model axis, then any.
+    for relaxed in ((), set(config.roles) - set(DATA_ROLES), config.roles):
+        options = [
+            list(dict.fromkeys(uses + idle * (role in relaxed)))
+            for uses, role in zip(wanted, config.roles, strict=True)
+        ]
+        if found := list(strategies(factoring, options, config.mesh.shape)):
+            break
+    return found
+
+
+def _expert_dims(prices: Prices, index: int) -> ExpertDims | None:
+    return prices.workload.once("experts' weights", lambda: expert_dims(prices.analysis)).get(index)
+
+
+def expert_factor(prices: Prices, index: int) -> str | None:
+    """The factor that counts the experts, in their operator or in a node on the way of their weights."""
+    factoring, dims = prices.factoring(index), _expert_dims(prices, index)
+    return factoring.routed if dims is None else next(iter(factoring.result[dims.experts]), None)
+
+
+def role_uses(prices: Prices, index: int, role: str) -> list[str]:
+    """What an axis with this role may do in this node."""
+    analysis, factoring = prices.analysis, prices.factoring(index)
+    node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
+    factors, idle = factor_uses(factoring), idle_uses(facts.needs_gradient)
+    batch = [factor for factor in facts.batch_factors(factoring) if factor in factors]
+    sequence = [
+        factor for factor in facts.sequence_factors(factoring) if factor in factors and factor not in batch
+    ]
+    features = [factor for factor in factors if factor not in batch and factor not in sequence]
+    pending = [] if facts.is_table or facts.is_weight else pending_uses(row, prices.call(index))
+    if node.op in (RESULT, "buffer", "constant"):
+        return [IDLE]
+    experts = [factor for factor in factors if factor == expert_factor(prices, index)]
+    if role in DATA_ROLES:
+        plain = batch or ([IDLE] if node.op in ("input", OPAQUE, OPAQUE_RESULT) else idle + pending)
+        sharing = routing_uses(factoring, batch) if row.is_routed else experts
+        return plain + sharing if role == DATA else sharing if sharing and role in EXPERT_ROLES else plain
+    if facts.is_table or node.op in ("input", OPAQUE, OPAQUE_RESULT):
+        return [IDLE]
+    if role == MODEL and prices.config.busy:
+        # Links this slow reward data parallelism in some layers and tensor parallelism in others.
+        splits = [*batch, *sequence, *features, *routing_uses(factoring, batch + sequence)]
+        return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
+    if role == MODEL:
+        return [*sequence, *features, *routing_uses(factoring, sequence), *idle, *pending]
+    if role == "ulysses" and row.kernel == "attention":
+        return features
+    if role in ("cp", "ulysses"):
+        return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
+    assert prices.config.recipe is not None
+    if row.is_routed:
+        return [WIDTH]
+    if facts.is_narrow:  # with no sequence to split, its result may be gathered instead
+        columns = [factor for factor in features if (factor,) in factoring.result]
+        return (sequence if prices.config.recipe.sp else []) or columns + idle
+    features = [factor for factor in features if factor not in experts]
+    if row.is_loss and not prices.workload.profile.splits_loss:
+        return idle
+    if facts.is_adapter:
+        return (sequence if prices.config.recipe.sp else []) + features + idle + pending
+    if not any(facts.batch) or not node.shape:
+        return features + idle + pending if not row.is_loss else features or idle
+    if row.kernel == "attention":
+        return features
+    if (row.kernel == "matmul" and any(facts.weight_operands)) or node.kind == "embedding":
+        in_result = {factor for dim in factoring.result for factor in dim}
+        return [factor for factor in features if (factor in in_result) == facts.is_inner]
+    if facts.is_inner:
+        return features + idle
+    split = sequence if prices.config.recipe.sp else []
+    return split + idle if node.op == FAN_OUT else split or [IDLE]
+
+
+def _storages(prices: Prices, index: int) -> list[Storage]:
+    config, recipe, shape = prices.config, prices.config.recipe, prices.call(index).shape
+    live = [axis for axis, size in enumerate(config.mesh.shape) if size > 1]
+    pinned = prices.workload.pinned(index, len(config.mesh.shape))
+    dims = _expert_dims(prices, index)
+    if recipe is None:
+        accumulates = config.passes > 1 and prices.analysis.facts[index].needs_gradient
+        stages = (3, 2, 1) if accumulates else (3, 2)
+        return (
+            [Storage(pinned, zero) for zero in stages]
+            if pinned
+            else _every_storage(shape, tuple(live), stages, dims)
+        )
+    unsharded = prices.workload.profile.flat_buffers and recipe.shard == 1 and recipe.zero == 3
+    zero = 1 if unsharded else recipe.zero
+    if pinned:
+        return [Storage(pinned, zero)]
+    parallel = master_layouts(shape, [axis for axis in live if config.roles[axis] == "tp"], None)
+    if dims is None:
+        return [Storage(config.recipe_layout(layout), zero) for layout in parallel]
+    whole_experts = (layout for layout in parallel if not layout.dims[dims.experts])
+    return [Storage(_expert_layout(config, shape, layout, dims.experts), zero) for layout in whole_experts]
+
+
+def _expert_layout(config: ParallelConfig, shape: tuple[int, ...], parallel: Layout, dim: int) -> Layout:
+    """Experts lie where they are computed. FSDP splits them further if they divide, and else splits each one."""
+    mesh, dims = config.mesh, list(parallel.dims)
+    dims[dim] = tuple(a for a, role in enumerate(config.roles) if role in EXPERT_ROLES and mesh.shape[a] > 1)
+    outer = tuple(axis for axis in config.recipe_layout(Layout(((),))).dims[0] if axis not in dims[dim])
+    others = [other for other in range(len(shape)) if other != dim]
+    dims[others[0] if others and shape[dim] % mesh.size(dims[dim] + outer) else dim] += outer
+    return Layout(tuple(dims))
+
+
+@lru_cache(maxsize=256)
+def _every_storage(
+    shape: tuple[int, ...], axes: tuple[int, ...], stages: tuple[int, ...], dims: ExpertDims | None
+) -> list[Storage]:
+    among = dims and sorted({dims.experts, len(shape) - 1 if dims.width is None else dims.width})
+    return [Storage(layout, zero) for layout in master_layouts(shape, axes, among=among) for zero in stages]

@@ -1,0 +1,301 @@
+"""Finds the fastest plans in one family: bound ranges of its grid, solve what is left, and simulate.
+
+The solver chooses a row's recompute. Each row's choice is simulated, and if the simulator finds that it does
+not fit, the row is solved again under a tighter limit.
+"""
+
+import heapq
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardplan.pricing.prices import Prices
+from shardplan.search.bounds.family_bounds import floors_of, rounded
+from shardplan.search.bucket_small_parameters import simulated
+from shardplan.search.candidates.families import Family
+from shardplan.search.idling import leaves_an_axis_idle
+from shardplan.search.objective.amounts import Amounts
+from shardplan.search.objective.formulation import (
+    TIE_BREAK,
+    TIME_ROWS,
+    Formulation,
+    Leanest,
+    formulate,
+    tightened,
+)
+from shardplan.search.outcomes import Brief, Finding, Outcome
+from shardplan.sharding.config import ParallelConfig
+from shardplan.simulator.simulation import Simulation
+from shardplan.solver import Solution, close_gap, relax
+from shardplan.solver.problem import Floats
+
+ROUGH_GAP = 0.01
+"""A problem that a few branches bring this close gets no more."""
+MAX_TIGHTENINGS = 8
+AMOUNTS_KEPT = 4
+ROOMY = 0.4
+"""Where the floor of memory is below this share of the limit, the quickest setting is tried first."""
+
+
+def explore(family: Family, brief: Brief, prices_of: Callable[[ParallelConfig], Prices]) -> Outcome:
+    """Where the optimum leaves an axis idle, the best plan that uses it is still wanted."""
+    explorer = _Explorer(family, brief, prices_of)
+    outcome = explorer.run()
+    if outcome.idle_seconds == math.inf:
+        return outcome
+    busy = _Explorer(replace(family, busy=True), replace(brief, cutoff=explorer.cutoff), prices_of).run()
+    return replace(
+        outcome,
+        bounds=list(map(min, outcome.bounds, busy.bounds)),
+        findings=outcome.findings + busy.findings,
+        solved=max(outcome.solved, busy.solved),
+        open_bounds=max(outcome.open_bounds, busy.open_bounds, key=len),
+        busy_bounds=busy.bounds,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    column: int
+    formulation: Formulation
+    solution: Solution
+    multipliers: Floats
+    is_roomy: bool
+    """The limit cost it nothing, so more passes or more recompute cannot help."""
+
+
+class _Explorer:
+    def __init__(self, family: Family, brief: Brief, prices_of: Callable[[ParallelConfig], Prices]) -> None:
+        self.family, self.brief, self.prices_of = family, brief, prices_of
+        self.cutoff, self.multipliers = brief.cutoff, brief.multipliers
+        self.limit = family.config(0, 0).tensor_limit_bytes if brief.limit is None else brief.limit
+        self.columns = family.columns
+        self.chain = len(self.columns) - (len(self.columns) > 1)
+        """The columns before this recompute more and more blocks. Selective stands apart."""
+        floors = floors_of(family, range(len(family.rows)), tolled=False)
+        if any((floor.nbytes <= self.limit).any() for floor in floors):
+            floors = floors_of(family, range(len(family.rows)))
+        self.needs = np.array([floor.nbytes for floor in floors])
+        self.hosts = np.array([floor.host_seconds for floor in floors])
+        self.floors = np.array([floor.seconds for floor in floors])
+        self.bounds = self.floors.copy()
+        """Of the solver's time, which leaves the host out."""
+        self.bounds[self.needs > self.limit] = math.inf
+        self.settled = np.zeros(self.bounds.shape, bool)
+        for row in range(len(family.rows)):
+            if self._open(row).any():
+                self.bounds[row, np.logical_not(family.allowed(row))] = math.inf
+        self.solved: set[tuple[int, int]] = set()
+        self.findings: list[Finding] = []
+        self.idle_seconds = math.inf
+        self._amounts: dict[int, Amounts] = {}
+        several = [row for row, (_, passes) in enumerate(family.rows) if passes > 1 and self._open(row).any()]
+        self._lender = min(several, default=len(family.rows))
+
+    def run(self) -> Outcome:
+        """The row with the lowest bound comes next: first to be bounded, and if it is still lowest to be solved."""
+        probed: set[int] = set()
+        rows = range(len(self.bounds))
+        while (waiting := [row for row in rows if self._open(row).any()]) and not self._is_late():
+            row = min(waiting, key=lambda row: rounded(self._least()[row, self._open(row)].min()))
+            if row in probed or len(waiting) == 1 or (not probed and self._is_roomy(row)):
+                self._solve_row(row)
+            else:
+                self._bound_from(row)
+                self._bound_span(
+                    row, np.flatnonzero(self._open(row)[: self.chain]), self.bounds[row], self.limit
+                )
+            probed.add(row)
+        least = self._least()
+        still = [bound for row in rows for bound in least[row, self._open(row)].tolist()]
+        return Outcome(least.min(axis=1).tolist(), self.findings, len(self.solved), still, self.idle_seconds)
+
+    def _least(self) -> Floats:
+        least: Floats = np.maximum(self.bounds, self.hosts)
+        return least
+
+    def _open(self, row: int) -> Any:
+        """For each column, whether it may still hold a faster plan."""
+        return (np.maximum(self.bounds[row], self.hosts[row]) < self.cutoff) & ~self.settled[row]
+
+    def _is_late(self) -> bool:
+        return self.cutoff < math.inf and time.monotonic() > self.brief.deadline
+
+    def _is_roomy(self, row: int) -> bool:
+        return bool(self.needs[row, self._open(row).argmax()] < ROOMY * self.limit)
+
+    def _formulate(
+        self, row: int, column: int, limit: float, leanest: Leanest | None = None, *, exact: bool = False
+    ) -> Formulation:
+        """Unless `exact`, a row that has no amounts of its own yet borrows those of one with fewer passes."""
+        lender = row if exact or row in self._amounts else min(row, self._lender)
+        if lender not in self._amounts:
+            self._amounts = {known: kept for known, kept in self._amounts.items() if known == self._lender}
+            self._amounts[lender] = _amounts(self.prices_of(self.family.config(lender, 0)))
+        return formulate(
+            self.prices_of(self.family.config(row, column)), self._amounts[lender], limit, leanest
+        )
+
+    def _bound_from(self, row: int) -> None:
+        """One bound for this row and all with more passes."""
+        opens = np.array([self._open(below) for below in range(row, len(self.bounds))])
+        last, columns = row + np.flatnonzero(opens.any(axis=1))[-1], np.flatnonzero(opens.any(axis=0))
+        # Where this row needs more recompute than those below, the bound would leave out the dearer part.
+        if last < row + 2 or not opens[0, columns[0]] or self.family.pipeline:
+            return
+        low = 0 if columns[-1] == self.chain else int(columns[0])
+        high = min(int(columns[-1]), self.chain - 1)
+        leanest = Leanest(self.columns[high], self.family.rows[last][0] / self.family.rows[row][0])
+        bound = self._bound(self._formulate(row, low, self.limit, leanest), self.cutoff)
+        box = self.bounds[row : last + 1, low : columns[-1] + 1]
+        np.maximum(box, bound, out=box)
+
+    def _bound_span(
+        self, row: int, columns: Any, bounds: Floats, limit: float, ceiling: float = math.inf
+    ) -> None:
+        if len(columns):
+            low, high = int(columns[0]), int(columns[-1])
+            relaxed = self._formulate(
+                row, low, limit, Leanest(self.columns[high], 1, self.family.pipeline_at(high))
+            )
+            bounds[low : high + 1] = np.maximum(bounds[low : high + 1], self._bound(relaxed, ceiling))
+
+    def _bound(self, formulation: Formulation, ceiling: float) -> float:
+        found = relax(
+            formulation.problem, cutoff=_in_solver(min(ceiling, self.cutoff)), prices=self.multipliers
+        )
+        return found.best.lower_bound / (1 + TIE_BREAK)
+
+    def _solve_row(self, row: int) -> None:
+        limit, bounds = self.limit, self.bounds[row]
+        for attempt in range(MAX_TIGHTENINGS):
+            if (answer := self._best_in_row(row, bounds, limit)) is None:
+                break
+            formulation, solution = answer.formulation, answer.solution
+            assert solution.choice is not None
+            simulation = simulated(formulation, solution.choice, self.limit, hasty=self.brief.gap > ROUGH_GAP)
+            if simulation.peak.nbytes <= self.limit:
+                self._record(row, answer, simulation)
+                break
+            limit = tightened(
+                formulation.problem, solution.choice, simulation.peak.nbytes, self.limit, attempt
+            )
+            bounds = np.where(self.needs[row] > limit, math.inf, bounds)  # no longer true bounds, so a copy
+        self.settled[row] |= not self._is_late()
+
+    def _record(self, row: int, answer: _Answer, simulation: Simulation) -> None:
+        self.settled[row, answer.column] = not answer.solution.timed_out
+        if answer.is_roomy:
+            self.settled[self._beyond(row, answer.column)] = True
+        is_last_resort = self.family.busy and self.brief.cutoff == math.inf
+        if not is_last_resort and leaves_an_axis_idle(simulation):
+            self.idle_seconds = min(self.idle_seconds, simulation.step_seconds)
+            return
+        choices, seconds = simulation.routes.sharding.choices, simulation.step_seconds
+        peak = simulation.peak.nbytes
+        cost = max(answer.solution.cost / (1 + TIE_BREAK), float(self.hosts[row, answer.column]))
+        self.findings.append(
+            Finding(
+                row,
+                answer.column,
+                choices,
+                seconds,
+                peak,
+                cost,
+                answer.multipliers,
+                simulation.timing.host_seconds,
+            )
+        )
+        self.cutoff = min(self.cutoff, seconds * (1 - self.brief.gap))
+
+    def _beyond(self, row: int, column: int) -> tuple[slice, slice]:
+        """The settings with as many passes or more, and this recompute or more. A pipeline may gain from passes."""
+        rows = slice(row, row + 1 if self.family.pipeline else None)
+        return rows, slice(column, self.chain if 0 < column < self.chain else None)
+
+    def _best_in_row(self, row: int, bounds: Floats, limit: float) -> _Answer | None:
+        """Branches on the number of recomputed blocks, lowest bound first."""
+        best, ceiling, wanted = None, self.cutoff, self._open(row)
+        spans = [(0.0, 0, self.chain), (0.0, self.chain, len(self.columns))]
+        doubted: set[int] = set()
+        while spans and not self._is_late():
+            promised, start, stop = heapq.heappop(spans)
+            columns = start + np.flatnonzero(wanted[start:stop] & (bounds[start:stop] < ceiling))
+            if not len(columns):
+                continue
+            low, high, least = int(columns[0]), int(columns[-1]), float(bounds[columns].min())
+            # Where the span's own ends differ by less than the gap, its leanest end stands for all of it.
+            spread = self.floors[row, high] - self.floors[row, low]
+            is_narrow = low == high or (low > 0 and spread <= self.brief.gap * least / 2)
+            if least > promised:
+                heapq.heappush(spans, (least, low, high + 1))
+            elif (
+                is_narrow
+                and high not in doubted
+                and (low < high or (row > self._lender and row not in self._amounts))
+            ):
+                doubted.add(high)
+                self._bound_span(row, columns, bounds, limit, ceiling)
+                heapq.heappush(spans, (least, low, high + 1))
+            elif is_narrow:
+                if answer := self._solve(row, high, bounds, limit, ceiling):
+                    best, ceiling = answer, answer.solution.cost / (1 + TIE_BREAK) * (1 - self.brief.gap)
+                heapq.heappush(spans, (least, low, high))
+            else:
+                middle = low + 1
+                if low or self.needs[row, low] >= ROOMY * limit:
+                    self._bound_span(row, columns, bounds, limit, ceiling)
+                    middle = low + (high - low + 2) // 3
+                heapq.heappush(spans, (least, low, middle))
+                heapq.heappush(spans, (least, middle, high + 1))
+        return best
+
+    def _solve(self, row: int, column: int, bounds: Floats, limit: float, ceiling: float) -> _Answer | None:
+        formulation, gap, cutoff = (
+            self._formulate(row, column, limit, exact=True),
+            self.brief.gap,
+            _in_solver(ceiling),
+        )
+        deadline = self.brief.deadline if self.cutoff < math.inf else math.inf
+        relaxation = relax(formulation.problem, cutoff=cutoff, deadline=deadline, prices=self.multipliers)
+        solution = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=gap, thorough=False)
+        rough = max(gap, ROUGH_GAP)
+        if solution.lower_bound < min(cutoff, solution.cost) * (1 - rough) and not solution.timed_out:
+            deadline = max(self.brief.deadline, time.monotonic() + 2 * (self.cutoff == math.inf))
+            further = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=rough)
+            bound = max(solution.lower_bound, further.lower_bound)
+            solution = replace(min(further, solution, key=lambda each: each.cost), lower_bound=bound)
+        self.solved.add((row, column))
+        bounds[column] = max(bounds[column], solution.lower_bound / (1 + TIE_BREAK))
+        unlimited = relaxation.best.lower_bound * (not relaxation.prices[TIME_ROWS:].any())
+        if unlimited < math.inf:
+            beyond = self._beyond(row, column)
+            for box in (self.bounds[beyond], bounds[beyond[1]]):
+                np.maximum(box, unlimited / (1 + TIE_BREAK), out=box)
+        if solution.choice is None or solution.cost >= cutoff:
+            return None
+        self.multipliers = relaxation.prices
+        is_roomy = math.inf > unlimited >= solution.cost * (1 - rough)
+        return _Answer(column, formulation, solution, relaxation.prices, is_roomy)
+
+
+def _amounts(prices: Prices) -> Amounts:
+    """Pipelines that differ only in their cuts share theirs."""
+    config = prices.config
+    if config.pipeline is None:
+        return Amounts(prices)
+    kept: dict[ParallelConfig, Amounts] = prices.tables.memo("amounts")
+    if (key := replace(config, pipeline=None)) not in kept:
+        if len(kept) == AMOUNTS_KEPT:
+            del kept[next(iter(kept))]
+        kept[key] = Amounts(prices)
+    return kept[key]
+
+
+def _in_solver(seconds: float) -> float:
+    """A hair above, so that a bound that reaches it is not below `seconds` once rounded."""
+    return seconds * (1 + TIE_BREAK) * (1 + 1e-12)

@@ -1,0 +1,1 @@
+"""What can be decided: strategies, parameter storage, recipes, recompute, and the config that holds them."""

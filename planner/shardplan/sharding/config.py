@@ -1,0 +1,125 @@
+"""What the outer search fixes, and the decisions that the solver then makes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardplan.cluster import Cluster, Mesh
+from shardplan.resharding import Layout
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recipe import EXPERT_ROLES, Recipe
+from shardplan.sharding.recompute import Recompute, Replays
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.strategy import Strategy
+from shardplan.sharding.workload import Workload
+
+DATA, MODEL = "data", "model"
+"""The roles of axes outside a recipe: one carries the batch, and the other is the solver's to use."""
+DATA_ROLES = (DATA, "replicate", "shard", *EXPERT_ROLES)
+STAGES = "pp"
+"""The role of a pipeline's axis."""
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    workload: Workload
+    mesh: Mesh
+    roles: tuple[str, ...]
+    recipe: Recipe | None
+    micro_batch: int
+    passes: int
+    recompute: Recompute
+    symbols: tuple[tuple[str, int], ...] = ()
+    """The sizes of a pass that is really run, where these are not the planned ones."""
+    busy: bool = False
+    """Model axes must split every product that they can, and may split the batch."""
+    priced_recipe: Recipe | None = None
+    """Of a plan that was read back, whose layouts are given: it says how the launcher wraps the model."""
+    pipeline: Pipeline | None = None
+    """With one, `mesh` is a stage's, and only the pipeline says what is recomputed."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.mesh.full_cluster
+
+    @property
+    def devices(self) -> int:
+        return self.cluster.devices
+
+    @cached_property
+    def data_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, role in enumerate(self.roles) if role in DATA_ROLES)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """A short last pass is priced as a full one."""
+        samples = min(self.micro_batch * self.mesh.size(self.data_axes), self.workload.batch)
+        return dict(self.symbols) or self.workload.sizes(samples)
+
+    @cached_property
+    def replays(self) -> Replays:
+        return self.workload.replays(self.recompute)
+
+    @cached_property
+    def recomputed(self) -> dict[int, range]:
+        return self.replays.recomputed
+
+    @cached_property
+    def replayed(self) -> frozenset[int]:
+        return self.replays.replayed
+
+    @property
+    def recompute_text(self) -> str:
+        if self.pipeline:
+            return self.pipeline.recompute.spell(self.pipeline.longest)
+        return self.recompute.spell(len(self.workload.structure.blocks))
+
+    def recipe_layout(self, parallel: Layout) -> Layout:
+        """As in FSDP: a tensor-parallel shard's first dimension is split again, also over the sequence's axes.
+
+        Experts are split first.
+        """
+        recipe = self.recipe
+        sharded = recipe and (
+            recipe.shard > 1 or recipe.zero < 3 or self.workload.profile.shards_over_sequence
+        )
+        sharding = ("shard", "shard_ep", "cp", "ulysses") if sharded else ()
+        computing = ("tp", *EXPERT_ROLES)
+        dims = tuple(tuple(axis for axis in dim if self.roles[axis] in computing) for dim in parallel.dims)
+        outer = tuple(
+            axis
+            for axis, role in enumerate(self.roles)
+            if role in sharding and self.mesh.shape[axis] > 1 and not any(axis in dim for dim in dims)
+        )
+        return Layout((dims[0] + outer, *dims[1:]) if dims else ())
+
+    @property
+    def limit_bytes(self) -> int:
+        limit = self.workload.options.memory_limit
+        return self.mesh.cluster.device.memory_bytes if limit is None else limit
+
+    @property
+    def tensor_limit_bytes(self) -> int:
+        return self.limit_bytes - self.mesh.cluster.device.reserve_bytes
+
+
+@dataclass(frozen=True)
+class Sharding:
+    config: ParallelConfig
+    choices: Sequence[Strategy | Storage]
+    """By decision node."""
+
+    def strategy(self, index: int) -> Strategy:
+        choice = self.choices[self.config.workload.structure.decision_of[index]]
+        assert isinstance(choice, Strategy)
+        return choice
+
+    def storage(self, index: int) -> Storage:
+        choice = self.choices[self.config.workload.structure.decision_of[index]]
+        assert isinstance(choice, Storage)
+        return choice
+
+
+def per_rank(batch: int, ranks: int) -> int:
+    return math.ceil(batch / ranks)

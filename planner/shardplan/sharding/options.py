@@ -1,0 +1,202 @@
+"""Everything that a user can say about a plan, besides the model and the cluster."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from shardplan.costs.launcher_profiles import parse_launcher
+from shardplan.errors import InputError, suggestion
+from shardplan.graph.lora_settings import Lora
+from shardplan.graph.schema import first_problem
+from shardplan.inputs.shapes import parse_shape
+from shardplan.inputs.token_counts import names_tokens, parse_tokens
+from shardplan.inputs.units import has_unit, parse_bytes, parse_count, parse_ratio, parse_seconds
+from shardplan.sharding.recipe import parse_recipe
+from shardplan.sharding.recompute import parse_recompute
+
+MAX_BATCH = 1 << 24
+MAX_SEQ = 1 << 24
+DEFAULT_TIME_LIMIT = 60.0
+DEFAULT_IMBALANCE = 1.2
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _typed(parse: Callable[[str, str], float]) -> BeforeValidator:
+    """Text is read as people type it. Left to pydantic, `1.000` would be 1, and `1,024` and `1,5` errors."""
+
+    def read(value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("give a number")
+        if not isinstance(value, str):
+            return value
+        if info.field_name == "batch" and has_unit(value):
+            raise InputError(
+                f"The batch is a number of samples, not '{value[:60]}'. For tokens, use --batch-tokens."
+            )
+        return parse(value, f"the {info.field_name}")
+
+    return BeforeValidator(read)
+
+
+def _pins(value: Any) -> Any:
+    """A dict, or `GLOB=LAYOUT` texts as on the command line."""
+    if not isinstance(value, str | list | tuple):
+        return value or {}
+    pins: dict[str, str] = {}
+    for text in [value] if isinstance(value, str) else value:
+        glob, equals, layout = str(text).rpartition("=")
+        if not equals or not glob.strip():
+            raise InputError(f"The pin '{text}' must be GLOB=LAYOUT, such as '*.q_proj.weight=S1,R'.")
+        if pins.setdefault(glob.strip(), layout.strip()) != layout.strip():
+            raise InputError(f"'{glob.strip()}' is pinned twice, to different layouts.")
+    return pins
+
+
+def _optional(parse: Any, *schema: Any) -> BeforeValidator:
+    kinds = schema[0]
+    for kind in schema[1:]:
+        kinds = kinds | kind
+    return BeforeValidator(
+        lambda value: None if value is None else parse(value), json_schema_input_type=kinds | None
+    )
+
+
+Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
+Optimizer = Literal["adamw", "adamw8bit", "sgd"]
+Attention = Literal["fused", "unfused"]
+Count = Annotated[int, _typed(parse_count), Field(ge=1, le=MAX_BATCH)]
+_CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    batch: Count | None = Field(None, description="Samples in one optimizer step, over all devices")
+    batch_tokens: Annotated[
+        int | None, _optional(lambda v: parse_tokens(v, "the batch in tokens", 1024), str, int)
+    ] = Field(None, description="The batch in tokens instead; 4M is 4,194,304")
+    seq: Annotated[Count, Field(le=MAX_SEQ)] | None = Field(None, description="Tokens in one sample")
+    micro_batch: Count | None = Field(
+        None, description="Samples that one data-parallel rank takes in one pass"
+    )
+    precision: Annotated[Precision, BeforeValidator(_word)] = "bf16-mixed"
+    recompute: Annotated[str, BeforeValidator(parse_recompute, json_schema_input_type=str | int)] = Field(
+        "auto", description="none, selective, full, auto, or a number of whole blocks"
+    )
+    optimizer: Annotated[Optimizer, BeforeValidator(_word)] = "adamw"
+    attention: Annotated[Attention, BeforeValidator(_word)] = "fused"
+    compile: StrictBool = Field(False, description="Chains of pointwise operators are fused")
+    fused_loss: StrictBool = Field(False, description="The loss never holds all the logits")
+    launcher: Annotated[str | None, _optional(parse_launcher, str)] = Field(
+        None, description="What will run the plan, if not shardplan's own runtime"
+    )
+    inference: StrictBool = Field(False, description="Plan the forward pass alone")
+    freeze: Annotated[
+        tuple[str, ...],
+        BeforeValidator(
+            lambda globs: (globs,) if isinstance(globs, str) else globs,
+            json_schema_input_type=str | list[str],
+        ),
+    ] = Field((), description="Globs of parameters that are not trained")
+    lora: Annotated[str | None, _optional(lambda v: str(Lora.read(v)), str, dict[str, Any])] = Field(
+        None, description="Train only LoRA adapters, as in r=16,targets=all-linear"
+    )
+    padded: StrictBool = Field(False, description="A Hugging Face model is traced with an attention_mask")
+    mesh: Annotated[
+        tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str, list[int])
+    ] = None
+    recipe: Annotated[dict[str, int] | None, _optional(lambda v: _recipe(v), str, dict[str, int])] = None
+    stages: Count | None = Field(
+        None, description="Of a pipeline, whose sharding stays free; 1 for no pipeline"
+    )
+    interleave: Count | None = Field(None, description="The chunks of layers in each stage of a pipeline")
+    imbalance: Annotated[float, _typed(parse_ratio)] = Field(
+        DEFAULT_IMBALANCE,
+        ge=1,
+        allow_inf_nan=False,
+        description="The tokens that the fullest device's experts get, as a multiple of an even share",
+    )
+    pins: Annotated[
+        dict[str, str], BeforeValidator(_pins, json_schema_input_type=dict[str, str] | list[str])
+    ] = Field(
+        {}, max_length=10_000, description="The layout of the master copy, for each glob of parameter names"
+    )
+    memory_limit: Annotated[int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str, int)] = (
+        None
+    )
+    time_limit: Annotated[float, _typed(partial(parse_seconds, example="60 s"))] = Field(
+        DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_batch(cls, given: Any) -> Any:
+        """A batch of `4M tokens` is `batch_tokens`."""
+        if not isinstance(given, dict) or given.get("batch") is None:
+            return given
+        if given.get("batch_tokens") is not None:
+            raise InputError("Give the batch in samples or in tokens, not both.")
+        if names_tokens(given["batch"]):
+            return {
+                "batch_tokens" if key == "batch" else key: v
+                for key, v in given.items()
+                if key != "batch_tokens"
+            }
+        return given
+
+    @property
+    def asked_stages(self) -> int | None:
+        return (self.recipe or {}).get("pp", self.stages)
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """The recipe's keys, with `stages` as its `pp`."""
+        return ({"pp": self.stages} if self.stages and self.stages > 1 else {}) | (self.recipe or {})
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """From keyword arguments, where None means that an option was left out."""
+        try:
+            return cls.model_validate({key: value for key, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(describe_invalid(error, list(cls.model_fields))) from error
+
+
+def _recipe(value: Any) -> dict[str, int]:
+    if not isinstance(value, str | Mapping):
+        raise InputError("A recipe is text such as 'shard=8,tp=8', or a dict of degrees.")
+    return parse_recipe(value)
+
+
+def option_hint(name: str, fields: Collection[str]) -> str:
+    """As `suggestion`, but it knows the one flag whose option has another name."""
+    return suggestion("launcher" if name.strip("-_ ").lower() == "for" else name, fields)
+
+
+def describe_invalid(error: ValidationError, fields: list[str]) -> str:
+    problem = error.errors()[0]
+    name = str(problem["loc"][0]) if problem["loc"] else ""
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+        return str(cause)
+    if problem["type"] == "extra_forbidden":
+        return f"There is no option '{name}'.{option_hint(name, fields)}"
+    if name == "precision" and "fp16" in str(problem["input"]).lower():
+        return "The precision bf16-mixed stands for fp16 too: they take the same time and memory."
+    if name in _CHOICES:
+        choices = get_args(_CHOICES[name])
+        return f"The {name} must be one of {', '.join(choices)}, not '{problem['input']}'."
+    return f"Bad option {first_problem(error)}."

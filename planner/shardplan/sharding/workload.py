@@ -1,0 +1,252 @@
+"""One training step of one model: the graph as it will run, with the batch, precision and optimizer settled."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any, TypeVar
+
+from shardplan.costs.launcher_profiles import OWN, LauncherProfile, profile_of
+from shardplan.errors import InputError, suggestion
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, with_sizes
+from shardplan.graph.analysis.chunks import Seams
+from shardplan.graph.analysis.pooling import Pooling, pooling
+from shardplan.graph.analysis.structure import Structure, layer_of, structure
+from shardplan.graph.dtypes import HALF, ITEMSIZE
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.lora_settings import Lora
+from shardplan.graph.ops.experts_op import expert_counts
+from shardplan.graph.passes.fusion import with_float8, with_fusion
+from shardplan.graph.passes.lora import with_lora
+from shardplan.graph.passes.modes import for_inference
+from shardplan.graph.passes.precision import at_precision
+from shardplan.graph.passes.simplify import simplify
+from shardplan.graph.sizes import bind_shape
+from shardplan.inputs.token_counts import samples_in
+from shardplan.resharding import Layout
+from shardplan.sharding.options import MAX_BATCH, Options
+from shardplan.sharding.recompute import Recompute, Replays, replays
+
+Made = TypeVar("Made")
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    analysis: AnalyzedGraph
+    structure: Structure
+    options: Options
+    batch: int
+    seq: int | None
+    pins: dict[str, tuple[str, str]]
+    """For each pinned parameter, the glob that matched it and the layout as written."""
+    profile: LauncherProfile = OWN
+
+    @property
+    def graph(self) -> Graph:
+        return self.analysis.graph
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        return pooling(self.analysis)
+
+    @cached_property
+    def seams(self) -> Seams:
+        return Seams(self.analysis, self.structure)
+
+    @cached_property
+    def memo(self) -> Callable[[Hashable], dict[Any, Any]]:
+        """For each key, a dict in which to keep what follows from that key and this workload alone."""
+        return cache(lambda key: {})
+
+    def once(self, name: str, make: Callable[[], Made]) -> Made:
+        """What `make` gives, which follows from this workload alone."""
+        kept: dict[str, Made] = self.memo("once")
+        if name not in kept:
+            kept[name] = make()
+        return kept[name]
+
+    @cached_property
+    def replays(self) -> Callable[[Recompute], Replays]:
+        return lru_cache(maxsize=32)(partial(replays, self.analysis, self.structure.blocks))
+
+    @cached_property
+    def expert_counts(self) -> list[int]:
+        return expert_counts(self.analysis.graph)
+
+    @cached_property
+    def tokens_per_sample(self) -> int | None:
+        return _tokens(self.analysis, self.sizes(self.batch))
+
+    def sizes(self, samples: int) -> dict[str, int]:
+        """The graph's symbols for a pass of this many samples."""
+        return dict(with_sizes(self.graph, batch=samples, seq=self.seq))
+
+    def pinned(self, index: int, axes: int) -> Layout | None:
+        node = self.analysis.nodes[index]
+        if node.name not in self.pins:
+            return None
+        glob, text = self.pins[node.name]
+        try:
+            layout = Layout.parse(text, len(node.shape), axes)
+        except InputError as error:
+            raise InputError(f"The pin '{glob}' cannot hold for {node.name}. {error}") from error
+        if layout.pending:
+            raise InputError(
+                f"The pin '{glob}={text}' has a pending reduction, which a stored weight cannot."
+            )
+        return layout
+
+    def master_itemsize(self, index: int) -> int:
+        return ITEMSIZE[master_dtype(self.analysis.nodes[index], self.options.precision)]
+
+    def state_itemsize(self, index: int) -> float:
+        trained = self.analysis.facts[index].needs_gradient
+        return optimizer_itemsize(self.options.optimizer, self.master_itemsize(index)) if trained else 0
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """Weights, gradients and optimizer state of the whole model."""
+        return sum(self.state_bytes_of(index) for index in self.analysis.parameters)
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        return sum(map(self.gradient_bytes_of, self.analysis.parameters))
+
+    def gradient_bytes_of(self, index: int) -> int:
+        return self.analysis.facts[index].needs_gradient * self.elements(index) * self.master_itemsize(index)
+
+    def elements(self, index: int) -> int:
+        return math.prod(int(dim) for dim in self.analysis.nodes[index].shape)
+
+    def state_bytes_of(self, index: int) -> int:
+        copies = 1 + self.analysis.facts[index].needs_gradient
+        return int(self.elements(index) * (copies * self.master_itemsize(index) + self.state_itemsize(index)))
+
+
+def optimizer_itemsize(optimizer: str, master_itemsize: int) -> float:
+    """Optimizer bytes for each element. Plain SGD has none; 8-bit moments have a scale for each 256."""
+    return {"adamw": 2 * master_itemsize, "adamw8bit": 2 * (1 + 4 / 256), "sgd": 0}[optimizer]
+
+
+def master_dtype(parameter: Node, precision: str) -> str:
+    """Under mixed precision a trained weight is stored in float32; a frozen one as it is used."""
+    mixed = precision in ("bf16-mixed", "fp8") and parameter.attrs.get("trainable", True)
+    return "float32" if mixed and parameter.dtype in HALF else parameter.dtype
+
+
+def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
+    if "eager" in graph.origin and options.recompute == "auto":  # an eager pass recomputes nothing
+        options = options.model_copy(update={"recompute": "none"})
+    graph = with_kernels(prepared(graph, options), options)
+    analysis = AnalyzedGraph(graph)
+    if not options.inference and not any(analysis.facts[i].needs_gradient for i in analysis.parameters):
+        raise InputError(
+            f"The loss of {graph.name} ('{graph.loss}', the first single number that it returns) depends on no "
+            "trainable parameter, so there is nothing to train. To plan the forward pass alone, use --inference."
+        )
+    pins: dict[str, tuple[str, str]] = {}
+    for glob, layout in options.pins.items():
+        pins |= dict.fromkeys(matching_parameters(graph, glob, "pin"), (glob, layout))
+    seq = _sequence_length(analysis, options.seq)
+    if options.batch_tokens:
+        options = _in_samples(options, samples_in(options.batch_tokens, seq, graph.name))
+    batch = options.batch or analysis.example_batch
+    if "batch" not in graph.symbols and batch % analysis.example_batch:
+        raise InputError(
+            f"The graph of {graph.name} is fixed to passes of {analysis.example_batch} samples, so the batch must be "
+            f"a multiple of that, not {batch}."
+        )
+    return Workload(
+        analysis,
+        structure(analysis, pins, fold=fold),
+        options,
+        batch,
+        seq,
+        pins,
+        profile_of(options.launcher),
+    )
+
+
+def _in_samples(options: Options, batch: int) -> Options:
+    if batch > MAX_BATCH:
+        raise InputError(
+            f"That many tokens are {batch:,} samples, and the limit for a batch is {MAX_BATCH:,}."
+        )
+    if batch % (options.micro_batch or 1):
+        raise InputError(
+            f"The batch of {batch} is not a multiple of the micro-batch of {options.micro_batch}."
+        )
+    return options.model_copy(update={"batch": batch, "batch_tokens": None})
+
+
+def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:
+    """A tied weight answers to each of its names."""
+    names = {node.name: node.name for node in graph.sources("parameter")} | dict(
+        graph.origin.get("tied") or {}
+    )
+    found = [name for alias, name in names.items() if alias == glob or fnmatchcase(alias, glob)]
+    if not found:
+        wider = next(
+            (g for g in (f"*{glob}", f"{glob}*", f"*{glob}*") if any(fnmatchcase(n, g) for n in names)), None
+        )
+        hint = f" Did you mean '{wider}'?" if wider else suggestion(glob, names)
+        examples = f" Names look like '{list(names)[len(names) // 2]}'." if names and not hint else ""
+        raise InputError(f"The {what} '{glob}' matches no parameter of {graph.name}.{hint}{examples}")
+    return found
+
+
+def prepared(graph: Graph, options: Options) -> Graph:
+    if options.padded and not any("mask" in node.name for node in graph.sources("input")):
+        raise InputError(f"{graph.name} was traced with no attention_mask, so --padded cannot hold for it.")
+    if options.lora:
+        graph = with_lora(graph, Lora.read(options.lora))
+    frozen = {name for glob in options.freeze for name in matching_parameters(graph, glob, "freeze pattern")}
+    nodes = []
+    for node in graph.nodes:
+        if node.name in frozen:
+            node = replace(node, attrs={"trainable": False})
+        elif node.kind == "scaled_dot_product_attention" and options.attention == "unfused":
+            node = replace(node, attrs={**node.attrs, "unfused": True})
+        elif node.kind == "experts":
+            node = replace(node, attrs={**node.attrs, "imbalance": options.imbalance})
+        nodes.append(node)
+    graph = replace(graph, nodes=tuple(nodes))
+    if not graph.passes:  # written by hand
+        graph = simplify(graph)
+    if options.inference:
+        graph = for_inference(graph)
+    return at_precision(graph, options.precision)
+
+
+def with_kernels(graph: Graph, options: Options) -> Graph:
+    """Marked with the kernels that the options and the launcher bring."""
+    if options.precision == "fp8":
+        graph = with_float8(graph)
+    profile = profile_of(options.launcher)
+    return with_fusion(
+        graph,
+        chains=options.compile or profile.fused_kernels,
+        loss="chunked" if options.fused_loss else "in place" if profile.in_place_loss else "plain",
+        block_of=layer_of,
+    )
+
+
+def _sequence_length(analysis: AnalyzedGraph, seq: int | None) -> int | None:
+    graph = analysis.graph
+    if "seq" in graph.symbols:
+        graph.check_sizes(with_sizes(graph, seq=seq))
+        return seq or graph.symbols["seq"]
+    fixed = _tokens(analysis, graph.symbols)
+    if seq is not None and seq != fixed:
+        cause = f"is fixed to sequences of {fixed}" if fixed else "has no sequence"
+        raise InputError(f"The graph of {graph.name} {cause}, so it cannot be planned for a length of {seq}.")
+    return fixed
+
+
+def _tokens(analysis: AnalyzedGraph, sizes: Mapping[str, int]) -> int | None:
+    """The length of the first input dimension that the model really treats as a sequence."""
+    for node in analysis.graph.sources("input"):
+        if dims := analysis.facts[analysis.index[node.name]].sequence[-1]:
+            return bind_shape(node.shape, sizes)[min(dims)]
+    return None

@@ -1,0 +1,1 @@
+"""Time and memory of a StepProgram. Every figure that a user sees comes from here."""

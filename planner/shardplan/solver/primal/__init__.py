@@ -1,0 +1,1 @@
+"""Better solutions, by local search, branching and the ILP."""

@@ -1,0 +1,1 @@
+"""The StepProgram: a training step as instructions, which the simulator prices and the runtime executes."""

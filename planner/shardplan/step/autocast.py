@@ -1,0 +1,40 @@
+"""What Hugging Face's `Trainer` holds in memory where no FSDP wraps the model.
+
+It then runs float32 weights under `torch.autocast`, so only products and attention compute in half precision. With
+replicas it may use DistributedDataParallel, whose buckets are a second copy of the gradients.
+"""
+
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.workload import Workload
+
+CASTING_KERNELS = ("matmul", "attention")
+
+
+def has_buckets(config: ParallelConfig) -> bool:
+    recipe = config.recipe or config.priced_recipe
+    return config.workload.profile.ddp and recipe is not None and 1 < recipe.replicate == recipe.devices
+
+
+def autocasts(config: ParallelConfig) -> bool:
+    recipe, workload = config.recipe or config.priced_recipe, config.workload
+    if recipe is None or not workload.profile.autocast or workload.options.precision != "bf16-mixed":
+        return False
+    return recipe.tp == recipe.devices or has_buckets(config)
+
+
+def widened(workload: Workload) -> frozenset[int]:
+    """The activations that the graph has in bfloat16, and that autocast leaves in float32."""
+    return workload.once("widened by autocast", lambda: _widened(workload.analysis))
+
+
+def _widened(analysis: AnalyzedGraph) -> frozenset[int]:
+    wide = {index for index in analysis.parameters if analysis.facts[index].needs_gradient}
+    for index in analysis.operators:
+        if analysis.rows[index].kernel not in CASTING_KERNELS and wide.intersection(analysis.operands[index]):
+            wide.add(index)
+    return frozenset(
+        index
+        for index in wide.difference(analysis.parameters)
+        if analysis.nodes[index].dtype == "bfloat16" and not analysis.facts[index].is_weight
+    )

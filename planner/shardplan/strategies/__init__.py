@@ -1,1 +1,0 @@
-"""The ways to run one operator, or hold one parameter, on a mesh."""

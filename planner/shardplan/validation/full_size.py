@@ -1,0 +1,335 @@
+"""A plan at its real size, on made-up shards: on fake tensors for its memory, or on the real cluster."""
+
+import importlib
+import math
+import statistics
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan.costs.launcher_profiles import OWN, profile_of
+from shardplan.errors import InputError
+from shardplan.frontend.export.tracing import describe_failure
+from shardplan.graph.ops.experts_op import expert_nodes
+from shardplan.graph.passes.routers import has_experts
+from shardplan.graph.sizes import bind_shape
+from shardplan.plans.needs import refuse_unrunnable
+from shardplan.plans.plan import Plan
+from shardplan.plans.reading import Reading
+from shardplan.plans.writing import decisions_digest
+from shardplan.pricing.chunking import holding_stages
+from shardplan.resharding import shard_shape
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.devices import local_device
+from shardplan.runtime.executor.batch_parts import has_batch
+from shardplan.runtime.executor.engine import Engine
+from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.module.agreement import agree
+from shardplan.runtime.ops.interpreter import torch_dtype
+from shardplan.runtime.ops.randomness import seeded
+from shardplan.sharding.workload import master_dtype, optimizer_itemsize
+from shardplan.simulator.simulation import simulate_routes
+from shardplan.simulator.stage_memory import filling_passes
+from shardplan.validation.routing import Routing
+from shardplan.validation.stand_ins import expert_matrices, random_inputs, random_tensor
+
+PEAK_TOLERANCE = 0.1
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts every storage that an operator returns, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = 0
+        self._known: set[int] = set()
+
+    def add(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._known:
+            self._known.add(storage._cdata)
+            self.live += storage.nbytes()
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+
+    def _free(self, key: int, nbytes: int) -> None:
+        self._known.discard(key)
+        self.live -= nbytes
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self.add(leaf)
+        return result
+
+
+class _Training:
+    """One rank's shards, with no whole model anywhere."""
+
+    def __init__(self, reading: Reading, device: torch.device, passes: int) -> None:
+        plan, groups = reading.plan, Groups.of(reading.mesh.shape, len(reading.plan.stages))
+        self.engine, graph = Engine(reading, groups, device), reading.graph
+        self.shards, self.buffers, self.steps = {}, {}, 0
+        holders, stacked = holding_stages(reading.routes().config), expert_matrices(graph)
+        for number, node in enumerate(graph.sources("parameter")):
+            if groups.stage not in holders[node.name]:
+                continue
+            layout = reading.storage(node.name).layout
+            shape = shard_shape(bind_shape(node.shape, {}), layout, groups.mesh_shape, groups.rank)
+            with seeded(torch.device("cpu"), number, *(groups.coords[axis] for axis in layout.sharded)):
+                shard = random_tensor(node, shape, stacked=node.name in stacked)
+            self.shards[node.name] = shard.to(
+                device, torch_dtype(master_dtype(node, plan.workload.precision))
+            )
+        with seeded(torch.device("cpu")):
+            for node in graph.sources("buffer"):
+                buffer = random_tensor(node, bind_shape(node.shape, {}))
+                if stacked and buffer.is_floating_point():
+                    buffer.fill_(1)  # an uneven bias would have a router send all tokens to a few experts
+                self.buffers[node.name] = buffer.to(device, torch_dtype(node.dtype))
+            batched = {node.name: has_batch(reading, node.name) for node in graph.sources("input")}
+            self.inputs = random_inputs(graph, graph.symbols, batched, passes)
+        self.trained = [
+            shard
+            for name, shard in self.shards.items()
+            if reading.analysis.facts[reading.analysis.index[name]].needs_gradient
+        ]
+
+    def step(self) -> Tensor:
+        for shard in self.trained:
+            shard.grad = None
+
+        def deliver(name: str, gradient: Tensor) -> None:
+            shard = self.shards[name]
+            shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
+
+        self.steps += 1
+        return self.engine.step(State(self.shards, self.buffers, deliver, (self.steps,)), self.inputs)[0]
+
+    def peak(self, others: Sequence[Tensor]) -> int:
+        """The inputs stay on the host but for each pass's share, which the engine cuts out as a view here."""
+        tracker = LiveBytes()
+        for tensor in self.inputs.values():
+            tracker._known.add(tensor.untyped_storage()._cdata)
+        for tensor in (*self.shards.values(), *self.buffers.values(), *others):
+            tracker.add(tensor)
+        with tracker:
+            self.step()
+        costs = self.engine.reading.routes().costs
+        return tracker.peak + sum(
+            costs[self.engine.analysis.index[name]].output_bytes for name in self.inputs
+        )
+
+
+def import_operators(modules: Sequence[str]) -> None:
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:  # the user's module can raise anything
+            raise InputError(
+                f"Cannot import '{name}', which must be on PYTHONPATH: {describe_failure(error)}"
+            ) from error
+
+
+def dry_run(plan: Plan) -> dict[str, Any]:
+    """A stage's first rank, which has its fullest shards, with collectives that move nothing."""
+    if dist.is_initialized():
+        raise InputError("A dry run makes a process group of its own, so it cannot run inside another.")
+    reading, devices = _runnable(plan), math.prod(plan.mesh.shape)
+    _, predicted, notes = _predicted(reading)
+    passes = {stage: _dry_passes(plan, stage) for stage in _maybe_fullest(plan, predicted)}
+    peaks = {stage: _dry_peak(reading, stage, count) for stage, count in passes.items()}
+    runs = [
+        f"{count} pass{'es' * (count > 1)} as rank {stage * devices // len(plan.stages):,}"
+        + f" (stage {stage})" * bool(plan.pipeline)
+        for stage, count in passes.items()
+    ]
+    if has_experts(reading.graph):
+        notes.append(
+            f"The routing was assumed: the plan's imbalance of {_imbalance(reading):g} times the even share of "
+            "rows fell on this rank's experts in every layer and pass."
+        )
+    return _memory_report(plan, peaks, predicted, predicted) | {
+        "ran": f"a full-size step of {' and of '.join(runs)} of {devices:,}, on fake tensors",
+        "notes": ["No values were computed, and attention and the optimizer were taken to be fused.", *notes],
+    }
+
+
+def _runnable(plan: Plan) -> Reading:
+    refuse_unrunnable(plan)
+    reading = Reading(plan)
+    reading.check()
+    if "eager" in reading.graph.origin:
+        raise InputError(f"All of {reading.graph.name} is opaque, so there is no graph to run without it.")
+    return reading
+
+
+def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
+    """The first stage, the last, and the fullest with each size of weights if that comes near the fullest of all."""
+    if not plan.pipeline:
+        return [0]
+    fullest = {
+        plan.pipeline.stages[stage].parameter_count: stage
+        for stage in sorted(range(len(predicted)), key=lambda stage: (predicted[stage], -stage))
+        if predicted[stage] * (1 + PEAK_TOLERANCE) >= max(predicted)
+    }
+    return sorted({0, len(predicted) - 1, *fullest.values()})
+
+
+def _dry_passes(plan: Plan, stage: int) -> int:
+    if not plan.pipeline:
+        return min(plan.passes, 2)  # later passes are like the second
+    return filling_passes(len(plan.stages), plan.pipeline.interleave, plan.passes, stage)
+
+
+def _dry_peak(reading: Reading, stage: int, passes: int) -> int:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    plan, devices = reading.plan, math.prod(reading.plan.mesh.shape)
+    dist.init_process_group(
+        "fake", store=FakeStore(), rank=stage * devices // len(plan.stages), world_size=devices
+    )
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            training = _Training(reading, torch.device("cpu"), passes)
+            kind = plan.workload.optimizer
+            state = [
+                torch.empty(int(shard.numel() * optimizer_itemsize(kind, shard.itemsize)), dtype=torch.uint8)
+                for shard in training.trained
+            ]
+            return training.peak(state)
+    finally:
+        dist.destroy_process_group()
+
+
+def _imbalance(reading: Reading) -> float:
+    return float(max(n.attrs.get("imbalance", 1) for n in expert_nodes(reading.graph)))
+
+
+def _peaks_at(reading: Reading, imbalance: float) -> list[int]:
+    nodes = tuple(
+        replace(node, attrs={**node.attrs, "imbalance": imbalance}) if node.kind == "experts" else node
+        for node in reading.graph.nodes
+    )
+    routes = Reading(reading.plan, replace(reading.graph, nodes=nodes)).routes()
+    return [peak.nbytes for peak in simulate_routes(routes).peaks]
+
+
+def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
+    """The step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
+    plan, launcher = reading.plan, reading.plan.options.get("launcher")
+    if profile_of(launcher) == OWN:
+        stages = plan.pipeline.stages if plan.pipeline else [plan.memory]
+        return plan.step_seconds, [stage.peak_bytes for stage in stages], []
+    simulation = simulate_routes(reading.routes())
+    note = (
+        f"The plan is for {launcher}, but what ran and is predicted here is shardplan's runtime. "
+        "Do not calibrate with its step time."
+    )
+    return simulation.step_seconds, [peak.nbytes for peak in simulation.peaks], [note]
+
+
+def _memory_report(
+    plan: Plan, peaks: Mapping[int, int], predicted: Sequence[int], allowed: Sequence[int]
+) -> dict[str, Any]:
+    """All by stage. A peak is held against `allowed`: the prediction for the routing that took place."""
+    memory, failures = plan.memory, []
+    for stage, peak in peaks.items():
+        subject = f"Stage {stage}'s peak" if plan.pipeline else "The peak"
+        if peak + memory.reserve_bytes > memory.limit_bytes:
+            failures.append(f"{subject} and the reserve are over the memory limit.")
+        if peak > allowed[stage] * (1 + PEAK_TOLERANCE) + (1 << 20):
+            failures.append(f"{subject} is more than {PEAK_TOLERANCE:.0%} above the prediction.")
+    stages = [
+        {"stage": stage, "peak_bytes": peak, "predicted_peak_bytes": predicted[stage]}
+        for stage, peak in peaks.items()
+    ]
+    return {
+        "ok": not failures,
+        "peak_bytes": max(peaks.values()),
+        "predicted_peak_bytes": max(predicted),
+        **({"stages": stages} if plan.pipeline else {}),
+        "failures": failures,
+    }
+
+
+def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[str, Any]:
+    """On every rank of the user's own torchrun: real steps, after one that warms up."""
+    import_operators(imports)
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        return _measure(plan, steps)
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def _measure(plan: Plan, steps: int) -> dict[str, Any]:
+    device = local_device()
+    agree(decisions_digest(plan), torch.nn.Module())
+    reading = _runnable(plan)
+    training, routing = _Training(reading, device, plan.passes), Routing(reading.graph)
+    kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW
+    trained = [shard for shard in training.trained if shard.numel()] or [torch.zeros(1, device=device)]
+    optimizer, times = kind(trained, lr=1e-5, fused=True), []
+    for number in range(steps + 1):
+        training.engine.observer = routing if number == 0 and has_experts(reading.graph) else None
+        dist.barrier()
+        started = time.perf_counter()
+        loss = training.step()
+        optimizer.step()
+        finite = bool(loss.isfinite().all())  # which also waits for the device
+        times.append(time.perf_counter() - started)
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = training.peak(
+            [
+                tensor
+                for state in optimizer.state.values()
+                for tensor in state.values()
+                if isinstance(tensor, Tensor)
+            ]
+        )
+    imbalance = max((rows.imbalance for rows in routing.rows()), default=1.0)
+    medians, stages, by_rank, imbalances = zip(
+        *gathered((statistics.median(times[1:]), training.engine.groups.stage, peak, imbalance)), strict=True
+    )
+    predicted_seconds, predicted, notes = _predicted(reading)
+    allowed = predicted
+    if has_experts(reading.graph):
+        notes.append(
+            f"In the first step, random routers gave a rank up to {max(imbalances):.2f} times its even share of "
+            f"rows. The prediction assumes {_imbalance(reading):g}."
+        )
+        allowed = list(map(max, predicted, _peaks_at(reading, max(imbalances))))
+    report = _memory_report(plan, dict(sorted(zip(stages, by_rank, strict=True))), predicted, allowed)
+    report["failures"] += ["The loss is not finite."] * (not finite)
+    notes += ["Weights and inputs were random, and no values were compared."]
+    notes += ["AdamW stood in for the 8-bit optimizer, so the peak includes its larger state."] * (
+        plan.workload.optimizer == "adamw8bit"
+    )
+    return report | {
+        "ok": not report["failures"],
+        "ran": f"{steps} full-size steps on {len(stages)} {dist.get_backend()} ranks",
+        "backend": str(dist.get_backend()),
+        "ranks": len(stages),
+        "scaled": False,
+        "max_error": None,
+        "step_seconds": max(medians),
+        "predicted_step_seconds": predicted_seconds,
+        "notes": notes,
+    }

@@ -1,0 +1,56 @@
+"""Counts the rows that a step's routers gave each rank's experts, from their choices and not from the dispatch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.graph.graph import Graph
+from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
+from shardplan.runtime.executor.rank_program import Work
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Of one pass through one experts operator, on this rank."""
+
+    work: Work
+    sent: int
+    received: int
+    imbalance: float
+    """The received rows, as a multiple of the even share."""
+
+
+class Routing:
+    """An engine's observer."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._names = {node.inputs[CHOSEN] for node in expert_nodes(graph)}
+        self._latest: dict[str | None, Tensor] = {}
+        self._calls: list[tuple[Work, Tensor]] = []
+
+    def __call__(self, work: Work, value: Tensor) -> None:
+        if work.node.name in self._names:
+            self._latest[work.node.name] = value.to("cpu", copy=True)
+        elif work.node.kind == "experts":
+            self._calls.append((work, self._latest[work.node.inputs[CHOSEN]]))
+
+    def rows(self) -> list[Rows]:
+        """On all ranks together, once the step is over."""
+        return [_rows(work, chosen) for work, chosen in self._calls]
+
+
+def _rows(work: Work, chosen: Tensor) -> Rows:
+    groups, experts = work.groups, work.whole.operand(UP)[0]
+    if edge := next(edge for route, edge in work.operands if route.slot == CHOSEN):
+        chosen = edge.move(chosen.to(work.device))
+    counts = chosen.flatten().bincount(minlength=experts).tolist()
+    own = slice(first := work.start(UP, 0), first + work.call.operand(UP)[0])
+    axes = work.routing_axes
+    members: list[Any] = [(counts, own)] * groups.size(axes)
+    if axes:
+        dist.all_gather_object(members, (counts, own), group=groups.group(axes))
+    received = sum(sum(theirs[own]) for theirs, _ in members)
+    even = sum(sum(theirs) for theirs, _ in members) * (own.stop - own.start) / experts
+    return Rows(work, sum(sum(counts[held]) for _, held in members), received, received / (even or 1))

@@ -1,0 +1,230 @@
+"""A plan made small enough for this machine, with its strategies kept."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from shardplan.cluster import load_cluster
+from shardplan.errors import InputError
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.structure import structure
+from shardplan.graph.graph import Graph
+from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
+from shardplan.inputs.shapes import format_shape
+from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage
+from shardplan.plans.reading import Reading
+from shardplan.plans.writing import write_plan
+from shardplan.resharding import Layout
+from shardplan.sharding.recompute import WORDS
+from shardplan.simulator.simulation import simulate_routes
+from shardplan.validation.small_models import SMALL_SEQ, small_model
+
+MOST_PARAMETERS = 40_000_000
+MOST_UNSHRINKABLE_PARAMETERS = 150_000_000
+MOST_FLOPS = 3e11
+MOST_BYTES = 6 << 30
+MOST_ROUTED_TOKENS = 8192
+"""To settle ties, each token's scores are held against those of all others."""
+
+
+@dataclass(frozen=True)
+class Scaled:
+    plan: Plan
+    changes: list[str]
+    """What was made smaller. None means that the plan runs as it is."""
+    notes: list[str]
+
+
+def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) -> Scaled:
+    graph, shape = reading.graph, tuple(plan.mesh.shape)
+    too_heavy = graph.parameter_count > MOST_PARAMETERS and may_shrink_model and "config" in graph.origin
+    if not too_heavy and graph.parameter_count > MOST_UNSHRINKABLE_PARAMETERS:
+        raise InputError(
+            f"{graph.name} has {graph.parameter_count:,} parameters, and only a Hugging Face model can be "
+            "made smaller. Use --dry-run, run `validate` under torchrun on the real cluster, or plan a smaller version."
+        )
+    flops = simulate_routes(reading.routes()).model_flops
+    if (
+        math.prod(shape) <= ranks
+        and not too_heavy
+        and flops <= MOST_FLOPS
+        and plan.memory.peak_bytes * math.prod(shape) <= MOST_BYTES
+        and _routed_tokens(plan, reading) <= MOST_ROUTED_TOKENS
+    ):
+        return Scaled(plan, [], [])
+    small = _small_mesh(plan, reading, ranks)
+    stages = small[0] if plan.pipeline else 1
+    changes = [f"mesh {format_shape(shape)} to {format_shape(small)}"] * (small != shape)
+    if too_heavy:
+        graph = small_model(plan, graph, _chunk_count(plan, stages), math.prod(small) // stages)
+        changes.append(f"{reading.graph.parameter_count:,} parameters to {graph.parameter_count:,}")
+    data_ranks = math.prod(small[axis] for axis in plan.mesh.data_axes)
+    sizes, passes = dict(graph.symbols), _small_passes(plan, stages)
+    for symbol in sizes:
+        wanted = (
+            min(plan.micro_batch, 2) * data_ranks
+            if symbol == "batch"
+            else min(reading.graph.symbols.get(symbol, SMALL_SEQ), SMALL_SEQ)
+        )
+        sizes[symbol] = sizes[symbol] if graph.broken_guard({**sizes, symbol: wanted}) else wanted
+    samples = sizes.get("batch", reading.analysis.example_batch)
+    result, lost = _transferred(plan, reading.graph, replace(graph, symbols=sizes), small, samples, passes)
+    before, after = _sizes(plan, reading.graph), _sizes(result, graph)
+    changes += [f"{name} {old:,} to {after[name]:,}" for name, old in before.items() if old != after[name]]
+    notes = [
+        f"Mesh axis {axis} was not split, for want of ranks."
+        for axis, size in enumerate(small)
+        if size == 1 < shape[axis]
+    ]
+    notes += [f"{lost} operators could not keep their strategy at the smaller size."] * bool(lost)
+    return Scaled(result, changes, notes)
+
+
+def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
+    """What a report names if it has changed."""
+    sizes = {"batch": plan.workload.batch, "sequence": plan.workload.seq}
+    if plan.pipeline:
+        blocks = plan.stages[-1].chunks[-1].blocks[1]
+        sizes |= {"blocks": blocks, "stages": len(plan.stages), "chunks a stage": plan.pipeline.interleave}
+        sizes["passes"] = plan.passes
+    if node := next(iter(expert_nodes(graph)), None):
+        sizes["experts"] = int(graph.by_name[node.operands[UP]].shape[0])
+        sizes["experts a token"] = int(graph.by_name[node.operands[CHOSEN]].shape[-1])
+    return sizes
+
+
+def _routed_tokens(plan: Plan, reading: Reading) -> int:
+    """Of a step, counted once in each layer."""
+    routes, nodes = reading.routes(), reading.analysis.nodes
+    calls = (routes.prices.call(index) for index, node in enumerate(nodes) if node.kind == "experts")
+    return plan.passes * sum(math.prod(call.shape[:-1]) for call in calls)
+
+
+def _small_mesh(plan: Plan, reading: Reading, ranks: int) -> tuple[int, ...]:
+    """Two devices on each axis; four if there is one axis. The stages come first, then the dispatch, the batch last."""
+    shape, routes = plan.mesh.shape, reading.routes()
+    if math.prod(shape) <= min(ranks, 4):
+        return tuple(shape)
+    if plan.pipeline and ranks < 2:
+        raise InputError(f"A pipeline needs at least 2 ranks, not {ranks}. Allow more, or use --dry-run.")
+    routed = (
+        index for index in reading.structure.decisions if reading.analysis.nodes[index].kind == "experts"
+    )
+    dispatching = {axis for index in routed for axis in routes.sharding.strategy(index).routing_axes}
+
+    def turn(axis: int) -> tuple[bool, ...]:
+        return not plan.pipeline or axis > 0, axis not in dispatching, axis in plan.mesh.data_axes
+
+    small = [1] * len(shape)
+    for axis in sorted(range(len(shape)), key=turn):
+        if shape[axis] > 1 and 2 * math.prod(small) <= ranks:
+            small[axis] = 4 if shape[axis] == math.prod(shape) >= 4 and ranks >= 4 else 2
+    return tuple(small)
+
+
+def _small_stages(plan: Plan, stages: int, blocks: int) -> list[list[ChunkPlan]]:
+    """Each stage's chunks. A last one with only the head stays so, and so does a mix of kept and recomputed blocks."""
+    if not plan.pipeline:
+        return [[]]
+    large = [chunk for stage in plan.stages for chunk in stage.chunks]
+    count, (head_start, end) = _chunk_count(plan, stages), large[-1].blocks
+    if (count, blocks) == (len(large), end):
+        return [stage.chunks for stage in plan.stages]
+    sharing = count - (head_start == end or blocks < count)
+    edges = [min(math.ceil(number * blocks / sharing), blocks) for number in range(count + 1)]
+    kinds = {chunk.recompute for chunk in large if chunk.blocks[0] < chunk.blocks[1]}
+    some = "selective" if "selective" in kinds else "1 block"
+    alike = kinds.pop() if len(kinds) == 1 and kinds <= set(WORDS) else None
+    chunks = [
+        ChunkPlan(blocks=span, recompute=alike or (some if number % 2 == 0 and span[0] < span[1] else "none"))
+        for number, span in enumerate(pairwise(edges))
+    ]
+    return [chunks[stage::stages] for stage in range(stages)]
+
+
+def _chunk_count(plan: Plan, stages: int) -> int:
+    return stages * min(plan.pipeline.interleave, 2) if plan.pipeline else 1
+
+
+def _small_passes(plan: Plan, stages: int) -> int:
+    """A pipeline gets to where forward and backward alternate on every stage, if the plan's does."""
+    if not plan.pipeline:
+        return min(plan.passes, 2)
+    if plan.pipeline.interleave == 1:
+        return min(plan.passes, stages + 1)
+    return stages * min(plan.passes // stages, 2)
+
+
+def _some_blocks(recompute: str) -> str:
+    """A shallower model still has blocks of both kinds."""
+    return recompute if recompute in WORDS else "1 block"
+
+
+def _places(graph: Graph) -> dict[str, Hashable]:
+    """Each node by its module, its operator and how many like it came before: the same in a shallower model."""
+    seen: Counter[Hashable] = Counter()
+    places: dict[str, Hashable] = {}
+    for node in graph.nodes:
+        ranks = tuple(name and len(graph.by_name[name].shape) for name in (*node.inputs, node.name))
+        kind = node.module, node.kind, ranks, node.name if node.is_source else None
+        seen[kind] += 1
+        places[node.name] = kind, seen[kind]
+    return places
+
+
+def _operators(plan: Plan) -> dict[str, OperatorPlan]:
+    return {name: stage.strategies[at] for stage in plan.stages for name, at in stage.operators.items()}
+
+
+def _transferred(
+    plan: Plan, large: Graph, graph: Graph, mesh: tuple[int, ...], samples: int, passes: int
+) -> tuple[Plan, int]:
+    """The plan's decisions on another graph and mesh, and how many of them did not carry over."""
+    written = _operators(plan)
+    decided = {place: written[name] for name, place in _places(large).items() if name in written}
+    places = _places(graph)
+    nodes = [node for node in graph.nodes if node.op != "parameter"]
+
+    def whole(name: str | None) -> str | None:
+        return name and str(Layout.replicated(len(graph.by_name[name].shape)))
+
+    wanted = [
+        decided.get(places[node.name])
+        or OperatorPlan(
+            inputs=list(map(whole, node.inputs)),
+            input_gradients=list(map(whole, node.inputs)),
+            output=whole(node.name) or "",
+            output_gradient=whole(node.name) or "",
+        )
+        for node in nodes
+    ]
+    data_ranks = math.prod(mesh[axis] for axis in plan.mesh.data_axes)
+    operators = {node.name: number for number, node in enumerate(nodes)}
+    blocks = len(structure(AnalyzedGraph(graph)).blocks) if plan.pipeline else 0
+    draft = plan.model_copy(
+        update={
+            "cluster": load_cluster(f"cpu:{math.prod(mesh)}").to_dict(),
+            "mesh": plan.mesh.model_copy(update={"shape": list(mesh)}),
+            "micro_batch": math.ceil(samples / data_ranks),
+            "passes": passes,
+            "recompute": _some_blocks(plan.recompute),
+            "workload": plan.workload.model_copy(
+                update={"batch": samples * passes, "seq": graph.symbols.get("seq")}
+            ),
+            "stages": [
+                Stage(strategies=wanted, operators=operators, chunks=chunks)
+                for chunks in _small_stages(plan, mesh[0], blocks)
+            ],
+        }
+    )
+    result = write_plan(simulate_routes(Reading(draft, graph).routes()), plan.id, [], plan.solver)
+    got = _operators(result)
+    ignored = {"regather"}
+    lost = sum(
+        (places[node.name] not in decided and node.op != "constant")
+        or got[node.name].model_dump(exclude=ignored) != want.model_dump(exclude=ignored)
+        for node, want in zip(nodes, wanted, strict=True)
+    )
+    return result, lost

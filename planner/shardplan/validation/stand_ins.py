@@ -1,0 +1,121 @@
+"""A module, weights and inputs made from a graph alone, for where the user's own are not at hand."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.ops.experts_op import UP, expert_nodes
+from shardplan.graph.sizes import bind_shape
+from shardplan.plans.plan import Plan
+from shardplan.runtime.executor.engine import Engine
+from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.module.padding import IGNORED_LABEL
+from shardplan.runtime.module.parallelized import parallelize, runner_of
+from shardplan.runtime.ops.interpreter import run_graph, torch_dtype
+
+
+class GraphModule(torch.nn.Module):
+    """The unsharded graph as a module, with its tensors under the graph's names."""
+
+    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._graph = graph
+        for node in (*graph.sources("parameter"), *graph.sources("buffer")):
+            *path, leaf = node.name.split(".")
+            module: torch.nn.Module = self
+            for part in path:
+                module = module._modules.setdefault(part, torch.nn.Module())  # type: ignore[assignment]
+            tensor = tensors[node.name].detach().to(torch_dtype(node.dtype), copy=True)
+            if node.op == "buffer":
+                module._buffers[leaf] = tensor
+            else:
+                module._parameters[leaf] = torch.nn.Parameter(tensor, is_trained(node))
+
+    def forward(self, /, **inputs: Tensor) -> Tensor:
+        graph, buffers = self._graph, dict(self.named_buffers())
+        values = self.values(inputs)
+        for name in graph.updates.keys() & buffers.keys():
+            buffers[name].data = values[graph.updates[name]].detach().clone()
+        return values[graph.loss]
+
+    def values(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        graph = self._graph
+        given = (
+            (dim, size)
+            for n in graph.sources("input")
+            for dim, size in zip(n.shape, inputs[n.name].shape, strict=True)
+        )
+        sizes = {
+            **graph.symbols,
+            **{dim: size for dim, size in given if isinstance(dim, str) and dim in graph.symbols},
+        }
+        return run_graph(
+            graph, {**inputs, **dict(self.named_parameters()), **dict(self.named_buffers())}, sizes
+        )
+
+
+class AsPlanned:
+    """A plan's own graph on this rank, with no model's Python before it."""
+
+    def __init__(self, plan: Plan, weights: Mapping[str, Tensor]) -> None:
+        self.model = parallelize(GraphModule(Graph.from_dict(plan.graph), weights), plan)
+        runner = runner_of(self.model, "validate")
+        self.engine, self._shards = Engine(runner.reading, runner.groups, runner.device), runner.shards
+
+    def state(self) -> State:
+        with self._shards.absent.listed():
+            return State(self._shards.local(), dict(self.model.named_buffers()), self._shards.deliver, (0,))
+
+
+def is_trained(node: Node) -> bool:
+    return bool(node.attrs.get("trainable", True)) and torch_dtype(node.dtype).is_floating_point
+
+
+def expert_matrices(graph: Graph) -> set[str]:
+    """The parameters that hold a matrix for each expert."""
+    found = set()
+    for name in (name for node in expert_nodes(graph) for name in node.operands[UP:]):
+        node = graph.by_name[name]
+        while node.operands:
+            node = graph.by_name[node.operands[0]]
+        found.add(node.name)
+    return found
+
+
+def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True, stacked: bool = False) -> Tensor:
+    """A parameter or a buffer, or a shard of one, with values that keep activations near 1.
+
+    A `stacked` one is many matrices.
+    """
+    dtype = torch_dtype(node.dtype)
+    if not dtype.is_floating_point:
+        return torch.full(tuple(shape), flags and dtype == torch.bool, dtype=dtype)
+    if node.op == "buffer" or len(shape) < 2:
+        return torch.rand(tuple(shape)) + 0.5
+    whole = bind_shape(node.shape, {})
+    return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[1 + stacked :]), 1))
+
+
+def random_inputs(
+    graph: Graph, sizes: Mapping[str, int], has_batch: Mapping[str, bool], repeats: int = 1
+) -> dict[str, Tensor]:
+    """For a Hugging Face model the samples are padded unevenly, which is where means go wrong."""
+    inputs = {}
+    for node in graph.sources("input"):
+        shape, dtype = list(bind_shape(node.shape, sizes)), torch_dtype(node.dtype)
+        shape[:1] = [size * repeats if has_batch[node.name] else size for size in shape[:1]]
+        if dtype.is_floating_point:
+            tensor = torch.rand(shape)
+        elif node.name == "position_ids":
+            tensor = torch.arange(shape[-1]).expand(shape).clone()
+        elif "range" in node.attrs:
+            tensor = torch.randint(node.attrs["range"][0], node.attrs["range"][1], shape)
+        else:
+            tensor = torch.ones(shape)
+        if "config" in graph.origin and node.name in ("labels", "attention_mask") and len(shape) == 2:
+            tensor[::3, (shape[1] + 3) // 2 :] = IGNORED_LABEL if node.name == "labels" else 0
+        inputs[node.name] = tensor.to(dtype)
+    return inputs

@@ -1,0 +1,120 @@
+"""The collectives that ran, beside those that the simulator counts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardplan.graph.ops.expert_loads import Load
+from shardplan.pricing.chunking import chunk_routes
+from shardplan.pricing.routes import Routes
+from shardplan.runtime.comm.groups import Collective
+from shardplan.simulator.simulation import simulate_routes
+from shardplan.simulator.time import CHUNK_PHASES, Timing, time_chunk
+from shardplan.validation.routing import Rows
+
+Row = dict[str, Any]
+
+
+def traffic(
+    routes: Routes,
+    log: Sequence[Collective],
+    stage: int = 0,
+    routed: Sequence[Rows] = (),
+    passes: int | None = None,
+) -> list[Row]:
+    """Of one rank and one step, by kind and axes. A stage's sends are those that it receives.
+
+    A dispatch is predicted at the plan's imbalance, or for the rows that were `routed`. `passes` is for a pipeline
+    that ran fewer than its plan has.
+    """
+    mesh, names = routes.config.mesh, ("calls", "bytes", "predicted_calls", "predicted_bytes")
+    rows: dict[tuple[str, tuple[int, ...]], dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
+    for timing, times in _timings(routes, stage, passes):
+        for (_, _, kind, axes), counted in timing.traffic.items():
+            if any(mesh.full_shape[axis] > 1 for axis in axes):
+                rows[kind, axes]["predicted_calls"] += times * counted.calls
+                rows[kind, axes]["predicted_bytes"] += times * counted.nbytes
+    for axes, nbytes in _beyond_the_plan(routes, stage, routed):
+        rows["all_to_all", axes]["predicted_bytes"] += nbytes
+    for collective in log:
+        rows[collective.kind, collective.axes]["calls"] += 1
+        rows[collective.kind, collective.axes]["bytes"] += collective.nbytes
+    place = {"stage": stage} if routes.config.pipeline else {}
+    return [{**place, "kind": kind, "axes": list(axes), **row} for (kind, axes), row in sorted(rows.items())]
+
+
+def _timings(routes: Routes, stage: int, passes: int | None) -> Iterator[tuple[Timing, int]]:
+    """Each with the number of times that it counts."""
+    config = routes.config
+    yield simulate_routes(routes).timings[stage], 1
+    if config.pipeline and passes:
+        for number in config.pipeline.chunks_of(stage):
+            phases = dict(zip(CHUNK_PHASES, time_chunk(chunk_routes(routes, number)), strict=True))
+            yield from ((phases[phase], passes - config.passes) for phase in ("forward", "backward"))
+
+
+def _beyond_the_plan(
+    routes: Routes, stage: int, routed: Sequence[Rows]
+) -> Iterator[tuple[tuple[int, ...], int]]:
+    """The axes of each dispatch, and the bytes that its real rows add to the planned ones."""
+    pipeline = routes.config.pipeline
+    parts = [chunk_routes(routes, number) for number in pipeline.chunks_of(stage)] if pipeline else [routes]
+    twice = {
+        part.analysis.nodes[index].name
+        for part in parts
+        for index in part.config.replays.replayed - part.config.replays.spared
+    }
+    for rows in routed:
+        if not (axes := rows.work.routing_axes):
+            continue
+        name, index = rows.work.node.name, routes.analysis.index[rows.work.node.name]
+        cost, load = (
+            routes.cost(index),
+            Load(rows.work.call, routes.config.mesh.size(axes), rows.sent, rows.received),
+        )
+        forward, backward = load.exchanged(routes.analysis.facts[index].operand_gradients)
+        # The first exchange is of the counts, whose size no routing changes.
+        more = sum(forward[1:]) - sum(each.nbytes for each in cost.forward_collectives[1:])
+        back = sum(backward) - sum(each.nbytes for each in cost.backward_collectives)
+        yield axes, more * (1 + (name in twice)) + back
+
+
+def furthest(by_rank: Sequence[Sequence[Row]]) -> list[Row]:
+    """For each stage, kind and axes, the row of a rank with other calls than predicted, or else the most bytes over."""
+    found: dict[tuple[int, str, tuple[int, ...]], list[Row]] = defaultdict(list)
+    for row in (row for rows in by_rank for row in rows):
+        found[row.get("stage", 0), row["kind"], tuple(row["axes"])].append(row)
+    return [
+        max(rows, key=lambda r: (r["calls"] != r["predicted_calls"], r["bytes"] - r["predicted_bytes"]))
+        for _, rows in sorted(found.items())
+    ]
+
+
+def unpredicted(routes: Routes, rows: Sequence[Row]) -> list[str]:
+    even, failures = _is_even(routes), []
+    for row in rows:
+        too_few = even and row["bytes"] < row["predicted_bytes"]
+        if row["calls"] != row["predicted_calls"] or row["bytes"] > row["predicted_bytes"] or too_few:
+            place = f" of stage {row['stage']}" if "stage" in row else ""
+            failures.append(
+                f"The {row['kind']} collectives{place} over axes {row['axes']} were not those predicted."
+            )
+    return failures
+
+
+def _is_even(routes: Routes) -> bool:
+    """Uneven shards are priced as if all were the fullest, so fewer bytes really move."""
+    tensors = [(index, routes.sharding.strategy(index).output) for index in routes.of]
+    for index, found in routes.of.items():
+        for route in found:
+            tensors += [(route.source, step.layout) for step in route.forward + route.backward]
+            tensors.append((route.source, routes.sharding.strategy(index).input(route.slot)))
+    for index, move in routes.movements.items():
+        tensors += [(index, step.layout) for step in move.gather + move.each_pass + move.each_step]
+        tensors.append((index, routes.sharding.storage(index).layout))
+    mesh = routes.config.mesh
+    return all(
+        size % mesh.size(axes) == 0
+        for index, layout in tensors
+        for size, axes in zip(routes.prices.call(index).shape, layout.dims, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""What each kind of job asks for, and who may run it."""

@@ -1,0 +1,141 @@
+"""Which workers run a validation, and how one of them brings in the other hosts."""
+
+import math
+import socket
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from shardplan.errors import InputError
+from shardplan_workers.isolation import CrashError
+from shardplan_workers.kinds.allowed import checked_graph
+from shardplan_workers.store.job_model import NOBODY, Failure, Job, WorkerCard
+from shardplan_workers.store.job_store import ConflictError, Store, new_id
+from shardplan_workers.store.leases import Lease
+from shardplan_workers.store.payloads import pack, unpack
+
+USUAL_CPU_RANKS = 8
+
+
+class HostError(Exception):
+    """Another host of the validation failed, so ours would wait for it in vain."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class ValidationRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    dry_run: bool = Field(default=False, description="The full-size step on fake tensors, for its memory")
+    steps: int = Field(default=2, ge=1, le=1000)
+    devices: Literal["auto", "gpu", "cpu"] = Field(
+        default="auto", description="auto: GPUs if workers have them"
+    )
+    hosts: int = Field(default=1, ge=1, le=64, description="How many workers join it")
+    ranks: int | None = Field(default=None, ge=1, le=16, description="The most ranks on each host")
+
+
+class Order(ValidationRequest):
+    """A request with its choices made, as one host gets it."""
+
+    plan: dict[str, Any] = {}
+    calibration: dict[str, Any] | None = None
+    """A calibration gathers its hosts as a validation does."""
+    index: int = 0
+    address: str = ""
+    port: int = 0
+
+    @property
+    def queue(self) -> str:
+        return f"gpu{self.ranks}" if self.devices == "gpu" else "cpu"
+
+
+def queues_for(card: WorkerCard) -> list[str]:
+    """A validation that waits for hosts comes first; then those that few other workers could take."""
+    needs = [*(f"gpu{count}" for count in range(len(card.gpus), 0, -1)), "cpu"]
+    return [f"{role}-{need}" for role in ("join", "validate") for need in needs]
+
+
+def submit_validation(
+    store: Store, plan_id: str, asked: ValidationRequest, owner: str, job_id: str | None = None
+) -> Job | None:
+    if (packed := store.plan(plan_id)) is None:
+        return None
+    plan = unpack(packed)
+    checked_graph(plan["graph"], store.settings)
+    order = Order(**dict(place(asked, math.prod(plan["mesh"]["shape"]), store.workers())), plan=plan)
+    job = Job(
+        id=job_id or new_id(),
+        kind="validation",
+        plan_id=plan_id,
+        owner=owner,
+        queue=f"validate-{order.queue}",
+    )
+    store.check_room(job.queue)
+    return store.submit(job, pack(order.model_dump()), hosts=order.hosts)
+
+
+def place(asked: ValidationRequest, devices: int, workers: list[WorkerCard]) -> ValidationRequest:
+    """Settles `devices` and `ranks` for a plan of this many devices."""
+    if asked.dry_run:
+        if asked.hosts > 1 or asked.ranks or asked.devices == "gpu":
+            raise InputError("dry_run: a dry run starts no ranks, so it takes no hosts, ranks or GPUs.")
+        return asked.model_copy(update={"devices": "cpu"})
+    if devices % asked.hosts:
+        raise InputError(f"hosts: the plan's {devices} devices cannot be split over {asked.hosts} hosts.")
+    share = devices // asked.hosts
+    gpus = sorted((len(card.gpus) for card in workers if card.validates), reverse=True)
+    most = gpus[asked.hosts - 1] if len(gpus) >= asked.hosts else 0  # what each of the best hosts has
+    ranks = min(asked.ranks or most, most, share, 16)
+    # One GPU alone would run no collective, and so prove less than CPU ranks do.
+    if ranks and (
+        asked.devices == "gpu" or (asked.devices == "auto" and ranks * asked.hosts >= min(devices, 2))
+    ):
+        return asked.model_copy(update={"devices": "gpu", "ranks": ranks})
+    if asked.devices == "gpu" or 1 < asked.hosts > len(gpus):
+        kind = " with GPUs" if asked.devices == "gpu" else ""
+        count = sum(count > 0 for count in gpus) if kind else len(gpus)
+        raise ConflictError(
+            f"This job needs {asked.hosts} worker(s){kind}, and {count} are running. "
+            "Start more, or ask for fewer hosts or for CPUs."
+        )
+    ranks = min(asked.ranks or max(USUAL_CPU_RANKS // asked.hosts, 1), share)
+    return asked.model_copy(update={"devices": "cpu", "ranks": ranks})
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """The jobs by which the worker that took a validation asks others for their ranks."""
+
+    store: Store
+    order: Order
+    job_ids: list[str]
+
+    @classmethod
+    def call(cls, lease: Lease, order: Order, address: str) -> Self:
+        with socket.create_server(("", 0)) as probe:
+            order = order.model_copy(update={"address": address, "port": probe.getsockname()[1]})
+        job_ids = [new_id() for _ in range(1, order.hosts)]
+        for index, job_id in enumerate(job_ids, 1):
+            job = Job(
+                id=job_id,
+                kind="ranks",
+                plan_id=order.plan.get("id", ""),
+                owner=NOBODY,
+                queue=f"join-{order.queue}",
+            )
+            payload = pack(order.model_dump() | {"index": index})
+            lease.store.submit(job, payload, leader=(lease.work.id, lease.work.token or ""))
+        return cls(lease.store, order, job_ids)
+
+    def others(self) -> list[Job]:
+        """Raises if one was lost, since a report of its absence would say nothing about the plan."""
+        jobs = [job for job in self.store.jobs(self.job_ids) if job]
+        for job in jobs:
+            if job.error and job.error.cause == "crashed":
+                raise CrashError(f"another host was lost: {job.error.detail}")
+            if job.error:
+                raise HostError(job.error)
+        return jobs

@@ -1,0 +1,1 @@
+"""Jobs, plans and names, kept in SQLite or Redis."""

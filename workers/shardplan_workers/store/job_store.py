@@ -1,0 +1,300 @@
+"""The Store as callers see it: submit if absent, look, cancel. `leases.py` is the workers' side."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from shardplan.errors import InputError, ShardplanError
+from shardplan.home import data_home, home
+from shardplan.plans.plan import Plan
+from shardplan.request import Request
+from shardplan_workers.settings import Settings, variable
+from shardplan_workers.store import listings, plan_records
+from shardplan_workers.store.job_model import PLAN_QUEUE, Failure, Figures, Job, Outcome, Work, WorkerCard
+from shardplan_workers.store.listings import Page
+from shardplan_workers.store.payloads import pack_request, unpack
+from shardplan_workers.store.records import Change, Document, Records, StoreUnavailableError, parsed
+from shardplan_workers.store.sqlite_records import SqliteRecords
+
+FORMAT = 1
+REPORTS_KEPT = 50
+"""For each named plan."""
+_ANSWER_RECORDS = ("figures", "plan", "fresh", "names-of", "refusal")
+_PROBE_BYTES = 64 << 10
+"""About the size of a plan: a store that is nearly full may still take a few bytes."""
+
+
+class QueueFullError(ShardplanError):
+    """Too many jobs are in flight."""
+
+
+class NotYoursError(ShardplanError):
+    """Another key owns what was to be changed."""
+
+
+class ConflictError(ShardplanError):
+    """The request is sound, but does not suit the present state."""
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+class Store:
+    def __init__(self, records: Records, settings: Settings) -> None:
+        self.records, self.settings = records, settings
+
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        """Connects when first used."""
+        if settings.redis_url is None:
+            return cls(SqliteRecords(data_home() / "store.sqlite3", home() / "store.sqlite3"), settings)
+        from shardplan_workers.store.redis_records import RedisRecords  # slow to import
+
+        return cls(RedisRecords(settings.redis_url), settings)
+
+    def check_format(self) -> None:
+        stamp = str(FORMAT).encode()
+
+        def edit(change: Change) -> bytes:
+            if (found := change.get("format")) is None:
+                change.put("format", stamp)
+            return found or stamp
+
+        if (found := self.records.get(["format"])[0] or self.records.change(edit)) != stamp:
+            raise InputError(
+                f"The store is in format {found.decode(errors='replace')}, and this shardplan reads format "
+                f"{FORMAT}. Upgrade shardplan, or give it another store."
+            )
+
+    def check_writable(self) -> None:
+        """A full store still answers reads. The bytes differ each time, or SQLite would skip the write."""
+        self.records.change(lambda change: change.put("probe", secrets.token_bytes(_PROBE_BYTES), 1))
+
+    def read(self, key: str, kind: type[Document]) -> Document | None:
+        return parsed(self.records.get([key])[0], kind)
+
+    def page(
+        self,
+        listing: str,
+        kind: type[Document],
+        after: str = "",
+        limit: int = 100,
+        keep: Callable[[Document], bool] | None = None,
+    ) -> Page[Document]:
+        return listings.page(self.records, listing, kind, after, limit, keep)
+
+    def plans(self, owner: str, after: str = "", limit: int = 100) -> Page[Figures]:
+        """The cached plans that this key asked for."""
+        plan_records.split_shared_list(self.records)
+        return self.page(f"plans:{owner}", Figures, after, limit)
+
+    def plan(self, plan_id: str) -> bytes | None:
+        """Gzipped JSON."""
+        return self.records.get([f"plan:{plan_id}"])[0]
+
+    def answer(self, plan_id: str) -> bytes | Failure | None:
+        """The cached plan, or the cached reason why there is none."""
+        return _answer(*self.records.get([f"{kind}:{plan_id}" for kind in _ANSWER_RECORDS]))
+
+    def answer_for(self, request: Request, owner: str) -> bytes | Failure | None:
+        """As `answer`. A plan joins this key's list, and gets back the records that the store has lost."""
+        keys = [f"{kind}:{request.id}" for kind in ("askers", "request", *_ANSWER_RECORDS)]
+        askers, asked, figures, *others = self.records.get(keys)
+        if not isinstance(plan := _answer(figures, *others), bytes):
+            return plan
+
+        def restore(change: Change) -> None:
+            if not asked:
+                plan_records.keep_request(change, request.id, pack_request(request))
+            if change.get(f"figures:{request.id}") is None:
+                seconds = None if change.get(f"names-of:{request.id}") else self.settings.plan_ttl_seconds
+                change.put(f"figures:{request.id}", figures_of(plan), seconds)
+            plan_records.list_plan(change, request.id, owner, listings.newest_first(self.records.now()))
+
+        if not (figures and asked and owner in json.loads(askers or "{}")):
+            with contextlib.suppress(StoreUnavailableError):  # a full store still serves what it holds
+                self.records.change(restore)
+        return plan
+
+    def request(self, plan_id: str) -> bytes | None:
+        """What was asked for, as `pack_request` wrote it."""
+        return self.records.get([f"request:{plan_id}"])[0]
+
+    def finding(self, inquiry_id: str) -> bytes | None:
+        """Gzipped JSON."""
+        return self.records.get([f"finding:{inquiry_id}"])[0]
+
+    def workers(self) -> list[WorkerCard]:
+        return self.page("workers", WorkerCard, limit=100_000).items
+
+    def job(self, job_id: str) -> Job | None:
+        return self.jobs([job_id])[0]
+
+    def jobs(self, job_ids: Sequence[str]) -> list[Job | None]:
+        found = [parsed(value, Job) for value in self.records.get([f"job:{each}" for each in job_ids])]
+        live = {job.id: job for job in self.with_progress([job for job in found if job])}
+        return [live.get(each) for each in job_ids]
+
+    def with_progress(self, jobs: Sequence[Job]) -> list[Job]:
+        """Until a job ends, its state is its work's."""
+        flying = [job for job in jobs if not job.ended]
+        live = {}
+        for job, value in zip(
+            flying, self.records.get([f"work:{job.work_id}" for job in flying]), strict=True
+        ):
+            if work := parsed(value, Work):
+                state = "running" if work.token else "queued"
+                live[job.id] = job.model_copy(update={**dict(work.progress), "state": state})
+            else:  # it ended between the two reads
+                live[job.id] = self.read(f"job:{job.id}", Job) or job
+        return [live.get(job.id, job) for job in jobs]
+
+    def check_room(self, queue: str, count: int = 1) -> None:
+        """Each queue has its own limit, so a full batch queue turns no launcher away."""
+        if self.records.size(f"open:{queue}") + count > self.settings.max_queued_jobs:
+            raise QueueFullError(
+                f"The {queue} queue has no room for {count:,} more; it holds {self.settings.max_queued_jobs:,} "
+                f"jobs ({variable('max_queued_jobs')}). Try again when some have ended."
+            )
+
+    def submit(
+        self, job: Job, payload: bytes, *, hosts: int = 1, leader: tuple[str, str] | None = None
+    ) -> Job:
+        """Joins equal work in flight, or ends at once if the answer is cached.
+
+        A job id that is known already is taken again only if its job ended without an answer.
+        """
+        job = job.model_copy(update={"created_at": self.records.now()})
+
+        def edit(change: Change) -> Job:
+            old = change.read(f"job:{job.id}", Job)
+            if old and (not old.ended or _is_answered(change, old)):
+                return old
+            if old:
+                _list_job(change, old, listed=False)
+            _list_job(change, job)
+            if job.kind == "plan" and (cached := _cached(change, job.plan_id)):
+                return self.end_job(change, job, job.created_at, cached)
+            work = change.read(f"work:{job.work_id}", Work)
+            if work is None:
+                work = Work(id=job.work_id, kind=job.kind, queue=job.queue, hosts=hosts, leader=leader)
+                change.put(f"payload:{work.id}", payload)
+                enqueue(change, work)
+            elif job.queue == PLAN_QUEUE != work.queue:  # a launcher now waits for a batch's row
+                change.members[f"queued:{work.queue}", work.id] = False
+                work.queue = PLAN_QUEUE
+                if work.token is None:
+                    enqueue(change, work)
+            work.jobs.append(job.id)
+            change.put(f"work:{work.id}", work)
+            change.put(f"job:{job.id}", job)
+            change.members[f"open:{job.queue}", job.id] = True
+            return job
+
+        return self.with_progress([self.records.change(edit)])[0]
+
+    def cancel(self, job_id: str, owner: str) -> Job | None:
+        """The work stops when the last job that shares it is cancelled."""
+        now = self.records.now()
+
+        def edit(change: Change) -> Job | None:
+            job = change.read(f"job:{job_id}", Job)
+            if job and job.owner != owner:
+                raise NotYoursError("The job belongs to another key, which alone can cancel it.")
+            if job is None or job.ended:
+                return job
+            if work := change.read(f"work:{job.work_id}", Work):
+                work.jobs.remove(job.id)
+                if work.jobs:
+                    change.put(f"work:{work.id}", work)
+                else:
+                    forget(change, work)
+            return self.end_job(change, job, now, None)
+
+        return self.records.change(edit)
+
+    def end_job(self, change: Change, job: Job, now: float, outcome: Outcome | None) -> Job:
+        """With no outcome it was cancelled."""
+        job = job.model_copy(update={"state": "cancelled", "ended_at": now, "stage": None})
+        seconds: float | None = self.settings.job_ttl_seconds
+        if outcome:
+            job.state = "failed" if outcome.error else "done"
+            job.plan_id = outcome.plan_id or job.plan_id
+            job.error, job.figures, job.report = outcome.error, outcome.figures, outcome.report
+        if job.figures:
+            plan_records.list_plan(change, job.plan_id, job.owner, listings.newest_first(now))
+        if job.kind == "validation" and job.report:
+            seconds = self._keep_report(change, job)
+        change.put(f"job:{job.id}", job, seconds)
+        change.members[f"open:{job.queue}", job.id] = False
+        change.counts[f"jobs:{job.kind}:{job.state}"] += 1
+        return job
+
+    def _keep_report(self, change: Change, job: Job) -> float | None:
+        """A report lasts as its plan does. Returns for how long."""
+        seconds = None if change.get(f"names-of:{job.plan_id}") else self.settings.plan_ttl_seconds
+        keys = [*(change.get(f"reports:{job.plan_id}") or b"").split(), f"job:{job.id}".encode()]
+        for key in keys[:-REPORTS_KEPT]:
+            retime(change, key.decode(), self.settings.job_ttl_seconds)
+        change.put(f"reports:{job.plan_id}", b" ".join(keys[-REPORTS_KEPT:]), seconds)
+        return seconds
+
+
+def figures_of(packed: bytes) -> Figures:
+    return Figures.of(Plan.from_dict(unpack(packed)))
+
+
+def retime(change: Change, key: str, seconds: float | None) -> None:
+    if (value := change.get(key)) is not None:
+        change.put(key, value, seconds)
+
+
+def enqueue(change: Change, work: Work) -> None:
+    change.members["queues", work.queue] = True
+    change.members[f"queued:{work.queue}", work.id] = True
+    change.tickets.append((work.queue, work.id))
+
+
+def forget(change: Change, work: Work) -> None:
+    change.delete(f"work:{work.id}")
+    change.delete(f"payload:{work.id}")
+    change.members[f"queued:{work.queue}", work.id] = change.members["running", work.id] = False
+
+
+def _is_answered(change: Change, job: Job) -> bool:
+    """A plan job's answer stands only while the cache holds its plan or its refusal."""
+    answered = job.state == "done" or bool(job.error and job.error.is_answer)
+    if job.kind == "inquiry" and job.state == "done":
+        return change.get(f"finding:{job.id}") is not None
+    return answered and (job.kind != "plan" or _cached(change, job.plan_id) is not None)
+
+
+def _answer(
+    figures: bytes | None, plan: bytes | None, fresh: bytes | None, named: bytes | None, refusal: bytes | None
+) -> bytes | Failure | None:
+    if plan and _stands(parsed(figures, Figures) or figures_of(plan), fresh, named):
+        return plan
+    return parsed(refusal, Failure)
+
+
+def _stands(figures: Figures, fresh: bytes | None, named: bytes | None) -> bool:
+    """A plan whose search timed out answers its request only for a while, unless it has a name."""
+    return bool(fresh or named or not figures.timed_out)
+
+
+def _cached(change: Change, plan_id: str) -> Outcome | None:
+    figures = change.read(f"figures:{plan_id}", Figures)
+    fresh, named = change.get(f"fresh:{plan_id}"), change.get(f"names-of:{plan_id}")
+    if figures and _stands(figures, fresh, named) and change.get(f"plan:{plan_id}"):
+        return Outcome(figures=figures)
+    refusal = change.read(f"refusal:{plan_id}", Failure)
+    return Outcome(error=refusal) if refusal else None
+
+
+def _list_job(change: Change, job: Job, *, listed: bool = True) -> None:
+    names = [f"jobs:{job.owner}", *[f"validations:{job.plan_id}"] * (job.kind == "validation")]
+    for name in names:
+        listings.enlist(change, name, listings.newest_first(job.created_at), f"job:{job.id}", listed=listed)
