@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardplan.errors import InputError
+from shardplan.inputs.surrogates import check_json_escapes, check_unicode
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_COMMENTS = 50_000
@@ -81,9 +82,10 @@ def parse_json(text: str, what: str) -> Any:
                 seen.add(key)
         return found
 
+    check_unicode(text, subject)
     try:
         try:
-            return json.loads(text, object_pairs_hook=unique)
+            value = json.loads(text, object_pairs_hook=unique)
         except json.JSONDecodeError as error:
             if error.msg.startswith("Unterminated"):
                 raise
@@ -93,7 +95,7 @@ def parse_json(text: str, what: str) -> Any:
                     raise InputError(
                         f"{subject} has over {MAX_COMMENTS:,} comments or trailing commas. Save it as plain JSON."
                     ) from None
-            return json.loads(text, object_pairs_hook=unique)
+            value = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         raise InputError(f"{subject} {_fault(error)}") from None
     except RecursionError:
@@ -102,6 +104,8 @@ def parse_json(text: str, what: str) -> Any:
         raise
     except ValueError:
         raise InputError(f"{subject} holds a number with thousands of digits. Shorten it.") from None
+    check_json_escapes(text, subject)
+    return value
 
 
 def _blank(match: re.Match[str]) -> str:

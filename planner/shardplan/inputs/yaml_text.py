@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from shardplan.errors import InputError
+from shardplan.inputs.surrogates import SURROGATE_ESCAPE, check_unicode, join_pairs
 
 MAX_DEPTH = 32
 MAX_GROWTH = 50
@@ -18,12 +19,20 @@ _PARSER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
 
 def parse_yaml(text: str, subject: str) -> Any:
+    check_unicode(text, subject)
     try:
         documents = _documents(text.translate(_PASTED), subject)
     except yaml.MarkedYAMLError as error:
         raise InputError(f"{subject} {_fault(error, text)}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{subject} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    except InputError:
+        raise
+    except (
+        ValueError,
+        OverflowError,
+    ):  # PyYAML lets these through, from \UFFFFFFFF or a tag like !%ED%A0%80.
+        raise InputError(f"{subject} has an escape that stands for no character. Remove it.") from None
     documents = [document for document in documents if document is not None]
     if len(documents) != 1:
         raise InputError(f"{subject} holds {len(documents)} YAML documents. It must hold one.")
@@ -55,7 +64,9 @@ class _Builder:
 
     def __init__(self, text: str, subject: str) -> None:
         self.subject = subject
-        self.events: Iterator[Any] = yaml.parse(text, _PARSER)
+        # libyaml refuses even a whole pair of surrogate escapes, which is how JSON writes an emoji.
+        parser = yaml.BaseLoader if SURROGATE_ESCAPE.search(text) else _PARSER
+        self.events: Iterator[Any] = yaml.parse(text, parser)
         self.anchors: dict[str, tuple[Any, int, int]] = {}
         """Each with its value, size and levels."""
         self.deepest = 0
@@ -73,6 +84,8 @@ class _Builder:
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             value = None if event.value in ("", "~", "null") else event.value
+            if value and not value.isascii():
+                value = join_pairs(value, self.subject, event.start_mark.line + 1)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self.value(item, depth + 1) for item in self.members()]
         else:
