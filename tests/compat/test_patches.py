@@ -11,11 +11,7 @@ import torch
 
 from shardplan import ShardplanError
 from shardplan.compat.patches import VersionError, current_patches, original, patched, replaced
-
-
-def elsewhere(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
+from tests.compat.threads import elsewhere
 
 
 class Base:

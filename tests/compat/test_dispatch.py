@@ -1,0 +1,54 @@
+"""The private names of torch's dispatcher do what shardplan relies on."""
+
+import torch
+
+from shardplan.compat import dispatch
+
+aten = torch.ops.aten
+
+
+class Noting(dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_mode_sees_operators_unless_modes_are_off():
+    x = torch.ones(2)
+    with Noting() as mode:
+        x.sin()
+        with dispatch.without_dispatch_modes():
+            x.cos()
+    assert mode.seen == [aten.sin.default] and isinstance(mode.seen[0], dispatch.OpOverload)
+
+
+def test_fake_tensors_have_shapes_and_a_mode_but_no_memory():
+    with dispatch.FakeTensorMode() as mode:
+        huge = torch.empty(1 << 25, 1 << 25).sum(0)
+    assert isinstance(huge, dispatch.FakeTensor) and huge.shape == (1 << 25,)
+    assert dispatch.detect_fake_mode([huge]) is mode
+    assert dispatch.detect_fake_mode([torch.ones(1)]) is None
+
+
+def test_a_schema_names_the_arguments_and_tells_what_is_written():
+    assert dispatch.name_of(aten.add_.Tensor) == "add_"
+    assert dispatch.schema_of(aten.add_.Tensor).is_mutable
+    assert not dispatch.schema_of(aten.add.Tensor).is_mutable
+    named = dispatch.named_arguments(aten.add.Tensor, (1, 2), {"alpha": 3})
+    assert named == {"self": 1, "other": 2, "alpha": 3}
+
+
+def test_the_cpu_kernel_runs_past_autograd():
+    x = torch.ones(2, requires_grad=True)
+    result = aten.neg.default.redispatch(dispatch.CPU_KERNELS, x)
+    assert result.tolist() == [-1, -1] and not result.requires_grad
+
+
+def test_a_transform_is_noticed():
+    seen = [dispatch.in_functorch_transform()]
+    torch.vmap(lambda x: seen.append(dispatch.in_functorch_transform()) or x)(torch.ones(2))
+    assert seen == [False, True]
