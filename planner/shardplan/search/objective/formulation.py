@@ -144,7 +144,7 @@ class _Rates:
         )
 
     def weights(self) -> Floats:
-        copies, first, once = map(self._counts, ("edge_copies", "in_first_unit", "exposed_once"))
+        copies, first, once = map(self._counts, ("edge_copies", "in_first_group", "exposed_once"))
         repeats, holds, times = self._counts("edge_repeats"), self.held.edges, self.times
         again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
         each_use = copies @ times.forward + again @ times.backward
