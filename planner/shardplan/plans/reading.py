@@ -14,10 +14,11 @@ from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
-from shardplan.sharding.config import DATA, MODEL, STAGES, ParallelConfig, Sharding
+from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline, can_run
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import (
     IDLE,
@@ -78,8 +79,7 @@ class Reading:
         workload = Workload(
             self.analysis, self.structure, options, plan.workload.batch, plan.workload.seq, {}
         )
-        roles = tuple(DATA if axis in plan.mesh.data_axes else MODEL for axis in range(len(plan.mesh.shape)))
-        roles = (STAGES, *roles[1:]) if self.pipeline else roles
+        roles = tuple(_role(plan, axis) for axis in range(len(self.mesh.shape)))
         symbols = tuple(sizes.items())
         config = ParallelConfig(
             workload,
@@ -126,8 +126,8 @@ class Reading:
         written = self._written[node.name]
         wanted, factoring = self._parsed(index, written), prices.factoring(index)
         candidates = possible_uses(prices, index)
-        roles = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
-        uses = [roles.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
+        by_layouts = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
+        uses = [by_layouts.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
         for axis in sorted(range(len(uses)), key=lambda axis: (axis in self.plan.mesh.data_axes, -axis)):
             if derive(factoring, tuple(uses), self.mesh.shape):
                 break
@@ -148,6 +148,13 @@ class Reading:
             else _parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
             for text, tensor in zip(texts, tensors, strict=True)
         ]
+
+
+def _role(plan: Plan, axis: int) -> AxisRole:
+    """The layouts are given, so a recipe's roles are not needed."""
+    if axis == 0 and len(plan.stages) > 1:
+        return AxisRole.PP
+    return AxisRole.DATA if axis in plan.mesh.data_axes else AxisRole.MODEL
 
 
 def possible_uses(prices: Prices, index: int) -> list[str]:

@@ -1,25 +1,47 @@
 """A plan in the words that training engineers use."""
 
 from collections import Counter
+from enum import Enum, StrEnum, auto
 from itertools import groupby
+from typing import NamedTuple
 
 from shardplan.cluster import Mesh
 from shardplan.graph.ops.experts_op import UP
 from shardplan.pricing.routes import Routes
-from shardplan.sharding.config import STAGES
-from shardplan.sharding.recipe import Recipe, degrees_of
-from shardplan.sharding.strategy import Strategy
 
-_STAGES = {3: "FSDP", 2: "ZeRO-2", 1: "ZeRO-1"}
-_REPLICATED = "data parallel"
-_RECIPE_ROLES: dict[str, tuple[str, dict[str, int]]] = {
-    _REPLICATED: ("replicate", {}),
-    **{name: ("shard", {"zero": zero}) for zero, name in _STAGES.items()},
-    "tensor parallel": ("tp", {}),
-    "tensor and sequence parallel": ("tp", {"sp": 1}),
-    "context parallel": ("cp", {}),
-    "Ulysses sequence parallel": ("ulysses", {}),
-}
+
+class Technique(StrEnum):
+    """What the chosen layouts amount to along one axis. The values are its words in a summary."""
+
+    DDP = "data parallel"
+    ZERO_1 = "ZeRO-1"
+    ZERO_2 = "ZeRO-2"
+    FSDP = "FSDP"
+    TP = "tensor parallel"
+    TP_SP = "tensor and sequence parallel"
+    CP = "context parallel"
+    ULYSSES = "Ulysses sequence parallel"
+    SP = "sequence parallel"
+    REPEATED = "replicated compute"
+    NOTHING = "replicated"
+
+
+class AxisUse(NamedTuple):
+    technique: Technique
+    weights: Technique | None = None
+    """How a model axis shards the weights, if it splits none of their features."""
+
+    def __str__(self) -> str:
+        return f"{self.technique} with {self.weights}" if self.weights else self.technique.value
+
+
+class _Split(Enum):
+    SEQUENCE = auto()
+    FEATURES = auto()
+    NOTHING = auto()
+
+
+_BY_ZERO_STAGE = {1: Technique.ZERO_1, 2: Technique.ZERO_2, 3: Technique.FSDP}
 _NOTABLE_SHARE = 0.1
 
 
@@ -27,12 +49,11 @@ def summary(routes: Routes) -> str:
     """Such as `FSDP over 8 nodes, tensor and sequence parallel over 8 GPUs`."""
     mesh = routes.config.mesh
     live = [axis for axis, size in enumerate(mesh.shape) if size > 1]
-    roles = {axis: _mixture(_role(routes, axis)) for axis in live}
     phrases = []
-    for (main, rest), axes in groupby(live, roles.__getitem__):
-        phrases.append(f"{main} over {group_name(mesh, tuple(axes))}{rest}")
-    if splitting := _expert_axes(routes):
-        phrases.append(f"experts split over {group_name(mesh, splitting)}")
+    for (main, rest), axes in groupby(live, lambda axis: _mixture(routes, axis)):
+        phrases.append(f"{main} over {_group_name(mesh, tuple(axes))}{rest}")
+    if splitting := expert_axes(routes):
+        phrases.append(f"experts split over {_group_name(mesh, splitting)}")
     if pipeline := routes.config.pipeline:
         chunks = f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
         phrases[:1] = [
@@ -42,24 +63,14 @@ def summary(routes: Routes) -> str:
     return text[0].upper() + text[1:]
 
 
-def nearest_recipe(routes: Routes) -> tuple[tuple[str, ...], Recipe] | None:
-    """The role that each axis mostly plays, and the recipe of those roles."""
-    mesh, dispatching = routes.config.mesh, _expert_axes(routes)
-    roles = []
-    settings: dict[str, int] = {}
-    for axis, size in enumerate(mesh.shape):
-        name = _mixture(_role(routes, axis))[0].partition(" with ")[0] if size > 1 else _REPLICATED
-        if name not in _RECIPE_ROLES:
-            return None
-        expert = axis in dispatching and axis in routes.config.data_axes
-        roles.append(
-            STAGES if routes.config.roles[axis] == STAGES else _RECIPE_ROLES[name][0] + "_ep" * expert
-        )
-        settings |= _RECIPE_ROLES[name][1]
-    return tuple(roles), Recipe(**degrees_of(roles, mesh.full_shape), **settings)
+def axis_uses(routes: Routes, axis: int) -> list[tuple[AxisUse, float]]:
+    """The ways in which an axis is used, commonest first, each with its share."""
+    amounts = _data_uses(routes, axis) if axis in routes.config.data_axes else _model_uses(routes, axis)
+    shares = [(use, amount / max(amounts.total(), 1)) for use, amount in amounts.most_common()]
+    return shares or [(AxisUse(Technique.NOTHING), 1)]
 
 
-def _expert_axes(routes: Routes) -> tuple[int, ...]:
+def expert_axes(routes: Routes) -> tuple[int, ...]:
     """The axes over which most layers give each device only some of their experts."""
     found: Counter[tuple[int, ...]] = Counter()
     for index, copies in _decisions(routes):
@@ -68,7 +79,7 @@ def _expert_axes(routes: Routes) -> tuple[int, ...]:
     return max(found, key=found.__getitem__, default=())
 
 
-def group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
+def _group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
     """`8 nodes` if the group has one device in each, else `64 GPUs`."""
     levels = {name for axis in axes for name in mesh.level_names(axis)}
     device = mesh.cluster.device.name
@@ -77,25 +88,17 @@ def group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
     return f"{mesh.size(axes):,} {next(iter(levels)) if len(levels) == 1 and levels <= set(outer) else plain}"
 
 
-def axis_names(roles: tuple[str, ...]) -> list[str]:
-    return [f"{role}{axis}" if roles.count(role) > 1 else role for axis, role in enumerate(roles)]
-
-
-def _mixture(shares: Counter[str]) -> tuple[str, str]:
-    (main, _), *others = shares.most_common() or [("replicated", 1)]
-    total = shares.total()
-    notes = [f"{amount / total:.0%} {name}" for name, amount in others if amount > _NOTABLE_SHARE * total]
+def _mixture(routes: Routes, axis: int) -> tuple[AxisUse, str]:
+    """An axis's main use, and a note on its other notable ones."""
+    (main, _), *others = axis_uses(routes, axis)
+    notes = [f"{share:.0%} {use}" for use, share in others if share > _NOTABLE_SHARE]
     return main, f" ({', '.join(notes)})" if notes else ""
 
 
-def _role(routes: Routes, axis: int) -> Counter[str]:
-    return _data_role(routes, axis) if axis in routes.config.data_axes else _model_role(routes, axis)
-
-
-def _data_role(routes: Routes, axis: int) -> Counter[str]:
-    """By the weights held in each way, but for those of experts that the axis splits."""
-    shares: Counter[str] = Counter()
-    analysis, split = routes.analysis, axis in _expert_axes(routes)
+def _data_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
+    """The elements of the weights that are stored in each way, but for those of experts that the axis splits."""
+    amounts: Counter[AxisUse] = Counter()
+    analysis, split = routes.analysis, axis in expert_axes(routes)
     for index, copies in _decisions(routes):
         if (
             analysis.is_parameter(index)
@@ -103,9 +106,9 @@ def _data_role(routes: Routes, axis: int) -> Counter[str]:
             and not (split and len(analysis.nodes[index].shape) == 3)
         ):
             storage = routes.sharding.storage(index)
-            name = _STAGES[storage.zero] if axis in storage.layout.sharded else _REPLICATED
-            shares[name] += copies * routes.config.workload.elements(index)
-    return shares
+            technique = _BY_ZERO_STAGE[storage.zero] if axis in storage.layout.sharded else Technique.DDP
+            amounts[AxisUse(technique)] += copies * routes.config.workload.elements(index)
+    return amounts
 
 
 def _decisions(routes: Routes) -> list[tuple[int, int]]:
@@ -113,10 +116,10 @@ def _decisions(routes: Routes) -> list[tuple[int, int]]:
     return sorted(zip(routes.structure.decisions, routes.structure.copies, strict=True))
 
 
-def _model_role(routes: Routes, axis: int) -> Counter[str]:
-    """By the products' work done in each way."""
+def _model_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
+    """The FLOPs of the matmuls that are split in each way."""
     analysis, prices = routes.analysis, routes.prices
-    splits: dict[str, Counter[str]] = {kind: Counter() for kind in ("matmul", "attention", "memory")}
+    splits: dict[str, Counter[_Split]] = {kind: Counter() for kind in ("matmul", "attention", "memory")}
     for index, copies in _decisions(routes):
         row, facts = analysis.rows[index], analysis.facts[index]
         if (
@@ -128,25 +131,27 @@ def _model_role(routes: Routes, axis: int) -> Counter[str]:
         ):
             continue
         call = prices.call(index)
-        split = _split(routes, index, routes.sharding.strategy(index), axis)
-        splits[row.kernel][split] += copies * (int(row.flops(call)) or row.moved_bytes(call))
-    mostly = {kind: max(found, key=found.__getitem__, default="") for kind, found in splits.items()}
-    names = {
-        "features": "tensor and sequence parallel" if mostly["memory"] == "sequence" else "tensor parallel",
-        "sequence": {"features": "Ulysses sequence parallel", "sequence": "context parallel"}.get(
-            mostly["attention"], "sequence parallel"
-        ),
-        "nothing": "replicated compute",
+        splits[row.kernel][_split(routes, index, axis)] += copies * (
+            int(row.flops(call)) or row.moved_bytes(call)
+        )
+    products, attention, pointwise = (
+        max(found, key=found.__getitem__, default=None) for found in splits.values()
+    )
+    by_attention = {_Split.FEATURES: Technique.ULYSSES, _Split.SEQUENCE: Technique.CP, None: Technique.SP}
+    techniques = {
+        _Split.FEATURES: Technique.TP_SP if pointwise is _Split.SEQUENCE else Technique.TP,
+        _Split.SEQUENCE: by_attention.get(attention, Technique.SP),
+        _Split.NOTHING: Technique.REPEATED,
     }
-    shares = Counter({names[split]: amount for split, amount in splits["matmul"].items()})
-    held = _data_role(routes, axis).most_common(1)
-    if mostly["matmul"] in ("sequence", "nothing") and held and held[0][0] != _REPLICATED:
-        shares[f"{names[mostly['matmul']]} with {held[0][0]}"] = shares.pop(names[mostly["matmul"]])
-    return shares
+    amounts = Counter({AxisUse(techniques[split]): amount for split, amount in splits["matmul"].items()})
+    stored = next((use.technique for use, _ in _data_uses(routes, axis).most_common(1)), Technique.DDP)
+    if products and products is not _Split.FEATURES and stored is not Technique.DDP:
+        amounts[AxisUse(techniques[products], stored)] = amounts.pop(AxisUse(techniques[products]))
+    return amounts
 
 
-def _split(routes: Routes, index: int, strategy: Strategy, axis: int) -> str:
-    factoring = routes.prices.factoring(index)
-    if strategy.split(axis) in routes.analysis.facts[index].sequence_factors(factoring):
-        return "sequence"
-    return "features" if strategy.split(axis) else "nothing"
+def _split(routes: Routes, index: int, axis: int) -> _Split:
+    factor = routes.sharding.strategy(index).split(axis)
+    if factor in routes.analysis.facts[index].sequence_factors(routes.prices.factoring(index)):
+        return _Split.SEQUENCE
+    return _Split.FEATURES if factor else _Split.NOTHING

@@ -19,7 +19,7 @@ from shardplan.plans.needs import requirements
 from shardplan.plans.plan import Plan
 from shardplan.plans.plan_warnings import cautions
 from shardplan.plans.staging import time_report, with_stages
-from shardplan.plans.summary import axis_names, summary
+from shardplan.plans.summary import summary
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.simulator.simulation import Simulation
@@ -43,6 +43,9 @@ def write_plan(
     peak_flops = config.devices * mesh.cluster.device.peak_flops(
         "float8" if "float8" in requires else native_dtype(graph)
     )
+    names = [
+        f"{role}{a}" if config.roles.count(role) > 1 else role.value for a, role in enumerate(config.roles)
+    ]
     plan = Plan(
         id=identity,
         digest="",
@@ -74,9 +77,7 @@ def write_plan(
         ),
         options=options.model_dump(mode="json", exclude_defaults=True),
         cluster=config.cluster.to_dict(),
-        mesh=parts.MeshReport(
-            shape=list(mesh.full_shape), names=axis_names(config.roles), data_axes=list(config.data_axes)
-        ),
+        mesh=parts.MeshReport(shape=list(mesh.full_shape), names=names, data_axes=list(config.data_axes)),
         micro_batch=config.micro_batch,
         passes=config.passes,
         recompute=config.recompute_text,

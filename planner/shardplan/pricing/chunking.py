@@ -11,6 +11,7 @@ from shardplan.graph.analysis.pooling import Pooling
 from shardplan.pricing.parameter_moves import Movement
 from shardplan.pricing.prices import OperatorCost, Prices
 from shardplan.pricing.routes import Routes
+from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
@@ -32,13 +33,23 @@ class ChunkWorkload(Workload):
         return Pooling(shares, totals, found.obstacle)
 
 
-def _chunk_workload(workload: Workload, blocks: range, *, last: bool) -> ChunkWorkload:
-    known: dict[Hashable, ChunkWorkload] = workload.memo(("chunks", workload.profile))
-    if (key := (blocks.start, blocks.stop, last)) not in known:
-        chunk = Chunk(workload.seams, blocks, last=last)
-        settled = workload.options, workload.batch, workload.seq, workload.pins, workload.profile
-        known[key] = ChunkWorkload(chunk, chunk.structure, *settled, chunk=chunk, whole=workload)
-    return known[key]
+@cached
+def _chunk_workload(workload: Workload, start: int, stop: int, last: bool) -> ChunkWorkload:
+    chunk = Chunk(workload.seams, range(start, stop), last=last)
+    settled = workload.options, workload.batch, workload.seq, workload.pins, workload.profile
+    return ChunkWorkload(chunk, chunk.structure, *settled, chunk=chunk, whole=workload)
+
+
+@cached
+def _first_alike(workload: Workload, start: int, stop: int, last: bool) -> range:
+    """The blocks of the first chunk asked for that costs the same as this one."""
+    blocks = range(start, stop)
+    return _by_likeness(workload).setdefault(workload.seams.likeness(blocks, last=last), blocks)
+
+
+@cached
+def _by_likeness(workload: Workload) -> dict[Hashable, range]:
+    return {}
 
 
 def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) -> ParallelConfig:
@@ -47,13 +58,10 @@ def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) ->
     assert pipeline is not None
     blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
     if alike:
-        stand_ins: dict[Hashable, range] = workload.memo("stand-ins for chunks")
-        if (key := (blocks.start, blocks.stop, last)) not in stand_ins:
-            stand_ins[key] = stand_ins.setdefault(workload.seams.likeness(blocks, last=last), blocks)
-        blocks = stand_ins[key]
+        blocks = _first_alike(workload, blocks.start, blocks.stop, last)
     return replace(
         config,
-        workload=_chunk_workload(workload, blocks, last=last),
+        workload=_chunk_workload(workload, blocks.start, blocks.stop, last),
         recompute=pipeline.recomputes[number],
         symbols=tuple(config.sizes.items()),
         pipeline=None,
@@ -64,7 +72,7 @@ def all_chunks(config: ParallelConfig) -> list[Chunk]:
     """Empty without a pipeline."""
     spans = config.pipeline.spans if config.pipeline else []
     return [
-        _chunk_workload(config.workload, blocks, last=number == len(spans)).chunk
+        _chunk_workload(config.workload, blocks.start, blocks.stop, number == len(spans)).chunk
         for number, blocks in enumerate(spans, 1)
     ]
 

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from shardplan.cluster import Mesh
 from shardplan.graph.sizes import Shape
 from shardplan.resharding import Layout, PathTable, fullest_shape
+from shardplan.sharding.caching import CacheOwner
 
 
-class Tables:
+class Tables(CacheOwner):
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self._paths: dict[Hashable, PathTable] = {}
         self._shapes: dict[tuple[Shape, Layout], Shape] = {}
-        self._memos: dict[Hashable, dict[Any, Any]] = {}
 
     def paths(
         self, shape: Shape, itemsize: int, *, latency: float = 1.0, staying: tuple[int, ...] = ()
@@ -31,7 +30,3 @@ class Tables:
 
     def elements(self, shape: Shape, layouts: Sequence[Layout]) -> list[int]:
         return [math.prod(self.shard(shape, layout)) for layout in layouts]
-
-    def memo(self, key: Hashable) -> dict[Any, Any]:
-        """A dict in which to keep what follows from this key and the mesh alone."""
-        return self._memos.setdefault(key, {})

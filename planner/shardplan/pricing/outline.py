@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from shardplan.sharding.caching import cached, cached_by
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.workload import Workload
 
@@ -21,6 +22,7 @@ class Gap:
 @dataclass(frozen=True)
 class Outline:
     backward_groups: dict[int, int]
+    """For each parameter that backward reads, the last FSDP group that does, which backward reaches first."""
     needed_in_backward: list[list[int]]
     kinds: list[int]
     """For each group, the first that has the same decision nodes, wired and recomputed in the same way."""
@@ -38,11 +40,8 @@ class Wiring:
     other_sources: list[int]
 
 
+@cached
 def wiring_of(workload: Workload) -> Wiring:
-    return workload.once("wiring", lambda: _wiring(workload))
-
-
-def _wiring(workload: Workload) -> Wiring:
     analysis, decision_of = workload.analysis, workload.structure.decision_of
     firsts: dict[Hashable, int] = {}
     return Wiring(
@@ -91,14 +90,8 @@ def replay_at(config: ParallelConfig, index: int) -> range:
     return range(0)
 
 
+@cached_by(lambda config: (config.workload, config.recompute))
 def outline_of(config: ParallelConfig) -> Outline:
-    known: dict[Hashable, Outline] = config.workload.memo("outlines")
-    if config.recompute not in known:
-        known[config.recompute] = _outline(config)
-    return known[config.recompute]
-
-
-def _outline(config: ParallelConfig) -> Outline:
     structure, wiring, replayed = config.workload.structure, wiring_of(config.workload), config.replayed
     group_of, count = structure.group_of, len(structure.groups)
     last = {root: group_of[index] for index, root, saved in wiring.weight_reads if saved or index in replayed}

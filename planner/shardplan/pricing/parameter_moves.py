@@ -1,47 +1,49 @@
-"""When each parameter's copy is needed, and the steps by which it and its gradient move."""
+"""The collectives by which a parameter is gathered and its gradient is reduced."""
 
 from dataclasses import dataclass, replace
 
-from shardplan.pricing.outline import outline_of
 from shardplan.pricing.prices import Prices
 from shardplan.resharding import LOCAL_KINDS, Layout, PathTable, Step
-from shardplan.sharding.config import ParallelConfig, Sharding
-
-
-def backward_groups(config: ParallelConfig) -> dict[int, int]:
-    """For each parameter that backward reads, the last group that does: the first to be reached."""
-    return outline_of(config).backward_groups
+from shardplan.sharding.caching import cached
+from shardplan.sharding.config import Sharding
+from shardplan.sharding.workload import Workload
 
 
 def parameter_paths(prices: Prices, index: int, itemsize: int) -> PathTable:
-    """A group's parameters share each collective, so each bears only its share of the latency.
+    """The resharding paths of a parameter, which bears only its share of the latency of its bucket's collectives.
 
     Paths are thus chosen as for the whole bucket, and small tensors take the same ones as large.
     """
-    workload, decision_of = prices.workload, prices.workload.structure.decision_of
-    shares: dict[int, float] = workload.memo("bucket shares")
-    if not shares:
-        for group in workload.structure.group_parameters:
-            sizes = [workload.elements(member) for member in group]
-            total = max(sum(sizes), 1)
-            for member, size in zip(group, sizes, strict=True):
-                shares[decision_of[member]] = min(shares.get(decision_of[member], 1.0), size / total)
-    return prices.tables.paths(prices.call(index).shape, itemsize, latency=shares[decision_of[index]])
+    share = _bucket_shares(prices.workload)[prices.workload.structure.decision_of[index]]
+    return prices.tables.paths(prices.call(index).shape, itemsize, latency=share)
+
+
+@cached
+def _bucket_shares(workload: Workload) -> dict[int, float]:
+    """By decision node, the smallest share that such a parameter has of its FSDP group's elements."""
+    shares: dict[int, float] = {}
+    for group in workload.structure.group_parameters:
+        total = max(sum(map(workload.elements, group)), 1)
+        for member in group:
+            decision = workload.structure.decision_of[member]
+            shares[decision] = min(shares.get(decision, 1.0), workload.elements(member) / total)
+    return shares
 
 
 def _steps(prices: Prices, index: int, itemsize: int, source: Layout, target: Layout) -> tuple[Step, ...]:
-    """A router has fewer rows than it has shards, and sends fewer bytes if an all-to-all turns it first.
+    """The path of a parameter or its gradient, without an all-to-all that only sharing a bucket makes cheap.
 
-    But its whole bucket would wait for that second collective, so it takes the path that it would take alone.
+    A router has fewer rows than shards, so it sends fewer bytes if an all-to-all first splits it by columns. But its
+    whole bucket would wait for that second collective, so it takes the path that it would take alone.
     """
     steps = parameter_paths(prices, index, itemsize).steps(source, target)
-    if prices.workload.expert_counts and len(steps) > 1 and _turns(steps):
+    if prices.workload.expert_counts and len(steps) > 1 and _has_all_to_all(steps):
         direct = prices.tables.paths(prices.call(index).shape, itemsize).steps(source, target)
-        return steps if _turns(direct) else direct
+        return steps if _has_all_to_all(direct) else direct
     return steps
 
 
-def _turns(steps: tuple[Step, ...]) -> bool:
+def _has_all_to_all(steps: tuple[Step, ...]) -> bool:
     return any(step.kind == "all_to_all" for step in steps)
 
 

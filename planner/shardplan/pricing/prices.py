@@ -16,8 +16,9 @@ from shardplan.pricing.expert_kernels import expert_kernels
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run
 from shardplan.resharding import Layout, PathTable
+from shardplan.sharding.caching import cached_by
 from shardplan.sharding.config import ParallelConfig
-from shardplan.sharding.strategy import Strategy
+from shardplan.sharding.strategy import Strategy, Uses
 
 COLLECTIVE_CALLS = 2
 """The host's time to start a collective, in kernels: it also makes a buffer, and orders two streams."""
@@ -50,6 +51,20 @@ class OperatorCost:
     forward_workspace_bytes: int = 0
 
 
+@cached_by(lambda config: (config.workload, *config.sizes.items()))
+def _shared_calls(config: ParallelConfig) -> dict[int, tuple[Call, Factoring]]:
+    """By signature. All configs with the same sizes fill one table."""
+    return {}
+
+
+@cached_by(
+    lambda config, tables: (tables, config.workload, config.mesh, config.passes > 1, *config.sizes.items())
+)
+def _shared_costs(config: ParallelConfig, tables: Tables) -> dict[tuple[int, Uses], OperatorCost]:
+    """By decision node and strategy. Configs that differ only in roles, recipe or recompute fill one table."""
+    return {}
+
+
 class Prices:
     def __init__(self, config: ParallelConfig, tables: Tables) -> None:
         self.config, self.tables = config, tables
@@ -58,12 +73,7 @@ class Prices:
         self.kernels = Kernels(self.device, self.workload.profile)
         self.launch_seconds = self.kernels.streaming.launch_seconds
         """The least that an operator costs, if it costs anything."""
-        # Settings that differ only in roles, recipe or recompute share these.
-        sizes = tuple(config.sizes.items())
-        self._calls: dict[int, tuple[Call, Factoring]] = self.workload.memo(("calls", sizes))
-        self._costs: dict[tuple[int, tuple[str, ...]], OperatorCost] = tables.memo(
-            ("operators", self.workload, config.mesh, sizes, config.passes > 1)
-        )
+        self._calls, self._costs = _shared_calls(config), _shared_costs(config, tables)
 
     def _factored(self, index: int) -> tuple[Call, Factoring]:
         signature = self.analysis.facts[index].signature
@@ -126,12 +136,8 @@ class Prices:
         return self._costs[key]
 
     def _operator(self, index: int, strategy: Strategy) -> OperatorCost:
-        node, row, facts, whole = (
-            self.analysis.nodes[index],
-            self.analysis.rows[index],
-            self.analysis.facts[index],
-            self.call(index),
-        )
+        node, row, facts = self.analysis.nodes[index], self.analysis.rows[index], self.analysis.facts[index]
+        whole = self.call(index)
         shapes = tuple(
             None if shape is None or layout is None else self.tables.shard(shape, layout)
             for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
@@ -182,10 +188,8 @@ class Prices:
     def _experts(self, index: int, strategy: Strategy, call: Call) -> OperatorCost:
         mesh, needs = self.config.mesh, self.analysis.facts[index].operand_gradients
         axes = tuple(axis for axis in strategy.routing_axes if mesh.shape[axis] > 1)
-        load, fused = (
-            Load.fullest(self.call(index), call, mesh.size(axes)),
-            bool(self.analysis.rows[index].fusion),
-        )
+        load = Load.fullest(self.call(index), call, mesh.size(axes))
+        fused = bool(self.analysis.rows[index].fusion)
         forward, backward = expert_kernels(self.kernels, load, needs, fused=fused)
         there, back = (
             tuple(self._collective("all_to_all", axes, nbytes) for nbytes in sizes)
@@ -238,10 +242,8 @@ class Prices:
                 return 0
             if row.kernel != "view" and (row.fusion.chunks > 1 or not row.fusion.written):
                 return nbytes // row.fusion.chunks
-        same = (nbytes == work.result_bytes(call) and call.dtypes[slot] == call.dtype) or self.analysis.nodes[
-            index
-        ].kind == "cat"
-        return 0 if same and self.analysis.rows[index].hands_back else nbytes
+        same = nbytes == work.result_bytes(call) and call.dtypes[slot] == call.dtype
+        return 0 if row.hands_back and (same or self.analysis.nodes[index].kind == "cat") else nbytes
 
     def _live_axes(self, index: int, strategy: Strategy, exchange: work.Exchange) -> tuple[int, ...]:
         axes = tuple(axis for axis in strategy.axes_of(*exchange.factors) if self.config.mesh.shape[axis] > 1)

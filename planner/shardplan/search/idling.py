@@ -1,6 +1,6 @@
 """A plan whose devices mostly repeat each other's products is a plan for a smaller cluster."""
 
-from shardplan.sharding.config import MODEL
+from shardplan.sharding.roles import AxisRole
 from shardplan.simulator.simulation import Simulation
 
 
@@ -16,5 +16,5 @@ def leaves_an_axis_idle(simulation: Simulation) -> bool:
     def repeated(axis: int) -> float:
         return sum(n for i, n in flops.items() if sharding.strategy(i).split(axis) is None)
 
-    axes = [axis for axis, role in enumerate(prices.config.roles) if role == MODEL]
+    axes = [axis for axis, role in enumerate(prices.config.roles) if role is AxisRole.MODEL]
     return any(2 * repeated(axis) >= sum(flops.values()) > 0 for axis in axes)

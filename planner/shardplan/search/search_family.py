@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.search.bounds.family_bounds import floors_of, rounded
 from shardplan.search.bucket_small_parameters import simulated
@@ -28,6 +29,7 @@ from shardplan.search.objective.formulation import (
     tightened,
 )
 from shardplan.search.outcomes import Brief, Finding, Outcome
+from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
 from shardplan.simulator.simulation import Simulation
 from shardplan.solver import Solution, close_gap, relax
@@ -288,12 +290,17 @@ def _amounts(prices: Prices) -> Amounts:
     config = prices.config
     if config.pipeline is None:
         return Amounts(prices)
-    kept: dict[ParallelConfig, Amounts] = prices.tables.memo("amounts")
+    kept = _recent_amounts(prices.tables)
     if (key := replace(config, pipeline=None)) not in kept:
         if len(kept) == AMOUNTS_KEPT:
             del kept[next(iter(kept))]
         kept[key] = Amounts(prices)
     return kept[key]
+
+
+@cached
+def _recent_amounts(tables: Tables) -> dict[ParallelConfig, Amounts]:
+    return {}
 
 
 def _in_solver(seconds: float) -> float:

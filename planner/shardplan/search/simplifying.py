@@ -8,18 +8,30 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardplan.plans.summary import nearest_recipe
+from shardplan.plans.summary import Technique, axis_uses, expert_axes
+from shardplan.pricing.routes import Routes
 from shardplan.search.bounds.family_bounds import rounded
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.recipes import expert_degrees, variants
 from shardplan.search.outcomes import Brief
 from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin
-from shardplan.sharding.config import DATA, DATA_ROLES, MODEL, STAGES
-from shardplan.sharding.recipe import EXPERT_ROLES, ROLES, Recipe, degrees_of
+from shardplan.sharding.recipe import ROLES, Recipe, degrees_of
+from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
 
 LOOSE = 0.03
 """A step this far above its bound gives reason to try more recipes than those near the best free plan."""
 FAMILIES_TRIED = 5
+_AS_RECIPE: dict[Technique, tuple[AxisRole, dict[str, int]]] = {
+    Technique.DDP: (AxisRole.REPLICATE, {}),
+    Technique.ZERO_1: (AxisRole.SHARD, {"zero": 1}),
+    Technique.ZERO_2: (AxisRole.SHARD, {"zero": 2}),
+    Technique.FSDP: (AxisRole.SHARD, {"zero": 3}),
+    Technique.TP: (AxisRole.TP, {}),
+    Technique.TP_SP: (AxisRole.TP, {"sp": 1}),
+    Technique.CP: (AxisRole.CP, {}),
+    Technique.ULYSSES: (AxisRole.ULYSSES, {}),
+}
+_WITH_EXPERTS = {AxisRole.REPLICATE: AxisRole.REPLICATE_EP, AxisRole.SHARD: AxisRole.SHARD_EP}
 
 
 def simplified(searcher: Searcher, best: Found) -> Found:
@@ -49,19 +61,37 @@ def simplified(searcher: Searcher, best: Found) -> Found:
     return min(recipes, key=lambda each: each.standing, default=best)
 
 
-def _roles(family: Family) -> Iterator[tuple[str, ...]]:
+def nearest_recipe(routes: Routes) -> tuple[tuple[AxisRole, ...], Recipe] | None:
+    """The recipe's role that each axis mostly plays, and the recipe of those roles."""
+    config, experts, roles = routes.config, expert_axes(routes), []
+    keys: dict[str, int] = {}
+    for axis, size in enumerate(config.mesh.shape):
+        technique = axis_uses(routes, axis)[0][0].technique if size > 1 else Technique.DDP
+        if technique not in _AS_RECIPE:
+            return None
+        role, more = _AS_RECIPE[technique]
+        if config.roles[axis] is AxisRole.PP:
+            role = AxisRole.PP
+        elif axis in experts and axis in config.data_axes:
+            role = _WITH_EXPERTS[role]
+        roles.append(role)
+        keys |= more
+    return tuple(roles), Recipe(**degrees_of(roles, config.mesh.full_shape), **keys)
+
+
+def _roles(family: Family) -> Iterator[tuple[AxisRole, ...]]:
     """Each way to read a family's axes as those of a recipe, in a recipe's order."""
-    splits = ("cp", "ulysses", "tp") if family.workload.tokens_per_sample else ("tp",)
+    splits = (*SEQUENCE_ROLES, AxisRole.TP) if family.workload.tokens_per_sample else (AxisRole.TP,)
     data = [role for role in ROLES if role in DATA_ROLES]
     if not family.workload.expert_counts:
         data = [role for role in data if role not in EXPERT_ROLES]
-    ways = {DATA: tuple(data), MODEL: splits, STAGES: (STAGES,)}
+    ways = {AxisRole.DATA: tuple(data), AxisRole.MODEL: splits, AxisRole.PP: (AxisRole.PP,)}
     for roles in itertools.product(*(ways[role] for role in family.roles)):
-        if list(roles) == sorted(roles, key=ROLES.index) and not {"cp", "ulysses"} <= set(roles):
+        if list(roles) == sorted(roles, key=ROLES.index) and not set(SEQUENCE_ROLES) <= set(roles):
             yield roles
 
 
-def _recipes(family: Family, roles: tuple[str, ...]) -> list[Family]:
+def _recipes(family: Family, roles: tuple[AxisRole, ...]) -> list[Family]:
     return variants(
         replace(family, roles=roles, recipe=Recipe(**degrees_of(roles, family.mesh.full_shape))), {}
     )
@@ -71,5 +101,5 @@ def _splits_experts(family: Family) -> bool:
     """Whether its `ep` divides the experts, and lies on the axes on which its recipe would put it."""
     recipe = family.recipe
     assert recipe is not None
-    in_order = "replicate_ep" not in family.roles or "shard" not in family.roles
+    in_order = AxisRole.REPLICATE_EP not in family.roles or AxisRole.SHARD not in family.roles
     return in_order and recipe.ep in expert_degrees(family.workload, recipe.ep)

@@ -1,6 +1,5 @@
 """What the outer search fixes, and the decisions that the solver then makes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,24 +7,21 @@ from functools import cached_property
 from shardplan.cluster import Cluster, Mesh
 from shardplan.resharding import Layout
 from shardplan.sharding.pipeline import Pipeline
-from shardplan.sharding.recipe import EXPERT_ROLES, Recipe
+from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.recompute import Recompute, Replays
+from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
 
-DATA, MODEL = "data", "model"
-"""The roles of axes outside a recipe: one carries the batch, and the other is the solver's to use."""
-DATA_ROLES = (DATA, "replicate", "shard", *EXPERT_ROLES)
-STAGES = "pp"
-"""The role of a pipeline's axis."""
+DATA, MODEL, STAGES = AxisRole.DATA, AxisRole.MODEL, AxisRole.PP
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
     workload: Workload
     mesh: Mesh
-    roles: tuple[str, ...]
+    roles: tuple[AxisRole, ...]
     recipe: Recipe | None
     micro_batch: int
     passes: int
@@ -69,6 +65,10 @@ class ParallelConfig:
     def replayed(self) -> frozenset[int]:
         return self.replays.replayed
 
+    def axes_with(self, *roles: AxisRole) -> tuple[int, ...]:
+        """The axes that have one of these roles and more than one device."""
+        return tuple(a for a, role in enumerate(self.roles) if role in roles and self.mesh.shape[a] > 1)
+
     @property
     def recompute_text(self) -> str:
         if self.pipeline:
@@ -84,14 +84,10 @@ class ParallelConfig:
         sharded = recipe and (
             recipe.shard > 1 or recipe.zero < 3 or self.workload.profile.shards_over_sequence
         )
-        sharding = ("shard", "shard_ep", "cp", "ulysses") if sharded else ()
-        computing = ("tp", *EXPERT_ROLES)
+        sharding = (AxisRole.SHARD, AxisRole.SHARD_EP, *SEQUENCE_ROLES) if sharded else ()
+        computing = (AxisRole.TP, *EXPERT_ROLES)
         dims = tuple(tuple(axis for axis in dim if self.roles[axis] in computing) for dim in parallel.dims)
-        outer = tuple(
-            axis
-            for axis, role in enumerate(self.roles)
-            if role in sharding and self.mesh.shape[axis] > 1 and not any(axis in dim for dim in dims)
-        )
+        outer = tuple(axis for axis in self.axes_with(*sharding) if not any(axis in dim for dim in dims))
         return Layout((dims[0] + outer, *dims[1:]) if dims else ())
 
     @property
@@ -119,7 +115,3 @@ class Sharding:
         choice = self.choices[self.config.workload.structure.decision_of[index]]
         assert isinstance(choice, Storage)
         return choice
-
-
-def per_rank(batch: int, ranks: int) -> int:
-    return math.ceil(batch / ranks)

@@ -7,13 +7,16 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from shardplan.errors import InputError, suggestion
+from shardplan.sharding.roles import AxisRole
 
 DEGREES = ("pp", "replicate", "shard", "cp", "ulysses", "tp")
 """They multiply to the number of devices. `ep` is a part of the data degrees."""
-EXPERT_ROLES = ("replicate_ep", "shard_ep")
-"""Axes that are `replicate` or `shard` everywhere, but over which experts are split too."""
-ROLES = ("pp", "replicate", "replicate_ep", "shard", "shard_ep", "cp", "ulysses", "tp")
-"""Of a mesh's axes, from the outermost to the nearest."""
+ROLES = tuple(role for role in AxisRole if role not in (AxisRole.DATA, AxisRole.MODEL))
+"""The roles of a recipe's axes, from the outermost to the nearest."""
+_PLAIN_ROLES: dict[str, AxisRole] = {
+    AxisRole.REPLICATE_EP: AxisRole.REPLICATE,
+    AxisRole.SHARD_EP: AxisRole.SHARD,
+}
 _ALIASES = {"dp": "replicate", "ddp": "replicate", "fsdp": "shard"}
 
 
@@ -30,44 +33,35 @@ class Recipe:
     pp: int = 1
 
     @property
-    def axes(self) -> tuple[tuple[str, int], ...]:
+    def axes(self) -> tuple[tuple[AxisRole, int], ...]:
         """The role and size of each axis of the recipe's own mesh. `ep` takes the nearest data ranks."""
-        sizes = {role: getattr(self, role) for role in DEGREES}
-        sizes["shard_ep"] = math.gcd(self.ep, self.shard)
-        sizes["replicate_ep"] = math.gcd(self.ep // sizes["shard_ep"], self.replicate)
-        for role in EXPERT_ROLES:
-            sizes[degree_of(role)] //= sizes[role]
+        sizes = {key: getattr(self, key) for key in DEGREES}
+        sizes[AxisRole.SHARD_EP] = math.gcd(self.ep, self.shard)
+        sizes[AxisRole.REPLICATE_EP] = math.gcd(self.ep // sizes[AxisRole.SHARD_EP], self.replicate)
+        for expert, plain in _PLAIN_ROLES.items():
+            sizes[plain] //= sizes[expert]
         found = tuple((role, sizes[role]) for role in ROLES if sizes[role] > 1)
-        return found if self.devices > self.pp else (*found, ("replicate", 1))
+        return found if self.devices > self.pp else (*found, (AxisRole.REPLICATE, 1))
 
     @property
     def devices(self) -> int:
-        return math.prod(getattr(self, role) for role in DEGREES)
+        return math.prod(getattr(self, key) for key in DEGREES)
 
     def to_dict(self) -> dict[str, int]:
         """`ep` and `pp` are left out where they are 1."""
         return {key: value for key, value in asdict(self).items() if key not in ("ep", "pp") or value > 1}
 
     def __str__(self) -> str:
-        return spell(
-            {
-                field.name: value
-                for field in fields(self)
-                if (value := getattr(self, field.name)) != field.default
-            }
-        )
-
-
-def degree_of(role: str) -> str:
-    return role.removesuffix("_ep")
+        usual = asdict(Recipe())
+        return spell({key: value for key, value in asdict(self).items() if value != usual[key]})
 
 
 def degrees_of(roles: Sequence[str], shape: Sequence[int]) -> dict[str, int]:
     """For each degree that some axis adds to, the product of those axes' sizes."""
     degrees: dict[str, int] = {}
     for role, size in zip(roles, shape, strict=True):
-        for key in (degree_of(role), *["ep"] * (role in EXPERT_ROLES)):
-            degrees[key] = degrees.get(key, 1) * size
+        for key in (_PLAIN_ROLES[role], "ep") if role in _PLAIN_ROLES else (role,):
+            degrees[str(key)] = degrees.get(key, 1) * size
     return degrees
 
 

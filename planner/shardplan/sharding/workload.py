@@ -11,6 +11,7 @@ from shardplan.costs.launcher_profiles import OWN, LauncherProfile, profile_of
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, with_sizes
 from shardplan.graph.analysis.chunks import Seams
+from shardplan.graph.analysis.expert_weights import ExpertDims, expert_dims
 from shardplan.graph.analysis.pooling import Pooling, pooling
 from shardplan.graph.analysis.structure import Structure, layer_of, structure
 from shardplan.graph.dtypes import HALF, ITEMSIZE
@@ -25,6 +26,7 @@ from shardplan.graph.passes.simplify import simplify
 from shardplan.graph.sizes import bind_shape
 from shardplan.inputs.token_counts import samples_in
 from shardplan.resharding import Layout
+from shardplan.sharding.caching import CacheOwner
 from shardplan.sharding.options import MAX_BATCH, Options
 from shardplan.sharding.recompute import Recompute, Replays, replays
 
@@ -32,7 +34,7 @@ Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, eq=False)
-class Workload:
+class Workload(CacheOwner):
     analysis: AnalyzedGraph
     structure: Structure
     options: Options
@@ -73,6 +75,10 @@ class Workload:
     @cached_property
     def expert_counts(self) -> list[int]:
         return expert_counts(self.analysis.graph)
+
+    @cached_property
+    def expert_dims(self) -> dict[int, ExpertDims]:
+        return expert_dims(self.analysis)
 
     @cached_property
     def tokens_per_sample(self) -> int | None:

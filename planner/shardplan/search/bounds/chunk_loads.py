@@ -11,9 +11,10 @@ from shardplan.pricing.prices import Prices
 from shardplan.search.bounds.lower_bounds import least_share
 from shardplan.search.objective import lifetimes as held
 from shardplan.search.objective.census import census_of
-from shardplan.sharding.config import DATA, MODEL, ParallelConfig
+from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
 
@@ -57,7 +58,12 @@ def loads_of(workload: Workload, device: Device, samples: int) -> Loads:
     if (key := tuple(workload.sizes(samples).values())) not in kept:
         mesh = Mesh((1, 1), Cluster(device, ()))
         kept[key] = _loads(
-            Prices(ParallelConfig(workload, mesh, (DATA, MODEL), None, samples, 2, Recompute()), Tables(mesh))
+            Prices(
+                ParallelConfig(
+                    workload, mesh, (AxisRole.DATA, AxisRole.MODEL), None, samples, 2, Recompute()
+                ),
+                Tables(mesh),
+            )
         )
     return kept[key]
 

@@ -23,6 +23,7 @@ from shardplan.search.candidates.families import Family
 from shardplan.search.objective.census import census_of
 from shardplan.search.objective.space import role_uses
 from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.strategy import IDLE, Strategy, derive, idle_uses, single_axis, split_by
 from shardplan.solver import Edge, Problem, relax
 from shardplan.solver.problem import Floats
@@ -50,7 +51,7 @@ def _toll(family: Family, axis: int) -> float:
     mesh, role, config = family.mesh, family.roles[axis], family.config(0, 0)
     sketches: dict[Hashable, _Sketch] = family.workload.memo(("sketches", mesh.cluster))
     minima: dict[Hashable, float] = family.workload.memo(("tolls", mesh.cluster))
-    recipe = family.recipe and Recipe(sp=family.recipe.sp * (role == "tp"))
+    recipe = family.recipe and Recipe(sp=family.recipe.sp * (role is AxisRole.TP))
     sizes = tuple(config.sizes.items())
     if (kind := (sizes, role, recipe, family.busy)) not in sketches:
         flat = Mesh((mesh.devices,), mesh.cluster)

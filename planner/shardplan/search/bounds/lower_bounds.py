@@ -10,8 +10,8 @@ from shardplan.pricing.prices import OperatorCost, Prices
 from shardplan.search.candidates.families import Family
 from shardplan.search.objective.census import Census, census_of
 from shardplan.search.objective.space import expert_factor, role_uses
-from shardplan.sharding.config import DATA, MODEL
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.strategy import IDLE, derive, strategies
 from shardplan.solver.problem import Floats
 
@@ -38,7 +38,7 @@ def floor_of(family: Family, row: int) -> Floor:
 def _floor(family: Family, row: int) -> Floor:
     workload, ranks, devices = family.workload, family.data_ranks, family.mesh.devices
     mesh = Mesh((ranks, devices // ranks), family.mesh.cluster)
-    config = replace(family.config(row, 0), mesh=mesh, roles=(DATA, MODEL), recipe=None)
+    config = replace(family.config(row, 0), mesh=mesh, roles=(AxisRole.DATA, AxisRole.MODEL), recipe=None)
     prices = Prices(config, Tables(mesh))
     census = census_of(prices)
     replays, holds = workload.once("counts by recompute", lambda: _by_column(census, family.columns))
@@ -69,7 +69,7 @@ def least_share(prices: Prices, index: int) -> tuple[float, ...]:
     factoring, shape = prices.factoring(index), prices.config.mesh.shape
     whole = derive(factoring, (IDLE, IDLE), shape)
     assert whole is not None
-    uses = role_uses(prices, index, DATA) if shape[0] > 1 else [IDLE]
+    uses = role_uses(prices, index, AxisRole.DATA) if shape[0] > 1 else [IDLE]
     split = [prices.operator(index, each) for each in strategies(factoring, [uses, [IDLE]], shape)]
     unsplit, devices = prices.operator(index, whole), shape[0] * shape[1]
     costs, parts = (split, shape[1]) if split else ([unsplit], devices)

@@ -9,7 +9,7 @@ from shardplan.search.bounds.chunk_loads import by_chunk, loads_of, path_weights
 from shardplan.search.bounds.communication_bounds import toll_of
 from shardplan.search.bounds.lower_bounds import Floor
 from shardplan.search.candidates.families import Family
-from shardplan.sharding.config import DATA
+from shardplan.sharding.roles import AxisRole
 from shardplan.step.schedules import held_at_first_backward
 
 
@@ -22,7 +22,7 @@ def stage_floor(family: Family, row: int) -> Floor:
 
 def stage_toll(family: Family) -> float:
     """That of the same mesh, were its stages replicas."""
-    shape, roles = family.mesh.full_shape, (DATA, *family.roles[1:])
+    shape, roles = family.mesh.full_shape, (AxisRole.DATA, *family.roles[1:])
     if not family.model_axes or len(shape) > MAX_AXES:
         return 0.0
     flat = Family(family.workload, Mesh(shape, family.cluster), roles, family.recipe, busy=family.busy)

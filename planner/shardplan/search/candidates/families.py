@@ -1,6 +1,7 @@
 """The settings that the outer search tries, in families that share a mesh and the roles of its axes."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -10,10 +11,11 @@ from shardplan.costs.launcher_profiles import OWN
 from shardplan.errors import spell_choices
 from shardplan.launchers import Launcher
 from shardplan.search.candidates.meshes import all_meshes, level_sizes, likeness
-from shardplan.sharding.config import DATA, DATA_ROLES, MODEL, STAGES, ParallelConfig, per_rank
+from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline, can_run
 from shardplan.sharding.recipe import Recipe, divisors
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import DATA_ROLES, AxisRole
 from shardplan.sharding.workload import Workload
 
 MOST_ALIKE = 2
@@ -26,7 +28,7 @@ class Family:
 
     workload: Workload
     mesh: Mesh
-    roles: tuple[str, ...]
+    roles: tuple[AxisRole, ...]
     recipe: Recipe | None = None
     launcher: Launcher | None = None
     """Only the settings that it can express count."""
@@ -45,7 +47,7 @@ class Family:
 
     @cached_property
     def model_axes(self) -> list[int]:
-        return [axis for axis, role in enumerate(self.roles) if role not in (*DATA_ROLES, STAGES)]
+        return [axis for axis, role in enumerate(self.roles) if role not in (*DATA_ROLES, AxisRole.PP)]
 
     @cached_property
     def rows(self) -> list[tuple[int, int]]:
@@ -118,7 +120,9 @@ def recomputes(workload: Workload, blocks: int) -> list[Recompute]:
 
 def free_families(workload: Workload, mesh: Mesh) -> list[Family]:
     """Each way to share this mesh's axes between data and model. Four model axes come only if nothing else will do."""
-    ways = itertools.product(*([DATA, MODEL] if size > 1 else [DATA] for size in mesh.shape))
+    ways = itertools.product(
+        *([AxisRole.DATA, AxisRole.MODEL] if size > 1 else [AxisRole.DATA] for size in mesh.shape)
+    )
     families = [family for roles in ways if (family := Family(workload, mesh, roles)).rows]
     return [family for family in families if len(family.model_axes) < 4] or families
 
@@ -130,7 +134,7 @@ def all_families(workload: Workload, cluster: Cluster) -> list[Family]:
         family
         for mesh in all_meshes(workload, cluster)
         for family in free_families(workload, mesh)
-        if mesh.shape == levels or max(map(family.roles.count, (DATA, MODEL))) <= MOST_ALIKE
+        if mesh.shape == levels or max(map(family.roles.count, (AxisRole.DATA, AxisRole.MODEL))) <= MOST_ALIKE
     ]
     return distinct(sorted(families, key=lambda family: (len(family.roles), family.roles)))
 
@@ -148,8 +152,8 @@ def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
     if "batch" not in graph.symbols:
         fixed = workload.analysis.example_batch
         possible = ranks <= fixed and (given is None or given * ranks == fixed)
-        return [(per_rank(fixed, ranks), batch // fixed)] if possible else []
-    share = per_rank(batch, ranks)
+        return [(math.ceil(fixed / ranks), batch // fixed)] if possible else []
+    share = math.ceil(batch / ranks)
     if given is not None:
         sizes = [given] * (batch % (given * ranks) == 0)
     else:

@@ -9,10 +9,10 @@ from shardplan.inputs.shapes import format_shape
 from shardplan.search.candidates.cuts import balanced_pipeline, even_cuts
 from shardplan.search.candidates.families import Family, all_families, distinct, free_families
 from shardplan.search.candidates.meshes import level_sizes, respects_levels
-from shardplan.sharding.config import DATA, STAGES
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recipe import divisors
 from shardplan.sharding.recompute import WORDS
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import Workload
 
 INTERLEAVES = (1, 2, 4, 8)
@@ -117,7 +117,9 @@ def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stag
         for each in flat
         for family in staged(
             replace(
-                each, mesh=Mesh.of_stage((stages, *each.mesh.shape), cluster), roles=(STAGES, *each.roles)
+                each,
+                mesh=Mesh.of_stage((stages, *each.mesh.shape), cluster),
+                roles=(AxisRole.PP, *each.roles),
             )
         )
     ]
@@ -126,4 +128,4 @@ def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stag
 def _is_usual(family: Family) -> bool:
     """One model axis at most. A second data axis follows the nodes, or serves to split experts."""
     is_natural = family.mesh.shape == level_sizes(family.mesh.cluster) or bool(family.workload.expert_counts)
-    return len(family.model_axes) < 2 and family.roles.count(DATA) < 2 + is_natural
+    return len(family.model_axes) < 2 and family.roles.count(AxisRole.DATA) < 2 + is_natural

@@ -13,8 +13,8 @@ from shardplan.launchers.job import architecture_of
 from shardplan.search.candidates.families import Family, why_no_passes
 from shardplan.search.candidates.meshes import group_sizes, level_sizes, respects_levels
 from shardplan.search.candidates.pipelines import stage_counts, staged
-from shardplan.sharding.config import STAGES
 from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
+from shardplan.sharding.roles import SEQUENCE_ROLES, AxisRole
 from shardplan.sharding.workload import Workload
 
 NODES_TO_A_SHARD_GROUP = (4, 16, 64)
@@ -98,11 +98,13 @@ def recipe_families(
     return [family] if family.rows else []
 
 
-def _roles(recipe: Recipe, mesh: Mesh) -> tuple[str, ...] | None:
+def _roles(recipe: Recipe, mesh: Mesh) -> tuple[AxisRole, ...] | None:
     """The first way to give the mesh's axes the recipe's roles, which puts tensor parallelism nearest."""
     wanted = dict(recipe.axes)
-    usable = [role for role in ROLES[1:] if role in wanted or role == "replicate"]
-    for roles in itertools.product([STAGES] if recipe.pp > 1 else usable, *[usable] * (len(mesh.shape) - 1)):
+    usable = [role for role in ROLES[1:] if role in wanted or role is AxisRole.REPLICATE]
+    for roles in itertools.product(
+        [AxisRole.PP] if recipe.pp > 1 else usable, *[usable] * (len(mesh.shape) - 1)
+    ):
         sizes = degrees_of(roles, mesh.shape)
         if all(sizes.get(key, 1) == getattr(recipe, key) for key in (*DEGREES, "ep")):
             return roles
@@ -224,7 +226,7 @@ def variants(family: Family, fixed: Mapping[str, int]) -> list[Family]:
 
 def _is_sensible(recipe: Recipe, degrees: Mapping[str, int], workload: Workload) -> bool:
     """Unasked, a sequence is split only if there is one, and in one way."""
-    ways = [key for key in ("cp", "ulysses") if getattr(recipe, key) > 1]
+    ways = [key for key in SEQUENCE_ROLES if getattr(recipe, key) > 1]
     return all(key in degrees for key in ways) or (len(ways) == 1 and bool(workload.tokens_per_sample))
 
 

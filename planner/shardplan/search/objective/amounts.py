@@ -16,6 +16,7 @@ from shardplan.resharding import Layout
 from shardplan.search.objective.census import REGATHERS, census_of
 from shardplan.search.objective.space import Options, decision_options
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy, Uses, split_by
 from shardplan.solver.problem import Floats
@@ -177,7 +178,7 @@ class Amounts:
             amounts[..., REDUCING_BYTES] = arising * first * passing * (adding < arising)
             amounts[..., ACCUMULATOR_BYTES] = adding * master
         if config.recipe is not None and len(storages) > 1:  # tensor parallelism stores what it computes with
-            parallel = {axis for axis, role in enumerate(config.roles) if role == "tp"}
+            parallel = set(config.axes_with(AxisRole.TP))
             self.forbidden[number] = _differ(_only(stored, parallel), _only(taken, parallel))
         return amounts
 

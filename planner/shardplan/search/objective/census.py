@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardplan.pricing.parameter_moves import backward_groups
+from shardplan.pricing.outline import outline_of
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import may_regather
 from shardplan.search.objective import lifetimes as held
@@ -96,7 +96,7 @@ class Census:
         for number, ((_, _, slot), readers) in enumerate(self.readers.items()):
             if may_regather(config, readers[0], slot) or may_regather(config, readers[-1], slot):
                 moves += [(i, number, REGATHERS) for i in readers if may_regather(config, i, slot)]
-        for index, group in backward_groups(config).items():
+        for index, group in outline_of(config).backward_groups.items():
             reader, slot = analysis.readers[index][0]
             reasons = (AGAIN, AGAIN_AT_ONCE) if group == len(structure.groups) - 1 else (AGAIN,)
             moves += [(reader, self._edge(reader, slot), reason) for reason in reasons]

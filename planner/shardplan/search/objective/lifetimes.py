@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardplan.graph.analysis.chunks import Chunk
 from shardplan.graph.analysis.fanout import FAN_OUT
-from shardplan.pricing.parameter_moves import backward_groups
+from shardplan.pricing.outline import outline_of
 from shardplan.pricing.prices import Prices
 
 # What a decision node holds
@@ -121,7 +121,7 @@ def activation_holds(prices: Prices, when: Moments) -> Iterator[Hold]:
 def parameter_holds(prices: Prices) -> Iterator[Hold]:
     """As in a step of one pass. With more, every accumulator is always there."""
     analysis, structure = prices.analysis, prices.workload.structure
-    needed, groups = backward_groups(prices.config), structure.groups
+    needed, groups = outline_of(prices.config).backward_groups, structure.groups
 
     def start(group: int) -> float:
         return groups[max(group, 0)].start if group < len(groups) else math.inf

@@ -4,15 +4,15 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
-from shardplan.graph.analysis.expert_weights import ExpertDims, expert_dims
+from shardplan.graph.analysis.expert_weights import ExpertDims
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.ops.experts_op import WIDTH
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import may_regather
 from shardplan.resharding import Layout
-from shardplan.sharding.config import DATA, DATA_ROLES, MODEL, ParallelConfig
-from shardplan.sharding.recipe import EXPERT_ROLES
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
 from shardplan.sharding.storage import Storage, master_layouts
 from shardplan.sharding.strategy import (
     IDLE,
@@ -30,7 +30,7 @@ Options = list[Strategy] | list[Storage]
 def decision_options(prices: Prices) -> list[Options]:
     """Decision nodes with equal facts get the same list."""
     analysis, config = prices.analysis, prices.config
-    regathers = MODEL in config.roles or (config.recipe is not None and bool(config.recipe.sp))
+    regathers = AxisRole.MODEL in config.roles or (config.recipe is not None and bool(config.recipe.sp))
     known: dict[Hashable, list[Strategy]] = {}
     options: list[Options] = []
     for index in prices.workload.structure.decisions:
@@ -63,17 +63,13 @@ def node_strategies(prices: Prices, index: int) -> list[Strategy]:
     return found
 
 
-def _expert_dims(prices: Prices, index: int) -> ExpertDims | None:
-    return prices.workload.once("experts' weights", lambda: expert_dims(prices.analysis)).get(index)
-
-
 def expert_factor(prices: Prices, index: int) -> str | None:
     """The factor that counts the experts, in their operator or in a node on the way of their weights."""
-    factoring, dims = prices.factoring(index), _expert_dims(prices, index)
+    factoring, dims = prices.factoring(index), prices.workload.expert_dims.get(index)
     return factoring.routed if dims is None else next(iter(factoring.result[dims.experts]), None)
 
 
-def role_uses(prices: Prices, index: int, role: str) -> list[str]:
+def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     """What an axis with this role may do in this node."""
     analysis, factoring = prices.analysis, prices.factoring(index)
     node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
@@ -90,18 +86,24 @@ def role_uses(prices: Prices, index: int, role: str) -> list[str]:
     if role in DATA_ROLES:
         plain = batch or ([IDLE] if node.op in ("input", OPAQUE, OPAQUE_RESULT) else idle + pending)
         sharing = routing_uses(factoring, batch) if row.is_routed else experts
-        return plain + sharing if role == DATA else sharing if sharing and role in EXPERT_ROLES else plain
+        return (
+            plain + sharing
+            if role is AxisRole.DATA
+            else sharing
+            if sharing and role in EXPERT_ROLES
+            else plain
+        )
     if facts.is_table or node.op in ("input", OPAQUE, OPAQUE_RESULT):
         return [IDLE]
-    if role == MODEL and prices.config.busy:
+    if role is AxisRole.MODEL and prices.config.busy:
         # Links this slow reward data parallelism in some layers and tensor parallelism in others.
         splits = [*batch, *sequence, *features, *routing_uses(factoring, batch + sequence)]
         return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
-    if role == MODEL:
+    if role is AxisRole.MODEL:
         return [*sequence, *features, *routing_uses(factoring, sequence), *idle, *pending]
-    if role == "ulysses" and row.kernel == "attention":
+    if role is AxisRole.ULYSSES and row.kernel == "attention":
         return features
-    if role in ("cp", "ulysses"):
+    if role in SEQUENCE_ROLES:
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.config.recipe is not None
     if row.is_routed:
@@ -131,7 +133,7 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
     config, recipe, shape = prices.config, prices.config.recipe, prices.call(index).shape
     live = [axis for axis, size in enumerate(config.mesh.shape) if size > 1]
     pinned = prices.workload.pinned(index, len(config.mesh.shape))
-    dims = _expert_dims(prices, index)
+    dims = prices.workload.expert_dims.get(index)
     if recipe is None:
         accumulates = config.passes > 1 and prices.analysis.facts[index].needs_gradient
         stages = (3, 2, 1) if accumulates else (3, 2)
@@ -144,7 +146,7 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
     zero = 1 if unsharded else recipe.zero
     if pinned:
         return [Storage(pinned, zero)]
-    parallel = master_layouts(shape, [axis for axis in live if config.roles[axis] == "tp"], None)
+    parallel = master_layouts(shape, config.axes_with(AxisRole.TP), None)
     if dims is None:
         return [Storage(config.recipe_layout(layout), zero) for layout in parallel]
     whole_experts = (layout for layout in parallel if not layout.dims[dims.experts])
@@ -154,7 +156,7 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
 def _expert_layout(config: ParallelConfig, shape: tuple[int, ...], parallel: Layout, dim: int) -> Layout:
     """Experts lie where they are computed. FSDP splits them further if they divide, and else splits each one."""
     mesh, dims = config.mesh, list(parallel.dims)
-    dims[dim] = tuple(a for a, role in enumerate(config.roles) if role in EXPERT_ROLES and mesh.shape[a] > 1)
+    dims[dim] = config.axes_with(*EXPERT_ROLES)
     outer = tuple(axis for axis in config.recipe_layout(Layout(((),))).dims[0] if axis not in dims[dim])
     others = [other for other in range(len(shape)) if other != dim]
     dims[others[0] if others and shape[dim] % mesh.size(dims[dim] + outer) else dim] += outer
