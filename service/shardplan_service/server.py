@@ -4,7 +4,6 @@ import contextlib
 import logging
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
+from shardplan.processes import Supervisor
 from shardplan_workers.logs import log
 
 _GRACE_SECONDS = 10
@@ -35,10 +35,8 @@ def run(app: FastAPI, listener: socket.socket, jobs: int) -> None:
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = _Server(config)
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # uvicorn raises the signal again, which would skip our exit
+    # uvicorn raises the signal again when it has stopped, which would skip our own exit.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     with _local_worker(jobs) if jobs else contextlib.nullcontext():
         server.run([listener])
@@ -47,26 +45,18 @@ def run(app: FastAPI, listener: socket.socket, jobs: int) -> None:
 
 @contextlib.contextmanager
 def _local_worker(jobs: int) -> Iterator[None]:
-    """It ends when its standard input closes, so it does not outlive even a killed server."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "shardplan_service",
-        "worker",
-        "--jobs",
-        str(jobs),
-        "--until-input-ends",
-    ]
+    """Keeps a worker running. When its channel closes it hands its jobs back and ends."""
+    command = [sys.executable, "-P", "-m", "shardplan_service", "worker", "--jobs", str(jobs)]
     done = threading.Event()
 
     def keep() -> None:
         while not done.is_set():
-            with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as worker:
-                while not done.wait(0.2) and worker.poll() is None:
+            with Supervisor(_GRACE_SECONDS) as supervisor:
+                worker = supervisor.run([*command, "--until-input-ends"])
+                while not done.wait(0.2) and worker.status() is None:
                     pass
             if not done.wait(1):
-                log("local worker died; starting another", logging.WARNING, status=worker.returncode)
+                log("local worker died; starting another", logging.WARNING, status=worker.status())
 
     keeper = threading.Thread(target=keep, daemon=True)
     keeper.start()

@@ -9,9 +9,11 @@ import torch
 
 import shardplan
 from examples.small_transformer import Transformer
-from shardplan import InputError, Plan
+from shardplan import InputError, Plan, processes
 from shardplan.api import graph_of
 from shardplan.frontend import rules
+from shardplan.runtime.local_ranks import collect_results
+from shardplan.validation import launching
 from tests.models import ROOT, llama, llama_config, mlp
 from tests.training import forked
 from tests.training.oracle import recipe_plan
@@ -107,17 +109,16 @@ def test_a_broken_collective_fails_at_the_first_operator_that_it_reaches(graph, 
 def test_a_failing_rank_ends_the_run_comes_first_and_leaves_no_process(
     graph, monkeypatch, tmp_path, fault, ranks, start
 ):
-    class Patient(subprocess.Popen):
-        def wait(self, timeout=None):
-            """Starting the ranks does not count against the timeout."""
-            until(lambda: (tmp_path / "asleep").exists() or self.poll() is not None, 300)
-            return super().wait(timeout)
+    def patient(children, *rest):
+        """Starting the ranks does not count against the timeout."""
+        until(lambda: (tmp_path / "asleep").exists() or processes.ready(children.values(), 0), 300)
+        return collect_results(children, *rest)
 
     monkeypatch.setenv("SHARDPLAN_TEST_FAULT", fault)
     monkeypatch.setenv("SHARDPLAN_TEST_PIDS", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     plan = recipe_plan(graph, f"tp={ranks},sp=1", precision="fp32")
-    monkeypatch.setattr(subprocess, "Popen", Patient)
+    monkeypatch.setattr(launching, "collect_results", patient)
     report = shardplan.validate(plan, imports=["tests.training.faults"], timeout=3)
     pids = [file.name for file in tmp_path.glob("[0-9]*")]
     assert len(pids) == ranks

@@ -1,16 +1,18 @@
 """GPUs whose driver is too old. torch's own functions run, over stand-ins for NVML and the CUDA runtime."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import shardplan
+from shardplan import processes
 from shardplan.calibration import Evidence
 from shardplan.runtime import path_check
 from shardplan.runtime.measuring import running
 from shardplan.validation import validating
-from shardplan_workers import isolation
+from shardplan_workers import tasks
 from shardplan_workers.settings import Settings
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.worker import Worker
@@ -37,13 +39,13 @@ def old_driver(monkeypatch):
 
 
 def test_a_worker_starts_with_no_gpus_and_logs_why(monkeypatch, caplog):
-    def here(settings, function, *arguments):
+    def here(function, *arguments):
         sent = []
         function(sent.append, *arguments)
-        return contextlib.nullcontext(iter(sent))
+        return contextlib.nullcontext(SimpleNamespace(messages=lambda seconds: sent))
 
-    monkeypatch.setattr(isolation, "isolated", here)
-    monkeypatch.setattr(isolation, "preload", lambda modules: None)
+    monkeypatch.setattr(tasks, "started", here)
+    monkeypatch.setattr(processes, "preload", lambda modules: None)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     worker = Worker(Store.open(Settings()))
     worker._warm_up()

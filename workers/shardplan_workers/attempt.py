@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from shardplan.inputs.units import format_bytes
+from shardplan.processes import CrashError, MemoryLimitError, TimeLimitError
 from shardplan.search.progress import Update
 from shardplan_workers import tasks
-from shardplan_workers.isolation import CrashError, LimitError, isolated
 from shardplan_workers.kinds.validation_jobs import Gathering, HostError, Order
 from shardplan_workers.logs import log
+from shardplan_workers.settings import variable
 from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, Outcome
 from shardplan_workers.store.leases import Lease
 from shardplan_workers.store.payloads import unpack
@@ -23,6 +25,10 @@ _CANCEL_SECONDS = 1.0
 
 class _AbandonedError(Exception):
     """The work was cancelled or given to another worker, or this worker must stop."""
+
+
+def _over_limit(detail: str) -> Outcome:
+    return Outcome(error=Failure(cause="over_limit", detail=detail))
 
 
 class Attempt:
@@ -60,8 +66,16 @@ class Attempt:
             if order.hosts > 1 and order.index == 0:
                 return self._lead(order)
             return self._carry_out(order)
-        except LimitError as error:
-            return Outcome(error=Failure(cause="over_limit", detail=str(error)))
+        except TimeLimitError:
+            return _over_limit(
+                f"The job ran past this server's limit of {self.settings.max_job_seconds:g} s "
+                f"({variable('max_job_seconds')}). Ask for less, such as a shorter time_limit or a fixed mesh."
+            )
+        except MemoryLimitError:
+            return _over_limit(
+                f"The job took more than this server's limit of {format_bytes(self.settings.max_job_bytes)} of "
+                f"memory ({variable('max_job_bytes')}). Ask for less, or run it on your own machine."
+            )
         except HostError as error:
             return Outcome(error=error.failure)
 
@@ -71,7 +85,7 @@ class Attempt:
         if not self._await(
             lambda: all(job.state != "queued" for job in gathering.others()), self.settings.max_job_seconds
         ):
-            raise LimitError(
+            return _over_limit(
                 f"{order.hosts} workers were not free together within {self.settings.max_job_seconds:g} s. "
                 "Start more, or ask for fewer hosts."
             )
@@ -87,7 +101,8 @@ class Attempt:
         return self._follow(tasks.calibrate_cluster if order.calibration else tasks.validate_plan, order)
 
     def _follow(self, task: Callable[..., None], *arguments: Any) -> Outcome:
-        with isolated(self.settings, task, self.settings, *arguments) as messages:
+        with tasks.started(task, self.settings, *arguments) as child:
+            messages = child.messages(self.settings.max_job_seconds, self.settings.max_job_bytes)
             while not isinstance(message := next(messages), Outcome):
                 if isinstance(message, Update):
                     self._note(message)

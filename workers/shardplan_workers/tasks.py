@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 from shardplan.calibration import Calibration, calibrate
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
+from shardplan.processes import Child, Supervisor
 from shardplan_workers.fingerprint import planner_fingerprint
-from shardplan_workers.isolation import Send
 from shardplan_workers.kinds.allowed import checked_graph
 from shardplan_workers.kinds.calibration_jobs import CalibrationRequest
 from shardplan_workers.kinds.query_answers import answer
@@ -27,6 +31,26 @@ from shardplan_workers.store.records import StoreUnavailableError
 PLANNER = planner_fingerprint()
 """Taken in the process that jobs are forked from."""
 _BATCH_NICENESS = 10
+
+Send = Callable[[Any], None]
+
+
+@contextlib.contextmanager
+def started(task: Callable[..., None], *arguments: Any) -> Iterator[Child]:
+    """Runs `task(send, *arguments)` in a process of its own. Leaving kills it, with all that it started."""
+    with (
+        tempfile.TemporaryDirectory(prefix="shardplan-", ignore_cleanup_errors=True) as scratch,
+        Supervisor() as supervisor,
+    ):
+        yield supervisor.from_fork_server(_run, scratch, task, arguments)
+
+
+def _run(channel: Connection, scratch: str, task: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    os.setsid()  # as a group's leader, it is killed together with its descendants
+    with contextlib.suppress(OSError):  # short of memory, Linux then kills the job and not the worker
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch  # a killed job cannot remove its own files
+    task(channel.send, *arguments)
 
 
 @dataclass(frozen=True)

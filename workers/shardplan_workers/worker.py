@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from shardplan import processes
 from shardplan.version import __version__
-from shardplan_workers import isolation, tasks
+from shardplan_workers import tasks
 from shardplan_workers.attempt import Attempt
 from shardplan_workers.kinds import batch_jobs as batches
 from shardplan_workers.kinds.validation_jobs import queues_for
@@ -23,6 +24,7 @@ from shardplan_workers.store.records import Change, StoreUnavailableError
 
 _ALWAYS = ("shardplan_workers.tasks", "highspy")
 _WITH_TORCH = ("shardplan.frontend.huggingface.building", "torch._dynamo", "torch.export._trace")
+_WARM_UP_SECONDS = 600
 
 
 class Worker:
@@ -78,11 +80,10 @@ class Worker:
 
     def _warm_up(self) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"  # whatever a config names, transformers fetches nothing
-        isolation.preload(self.preload)
+        processes.preload(self.preload)
         look = self.card.validates and self.settings.preload_torch
-        patient = self.settings.model_copy(update={"max_job_seconds": 600, "max_job_bytes": 1 << 40})
-        with isolation.isolated(patient, tasks.name_gpus, look) as messages:
-            found = next(message for message in messages if message is not None)
+        with tasks.started(tasks.name_gpus, look) as child:
+            found = next(message for message in child.messages(_WARM_UP_SECONDS) if message is not None)
         if isinstance(found, str):
             log("GPUs unusable; offering none", logging.WARNING, cause=found)
         else:

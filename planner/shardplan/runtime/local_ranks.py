@@ -1,34 +1,34 @@
 """Runs one function on several real ranks of this machine, and leaves no process behind."""
 
 import faulthandler
-import multiprocessing
 import os
 import pickle
 import re
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from datetime import timedelta
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from shardplan import processes
 from shardplan.errors import ShardplanError
 
 Result = TypeVar("Result")
 
 _LIBRARY_FRAME = re.compile(r"/(torch|multiprocessing|shardplan/runtime)/|<string>|<frozen")
 _GRACE_SECONDS = 0.3  # for the first failure's cause to arrive, when its victims report sooner
+_JOIN_TIMEOUT = timedelta(minutes=10)  # as torchrun waits for the other hosts
 
 
 class RankError(ShardplanError):
@@ -45,6 +45,24 @@ class Rendezvous:
     index: int
 
 
+@dataclass(frozen=True)
+class RankJob:
+    """What all ranks of one host run."""
+
+    call: bytes
+    """A function and its arguments, pickled, so that a rank can report a failure to load them."""
+    ranks: int
+    backend: str
+    folder: Path
+    rendezvous: Rendezvous | None
+
+    def place(self, local_rank: int) -> tuple[int, int]:
+        """The global rank and the world size."""
+        if self.rendezvous is None:
+            return local_rank, self.ranks
+        return self.rendezvous.index * self.ranks + local_rank, self.rendezvous.hosts * self.ranks
+
+
 def run_on_ranks(
     function: Callable[..., Result],
     ranks: int,
@@ -55,119 +73,96 @@ def run_on_ranks(
     rendezvous: Rendezvous | None = None,
 ) -> list[Result]:
     """Each local rank's `function(*args)`, in an initialised process group. `function` must be importable."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, *preload])  # Torch is imported once, not once a rank.
-    job = pickle.dumps((function, args))
-    processes: list[BaseProcess] = []
-    pipes: list[Connection] = []
-    with tempfile.TemporaryDirectory(prefix="shardplan-ranks-") as folder:
-        try:
-            for rank in range(ranks):
-                reader, writer = context.Pipe(duplex=False)
-                pipes.append(reader)
-                with writer:
-                    process = context.Process(
-                        target=_rank,
-                        args=(job, rank, ranks, backend, folder, writer, rendezvous),
-                        daemon=True,
-                    )
-                    process.start()
-                processes.append(process)
-            return _collect(processes, pipes, Path(folder), timeout)
-        finally:
-            for started in processes:
-                started.kill()
-            for started in processes:
-                started.join()
-            for pipe in pipes:
-                pipe.close()
+    processes.preload([__name__, *preload])  # Torch is imported once, not once a rank.
+    with (
+        tempfile.TemporaryDirectory(prefix="shardplan-ranks-") as folder,
+        processes.Supervisor() as supervisor,
+    ):
+        job = RankJob(pickle.dumps((function, args)), ranks, backend, Path(folder), rendezvous)
+        children = {rank: supervisor.from_fork_server(run_rank, job, rank) for rank in range(ranks)}
+        return collect_results(children, job.folder, timeout, _describe_death)
 
 
-def _collect(
-    processes: Sequence[BaseProcess], pipes: list[Connection], folder: Path, timeout: float
+def _describe_death(rank: int, child: processes.Child) -> str:
+    return f"Rank {rank} failed. It ended with status {child.status()} and no result."
+
+
+def collect_results(
+    children: dict[int, processes.Child],
+    folder: Path,
+    timeout: float,
+    describe_death: Callable[[int, processes.Child], str],
 ) -> list[Any]:
+    """The result of each rank. If any fails, the first failure leads the error: the others only lost their peer."""
     deadline = time.monotonic() + timeout
-    waiting = dict(enumerate(pipes))
+    waiting = {child: rank for rank, child in children.items()}
     results: dict[int, Any] = {}
     failures: list[tuple[float, str]] = []
-    while waiting and (ready := wait(list(waiting.values()), max(0.0, deadline - time.monotonic()))):
-        for rank in [rank for rank, pipe in waiting.items() if pipe in ready]:
+    while waiting and (answered := processes.ready(waiting, deadline - time.monotonic())):
+        for child in answered:
+            rank = waiting.pop(child)
             try:
-                failed_at, value = pickle.loads(waiting.pop(rank).recv_bytes())
-            except (EOFError, OSError):
-                processes[rank].join(5)
-                failed_at, value = 0.0, f"It ended with status {processes[rank].exitcode} and no result."
-            if failed_at is None:
-                results[rank] = value
-            else:
-                failures.append((failed_at, f"Rank {rank} failed. {value}"))
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                failed_at, results[rank] = child.receive()
+                if failed_at is not None:
+                    failures.append((failed_at, f"Rank {rank} failed. {results[rank]}"))
+            except processes.CrashError:
+                failures.append((0.0, describe_death(rank, child)))
+        if failures:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     if failures:
-        first, *later = (message for _, message in sorted(failures))
-        raise RankError("\n".join([first, *(f"Then: {message.splitlines()[0]}" for message in later[:3])]))
+        first, *later = (text for _, text in sorted(failures))
+        raise RankError("\n".join([first, *(f"Then: {text.splitlines()[0][:200]}" for text in later[:3])]))
     if waiting:
-        stuck = {rank: processes[rank].pid or 0 for rank in waiting}
-        raise RankError(f"The ranks did not finish in {timeout:g} s.\n{whereabouts(stuck, folder)}")
-    return [results[rank] for rank in range(len(pipes))]
+        raise RankError(f"The ranks did not finish in {timeout:g} s.\n{_stacks(waiting, folder)}")
+    return [results[rank] for rank in children]
 
 
-def whereabouts(pids: dict[int, int], folder: Path) -> str:
+def stack_file(folder: Path, pid: int) -> Path:
+    """Exists once the rank has started. On SIGUSR1 the rank writes its stack there."""
+    return folder / f"{pid}.stack"
+
+
+def _stacks(ranks: dict[processes.Child, int], folder: Path) -> str:
     """Where each rank is, the odd one out first: the rest are usually waiting for it."""
-    for pid in pids.values():
+    for child in ranks:
         with suppress(ProcessLookupError):
-            if (folder / f"{pid}.stack").exists():
-                os.kill(pid, signal.SIGUSR1)
+            if stack_file(folder, child.pid).exists():
+                os.kill(child.pid, signal.SIGUSR1)
     time.sleep(_GRACE_SECONDS)
     places = defaultdict(list)
-    for rank, pid in pids.items():
-        dump = folder / f"{pid}.stack"
+    for child, rank in ranks.items():
+        dump = stack_file(folder, child.pid)
         frames = dump.read_text().splitlines()[1:] if dump.exists() else []
         frames = [frame for frame in frames if not _LIBRARY_FRAME.search(frame)][:3] or frames[:3]
         places["\n".join(frames) or "  still starting"].append(rank)
     ordered = sorted(places.items(), key=lambda item: len(item[1]))
-    return "\n".join(f"Rank {', '.join(map(str, ranks))}:\n{place}" for place, ranks in ordered)
+    return "\n".join(f"Rank {', '.join(map(str, there))}:\n{place}" for place, there in ordered)
 
 
-def _rank(
-    job: bytes,
-    rank: int,
-    ranks: int,
-    backend: str,
-    folder: str,
-    pipe: Connection,
-    rendezvous: Rendezvous | None,
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets it too, and ends the ranks.
-    threading.Thread(target=_end_with_caller, daemon=True).start()
-    with open(f"{folder}/{os.getpid()}.stack", "w") as stack:
+def run_rank(channel: Connection, job: RankJob, local_rank: int) -> None:
+    """The life of one rank's process: it joins the process group, makes the call, and sends how that went."""
+    with stack_file(job.folder, os.getpid()).open("w") as stack:
         faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
         try:
-            os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
+            os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(job.ranks))
             torch.set_num_threads(1)
-            if backend == "nccl":
-                torch.cuda.set_device(rank)
-            function, args = pickle.loads(job)
-            _join(rank, ranks, backend, folder, rendezvous)
+            if job.backend == "nccl":
+                torch.cuda.set_device(local_rank)
+            function, args = pickle.loads(job.call)
+            _join(job, *job.place(local_rank))
             report = pickle.dumps((None, function(*args)))
         except BaseException as error:
             report = pickle.dumps((time.time(), f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
         sys.stdout.flush()
-        pipe.send_bytes(report)
+        channel.send_bytes(report)  # plain pickle: the channel's own would pass tensors as shared memory
         # Leaving now would close sockets that slower ranks still read from.
-        _end_with_caller()
+        processes.end_with_parent(channel)
 
 
-def _join(rank: int, ranks: int, backend: str, folder: str, rendezvous: Rendezvous | None) -> None:
-    if rendezvous is None:
+def _join(job: RankJob, rank: int, world_size: int) -> None:
+    if (meeting := job.rendezvous) is None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+        dist.init_process_group(job.backend, f"file://{job.folder}/store", rank=rank, world_size=world_size)
         return
-    rank, ranks = rendezvous.index * ranks + rank, rendezvous.hosts * ranks
-    store = dist.TCPStore(rendezvous.address, rendezvous.port, ranks, is_master=rank == 0)  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-
-
-def _end_with_caller() -> None:
-    if caller := multiprocessing.parent_process():
-        caller.join()
-        os._exit(1)
+    store = dist.TCPStore(meeting.address, meeting.port, world_size, rank == 0, _JOIN_TIMEOUT)  # type: ignore[attr-defined]
+    dist.init_process_group(job.backend, store=store, rank=rank, world_size=world_size)

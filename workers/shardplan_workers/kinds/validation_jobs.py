@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from shardplan.errors import InputError
-from shardplan_workers.isolation import CrashError
+from shardplan.processes import CrashError
 from shardplan_workers.kinds.allowed import checked_graph
 from shardplan_workers.store.job_model import NOBODY, Failure, Job, WorkerCard
 from shardplan_workers.store.job_store import ConflictError, Store, new_id

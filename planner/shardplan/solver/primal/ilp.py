@@ -4,17 +4,16 @@ HiGHS can run far past its time limit, so it runs in a process of its own, which
 """
 
 import math
-import subprocess
 import sys
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
-from multiprocessing import Pipe
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from shardplan.processes import CrashError, Supervisor, TimeLimitError
 from shardplan.solver.network import Network
 from shardplan.solver.problem import Floats, Ints, Mask
 from shardplan.solver.ragged import owners, ranges, starts_of
@@ -90,25 +89,9 @@ def _equations(network: Network, entries: Ints) -> list[tuple[list[int], int | N
 
 
 def _reports(program: dict[str, Any], deadline: float) -> Generator[tuple[Floats | None, float], None, None]:
-    """The options' variables if there is a new find, and the bound. Ends early if the process dies."""
-    ours, theirs = Pipe()
-    command = [sys.executable, "-P", str(Path(__file__).with_name("ilp_process.py")), str(theirs.fileno())]
-    with ours, theirs:
-        process = subprocess.Popen(
-            command,
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        try:
-            theirs.close()
-            ours.send(program)
-            while (left := deadline - time.monotonic()) > 0:
-                if ours.poll(min(left, 60)):
-                    yield ours.recv()
-        except (EOFError, ConnectionError):
-            return
-        finally:
-            process.kill()
-            process.wait()
+    """Yields the options' variables, if there is a new solution, and the bound, until the process ends."""
+    with Supervisor() as supervisor:
+        child = supervisor.run([sys.executable, "-P", str(Path(__file__).with_name("ilp_process.py"))])
+        child.send(program)
+        with suppress(CrashError, TimeLimitError):
+            yield from filter(None, child.messages(deadline - time.monotonic()))

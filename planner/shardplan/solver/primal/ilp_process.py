@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -49,8 +48,7 @@ def _serve(connection: Connection) -> None:
     model, said = _model(program), -math.inf
 
     def leave_with_parent() -> None:
-        with suppress(EOFError, OSError):
-            connection.recv()
+        connection.poll(None)  # the parent sends nothing more, so this returns when the channel closes
         os._exit(0)
 
     def report(kind: Any, _text: Any, news: Any, *_: Any) -> None:
@@ -87,4 +85,4 @@ def _serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+        _serve(Connection(0))
