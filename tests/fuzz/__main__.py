@@ -1,4 +1,8 @@
-"""`python -m tests.fuzz [SECONDS [PARSER...]]` fuzzes each parser with atheris for so long. `.ci/fuzz` sets it up."""
+"""`python -m tests.fuzz [SECONDS [PARSER...]]` fuzzes each parser with atheris. `.ci/fuzz` sets it up.
+
+Without SECONDS, or with 0, each parser gets a fixed number of inputs, and every run tries the same ones: the log has
+their checksum. With SECONDS it is a hunt, from a new seed each time.
+"""
 
 import multiprocessing
 import random
@@ -15,6 +19,8 @@ with atheris.instrument_imports(include=["shardplan", "shardplan_service"]):
 
 FINDINGS = Path(__file__).parents[2] / "build" / "fuzz" / "findings"
 MOST_SECONDS, MOST_MEGABYTES, LONG = 10, 1024, 100_000
+# With libFuzzer's table of comparisons or its entropic schedule, runs from one seed still differ.
+REPEATABLE = ["-seed=1", "-use_cmp=0", "-entropic=0"]
 TOKEN = re.compile(rb'"[^"]*"|[\w.+-]+|\[[^][]*\]|\{[^{}]*\}')
 ODD_VALUES = [
     *rb"""0 -1 1 0.00 1.5 1e999 1e-999 1e30 NaN Infinity null true [] {} [[]] [null] [1,"a"] {"a":1} "" "0" "1e99"
@@ -48,19 +54,26 @@ def stretched(data):
 
 
 def fuzz(name, seconds, corpus):
-    for number, seed in enumerate(PARSERS[name][1]):
+    _, seeds, runs = PARSERS[name]
+    for number, seed in enumerate(seeds):
         Path(corpus, str(number)).write_bytes(seed)
-    limits = [f"-max_total_time={seconds}", f"-timeout={MOST_SECONDS}", f"-rss_limit_mb={MOST_MEGABYTES}"]
-    flags = ["-seed=1", "-max_len=8192", "-verbosity=0", "-print_final_stats=1"]
-    atheris.Setup(
-        ["fuzz", corpus, *limits, *flags, f"-artifact_prefix={FINDINGS}/{name}-"],
-        lambda data: feed(name, stretched(data)),
-        custom_mutator=mutated,
-    )
+    tried = checksum = 0
+
+    def try_input(data):
+        nonlocal tried, checksum
+        tried, checksum = tried + 1, zlib.crc32(data, checksum)
+        if tried == runs:
+            print(f"The first {runs} inputs have the checksum {checksum:08x}.", file=sys.stderr, flush=True)
+        feed(name, stretched(data))
+
+    length = [f"-max_total_time={seconds}"] if seconds else [f"-runs={runs}", *REPEATABLE]
+    limits = [f"-timeout={MOST_SECONDS}", f"-rss_limit_mb={MOST_MEGABYTES}", "-max_len=8192"]
+    flags = ["-reload=0", "-verbosity=0", "-print_final_stats=1", f"-artifact_prefix={FINDINGS}/{name}-"]
+    atheris.Setup(["fuzz", corpus, *length, *limits, *flags], try_input, custom_mutator=mutated)
     atheris.Fuzz()
 
 
-def main(seconds="4", *names):
+def main(seconds="0", *names):
     FINDINGS.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in names or PARSERS:
