@@ -59,6 +59,10 @@ def _fault(error: yaml.MarkedYAMLError, text: str) -> str:
     return f"is cut off{place}: a bracket or quote is still open, or a key has no colon."
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Builder:
     """Makes values from the parser's events, so that a limit stops the parser as soon as it is passed."""
 
@@ -85,7 +89,7 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             value = None if event.value in ("", "~", "null") else event.value
             if value and not value.isascii():
-                value = join_pairs(value, self.subject, event.start_mark.line + 1)
+                value = join_pairs(value, self.subject, _line(event))
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self.value(item, depth + 1) for item in self.members()]
         else:
@@ -98,7 +102,7 @@ class _Builder:
     def alias(self, event: Any, depth: int) -> Any:
         if event.anchor not in self.anchors:
             raise InputError(
-                f"{self.subject} has the alias *{event.anchor[:60]} on line {event.start_mark.line + 1}, which is "
+                f"{self.subject} has the alias *{event.anchor[:60]} on line {_line(event)}, which is "
                 "not defined above, or contains itself. Put quotes round a value that starts with *."
             )
         value, size, levels = self.anchors[event.anchor]
@@ -106,7 +110,7 @@ class _Builder:
         return value
 
     def grow(self, event: Any, size: int, depth: int) -> None:
-        self.size, self.deepest, line = self.size + size, max(self.deepest, depth), event.start_mark.line + 1
+        self.size, self.deepest, line = self.size + size, max(self.deepest, depth), _line(event)
         if depth > MAX_DEPTH:
             raise InputError(
                 f"{self.subject} nests too deeply on line {line}: the limit is {MAX_DEPTH} levels."
@@ -124,7 +128,7 @@ class _Builder:
     def mapping(self, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
         for event in self.members():
-            key, line = self.value(event, depth), event.start_mark.line + 1
+            key, line = self.value(event, depth), _line(event)
             if isinstance(key, list | dict):
                 raise InputError(
                     f"{self.subject} has a list or mapping as a key on line {line}. Use a plain word."
