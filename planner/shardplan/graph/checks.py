@@ -2,23 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
 
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import FLOATING, ITEMSIZE
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.nodes import Dataflow, Node
 from shardplan.graph.ops.operators import factoring_of
+from shardplan.graph.schema import GraphFile
 from shardplan.graph.sizes import bind_shape
 
 MAX_ELEMENTS = 2**50
 
 
-def checked(graph: Graph) -> Graph:
-    """The graph with its nodes in an order in which they can run."""
-    if not _is_sound_and_in_order(graph):
-        _check_names(graph)
-        graph = replace(graph, nodes=_ordered(graph))
+def checked_nodes(nodes: tuple[Node, ...], file: GraphFile) -> tuple[Node, ...]:
+    """Check the nodes of a file, and return them in an order in which they can run."""
+    graph = Dataflow(nodes)
+    if not _is_sound_and_in_order(graph, file):
+        _check_names(graph, file)
+        graph = Dataflow(_ordered(graph))
     shapes = {None: None} | {node.name: node.shape for node in graph.nodes}
     unlike: dict[Hashable, Node] = {}
     for node in graph.nodes:
@@ -27,44 +28,43 @@ def checked(graph: Graph) -> Graph:
             (node.op, node.shape, node.dtype, len(operands), *operands, *node.attrs.items()), node
         )
     for node in unlike.values():
-        _check_tensor(graph, node)
+        _check_tensor(node, file.symbols)
     for node in unlike.values():
         if not node.is_source:
-            factoring_of(node, graph.call(node, graph.symbols))
-    graph.check_sizes(graph.symbols)
-    loss = graph.by_name[graph.loss]
+            factoring_of(node, graph.call(node, file.symbols))
+    loss = graph.by_name[file.loss]
     if any(dim != 1 for dim in loss.shape) or loss.dtype not in FLOATING:
         raise InputError(
             f"The loss '{loss.name}' must be one floating-point number, not {loss.dtype} {list(loss.shape)}."
         )
-    return graph
+    return graph.nodes
 
 
-def _is_sound_and_in_order(graph: Graph) -> bool:
+def _is_sound_and_in_order(graph: Dataflow, file: GraphFile) -> bool:
     """Whether each name is defined once, before its first use. That spares a captured graph the slower checks."""
     defined: set[str | None] = {None}
     for node in graph.nodes:
         if node.name in defined or not defined.issuperset(node.inputs):
             return False
         defined.add(node.name)
-    return defined >= graph.results and defined.issuperset(graph.updates)
+    return defined >= {file.loss, *file.outputs, *file.updates, *file.updates.values()}
 
 
-def _check_names(graph: Graph) -> None:
+def _check_names(graph: Dataflow, file: GraphFile) -> None:
     if len(graph.by_name) < len(graph.nodes):
         name = Counter(node.name for node in graph.nodes).most_common(1)[0][0]
         raise InputError(f"The graph defines '{name}' more than once.")
     references = [(f"node '{node.name}' reads", name) for node in graph.nodes for name in node.operands]
-    references.append(("loss is", graph.loss))
-    references += [("outputs name", name) for name in graph.outputs]
-    references += [("updates name", name) for pair in graph.updates.items() for name in pair]
+    references.append(("loss is", file.loss))
+    references += [("outputs name", name) for name in file.outputs]
+    references += [("updates name", name) for pair in file.updates.items() for name in pair]
     for place, name in references:
         if name not in graph.by_name:
             hint = suggestion(name, graph.by_name) or " Is the graph cut off?"
             raise InputError(f"The graph's {place} '{name}', which nothing defines.{hint}")
 
 
-def _ordered(graph: Graph) -> tuple[Node, ...]:
+def _ordered(graph: Dataflow) -> tuple[Node, ...]:
     position = {node.name: index for index, node in enumerate(graph.nodes)}
     edges = [(position[name], position[node.name]) for node in graph.nodes for name in node.operands]
     import networkx  # slow to import, and a captured graph is already in order
@@ -78,14 +78,14 @@ def _ordered(graph: Graph) -> tuple[Node, ...]:
     return tuple(graph.nodes[index] for index in networkx.lexicographical_topological_sort(flow))
 
 
-def _check_tensor(graph: Graph, node: Node) -> None:
+def _check_tensor(node: Node, symbols: Mapping[str, int]) -> None:
     if node.dtype not in ITEMSIZE:
         raise InputError(
             f"'{node.name}' has the unknown dtype '{node.dtype}'.{suggestion(node.dtype, ITEMSIZE)}"
         )
     if node.is_source and node.op != "input" and not all(isinstance(dim, int) for dim in node.shape):
         raise InputError(f"The shape of the {node.op} '{node.name}' must be plain numbers.")
-    shape = bind_shape(node.shape, graph.symbols)
+    shape = bind_shape(node.shape, symbols)
     if any(dim < 0 for dim in shape) or math.prod(shape) > MAX_ELEMENTS:
         raise InputError(f"'{node.name}' has the shape {list(shape)}; a tensor holds 0 to 2^50 elements.")
     if node.op == "constant" and len(node.attrs["values"]) != math.prod(shape):

@@ -9,11 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from shardplan.errors import InputError, suggestion
-from shardplan.graph.checks import checked
-from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.graph import SOURCES, Graph, Node
+from shardplan.graph.nodes import SOURCES, Dataflow, Node
 from shardplan.graph.ops.operators import OPERATORS
-from shardplan.graph.passes.spelling import SPELLINGS
+from shardplan.graph.ops.synonyms import SYNONYMS
 from shardplan.graph.schema import FORMAT, GraphFile, Tensor, first_problem
 from shardplan.graph.sizes import Symbolic
 from shardplan.inputs.documents import write_text
@@ -22,27 +20,13 @@ _to_json = json.JSONEncoder(allow_nan=False).encode
 _LINE = 320
 
 
-@seldom_collected()
-def graph_to_dict(graph: Graph) -> dict[str, Any]:
-    document = {
-        "format": FORMAT,
-        "name": graph.name,
-        "symbols": dict(graph.symbols),
-        "guards": list(graph.guards),
-        **{f"{op}s": [_source_to_dict(node) for node in graph.sources(op)] for op in SOURCES},
-        "nodes": [_node_to_dict(node) for node in graph.nodes if not node.is_source],
-        "loss": graph.loss,
-        "outputs": list(graph.outputs),
-        "updates": dict(graph.updates),
-        "origin": dict(graph.origin),
-        "passes": dict(graph.passes),
-        "warnings": list(graph.warnings),
-    }
-    return {key: value for key, value in document.items() if value or key in ("inputs", "parameters")}
+def nodes_to_dict(graph: Dataflow) -> dict[str, Any]:
+    """The file's lists of inputs, parameters, buffers, constants and other nodes."""
+    sources = {f"{op}s": [_source_to_dict(node) for node in graph.sources(op)] for op in SOURCES}
+    return sources | {"nodes": [_node_to_dict(node) for node in graph.nodes if not node.is_source]}
 
 
-@seldom_collected()
-def graph_from_dict(document: Any) -> Graph:
+def read_graph_file(document: Any) -> GraphFile:
     if not isinstance(document, Mapping):
         raise InputError(f"A graph is a JSON object, not {type(document).__name__}.")
     version = document.get("format")
@@ -51,9 +35,12 @@ def graph_from_dict(document: Any) -> Graph:
             f"This graph is in format {version}; upgrade shardplan, which reads format {FORMAT}."
         )
     try:
-        file = GraphFile.model_validate(document)
+        return GraphFile.model_validate(document)
     except ValidationError as error:
         raise InputError(f"The graph is not valid: {first_problem(error)}.") from error
+
+
+def nodes_of(file: GraphFile) -> tuple[Node, ...]:
     nodes = [
         *(_source(item, "input", {"range": item.range} if item.range else {}) for item in file.inputs),
         *(
@@ -66,7 +53,7 @@ def graph_from_dict(document: Any) -> Graph:
     for item in file.nodes:
         if item.op in SOURCES:
             raise InputError(f"The graph's node '{item.name}' belongs in the list '{item.op}s'.")
-        if "." not in item.op and item.op not in (known := {*OPERATORS, *SPELLINGS}):
+        if "." not in item.op and item.op not in (known := {*OPERATORS, *SYNONYMS}):
             raise InputError(
                 f"The graph's node '{item.name}' has the unknown operator '{item.op}'.{suggestion(item.op, known)} "
                 f"If it is an ATen operator with no rule, write 'aten.{item.op}'; it then runs replicated."
@@ -76,19 +63,7 @@ def graph_from_dict(document: Any) -> Graph:
         nodes.append(
             Node(item.name, op, tuple(item.inputs), tuple(item.shape), item.dtype, attrs, item.module)
         )
-    graph = Graph(
-        tuple(nodes),
-        file.loss,
-        file.name,
-        file.symbols,
-        tuple(file.guards),
-        tuple(file.outputs),
-        file.updates,
-        file.origin,
-        file.passes,
-        tuple(file.warnings),
-    )
-    return checked(graph)
+    return tuple(nodes)
 
 
 def save_document(file: str | Path, document: Mapping[str, Any]) -> None:

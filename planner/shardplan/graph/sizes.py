@@ -99,6 +99,12 @@ def bind_value(value: Any, sizes: Mapping[str, int]) -> Any:
     return value
 
 
+def fixed_product(dims: tuple[Dim, ...]) -> int | None:
+    """The product of the sizes, or None if one of them is an expression."""
+    numbers = [dim for dim in dims if isinstance(dim, int)]
+    return math.prod(numbers) if len(numbers) == len(dims) else None
+
+
 def mentions(dim: Dim, symbol: str) -> bool:
     return isinstance(dim, str) and symbol in _names(dim)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardplan.graph.analysis.dimensions import Marks, batch_dims, marked_factors, sequence_dims
-from shardplan.graph.analysis.fanout import table_names, with_fan_outs
+from shardplan.graph.analysis.fanout import with_fan_outs
 from shardplan.graph.analysis.narrow_products import narrow_products
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.garbage import seldom_collected
@@ -112,8 +112,10 @@ class AnalyzedGraph:
         return signatures, [factorings[s] for s in signatures], [rows[s] for s in signatures]
 
     def _facts(self) -> list[Facts]:
-        tables = table_names(self.graph)
-        gradients, weights = self._gradients(), self._weights(tables)
+        varying = self.graph.varying()
+        from_inputs = self.graph.downstream(lambda node: node.op == "input" or str in map(type, node.shape))
+        weights = [node.name in varying and node.name not in from_inputs for node in self.nodes]
+        gradients = self._gradients()
         batch = batch_dims(self.nodes, self.operands, self.factorings, self.example_batch)
         sequence = sequence_dims(self.nodes, self.operands, self.factorings, batch)
         adapters = set(adapter_nodes(self.graph))
@@ -131,7 +133,7 @@ class AnalyzedGraph:
                 needs,
                 tuple(slot for slot in saved if slot != OUTPUT and sources[slot] is not None),
                 OUTPUT in saved,
-                self.nodes[index].name in tables,
+                self.nodes[index].name not in varying,
                 weights[index],
                 tuple(source is not None and weights[source] for source in sources),
                 tuple(none if tensor is None else batch[tensor] for tensor in tensors),
@@ -148,7 +150,7 @@ class AnalyzedGraph:
         for index, (node, sources) in enumerate(zip(self.nodes, self.sources, strict=True)):
             key = (
                 self._signatures[index],
-                node.name in tables,
+                node.name in varying,
                 node.name in adapters,
                 inner[index],
                 index in narrow,
@@ -176,17 +178,6 @@ class AnalyzedGraph:
                 for source in self.sources[index]:
                     needed[source] = reached[source]
         return needed
-
-    def _weights(self, tables: set[str]) -> list[bool]:
-        from_inputs: list[bool] = []
-        for index, node in enumerate(self.nodes):
-            sized = str in map(type, node.shape)
-            from_inputs.append(
-                node.op == "input" or sized or any(from_inputs[s] for s in self.sources[index])
-            )
-        return [
-            not given and node.name not in tables for given, node in zip(from_inputs, self.nodes, strict=True)
-        ]
 
     def _inner(self, weights: list[bool], adapters: set[str]) -> tuple[list[bool], set[int]]:
         """Products with a weight alternate: one enters the inner region, and the next leaves it.

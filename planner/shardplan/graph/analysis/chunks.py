@@ -1,4 +1,4 @@
-"""A run of a model's blocks as a program of its own, for one stage of a pipeline."""
+"""A run of a model's blocks as a graph of its own, for one stage of a pipeline."""
 
 from bisect import bisect_left
 from collections.abc import Hashable
@@ -8,12 +8,12 @@ from functools import cached_property
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, Facts
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, grouped
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.operators import factoring_of, operator_of
 
 
 class Seams:
-    """Where a program can be cut: before each block and after the last. Seam `n` lies before block `n`."""
+    """Where a graph can be cut into pipeline stages. Seam `n` lies before block `n`, and one follows the last."""
 
     def __init__(self, analysis: AnalyzedGraph, structure: Structure) -> None:
         self.analysis, self.structure, blocks = analysis, structure, structure.blocks
@@ -32,7 +32,7 @@ class Seams:
         """The result node of each updated buffer, which stays with the node that makes its value."""
 
     def is_made_anywhere(self, index: int) -> bool:
-        """Every stage is given the inputs, so it makes its own positions, masks and views of weights."""
+        """Whether every stage can make this node itself, as it does positions, masks and views of weights."""
         facts = self.analysis.facts[index]
         return facts.is_table or facts.is_weight or self.analysis.nodes[index].is_source
 
@@ -81,7 +81,7 @@ class Seams:
         return range(start, len(self.analysis.nodes) if last else self.places[blocks.stop])
 
     def likeness(self, blocks: range, *, last: bool) -> Hashable:
-        """Equal for chunks that cost the same."""
+        """A key that is equal for chunks that cost the same."""
         if last or not blocks.start:
             return blocks, last
         span, decision_of = self.span(blocks, last=last), self.structure.decision_of
@@ -92,7 +92,7 @@ class Seams:
 
 
 class Chunk(AnalyzedGraph):
-    """It keeps the whole program's names and facts. Its graph's outputs are what it sends, if it is not the last."""
+    """The analyzed graph of a run of blocks, with the whole graph's names. All but the last output what they send."""
 
     def __init__(self, seams: Seams, blocks: range, *, last: bool) -> None:
         whole, span = seams.analysis, seams.span(blocks, last=last)
@@ -101,7 +101,7 @@ class Chunk(AnalyzedGraph):
         own = sorted(_needed(seams, span, first=not blocks.start) - set(arriving))
         sources = [index for index in own if whole.nodes[index].is_source]
         self.whole = [*sources, *arriving, *own[len(sources) :], *leaving]
-        """For each node, its index in the whole program; for a sent one, that of the tensor that it sends."""
+        """For each node, its index in the whole graph; for a sent one, that of the tensor that it sends."""
         self.received = range(len(sources), len(sources) + len(arriving))
         self.sent = range(len(self.whole) - len(leaving), len(self.whole))
         self.is_last = last
@@ -170,12 +170,13 @@ def _needed(seams: Seams, span: range, *, first: bool) -> set[int]:
         for source in analysis.sources[waiting.pop()]:
             if source not in needed:
                 needed.add(source)
-                waiting += [source] * seams.is_made_anywhere(source)
+                if seams.is_made_anywhere(source):
+                    waiting.append(source)
     return needed
 
 
 def _edge_facts(facts: Facts, signature: int, operands: int) -> Facts:
-    """Of a node that only receives or sends a tensor with these facts."""
+    """The facts of a node that only receives or sends a tensor with the given facts."""
     return replace(
         facts,
         signature=signature,

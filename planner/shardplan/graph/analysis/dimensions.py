@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.sizes import mentions
 
@@ -48,7 +48,8 @@ def sequence_dims(
 ) -> list[Marks]:
     """Dimensions that run together with attention's queries, or with the rows of a linear layer."""
     starts = list(accumulate((len(node.shape) for node in nodes), initial=0))
-    parents = list(range(starts[-1]))  # a place for each dimension of each node
+    # Union-find over each dimension of each node. Every plan runs this, and importing networkx takes 0.12 s.
+    parents = list(range(starts[-1]))
 
     def find(place: int) -> int:
         while parents[place] != place:

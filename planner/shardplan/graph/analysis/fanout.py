@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import chain
 
-from shardplan.graph.dtypes import DIFFERENTIABLE
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 
 FAN_OUT = "shardplan.fan_out"
 RESULT = "shardplan.result"
@@ -18,12 +18,12 @@ def with_fan_outs(graph: Graph) -> Graph:
     updated buffer get a result node, where they are whole on every device.
     """
     graph = _with_results(graph)
-    tables = table_names(graph)
+    varying = graph.varying()
     readers = Counter(chain.from_iterable(node.inputs for node in graph.nodes))
     shared = {
         node.name: f"{node.name}:shared"
         for node in graph.nodes
-        if readers[node.name] > 1 and node.name not in tables and node.op not in ("input", FAN_OUT)
+        if readers[node.name] > 1 and node.name in varying and node.op not in ("input", FAN_OUT)
     }
     nodes: list[Node] = []
     placed: set[str] = set()
@@ -42,16 +42,6 @@ def with_fan_outs(graph: Graph) -> Graph:
         if node.name in shared and not node.is_source:
             place(node, node.module)
     return replace(graph, nodes=tuple(nodes))
-
-
-def table_names(graph: Graph) -> set[str]:
-    """Tensors that come from no weight and no floating-point input: positions, masks, labels."""
-    tables: set[str] = set()
-    for node in graph.nodes:
-        varying = node.op == "parameter" or (node.op == "input" and node.dtype in DIFFERENTIABLE)
-        if not varying and tables.issuperset(node.operands):
-            tables.add(node.name)
-    return tables
 
 
 def _with_results(graph: Graph) -> Graph:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import CHOSEN, WEIGHTS
 from shardplan.graph.ops.operators import Operator
 

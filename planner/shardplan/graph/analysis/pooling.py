@@ -1,10 +1,10 @@
-"""Where a loss pools its samples, and whether several passes can add up to one pass over the whole batch."""
+"""Where a loss pools its samples, and whether micro-batches can add up to the whole batch."""
 
 from dataclasses import dataclass
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.factors import elementwise
 from shardplan.graph.ops.opaque_op import OPAQUE
 from shardplan.graph.ops.operators import operator_of
@@ -17,11 +17,11 @@ COUNTED_LOSSES = ("cross_entropy_loss", "nll_loss_nd")
 @dataclass(frozen=True)
 class Pooling:
     shares: frozenset[int]
-    """Sums and means over the batch. Each pass adds its share, dividing by the whole step's count."""
+    """Sums and means over the batch. Each micro-batch adds its share, dividing by the whole step's count."""
     totals: frozenset[int]
     """Reductions of the inputs alone, such as a mask's sum. They are worked out for the whole step first."""
     obstacle: Node | None
-    """A node that makes one sample's loss depend on others, so that passes compute something else."""
+    """A node that makes one sample's loss depend on others, so that micro-batches compute something else."""
 
 
 @seldom_collected()
@@ -45,49 +45,43 @@ def _pooling(analysis: AnalyzedGraph, left_out: set[int]) -> Pooling:
     for index in reversed(analysis.operators):
         if index in matters:
             matters.update(source for source in analysis.sources[index] if source not in left_out)
-    for name, value in analysis.graph.updates.items():  # each pass would read what the one before it left
+    for name, value in analysis.graph.updates.items():  # a micro-batch would read what the last one left
         if analysis.index[name] in matters and analysis.nodes[analysis.index[name]].op == "buffer":
             return Pooling(frozenset(), frozenset(), analysis.nodes[analysis.roots[analysis.index[value]]])
     learned, pooled = set(analysis.parameters), set[int]()
     shares, totals, apart = set[int](), set[int](), set[int]()
     for index in analysis.operators:
-        facts, row = analysis.facts[index], analysis.rows[index]
+        node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
         sources = analysis.sources[index]
         if row.random or learned.intersection(sources):
             learned.add(index)
         if index not in matters:
             continue
         from_pool = [source in pooled for source in sources]
-        if analysis.nodes[index].op == OPAQUE and not analysis.nodes[index].attrs.get("additive"):
+        if node.op == OPAQUE and not node.attrs.get("additive"):
             separable = False
-        elif (
-            analysis.nodes[index].attrs
-            and _names_batch(analysis.nodes[index])
-            and not reads_batch_size(analysis.nodes[index])
-        ):
+        elif node.attrs and _names_batch(node) and not reads_batch_size(node):
             separable = _only_picks_rows(analysis, index)
         elif facts.batch[-1]:
             separable = not any(from_pool) and (id(facts) in apart or _keeps_samples_apart(analysis, index))
-            if analysis.nodes[index].kind != "index":  # for all others the facts decide
+            if node.kind != "index":  # for all others the facts decide
                 apart.add(id(facts))
         elif any(facts.batch):
-            counted_early = analysis.nodes[index].kind not in COUNTED_LOSSES or not learned.intersection(
-                sources[1:]
-            )
-            adds = row.is_loss or row.kernel == "matmul" or analysis.nodes[index].kind in ("sum", "mean")
+            counted_early = node.kind not in COUNTED_LOSSES or not learned.intersection(sources[1:])
+            adds = row.is_loss or row.kernel == "matmul" or node.kind in ("sum", "mean")
             separable = index not in learned or (adds and counted_early and not any(from_pool))
             (shares if index in learned else totals).add(index)
         else:
             separable = not any(from_pool) or _is_affine(analysis, index, from_pool)
         if not separable:
-            return Pooling(frozenset(), frozenset(), analysis.nodes[index])
+            return Pooling(frozenset(), frozenset(), node)
         if index in shares or any(from_pool):
             pooled.add(index)
     return Pooling(frozenset(shares), frozenset(totals), None)
 
 
 def reads_batch_size(node: Node) -> bool:
-    """Whether the batch size is a number that this node computes with. In a pass it is the whole step's."""
+    """Whether the batch size is a number that this node computes with. In a micro-batch it is the global batch."""
     return _names_batch(node) and (node.kind == "full" or operator_of(node).factors is elementwise)
 
 
@@ -99,10 +93,9 @@ def _names_batch(node: Node) -> bool:
 
 
 def _only_picks_rows(analysis: AnalyzedGraph, index: int) -> bool:
-    """`x[arange(batch), ...]` gives each sample its own row, in a pass as in the whole batch."""
-    if analysis.nodes[analysis.roots[index]].kind != "arange" or analysis.nodes[
-        analysis.roots[index]
-    ].attrs.keys() - {"end", "dtype"}:
+    """`x[arange(batch), ...]` gives each sample its own row, in a micro-batch as in the whole batch."""
+    root = analysis.nodes[analysis.roots[index]]
+    if root.kind != "arange" or root.attrs.keys() - {"end", "dtype"}:
         return False
     return all(
         _only_picks_rows(analysis, reader)

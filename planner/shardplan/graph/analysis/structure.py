@@ -25,7 +25,7 @@ class Structure:
     decision_of: list[int]
     """Copies of a repeated block have the same decision nodes, and so the same strategies."""
     decisions: list[int]
-    """The first node of each decision node."""
+    """For each decision node, the first graph node that it stands for."""
     blocks: list[range]
     """The layers of the model: what `recompute` runs again."""
     block_of: dict[int, int]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardplan.graph.dtypes import ITEMSIZE
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.experts_op import CHOSEN, DOWN, GATE, TOKENS, UP, WEIGHTS, is_gated
 

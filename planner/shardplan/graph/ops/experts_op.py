@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardplan.graph.graph import Call, Graph, Node
+from shardplan.graph.nodes import Call, Dataflow, Node
 from shardplan.graph.ops.factors import Factoring, pattern
 
 TOKENS, CHOSEN, WEIGHTS, UP, DOWN, GATE = range(6)
@@ -19,11 +19,11 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 _RULE = pattern("... d, ... k, ... k, e f d, e d f, e f d -> ... d", whole="d k")
 
 
-def expert_nodes(graph: Graph) -> list[Node]:
+def expert_nodes(graph: Dataflow) -> list[Node]:
     return [node for node in graph.nodes if node.kind == "experts"]
 
 
-def expert_counts(graph: Graph) -> list[int]:
+def expert_counts(graph: Dataflow) -> list[int]:
     """The distinct numbers of experts in its layers."""
     return sorted({int(graph.by_name[node.operands[UP]].shape[0]) for node in expert_nodes(graph)})
 

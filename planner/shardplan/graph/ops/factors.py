@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.sizes import Shape
 
 Dims = tuple[tuple[str, ...], ...]

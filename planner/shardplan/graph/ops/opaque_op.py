@@ -8,7 +8,7 @@ dimension of that length.
 
 import math
 
-from shardplan.graph.graph import Call, Graph
+from shardplan.graph.nodes import Call, Dataflow
 from shardplan.graph.ops import work
 from shardplan.graph.ops.factors import Factoring, measure, opaque
 
@@ -57,6 +57,6 @@ def flops_without_rule(call: Call) -> float:
     return 2.0 * math.prod(first[:-1]) * sum(map(math.prod, matrices))
 
 
-def needs_the_model(graph: Graph) -> bool:
+def needs_the_model(graph: Dataflow) -> bool:
     """Whether some of it is the model's own Python, which a graph only prices."""
     return any(node.op == OPAQUE for node in graph.nodes)

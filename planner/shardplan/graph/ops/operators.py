@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, Literal
 
 from shardplan.errors import InputError
-from shardplan.graph.graph import Call, Node
+from shardplan.graph.nodes import Call, Node
 from shardplan.graph.ops import experts_op as experts
 from shardplan.graph.ops import opaque_op as calls
 from shardplan.graph.ops import shape_rules as shapes
@@ -82,9 +82,8 @@ def rule(names: str, factors: Rule | str, **columns: Any) -> None:
 
 
 def operator_of(node: Node) -> Operator:
-    if (
-        "output" in node.attrs
-    ):  # one of several results, such as the indices of `max`, is not what a row describes
+    # No row describes one of several results, such as the indices of `max`.
+    if "output" in node.attrs:
         return NO_RULE
     row = _users_row(node.attrs["rule"]) if "rule" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
     fusion = node.attrs.get("fusion")

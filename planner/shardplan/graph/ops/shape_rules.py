@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops.factors import Dims, Factoring, chosen_dims, except_dims, measure, opaque, pattern
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardplan.graph.dtypes import ITEMSIZE
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 
 OUTPUT = -1
 Saves = Callable[[Sequence[bool]], Sequence[int]]
@@ -133,10 +133,9 @@ def attention_density(call: Call) -> float:
 def attention_stash(call: Call) -> int:
     """A fused kernel keeps one number a query. Unfused attention keeps its probabilities."""
     if not call.attrs.get("unfused"):
-        swapped = (
-            is_zigzag(call) and call.operand(1)[2] > call.shape[2]
-        )  # its result, before it is swapped back
-        return 4 * math.prod(call.shape[:-1]) + swapped * result_bytes(call)
+        # A zigzag also keeps its result from before it is swapped back.
+        swapped = is_zigzag(call) and call.operand(1)[2] > call.shape[2]
+        return 4 * math.prod(call.shape[:-1]) + (result_bytes(call) if swapped else 0)
     itemsize = ITEMSIZE[call.dtype]
     dropped = itemsize + 1 if call.attrs.get("dropout_p") else 0
     return score_count(call) * (itemsize * (2 if call.attrs.get("softcap") else 1) + dropped)
@@ -164,7 +163,7 @@ class Exchange:
     forward_bytes: int
     backward_bytes: int = 0
     single_pass: bool = False
-    """Needed only if the step is one pass; a longer step works it out beforehand."""
+    """Needed only if the step is one micro-batch; with more, the value is computed beforehand."""
 
 
 def no_exchanges(call: Call) -> list[Exchange]:

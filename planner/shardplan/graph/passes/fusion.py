@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Literal
 
 from shardplan.graph.dtypes import DIFFERENTIABLE, HALF
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP
 from shardplan.graph.ops.operators import Fusion, operator_of
 from shardplan.graph.ops.work import OUTPUT
@@ -25,7 +25,7 @@ def without_marks(graph: Graph) -> Graph:
         attrs = {key: value for key, value in node.attrs.items() if key not in MARKS}
         return Node(node.name, node.op, node.inputs, node.shape, node.dtype, attrs, node.module)
 
-    return replace(graph, nodes=tuple(map(plain, graph.nodes)))
+    return graph.mapped(plain)
 
 
 def with_float8(graph: Graph) -> Graph:
@@ -38,8 +38,7 @@ def with_float8(graph: Graph) -> Graph:
         weight = graph.by_name[node.operands[1 if node.kind == "linear" else UP]].shape[-2:]
         return all(isinstance(size, int) and size % FLOAT8_MULTIPLE == 0 for size in weight)
 
-    nodes = (replace(n, attrs={**n.attrs, "float8": True}) if narrows(n) else n for n in graph.nodes)
-    return replace(graph, nodes=tuple(nodes))
+    return graph.mapped(lambda node: node.with_attrs(float8=True) if narrows(node) else node)
 
 
 def with_fusion(graph: Graph, *, chains: bool, loss: Loss, block_of: Callable[[str], Hashable]) -> Graph:
@@ -52,10 +51,9 @@ def with_fusion(graph: Graph, *, chains: bool, loss: Loss, block_of: Callable[[s
     if chains:
         marks |= _fused(graph, _kernels(graph, block_of, set(marks)))
         marks |= {node.name: Fusion(True, (), ()) for node in graph.nodes if operator_of(node).is_routed}
-    nodes = (
-        replace(n, attrs={**n.attrs, "fusion": marks[n.name]}) if n.name in marks else n for n in graph.nodes
-    )
-    return replace(graph, nodes=tuple(nodes)) if marks else graph
+    if not marks:
+        return graph
+    return graph.mapped(lambda node: node.with_attrs(fusion=marks[node.name]) if node.name in marks else node)
 
 
 def _heads(graph: Graph) -> list[list[Node]]:

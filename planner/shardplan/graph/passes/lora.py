@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from shardplan.errors import InputError, suggestion
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import ALL_LINEAR, Lora
+from shardplan.graph.nodes import Node
 from shardplan.graph.passes.rewriting import Editor, rewrite
 from shardplan.graph.passes.routers import find_routers, has_experts
 from shardplan.graph.passes.simplify import simplify
@@ -66,17 +67,11 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
             sources.append(node)
         else:
             operators.append(node)
-    added = [
-        _parameter(copy, graph.by_name[names[alias]].shape, graph.by_name[names[alias]].dtype)
-        for alias, copy in copies.items()
-    ]
+    originals = {copy: graph.by_name[names[alias]] for alias, copy in copies.items()}
+    added = [_parameter(copy, node.shape, node.dtype) for copy, node in originals.items()]
     for module, linear in targets.items():
-        added.append(
-            _parameter(f"{PREFIX}{module}.lora_A.default.weight", (lora.r, linear.inputs), linear.dtype)
-        )
-        added.append(
-            _parameter(f"{PREFIX}{module}.lora_B.default.weight", (linear.outputs, lora.r), linear.dtype)
-        )
+        for part, shape in (("A", (lora.r, linear.inputs)), ("B", (linear.outputs, lora.r))):
+            added.append(_parameter(f"{PREFIX}{module}.lora_{part}.default.weight", shape, linear.dtype))
 
     def moved(node: Node) -> Node:
         holder = _holder(node.module, saved)
@@ -150,9 +145,8 @@ def _linears(graph: Graph, names: dict[str, str]) -> dict[str, _Linear]:
         weight = whole
         while weight.kind in ("permute", "to"):
             weight = graph.by_name[weight.operands[0]]
-        module = (
-            node.module if graph.origin else _owner(weight.name)
-        )  # one written by hand may name no modules
+        # A graph written by hand may name no modules.
+        module = node.module if graph.origin else _owner(weight.name)
         if names.get(f"{module}.weight") == weight.name and len(whole.shape) == 2:
             linear = found.setdefault(module, _Linear(whole.shape[0], whole.shape[1], node.dtype, []))
             linear.products.append(node.name)
@@ -279,13 +273,4 @@ def adapter_nodes(graph: Graph) -> dict[str, Node]:
 
 def with_scale(graph: Graph, scale: float) -> Graph:
     scaling = {name for name, node in adapter_nodes(graph).items() if node.kind == "mul"}
-    nodes = tuple(
-        replace(node, attrs={"other": scale}) if node.name in scaling else node for node in graph.nodes
-    )
-    return replace(graph, nodes=nodes)
-
-
-def without_adapters(graph: Graph) -> Graph:
-    """The adapters' parameters stay, but nothing is added to the layers' results."""
-    joins = {name for name, node in adapter_nodes(graph).items() if node.kind == "add"}
-    return rewrite(graph, "", lambda editor, node: editor[node.inputs[0]] if node.name in joins else None)
+    return graph.mapped(lambda n: replace(n, attrs={"other": scale}) if n.name in scaling else n)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.passes.simplify import DROPOUTS
 
 
@@ -25,13 +26,12 @@ def in_eval(graph: Graph, evaluating: Callable[[str], bool]) -> Graph:
 def for_inference(graph: Graph) -> Graph:
     """Every module in eval mode, and every parameter frozen."""
     graph = in_eval(graph, lambda module: True)
-    nodes = tuple(replace(n, attrs={"trainable": False}) if n.op == "parameter" else n for n in graph.nodes)
-    return replace(graph, nodes=nodes)
+    return graph.mapped(lambda n: replace(n, attrs={"trainable": False}) if n.op == "parameter" else n)
 
 
 def _evaluating(node: Node) -> Node:
     if node.kind == "batch_norm" and len(node.inputs) == 5:
-        return replace(node, attrs={**node.attrs, "training": False})
+        return node.with_attrs(training=False)
     return without_dropout(node)
 
 
@@ -39,5 +39,5 @@ def without_dropout(node: Node) -> Node:
     if node.kind in DROPOUTS:
         return replace(node, op="aten.alias", attrs={})
     if node.attrs.get("dropout_p"):
-        return replace(node, attrs={**node.attrs, "dropout_p": 0.0})
+        return node.with_attrs(dropout_p=0.0)
     return node

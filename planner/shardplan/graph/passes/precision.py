@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from shardplan.graph.dtypes import FLOATING, HALF
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.rewriting import Editor, rewrite
@@ -45,9 +46,7 @@ def at_precision(graph: Graph, precision: str) -> Graph:
 
 def widened(graph: Graph) -> Graph:
     """The same nodes, in float32 wherever they were in a half type."""
-    return replace(
-        graph, nodes=tuple(_retyped(node, "float32") if node.dtype in HALF else node for node in graph.nodes)
-    )
+    return graph.mapped(lambda node: _retyped(node, "float32") if node.dtype in HALF else node)
 
 
 class _Narrowing:
@@ -60,31 +59,26 @@ class _Narrowing:
         self._graph, self._wide = graph, native_dtype(graph)
         routers = find_routers(graph)  # in a half type, scores would tie and a correction bias be lost
         self._routing = routers.choices.keys() | routers.statistics.keys()
-        self._products, learned = set[str](), set[str]()
-        for node in graph.nodes:
-            if node.op == "parameter" or not learned.isdisjoint(node.operands):
-                learned.add(node.name)
-            is_product = operator_of(node).kernel in ("matmul", "attention") and node.dtype == self._wide
-            if (
-                is_product
-                and node.name in learned
-                and node.name not in self._routing
-                and not self._is_exact(node)
-            ):
-                self._products.add(node.name)
+        learned = graph.downstream(lambda node: node.op == "parameter") - self._routing
+        self._products = {
+            node.name
+            for node in graph.nodes
+            if node.name in learned
+            and node.dtype == self._wide
+            and operator_of(node).kernel in ("matmul", "attention")
+            and not self._is_exact(node)
+        }
         self._weights = {
             node.name
             for node in graph.sources("parameter")
-            if node.dtype == self._wide
-            and (
-                all_weights
-                or (
-                    self._feeds_products(node)
-                    if node.attrs.get("trainable", True)
-                    else "lora" in graph.origin
-                )
-            )
+            if node.dtype == self._wide and (all_weights or self._narrows_early(node))
         }
+
+    def _narrows_early(self, weight: Node) -> bool:
+        """Whether mixed precision narrows a weight itself, and not each use of it."""
+        if weight.attrs.get("trainable", True):
+            return self._feeds_products(weight)
+        return "lora" in self._graph.origin
 
     def _is_exact(self, product: Node) -> bool:
         """Whether the model converts all its operands to float32 itself, or has turned autocast off."""
@@ -104,8 +98,8 @@ class _Narrowing:
         )
 
     def run(self) -> Graph:
-        nodes = tuple(_retyped(n, NARROW) if n.name in self._weights else n for n in self._graph.nodes)
-        return tidy(rewrite(replace(self._graph, nodes=nodes), "change precision", self._convert))
+        graph = self._graph.mapped(lambda n: _retyped(n, NARROW) if n.name in self._weights else n)
+        return tidy(rewrite(graph, "change precision", self._convert))
 
     def _convert(self, editor: Editor, node: Node) -> Node | None:
         before = self._graph.by_name
@@ -116,7 +110,7 @@ class _Narrowing:
             if name is not None and before[name].dtype == self._wide
         }
         if node.op == OPAQUE:
-            node = replace(node, attrs={**node.attrs, "autocast": True})
+            node = node.with_attrs(autocast=True)
         elif node.kind == "to" or not (
             node.name in self._products or NARROW in {n.dtype for n in operands.values()}
         ):

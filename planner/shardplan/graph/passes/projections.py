@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.passes.rewriting import Editor
-from shardplan.graph.sizes import Dim
+from shardplan.graph.sizes import fixed_product
 
 
 def _unflattened(editor: Editor, node: Node) -> Node | None:
@@ -14,7 +14,7 @@ def _unflattened(editor: Editor, node: Node) -> Node | None:
         return None
     source = editor[node.inputs[0]]
     for leading in reversed(range(2, len(source.shape))):
-        if _product(source.shape[leading:]) == node.shape[1]:
+        if fixed_product(source.shape[leading:]) == node.shape[1]:
             return editor.view(node, source, (*source.shape[:leading], node.shape[1]))
     return None
 
@@ -52,7 +52,7 @@ def cut_fused_projection(editor: Editor, node: Node) -> Node | None:
     if linear.kind != "linear" or not _only_cut_apart(editor, linear, whole):
         return None
     dim = len(linear.shape) - 1
-    size, width = whole.shape[dim], _product(whole.shape[dim + 1 :])
+    size, width = whole.shape[dim], fixed_product(whole.shape[dim + 1 :])
     bounds = node.attrs.get("start"), node.attrs.get("end")
     if not isinstance(size, int) or width is None or not all(isinstance(end, int | None) for end in bounds):
         return None
@@ -82,9 +82,4 @@ def _only_cut_apart(editor: Editor, linear: Node, whole: Node) -> bool:
         return False
     if any(user.kind != "slice" or user.attrs.get("dim", 0) % len(whole.shape) != dim for user in users):
         return False
-    return sum(_product(user.shape[dim:]) or math.inf for user in users) == linear.shape[-1]
-
-
-def _product(dims: tuple[Dim, ...]) -> int | None:
-    numbers = [dim for dim in dims if isinstance(dim, int)]
-    return math.prod(numbers) if len(numbers) == len(dims) else None
+    return sum(fixed_product(user.shape[dim:]) or math.inf for user in users) == linear.shape[-1]

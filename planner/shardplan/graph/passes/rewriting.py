@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardplan.graph.graph import SOURCES, Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import SOURCES, Node
 from shardplan.graph.sizes import Dim
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.passes.rewriting import Editor, rewrite
 
 RANKING = "shardplan.ranking"

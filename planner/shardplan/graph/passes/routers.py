@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
-from shardplan.graph.dtypes import DIFFERENTIABLE
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import CHOSEN, WEIGHTS
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite
@@ -28,12 +28,8 @@ def has_experts(graph: Graph) -> bool:
 
 
 def find_routers(graph: Graph) -> Routers:
-    found = Routers({}, {}, {}, set())
     blocks = [node for node in graph.nodes if operator_of(node).is_routed]
-    for node in graph.nodes if blocks else ():
-        given = node.op == "parameter" or (node.op == "input" and node.dtype in DIFFERENTIABLE)
-        if given or not found.learned.isdisjoint(node.operands):
-            found.learned.add(node.name)
+    found = Routers({}, {}, {}, graph.varying() if blocks else set())
     for block in blocks:
         waiting = [block.operands[CHOSEN], block.operands[WEIGHTS]]
         while waiting:

@@ -6,7 +6,8 @@ from functools import reduce
 from shardplan.errors import InputError
 from shardplan.graph.dtypes import promote
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite

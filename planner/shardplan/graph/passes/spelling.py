@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
+from shardplan.graph.ops.synonyms import SYNONYMS
 from shardplan.graph.passes.rewriting import Editor, Rewrite
 
 
@@ -60,7 +61,7 @@ def _bernoulli(editor: Editor, node: Node) -> Node | None:
 
 def _view(editor: Editor, node: Node) -> Node | None:
     if editor[node.inputs[0]].dtype != node.dtype:
-        return replace(node, attrs={**node.attrs, "output": 0})  # reinterprets bits, which has no rule
+        return node.with_attrs(output=0)  # reinterprets bits, which has no rule
     return _becomes("aten.view")(editor, node)
 
 
@@ -125,30 +126,30 @@ def _index_put(editor: Editor, node: Node) -> Node | None:
     return editor.add(node, "aten.where.self", mask, editor.cast(node, number, node.dtype), start)
 
 
-_ROWS: dict[str, Rewrite] = {
-    "view view_as reshape reshape_as _unsafe_view flatten unflatten squeeze unsqueeze": _view,
-    "expand expand_as broadcast_to": _becomes("aten.expand"),
-    "transpose mT": _becomes("aten.permute", attrs=_swapped),
-    "t numpy_T": _becomes("aten.permute", attrs=_reversed),
-    "to _to_copy type_as": _conversion,
+_REWRITES: dict[str, Rewrite] = {
+    "view": _view,
+    "expand": _becomes("aten.expand"),
+    "transpose": _becomes("aten.permute", attrs=_swapped),
+    "t": _becomes("aten.permute", attrs=_reversed),
+    "to": _conversion,
     "contiguous": _becomes("aten.clone", attrs=lambda node: {"memory_format": "contiguous_format"}),
     "lift_fresh_copy": _becomes("aten.clone"),
-    "zeros zeros_like new_zeros zero empty empty_like new_empty": _filled(0),
-    "ones ones_like new_ones": _filled(1),
-    "full full_like new_full scalar_tensor": _filled(),
-    "rand rand_like": _becomes("aten.rand", 0),
-    "randn randn_like": _becomes("aten.randn", 0),
+    "zeros": _filled(0),
+    "ones": _filled(1),
+    "full": _filled(),
+    "rand": _becomes("aten.rand", 0),
+    "randn": _becomes("aten.randn", 0),
     "bernoulli": _bernoulli,
-    "copy fill": _copy,
-    "max min": _extreme,
-    "addmm baddbmm": _addmm,
-    "matmul mm": _matmul,
+    "copy": _copy,
+    "max": _extreme,
+    "addmm": _addmm,
+    "matmul": _matmul,
     "select_scatter": _select_scatter,
     "slice_scatter": _slice_scatter,
     "index_put": _index_put,
     "cross_entropy": _becomes("aten.cross_entropy_loss", 3, lambda node: dict(node.attrs)),
 }
-SPELLINGS = {kind: change for kinds, change in _ROWS.items() for kind in kinds.split()}
+SPELLINGS = {kind: _REWRITES[first] for kind, first in SYNONYMS.items()}
 
 
 def respell(editor: Editor, node: Node) -> Node | None:

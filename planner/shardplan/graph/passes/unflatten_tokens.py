@@ -3,17 +3,17 @@
 A flatten moves down past each operator that treats the tokens alike, until it meets the view that undoes it.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP
 from shardplan.graph.ops.factors import elementwise
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.rewriting import Editor, rewrite
-from shardplan.graph.sizes import Dim
+from shardplan.graph.sizes import Dim, fixed_product
 
 Dims = tuple[Dim, ...]
 
@@ -85,11 +85,11 @@ def _origin(editor: Editor, node: Node) -> Node:
 
 def _merged(editor: Editor, node: Node) -> Dims | None:
     """The dimensions that a view has merged into its first."""
-    width = _product(node.shape[1:])
+    width = fixed_product(node.shape[1:])
     while width and node.kind == "view" and "output" not in node.attrs:
         node = editor[node.inputs[0]]
         for cut in range(2, len(node.shape) + 1):
-            if _product(node.shape[cut:]) == width and node.shape[1:cut] != (1,) * (cut - 1):
+            if fixed_product(node.shape[cut:]) == width and node.shape[1:cut] != (1,) * (cut - 1):
                 return node.shape[:cut]
     return None
 
@@ -100,8 +100,3 @@ def _restored(editor: Editor, like: Node, operand: Node, leading: Dims) -> Node:
     if origin.kind == "full" or (drawn_for_it and origin is operand):
         return editor.add(origin, origin.op, shape=shape, attrs=origin.attrs)
     return editor.view(like, origin, shape)
-
-
-def _product(dims: Dims) -> int | None:
-    numbers = [dim for dim in dims if isinstance(dim, int)]
-    return math.prod(numbers) if len(numbers) == len(dims) else None
