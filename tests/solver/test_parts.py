@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from shardplan.solver.dual import elimination, master
+from shardplan.solver.dual.crossing import crossed
 from shardplan.solver.dual.messages import Messages
 from shardplan.solver.dual.ordering import Ordering
 from shardplan.solver.network import Network
 from shardplan.solver.presolve import presolve
-from shardplan.solver.primal.crossing import crossed
 from tests.solver.puzzles import clocked, every_cost, timed
 
 

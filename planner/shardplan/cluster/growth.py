@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardplan.cluster.hardware import MAX_DEVICES, Cluster, Level
+from shardplan.cluster.cluster import Cluster
+from shardplan.cluster.hardware import MAX_DEVICES, Level
 from shardplan.cluster.loading import load_cluster
 from shardplan.cluster.presets import find_preset
 

@@ -1,11 +1,9 @@
-"""A cluster is one kind of device and the levels of links between them."""
+"""The parts of a cluster: a device, and a level of links."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardplan.cluster.fitted import FITTED
-from shardplan.errors import InputError
 
 MAX_DEVICES = 131_072
 PRECISIONS = ("float32", "float16", "bfloat16", "float8")
@@ -115,32 +113,3 @@ class Level:
             else dict(zip(COLLECTIVES, self.efficiency, strict=True)),
             "crowding": self.crowding,
         }
-
-
-@dataclass(frozen=True, slots=True)
-class Cluster:
-    """A device and its link levels, outermost first: racks, nodes, devices."""
-
-    device: Device
-    levels: tuple[Level, ...]
-
-    def __post_init__(self) -> None:
-        if self.devices > MAX_DEVICES:
-            raise InputError(
-                f"The cluster has {self.devices:,} devices, and the limit is {MAX_DEVICES:,}. Use fewer."
-            )
-
-    @property
-    def devices(self) -> int:
-        return math.prod(level.size for level in self.levels)
-
-    @property
-    def name(self) -> str:
-        """`h100:8x8` if that spells this very cluster, else `64 × h100`."""
-        from shardplan.cluster.presets import preset_spelling  # Presets are made of these classes.
-
-        return preset_spelling(self) or f"{self.devices} × {self.device.name}"
-
-    def to_dict(self) -> dict[str, Any]:
-        """Every number spelled out, so that a saved plan outlives a change to a preset."""
-        return {"device": self.device.to_dict(), "levels": [level.to_dict() for level in self.levels]}

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shardplan.cluster.cluster import Cluster
 from shardplan.cluster.fields import DEVICE_KEYS, device_from, efficiency_from, keyed, level_from
-from shardplan.cluster.hardware import Cluster, Device
+from shardplan.cluster.hardware import Device
 from shardplan.cluster.presets import find_preset, preset, preset_cluster
 from shardplan.errors import InputError
 from shardplan.inputs.documents import parse_json, read_text

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.cluster.hardware import Cluster, Level
+from shardplan.cluster.cluster import Cluster
+from shardplan.cluster.hardware import Level
 from shardplan.cluster.presets import preset
 from shardplan.errors import InputError
 from shardplan.inputs.shapes import format_shape, parse_shape
@@ -62,7 +63,7 @@ class Mesh:
     def of_stage(cls, shape: Sequence[int], cluster: Cluster) -> Self:
         """One stage of a mesh whose axis 0 is a pipeline's."""
         if math.prod(shape) != cluster.devices:
-            cls(tuple(shape), cluster)  # which says so
+            cls(tuple(shape), cluster)  # raises the error that names both sizes
         return cls((1, *shape[1:]), stage_cluster(cluster, shape[0]), cluster)
 
     @property
@@ -91,7 +92,7 @@ class Mesh:
         return tuple(crossing.level.name for crossing in crossings(self, (axis,)))
 
     def link(self, first: int, second: int) -> "Mesh":
-        """Two devices, joined as the worst-placed device of one stage is to its like in another."""
+        """A mesh of two devices, joined by the slowest link between matching ranks of two pipeline stages."""
         return _link(self.full_cluster, self.devices, min(first, second), max(first, second))
 
 
@@ -102,7 +103,8 @@ def _link(cluster: Cluster, devices: int, first: int, second: int) -> Mesh:
     for level in cluster.levels:
         unit //= level.size
         parted = senders // unit != receivers // unit
-        used += [level] * bool((parted & ~apart).any())
+        if (parted & ~apart).any():
+            used.append(level)
         apart = parted
     slowest = min(used, key=lambda level: level.achieved_bytes_per_second("permute"))
     return Mesh((2,), replace(cluster, levels=(replace(slowest, size=2),)))
@@ -110,7 +112,7 @@ def _link(cluster: Cluster, devices: int, first: int, second: int) -> Mesh:
 
 @lru_cache(maxsize=256)
 def stage_cluster(cluster: Cluster, stages: int) -> Cluster:
-    """A run of neighbouring devices. One that straddles nodes is taken as smaller nodes that divide it."""
+    """The devices of one pipeline stage. A stage that straddles nodes is modelled as several smaller nodes."""
     left, levels = cluster.devices // stages, []
     for level in reversed(cluster.levels):
         levels.append(replace(level, size=math.gcd(level.size, left)))
@@ -138,7 +140,7 @@ def group_ranks(mesh_shape: tuple[int, ...], axes: Iterable[int]) -> NDArray[np.
 
 @lru_cache(maxsize=8192)
 def crossings(mesh: Mesh, axes: tuple[int, ...]) -> tuple[Crossing, ...]:
-    """Found from the real ranks, so it holds for groups that straddle nodes too."""
+    """The levels that groups over `axes` use, from their real ranks, so groups may straddle nodes."""
     ranks = group_ranks(mesh.shape, axes)
     members = ranks.shape[1]
     # Offsetting each group by a whole cluster keeps the list sorted and the groups apart.

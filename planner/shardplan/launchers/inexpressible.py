@@ -4,7 +4,6 @@ import re
 import shlex
 
 from shardplan.cluster import load_cluster
-from shardplan.cluster.presets import preset_spelling
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.job import options_of
 from shardplan.launchers.launcher import Launcher, features_of
@@ -31,7 +30,7 @@ def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: st
 def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str:
     """With the plan's workload, less what the launcher lacks. A plan keeps no paths, so a file is MODEL or CLUSTER."""
     options, name = options_of(plan), plan.workload.model
-    cluster = preset_spelling(load_cluster(plan.cluster, allow_files=False)) or "CLUSTER"
+    cluster = load_cluster(plan.cluster, allow_files=False).spelling or "CLUSTER"
     words = ["shardplan", "plan", name if re.fullmatch(r"\w[\w./:+-]*", name, re.ASCII) else "MODEL"]
     words += ["--cluster", cluster, "--batch", str(plan.workload.batch)]
     if plan.workload.seq:
@@ -45,7 +44,8 @@ def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str
             words += [f"--{key}", plan.options[key]]
     for flag, spelled in features_of(model, options).items():
         words += spelled if flag in launcher.features else []
-    words += ["--padded"] * options.padded
+    if options.padded:
+        words.append("--padded")
     if options.memory_limit:
         words += ["--memory-limit", f"{options.memory_limit}B"]
     return shlex.join([*words, "--for", launcher.name, "-o", f"plan-{launcher.name}.json"])

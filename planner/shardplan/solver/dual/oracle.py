@@ -10,11 +10,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from shardplan.solver.dual.crossing import crossed
 from shardplan.solver.dual.elimination import Elimination
 from shardplan.solver.dual.messages import Messages, Singles
 from shardplan.solver.dual.ordering import Ordering
 from shardplan.solver.network import Network
-from shardplan.solver.primal.crossing import crossed
 from shardplan.solver.problem import Floats, Ints
 from shardplan.solver.ragged import argmins, ranges
 

@@ -1,0 +1,45 @@
+"""A cluster is one kind of device and the levels of links between them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from shardplan.cluster.datasheets import datasheets
+from shardplan.cluster.hardware import MAX_DEVICES, Device, Level
+from shardplan.errors import InputError
+from shardplan.inputs.shapes import format_shape
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    """A device and its link levels, outermost first: racks, nodes, devices."""
+
+    device: Device
+    levels: tuple[Level, ...]
+
+    def __post_init__(self) -> None:
+        if self.devices > MAX_DEVICES:
+            raise InputError(
+                f"The cluster has {self.devices:,} devices, and the limit is {MAX_DEVICES:,}. Use fewer."
+            )
+
+    @property
+    def devices(self) -> int:
+        return math.prod(level.size for level in self.levels)
+
+    @property
+    def spelling(self) -> str | None:
+        """The short name that loads as this very cluster, such as `h100:8x8`, if there is one."""
+        sheet, sizes = datasheets().get(self.device.name), tuple(level.size for level in self.levels)
+        if sheet is None or not (len(sizes) == 2 or (len(sizes) == 1 and sizes[0] <= sheet.node.size)):
+            return None
+        is_preset = sheet.device == self.device and sheet.levels(sizes) == self.levels
+        return f"{self.device.name}:{format_shape(sizes)}" if is_preset else None
+
+    @property
+    def name(self) -> str:
+        return self.spelling or f"{self.devices} × {self.device.name}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every number spelled out, so that a saved plan outlives a change to a preset."""
+        return {"device": self.device.to_dict(), "levels": [level.to_dict() for level in self.levels]}
