@@ -28,7 +28,7 @@ def way(request, monkeypatch):
         monkeypatch.setattr(oracle, "MAX_ROUGH_NODES", 0 if request.param == "messages" else 99)
         monkeypatch.setattr(oracle, "_CACHES", {})
         monkeypatch.setattr(solving, "FIRST_WORK", 1e-5)
-        monkeypatch.setattr(solving, "LATE_TURN", 2)
+        monkeypatch.setattr(solving, "LATE_ROUND", 2)
         monkeypatch.setattr(branching, "REBUILD_WORK", 0)
     return request.param
 

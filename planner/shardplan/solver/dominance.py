@@ -22,7 +22,7 @@ def undominated(network: Network, deadline: float) -> Mask:
     affordable = ranked[ranked.cumsum() <= MAX_TOTAL_WORK].max(initial=0)
     tried = (sizes > 1) & (work <= MAX_WORK) & ((work < affordable) | (work.sum() <= MAX_TOTAL_WORK))
     places = starts_of(sizes**2 * tried)
-    # By node, option, rival and row: the most that taking the rival can add.
+    # By node, option, other option and row: the most that taking the other can add.
     excess = np.zeros((places[-1], rows))
 
     def compare(nodes: Ints, firsts: Ints, step: int, width: int, stride: int) -> None:

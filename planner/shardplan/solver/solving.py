@@ -10,7 +10,7 @@ import numpy as np
 
 from shardplan.solver.dual.ascent import Ascent
 from shardplan.solver.dual.master import admissible
-from shardplan.solver.dual.oracle import Oracle, Point, Priced, shifted
+from shardplan.solver.dual.oracle import Oracle, Priced, PricePoint
 from shardplan.solver.network import Network
 from shardplan.solver.presolve import presolve
 from shardplan.solver.primal.branching import Tree
@@ -23,7 +23,7 @@ CLOSE_ENOUGH = 1e-4
 FEW_PRICINGS = 400
 """The work of a search that is not thorough, in pricings of the whole network."""
 FIRST_WORK, WORK_BEFORE_ILP = 0.25, 15.0
-LATE_TURN = 16
+LATE_ROUND = 16
 """Branches do little for a network too large to eliminate, so there they start only now."""
 MAX_VARIABLES = 60_000
 """HiGHS makes no headway on much larger programs."""
@@ -33,7 +33,7 @@ MAX_VARIABLES = 60_000
 class Relaxation:
     best: Solution
     prices: Floats
-    point: Point
+    point: PricePoint
 
 
 def relax(
@@ -85,9 +85,9 @@ def solve(
     return _answer(standing)
 
 
-def _start(network: Network, prices: Floats | None) -> Point:
+def _start(network: Network, prices: Floats | None) -> PricePoint:
     fitting = prices is not None and len(prices) == len(network.limits)
-    return Point(
+    return PricePoint(
         Oracle(network, recurs=True),
         network,
         admissible(network, np.array(prices) if fitting else np.zeros(len(network.limits))),
@@ -98,28 +98,28 @@ def _answer(standing: Standing) -> Solution:
     return replace(standing.best, timed_out=standing.over and not standing.settled)
 
 
-def _search(standing: Standing, point: Point, thorough: bool) -> None:
-    """In turns, each with more work than the last."""
+def _search(standing: Standing, point: PricePoint, thorough: bool) -> None:
+    """Run prices, local search, branching and the ILP in rounds, each with more work than the last."""
     ascent = Ascent(standing, point.network)
     neighbourhoods = Neighbourhoods(ascent)
     budget = math.inf if thorough else FEW_PRICINGS * point.oracle.work
     tree: Tree | None = None
     ilp_tried = False
-    for turn in itertools.count():
-        work = min(max(FIRST_WORK * 1.3**turn, 15 * point.oracle.work), budget - standing.work)
+    for number in itertools.count():
+        work = min(max(FIRST_WORK * 1.3**number, 15 * point.oracle.work), budget - standing.work)
         top = ascent.climb(point, min(CLOSE_ENOUGH, max(standing.gap, 1e-7) / 4), work, whole=True)
         standing.prove(top.bound)
         assert ascent.latest is not None
         latest, point = ascent.latest, ascent.latest.point if point.oracle.rough else top.point
         if point.oracle.rough and not standing.over:
-            share = min(0.4 + turn / 2, 2 if point.oracle.elimination else 1)
+            share = min(0.4 + number / 2, 2 if point.oracle.elimination else 1)
             neighbourhoods.search(latest, min(work * share, budget - standing.work))
         if standing.over:
             return
         if point.oracle.rough and (pruned := _pruned(standing, top)):
             point, tree = pruned, None
             continue
-        if not point.oracle.rough or (point.oracle.elimination and turn >= 2) or turn >= LATE_TURN:
+        if not point.oracle.rough or (point.oracle.elimination and number >= 2) or number >= LATE_ROUND:
             tree = tree or Tree(ascent, top.point, top.bound)
             tree.grow(work / (1 + 2 * point.oracle.rough) if thorough else budget - standing.work, whole=True)
         if standing.over or standing.work >= budget or (tree and tree.finished):
@@ -134,7 +134,7 @@ def _search(standing: Standing, point: Point, thorough: bool) -> None:
                 solve_ilp(standing, top.network, kept, ascent.master.moments if ascent.master else [])
 
 
-def _pruned(standing: Standing, top: Priced) -> Point | None:
+def _pruned(standing: Standing, top: Priced) -> PricePoint | None:
     """Without the options that the bound rules out, if that leaves much less."""
     network, bounds = top.network, top.bound + top.regrets
     kept = bounds < standing.wanted
@@ -145,4 +145,4 @@ def _pruned(standing: Standing, top: Priced) -> Point | None:
     if not possible:
         standing.prove(math.inf)
         return top.point
-    return replace(Point.of(shifted(top.point).restricted(kept), top.prices), scale=top.point.scale)
+    return top.point.restricted(kept)

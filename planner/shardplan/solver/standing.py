@@ -1,4 +1,4 @@
-"""Where a search stands: the best choice, the bound, and what would end it."""
+"""The state of a search: its best choice, its lower bound, and when it ends."""
 
 import math
 import time
@@ -27,11 +27,9 @@ class Standing:
 
     @property
     def wanted(self) -> float:
-        """A bound this high settles the matter."""
-        cost = self.best.cost
-        return min(
-            self.cutoff, cost * (1 - max(self.gap, ROUNDING)), cost - 0.99 * self.root.problem.whole_costs
-        )
+        """The lower bound at which the search can stop."""
+        cost, step = self.best.cost, 0.99 if self.root.problem.whole_costs else 0
+        return min(self.cutoff, cost * (1 - max(self.gap, ROUNDING)), cost - step)
 
     @property
     def settled(self) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardplan.solver.dual.master import Master
-from shardplan.solver.dual.oracle import Point, Priced
+from shardplan.solver.dual.oracle import Priced, PricePoint
 from shardplan.solver.network import Network
 from shardplan.solver.problem import Floats, Ints
 from shardplan.solver.standing import Standing
@@ -33,13 +33,13 @@ class Ascent:
 
     @property
     def wanted(self) -> float:
-        """A bound this high settles the matter."""
+        """The lower bound at which the search can stop."""
         return min(self.standing.wanted, self.standing.best.cost * (1 - self.gap))
 
-    def price(self, point: Point, rivals: Sequence[Ints] = (), *, sweep: bool = True) -> Priced:
+    def price(self, point: PricePoint, donors: Sequence[Ints] = (), *, sweep: bool = True) -> Priced:
         self.standing.work += point.oracle.work + point.oracle.unpaid
         point.oracle.unpaid = 0
-        return Priced(point, rivals, sweep=sweep)
+        return Priced(point, donors, sweep=sweep)
 
     def learn(self, network: Network, choice: Ints) -> Floats:
         """Offers a choice, and lets the master mix it."""
@@ -50,7 +50,9 @@ class Ascent:
             self.master.add(network, choice, totals)
         return totals
 
-    def climb(self, point: Point, tolerance: float, work: float = math.inf, *, whole: bool = False) -> Priced:
+    def climb(
+        self, point: PricePoint, tolerance: float, work: float = math.inf, *, whole: bool = False
+    ) -> Priced:
         """The best prices found within this much work. Their bound is infinite if nothing is within the limits.
 
         `whole` says that the network holds every choice that matters, so that its bounds are the problem's.
@@ -58,7 +60,7 @@ class Ascent:
         network, standing, until = point.network, self.standing, self.standing.work + work
         if self.master:
             self.master.confine(network)
-        best = self.latest = latest = self.price(point, self._rivals(network))
+        best = self.latest = latest = self.price(point, self._donors(network))
         gaps = [math.inf] * PATIENCE
         for _ in range(MAX_ROUNDS):
             if whole:
@@ -94,12 +96,12 @@ class Ascent:
             ):
                 break
             prices = prices if exact else _cautious(network, latest.prices, prices, totals)
-            rivals = [] if exact else [latest.choice, *self._rivals(network)]
-            self.latest = latest = self.price(replace(latest.point, prices=prices), rivals)
+            donors = [] if exact else [latest.choice, *self._donors(network)]
+            self.latest = latest = self.price(replace(latest.point, prices=prices), donors)
             best = max(best, latest, key=lambda priced: priced.bound)
         return best
 
-    def _rivals(self, network: Network) -> list[Ints]:
+    def _donors(self, network: Network) -> list[Ints]:
         if self.master is None or self.latest is None or self.latest.point.flow is None:
             return []
         return [network.local(original) for original in self.master.originals()[:3]]

@@ -15,7 +15,7 @@ from shardplan.solver.dual.elimination import Elimination
 from shardplan.solver.dual.messages import Messages, Singles
 from shardplan.solver.dual.ordering import Ordering
 from shardplan.solver.network import Network
-from shardplan.solver.problem import Floats, Ints
+from shardplan.solver.problem import Floats, Ints, Mask
 from shardplan.solver.ragged import argmins, ranges
 
 TABLE, TRIPLE_TABLE = 1 << 18, 1 << 26
@@ -84,7 +84,7 @@ class Oracle:
 
 
 @dataclass(frozen=True, slots=True)
-class Point:
+class PricePoint:
     """A network at some prices, and how far message passing has come."""
 
     oracle: Oracle
@@ -98,20 +98,26 @@ class Point:
     precise: bool = False
     """Whether the flow is small enough to be added to the costs for good."""
 
-    @staticmethod
-    def of(network: Network, prices: Floats) -> "Point":
-        return Point(Oracle(network), network, prices)
+    def restricted(self, kept: Mask) -> "PricePoint":
+        """A point on a new network with only the kept options. The flow is folded into its costs, to start warm."""
+        network = self.network
+        if self.flow is not None and self.precise:
+            amounts = network.amounts.copy()
+            amounts[:, list(network.problem.clocks[0])] += self.oracle.messages.shift(self.flow)[:, None]
+            network = replace(network, amounts=amounts)
+        network = network.restricted(kept)
+        return PricePoint(Oracle(network), network, self.prices, scale=self.scale)
 
-    def without_momentum(self, **changes: Network | Floats) -> "Point":
+    def without_momentum(self, **changes: Network | Floats) -> "PricePoint":
         return replace(self, last_flow=None, sweeps=0, **changes)  # type: ignore[arg-type]
 
 
 class Priced:
-    """The answer at a point. `rivals` are choices to take good pieces from, where the answer is not exact."""
+    """The answer at a point. `donors` are choices to take good pieces from, where the answer is not exact."""
 
     bound: float
 
-    def __init__(self, point: Point, rivals: Sequence[Ints] = (), *, sweep: bool = True) -> None:
+    def __init__(self, point: PricePoint, donors: Sequence[Ints] = (), *, sweep: bool = True) -> None:
         self.point, self.network, self.prices = point, point.network, point.prices
         network, oracle = self.network, point.oracle
         self._fee = float(self.prices @ network.limits)
@@ -121,7 +127,7 @@ class Priced:
             if oracle.exact or not sweep or self.bound == np.inf or self._is_tight():
                 return
         if sweep:
-            self._pass_messages(rivals)
+            self._pass_messages(donors)
         else:
             values = network.priced(self.prices)
             self.bound = float(np.minimum.reduceat(values, network.starts[:-1]).sum()) - self._fee
@@ -138,7 +144,7 @@ class Priced:
         value = float(self._given.take(self.network.entries(self.choice)).sum())
         return value <= (self.bound + self._fee) + 1e-9 * abs(self.bound + self._fee)
 
-    def _pass_messages(self, rivals: Sequence[Ints]) -> None:
+    def _pass_messages(self, donors: Sequence[Ints]) -> None:
         point, network, messages = self.point, self.network, self.point.oracle.messages
         values, cap = point.oracle.capped(self.prices, point.scale)
         self._own = network.priced_options(self.prices)
@@ -158,7 +164,7 @@ class Priced:
         self.bound -= rounding
         precise = rounding <= 5e-11 * (self.bound + self._fee)
         choice, *others = (messages.polished(values, own, choice) for choice in found)
-        for other in (*others, *rivals):
+        for other in (*others, *donors):
             choice = crossed(network, values, choice, np.where(other < 0, choice, other))
         scale = float(np.abs(values.take(network.entries(choice)).sum())) or None
         scale = scale if network.allowed.take(network.entries(choice)).all() else point.scale
@@ -190,12 +196,3 @@ class Priced:
             return self.entry_regrets[: self.network.options]
         assert self.point.flow is not None
         return self.point.oracle.messages.regrets(self._own, self.point.flow)
-
-
-def shifted(point: Point) -> Network:
-    """The network with the flow worked into its first clock, so that a smaller one made from it starts warm."""
-    if point.flow is None or not point.precise:
-        return point.network
-    amounts = point.network.amounts.copy()
-    amounts[:, list(point.network.problem.clocks[0])] += point.oracle.messages.shift(point.flow)[:, None]
-    return replace(point.network, amounts=amounts)

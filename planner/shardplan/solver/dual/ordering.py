@@ -1,4 +1,7 @@
-"""The order in which nodes are eliminated, and the terms that each one adds up."""
+"""The order in which nodes are eliminated, and the terms that each one adds up.
+
+networkx's treewidth heuristics go by degree or fill-in. This order needs the tables' sizes, and splits large ones.
+"""
 
 import heapq
 import math

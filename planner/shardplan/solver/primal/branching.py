@@ -8,13 +8,13 @@ import heapq
 import itertools
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from shardplan.solver.dual.ascent import Ascent
 from shardplan.solver.dual.master import admissible
-from shardplan.solver.dual.oracle import Point, Priced, shifted
+from shardplan.solver.dual.oracle import Priced, PricePoint
 from shardplan.solver.problem import Floats, Mask
 
 TILT = 0.5
@@ -27,17 +27,17 @@ WAITING_NUMBERS = 1 << 26
 
 @dataclass(frozen=True, order=True, slots=True)
 class _Branch:
-    floor: float
+    bound: float
     serial: int
-    point: Point = field(compare=False)
+    point: PricePoint = field(compare=False)
 
 
 class Tree:
     """Half of its work goes to the lowest bound, and half to dives, which find choices."""
 
-    def __init__(self, ascent: Ascent, point: Point, floor: float) -> None:
+    def __init__(self, ascent: Ascent, point: PricePoint, bound: float) -> None:
         self._ascent, self._serials = ascent, itertools.count(0, -1)
-        self._queue = [_Branch(floor, next(self._serials), point)]
+        self._queue = [_Branch(bound, next(self._serials), point)]
         self._dive: list[_Branch] = []
         self._closed, self._credit = math.inf, 0.0
         held = point.network.amounts.size + 4 * len(point.network.origin.options)
@@ -45,11 +45,11 @@ class Tree:
 
     @property
     def bound(self) -> float:
-        return min([self._closed, *(branch.floor for branch in (*self._queue[:1], *self._dive))])
+        return min([self._closed, *(branch.bound for branch in (*self._queue[:1], *self._dive))])
 
     @property
     def finished(self) -> bool:
-        return all(branch.floor >= self._ascent.wanted for branch in (*self._queue[:1], *self._dive))
+        return all(branch.bound >= self._ascent.wanted for branch in (*self._queue[:1], *self._dive))
 
     def grow(self, work: float, *, whole: bool = False) -> None:
         standing = self._ascent.standing
@@ -75,13 +75,13 @@ class Tree:
 
     def _children(self, branch: _Branch) -> list[_Branch]:
         """The more promising one last."""
-        ascent, floor = self._ascent, branch.floor
-        if floor < ascent.wanted:
+        ascent, bound = self._ascent, branch.bound
+        if bound < ascent.wanted:
             point = compact(branch.point)
             top = ascent.climb(point, max(ascent.gap / 4, 1e-5), 30 * point.oracle.work)
-            floor = max(floor, top.bound)
-        if floor >= ascent.wanted:
-            self._closed = min(self._closed, floor)
+            bound = max(bound, top.bound)
+        if bound >= ascent.wanted:
+            self._closed = min(self._closed, bound)
             return []
         network, tilted = top.network, _tilted(ascent, top)
         starts = network.option_starts[:-1]
@@ -101,7 +101,7 @@ class Tree:
             sides.sort(key=lambda side: side[options].sum())
         return [
             _Branch(
-                max(floor, np.minimum.reduceat(np.where(side, bounds, np.inf), starts).max()),
+                max(bound, np.minimum.reduceat(np.where(side, bounds, np.inf), starts).max()),
                 next(self._serials),
                 top.point.without_momentum(network=network.only(side)),
             )
@@ -109,11 +109,11 @@ class Tree:
         ]
 
 
-def compact(point: Point) -> Point:
+def compact(point: PricePoint) -> PricePoint:
     network, kept = point.network, point.network.open
     if point.oracle.work < REBUILD_WORK or network.entries_with(kept) > len(network.amounts) / 2:
         return point
-    return replace(Point.of(shifted(point).restricted(kept), point.prices), scale=point.scale)
+    return point.restricted(kept)
 
 
 def _tilted(ascent: Ascent, top: Priced) -> list[Priced]:

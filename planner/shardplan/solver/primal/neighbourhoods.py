@@ -3,12 +3,11 @@
 import itertools
 import math
 import time
-from dataclasses import replace
 
 import numpy as np
 
 from shardplan.solver.dual.ascent import Ascent
-from shardplan.solver.dual.oracle import MAX_ROUGH_NODES, Point, Priced, shifted
+from shardplan.solver.dual.oracle import MAX_ROUGH_NODES, Priced
 from shardplan.solver.network import Network
 from shardplan.solver.primal.branching import Tree
 from shardplan.solver.problem import Ints, Mask
@@ -17,19 +16,19 @@ from shardplan.solver.ragged import owners
 WORK_EACH = 0.5
 """The most work spent on the branches of one neighbourhood, at first."""
 REGION_ENTRIES, REGION_TABLE = 600_000, 1 << 14
-TURNS = ("regret", "region", "rival", "useful", "rival", "region", "useful")
-LARGE_TURNS = ("regret", "regret", "region", "regret", "useful")
+KINDS = ("regret", "region", "mixture", "useful", "mixture", "region", "useful")
+LARGE_KINDS = ("regret", "regret", "region", "regret", "useful")
 """For a network too large to eliminate, of which a region is only a small part."""
 RECENT = 4
 """An option counts as useful for this many neighbourhoods."""
 
 
 class Neighbourhoods:
-    """Takes turns among four kinds, each of which adds options to a known choice.
+    """Cycles through four kinds of neighbourhood, each of which adds options to a known choice.
 
     - regret: those of the mixture, and those of least regret anywhere.
     - region: all options in one region of the best choice.
-    - rival: the same around a choice in the mixture, which may lead to another regime.
+    - mixture: the same around a choice in the mixture, which may lead to another regime.
     - useful: those that the last few found useful, so that one region can spend the memory that another frees.
     """
 
@@ -56,12 +55,12 @@ class Neighbourhoods:
         network, rng, known = latest.network, self._rng, self._known()
         owner = owners(network.sizes)
         parents = [np.where(local < 0, latest.choice, local) for local in map(network.local, known)]
-        turns = TURNS if latest.point.oracle.elimination else LARGE_TURNS
-        turn = turns[self._count % len(turns)] if self._ascent.standing.best.choice else "regret"
-        if turn in ("region", "rival"):
-            centre = 0 if turn == "region" else rng.integers(min(1, len(parents) - 1), len(parents))
+        kinds = KINDS if latest.point.oracle.elimination else LARGE_KINDS
+        kind = kinds[self._count % len(kinds)] if self._ascent.standing.best.choice else "regret"
+        if kind in ("region", "mixture"):
+            centre = 0 if kind == "region" else rng.integers(min(1, len(parents) - 1), len(parents))
             return _spanned(network, [parents[centre]]) | _freed(network, rng)[owner]
-        if turn == "useful":
+        if kind == "useful":
             stale = self._last_useful[network.member_originals] < self._count - RECENT
             useful: Mask = np.bincount(network.member_options[stale], minlength=network.options) == 0
             near = _ranks(network, rng) + len(owner) * (np.bincount(owner, useful) < 2)
@@ -76,11 +75,10 @@ class Neighbourhoods:
 
     def _solve(self, latest: Priced, kept: Mask, work: float) -> None:
         standing, network = self._ascent.standing, latest.network
-        narrow = shifted(latest.point).restricted(kept)
+        point = latest.point.restricted(kept)
         standing.work += 2e-8 * len(network.amounts)
-        inner = Ascent(standing, narrow, min(standing.best.gap, 0.02) / 20)
-        _teach(inner, narrow, self._known())
-        point = replace(Point.of(narrow, latest.prices), scale=latest.point.scale)
+        inner = Ascent(standing, point.network, min(standing.best.gap, 0.02) / 20)
+        _teach(inner, point.network, self._known())
         top = inner.climb(point, inner.gap / 2 + 1e-6, work / 2)
         found = inner.master.originals() if inner.master else []
         Tree(inner, top.point, top.bound).grow(work)
