@@ -13,7 +13,9 @@ from shardplan.cluster.hardware import Level
 from shardplan.cluster.mesh import Crossing
 
 
-class Tariff(NamedTuple):
+class LinearCost(NamedTuple):
+    """The alpha-beta model of one algorithm."""
+
     latency_seconds: float
     seconds_per_byte: float
 
@@ -49,8 +51,8 @@ _DIRECT_PEERS = 7
 
 def algorithms(
     kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning = TUNING
-) -> Iterator[Tariff]:
-    """For a group of `members` that uses these levels, outermost first."""
+) -> Iterator[LinearCost]:
+    """The cost of each algorithm that a group of `members` can run over these levels, outermost first."""
     if any(c.level.kind == "gloo" for c in crossed):
         yield _gloo(kind, crossed, members)
     elif kind in ("all_to_all", "permute"):
@@ -111,14 +113,14 @@ def _ring_seconds_per_byte(kind: str, crossed: Sequence[Crossing], members: int)
     return laps * (1 - 1 / members) / min(c.sharing * _speed(kind, c) for c in crossed)
 
 
-def _ring(kind: str, crossed: Sequence[Crossing], members: int, protocol: int, tuning: Tuning) -> Tariff:
+def _ring(kind: str, crossed: Sequence[Crossing], members: int, protocol: int, tuning: Tuning) -> LinearCost:
     laps = 2 if kind == "all_reduce" else 1
     lap = sum(
         hops * _RING_HOP[_family(level)][protocol] * _microsecond(level, tuning)
         for level, hops in _ring_hops(crossed, members)
     )
     per_byte = _ring_seconds_per_byte(kind, crossed, members) / _share(crossed, protocol, tuning)
-    return Tariff(
+    return LinearCost(
         _start(crossed, protocol, tuning) + laps * lap,
         per_byte * _fill(crossed, laps * (members - 1), tuning),
     )
@@ -128,33 +130,33 @@ def _fill(crossed: Sequence[Crossing], steps: int, tuning: Tuning) -> float:
     return 1 + tuning.fill_steps / steps if crossed[0].level.kind in ("nvswitch", "nvls") else 1
 
 
-def _tree_stage(crossing: Crossing, protocol: int, tuning: Tuning) -> Tariff:
+def _tree_stage(crossing: Crossing, protocol: int, tuning: Tuning) -> LinearCost:
     """Up and down a chain within a node, or a double binary tree of nodes. Two nodes just swap their sums."""
     level = crossing.level
     hops = math.ceil(math.log2(crossing.units)) if level.kind == "network" else crossing.units - 1
     volume = 1 if crossing.units == 2 else 2
-    return Tariff(
+    return LinearCost(
         2 * hops * _TREE_HOP[_family(level)][protocol] * _microsecond(level, tuning),
         volume / (crossing.sharing * _speed("all_reduce", crossing) * _TREE_SHARE),
     )
 
 
-def _pipelined(start: float, stages: Sequence[Tariff], share: float) -> Tariff:
-    return Tariff(
+def _pipelined(start: float, stages: Sequence[LinearCost], share: float) -> LinearCost:
+    return LinearCost(
         start + sum(stage.latency_seconds for stage in stages),
         max(stage.seconds_per_byte for stage in stages) / share,
     )
 
 
-def _tree(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> Tariff:
+def _tree(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> LinearCost:
     stages = [_tree_stage(crossing, protocol, tuning) for crossing in crossed]
     return _pipelined(_start(crossed, protocol, tuning), stages, _share(crossed, protocol, tuning))
 
 
-def _switch(crossed: Sequence[Crossing], tuning: Tuning) -> Tariff:
+def _switch(crossed: Sequence[Crossing], tuning: Tuning) -> LinearCost:
     """NVLS: each device sends its buffer once, and its part of the sum once more. A tree joins the nodes."""
     *outer, node = crossed
-    within = Tariff(
+    within = LinearCost(
         2 * _SWITCH_HOP * _microsecond(node.level, tuning),
         (1 + 1 / node.units) / (node.sharing * _speed("all_reduce", node) * tuning.switch_share),
     )
@@ -168,19 +170,23 @@ def _sent_seconds_per_byte(kind: str, crossed: Sequence[Crossing]) -> float:
     return max(c.share / _speed(kind, c) for c in crossed)
 
 
-def _point_to_point(kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning) -> Tariff:
+def _point_to_point(kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning) -> LinearCost:
     """All sends start together: one hop on the slowest level, and a little to post each message."""
     hop = max(_RING_HOP[_family(c.level)][SIMPLE] * _microsecond(c.level, tuning) for c in crossed)
     start, per_byte = _start(crossed, LL, tuning) + hop, _sent_seconds_per_byte(kind, crossed)
     if kind == "permute":
-        return Tariff(start, per_byte)
+        return LinearCost(start, per_byte)
     posting = (members - 1) * _RING_HOP["nvlink"][LL] * _microsecond(crossed[-1].level, tuning)
-    return Tariff(start + posting, per_byte * _fill(crossed, members - 1, tuning))
+    return LinearCost(start + posting, per_byte * _fill(crossed, members - 1, tuning))
 
 
-def _gloo(kind: str, crossed: Sequence[Crossing], members: int) -> Tariff:
+def _gloo(kind: str, crossed: Sequence[Crossing], members: int) -> LinearCost:
     """Gloo has one ring. The runtime's reduce-scatter is an all-to-all and a local sum, which moves less."""
     if kind not in ("all_reduce", "all_gather"):
-        return Tariff(max(c.level.latency_seconds for c in crossed), _sent_seconds_per_byte(kind, crossed))
+        return LinearCost(
+            max(c.level.latency_seconds for c in crossed), _sent_seconds_per_byte(kind, crossed)
+        )
     lap = sum(hops * level.latency_seconds for level, hops in _ring_hops(crossed, members))
-    return Tariff(lap * (2 if kind == "all_reduce" else 1), _ring_seconds_per_byte(kind, crossed, members))
+    return LinearCost(
+        lap * (2 if kind == "all_reduce" else 1), _ring_seconds_per_byte(kind, crossed, members)
+    )

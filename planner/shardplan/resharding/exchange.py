@@ -78,7 +78,7 @@ def _apply(rules: Ranks, which: Ranks | int, receivers: Ranks, holders: Ranks) -
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class PricedExchange:
     """The price of one exchange. Bytes are the busiest device's."""
 
     before: Layout
@@ -99,13 +99,13 @@ class Exchange:
 
 def price_exchanges(
     shape: tuple[int, ...], itemsize: int, mesh: Mesh, before: Layout, targets: Sequence[Layout]
-) -> list[Exchange]:
+) -> list[PricedExchange]:
     """One exchange for each target: from the nearest replicas, or spread over them if that is faster."""
     options = [(after, ()) for after in targets] + [
         (after, s) for after in targets if (s := spread_axes(before, after))
     ]
     batch = max(1, _BATCH_ELEMENTS // (mesh.devices * mesh.size(before.sharded)))
-    best: dict[Layout, Exchange] = {}
+    best: dict[Layout, PricedExchange] = {}
     for first in range(0, len(options), batch):
         for offer in _price(shape, itemsize, mesh, before, options[first : first + batch]):
             if offer.after not in best or offer.seconds < best[offer.after].seconds * (1 - TIE):
@@ -115,7 +115,7 @@ def price_exchanges(
 
 def _price(
     shape: tuple[int, ...], itemsize: int, mesh: Mesh, before: Layout, options: list[tuple[Layout, Axes]]
-) -> list[Exchange]:
+) -> list[PricedExchange]:
     held = before.sharded
     holders = np.unique(group_places(mesh.shape, held), return_index=True)[1]
     overlap = _overlaps(shape, mesh.shape, before, [after for after, _ in options], holders)
@@ -150,7 +150,8 @@ def _price(
     output = received.sum(axis=1).max(axis=1)
     figures = np.stack([seconds, moved, output, sent.sum(axis=1).max(axis=1) + output], axis=1).tolist()
     return [
-        Exchange(before, after, spread, *row) for (after, spread), row in zip(options, figures, strict=True)
+        PricedExchange(before, after, spread, *row)
+        for (after, spread), row in zip(options, figures, strict=True)
     ]
 
 

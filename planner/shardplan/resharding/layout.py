@@ -51,7 +51,7 @@ class Layout:
             raise InputError(f"A layout is text, like 'S0,R', not a {type(text).__name__}.")
         if len(text) > 256:
             raise InputError(f"The layout is {len(text):,} characters long, and the limit is 256.")
-        layout = _Reader(text, axes).layout()
+        layout = _LayoutParser(text, axes).layout()
         if rank == 0 and layout.dims == ((),):  # An empty argument is awkward to type, so `R` serves too.
             return Layout((), layout.pending)
         if len(layout.dims) != rank:
@@ -101,7 +101,7 @@ def _digits(axes: Axes) -> str:
     return "".join(map(str, axes))
 
 
-class _Reader:
+class _LayoutParser:
     def __init__(self, text: str, mesh_axes: int) -> None:
         self.text, self.mesh_axes = text, mesh_axes
         self.at = 0

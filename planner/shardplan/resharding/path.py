@@ -22,7 +22,7 @@ class Memory:
         for n, step in enumerate(steps, 1):
             live = held + step.output_bytes + step.temporary_bytes
             peak = max(peak, live)
-            temporary = max(temporary, live - step.output_bytes * (n == len(steps)))
+            temporary = max(temporary, live - step.output_bytes if n == len(steps) else live)
             held = step.output_bytes
         return Memory(held, temporary, input_bytes + peak)
 

@@ -1,4 +1,4 @@
-"""The step graph weighed for one tensor on one mesh."""
+"""The cost of every edge of the step graph, for one tensor on one mesh."""
 
 from functools import cached_property, lru_cache
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from shardplan.cluster import MAX_AXES, Mesh
 from shardplan.cluster.hardware import COLLECTIVES
-from shardplan.costs.collective_time import tariffs
+from shardplan.costs.collective_time import linear_costs
 from shardplan.resharding.exchange import spread_axes
 from shardplan.resharding.shortest import Floats
 from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of
@@ -19,13 +19,13 @@ TIE_BREAKS = np.array(
 
 
 @lru_cache(maxsize=256)
-def _tariff_table(mesh: Mesh) -> tuple[Floats, Floats]:
+def _cost_table(mesh: Mesh) -> tuple[Floats, Floats]:
     """By algorithm, kind and axes, latency and seconds a byte; and the buffer, in shards before and after.
 
     A collective with fewer algorithms than another repeats its last, which is the fastest at streaming.
     """
     masks = range(1 << len(mesh.shape))
-    offers = {(kind, mask): tariffs(mesh, kind, axes_of(mask)) for kind in COLLECTIVES for mask in masks}
+    offers = {(kind, mask): linear_costs(mesh, kind, axes_of(mask)) for kind in COLLECTIVES for mask in masks}
     most = max(map(len, offers.values()))
     prices = np.zeros((2, most, len(STEP_KINDS), len(masks)))
     shards = np.zeros((2, len(STEP_KINDS), len(masks)))
@@ -37,8 +37,8 @@ def _tariff_table(mesh: Mesh) -> tuple[Floats, Floats]:
 
 
 @lru_cache(maxsize=64)
-def _edge_tariffs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats, Floats]:
-    prices, shards = _tariff_table(mesh)
+def _edge_costs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats, Floats]:
+    prices, shards = _cost_table(mesh)
     latency, per_byte = np.ascontiguousarray(prices[:, :, graph.kind, graph.axes])
     of_before, of_after = np.ascontiguousarray(shards[:, graph.kind, graph.axes])
     return latency, per_byte, of_before, of_after
@@ -47,7 +47,7 @@ def _edge_tariffs(graph: StepGraph, mesh: Mesh) -> tuple[Floats, Floats, Floats,
 class PricedGraph:
     """Seconds and bytes of every edge, from the fullest shard at each of its ends.
 
-    `latency` is the share of each collective's that the tensor bears: less than all, if it travels with others.
+    `latency` is the tensor's share of each collective's latency: below 1 if it is bucketed with others.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class PricedGraph:
         self.graph, self.shape, self.itemsize, self.mesh = graph, shape, itemsize, mesh
         fullest = -(-np.array(shape, np.int64) // graph.parts)
         self.shard_bytes: Floats = fullest.prod(axis=1, dtype=np.float64) * itemsize
-        start, per_byte, of_before, of_after = _edge_tariffs(graph, mesh)
+        start, per_byte, of_before, of_after = _edge_costs(graph, mesh)
         self.nbytes = np.maximum(
             self.shard_bytes[graph.before] * of_before, self.shard_bytes[graph.after] * of_after
         )
@@ -75,8 +75,8 @@ class PricedGraph:
         unpacked = np.where(in_place[graph.before, graph.axes], 0.0, after)
         members = np.array([self.mesh.size(axes_of(m)) for m in range(1 << len(self.mesh.shape))])[graph.axes]
         by_kind = {
-            "all_gather": self.nbytes
-            + unpacked,  # Gloo stages the output; an uneven gather repeats its input.
+            # Gloo stages the output; an uneven gather repeats its input.
+            "all_gather": self.nbytes + unpacked,
             "all_to_all": packed + unpacked,
             "reduce_scatter": packed + self.nbytes,
             "all_reduce": (members + 1) * np.ceil(before / self.itemsize / members) * self.itemsize,

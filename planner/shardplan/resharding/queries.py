@@ -13,7 +13,7 @@ from shardplan.inputs.units import parse_bytes
 from shardplan.resharding.geometry import fullest_shape
 from shardplan.resharding.layout import Layout, normal_pending
 from shardplan.resharding.path import Path
-from shardplan.resharding.router import Route, Router
+from shardplan.resharding.router import RoutedSteps, Router
 from shardplan.resharding.steps import STEP_KINDS, Step
 from shardplan.resharding.universe import Universe, narrow_universe, pendings_near, whole_universe
 
@@ -155,35 +155,26 @@ def _path(
     limit: int | None,
 ) -> Path:
     itemsize = ITEM_SIZES[dtype]
-    forward = _route(shape, itemsize, mesh, source, target, limit)
-    backward = None
+    steps, received_bytes = _route(shape, itemsize, mesh, source, target, limit)
+    back_steps, back_bytes = None, 0
     if not forward_only and all(kind == "sum" for kind, _ in source.pending + target.pending):
+        gradient_ends = Layout(target.dims), Layout(source.dims)
         try:
-            backward = _route(shape, itemsize, mesh, Layout(target.dims), Layout(source.dims), limit)
+            back_steps, back_bytes = _route(shape, itemsize, mesh, *gradient_ends, limit)
         except NoFitError as error:
             raise NoFitError(f"{error} That is the gradient's way back; a forward-only path fits.") from None
     source_bytes = math.prod(fullest_shape(shape, source, mesh.shape)) * itemsize
-    back_steps, back_bytes = (backward.steps, backward.received_bytes) if backward else (None, 0)
     return Path(
-        shape,
-        dtype,
-        mesh,
-        source,
-        target,
-        forward.steps,
-        back_steps,
-        source_bytes,
-        forward.received_bytes,
-        back_bytes,
+        shape, dtype, mesh, source, target, steps, back_steps, source_bytes, received_bytes, back_bytes
     )
 
 
 @lru_cache(maxsize=16384)
 def _route(
     shape: tuple[int, ...], itemsize: int, mesh: Mesh, source: Layout, target: Layout, limit: int | None
-) -> Route:
+) -> RoutedSteps:
     if source == target and limit is None:
-        return Route((), 0)
+        return RoutedSteps((), 0)
     axes = len(mesh.shape)
     pendings = pendings_near((source.pending, target.pending), axes)
     universe = whole_universe(len(shape), axes, pendings) or narrow_universe(

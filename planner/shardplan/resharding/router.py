@@ -1,19 +1,20 @@
 """The cheapest steps between two layouts of one tensor, direct exchanges included."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from shardplan.cluster import Mesh
 from shardplan.errors import NoFitError
 from shardplan.inputs.units import format_bytes
-from shardplan.resharding.exchange import Exchange, price_exchanges
+from shardplan.resharding.exchange import PricedExchange, price_exchanges
 from shardplan.resharding.holdings import received_elements
 from shardplan.resharding.layout import Layout, Pending
 from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
-from shardplan.resharding.shortest import TIE, Floats, distances, last_edges
+from shardplan.resharding.shortest import TIE, Floats, distances, edges_to, last_edges
 from shardplan.resharding.stepgraph import step_graph
 from shardplan.resharding.steps import STEP_KINDS, Step
 from shardplan.resharding.universe import Universe
@@ -24,8 +25,7 @@ _DEVICE_PAIRS = 10**8
 _EXCHANGES = 50_000
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class RoutedSteps(NamedTuple):
     steps: tuple[Step, ...]
     received_bytes: int  # by the device that receives the most over all the steps
 
@@ -46,7 +46,7 @@ class Router:
         self._affordable = affordable if mesh.devices <= MAX_EXCHANGE_DEVICES else 0
         self._complete: _Network | None = None
 
-    def route(self, source: Layout, target: Layout, memory_limit: int | None) -> Route:
+    def route(self, source: Layout, target: Layout, memory_limit: int | None) -> RoutedSteps:
         return self._network(source, target).route(
             self.graph.index[source], self.graph.index[target], memory_limit
         )
@@ -77,7 +77,7 @@ class Router:
             exchanges = self._exchanges(source, [target])
         return _Network(self.priced, exchanges)
 
-    def _exchanges(self, source: Layout, targets: Iterable[Layout]) -> list[Exchange]:
+    def _exchanges(self, source: Layout, targets: Iterable[Layout]) -> list[PricedExchange]:
         """Where one named step does the job, an exchange would be the same messages under another name."""
         index, priced = self.graph.index, self.priced
         joined = self._joined[index[source]].tolist()
@@ -88,7 +88,7 @@ class Router:
 class _Network:
     """The named steps and some exchanges as one list of edges, sorted by where they end."""
 
-    def __init__(self, priced: PricedGraph, exchanges: list[Exchange]) -> None:
+    def __init__(self, priced: PricedGraph, exchanges: list[PricedExchange]) -> None:
         self.priced, self.exchanges = priced, exchanges
         graph, index = priced.graph, priced.graph.index
         tie = TIE_BREAKS[STEP_KINDS.index("exchange")]
@@ -101,7 +101,7 @@ class _Network:
         self._trees: dict[tuple[int, float], list[int]] = {}
         self._steps: dict[int, tuple[Step, Floats]] = {}
 
-    def route(self, source: int, target: int, memory_limit: int | None) -> Route:
+    def route(self, source: int, target: int, memory_limit: int | None) -> RoutedSteps:
         shard_bytes = self.priced.shard_bytes
         edges = self._edges(source, target, memory_limit, np.inf)
         if edges is None or (memory_limit is not None and shard_bytes[source] > memory_limit):
@@ -113,7 +113,7 @@ class _Network:
                 edges = slim
         taken = [self._step(edge) for edge in edges]
         received = sum((elements for _, elements in taken), np.zeros(1)).max()
-        return Route(tuple(step for step, _ in taken), int(received) * self.priced.itemsize)
+        return RoutedSteps(tuple(step for step, _ in taken), int(received) * self.priced.itemsize)
 
     def _edges(
         self, source: int, target: int, memory_limit: float | None, largest_shard: float
@@ -130,13 +130,7 @@ class _Network:
             tree = last_edges(self.before, self.after, weights, self.ties, source, reach)
             if memory_limit is None:
                 self._trees[source, largest_shard] = tree
-        edges = []
-        while target != source:
-            if tree[target] < 0:
-                return None
-            edges.append(tree[target])
-            target = int(self.before[tree[target]])
-        return edges[::-1]
+        return edges_to(target, source, tree, self.before)
 
     def _live_bytes(self, source: int) -> Floats:
         """While each edge runs: the caller's tensor, the edge's input, its output and its buffers."""
@@ -147,14 +141,10 @@ class _Network:
 
     def _no_fit(self, source: int, target: int, memory_limit: int) -> NoFitError:
         limits = np.unique(np.append(self._live_bytes(source), self.priced.shard_bytes[source]))
-        low, high = 0, len(limits) - 1
-        while low < high:
-            middle = (low + high) // 2
-            if self._edges(source, target, limits[middle], np.inf) is None:
-                low = middle + 1
-            else:
-                high = middle
-        layouts, least = self.priced.graph.layouts, int(limits[low])
+        first = bisect_left(
+            limits[:-1], True, key=lambda limit: self._edges(source, target, limit, np.inf) is not None
+        )
+        layouts, least = self.priced.graph.layouts, int(limits[first])
         return NoFitError(
             f"No path from '{layouts[source]}' to '{layouts[target]}' stays within "
             f"{format_bytes(memory_limit)} a device, counting input, output and buffers. "
@@ -168,10 +158,8 @@ class _Network:
         priced, origin = self.priced, int(self.origin[edge])
         named = len(priced.seconds)
         step = priced.step(origin) if origin < named else self.exchanges[origin - named].step()
-        found = (
-            step,
-            received_elements(priced.shape, priced.graph.layouts[self.before[edge]], step, priced.mesh.shape),
-        )
+        before = priced.graph.layouts[self.before[edge]]
+        found = step, received_elements(priced.shape, before, step, priced.mesh.shape)
         if self.exchanges:  # Without them the mesh may be huge, and so would be these arrays.
             self._steps[edge] = found
         return found

@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.resharding.layout import Axes, Dims, Layout, normal_pending
+from shardplan.resharding.shortest import Indices
 from shardplan.resharding.steps import STEP_KINDS, StepKind
 from shardplan.resharding.universe import Universe
-
-Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,7 +11,14 @@ from shardplan.errors import InputError
 from shardplan.inputs.shapes import format_shape
 from shardplan.resharding.layout import Axes, Layout
 from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
-from shardplan.resharding.shortest import Floats, after_first_cost, all_distances, distances, last_edges
+from shardplan.resharding.shortest import (
+    Floats,
+    after_first_cost,
+    all_distances,
+    distances,
+    edges_to,
+    last_edges,
+)
 from shardplan.resharding.stepgraph import step_graph
 from shardplan.resharding.steps import Step
 from shardplan.resharding.universe import (
@@ -161,9 +168,6 @@ class _Search:
             self._trees[source] = last_edges(
                 graph.before, graph.after, self.priced.seconds, TIE_BREAKS[graph.kind], source, reach
             )
-        steps = []
-        while target != source:
-            edge = self._trees[source][target]
-            steps.append(self.priced.step(edge))
-            target = int(graph.before[edge])
-        return tuple(reversed(steps))
+        edges = edges_to(target, source, self._trees[source], graph.before)
+        assert edges is not None  # any layout can be gathered and split again
+        return tuple(map(self.priced.step, edges))
