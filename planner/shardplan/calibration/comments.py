@@ -1,4 +1,4 @@
-"""What the top of a cluster file says of it, with what the file that it started from said."""
+"""The comments at the top of a calibrated cluster file, including those of the file that it started from."""
 
 import re
 

@@ -27,7 +27,7 @@ def fit_factors(
 ) -> list[Factor]:
     """A factor for each of `count` constants.
 
-    Costs are maxima and minima, with plateaus where a gradient finds nothing. So each constant in turn is
+    Costs are maxima and minima, with plateaus where a gradient finds nothing. So each constant in step is
     scanned, over a range that shrinks.
     """
     logs = [0.0] * count
@@ -42,7 +42,7 @@ def fit_factors(
         )
 
     def scan(places: Sequence[int]) -> None:
-        for reach, points in [(_REACH, 41), *((0.7**turn, 5) for turn in range(20))]:
+        for reach, points in [(_REACH, 41), *((0.7**step, 5) for step in range(20))]:
             for place in places:
                 scanned = np.clip(logs[place] + np.linspace(-reach, reach, points), -_REACH, _REACH).tolist()
                 logs[place] = min((loss(place, value), value) for value in scanned)[1]

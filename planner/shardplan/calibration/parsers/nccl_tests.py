@@ -59,7 +59,7 @@ class _Printed(NamedTuple):
     slack: float
 
 
-class _Row(NamedTuple):
+class _TimedRow(NamedTuple):
     line: int
     nbytes: int
     parts: int
@@ -81,9 +81,9 @@ class _Device(NamedTuple):
 
 @dataclass
 class _Run:
-    analysis: str | None = None
+    program: str | None = None
     devices: dict[int, _Device] = field(default_factory=dict)
-    rows: list[_Row] = field(default_factory=list)
+    rows: list[_TimedRow] = field(default_factory=list)
 
 
 def read_tables(log: Log, notes: list[str]) -> list[Table]:
@@ -119,13 +119,13 @@ def _runs(log: Log) -> Iterator[_Run]:
             raise log.fault(
                 number, "a row must start with a size, a count and a type, as in '1024 256 float'."
             )
-        analysis, device = _PROGRAM.search(line), _DEVICE.search(line)
+        program, device = _PROGRAM.search(line), _DEVICE.search(line)
         header = number if _HEADER.search(line) else header
-        if run.rows and (analysis or device or header == number or "Avg bus" in line):
+        if run.rows and (program or device or header == number or "Avg bus" in line):
             yield run
             run = _Run()
-        if analysis and "concluded" not in line:
-            run.analysis = analysis[1]
+        if program and "concluded" not in line:
+            run.program = program[1]
         if device:
             run.devices[int(device[1])] = _Device(
                 number, device[2] or "0", device[3], device[4], " ".join(device[5].split())
@@ -152,7 +152,7 @@ def _without_debugging(log: Log) -> Iterator[tuple[int, str]]:
         yield begun
 
 
-def _row(log: Log, number: int, found: re.Match[str]) -> _Row:
+def _row(log: Log, number: int, found: re.Match[str]) -> _TimedRow:
     nbytes, count, cells = int(found[1]), int(found[2]), found[4].lower().split()
     parts, rest = divmod(nbytes, count * _ITEMSIZE[found[3].lower()] or nbytes + 1)
     if rest or parts > MAX_DEVICES:
@@ -182,7 +182,7 @@ def _row(log: Log, number: int, found: re.Match[str]) -> _Row:
         raise log.fault(
             number, f"{wrong} values came out wrong, so the test failed. Mend that, and run it again."
         )
-    return _Row(
+    return _TimedRow(
         number,
         nbytes,
         parts,
@@ -215,11 +215,11 @@ def _printed(log: Log, number: int, cell: str) -> _Printed:
     return _Printed(float(value), 0.501 * 10 ** int(value.as_tuple().exponent))
 
 
-def _kind(log: Log, run: _Run, row: _Row) -> str | None:
+def _kind(log: Log, run: _Run, row: _TimedRow) -> str | None:
     """None for broadcast, reduce, gather and the like. A program's name counts only where the columns agree."""
-    if row.rooted or (run.analysis and _PROGRAMS[run.analysis] is None):
+    if row.rooted or (run.program and _PROGRAMS[run.program] is None):
         return None
-    named = _PROGRAMS[run.analysis] if run.analysis else None
+    named = _PROGRAMS[run.program] if run.program else None
     if row.parts == 1:
         if named == "permute" or row.checked_in_place is False:
             return "permute"
@@ -236,7 +236,7 @@ def _kind(log: Log, run: _Run, row: _Row) -> str | None:
     return "all_gather" if row.checked_in_place else "all_to_all"
 
 
-def _table(log: Log, run: _Run, rows: list[_Row], kind: str) -> Table:
+def _table(log: Log, run: _Run, rows: list[_TimedRow], kind: str) -> Table:
     ranks = range(2, MAX_DEVICES + 1) if kind == "permute" else _ranks(log, rows, kind)
     first = run.devices[min(run.devices)] if run.devices else None
     listed = [device for device in run.devices.values() if first and device.group == first.group]
@@ -253,7 +253,7 @@ def _table(log: Log, run: _Run, rows: list[_Row], kind: str) -> Table:
     return Table(log, rows[0].line, kind, ranks, per_node, first.name or None if first else None, times)
 
 
-def _ranks(log: Log, rows: list[_Row], kind: str) -> range:
+def _ranks(log: Log, rows: list[_TimedRow], kind: str) -> range:
     laps = 2 if kind == "all_reduce" else 1
     least, most = (1, MAX_DEVICES) if kind == "all_reduce" else (rows[0].parts, rows[0].parts)
     for row in rows:

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardplan.calibration.parsers.pasted import Log
 
 _CELL = r"X|NV\d\d?|PIX|PXB|PHB|NODE|SYS|SOC"
@@ -27,16 +29,14 @@ class Topology:
 
     def islands(self) -> list[list[int]]:
         """The sets of GPUs that NVLink joins."""
-        found: list[list[int]] = []
-        for gpu, links in enumerate(self.nvlinks):
-            joined = [island for island in found if any(links[other] for other in island)]
-            found = [island for island in found if island not in joined]
-            found.append(sorted([gpu, *(other for island in joined for other in island)]))
-        return sorted(found)
+        import networkx  # slow to import
+
+        links = networkx.from_numpy_array(np.array(self.nvlinks))
+        return sorted(map(sorted, networkx.connected_components(links)))
 
 
 @dataclass(frozen=True, slots=True)
-class _Row:
+class _MatrixRow:
     line: int
     cells: list[str]
     following: str
@@ -44,7 +44,7 @@ class _Row:
 
 def read_topologies(log: Log) -> list[tuple[int, Topology]]:
     """Each matrix in the log, with its first line."""
-    matrices: list[tuple[int, int, list[_Row]]] = []
+    matrices: list[tuple[int, int, list[_MatrixRow]]] = []
     for number, written in enumerate(log.lines, 1):
         line = "" if " NCCL " in written else written.upper()
         if header := _HEADER.search(line):
@@ -60,7 +60,7 @@ def read_topologies(log: Log) -> list[tuple[int, Topology]]:
                 raise log.fault(
                     number, f"the row of GPU{len(rows)} should come here. Paste the matrix whole."
                 )
-            rows.append(_Row(number, cells, found[3]))
+            rows.append(_MatrixRow(number, cells, found[3]))
     if matrices and not any(rows for _, _, rows in matrices):
         raise log.fault(
             matrices[0][0], "no rows of links follow this heading. Paste all of `nvidia-smi topo -m`."
@@ -68,7 +68,7 @@ def read_topologies(log: Log) -> list[tuple[int, Topology]]:
     return [(line, _topology(log, gpus, rows)) for line, gpus, rows in matrices if rows]
 
 
-def _topology(log: Log, gpus: int, rows: list[_Row]) -> Topology:
+def _topology(log: Log, gpus: int, rows: list[_MatrixRow]) -> Topology:
     if not gpus and len(rows[0].cells) > len(rows) and "GPU0" not in "".join(log.lines[: rows[0].line - 1]):
         raise log.fault(
             rows[0].line, "without the heading, GPUs cannot be told from network cards. Paste it too."
