@@ -49,7 +49,6 @@ class Architecture:
     """Hugging Face's; empty for a model of one's own."""
     layers: tuple[str, ...]
     """The numbered modules that hold weights, in the order in which they run."""
-    decoder: Decoder | None
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
@@ -60,7 +59,11 @@ class Architecture:
         layers = tuple(
             name for name, size in sizes.items() if name and name in weighted and size >= LEAST_BLOCK_NODES
         )
-        return cls(graph, config, layers, _decoder(graph, config, len(layers)))
+        return cls(graph, config, layers)
+
+    @cached_property
+    def decoder(self) -> Decoder | None:
+        return _decoder(self.graph, self.config, len(self.layers)) if self.is_causal else None
 
     @property
     def name(self) -> str:
@@ -76,7 +79,7 @@ class Architecture:
 
     @cached_property
     def is_random(self) -> bool:
-        """Whether a pass draws random numbers, as any dropout does."""
+        """Whether the forward pass draws random numbers, as any dropout does."""
         return any(
             node.attrs.get("dropout_p") or "dropout" in node.kind or node.kind.startswith(_DRAWS)
             for node in self.graph.nodes
@@ -95,12 +98,13 @@ class Architecture:
         return lora_of(self.graph)
 
     @property
-    def is_causal(self) -> bool:
-        return _is_causal(self.config)
+    def class_name(self) -> str:
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list | tuple) and names else ""
 
     @property
-    def class_name(self) -> str:
-        return _class_name(self.config)
+    def is_causal(self) -> bool:
+        return self.class_name.endswith(("ForCausalLM", "LMHeadModel"))
 
     @property
     def is_llama_like(self) -> bool:
@@ -126,20 +130,9 @@ class Architecture:
         return window if isinstance(window, int) and slides and window < seq else None
 
 
-def _class_name(config: Mapping[str, Any]) -> str:
-    names = config.get("architectures")
-    return str(names[0]) if isinstance(names, list | tuple) and names else ""
-
-
-def _is_causal(config: Mapping[str, Any]) -> bool:
-    return _class_name(config).endswith(("ForCausalLM", "LMHeadModel"))
-
-
 def _decoder(graph: Graph, config: Mapping[str, Any], layers: int) -> Decoder | None:
     family, shapes = config.get("model_type"), {node.name: node.shape for node in graph.sources("parameter")}
     tied = bool(graph.origin.get("tied"))
-    if not _is_causal(config):
-        return None
     try:
         if family == "gpt2":
             vocab, hidden = map(int, shapes["transformer.wte.weight"])

@@ -15,7 +15,7 @@ from shardplan.inputs.documents import write_text
 from shardplan.inputs.units import format_bytes
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.inexpressible import refusal_text
-from shardplan.launchers.job import Job, options_of
+from shardplan.launchers.job import TrainingJob, options_of
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
 from shardplan.launchers.script_templates import as_json
@@ -77,7 +77,7 @@ def export(plan: Plan, launcher: str) -> Export:
     if reason := _objection(plan, model, target):
         others = [name for name, other in LAUNCHERS.items() if not _objection(plan, model, other)]
         raise InputError(refusal_text(plan, model, target, reason, others))
-    job = Job.of_plan(plan, model)
+    job = TrainingJob.of_plan(plan, model)
     title = (
         f"{slug(model.name)} on {job.nodes} x {job.per_node} devices, for {target.package} {target.version}."
     )
@@ -114,10 +114,10 @@ def plannable(plan: Plan) -> list[str]:
 def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | None:
     if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
         return reason
-    return NO_RECIPE if plan.recipe is None else launcher.objection_to(Job.of_plan(plan, model))
+    return NO_RECIPE if plan.recipe is None else launcher.objection_to(TrainingJob.of_plan(plan, model))
 
 
-def _notes(plan: Plan, job: Job, launcher: Launcher) -> tuple[str, ...]:
+def _notes(plan: Plan, job: TrainingJob, launcher: Launcher) -> tuple[str, ...]:
     notes = [f"Unlike what was priced, {departure.text}." for departure in launcher.departures(job)]
     if not plan.fits:
         needed = format_bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes)

@@ -1,4 +1,4 @@
-"""A training job in a launcher's terms, from a setting of the search or from a finished plan."""
+"""A training job in a launcher's terms, from a candidate of the search or from a finished plan."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from shardplan.sharding.workload import Workload
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class TrainingJob:
     model: Architecture
     cluster: Cluster
     options: Options
@@ -28,7 +28,7 @@ class Job:
     batch: int
     seq: int | None
     micro_batch: int
-    passes: int
+    micro_batches: int
     recompute: str
     """In a pipeline, a number of blocks counts in each chunk."""
     pipeline: Pipeline | None
@@ -36,7 +36,7 @@ class Job:
     """None during the search."""
 
     @classmethod
-    def of_setting(cls, config: ParallelConfig, recipe: Recipe) -> Self:
+    def of_config(cls, config: ParallelConfig, recipe: Recipe) -> Self:
         workload, axes = config.workload, zip(config.roles, config.mesh.shape, strict=True)
         return cls(
             architecture_of(workload),
@@ -54,10 +54,8 @@ class Job:
 
     @classmethod
     def of_plan(cls, plan: Plan, model: Architecture) -> Self:
-        recipe, cluster = (
-            Recipe(**parse_recipe(plan.recipe or {})),
-            load_cluster(plan.cluster, allow_files=False),
-        )
+        recipe = Recipe(**parse_recipe(plan.recipe or {}))
+        cluster = load_cluster(plan.cluster, allow_files=False)
         axes = [
             (name.rstrip("0123456789"), n) for name, n in zip(plan.mesh.names, plan.mesh.shape, strict=False)
         ]

@@ -8,7 +8,7 @@ from typing import ClassVar
 from shardplan.cluster import Cluster
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
-from shardplan.launchers.job import Job, architecture_of
+from shardplan.launchers.job import TrainingJob, architecture_of
 from shardplan.launchers.mixture import MIXTURES
 from shardplan.launchers.shell import torchrun
 from shardplan.sharding.config import ParallelConfig
@@ -60,15 +60,15 @@ class Launcher(ABC):
         return f"{self.name} {self.version}"
 
     def check(self, workload: Workload, cluster: Cluster) -> None:
-        """Raises InputError if no setting at all could run this model with these options."""
+        """Raises InputError if no configuration at all could run this model with these options."""
         if reason := self.refusal(architecture_of(workload), workload.options, workload.seq):
             raise InputError(f"{self} cannot run this: {reason}.")
 
     def objection(self, config: ParallelConfig) -> str | None:
-        """Why this launcher cannot express a setting, as a clause; None if it can."""
+        """Why this launcher cannot express a configuration, as a clause; None if it can."""
         if config.recipe is None:
             return NO_RECIPE
-        return self.objection_to(Job.of_setting(config, config.recipe))
+        return self.objection_to(TrainingJob.of_config(config, config.recipe))
 
     def refusal(self, model: Architecture, options: Options, seq: int | None) -> str | None:
         for kind, given, known in (
@@ -81,7 +81,7 @@ class Launcher(ABC):
             return f"its export has no counterpart of {unknown[0]}"
         return next(self.model_limits(model, seq), None)
 
-    def objection_to(self, job: Job) -> str | None:
+    def objection_to(self, job: TrainingJob) -> str | None:
         return (
             next(self._common_limits(job), None)
             or next(self.limits(job), None)
@@ -92,22 +92,22 @@ class Launcher(ABC):
         """Why it cannot build this model."""
         yield from ()
 
-    def limits(self, job: Job) -> Iterator[str]:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
         """Its own reasons against a job, beyond those that follow from its attributes."""
         yield from ()
 
-    def departures(self, job: Job) -> Iterator[Departure]:
+    def departures(self, job: TrainingJob) -> Iterator[Departure]:
         yield from ()
 
     @abstractmethod
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         """The text of each file, by its name. The first is the launcher's config."""
 
-    def command(self, job: Job) -> str:
+    def command(self, job: TrainingJob) -> str:
         """What each node runs, in a shell where `$here` is the export's folder."""
         return torchrun(job, '"$here/train.py"')
 
-    def environment(self, job: Job) -> dict[str, str | None]:
+    def environment(self, job: TrainingJob) -> dict[str, str | None]:
         """Variables to set for the command; None for one to unset."""
         return {}
 
@@ -115,20 +115,13 @@ class Launcher(ABC):
         """Shell lines that run before the command, and may change its arguments."""
         return ""
 
-    def notes(self, job: Job) -> Iterator[str]:
+    def notes(self, job: TrainingJob) -> Iterator[str]:
         """What the user must know or add."""
         yield from ()
 
-    def _common_limits(self, job: Job) -> Iterator[str]:
+    def _common_limits(self, job: TrainingJob) -> Iterator[str]:
         recipe, decoder = job.recipe, job.model.decoder
-        used = {
-            "tp": recipe.tp > 1,
-            "sp": job.sequence_parallel,
-            "cp": recipe.cp > 1,
-            "ulysses": recipe.ulysses > 1,
-            "ep": recipe.ep > 1,
-            "pp": recipe.pp > 1,
-        }
+        used = {key: job.sequence_parallel if key == "sp" else getattr(recipe, key) > 1 for key in _KINDS}
         for key, kind in _KINDS.items():
             if used[key] and key not in self.parallelisms:
                 yield self.lacks.get(key, f"its export has no {kind}")
@@ -140,9 +133,9 @@ class Launcher(ABC):
             yield "it would spread the experts over the sequence's ranks first, and the plan over data ranks alone"
         if job.pipeline and job.pipeline.blocks != len(job.model.layers):
             yield "it cuts a pipeline between numbered layers, and the plan's blocks are not those"
-        if job.batch != job.micro_batch * job.passes * job.data_ranks:
+        if job.batch != job.micro_batch * job.micro_batches * job.data_ranks:
             yield (
-                f"a batch of {job.batch} is not {job.passes} × {job.micro_batch} samples on each of "
+                f"a batch of {job.batch} is not {job.micro_batches} × {job.micro_batch} samples on each of "
                 f"{job.data_ranks} data-parallel ranks"
             )
         if ("blocks" if job.recompute[0].isdecimal() else job.recompute) not in self.recomputes:
@@ -168,13 +161,13 @@ class Launcher(ABC):
             yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
 
 
-def known_mixture(job: Job) -> Iterator[str]:
+def known_mixture(job: TrainingJob) -> Iterator[str]:
     """The limit of every launcher that finds a model's experts by its family."""
     if job.recipe.ep > 1 and not job.model.mixture:
         yield f"its export has expert parallelism only for causal models of type {', '.join(MIXTURES)}"
 
 
-def experts_within_shard(job: Job) -> Iterator[str]:
+def experts_within_shard(job: TrainingJob) -> Iterator[str]:
     """The limit of every launcher that keeps `replicate` outside the experts' mesh."""
     if job.recipe.shard % job.recipe.ep:
         yield f"it takes ep={job.recipe.ep} out of shard={job.recipe.shard} alone, which it must divide"

@@ -9,10 +9,10 @@ from shardplan.launchers.targets.deepspeed import DeepSpeed
 from shardplan.launchers.targets.megatron import Megatron
 from shardplan.launchers.targets.torch import Torch
 from shardplan.launchers.targets.torchtitan import Torchtitan
-from shardplan.launchers.targets.transformers import Transformers
+from shardplan.launchers.targets.transformers import TransformersLauncher
 
 LAUNCHERS: dict[str, Launcher] = {
-    kind.name: kind() for kind in (Torch, Torchtitan, Accelerate, Transformers, Megatron, DeepSpeed)
+    kind.name: kind() for kind in (Torch, Torchtitan, Accelerate, TransformersLauncher, Megatron, DeepSpeed)
 }
 
 

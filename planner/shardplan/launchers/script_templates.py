@@ -9,7 +9,7 @@ from typing import Any
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.sizes import bind_shape
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 
 _NAMES_CODE = ("implementation", "auto_map", "kernel", "custom_pipelines", "quantization")
 SAVES_AT_END = (
@@ -26,7 +26,7 @@ def filled(script: str, **values: object) -> str:
     return Template(script_text(f"{script}.py")).substitute(values)
 
 
-def training_script(script: str, job: Job, settings: Mapping[str, Any], **values: object) -> str:
+def training_script(script: str, job: TrainingJob, settings: Mapping[str, Any], **values: object) -> str:
     """`settings` join those that every training script has in its PLAN."""
     model, options = job.model, job.options
     plan = {
@@ -58,7 +58,7 @@ def as_json(document: Mapping[str, Any]) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def _inputs(job: Job) -> dict[str, tuple[tuple[int, ...], int, int]]:
+def _inputs(job: TrainingJob) -> dict[str, tuple[tuple[int, ...], int, int]]:
     """For each input, the shape of one sample and the range of its integers, which is empty for floats."""
     graph, inputs = job.model.graph, {}
     for node in graph.sources("input"):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 
 NODE_RANK = '"${NODE_RANK:-${SLURM_NODEID:?set NODE_RANK to the number of this node, from 0}}"'
 MASTER_ADDR = '"${MASTER_ADDR:?set it to the name of node 0}"'
@@ -16,7 +16,7 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-.")[:60] or "model"
 
 
-def torchrun(job: Job, program: str) -> str:
+def torchrun(job: TrainingJob, program: str) -> str:
     where = f"--node-rank {NODE_RANK}{NEXT_LINE}--master-addr {MASTER_ADDR} --master-port {MASTER_PORT}"
     meeting = where if job.nodes > 1 else "--standalone"
     return f"torchrun --nnodes {job.nodes} --nproc-per-node {job.per_node} {meeting}{NEXT_LINE}{program}"
@@ -40,7 +40,7 @@ def launch_script(title: str, environment: Mapping[str, str | None], preparation
     return "\n".join(lines) + "\n"
 
 
-def sbatch_script(title: str, job: Job) -> str:
+def sbatch_script(title: str, job: TrainingJob) -> str:
     gpus = [] if job.cluster.device.name == "cpu" else [f"#SBATCH --gpus-per-node={job.per_node}"]
     lines = [
         "#!/usr/bin/env bash",

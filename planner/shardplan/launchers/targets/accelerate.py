@@ -6,13 +6,17 @@ from typing import Any
 
 import yaml
 
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.shell import MASTER_ADDR, MASTER_PORT, NEXT_LINE, NODE_RANK
 from shardplan.launchers.targets.fsdp import expert_limits, regathering, sequence_limits
-from shardplan.launchers.targets.trainer import TrainerLauncher, reducing_each_pass, training_arguments
-from shardplan.launchers.targets.transformers import Transformers, distributed_config, load_time_arguments
+from shardplan.launchers.targets.trainer import TrainerLauncher, reducing_each_micro_batch, training_arguments
+from shardplan.launchers.targets.transformers import (
+    TransformersLauncher,
+    distributed_config,
+    load_time_arguments,
+)
 
 
 class Accelerate(TrainerLauncher):
@@ -20,7 +24,7 @@ class Accelerate(TrainerLauncher):
     version = "1.16.0"
     parallelisms = ("tp", "cp")
 
-    def limits(self, job: Job) -> Iterator[str]:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
         recipe = job.recipe
         yield from sequence_limits(job)
         yield from expert_limits(job)
@@ -33,19 +37,21 @@ class Accelerate(TrainerLauncher):
         if recipe.cp > 1 and recipe.replicate > 1 and recipe.shard == 1:
             yield "it has no context parallelism with replicas alone"
         if recipe.tp > 1:
-            yield from Transformers().limits(job)
+            yield from TransformersLauncher().limits(job)
 
-    def departures(self, job: Job) -> Iterator[Departure]:
+    def departures(self, job: TrainingJob) -> Iterator[Departure]:
         yield from regathering(job, (1, 2))
-        if job.stage > 1 and job.recipe.replicate > 1 and job.recipe.tp == 1 and job.passes > 1:
-            text = f"it sums the replicas' gradients in each of the {job.passes} passes, not once a step"
+        if job.stage > 1 and job.recipe.replicate > 1 and job.recipe.tp == 1 and job.micro_batches > 1:
+            text = (
+                f"it sums the replicas' gradients in each of the {job.micro_batches} passes, not once a step"
+            )
             yield Departure(text, job.names("replicate"))
 
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         """Its own FSDP cannot wrap a model that transformers has split, so with tp transformers does both."""
         own_fsdp = job.stage > 0 and job.recipe.tp == 1
         if own_fsdp:
-            arguments = reducing_each_pass() if job.stage > 1 else {}
+            arguments = reducing_each_micro_batch() if job.stage > 1 else {}
             if _fsdp_recomputes(job):
                 arguments["activation_checkpointing"] = False
             at_load = "on the CPU" if job.recipe.cp == 1 and not job.model.ties_embed_tokens else "never"
@@ -65,13 +71,13 @@ class Accelerate(TrainerLauncher):
             {"distributed_config.json": as_json(distributed_config(job))} if at_load != "never" else {}
         )
 
-    def command(self, job: Job) -> str:
+    def command(self, job: TrainingJob) -> str:
         """`accelerate launch` is torchrun, with the YAML in the environment."""
         where = [f"--machine_rank {NODE_RANK}", f"--main_process_ip {MASTER_ADDR}"] if job.nodes > 1 else []
         first = f'accelerate launch --config_file "$here/accelerate.yaml" --main_process_port {MASTER_PORT}'
         return NEXT_LINE.join([first, *where, '"$here/train.py"'])
 
-    def notes(self, job: Job) -> Iterator[str]:
+    def notes(self, job: TrainingJob) -> Iterator[str]:
         yield from super().notes(job)
         if job.recipe.tp > 1:
             yield "accelerate does not split a model. Load it with distributed_config.json, as train.py does."
@@ -81,12 +87,12 @@ class Accelerate(TrainerLauncher):
             yield self.host_memory_note(job, job.per_node, "each node")
 
 
-def _fsdp_recomputes(job: Job) -> bool:
+def _fsdp_recomputes(job: TrainingJob) -> bool:
     """FSDP's checkpointing draws new dropout masks in backward, which makes gradients wrong. Trainer's does not."""
     return job.recompute == "full" and not job.model.is_random
 
 
-def _config(job: Job, own_fsdp: bool) -> dict[str, Any]:
+def _config(job: TrainingJob, own_fsdp: bool) -> dict[str, Any]:
     recipe = job.recipe
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import known_mixture
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.targets.trainer import TrainerLauncher
@@ -17,28 +17,28 @@ class DeepSpeed(TrainerLauncher):
     precisions = ("bf16-mixed", "fp32")
     optimizers = ("adamw",)
 
-    def limits(self, job: Job) -> Iterator[str]:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
         if job.recipe.replicate > 1 and job.recipe.shard > 1:
             yield "ZeRO shards over all data-parallel ranks or none, so it has no replicate together with shard"
         yield from known_mixture(job)
 
-    def loads_in_half(self, job: Job) -> bool:
-        """It rounds the weights to bfloat16 before it makes their master copies, so float32 would only take room."""
+    def loads_in_half(self, job: TrainingJob) -> bool:
+        """It rounds the weights to bfloat16 before it makes their master copies, so float32 would only take memory."""
         return job.options.precision == "bf16-mixed"
 
-    def notes(self, job: Job) -> Iterator[str]:
+    def notes(self, job: TrainingJob) -> Iterator[str]:
         yield from super().notes(job)
         if job.stage < 3:
             yield self.host_memory_note(job, job.per_node, "each node")
         if job.recipe.ep > 1:
             yield "It replaces the experts, so train.py saves a DeepSpeed checkpoint, which --model cannot read."
 
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         mixed = job.options.precision == "bf16-mixed"
         config: dict[str, Any] = {
             "train_batch_size": job.batch,
             "train_micro_batch_size_per_gpu": job.micro_batch,
-            "gradient_accumulation_steps": job.passes,
+            "gradient_accumulation_steps": job.micro_batches,
             "gradient_clipping": 1.0,  # Trainer's default, which it requires to be the same here
             "bf16": {"enabled": mixed},
             "zero_optimization": {"stage": job.stage} | ({"overlap_comm": True} if job.stage else {}),

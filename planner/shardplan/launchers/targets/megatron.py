@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture, Decoder
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
 from shardplan.launchers.mixture import LATENT_EPSILON, MIXTURES, Latent, Mixture, latent_rope_limits
 from shardplan.launchers.script_templates import script_text
@@ -28,11 +28,8 @@ class Megatron(Launcher):
     precisions = ("bf16-mixed", "fp32", "fp8")
     optimizers = ("adamw", "sgd")
     features = ("--attention unfused",)
-    recomputes = (
-        "none",
-        "full",
-        "blocks",
-    )  # what it calls selective runs attention again, where ours keeps it
+    # What it calls selective runs attention again, where ours keeps it.
+    recomputes = ("none", "full", "blocks")
     split_families = FAMILIES
 
     def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
@@ -66,7 +63,7 @@ class Megatron(Launcher):
             if mixture.groups and (best := mixture.chosen // mixture.groups[1]) != 2:
                 yield f"it rates a group of experts by its best {best}, not its best 2"
 
-    def limits(self, job: Job) -> Iterator[str]:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
         if job.stage and job.options.optimizer != "adamw":
             yield "it shards only Adam's state"
         splits_sequence = job.recipe.cp * job.recipe.ulysses > 1
@@ -83,13 +80,13 @@ class Megatron(Launcher):
         if job.stage and job.recipe.replicate > 1:
             yield from experts_within_shard(job)
 
-    def departures(self, job: Job) -> Iterator[Departure]:
+    def departures(self, job: TrainingJob) -> Iterator[Departure]:
         pipeline = job.pipeline
         if pipeline and pipeline != pipeline.recomputing(pipeline.recompute, tapered=False):
             text = f"it recomputes {job.recompute} in every chunk, also in the stages that have room to keep more"
             yield Departure(text, True)
 
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         assert job.model.decoder is not None
         flags = _parallelism(job) | _sharding(job) | _training(job) | _model(job, job.model.decoder)
         if mixture := job.model.mixture:
@@ -101,19 +98,19 @@ class Megatron(Launcher):
             "megatron.args": "".join(f"--{n}\n" if v is True else f"--{n} {v}\n" for n, v in given.items())
         }
 
-    def command(self, job: Job) -> str:
+    def command(self, job: TrainingJob) -> str:
         return torchrun(job, '"${MEGATRON_DIR:?set it to your clone of Megatron-LM}/pretrain_gpt.py"')
 
     def preparation(self) -> str:
         return script_text("megatron_saving.sh")
 
-    def environment(self, job: Job) -> dict[str, str | None]:
+    def environment(self, job: TrainingJob) -> dict[str, str | None]:
         """One queue orders tensor-parallel collectives before their products; its FSDP needs several."""
         if job.stage > 1:
             return {"CUDA_DEVICE_MAX_CONNECTIONS": None}
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if job.recipe.devices > job.data_ranks else {}
 
-    def notes(self, job: Job) -> Iterator[str]:
+    def notes(self, job: TrainingJob) -> Iterator[str]:
         yield "Add your tokenizer, data, learning rate and --train-iters as arguments of launch.sh."
         yield "It needs Transformer Engine and Apex with its CUDA extensions."
         yield (
@@ -129,7 +126,7 @@ class Megatron(Launcher):
             yield from mixture.notes("--moe-router-load-balancing-type aux_loss and --moe-aux-loss-coeff")
 
 
-def _parallelism(job: Job) -> Flags:
+def _parallelism(job: TrainingJob) -> Flags:
     recipe = job.recipe
     return {
         "tensor-model-parallel-size": recipe.tp,
@@ -150,7 +147,7 @@ def _stages(pipeline: Pipeline) -> Flags:
     return {"pipeline-model-parallel-layout": f"E{'|'.join(f't*{n}' if n else '' for n in lengths)}L"}
 
 
-def _sharding(job: Job) -> Flags:
+def _sharding(job: TrainingJob) -> Flags:
     flags: Flags = {"use-distributed-optimizer": job.stage > 0}
     if job.stage and job.recipe.replicate > 1:
         flags["num-distributed-optimizer-instances"] = job.recipe.replicate
@@ -166,17 +163,17 @@ def _sharding(job: Job) -> Flags:
     return flags
 
 
-def _has_learned_positions(job: Job) -> bool:
+def _has_learned_positions(job: TrainingJob) -> bool:
     """From the meta device they get `nn.Embedding`'s initial values, 50 times as large as Megatron's."""
     return job.model.decoder is not None and job.model.decoder.family == "gpt2"
 
 
-def _is_built_whole_safely(job: Job) -> bool:
+def _is_built_whole_safely(job: TrainingJob) -> bool:
     itemsize = 4 if job.options.precision == "fp32" else 2
     return itemsize * job.model.graph.parameter_count / job.recipe.tp <= job.cluster.device.memory_bytes / 2
 
 
-def _training(job: Job) -> Flags:
+def _training(job: TrainingJob) -> Flags:
     options = job.options
     flags: Flags = {
         "micro-batch-size": job.micro_batch,
@@ -201,7 +198,7 @@ def _training(job: Job) -> Flags:
     return flags
 
 
-def _model(job: Job, decoder: Decoder) -> Flags:
+def _model(job: TrainingJob, decoder: Decoder) -> Flags:
     """Whatever comes from the config is made a number, so that no text of it reaches a shell."""
     config, rope, seq = job.model.config, job.model.rope, job.seq or 0
     flags: Flags = {
@@ -221,11 +218,8 @@ def _model(job: Job, decoder: Decoder) -> Flags:
             "attention-dropout": float(config.get("attn_pdrop", 0)),
             "hidden-dropout": float(config.get("resid_pdrop", 0)),
         }
-    window, grouped, scaled = (
-        job.model.window(seq),
-        decoder.kv_heads < decoder.heads,
-        rope["rope_type"] == "llama3",
-    )
+    window, grouped = job.model.window(seq), decoder.kv_heads < decoder.heads
+    scaled = rope["rope_type"] == "llama3"
     return flags | {
         "group-query-attention": grouped,
         "num-query-groups": decoder.kv_heads if grouped else None,
@@ -246,7 +240,7 @@ def _model(job: Job, decoder: Decoder) -> Flags:
     }
 
 
-def _experts(job: Job, mixture: Mixture) -> Flags:
+def _experts(job: TrainingJob, mixture: Mixture) -> Flags:
     """With the experts' tensor degree equal to the others', its expert groups are the nearest data ranks."""
     groups, chosen_groups = mixture.groups or (None, None)
     runs = [f"[{int(routed)}]*{len(list(run))}" for routed, run in groupby(mixture.routed)]
@@ -272,7 +266,7 @@ def _experts(job: Job, mixture: Mixture) -> Flags:
     }
 
 
-def _latent_attention(job: Job, latent: Latent) -> Flags:
+def _latent_attention(job: TrainingJob, latent: Latent) -> Flags:
     rope, epsilon = job.model.rope, float(job.model.config.get("rms_norm_eps", LATENT_EPSILON))
     flags: Flags = {
         "multi-latent-attention": True,

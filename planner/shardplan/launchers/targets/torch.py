@@ -6,7 +6,7 @@ These cannot cut a model or spread its experts, so such a plan gets a script tha
 import json
 from collections.abc import Iterator
 
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.script_templates import NO_CHECKPOINTS, SAVES_AT_END, training_script
 from shardplan.launchers.targets.fsdp import expert_limits
@@ -21,20 +21,20 @@ class Torch(Launcher):
     features = ("--lora", "--freeze", "--attention unfused", "--compile")
     recomputes = ("none", "selective", "full", "blocks")
 
-    def objection_to(self, job: Job) -> str | None:
+    def objection_to(self, job: TrainingJob) -> str | None:
         if not _needs_runtime(job):
             return super().objection_to(job)
         if job.options.compile:
             return "its script for pipelines and split experts has no counterpart of --compile"
         return None
 
-    def limits(self, job: Job) -> Iterator[str]:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
         if job.model.has_scalar_weight:
             yield "fully_shard takes no parameter without dimensions"
         if job.options.attention == "unfused" and not job.model.config:
             yield "the script chooses the attention kernel only for Hugging Face models"
 
-    def notes(self, job: Job) -> Iterator[str]:
+    def notes(self, job: TrainingJob) -> Iterator[str]:
         if _needs_runtime(job):
             yield f"train.py runs plan.json with shardplan {__version__}, which every node needs."
             yield SAVES_AT_END
@@ -42,7 +42,7 @@ class Torch(Launcher):
         else:
             yield f"{NO_CHECKPOINTS}. The weights are for torch.distributed.checkpoint.load, and not for --model."
 
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         recipe, model = job.recipe, job.model
         if _needs_runtime(job):
             assert job.plan is not None
@@ -56,7 +56,7 @@ class Torch(Launcher):
             "sequence_parallel": job.sequence_parallel,
             "zero": recipe.zero,
             "micro_batch": job.micro_batch,
-            "passes": job.passes,
+            "passes": job.micro_batches,
             "recomputed_layers": job.recomputed_blocks,
             "selective": job.recompute == "selective",
             "compile": job.options.compile,
@@ -67,7 +67,7 @@ class Torch(Launcher):
         return {"train.py": training_script("torch", job, settings, version=self.version)}
 
 
-def _needs_runtime(job: Job) -> bool:
+def _needs_runtime(job: TrainingJob) -> bool:
     recipe = job.recipe
     splits_experts = any(expert_limits(job)) or (recipe.tp > 1 and bool(job.model.expert_counts))
     return recipe.pp * recipe.ep > 1 or splits_experts

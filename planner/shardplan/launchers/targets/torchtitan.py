@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from shardplan.launchers.architecture import Architecture, Decoder
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
 from shardplan.launchers.mixture import MIXTURES, latent_rope_limits
 from shardplan.launchers.script_templates import filled
@@ -72,7 +72,7 @@ class Torchtitan(Launcher):
         elif model.rope["rope_type"] not in ("default", "llama3" if is_llama(decoder) else "default"):
             yield f"the export has no rotary scaling of type {model.rope['rope_type']}"
 
-    def limits(self, job: Job) -> Iterator[str]:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
         recipe, decoder = job.recipe, job.model.decoder
         yield from sequence_limits(job)
         if job.model.mixture and recipe.tp > 1:
@@ -82,10 +82,10 @@ class Torchtitan(Launcher):
         yield from experts_within_shard(job)
         if recipe.pp > 1 and decoder and decoder.tied:
             yield "it does not tie the head to the embedding across stages"
-        if job.passes < recipe.pp:
-            yield f"its schedule needs a pass for each of the {recipe.pp} stages, and a step has {job.passes}"
+        if job.micro_batches < recipe.pp:
+            yield f"its schedule needs a pass for each of the {recipe.pp} stages, and a step has {job.micro_batches}"
 
-    def departures(self, job: Job) -> Iterator[Departure]:
+    def departures(self, job: TrainingJob) -> Iterator[Departure]:
         if job.recipe.pp == 1:
             yield from regathering(job, (2,))
         elif job.stage > 1:
@@ -98,7 +98,7 @@ class Torchtitan(Launcher):
                 job.options.recompute == "selective",
             )
 
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         decoder = job.model.decoder
         assert decoder is not None
         loss = f"CrossEntropyLoss.Config(global_vocab_size={padded_vocab(job, decoder)})"
@@ -120,13 +120,13 @@ class Torchtitan(Launcher):
         ]
         return {"titan_config.py": filled("torchtitan", imports="\n".join(imports), **values)}
 
-    def command(self, job: Job) -> str:
+    def command(self, job: TrainingJob) -> str:
         return torchrun(job, "-m torchtitan.train --module titan_config --config config")
 
-    def environment(self, job: Job) -> dict[str, str | None]:
+    def environment(self, job: TrainingJob) -> dict[str, str | None]:
         return {"PYTHONPATH": '"$here${PYTHONPATH:+:$PYTHONPATH}"'}
 
-    def notes(self, job: Job) -> Iterator[str]:
+    def notes(self, job: TrainingJob) -> Iterator[str]:
         yield "Set HF_ASSETS_PATH to your tokenizer's folder, and your data and learning rate in titan_config.py."
         yield (
             "It saves to ./outputs/checkpoint every 500 steps and at the end, and goes on from the latest there. "
@@ -152,7 +152,7 @@ def _compiled_regions(decoder: Decoder) -> list[str]:
     return regions
 
 
-def _parallelism(job: Job) -> dict[str, object]:
+def _parallelism(job: TrainingJob) -> dict[str, object]:
     recipe = job.recipe
     arguments: dict[str, object] = {
         "data_parallel_replicate_degree": recipe.replicate,
@@ -171,7 +171,7 @@ def _parallelism(job: Job) -> dict[str, object]:
         arguments |= {
             "pipeline_parallel_degree": recipe.pp,
             "pipeline_parallel_schedule": '"Interleaved1F1B"' if job.pipeline.interleave > 1 else '"1F1B"',
-            "num_pp_microbatches": job.passes,
+            "num_pp_microbatches": job.micro_batches,
             "pipeline_parallel_module_fqns_per_model_part": _chunks(job.pipeline),
         }
     return arguments
@@ -185,7 +185,7 @@ def _chunks(pipeline: Pipeline) -> str:
     return "[\n" + "".join(f"            {json.dumps(chunk)},\n" for chunk in chunks) + "        ]"
 
 
-def _training(job: Job) -> dict[str, object]:
+def _training(job: TrainingJob) -> dict[str, object]:
     seq, precision = job.seq or 0, job.options.precision
     stored, computed = (
         '"bfloat16"' if half else '"float32"' for half in (precision == "bf16", precision != "fp32")
@@ -203,7 +203,7 @@ def _training(job: Job) -> dict[str, object]:
     }
 
 
-def _model_expression(job: Job) -> str:
+def _model_expression(job: TrainingJob) -> str:
     if job.recipe.cp * job.recipe.ulysses == 1:
         return "model(parallelism)"
     kind, plain = "AllGatherKV" if job.recipe.cp > 1 else "Ulysses", f"{kernel(job)}InnerAttention"

@@ -6,7 +6,7 @@ Whatever comes from the model's config is made a number, so that no text of it b
 from collections.abc import Mapping
 
 from shardplan.launchers.architecture import Decoder
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.mixture import Latent, Mixture
 
 HOMES = {
@@ -36,12 +36,12 @@ def is_llama(decoder: Decoder) -> bool:
     return decoder.family in ("llama", "mistral")
 
 
-def kernel(job: Job) -> str:
+def kernel(job: TrainingJob) -> str:
     """The variable-length kernel has no float32, and cannot gather K and V."""
     return "Flex" if job.recipe.cp > 1 or job.options.precision == "fp32" else "Varlen"
 
 
-def padded_vocab(job: Job, decoder: Decoder) -> int:
+def padded_vocab(job: TrainingJob, decoder: Decoder) -> int:
     """It splits no weight unevenly."""
     return decoder.vocab + -decoder.vocab % job.recipe.tp
 
@@ -55,7 +55,7 @@ def call(name: str, arguments: Mapping[str, object], depth: int) -> str:
     )
 
 
-def model_parts(job: Job, decoder: Decoder) -> dict[str, object]:
+def model_parts(job: TrainingJob, decoder: Decoder) -> dict[str, object]:
     """What the template's `model` function needs."""
     return {name: getattr(decoder, name) for name in ("layers", "hidden", "tied")} | {
         "vocab": padded_vocab(job, decoder),
@@ -67,7 +67,7 @@ def model_parts(job: Job, decoder: Decoder) -> dict[str, object]:
     }
 
 
-def _attention(job: Job, decoder: Decoder) -> str:
+def _attention(job: TrainingJob, decoder: Decoder) -> str:
     arguments = {
         "dim": "dim",
         "n_heads": decoder.heads,
@@ -83,7 +83,7 @@ def _attention(job: Job, decoder: Decoder) -> str:
     return call("make_gqa_config", arguments, _DEPTH)
 
 
-def _latent(job: Job, decoder: Decoder, latent: Latent) -> str:
+def _latent(job: TrainingJob, decoder: Decoder, latent: Latent) -> str:
     arguments = {
         "layer_id": "number",
         "dim": "dim",
@@ -104,7 +104,7 @@ def _latent(job: Job, decoder: Decoder, latent: Latent) -> str:
     return call("make_mla_attention_config", arguments, _DEPTH)
 
 
-def _rope(job: Job, kind: str, width: int) -> str:
+def _rope(job: TrainingJob, kind: str, width: int) -> str:
     given = job.model.rope
     rope: dict[str, object] = {
         "dim": width,

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from shardplan.launchers.job import Job
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure, experts_within_shard, known_mixture
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.targets.fsdp import expert_limits, regathering
-from shardplan.launchers.targets.trainer import TrainerLauncher, reducing_each_pass
+from shardplan.launchers.targets.trainer import TrainerLauncher, reducing_each_micro_batch
 
 _TP_PLAN = {
     "model.embed_tokens": "embedding_rowwise",
@@ -23,7 +23,7 @@ _TP_PLAN = {
 }
 
 
-class Transformers(TrainerLauncher):
+class TransformersLauncher(TrainerLauncher):
     name = package = "transformers"
     version = "5.27.1"
     parallelisms = ("tp", "ep")
@@ -32,12 +32,12 @@ class Transformers(TrainerLauncher):
     }
     features = ("--freeze", "--attention unfused", "--compile")
 
-    def limits(self, job: Job) -> Iterator[str]:
-        if job.stage == 1 and job.recipe.replicate > 1 and job.passes > 1:
+    def limits(self, job: TrainingJob) -> Iterator[str]:
+        if job.stage == 1 and job.recipe.replicate > 1 and job.micro_batches > 1:
             yield "with replicas it reduces gradients after every pass, so it has no zero=1"
         if job.data_ranks > 1 and job.model.ties_embed_tokens:
             yield "with tied embeddings, its FSDP leaves the losses of one process after the first step"
-        accumulates = job.passes > 1 and (job.data_ranks == 1 or job.stage == 1)
+        accumulates = job.micro_batches > 1 and (job.data_ranks == 1 or job.stage == 1)
         if job.recipe.tp > 1 and accumulates and job.model.config.get("model_type") == "qwen3":
             yield "it would sum the gradients of Qwen3's head norms over tp again in every pass, which is wrong"
         if job.options.precision == "bf16-mixed" and job.options.freeze:
@@ -48,17 +48,17 @@ class Transformers(TrainerLauncher):
         yield from experts_within_shard(job)
         yield from expert_limits(job)
 
-    def departures(self, job: Job) -> Iterator[Departure]:
+    def departures(self, job: TrainingJob) -> Iterator[Departure]:
         yield from regathering(job, (1, 2))
         if job.stage < 3 and 1 < job.recipe.ep < job.recipe.shard:
             yield Departure("it frees the experts' weights after forward, as with zero=3", job.names("zero"))
 
-    def files(self, job: Job) -> dict[str, str]:
+    def files(self, job: TrainingJob) -> dict[str, str]:
         config = {"distributed_config.json": as_json(distributed_config(job))}
         return config | self.trainer_files(job, load_time_arguments(job), "always")
 
 
-def distributed_config(job: Job) -> dict[str, Any]:
+def distributed_config(job: TrainingJob) -> dict[str, Any]:
     """For `DistributedConfig`."""
     recipe = job.recipe
     config: dict[str, Any] = {
@@ -77,6 +77,6 @@ def distributed_config(job: Job) -> dict[str, Any]:
     return config
 
 
-def load_time_arguments(job: Job) -> dict[str, Any]:
-    """With replicas, Trainer itself reduces within each in every pass, and across them once a step."""
-    return reducing_each_pass() if job.stage > 1 and job.recipe.replicate == 1 else {}
+def load_time_arguments(job: TrainingJob) -> dict[str, Any]:
+    """With replicas, Trainer itself reduces within each for every micro-batch, and across them once a step."""
+    return reducing_each_micro_batch() if job.stage > 1 and job.recipe.replicate == 1 else {}
