@@ -91,7 +91,7 @@ def log_seconds(
             key = run, run.cluster(presets, constants["slow_h100.peak"]), profile_of(run.options["launcher"])
             if key not in known:
                 workload = copy.copy(old.config.workload)  # which keeps what it has worked out
-                object.__setattr__(workload, "habits", key[2])
+                object.__setattr__(workload, "profile", key[2])
                 config = replace(old.config, workload=workload, mesh=Mesh(old.config.mesh.shape, key[1]))
                 prices = Prices(config, old.prices.tables)
                 known[key] = step_seconds_of(Routes(prices, replace(old.sharding, config=config)))
