@@ -1,8 +1,9 @@
 """Fine-tunes pretrained distilgpt2 under a plan, with gradient accumulation and clipping.
 
-    torchrun --nproc-per-node 4 examples/train_distilgpt2.py [--compare]
+    torchrun --nproc-per-node 4 examples/train_distilgpt2.py [--plan plan.json] [--export FOLDER] [--compare]
 
-With --compare, rank 0 then trains the same model alone and checks that the loss curves agree.
+Without --plan, it plans for the ranks that it runs on. With --compare, rank 0 then trains the same model
+alone and checks that the loss curves agree.
 """
 
 import argparse
@@ -24,7 +25,7 @@ def load_model():
 
 
 def load_batches(steps):
-    """Lines of Python's own source, padded, so that passes count different numbers of tokens."""
+    """Lines of Python's own source, padded, so that micro-batches count different numbers of tokens."""
     tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
     lines = [line.strip() for line in inspect.getsource(argparse).splitlines() if len(line.split()) > 4]
     for step in range(steps):
@@ -45,32 +46,38 @@ def train(model, batches, backward):
         yield loss.item()
 
 
+def make_plan(model, example, cluster):
+    """One rank plans for all, since a search that meets its time limit need not end alike everywhere."""
+    plans = [None]
+    if dist.get_rank() == 0:
+        graph = shardplan.capture(model, example)
+        plans = [shardplan.plan(graph, cluster, micro_batch=1, precision="fp32", time_limit=10)]
+    dist.broadcast_object_list(plans)
+    return plans[0]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--cluster", help="Default: cpu and the number of ranks")
+    parser.add_argument("--plan", help=f"A saved plan, for --batch {BATCH} --seq {SEQ}")
+    parser.add_argument("--cluster", help="To plan for, without --plan. Default: cpu and the number of ranks")
+    parser.add_argument("--export", help="A new folder for the trained weights")
     parser.add_argument("--compare", action="store_true")
     options = parser.parse_args()
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     rank, model, batches = dist.get_rank(), load_model(), list(load_batches(options.steps))
 
-    plans = [None]
-    if rank == 0:  # one rank plans, since a search that meets its time limit need not end alike everywhere
-        cluster = options.cluster or f"cpu:{dist.get_world_size()}"
-        plans = [
-            shardplan.plan(
-                shardplan.capture(model, batches[0]), cluster, micro_batch=1, precision="fp32", time_limit=10
-            )
-        ]
-        print(f"{plans[0].summary}; {plans[0].passes} passes a step")
-    dist.broadcast_object_list(plans)
-    model = shardplan.parallelize(model, plans[0])
-    index, count = plans[0].data_shard(rank)
+    if options.plan:
+        plan = shardplan.Plan.load(options.plan)
+    else:
+        plan = make_plan(model, batches[0], options.cluster or f"cpu:{dist.get_world_size()}")
+    if rank == 0:
+        print(f"{plan.summary}; micro-batches in a step: {plan.passes}")
+    model = shardplan.parallelize(model, plan)
+    index, count = plan.data_shard(rank)
 
     def backward(batch):
-        mine = {
-            name: tensor[index::count] for name, tensor in batch.items()
-        }  # what this rank's loader would give
+        mine = {name: tensor[index::count] for name, tensor in batch.items()}  # as this rank's loader would
         return shardplan.accumulate(model, model.shard_inputs(mine))
 
     losses = []
@@ -78,6 +85,8 @@ def main():
         losses.append(loss)
         if rank == 0:
             print(f"step {step + 1:2}: loss {loss:.5f}", flush=True)
+    if options.export:
+        shardplan.save_weights(options.export, model)
     dist.destroy_process_group()
     if options.compare and rank == 0:
         compare(losses, batches)
