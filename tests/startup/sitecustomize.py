@@ -1,5 +1,6 @@
 """Every Python process that a test starts runs this first."""
 
+import atexit
 import gc
 import os
 import sys
@@ -7,6 +8,9 @@ import time
 from importlib.machinery import PathFinder
 
 gc.set_threshold(100_000)  # by default a third of torch's import goes to collections that find nothing
+# The last collections take a second once torch is loaded. Ranks and `python -c` keep them: their exit is under test.
+if "RANK" not in os.environ and "-c" not in sys.orig_argv:
+    atexit.register(gc.freeze)
 
 
 class Gate:
