@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.tiers"]
+
 STARTUP = Path(__file__).parent / "startup"
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
