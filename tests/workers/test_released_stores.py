@@ -96,6 +96,9 @@ def test_each_key_gets_what_the_release_gave_it_and_its_queued_job_runs(stack, r
     stack.start_worker()
     job = get(stack, "bo", f"/v1/jobs/{released['queued']}?wait=60").json()
     assert (job["state"], listed(stack, "bo")) == ("done", [job["plan_id"], plans["row"]])
+    if stack.backend == "redis":
+        with redis.Redis(port=stack.redis_port) as connection:
+            assert connection.keys("rq:*") == []
     stack.http.headers["authorization"] = "Bearer bo-key"
     variant = stack.http.post(f"/v1/plans/{plans['row']}/variants?wait=60", json={"batch": 8})
     assert variant.json()["workload"]["batch"] == 8

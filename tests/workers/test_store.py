@@ -39,8 +39,11 @@ def test_racing_submissions_share_one_work_and_racing_claims_have_one_winner(sta
     stores[0].check_format()
     with ThreadPoolExecutor(16) as pool:
         jobs = list(pool.map(lambda n: submit(stores[n % 4]), range(40)))
-        assert stores[0].records.receive(["plan"]) == "p" and not stores[0].records.undelivered("plan")
-        (lease,) = filter(None, pool.map(lambda n: leases.claim(stores[n % 4], "p", "worker"), range(16)))
+        delivery = stores[0].records.receive(["plan"])
+        assert delivery.work_id == "p" and stores[0].records.receive(["plan"]) is None
+        (lease,) = filter(
+            None, pool.map(lambda n: leases.claim(stores[n % 4], delivery, "worker"), range(16))
+        )
     assert lease.payload == b"payload" and lease.finish(made())
     assert [job.state for job in stores[0].jobs([job.id for job in jobs])] == ["done"] * 40
     assert submit(stores[0]).state == "done"
@@ -75,11 +78,23 @@ def test_work_stops_with_its_last_job_and_a_late_result_is_not_taken_for_the_nex
 
 
 def test_an_id_that_was_received_but_never_claimed_is_delivered_again_and_no_other(stack):
-    store = stack.store()
+    store = stack.store(lease_seconds=0.5, heartbeat_seconds=0.1)
     submit(store, "lost"), submit(store, "waiting")
     store.records.receive(["plan"])
+    time.sleep(0.55)
     leases.sweep(store), leases.sweep(store)
-    assert [store.records.receive(["plan"]) for _ in range(3)] == ["waiting", "lost", None]
+    received = [store.records.receive(["plan"]) for _ in range(3)]
+    assert [each and each.work_id for each in received] == ["waiting", "lost", None]
+
+
+def test_work_that_is_claimed_through_an_old_delivery_still_outlives_its_worker(stack):
+    store = stack.store(**BRIEF)
+    job, old = submit(store), store.records.receive(["plan"])
+    time.sleep(0.15)
+    leases.sweep(store)
+    assert leases.claim(store, old, "slow") and take(store) is None
+    until(lambda: leases.sweep(store) or store.job(job.id).state == "queued", 5)
+    assert take(store).finish(made())
 
 
 def test_launchers_go_before_batches_even_for_a_row_that_is_queued_already(stack):

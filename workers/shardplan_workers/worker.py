@@ -102,8 +102,8 @@ class Worker:
     def _serve(self, queues: list[str]) -> None:
         while not self.stopping.is_set():
             try:
-                work_id = self.store.records.receive(queues)
-                if work_id and (lease := leases.claim(self.store, work_id, self.card.id)):
+                delivery = self.store.records.receive(queues)
+                if delivery and (lease := leases.claim(self.store, delivery, self.card.id)):
                     if self.stopping.is_set():
                         lease.give_back()
                     else:

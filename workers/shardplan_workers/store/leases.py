@@ -1,12 +1,18 @@
-"""The Store as workers see it: claim work, keep the lease, and finish only while holding it."""
+"""The Store as workers see it: claim delivered work, keep the lease, and finish only while holding it.
 
+The queue may deliver an id twice, or to a second worker while the first still runs. So each claim writes a new
+fencing token into the work, and only that token's holder can change it. Unfinished work always has an entry in its
+queue, since the newest one is acknowledged only by a transaction that ends the work or queues it again.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from shardplan_workers.store import plan_records
 from shardplan_workers.store.job_model import Failure, Figures, Job, Outcome, Progress, Work
 from shardplan_workers.store.job_store import Store, enqueue, figures_of, forget, new_id, retime
-from shardplan_workers.store.records import Change, parsed
+from shardplan_workers.store.records import Change, Delivery, Receipt
 
 REFUSAL_SECONDS = 3600
 """How long 'nothing fits' and 'bad input' are cached."""
@@ -19,93 +25,102 @@ class Lease:
     store: Store
     work: Work
     payload: bytes
+    delivery: Delivery
 
     def renew(self, progress: Progress) -> bool:
-        until = self.store.records.now() + self.store.settings.lease_seconds
+        now = self.store.records.now()
 
         def edit(change: Change) -> bool:
-            if (work := _held(change, self.work.id, self.work.token)) is None:
+            work = _held(change, self.work.id, self.work.token)
+            if work is None or _end_if_leaderless(self.store, change, work, now):
                 return False
-            if work.leader and not _held(change, *work.leader):
-                _end(self.store, change, work, until - self.store.settings.lease_seconds, None)
-                return False
-            work.lease_until, work.progress = until, progress
+            work.lease_until, work.progress = now + self.store.settings.lease_seconds, progress
             change.put(f"work:{work.id}", work)
+            change.receipts[self.delivery] = Receipt.EXTEND
             return True
 
         return self.store.records.change(edit)
 
     def finish(self, outcome: Outcome) -> bool:
-        now = self.store.records.now()
+        def end(change: Change, work: Work, now: float) -> None:
+            _end(self.store, change, work, now, _cache(self.store, change, work, outcome))
 
-        def edit(change: Change) -> bool:
-            if work := _held(change, self.work.id, self.work.token):
-                _end(self.store, change, work, now, _cache(self.store, change, work, outcome))
-            return work is not None
-
-        return self.store.records.change(edit)
+        return self._close(end)
 
     def give_back(self, crash: str | None = None) -> bool:
         """Queues the work again. Too many crashes fail it instead."""
+        return self._close(partial(_retry, self.store, crash=crash))
+
+    def _close(self, conclude: Callable[[Change, Work, float], None]) -> bool:
         now = self.store.records.now()
 
         def edit(change: Change) -> bool:
+            change.receipts[self.delivery] = Receipt.ACKNOWLEDGE
             if work := _held(change, self.work.id, self.work.token):
-                _retry(self.store, change, work, now, crash)
+                conclude(change, work, now)
             return work is not None
 
         return self.store.records.change(edit)
 
 
-def claim(store: Store, work_id: str, worker: str) -> Lease | None:
-    """An id may be delivered twice, or after its work has ended; only one claim succeeds."""
+def claim(store: Store, delivery: Delivery, worker: str) -> Lease | None:
+    """Starts an attempt, unless the work has ended, is running or must wait."""
     token, now = new_id(), store.records.now()
 
     def edit(change: Change) -> Lease | None:
-        work = change.read(f"work:{work_id}", Work)
-        if work is None or work.token is not None:
+        work = change.read(f"work:{delivery.work_id}", Work)
+        if work is None or (work.token is None and _end_if_leaderless(store, change, work, now)):
+            change.receipts[delivery] = Receipt.ACKNOWLEDGE
             return None
-        if work.leader and not _held(change, *work.leader):
-            _end(store, change, work, now, None)
+        if work.token or (work.hosts > 1 and not _take_rendezvous(change, work, token)):
+            change.receipts[delivery] = Receipt.RELEASE
             return None
-        if work.hosts > 1:
-            # Two at once could each hold some of the workers that both need. A sweep delivers it again.
-            if (turn := change.get("rendezvous")) and _held(change, *turn.decode().split()):
-                return None
-            change.put("rendezvous", f"{work.id} {token}".encode())
         work.token, work.lease_until = token, now + store.settings.lease_seconds
         work.progress = Progress(stage="Starting", attempts=work.progress.attempts + 1, worker=worker)
         change.put(f"work:{work.id}", work)
         change.members[f"queued:{work.queue}", work.id] = False
         change.members["running", work.id] = True
         change.counts[f"runs:{work.kind}"] += 1
-        return Lease(store, work, change.get(f"payload:{work.id}") or b"")
+        change.receipts[delivery] = Receipt.EXTEND
+        return Lease(store, work, change.get(f"payload:{work.id}") or b"", delivery)
 
     return store.records.change(edit)
 
 
 def sweep(store: Store) -> None:
-    """Takes work back from workers that fell silent, and delivers again what one received but never claimed."""
-    records, now = store.records, store.records.now()
+    """Queues overdue deliveries again, for any worker that is free. A silent worker's counts as a crash."""
 
-    def reclaim(work_id: str, change: Change) -> None:
-        work = change.read(f"work:{work_id}", Work)
-        if work and work.token and work.lease_until < now:
+    def requeue(delivery: Delivery, now: float, change: Change) -> None:
+        work = change.read(f"work:{delivery.work_id}", Work)
+        if work and work.token:
+            if work.lease_until >= now:
+                return
             crash = (
                 f"its worker {work.progress.worker} stopped answering at the stage '{work.progress.stage}'"
             )
             _retry(store, change, work, now, crash)
-
-    def deliver(work_id: str, change: Change) -> None:
-        if (work := change.read(f"work:{work_id}", Work)) and work.token is None:
+        elif work:
             enqueue(change, work)
+        change.receipts[delivery] = Receipt.ACKNOWLEDGE
 
-    for value in records.get([f"work:{work_id}" for work_id in records.members("running")]):
-        if (running := parsed(value, Work)) and running.lease_until < now:
-            records.change(partial(reclaim, running.id))
-    for queue in records.members("queues"):
-        for lost in set(records.members(f"queued:{queue}")) - records.undelivered(queue):
-            records.change(partial(deliver, lost))
+    for delivery in store.records.overdue(store.settings.lease_seconds):
+        store.records.change(partial(requeue, delivery, store.records.now()))
+
+
+def _take_rendezvous(change: Change, work: Work, token: str) -> bool:
+    """Only one job over several hosts runs at a time. Two could each hold some of the workers that both need."""
+    if (holder := change.get("rendezvous")) and _held(change, *holder.decode().split()):
+        return False
+    change.put("rendezvous", f"{work.id} {token}".encode())
+    return True
+
+
+def _end_if_leaderless(store: Store, change: Change, work: Work, now: float) -> bool:
+    """Cancels one host's part of a job whose leading host has lost its lease."""
+    if work.leader is None or _held(change, *work.leader):
+        return False
+    _end(store, change, work, now, None)
+    return True
 
 
 def _held(change: Change, work_id: str, token: str | None) -> Work | None:

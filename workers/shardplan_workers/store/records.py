@@ -6,6 +6,7 @@ The rules of jobs are written once, on top of this, so SQLite and Redis cannot c
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Protocol, TypeVar
 
 from pydantic import BaseModel
@@ -20,6 +21,27 @@ class StoreUnavailableError(ShardplanError):
     """The store cannot be used just now. The same call may work later."""
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """A work id that a queue has handed out. The queue keeps it pending until it is acknowledged."""
+
+    work_id: str
+    queue: str = ""
+    entry: str = ""
+    """The id of its entry in a Redis stream."""
+
+
+class Receipt(Enum):
+    """What a worker tells the queue about a delivery."""
+
+    ACKNOWLEDGE = auto()
+    """Forget it."""
+    EXTEND = auto()
+    """The work goes on, so restart its idle time."""
+    RELEASE = auto()
+    """It cannot be used now, so count it as overdue at once."""
+
+
 @dataclass
 class Change:
     """One transaction. It is applied only if nothing that it read has changed since."""
@@ -30,6 +52,7 @@ class Change:
     """For a set and a member, whether it is added or removed."""
     tickets: list[tuple[str, str]] = field(default_factory=list)
     """A queue and the id to deliver on it."""
+    receipts: dict[Delivery, Receipt] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
     def get(self, key: str) -> bytes | None:
@@ -69,10 +92,11 @@ class Records(Protocol):
 
     def counts(self) -> dict[str, int]: ...
 
-    def receive(self, queues: Sequence[str]) -> str | None:
+    def receive(self, queues: Sequence[str]) -> Delivery | None:
         """The oldest id of the first queue that has one. Waits up to a second."""
 
-    def undelivered(self, queue: str) -> set[str]: ...
+    def overdue(self, seconds: float) -> list[Delivery]:
+        """Takes over the deliveries that have been idle for this long. It may also return younger ones."""
 
     def drop_expired(self) -> None: ...
 

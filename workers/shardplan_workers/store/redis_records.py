@@ -1,7 +1,4 @@
-"""Records in Redis, with RQ's queues to deliver ids.
-
-RQ's own worker is not used, since it imports and calls whatever function a job names.
-"""
+"""Records in Redis. Each queue is a stream, whose consumer group delivers work ids and tracks the pending ones."""
 
 import math
 import random
@@ -13,15 +10,13 @@ from typing import Any
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
-from rq import Queue
-from rq.exceptions import DequeueTimeout
-from rq.serializers import JSONSerializer
 
 from shardplan.errors import InputError
-from shardplan_workers.store.records import Change, Result, StoreUnavailableError
+from shardplan_workers.store import redis_streams
+from shardplan_workers.store.records import Change, Delivery, Result, StoreUnavailableError
+from shardplan_workers.store.redis_streams import PREFIX
 
-_PREFIX = "shardplan:"
-_COUNTS = f"{_PREFIX}counts"
+_COUNTS = f"{PREFIX}counts"
 _TIMEOUT_SECONDS = 2.0
 _TRIES = 200
 
@@ -36,7 +31,6 @@ class RedisRecords:
             raise InputError(
                 "SHARDPLAN_REDIS_URL is not a Redis URL. Write it like redis://:PASSWORD@HOST:6379/0."
             ) from None
-        self._queues: dict[str, Queue] = {}
         self._silent_until = 0.0
 
     @contextmanager
@@ -53,11 +47,6 @@ class RedisRecords:
                 f"Redis cannot be used: {str(error).rstrip('.')}. Try again shortly."
             ) from error
 
-    def _queue(self, name: str) -> Queue:
-        if name not in self._queues:
-            self._queues[name] = Queue(f"shardplan-{name}", self._redis, serializer=JSONSerializer)
-        return self._queues[name]
-
     def now(self) -> float:
         with self._connection() as connection:
             seconds, microseconds = connection.time()
@@ -65,12 +54,12 @@ class RedisRecords:
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         with self._connection() as connection:
-            return list(connection.mget([_PREFIX + key for key in keys])) if keys else []
+            return list(connection.mget([PREFIX + key for key in keys])) if keys else []
 
     def has(self, keys: Sequence[str]) -> list[bool]:
         with self._connection() as connection, connection.pipeline(transaction=False) as pipeline:
             for key in keys:
-                pipeline.exists(_PREFIX + key)
+                pipeline.exists(PREFIX + key)
             return [bool(count) for count in pipeline.execute()]
 
     def change(self, edit: Callable[[Change], Result]) -> Result:
@@ -86,23 +75,25 @@ class RedisRecords:
 
     def _attempt(self, pipeline: Any, edit: Callable[[Change], Result]) -> Result:
         def fetch(key: str) -> Any:
-            pipeline.watch(_PREFIX + key)
-            return pipeline.get(_PREFIX + key)
+            pipeline.watch(PREFIX + key)
+            return pipeline.get(PREFIX + key)
 
         result = edit(change := Change(fetch))
         pipeline.multi()
         for key, (value, seconds) in change.writes.items():
             if value is None:
-                pipeline.delete(_PREFIX + key)
+                pipeline.delete(PREFIX + key)
             else:
-                pipeline.set(_PREFIX + key, value, px=seconds and math.ceil(seconds * 1000))
+                pipeline.set(PREFIX + key, value, px=seconds and math.ceil(seconds * 1000))
         for (name, member), added in change.members.items():
             if added:
-                pipeline.zadd(f"{_PREFIX}set:{name}", {member: 0})
+                pipeline.zadd(f"{PREFIX}set:{name}", {member: 0})
             else:
-                pipeline.zrem(f"{_PREFIX}set:{name}", member)
-        for name, identity in change.tickets:
-            self._queue(name).enqueue_call("shardplan.work", (identity,), job_id=identity, pipeline=pipeline)
+                pipeline.zrem(f"{PREFIX}set:{name}", member)
+        for queue, work_id in change.tickets:
+            redis_streams.add(pipeline, queue, work_id)
+        for delivery, receipt in change.receipts.items():
+            redis_streams.settle(pipeline, delivery, receipt)
         for name, count in change.counts.items():
             pipeline.hincrby(_COUNTS, name, count)
         pipeline.execute()
@@ -110,33 +101,26 @@ class RedisRecords:
 
     def members(self, name: str, after: str = "", before: str = "\x7f", limit: int = -1) -> list[str]:
         with self._connection() as connection:
-            found = connection.zrangebylex(f"{_PREFIX}set:{name}", f"({after}", f"({before}", 0, limit)
+            found = connection.zrangebylex(f"{PREFIX}set:{name}", f"({after}", f"({before}", 0, limit)
         return [member.decode() for member in found]
 
     def size(self, name: str) -> int:
         with self._connection() as connection:
-            return int(connection.zcard(f"{_PREFIX}set:{name}"))
+            return int(connection.zcard(f"{PREFIX}set:{name}"))
 
     def counts(self) -> dict[str, int]:
         with self._connection() as connection:
             return {name.decode(): int(count) for name, count in connection.hgetall(_COUNTS).items()}
 
-    def receive(self, queues: Sequence[str]) -> str | None:
-        # Given one queue only, RQ keeps a copy of each id on a list that only its own worker clears.
-        listened = [self._queue(name) for name in (*queues, queues[-1])]
+    def receive(self, queues: Sequence[str]) -> Delivery | None:
         with self._connection() as connection:
-            try:
-                found = Queue.dequeue_any(listened, 1, connection, serializer=JSONSerializer)
-            except DequeueTimeout:
-                return None
-            if found is None:
-                return None
-            connection.delete(found[0].key)
-        return found[0].id
+            return redis_streams.receive(connection, queues)
 
-    def undelivered(self, queue: str) -> set[str]:
-        with self._connection():
-            return set(self._queue(queue).get_job_ids())
+    def overdue(self, seconds: float) -> list[Delivery]:
+        queues = self.members("queues")
+        with self._connection() as connection:
+            redis_streams.migrate_from_rq(connection, queues)
+            return [each for queue in queues for each in redis_streams.overdue(connection, queue, seconds)]
 
     def drop_expired(self) -> None:
         """Redis does this by itself."""
@@ -145,6 +129,8 @@ class RedisRecords:
         with self._connection() as connection:
             state = connection.info()
         found = []
+        if [int(part) for part in str(state.get("redis_version", "6.2")).split(".")[:2]] < [6, 2]:
+            found.append("Redis before 6.2 cannot deliver a dead worker's job again. Upgrade Redis.")
         if not state.get("aof_enabled", 1):
             found.append("Redis keeps no append-only file, so its restart loses jobs. Set appendonly yes.")
         if state.get("maxmemory") and str(state.get("maxmemory_policy")).startswith("allkeys"):

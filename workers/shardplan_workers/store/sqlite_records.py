@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardplan_workers.store.records import Change, Result, StoreUnavailableError
+from shardplan_workers.store.records import Change, Delivery, Result, StoreUnavailableError
 from shardplan_workers.store.sqlite_file import connect
 
 _POLL_SECONDS = 0.04
@@ -92,7 +92,7 @@ class SqliteRecords:
     def counts(self) -> dict[str, int]:
         return dict(self._rows("SELECT name, count FROM counts"))
 
-    def receive(self, queues: Sequence[str]) -> str | None:
+    def receive(self, queues: Sequence[str]) -> Delivery | None:
         oldest = "SELECT number, id FROM tickets WHERE queue = ? ORDER BY number LIMIT 1"
         for _ in range(10):
             for queue in queues:
@@ -100,12 +100,17 @@ class SqliteRecords:
                     with self._writing, self._database() as database:
                         take = "DELETE FROM tickets WHERE number = ? AND id = ?"
                         taken = database.execute(take, (number, identity)).rowcount
-                    return str(identity) if taken else None
+                    return Delivery(identity) if taken else None
             time.sleep(_POLL_SECONDS)
         return None
 
-    def undelivered(self, queue: str) -> set[str]:
-        return {identity for (identity,) in self._rows("SELECT id FROM tickets WHERE queue = ?", queue)}
+    def overdue(self, seconds: float) -> list[Delivery]:
+        """A ticket is deleted when it is received, so all unfinished work without one is pending."""
+        query = """
+            SELECT member FROM members WHERE name = 'running'
+            OR name GLOB 'queued:*' AND name || member NOT IN (SELECT 'queued:' || queue || id FROM tickets)
+        """
+        return [Delivery(identity) for (identity,) in self._rows(query)]
 
     def drop_expired(self) -> None:
         self._rows("DELETE FROM records WHERE expires <= ?", self.now())
