@@ -5,15 +5,12 @@ from starlette.middleware.gzip import GZipMiddleware
 
 from shardplan.version import __version__
 from shardplan_service import openapi, problems
+from shardplan_service.access import Hosts, Keys, RateLimiter
 from shardplan_service.bodies import Bodies
 from shardplan_service.gate import Gate
-from shardplan_service.hosts import Hosts
-from shardplan_service.keys import Keys, Rates
 from shardplan_service.metrics import Metrics
-from shardplan_service.queries import check_query
 from shardplan_service.routes import (
     batches,
-    calibrations,
     dashboard,
     exports,
     health,
@@ -21,7 +18,7 @@ from shardplan_service.routes import (
     names,
     plans,
     questions,
-    reshard,
+    reshard_paths,
     uploads,
     validations,
 )
@@ -43,7 +40,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        dependencies=[Depends(check_query)],
+        dependencies=[Depends(openapi.check_query)],
     )
     app.state.store = Store.open(settings)
     app.state.metrics = Metrics(app.state.store)
@@ -51,23 +48,15 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.add_middleware(GZipMiddleware, minimum_size=1024, compresslevel=3)
     app.add_middleware(Bodies, settings)
     app.add_middleware(
-        Gate, keys, Hosts(settings.allowed_hosts), Rates(settings.max_requests_per_second), app.state.metrics
+        Gate,
+        keys,
+        Hosts(settings.allowed_hosts),
+        RateLimiter(settings.max_requests_per_second),
+        app.state.metrics,
     )
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
-    for routes in (
-        plans,
-        questions,
-        exports,
-        jobs,
-        validations,
-        calibrations,
-        batches,
-        names,
-        reshard,
-        uploads,
-        health,
-        dashboard,
-    ):
+    about_plans = (plans, questions, exports, jobs, validations, batches, names)
+    for routes in (*about_plans, reshard_paths, uploads, health, dashboard):
         app.include_router(routes.router)
     return app

@@ -31,7 +31,7 @@ def read_batch_file(path: Path, check_input: Callable[[str], None] = lambda _: N
 
     `check_input` gets the name of each before it is read.
     """
-    text, reader = read_text(path, MAX_FILE_BYTES), _Reader(path, check_input)
+    text, reader = read_text(path, MAX_FILE_BYTES), _BatchReader(path, check_input)
     form = _form_of(path, text)
     if form in ("csv", "lines"):
         placed = _table_rows(text, path) if form == "csv" else _json_lines(text, path)
@@ -143,7 +143,7 @@ def _keyed(pairs: Any, known: Collection[str], place: str) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value not in (None, "")}
 
 
-class _Reader:
+class _BatchReader:
     def __init__(self, path: Path, check_input: Callable[[str], None]) -> None:
         self.path, self._check_input = path, check_input
         self._named = cache(self._resolved)  # a model in many rows is captured once

@@ -1,6 +1,7 @@
-"""Reads and unzips a body, and refuses it before any route sees it unless it is plain JSON within the limits.
+"""Reads request bodies.
 
-Routes find its value in `request.state.document`.
+`Bodies` unzips one, and refuses it before any route sees it unless it is plain JSON within the limits. It leaves the
+value in `request.state.document`, from which `ParsingRoute` builds the route's model.
 """
 
 import json
@@ -8,12 +9,17 @@ import math
 import re
 import zlib
 from collections import Counter
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, get_type_hints
 
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardplan.inputs.units import format_bytes
@@ -136,3 +142,38 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError(f"it gives the key '{Counter(key for key, _ in pairs).most_common(1)[0][0]}' twice")
     return found
+
+
+class _ParsedRequest(Request):
+    async def json(self) -> Any:
+        """The model itself, which pydantic does not check a second time."""
+        return self.state.form
+
+
+class ParsingRoute(APIRoute):
+    """Checks a large body's fields in a thread. FastAPI would do that on the event loop."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        if self.body_field is None:
+            return handle
+        form: TypeAdapter[Any] = TypeAdapter(get_type_hints(self.endpoint)[self.body_field.name])
+
+        def parse(request: Request) -> Any:
+            try:
+                return form.validate_python(request.state.document, context=request.app.state.store.settings)
+            except ValidationError as error:
+                problems = error.errors(include_url=False, include_input=False)
+                raise RequestValidationError(
+                    [each | {"loc": ("body", *each["loc"])} for each in problems]
+                ) from None
+
+        async def handler(request: Request) -> Response:
+            request = _ParsedRequest(request.scope, request.receive)
+            if size := len(await request.body()):
+                request.state.form = (
+                    await run_in_threadpool(parse, request) if size > SMALL_BYTES else parse(request)
+                )
+            return await handle(request)
+
+        return handler

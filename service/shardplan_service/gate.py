@@ -9,8 +9,7 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardplan_service.hosts import Hosts
-from shardplan_service.keys import Keys, Rates
+from shardplan_service.access import Hosts, Keys, RateLimiter
 from shardplan_service.metrics import Metrics
 from shardplan_service.problems import problem
 from shardplan_workers.logs import log
@@ -23,7 +22,7 @@ _QUIET = "quiet-problems"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Keys, hosts: Hosts, rates: Rates, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, hosts: Hosts, rates: RateLimiter, metrics: Metrics) -> None:
         self.app, self.keys, self.hosts, self.rates, self.metrics = app, keys, hosts, rates, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,9 +1,10 @@
-"""Adds to FastAPI's OpenAPI document what happens outside the routes: keys, limits and problem documents."""
+"""Completes FastAPI's OpenAPI document with keys, limits and problem documents, and holds queries to it."""
 
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
+from shardplan.errors import InputError, suggestion
 from shardplan_service.problems import MEDIA_TYPE, Problem
 
 _MEANINGS = {
@@ -19,6 +20,8 @@ _MEANINGS = {
     500: "The job kept crashing, or met a fault of ours",
     503: "The store is unavailable or full",
 }
+_ROW_SCHEMAS = {"Batch": "shardplan_workers__batches__Row", "Comparison": "shardplan__plans__comparing__Row"}
+"""The published names of two schemas' rows. FastAPI would derive them from wherever the classes are now."""
 
 
 def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -39,19 +42,40 @@ def _completed(document: dict[str, Any], keyed: bool) -> dict[str, Any]:
     components = document["components"]
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)
+    for parent, name in _ROW_SCHEMAS.items():
+        row = components["schemas"][parent]["properties"]["rows"]["items"]
+        folder, _, derived = row["$ref"].rpartition("/")
+        components["schemas"][name] = components["schemas"].pop(derived) | {"title": "Row"}
+        row["$ref"] = f"{folder}/{name}"
+    components["schemas"] = dict(sorted(components["schemas"].items()))
     components["schemas"]["Problem"] = Problem.model_json_schema()
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for method, operation in operations.items() if path.startswith("/v1") else ():
-            statuses = [
-                401,
-                422,
-                429,
-                503,
-                *[404] * ("{" in path),
-                *[400, 413, 415] * (method in ("post", "put")),
-            ]
+            statuses = [401, 422, 429, 503]
+            if "{" in path:
+                statuses.append(404)
+            if method in ("post", "put"):
+                statuses += [400, 413, 415]
             replies = operation["responses"] | {str(key): value for key, value in problems(*statuses).items()}
             operation["responses"] = dict(sorted(replies.items()))
             operation["security"] = [{"key": []}] if keyed else []
     return document
+
+
+async def check_query(request: Request) -> None:
+    """Refuses a query parameter that its route does not take, so that a misspelt one is not ignored."""
+    if not request.scope["query_string"] or not request.scope["path"].startswith("/v1"):
+        return
+    operation = request.app.openapi()["paths"][request.scope["route"].path][request.method.lower()]
+    known = [each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"]
+    seen = set()
+    for name, _ in request.query_params.multi_items():
+        if name not in known:
+            raise InputError(
+                f"{name[:60]}: there is no such query parameter.{suggestion(name[:60], known)} "
+                f"This route takes {', '.join(known) or 'none'}."
+            )
+        if name in seen:
+            raise InputError(f"{name}: the query gives it twice. Remove one.")
+        seen.add(name)

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from shardplan import resharding
 from shardplan_service.app import create_app
-from shardplan_service.cli.reshard import reshard
+from shardplan_service.cli.reshard_command import reshard
 
 
 def run(line):

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from shardplan.errors import InputError
+from shardplan_service.access import Keys
 from shardplan_service.client import Client, DeadlineError
-from shardplan_service.keys import Keys
 from shardplan_workers.settings import Settings
 from tests.service.asking import quick
 from tests.workers.stack import SHARDPLAN, Stack, free_port, said

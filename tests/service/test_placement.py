@@ -9,7 +9,7 @@ import pytest
 import shardplan
 from shardplan.inputs.units import format_bytes
 from shardplan.plans.placement import expert_split
-from shardplan_service.cli.placement import stage_rows
+from shardplan_service.cli.plan_screen import stage_rows
 from tests.dashboard.staged import CLUSTER, OPTIONS, mixture
 from tests.models import cluster
 from tests.service.test_cli import run  # noqa: F401

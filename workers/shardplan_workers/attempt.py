@@ -11,7 +11,7 @@ from shardplan.inputs.units import format_bytes
 from shardplan.processes import CrashError, MemoryLimitError, TimeLimitError
 from shardplan.search.progress import Update
 from shardplan_workers import tasks
-from shardplan_workers.kinds.validation_jobs import Gathering, HostError, Order
+from shardplan_workers.kinds.validation_jobs import HostError, HostGroup, Order
 from shardplan_workers.logs import log
 from shardplan_workers.settings import variable
 from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, Outcome
@@ -37,7 +37,7 @@ class Attempt:
         self.settings = lease.store.settings
         self.progress = self.reported = lease.work.progress
         self.started = self.renewed = time.monotonic()
-        self.gathering: Gathering | None = None
+        self.host_group: HostGroup | None = None
 
     def run(self) -> None:
         work, lease = self.lease.work, self.lease
@@ -61,7 +61,7 @@ class Attempt:
             if self.lease.work.kind == "plan":
                 return self._follow(tasks.make_plan, self.lease.payload, self.lease.work.queue == BATCH_QUEUE)
             if self.lease.work.kind == "inquiry":
-                return self._follow(tasks.answer_inquiry, self.lease.payload)
+                return self._follow(tasks.answer_query, self.lease.payload)
             order = Order.model_validate(unpack(self.lease.payload))
             if order.hosts > 1 and order.index == 0:
                 return self._lead(order)
@@ -80,20 +80,20 @@ class Attempt:
             return Outcome(error=error.failure)
 
     def _lead(self, order: Order) -> Outcome:
-        self.gathering = gathering = Gathering.call(self.lease, order, self.address)
+        self.host_group = host_group = HostGroup.call(self.lease, order, self.address)
         self._note(Update("Waiting for the other hosts"))
         if not self._await(
-            lambda: all(job.state != "queued" for job in gathering.others()), self.settings.max_job_seconds
+            lambda: all(job.state != "queued" for job in host_group.others()), self.settings.max_job_seconds
         ):
             return _over_limit(
                 f"{order.hosts} workers were not free together within {self.settings.max_job_seconds:g} s. "
                 "Start more, or ask for fewer hosts."
             )
-        outcome = self._carry_out(gathering.order)
+        outcome = self._carry_out(host_group.order)
         # If a host died, ours may fail before its lease runs out; only then is the real cause known.
-        self._await(lambda: all(job.ended for job in gathering.others()), 2 * self.settings.lease_seconds)
+        self._await(lambda: all(job.ended for job in host_group.others()), 2 * self.settings.lease_seconds)
         if outcome.report:
-            outcome.report["workers"] = [self.progress.worker, *(job.worker for job in gathering.others())]
+            outcome.report["workers"] = [self.progress.worker, *(job.worker for job in host_group.others())]
         return outcome
 
     def _carry_out(self, order: Order) -> Outcome:
@@ -138,8 +138,8 @@ class Attempt:
             if not self.lease.renew(self.progress):
                 raise _AbandonedError
             self.reported = self.progress
-            if self.gathering:
-                self.gathering.others()
+            if self.host_group:
+                self.host_group.others()
 
     def _insist(self, report: Callable[[], bool]) -> bool:
         while True:

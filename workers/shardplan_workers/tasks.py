@@ -20,7 +20,7 @@ from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.kinds.allowed import checked_graph
 from shardplan_workers.kinds.calibration_jobs import CalibrationRequest
 from shardplan_workers.kinds.query_answers import answer
-from shardplan_workers.kinds.query_jobs import Inquiry
+from shardplan_workers.kinds.query_jobs import QueryRequest
 from shardplan_workers.kinds.validation_jobs import Order
 from shardplan_workers.settings import Settings
 from shardplan_workers.store.job_model import Failure, Figures, Outcome
@@ -100,9 +100,9 @@ def validate_plan(send: Send, settings: Settings, order: Order) -> None:
         ) | {"digest": plan.digest}
 
 
-def answer_inquiry(send: Send, settings: Settings, payload: bytes) -> None:
+def answer_query(send: Send, settings: Settings, payload: bytes) -> None:
     with _reported(send) as outcome:
-        outcome.finding = pack(answer(Store.open(settings), Inquiry.model_validate(unpack(payload))))
+        outcome.finding = pack(answer(Store.open(settings), QueryRequest.model_validate(unpack(payload))))
 
 
 def calibrate_cluster(send: Send, settings: Settings, order: Order) -> None:

@@ -18,7 +18,7 @@ from shardplan_workers.kinds import batch_jobs as batches
 from shardplan_workers.kinds.validation_jobs import queues_for
 from shardplan_workers.logs import log
 from shardplan_workers.store import leases, listings, plan_records
-from shardplan_workers.store.job_model import BATCH_QUEUE, INQUIRY_QUEUE, PLAN_QUEUE, WorkerCard
+from shardplan_workers.store.job_model import BATCH_QUEUE, PLAN_QUEUE, QUERY_QUEUE, WorkerCard
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.records import Change, StoreUnavailableError
 
@@ -28,7 +28,7 @@ _WARM_UP_SECONDS = 600
 
 
 class Worker:
-    """`jobs` slots take launchers' requests, then batches. One more takes launchers' only, and one inquiries."""
+    """`jobs` slots take single requests, then batches. One more takes only single requests, and one query jobs."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Worker:
         """Until `stopping` is set. Jobs then get `drain_seconds` to end, and go back to the queue if they do not."""
         self._warm_up()
         queues = [[PLAN_QUEUE, BATCH_QUEUE]] * self.card.jobs + [[PLAN_QUEUE]] * (self.card.jobs > 0)
-        queues += [[INQUIRY_QUEUE]] * (self.card.jobs > 0)
+        queues += [[QUERY_QUEUE]] * (self.card.jobs > 0)
         queues += [queues_for(self.card)] * self.card.validates  # one at a time, since it takes all the GPUs
         slots = [threading.Thread(target=self._serve, args=(each,), daemon=True) for each in queues]
         while not self._tidy() and not self.stopping.wait(

@@ -13,21 +13,21 @@ from shardplan_service.cli.terminal import printable
 COMMANDS = {
     "plan": "plan",
     "estimate": "plan",
-    "explain": "explain",
-    "diff": "explain",
-    "size": "size",
-    "capture": "capture",
-    "reshard": "reshard",
-    "validate": "validate",
-    "export": "export",
-    "report": "page",
-    "calibrate": "calibrate",
-    "solve": "solve",
-    "batch": "batch",
-    "serve": "serve",
-    "worker": "serve",
+    "explain": "explain_command",
+    "diff": "explain_command",
+    "size": "size_command",
+    "capture": "capture_command",
+    "reshard": "reshard_command",
+    "validate": "validate_command",
+    "export": "export_command",
+    "report": "export_command",
+    "calibrate": "calibrate_command",
+    "solve": "solve_command",
+    "batch": "batch_command",
+    "serve": "serve_command",
+    "worker": "serve_command",
 }
-"""Each is the function of its name in this module, which is imported only when it is needed."""
+"""The module of each command's function. It is imported only when it is needed."""
 
 
 def make_app(arguments: list[str]) -> typer.Typer:

@@ -9,9 +9,18 @@ import typer
 from shardplan.api import make_request
 from shardplan.errors import InputError
 from shardplan.graph.format import dump_document
-from shardplan_service.cli.interrupts import INTERRUPTED, unused_name
-from shardplan_service.cli.report import print_plan
-from shardplan_service.cli.terminal import check_output, console, progress
+from shardplan.sharding.options import Options
+from shardplan_service.cli.plan_screen import print_plan
+from shardplan_service.cli.terminal import (
+    INTERRUPTED,
+    AsJson,
+    Deadline,
+    Server,
+    check_output,
+    console,
+    progress,
+    unused_name,
+)
 
 Model = Annotated[
     str,
@@ -27,11 +36,6 @@ BatchTokens = Annotated[
     str | None, typer.Option(metavar="N", help="The global batch in tokens; 4M is 4,194,304.")
 ]
 Seq = Annotated[str | None, typer.Option(metavar="N", help="The sequence length, in tokens.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-Server = Annotated[
-    str | None, typer.Option(metavar="URL", help="Ask this service. Its key is read from SHARDPLAN_API_KEY.")
-]
-Deadline = Annotated[float, typer.Option(min=0.1, help="Seconds to keep asking the server for an answer.")]
 
 
 def _command(name: str, description: str) -> Callable[..., None]:
@@ -50,7 +54,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
         ] = "auto",
         optimizer: Annotated[str, typer.Option(help="adamw, adamw8bit or sgd.")] = "adamw",
         attention: Annotated[str, typer.Option(help="fused or unfused.")] = "fused",
-        compiled: Annotated[bool, typer.Option("--compile", help="Pointwise operators are fused.")] = False,
+        compile: Annotated[bool, typer.Option("--compile", help="Pointwise operators are fused.")] = False,
         fused_loss: Annotated[
             bool, typer.Option("--fused-loss", help="The logits are never all held.")
         ] = False,
@@ -86,8 +90,9 @@ def _command(name: str, description: str) -> Callable[..., None]:
                 help="The fullest device's share of routed tokens, over an even one. Default: 1.2.",
             ),
         ] = None,
-        pin: Annotated[
-            list[str] | None, typer.Option(metavar="GLOB=LAYOUT", help="Where these weights are stored.")
+        pins: Annotated[
+            list[str] | None,
+            typer.Option("--pin", metavar="GLOB=LAYOUT", help="Where these weights are stored."),
         ] = None,
         memory_limit: Annotated[str | None, typer.Option(help="For each device, like 70GiB.")] = None,
         time_limit: Annotated[
@@ -106,31 +111,8 @@ def _command(name: str, description: str) -> Callable[..., None]:
         ] = None,
         as_json: AsJson = False,
     ) -> None:
-        options = {
-            "batch": batch,
-            "batch_tokens": batch_tokens,
-            "seq": seq,
-            "micro_batch": micro_batch,
-            "precision": precision,
-            "recompute": recompute,
-            "optimizer": optimizer,
-            "attention": attention,
-            "compile": compiled,
-            "fused_loss": fused_loss,
-            "launcher": launcher,
-            "inference": inference,
-            "freeze": freeze,
-            "lora": lora,
-            "padded": padded,
-            "mesh": mesh,
-            "recipe": recipe,
-            "stages": stages,
-            "interleave": interleave,
-            "imbalance": imbalance,
-            "pins": pin,
-            "memory_limit": memory_limit,
-            "time_limit": time_limit,
-        }
+        # The parameters that are options of a request have the names of `Options`.
+        options = {key: value for key, value in locals().items() if key in Options.model_fields}
         check_output(output, model, cluster)
         if saved_as is not None and server is None:
             raise InputError("--name needs --server, which keeps the names. To keep a plan here, use -o.")

@@ -1,11 +1,14 @@
-"""What all commands share when they talk to a terminal."""
+"""What all commands share: common options, printing, progress and output files."""
 
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -16,6 +19,15 @@ from shardplan.search.progress import Progress, Update
 
 PIPED_WIDTH = 110
 LINE_SECONDS = 3
+INTERRUPTED = 130
+"""The exit status that shells give to Ctrl-C, so that `shardplan plan ... && train` stops."""
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ask this service. Its key is read from SHARDPLAN_API_KEY.")
+]
+Deadline = Annotated[float, typer.Option(min=0.1, help="Seconds to keep asking the server for an answer.")]
+PlanFile = Annotated[Path, typer.Argument(help="A saved plan.")]
 
 
 def console() -> Console:
@@ -83,3 +95,11 @@ def check_output(file: Path | None, *inputs: str) -> None:
         for path in (given, os.path.join(given, "config.json"), code):
             if os.path.isfile(path) and file.exists() and file.samefile(path):
                 raise InputError(f"Writing '{file}' would overwrite an input. Choose another name.")
+
+
+def unused_name(output: Path) -> Path:
+    """Where to save an interrupted search's answer: `output`, unless that holds an earlier and maybe better one."""
+    name, numbers = output, count(1)
+    while name.is_file() and name.stat().st_size:
+        name = output.with_stem(f"{output.stem}.interrupted-{next(numbers)}")
+    return name

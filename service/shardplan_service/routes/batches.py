@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Response
 
 from shardplan_service.batch_results import as_csv
+from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import BatchRequest, Checker
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import JSON, NOT_MODIFIED, After, Call, Limit, found
-from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.kinds import batch_jobs as batches
 from shardplan_workers.kinds.batch_jobs import Batch, BatchHead
 from shardplan_workers.store.listings import Page

@@ -33,7 +33,7 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 @dataclass(frozen=True)
-class _Call:
+class _RouteCall:
     request: Request
     store: Store
     caller: str
@@ -60,7 +60,7 @@ class _Call:
         return record.owner == self.caller
 
     def job(self, job_id: str) -> Job | None:
-        """Another key's job is as one that is not there. An inquiry is shared by all who ask it."""
+        """The job, unless another key owns it. A query job is shared by all who ask its question."""
         job = self.store.job(job_id)
         return job if job and (self.owns(job) or job.kind == "inquiry") else None
 
@@ -109,11 +109,11 @@ class _Call:
         return Response(body, 200, (headers or {}) | caching, media_type)
 
 
-async def _call(request: Request) -> _Call:
-    return _Call(request, request.app.state.store, request.state.caller)
+async def _call(request: Request) -> _RouteCall:
+    return _RouteCall(request, request.app.state.store, request.state.caller)
 
 
-Call = Annotated[_Call, Depends(_call)]
+Call = Annotated[_RouteCall, Depends(_call)]
 
 
 def found(value: Found | None, what: str) -> Found:

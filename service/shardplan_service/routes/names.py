@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict
 
 from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
+from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import Checker, ClusterSpec, PlanRequest, Text
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, found
-from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.kinds import mismatches
 from shardplan_workers.store import named_records as names
 from shardplan_workers.store.listings import Page

@@ -8,10 +8,10 @@ from starlette.concurrency import run_in_threadpool
 
 from shardplan.plans.plan import Plan
 from shardplan.request import Request
+from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import Checker, OptionsRequest, PlanRequest
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, Wait, found
-from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.store.job_model import PLAN_QUEUE, Failure, Figures, Job
 from shardplan_workers.store.job_store import ConflictError
 from shardplan_workers.store.listings import Page
@@ -28,13 +28,13 @@ _REPLIES: dict[int | str, dict[str, Any]] = {
 @router.post("/v1/plans", response_model=Plan, responses=_REPLIES)
 async def create_plan(call: Call, body: PlanRequest, wait: Wait = 0) -> Response:
     """The fastest sharding that fits; 422 if there is none."""
-    return await _planned(call, lambda: _asked(call, body, estimate=False), wait)
+    return await _planned(call, lambda: Checker(call.store).request(body.given(), estimate=False), wait)
 
 
 @router.post("/v1/estimates", response_model=Plan, responses=_REPLIES)
 async def create_estimate(call: Call, body: PlanRequest, wait: Wait = 0) -> Response:
     """The plan of one recipe, whether or not it fits."""
-    return await _planned(call, lambda: _asked(call, body, estimate=True), wait)
+    return await _planned(call, lambda: Checker(call.store).request(body.given(), estimate=True), wait)
 
 
 @router.get("/v1/plans")
@@ -52,10 +52,6 @@ def read_plan(call: Call, id: str) -> Response:
 async def create_variant(call: Call, id: str, body: OptionsRequest, wait: Wait = 0) -> Response:
     """Plans this plan's model and cluster again. The options given replace its own; null clears one."""
     return await _planned(call, lambda: _varied(call, id, body), wait)
-
-
-def _asked(call: Call, body: PlanRequest, *, estimate: bool) -> Request:
-    return Checker(call.store).request(body.given(), estimate=estimate)
 
 
 def _varied(call: Call, plan_id: str, changes: OptionsRequest) -> Request:
@@ -89,7 +85,7 @@ def _cached_or_submitted(call: Call, request: Request) -> Response | Job:
         raise answer.error()
     if answer is not None:
         return call.plan(request.id, answer)
-    call.store.check_room(PLAN_QUEUE)
+    call.store.check_capacity(PLAN_QUEUE)
     return call.store.submit(
         Job(id=call.job_id(request.id), plan_id=request.id, owner=call.caller), pack_request(request)
     )

@@ -12,9 +12,9 @@ from shardplan.frontend.models import from_document
 from shardplan.inputs.documents import parse_json, text_of
 from shardplan.inputs.units import format_bytes
 from shardplan.inputs.yaml_text import parse_yaml
+from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import Checker, Text
 from shardplan_service.routes.calls import JSON, Call
-from shardplan_service.routes.parsing import ParsingRoute
 from shardplan_workers.store.payloads import model_document
 
 router = APIRouter(tags=["plans"], route_class=ParsingRoute)

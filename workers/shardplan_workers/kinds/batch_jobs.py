@@ -67,7 +67,7 @@ def submit_batch(store: Store, entries: Sequence[tuple[Row, Request | None]], ow
         and not (old.ended and unanswered)
     ):
         return old
-    store.check_room(BATCH_QUEUE, unanswered)
+    store.check_capacity(BATCH_QUEUE, unanswered)
     rows = []
     for number, (row, request) in enumerate(entries):
         if request:

@@ -9,7 +9,7 @@ from shardplan.cluster import MAX_DEVICES, load_cluster
 from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
 from shardplan_workers.kinds.validation_jobs import Order, ValidationRequest, place
-from shardplan_workers.store.job_model import INQUIRY_QUEUE, Job
+from shardplan_workers.store.job_model import QUERY_QUEUE, Job
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.payloads import pack, unpack
 
@@ -66,13 +66,13 @@ def submit_calibration(store: Store, asked: CalibrationRequest, owner: str, job_
         return None
     plan = unpack(packed) if packed else {}
     evidence = asked.evidence(Plan.from_dict(plan) if plan else None)
-    order, queue = Order(plan=plan, calibration=asked.model_dump()), INQUIRY_QUEUE
+    order, queue = Order(plan=plan, calibration=asked.model_dump()), QUERY_QUEUE
     if asked.measure:
         order = order.model_copy(update=dict(_placed(store, asked.measure)))
         queue = f"validate-{order.queue}"  # one at a time on a worker, since it takes all the GPUs
     else:
         evidence.timings(evidence.start(None, []), [])
-    store.check_room(queue)
+    store.check_capacity(queue)
     job = Job(id=job_id, kind="calibration", plan_id=asked.plan_id or "", owner=owner, queue=queue)
     return store.submit(job, pack(order.model_dump()), hosts=order.hosts)
 

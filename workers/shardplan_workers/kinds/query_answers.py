@@ -1,4 +1,4 @@
-"""How a worker answers each topic of inquiry."""
+"""How a worker answers each topic of query."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from shardplan.reports.diff import compare
 from shardplan.reports.explain import explain
 from shardplan.reports.replay import replay
 from shardplan.resharding import reshard
-from shardplan_workers.kinds.query_jobs import Inquiry, Topic
+from shardplan_workers.kinds.query_jobs import QueryRequest, Topic
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.payloads import unpack
 
@@ -39,10 +39,10 @@ _ANSWERS: dict[Topic, Callable[..., Any]] = {
 }
 
 
-def answer(store: Store, inquiry: Inquiry) -> Any:
+def answer(store: Store, query: QueryRequest) -> Any:
     plans = []
-    for plan_id in inquiry.plan_ids:
+    for plan_id in query.plan_ids:
         if (packed := store.plan(plan_id)) is None:
             raise InputError("The plan has expired. Send its request again.")
         plans.append(Plan.from_dict(unpack(packed)))
-    return _ANSWERS[inquiry.topic](*plans, **inquiry.arguments)
+    return _ANSWERS[query.topic](*plans, **query.arguments)

@@ -73,7 +73,7 @@ def submit_validation(
         owner=owner,
         queue=f"validate-{order.queue}",
     )
-    store.check_room(job.queue)
+    store.check_capacity(job.queue)
     return store.submit(job, pack(order.model_dump()), hosts=order.hosts)
 
 
@@ -106,7 +106,7 @@ def place(asked: ValidationRequest, devices: int, workers: list[WorkerCard]) -> 
 
 
 @dataclass(frozen=True)
-class Gathering:
+class HostGroup:
     """The jobs by which the worker that took a validation asks others for their ranks."""
 
     store: Store

@@ -12,9 +12,9 @@ from shardplan.plans.plan_warnings import NEAR_THE_LIMIT
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 Kind = Literal["plan", "validation", "calibration", "ranks", "inquiry"]
-"""`ranks` is one further host's part in a job. An `inquiry` is a short question, as in `inquiries.py`."""
+"""`ranks` is one further host's part in a job. `inquiry` is the stored name of a query job."""
 
-PLAN_QUEUE, BATCH_QUEUE, INQUIRY_QUEUE = "plan", "batch", "inquiry"
+PLAN_QUEUE, BATCH_QUEUE, QUERY_QUEUE = "plan", "batch", "inquiry"
 ANONYMOUS = "anonymous"
 """Everyone's name on a server without keys."""
 NOBODY = "-"
@@ -131,7 +131,7 @@ class Outcome(BaseModel):
     """Gzipped JSON."""
     figures: Figures | None = None
     finding: bytes | None = None
-    """Gzipped JSON: the answer to an inquiry."""
+    """Gzipped JSON: the answer to a query job."""
     report: dict[str, Any] | None = None
     error: Failure | None = None
 

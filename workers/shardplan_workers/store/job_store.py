@@ -123,9 +123,9 @@ class Store:
         """What was asked for, as `pack_request` wrote it."""
         return self.records.get([f"request:{plan_id}"])[0]
 
-    def finding(self, inquiry_id: str) -> bytes | None:
+    def finding(self, query_id: str) -> bytes | None:
         """Gzipped JSON."""
-        return self.records.get([f"finding:{inquiry_id}"])[0]
+        return self.records.get([f"finding:{query_id}"])[0]
 
     def workers(self) -> list[WorkerCard]:
         return self.page("workers", WorkerCard, limit=100_000).items
@@ -152,8 +152,8 @@ class Store:
                 live[job.id] = self.read(f"job:{job.id}", Job) or job
         return [live.get(job.id, job) for job in jobs]
 
-    def check_room(self, queue: str, count: int = 1) -> None:
-        """Each queue has its own limit, so a full batch queue turns no launcher away."""
+    def check_capacity(self, queue: str, count: int = 1) -> None:
+        """Each queue has its own limit, so a full batch queue turns no single request away."""
         if self.records.size(f"open:{queue}") + count > self.settings.max_queued_jobs:
             raise QueueFullError(
                 f"The {queue} queue has no room for {count:,} more; it holds {self.settings.max_queued_jobs:,} "
@@ -183,7 +183,7 @@ class Store:
                 work = Work(id=job.work_id, kind=job.kind, queue=job.queue, hosts=hosts, leader=leader)
                 change.put(f"payload:{work.id}", payload)
                 enqueue(change, work)
-            elif job.queue == PLAN_QUEUE != work.queue:  # a launcher now waits for a batch's row
+            elif job.queue == PLAN_QUEUE != work.queue:  # a single request now waits for a batch's row
                 change.members[f"queued:{work.queue}", work.id] = False
                 work.queue = PLAN_QUEUE
                 if work.token is None:

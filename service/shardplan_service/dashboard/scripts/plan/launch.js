@@ -1,13 +1,12 @@
 // How do I launch it?
 import { aside, button, choices, code, el, fill, load, note, view } from "../core/dom.js";
 import { copyButton, download } from "../core/files.js";
-import { plural } from "../core/format.js";
+import { fixedWords, plural } from "../core/format.js";
 import { at, offline } from "../core/given.js";
 import { failure, planned } from "../core/jobs.js";
 import { worded } from "../core/messages.js";
 import { product } from "../drawings/geometry.js";
 import { exportsOf, replayOf } from "./findings.js";
-import { fixedWords } from "./fixed.js";
 
 const NARROWING = ["recipe", "mesh", "stages", "interleave", "pins"];
 const RUN_BY_SHARDPLAN = ["experts", "pipeline"];

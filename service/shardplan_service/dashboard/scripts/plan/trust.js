@@ -14,11 +14,11 @@ import {
   spaced,
   whole,
 } from "../core/format.js";
+import { fixedWords } from "../core/format.js";
 import { at, offline } from "../core/given.js";
 import { ended, failure, follow } from "../core/jobs.js";
 import { table } from "../core/table.js";
 import { validationsOf } from "./findings.js";
-import { fixedWords } from "./fixed.js";
 import { stepRange } from "./overview.js";
 
 export function trustSection(plan) {

@@ -1,12 +1,11 @@
 // What if?
 import { get } from "../core/api.js";
 import { el, fill, load, note, view } from "../core/dom.js";
-import { bytes, exactBytes, seconds } from "../core/format.js";
+import { bytes, exactBytes, fixedWords, seconds } from "../core/format.js";
 import { onSubmit, readOptions } from "../core/forms.js";
 import { at, given } from "../core/given.js";
 import { failure, planned } from "../core/jobs.js";
 import { comparison } from "./comparison.js";
-import { fixedWords } from "./fixed.js";
 import { globsFor, offerPins } from "./pins.js";
 
 const DEGREES = ["replicate", "shard", "tp", "cp", "ulysses", "pp", "ep", "zero", "sp"];

@@ -14,7 +14,7 @@ from shardplan.errors import InputError
 from shardplan.inputs.documents import read_text, write_text
 from shardplan.inputs.units import parse_seconds
 from shardplan.plans.plan import Plan
-from shardplan_service.cli.terminal import check_output, printable
+from shardplan_service.cli.terminal import AsJson, check_output, printable
 
 
 def calibrate(
@@ -38,9 +38,7 @@ def calibrate(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The cluster file to write. Default: stdout.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON document and nothing else.")
-    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a cluster file from measurements, pasted logs, or one observed step.
 

@@ -17,8 +17,7 @@ from shardplan.errors import InputError, NoFitError
 from shardplan.inputs.documents import write_text
 from shardplan.search.progress import Update
 from shardplan.solver.iopddl import Instance, read_instance
-from shardplan_service.cli.interrupts import INTERRUPTED, unused_name
-from shardplan_service.cli.terminal import check_output, printable, progress
+from shardplan_service.cli.terminal import INTERRUPTED, check_output, printable, progress, unused_name
 
 MAX_SECONDS = 1e7
 RESERVE_SECONDS = 2.0

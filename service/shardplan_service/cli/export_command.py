@@ -1,4 +1,4 @@
-"""`shardplan export`."""
+"""`shardplan export` and `shardplan report`: a saved plan as a launcher's files, or as a web page."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from shardplan import launchers
+from shardplan.inputs.documents import write_text
 from shardplan.plans.plan import Plan
-from shardplan_service.cli.terminal import printable
+from shardplan_service.cli.terminal import PlanFile, check_output, printable, progress
 
 
 def export(
-    file: Annotated[Path, typer.Argument(help="A saved plan.")],
+    file: PlanFile,
     to: Annotated[str, typer.Option(metavar="LAUNCHER", help=f"One of {', '.join(launchers.LAUNCHERS)}.")],
     output: Annotated[
         Path | None,
@@ -39,3 +40,23 @@ def export(
     typer.echo(exported.model_dump_json(indent=1) if as_json else exported.config.removesuffix("\n"))
     for line in [*lines, *(f"Note: {note}" for note in exported.notes)]:
         typer.echo(printable(line), err=True)
+
+
+def report(
+    file: PlanFile,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: the plan's name, ending in .html.")
+    ] = None,
+    explain: Annotated[
+        int, typer.Option(min=0, help="How many kinds of weight get the solver's reasons, the largest first.")
+    ] = 9,
+) -> None:
+    """Write a plan's page as one HTML file, which opens with no server and no network."""
+    from shardplan_service.dashboard.report import report_page
+
+    plan = Plan.load(file)
+    output = output or file.with_suffix(".html")
+    check_output(output, str(file))
+    with progress("Reading the plan") as show:
+        write_text(output, report_page(plan, explain, show))
+    typer.echo(printable(f"Saved the page to {output}"), err=True)

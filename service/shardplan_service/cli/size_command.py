@@ -11,11 +11,10 @@ from shardplan.graph.format import dump_document
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe
-from shardplan_service.cli.plan import AsJson, Model, plan
-from shardplan_service.cli.terminal import console, print_table, printable, progress
+from shardplan_service.cli.plan import Model, plan
+from shardplan_service.cli.terminal import AsJson, console, print_table, printable, progress
 
-_RENAMED = {"compiled": "compile"}
-_TAKEN = Options.model_fields.keys() - {"mesh", "time_limit"}
+_TAKEN = Options.model_fields.keys() - {"mesh", "pins", "time_limit"}
 _ENDINGS: dict[sizing.Ending, str] = {
     "enough": "Larger sizes were not tried.",
     "stalled": "More devices gain little at this batch. A larger one may let them help.",
@@ -41,7 +40,6 @@ def size(
     **workload: Any,
 ) -> None:
     """Find the smallest cluster that fits, the days and cost of larger ones, and the smallest for a deadline."""
-    options = {_RENAMED.get(name, name): value for name, value in workload.items()}
     with progress("Reading the model") as say:
         found = sizing.size(
             model,
@@ -52,7 +50,7 @@ def size(
             max_devices=max_devices,
             time_limit=time_limit,
             progress=say,
-            **options,
+            **workload,
         )
     if as_json:
         typer.echo(dump_document(found.to_dict()))
@@ -101,13 +99,9 @@ def _cells(row: sizing.Size) -> dict[str, str]:
 def _rounded(number: float) -> str:
     """Three digits, which is more than a prediction has."""
     number = float(f"{number:.3g}")
-    return (
-        f"{number / 1e6:.3g}M"
-        if 1e6 <= number < 1e9
-        else f"{number:,.0f}"
-        if number >= 100
-        else f"{number:g}"
-    )
+    if 1e6 <= number < 1e9:
+        return f"{number / 1e6:.3g}M"
+    return f"{number:,.0f}" if number >= 100 else f"{number:g}"
 
 
 def _verdicts(found: sizing.Sizing) -> Iterator[str]:
@@ -129,11 +123,7 @@ def _verdicts(found: sizing.Sizing) -> Iterator[str]:
 def _with_workload_options() -> None:
     """`size` takes the options that describe the work from `plan`, so that the two cannot differ."""
     own = [each for each in inspect.signature(size).parameters.values() if each.kind is not each.VAR_KEYWORD]
-    shared = [
-        each
-        for name, each in inspect.signature(plan).parameters.items()
-        if _RENAMED.get(name, name) in _TAKEN
-    ]
+    shared = [each for name, each in inspect.signature(plan).parameters.items() if name in _TAKEN]
     size.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     size.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
 

@@ -14,10 +14,8 @@ import typer
 from shardplan.errors import InputError, ShardplanError
 from shardplan.inputs.documents import write_text
 from shardplan.search.progress import Progress, Update
-from shardplan_service.cli.interrupts import INTERRUPTED
-from shardplan_service.cli.plan import AsJson, Deadline, Server
-from shardplan_service.cli.serve import PRELOAD, Jobs, usual_jobs
-from shardplan_service.cli.terminal import check_output, progress
+from shardplan_service.cli.serve_command import PRELOAD, Jobs, usual_jobs
+from shardplan_service.cli.terminal import INTERRUPTED, AsJson, Deadline, Server, check_output, progress
 
 if TYPE_CHECKING:
     from shardplan_service.forms import BatchRequest

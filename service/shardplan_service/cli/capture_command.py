@@ -10,8 +10,8 @@ from rich.table import Table
 from shardplan.api import graph_of
 from shardplan.graph.format import dump_document
 from shardplan.graph.ops.operators import has_rule
-from shardplan_service.cli.plan import AsJson, Batch, Model, Seq
-from shardplan_service.cli.terminal import check_output, console, printable, progress
+from shardplan_service.cli.plan import Batch, Model, Seq
+from shardplan_service.cli.terminal import AsJson, check_output, console, printable, progress
 
 
 def capture(

@@ -10,8 +10,7 @@ from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.plan import Plan
 from shardplan.reports import explain as explaining
 from shardplan.reports.diff import Row, compare
-from shardplan_service.cli.plan import AsJson
-from shardplan_service.cli.terminal import console, print_table, printable, progress
+from shardplan_service.cli.terminal import AsJson, console, print_table, printable, progress
 
 MAX_WEIGHTS = 20
 

@@ -1,9 +1,12 @@
-"""Named API keys, and how fast each may call."""
+"""Who may call the service: named API keys, their request rates, and the host names of a server without keys."""
 
 import hashlib
 import hmac
+import ipaddress
 import re
+import socket
 import time
+from urllib.parse import urlsplit
 
 from shardplan.errors import InputError
 from shardplan_workers.store.job_model import ANONYMOUS, NOBODY
@@ -48,7 +51,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-class Rates:
+class RateLimiter:
     """A token bucket for each name, which holds a second's requests."""
 
     def __init__(self, per_second: float) -> None:
@@ -62,3 +65,35 @@ class Rates:
         tokens = min(full, tokens + (now - then) * self.per_second)
         self._buckets[name] = (tokens - (tokens >= 1), now)
         return max(0, (1 - tokens) / self.per_second)
+
+
+class Hosts:
+    """The names that a server without keys answers to.
+
+    A web page can point its own domain at this machine, and then read the replies as its own. Its requests still
+    carry that domain as their Host. An IP address cannot be pointed elsewhere, so any is safe.
+    """
+
+    def __init__(self, listed: str) -> None:
+        """`listed` has further names, with commas between them; `*` is any."""
+        names = ["localhost", socket.gethostname(), *listed.split(",")]
+        self._names = {_name(each.strip()) for each in names} - {""}
+
+    def admits(self, header: str, bound: str | None) -> bool:
+        """`bound` is the address at which the request arrived."""
+        name = _name(header)
+        if self._names & {name, "*"} or name == bound or name.endswith(".localhost"):
+            return True
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+
+def _name(host: str) -> str:
+    """In lower case, without a port, brackets or a final dot."""
+    try:
+        return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,11 +9,11 @@ import typer
 from shardplan.errors import InputError
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.plan import Plan
-from shardplan_service.cli.terminal import printable
+from shardplan_service.cli.terminal import AsJson, PlanFile, printable
 
 
 def validate(
-    file: Annotated[Path, typer.Argument(help="A saved plan.")],
+    file: PlanFile,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Run the full-size step on fake tensors, for its memory.")
     ] = False,
@@ -31,9 +30,7 @@ def validate(
     timeout: Annotated[
         float, typer.Option(min=1, max=86_400, help="Seconds until the ranks are ended.")
     ] = 600,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON document and nothing else.")
-    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Run a plan with real collectives and compare it with the unsharded model.
 

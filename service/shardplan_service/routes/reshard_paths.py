@@ -11,11 +11,11 @@ from shardplan.inputs.shapes import parse_shape
 from shardplan.resharding import Layout, StepKind, reshard
 from shardplan.resharding.queries import as_mesh
 from shardplan.resharding.universe import pendings_near, whole_universe
+from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import Checker
-from shardplan_service.routes.asking import REPLIES, ask
 from shardplan_service.routes.calls import Call, Wait
-from shardplan_service.routes.parsing import ParsingRoute
-from shardplan_workers.kinds.query_jobs import Inquiry
+from shardplan_service.routes.questions import REPLIES, ask
+from shardplan_workers.kinds.query_jobs import QueryRequest
 
 router = APIRouter(tags=["resharding"], route_class=ParsingRoute)
 
@@ -84,17 +84,17 @@ async def find_path(call: Call, request: ReshardRequest, wait: Wait = 60) -> Res
 
     A small search is answered at once, and a larger one by a worker.
     """
-    found = await run_in_threadpool(_path_or_inquiry, call, request)
-    return await ask(call, found, wait) if isinstance(found, Inquiry) else found
+    found = await run_in_threadpool(_path_or_query, call, request)
+    return await ask(call, found, wait) if isinstance(found, QueryRequest) else found
 
 
-def _path_or_inquiry(call: Call, request: ReshardRequest) -> ReshardPath | Inquiry:
+def _path_or_query(call: Call, request: ReshardRequest) -> ReshardPath | QueryRequest:
     arguments = request.model_dump()
     if request.cluster is not None:
         arguments["cluster"] = Checker(call.store).cluster(request.cluster).to_dict()
     if _is_small(request):
         return ReshardPath.model_validate(reshard(**arguments).to_dict())
-    return Inquiry(topic="reshard", arguments=arguments)
+    return QueryRequest(topic="reshard", arguments=arguments)
 
 
 def _is_small(request: ReshardRequest) -> bool:

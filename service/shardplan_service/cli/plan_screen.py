@@ -1,7 +1,9 @@
-"""A plan on one screen."""
+"""Prints a plan on one screen."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 
 from rich.console import Console
 from rich.table import Table
@@ -11,15 +13,16 @@ from shardplan.cluster import load_cluster
 from shardplan.inputs.shapes import format_shape
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Alternative, Baseline
-from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan
+from shardplan.plans.placement import block_count, expert_split, recomputed
+from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan, Stage
 from shardplan.search.leaner import is_passed_over
 from shardplan.sharding.recipe import Recipe
-from shardplan_service.cli.placement import STAGE_COLUMNS, expert_lines, schedule_lines, stage_rows
 from shardplan_service.cli.terminal import print_table, printable, short_count
 
 MAX_MODULES = 10
 MAX_COLLECTIVES = 3
 MAX_OTHERS = 2
+STAGE_COLUMNS = ("Stage", "Blocks", "Parameters", "Recompute", "In flight", "Peak", "Busy", "Waiting")
 
 
 def print_plan(screen: Console, plan: Plan) -> None:
@@ -42,7 +45,7 @@ def print_plan(screen: Console, plan: Plan) -> None:
             facts.add_row(label, Text("\n".join(map(printable, text))))
     screen.print(facts)
     print_table(screen, STAGE_COLUMNS, stage_rows(plan))
-    print_table(screen, ["Compared with", "Step", "Against plan", "Peak", "How"], _rivals(plan))
+    print_table(screen, ["Compared with", "Step", "Against plan", "Peak", "How"], _comparison_rows(plan))
     block = plan.block
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
     print_table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
@@ -139,7 +142,7 @@ def _passed_over(plan: Plan) -> Alternative | None:
     return None
 
 
-def _rivals(plan: Plan) -> list[list[str]]:
+def _comparison_rows(plan: Plan) -> list[list[str]]:
     """Baselines that cannot run for one reason share a row. The JSON has all alternatives and leaner plans."""
     rows: list[list[str]] = []
     for row in (_baseline(plan, baseline) for baseline in plan.baselines):
@@ -164,19 +167,16 @@ def _alternative(plan: Plan, other: Alternative) -> list[str]:
     ]
 
 
-def _settings(how: str, interleave: int, rival: Alternative | Baseline) -> str:
+def _settings(how: str, interleave: int, other: Alternative | Baseline) -> str:
     chunks = f", interleave {interleave}" * (interleave > 1)
-    return f"{how}{chunks}, micro-batch {rival.micro_batch}, recompute {rival.recompute}"
+    return f"{how}{chunks}, micro-batch {other.micro_batch}, recompute {other.recompute}"
 
 
 def _workload(plan: Plan) -> list[str]:
     workload = plan.workload
     sizes = f"batch {workload.batch:,}" + (f", sequence length {workload.seq:,}" if workload.seq else "")
-    assumed = (
-        f" (assumed; set {' and '.join(f'--{name}' for name in workload.assumed)})"
-        if workload.assumed
-        else ""
-    )
+    flags = " and ".join(f"--{name}" for name in workload.assumed)
+    assumed = f" (assumed; set {flags})" if flags else ""
     launcher = f", on {plan.options['launcher']}" if plan.options.get("launcher") else ""
     training = "forward only" if plan.inference else workload.optimizer
     return [f"{sizes}{assumed}, {workload.precision}, {training}{launcher}"]
@@ -186,17 +186,11 @@ def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
     if baseline.step_seconds is None or baseline.peak_bytes is None or baseline.recipe is None:
         return [baseline.name, "-", "cannot run", "-", baseline.note or ""]
     settings = _settings(str(Recipe(**baseline.recipe)), baseline.interleave, baseline)
-    if not baseline.fits:
-        verdict = "too tight" if baseline.note else "does not fit"
-        return [baseline.name, "-", verdict, format_bytes(baseline.peak_bytes), settings]
-    ratio = f"{baseline.step_seconds / plan.step_seconds - 1:+.1%}"
-    return [
-        baseline.name,
-        format_seconds(baseline.step_seconds),
-        ratio,
-        format_bytes(baseline.peak_bytes),
-        settings,
-    ]
+    step, verdict = "-", "too tight" if baseline.note else "does not fit"
+    if baseline.fits:
+        step = format_seconds(baseline.step_seconds)
+        verdict = f"{baseline.step_seconds / plan.step_seconds - 1:+.1%}"
+    return [baseline.name, step, verdict, format_bytes(baseline.peak_bytes), settings]
 
 
 def _modules(modules: Sequence[ModuleLayouts]) -> list[list[str]]:
@@ -213,3 +207,85 @@ def _modules(modules: Sequence[ModuleLayouts]) -> list[list[str]]:
         parent = above
     more = len(rows) - MAX_MODULES
     return rows if more <= 1 else [*rows[:MAX_MODULES], [f"and {more} more in --json"]]
+
+
+def schedule_lines(plan: Plan) -> list[str]:
+    if plan.pipeline is None:
+        return []
+    interleave = plan.pipeline.interleave
+    schedule = f"interleaved 1F1B, {interleave} chunks a stage" if interleave > 1 else "1F1B"
+    share = plan.time.bubble_seconds / plan.step_seconds
+    bubble = f"the busiest waits for others for {share:.1%} of the step"
+    return [f"{len(plan.stages)} on axis 0, {schedule}; {bubble}"]
+
+
+def expert_lines(plan: Plan) -> list[str]:
+    if (split := expert_split(plan)) is None:
+        return []
+    layers = (
+        f"{split.experts} in {'each of ' * (split.layers > 1)}{split.layers} layer{'s' * (split.layers > 1)}"
+    )
+    where = f"split over {_axes(split.axes)}, {split.held} on a device" if split.axes else "not split"
+    how = [f"tokens travel by all-to-all over {_axes(split.dispatch_axes)}"] if split.dispatch_axes else []
+    how += [f"each expert's width is split over {_axes(split.width_axes)}"] if split.width_axes else []
+    if split.axes:
+        assumed = "" if "imbalance" in plan.options else " (assumed; set --imbalance)"
+        how.append(f"the fullest device gets {split.imbalance:g} times an even share of tokens{assumed}")
+    return [f"{layers}, {split.chosen} for a token; {where}", *["; ".join(how)] * bool(how)]
+
+
+def stage_rows(plan: Plan) -> list[list[str]]:
+    """Stages with as many blocks and parameters share a row, which gives the range of their figures."""
+    if plan.pipeline is None:
+        return []
+    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for number, (stage, report) in enumerate(zip(plan.stages, plan.pipeline.stages, strict=True)):
+        alike[block_count(stage), report.parameter_count].append(number)
+    rows = []
+    for (blocks, parameters), numbers in alike.items():
+        stages, reports = [plan.stages[n] for n in numbers], [plan.pipeline.stages[n] for n in numbers]
+        waiting = [report.time.bubble_seconds for report in reports]
+        rows.append(
+            [
+                _runs(numbers),
+                f"{blocks}{' each' * (len(numbers) > 1)}{_which_blocks(stages)}",
+                short_count(parameters),
+                _recompute(stages),
+                _range([report.in_flight for report in reports], "{:.0f}".format),
+                _range([report.peak_bytes for report in reports], format_bytes),
+                _range([plan.step_seconds - seconds for seconds in waiting], format_seconds),
+                _range(waiting, format_seconds),
+            ]
+        )
+    return rows
+
+
+def _axes(axes: Sequence[int]) -> str:
+    return f"{'axes' if len(axes) > 1 else 'axis'} {','.join(map(str, axes))}"
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    """Such as `0, 2–5`."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0]))
+    return ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _which_blocks(stages: Sequence[Stage]) -> str:
+    text = _runs(sorted(n for stage in stages for chunk in stage.chunks for n in range(*chunk.blocks)))
+    return f" ({text})" if text and text.count(",") < 2 else ""
+
+
+def _recompute(stages: Sequence[Stage]) -> str:
+    each = [recomputed(stage) for stage in stages]
+    if len(set(each)) == 1:
+        return each[0].spell(block_count(stages[0]))
+    return f"{_range([one.blocks for one in each], '{:.0f}'.format)} blocks"
+
+
+def _range(values: Sequence[float], spell: Callable[[float], str]) -> str:
+    """Falling, if the figure falls from the first stage to the last."""
+    low, high = map(spell, sorted([min(values), max(values)], reverse=values[0] > values[-1]))
+    if low == high:
+        return low
+    number, _, unit = low.partition(" ")
+    return f"{number if high.endswith(f' {unit}') else low}–{high}"
