@@ -111,7 +111,7 @@ class Client:
         return None
 
     def save_cluster(self, name: str, cluster: ClusterSpec, *, replace: bool = False) -> str:
-        """Returns what requests call it."""
+        """Saves the cluster on the server, and returns the `saved:NAME` by which requests ask for it."""
         path = f"{_name_path('clusters', name)}?replace={replace}"
         self._send("PUT", path, self._end(), {"cluster": cluster_spec(cluster)})
         return SAVED + name
@@ -129,12 +129,10 @@ class Client:
         return Export.model_validate(self._send("GET", path, self._end()).json())
 
     def job(self, job_id: str) -> Job:
-        return Job.model_validate(self._send("GET", f"/v1/jobs/{quote(job_id, safe='')}", self._end()).json())
+        return self._job("GET", job_id, self._end())
 
     def cancel(self, job_id: str) -> Job:
-        return Job.model_validate(
-            self._send("DELETE", f"/v1/jobs/{quote(job_id, safe='')}", self._end()).json()
-        )
+        return self._job("DELETE", job_id, self._end())
 
     def submit_batch(self, body: Mapping[str, Any]) -> Batch:
         """Starts the batch, or resumes it. `body` is that of `POST /v1/batches`."""
@@ -149,11 +147,12 @@ class Client:
         return self._batch("DELETE", batch_id, follower)
 
     def _batch(self, method: str, batch_id: str, follower: str | None) -> Batch:
-        path, headers = (
-            f"/v1/batches/{quote(batch_id, safe='')}",
-            {"Batch-Follower": follower} if follower else {},
-        )
+        path = f"/v1/batches/{quote(batch_id, safe='')}"
+        headers = {"Batch-Follower": follower} if follower else {}
         return Batch.model_validate(self._send(method, path, self._end(), extra_headers=headers).json())
+
+    def _job(self, method: str, job_id: str, end: float, query: str = "") -> Job:
+        return Job.model_validate(self._send(method, f"/v1/jobs/{quote(job_id, safe='')}{query}", end).json())
 
     def _end(self) -> float:
         return time.monotonic() + self.deadline
@@ -202,12 +201,10 @@ class Client:
                         f"The job {job.id} is still {job.state} after {self.deadline:g} s. Ask again later."
                     )
                 wait = min(left, 20 if progress is silent else 0.5)
-                job = Job.model_validate(
-                    self._send("GET", f"/v1/jobs/{job.id}?wait={wait:.2f}", end + 1).json()
-                )
+                job = self._job("GET", job.id, end + 1, f"?wait={wait:.2f}")
         except KeyboardInterrupt:
             with contextlib.suppress(ServiceError):
-                self._send("DELETE", f"/v1/jobs/{job.id}", time.monotonic() + 2)
+                self._job("DELETE", job.id, time.monotonic() + 2)
             raise
         if job.error:
             raise job.error.error()
@@ -282,11 +279,8 @@ def cluster_spec(cluster: ClusterSpec) -> str | dict[str, Any]:
     if isinstance(cluster, str) and cluster.startswith(SAVED):
         return cluster
     loaded = load_cluster(cluster)
-    return (
-        loaded.name
-        if isinstance(cluster, str) and find_preset(cluster.partition(":")[0])
-        else loaded.to_dict()
-    )
+    is_preset = isinstance(cluster, str) and find_preset(cluster.partition(":")[0])
+    return loaded.name if is_preset else loaded.to_dict()
 
 
 def _name_path(shelf: str, name: str) -> str:

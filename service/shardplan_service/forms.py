@@ -1,6 +1,7 @@
 """The bodies that ask for plans, and their way to a Request. No name in one is a path, a URL or code."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from itertools import product
@@ -56,7 +57,7 @@ class OptionsRequest(Options):
     @model_validator(mode="before")
     @classmethod
     def _short(cls, given: Any) -> Any:
-        """Before they are read, which takes a while for each entry."""
+        """Refuses huge values before the slow work of reading them."""
         for name, value in given.items() if isinstance(given, dict) else ():
             if name not in Options.model_fields or not isinstance(value, str | list | tuple | dict):
                 continue
@@ -123,8 +124,8 @@ class BatchRequest(BaseModel):
 
     @property
     def size(self) -> int:
-        return len(self.requests) or (len(self.models) or 1) * (len(self.clusters) or 1) * (
-            len(self.options) or 1
+        return math.prod(
+            len(listed) or 1 for listed in (self.requests, self.models, self.clusters, self.options)
         )
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -196,9 +197,8 @@ class Checker:
                 globs,
                 f"Row {number} has {globs:,} globs and names in freeze, pins and lora",
             )
-            if (total_globs := total_globs + globs) > (
-                most := _GLOBS_PER_ROW * self.settings.max_batch_globs
-            ):
+            total_globs += globs
+            if total_globs > (most := _GLOBS_PER_ROW * self.settings.max_batch_globs):
                 raise InputError(f"Rows 1 to {number} hold over {most:,} globs and names. Split the batch.")
             for value in fields.values():
                 if id(value) not in sizes:
@@ -213,9 +213,8 @@ class Checker:
     def cluster(self, spec: str | dict[str, Any]) -> Cluster:
         if isinstance(spec, str) and spec.startswith(names.SAVED):
             name = spec.removeprefix(names.SAVED)
-            saved = (
-                names.find(self.store, "clusters", name) if re.fullmatch(names.NAME_PATTERN, name) else None
-            )
+            is_name = re.fullmatch(names.NAME_PATTERN, name)
+            saved = names.find(self.store, "clusters", name) if is_name else None
             if saved is None or saved.cluster is None:
                 raise InputError(f"cluster: none is saved as '{name}'. GET /v1/names/clusters lists them.")
             spec = saved.cluster
@@ -245,11 +244,8 @@ class Checker:
         if isinstance(spec, str):
             config = preset(spec, 'or {"config": {...}} or {"graph": {...}}')
         elif spec.keys() == {"graph"}:
-            return (
-                Graph.from_dict(spec["graph"])
-                if self.trusted
-                else checked_graph(spec["graph"], self.settings)
-            )
+            graph = spec["graph"]
+            return Graph.from_dict(graph) if self.trusted else checked_graph(graph, self.settings)
         elif spec.keys() - {"name"} == {"config"} and isinstance(name := spec.get("name", ""), str):
             check_config_length(spec["config"], self.settings)
             config = from_config(spec["config"], name[:200])

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from shardplan_service.app import create_app
 from tests.service.asking import quick
 from tests.sweeps import THOROUGH
 
@@ -54,3 +55,11 @@ def test_no_5xx_and_no_reply_outside_the_schema(stack):
     assert not [
         line for line in stack.api.log.read_text().splitlines()[1:] if json.loads(line)["level"] == "error"
     ]
+
+
+def test_the_schemas_of_rows_keep_the_names_that_generated_clients_know():
+    schemas = create_app().openapi()["components"]["schemas"]
+    released = {"Batch": "shardplan_workers__batches__Row", "Comparison": "shardplan__plans__comparing__Row"}
+    for (parent, name), field in zip(released.items(), ("job_id", "unit"), strict=True):
+        assert schemas[parent]["properties"]["rows"]["items"]["$ref"] == f"#/components/schemas/{name}"
+        assert field in schemas[name]["properties"]

@@ -3,7 +3,7 @@
 import pytest
 
 from shardplan_workers.store import named_records as names
-from shardplan_workers.store.job_model import Failure, Outcome
+from shardplan_workers.store.job_model import Failure, JobResult
 from shardplan_workers.store.named_records import Named
 from tests.workers.stack import until
 from tests.workers.test_store import made, submit, take
@@ -22,7 +22,7 @@ def store(stack):
     submit(store)
     take(store).finish(found(b"rough", 2, timed_out=True))
     submit(store, kind="validation")
-    take(store).finish(Outcome(report={"ok": True}))
+    take(store).finish(JobResult(report={"ok": True}))
     until(lambda: store.answer("p") is None)
     assert store.plan("p") == b"rough"
     return stack.store()
@@ -35,7 +35,7 @@ def store(stack):
         (found(b"faster", 1, timed_out=True), b"faster", False),
         (found(b"equal", 2, timed_out=False), b"rough", True),
         (found(b"slower", 3, timed_out=True), b"rough", False),
-        (Outcome(plan_id="p", error=Failure(cause="no_fit", detail="No.")), b"rough", False),
+        (JobResult(plan_id="p", error=Failure(cause="no_fit", detail="No.")), b"rough", False),
     ],
 )
 def test_it_is_searched_again_and_replaced_only_by_a_faster_plan(store, second, kept, final):

@@ -8,7 +8,7 @@ import pytest
 from shardplan.errors import InputError
 from shardplan_workers.store import leases, listings
 from shardplan_workers.store import named_records as names
-from shardplan_workers.store.job_model import Failure, Figures, Job, Outcome, Progress
+from shardplan_workers.store.job_model import Failure, Figures, Job, JobResult, Progress
 from shardplan_workers.store.job_store import ConflictError, NotYoursError, new_id
 from shardplan_workers.store.named_records import Named
 from tests.workers.stack import until
@@ -31,7 +31,7 @@ def made(plan_id="p", content=b"plan"):
     figures = Figures(
         plan_id=plan_id, model="m", summary="s", fits=True, mesh=[1], recompute="none", **numbers
     )
-    return Outcome(plan_id=plan_id, plan=content, figures=figures)
+    return JobResult(plan_id=plan_id, plan=content, figures=figures)
 
 
 def test_racing_submissions_share_one_work_and_racing_claims_have_one_winner(stack):
@@ -113,7 +113,7 @@ def test_a_shutdown_is_no_crash_and_a_crash_is_not_cached(stack):
         take(store).give_back(crash)
     assert "2 times" in store.job(job.id).error.detail and "it was killed" in store.job(job.id).error.detail
     assert submit(store).state == "queued"
-    take(store).finish(Outcome(plan_id="p", error=Failure(cause="no_fit", detail="Too large.")))
+    take(store).finish(JobResult(plan_id="p", error=Failure(cause="no_fit", detail="Too large.")))
     assert submit(store).error.cause == "no_fit"
 
 
@@ -124,7 +124,7 @@ def test_plans_and_ended_jobs_expire_but_not_jobs_in_flight_or_named_plans_with_
         take(store).finish(made(plan_id))
         if plan_id == "named":
             validation = submit(store, plan_id, kind="validation")
-            take(store).finish(Outcome(report={"ok": True}))
+            take(store).finish(JobResult(report={"ok": True}))
             assert names.save(store, "plans", Named(name="run", owner="ann", plan_id=plan_id), replace=False)
     flying = submit(store, "flying")
     until(lambda: store.plan("plain") is None and store.job(ended.id) is None)
@@ -160,7 +160,7 @@ def test_validations_over_several_hosts_take_turns(stack):
         store.submit(Job(id=name, kind="validation", plan_id="p", owner="ann"), b"", hosts=2)
     first = take(store)
     assert take(store) is None
-    first.finish(Outcome(report={"ok": True}))
+    first.finish(JobResult(report={"ok": True}))
     leases.sweep(store)
     assert take(store).work.id == "b"
 

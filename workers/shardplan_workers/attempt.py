@@ -14,12 +14,12 @@ from shardplan_workers import tasks
 from shardplan_workers.kinds.validation_jobs import HostError, HostGroup, Order
 from shardplan_workers.logs import log
 from shardplan_workers.settings import variable
-from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, Outcome
+from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, JobResult
 from shardplan_workers.store.leases import Lease
 from shardplan_workers.store.payloads import unpack
 from shardplan_workers.store.records import StoreUnavailableError
 
-_NEWS_SECONDS = 0.25
+_PROGRESS_SECONDS = 0.25
 _CANCEL_SECONDS = 1.0
 
 
@@ -27,8 +27,8 @@ class _AbandonedError(Exception):
     """The work was cancelled or given to another worker, or this worker must stop."""
 
 
-def _over_limit(detail: str) -> Outcome:
-    return Outcome(error=Failure(cause="over_limit", detail=detail))
+def _over_limit(detail: str) -> JobResult:
+    return JobResult(error=Failure(cause="over_limit", detail=detail))
 
 
 class Attempt:
@@ -45,18 +45,18 @@ class Attempt:
         try:
             outcome = self._outcome()
         except (_AbandonedError, StoreUnavailableError):
-            self._insist(lease.give_back)
+            self._retry_report(lease.give_back)
             log("job left", work=work.id)
         except CrashError as error:
             crash = f"{error} on {self.progress.worker}, at the stage '{self.progress.stage}'"
-            self._insist(lambda: lease.give_back(crash))
+            self._retry_report(lambda: lease.give_back(crash))
             log("job crashed", logging.WARNING, work=work.id, cause=crash)
         else:
-            counted = self._insist(lambda: lease.finish(outcome))
+            counted = self._retry_report(lambda: lease.finish(outcome))
             seconds, cause = round(time.monotonic() - self.started, 3), outcome.error and outcome.error.cause
             log("job ended" if counted else "job left", work=work.id, seconds=seconds, error=cause)
 
-    def _outcome(self) -> Outcome:
+    def _outcome(self) -> JobResult:
         try:
             if self.lease.work.kind == "plan":
                 return self._follow(tasks.make_plan, self.lease.payload, self.lease.work.queue == BATCH_QUEUE)
@@ -77,9 +77,9 @@ class Attempt:
                 f"memory ({variable('max_job_bytes')}). Ask for less, or run it on your own machine."
             )
         except HostError as error:
-            return Outcome(error=error.failure)
+            return JobResult(error=error.failure)
 
-    def _lead(self, order: Order) -> Outcome:
+    def _lead(self, order: Order) -> JobResult:
         self.host_group = host_group = HostGroup.call(self.lease, order, self.address)
         self._note(Update("Waiting for the other hosts"))
         if not self._await(
@@ -96,19 +96,19 @@ class Attempt:
             outcome.report["workers"] = [self.progress.worker, *(job.worker for job in host_group.others())]
         return outcome
 
-    def _carry_out(self, order: Order) -> Outcome:
+    def _carry_out(self, order: Order) -> JobResult:
         self._note(Update("Calibrating" if order.calibration else "Validating"))
-        return self._follow(tasks.calibrate_cluster if order.calibration else tasks.validate_plan, order)
+        return self._follow(tasks.carry_out, order)
 
-    def _follow(self, task: Callable[..., None], *arguments: Any) -> Outcome:
+    def _follow(self, task: Callable[..., None], *arguments: Any) -> JobResult:
         with tasks.started(task, self.settings, *arguments) as child:
             messages = child.messages(self.settings.max_job_seconds, self.settings.max_job_bytes)
-            while not isinstance(message := next(messages), Outcome):
+            while not isinstance(message := next(messages), JobResult):
                 if isinstance(message, Update):
                     self._note(message)
                 elif isinstance(message, str):
                     log("job fault", logging.ERROR, work=self.lease.work.id, traceback=message)
-                self._beat()
+                self._heartbeat()
             return message
 
     def _await(self, condition: Callable[[], bool], seconds: float) -> bool:
@@ -117,8 +117,8 @@ class Attempt:
             with contextlib.suppress(StoreUnavailableError):
                 if condition():
                     return True
-            self._beat()
-            time.sleep(_NEWS_SECONDS)
+            self._heartbeat()
+            time.sleep(_PROGRESS_SECONDS)
         return False
 
     def _note(self, update: Update) -> None:
@@ -126,11 +126,11 @@ class Attempt:
         news = {"stage": update.stage, **(best if update.best_seconds else {})}
         self.progress = self.progress.model_copy(update=news)
 
-    def _beat(self) -> None:
-        """Renewing the lease is also how a cancel is noticed. While the store is away, the job goes on."""
+    def _heartbeat(self) -> None:
+        """Renews the lease, which is also how a cancel is noticed. While the store is unavailable the job goes on."""
         if self.abort.is_set():
             raise _AbandonedError
-        due = _NEWS_SECONDS if self.progress != self.reported else _CANCEL_SECONDS
+        due = _PROGRESS_SECONDS if self.progress != self.reported else _CANCEL_SECONDS
         if time.monotonic() - self.renewed < min(due, self.settings.heartbeat_seconds):
             return
         self.renewed = time.monotonic()
@@ -141,7 +141,7 @@ class Attempt:
             if self.host_group:
                 self.host_group.others()
 
-    def _insist(self, report: Callable[[], bool]) -> bool:
+    def _retry_report(self, report: Callable[[], bool]) -> bool:
         while True:
             with contextlib.suppress(StoreUnavailableError):
                 return report()

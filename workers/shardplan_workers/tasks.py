@@ -1,4 +1,4 @@
-"""What a job's own process does. Each task sends Updates, and then one Outcome."""
+"""What a job's own process does. Each task sends Updates, and then one JobResult."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from shardplan.calibration import Calibration, calibrate
+from shardplan.calibration import calibrate
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
@@ -23,13 +23,13 @@ from shardplan_workers.kinds.query_answers import answer
 from shardplan_workers.kinds.query_jobs import QueryRequest
 from shardplan_workers.kinds.validation_jobs import Order
 from shardplan_workers.settings import Settings
-from shardplan_workers.store.job_model import Failure, Figures, Outcome
+from shardplan_workers.store.job_model import Failure, Figures, JobResult
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.payloads import pack, unpack, unpack_request
 from shardplan_workers.store.records import StoreUnavailableError
 
 PLANNER = planner_fingerprint()
-"""Taken in the process that jobs are forked from."""
+"""The planner's fingerprint, taken in the process that jobs are forked from."""
 _BATCH_NICENESS = 10
 
 Send = Callable[[Any], None]
@@ -55,7 +55,7 @@ def _run(channel: Connection, scratch: str, task: Callable[..., None], arguments
 
 @dataclass(frozen=True)
 class StoredGraphs:
-    """One worker's capture serves all. If the store is away, that only costs time."""
+    """A cache of captured graphs that all workers share. While the store is unavailable it only misses."""
 
     store: Store
 
@@ -81,61 +81,48 @@ def make_plan(send: Send, settings: Settings, payload: bytes, is_batch: bool) ->
         outcome.plan, outcome.figures = pack(plan.to_dict()), Figures.of(plan)
 
 
-def validate_plan(send: Send, settings: Settings, order: Order) -> None:
-    if order.devices == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with _reported(send) as outcome:
-        plan = Plan.from_dict(order.plan)
-        checked_graph(plan.graph, settings)
-        from shardplan.validation import Rendezvous, validate  # loads torch
-
-        meeting = Rendezvous(order.address, order.port, order.hosts, order.index) if order.hosts > 1 else None
-        outcome.report = validate(
-            plan,
-            dry_run=order.dry_run,
-            steps=order.steps,
-            ranks=order.ranks,
-            timeout=settings.max_job_seconds,
-            rendezvous=meeting,
-        ) | {"digest": plan.digest}
-
-
 def answer_query(send: Send, settings: Settings, payload: bytes) -> None:
     with _reported(send) as outcome:
         outcome.finding = pack(answer(Store.open(settings), QueryRequest.model_validate(unpack(payload))))
 
 
-def calibrate_cluster(send: Send, settings: Settings, order: Order) -> None:
+def carry_out(send: Send, settings: Settings, order: Order) -> None:
+    """Runs this host's part of a validation or a calibration."""
     if order.devices == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with _reported(send) as outcome:
-        asked = CalibrationRequest.model_validate(order.calibration)
-        evidence = asked.evidence(Plan.from_dict(order.plan) if order.plan else None)
-        found: Calibration | None
-        if asked.measure:
-            from shardplan.runtime.local_ranks import Rendezvous  # loads torch
-            from shardplan.runtime.measuring import calibrate_on_ranks
+        outcome.report = _calibrate(settings, order) if order.calibration else _validate(settings, order)
 
-            meeting = (
-                Rendezvous(order.address, order.port, order.hosts, order.index) if order.hosts > 1 else None
-            )
-            found = calibrate_on_ranks(
-                evidence,
-                order.ranks,
-                quick=asked.measure.quick,
-                timeout=settings.max_job_seconds,
-                rendezvous=meeting,
-            )
-        else:
-            found = calibrate(evidence)
-        outcome.report = found.to_dict() if found else None
+
+def _validate(settings: Settings, order: Order) -> dict[str, Any]:
+    plan = Plan.from_dict(order.plan)
+    checked_graph(plan.graph, settings)
+    from shardplan.validation import validate  # loads torch
+
+    report = validate(plan, dry_run=order.dry_run, steps=order.steps, **_rank_options(settings, order))
+    return report | {"digest": plan.digest}
+
+
+def _calibrate(settings: Settings, order: Order) -> dict[str, Any] | None:
+    asked = CalibrationRequest.model_validate(order.calibration)
+    evidence = asked.evidence(Plan.from_dict(order.plan) if order.plan else None)
+    if not asked.measure:
+        return calibrate(evidence).to_dict()
+    from shardplan.runtime.measuring import calibrate_on_ranks  # loads torch
+
+    found = calibrate_on_ranks(evidence, quick=asked.measure.quick, **_rank_options(settings, order))
+    return found.to_dict() if found else None
+
+
+def _rank_options(settings: Settings, order: Order) -> dict[str, Any]:
+    from shardplan.runtime.local_ranks import Rendezvous  # loads torch
+
+    rendezvous = Rendezvous(order.address, order.port, order.hosts, order.index) if order.hosts > 1 else None
+    return {"ranks": order.ranks, "timeout": settings.max_job_seconds, "rendezvous": rendezvous}
 
 
 def name_gpus(send: Send, look: bool) -> None:
-    """In a process of its own, because a process that has touched CUDA cannot be forked.
-
-    Sends their names, or why they cannot be used.
-    """
+    """Sends the GPUs' names, or why they cannot be used. A task, since a process that used CUDA cannot fork."""
     if not look:
         send([])
         return
@@ -149,8 +136,8 @@ def name_gpus(send: Send, look: bool) -> None:
 
 
 @contextlib.contextmanager
-def _reported(send: Send) -> Iterator[Outcome]:
-    outcome = Outcome()
+def _reported(send: Send) -> Iterator[JobResult]:
+    outcome = JobResult()
     try:
         yield outcome
     except NoFitError as error:

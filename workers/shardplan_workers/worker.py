@@ -1,4 +1,4 @@
-"""The worker loop: slots that take work from queues, and a heartbeat that also tidies the store."""
+"""The worker loop: slots that take work from queues, and a heartbeat that also cleans up the store."""
 
 import contextlib
 import logging
@@ -60,20 +60,20 @@ class Worker:
     def run(self) -> None:
         """Until `stopping` is set. Jobs then get `drain_seconds` to end, and go back to the queue if they do not."""
         self._warm_up()
-        queues = [[PLAN_QUEUE, BATCH_QUEUE]] * self.card.jobs + [[PLAN_QUEUE]] * (self.card.jobs > 0)
-        queues += [[QUERY_QUEUE]] * (self.card.jobs > 0)
-        queues += [queues_for(self.card)] * self.card.validates  # one at a time, since it takes all the GPUs
+        queues = [[PLAN_QUEUE, BATCH_QUEUE]] * self.card.jobs
+        if self.card.jobs:
+            queues += [[PLAN_QUEUE], [QUERY_QUEUE]]
+        if self.card.validates:  # one at a time, since it takes all the GPUs
+            queues.append(queues_for(self.card))
         slots = [threading.Thread(target=self._serve, args=(each,), daemon=True) for each in queues]
-        while not self._tidy() and not self.stopping.wait(
-            0.5
-        ):  # no work is taken from a store of another format
-            pass
+        while not self._maintain() and not self.stopping.wait(0.5):
+            pass  # no work is taken until the store's format is known
         log("worker ready", **self.card.model_dump())
         for slot in slots:
             slot.start()
         try:
             while not self.stopping.wait(self.settings.heartbeat_seconds):
-                self._tidy()
+                self._maintain()
         finally:
             self.stopping.set()
             self._withdraw(slots)
@@ -114,7 +114,9 @@ class Worker:
                 log("worker fault", logging.ERROR, trace=True)
                 self.stopping.wait(1)
 
-    def _tidy(self) -> bool:
+    def _maintain(self) -> bool:
+        """The worker's heartbeat. Returns whether the store was available."""
+
         def announce(change: Change) -> None:
             change.put(f"worker:{self.card.id}", self.card, self.settings.lease_seconds)
             listings.enlist(change, "workers", "", f"worker:{self.card.id}")
@@ -141,7 +143,7 @@ class Worker:
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[Callable[[], bool]]:
-        """Gives a test of whether it is still running. Leaving stops its jobs at once."""
+        """Runs the worker in a thread, and gives a function that says if it lives. Leaving stops its jobs at once."""
         thread = threading.Thread(target=self.run, daemon=True)
         thread.start()
         try:

@@ -49,7 +49,8 @@ def calibrate(
         raise InputError(
             "Under torchrun the ranks are torchrun's and share no stdin. Leave out --ranks and -."
         )
-    if not under_torchrun or os.environ["RANK"] == "0":
+    is_first = not under_torchrun or os.environ["RANK"] == "0"
+    if is_first:
         check_output(output, *(logs or []), str(plan or ""))
     evidence = calibration.Evidence(
         [_log(name) for name in logs or []],
@@ -63,7 +64,7 @@ def calibrate(
     if under_torchrun or ranks or not (logs or plan):
         from shardplan.runtime import measuring  # loads torch
 
-        if not under_torchrun or os.environ["RANK"] == "0":
+        if is_first:
             typer.echo("Timing kernels and collectives", err=True)
         if under_torchrun:
             found = measuring.calibrate_here(evidence, quick=quick)
@@ -76,7 +77,7 @@ def calibrate(
 
 
 def _file_of(cluster: str | None) -> str:
-    """Nothing for a preset, or for a pipe, which has been read."""
+    """The cluster file's text. Empty for a preset, or for a pipe, which has been read already."""
     if not cluster or find_preset(cluster.partition(":")[0]):
         return ""
     return read_text(cluster) if os.path.isfile(os.path.expanduser(cluster)) else ""

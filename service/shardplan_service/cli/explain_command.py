@@ -70,8 +70,9 @@ def diff(first: PlanFile, second: PlanFile, as_json: AsJson = False) -> None:
         ]
         for change in found.weights
     ]
-    more = [[f"and {len(weights) - MAX_WEIGHTS} more in --json"]] * (len(weights) > MAX_WEIGHTS)
-    print_table(screen, ["Weights that differ", *names], weights[:MAX_WEIGHTS] + more)
+    if len(weights) > MAX_WEIGHTS:
+        weights[MAX_WEIGHTS:] = [[f"and {len(weights) - MAX_WEIGHTS} more in --json"]]
+    print_table(screen, ["Weights that differ", *names], weights)
 
 
 def _cells(row: Row) -> list[str]:

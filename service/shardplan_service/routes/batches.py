@@ -12,7 +12,7 @@ from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import JSON, NOT_MODIFIED, After, Call, Limit, found
 from shardplan_workers.kinds import batch_jobs as batches
 from shardplan_workers.kinds.batch_jobs import Batch, BatchHead
-from shardplan_workers.store.listings import Page
+from shardplan_workers.store.listings import Page, page
 from shardplan_workers.store.records import StoreUnavailableError
 
 router = APIRouter(tags=["batches"], route_class=ParsingRoute)
@@ -37,7 +37,7 @@ def create_batch(call: Call, body: BatchRequest) -> Response:
 @router.get("/v1/batches")
 def list_batches(call: Call, after: After = "", limit: Limit = 100) -> Page[BatchHead]:
     """The caller's batches, newest first."""
-    return call.store.page(f"batches:{call.caller}", BatchHead, after, limit)
+    return page(call.store.records, f"batches:{call.caller}", BatchHead, after, limit)
 
 
 @router.get(

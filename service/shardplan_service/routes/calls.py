@@ -38,20 +38,13 @@ class _RouteCall:
     store: Store
     caller: str
 
-    @property
-    def stopping(self) -> bool:
-        return bool(self.request.app.state.stopping)
-
     async def watch(self, look: Callable[[], Found], seconds: float) -> AsyncIterator[Found]:
-        """Looks at least once, and then less and less often. No thread is held in between."""
+        """Yields `look()` at once, and then at growing intervals. No thread is held in between."""
         deadline, pause = time.monotonic() + seconds, 0.02
         while True:
             yield await run_in_threadpool(look)
-            if (
-                (left := deadline - time.monotonic()) <= 0
-                or self.stopping
-                or await self.request.is_disconnected()
-            ):
+            left = deadline - time.monotonic()
+            if left <= 0 or self.request.app.state.stopping or await self.request.is_disconnected():
                 return
             await asyncio.sleep(min(pause, left))
             pause = min(pause * 1.3, 0.25)
@@ -86,7 +79,7 @@ class _RouteCall:
     def zipped(
         self, name: str, zipped: bytes, headers: dict[str, str] | None = None, media_type: str = JSON
     ) -> Response:
-        """What is stored gzipped is mostly sent so. Gzip's trailer has its checksum, which serves as a tag."""
+        """Sends a gzipped record as it is, if the caller accepts gzip. The checksum in its trailer is the ETag."""
         headers = {**(headers or {}), "Vary": "Accept-Encoding"}
         if _ACCEPTS_GZIP.search(self.request.headers.get("accept-encoding", "")):
             body, headers["Content-Encoding"] = zipped, "gzip"

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import After, Call, Limit, Wait, found
 from shardplan_workers.store.job_model import Job, WorkerCard
-from shardplan_workers.store.listings import Page
+from shardplan_workers.store.listings import Page, page
 from shardplan_workers.store.records import StoreUnavailableError
 
 router = APIRouter(tags=["jobs"])
@@ -29,8 +29,8 @@ _EVENT = {"type": "object", "properties": {"data": _DATA}}
 @router.get("/v1/jobs")
 def list_jobs(call: Call, after: After = "", limit: Limit = 100) -> Page[Job]:
     """The caller's jobs, newest first."""
-    page = call.store.page(f"jobs:{call.caller}", Job, after, limit)
-    return Page(items=call.store.with_progress(page.items), next=page.next)
+    listed = page(call.store.records, f"jobs:{call.caller}", Job, after, limit)
+    return Page(items=call.store.with_progress(listed.items), next=listed.next)
 
 
 @router.get("/v1/jobs/{id}")
@@ -61,7 +61,7 @@ async def follow_job(call: Call, id: str) -> StreamingResponse:
 
 @router.get("/v1/workers")
 def list_workers(call: Call, after: After = "", limit: Limit = 100) -> Page[WorkerCard]:
-    return call.store.page("workers", WorkerCard, after, limit)
+    return page(call.store.records, "workers", WorkerCard, after, limit)
 
 
 async def _events(call: Call, job_id: str) -> AsyncIterator[str]:

@@ -13,7 +13,7 @@ from shardplan_service.openapi import problems
 from shardplan_service.routes.calls import NOT_MODIFIED, After, Call, Limit, found
 from shardplan_workers.kinds import mismatches
 from shardplan_workers.store import named_records as names
-from shardplan_workers.store.listings import Page
+from shardplan_workers.store.listings import Page, page
 from shardplan_workers.store.named_records import Named, Shelf
 
 router = APIRouter(tags=["names"], route_class=ParsingRoute)
@@ -75,7 +75,9 @@ def read_named_cluster(call: Call, name: Name) -> Named:
 @router.get("/v1/names/{shelf}")
 def list_names(call: Call, shelf: Shelf, after: After = "", limit: Limit = 100) -> Page[Named]:
     """The caller's names of plans, or every key's names of clusters."""
-    return call.store.page(f"names:{shelf}", Named, after, limit, call.owns if shelf == "plans" else None)
+    return page(
+        call.store.records, f"names:{shelf}", Named, after, limit, call.owns if shelf == "plans" else None
+    )
 
 
 @router.delete("/v1/names/plans/{name}", responses=problems(403))

@@ -13,7 +13,7 @@ from shardplan_service.routes.calls import After, Call, Limit, Wait, found
 from shardplan_workers.kinds.calibration_jobs import CalibrationRequest, submit_calibration
 from shardplan_workers.kinds.validation_jobs import ValidationRequest, submit_validation
 from shardplan_workers.store.job_model import Job, Kind
-from shardplan_workers.store.listings import Page
+from shardplan_workers.store.listings import Page, page
 
 router = APIRouter(route_class=ParsingRoute)
 
@@ -39,8 +39,8 @@ async def create_validation(
 def list_validations(call: Call, id: str, after: After = "", limit: Limit = 100) -> Page[Job]:
     """The caller's, newest first."""
     found(call.store.plan(id), "plan")
-    page = call.store.page(f"validations:{id}", Job, after, limit, call.owns)
-    return Page(items=call.store.with_progress(page.items), next=page.next)
+    listed = page(call.store.records, f"validations:{id}", Job, after, limit, call.owns)
+    return Page(items=call.store.with_progress(listed.items), next=listed.next)
 
 
 @router.get("/v1/validations/{id}", tags=["validations"])

@@ -61,7 +61,7 @@ def checked_graph(document: Any, settings: Settings) -> Graph:
 
 
 def check_config_length(document: Any, settings: Settings) -> None:
-    """Before it is read, which takes a while for each value. Labels have a limit of their own."""
+    """Refuses a huge config before the slow work of reading it. Labels have a limit of their own."""
     level, count = [document], 0
     while level:
         inner: list[Any] = []

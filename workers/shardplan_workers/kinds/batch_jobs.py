@@ -57,7 +57,7 @@ class Batch(BatchHead):
 
 
 def submit_batch(store: Store, entries: Sequence[tuple[Row, Request | None]], owner: str) -> Batch:
-    """A row with no request was refused already, and says why."""
+    """Starts or resumes a batch. A row with no request was refused already, and its `detail` says why."""
     batch_id = digest_of([owner, [(row.model_dump(), request and request.id) for row, request in entries]])
     old = read_batch(store, batch_id)
     unanswered = sum(store.answer_for(request, owner) is None for _, request in entries if request)

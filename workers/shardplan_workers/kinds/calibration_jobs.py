@@ -58,7 +58,7 @@ class CalibrationRequest(BaseModel):
 
 
 def submit_calibration(store: Store, asked: CalibrationRequest, owner: str, job_id: str) -> Job | None:
-    """None if it names a plan that is not there. A log that cannot be read is refused here."""
+    """Queues the job, or returns None if its plan is gone. A log that cannot be read is refused at once."""
     if not (asked.logs or asked.plan_id or asked.measure):
         raise InputError('Give logs, a plan_id with step_seconds, or "measure": {}.')
     packed = store.plan(asked.plan_id) if asked.plan_id else None
@@ -78,7 +78,7 @@ def submit_calibration(store: Store, asked: CalibrationRequest, owner: str, job_
 
 
 def _placed(store: Store, asked: Measuring) -> ValidationRequest:
-    """Even one GPU is worth measuring, for its kernels."""
+    """Chooses the devices and ranks to measure on. Even one GPU is worth measuring, for its kernels."""
     workers = store.workers()
     have_gpus = sum(bool(card.gpus) for card in workers if card.validates) >= asked.hosts
     on_gpus = asked.devices == "gpu" or (asked.devices == "auto" and have_gpus)

@@ -29,7 +29,7 @@ _SEARCHED = {
     "pins",
     "memory_limit",
 }
-"""Left out, these may be anything."""
+"""The options that the search chooses, so that a request which leaves them out accepts any value."""
 
 
 def between(asked: Request, plan_id: str, packed_plan: bytes, packed_request: bytes | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""How a worker answers each topic of query."""
+"""How a worker answers each topic of a query job."""
 
 from collections.abc import Callable
 from typing import Any

@@ -19,7 +19,7 @@ class QueryRequest(BaseModel):
 
 
 def query_id(store: Store, query: QueryRequest, version: str) -> str | None:
-    """None if one of its plans is gone. A plan's checksum counts, since a provisional plan can be replaced."""
+    """The job's id, or None if a plan is gone. It covers the plans' checksums, since a provisional one can change."""
     plans = [store.plan(plan_id) for plan_id in query.plan_ids]
     checksums = [plan[-8:].hex() for plan in plans if plan]
     return digest_of([query.model_dump(), checksums, version]) if all(plans) else None

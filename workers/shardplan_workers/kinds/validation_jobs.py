@@ -131,7 +131,7 @@ class HostGroup:
         return cls(lease.store, order, job_ids)
 
     def others(self) -> list[Job]:
-        """Raises if one was lost, since a report of its absence would say nothing about the plan."""
+        """The other hosts' jobs. Raises if one failed, since the report would then say nothing about the plan."""
         jobs = [job for job in self.store.jobs(self.job_ids) if job]
         for job in jobs:
             if job.error and job.error.cause == "crashed":

@@ -105,7 +105,7 @@ class Job(Progress):
 
     @property
     def work_id(self) -> str:
-        """Meaningful until the job ends."""
+        """The id of the work that this job waits for, until it ends."""
         return self.plan_id if self.kind == "plan" else self.id
 
 
@@ -124,7 +124,7 @@ class Work(BaseModel):
     """For `ranks`, the id and token of the validation that they are part of."""
 
 
-class Outcome(BaseModel):
+class JobResult(BaseModel):
     plan_id: str | None = None
     """As the worker's planner names the request, which during an upgrade is not as the API did."""
     plan: bytes | None = None

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from shardplan.errors import InputError, ShardplanError
@@ -12,7 +12,7 @@ from shardplan.plans.plan import Plan
 from shardplan.request import Request
 from shardplan_workers.settings import Settings, variable
 from shardplan_workers.store import listings, plan_records
-from shardplan_workers.store.job_model import PLAN_QUEUE, Failure, Figures, Job, Outcome, Work, WorkerCard
+from shardplan_workers.store.job_model import PLAN_QUEUE, Failure, Figures, Job, JobResult, Work, WorkerCard
 from shardplan_workers.store.listings import Page
 from shardplan_workers.store.payloads import pack_request, unpack
 from shardplan_workers.store.records import Change, Document, Records, StoreUnavailableError, parsed
@@ -48,7 +48,7 @@ class Store:
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
-        """Connects when first used."""
+        """The store that the settings name. It connects when first used."""
         if settings.redis_url is None:
             return cls(SqliteRecords(data_home() / "store.sqlite3", home() / "store.sqlite3"), settings)
         from shardplan_workers.store.redis_records import RedisRecords  # slow to import
@@ -76,23 +76,13 @@ class Store:
     def read(self, key: str, kind: type[Document]) -> Document | None:
         return parsed(self.records.get([key])[0], kind)
 
-    def page(
-        self,
-        listing: str,
-        kind: type[Document],
-        after: str = "",
-        limit: int = 100,
-        keep: Callable[[Document], bool] | None = None,
-    ) -> Page[Document]:
-        return listings.page(self.records, listing, kind, after, limit, keep)
-
     def plans(self, owner: str, after: str = "", limit: int = 100) -> Page[Figures]:
         """The cached plans that this key asked for."""
         plan_records.split_shared_list(self.records)
-        return self.page(f"plans:{owner}", Figures, after, limit)
+        return listings.page(self.records, f"plans:{owner}", Figures, after, limit)
 
     def plan(self, plan_id: str) -> bytes | None:
-        """Gzipped JSON."""
+        """The cached plan, as gzipped JSON."""
         return self.records.get([f"plan:{plan_id}"])[0]
 
     def answer(self, plan_id: str) -> bytes | Failure | None:
@@ -124,11 +114,11 @@ class Store:
         return self.records.get([f"request:{plan_id}"])[0]
 
     def finding(self, query_id: str) -> bytes | None:
-        """Gzipped JSON."""
+        """A query job's answer, as gzipped JSON."""
         return self.records.get([f"finding:{query_id}"])[0]
 
     def workers(self) -> list[WorkerCard]:
-        return self.page("workers", WorkerCard, limit=100_000).items
+        return listings.page(self.records, "workers", WorkerCard, limit=100_000).items
 
     def job(self, job_id: str) -> Job | None:
         return self.jobs([job_id])[0]
@@ -139,11 +129,11 @@ class Store:
         return [live.get(each) for each in job_ids]
 
     def with_progress(self, jobs: Sequence[Job]) -> list[Job]:
-        """Until a job ends, its state is its work's."""
-        flying = [job for job in jobs if not job.ended]
+        """Gives each unfinished job the state and progress of its work."""
+        unfinished = [job for job in jobs if not job.ended]
         live = {}
         for job, value in zip(
-            flying, self.records.get([f"work:{job.work_id}" for job in flying]), strict=True
+            unfinished, self.records.get([f"work:{job.work_id}" for job in unfinished]), strict=True
         ):
             if work := parsed(value, Work):
                 state = "running" if work.token else "queued"
@@ -216,8 +206,8 @@ class Store:
 
         return self.records.change(edit)
 
-    def end_job(self, change: Change, job: Job, now: float, outcome: Outcome | None) -> Job:
-        """With no outcome it was cancelled."""
+    def end_job(self, change: Change, job: Job, now: float, outcome: JobResult | None) -> Job:
+        """Records the job's outcome, or with none its cancellation."""
         job = job.model_copy(update={"state": "cancelled", "ended_at": now, "stage": None})
         seconds: float | None = self.settings.job_ttl_seconds
         if outcome:
@@ -234,7 +224,7 @@ class Store:
         return job
 
     def _keep_report(self, change: Change, job: Job) -> float | None:
-        """A report lasts as its plan does. Returns for how long."""
+        """Keeps a validation's report for as long as its plan, and returns that time."""
         seconds = None if change.get(f"names-of:{job.plan_id}") else self.settings.plan_ttl_seconds
         keys = [*(change.get(f"reports:{job.plan_id}") or b"").split(), f"job:{job.id}".encode()]
         for key in keys[:-REPORTS_KEPT]:
@@ -275,26 +265,28 @@ def _is_answered(change: Change, job: Job) -> bool:
 def _answer(
     figures: bytes | None, plan: bytes | None, fresh: bytes | None, named: bytes | None, refusal: bytes | None
 ) -> bytes | Failure | None:
-    if plan and _stands(parsed(figures, Figures) or figures_of(plan), fresh, named):
+    if plan and _is_reusable(parsed(figures, Figures) or figures_of(plan), fresh, named):
         return plan
     return parsed(refusal, Failure)
 
 
-def _stands(figures: Figures, fresh: bytes | None, named: bytes | None) -> bool:
+def _is_reusable(figures: Figures, fresh: bytes | None, named: bytes | None) -> bool:
     """A plan whose search timed out answers its request only for a while, unless it has a name."""
     return bool(fresh or named or not figures.timed_out)
 
 
-def _cached(change: Change, plan_id: str) -> Outcome | None:
+def _cached(change: Change, plan_id: str) -> JobResult | None:
     figures = change.read(f"figures:{plan_id}", Figures)
     fresh, named = change.get(f"fresh:{plan_id}"), change.get(f"names-of:{plan_id}")
-    if figures and _stands(figures, fresh, named) and change.get(f"plan:{plan_id}"):
-        return Outcome(figures=figures)
+    if figures and _is_reusable(figures, fresh, named) and change.get(f"plan:{plan_id}"):
+        return JobResult(figures=figures)
     refusal = change.read(f"refusal:{plan_id}", Failure)
-    return Outcome(error=refusal) if refusal else None
+    return JobResult(error=refusal) if refusal else None
 
 
 def _list_job(change: Change, job: Job, *, listed: bool = True) -> None:
-    names = [f"jobs:{job.owner}", *[f"validations:{job.plan_id}"] * (job.kind == "validation")]
+    names = [f"jobs:{job.owner}"]
+    if job.kind == "validation":
+        names.append(f"validations:{job.plan_id}")
     for name in names:
         listings.enlist(change, name, listings.newest_first(job.created_at), f"job:{job.id}", listed=listed)

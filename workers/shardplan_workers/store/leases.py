@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardplan_workers.store import plan_records
-from shardplan_workers.store.job_model import Failure, Figures, Job, Outcome, Progress, Work
+from shardplan_workers.store.job_model import Failure, Figures, Job, JobResult, Progress, Work
 from shardplan_workers.store.job_store import Store, enqueue, figures_of, forget, new_id, retime
 from shardplan_workers.store.records import Change, Delivery, Receipt
 
@@ -41,7 +41,7 @@ class Lease:
 
         return self.store.records.change(edit)
 
-    def finish(self, outcome: Outcome) -> bool:
+    def finish(self, outcome: JobResult) -> bool:
         def end(change: Change, work: Work, now: float) -> None:
             _end(self.store, change, work, now, _cache(self.store, change, work, outcome))
 
@@ -144,10 +144,10 @@ def _retry(store: Store, change: Change, work: Work, now: float, crash: str | No
         change.members["running", work.id] = False
         enqueue(change, work)
         return
-    _end(store, change, work, now, Outcome(error=Failure(cause="crashed", detail=detail)))
+    _end(store, change, work, now, JobResult(error=Failure(cause="crashed", detail=detail)))
 
 
-def _cache(store: Store, change: Change, work: Work, outcome: Outcome) -> Outcome:
+def _cache(store: Store, change: Change, work: Work, outcome: JobResult) -> JobResult:
     identity, seconds = outcome.plan_id, store.settings.plan_ttl_seconds
     if outcome.finding:
         change.put(f"finding:{work.id}", outcome.finding, store.settings.job_ttl_seconds)
@@ -162,7 +162,7 @@ def _cache(store: Store, change: Change, work: Work, outcome: Outcome) -> Outcom
             old = old.model_copy(update={"timed_out": False})
             retime(change, f"plan:{identity}", None if named else seconds)
         change.put(f"figures:{identity}", old, None if named else seconds)
-        outcome = Outcome(plan_id=identity, figures=old)
+        outcome = JobResult(plan_id=identity, figures=old)
     elif outcome.plan and new:
         if old:
             _drop_reports(change, identity)
@@ -184,7 +184,7 @@ def _drop_reports(change: Change, plan_id: str) -> None:
     change.delete(f"reports:{plan_id}")
 
 
-def _end(store: Store, change: Change, work: Work, now: float, outcome: Outcome | None) -> None:
+def _end(store: Store, change: Change, work: Work, now: float, outcome: JobResult | None) -> None:
     forget(change, work)
     ran = {"attempts": work.progress.attempts, "worker": work.progress.worker}
     for job_id in work.jobs:

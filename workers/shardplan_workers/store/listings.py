@@ -1,12 +1,11 @@
 """Paged lists of records. An entry is `LIST|ORDER|KEY`, in one sorted set; it goes when its record has."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Generic
 
 from pydantic import BaseModel, Field
 
-from shardplan_workers.store.records import Change, Document, Records, parsed
+from shardplan_workers.store.records import Change, Document, Records, drop_stale_members, parsed
 
 _SET = "listings"
 
@@ -28,21 +27,21 @@ def page(
     records: Records,
     listing: str,
     kind: type[Document],
-    after: str,
-    limit: int,
+    after: str = "",
+    limit: int = 100,
     keep: Callable[[Document], bool] | None = None,
 ) -> Page[Document]:
-    """`next` holds a record's key, so it is never that of one which `keep` hides."""
+    """The items after a cursor that `keep` admits. `next` holds a record's key, so it never names a hidden one."""
     items: list[Document] = []
     start = last = f"{listing}|{after}"
-    while stretch := records.members(_SET, start, f"{listing}|\x7f", max(limit + 1, 50)):
-        for entry, value in zip(stretch, records.get([_key(entry) for entry in stretch]), strict=True):
+    while chunk := records.members(_SET, start, f"{listing}|\x7f", max(limit + 1, 50)):
+        for entry, value in zip(chunk, records.get([_key(entry) for entry in chunk]), strict=True):
             if (item := parsed(value, kind)) and (keep is None or keep(item)):
                 if len(items) == limit:
                     return Page(items=items, next=last.partition("|")[2])
                 items.append(item)
                 last = entry
-        start = stretch[-1]
+        start = chunk[-1]
     return Page(items=items, next=None)
 
 
@@ -52,18 +51,9 @@ def entries(records: Records, prefix: str) -> list[tuple[str, str]]:
     return [(entry.split("|")[1], _key(entry)) for entry in found]
 
 
-def prune(records: Records, after: str, count: int = 500) -> str:
-    """Drops entries of expired records from one stretch, and returns where the next stretch starts."""
-    stretch = records.members(_SET, after, limit=count)
-    for entry, is_there in zip(stretch, records.has([_key(entry) for entry in stretch]), strict=True):
-        if not is_there:
-            records.change(partial(_drop_if_gone, entry))
-    return stretch[-1] if len(stretch) == count else ""
-
-
-def _drop_if_gone(entry: str, change: Change) -> None:
-    if change.get(_key(entry)) is None:
-        change.members[_SET, entry] = False
+def prune(records: Records, after: str) -> str:
+    """Drops some entries of expired records, as `drop_stale_members` does."""
+    return drop_stale_members(records, _SET, after, _key)
 
 
 def _key(entry: str) -> str:

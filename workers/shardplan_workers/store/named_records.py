@@ -27,7 +27,7 @@ def find(store: Store, shelf: Shelf, name: str) -> Named | None:
 
 
 def save(store: Store, shelf: Shelf, named: Named, *, replace: bool) -> Named | None:
-    """None if it names a plan that is not there."""
+    """Saves the name. Returns None if its plan is not in the store."""
     key = f"name:{shelf}:{named.name}"
 
     def edit(change: Change) -> Named | None:
@@ -40,7 +40,7 @@ def save(store: Store, shelf: Shelf, named: Named, *, replace: bool) -> Named | 
                 raise ConflictError(
                     f"The name '{named.name}' is taken. Choose another, or add ?replace=true."
                 )
-            _let_go(store, change, old, named.owner)
+            _release(store, change, old, named.owner)
         _count_names(store, change, named.plan_id, +1)
         change.put(key, named)
         listings.enlist(change, f"names:{shelf}", named.name + " ", key)  # the space sorts 'a' before 'a1'
@@ -52,7 +52,7 @@ def save(store: Store, shelf: Shelf, named: Named, *, replace: bool) -> Named | 
 def remove(store: Store, shelf: Shelf, name: str, owner: str) -> Named | None:
     def edit(change: Change) -> Named | None:
         if old := change.read(f"name:{shelf}:{name}", Named):
-            _let_go(store, change, old, owner)
+            _release(store, change, old, owner)
             change.delete(f"name:{shelf}:{name}")
             listings.enlist(change, f"names:{shelf}", name + " ", f"name:{shelf}:{name}", listed=False)
         return old
@@ -60,7 +60,7 @@ def remove(store: Store, shelf: Shelf, name: str, owner: str) -> Named | None:
     return store.records.change(edit)
 
 
-def _let_go(store: Store, change: Change, old: Named, owner: str) -> None:
+def _release(store: Store, change: Change, old: Named, owner: str) -> None:
     if old.owner != owner:
         raise NotYoursError(f"The name '{old.name}' belongs to the key '{old.owner}'. Choose another name.")
     _count_names(store, change, old.plan_id, -1)

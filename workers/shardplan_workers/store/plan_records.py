@@ -10,7 +10,7 @@ from functools import partial
 
 from shardplan_workers.store import listings
 from shardplan_workers.store.job_model import ANONYMOUS
-from shardplan_workers.store.records import Change, Records
+from shardplan_workers.store.records import Change, Records, drop_stale_members
 
 _PLANS = "cached-plans"
 _SHARED_LIST = "plans|"
@@ -31,20 +31,9 @@ def list_plan(change: Change, plan_id: str, owner: str, order: str) -> None:
         listings.enlist(change, f"plans:{asker}", place, f"figures:{plan_id}")
 
 
-def drop_orphans(records: Records, after: str, count: int = 500) -> str:
-    """Works through one stretch of the plans, and returns where the next stretch starts."""
-
-    def drop(plan_id: str, change: Change) -> None:
-        if change.get(f"plan:{plan_id}") is None:
-            for kind in ("request", "askers", "figures"):
-                change.delete(f"{kind}:{plan_id}")
-            change.members[_PLANS, plan_id] = False
-
-    plan_ids = records.members(_PLANS, after, limit=count)
-    for plan_id, is_there in zip(plan_ids, records.has([f"plan:{each}" for each in plan_ids]), strict=True):
-        if not is_there:
-            records.change(partial(drop, plan_id))
-    return plan_ids[-1] if len(plan_ids) == count else ""
+def drop_orphans(records: Records, after: str) -> str:
+    """Drops the records of some plans that have gone, as `drop_stale_members` does."""
+    return drop_stale_members(records, _PLANS, after, "plan:{}".format, ("request", "askers", "figures"))
 
 
 def split_shared_list(records: Records) -> None:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Protocol, TypeVar
 
 from pydantic import BaseModel
@@ -15,6 +16,7 @@ from shardplan.errors import ShardplanError
 
 Result = TypeVar("Result")
 Document = TypeVar("Document", bound=BaseModel)
+_SCAN_COUNT = 500
 
 
 class StoreUnavailableError(ShardplanError):
@@ -102,3 +104,24 @@ class Records(Protocol):
 
     def cautions(self) -> list[str]:
         """Whatever in the back end's own set-up could lose a job."""
+
+
+def drop_stale_members(
+    records: Records, name: str, after: str, key_of: Callable[[str], str], dependents: Sequence[str] = ()
+) -> str:
+    """Scans a set's next members for those whose record is gone, and returns where the next scan starts.
+
+    Such a member is removed, and so is the record `KIND:MEMBER` for each kind in `dependents`.
+    """
+
+    def drop(member: str, change: Change) -> None:
+        if change.get(key_of(member)) is None:
+            change.members[name, member] = False
+            for kind in dependents:
+                change.delete(f"{kind}:{member}")
+
+    members = records.members(name, after, limit=_SCAN_COUNT)
+    for member, is_there in zip(members, records.has(list(map(key_of, members))), strict=True):
+        if not is_there:
+            records.change(partial(drop, member))
+    return members[-1] if len(members) == _SCAN_COUNT else ""
