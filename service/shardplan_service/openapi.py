@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 
 from shardplan.errors import InputError, suggestion
-from shardplan_service.problems import MEDIA_TYPE, Problem
+from shardplan_service.problems import MEDIA_TYPE, ProblemDocument
 
 _MEANINGS = {
     400: "The body is not valid JSON or gzip, or the Host is unknown",
@@ -48,7 +48,7 @@ def _completed(document: dict[str, Any], keyed: bool) -> dict[str, Any]:
         components["schemas"][name] = components["schemas"].pop(derived) | {"title": "Row"}
         row["$ref"] = f"{folder}/{name}"
     components["schemas"] = dict(sorted(components["schemas"].items()))
-    components["schemas"]["Problem"] = Problem.model_json_schema()
+    components["schemas"]["Problem"] = ProblemDocument.model_json_schema()
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for method, operation in operations.items() if path.startswith("/v1") else ():

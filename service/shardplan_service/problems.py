@@ -28,7 +28,7 @@ _PLAINER = {
 }
 
 
-class Problem(BaseModel):
+class ProblemDocument(BaseModel, title="Problem"):
     type: str = "about:blank"
     title: str
     status: int
@@ -39,7 +39,7 @@ def problem(
     status: int, detail: str, title: str | None = None, headers: Mapping[str, str] | None = None
 ) -> JSONResponse:
     detail = detail.encode(errors="replace").decode()  # JSON can carry half a surrogate pair in; not out
-    document = Problem(title=title or HTTPStatus(status).phrase, status=status, detail=detail)
+    document = ProblemDocument(title=title or HTTPStatus(status).phrase, status=status, detail=detail)
     return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
 
 

@@ -1,4 +1,4 @@
-"""A Job is one caller's submission. Equal submissions share one Work."""
+"""A Job is one caller's submission. Equal submissions share one WorkItem."""
 
 from typing import Any, Literal, Self
 
@@ -109,7 +109,7 @@ class Job(Progress):
         return self.plan_id if self.kind == "plan" else self.id
 
 
-class Work(BaseModel):
+class WorkItem(BaseModel):
     id: str
     kind: Kind
     queue: str

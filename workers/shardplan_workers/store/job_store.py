@@ -12,7 +12,15 @@ from shardplan.plans.plan import Plan
 from shardplan.request import Request
 from shardplan_workers.settings import Settings, variable
 from shardplan_workers.store import listings, plan_records
-from shardplan_workers.store.job_model import PLAN_QUEUE, Failure, Figures, Job, JobResult, Work, WorkerCard
+from shardplan_workers.store.job_model import (
+    PLAN_QUEUE,
+    Failure,
+    Figures,
+    Job,
+    JobResult,
+    WorkerCard,
+    WorkItem,
+)
 from shardplan_workers.store.listings import Page
 from shardplan_workers.store.payloads import pack_request, unpack
 from shardplan_workers.store.records import Change, Document, Records, StoreUnavailableError, parsed
@@ -135,7 +143,7 @@ class Store:
         for job, value in zip(
             unfinished, self.records.get([f"work:{job.work_id}" for job in unfinished]), strict=True
         ):
-            if work := parsed(value, Work):
+            if work := parsed(value, WorkItem):
                 state = "running" if work.token else "queued"
                 live[job.id] = job.model_copy(update={**dict(work.progress), "state": state})
             else:  # it ended between the two reads
@@ -168,9 +176,9 @@ class Store:
             _list_job(change, job)
             if job.kind == "plan" and (cached := _cached(change, job.plan_id)):
                 return self.end_job(change, job, job.created_at, cached)
-            work = change.read(f"work:{job.work_id}", Work)
+            work = change.read(f"work:{job.work_id}", WorkItem)
             if work is None:
-                work = Work(id=job.work_id, kind=job.kind, queue=job.queue, hosts=hosts, leader=leader)
+                work = WorkItem(id=job.work_id, kind=job.kind, queue=job.queue, hosts=hosts, leader=leader)
                 change.put(f"payload:{work.id}", payload)
                 enqueue(change, work)
             elif job.queue == PLAN_QUEUE != work.queue:  # a single request now waits for a batch's row
@@ -196,7 +204,7 @@ class Store:
                 raise NotYoursError("The job belongs to another key, which alone can cancel it.")
             if job is None or job.ended:
                 return job
-            if work := change.read(f"work:{job.work_id}", Work):
+            if work := change.read(f"work:{job.work_id}", WorkItem):
                 work.jobs.remove(job.id)
                 if work.jobs:
                     change.put(f"work:{work.id}", work)
@@ -242,13 +250,13 @@ def retime(change: Change, key: str, seconds: float | None) -> None:
         change.put(key, value, seconds)
 
 
-def enqueue(change: Change, work: Work) -> None:
+def enqueue(change: Change, work: WorkItem) -> None:
     change.members["queues", work.queue] = True
     change.members[f"queued:{work.queue}", work.id] = True
     change.tickets.append((work.queue, work.id))
 
 
-def forget(change: Change, work: Work) -> None:
+def forget(change: Change, work: WorkItem) -> None:
     change.delete(f"work:{work.id}")
     change.delete(f"payload:{work.id}")
     change.members[f"queued:{work.queue}", work.id] = change.members["running", work.id] = False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardplan_workers.store import plan_records
-from shardplan_workers.store.job_model import Failure, Figures, Job, JobResult, Progress, Work
+from shardplan_workers.store.job_model import Failure, Figures, Job, JobResult, Progress, WorkItem
 from shardplan_workers.store.job_store import Store, enqueue, figures_of, forget, new_id, retime
 from shardplan_workers.store.records import Change, Delivery, Receipt
 
@@ -23,7 +23,7 @@ class Lease:
     """One attempt at some work. Each method does nothing, and returns False, once the lease is lost."""
 
     store: Store
-    work: Work
+    work: WorkItem
     payload: bytes
     delivery: Delivery
 
@@ -42,7 +42,7 @@ class Lease:
         return self.store.records.change(edit)
 
     def finish(self, outcome: JobResult) -> bool:
-        def end(change: Change, work: Work, now: float) -> None:
+        def end(change: Change, work: WorkItem, now: float) -> None:
             _end(self.store, change, work, now, _cache(self.store, change, work, outcome))
 
         return self._close(end)
@@ -51,7 +51,7 @@ class Lease:
         """Queues the work again. Too many crashes fail it instead."""
         return self._close(partial(_retry, self.store, crash=crash))
 
-    def _close(self, conclude: Callable[[Change, Work, float], None]) -> bool:
+    def _close(self, conclude: Callable[[Change, WorkItem, float], None]) -> bool:
         now = self.store.records.now()
 
         def edit(change: Change) -> bool:
@@ -68,7 +68,7 @@ def claim(store: Store, delivery: Delivery, worker: str) -> Lease | None:
     token, now = new_id(), store.records.now()
 
     def edit(change: Change) -> Lease | None:
-        work = change.read(f"work:{delivery.work_id}", Work)
+        work = change.read(f"work:{delivery.work_id}", WorkItem)
         if work is None or (work.token is None and _end_if_leaderless(store, change, work, now)):
             change.receipts[delivery] = Receipt.ACKNOWLEDGE
             return None
@@ -91,7 +91,7 @@ def sweep(store: Store) -> None:
     """Queues overdue deliveries again, for any worker that is free. A silent worker's counts as a crash."""
 
     def requeue(delivery: Delivery, now: float, change: Change) -> None:
-        work = change.read(f"work:{delivery.work_id}", Work)
+        work = change.read(f"work:{delivery.work_id}", WorkItem)
         if work and work.token:
             if work.lease_until >= now:
                 return
@@ -107,7 +107,7 @@ def sweep(store: Store) -> None:
         store.records.change(partial(requeue, delivery, store.records.now()))
 
 
-def _take_rendezvous(change: Change, work: Work, token: str) -> bool:
+def _take_rendezvous(change: Change, work: WorkItem, token: str) -> bool:
     """Only one job over several hosts runs at a time. Two could each hold some of the workers that both need."""
     if (holder := change.get("rendezvous")) and _held(change, *holder.decode().split()):
         return False
@@ -115,7 +115,7 @@ def _take_rendezvous(change: Change, work: Work, token: str) -> bool:
     return True
 
 
-def _end_if_leaderless(store: Store, change: Change, work: Work, now: float) -> bool:
+def _end_if_leaderless(store: Store, change: Change, work: WorkItem, now: float) -> bool:
     """Cancels one host's part of a job whose leading host has lost its lease."""
     if work.leader is None or _held(change, *work.leader):
         return False
@@ -123,12 +123,12 @@ def _end_if_leaderless(store: Store, change: Change, work: Work, now: float) -> 
     return True
 
 
-def _held(change: Change, work_id: str, token: str | None) -> Work | None:
-    work = change.read(f"work:{work_id}", Work)
+def _held(change: Change, work_id: str, token: str | None) -> WorkItem | None:
+    work = change.read(f"work:{work_id}", WorkItem)
     return work if work and work.token == token else None
 
 
-def _retry(store: Store, change: Change, work: Work, now: float, crash: str | None) -> None:
+def _retry(store: Store, change: Change, work: WorkItem, now: float, crash: str | None) -> None:
     work.crashes += crash is not None
     change.counts[f"crashes:{work.kind}"] += crash is not None
     if work.leader:  # one host cannot start again alone, so the leader starts them all again
@@ -147,7 +147,7 @@ def _retry(store: Store, change: Change, work: Work, now: float, crash: str | No
     _end(store, change, work, now, JobResult(error=Failure(cause="crashed", detail=detail)))
 
 
-def _cache(store: Store, change: Change, work: Work, outcome: JobResult) -> JobResult:
+def _cache(store: Store, change: Change, work: WorkItem, outcome: JobResult) -> JobResult:
     identity, seconds = outcome.plan_id, store.settings.plan_ttl_seconds
     if outcome.finding:
         change.put(f"finding:{work.id}", outcome.finding, store.settings.job_ttl_seconds)
@@ -184,7 +184,7 @@ def _drop_reports(change: Change, plan_id: str) -> None:
     change.delete(f"reports:{plan_id}")
 
 
-def _end(store: Store, change: Change, work: Work, now: float, outcome: JobResult | None) -> None:
+def _end(store: Store, change: Change, work: WorkItem, now: float, outcome: JobResult | None) -> None:
     forget(change, work)
     ran = {"attempts": work.progress.attempts, "worker": work.progress.worker}
     for job_id in work.jobs:
