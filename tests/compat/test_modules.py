@@ -83,3 +83,14 @@ def test_calls_and_backward_hooks_are_intercepted_on_this_thread_alone():
 
     with modules.intercepting_calls(call, listed):
         assert (step(), elsewhere(step)) == (["call"], ["pre-hook", "hook"])
+
+
+def test_a_class_can_take_over_its_call_and_still_be_intercepted():
+    def own(self, x):
+        return modules.call_as_module(self, x) + 1
+
+    module = type("Own", (nn.Identity,), {modules.CALL_METHOD: own})()
+    module.register_forward_hook(lambda module, args, result: result * 10)
+    assert module(1) == 11
+    with modules.intercepting_calls(lambda module, x: -x, list):
+        assert module(5) == -4

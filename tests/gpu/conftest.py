@@ -1,6 +1,6 @@
 import pytest
 
-from shardplan.runtime.gpus import usable_gpus
+from shardplan.runtime.devices import usable_gpus
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardplan.runtime.gpus import usable_gpus
+from shardplan.runtime.devices import usable_gpus
 from tests.ranks import on_ranks
 
 

@@ -12,7 +12,7 @@ from shardplan.runtime.comm import edges
 from shardplan.runtime.executor import micro_batch as executor
 from shardplan.runtime.executor import pipeline_run as pipeline
 from shardplan.runtime.executor import trips
-from shardplan.runtime.ops import dispatch, local_opaque
+from shardplan.runtime.ops import expert_dispatch, local_opaque
 from shardplan.validation import ties
 
 
@@ -77,8 +77,8 @@ PATCHES = {
     "activations reordered": (trips.Trip, "run", lambda *a, **k: _reordered(*a, **k, when=False)),
     "gradients reordered": (trips.Trip, "run", lambda *a, **k: _reordered(*a, **k, when=True)),
     "tied gradient not summed": (pipeline.dist, "all_reduce", _unsummed),
-    "rows misdelivered": (dispatch, "exchange_rows", _misdelivered),
-    "rows padded": (dispatch, "exchange_rows", _padded),
+    "rows misdelivered": (expert_dispatch, "exchange_rows", _misdelivered),
+    "rows padded": (expert_dispatch, "exchange_rows", _padded),
     "scores reordered": (executor, "local_code", _with_reordered_scores),
     "ties left alone": (ties.Following, "settle", lambda settle, mode, kind, scores, places: places),
 }

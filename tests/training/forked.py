@@ -1,4 +1,4 @@
-"""Validations whose ranks are forked, for tests of the comparison. Under torchrun each rank imports torch anew."""
+"""Validations whose ranks are forked, for tests of the comparison. A real rank imports torch anew."""
 
 import io
 import json

@@ -1,6 +1,7 @@
 """Loops that compute with the parameters themselves, or save what they computed, beside plain PyTorch."""
 
 import io
+import zipfile
 
 import pytest
 import torch
@@ -60,12 +61,25 @@ def resumed_by_each_rank(model):
     return sum(average.square().sum().item() for average in averages)
 
 
+def load_as_released(model):
+    """`torch.save` names a function of ours for a tensor under a pipeline, and that function has moved."""
+    saved, old = io.BytesIO(), io.BytesIO()
+    torch.save(model.embed.weight.detach(), saved)
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(old, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b"runtime.parameters.", b"runtime.training."))
+    assert b"runtime.training.staged_tensors" in old.getvalue()
+    assert torch.equal(torch.load(io.BytesIO(old.getvalue())).full_tensor(), model.embed.weight.full_tensor())
+
+
 def follow(plan):
     for loop in (penalties_in_place, padding_reset_before_backward, resumed_by_each_rank):
         plain, model = Network(), shardplan.parallelize(Network(), plan)
         assert loop(model) == pytest.approx(loop(plain), rel=1e-5), loop.__name__
         assert_gradients_match(model, plain, label=loop.__name__)
         torch.testing.assert_close(whole_tensors(model), dict(plain.named_parameters()), msg=loop.__name__)
+    if plan.pipeline:
+        load_as_released(model)
 
 
 @pytest.mark.parametrize("recipe", ["shard=2", "tp=2", "pp=2"])

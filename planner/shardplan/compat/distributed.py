@@ -23,7 +23,7 @@ RANDOM_OPERATORS = original(_DISPATCHER, "_random_ops")
 
 def local_shard(tensor: Any) -> Tensor:
     """Returns a DTensor's own shard, outside autograd, and a plain tensor as it is."""
-    shard: Tensor = tensor._local_tensor if isinstance(tensor, DTensor | DTensorWrapper) else tensor
+    shard: Tensor = tensor._local_tensor if isinstance(tensor, DTensorWrapper | DTensor) else tensor
     return shard
 
 

@@ -12,6 +12,8 @@ from torch.nn.utils import parametrize
 from shardplan.compat.patches import original, patched
 
 Hooks = dict[int, Callable[..., Any]]
+CALL_METHOD = "_call_impl"
+"""A class that has its own takes over a module's whole call, the running of its hooks included."""
 TABLE_NAMES = ("_parameters", "_buffers", "_modules")
 HookWrapper = every_module._WrappedHook
 """Holds a hook for `load_state_dict` as its `hook`."""
@@ -61,6 +63,11 @@ def has_backward_hooks(module: nn.Module) -> bool:
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Calls the module as torch does, past its own `__call__` and past `intercepting_calls`."""
     return original(nn.Module, "_call_impl")(module, *args, **kwargs)
+
+
+def call_as_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the module past its class's own CALL_METHOD, but not past `intercepting_calls`."""
+    return nn.Module._call_impl(module, *args, **kwargs)
 
 
 @contextmanager

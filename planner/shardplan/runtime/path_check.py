@@ -16,7 +16,7 @@ from shardplan.inputs.units import format_bytes
 from shardplan.resharding import Layout, Path
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.redistribution import redistribute
-from shardplan.runtime.gpus import usable_gpus
+from shardplan.runtime.devices import usable_gpus
 from shardplan.runtime.local_ranks import run_on_ranks
 
 MAX_CHECK_RANKS = 64
@@ -43,7 +43,7 @@ class PathCheck:
 
 
 def check_path(path: Path, *, timeout: float = 300.0) -> PathCheck:
-    """NCCL if there is a GPU for each rank, else gloo. No rank builds the whole tensor unless it holds it."""
+    """Runs the path with NCCL if each rank has a GPU, else gloo. No rank builds more than its own shards."""
     ranks = path.mesh.devices
     if ranks > MAX_CHECK_RANKS:
         raise InputError(
@@ -96,7 +96,7 @@ def _check_rank(path: Path, gradients: bool) -> tuple[float, int]:
 
 
 def _settled(path: Path, coords: tuple[int, ...], term: tuple[int, ...], depth: int) -> Tensor:
-    """This rank's target shard, with the source's first `depth` reductions done term by term."""
+    """Returns this rank's target shard, with the source's first `depth` reductions done term by term."""
     if depth == 0:
         return _values(path, path.target, coords, term)
     kind, axes = path.source.pending[depth - 1]
@@ -107,7 +107,7 @@ def _settled(path: Path, coords: tuple[int, ...], term: tuple[int, ...], depth: 
 
 
 def _values(path: Path, layout: Layout, coords: tuple[int, ...], term: tuple[int, ...]) -> Tensor:
-    """A shard of a tensor whose values are a hash of their place and of their pending term."""
+    """Returns a shard of a tensor whose values are a hash of their place and of their pending term."""
     salt = 1 + sum(term[axis] * 97**axis for axis in path.source.partial)
     mixed = torch.tensor(salt * 7919 % 65521, dtype=torch.int32)
     for dim, (size, axes) in enumerate(zip(path.shape, layout.dims, strict=True)):

@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from shardplan.compat.distributed import local_shard
 from shardplan.frontend.noise import FixedNoise
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.resharding import shard_ranges
 from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.dtensors import own_slice
 from shardplan.runtime.executor.micro_batch import Observer
 from shardplan.runtime.module.parallelized import parallelize, runner_of
+from shardplan.runtime.weights.tensor_names import named_tensors
 from shardplan.validation.locating import first_difference, relative_error
-from shardplan.validation.real_models import built
+from shardplan.validation.rebuilding import built
 from shardplan.validation.reference import make_optimizer
 from shardplan.validation.routing import Routing
 from shardplan.validation.stand_ins import AsPlanned
@@ -44,7 +46,7 @@ class _Trainee:
         if case["model"]:
             model, self._arguments = built(case["model"], Graph.from_dict(plan.graph))
             with torch.no_grad():
-                for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                for name, tensor in named_tensors(model):
                     tensor.copy_(case["weights"][name])
             self.model = parallelize(model, plan)
         else:
@@ -63,18 +65,17 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     exact, *half = (Plan.from_dict(json.loads(text)) for text in case["plans"])
     trainee = _Trainee(exact, case)
     turn_off_tf32()  # only now, as the model's file has run
-    model: Any = trainee.model
-    runner, optimizer = model._runner, make_optimizer(model, exact.workload.optimizer)
+    model = trainee.model
+    runner, optimizer = runner_of(model, "validate"), make_optimizer(model, exact.workload.optimizer)
     layouts, collectives = runner.shards.layouts, []
     errors: dict[tuple[str, str], float] = {}
 
-    def note(kind: str, name: str, got: Tensor | None, want: Tensor | None, floor: float) -> None:
+    def measure(kind: str, name: str, got: Tensor | None, want: Tensor | None, floor: float) -> None:
         error = 0.0 if got is None and want is None else math.inf
         if got is not None and want is not None:
             scale = float(want.abs().max()) + floor if want.numel() else 1.0
             if name in layouts:  # each rank's own shard, so that replicas that differ are seen too
-                bounds = shard_ranges(want.shape, layouts[name], runner.groups.mesh_shape, runner.groups.rank)
-                got, want = got._local_tensor, want[tuple(slice(*pair) for pair in bounds)]  # type: ignore[attr-defined]
+                got, want = local_shard(got), own_slice(want, layouts[name], runner.groups)
             error = relative_error(got, want, scale)
         errors[kind, name] = max(error, errors.get((kind, name), 0.0))
 
@@ -91,24 +92,24 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
         routing = Routing(runner.reading.graph)
         with runner.groups.recording() as log, following(expected, TOLERANCE):
             loss = trainee.step(routing)
-        note("loss", "the loss", loss.reshape(()), expected["loss"], 1e-6)
+        measure("loss", "the loss", loss.reshape(()), expected["loss"], 1e-6)
         if number == 0 and not case["model"]:
             stage, routed = runner.groups.stage, routing.rows()
             collectives = traffic(runner.reading.routes(), log, stage, routed, case["passes"])
         if gradients := expected["gradients"]:
             floor = NOISE_FLOOR * max(float(g.abs().max()) for g in gradients.values() if g.numel()) + 1e-30
             for name, parameter in model.named_parameters():
-                note("gradients", name, parameter.grad, gradients.get(name), floor)
+                measure("gradients", name, parameter.grad, gradients.get(name), floor)
         optimizer.step()
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        note("weights", name, tensor.detach(), case["final"][name], 1e-2)
+    for name, tensor in named_tensors(model):
+        measure("weights", name, tensor.detach(), case["final"][name], 1e-2)
     if half:
         trainee = _Trainee(half[0], case)
         first, kind = case["steps"][0], f"in_{half[0].workload.precision}"
         with following(first, HALF_TOLERANCE):
             loss = trainee.step(None)
         if exact.inference:
-            note(kind, "the loss", loss.reshape(()), first["loss"], 1e-6)
+            measure(kind, "the loss", loss.reshape(()), first["loss"], 1e-6)
         else:
             errors[kind, "all gradients"] = _half_error(trainee.model, first["gradients"])
 
@@ -117,11 +118,11 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     errors |= {("weights", name): math.inf for name in exact.parameters if ("weights", name) not in errors}
     report = _report(exact, case, errors, furthest([rows for _, rows, _ in everyone]))
     ties = "Some tokens' experts tied within rounding, and the ranks took the reference's choice for those."
-    return report | {"notes": [ties] * any(overruled for _, _, overruled in everyone)}
+    return report | {"notes": [ties] if any(overruled for _, _, overruled in everyone) else []}
 
 
 def _largest(by_rank: list[dict[Key, float]]) -> dict[Key, float]:
-    """A rank has only its own stage's parameters."""
+    """Returns the largest value of each key. A rank has only those of its own stage's parameters."""
     keys = dict.fromkeys(key for theirs in by_rank for key in theirs)
     return {key: max(theirs[key] for theirs in by_rank if key in theirs) for key in keys}
 
@@ -138,10 +139,7 @@ def _half_error(model: Any, expected: Mapping[str, Tensor]) -> float:
 
 
 def _report(
-    plan: Plan,
-    case: Mapping[str, Any],
-    errors: dict[tuple[str, str], float],
-    collectives: list[Row],
+    plan: Plan, case: Mapping[str, Any], errors: dict[tuple[str, str], float], collectives: list[Row]
 ) -> dict[str, Any]:
     wrong = [
         (kind, name, error)
@@ -151,7 +149,7 @@ def _report(
     failures, operator = [], None
     if wrong:
         kind, name, error = wrong[0]
-        if not kind.startswith("in_") and case["can_locate"]:
+        if not kind.startswith("in_") and not case["model"]:
             operator, text = first_difference(plan, case, TOLERANCE)
             failures.append(text)
         failures.append(

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import FakeTensorMode, TorchDispatchMode
+from shardplan.compat.distributed import fake_process_group
+from shardplan.compat.tensors import storage_id
 from shardplan.costs.launcher_profiles import OWN, profile_of
 from shardplan.errors import InputError
 from shardplan.frontend.export.tracing import describe_failure
@@ -52,18 +53,18 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
-        self._known: set[int] = set()
+        self.known: set[int] = set()
 
     def add(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._known:
-            self._known.add(storage._cdata)
+        if (key := storage_id(tensor)) not in self.known:
+            storage = tensor.untyped_storage()
+            self.known.add(key)
             self.live += storage.nbytes()
             self.peak = max(self.peak, self.live)
-            weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+            weakref.finalize(storage, self._free, key, storage.nbytes())
 
     def _free(self, key: int, nbytes: int) -> None:
-        self._known.discard(key)
+        self.known.discard(key)
         self.live -= nbytes
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,7 +78,7 @@ class LiveBytes(TorchDispatchMode):
 class _Training:
     """One rank's shards, with no whole model anywhere."""
 
-    def __init__(self, reading: Reading, device: torch.device, passes: int) -> None:
+    def __init__(self, reading: Reading, device: torch.device, micro_batches: int) -> None:
         plan, groups = reading.plan, Groups.of(reading.mesh.shape, len(reading.plan.stages))
         self.engine, graph = Engine(reading, groups, device), reading.graph
         self.shards, self.buffers, self.steps = {}, {}, 0
@@ -89,9 +90,8 @@ class _Training:
             shape = shard_shape(bind_shape(node.shape, {}), layout, groups.mesh_shape, groups.rank)
             with seeded(torch.device("cpu"), number, *(groups.coords[axis] for axis in layout.sharded)):
                 shard = random_tensor(node, shape, stacked=node.name in stacked)
-            self.shards[node.name] = shard.to(
-                device, torch_dtype(master_dtype(node, plan.workload.precision))
-            )
+            dtype = torch_dtype(master_dtype(node, plan.workload.precision))
+            self.shards[node.name] = shard.to(device, dtype)
         with seeded(torch.device("cpu")):
             for node in graph.sources("buffer"):
                 buffer = random_tensor(node, bind_shape(node.shape, {}))
@@ -99,12 +99,9 @@ class _Training:
                     buffer.fill_(1)  # an uneven bias would have a router send all tokens to a few experts
                 self.buffers[node.name] = buffer.to(device, torch_dtype(node.dtype))
             batched = {node.name: has_batch(reading, node.name) for node in graph.sources("input")}
-            self.inputs = random_inputs(graph, graph.symbols, batched, passes)
-        self.trained = [
-            shard
-            for name, shard in self.shards.items()
-            if reading.analysis.facts[reading.analysis.index[name]].needs_gradient
-        ]
+            self.inputs = random_inputs(graph, graph.symbols, batched, micro_batches)
+        facts, index = reading.analysis.facts, reading.analysis.index
+        self.trained = [shard for name, shard in self.shards.items() if facts[index[name]].needs_gradient]
 
     def step(self) -> Tensor:
         for shard in self.trained:
@@ -118,18 +115,15 @@ class _Training:
         return self.engine.step(State(self.shards, self.buffers, deliver, (self.steps,)), self.inputs)[0]
 
     def peak(self, others: Sequence[Tensor]) -> int:
-        """The inputs stay on the host but for each pass's share, which the engine cuts out as a view here."""
+        """Returns a step's peak bytes. The batch stays on the host, so only one micro-batch's share of it counts."""
         tracker = LiveBytes()
-        for tensor in self.inputs.values():
-            tracker._known.add(tensor.untyped_storage()._cdata)
+        tracker.known.update(map(storage_id, self.inputs.values()))
         for tensor in (*self.shards.values(), *self.buffers.values(), *others):
             tracker.add(tensor)
         with tracker:
             self.step()
-        costs = self.engine.reading.routes().costs
-        return tracker.peak + sum(
-            costs[self.engine.analysis.index[name]].output_bytes for name in self.inputs
-        )
+        costs, index = self.engine.reading.routes().costs, self.engine.analysis.index
+        return tracker.peak + sum(costs[index[name]].output_bytes for name in self.inputs)
 
 
 def import_operators(modules: Sequence[str]) -> None:
@@ -143,17 +137,17 @@ def import_operators(modules: Sequence[str]) -> None:
 
 
 def dry_run(plan: Plan) -> dict[str, Any]:
-    """A stage's first rank, which has its fullest shards, with collectives that move nothing."""
+    """Runs a stage's first rank, which has its fullest shards, on fake tensors, and reports its peak memory."""
     if dist.is_initialized():
         raise InputError("A dry run makes a process group of its own, so it cannot run inside another.")
     reading, devices = _runnable(plan), math.prod(plan.mesh.shape)
     _, predicted, notes = _predicted(reading)
-    passes = {stage: _dry_passes(plan, stage) for stage in _maybe_fullest(plan, predicted)}
-    peaks = {stage: _dry_peak(reading, stage, count) for stage, count in passes.items()}
+    counts = {stage: _dry_micro_batches(plan, stage) for stage in _maybe_fullest(plan, predicted)}
+    peaks = {stage: _dry_peak(reading, stage, count) for stage, count in counts.items()}
     runs = [
-        f"{count} pass{'es' * (count > 1)} as rank {stage * devices // len(plan.stages):,}"
-        + f" (stage {stage})" * bool(plan.pipeline)
-        for stage, count in passes.items()
+        f"{count} pass{'es' if count > 1 else ''} as rank {stage * devices // len(plan.stages):,}"
+        + (f" (stage {stage})" if plan.pipeline else "")
+        for stage, count in counts.items()
     ]
     if has_experts(reading.graph):
         notes.append(
@@ -176,7 +170,7 @@ def _runnable(plan: Plan) -> Reading:
 
 
 def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
-    """The first stage, the last, and the fullest with each size of weights if that comes near the fullest of all."""
+    """Returns the first stage, the last, and the fullest of each size of weights if that is near the fullest of all."""
     if not plan.pipeline:
         return [0]
     fullest = {
@@ -187,30 +181,19 @@ def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
     return sorted({0, len(predicted) - 1, *fullest.values()})
 
 
-def _dry_passes(plan: Plan, stage: int) -> int:
+def _dry_micro_batches(plan: Plan, stage: int) -> int:
     if not plan.pipeline:
-        return min(plan.passes, 2)  # later passes are like the second
+        return min(plan.passes, 2)  # later micro-batches are like the second
     return filling_passes(len(plan.stages), plan.pipeline.interleave, plan.passes, stage)
 
 
-def _dry_peak(reading: Reading, stage: int, passes: int) -> int:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
+def _dry_peak(reading: Reading, stage: int, micro_batches: int) -> int:
     plan, devices = reading.plan, math.prod(reading.plan.mesh.shape)
-    dist.init_process_group(
-        "fake", store=FakeStore(), rank=stage * devices // len(plan.stages), world_size=devices
-    )
-    try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            training = _Training(reading, torch.device("cpu"), passes)
-            kind = plan.workload.optimizer
-            state = [
-                torch.empty(int(shard.numel() * optimizer_itemsize(kind, shard.itemsize)), dtype=torch.uint8)
-                for shard in training.trained
-            ]
-            return training.peak(state)
-    finally:
-        dist.destroy_process_group()
+    rank, kind = stage * devices // len(plan.stages), plan.workload.optimizer
+    with fake_process_group(rank, devices), FakeTensorMode(allow_non_fake_inputs=True):
+        training = _Training(reading, torch.device("cpu"), micro_batches)
+        sizes = (int(shard.numel() * optimizer_itemsize(kind, shard.itemsize)) for shard in training.trained)
+        return training.peak([torch.empty(size, dtype=torch.uint8) for size in sizes])
 
 
 def _imbalance(reading: Reading) -> float:
@@ -227,7 +210,7 @@ def _peaks_at(reading: Reading, imbalance: float) -> list[int]:
 
 
 def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
-    """The step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
+    """Returns the step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
     plan, launcher = reading.plan, reading.plan.options.get("launcher")
     if profile_of(launcher) == OWN:
         stages = plan.pipeline.stages if plan.pipeline else [plan.memory]
@@ -243,7 +226,7 @@ def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
 def _memory_report(
     plan: Plan, peaks: Mapping[int, int], predicted: Sequence[int], allowed: Sequence[int]
 ) -> dict[str, Any]:
-    """All by stage. A peak is held against `allowed`: the prediction for the routing that took place."""
+    """Holds each stage's peak against the limit, and against `allowed`: the prediction for the actual routing."""
     memory, failures = plan.memory, []
     for stage, peak in peaks.items():
         subject = f"Stage {stage}'s peak" if plan.pipeline else "The peak"
@@ -265,7 +248,7 @@ def _memory_report(
 
 
 def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[str, Any]:
-    """On every rank of the user's own torchrun: real steps, after one that warms up."""
+    """Times real steps, after one that warms up. Call it on every rank of your own torchrun."""
     import_operators(imports)
     ours = not dist.is_initialized()
     if ours:
@@ -296,18 +279,11 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
     else:
-        peak = training.peak(
-            [
-                tensor
-                for state in optimizer.state.values()
-                for tensor in state.values()
-                if isinstance(tensor, Tensor)
-            ]
-        )
+        state = pytree.tree_leaves(list(optimizer.state.values()))
+        peak = training.peak([tensor for tensor in state if isinstance(tensor, Tensor)])
     imbalance = max((rows.imbalance for rows in routing.rows()), default=1.0)
-    medians, stages, by_rank, imbalances = zip(
-        *gathered((statistics.median(times[1:]), training.engine.groups.stage, peak, imbalance)), strict=True
-    )
+    own = statistics.median(times[1:]), training.engine.groups.stage, peak, imbalance
+    medians, stages, by_rank, imbalances = zip(*gathered(own), strict=True)
     predicted_seconds, predicted, notes = _predicted(reading)
     allowed = predicted
     if has_experts(reading.graph):
@@ -317,11 +293,11 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
         )
         allowed = list(map(max, predicted, _peaks_at(reading, max(imbalances))))
     report = _memory_report(plan, dict(sorted(zip(stages, by_rank, strict=True))), predicted, allowed)
-    report["failures"] += ["The loss is not finite."] * (not finite)
-    notes += ["Weights and inputs were random, and no values were compared."]
-    notes += ["AdamW stood in for the 8-bit optimizer, so the peak includes its larger state."] * (
-        plan.workload.optimizer == "adamw8bit"
-    )
+    if not finite:
+        report["failures"].append("The loss is not finite.")
+    notes.append("Weights and inputs were random, and no values were compared.")
+    if plan.workload.optimizer == "adamw8bit":
+        notes.append("AdamW stood in for the 8-bit optimizer, so the peak includes its larger state.")
     return report | {
         "ok": not report["failures"],
         "ran": f"{steps} full-size steps on {len(stages)} {dist.get_backend()} ranks",

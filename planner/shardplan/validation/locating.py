@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.compat.distributed import local_shard
 from shardplan.graph.graph import Graph
 from shardplan.graph.passes.routers import has_experts
 from shardplan.plans.plan import Plan
@@ -21,29 +22,27 @@ from shardplan.runtime.executor.rank_program import Work
 from shardplan.validation.stand_ins import AsPlanned, GraphModule
 from shardplan.validation.ties import Following, Recording
 
+_NO_DIFFERENCE = (
+    "One pass equals the unsharded graph throughout, so the graph is not the model, or passes do not add up."
+)
+
 
 def relative_error(got: Tensor, want: Tensor, scale: float) -> float:
     got, want = got.detach().cpu().double(), want.detach().cpu().double()
     if got.shape != want.shape:
         return math.inf
-    apart = (
-        torch.where((got == want) | (got.isnan() & want.isnan()), 0, got - want).abs().nan_to_num(math.inf)
-    )
-    return float(apart.max()) / scale if apart.numel() else 0.0
+    apart = torch.where((got == want) | (got.isnan() & want.isnan()), 0, got - want).abs()
+    return float(apart.nan_to_num(math.inf).max()) / scale if apart.numel() else 0.0
 
 
 def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> tuple[str | None, str]:
-    """The node's name, and a sentence about it. Runs one pass on both sides."""
+    """Runs one micro-batch on both sides. Returns the first node that differs, and a sentence about it."""
     graph = Graph.from_dict(plan.graph)
-    plain = GraphModule(graph, case["weights"])
-    planned = AsPlanned(plan, case["weights"])
-    model: Any = planned.model
+    plain, planned = GraphModule(graph, case["weights"]), AsPlanned(plan, case["weights"])
     engine, reading = planned.engine, planned.engine.reading
     routes, analysis = reading.routes(), reading.analysis
-    inputs = {
-        name: t[: analysis.example_batch] if has_batch(reading, name) else t
-        for name, t in case["inputs"].items()
-    }
+    size = analysis.example_batch
+    inputs = {name: t[:size] if has_batch(reading, name) else t for name, t in case["inputs"].items()}
     recording, wanted_gradients = Recording(), {}
     with recording if has_experts(graph) else nullcontext():
         expected = plain.values(inputs)
@@ -83,52 +82,35 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     found: list[tuple[tuple[int, ...], int, str]] = []
     stage, crossing = engine.groups.stage, _crossing(reading)
     for index, received, value in values:
-        if differs(
-            index, value, routes.sharding.strategy(index).output, expected[analysis.nodes[index].name], 1e-6
-        ):
-            what = (
-                f"its result, as stage {stage} receives it"
-                if received
-                else "its result, or an operand on its way there"
-            )
-            found.append(((0, index, received), index, what))
+        name, layout = analysis.nodes[index].name, routes.sharding.strategy(index).output
+        if differs(index, value, layout, expected[name], 1e-6):
+            how = f"as stage {stage} receives it" if received else "or an operand on its way there"
+            found.append(((0, index, received), index, f"its result, {how}"))
     for index, gradient in sorted(gradients.items()):
         name, layout = analysis.nodes[index].name, routes.sharding.strategy(index).output_gradient
         if differs(index, gradient, layout, wanted_gradients.get(name), floor * 1e-2):
-            way = f", or its transfer to stage {stage}" * (name in crossing)
-            found.append(
-                ((1, -index), analysis.readers[index][0][0], f"the gradient that it gives '{name}'{way}")
-            )
-    for name, parameter in model.named_parameters():
+            way = f", or its transfer to stage {stage}" if name in crossing else ""
+            what = f"the gradient that it gives '{name}'{way}"
+            found.append(((1, -index), analysis.readers[index][0][0], what))
+    for name, parameter in planned.model.named_parameters():
         index, want = analysis.index[name], wanted_gradients.get(name)
-        if parameter.grad is not None and differs(
-            index, parameter.grad._local_tensor, routes.sharding.storage(index).layout, want, floor
-        ):
-            way = "its sum between stages or " * (len(plan.parameters[name].stages) > 1)
-            found.append(
-                (
-                    (2, -index),
-                    analysis.readers[index][0][0],
-                    f"the gradient of '{name}', or {way}its reduction",
-                )
-            )
+        layout = routes.sharding.storage(index).layout
+        if parameter.grad is not None and differs(index, local_shard(parameter.grad), layout, want, floor):
+            way = "its sum between stages or " if len(plan.parameters[name].stages) > 1 else ""
+            what = f"the gradient of '{name}', or {way}its reduction"
+            found.append(((2, -index), analysis.readers[index][0][0], what))
     if not (everyones := [each for theirs in gathered(found) for each in theirs]):
-        return (
-            None,
-            "One pass equals the unsharded graph throughout, so the graph is not the model, or passes do not add up.",
-        )
+        return None, _NO_DIFFERENCE
     _, index, what = min(everyones)
     node, strategy = analysis.nodes[index], routes.sharding.strategy(index)
     layouts = f"{'; '.join(str(layout) for layout in strategy.inputs if layout)} to {strategy.output}"
     holder = next(number for number, each in enumerate(plan.stages) if node.name in each.operators)
-    place = f"'{node.module or 'forward'}'" + f" on stage {holder}" * bool(plan.pipeline)
-    return (
-        node.name,
-        f"The first operator that differs is '{node.name}' ({node.op} in {place}, {layouts}): {what}.",
-    )
+    place = f"'{node.module or 'forward'}'" + (f" on stage {holder}" if plan.pipeline else "")
+    text = f"The first operator that differs is '{node.name}' ({node.op} in {place}, {layouts}): {what}."
+    return node.name, text
 
 
 def _crossing(reading: Reading) -> set[str]:
-    """The tensors that a stage sends to the next."""
+    """Returns the tensors that a stage sends to the next."""
     chunks = all_chunks(reading.routes().config)
     return {chunk.nodes[index].name for chunk in chunks for index in chunk.received}

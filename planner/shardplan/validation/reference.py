@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from shardplan.errors import InputError
 from shardplan.frontend.export.tracing import required_loss
@@ -25,19 +26,17 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.runtime.executor.batch_parts import has_batch
 from shardplan.runtime.module.agreement import with_models_scale
-from shardplan.runtime.module.unplanned_calls import mixes_in_passes
+from shardplan.runtime.module.memory_checks import mixes_in_micro_batches
 from shardplan.runtime.ops.randomness import is_random
-from shardplan.validation.real_models import CONFIG, Filling, built
-from shardplan.validation.stand_ins import (
-    GraphModule,
-    expert_matrices,
-    random_inputs,
-    random_tensor,
-)
+from shardplan.runtime.weights.tensor_names import named_tensors
+from shardplan.validation.rebuilding import CONFIG, Filling, built
+from shardplan.validation.stand_ins import GraphModule, expert_matrices, random_inputs, random_tensor
 from shardplan.validation.tf32 import exact_on_the_cpu
 from shardplan.validation.ties import Recording
 
 Loss = Callable[[Mapping[str, Tensor]], Tensor]
+Parts = list[tuple[dict[str, Tensor], float]]
+"""A step's micro-batches, each with its share of the samples."""
 _LIVE = "The ranks ran the model's own Python, with random draws fixed on both sides. Collectives were not counted."
 _ONLY_THE_GRAPH = (
     "This proves the sharding, but not that the graph is your model. "
@@ -45,19 +44,17 @@ _ONLY_THE_GRAPH = (
 )
 
 
-def make_optimizer(model: torch.nn.Module, name: str) -> torch.optim.Optimizer:
-    """A large epsilon, or Adam would blow the rounding of gradients that should be zero up to a full step."""
+def make_optimizer(model: Module, name: str) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    trained = trained or [
-        torch.nn.Parameter(torch.zeros(1))
-    ]  # torch refuses an optimizer of nothing, which inference has
-    return (
-        torch.optim.SGD(trained, lr=1e-3) if name == "sgd" else torch.optim.AdamW(trained, lr=1e-3, eps=1e-3)
-    )
+    trained = trained or [torch.nn.Parameter(torch.zeros(1))]  # torch refuses inference's empty list
+    if name == "sgd":
+        return torch.optim.SGD(trained, lr=1e-3)
+    # With a small epsilon, Adam would blow the rounding of gradients that should be zero up to a full step.
+    return torch.optim.AdamW(trained, lr=1e-3, eps=1e-3)
 
 
 def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str, Any], str, list[str]]:
-    """The plans, weights, inputs and expected results for the ranks; what the oracle was; and notes."""
+    """Returns the plans, weights, inputs and expected results for the ranks; what the reference was; and notes."""
     planned = Graph.from_dict(plan.graph)
     source, real = _real_model(planned, users_model)
     if real is None and needs_the_model(planned):
@@ -69,59 +66,45 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
     has_python = needs_the_model(planned) or "opaque" in planned.origin or any(map(_is_noise, planned.nodes))
     is_live = real is not None and has_python
     graph, notes = (planned, [_LIVE]) if is_live else _deterministic(planned)
-    notes += [_ONLY_THE_GRAPH] * (real is None)
-    exact = widened(graph)
-    reading = Reading(plan, exact)
-    in_passes = (
-        mixes_in_passes(reading) if is_live else plan.passes > 1 and bool(pooling(reading.analysis).obstacle)
-    )
-    notes += ["The model mixes samples, so it was compared pass by pass."] * in_passes
+    if real is None:
+        notes.append(_ONLY_THE_GRAPH)
+    exact, batch = widened(graph), plan.workload.batch
+    reading, is_fixed = Reading(plan, exact), "batch" not in exact.symbols
+    batched = {node.name: has_batch(reading, node.name) for node in exact.sources("input")}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        batched = {node.name: has_batch(reading, node.name) for node in exact.sources("input")}
-        fixed = "batch" not in exact.symbols
-        sizes = dict(exact.symbols) if fixed else {**exact.symbols, "batch": plan.workload.batch}
-        inputs = random_inputs(exact, sizes, batched, plan.passes if fixed else 1)
-        model, loss, oracle = _oracle(exact, inputs, real, source, is_live=is_live)
+        sizes = dict(exact.symbols) if is_fixed else {**exact.symbols, "batch": batch}
+        inputs = random_inputs(exact, sizes, batched, plan.passes if is_fixed else 1)
+        model, loss, oracle = (
+            _for_model(*real, source, is_live=is_live) if real else _for_graph(exact, inputs)
+        )
     if plan.inference:
         model.eval()
-    weights = {
-        name: tensor.detach().clone() for name, tensor in (*model.named_parameters(), *model.named_buffers())
-    }
-    passes = (
-        _passes(inputs, batched, plan.workload.batch, reading.analysis.example_batch)
-        if in_passes
-        else [(inputs, 1.0)]
-    )
-    one_pass = fixed and not in_passes and plan.passes > 1
-    if one_pass:
-        inputs = _passes(inputs, batched, plan.workload.batch, reading.analysis.example_batch)[0][0]
-        # Interleaved stages make no plan of one pass.
-        passes, plan = [(inputs, 1.0)], plan if plan.pipeline else plan.model_copy(update={"passes": 1})
+    case: dict[str, Any] = {"model": source if is_live else None, "passes": None}
+    case["weights"] = {name: tensor.detach().clone() for name, tensor in named_tensors(model)}
+    parts, size = [(inputs, 1.0)], reading.analysis.example_batch
+    if plan.passes > 1 and (
+        mixes_in_micro_batches(reading) if is_live else pooling(reading.analysis).obstacle
+    ):
+        parts = _micro_batches(inputs, batched, batch, size)
+        notes.append("The model mixes samples, so it was compared pass by pass.")
+    elif plan.passes > 1 and is_fixed:
+        inputs, _ = _micro_batches(inputs, batched, batch, size)[0]
+        parts, case["passes"] = [(inputs, 1.0)], 1
+        if not plan.pipeline:  # interleaved stages make no plan of one micro-batch
+            plan = plan.model_copy(update={"passes": 1})
         notes.append("The graph has a fixed batch, so one pass was checked.")
-    expected = _train(
-        model, loss, passes, plan.workload.optimizer, steps, routed=has_experts(exact) and not is_live
-    )
-    notes += ["Each dispatch's bytes are predicted for the routing that took place."] * (
-        has_experts(exact) and not is_live
-    )
-    final = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    variants = [exact] + [graph] * any(
-        a.dtype != b.dtype for a, b in zip(exact.nodes, graph.nodes, strict=True)
-    )
-    plans = [json.dumps(_for_ranks(plan, each, is_exact=each is exact, is_live=is_live)) for each in variants]
-    case: dict[str, Any] = {
-        "plans": plans,
-        "weights": weights,
-        "inputs": inputs,
-        "steps": expected,
-        "final": final,
-    }
-    case |= {"model": source if is_live else None, "can_locate": not is_live}
-    return case | {"passes": 1 if one_pass else None}, oracle, notes
+    if routed := has_experts(exact) and not is_live:
+        notes.append("Each dispatch's bytes are predicted for the routing that took place.")
+    case["steps"] = _train(model, loss, parts, plan.workload.optimizer, steps, routed)
+    case["final"] = {name: tensor.detach() for name, tensor in named_tensors(model)}
+    case["plans"] = [_for_ranks(plan, exact, "fp32", is_live=is_live)]
+    if any(wide.dtype != node.dtype for wide, node in zip(exact.nodes, graph.nodes, strict=True)):
+        case["plans"].append(_for_ranks(plan, graph, plan.workload.precision, is_live=is_live))
+    return case | {"inputs": inputs}, oracle, notes
 
 
-def _real_model(graph: Graph, users_model: str | None) -> tuple[str, tuple[torch.nn.Module, Filling] | None]:
+def _real_model(graph: Graph, users_model: str | None) -> tuple[str, tuple[Module, Filling] | None]:
     if users_model is not None:
         return users_model, built(users_model, graph)
     with suppress(InputError):
@@ -130,29 +113,24 @@ def _real_model(graph: Graph, users_model: str | None) -> tuple[str, tuple[torch
     return "", None
 
 
-def _for_ranks(plan: Plan, graph: Graph, *, is_exact: bool, is_live: bool) -> dict[str, Any]:
-    workload = plan.workload.model_copy(update={"precision": "fp32"}) if is_exact else plan.workload
+def _for_ranks(plan: Plan, graph: Graph, precision: str, *, is_live: bool) -> str:
+    workload = plan.workload.model_copy(update={"precision": precision})
     graph = graph if is_live else replace(graph, origin={}, outputs=())
-    return plan.model_copy(update={"requires": [], "workload": workload, "graph": graph.to_dict()}).to_dict()
+    changed = plan.model_copy(update={"requires": [], "workload": workload, "graph": graph.to_dict()})
+    return json.dumps(changed.to_dict())
 
 
 @exact_on_the_cpu()
 def _train(
-    model: torch.nn.Module,
-    loss: Loss,
-    passes: list[tuple[dict[str, Tensor], float]],
-    kind: str,
-    steps: int,
-    *,
-    routed: bool,
+    model: Module, loss: Loss, parts: Parts, kind: str, steps: int, routed: bool
 ) -> list[dict[str, Any]]:
-    """Each step's loss, its routers' choices and, for the first two, its gradients."""
+    """Returns each step's loss, its routers' choices and, for the first two, its gradients."""
     optimizer = make_optimizer(model, kind)
     expected: list[dict[str, Any]] = []
     for _ in range(steps):
         optimizer.zero_grad()
         total, recording = torch.zeros(()), Recording()
-        for part, share in passes:
+        for part, share in parts:
             with recording if routed else nullcontext():
                 value = loss({name: tensor.clone() for name, tensor in part.items()}) * share
             if value.requires_grad:
@@ -163,36 +141,24 @@ def _train(
                 "The unsharded loss is not finite on made-up weights and inputs. Try your own, with --model."
             )
         gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-        expected.append(
-            {
-                "loss": total,
-                "gradients": gradients if len(expected) < 2 else None,
-                "choices": recording.choices,
-            }
-        )
+        kept = gradients if len(expected) < 2 else None
+        expected.append({"loss": total, "gradients": kept, "choices": recording.choices})
         optimizer.step()
     return expected
 
 
-def _passes(
-    inputs: Mapping[str, Tensor], batched: Mapping[str, bool], batch: int, size: int
-) -> list[tuple[dict[str, Tensor], float]]:
-    return [
-        (
-            {
-                name: tensor[start : start + size] if batched[name] else tensor
-                for name, tensor in inputs.items()
-            },
-            min(size, batch - start) / batch,
-        )
-        for start in range(0, batch, size)
-    ]
+def _micro_batches(inputs: Mapping[str, Tensor], batched: Mapping[str, bool], batch: int, size: int) -> Parts:
+    parts: Parts = []
+    for start in range(0, batch, size):
+        part = {name: t[start : start + size] if batched[name] else t for name, t in inputs.items()}
+        parts.append((part, min(size, batch - start) / batch))
+    return parts
 
 
 def _deterministic(graph: Graph) -> tuple[Graph, list[str]]:
-    """Shards draw other random numbers than the whole does, so nothing may be random."""
+    """Takes all randomness out of the graph, since shards draw other numbers than the whole does."""
     nodes = tuple(_constant(node) if _is_noise(node) else without_dropout(node) for node in graph.nodes)
-    notes = ["Dropout and other noise were turned off on both sides."] * (nodes != graph.nodes)
+    notes = ["Dropout and other noise were turned off on both sides."] if nodes != graph.nodes else []
     return replace(graph, nodes=nodes), notes
 
 
@@ -201,43 +167,32 @@ def _is_noise(node: Node) -> bool:
 
 
 def _constant(node: Node) -> Node:
-    """A value that the operator could have drawn. Its operands stay, unread, so that the plan still applies."""
+    """Replaces a random operator by a value that it could draw. Its operands stay, so that the plan still applies."""
     value = 1 if node.kind == "bernoulli" else 0.25 if node.dtype in FLOATING else node.attrs.get("low", 0)
     return replace(node, op="aten.full", attrs={"fill_value": value})
 
 
-def _oracle(
-    graph: Graph,
-    inputs: Mapping[str, Tensor],
-    real: tuple[torch.nn.Module, Filling] | None,
-    source: str,
-    *,
-    is_live: bool,
-) -> tuple[torch.nn.Module, Loss, str]:
-    if real is not None:
-        model, filling = real
+def _for_model(model: Module, filling: Filling, source: str, *, is_live: bool) -> tuple[Module, Loss, str]:
+    """Returns the model, its loss as a function of the graph's inputs, and what the report calls it."""
 
-        def loss(tensors: Mapping[str, Tensor]) -> Tensor:
-            args, kwargs = filling(tensors)
-            with FixedNoise() if is_live else _NoDropout():  # type: ignore[no-untyped-call]
-                return required_loss(model(*args, **kwargs))
+    def loss(tensors: Mapping[str, Tensor]) -> Tensor:
+        args, kwargs = filling(tensors)
+        with FixedNoise() if is_live else _NoDropout():  # type: ignore[no-untyped-call]
+            return required_loss(model(*args, **kwargs))
 
-        library = f"transformers' {type(base_model(model)).__name__}" + " with peft's adapters" * is_peft(
-            model
-        )
-        return model, loss, library if source == CONFIG else "your module"
-    stacked = expert_matrices(graph)
+    adapters = " with peft's adapters" if is_peft(model) else ""
+    name = f"transformers' {type(base_model(model)).__name__}{adapters}"
+    return model, loss, name if source == CONFIG else "your module"
+
+
+def _for_graph(graph: Graph, inputs: Mapping[str, Tensor]) -> tuple[Module, Loss, str]:
+    """Does the same for the graph alone, with made-up weights."""
+    stacked, state = expert_matrices(graph), [*graph.sources("parameter"), *graph.sources("buffer")]
+    shapes = {node.name: bind_shape(node.shape, graph.symbols) for node in (*state, *graph.sources("input"))}
+    probe = {name: tensor[tuple(map(slice, shapes[name]))] for name, tensor in inputs.items()}
     for flags in (True, False):  # a made-up mask may hide everything one way, and nothing the other
-        state = [*graph.sources("parameter"), *graph.sources("buffer")]
         tensors = {
-            node.name: random_tensor(
-                node, bind_shape(node.shape, {}), flags=flags, stacked=node.name in stacked
-            )
-            for node in state
-        }
-        probe = {
-            node.name: inputs[node.name][tuple(map(slice, bind_shape(node.shape, graph.symbols)))]
-            for node in graph.sources("input")
+            n.name: random_tensor(n, shapes[n.name], flags=flags, stacked=n.name in stacked) for n in state
         }
         with torch.no_grad():
             if GraphModule(graph, tensors)(**probe).isfinite().all():

@@ -1,19 +1,18 @@
 """Counts the rows that a step's routers gave each rank's experts, from their choices and not from the dispatch."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.graph.graph import Graph
 from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
+from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.executor.rank_program import Work
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Of one pass through one experts operator, on this rank."""
+    """The rows of one micro-batch in one experts operator, on this rank."""
 
     work: Work
     sent: int
@@ -23,7 +22,7 @@ class Rows:
 
 
 class Routing:
-    """An engine's observer."""
+    """An engine's observer that keeps the routers' choices."""
 
     def __init__(self, graph: Graph) -> None:
         self._names = {node.inputs[CHOSEN] for node in expert_nodes(graph)}
@@ -37,7 +36,7 @@ class Routing:
             self._calls.append((work, self._latest[work.node.inputs[CHOSEN]]))
 
     def rows(self) -> list[Rows]:
-        """On all ranks together, once the step is over."""
+        """A collective, after the step: counts the rows of each experts operator that ran."""
         return [_rows(work, chosen) for work, chosen in self._calls]
 
 
@@ -48,9 +47,7 @@ def _rows(work: Work, chosen: Tensor) -> Rows:
     counts = chosen.flatten().bincount(minlength=experts).tolist()
     own = slice(first := work.start(UP, 0), first + work.call.operand(UP)[0])
     axes = work.routing_axes
-    members: list[Any] = [(counts, own)] * groups.size(axes)
-    if axes:
-        dist.all_gather_object(members, (counts, own), group=groups.group(axes))
+    members = gathered((counts, own), groups.group(axes)) if axes else [(counts, own)]
     received = sum(sum(theirs[own]) for theirs, _ in members)
     even = sum(sum(theirs) for theirs, _ in members) * (own.stop - own.start) / experts
     return Rows(work, sum(sum(counts[held]) for _, held in members), received, received / (even or 1))

@@ -10,7 +10,7 @@ from shardplan.cluster import load_cluster
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.structure import structure
-from shardplan.graph.graph import Graph
+from shardplan.graph.graph import Graph, Node
 from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
 from shardplan.inputs.shapes import format_shape
 from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage
@@ -19,7 +19,7 @@ from shardplan.plans.writing import write_plan
 from shardplan.resharding import Layout
 from shardplan.sharding.recompute import WORDS
 from shardplan.simulator.simulation import simulate_routes
-from shardplan.validation.small_models import SMALL_SEQ, small_model
+from shardplan.validation.rebuilding import SMALL_SEQ, small_model
 
 MOST_PARAMETERS = 40_000_000
 MOST_UNSHRINKABLE_PARAMETERS = 150_000_000
@@ -33,7 +33,7 @@ MOST_ROUTED_TOKENS = 8192
 class Scaled:
     plan: Plan
     changes: list[str]
-    """What was made smaller. None means that the plan runs as it is."""
+    """What was made smaller. It is empty if the plan runs as it is."""
     notes: list[str]
 
 
@@ -56,34 +56,31 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
         return Scaled(plan, [], [])
     small = _small_mesh(plan, reading, ranks)
     stages = small[0] if plan.pipeline else 1
-    changes = [f"mesh {format_shape(shape)} to {format_shape(small)}"] * (small != shape)
+    changes = [f"mesh {format_shape(shape)} to {format_shape(small)}"] if small != shape else []
     if too_heavy:
         graph = small_model(plan, graph, _chunk_count(plan, stages), math.prod(small) // stages)
         changes.append(f"{reading.graph.parameter_count:,} parameters to {graph.parameter_count:,}")
     data_ranks = math.prod(small[axis] for axis in plan.mesh.data_axes)
-    sizes, passes = dict(graph.symbols), _small_passes(plan, stages)
+    sizes, micro_batches = dict(graph.symbols), _micro_batch_count(plan, stages)
     for symbol in sizes:
-        wanted = (
-            min(plan.micro_batch, 2) * data_ranks
-            if symbol == "batch"
-            else min(reading.graph.symbols.get(symbol, SMALL_SEQ), SMALL_SEQ)
-        )
+        length = min(reading.graph.symbols.get(symbol, SMALL_SEQ), SMALL_SEQ)
+        wanted = min(plan.micro_batch, 2) * data_ranks if symbol == "batch" else length
         sizes[symbol] = sizes[symbol] if graph.broken_guard({**sizes, symbol: wanted}) else wanted
     samples = sizes.get("batch", reading.analysis.example_batch)
-    result, lost = _transferred(plan, reading.graph, replace(graph, symbols=sizes), small, samples, passes)
+    result, lost = _transferred(
+        plan, reading.graph, replace(graph, symbols=sizes), small, samples, micro_batches
+    )
     before, after = _sizes(plan, reading.graph), _sizes(result, graph)
     changes += [f"{name} {old:,} to {after[name]:,}" for name, old in before.items() if old != after[name]]
-    notes = [
-        f"Mesh axis {axis} was not split, for want of ranks."
-        for axis, size in enumerate(small)
-        if size == 1 < shape[axis]
-    ]
-    notes += [f"{lost} operators could not keep their strategy at the smaller size."] * bool(lost)
+    unsplit = (axis for axis, size in enumerate(small) if size == 1 < shape[axis])
+    notes = [f"Mesh axis {axis} was not split, for want of ranks." for axis in unsplit]
+    if lost:
+        notes.append(f"{lost} operators could not keep their strategy at the smaller size.")
     return Scaled(result, changes, notes)
 
 
 def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
-    """What a report names if it has changed."""
+    """Returns the sizes that a report names if they have changed."""
     sizes = {"batch": plan.workload.batch, "sequence": plan.workload.seq}
     if plan.pipeline:
         blocks = plan.stages[-1].chunks[-1].blocks[1]
@@ -96,43 +93,41 @@ def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
 
 
 def _routed_tokens(plan: Plan, reading: Reading) -> int:
-    """Of a step, counted once in each layer."""
+    """Counts the tokens that a step routes to experts, once in each layer."""
     routes, nodes = reading.routes(), reading.analysis.nodes
     calls = (routes.prices.call(index) for index, node in enumerate(nodes) if node.kind == "experts")
     return plan.passes * sum(math.prod(call.shape[:-1]) for call in calls)
 
 
 def _small_mesh(plan: Plan, reading: Reading, ranks: int) -> tuple[int, ...]:
-    """Two devices on each axis; four if there is one axis. The stages come first, then the dispatch, the batch last."""
+    """Gives each axis two devices, or a lone one four. Stages come first, then the experts' axes, the batch's last."""
     shape, routes = plan.mesh.shape, reading.routes()
     if math.prod(shape) <= min(ranks, 4):
         return tuple(shape)
     if plan.pipeline and ranks < 2:
         raise InputError(f"A pipeline needs at least 2 ranks, not {ranks}. Allow more, or use --dry-run.")
-    routed = (
-        index for index in reading.structure.decisions if reading.analysis.nodes[index].kind == "experts"
-    )
+    routed = (i for i in reading.structure.decisions if reading.analysis.nodes[i].kind == "experts")
     dispatching = {axis for index in routed for axis in routes.sharding.strategy(index).routing_axes}
 
-    def turn(axis: int) -> tuple[bool, ...]:
+    def priority(axis: int) -> tuple[bool, ...]:
         return not plan.pipeline or axis > 0, axis not in dispatching, axis in plan.mesh.data_axes
 
     small = [1] * len(shape)
-    for axis in sorted(range(len(shape)), key=turn):
+    for axis in sorted(range(len(shape)), key=priority):
         if shape[axis] > 1 and 2 * math.prod(small) <= ranks:
             small[axis] = 4 if shape[axis] == math.prod(shape) >= 4 and ranks >= 4 else 2
     return tuple(small)
 
 
 def _small_stages(plan: Plan, stages: int, blocks: int) -> list[list[ChunkPlan]]:
-    """Each stage's chunks. A last one with only the head stays so, and so does a mix of kept and recomputed blocks."""
+    """Returns each stage's chunks. A last one with only the head stays so, as does a mix of recomputed blocks."""
     if not plan.pipeline:
         return [[]]
     large = [chunk for stage in plan.stages for chunk in stage.chunks]
     count, (head_start, end) = _chunk_count(plan, stages), large[-1].blocks
     if (count, blocks) == (len(large), end):
         return [stage.chunks for stage in plan.stages]
-    sharing = count - (head_start == end or blocks < count)
+    sharing = count - 1 if head_start == end or blocks < count else count
     edges = [min(math.ceil(number * blocks / sharing), blocks) for number in range(count + 1)]
     kinds = {chunk.recompute for chunk in large if chunk.blocks[0] < chunk.blocks[1]}
     some = "selective" if "selective" in kinds else "1 block"
@@ -148,8 +143,8 @@ def _chunk_count(plan: Plan, stages: int) -> int:
     return stages * min(plan.pipeline.interleave, 2) if plan.pipeline else 1
 
 
-def _small_passes(plan: Plan, stages: int) -> int:
-    """A pipeline gets to where forward and backward alternate on every stage, if the plan's does."""
+def _micro_batch_count(plan: Plan, stages: int) -> int:
+    """Returns enough for forward and backward to alternate on every stage, if they do in the plan."""
     if not plan.pipeline:
         return min(plan.passes, 2)
     if plan.pipeline.interleave == 1:
@@ -157,13 +152,8 @@ def _small_passes(plan: Plan, stages: int) -> int:
     return stages * min(plan.passes // stages, 2)
 
 
-def _some_blocks(recompute: str) -> str:
-    """A shallower model still has blocks of both kinds."""
-    return recompute if recompute in WORDS else "1 block"
-
-
 def _places(graph: Graph) -> dict[str, Hashable]:
-    """Each node by its module, its operator and how many like it came before: the same in a shallower model."""
+    """Identifies each node by its module, operator and count of earlier like ones, as in a shallower model too."""
     seen: Counter[Hashable] = Counter()
     places: dict[str, Hashable] = {}
     for node in graph.nodes:
@@ -179,44 +169,34 @@ def _operators(plan: Plan) -> dict[str, OperatorPlan]:
 
 
 def _transferred(
-    plan: Plan, large: Graph, graph: Graph, mesh: tuple[int, ...], samples: int, passes: int
+    plan: Plan, large: Graph, graph: Graph, mesh: tuple[int, ...], samples: int, micro_batches: int
 ) -> tuple[Plan, int]:
-    """The plan's decisions on another graph and mesh, and how many of them did not carry over."""
+    """Returns the plan's decisions on another graph and mesh, and how many of them did not carry over."""
     written = _operators(plan)
     decided = {place: written[name] for name, place in _places(large).items() if name in written}
     places = _places(graph)
     nodes = [node for node in graph.nodes if node.op != "parameter"]
 
-    def whole(name: str | None) -> str | None:
-        return name and str(Layout.replicated(len(graph.by_name[name].shape)))
+    def replicated(node: Node) -> OperatorPlan:
+        inputs = [name and str(Layout.replicated(len(graph.by_name[name].shape))) for name in node.inputs]
+        output = str(Layout.replicated(len(node.shape)))
+        return OperatorPlan(inputs=inputs, input_gradients=inputs, output=output, output_gradient=output)
 
-    wanted = [
-        decided.get(places[node.name])
-        or OperatorPlan(
-            inputs=list(map(whole, node.inputs)),
-            input_gradients=list(map(whole, node.inputs)),
-            output=whole(node.name) or "",
-            output_gradient=whole(node.name) or "",
-        )
-        for node in nodes
-    ]
+    wanted = [decided.get(places[node.name]) or replicated(node) for node in nodes]
     data_ranks = math.prod(mesh[axis] for axis in plan.mesh.data_axes)
     operators = {node.name: number for number, node in enumerate(nodes)}
     blocks = len(structure(AnalyzedGraph(graph)).blocks) if plan.pipeline else 0
+    stages = _small_stages(plan, mesh[0], blocks)
+    sizes = {"batch": samples * micro_batches, "seq": graph.symbols.get("seq")}
     draft = plan.model_copy(
         update={
             "cluster": load_cluster(f"cpu:{math.prod(mesh)}").to_dict(),
             "mesh": plan.mesh.model_copy(update={"shape": list(mesh)}),
             "micro_batch": math.ceil(samples / data_ranks),
-            "passes": passes,
-            "recompute": _some_blocks(plan.recompute),
-            "workload": plan.workload.model_copy(
-                update={"batch": samples * passes, "seq": graph.symbols.get("seq")}
-            ),
-            "stages": [
-                Stage(strategies=wanted, operators=operators, chunks=chunks)
-                for chunks in _small_stages(plan, mesh[0], blocks)
-            ],
+            "passes": micro_batches,
+            "recompute": plan.recompute if plan.recompute in WORDS else "1 block",  # still both kinds
+            "workload": plan.workload.model_copy(update=sizes),
+            "stages": [Stage(strategies=wanted, operators=operators, chunks=chunks) for chunks in stages],
         }
     )
     result = write_plan(simulate_routes(Reading(draft, graph).routes()), plan.id, [], plan.solver)

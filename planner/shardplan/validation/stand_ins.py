@@ -5,16 +5,20 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from shardplan.compat.modules import place_tensor
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.ops.experts_op import UP, expert_nodes
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
+from shardplan.runtime.executor.batch_parts import sizes_of
 from shardplan.runtime.executor.engine import Engine
 from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.module.padding import IGNORED_LABEL
 from shardplan.runtime.module.parallelized import parallelize, runner_of
 from shardplan.runtime.ops.interpreter import run_graph, torch_dtype
+from shardplan.runtime.weights.tensor_names import named_tensors
 
 
 class GraphModule(torch.nn.Module):
@@ -24,15 +28,10 @@ class GraphModule(torch.nn.Module):
         super().__init__()
         self._graph = graph
         for node in (*graph.sources("parameter"), *graph.sources("buffer")):
-            *path, leaf = node.name.split(".")
-            module: torch.nn.Module = self
-            for part in path:
-                module = module._modules.setdefault(part, torch.nn.Module())  # type: ignore[assignment]
             tensor = tensors[node.name].detach().to(torch_dtype(node.dtype), copy=True)
-            if node.op == "buffer":
-                module._buffers[leaf] = tensor
-            else:
-                module._parameters[leaf] = torch.nn.Parameter(tensor, is_trained(node))
+            place_tensor(
+                self, node.name, tensor if node.op == "buffer" else Parameter(tensor, is_trained(node))
+            )
 
     def forward(self, /, **inputs: Tensor) -> Tensor:
         graph, buffers = self._graph, dict(self.named_buffers())
@@ -42,19 +41,8 @@ class GraphModule(torch.nn.Module):
         return values[graph.loss]
 
     def values(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        graph = self._graph
-        given = (
-            (dim, size)
-            for n in graph.sources("input")
-            for dim, size in zip(n.shape, inputs[n.name].shape, strict=True)
-        )
-        sizes = {
-            **graph.symbols,
-            **{dim: size for dim, size in given if isinstance(dim, str) and dim in graph.symbols},
-        }
-        return run_graph(
-            graph, {**inputs, **dict(self.named_parameters()), **dict(self.named_buffers())}, sizes
-        )
+        sizes = sizes_of(self._graph, {name: tuple(tensor.shape) for name, tensor in inputs.items()})
+        return run_graph(self._graph, {**inputs, **dict(named_tensors(self))}, sizes)
 
 
 class AsPlanned:
@@ -75,7 +63,7 @@ def is_trained(node: Node) -> bool:
 
 
 def expert_matrices(graph: Graph) -> set[str]:
-    """The parameters that hold a matrix for each expert."""
+    """Returns the parameters that hold a matrix for each expert."""
     found = set()
     for name in (name for node in expert_nodes(graph) for name in node.operands[UP:]):
         node = graph.by_name[name]
@@ -86,7 +74,7 @@ def expert_matrices(graph: Graph) -> set[str]:
 
 
 def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True, stacked: bool = False) -> Tensor:
-    """A parameter or a buffer, or a shard of one, with values that keep activations near 1.
+    """Returns a parameter or a buffer, or a shard of one, with values that keep activations near 1.
 
     A `stacked` one is many matrices.
     """
@@ -96,13 +84,13 @@ def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True, stack
     if node.op == "buffer" or len(shape) < 2:
         return torch.rand(tuple(shape)) + 0.5
     whole = bind_shape(node.shape, {})
-    return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[1 + stacked :]), 1))
+    return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[2 if stacked else 1 :]), 1))
 
 
 def random_inputs(
     graph: Graph, sizes: Mapping[str, int], has_batch: Mapping[str, bool], repeats: int = 1
 ) -> dict[str, Tensor]:
-    """For a Hugging Face model the samples are padded unevenly, which is where means go wrong."""
+    """Makes up a batch. A Hugging Face model's samples are padded unevenly, which is where means go wrong."""
     inputs = {}
     for node in graph.sources("input"):
         shape, dtype = list(bind_shape(node.shape, sizes)), torch_dtype(node.dtype)

@@ -10,7 +10,7 @@ _BACKENDS: Any = torch.backends
 
 
 def turn_off_tf32() -> None:
-    """For good, in a rank. cuDNN has it on by default, and a model's file may turn it on for products."""
+    """Turns TF32 off for the life of a rank. cuDNN has it on, and a model's file may turn it on for products."""
     # torch has older and newer switches, and raises if it finds that they disagree.
     torch.set_float32_matmul_precision("highest")
     _BACKENDS.cudnn.allow_tf32 = False
@@ -20,11 +20,12 @@ def turn_off_tf32() -> None:
 
 @contextmanager
 def exact_on_the_cpu() -> Iterator[None]:
-    """For the reference, which runs in the caller's process and must leave its settings as they were."""
+    """Suspends a lower precision that the caller has asked for. All threads share it, so nothing else is touched."""
     with ExitStack() as stack:
         for switch in _cpu_switches():
-            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            switch.fp32_precision = "ieee"
+            if switch.fp32_precision not in ("none", "ieee"):
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
         yield
 
 

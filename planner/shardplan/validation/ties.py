@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan.compat.dispatch import TorchDispatchMode, named_arguments, schema_of
 
 Choices = Mapping[str, tuple[Tensor, Tensor]]
 """For each kind of ranking: a row of scores for each token, and the places that were chosen in it."""
@@ -26,10 +27,7 @@ _ROWS_AT_ONCE = 256
 
 
 class _Rankings(TorchDispatchMode):
-    """As a mode it also sees the rankings that backward runs again."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+    """Passes each ranking through `settle`. As a dispatch mode, it also sees those that backward runs again."""
 
     def settle(self, kind: str, scores: Tensor, places: Tensor) -> Tensor:
         raise NotImplementedError
@@ -38,10 +36,8 @@ class _Rankings(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         if function not in _RANKINGS or not args[0].is_floating_point() or args[0].numel() < 2:
             return result
-        parameters = function._schema.arguments
-        given = {parameter.name: parameter.default_value for parameter in parameters}
-        given |= {parameter.name: value for parameter, value in zip(parameters, args, strict=False)}
-        given |= kwargs or {}
+        given = {parameter.name: parameter.default_value for parameter in schema_of(function).arguments}
+        given |= named_arguments(function, args, kwargs)
         scores, dim, found = args[0], given["dim"], result if isinstance(result, Tensor) else result[1]
         if dim is None or not found.numel():
             return result
@@ -62,7 +58,7 @@ class _Rankings(TorchDispatchMode):
 
 class Recording(_Rankings):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def settle(self, kind: str, scores: Tensor, places: Tensor) -> Tensor:
@@ -78,14 +74,14 @@ class Recording(_Rankings):
 
 
 class Following(_Rankings):
-    """Tokens are known by their scores, so no layout, pass or stage has to be traced."""
+    """Takes the recorded choices. Tokens are known by their scores, so no layout or stage has to be traced."""
 
     def __init__(self, choices: Choices, tolerance: float) -> None:
         """`tolerance` is a share of a token's largest score."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._choices, self._tolerance = choices, tolerance
         self.overruled = 0
-        """The choices that would have been others."""
+        """The number of tokens whose own choice was replaced."""
 
     def settle(self, kind: str, scores: Tensor, places: Tensor) -> Tensor:
         if kind not in self._choices:

@@ -11,9 +11,10 @@ from shardplan.inputs.shapes import format_shape
 from shardplan.plans.needs import FLAGS, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.runtime.gpus import usable_gpus
+from shardplan.runtime.devices import usable_gpus
 from shardplan.runtime.local_ranks import RankError, Rendezvous
-from shardplan.validation import full_size
+from shardplan.validation.full_size import dry_run as check_memory
+from shardplan.validation.full_size import import_operators
 from shardplan.validation.launching import run_case
 from shardplan.validation.reference import make_case
 from shardplan.validation.scaling import scaled
@@ -40,9 +41,9 @@ def validate(
     if steps < 1 or (ranks is not None and ranks < 1):
         raise InputError("A validation needs at least one step and one rank.")
     plan = plan if isinstance(plan, Plan) else Plan.load(plan)
-    full_size.import_operators(imports)
+    import_operators(imports)
     if dry_run:
-        return full_size.dry_run(plan)
+        return check_memory(plan)
     started, reading = time.monotonic(), Reading(plan)
     reading.check()
     gpus, hosts = usable_gpus(), rendezvous.hosts if rendezvous else 1
@@ -63,12 +64,7 @@ def validate(
     size = f"scaled down ({'; '.join(small.changes)})" if small.changes else "at full size"
     types = f"in float32, and one in {plan.workload.precision}," if len(case["plans"]) > 1 else "in float32"
     where = f"{world} {backend} ranks (mesh {format_shape(small.plan.mesh.shape)})"
-    ran = f"{steps} step{'s' * (steps > 1)} {types} on {where}, {size}, against {oracle}"
-    facts = {
-        "backend": backend,
-        "ranks": world,
-        "scaled": bool(small.changes),
-        "ran": ran,
-        "notes": small.notes + notes + report.pop("notes", []),
-    }
+    ran = f"{steps} step{'s' if steps > 1 else ''} {types} on {where}, {size}, against {oracle}"
+    notes = small.notes + notes + report.pop("notes", [])
+    facts = {"backend": backend, "ranks": world, "scaled": bool(small.changes), "ran": ran, "notes": notes}
     return {"ok": report["ok"], **facts, **report, "seconds": time.monotonic() - started}

@@ -1,15 +1,14 @@
 """`save` and `load`: a run's state as one of torch's distributed checkpoints, which any other plan can read."""
 
-import functools
 import io
 import os
 import pickle
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,42 +26,25 @@ from shardplan.runtime.checkpoint.optimizer_state import (
     split_state,
     stage_settings,
 )
-from shardplan.runtime.checkpoint.save_folders import RUN
 from shardplan.runtime.checkpoint.save_integrity import (
+    FORMAT,
+    METADATA,
+    RUN,
     SUMS,
     DamageError,
-    check_archives,
-    check_sums,
-    open_save,
+    SaveReader,
+    open_verified,
     sha256,
     write_sums,
 )
-from shardplan.runtime.checkpoint.save_metadata import METADATA, SaveReader
 from shardplan.runtime.comm.together import gathered, together
-from shardplan.runtime.module.parallelized import Parallelized, Runner, runner_of
+from shardplan.runtime.consensus import first_differing
+from shardplan.runtime.module.parallelized import Runner, runner_of
 from shardplan.runtime.weights.filling import listed
-from shardplan.runtime.weights.tensor_names import persistent_state
 
-FORMAT = 3
-_FIRST_WITH_SUMS = 3
 Place = str | os.PathLike[str]
-Given = ParamSpec("Given")
-Made = TypeVar("Made")
 
 
-def in_own_stage(function: Callable[Given, Made]) -> Callable[Given, Made]:
-    """For a function of a folder and a model: each rank then sees only the parameters that it holds."""
-
-    @functools.wraps(function)
-    def wrapped(*args: Given.args, **kwargs: Given.kwargs) -> Made:
-        model = args[1] if len(args) > 1 else kwargs.get("model")
-        with model._runner.shards.absent.listed(False) if isinstance(model, Parallelized) else nullcontext():
-            return function(*args, **kwargs)
-
-    return wrapped
-
-
-@in_own_stage
 def save(
     folder: Place,
     model: torch.nn.Module,
@@ -85,8 +67,7 @@ def save(
     with together():
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise InputError(f"keep is a number of saves, at least 1, or None for all; not {keep!r}.")
-        tensors = persistent_state(model)
-        shards, settings = ({}, None) if optimizer is None else split_state(model, optimizer)
+        shards, settings = ({}, None) if optimizer is None else split_state(runner.shards, optimizer)
     stages: list[Any] = gathered(settings, runner.groups.across()) if runner.groups.stages > 1 else [settings]
     with together():
         run = _serialised(
@@ -110,7 +91,7 @@ def save(
             )
         draft = save_folders.begin(root) if first else None
     draft = Path(gathered(draft)[0])
-    state = {"model": _without(tensors, left_out), "optimizer": shards}
+    state = {"model": _without(runner.shards.state(), left_out), "optimizer": shards}
     try:
         _write(draft, state, run, failure)
     except Exception:
@@ -120,22 +101,23 @@ def save(
     done = save_folders.finished(draft)
     with together(), file_errors(f"Saved {done}, but cannot delete the older saves"):
         if first:
-            runner.saves.add(done)
+            runner.saves[done.resolve()] = save_folders.identity(done)
             if keep:
-                runner.saves.prune(root, keep)
+                save_folders.prune(root, runner.saves, keep)
     return done
 
 
 def _write(draft: Path, state: dict[str, Any], run: bytes, failure: str) -> None:
     """On every rank: fills the draft, and gives it its final name."""
-    _collectively(lambda: dcp.save(state, checkpoint_id=draft), failure)  # type: ignore[attr-defined]
+    with file_errors(failure):
+        dcp.save(state, checkpoint_id=draft)  # type: ignore[attr-defined]
     with together(), file_errors(failure):
         own = {file.name: sha256(file) for file in draft.glob(f"__{dist.get_rank()}_*.distcp")}
     sums = {name: digest for part in gathered(own) for name, digest in part.items()}
     with together(), file_errors(failure):
         if dist.get_rank() == 0:
             try:
-                open_save(draft)
+                SaveReader(draft)
             except DamageError as error:
                 raise ShardplanError(f"{failure}: {error}. Every rank must see the same folder.") from error
             (draft / RUN).write_bytes(run)
@@ -145,7 +127,6 @@ def _write(draft: Path, state: dict[str, Any], run: bytes, failure: str) -> None
             save_folders.finish(draft)
 
 
-@in_own_stage
 def load(
     folder: Place, model: torch.nn.Module, optimizer: Optimizer | None = None, *, missing_ok: bool = False
 ) -> dict[str, Any]:
@@ -157,7 +138,7 @@ def load(
     with together(), file_errors(f"Cannot read {root}"):
         found = save_folders.newest(root)
     names = gathered(found and found.name)
-    if odd := next((rank for rank, name in enumerate(names) if name != names[0]), None):
+    if odd := first_differing(names):
         raise InputError(
             f"In {root}, rank 0 finds {names[0] or 'no save'} and rank {odd} {names[odd] or 'no save'}. "
             "Every rank must see the same folder."
@@ -169,20 +150,21 @@ def load(
     with together(), file_errors(f"Cannot read {found}"):
         run, reader = _verified(found)
     with together():
-        tensors, shapes = persistent_state(model), _shapes(runner)
+        tensors, shapes = runner.shards.state(), _shapes(runner)
         settings = run["optimizer"] and stage_settings(run["optimizer"], tensors)
         try:
             _check(run, shapes)
             if optimizer is not None and settings is None:
                 raise InputError("it was saved with no optimizer")
-            shards = {} if optimizer is None else empty_shards(model, optimizer, settings)
+            shards = {} if optimizer is None else empty_shards(runner.shards, optimizer, settings)
         except InputError as error:
             raise InputError(f"{found} does not suit this run: {str(error).rstrip('.')}.") from error
     _check_left_out(found, run, runner)
     state = {"model": _without(tensors, list(run["left_out"])), "optimizer": shards}
-    _collectively(lambda: dcp.load(state, storage_reader=reader), f"Cannot load {found}")  # type: ignore[attr-defined]
+    with file_errors(f"Cannot load {found}"):
+        dcp.load(state, storage_reader=reader)  # type: ignore[attr-defined]
     if optimizer is not None:
-        restore_state(model, optimizer, settings, shards)
+        restore_state(runner.shards, optimizer, settings, shards)
     for path, module in _stateful(model).items():
         if path in run.get("modules", ()):  # an earlier release did not save these
             module.set_extra_state(run["modules"][path])
@@ -190,7 +172,7 @@ def load(
     runner.origins.restored(shapes.keys() - run["left_out"].keys(), set(run.get("changed", ())))
     with together(), file_errors(f"Cannot read {found}"):
         if dist.get_rank() == 0:
-            runner.saves.add(found)
+            runner.saves[found.resolve()] = save_folders.identity(found)
     return dict(run["extra"])
 
 
@@ -206,27 +188,19 @@ def file_errors(failure: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise ShardplanError(f"{failure}: {error}.") from error
-
-
-def _collectively(work: Callable[[], object], failure: str) -> None:
-    """torch raises this on every rank, if any fails."""
-    try:
-        work()
-    except CheckpointException as error:
+    except CheckpointException as error:  # torch raises it on every rank, if any fails
         rank, (cause, _) = min(error.failures.items())
         raise ShardplanError(f"{failure}: on rank {rank}, {type(cause).__name__}: {cause}") from error
 
 
 def _stateful(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The modules that have extra state."""
+    """Returns the modules that have extra state."""
     stock = torch.nn.Module.get_extra_state
     return {path: part for path, part in model.named_modules() if type(part).get_extra_state is not stock}
 
 
 def _shapes(runner: Runner) -> dict[str, tuple[int, ...]]:
-    """Of all stages' tensors."""
-    with runner.shards.absent.listed():
-        return {name: tuple(tensor.shape) for name, tensor in persistent_state(runner.model).items()}
+    return {name: tuple(tensor.shape) for name, tensor in runner.shards.state(all_stages=True).items()}
 
 
 def _without(tensors: Mapping[str, Tensor], names: list[str]) -> dict[str, Tensor]:
@@ -234,7 +208,7 @@ def _without(tensors: Mapping[str, Tensor], names: list[str]) -> dict[str, Tenso
 
 
 def _serialised(run: Mapping[str, Any]) -> bytes:
-    """What could not be read back is refused now, not at the resume."""
+    """Returns the bytes of run.pt. What could not be read back is refused now, not at the resume."""
     file = io.BytesIO()
     try:
         torch.save(run, file)
@@ -248,41 +222,13 @@ def _serialised(run: Mapping[str, Any]) -> bytes:
 
 
 def _verified(save: Path) -> tuple[dict[str, Any], SaveReader]:
-    """The save's run.pt and a reader of its tensors, once this rank has checked its share of the files."""
     try:
-        run = _read_run(save)
-        has_sums = run["format"] >= _FIRST_WITH_SUMS or (save / SUMS).exists()
-        if has_sums:
-            check_sums(save, [RUN, METADATA])
-        else:
-            check_archives(save / RUN, [(0, (save / RUN).stat().st_size)])
-        reader = open_save(save)
-        share = sorted(reader.extents)[dist.get_rank() :: dist.get_world_size()]
-        if has_sums:
-            check_sums(save, share)
-        else:
-            for name in share:
-                check_archives(save / name, reader.extents[name])
+        return open_verified(save)
     except DamageError as error:
-        earlier = [other for other in save_folders.saves(save.parent) if other.name < save.name]
-        advice = (
-            f" Move it out of {save.parent} and load that folder to resume from {earlier[-1].name}."
-            if earlier
-            else ""
-        )
+        advice = ""
+        if earlier := [other for other in save_folders.saves(save.parent) if other.name < save.name]:
+            advice = f" Move it out of {save.parent} and load that folder to resume from {earlier[-1].name}."
         raise InputError(f"{save} is damaged: {error}.{advice}") from error
-    return run, reader
-
-
-def _read_run(save: Path) -> dict[str, Any]:
-    try:
-        run: dict[str, Any] = torch.load(save / RUN, map_location="cpu", weights_only=True)
-        version = int(run["format"])
-    except Exception as error:  # unpickling raises whatever the bytes lead to
-        raise DamageError(f"its {RUN} is missing or unreadable") from error
-    if version > FORMAT:
-        raise InputError(f"{save} is in format {version}; upgrade shardplan, which reads format {FORMAT}.")
-    return run
 
 
 def _check(run: Mapping[str, Any], ours: Mapping[str, tuple[int, ...]]) -> None:
@@ -297,7 +243,7 @@ def _check(run: Mapping[str, Any], ours: Mapping[str, tuple[int, ...]]) -> None:
 
 
 def _check_left_out(save: Path, run: Mapping[str, Any], runner: Runner) -> None:
-    """On every rank, and all come to the same end."""
+    """A collective: raises on every rank if the frozen parameters that the save leaves out have other values here."""
 
     def needs(names: list[str]) -> str:
         seeds = {run["left_out"][name] for name in names}

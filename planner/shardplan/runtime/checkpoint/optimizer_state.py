@@ -7,28 +7,30 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
 from shardplan.errors import InputError
-from shardplan.runtime.module.parallelized import runner_of
-from shardplan.runtime.parameters.dtensors import replicated
+from shardplan.runtime.consensus import first_differing
+from shardplan.runtime.dtensors import replicated
 from shardplan.runtime.parameters.sharded_parameter import shard_state
+from shardplan.runtime.parameters.shards import Shards
 
-Shards = dict[str, dict[str, Tensor]]
+ShardedState = dict[str, dict[str, Tensor]]
 """For each parameter, the DTensors of its state."""
 _LISTS = ("params", "param_names")
+_BY_PARAMETER = ("plain", "shards")
 
 
-def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, dict[str, Any]]:
-    """What is spread over the ranks, and what all of them hold alike."""
+def split_state(model: Shards, optimizer: Optimizer) -> tuple[ShardedState, dict[str, Any]]:
+    """Returns the state that is spread over the ranks, and the settings that all of them hold alike."""
+    groups = _group_names(model, optimizer)
     shard_state(optimizer)
-    groups, state = _group_names(model, optimizer), optimizer.state_dict()
+    state = optimizer.state_dict()
     names = [name for group in groups for name in group]
-    held = dict(model.named_parameters())
-    shards: Shards = {}
+    shards: ShardedState = {}
     plain: dict[str, dict[str, Any]] = {}
     for index, entries in state["state"].items():
-        if (name := names[index]) not in held:
+        if not model.is_held(name := names[index]):
             continue
         shards[name] = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
         plain[name] = {key: value for key, value in entries.items() if key not in shards[name]}
@@ -41,64 +43,47 @@ def split_state(model: torch.nn.Module, optimizer: Optimizer) -> tuple[Shards, d
         "kind": type(optimizer).__name__,
         "groups": [group | {"params": its} for group, its in zip(state["param_groups"], groups, strict=True)],
         "plain": plain,
-        "shards": {
-            name: {key: (tuple(t.shape), t.dtype) for key, t in its.items()} for name, its in shards.items()
-        },
+        "shards": {n: {k: (tuple(t.shape), t.dtype) for k, t in its.items()} for n, its in shards.items()},
     }
     return shards, pytree.tree_map_only(Tensor, Tensor.cpu, settings)
 
 
 def joined_settings(stages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The stages' parts from `split_state` as one optimizer's, so that a save does not depend on the stages."""
+    """Joins the stages' settings from `split_state` into one optimizer's, so that a save does not depend on stages."""
 
     def shared(part: Mapping[str, Any] | None) -> Any:
         if part is None:
             return None
-        groups = [
-            {key: value for key, value in group.items() if key not in _LISTS} for group in part["groups"]
-        ]
+        groups = [{key: group[key] for key in group if key not in _LISTS} for group in part["groups"]]
         return part["kind"], pytree.tree_map_only(Tensor, Tensor.tolist, groups)
 
     if len(stages) == 1:
         return dict(stages[0])
-    if odd := next((stage for stage, part in enumerate(stages) if shared(part) != shared(stages[0])), None):
+    if odd := first_differing(list(map(shared, stages))):
         raise InputError(
             f"The optimizers of stages 0 and {odd} differ in their class, groups or settings. "
             "Give every stage the same groups, even where one is empty, as in [{'params': []}]."
         )
-    kind, settings = stages[0]["kind"], stages[0]["groups"]
-    names = [
-        dict.fromkeys(n for part in stages for n in part["groups"][at]["params"])
-        for at in range(len(settings))
-    ]
-    return {
-        "kind": kind,
-        "groups": [group | {"params": list(its)} for group, its in zip(settings, names, strict=True)],
-        **{
-            key: {n: state for part in stages for n, state in part[key].items()}
-            for key in ("plain", "shards")
-        },
-    }
+    groups = []
+    for parts in zip(*(stage["groups"] for stage in stages), strict=True):
+        groups.append(parts[0] | {"params": list(dict.fromkeys(n for part in parts for n in part["params"]))})
+    states = {key: {n: state for part in stages for n, state in part[key].items()} for key in _BY_PARAMETER}
+    return {"kind": stages[0]["kind"], "groups": groups, **states}
 
 
 def stage_settings(saved: Mapping[str, Any], held: Collection[str]) -> dict[str, Any]:
-    """The part of a save that is about these parameters."""
-    return {
-        "kind": saved["kind"],
-        "groups": [
-            group | {"params": [n for n in group["params"] if n in held]} for group in saved["groups"]
-        ],
-        **{key: {n: state for n, state in saved[key].items() if n in held} for key in ("plain", "shards")},
-    }
+    """Returns the part of the saved settings that is about these parameters."""
+    groups = [group | {"params": [n for n in group["params"] if n in held]} for group in saved["groups"]]
+    states = {key: {n: state for n, state in saved[key].items() if n in held} for key in _BY_PARAMETER}
+    return {"kind": saved["kind"], "groups": groups, **states}
 
 
-def empty_shards(model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[str, Any]) -> Shards:
-    """Room for the saved state under the present plan. Only parameters that had some get any."""
+def empty_shards(model: Shards, optimizer: Optimizer, saved: Mapping[str, Any]) -> ShardedState:
+    """Returns DTensors under the present plan to load the state into, for the parameters that had any."""
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"it holds the state of {saved['kind']}, not of {type(optimizer).__name__}")
-    parameters: dict[str, Any] = dict(model.named_parameters())
     groups = enumerate(_group_names(model, optimizer))  # one made before parallelize has other stages' too
-    ours = {name: n for n, group in groups for name in group if name in parameters}
+    ours = {name: n for n, group in groups for name in group if model.is_held(name)}
     theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
     for name in (*ours, *theirs):
         if ours.get(name) != theirs.get(name):
@@ -109,20 +94,19 @@ def empty_shards(model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[st
             f"the optimizer had {len(saved['groups'])} groups, and has {len(optimizer.param_groups)}"
         )
 
-    def room(parameter: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def empty(parameter: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if shape == tuple(parameter.shape):
             return torch.empty_like(parameter.detach(), dtype=dtype)
-        mesh, whole = parameter.device_mesh, torch.empty(shape, dtype=dtype, device=parameter.device)
-        return replicated(whole, mesh)
+        return replicated(torch.empty(shape, dtype=dtype, device=parameter.device), parameter.device_mesh)
 
     return {
-        name: {key: room(parameters[name], *kind) for key, kind in entries.items()}
+        name: {key: empty(model.parameters[name], *kind) for key, kind in entries.items()}
         for name, entries in saved["shards"].items()
     }
 
 
 def restore_state(
-    model: torch.nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], shards: Shards
+    model: Shards, optimizer: Optimizer, saved: Mapping[str, Any], shards: ShardedState
 ) -> None:
     groups = _group_names(model, optimizer)
     index = {name: number for number, name in enumerate(name for group in groups for name in group)}
@@ -135,10 +119,10 @@ def restore_state(
     optimizer.load_state_dict({"state": state, "param_groups": settings})
 
 
-def _group_names(model: torch.nn.Module, optimizer: Optimizer) -> list[list[str]]:
+def _group_names(model: Shards, optimizer: Optimizer) -> list[list[str]]:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
-    names = {id(parameter): name for name, parameter in runner_of(model, "save").shards.parameters.items()}
+    names = {id(parameter): name for name, parameter in model.parameters.items()}
     if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
         raise InputError("The optimizer has a parameter that is not the model's.")
     return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]

@@ -3,29 +3,27 @@
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from shardplan.errors import InputError
-from shardplan.runtime.checkpoint.save_integrity import sha256
-from shardplan.runtime.checkpoint.save_metadata import METADATA
+from shardplan.runtime.checkpoint.save_integrity import METADATA, RUN, sha256
 
-RUN = "run.pt"
 _SAVE = re.compile(r"save-(\d{6,})")
 _UNFINISHED = ".unfinished"
 _LIKE_A_SAVE = re.compile(r"save-\d+(\.unfinished)?")
 
 
 def saves(folder: Path) -> list[Path]:
-    """Oldest first."""
-    paths = (
-        folder.iterdir() if folder.exists() else ()
-    )  # glob would take an unreadable folder for an empty one
+    """Returns the folder's finished saves, oldest first."""
+    # Not glob, which would take an unreadable folder for an empty one.
+    paths = folder.iterdir() if folder.exists() else ()
     return sorted((path for path in paths if _SAVE.fullmatch(path.name)), key=_number)
 
 
 def newest(folder: Path) -> Path | None:
-    """Of a folder of saves, or the save that `folder` itself is. None only where a run may yet begin."""
+    """Returns the folder's newest save, or the folder if it is one. None means that a run may yet begin there."""
     for path in (folder, *folder.parents):
         if path.is_symlink() and not path.exists():
             raise InputError(f"{path} is a link to {path.readlink()}, which is not there.")
@@ -41,14 +39,14 @@ def newest(folder: Path) -> Path | None:
 
 
 def enclosing_save(folder: Path) -> Path | None:
-    """The save that a folder is or lies in. What is written there is never found, and is deleted with the save."""
+    """Returns the save that a folder is or lies in. What is written there is never found, and goes with the save."""
     real = folder.resolve()
     numbered = [path for path in real.parents if _LIKE_A_SAVE.fullmatch(path.name)]
     return numbered[-1] if numbered else real if _is_save(real) or _is_save(folder) else None
 
 
 def begin(folder: Path) -> Path:
-    """An empty folder for the next save. Other unfinished ones stay, since another run may be writing them."""
+    """Makes an empty folder for the next save. Other unfinished ones stay, since another run may be writing them."""
     folder.mkdir(parents=True, exist_ok=True)
     number = max(map(_number, saves(folder)), default=0)
     while True:
@@ -67,26 +65,18 @@ def finish(draft: Path) -> None:
     flush(draft.parent)
 
 
-class OwnSaves:
-    """The saves that one run wrote or resumed from: the only ones that it may delete."""
+def identity(save: Path) -> str:
+    """Returns a digest of the metadata, which holds a random id: another run's save may come to have this name."""
+    return sha256(save / METADATA)
 
-    def __init__(self) -> None:
-        self._digests: dict[Path, str] = {}
-        """Of each one's metadata, which holds a random id: another run's save may come to have the same name."""
 
-    def add(self, save: Path) -> None:
-        self._digests[save.resolve()] = sha256(save / METADATA)
-
-    def prune(self, folder: Path, keep: int) -> None:
-        """Deletes all but the last `keep` of those in this folder."""
-        for old in list(filter(self._has, saves(folder.resolve())))[:-keep]:
-            shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # no half-deleted save keeps its name
-            del self._digests[old]
-
-    def _has(self, save: Path) -> bool:
-        if save not in self._digests or save.is_symlink() or not (save / METADATA).is_file():
-            return False
-        return self._digests[save] == sha256(save / METADATA)
+def prune(folder: Path, own: Mapping[Path, str], keep: int) -> None:
+    """Deletes all but the last `keep` of a run's own saves in this folder. `own` has their identities."""
+    named = [save for save in saves(folder.resolve()) if save in own and not save.is_symlink()]
+    for old in [save for save in named if (save / METADATA).is_file() and own[save] == identity(save)][
+        :-keep
+    ]:
+        shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # no half-deleted save keeps its name
 
 
 def finished(draft: Path) -> Path:
@@ -94,7 +84,7 @@ def finished(draft: Path) -> Path:
 
 
 def flush(path: Path) -> None:
-    """A file's content, or a folder's names, reaches the disk."""
+    """Waits until a file's content, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -103,7 +93,7 @@ def flush(path: Path) -> None:
 
 
 def _is_save(folder: Path) -> bool:
-    """By its name or, as it may have been renamed, by its files."""
+    """Whether the folder is a save, by its name or, as it may have been renamed, by its files."""
     return bool(_LIKE_A_SAVE.fullmatch(folder.name)) or any((folder / f).is_file() for f in (RUN, METADATA))
 
 

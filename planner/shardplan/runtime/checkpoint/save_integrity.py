@@ -1,16 +1,26 @@
-"""Whether a save's files still hold what was written. Its SHA256SUMS is in the format of `sha256sum`."""
+"""Opens a save without running code from it, and checks that its files still hold what was written."""
 
 import hashlib
 import io
+import pickle
 import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from shardplan.runtime.checkpoint.save_metadata import METADATA, ForbiddenNameError, SaveReader
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata
 
-SUMS = "SHA256SUMS"
-_LINE = re.compile(rb"([0-9a-f]{64})  ([\w.]+)")
+from shardplan.compat.stored_weights import METADATA_NAMES
+from shardplan.errors import InputError
+
+RUN, METADATA, SUMS = "run.pt", ".metadata", "SHA256SUMS"
+FORMAT, _FIRST_WITH_SUMS = 3, 3
+_SHARD_FILE = re.compile(r"__\d+_\d+\.distcp")
+_LINE = re.compile(rb"([0-9a-f]{64})  ([\w.]+)")  # as `sha256sum` writes it
 
 
 class DamageError(Exception):
@@ -26,7 +36,7 @@ def write_sums(save: Path, sums: Mapping[str, str]) -> None:
     (save / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())), "ascii")
 
 
-def check_sums(save: Path, names: Iterable[str]) -> None:
+def _check_sums(save: Path, names: Iterable[str]) -> None:
     lines = (save / SUMS).read_bytes().splitlines() if (save / SUMS).is_file() else []
     matches = [match for line in lines if (match := _LINE.fullmatch(line))]
     if not lines or len(matches) < len(lines):
@@ -39,8 +49,8 @@ def check_sums(save: Path, names: Iterable[str]) -> None:
             raise DamageError(f"{name} does not match its checksum in {SUMS}")
 
 
-def check_archives(file: Path, extents: Sequence[tuple[int, int]]) -> None:
-    """For a save from before SHA256SUMS. `torch.save` wrote zip archives, whose CRCs `torch.load` ignores."""
+def _check_archives(file: Path, extents: Sequence[tuple[int, int]]) -> None:
+    """Checks a save from before SHA256SUMS by the CRCs in its zip archives, which `torch.load` ignores."""
     with open(file, "rb") as stream:
         for offset, length in extents:
             stream.seek(offset)
@@ -55,16 +65,65 @@ def check_archives(file: Path, extents: Sequence[tuple[int, int]]) -> None:
                 raise DamageError(f"{file.name} does not match its checksums")
 
 
-def open_save(save: Path) -> SaveReader:
-    """A reader of the tensors, if the metadata is sound and every file that it lists is long enough."""
+def _forbidden(name: str) -> DamageError:
+    return DamageError(f"its {METADATA} names {name[:100]!r}, which no save does")
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib":  # where the save was first written, which nothing reads
+            return lambda *parts: None
+        if name not in METADATA_NAMES.get(module, ()):
+            raise _forbidden(f"{module}.{name}")
+        return super().find_class(module, name)
+
+
+class SaveReader(FileSystemReader):
+    """torch's reader, with a guard on the pickled metadata. torch itself reads each tensor with `weights_only`."""
+
+    def __init__(self, save: Path) -> None:
+        """Raises DamageError unless the metadata is sound and every file that it lists is long enough."""
+        super().__init__(save)
+        self.extents: dict[str, list[tuple[int, int]]] = {}
+        """For each shard file, the offset and the length of each tensor in it."""
+        try:
+            self._metadata: Metadata = _Unpickler(io.BytesIO((save / METADATA).read_bytes())).load()
+            for item in self._metadata.storage_data.values():
+                if not _SHARD_FILE.fullmatch(item.relative_path):
+                    raise _forbidden(item.relative_path)
+                self.extents.setdefault(item.relative_path, []).append((item.offset, item.length))
+            ends = {name: max(map(sum, extents)) for name, extents in self.extents.items()}
+        except DamageError:
+            raise
+        except Exception as error:  # unpickling raises whatever the bytes lead to
+            raise DamageError(f"its {METADATA} is missing or unreadable") from error
+        for name, end in ends.items():
+            if not (save / name).is_file() or (save / name).stat().st_size < end:
+                raise DamageError(f"{name} is missing or cut short")
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata
+
+
+def open_verified(save: Path) -> tuple[dict[str, Any], SaveReader]:
+    """Returns the save's run.pt and a reader of its tensors, once this rank has checked its share of the files."""
     try:
-        reader = SaveReader(save)
-        ends = {name: max(map(sum, extents)) for name, extents in reader.extents.items()}
-    except ForbiddenNameError as error:
-        raise DamageError(f"its {METADATA} names {str(error)[:100]!r}, which no save does") from error
+        run: dict[str, Any] = torch.load(save / RUN, map_location="cpu", weights_only=True)
+        version = int(run["format"])
     except Exception as error:  # unpickling raises whatever the bytes lead to
-        raise DamageError(f"its {METADATA} is missing or unreadable") from error
-    for name, end in ends.items():
-        if not (save / name).is_file() or (save / name).stat().st_size < end:
-            raise DamageError(f"{name} is missing or cut short")
-    return reader
+        raise DamageError(f"its {RUN} is missing or unreadable") from error
+    if version > FORMAT:
+        raise InputError(f"{save} is in format {version}; upgrade shardplan, which reads format {FORMAT}.")
+    has_sums = version >= _FIRST_WITH_SUMS or (save / SUMS).exists()
+    if has_sums:
+        _check_sums(save, [RUN, METADATA])
+    else:
+        _check_archives(save / RUN, [(0, (save / RUN).stat().st_size)])
+    reader = SaveReader(save)
+    share = sorted(reader.extents)[dist.get_rank() :: dist.get_world_size()]
+    if has_sums:
+        _check_sums(save, share)
+    else:
+        for name in share:
+            _check_archives(save / name, reader.extents[name])
+    return run, reader

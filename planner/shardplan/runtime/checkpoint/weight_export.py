@@ -6,6 +6,7 @@ import math
 import secrets
 import shutil
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,16 @@ from shardplan.frontend.huggingface.adapters import is_peft
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
 from shardplan.inputs.units import parse_bytes
 from shardplan.resharding import shard_ranges
-from shardplan.runtime.checkpoint.checkpoints import Place, file_errors, in_own_stage, place
+from shardplan.runtime.checkpoint.checkpoints import Place, file_errors, place
 from shardplan.runtime.checkpoint.save_folders import enclosing_save, flush
 from shardplan.runtime.comm.together import together
+from shardplan.runtime.dtensors import as_index
 from shardplan.runtime.module.parallelized import Runner, runner_of
 from shardplan.runtime.weights.filling import listed
 from shardplan.runtime.weights.tensor_names import is_adapter, persistent_state
 from shardplan.runtime.weights.weight_files import INDEX, SINGLE
 
 
-@in_own_stage
 def save_weights(
     folder: Place, model: torch.nn.Module, *, dtype: torch.dtype | None = None, file_size: int | str = "5 GB"
 ) -> Path:
@@ -100,26 +101,19 @@ def _write(
             config = copy.deepcopy(model.config)
             # transformers loads all weights in one type, so it is the widest: trained weights lose nothing.
             floats = (dtypes[name] for name in runner.shards.layouts if dtypes[name].is_floating_point)
-            config.architectures, config.dtype = (
-                [type(model).__name__],
-                max(floats, key=lambda kind: kind.itemsize),
-            )
+            config.dtype = max(floats, key=lambda kind: kind.itemsize)
+            config.architectures = [type(model).__name__]
             config.save_pretrained(draft)
             if getattr(model, "generation_config", None) is not None:
                 model.generation_config.to_json_file(draft / "generation_config.json")
 
 
 def _check_adapter(model: Any, tensors: dict[str, Tensor], changed: Collection[str]) -> None:
-    """peft drops whatever its config does not name. It renames the rest, so they are known by identity."""
+    """Raises if peft would drop a changed tensor. It renames those that it keeps, so they are known by identity."""
     from peft import get_peft_model_state_dict
 
-    kept = [
-        tensor
-        for adapter in model.peft_config
-        for tensor in get_peft_model_state_dict(
-            model, dict(tensors), adapter, save_embedding_layers=False
-        ).values()
-    ]
+    stored = partial(get_peft_model_state_dict, model, save_embedding_layers=False)
+    kept = [tensor for adapter in model.peft_config for tensor in stored(dict(tensors), adapter).values()]
     ids = set(map(id, kept))
     if lost := [n for n, t in tensors.items() if n in changed and not is_adapter(n) and id(t) not in ids]:
         raise InputError(
@@ -141,16 +135,15 @@ def _parts(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
 
 
 def _whole(runner: Runner, name: str, tensor: Any, dtype: torch.dtype) -> Tensor:
-    """On rank 0's host; elsewhere empty. Shards come one by one, so no device needs room for the whole."""
+    """Returns the tensor on rank 0's host, and an empty one elsewhere. No device ever holds all of it."""
     rank, groups = dist.get_rank(), runner.groups
     whole = torch.empty(tensor.shape if rank == 0 else (0,), dtype=dtype, device="cpu")
     if name not in runner.shards.layouts:
         return whole.copy_(tensor) if rank == 0 else whole
+    layout, stage, mesh = runner.shards.layouts[name], runner.shards.holders[name][0], groups.mesh_shape
     holders = {
-        tuple(
-            shard_ranges(tensor.shape, runner.shards.layouts[name], groups.mesh_shape, other)
-        ): groups.world_rank(runner.shards.holders[name][0], other)
-        for other in reversed(range(math.prod(groups.mesh_shape)))
+        shard_ranges(tensor.shape, layout, mesh, other): groups.world_rank(stage, other)
+        for other in reversed(range(math.prod(mesh)))
     }
     for ranges, holder in holders.items():
         if any(start >= end for start, end in ranges) or rank not in (0, holder):
@@ -166,12 +159,12 @@ def _whole(runner: Runner, name: str, tensor: Any, dtype: torch.dtype) -> Tensor
             for work in dist.batch_isend_irecv([message]):
                 work.wait()
         if rank == 0:
-            whole[tuple(slice(*bounds) for bounds in ranges)] = shard
+            whole[as_index(ranges)] = shard
     return whole
 
 
 def _as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names that `save_pretrained` gives them, which other programs expect."""
+    """Returns the tensors under the names that `save_pretrained` gives them, which other programs expect."""
     if model not in hugging_face_parts(model):
         return tensors
     from transformers.core_model_loading import revert_weight_conversion

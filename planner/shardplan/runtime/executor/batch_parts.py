@@ -1,4 +1,4 @@
-"""A call's tensors: checked against the graph, and cut into passes and shards."""
+"""A call's tensors: checked against the graph, and cut into micro-batches and shards."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.reading import Reading
-from shardplan.resharding import Layout, PathTable, shard_ranges
+from shardplan.resharding import Layout, PathTable
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.dtensors import own_slice, placements
 from shardplan.runtime.ops.interpreter import torch_dtype
-from shardplan.runtime.parameters.dtensors import placements
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,7 @@ class Part:
 
     def as_layout(self, target: Layout, reading: Reading, groups: Groups) -> Tensor:
         if not self.layout.sharded:
-            return self.local[
-                tuple(
-                    slice(*bounds)
-                    for bounds in shard_ranges(self.shape, target, groups.mesh_shape, groups.rank)
-                )
-            ]
+            return own_slice(self.local, target, groups)
         if target == self.layout:
             return self.local
         steps = PathTable(self.shape, self.local.itemsize, reading.mesh).steps(self.layout, target)
@@ -50,27 +45,24 @@ def has_batch(reading: Reading, name: str) -> bool:
 
 
 def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Part]:
-    parts = {}
+    parts, mesh = {}, reading.mesh.shape
     for node in reading.graph.sources("input"):
         tensor = tensors[node.name]
         local, layout = tensor, Layout.replicated(tensor.dim())
         if isinstance(tensor, DTensor):
-            split, shape = batch_layout(reading, tensor.dim()), reading.mesh.shape
-            as_loaded = tuple(tensor.device_mesh.shape) == shape and list(tensor.placements) == placements(
-                split, shape
-            )
-            even = tensor.dim() > 0 and len(tensor) % reading.plan.data_shard(0).count == 0
-            local, layout = (
-                (tensor.to_local(), split) if as_loaded and even else (tensor.full_tensor(), layout)
-            )
-        parts[node.name] = Part(
-            local.detach().to(device, torch_dtype(node.dtype)), tuple(tensor.shape), layout
-        )
+            split = batch_layout(reading, tensor.dim())
+            as_loaded = tensor.device_mesh.shape == mesh and [*tensor.placements] == placements(split, mesh)
+            if as_loaded and tensor.dim() > 0 and len(tensor) % reading.plan.data_shard(0).count == 0:
+                local, layout = tensor.to_local(), split
+            else:
+                local = tensor.full_tensor()
+        local = local.detach().to(device, torch_dtype(node.dtype))
+        parts[node.name] = Part(local, tuple(tensor.shape), layout)
     return parts
 
 
 def sizes_of(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    """The graph's symbols for inputs of these shapes."""
+    """Returns the values of the graph's symbols for inputs of these shapes."""
     sizes = dict(graph.symbols)
     for node in reversed(graph.sources("input")):
         pairs = zip(node.shape, shapes[node.name], strict=False)
@@ -91,21 +83,21 @@ def read_sizes(graph: Graph, parts: Mapping[str, Part]) -> dict[str, int]:
     return sizes
 
 
-def pass_size(reading: Reading) -> int:
-    """The samples that all ranks together take in one pass."""
+def micro_batch_size(reading: Reading) -> int:
+    """Returns the samples that all ranks together take in one micro-batch."""
     if "batch" not in reading.graph.symbols:
         return reading.analysis.example_batch
     return int(reading.plan.micro_batch * reading.plan.data_shard(0).count)
 
 
 def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) -> list[dict[str, Part]]:
-    """Passes of the plan's size; the last may be short."""
+    """Cuts a batch into micro-batches of the plan's size. The last may be short."""
     batched = [name for name in parts if has_batch(reading, name)]
     lengths = {name: parts[name].shape[0] if parts[name].shape else 0 for name in batched}
     if len(set(lengths.values())) > 1:
         raise InputError(f"The inputs have different numbers of samples: {lengths}.")
     ranks, total = reading.plan.data_shard(0).count, max(lengths.values(), default=0)
-    size = pass_size(reading)
+    size = micro_batch_size(reading)
     if total <= size:
         return [dict(parts)]
     if size % ranks or not all(parts[name].layout.sharded for name in batched):  # all must be cut alike
@@ -113,9 +105,8 @@ def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) ->
 
     def piece(part: Part, start: int) -> Part:
         count, among = min(size, total - start), ranks if part.layout.sharded else 1
-        return Part(
-            part.local[start // among : (start + count) // among], (count, *part.shape[1:]), part.layout
-        )
+        local = part.local[start // among : (start + count) // among]
+        return Part(local, (count, *part.shape[1:]), part.layout)
 
     return [
         {name: piece(part, start) if name in batched else part for name, part in parts.items()}

@@ -7,26 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.autograd import is_plain_backward
+from shardplan.compat.tensors import make_wrapper_subclass, version_of, without_subclass_functions
 from shardplan.errors import InputError
-from shardplan.resharding import Layout, PathTable, shard_ranges
+from shardplan.resharding import Layout, PathTable
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.edges import Edge, apply
 from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.dtensors import own_slice
 
-_ASK_FOR_A_GRADIENT = (
-    Tensor.register_hook,
-    Tensor.retain_grad,
-    Tensor.backward,
-    torch.autograd.grad,
-    torch.autograd.backward,
-)
+_WATCH_GRADIENT = (Tensor.register_hook, Tensor.retain_grad)
+_ASK_FOR_A_GRADIENT = (*_WATCH_GRADIENT, Tensor.backward, torch.autograd.grad, torch.autograd.backward)
 
 
 @dataclass(frozen=True)
 class Result:
-    """One output of a pass, as this rank has it."""
+    """One output of a forward pass, as this rank has it."""
 
     local: Tensor
     """On a stage that does not make it, a placeholder of that shape."""
@@ -36,35 +34,29 @@ class Result:
     paths: PathTable
     groups: Groups
     stage: int | None
-    """The one that has it, unless all do."""
+    """The stage that has the output, or None if all do."""
     backward_reads: Callable[[], Set[str]]
     """The nodes whose values a backward from it needs."""
 
-    @property
-    def is_whole(self) -> bool:
-        return not (self.layout.sharded or self.layout.pending) and self.stage is None
-
     def gather(self) -> Tensor:
-        """On all ranks together. It has no gradient."""
+        """A collective: returns the whole output, outside autograd."""
         whole, groups = Layout.replicated(len(self.shape)), self.groups
         if self.stage not in (None, groups.stage):
             return groups.from_stage(self.local.new_empty(self.shape), self.stage)
-        value = run_steps(
-            self.local.detach(), self.shape, self.layout, self.paths.steps(self.layout, whole), groups
-        )
+        steps = self.paths.steps(self.layout, whole)
+        value = run_steps(self.local.detach(), self.shape, self.layout, steps, groups)
         return value if self.stage is None else groups.from_stage(value.contiguous(), self.stage)
 
     def scatter(self, gradient: Tensor) -> Tensor:
-        """Every rank has the same gradient for the whole, so this moves nothing between them."""
+        """Returns this rank's shard of the gradient. Every rank has the same whole one, so nothing is sent."""
         whole = Layout.replicated(len(self.shape))
         gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
-        return run_steps(
-            gradient, self.shape, whole, self.paths.steps(whole, self.gradient_layout), self.groups
-        )
+        steps = self.paths.steps(whole, self.gradient_layout)
+        return run_steps(gradient, self.shape, whole, steps, self.groups)
 
 
 class Whole(Tensor):
-    """A plain tensor that also answers to a DTensor's two ways of becoming one."""
+    """A plain tensor that also has a DTensor's `full_tensor` and `to_local`."""
 
     is_read_inside = False
     """Whether the model computed other outputs from it. Their gradients do not pass through this object."""
@@ -73,13 +65,13 @@ class Whole(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _ASK_FOR_A_GRADIENT:
-            asked = args[:1] if function in _ASK_FOR_A_GRADIENT[:2] else kwargs.get("inputs") or args[1:2]
+            asked = args[:1] if function in _WATCH_GRADIENT else kwargs.get("inputs") or args[1:2]
             if any(isinstance(t, Whole) and t.is_read_inside for t in pytree.tree_leaves(asked)):
                 raise InputError(
                     f"After the call, {function.__name__} cannot see the whole gradient of a tensor that the model "
                     "also reads itself. Call register_hook on it in forward, or in a module's forward hook."
                 )
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return function(*args, **kwargs)
 
     def full_tensor(self) -> Tensor:
@@ -110,7 +102,7 @@ def mark_read_inside(tensor: Tensor) -> None:
 
 
 class Output(Whole):
-    """It is gathered when it is first used, so all ranks must use it. Whatever is computed from it is plain."""
+    """An output that is gathered when it is first used, so all ranks must use it. Results from it are plain."""
 
     _result: Result
     _whole: Tensor | None
@@ -129,12 +121,11 @@ class Output(Whole):
         return function(*args, **kwargs)
 
     def to_local(self) -> Tensor:
-        """This rank's shard."""
+        """Returns this rank's shard."""
         result, groups = self._result, self._result.groups
-        is_written = not self.is_inference() and self._version
+        is_written = not self.is_inference() and version_of(self)
         if result.stage is not None or result.layout.pending or is_written:
-            bounds = shard_ranges(result.shape, result.layout, groups.mesh_shape, groups.rank)
-            return self[tuple(slice(*pair) for pair in bounds)]
+            return own_slice(self, result.layout, groups)
         back = result.paths.steps(result.layout, result.gradient_layout)
         return Edge(result.shape, result.layout, (), result.layout, back, groups).cross(result.local)
 
@@ -154,7 +145,7 @@ class _Gather(torch.autograd.Function):
         context.scatter = replace(result, local=local.new_empty(0)).scatter
         if not lazy:
             return result.gather().clone()
-        output = Tensor._make_wrapper_subclass(Output, result.shape, dtype=local.dtype, device=local.device)
+        output: Output = make_wrapper_subclass(Output, result.shape, dtype=local.dtype, device=local.device)
         output._result, output._whole = result, None
         return output
 
@@ -164,13 +155,13 @@ class _Gather(torch.autograd.Function):
 
 
 def whole_tensor(result: Result, guard: Tensor | None, *, lazy: bool) -> Tensor:
-    """A plain tensor now or, if `lazy`, an Output."""
+    """Returns the result tied to autograd: gathered now or, if `lazy`, as an Output."""
     tensor: Tensor = apply(_Gather, result.local, guard if result.local.requires_grad else None, result, lazy)
     return tensor
 
 
 class _Guard(torch.autograd.Function):
-    """Autograd comes here whenever it is asked for a parameter's gradient, however that is done."""
+    """A node that autograd reaches whenever a parameter's gradient is asked for, however that is done."""
 
     @staticmethod
     def forward(context: Any, *parameters: Tensor) -> Tensor:
@@ -188,7 +179,7 @@ def guard_of(parameters: Sequence[Tensor]) -> Tensor | None:
 
 
 def refuse_partial_backward() -> None:
-    if not torch.autograd._is_checkpoint_valid():
+    if not is_plain_backward():
         raise InputError(
             "A parallelized model's parameters get their gradients from a plain backward(), not from "
             "torch.autograd.grad or backward(inputs=...). Freeze those that should get none."

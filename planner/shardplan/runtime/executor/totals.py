@@ -1,4 +1,4 @@
-"""Counts and sums over a whole step, worked out from its inputs before the first pass."""
+"""Counts and sums over a whole step, worked out from its inputs before the first micro-batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.graph.analysis.pooling import COUNTED_LOSSES, Pooling
-from shardplan.graph.graph import Node
+from shardplan.graph.graph import Graph, Node
 from shardplan.graph.passes.simplify import remove_dead_nodes
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.groups import Groups
@@ -27,9 +27,9 @@ def step_totals(
     groups: Groups,
     state: State,
     whole: Parts,
-    passes: Sequence[Parts],
+    micro_batches: Sequence[Parts],
 ) -> Totals:
-    if len(passes) == 1 or (pooling.obstacle and not pooling.shares):
+    if (parts := len(micro_batches)) == 1 or (pooling.obstacle and not pooling.shares):
         return Totals()
     analysis, graph = reading.analysis, reading.analysis.graph
     is_fixed = "batch" not in graph.symbols
@@ -38,8 +38,8 @@ def step_totals(
         raise InputError(
             f"The loss reduces its inputs in '{name}', which a graph of fixed batch cannot do over several passes."
         )
-    # A graph of fixed size cannot take the whole step at once, so its counts are added up pass by pass.
-    pieces = passes if is_fixed else [whole]
+    # A graph of fixed size cannot take the whole step at once, so its counts are added up over micro-batches.
+    pieces = micro_batches if is_fixed else [whole]
     sizes = read_sizes(replace(graph, guards=()), pieces[0])
     nodes = {index: _current(analysis.nodes[index], state) for index in sorted(pooling.shares)}
     means = {
@@ -49,9 +49,14 @@ def step_totals(
     }
     labels = [name for node in means.values() if node.kind in COUNTED_LOSSES for name in node.operands[1:]]
     needed = [*(analysis.nodes[index].name for index in pooling.totals), *labels]
+    counting = _subgraph(graph, state, needed) if needed else None
     found: dict[int, Tensor] = {}
     for piece in pieces:
-        values = _unsharded(reading, groups, state, piece, sizes, needed) if needed else {}
+        values = {}
+        if counting:  # it reads only labels and masks, which are small enough to gather
+            names = (node.name for node in counting.sources("input"))
+            inputs = {name: whole_part(piece[name], reading, groups).local for name in names}
+            values = run_graph(counting, {**inputs, **state.buffers}, sizes)
         found |= {index: values[analysis.nodes[index].name] for index in pooling.totals}
         for index, node in means.items():
             call = graph.call(node, sizes)
@@ -60,31 +65,18 @@ def step_totals(
             else:
                 count = torch.tensor(mean_count(call)) if node.kind == "mean" else loss_count(call)
             found[index] = found.get(index, 0) + count
-    if pooling.obstacle:  # each pass keeps its own sizes, and divides by an even part of the step's count
-        return Totals(len(passes), None, {index: count / len(passes) for index, count in found.items()})
-    return Totals(len(passes), sizes, found)
+    if pooling.obstacle:  # each micro-batch keeps its own sizes, and divides by an even part of the count
+        return Totals(parts, None, {index: count / parts for index, count in found.items()})
+    return Totals(parts, sizes, found)
 
 
 def _current(node: Node, state: State) -> Node:
-    """With this call's numbers."""
+    """Returns the node with this call's numbers as its attributes."""
     return replace(node, attrs={**node.attrs, **state.numbers.get(node.name, {})})
 
 
-def _unsharded(
-    reading: Reading,
-    groups: Groups,
-    state: State,
-    parts: Parts,
-    sizes: Mapping[str, int],
-    needed: list[str],
-) -> dict[str, Tensor]:
-    """Only the inputs that these nodes read are gathered: labels and masks, which are small."""
-    graph = remove_dead_nodes(
-        replace(reading.analysis.graph, loss=needed[0], outputs=tuple(needed), updates={})
-    )
+def _subgraph(graph: Graph, state: State, needed: list[str]) -> Graph:
+    """Returns the part of the graph that computes these nodes."""
+    graph = remove_dead_nodes(replace(graph, loss=needed[0], outputs=tuple(needed), updates={}))
     nodes = (_current(node, state) for node in graph.nodes if graph.users[node.name] or node.name in needed)
-    graph = replace(graph, nodes=tuple(nodes))
-    inputs = {
-        node.name: whole_part(parts[node.name], reading, groups).local for node in graph.sources("input")
-    }
-    return run_graph(graph, {**inputs, **state.buffers}, sizes)
+    return replace(graph, nodes=tuple(nodes))

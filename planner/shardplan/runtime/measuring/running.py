@@ -1,7 +1,6 @@
 """A calibration on the ranks of the user's torchrun, or on ranks that are started for it."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,8 +9,9 @@ from shardplan.calibration import Calibration, Evidence, Machine, Measurements, 
 from shardplan.calibration.levels import units_of
 from shardplan.errors import InputError
 from shardplan.runtime.comm.groups import Groups
-from shardplan.runtime.devices import local_device
-from shardplan.runtime.gpus import usable_gpus
+from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.consensus import first_differing
+from shardplan.runtime.devices import local_device, usable_gpus
 from shardplan.runtime.local_ranks import Rendezvous, run_on_ranks
 from shardplan.runtime.measuring.stopwatch import Stopwatch
 from shardplan.runtime.measuring.time_kernels import time_kernels, time_launch
@@ -23,7 +23,7 @@ CPU_RANKS = 2
 
 
 def calibrate_here(evidence: Evidence, *, quick: bool = False) -> Calibration | None:
-    """On every rank of a torchrun. Rank 0 gets the result."""
+    """Calibrates on the ranks of a torchrun, which must all call it. Rank 0 gets the result."""
     dist.init_process_group(_backend(evidence))
     try:
         return _on_rank(evidence, quick)
@@ -94,14 +94,12 @@ def _on_rank(evidence: Evidence, quick: bool) -> Calibration | None:
 def _machine(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     ranks = dist.get_world_size()
-    everyone: list[Any] = [None] * ranks
     own = (gpu.name if gpu else "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
-    dist.all_gather_object(everyone, (own, gpu and gpu.total_memory))
-    (name, per_node), memory = everyone[0]
-    for rank, (theirs, _) in enumerate(everyone):
-        if theirs != (name, per_node):
-            raise InputError(
-                f"Rank 0 is one of {per_node} on {name}, but rank {rank} is one of {theirs[1]} on {theirs[0]}. "
-                "A cluster has one kind of node, so measure each kind apart."
-            )
-    return Machine(name, ranks // per_node, per_node, memory)
+    kinds, memories = zip(*gathered((own, gpu and gpu.total_memory)), strict=True)
+    name, per_node = kinds[0]
+    if odd := first_differing(kinds):
+        raise InputError(
+            f"Rank 0 is one of {per_node} on {name}, but rank {odd} is one of {kinds[odd][1]} on {kinds[odd][0]}. "
+            "A cluster has one kind of node, so measure each kind apart."
+        )
+    return Machine(name, ranks // per_node, per_node, memories[0])

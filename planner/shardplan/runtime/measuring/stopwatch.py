@@ -20,11 +20,11 @@ class Stopwatch:
     round_seconds: float
 
     def seconds(self, call: Callable[[], object]) -> float:
-        """The median round, after calls that warm up the allocator and one that says how many fill a round."""
+        """Returns one call's time in the median round, after calls that warm up the allocator."""
         self._round(call, 2)
         once = self._round(call, 1)
         calls = min(math.ceil(self.round_seconds / once), _MOST_CALLS)
-        rounds = [once] * (calls == 1)
+        rounds = [once] if calls == 1 else []
         rounds += [self._round(call, calls) for _ in range(_ROUNDS - len(rounds))]
         return statistics.median(rounds)
 
@@ -42,7 +42,7 @@ class Stopwatch:
         return self._slowest(time.perf_counter() - started) / calls
 
     def _slowest(self, seconds: float) -> float:
-        """Also a barrier."""
+        """Returns the largest time of all ranks, and so is also a barrier."""
         everyone = torch.tensor([seconds], device=self.device)
         dist.all_reduce(everyone, dist.ReduceOp.MAX)
         return everyone.item()

@@ -1,4 +1,4 @@
-"""Kernels of the shapes that transformers have, from small to as large as is quick."""
+"""Times kernels of the shapes that transformers have, from small ones up to those that take long."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -40,7 +40,7 @@ def _products(watch: Stopwatch, dtype: str, widths: tuple[int, ...]) -> Iterator
 def _attention(
     watch: Stopwatch, dtype: str, shape: tuple[int, int, int], lengths: tuple[int, ...]
 ) -> Iterator[KernelTiming]:
-    """Causal, so half the square counts. Backward makes five products to forward's two."""
+    """Times causal attention, of which half the square counts. Backward makes five products to forward's two."""
     batch, heads, width = shape
     random = partial(torch.randn, dtype=torch_dtype(dtype), device=watch.device)
     for length in lengths:
@@ -66,7 +66,7 @@ def _streams(watch: Stopwatch, lengths: tuple[int, ...]) -> Iterator[KernelTimin
 
 
 def time_launch(watch: Stopwatch) -> float:
-    """A kernel's share of forward and backward through layers that have next to nothing to compute."""
+    """Returns the overhead of one kernel, from layers that have next to nothing to compute."""
     layers = [nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()) for _ in range(8)]
     model, given = nn.Sequential(*layers).to(watch.device), torch.randn(4, 8, device=watch.device)
     parameters = list(model.parameters())

@@ -1,4 +1,4 @@
-"""The runtime's own collectives, over each level with all its groups at once, and over all ranks."""
+"""Times the runtime's own collectives: over each level with all its groups at once, and over all ranks."""
 
 import math
 from collections.abc import Iterator
@@ -20,10 +20,10 @@ _STREAMING = 16  # a message that takes this many times as long as the smallest 
 
 
 def time_collectives(watch: Stopwatch, groups: Groups) -> Iterator[CollectiveTiming]:
-    """The mesh has an axis for each level."""
+    """Times each kind at rising sizes. The mesh must have an axis for each level."""
     shape = groups.mesh_shape
     live = tuple(axis for axis, size in enumerate(shape) if size > 1)
-    for axes in [*((axis,) for axis in live), *[live] * (len(live) > 1)]:
+    for axes in [(axis,) for axis in live] + ([live] if len(live) > 1 else []):
         units = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         for kind in KINDS:
             nbytes, times = _LEAST_BYTES, []
@@ -37,14 +37,13 @@ def time_collectives(watch: Stopwatch, groups: Groups) -> Iterator[CollectiveTim
 
 
 def time_overlap(watch: Stopwatch, groups: Groups, timings: list[CollectiveTiming]) -> float:
-    """The compute lost to each second of an all-reduce, over the outermost level, that runs beside it."""
+    """Returns the compute time lost to each second of an all-reduce beside it, over the outermost level."""
     axis = next(axis for axis, size in enumerate(groups.mesh_shape) if size > 1)
     alone = [t for t in timings if t.kind == "all_reduce" and math.prod(t.units) == t.units[axis]][-1]
     move = _move("all_reduce", (axis,), alone.nbytes, groups, watch.device)
     gpu = watch.device.type == "cuda"
-    square = torch.randn([4096 if gpu else 256] * 2, device=watch.device).to(
-        torch.bfloat16 if gpu else torch.float32
-    )
+    width, dtype = (4096, torch.bfloat16) if gpu else (256, torch.float32)
+    square = torch.randn(width, width, device=watch.device).to(dtype)
     products = math.ceil(1.5 * alone.seconds / watch.seconds(partial(torch.mm, square, square)))
 
     def compute() -> None:
@@ -64,7 +63,7 @@ def _run(move: Move, groups: Groups) -> None:
 
 
 def _move(kind: StepKind, axes: tuple[int, ...], nbytes: int, groups: Groups, device: torch.device) -> Move:
-    """Of about `nbytes`, in even shards."""
+    """Returns a collective of about `nbytes`, in even shards."""
     members, whole = groups.size(axes), Layout.replicated(2)
     rows, columns, pending = Layout((axes, ())), Layout(((), axes)), Layout(whole.dims, (("sum", axes),))
     source, target = {

@@ -13,14 +13,12 @@ from shardplan.graph.graph import Graph, Node
 from shardplan.graph.ops.factors import elementwise
 from shardplan.graph.ops.operators import operator_of
 
-_KEEP_THEIR_SHAPE = frozenset(
-    {"full", "scaled_dot_product_attention", "batch_norm", "layer_norm", "rms_norm"}
-)
+_KEEP_THEIR_SHAPE = ("full", "scaled_dot_product_attention", "batch_norm", "layer_norm", "rms_norm")
 
 
 @dataclass(frozen=True)
 class Numbers:
-    """Numbers are known by their position among the script's."""
+    """Where a script's numbers go in a graph. Each is known by its position among the script's."""
 
     traced: tuple[float, ...]
     attrs: Mapping[str, Mapping[str, tuple[int, ...]]]
@@ -33,7 +31,7 @@ class Numbers:
         return {position for attrs in self.attrs.values() for group in attrs.values() for position in group}
 
     def filled(self, numbers: Sequence[float]) -> dict[str, dict[str, float]] | None:
-        """The nodes' attributes for these numbers, unless they need another graph."""
+        """Returns the nodes' attributes for these numbers, or None if they need another graph."""
         if not set(differing(self.traced, numbers)) <= self.changing:
             return None
         groups = [group for attrs in self.attrs.values() for group in attrs.values()]
@@ -52,7 +50,7 @@ def differing(first: Sequence[float], second: Sequence[float]) -> list[int]:
 def traced_for_any(
     trace: Callable[[Sequence[float]], Graph], numbers: Sequence[float], earlier: Numbers
 ) -> tuple[Graph, Numbers] | None:
-    """A graph that takes other values of the numbers that have changed so far, if there is one."""
+    """Returns a graph that takes any values of the numbers that have changed so far, if there is one."""
     changing = sorted({*differing(earlier.traced, numbers), *earlier.changing})
     first, second = list(numbers), list(numbers)
     for count, position in enumerate(changing, len(changing)):
@@ -75,9 +73,8 @@ def traced_for_any(
             if not (group := tuple(p for p in changing if (first[p], second[p]) == pair)) or key == "dim":
                 return None
             attrs.setdefault(node.name, {})[key] = group
-            shown[key] = (
-                float(f"{pair[0]:.2g}") if isinstance(pair[0], float) else pair[0]
-            )  # so that layers fold
+            # Rounded, so that layers with nudged numbers still fold into one.
+            shown[key] = float(f"{pair[0]:.2g}") if isinstance(pair[0], float) else pair[0]
             row = operator_of(node)
             if not (row.factors is elementwise or row.is_loss or node.kind in _KEEP_THEIR_SHAPE):
                 sizing.update(group)

@@ -1,19 +1,22 @@
-"""After a planned pass: gives the model's Python the values that it holds handles for, and makes its writes."""
+"""After a call's graph has run: gives the model's Python the values of its handles, and makes its writes."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.modules import buffer_table
 from shardplan.frontend.export.tracing import loss_of
 from shardplan.frontend.recording.forward_pass import Owed
 from shardplan.frontend.recording.handles import Handle, become
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import Kind, Tape
+from shardplan.graph.analysis.structure import layer_of
 from shardplan.runtime.executor.outputs import (
     Output,
     Result,
@@ -29,104 +32,111 @@ EAGER_BYTES = 16 << 20
 """So much of a call's outputs is gathered at once, the smallest first, so that one rank alone may read it."""
 
 
-def after_pass(
-    recorder: Recorder,
-    owed: Owed,
-    known: Mapping[int, Tensor],
-    returned: Any,
-    results: Sequence[Result],
-    shards: Shards,
-    copied: Set[int],
-) -> list[Tensor]:
-    """Gives the tensors that Python now holds."""
-    alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])
-    leaves = {leaf.value for leaf in pytree.tree_leaves(returned) if type(leaf) is Handle}
-    found = dict(zip(owed.planned, results[1:], strict=True))
-    if type(loss := loss_of(returned)) is Handle:
-        found[loss.value] = results[0]
-    state = {
-        t.value for module in recorder.model.modules() for t in module._buffers.values() if type(t) is Handle
-    }
-    values, room, inner = dict(known), EAGER_BYTES, _read_inside(recorder.tape, found)
-    ends = (v for v, result in found.items() if result.local.requires_grad and v in alive and v not in inner)
-    before_backward = shards.backward_check(copied, ends)
-    for value in sorted(found, key=lambda value: torch.Size(found[value].shape).numel()):
-        result = found[value]
-        if value not in alive:
-            _write(recorder, owed, {value: result.gather()}, shards)  # one at a time, since each is whole
-            continue
-        room -= torch.Size(result.shape).numel() * result.local.itemsize
-        is_output = value in leaves and torch.Size(result.shape).numel() != 1
-        values[value] = tensor = whole_tensor(
-            result, guard, lazy=is_output or (room < 0 and value not in state)
-        )
-        if room >= 0 and isinstance(tensor, Output):
-            tensor.gathered()
-        if value in leaves:
-            as_whole(tensor)
-        if tensor.grad_fn:
-            # No pre-hook, so that the check of checkpointed functions, which names the line, comes first.
-            tensor.grad_fn.register_hook(partial(before_backward, value, result.backward_reads))
-            if value in inner:
-                mark_read_inside(tensor)
-    _write(recorder, owed, values, shards)
-    _fill(recorder, alive, values, leaves, shards)
-    return list(alive.values())
+class HandBack:
+    """One recorded call, from before its graph runs until its Python has the results."""
+
+    def __init__(
+        self, recorder: Recorder, owed: Owed, returned: Any, shards: Shards, *, is_step: bool
+    ) -> None:
+        self.recorder, self.returned, self._owed, self._shards = recorder, returned, owed, shards
+        self.copied = _sources_to_copy(recorder, owed, is_step=is_step)
+        """The graph must run on copies of these, by `id`."""
+        self._values = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
+
+    def after_forward(self, results: Sequence[Result]) -> list[Tensor]:
+        """Hands back the graph's results, tied to autograd. Returns the tensors that Python now holds."""
+        recorder, shards, values = self.recorder, self._shards, dict(self._values)
+        alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])
+        leaves = {leaf.value for leaf in pytree.tree_leaves(self.returned) if type(leaf) is Handle}
+        found = dict(zip(self._owed.planned, results[1:], strict=True))
+        if type(loss := loss_of(self.returned)) is Handle:
+            found[loss.value] = results[0]
+        buffers = (tensor for module in recorder.model.modules() for tensor in buffer_table(module).values())
+        state = {buffer.value for buffer in buffers if type(buffer) is Handle}
+        budget, inner = EAGER_BYTES, _read_inside(recorder.tape, found)
+        ends = (v for v in found if found[v].local.requires_grad and v in alive and v not in inner)
+        before_backward = shards.backward_check(self.copied, ends)
+        for value, result in sorted(found.items(), key=lambda item: math.prod(item[1].shape)):
+            if value not in alive:
+                self._write({value: result.gather()})  # one at a time, since each is whole
+                continue
+            budget -= math.prod(result.shape) * result.local.itemsize
+            is_lazy = (value in leaves and math.prod(result.shape) != 1) or (
+                budget < 0 and value not in state
+            )
+            values[value] = tensor = whole_tensor(result, guard, lazy=is_lazy)
+            if budget >= 0 and isinstance(tensor, Output):
+                tensor.gathered()
+            if value in leaves:
+                as_whole(tensor)
+            if tensor.grad_fn:
+                # No pre-hook, so that the check of checkpointed functions, which names the line, comes first.
+                tensor.grad_fn.register_hook(partial(before_backward, value, result.backward_reads))
+                if value in inner:
+                    mark_read_inside(tensor)
+        self._write(values)
+        self._fill(alive, values, leaves)
+        return list(alive.values())
+
+    def after_step(self, loss: Tensor, kept: Sequence[Tensor]) -> None:
+        """Hands back the results of a step, whose backward has run."""
+        values = self._values | dict(zip(self._owed.planned, kept, strict=True))
+        values |= {self.returned.value: loss} if type(self.returned) is Handle else {}
+        self._write(values)
+        self._fill(self.recorder.alive(), {value: tensor.detach() for value, tensor in values.items()}, set())
+
+    def _fill(self, alive: Mapping[int, Handle], values: Mapping[int, Tensor], leaves: set[int]) -> None:
+        tape = self.recorder.tape
+        for value, handle in alive.items():
+            tensor = values[value]
+            if type(tensor) is Tensor and not tensor.requires_grad:
+                tensor = tensor.detach()  # the handle takes this object over
+            source = tape.sources.get(tape.storages[value])
+            if source and source.kind is Kind.PARAMETER and type(tensor) is Tensor:
+                self._shards.old_views.add(source.name, tensor.untyped_storage())
+            become(handle, as_whole(tensor) if value in leaves else tensor)
+
+    @torch.no_grad()
+    def _write(self, values: Mapping[int, Tensor]) -> None:
+        tape = self.recorder.tape
+        for target, value in self._owed.writes.items():
+            if value in values:
+                (kind, name, tensor), new = tape.sources[target], values[value].detach()
+                if kind is Kind.PARAMETER:
+                    self._shards.write(name, new)
+                elif target in self.recorder.writes.assigned:
+                    tensor.data = new.to(tensor.device, tape.metas[value].dtype, copy=True)
+                else:
+                    tensor.copy_(like(tensor, new) if isinstance(tensor, DTensor) else new)
 
 
 def _read_inside(tape: Tape, results: Iterable[int]) -> set[int]:
-    """The values through which a gradient of these results may flow."""
+    """Returns the values through which a gradient of these results may flow."""
     places = tape.needed([value for value in results if tape.metas[value].requires_grad], sizes=False)
     entries = (tape.steps[place].entry for place in places)
     return {value for entry in entries for value in entry.operands if value not in entry.results}
 
 
-def after_step(
-    recorder: Recorder,
-    owed: Owed,
-    known: Mapping[int, Tensor],
-    returned: Any,
-    loss: Tensor,
-    kept: Sequence[Tensor],
-    shards: Shards,
-) -> None:
-    values = {**known, **dict(zip(owed.planned, kept, strict=True))}
-    values |= {returned.value: loss} if type(returned) is Handle else {}
-    _write(recorder, owed, values, shards)
-    _fill(
-        recorder,
-        recorder.alive(),
-        {value: tensor.detach() for value, tensor in values.items()},
-        set(),
-        shards,
-    )
+def _sources_to_copy(recorder: Recorder, owed: Owed, *, is_step: bool) -> set[int]:
+    """Returns the `id`s of the tensors that forward writes, or that the loop or a hook may write before backward.
 
-
-def _fill(
-    recorder: Recorder,
-    alive: Mapping[int, Handle],
-    values: Mapping[int, Tensor],
-    leaves: set[int],
-    shards: Shards,
-) -> None:
-    for value, handle in alive.items():
-        tensor = values[value]
-        if type(tensor) is Tensor and not tensor.requires_grad:
-            tensor = tensor.detach()  # the handle takes this object over
-        source = recorder.tape.sources.get(recorder.tape.storages[value])
-        if source and source.kind is Kind.PARAMETER and type(tensor) is Tensor:
-            shards.old_views.add(source.name, tensor.untyped_storage())
-        become(handle, as_whole(tensor) if value in leaves else tensor)
-
-
-@torch.no_grad()
-def _write(recorder: Recorder, owed: Owed, values: Mapping[int, Tensor], shards: Shards) -> None:
-    for target, value in owed.writes.items():
-        if value in values:
-            (kind, name, tensor), new = recorder.tape.sources[target], values[value].detach()
-            if kind is Kind.PARAMETER:
-                shards.write(name, new)
-            elif target in recorder.writes.assigned:
-                tensor.data = new.to(tensor.device, recorder.tape.metas[value].dtype, copy=True)
-            else:
-                tensor.copy_(like(tensor, new) if isinstance(tensor, DTensor) else new)
+    They may where autograd would not have saved them. The graph may still read them then, since it
+    recomputes layers and leaves out copies.
+    """
+    tape, writes = recorder.tape, recorder.writes
+    values = set(owed.writes)
+    has_effects = any(step.opaque and step.entry.template.backward_effects for step in tape.steps)
+    if recorder.trains and (has_effects or not is_step):
+        layers = {
+            value: layer_of(source.name.rpartition(".")[0])
+            for value, source in tape.sources.items()
+            if source.kind is Kind.PARAMETER
+        }
+        trained = {layer for value, layer in layers.items() if layer and tape.metas[value].requires_grad}
+        clones = (s.entry for s in tape.steps if getattr(s.entry.function, "__name__", "") == "clone")
+        cloned = {tape.storages[value] for entry in clones for value in entry.operands}
+        for value in tape.sources.keys() - writes.saved.keys() - writes.statistics:
+            is_exposed = value not in layers or layers[value] in trained or value in cloned
+            if is_exposed and not tape.metas[value].requires_grad:
+                values.add(value)
+    return {id(tape.sources[value].tensor) for value in values}

@@ -1,11 +1,11 @@
 """Keeps the ranks' Python in step while each records a forward pass, so that none waits for another for ever."""
 
-import math
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +14,18 @@ import torch.distributed as dist
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.export.tracing import model_line
 from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.consensus import first_differing
+
+_STATE_BYTES = 8192  # more than any generator's pickled state
+_GENERATORS: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
+    (random.getstate, random.setstate),
+    (np.random.get_state, np.random.set_state),
+    (lambda: torch.get_rng_state().numpy(), lambda state: torch.set_rng_state(torch.from_numpy(state))),
+)
 
 
 class Point(IntEnum):
-    """Where a rank's pass has come to."""
+    """How far a rank's forward pass has come."""
 
     RECORDED = 0
     EAGER = 1
@@ -27,15 +35,15 @@ class Point(IntEnum):
 
 
 class OutOfStepError(InputError):
-    """Every rank raises it."""
+    """The model's Python took different paths on different ranks. Every rank raises it."""
 
 
 class OtherRankError(ShardplanError):
-    """Another rank's pass has failed."""
+    """The model's Python has failed on another rank."""
 
 
 def meet(point: Point, tag: int, device: torch.device, what: object = "") -> list[tuple[int, int]]:
-    """Each rank calls this before any collective in a recorded pass. Gives every rank's point and tag.
+    """Returns every rank's point and tag. Each rank calls it before any collective in a recorded forward pass.
 
     A rank that has failed gives its error as `what`; the others then raise.
     """
@@ -45,14 +53,14 @@ def meet(point: Point, tag: int, device: torch.device, what: object = "") -> lis
     points = {theirs for theirs, _ in found}
     if Point.FAILED not in points and (len(set(found)) == 1 or points <= {Point.RECORDED, Point.EAGER}):
         return found
-    line = f" at {model_line()}" * (point is Point.GATHERING)
+    line = f" at {model_line()}" if point is Point.GATHERING else ""
     notes = gathered(f"{type(what).__name__}: {what}" if point is Point.FAILED else f"{what}{line}")
     if point is Point.FAILED:
         return found
     if Point.FAILED in points:
         rank = [theirs for theirs, _ in found].index(Point.FAILED)
         raise OtherRankError(f"On rank {rank}: {notes[rank]}")
-    odd = next(rank for rank, theirs in enumerate(found) if theirs != found[0])
+    odd = first_differing(found)
     raise OutOfStepError(
         f"The model's Python differs between the ranks: rank 0 {notes[0]}, while rank {odd} {notes[odd]}. "
         "Let every rank run the code that reads tensors, with the same settings."
@@ -61,35 +69,13 @@ def meet(point: Point, tag: int, device: torch.device, what: object = "") -> lis
 
 @contextmanager
 def with_first_ranks_draws(device: torch.device) -> Iterator[None]:
-    """`random`, numpy and torch's CPU generator draw what they do on rank 0. One with another seed keeps its own."""
-    (version, words, gauss), (_, keys, *rest) = random.getstate(), np.random.get_state()
-    own = [
-        torch.from_numpy(np.array([*words, math.nan if gauss is None else gauss], np.float64)),
-        torch.from_numpy(np.concatenate([keys, rest], dtype=np.float64)),
-        torch.get_rng_state(),
-    ]
-    first = torch.cat([state.view(torch.uint8) for state in own]).to(device)
-    dist.broadcast(first, 0)
-    setters: list[Callable[[torch.Tensor], None]] = [
-        partial(_set_python, version),
-        _set_numpy,
-        torch.set_rng_state,
-    ]
+    """Makes `random`, numpy and torch's CPU generator draw as on rank 0. One in another state gets that back after."""
+    own = [pickle.dumps(get_state()).ljust(_STATE_BYTES) for get_state, _ in _GENERATORS]
+    sent = torch.frombuffer(bytearray().join(own), dtype=torch.uint8).view(len(own), _STATE_BYTES).to(device)
+    dist.broadcast(sent, 0)
     with ExitStack() as stack:
-        for mine, theirs, set_state in zip(
-            own, first.cpu().split([s.nbytes for s in own]), setters, strict=True
-        ):
-            if not torch.equal(theirs, mine.view(torch.uint8)):
-                stack.callback(set_state, mine)
-                set_state(theirs.clone().view(mine.dtype))
+        for (_, set_state), mine, first in zip(_GENERATORS, own, map(bytes, sent.cpu().numpy()), strict=True):
+            if first != mine:
+                stack.callback(set_state, pickle.loads(mine))
+                set_state(pickle.loads(first))
         yield
-
-
-def _set_python(version: int, state: torch.Tensor) -> None:
-    *words, gauss = state.tolist()
-    random.setstate((version, tuple(map(int, words)), None if math.isnan(gauss) else gauss))
-
-
-def _set_numpy(state: torch.Tensor) -> None:
-    keys, (place, has_gauss, gauss) = state[:-3].numpy().astype(np.uint32), state[-3:].tolist()
-    np.random.set_state(("MT19937", keys, int(place), int(has_gauss), gauss))

@@ -10,16 +10,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan.errors import InputError
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.consensus import first_differing
+from shardplan.runtime.dtensors import as_dtensor
 from shardplan.runtime.executor.batch_parts import batch_layout
-from shardplan.runtime.parameters.dtensors import as_dtensor
 
 
 def joined(
     parts: Mapping[str, Tensor], reading: Reading, groups: Groups, mesh: DeviceMesh
 ) -> dict[str, Tensor]:
-    """Parts of equal size stay where they are. Others, as in a short last batch, are gathered."""
+    """Returns the whole batch. Equal parts stay where they are; others, as in a short last batch, are gathered."""
     plan, ranks = reading.plan, dist.get_world_size()
-    shapes = _all_shapes(parts)
+    shapes = gathered({path: list(tensor.shape) for path, tensor in parts.items()})
+    if odd := first_differing([list(theirs) for theirs in shapes]):
+        raise InputError(f"Rank {odd} has the inputs {list(shapes[odd])}, but rank 0 has {list(shapes[0])}.")
     holders = {plan.data_shard(rank).index: rank for rank in reversed(range(ranks))}
     for rank in range(ranks):
         twin = holders[plan.data_shard(rank).index]
@@ -36,20 +40,11 @@ def joined(
         if len(counts) == 1:
             whole[path] = local
         elif len(set(counts)) == 1:
-            whole[path] = as_dtensor(
-                local, (sum(counts), *local.shape[1:]), batch_layout(reading, local.dim()), mesh
-            )
+            layout = batch_layout(reading, local.dim())
+            whole[path] = as_dtensor(local, (sum(counts), *local.shape[1:]), layout, mesh)
         else:
             padded = torch.cat([local, local.new_zeros(max(counts) - len(local), *local.shape[1:])])
-            gathered = [torch.empty_like(padded) for _ in counts]
-            dist.all_gather(gathered, padded, groups.group(plan.mesh.data_axes))
-            whole[path] = torch.cat([part[:count] for part, count in zip(gathered, counts, strict=True)])
+            pieces = [torch.empty_like(padded) for _ in counts]
+            dist.all_gather(pieces, padded, groups.group(plan.mesh.data_axes))
+            whole[path] = torch.cat([part[:count] for part, count in zip(pieces, counts, strict=True)])
     return whole
-
-
-def _all_shapes(parts: Mapping[str, Tensor]) -> list[dict[str, list[int]]]:
-    shapes: list[dict[str, list[int]]] = [{}] * dist.get_world_size()
-    dist.all_gather_object(shapes, {path: list(tensor.shape) for path, tensor in parts.items()})
-    if odd := next((rank for rank, theirs in enumerate(shapes) if list(theirs) != list(shapes[0])), None):
-        raise InputError(f"Rank {odd} has the inputs {list(shapes[odd])}, but rank 0 has {list(shapes[0])}.")
-    return shapes

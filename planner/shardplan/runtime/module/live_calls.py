@@ -1,20 +1,22 @@
 """One call of a parallelized model: run its Python on a tape, run the tape under the plan, and hand back values."""
 
 import gc
+import math
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from shardplan.compat import pytree
+from shardplan.compat.autograd import keeps_graph
+from shardplan.compat.dispatch import without_dispatch_modes
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.tracing import describe_failure, innermost_module, loss_of, required_loss
@@ -32,9 +34,8 @@ from shardplan.runtime.comm.together import gathered, raise_together
 from shardplan.runtime.executor.engine import Engine
 from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.outputs import as_whole
-from shardplan.runtime.module import handing_back
-from shardplan.runtime.module import unplanned_calls as room
 from shardplan.runtime.module.agreement import agree_on_call, bytes_of, frozen_in_any_stage
+from shardplan.runtime.module.handing_back import HandBack
 from shardplan.runtime.module.in_step import (
     OtherRankError,
     OutOfStepError,
@@ -42,8 +43,8 @@ from shardplan.runtime.module.in_step import (
     meet,
     with_first_ranks_draws,
 )
+from shardplan.runtime.module.memory_checks import fits_eagerly, needs_whole_batch
 from shardplan.runtime.module.padding import is_padded_on_the_right, needs_no_mask
-from shardplan.runtime.module.source_copies import sources_to_copy
 from shardplan.runtime.module.variants import Purpose, Variants
 from shardplan.runtime.module.whole_weights import WholeWeights
 from shardplan.runtime.ops.randomness import seeded
@@ -62,8 +63,14 @@ class Call:
     is_step: bool
     seed: tuple[int, ...]
     whole: Arguments | None = None
-    """For a model of fixed batch: the step's arguments, of which `arguments` are the first pass's."""
+    """For a model of fixed batch: the step's arguments, of which `arguments` are the first micro-batch's."""
     local: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class _Runnable(NamedTuple):
+    engine: Engine
+    numbers: Mapping[str, Mapping[str, float]]
+    takes_whole_batch: bool
 
 
 class _TapeError(Exception):
@@ -78,12 +85,10 @@ class LiveCalls:
         self.opaque |= {"": Obstacle("", origin["eager"])} if "eager" in origin else {}
         self.variants = Variants(model, reading, shards)
         self.engine: Engine | None = None
-        """That of the last call, unless it was eager."""
+        """The engine that ran the last call, or None if that was eager."""
         self.obstacle: Obstacle | None = None
-        """Why the last eager call was."""
-        halves = {dtype for name, dtype in shards.computing.items() if dtype.itemsize == 2} - {
-            dtype for dtype in shards.built_in if dtype.itemsize == 2
-        }
+        """The reason for the last eager call."""
+        halves = {dtype for dtype in shards.computing.values() if dtype.itemsize == 2} - shards.built_in
         self._probes = Probes(self._device, next(iter(halves), None))
         self._scripts: dict[Hashable, Script] = {}
         self._seeds: dict[int, tuple[int, ...]] = {}
@@ -91,22 +96,21 @@ class LiveCalls:
         self._warned: set[Obstacle] = set()
         self._data_index = reading.plan.data_shard(torch.distributed.get_rank()).index
         self._needs_no_mask = needs_no_mask(reading.graph)
-        self._fits_eagerly = room.fits_eagerly(reading)
+        self._fits_eagerly = fits_eagerly(reading)
 
     def run(self, call: Call) -> Any:
-        """What the model returns or, for a step, its loss."""
+        """Returns what the model returns or, for a step, its loss."""
         shards, tensors = self._shards, call.arguments.tensors
         kind = tuple(tensors), self._model.training, call.is_step
         if shards.groups.stages > 1:
-            frozen = frozen_in_any_stage(
-                list(shards.parameters), dict(self._model.named_parameters()), self._device
-            )
+            held = dict(self._model.named_parameters())
+            frozen = frozen_in_any_stage(list(shards.parameters), held, self._device)
             for name, parameter in shards.parameters.items():
                 parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
         with shards.absent.listed():
             call.local, before = shards.local(), None
             if kind not in self._kinds:
-                frozen = tuple(name for name, p in shards.parameters.items() if not p.requires_grad)
+                frozen = {name for name, p in shards.parameters.items() if not p.requires_grad}
                 modes = [module.training for module in self._model.modules()]
                 agree_on_call((modes, frozen), tensors, self._data_index)
                 before = Snapshot(self._model, contents=True)
@@ -162,7 +166,8 @@ class LiveCalls:
                     if recorder.draws.deferred:
                         self._note_draws(generator, call.seed)
                     stack.close()
-                    return self._planned(call, recorder, script, owed, result, *found)
+                    back = HandBack(recorder, owed, result, self._shards, is_step=call.is_step)
+                    return self._planned(call, script, back, found)
                 with recorder.paused():
                     recorder.go_eager(found)
         assert host.obstacle is not None
@@ -170,7 +175,7 @@ class LiveCalls:
         return self._eager(call, recorder, result, host.obstacle)
 
     def _note_draws(self, generator: int, seed: tuple[int, ...]) -> None:
-        """torch's generator moves on, as it would have. A loop that winds it back gets the same draws again."""
+        """Advances torch's generator, as the draws would have. A loop that winds it back gets the same draws again."""
         torch.rand((), device="cpu")
         self._seeds[generator] = seed
         if len(self._seeds) > KEPT_SEEDS:
@@ -194,8 +199,8 @@ class LiveCalls:
 
     def _engine(
         self, call: Call, recorder: Recorder, host: WholeWeights, script: Script
-    ) -> tuple[Engine, Mapping[str, Mapping[str, float]], bool] | Obstacle:
-        """On all ranks together: what runs the script, its numbers, and whether a step must be one pass."""
+    ) -> _Runnable | Obstacle:
+        """A collective: finds what runs the script, or the reason why the call must go on eagerly."""
         tape = recorder.tape
         padded = call.is_step and self._needs_no_mask and not script.results
         padded = padded and is_padded_on_the_right(call.arguments.tensors)
@@ -206,16 +211,15 @@ class LiveCalls:
                 agree_on_call(None, call.arguments.tensors, self._data_index)
             return Obstacle("", "computes or keeps other tensors on some ranks than on others", lasts=False)
         profiles = [tape.steps[place].entry.template for place in script.opaque.values()]
-        if self._shards.groups.stages > 1 and (
-            loud := [each.what for each in profiles if each.backward_effects]
-        ):
+        loud = [profile.what for profile in profiles if profile.backward_effects]
+        if self._shards.groups.stages > 1 and loud:
             return Obstacle("", f"has a backward that all stages must see: {loud[0]}", lasts=False)
         if call.whole and (host.reads_inputs or script.results):
             raise InputError(
                 "A model of fixed batch that reads or keeps tensors in Python cannot take several passes."
             )
         purpose = Purpose(call.is_step, all(tag % 2 for _, tag in everyone))
-        with _disable_current_modes(), torch.autocast(self._device.type, enabled=False):
+        with without_dispatch_modes(), torch.autocast(self._device.type, enabled=False):
             found = self.variants.find(script, tape, purpose, self._fits_eagerly)
         if found is None:
             return Obstacle("", "needs another graph in every call", lasts=False)
@@ -223,58 +227,42 @@ class LiveCalls:
         if isinstance(variant.engine, Obstacle):
             return variant.engine
         shapes = [tuple(tensor.shape) for tensor in script.inputs(tape)]
-        one_pass = call.is_step and not call.whole and room.needs_one_pass(self._reading, variant, shapes)
-        return variant.engine, numbers, one_pass
+        at_once = call.is_step and not call.whole and needs_whole_batch(self._reading, variant, shapes)
+        return _Runnable(variant.engine, numbers, at_once)
 
-    def _planned(
-        self,
-        call: Call,
-        recorder: Recorder,
-        script: Script,
-        owed: Owed,
-        result: Any,
-        engine: Engine,
-        numbers: Mapping[str, Mapping[str, float]],
-        one_pass: bool,
-    ) -> Any:
-        tape, shards, self.engine = recorder.tape, self._shards, engine
-        tensors = script.inputs(tape, call.whole.tensors if call.whole else {})
-        copied = sources_to_copy(recorder, owed, is_step=call.is_step)
+    def _planned(self, call: Call, script: Script, back: HandBack, found: _Runnable) -> Any:
+        recorder, shards, self.engine = back.recorder, self._shards, found.engine
+        tape = recorder.tape
 
         def read(tensor: Tensor) -> Tensor:
-            return tensor.clone() if id(tensor) in copied else tensor
+            return tensor.clone() if id(tensor) in back.copied else tensor
 
-        names = (node.name for node in engine.graph.sources("input"))
+        names = (node.name for node in self.engine.graph.sources("input"))
+        tensors = script.inputs(tape, call.whole.tensors if call.whole else {})
         inputs = {name: read(tensor).detach() for name, tensor in zip(names, tensors, strict=True)}
-        buffers = {
-            name: read(tape.sources[value].tensor)
-            for kind, name, value in script.sources
-            if kind is Kind.BUFFER
+        buffers = {n: read(tape.sources[v].tensor) for kind, n, v in script.sources if kind is Kind.BUFFER}
+        calls = {}
+        for key, place in script.opaque.items():
+            step = tape.steps[place]
+            calls[key] = partial(step.opaque.results, profile=step.entry.template, mode=step.entry.mode)
+        local = {
+            n: t.clone() if id(shards.parameters[n]) in back.copied else t for n, t in call.local.items()
         }
-        steps = {key: tape.steps[place] for key, place in script.opaque.items()}
-        calls = {
-            key: partial(s.opaque.results, profile=s.entry.template, mode=s.entry.mode)
-            for key, s in steps.items()
-        }
-        local = {n: t.clone() if id(shards.parameters[n]) in copied else t for n, t in call.local.items()}
-        state = State(local, buffers, shards.deliver, call.seed, calls, numbers, done=shards.show_gradients)
-        known = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
+        state = State(
+            local, buffers, shards.deliver, call.seed, calls, found.numbers, done=shards.show_gradients
+        )
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
                 self._check_checkpoints(recorder)
                 recorder.checkpoints.calls.clear()
-                with (
-                    shards.hooks.delayed() if shards.shows_all else nullcontext()
-                ):  # so that all ranks run them
-                    loss, *kept = engine.step(state, inputs, one_pass=one_pass)
-                handing_back.after_step(recorder, owed, known, result, loss, kept, shards)
+                with shards.hooks.delayed() if shards.shows_all else nullcontext():  # so all ranks run them
+                    loss, *kept = self.engine.step(state, inputs, one_pass=found.takes_whole_batch)
+                back.after_step(loss, kept)
                 return loss
-            made = handing_back.after_pass(
-                recorder, owed, known, result, engine.forward(state, inputs), shards, copied
-            )
+            made = back.after_forward(self.engine.forward(state, inputs))
         recorder.checkpoints.start(recorder)
         self._check_in_backward(recorder, made)
-        return result
+        return back.returned
 
     def _check_in_backward(self, recorder: Recorder, outputs: Iterable[Any]) -> None:
         waiting = [recorder]  # emptied, since the loop may keep its losses
@@ -282,7 +270,7 @@ class LiveCalls:
         def check(gradients: Any) -> None:
             if waiting:
                 self._check_checkpoints(*waiting)
-                if not torch._C._autograd._get_current_graph_task_keep_graph():
+                if not keeps_graph():
                     waiting.pop().checkpoints.calls.clear()
 
         for output in outputs if recorder.checkpoints.calls else ():
@@ -332,13 +320,12 @@ class LiveCalls:
 
 
 def _agree(first: float | None, second: float | None) -> bool:
-    if first is None or second is None or first != first or second != second:
-        return repr(first) == repr(second)
-    return first == second or abs(first - second) <= 1e-4 * max(abs(first), abs(second))
+    is_close = first is not None and second is not None and math.isclose(first, second, rel_tol=1e-4)
+    return is_close or repr(first) == repr(second)  # NaN is not close to itself
 
 
 def _checksum(script: Script, tape: Tape) -> int:
-    """Of what the ranks must agree on: the operators, their numbers, and a sample of each whole input."""
+    """Sums up what the ranks must agree on: the operators, their numbers, and a sample of each whole input."""
     inputs = script.inputs(tape)
     total = zlib.crc32(repr((script.digest, script.numbers(tape), [t.shape for t in inputs])).encode())
     for tensor in inputs:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from shardplan.compat.distributed import local_shard
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.graph import Graph
 from shardplan.graph.passes.simplify import tidy
@@ -34,10 +34,10 @@ def needs_no_mask(graph: Graph) -> bool:
 
 
 def is_padded_on_the_right(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether this rank's samples are, with no label counted that follows padding."""
+    """Whether this rank's samples are padded only on the right, and no label after padding counts."""
     if tensors.keys() - {"num_items_in_batch"} != {"input_ids", "labels", MASK}:
         return False
-    mask, labels = (t.to_local() if isinstance(t, DTensor) else t for t in (tensors[MASK], tensors["labels"]))
+    mask, labels = local_shard(tensors[MASK]), local_shard(tensors["labels"])
     if mask.shape != labels.shape or mask.dim() != 2:
         return False
     counts = (mask[:, 1:] != 0) | (labels[:, 1:] != IGNORED_LABEL).to(mask.device)
@@ -45,13 +45,9 @@ def is_padded_on_the_right(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def without_masks(graph: Graph, planned: AnalyzedGraph) -> Graph:
-    """The graph with plain causal attention if it then has only the plan's operators, and else as it is."""
-    nodes = (
-        replace(node, inputs=node.inputs[:3])
-        if node.kind == ATTENTION and node.attrs.get("is_causal")
-        else node
-        for node in graph.nodes
-    )
+    """Returns the graph with plain causal attention if it then has only the plan's operators, and else as it is."""
+    causal = {node.name for node in graph.nodes if node.kind == ATTENTION and node.attrs.get("is_causal")}
+    nodes = (replace(node, inputs=node.inputs[:3]) if node.name in causal else node for node in graph.nodes)
     bare = tidy(replace(graph, nodes=tuple(nodes)))
     analysis, known = AnalyzedGraph(bare), set(places(planned))
     is_planned = all(

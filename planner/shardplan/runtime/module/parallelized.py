@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardplan.compat.modules import CALL_METHOD, call_as_module
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.export.capture import input_name
@@ -24,12 +25,11 @@ from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import decisions_digest
-from shardplan.runtime.checkpoint.save_folders import OwnSaves
 from shardplan.runtime.comm.together import gathered, together
 from shardplan.runtime.devices import local_device
 from shardplan.runtime.executor.batch_parts import has_batch
-from shardplan.runtime.module.agreement import agree, another_model
-from shardplan.runtime.module.clipping import Gradients, teach_torch
+from shardplan.runtime.module.agreement import agree, mismatch
+from shardplan.runtime.module.clipping import clip, span_stages
 from shardplan.runtime.module.joining import joined
 from shardplan.runtime.module.live_calls import Call, LiveCalls
 from shardplan.runtime.parameters.shards import Shards
@@ -68,21 +68,24 @@ def parallelize(
     def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
         return self._runner.call(functools.partial(own.forward, self), args, kwargs)
 
-    model.__class__ = type(
-        own.__name__, (Parallelized, own), {"__module__": own.__module__, "forward": forward}
-    )
+    def call(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
+        """Records the model's own hooks together with its forward."""
+        return self._runner.call(functools.partial(call_as_module, self._runner.model), args, kwargs)
+
+    members = {"__module__": own.__module__, "forward": forward, CALL_METHOD: call}
+    model.__class__ = type(own.__name__, (Parallelized, own), members)
     vars(model)["_runner"] = runner
     return model
 
 
 def accumulate(model: torch.nn.Module, inputs: Any) -> Tensor:
-    """All passes of one step, forward and backward. Gives the loss, and adds to the gradients, of the whole batch."""
+    """Runs forward and backward on all micro-batches. Returns the whole batch's loss, and adds its gradients."""
     return runner_of(model, "accumulate").step(*split_inputs(inputs))
 
 
 def clip_grad_norm_(model: torch.nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """On every rank: scales the gradients down to a norm of at most `max_norm`. Gives the norm that they had."""
-    return runner_of(model, "clip_grad_norm_").gradients.clip(max_norm, norm_type)
+    """Scales the gradients down to a norm of at most `max_norm`, and returns their old norm. Call it on every rank."""
+    return clip(runner_of(model, "clip_grad_norm_").shards, max_norm, norm_type)
 
 
 def runner_of(model: object, caller: str) -> "Runner":
@@ -94,13 +97,9 @@ def runner_of(model: object, caller: str) -> "Runner":
 
 
 class Parallelized:
-    """What `parallelize` puts in front of a model's own class."""
+    """The base that `parallelize` puts in front of a model's own class."""
 
     _runner: "Runner"
-
-    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's own hooks are recorded with it."""
-        return self._runner.call(self._runner.with_hooks, args, kwargs)
 
     def shard_inputs(self, part: Any, *more: Any) -> Any:
         """Marks this rank's part of a batch (see `Plan.data_shard`), a tuple or a dict, as being just that."""
@@ -108,6 +107,8 @@ class Parallelized:
 
 
 class Runner:
+    """All that a parallelized model keeps on this rank."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -132,7 +133,7 @@ class Runner:
                 )
             self.reading = Reading(plan)
             self.reading.check()
-            if check and (problem := another_model(model, self.reading.graph)):
+            if check and (problem := mismatch(model, self.reading.graph, exact=False)):
                 raise InputError(problem)
         replace_aliases()
         shared = agree(decisions_digest(plan), model)
@@ -140,18 +141,12 @@ class Runner:
         self.shards = shards = Shards(model, self.reading, self.device)
         self.origins = shards.fill(weights, fresh, self.seed)
         self.calls, self.groups, self.live = 0, shards.groups, LiveCalls(model, self.reading, shards)
-        counted = frozenset(filter(shards.is_first_copy, shards.parameters))
-        self.gradients = Gradients(
-            model, counted, shards.mesh, self.device, tuple(shards.parameters.values())
-        )
-        self.saves = OwnSaves()
+        self.saves: dict[Path, str] = {}
+        """The saves that this run wrote or resumed from, with their digests: the only ones that it may delete."""
         self._is_running = False
-        self._takes_one_pass: bool | None = None if "batch" not in self.reading.graph.symbols else False
+        self._has_fixed_batch: bool | None = None if "batch" not in self.reading.graph.symbols else False
         if self.groups.stages > 1:
-            teach_torch(self.gradients)
-
-    def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
-        return torch.nn.Module._call_impl(self.model, *args, **kwargs)
+            span_stages(shards)
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._is_running:
@@ -161,16 +156,12 @@ class Runner:
                 if outer.eager is None:
                     outer.go_eager(Obstacle("", "calls another parallelized model", model_line()))
                 return self.call(function, args, kwargs)
-        return self._run(function, Arguments.bind(self.signature, args, kwargs, strict=False), is_step=False)
+        return self._run(function, False, self._bind(args, kwargs))
 
-    def _run(
-        self,
-        function: Callable[..., Any],
-        arguments: Arguments,
-        *,
-        is_step: bool,
-        whole: Arguments | None = None,
-    ) -> Any:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        return Arguments.bind(self.signature, args, kwargs, strict=False)
+
+    def _run(self, function: Any, is_step: bool, arguments: Arguments, whole: Arguments | None = None) -> Any:
         if self.plan.inference and any(module.training for module in self.model.modules()):
             raise InputError("The plan is for inference, so call model.eval() first.")
         self.calls, self._is_running = self.calls + 1, True
@@ -180,30 +171,25 @@ class Runner:
             self._is_running = False
 
     def step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-        """A model whose code takes only the planned number of samples is recorded on the first so many."""
-        arguments, size = (
-            Arguments.bind(self.signature, args, kwargs, strict=False),
-            self.reading.analysis.example_batch,
-        )
+        """Runs one step. A model whose code takes only the planned number of samples is recorded on so many."""
+        arguments, size = self._bind(args, kwargs), self.reading.analysis.example_batch
         batched = self._batched(arguments)
         is_larger = any(len(tensor) > size for tensor in batched.values())
-        run = functools.partial(self._run, self.model.__call__, is_step=True)
-        if is_larger and self._takes_one_pass is None:
+        run: Callable[..., Tensor] = functools.partial(self._run, self.model.__call__, True)
+        if is_larger and self._has_fixed_batch is None:
             before = Snapshot(self.model, contents=True)
             try:
-                return run(arguments)  # type: ignore[no-any-return]
+                return run(arguments)
             except Exception:  # the model's own code can raise anything
                 before.restore()
-                self._takes_one_pass = True
-        if not (is_larger and self._takes_one_pass):
-            return run(arguments)  # type: ignore[no-any-return]
-        first = {
-            path: (t.full_tensor() if isinstance(t, DTensor) else t)[:size] for path, t in batched.items()
-        }
-        return run(replace(arguments, leaves=arguments.leaves | first), whole=arguments)  # type: ignore[no-any-return]
+                self._has_fixed_batch = True
+        if not (is_larger and self._has_fixed_batch):
+            return run(arguments)
+        first = {n: (t.full_tensor() if isinstance(t, DTensor) else t)[:size] for n, t in batched.items()}
+        return run(replace(arguments, leaves=arguments.leaves | first), whole=arguments)
 
     def _batched(self, arguments: Arguments) -> dict[str, Tensor]:
-        """An argument that the plan has not seen has a batch if it has as many rows as the first that has."""
+        """Returns the arguments with a batch dimension. One that the plan lacks is judged by its number of rows."""
         graph, tensors = self.reading.graph, {p: t for p, t in arguments.tensors.items() if t.dim()}
         state = {node.name for node in graph.nodes if node.op in ("parameter", "buffer")}
         names = {path: input_name(path, state) for path in tensors}
@@ -212,7 +198,7 @@ class Runner:
         return {path: tensor for path, tensor in tensors.items() if seen.get(path, len(tensor) == rows)}
 
     def shard_inputs(self, part: Any) -> Any:
-        arguments = Arguments.bind(self.signature, *split_inputs(part), strict=False)
+        arguments = self._bind(*split_inputs(part))
         batched = {path: tensor.to(self.device) for path, tensor in self._batched(arguments).items()}
         args, kwargs = arguments.filled(joined(batched, self.reading, self.groups, self.shards.mesh))
         return args[0] if isinstance(part, Tensor) else kwargs if isinstance(part, Mapping) else args

@@ -29,7 +29,7 @@ from shardplan.search.refitting import refit
 from shardplan.sharding.workload import master_dtype, prepared
 
 KEPT = 32
-"""Scripts, and variants of each."""
+"""The number of scripts that are kept, and of variants of each."""
 MOST_TRACES_IN_A_ROW = 5
 
 
@@ -44,25 +44,25 @@ class Purpose:
 class Variant:
     numbers: Numbers
     shapes: Hashable
-    """Of the inputs, when it was traced."""
+    """The inputs' shapes when it was traced."""
     sized: Hashable
     engine: Engine | Obstacle
-    fitting: dict[Hashable, int] = field(default_factory=dict)
-    """By sizes, the peak of one pass over them."""
+    peaks: dict[Hashable, int] = field(default_factory=dict)
+    """For each set of sizes, the peak memory of running them as one micro-batch."""
 
 
 class Variants:
     def __init__(self, model: torch.nn.Module, reading: Reading, shards: Shards) -> None:
         self._model, self._reading, self._shards = model, reading, shards
         self._known: dict[Hashable, list[Variant]] = {}
-        self._passed_over: set[Hashable] = set()
+        self._put_off: set[Hashable] = set()
         self._in_a_row = 0
         self.traces = 0
 
     def find(
         self, script: Script, tape: Tape, purpose: Purpose, may_wait: bool
     ) -> tuple[Variant, Mapping[str, Mapping[str, float]]] | None:
-        """On all ranks together: a variant, and its nodes' numbers for this call.
+        """A collective: returns a variant that suits this call, and its nodes' numbers.
 
         If call after call needs a new graph and `may_wait`, it is made only when the same call comes again.
         """
@@ -75,8 +75,8 @@ class Variants:
                 self._in_a_row = 0
                 return variant, filled
         self._in_a_row, call = self._in_a_row + 1, (script.digest, purpose, shapes, *numbers)
-        if may_wait and self._in_a_row > MOST_TRACES_IN_A_ROW and hash(call) not in self._passed_over:
-            self._passed_over.add(hash(call))
+        if may_wait and self._in_a_row > MOST_TRACES_IN_A_ROW and hash(call) not in self._put_off:
+            self._put_off.add(hash(call))
             return None
         earlier = suiting[-1].numbers if suiting else None
         made: list[Any] = [self._planned(script, tape, purpose, earlier) if dist.get_rank() == 0 else None]
@@ -104,7 +104,7 @@ class Variants:
             return refit(self._reading, graph, self._shards.storages), traced
         except NoGraphError as error:
             return Obstacle(error.module, f"has no form in a graph: {error.cause}"), fixed
-        except Exception as error:  # the other ranks are waiting, and an eager pass needs no graph
+        except Exception as error:  # the other ranks are waiting, and an eager call needs no graph
             cause = str(error) if isinstance(error, InputError) else describe_failure(error)
             return Obstacle("", f"has no graph for this call: {cause}", lasts=False), fixed
 
@@ -126,22 +126,22 @@ class Variants:
             is_read = reading.analysis.readers[reading.analysis.index[name]]
             if is_read and not set(each.stages) <= set(shards.holders[name]):
                 return Obstacle("", f"reads '{name}' on a stage that does not hold it", lasts=False)
-        self._check_room(plan, reading.graph)
+        self._check_memory(plan, reading.graph)
         try:
             return Engine(reading, shards.groups, shards.device, shards.holders)
         except InputError as error:
             return Obstacle("", f"cannot run in stages: {error}", lasts=False)
 
-    def _check_room(self, plan: Plan, graph: Graph) -> None:
+    def _check_memory(self, plan: Plan, graph: Graph) -> None:
         planned, precision = self._reading.plan, plan.workload.precision
-        itemsizes = {
-            node.name: ITEMSIZE[master_dtype(node, precision)] for node in graph.sources("parameter")
-        }
+        itemsizes = {n.name: ITEMSIZE[master_dtype(n, precision)] for n in graph.sources("parameter")}
         wider = torch.tensor(self._shards.unplanned_bytes(itemsizes), device=self._shards.device)
         dist.all_reduce(wider, dist.ReduceOp.MAX)
         peak = plan.memory.peak_bytes + int(wider)
         if planned.fits and peak > planned.memory.limit_bytes - planned.memory.reserve_bytes:
-            advice = " Its frozen weights are float32; build it in bfloat16 to store them so." * bool(wider)
+            advice = (
+                " Its frozen weights are float32; build it in bfloat16 to store them so." if wider else ""
+            )
             raise InputError(
                 f"As it is called here, the model no longer fits its plan: it needs {format_bytes(peak)} on a device, "
                 f"where {format_bytes(planned.memory.peak_bytes)} was planned. Capture it with these arguments and "

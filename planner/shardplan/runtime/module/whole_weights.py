@@ -1,4 +1,4 @@
-"""Whole values for a recorded pass: of what its Python reads, and of the weights if it goes on eagerly."""
+"""Whole values for a recorded call: of what its Python reads, and of the weights if it goes on eagerly."""
 
 import weakref
 import zlib
@@ -24,13 +24,13 @@ from shardplan.runtime.parameters.shards import Shards
 
 
 class WholeWeights:
-    """The host of one pass. As under FSDP, a weight is gathered for each use, and again for backward.
+    """The recorder's host for one call. As under FSDP, a weight is gathered for each use, and again for backward.
 
     Every rank computes the whole batch, so each cuts its shard out of the gradient that it has.
     """
 
     def __init__(self, shards: Shards, stack: ExitStack, allow: Callable[[Obstacle], None]) -> None:
-        """`stack` ends with the pass. `allow` raises if it may not go on eagerly."""
+        """`stack` is closed when the forward pass ends. `allow` raises if the call may not go on eagerly."""
         self._shards, self._stack, self._allow = shards, stack, allow
         self.obstacle: Obstacle | None = None
         self.reads_inputs = self.has_met = False
@@ -38,7 +38,7 @@ class WholeWeights:
         self._gathered: dict[int, Tensor] = {}
         self._names: weakref.WeakKeyDictionary[Any, tuple[str, Meta]] = weakref.WeakKeyDictionary()
         self._memory: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        """Of each weight that Python still has a view of."""
+        """The storage of each gathered weight that Python still has a view of."""
         self._weights = WeakIdKeyDictionary()
         """The tensors that stand for weights themselves, and not for views."""
         self._replaced: dict[str, list[Tensor]] = {}
@@ -67,9 +67,8 @@ class WholeWeights:
         self._allow(obstacle)
         self.obstacle = obstacle
         if not has_users_saved_tensor_hooks():
-            self._stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda make: make())
-            )
+            hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda make: make())
+            self._stack.enter_context(hooks)
 
     def weight(self, source: Source, meta: Meta) -> Tensor:
         name = source.name
@@ -85,7 +84,7 @@ class WholeWeights:
         return cast(Tensor, copy)
 
     def _gather(self, name: str, meta: Meta) -> Tensor:
-        """All views of a weight share their memory. Every rank gathers, whichever of them it still holds."""
+        """Gathers a weight into the memory that its live views share. Every rank gathers, whichever it holds."""
         copy = self._shards.gather(name, meta.dtype)
         if (memory := self._memory.get(name)) is not None:
             return copy.new_empty(0).set_(memory, 0, copy.shape, copy.stride()).copy_(copy)
@@ -93,7 +92,7 @@ class WholeWeights:
         return copy
 
     def assign(self, source: Source, meta: Meta, values: Tensor) -> None:
-        """Earlier views keep the old memory, and are no longer the weight's."""
+        """Sets a weight's `.data`. Earlier views keep the old memory, and are no longer the weight's."""
         if values.shape != meta.shape:
             raise InputError(f"forward changes the shape of '{source.name}'. Do that before parallelize.")
         self._meet(source.name)
@@ -107,7 +106,7 @@ class WholeWeights:
         self._shards.old_views.refuse(tensors)
 
     def leave_views(self) -> None:
-        """Once an eager pass has returned."""
+        """Notes the views of weights that Python still holds when an eager call returns."""
         for name, memory in list(self._memory.items()):
             self._shards.old_views.add(name, memory)
         self._memory.clear()
@@ -133,7 +132,7 @@ class WholeWeights:
 
 
 class _Deliver(torch.autograd.Function):
-    """Where the gradients of all uses of a weight meet."""
+    """Sums the gradients of all uses of a weight, and delivers the sum to its shard."""
 
     @staticmethod
     def forward(context: Any, parameter: Tensor, copy: Tensor, deliver: Callable[[Tensor], None]) -> Tensor:

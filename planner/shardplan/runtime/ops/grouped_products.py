@@ -4,8 +4,9 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
+
+from shardplan.compat.dispatch import FakeTensor
 
 _GROUPED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ALIGNMENT = 16
@@ -25,9 +26,8 @@ class Grouping:
             return functional.grouped_mm(rows, matrices, offs=self._ends)
         result = rows.new_empty(len(rows), matrices.shape[-1])
         if self._sizes and not isinstance(result, FakeTensor):
-            for part, matrix, out in zip(
-                rows.split(self._sizes), matrices, result.split(self._sizes), strict=True
-            ):
+            parts = rows.split(self._sizes), matrices, result.split(self._sizes)
+            for part, matrix, out in zip(*parts, strict=True):
                 torch.mm(part, matrix, out=out)
         return result
 
@@ -41,9 +41,8 @@ class Grouping:
             return result
         result = left.new_empty(len(self._sizes), left.shape[1], right.shape[1])
         if self._sizes and not isinstance(result, FakeTensor):
-            for first, second, out in zip(
-                left.split(self._sizes), right.split(self._sizes), result, strict=True
-            ):
+            parts = left.split(self._sizes), right.split(self._sizes), result
+            for first, second, out in zip(*parts, strict=True):
                 torch.mm(first.T, second, out=out)
         return result
 
@@ -57,7 +56,7 @@ class Grouping:
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    """Its rows or its columns are dense, and each of them starts and ends on a boundary."""
+    """Whether the tensor's rows or columns are dense, and each starts and ends on a 16-byte boundary."""
     steps = [*tensor.shape[1:], *(stride for stride in tensor.stride() if stride != 1)]
     aligned = all(step and step * tensor.itemsize % _ALIGNMENT == 0 for step in steps)
     return aligned and len(tensor) > 0 and 1 in tensor.stride()[-2:] and tensor.data_ptr() % _ALIGNMENT == 0

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
 from shardplan.frontend.attention import attend
 from shardplan.frontend.experts import plain_experts
@@ -15,6 +15,8 @@ from shardplan.graph.graph import Call, Graph, Node
 
 Operands = Sequence[Any]
 """Tensors, with None for an optional one that is left out."""
+Slots = dict[str, int | slice | None]
+"""For each tensor parameter of an overload, the operand or operands that go to it."""
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -31,10 +33,8 @@ def _cross_entropy(call: Call, operands: Operands, device: torch.device) -> Tens
     logits, target, *weight = operands
     if logits.dim() > 2:
         soft = target.dim() == logits.dim()
-        logits, target = (
-            logits.movedim(1, -1).flatten(0, -2),
-            target.movedim(1, -1).flatten(0, -2) if soft else target.flatten(),
-        )
+        logits = logits.movedim(1, -1).flatten(0, -2)
+        target = target.movedim(1, -1).flatten(0, -2) if soft else target.flatten()
     loss: Tensor = torch.ops.aten.cross_entropy_loss(logits, target, *weight, **call.attrs)
     return loss.reshape(call.shape)
 
@@ -102,10 +102,8 @@ def run_operator(node: Node, call: Call, operands: Operands, device: torch.devic
 
 
 @cache
-def _overload(
-    op: str, count: int, lists: tuple[int, ...], attrs: frozenset[str]
-) -> tuple[Any, dict[str, int | slice | None]]:
-    """The traced overload, and which operands go to which of its parameters.
+def _overload(op: str, count: int, lists: tuple[int, ...], attrs: frozenset[str]) -> tuple[Any, Slots]:
+    """Returns the traced overload, and which operands go to which of its parameters.
 
     A graph written by hand may name none, and then gets the first that takes its arguments.
     """
@@ -113,24 +111,19 @@ def _overload(
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None:
         raise InputError(f"The graph uses {op}, which this process does not have. Import its library first.")
-    for overload in (
-        getattr(packet, choice)
-        for choice in [*given, "default", *packet.overloads()]
-        if choice in packet.overloads()
-    ):
-        if (slots := _slots(overload, count, lists, attrs)) is not None:
+    for choice in [*given, "default", *packet.overloads()]:
+        overload = getattr(packet, choice) if choice in packet.overloads() else None
+        if overload and (slots := _slots(overload, count, lists, attrs)) is not None:
             return overload, slots
     raise InputError(f"{op} does not take {count} tensors and the attributes {sorted(attrs)}.")
 
 
-def _slots(
-    overload: OpOverload, count: int, lists: tuple[int, ...], attrs: frozenset[str]
-) -> dict[str, int | slice | None] | None:
-    parameters = overload._schema.arguments
-    if overload._schema.is_mutable or not attrs <= {parameter.name for parameter in parameters}:
+def _slots(overload: OpOverload, count: int, lists: tuple[int, ...], attrs: frozenset[str]) -> Slots | None:
+    parameters = schema_of(overload).arguments
+    if schema_of(overload).is_mutable or not attrs <= {parameter.name for parameter in parameters}:
         return None
     tensors = [p for p in parameters if "Tensor" in str(p.type) and p.name not in attrs]
-    slots: dict[str, int | slice | None] = {}
+    slots: Slots = {}
     taken, sizes = 0, list(lists)
     for index, parameter in enumerate(tensors):
         if "List" in str(parameter.type):
@@ -156,7 +149,7 @@ def source_value(node: Node, device: torch.device) -> Tensor:
 def run_graph(
     graph: Graph, tensors: Mapping[str, Tensor], sizes: Mapping[str, int] | None = None
 ) -> dict[str, Tensor]:
-    """Every node's value, unsharded, from the graph's inputs, parameters and buffers by name."""
+    """Computes every node's value, unsharded, from the graph's inputs, parameters and buffers by name."""
     device = next(iter(tensors.values())).device
     values: dict[str, Tensor] = {}
     for node in graph.nodes:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from shardplan.compat.dispatch import FakeTensor
 from shardplan.frontend.attention import attend, lacks_grouped_kernel
 from shardplan.graph.ops.work import is_zigzag
 from shardplan.resharding import chunk_sizes
@@ -42,7 +42,7 @@ def attention(work: Work, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
 
 
 def _heads_for(work: Work, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """The key and value heads that this rank's query heads read."""
+    """Returns the key and value heads that this rank's query heads read."""
     group, first, offset = work.factoring.sizes["g"], work.start(0, 1), work.start(1, 1)
     heads = [head // group - offset for head in range(first, first + query.shape[1])]
     distinct = sorted(set(heads))
@@ -59,14 +59,10 @@ def _attend(
     if not query.numel():
         attrs = attrs | {"unfused": True}
     windowed = (attrs.get("window") or key.shape[-2]) < key.shape[-2]
-    is_plain = (
-        from_start
-        and not windowed
-        and not attrs.get("softcap")
-        and (mask is None or not attrs.get("is_causal"))
-    )
+    is_causal = bool(attrs.get("is_causal"))
+    is_plain = from_start and not windowed and not attrs.get("softcap") and (mask is None or not is_causal)
     # In one call, backward would keep a copy of the keys and values for each query head. Blocks keep none.
-    would_copy = lacks_grouped_kernel(query, key, value, mask, bool(attrs.get("is_causal")))
+    would_copy = lacks_grouped_kernel(query, key, value, mask, is_causal)
     is_one_kernel = is_plain and not would_copy
     if isinstance(query, FakeTensor) and is_one_kernel and query.dim() == 4 and not attrs.get("unfused"):
         # What a GPU would allocate: on the CPU, dropout makes torch build the whole score matrix.
@@ -83,7 +79,7 @@ def _attend(
 
 
 def _blocks(tensors: list[Any], spans: Spans, attrs: dict[str, Any]) -> Iterator[tuple[list[Any], Tensor]]:
-    """For each block of queries, the index into query, key, value and mask, and its positions among its keys."""
+    """Yields, for each block of queries, the index into each tensor and the block's positions among its keys."""
     query, key, _, mask = tensors
     row = 0
     for start, length in spans:
@@ -93,19 +89,18 @@ def _blocks(tensors: list[Any], spans: Spans, attrs: dict[str, Any]) -> Iterator
             high = min(first + size, key.shape[-2]) if attrs.get("is_causal") else key.shape[-2]
             low = max(0, first - attrs["window"] + 1) if attrs.get("is_causal") and attrs.get("window") else 0
             keys, every = slice(low, high), slice(None)
-            in_mask = (
-                ()
-                if mask is None
-                else [
-                    part if n > 1 else every for part, n in zip((keys, rows), mask.shape[::-1], strict=False)
-                ]
-            )
+            mask_sizes = () if mask is None else mask.shape[::-1]
+            in_mask = [part if n > 1 else every for part, n in zip((keys, rows), mask_sizes, strict=False)]
             places = [(..., rows, every), (..., keys, every), (..., keys, every), (..., *reversed(in_mask))]
             yield places, torch.arange(first - low, first - low + size, device=query.device)
 
 
+def _parts(tensors: list[Any], places: list[Any]) -> list[Any]:
+    return [None if t is None else t[place].detach() for t, place in zip(tensors, places, strict=True)]
+
+
 class _Blockwise(torch.autograd.Function):
-    """Keeps no scores: backward computes each block again. Keys that a block cannot see are skipped."""
+    """Attention by blocks of queries, which backward computes again. Keys that a block cannot see are skipped."""
 
     @staticmethod
     def forward(
@@ -118,21 +113,14 @@ class _Blockwise(torch.autograd.Function):
         attrs: dict[str, Any],
     ) -> Tensor:
         tensors = [query, key, value, mask]
-        context.spans, context.attrs, context.random = (
-            spans,
-            attrs,
-            current_state(query.device) if attrs.get("dropout_p") else None,
-        )
+        context.spans, context.attrs = spans, attrs
+        context.random = current_state(query.device) if attrs.get("dropout_p") else None
         shape = [*query.shape[:-1], value.shape[-1]]
         # Heads lie next to each other, as a fused kernel writes them.
         order = [0, 2, 1, 3] if query.dim() == 4 else list(range(query.dim()))
         result = query.new_empty([shape[dim] for dim in order]).permute(order)
         for places, positions in _blocks(tensors, spans, attrs):
-            parts = [
-                None if tensor is None else tensor[place]
-                for tensor, place in zip(tensors, places, strict=True)
-            ]
-            result[places[0]] = attend(*parts, **attrs, positions=positions)  # type: ignore[arg-type]
+            result[places[0]] = attend(*_parts(tensors, places), **attrs, positions=positions)
         context.save_for_backward(*tensors, result)
         return result
 
@@ -143,14 +131,11 @@ class _Blockwise(torch.autograd.Function):
         totals = {slot: torch.zeros_like(tensors[slot]) for slot in wanted}
         with restored(gradient.device, context.random):
             for places, positions in _blocks(tensors, context.spans, context.attrs):
-                parts = [
-                    None if t is None else t[place].detach() for t, place in zip(tensors, places, strict=True)
-                ]
-                leaves = [parts[slot].requires_grad_() for slot in wanted]  # type: ignore[union-attr]
+                parts = _parts(tensors, places)
+                leaves = [parts[slot].requires_grad_() for slot in wanted]
                 with torch.enable_grad():
-                    result = attend(*parts, **context.attrs, positions=positions)  # type: ignore[arg-type]
-                for slot, part in zip(
-                    wanted, torch.autograd.grad(result, leaves, gradient[places[0]]), strict=True
-                ):
+                    result = attend(*parts, **context.attrs, positions=positions)
+                gradients = torch.autograd.grad(result, leaves, gradient[places[0]])
+                for slot, part in zip(wanted, gradients, strict=True):
                     totals[slot][places[slot]] += part
         return *(totals.get(slot) for slot in range(4)), None, None

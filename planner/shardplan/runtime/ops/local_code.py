@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.compat.tensors import assert_async
 from shardplan.graph.graph import Call, Node
 from shardplan.graph.ops.factors import chosen_dims
 from shardplan.graph.ops.operators import operator_of
@@ -26,7 +27,7 @@ NONE, MEAN, SUM = 0, 1, 2
 _ROW_PIECES = 16
 
 LocalCode = Callable[[Work, Operands, Tensor | None], Tensor]
-"""The last argument is the count by which a mean divides, if that is the whole step's and not this pass's."""
+"""The last argument is the count by which a mean divides, if that is the whole step's and not this micro-batch's."""
 
 
 def plain(work: Work, operands: Operands, count: Tensor | None = None, **attrs: object) -> Tensor:
@@ -46,7 +47,7 @@ def _biased(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
 
 
 def _zeros_from(work: Work, operands: Operands) -> Tensor:
-    """Zeros that read and save every operand, so that backward runs the same collectives as on other ranks."""
+    """Returns zeros that read and save every operand, so that backward runs the other ranks' collectives."""
     zero = torch.zeros((), device=work.device)
     for operand in operands:
         if operand is not None and operand.is_floating_point():
@@ -69,9 +70,8 @@ def mean_count(call: Call) -> int:
 def _elementwise_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     if work.call.attrs.get("reduction", MEAN) != MEAN or (not work.summed_axes and count is None):
         return plain(work, operands)
-    return plain(work, operands, reduction=SUM) / (loss_count(work.whole) if count is None else count).to(
-        operands[0].dtype
-    )
+    count = loss_count(work.whole) if count is None else count
+    return plain(work, operands, reduction=SUM) / count.to(operands[0].dtype)
 
 
 def loss_count(call: Call) -> Tensor:
@@ -89,30 +89,24 @@ def _embedding(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
         return _zeros_from(work, [weight])
     elsewhere = (tokens < start) | (tokens >= start + len(weight))
     padding = work.call.attrs.get("padding_idx", -1) - start
-    rows = plain(
-        work,
-        [weight, (tokens - start).masked_fill(elsewhere, 0)],
-        padding_idx=padding if 0 <= padding < len(weight) else -1,
-    )
+    padding = padding if 0 <= padding < len(weight) else -1
+    rows = plain(work, [weight, (tokens - start).masked_fill(elsewhere, 0)], padding_idx=padding)
     return rows.masked_fill_(elsewhere.unsqueeze(-1), 0)
 
 
 def _require(holds: Tensor, work: Work, message: str) -> None:
-    """A split table cannot tell a bad index from another rank's. This check does not wait for a GPU."""
-    torch._assert_async(holds.all(), f"{message} of '{work.node.module or work.node.name}'.")
+    """Checks indices without waiting for a GPU. A split table would take a bad one for another rank's."""
+    assert_async(holds.all(), f"{message} of '{work.node.module or work.node.name}'.")
 
 
 def label_count(call: Call, target: Tensor, weight: Tensor | None = None) -> Tensor:
-    """What a mean over these labels divides by."""
+    """Returns what a mean over these labels divides by."""
     if target.is_floating_point():
-        return torch.tensor(
-            math.prod(target.shape[:1] + target.shape[2:]), dtype=torch.float64, device=target.device
-        )
-    counted = target != call.attrs.get("ignore_index", -100)
-    count: Tensor = (counted if weight is None else weight.detach()[target * counted] * counted).sum(
-        dtype=torch.float64
-    )
-    return count
+        samples = math.prod(target.shape[:1] + target.shape[2:])
+        return torch.tensor(samples, dtype=torch.float64, device=target.device)
+    counted: Tensor = target != call.attrs.get("ignore_index", -100)
+    weights = counted if weight is None else weight.detach()[target * counted] * counted
+    return weights.sum(dtype=torch.float64)
 
 
 def _class_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
@@ -141,7 +135,7 @@ def _split_classes(work: Work, logits: Tensor, target: Tensor, axes: tuple[int, 
 
 
 class _SplitCrossEntropy(torch.autograd.Function):
-    """Each rank has some of the classes, in the last dimension. Only numbers for each token are exchanged."""
+    """Cross entropy whose classes, in the last dimension, are split. Only numbers for each token are sent."""
 
     @staticmethod
     def forward(
@@ -157,9 +151,8 @@ class _SplitCrossEntropy(torch.autograd.Function):
         size = max(math.ceil(len(rows) / _ROW_PIECES), 1)
         pieces = [slice(start, start + size) for start in range(0, max(len(rows), 1), size)]
         sums = torch.cat([(rows[piece] - largest[piece]).exp_().sum(1, keepdim=True) for piece in pieces])
-        total, picked = all_reduce(
-            torch.stack([sums, picked.masked_fill(~here.reshape(-1, 1), 0)]), "sum", axes, groups
-        )
+        picked = picked.masked_fill(~here.reshape(-1, 1), 0)
+        total, picked = all_reduce(torch.stack([sums, picked]), "sum", axes, groups)
         probabilities = torch.empty_like(rows)
         for piece in pieces:
             probabilities[piece] = (rows[piece] - largest[piece]).exp_().div_(total[piece])
@@ -185,16 +178,15 @@ def _extreme(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
         return plain(work, operands)
     kind, dims = work.node.kind.removeprefix("a"), tuple(chosen_dims(work.whole))
     kept = [1 if dim in dims else size for dim, size in enumerate(values.shape)]
-    best = all_reduce(
-        reduce_local(kind, values.detach(), dims, values.dtype).reshape(kept), kind, axes, work.groups
-    )
+    own = reduce_local(kind, values.detach(), dims, values.dtype).reshape(kept)
+    best = all_reduce(own, kind, axes, work.groups)
     ties = all_reduce((values == best).sum(dims, keepdim=True), "sum", axes, work.groups)
     share = torch.where(values == best, values, 0).sum(dims, keepdim=True) / ties
     return (with_value(share.to(best.dtype), best) if values.requires_grad else best).reshape(work.call.shape)
 
 
 def _product(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
-    """The gradient of a rank's own product is that of the others, which a zero among them makes zero."""
+    """A product over split dimensions. A rank's gradient is the others' product, which may hold zeros."""
     axes, own = work.axes_of(*work.factoring.inner), plain(work, operands)
     if not axes:
         return own
@@ -204,13 +196,12 @@ def _product(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     value = nonzero.masked_fill(zeros > 0, 0)
     if not own.requires_grad:
         return value
-    return with_value(
-        own * (nonzero / own.detach().masked_fill(is_zero, 1)).masked_fill(zeros > is_zero.long(), 0), value
-    )
+    others = (nonzero / own.detach().masked_fill(is_zero, 1)).masked_fill(zeros > is_zero.long(), 0)
+    return with_value(own * others, value)
 
 
 def _dropout(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
-    """This form keeps a mask of one byte an element on every device."""
+    """Dropout in the form that keeps a mask of one byte an element, on the CPU too."""
     return torch.native_dropout(operands[0], work.call.attrs["p"], work.call.attrs["train"])[0]
 
 
@@ -225,7 +216,7 @@ _ROWS: dict[str, LocalCode] = {
     "prod": _product,
     "dropout": _dropout,
     "scaled_dot_product_attention": lambda work, operands, count: attention(work, *operands),
-    "experts": lambda work, operands, count: experts(work, *operands),
+    "experts": experts,
     "batch_norm": lambda work, operands, count: batch_norm(work, *operands),
 }
 _LOCAL_CODE = {kind: code for kinds, code in _ROWS.items() for kind in kinds.split()}

@@ -4,7 +4,7 @@ The operator is one autograd node, so a rank with no rows runs the same collecti
 which tensors are made and freed here is the one that `graph/ops/expert_loads.py` prices.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from shardplan.graph.ops.expert_loads import keeps_rows
 from shardplan.graph.ops.experts_op import DOWN, GATE, TOKENS, UP, WEIGHTS
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.rank_program import Work
-from shardplan.runtime.ops.dispatch import Dispatch
+from shardplan.runtime.ops.expert_dispatch import Dispatch
 from shardplan.runtime.ops.grouped_products import Grouping
 
 _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -28,16 +28,9 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 """From the gradient of an activation's result, and its input, to the input's gradient."""
 
 
-def experts(
-    work: Work,
-    x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    down: Tensor,
-    gate: Tensor | None = None,
-) -> Tensor:
-    result: Tensor = apply(_Experts, x, chosen, weights, up, down, gate, work)
+def experts(work: Work, operands: Sequence[Tensor], count: Tensor | None) -> Tensor:
+    gate = operands[GATE] if len(operands) > GATE else None
+    result: Tensor = apply(_Experts, *operands[:GATE], gate, work)
     return result
 
 

@@ -34,9 +34,8 @@ def batch_norm(
     else:
         assert running_mean is not None and running_var is not None
         mean, variance = running_mean.double(), running_var.double()
-    result: Tensor = apply(
-        _Normalise, values, weight, bias, mean.clone(), (variance + attrs["eps"]).rsqrt(), work, count
-    )
+    scale = (variance + attrs["eps"]).rsqrt()
+    result: Tensor = apply(_Normalise, values, weight, bias, mean.clone(), scale, work, count)
     return result
 
 
@@ -45,9 +44,8 @@ def _others(values: Tensor) -> list[int]:
 
 
 def _by_channel(numbers: Tensor, values: Tensor) -> Tensor:
-    return numbers.view(len(numbers), *[1] * (values.dim() - 2)).to(
-        torch.promote_types(values.dtype, torch.float32)
-    )
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return numbers.view(len(numbers), *[1] * (values.dim() - 2)).to(wide)
 
 
 def _over_ranks(work: Work, sums: Tensor) -> Tensor:
@@ -69,24 +67,21 @@ class _Normalise(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(values, weight, mean, scale)
         context.work, context.count = work, count
-        result = (values - _by_channel(mean, values)).mul_(
-            _by_channel(scale if weight is None else scale * weight, values)
-        )
+        factor = _by_channel(scale if weight is None else scale * weight, values)
+        result = (values - _by_channel(mean, values)).mul_(factor)
         return (result if bias is None else result.add_(_by_channel(bias, values))).to(values.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, mean, scale = context.saved_tensors
         normal = (values - _by_channel(mean, values)).mul_(_by_channel(scale, values))
-        sums = torch.stack(
-            [gradient.sum(_others(values), dtype=normal.dtype), (gradient * normal).sum(_others(values))]
-        )
+        dims = _others(values)
+        sums = torch.stack([gradient.sum(dims, dtype=normal.dtype), (gradient * normal).sum(dims)])
         result = gradient
         if context.work.call.attrs["training"]:  # the statistics depend on the values too
             means = _over_ranks(context.work, sums.double()) / context.count
-            result = (
-                normal.mul_(-_by_channel(means[1], values)).add_(gradient).sub_(_by_channel(means[0], values))
-            )
+            result = normal.mul_(-_by_channel(means[1], values)).add_(gradient)
+            result.sub_(_by_channel(means[0], values))
         result = result * _by_channel(scale if weight is None else scale * weight, values)
         wanted = zip((result, sums[1], sums[0]), context.needs_input_grad, strict=False)
         return *(part.to(values.dtype) if needed else None for part, needed in wanted), None, None, None, None

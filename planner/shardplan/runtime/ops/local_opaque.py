@@ -1,30 +1,29 @@
 """Runs an opaque call on this rank's samples, so that all ranks run the same collectives whatever it does."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.graph.ops import opaque_op as opaque
 from shardplan.runtime.comm.edges import apply
+from shardplan.runtime.consensus import on_any_rank
 from shardplan.runtime.executor.rank_program import Work
 from shardplan.runtime.ops.interpreter import torch_dtype
 
-Calls = Mapping[tuple[str, int], Callable[[list[Tensor]], list[Tensor]]]
-"""By module, and the call's number in it."""
+Body = Callable[[list[Tensor]], list[Tensor]]
+Calls = Mapping[tuple[str, int], Body]
+"""What each opaque node runs, by its module and the call's number in it."""
 
 
 def run_opaque(
-    work: Work,
-    operands: Sequence[Tensor],
-    call: Callable[[list[Tensor]], list[Tensor]],
-    used: Callable[[int], None],
+    work: Work, operands: Sequence[Tensor], call: Body, used: Callable[[int], None]
 ) -> list[Tensor]:
-    """`used` hears of each operand, by slot, that really gets a gradient."""
+    """Returns the call's results. `used` is told the slot of each operand that really gets a gradient."""
     given, slots = list(operands), [slot for slot, operand in enumerate(operands) if operand.requires_grad]
     is_tied = bool(slots) and torch.is_grad_enabled()
     if is_tied:
@@ -67,7 +66,7 @@ class _Leave(torch.autograd.Function):
 
 
 def stand_in(work: Work, operands: Sequence[Any]) -> Tensor:
-    """For measuring a plan without its model: it holds the memory that the call would, and computes nothing."""
+    """Holds the memory that the call would, and computes nothing. It is for measuring a plan without its model."""
     result: Tensor = apply(_StandIn, work, *operands)
     return result
 
@@ -87,25 +86,18 @@ class _StandIn(torch.autograd.Function):
 
 
 def only_opaque_weights(analysis: AnalyzedGraph) -> list[str]:
-    """The trained parameters that nothing but opaque calls read."""
+    """Returns the trained parameters that nothing but opaque calls read."""
+    nodes = analysis.nodes
 
     def is_opaque(index: int) -> bool:
-        return all(
-            is_opaque(reader)
-            if analysis.nodes[reader].op == FAN_OUT
-            else analysis.nodes[reader].op == opaque.OPAQUE
-            for reader, _ in analysis.readers[index]
-        )
+        readers = (reader for reader, _ in analysis.readers[index])
+        return all(is_opaque(r) if nodes[r].op == FAN_OUT else nodes[r].op == opaque.OPAQUE for r in readers)
 
-    return [
-        analysis.nodes[i].name
-        for i in analysis.parameters
-        if analysis.facts[i].needs_gradient and is_opaque(i)
-    ]
+    return [nodes[i].name for i in analysis.parameters if analysis.facts[i].needs_gradient and is_opaque(i)]
 
 
 class MaybeUnused:
-    """Holds such parameters' gradients back. One that no rank used gets none, as in plain PyTorch, and not zeros."""
+    """Holds such parameters' gradients back, so that one that no rank used gets None, as in plain PyTorch."""
 
     def __init__(
         self, names: Sequence[str], deliver: Callable[[str, Tensor], None], device: torch.device
@@ -121,13 +113,10 @@ class MaybeUnused:
         self._held.append((name, gradient)) if name in self._names else self._deliver(name, gradient)
 
     def release(self) -> None:
-        """On all ranks together, once backward is over."""
+        """A collective, after backward: delivers the gradients of the parameters that some rank used."""
         if self._names:
-            flags = torch.tensor(
-                [name in self.used for name in self._names], dtype=torch.uint8, device=self._device
-            )
-            dist.all_reduce(flags, dist.ReduceOp.MAX)
-            self.used = {name for name, flag in zip(self._names, flags.tolist(), strict=True) if flag}
+            flags = on_any_rank([name in self.used for name in self._names], self._device)
+            self.used = set(compress(self._names, flags))
         for name, gradient in self._held:
             if name in self.used:
                 self._deliver(name, gradient)

@@ -47,7 +47,7 @@ def is_random(node: Node) -> bool:
 
 @cache
 def _is_seeded(op: str) -> bool:
-    """A user's operator may draw numbers without saying so."""
+    """Whether the operator may draw random numbers. A user's own may do so without saying it."""
     namespace, name, *_ = op.split(".")
     if namespace != "aten":
         return namespace != "shardplan" or op == OPAQUE

@@ -1,26 +1,31 @@
 """The parameters of other stages, which a rank does not hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch.nn import Module, Parameter
+from torch import Tensor
+from torch.nn import Module
+
+from shardplan.compat.modules import parameter_table
 
 
 class Absent:
-    """While one is not among the model's parameters it is a plain attribute, so `layer.weight.shape` always works."""
+    """Takes them off the model's list of parameters, but leaves them as attributes, so `layer.weight.shape` works."""
 
-    def __init__(self) -> None:
-        self._places: list[tuple[Module, str, Parameter]] = []
-        self._are_listed = True
-
-    def add(self, module: Module, key: str, stand_in: Parameter) -> None:
-        self._places.append((module, key, stand_in))
+    def __init__(self, model: Module, parameters: Iterable[Tensor]) -> None:
+        ids, self._are_listed = set(map(id, parameters)), True
+        self._places = [
+            (module, key, parameter)
+            for module in model.modules()
+            for key, parameter in parameter_table(module).items()
+            if id(parameter) in ids
+        ]
 
     def set_listed(self, listed: bool) -> None:
-        """Whether the model names them, in their first order."""
-        for module, key, stand_in in self._places if listed != self._are_listed else ():
-            module._parameters[key] = stand_in if listed else None
-            vars(module).pop(key, None) if listed else vars(module).update({key: stand_in})
+        """Puts them on the list, in their first order, or takes them off."""
+        for module, key, parameter in self._places if listed != self._are_listed else ():
+            parameter_table(module)[key] = parameter if listed else None
+            vars(module).pop(key, None) if listed else vars(module).update({key: parameter})
         self._are_listed = listed
 
     @contextmanager

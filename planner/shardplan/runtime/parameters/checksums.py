@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from shardplan.compat.distributed import local_shard
+
 _PIECE_ELEMENTS = 1 << 20
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def checksum(shard: Tensor, starts: Sequence[int], dtype: torch.dtype) -> int:
-    """Of a shard that begins at `starts`, rounded to `dtype`.
+    """Returns the checksum of a shard that begins at `starts`, rounded to `dtype`.
 
     Each element's bits are multiplied by one odd random number for each of its indices, and summed modulo 2^64.
     """
@@ -36,9 +38,9 @@ def checksum(shard: Tensor, starts: Sequence[int], dtype: torch.dtype) -> int:
 
 
 def shard_checksum(parameter: Tensor) -> int:
-    """Of what this rank holds, to tell whether that changes."""
-    local = getattr(parameter, "_local_tensor", None)
-    return 0 if local is None or local.is_meta else checksum(local.detach(), [0] * local.dim(), local.dtype)
+    """Returns a checksum of what this rank holds, to tell whether that changes."""
+    local = local_shard(parameter)
+    return 0 if local.is_meta else checksum(local.detach(), [0] * local.dim(), local.dtype)
 
 
 def total(checksums: Iterable[int]) -> int:
@@ -46,7 +48,7 @@ def total(checksums: Iterable[int]) -> int:
 
 
 def _factors(dim: int, start: int, count: int) -> Tensor:
-    """From a standard hash, as torch's generators may change between versions."""
+    """Returns the indices' odd factors, from a standard hash: torch's generators may change between versions."""
     block = 1024
     stream = bytearray().join(
         hashlib.shake_128(f"{dim},{number}".encode()).digest(8 * block)

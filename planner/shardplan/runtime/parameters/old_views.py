@@ -11,23 +11,18 @@ from shardplan.runtime.parameters.checksums import shard_checksum
 
 
 class OldViewError(InputError):
-    """An eager pass would not help."""
+    """The model read a stale view. Running the call eagerly would not help, so it is not tried."""
 
 
 class OldViews:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        """To be made before they are sharded."""
+        """Notes the parameters' memory, so it must be made before they are sharded."""
         self._parameters = parameters
-        self._copies = WeakIdKeyDictionary(
-            {
-                p.untyped_storage(): (name, None)
-                for name, p in parameters.items()
-                if p.numel() and not p.is_meta
-            }
-        )
+        real = {name: p for name, p in parameters.items() if p.numel() and not p.is_meta}
+        self._copies = WeakIdKeyDictionary({p.untyped_storage(): (name, None) for name, p in real.items()})
 
     def add(self, name: str, memory: Any) -> None:
-        """The storage of a view that a call has left in Python's hands."""
+        """Notes the storage of a view that the model's Python still holds after a call."""
         self._copies[memory] = name, shard_checksum(self._parameters[name])
 
     def refuse(self, tensors: Iterable[Tensor]) -> None:

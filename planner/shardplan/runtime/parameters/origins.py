@@ -1,40 +1,43 @@
 """Where a model's untrained tensors came from, and whether they still hold those values."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from shardplan.compat.distributed import local_shard
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.parameters.checksums import checksum, total
-from shardplan.runtime.weights.tensor_names import persistent_state
 
 
 class Origins:
-    """It goes by values, since a write through `.data` leaves no other trace."""
+    """Compares checksums of the values, since a write through `.data` leaves no other trace."""
 
     def __init__(
-        self, model: torch.nn.Module, starts: Mapping[str, Sequence[int]], sources: Mapping[str, int | None]
+        self,
+        state: Callable[[], Mapping[str, Tensor]],
+        starts: Mapping[str, Sequence[int]],
+        sources: Mapping[str, int | None],
     ) -> None:
-        self._model, self._starts = model, starts
+        """`state` gives this stage's tensors, and `starts` where this rank's shards begin."""
+        self._state, self._starts = state, starts
         self.sources = dict(sources)
         """The tensors that `parallelize` can make again: from this seed or, with None, from `weights`."""
-        self._first = {n: self._own(n, t) for n, t in persistent_state(model).items() if not t.requires_grad}
+        self._first = {name: self._own(name, t) for name, t in state().items() if not t.requires_grad}
 
     def changed(self) -> set[str]:
-        """On every rank: the tensors that are or were trainable, or that have been written to."""
+        """A collective: returns the tensors that are or were trainable, or that have been written to."""
         mine = {
             name
-            for name, tensor in persistent_state(self._model).items()
+            for name, tensor in self._state().items()
             if tensor.requires_grad or name not in self._first or self._own(name, tensor) != self._first[name]
         }
         return mine.union(*gathered(mine))
 
     def restored(self, names: Collection[str], changed: Collection[str]) -> None:
-        """These tensors now come from a save, whose run had changed some of them."""
-        state = persistent_state(self._model)
+        """Notes that these tensors now come from a save, whose run had `changed` some of them."""
+        state = self._state()
         for name in names:
             self.sources.pop(name, None)
             self._first.pop(name, None)
@@ -42,8 +45,8 @@ class Origins:
                 self._first[name] = self._own(name, state[name])
 
     def fingerprints(self, names: Collection[str]) -> dict[str, dict[str, int]]:
-        """On every rank: the whole tensors' checksums, in their own type and in bfloat16."""
-        state, mine = persistent_state(self._model), {}
+        """A collective: returns the whole tensors' checksums, in their own type and in bfloat16."""
+        state, mine = self._state(), {}
         for name in state.keys() & set(names):
             tensor = state[name]
             dtypes = {tensor.dtype, torch.bfloat16} if tensor.is_floating_point() else {tensor.dtype}
@@ -56,7 +59,7 @@ class Origins:
         }
 
     def differing(self, saved: Mapping[str, Mapping[str, Any]]) -> list[str]:
-        """On every rank. Another plan may round frozen weights, so only the types that both know are compared."""
+        """A collective: returns those with other checksums. Only types that both know count, as a plan may round."""
         found = self.fingerprints(saved)
         shared = {name: found[name].keys() & saved[name].keys() for name in saved}
         return [
@@ -66,5 +69,5 @@ class Origins:
         ]
 
     def _own(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> int:
-        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        local = local_shard(tensor)
         return checksum(local.detach(), self._starts.get(name, [0] * local.dim()), dtype or local.dtype)

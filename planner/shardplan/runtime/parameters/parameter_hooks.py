@@ -9,18 +9,22 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from shardplan.compat.autograd import after_backward
+from shardplan.compat.tensors import gradient_hooks
+
 
 def accumulate_gradient(parameter: Any, gradient: Tensor) -> None:
-    for hook in list((parameter._backward_hooks or {}).values()):
+    before, after = gradient_hooks(parameter)
+    for hook in list(before.values()):
         gradient = gradient if (changed := hook(gradient)) is None else changed
     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-    for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+    for hook in list(after.values()):
         with implicit_replication():
             hook(parameter)
 
 
 class DelayedHooks:
-    """A loop's backward brings a parameter one gradient from each call, and one from the loop's own terms."""
+    """Holds hooks back until a parameter has the gradients of all calls and of the loop's own terms."""
 
     def __init__(self, parameters: Mapping[str, Any], finish: Callable[[], None]) -> None:
         """`finish` completes the gradients."""
@@ -31,18 +35,19 @@ class DelayedHooks:
         return contextmanager(self._delaying)()
 
     def until_backward_ends(self) -> None:
-        """To be called in that backward, before it reaches a parameter."""
+        """Delays the hooks to the end of the running backward pass, which must not have reached a parameter yet."""
         if self._delay() is None:
             next(delay := self._delaying())
-            self._delay, later = weakref.ref(delay), torch.autograd.Variable._execution_engine.queue_callback
-            later(lambda: later(lambda: next(delay, None)))  # after the callbacks that finish the passes
+            self._delay = weakref.ref(delay)
+            # Queued twice, so that it comes after the callbacks that deliver the last gradients.
+            after_backward(lambda: after_backward(lambda: next(delay, None)))
 
     def _delaying(self) -> Iterator[None]:
-        """A backward that fails drops its callbacks, which closes this generator."""
+        """Sets the hooks aside, yields, and runs them. A backward that fails drops this generator, which closes it."""
         aside: list[tuple[dict[int, Any], dict[int, Any]]] = []
         earlier: dict[str, Any] = {}
         for name, parameter in reversed(list(self._parameters.items())):
-            if tables := [t for t in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if t]:
+            if tables := [table for table in gradient_hooks(parameter) if table]:
                 aside += [(table, dict(table)) for table in tables]
                 earlier[name], parameter.grad = parameter.grad, None
         for table, _ in aside:

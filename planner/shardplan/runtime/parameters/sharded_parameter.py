@@ -5,7 +5,7 @@ Python cannot turn an object into a DTensor, so it becomes a tensor that holds o
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, cast
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.distributed import DTensorWrapper
+from shardplan.compat.optimizers import allow_foreach
+from shardplan.compat.tensors import gradient_hooks, rebind_gradient_hooks
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
@@ -23,11 +26,7 @@ from shardplan.runtime.parameters.staged_tensors import Holders, Staged, is_stag
 from shardplan.runtime.parameters.weight_watch import note_alias
 
 
-class ShardedParameter(Tensor):
-    _sharded: DTensor
-    _is_param = True
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
+class ShardedParameter(DTensorWrapper, is_parameter=True):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Inside a forward pass it is whole, as under FSDP, so code that looks for DTensors must find none."""
@@ -37,8 +36,6 @@ class ShardedParameter(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return function(*map(_inner, args), **{key: _inner(value) for key, value in (kwargs or {}).items()})
 
-    _local_tensor = property(lambda self: self._sharded._local_tensor)
-    _spec = property(lambda self: self._sharded._spec)
     device_mesh, placements = DTensor.device_mesh, DTensor.placements
     to_local, full_tensor, redistribute = DTensor.to_local, DTensor.full_tensor, DTensor.redistribute
 
@@ -74,7 +71,7 @@ class ShardedParameter(Tensor):
         return torch.nn.Parameter(self._sharded.clone(), self.requires_grad)
 
 
-class StagedParameter(Staged, ShardedParameter):  # type: ignore[misc]
+class StagedParameter(Staged, ShardedParameter, is_parameter=True):  # type: ignore[misc]
     __class__ = vars(ShardedParameter)["__class__"]
 
 
@@ -89,7 +86,7 @@ def _inner(value: Any) -> Any:
 
 
 def like(parameter: Any, value: Tensor) -> Tensor:
-    """`value` in the parameter's layout. A plain one must be whole, and equal on all ranks."""
+    """Returns `value` in the parameter's layout. A plain one must be whole, and equal on all ranks."""
     if is_staged(parameter):
         holders, given = parameter._holders, value._sharded if is_staged(value) else value  # type: ignore[attr-defined]
         return Staged.of(like(parameter._sharded, given) if holders.holds else parameter._sharded, holders)  # type: ignore[no-any-return]
@@ -101,25 +98,19 @@ def like(parameter: Any, value: Tensor) -> Tensor:
 
 def shard(parameter: Any, inner: Tensor, holders: Holders | None, *, requires_grad: bool) -> None:
     """Changes the parameter in place. `inner` is its DTensor or, on a stage that does not hold it, a meta tensor."""
-    _teach_optimizers()
+    _hook_optimizers()
     gradient = parameter.grad
+    made: Tensor
     if holders:
         made = StagedParameter.of(inner, holders)
-    elif inner.is_meta:
-        made = torch.nn.Parameter(inner, False)
     else:
-        made = Tensor._make_wrapper_subclass(
-            ShardedParameter, inner.shape, dtype=inner.dtype, device=inner.device
-        )
-        made._sharded = cast(DTensor, inner)
+        made = torch.nn.Parameter(inner, False) if inner.is_meta else ShardedParameter.around(inner)
     become(parameter, made.requires_grad_(requires_grad))
     if gradient is not None and not parameter.is_meta:
         parameter.grad = like(parameter, gradient.to(parameter.dtype))
-    if hooks := parameter._backward_hooks:
-        hooks.update({key: _on_whole_gradient(hook) for key, hook in hooks.items()})
-        parameter._backward_hooks = hooks
-    if parameter._post_accumulate_grad_hooks:
-        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+    hooks, _ = gradient_hooks(parameter)
+    hooks.update({key: _on_whole_gradient(hook) for key, hook in hooks.items()})
+    rebind_gradient_hooks(parameter)
 
 
 class _Gathering(TorchFunctionMode):
@@ -129,7 +120,7 @@ class _Gathering(TorchFunctionMode):
 
 
 def _on_whole_gradient(hook: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
-    """The hook sees what it would in plain PyTorch, also of the parameters that it reads."""
+    """Wraps a hook so that it sees whole tensors, as in plain PyTorch: its gradient, and parameters it reads."""
 
     def on_shards(gradient: Any) -> Any:
         if gradient is None:
@@ -143,10 +134,8 @@ def _on_whole_gradient(hook: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
 
 
 def shard_state(optimizer: torch.optim.Optimizer) -> None:
-    """Some have state from before `parallelize`, as Adagrad does from its constructor."""
-    for parameter, state in (
-        list(optimizer.state.items()) if isinstance(optimizer, torch.optim.Optimizer) else ()
-    ):
+    """Shards the optimizer's state from before `parallelize`, such as what Adagrad's constructor makes."""
+    for parameter, state in list(optimizer.state.items()):
         if parameter.is_meta:  # another stage's
             del optimizer.state[parameter]
         for key, value in state.items() if _is_sharded(parameter) else ():
@@ -155,7 +144,7 @@ def shard_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 @cache
-def _teach_optimizers() -> None:
+def _hook_optimizers() -> None:
     seen: WeakSet[torch.optim.Optimizer] = WeakSet()
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -171,4 +160,4 @@ def _teach_optimizers() -> None:
 
     optimizers.register_optimizer_step_pre_hook(before_step)
     optimizers.register_optimizer_step_post_hook(after_step)
-    optimizers._foreach_supported_types += [ShardedParameter, StagedParameter]
+    allow_foreach(ShardedParameter, StagedParameter)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from shardplan.compat.distributed import local_shard
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.graph.dtypes import HALF
@@ -18,10 +18,11 @@ from shardplan.pricing.chunking import holding_stages
 from shardplan.resharding import Layout, PathTable, shard_ranges
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.consensus import on_any_rank
+from shardplan.runtime.dtensors import as_dtensor, own_slice, stage_mesh
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.parameters.absence import Absent
 from shardplan.runtime.parameters.dtensor_handlers import install_handlers
-from shardplan.runtime.parameters.dtensors import as_dtensor, stage_mesh
 from shardplan.runtime.parameters.old_views import OldViews
 from shardplan.runtime.parameters.origins import Origins
 from shardplan.runtime.parameters.parameter_hooks import DelayedHooks, accumulate_gradient
@@ -29,6 +30,7 @@ from shardplan.runtime.parameters.sharded_parameter import shard
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged
 from shardplan.runtime.parameters.weight_watch import WeightWatch
 from shardplan.runtime.weights.filling import Wanted, first_shards
+from shardplan.runtime.weights.tensor_names import persistent_state
 from shardplan.runtime.weights.weight_files import Weights
 from shardplan.search.candidates.pipelines import needs_pipeline
 from shardplan.sharding.storage import Storage
@@ -37,18 +39,21 @@ from shardplan.sharding.workload import master_dtype
 
 class Shards:
     def __init__(self, model: torch.nn.Module, reading: Reading, device: torch.device) -> None:
-        self._model, self._reading, self.device, plan = model, reading, device, reading.plan
+        self.model, self._reading, self.device, plan = model, reading, device, reading.plan
         install_handlers()
         self.groups = Groups.of(reading.mesh.shape, len(plan.stages))
-        self.mesh, self.absent = stage_mesh(self.groups, plan.mesh.names, device), Absent()
+        self.mesh = stage_mesh(self.groups, plan.mesh.names, device)
         self.parameters: dict[str, Any] = dict(model.named_parameters())
-        """Of all stages."""
+        """Those of all stages."""
         planned = holding_stages(reading.routes().config)
         self.holders = {name: planned.get(name, tuple(range(len(plan.stages)))) for name in self.parameters}
+        self.absent = Absent(model, (p for name, p in self.parameters.items() if not self.is_held(name)))
         self.shows_all = len(plan.stages) > 1 and self._must_show_all()
-        """Whether the loop must not notice the pipeline."""
+        """Whether every rank lists every parameter, so that the loop does not notice the pipeline."""
         self.storages = {name: self._storage(name, tuple(p.shape)) for name, p in self.parameters.items()}
         self.layouts = {name: storage.layout for name, storage in self.storages.items()}
+        self.first_copies = frozenset(filter(self._is_first_copy, self.parameters))
+        """The parameters of whose shard no lower rank holds a copy."""
         self.built_in = {parameter.dtype for parameter in self.parameters.values()}
         self.computing = {name: self._computing(name, p) for name, p in self.parameters.items()}
         """The type that each shows to the model's Python."""
@@ -57,9 +62,9 @@ class Shards:
         self.old_views = OldViews(self.parameters)
 
     def _must_show_all(self) -> bool:
-        """A parameter that gets no gradient may be a teacher's, which the loop pairs with one of another stage.
+        """Whether the stages were not asked for, or the loop may pair a teacher's parameter with another stage's.
 
-        The plan says which those are, so that a frozen copy of the model lists what the model does.
+        A teacher's gets no gradient. The plan says which those are, so a frozen copy of the model lists the same.
         """
         workload = self._reading.routes().config.workload
         analysis = workload.analysis
@@ -69,28 +74,23 @@ class Shards:
         return not needs_pipeline(workload) or not teachers.isdisjoint(students)
 
     def _storage(self, name: str, shape: tuple[int, ...]) -> Storage:
-        """One that the plan has not seen is split as most others are over the batch's axes."""
+        """Returns the plan's storage. A parameter that it lacks is split as most others are over the data axes."""
         reading, plan = self._reading, self._reading.plan
         if name in plan.parameters and len(plan.parameters[name].shape) == len(shape):
             return reading.storage(name)
         usual = Counter[tuple[tuple[int, ...], int]]()
         for other, each in plan.parameters.items():
-            axes = tuple(
-                axis for axis in plan.mesh.data_axes if axis in reading.storage(other).layout.sharded
-            )
+            sharded = reading.storage(other).layout.sharded
+            axes = tuple(axis for axis in plan.mesh.data_axes if axis in sharded)
             usual[axes, each.zero] += math.prod(each.shape)
         axes, zero = usual.most_common(1)[0][0]
         return Storage(Layout((axes, *((),) * (len(shape) - 1)) if shape else ()), zero)
 
     def _computing(self, name: str, parameter: Tensor) -> torch.dtype:
-        """A plan from a config was traced in bfloat16, and the model is recorded as that trace was."""
+        """Returns the type that forward sees. A plan from a config was traced in bfloat16, and calls follow that."""
         node, config = self._reading.graph.by_name.get(name), self._reading.graph.origin.get("config") or {}
-        follows_plan = config.get("dtype") in HALF
-        return (
-            torch_dtype(node.dtype)
-            if node and follows_plan and parameter.is_floating_point()
-            else parameter.dtype
-        )
+        follows_plan = config.get("dtype") in HALF and parameter.is_floating_point()
+        return torch_dtype(node.dtype) if node and follows_plan else parameter.dtype
 
     def _is_trained(self, name: str) -> bool:
         node = self._reading.graph.by_name.get(name)
@@ -98,45 +98,34 @@ class Shards:
         return bool(self.parameters[name].requires_grad and planned)
 
     def _stored_dtype(self, name: str, parameter: Tensor) -> torch.dtype:
-        """A frozen weight keeps the model's precision, since the loop may update it. LoRA's base is as planned."""
+        """Returns the master type. A frozen weight keeps its own, as the loop may update it, but for LoRA's base."""
         graph, precision = self._reading.graph, self._reading.plan.workload.precision
+        own, is_trained = parameter.dtype, self._is_trained(name)
         if not parameter.is_floating_point():
-            return parameter.dtype
+            return own
         if name not in graph.by_name:
-            return (
-                torch.promote_types(parameter.dtype, torch.float32)
-                if self._is_trained(name)
-                else parameter.dtype
-            )
+            return torch.promote_types(own, torch.float32) if is_trained else own
         planned = torch_dtype(master_dtype(graph.by_name[name], precision))
         is_rounded = precision == "bf16" or "lora" in graph.origin or self._reading.plan.inference
-        return (
-            planned if is_rounded or self._is_trained(name) else torch.promote_types(planned, parameter.dtype)
-        )
+        return planned if is_rounded or is_trained else torch.promote_types(planned, own)
 
     def is_held(self, name: str) -> bool:
         return self.groups.stage in self.holders[name]
 
-    def is_first_copy(self, name: str) -> bool:
+    def _is_first_copy(self, name: str) -> bool:
         groups, sharded = self.groups, self.layouts[name].sharded
         replica = any(at for axis, at in enumerate(groups.coords) if axis not in sharded)
         return groups.stage == self.holders[name][0] and not replica
 
-    def _ranges(self, name: str) -> Sequence[tuple[int, int]]:
-        groups = self.groups
-        return shard_ranges(self.parameters[name].shape, self.layouts[name], groups.mesh_shape, groups.rank)
-
     def fill(self, weights: Weights | None, fresh: Sequence[str], seed: int) -> Origins:
         """Shards the parameters in place, and puts the buffers on the device."""
-        model = self._model
-        wanted = {
-            name: Wanted(p, self._ranges(name), self._stored[name], self.is_held(name))
-            for name, p in self.parameters.items()
-        }
-        wanted |= {
-            name: Wanted(b, [(0, size) for size in b.shape], b.dtype) for name, b in model.named_buffers()
-        }
-        made, sources = first_shards(model, wanted, self.device, weights, fresh, seed)
+        groups, wanted = self.groups, {}
+        for name, parameter in self.parameters.items():
+            ranges = shard_ranges(parameter.shape, self.layouts[name], groups.mesh_shape, groups.rank)
+            wanted[name] = Wanted(parameter, ranges, self._stored[name], self.is_held(name))
+        for name, buffer in self.model.named_buffers():
+            wanted[name] = Wanted(buffer, [(0, size) for size in buffer.shape], buffer.dtype)
+        made, sources = first_shards(self.model, wanted, self.device, weights, fresh, seed)
         for name, want in wanted.items():
             if name not in self.parameters:
                 _refill(want.tensor, made[name])
@@ -145,33 +134,29 @@ class Shards:
             if want.held:
                 inner = as_dtensor(made[name], want.tensor.shape, self.layouts[name], self.mesh)
             shard(want.tensor, inner, self._seen_from(name), requires_grad=self._is_trained(name))
-        absent = {id(p) for name, p in self.parameters.items() if not self.is_held(name)}
-        for module in model.modules():
-            for key, parameter in list(module._parameters.items()):
-                if id(parameter) in absent:
-                    self.absent.add(module, key, parameter)  # type: ignore[arg-type]
         self.absent.set_listed(self.shows_all)
-        with self.absent.listed(False):
-            return Origins(
-                model, {name: [start for start, _ in w.ranges] for name, w in wanted.items()}, sources
-            )
+        starts = {name: [start for start, _ in want.ranges] for name, want in wanted.items()}
+        return Origins(self.state, starts, sources)
+
+    def state(self, *, all_stages: bool = False) -> dict[str, Tensor]:
+        """Returns the buffers that belong in a checkpoint, and the parameters of this stage or of all."""
+        with self.absent.listed(all_stages):
+            return persistent_state(self.model)
 
     def _seen_from(self, name: str) -> Holders | None:
         return Holders(self.holders[name], self.groups, self.mesh, self.device) if self.shows_all else None
 
     def show_gradients(self) -> None:
-        """On all ranks together, after backward: another stage's parameter has a gradient if it has there."""
+        """A collective, after backward: gives another stage's parameter a gradient here if it has one there."""
         if self.shows_all:
             marks = [self.is_held(name) and p.grad is not None for name, p in self.parameters.items()]
-            flags = torch.tensor(marks, dtype=torch.uint8, device=self.device)
-            dist.all_reduce(flags, dist.ReduceOp.MAX)
-            for name in itertools.compress(self.parameters, flags.tolist()):
+            for name in itertools.compress(self.parameters, on_any_rank(marks, self.device)):
                 if not self.is_held(name) and self.parameters[name].grad is None:
                     self.parameters[name].grad = torch.empty_like(self.parameters[name])
 
     def local(self) -> dict[str, Tensor]:
-        """This stage's shards, checked against what the model has now. To be called with all parameters restored."""
-        now = dict(self._model.named_parameters())
+        """Returns this stage's shards, checked against the model, which must list the parameters of all stages."""
+        now = dict(self.model.named_parameters())
         for name in sorted(now.keys() | self.parameters.keys()):
             if now.get(name) is not self.parameters.get(name):
                 raise InputError(
@@ -182,12 +167,12 @@ class Shards:
                 raise InputError(
                     f"'{name}' requires a gradient, but the plan has it frozen in half precision."
                 )
-        return {name: p._local_tensor.detach() for name, p in self.parameters.items() if self.is_held(name)}
+        return {name: local_shard(p).detach() for name, p in self.parameters.items() if self.is_held(name)}
 
-    def unplanned_bytes(self, graph_dtypes: dict[str, int]) -> int:
-        """What this rank's shards take beyond these sizes of their elements."""
+    def unplanned_bytes(self, itemsizes: dict[str, int]) -> int:
+        """Returns what this rank's shards take beyond these sizes of their elements."""
         return sum(
-            p._local_tensor.numel() * max(p.itemsize - graph_dtypes[name], 0)
+            local_shard(p).numel() * max(p.itemsize - itemsizes[name], 0)
             for name, p in self.parameters.items()
             if self.is_held(name)
         )
@@ -201,9 +186,9 @@ class Shards:
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
     def backward_check(self, copied: Set[int], ends: Iterable[int]) -> Callable[..., None]:
-        """What to call whenever a backward reaches an output of the pass that has just run, with what it `reads`.
+        """Returns what to call whenever a backward reaches an output of the forward pass that has just run.
 
-        The pass has its own values of the `copied` parameters, so those may change.
+        That pass ran on its own values of the `copied` parameters, so those may change.
         """
         watch = WeightWatch({name: p for name, p in self.parameters.items() if id(p) not in copied}, ends)
 
@@ -219,31 +204,30 @@ class Shards:
             self.deliver(name, self._cut(name, gradient.to_dense()).to(self._stored[name], copy=True))
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:
-        return whole[tuple(slice(*bounds) for bounds in self._ranges(name))]
+        return own_slice(whole, self.layouts[name], self.groups)
 
     @torch.no_grad()
     def write(self, name: str, whole: Tensor) -> None:
-        """Elements that the new values only round keep their precision."""
+        """Stores this rank's part of new values. Elements that those only round keep their precision."""
         if self.is_held(name):
-            local, new = self.parameters[name]._local_tensor, self._cut(name, whole)
+            local, new = local_shard(self.parameters[name]), self._cut(name, whole)
             local.copy_(torch.where(local.to(new.dtype) == new, local, new))
 
     @torch.no_grad()
     def gather(self, name: str, dtype: torch.dtype) -> Tensor:
-        """On all ranks together: a whole copy."""
+        """A collective: returns a whole copy of the parameter."""
         parameter, layout, stage = self.parameters[name], self.layouts[name], self.holders[name][0]
         shape = tuple(parameter.shape)
         whole = torch.empty(shape, dtype=dtype, device=self.device)
         if self.groups.stage == stage:
-            steps = PathTable(shape, dtype.itemsize, self._reading.mesh).steps(
-                layout, Layout.replicated(len(shape))
-            )
-            whole.copy_(run_steps(parameter._local_tensor.to(dtype), shape, layout, steps, self.groups))
+            paths = PathTable(shape, dtype.itemsize, self._reading.mesh)
+            steps = paths.steps(layout, Layout.replicated(len(shape)))
+            whole.copy_(run_steps(local_shard(parameter).to(dtype), shape, layout, steps, self.groups))
         return self.groups.from_stage(whole, stage)
 
 
 def _refill(buffer: Tensor, value: Tensor) -> None:
-    """In its own memory where that can be, since the model may have views of it."""
+    """Sets a buffer's values, in its own memory where that can be, since the model may have views of it."""
     if (buffer.device, buffer.dtype) == (value.device, value.dtype) and buffer.is_contiguous():
         buffer.detach().copy_(value)
     else:

@@ -13,20 +13,23 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import name_of, schema_of
+from shardplan.compat.distributed import DTensorWrapper, local_shard
+from shardplan.compat.optimizers import LIST_OPERATOR_PREFIXES, LIST_REDUCTIONS
 from shardplan.errors import InputError
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.devices import local_device
+from shardplan.runtime.dtensors import replicated, stage_mesh
 from shardplan.runtime.ops.randomness import seeded
-from shardplan.runtime.parameters.dtensors import replicated, stage_mesh
-
-_ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
 
 
 @dataclass(frozen=True)
 class Holders:
+    """The stages that hold a tensor."""
+
     stages: tuple[int, ...]
     groups: Groups
     mesh: DeviceMesh
@@ -41,49 +44,40 @@ class Holders:
         return replace(self, stages=tuple(range(self.groups.stages)))
 
     def whole(self, inner: Tensor) -> Tensor:
-        """On all ranks together, unless every rank has it already."""
+        """Returns the whole tensor on every stage. It is a collective, unless every rank has it already."""
         if not self.holds:
-            return self.groups.from_stage(
-                torch.empty_like(inner, device=self.device).contiguous(), self.stages[0]
-            )
+            blank = torch.empty_like(inner, device=self.device).contiguous()
+            return self.groups.from_stage(blank, self.stages[0])
         value = (inner.full_tensor() if isinstance(inner, DTensor) else inner).contiguous()
         return value if self == self.everywhere else self.groups.from_stage(value, self.stages[0])
 
-    def replicated(self, whole: Tensor) -> Tensor:
-        return replicated(whole, self.mesh)
+    def of_whole(self, whole: Tensor) -> Any:
+        """Wraps a tensor that every rank has whole. A DTensor would not know what to do with a Staged operand."""
+        return Staged.of(replicated(whole, self.mesh), self.everywhere)
 
     def adopt(self, gradient: Tensor) -> Any:
-        """A plain gradient is whole on every rank."""
-        return (
-            gradient
-            if isinstance(gradient, DTensor)
-            else Staged.of(self.replicated(gradient), self.everywhere)
-        )
+        """Wraps a plain gradient, which is whole on every rank."""
+        return gradient if isinstance(gradient, DTensor) else self.of_whole(gradient)
 
     def shared(self, inner: Tensor) -> Any:
-        """A copy on every rank. It is no DTensor, which would not know what to do with a Staged operand."""
-        return Staged.of(self.replicated(self.whole(inner)), self.everywhere)
+        """A collective: returns a copy on every stage."""
+        return self.of_whole(self.whole(inner))
 
 
-class Staged(Tensor):
-    """It passes for a DTensor whose shards on the other stages are empty."""
+class Staged(DTensorWrapper):
+    """Passes for a DTensor whose shards on the other stages are empty. There it wraps a meta tensor."""
 
-    _sharded: Any
-    """A DTensor, or on another stage a meta tensor."""
     _saved_holders: Any
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def of(cls, inner: Tensor, holders: Holders) -> Any:
-        made = Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), dtype=inner.dtype, device=holders.device
-        )
-        made._sharded, made._holders = inner, holders
+        made = cls.around(inner, holders.device)
+        made._holders = holders
         return made
 
     @cached_property
     def _holders(self) -> Holders:
-        """Of one from `torch.load`, which may come before `parallelize`."""
+        """Finds the holders of a tensor from `torch.load`, which may have come before `parallelize`."""
         stages, mesh_shape, count, names = self._saved_holders
         groups, device = Groups.of(mesh_shape, count), local_device()
         holders = Holders(stages, groups, stage_mesh(groups, names, device), device)
@@ -99,7 +93,7 @@ class Staged(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function._opname.startswith(_ON_LISTS):
+        if name_of(function).startswith(LIST_OPERATOR_PREFIXES):
             return _by_holders(function, args, kwargs or {})
         return _call(function, args, kwargs or {})
 
@@ -109,13 +103,11 @@ class Staged(Tensor):
     def placements(self) -> Any:
         return self._sharded.placements if self._holders.holds else (Replicate(),) * self._holders.mesh.ndim
 
-    @property
-    def _local_tensor(self) -> Any:
-        holds, device = self._holders.holds, self._holders.device
-        return self._sharded._local_tensor if holds else torch.empty(0, dtype=self.dtype, device=device)
-
     def to_local(self) -> Any:
-        return self._local_tensor
+        holds, device = self._holders.holds, self._holders.device
+        return local_shard(self._sharded) if holds else torch.empty(0, dtype=self.dtype, device=device)
+
+    _own_shard = to_local
 
     def full_tensor(self) -> Tensor:
         whole: Tensor = _Whole.apply(self)  # type: ignore[no-untyped-call]
@@ -147,14 +139,15 @@ class Staged(Tensor):
 
 def _loaded(inner: Tensor, holders: Any) -> Tensor:
     device = local_device() if inner.is_meta and torch.distributed.is_initialized() else inner.device
-    made = Tensor._make_wrapper_subclass(
-        Staged, inner.shape, inner.stride(), dtype=inner.dtype, device=device
-    )
-    made._sharded, made._saved_holders = inner, holders
+    made = Staged.around(inner, device)
+    made._saved_holders = holders
     return made
 
 
-torch.serialization.add_safe_globals([_loaded])
+# Files from `torch.save` name this function, and those of earlier releases name it by its place then.
+torch.serialization.add_safe_globals(
+    [_loaded, (_loaded, "shardplan.runtime.training.staged_tensors._loaded")]
+)
 
 
 class _Whole(torch.autograd.Function):
@@ -166,7 +159,8 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
         holders = context.holders
-        return Staged.of(holders.replicated(gradient) if holders.holds else gradient.to("meta"), holders)
+        inner = replicated(gradient, holders.mesh) if holders.holds else gradient.to("meta")
+        return Staged.of(inner, holders)
 
 
 def is_staged(value: object) -> bool:
@@ -174,14 +168,13 @@ def is_staged(value: object) -> bool:
 
 
 def _by_holders(function: Any, args: Any, kwargs: Any) -> Any:
-    """An operator on lists runs once for the members of each stage."""
+    """Runs an operator on lists once for each stage's members."""
     count = len(args[0])
     lists = [arg for arg in args if isinstance(arg, list | tuple) and len(arg) == count]
     places: dict[Holders | None, list[int]] = {}
     for place, members in enumerate(zip(*lists, strict=True)):
-        places.setdefault(next((each._holders for each in members if is_staged(each)), None), []).append(
-            place
-        )
+        holders = next((each._holders for each in members if is_staged(each)), None)
+        places.setdefault(holders, []).append(place)
     results: dict[int, Any] = {}
     for own in places.values():
         part = [[arg[place] for place in own] if any(arg is each for each in lists) else arg for arg in args]
@@ -190,7 +183,7 @@ def _by_holders(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _one_draw(function: Any, kwargs: dict[str, Any], device: torch.device) -> AbstractContextManager[None]:
-    """Every rank's generator must move alike, whether or not its stage holds the tensor."""
+    """Seeds a random operator so that every rank's generator moves alike, whether or not it holds the tensor."""
     if torch.Tag.nondeterministic_seeded not in function.tags:
         return nullcontext()
     generator = kwargs.pop("generator", None)
@@ -199,12 +192,8 @@ def _one_draw(function: Any, kwargs: dict[str, Any], device: torch.device) -> Ab
 
 
 def _refuse_plain(operands: list[Any]) -> None:
-    """As under any plan. A submodule would run on one stage only, and the others' buffers would fall behind."""
-    if any(
-        isinstance(t, Tensor) and not isinstance(t, DTensor) and t.numel() > 1
-        for t in operands
-        if not is_staged(t)
-    ):
+    """Raises as DTensor does. A submodule would run on one stage only, and the others' buffers would fall behind."""
+    if any(isinstance(t, Tensor) and not isinstance(t, DTensor) and t.numel() > 1 for t in operands):
         raise InputError(
             "A parameter is a DTensor, and does not mix with a plain tensor. Call the model itself and not a part "
             "of it, or read the parameter with full_tensor()."
@@ -216,8 +205,9 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
     staged = [operand for operand in operands if is_staged(operand)]
     if not staged:
         return function(*args, **kwargs)
-    writes, target = function._schema.is_mutable, pytree.tree_leaves(args[0])[0]
-    if not (writes or any("Tensor" in str(each.type) for each in function._schema.returns)):
+    schema, target = schema_of(function), pytree.tree_leaves(args[0])[0]
+    writes = schema.is_mutable
+    if not (writes or any("Tensor" in str(each.type) for each in schema.returns)):
         args, kwargs = pytree.tree_map_only(is_staged, lambda t: t._holders.whole(t._sharded), (args, kwargs))
         return function(*args, **kwargs)
     if writes and not is_staged(target):
@@ -227,7 +217,7 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
         with implicit_replication():
             return function(*args, **kwargs)
     if not writes:
-        _refuse_plain(operands)
+        _refuse_plain([operand for operand in operands if not is_staged(operand)])
     fewest = min((each._holders for each in staged), key=lambda each: len(each.stages))
     holders = target._holders if writes else fewest
 
@@ -242,16 +232,12 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
     given, (args, kwargs) = args[0], pytree.tree_map_only(Tensor, inner, (args, kwargs))
     with _one_draw(function, kwargs, holders.device), implicit_replication():
         if writes and not holders.holds:
-            return given if function._schema.returns else None
+            return given if schema.returns else None
         on_meta = {"device": "meta"} if kwargs.get("device") and not holders.holds else {}
         result = function(*args, **kwargs | on_meta)
     if writes:
         return result
-    is_reduction = torch.Tag.reduction in function.tags or function._opname in (
-        "_foreach_norm",
-        "_foreach_max",
-        "dot",
-    )
+    is_reduction = torch.Tag.reduction in function.tags or name_of(function) in (*LIST_REDUCTIONS, "dot")
 
     def outer(tensor: Tensor) -> Any:
         is_number = is_reduction and tensor.numel() == 1

@@ -11,8 +11,9 @@ from weakref import WeakSet
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardplan.compat.autograd import keeps_graph
+from shardplan.compat.tensors import version_of
 from shardplan.errors import InputError
-from shardplan.runtime.executor.saved_tensor_hooks import keeps_graph
 from shardplan.runtime.parameters.checksums import shard_checksum
 
 _AWAITING_BACKWARD: WeakSet["WeightWatch"] = WeakSet()
@@ -22,9 +23,9 @@ _ALIASES = WeakIdKeyDictionary()
 
 class WeightWatch:
     def __init__(self, parameters: Mapping[str, Any], ends: Iterable[int]) -> None:
-        """To be made when the pass has just run. `ends` are its outputs from which no other is computed."""
+        """Notes the weights just after a forward pass. `ends` are its outputs from which no other is computed."""
         self._parameters, self._ends = parameters, set(ends)
-        self._versions = {name: p._version for name, p in parameters.items()}
+        self._versions = {name: version_of(p) for name, p in parameters.items()}
         self._names = {id(p): name for name, p in parameters.items()}
         aliased = {self._names[key] for key in _ALIASES.values() if key in self._names} if self._ends else ()
         self._checksums = {name: shard_checksum(parameters[name]) for name in aliased}
@@ -37,12 +38,10 @@ class WeightWatch:
         self._checksums[self._names[id(parameter)]] = checksum
 
     def check(self, output: int, reads: Callable[[], Set[str]]) -> None:
-        """When a backward reaches an output, with the nodes whose values it needs."""
+        """Raises if a backward that has reached this output needs a changed weight. `reads` names what it needs."""
         parameters = self._parameters
-        changed = {name for name, then in self._versions.items() if parameters[name]._version != then}
-        changed |= {
-            name for name, then in self._checksums.items() if shard_checksum(parameters[name]) != then
-        }
+        changed = {name for name, then in self._versions.items() if version_of(parameters[name]) != then}
+        changed |= {n for n, then in self._checksums.items() if shard_checksum(parameters[n]) != then}
         if name := min(changed and changed & reads(), default=None):
             raise InputError(f"'{name}' was modified in place between this forward pass and its backward.")
         if not keeps_graph():
@@ -52,7 +51,7 @@ class WeightWatch:
 
 
 def note_alias(parameter: Any, data: Tensor) -> None:
-    """Before the loop gets or sets a parameter's `.data`."""
+    """Takes the parameter's checksum for pending backward passes, before the loop gets or sets its `.data`."""
     _ALIASES[data] = id(parameter)
     if watches := [watch for watch in _AWAITING_BACKWARD if watch.lacks(parameter)]:
         checksum = shard_checksum(parameter)

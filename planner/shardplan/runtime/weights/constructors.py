@@ -12,7 +12,9 @@ from typing import Any, cast
 
 from torch import nn
 
-RERUN = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")
+from shardplan.compat.stored_weights import INIT_EACH_METHOD, RESET_METHODS
+
+RERUN = (*RESET_METHODS, INIT_EACH_METHOD, "init_weights")
 _LIBRARIES = ("torch", "transformers", "peft")
 
 
@@ -25,14 +27,14 @@ class Write:
     line: str
 
     def reaches(self, name: str) -> bool:
-        """Whether it may be to this tensor, named from the constructor's module."""
+        """Whether the write may be to this tensor, named from the constructor's module."""
         if self.path[0] == "self":
             return ".".join(self.path[1:]) == name
         return f".{name}".endswith("".join(f".{part}" for part in self.path[1:]))
 
 
 def constructor_writes(model: nn.Module, name: str) -> list[Write]:
-    """Those to this tensor by the constructors around it, apart from the methods that are run again."""
+    """Returns the writes to this tensor by the constructors around it, outside the methods that are run again."""
     steps = name.split(".")
     return [
         write
@@ -81,7 +83,7 @@ def _in_code(code: types.CodeType) -> Iterator[Write]:
 
 
 def _chains(code: types.CodeType) -> Iterator[tuple[tuple[str, ...], bool, int | None]]:
-    """Each run of attributes such as `self.fc.weight`, whether the last is assigned to, and its line."""
+    """Yields each run of attributes such as `self.fc.weight`, whether the last is assigned to, and its line."""
     chain: list[str] = []
     line = None
     for instruction in dis.get_instructions(code):

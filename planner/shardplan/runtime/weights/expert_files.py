@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.compat.stored_weights import load_conversions
 from shardplan.errors import InputError
 from shardplan.frontend.huggingface.adapters import base_model
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
@@ -28,24 +29,20 @@ class Stack(Stored):
             for matrix in matrices:
                 start, end = max(low, offset), min(high, offset + matrix.shape[0])
                 if start < end:
-                    own[start - low : end - low] = matrix.read(
-                        [(start - offset, end - offset), *rest], dtype, device
-                    )
+                    rows = start - offset, end - offset
+                    own[start - low : end - low] = matrix.read([rows, *rest], dtype, device)
                 offset += matrix.shape[0]
         return part
 
 
 def with_stacks(model: torch.nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """The stored tensors, with a stack in place of the matrices that transformers would join into one."""
+    """Returns the stored tensors, with a stack in place of the matrices that transformers would join."""
     base: Any = base_model(model)
     if base not in hugging_face_parts(base):
         return dict(stored)
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+    from transformers.core_model_loading import rename_source_key
 
-    mapping = get_model_conversion_mapping(base)
-    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
-    converters = [each for each in mapping if isinstance(each, WeightConverter)]
+    renamings, converters = load_conversions(base)
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     stacks: dict[str, dict[tuple[int, int], Stored]] = defaultdict(dict)
     widths: dict[str, int] = {}

@@ -10,9 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardplan.compat.stored_weights import ignorable_keys
 from shardplan.errors import InputError
 from shardplan.frontend.huggingface.adapters import base_model
 from shardplan.runtime.comm.together import gathered, together
+from shardplan.runtime.consensus import first_differing
+from shardplan.runtime.dtensors import as_index
 from shardplan.runtime.weights.expert_files import with_stacks
 from shardplan.runtime.weights.initialisation import Initialiser
 from shardplan.runtime.weights.tensor_names import is_adapter, persistent_state, stored_names
@@ -27,11 +30,10 @@ class Wanted:
     ranges: Sequence[tuple[int, int]]
     dtype: torch.dtype
     held: bool = True
-    """Else it is another stage's."""
+    """False for another stage's parameter."""
 
     def cut(self, whole: Tensor) -> Tensor:
-        part = whole[tuple(slice(*bounds) for bounds in self.ranges)]
-        return part.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return whole[as_index(self.ranges)].to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def first_shards(
@@ -42,17 +44,17 @@ def first_shards(
     fresh: Sequence[str],
     seed: int,
 ) -> tuple[dict[str, Tensor], dict[str, int | None]]:
-    """The shards by name, and the seed of those made here or None for those read. The model is left as it was."""
+    """Returns the shards, and the seed of those made here or None for those read. The model is left as it was."""
     with together():
         if fresh and weights is None:
             raise InputError("fresh names the tensors that weights does not give, so it needs weights.")
         stored = {} if weights is None else _sources(model, weights, fresh)
     sizes = {name: sources[0].file.stat().st_size for name, sources in stored.items()}
-    notes = gathered((sizes, [name for name, want in wanted.items() if want.tensor.is_meta]))
-    if odd := next((rank for rank, note in enumerate(notes) if note[0] != notes[0][0]), None):
+    by_rank = gathered((sizes, {name for name, want in wanted.items() if want.tensor.is_meta}))
+    if odd := first_differing([theirs for theirs, _ in by_rank]):
         raise InputError(f"Ranks 0 and {odd} have different files for weights. Give every rank the same.")
-    hollow, shards = set(notes[0][1]), {}
-    made = [name for name in wanted if name not in stored and name in hollow]
+    on_meta, shards = by_rank[0][1], {}
+    made = [name for name in wanted if name not in stored and name in on_meta]
     initialiser = Initialiser(model, seed, device)
     with together():
         if own := [name for name in made if wanted[name].held]:
@@ -108,7 +110,7 @@ def _sources(model: torch.nn.Module, weights: Weights, fresh: Sequence[str]) -> 
     pairs = [(state[name], each) for name, found in sources.items() for each in found]
     if wrong := [(tensor, each) for tensor, each in pairs if each.shape != tuple(tensor.shape)]:
         tensor, each = wrong[0]
-        more = f", and {len(wrong) - 1} more differ" * (len(wrong) > 1)
+        more = f", and {len(wrong) - 1} more differ" if len(wrong) > 1 else ""
         raise InputError(
             f"{start} '{each.key}' has the shape {list(each.shape)}, not {list(tensor.shape)}{more}."
         )
@@ -120,19 +122,14 @@ def _sources(model: torch.nn.Module, weights: Weights, fresh: Sequence[str]) -> 
 
 
 def _warn_of_unused(model: torch.nn.Module, unused: Collection[str], stored: Collection[str]) -> None:
-    expected = [
-        pattern
-        for module in base_model(model).modules()
-        for pattern in vars(module).get("_keys_to_ignore_on_load_unexpected") or ()
-    ]
-    odd = sorted(
-        key for key in unused if not any(re.search(p, key) for p in (*expected, "inv_freq$", "position_ids$"))
-    )
+    expected = [pattern for module in base_model(model).modules() for pattern in ignorable_keys(module)]
+    expected += ["inv_freq$", "position_ids$"]
+    odd = sorted(key for key in unused if not any(re.search(pattern, key) for pattern in expected))
     if odd and dist.get_rank() == 0:
-        warnings.warn(
-            f"The model has no place for {listed(odd)}, of {len(stored)} stored tensors.", stacklevel=2
-        )
+        message = f"The model has no place for {listed(odd)}, of {len(stored)} stored tensors."
+        warnings.warn(message, stacklevel=2)
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    first = ", ".join(f"'{name}'" for name in names[:3])
+    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
+from shardplan.compat.stored_weights import is_persistent, load_conversions
 from shardplan.frontend.huggingface.adapters import base_model
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
 from shardplan.graph.passes.lora import PREFIX
@@ -16,7 +17,7 @@ _ADAPTER = re.compile(r"(\.lora_\w+)\.[^.]+")
 
 
 def plain_name(name: str) -> str:
-    """The name that a tensor had before peft wrapped its model."""
+    """Returns the name that a tensor had before peft wrapped its model."""
     return _WRAPPER.sub("", name.removeprefix(PREFIX))
 
 
@@ -24,26 +25,31 @@ def is_adapter(name: str) -> bool:
     return bool(_ADAPTER.search(name))
 
 
+def named_tensors(model: torch.nn.Module, *, aliases: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the parameters and the buffers. With `aliases`, a tied tensor comes under each of its names."""
+    yield from model.named_parameters(remove_duplicate=not aliases)
+    yield from model.named_buffers(remove_duplicate=not aliases)
+
+
 def persistent_state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters, and the buffers that belong in a checkpoint. A tied tensor is there once."""
+    """Returns the parameters, and the buffers that belong in a checkpoint. A tied tensor is there once."""
     state: dict[str, torch.Tensor] = dict(model.named_parameters())
     for name, buffer in model.named_buffers():
         path, _, key = name.rpartition(".")
-        if key not in model.get_submodule(path)._non_persistent_buffers_set:
+        if is_persistent(model.get_submodule(path), key):
             state[name] = buffer
     return state
 
 
 def stored_names(model: torch.nn.Module, stored: Collection[str]) -> dict[str, list[str]]:
-    """For each tensor of the model that is stored, its keys: several if it is tied and was stored more than once."""
+    """Returns the keys of each tensor that is stored: several if it is tied and was stored more than once."""
     base = base_model(model)
-    prefix = f"{base.base_model_prefix}." if base in hugging_face_parts(base) else ""
-    keys = _renamed(base, stored) | {key: key for key in stored}
+    prefix, keys = "", {key: key for key in stored}
+    if base in hugging_face_parts(base):
+        prefix, (renamings, _) = f"{base.base_model_prefix}.", load_conversions(base)
+        keys = {_renamed(key, renamings): key for key in stored} | keys
     aliases = defaultdict(list)
-    for name, tensor in (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ):
+    for name, tensor in named_tensors(model, aliases=True):
         aliases[id(tensor)].append(name)
 
     def key_of(name: str) -> str | None:
@@ -64,18 +70,8 @@ def stored_names(model: torch.nn.Module, stored: Collection[str]) -> dict[str, l
     return found
 
 
-def _renamed(model: Any, stored: Collection[str]) -> dict[str, str]:
-    """Stored keys by the names that transformers now gives them, such as `LayerNorm.weight` for `LayerNorm.gamma`."""
-    if model not in hugging_face_parts(model):
-        return {}
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
-
-    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-    found = {}
-    for key in stored:
-        name = key
-        for renaming in renamings:
-            name = renaming.rename_source_key(name)[0]
-        found[name] = key
-    return found
+def _renamed(key: str, renamings: list[Any]) -> str:
+    """Returns the name that transformers now gives a stored key, such as `LayerNorm.weight` for `LayerNorm.gamma`."""
+    for renaming in renamings:
+        key = renaming.rename_source_key(key)[0]
+    return key

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.inputs.documents import read_json
+from shardplan.runtime.dtensors import as_index
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -29,21 +30,20 @@ class Stored:
     dtype: str
 
     def read(self, ranges: Sequence[tuple[int, int]], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The file is mapped for this slice alone, so its pages do not add up in the process."""
+        """Reads one slice. The file is mapped for this slice alone, so its pages do not add up in the process."""
         part = torch.empty([end - start for start, end in ranges], dtype=dtype, device=device)
         if part.numel():
             with _opened(self.file) as file:
-                index = tuple(slice(*bounds) for bounds in ranges)
-                part.copy_(file.get_slice(self.key)[index] if index else file.get_tensor(self.key))
+                part.copy_(
+                    file.get_slice(self.key)[as_index(ranges)] if ranges else file.get_tensor(self.key)
+                )
         return part
 
 
 def stored_tensors(weights: Weights) -> dict[str, Stored]:
-    """From the files' headers. Of several places, a later one wins."""
-    places = [weights] if isinstance(weights, str | os.PathLike) else weights
-    if not isinstance(places, list | tuple) or not all(
-        isinstance(p, str | os.PathLike) and p for p in places
-    ):
+    """Lists the tensors from the files' headers. Of several places, a later one wins."""
+    places: Sequence[Any] = weights if isinstance(weights, list | tuple) else [weights]
+    if not all(isinstance(place, str | os.PathLike) and place for place in places):
         raise InputError("weights is a safetensors file, a folder or a Hugging Face id, or a list of them.")
     found: dict[str, Stored] = {}
     for place in places:
@@ -104,7 +104,7 @@ def _listed(index: Path) -> list[str]:
 
 
 def _downloaded(name: str) -> list[Path]:
-    """The ranks of one host share the Hub's cache, whose locks let one of them download."""
+    """Fetches from the Hub. A host's ranks share its cache, whose locks let one of them download."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -113,7 +113,7 @@ def _downloaded(name: str) -> list[Path]:
         try:
             path = Path(hf_hub_download(name, wanted))
             return (
-                [Path(hf_hub_download(name, part)) for part in _listed(path)] if wanted == INDEX else [path]
+                [Path(hf_hub_download(name, file)) for file in _listed(path)] if wanted == INDEX else [path]
             )
         except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]

@@ -1,4 +1,4 @@
-"""Layouts as DTensor placements, so that torch's optimizers, clipping and checkpoints work on our shards."""
+"""A layout's shard as a slice of the whole, and as a DTensor for torch's optimizers, clipping and checkpoints."""
 
 import math
 from collections.abc import Sequence
@@ -8,25 +8,32 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
-from shardplan.resharding import Layout
+from shardplan.compat.distributed import StridedShard
+from shardplan.resharding import Layout, shard_ranges
 from shardplan.runtime.comm.groups import Groups
 
 _MESHES: WeakKeyDictionary[Groups, dict[tuple[str, ...], DeviceMesh]] = WeakKeyDictionary()
 
 
+def as_index(ranges: Sequence[tuple[int, int]]) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in ranges)
+
+
+def own_slice(whole: Tensor, layout: Layout, groups: Groups) -> Tensor:
+    """Returns this rank's shard as a view."""
+    return whole[as_index(shard_ranges(whole.shape, layout, groups.mesh_shape, groups.rank))]
+
+
 def stage_mesh(groups: Groups, names: Sequence[str], device: torch.device) -> DeviceMesh:
-    """On all ranks together: the mesh of this rank's stage. It is made once, as torch never frees its groups."""
-    known, key = _MESHES.setdefault(groups, {}), tuple(names)
+    """A collective: returns the mesh of this rank's stage. It is made once, as torch never frees its groups."""
+    known, key, shape = _MESHES.setdefault(groups, {}), tuple(names), groups.mesh_shape
     if key in known:
         return known[key]
     if groups.stages == 1:
-        known[key] = init_device_mesh(device.type, groups.mesh_shape, mesh_dim_names=key)
+        known[key] = init_device_mesh(device.type, shape, mesh_dim_names=key)
     else:
-        ranks = torch.arange(math.prod(groups.mesh_shape)).view(groups.mesh_shape) + groups.world_rank(
-            groups.stage, 0
-        )
+        ranks = torch.arange(math.prod(shape)).view(shape) + groups.world_rank(groups.stage, 0)
         axes = [groups.group([axis]) for axis in range(len(key))]
         known[key] = DeviceMesh.from_group(axes, device.type, ranks, mesh_dim_names=key)
     return known[key]
@@ -44,21 +51,15 @@ def placements(layout: Layout, mesh_shape: Sequence[int]) -> list[Placement]:
         for position, axis in enumerate(axes):
             # DTensor splits in mesh order. An axis that we split after a later one is strided by that one.
             earlier = math.prod(mesh_shape[other] for other in axes[:position] if other > axis)
-            found[axis] = Shard(dim) if earlier == 1 else _StridedShard(dim, split_factor=earlier)
+            found[axis] = Shard(dim) if earlier == 1 else StridedShard(dim, split_factor=earlier)
     return found
 
 
 def replicated(whole: Tensor, mesh: DeviceMesh) -> DTensor:
-    return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
 
 
 def as_dtensor(local: Tensor, shape: Sequence[int], layout: Layout, mesh: DeviceMesh) -> DTensor:
     stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(
-        local.contiguous(),
-        mesh,
-        placements(layout, mesh.shape),
-        run_check=False,
-        shape=torch.Size(shape),
-        stride=stride,
-    )
+    placed = placements(layout, mesh.shape)
+    return DTensor.from_local(local.contiguous(), mesh, placed, shape=torch.Size(shape), stride=stride)

@@ -1,0 +1,167 @@
+"""Builds a plan's model again: from the user's function or the graph's config, or shallower and narrower."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.huggingface.adapters import wrapped
+from shardplan.frontend.models import FILE_AND_FUNCTION
+from shardplan.frontend.recording.discovery import capture_any
+from shardplan.frontend.user_code import build_function
+from shardplan.graph.analysis.structure import layer_of
+from shardplan.graph.dtypes import FLOATING
+from shardplan.graph.graph import Graph
+from shardplan.graph.ops.experts_op import expert_nodes
+from shardplan.graph.passes.lora import PREFIX, adapter_nodes, lora_of, with_lora
+from shardplan.graph.passes.precision import native_dtype
+from shardplan.graph.sizes import bind_shape
+from shardplan.plans.plan import Plan
+from shardplan.runtime.module.agreement import mismatch
+from shardplan.runtime.ops.interpreter import torch_dtype
+from shardplan.sharding.options import Options
+from shardplan.sharding.workload import make_workload
+from shardplan.validation.stand_ins import is_trained
+
+CONFIG = "config"
+Filling = Callable[[Mapping[str, Tensor]], tuple[tuple[Any, ...], dict[str, Any]]]
+"""From the graph's inputs to the model's arguments."""
+SMALL_SEQ = 32
+FEW_EXPERTS, FEW_GROUPS, FEW_CHOICES = 8, 4, 2
+_HEADS = re.compile(r"n_head|num_heads|(num|encoder)_attention_heads")
+_CHOICES = re.compile(r"num_experts_per_tok|moe_(top_?)?k|top_k_experts")
+
+
+def built(source: str, graph: Graph) -> tuple[torch.nn.Module, Filling]:
+    """Builds the model from CONFIG or `file.py:function`, in the graph's modes and with its frozen parameters."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model, filling = _from_config(graph) if source == CONFIG else _from_function(source)
+    if problem := mismatch(model, graph):
+        raise InputError(problem)
+    evaluating = set(graph.origin.get("evaluating", ()))
+    for path, module in model.named_modules():
+        module.training = path not in evaluating
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(is_trained(graph.by_name[name]))
+    is_half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
+    return model.float() if is_half else model, filling
+
+
+def _from_function(source: str) -> tuple[torch.nn.Module, Filling]:
+    if not (match := FILE_AND_FUNCTION.fullmatch(source)):
+        raise InputError(f"The model to compare with is given as file.py:function, not '{source}'.")
+    model, inputs = build_function(Path(match[1]), match[2])
+    arguments = Arguments.bind(model.forward, *split_inputs(inputs))
+    return model, lambda given: arguments.filled({n: t for n, t in given.items() if n in arguments.leaves})
+
+
+def _from_config(graph: Graph) -> tuple[torch.nn.Module, Filling]:
+    from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
+
+    config = graph.origin["config"]
+    model = build_model(config | {"use_cache": False}, torch.float32)
+    if [type(model).__name__] != config.get("architectures"):
+        raise InputError(f"The config does not build a {config.get('architectures')}.")
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    model = wrapped(model, lora) if (lora := lora_of(graph)) else model
+    with torch.no_grad():
+        for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+        for buffer in model.buffers():  # so would a router's bias of zero
+            if buffer.is_floating_point() and not buffer.any():
+                buffer.uniform_(0, 0.02)
+    return model, lambda tensors: ((), {name: t for name, t in tensors.items() if ":" not in name})
+
+
+def small_config(config: Mapping[str, Any], layers: int = 2, experts: int = FEW_EXPERTS) -> dict[str, Any]:
+    """Returns a config with so many layers or one of each kind, a few heads, and a narrow MLP and vocabulary."""
+    lists = {key: kinds for key, kinds in config.items() if key.endswith("layer_types") and kinds}
+    layers = max([layers, *(kinds.index(kind) + 1 for kinds in lists.values() for kind in set(kinds))])
+    numbers = {key: value for key, value in config.items() if type(value) is int}
+    heads = next((numbers[key] for key in numbers if _HEADS.fullmatch(key)), 1)
+    small = dict(config) | _fewer_experts(numbers, experts)
+    kv_heads = config.get("num_key_value_heads") or heads
+    fewer_kv = min(kv_heads, 4)
+    fewer = fewer_kv * min(heads // kv_heads, 2 if fewer_kv > 1 else 4)
+    vocab = config.get("vocab_size") or 0
+    for key, value in numbers.items():
+        if re.fullmatch(r"n_layer|num_(hidden_|decoder_)?layers|\w+coder_layers", key):
+            small[key] = min(value, layers)
+        elif key.endswith(("head", "heads")):
+            small[key] = fewer if value == heads else min(value, fewer_kv)
+        elif key in ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim"):
+            small[key] = value // heads * fewer
+        elif re.search(r"intermediate_size|n_inner|d_ff|ffn", key):
+            small[key] = min(value, 256)
+        elif key in ("q_lora_rank", "kv_lora_rank"):
+            small[key] = min(value, 96 if key == "q_lora_rank" else 32)
+        elif key == "vocab_size":
+            small[key] = min(value, 256 + value % 8)
+        elif key.endswith("token_id") and value >= min(vocab, 256):
+            small[key] = 1
+        elif key == "sliding_window":
+            small[key] = min(value, SMALL_SEQ // 4)
+    return small | {key: kinds[:layers] for key, kinds in lists.items()}
+
+
+def _fewer_experts(numbers: Mapping[str, int], most: int) -> dict[str, int]:
+    """Returns the settings for fewer experts. A router with groups still leaves some out, and has two in each."""
+    counts = [key for key in numbers if re.fullmatch(r"(moe_)?(num|n)_(local_|routed_)?experts", key)]
+    if all(numbers[key] <= most for key in counts):
+        return {}
+    groups = math.gcd(numbers.get("n_group", 1), FEW_GROUPS)
+    limits = dict.fromkeys(counts, most) | {"n_group": groups, "topk_group": max(groups // 2, 1)}
+    limits |= dict.fromkeys(filter(_CHOICES.fullmatch, numbers), FEW_CHOICES)
+    return {key: min(numbers[key], limit) for key, limit in limits.items() if key in numbers}
+
+
+def _layers_of_both_kinds(graph: Graph) -> int:
+    """Counts the layers up to the first dense one and the first two with experts, if the model has experts."""
+    layers = dict.fromkeys(filter(None, (layer_of(node.module) for node in graph.nodes)), False)
+    layers |= {name: True for n in expert_nodes(graph) if (name := layer_of(n.module))}
+    routed = sorted(int(name.rpartition(".")[2]) for name in layers if layers[name])
+    dense = sorted(int(name.rpartition(".")[2]) for name in layers if not layers[name])
+    return 1 + max(routed[:2] + dense[:1]) if routed else 0
+
+
+def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
+    """Captures a small model, with a layer for each of a pipeline's `chunks` and an expert for each of `devices`."""
+    from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
+
+    lora, traced = lora_of(graph), bool(graph.origin.get("peft"))
+    layers = max(2, chunks, _layers_of_both_kinds(graph))
+    config = small_config(graph.origin["config"], layers, FEW_EXPERTS * math.ceil(devices / FEW_EXPERTS))
+    with torch.device("meta"):
+        model = build_model(config, torch.bfloat16)
+        if lora and traced:
+            wide = any(node.dtype != native_dtype(graph) for node in adapter_nodes(graph).values())
+            model = wrapped(model, lora, wide_adapters=wide)
+    evaluating, prefix = set(graph.origin.get("evaluating", ())), PREFIX if lora and not traced else ""
+    for path, module in model.named_modules():
+        module.training = (prefix + path).rstrip(".") not in evaluating
+    sizes = dict.fromkeys(graph.symbols, SMALL_SEQ) | {"batch": 2}
+    inputs = {}
+    for node in graph.sources("input"):
+        dtype = model.dtype if node.dtype in FLOATING else torch_dtype(node.dtype)
+        inputs[node.name] = torch.empty(bind_shape(node.shape, sizes), dtype=dtype, device="meta")
+    attention = "unfused" if any(node.attrs.get("unfused") for node in graph.nodes) else "fused"
+    precision = plan.workload.precision.replace("fp8", "bf16-mixed")
+    options = Options.read({"precision": precision, "attention": attention, "inference": plan.inference})
+    small = capture_any(model, inputs, graph.name)
+    if lora and not traced:
+        small = with_lora(small, lora)
+    if any(node.name not in graph.by_name for node in small.sources("parameter")):
+        raise InputError(
+            f"{graph.name} is not the model that its config builds, so it cannot be made smaller. Use --dry-run."
+        )
+    nodes = (replace(n, attrs=graph.by_name[n.name].attrs) if n.op == "parameter" else n for n in small.nodes)
+    return make_workload(replace(small, nodes=tuple(nodes)), options).graph
