@@ -13,7 +13,7 @@ from shardplan.api import graph_of
 from shardplan.plans.plan import Plan
 from shardplan.reports import replay as replaying
 from shardplan.resharding import Layout, neighbours
-from shardplan.simulator import stage_replay
+from shardplan.simulator import trace
 from tests.models import cluster, llama, llama_config
 
 
@@ -137,7 +137,7 @@ def test_a_replay_of_very_many_passes_stays_small_and_says_what_it_leaves_out():
     replay = replaying.replay(plan)
     stages = replay.pipeline.stages
     assert replay.pipeline.passes < plan.passes
-    assert sum(len(stage.runs) for stage in stages) < stage_replay.MAX_RUNS + 100
+    assert sum(len(stage.runs) for stage in stages) < trace.MAX_RUNS + 100
     drawn = max(end_of(replay, stage.runs[-1]) for stage in stages)
     pace = replay.pipeline.skipped_seconds / (plan.passes - replay.pipeline.passes)
     assert pace == pytest.approx(drawn / replay.pipeline.passes, rel=0.01)

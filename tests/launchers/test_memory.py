@@ -5,7 +5,7 @@ import torch
 
 from shardplan.frontend.huggingface.building import build_model
 from shardplan.plans.needs import priced_routes
-from shardplan.simulator.memory import peak_memory
+from shardplan.simulator.trace import trace
 from tests.launchers.jobs import CONFIGS, SEQ, planned
 
 SAMPLES = 4096
@@ -42,4 +42,4 @@ def test_ddp_holds_the_gradients_twice_and_fsdp_is_priced_as_torchs():
 @pytest.mark.parametrize(("recipe", "recompute"), [("replicate=2", "none"), ("tp=2", "full")])
 def test_a_saved_plan_replays_to_the_same_peak(recipe, recompute):
     plan = planned(recipe, cluster="h100:2", launcher="accelerate", recompute=recompute)
-    assert peak_memory(priced_routes(plan), []).nbytes == plan.memory.peak_bytes
+    assert max(sum(point.held) for point in trace(priced_routes(plan)).memory[0]) == plan.memory.peak_bytes

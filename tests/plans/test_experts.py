@@ -22,7 +22,7 @@ from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 from shardplan.sharding.options import Options
 from shardplan.sharding.workload import make_workload
-from shardplan.simulator.memory import peak_memory
+from shardplan.simulator.trace import trace
 from shardplan.solver import solve
 from shardplan.validation.full_size import dry_run
 from tests import zoo
@@ -138,9 +138,8 @@ def test_the_peak_is_the_dry_runs(seed):
     )
     more = rng.choice([{}, {}, {"freeze": ["fused", "down"]}, {"freeze": ["first"]}])
     plan = random_plan(graph, (2, 2), seed, imbalance=rng.choice([1, 1.5]), **more)
-    routes, samples = Reading(plan).routes(), []
-    peak_memory(routes, samples)
-    in_experts = max(sum(held.values()) for _, index, held in samples if index == routes.analysis.index["y"])
+    routes = Reading(plan).routes()
+    in_experts = max(sum(at.held) for at in trace(routes).memory[0] if at.node == routes.analysis.index["y"])
     assert 0.98 * in_experts < dry_run(plan)["peak_bytes"] < 1.02 * plan.memory.peak_bytes
 
 

@@ -13,8 +13,7 @@ from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
 from shardplan.plans.needs import priced_routes, refuse_unrunnable
 from shardplan.plans.reading import Reading
 from shardplan.resharding.steps import LOCAL_KINDS
-from shardplan.simulator.memory import peak_memory
-from shardplan.simulator.time import time_step
+from shardplan.simulator.simulation import simulate_routes
 from tests.models import cluster, llama, mlp
 
 TOKENS, WIDTH = 4 * 2048, 1024
@@ -159,9 +158,10 @@ def test_a_saved_plan_gives_its_own_figures_again(options):
         **options,
     )
     routes = priced_routes(plan)
-    assert time_step(routes).compute_seconds == pytest.approx(plan.time.compute_seconds, rel=1e-12)
-    assert time_step(routes).step_seconds == pytest.approx(plan.step_seconds, rel=1e-12)
-    assert peak_memory(routes).nbytes == plan.memory.peak_bytes
+    run = simulate_routes(routes)
+    assert run.timing.compute_seconds == pytest.approx(plan.time.compute_seconds, rel=1e-12)
+    assert run.step_seconds == pytest.approx(plan.step_seconds, rel=1e-12)
+    assert run.peak.nbytes == plan.memory.peak_bytes
 
 
 def test_the_host_bounds_small_passes_and_hides_behind_large_ones():

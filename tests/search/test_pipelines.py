@@ -12,7 +12,6 @@ from shardplan import InputError
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.frontend.export.capture import capture_module
 from shardplan.plans.reading import Reading
-from shardplan.pricing.chunking import chunk_routes, priced_chunks
 from shardplan.resharding import Layout, PathTable
 from shardplan.search.bounds.family_bounds import floors_of
 from shardplan.search.bucket_small_parameters import simulated
@@ -23,10 +22,9 @@ from shardplan.search.progress import silent
 from shardplan.search.searcher import RECIPE_MARGIN, Searcher
 from shardplan.sharding.options import Options
 from shardplan.sharding.workload import make_workload
-from shardplan.simulator.simulation import simulate, simulate_routes
-from shardplan.simulator.stage_memory import stage_peaks
-from shardplan.simulator.stage_time import time_stages
+from shardplan.simulator.simulation import simulate, simulate_program, simulate_routes
 from shardplan.solver import solve
+from shardplan.step.lower import lower
 from tests import zoo
 from tests.models import cluster, llama, llama_config, mlp
 
@@ -101,9 +99,9 @@ def test_no_bound_exceeds_a_pipeline_that_it_covers(seed):
         assert floor.nbytes[column] <= run.peak.nbytes
         assert formulation.problem.totals(solution.choice)[TIME_ROWS:].max() <= 1.02 * run.peak.nbytes
         # Chunks that are alike stand in for each other.
-        own = [chunk_routes(run.routes, number) for number in range(len(priced_chunks(run.routes)))]
-        assert time_stages(run.routes, own).timings[0].step_seconds == pytest.approx(run.step_seconds)
-        assert stage_peaks(run.routes, own) == run.peaks
+        timings, peaks = simulate_program(lower(run.routes, folded=False))
+        assert timings[0].step_seconds == pytest.approx(run.step_seconds)
+        assert peaks == run.peaks
 
 
 @pytest.mark.parametrize(("stages", "slow"), [(2, [1]), (4, [0, 1, 0]), (8, [0, 0, 0, 1, 0, 0, 0])])

@@ -10,7 +10,6 @@ import torch
 import shardplan
 from shardplan import NoFitError
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.pricing.routes import Routes
 from shardplan.search.bounds.communication_bounds import toll_of
 from shardplan.search.bounds.lower_bounds import floor_of
 from shardplan.search.candidates.families import free_families
@@ -19,7 +18,6 @@ from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 from shardplan.sharding.options import Options
 from shardplan.sharding.workload import make_workload
-from shardplan.simulator import memory
 from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
 from tests import zoo
@@ -116,20 +114,6 @@ def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
             assert floor.seconds * 0.99 <= solver_seconds <= simulation.step_seconds * (1 + 1e-9)
             assert floor.host_seconds <= simulation.step_seconds * (1 + 1e-9)
             assert floor.nbytes <= simulation.peak.nbytes
-
-
-def test_the_memory_replay_frees_every_buffer_once_whatever_the_choices():
-    rng = random.Random(0)
-    for formulation, _ in formulations(llama(), cluster(2, 2), (2, 2), rng=rng, batch=2, seq=64):
-        choice = [rng.randrange(len(options)) for options in formulation.options]
-        replay = memory._Replay(
-            Routes(formulation.prices, formulation.sharding(choice)), None, accumulated=True
-        )
-        inputs = replay.ledger.live["transients"]
-        replay.forward()
-        replay.backward()
-        assert min(replay.ledger.peak.values()) >= 0
-        assert replay.ledger.live["transients"] + replay.ledger.live["activations"] == inputs
 
 
 def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks():

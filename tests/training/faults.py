@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from shardplan.runtime.comm import edges
+from shardplan.runtime.comm.stage_links import StageLinks
 from shardplan.runtime.executor import micro_batch as executor
-from shardplan.runtime.executor import pipeline_run as pipeline
-from shardplan.runtime.executor import trips
+from shardplan.runtime.executor import step_run
 from shardplan.runtime.ops import expert_dispatch, local_opaque
 from shardplan.validation import ties
 
@@ -42,8 +42,9 @@ def install(fault):
     edges.run_steps = faulty
 
 
-def _reordered(run, trip, *, backward, when):
-    return [tensor.roll(1, 1) if backward == when else tensor for tensor in run(trip, backward=backward)]
+def _reordered(send, links, tensors, key, *, backward, when):
+    sent = [tensor.roll(1, 1) if backward == when and tensor.dim() > 1 else tensor for tensor in tensors]
+    send(links, sent, key, backward=backward)
 
 
 def _unsummed(all_reduce, tensor, *args, **kwargs):
@@ -74,9 +75,9 @@ def _with_reordered_scores(local_code, node):
 
 
 PATCHES = {
-    "activations reordered": (trips.Trip, "run", lambda *a, **k: _reordered(*a, **k, when=False)),
-    "gradients reordered": (trips.Trip, "run", lambda *a, **k: _reordered(*a, **k, when=True)),
-    "tied gradient not summed": (pipeline.dist, "all_reduce", _unsummed),
+    "activations reordered": (StageLinks, "send", lambda *a, **k: _reordered(*a, **k, when=False)),
+    "gradients reordered": (StageLinks, "send", lambda *a, **k: _reordered(*a, **k, when=True)),
+    "tied gradient not summed": (step_run.dist, "all_reduce", _unsummed),
     "rows misdelivered": (expert_dispatch, "exchange_rows", _misdelivered),
     "rows padded": (expert_dispatch, "exchange_rows", _padded),
     "scores reordered": (executor, "local_code", _with_reordered_scores),

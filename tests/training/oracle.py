@@ -21,7 +21,7 @@ from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe, parse_recipe
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate
-from shardplan.validation.comparing import traffic
+from shardplan.validation.traffic import program_collectives, traffic
 
 NO_SOLVER = SolverReport(gap=0, bound_seconds=0, seconds=0, candidates=0, timed_out=False)
 
@@ -87,12 +87,12 @@ def assert_step_matches(model, plan, inputs, tolerance=2e-4):
     with sharded._runner.groups.recording() as log:
         loss = shardplan.accumulate(sharded, inputs)
     engine = sharded._runner.live.engine
-    for row in traffic(engine.reading.routes(), log):
-        if engine.graph.kept and row["kind"] == "all_gather":
-            continue  # gathering what Python keeps, such as a running average, is not predicted
-        assert row["calls"] == row["predicted_calls"] and row["bytes"] <= row["predicted_bytes"], (
-            f"{label}: {row}"
-        )
+    # Gathering what Python keeps, such as a running average, follows the step and is not in its program.
+    program = program_collectives(engine.reading.routes(), engine.groups.stage)
+    ran = log[: len(program)] if engine.graph.kept else log
+    assert [(c.kind, c.axes) for c in ran] == [(c.kind, c.axes) for c in program], label
+    for row in traffic(engine.reading.routes(), ran, engine.groups.stage):
+        assert row["bytes"] <= row["predicted_bytes"], f"{label}: {row}"
     torch.testing.assert_close(
         loss,
         expected.detach(),

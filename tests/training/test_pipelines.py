@@ -14,8 +14,8 @@ import shardplan
 from shardplan import InputError, ShardplanError
 from shardplan.frontend.cache import cached_graph
 from shardplan.runtime.comm.together import gathered
-from shardplan.runtime.executor.trips import Trip
-from shardplan.step.schedules import order
+from shardplan.runtime.executor.step_run import StepRun
+from shardplan.step.schedules import schedule
 from shardplan.validation.full_size import LiveBytes
 from tests import zoo
 from tests.ranks import on_ranks
@@ -51,7 +51,7 @@ def train(name, model, plan):
         torch.optim.AdamW(m.parameters(), lr=1e-2, eps=1e-3, foreach=True) for m in (plain, sharded)
     ]
     index, count = plan.data_shard(dist.get_rank())
-    # The planned step, a short last pass in a count that torch cannot interleave, and a call with one sample.
+    # The planned step, a short last pass in a count that fills no whole round, and a call with one sample.
     for step, (batch, seq) in enumerate([(8, 12), (9, 12), (1, 7)]):
         inputs, label = zoo.inputs(name, batch, seq, step), f"{name}, {plan.id}, step {step}"
         (expected := plain(**inputs).loss).backward()
@@ -238,26 +238,20 @@ def dropout(plans):
         torch.testing.assert_close(shardplan.accumulate(staged, tokens(8)), Tangle(0.3).eval()(**tokens(8)))
 
 
-def turns_and_memory(plan):
-    model, turns, run = shardplan.parallelize(Tangle(), plan), [], Trip.run
+def actions_and_memory(plan):
+    model, taken, take = shardplan.parallelize(Tangle(), plan), [], StepRun._take_one
     stages, interleave = len(plan.stages), plan.pipeline.interleave
     stage, step = plan.stage_of(dist.get_rank()), plan.workload.batch // plan.passes
 
-    def noted(trip, *, backward):
-        turns.append((backward, trip._chunk, trip))
-        return run(trip, backward=backward)
+    def noted(run, action):
+        taken.append(action)
+        take(run, action)
 
     for passes in (1, 2 * stages + 1):
-        turns.clear()
-        with patch.object(Trip, "run", noted):
+        taken.clear()
+        with patch.object(StepRun, "_take_one", noted):
             shardplan.accumulate(model, tokens(passes * step))
-        trips = {}
-        for _, chunk, trip in turns:
-            trips.setdefault(chunk, {}).setdefault(trip, len(trips[chunk]))
-        ran = [(back, stage + stages * list(trips).index(c), trips[c][trip]) for back, c, trip in turns]
-        padded = passes if interleave == 1 else math.ceil(passes / stages) * stages
-        assert ran == [turn for turn in order(stages, interleave, padded, stage) if turn.number < passes]
-    turns.clear()
+        assert taken == list(schedule(stages, interleave, passes, stage)[: -1 - interleave])
 
     def peak(passes):
         """Long samples, beside which the passes' losses are nothing."""
@@ -304,10 +298,10 @@ def test_tangled_cuts_freezing_and_failures(tangle, tmp_path):
     assert woven.parameters["layers.0.up.weight"].stages == [0]
     plans = [random_plan(tangle, (2, 2), seed, stages=2) for seed in range(24 if THOROUGH else 2)]
     cases = [(tangled, plan) for plan in (woven, *plans)]
-    cases += [(function, four) for function in (turns_and_memory, frozen_later, failures)]
+    cases += [(function, four) for function in (actions_and_memory, frozen_later, failures)]
     normed = recipe_plan(shardplan.capture(Normed(), (torch.arange(8) % 7,)), "pp=4", stages=4, **FP32)
     cases += [(statistics, normed, tmp_path)]
-    cases += [(turns_and_memory, woven), (failures, woven)] * THOROUGH
+    cases += [(actions_and_memory, woven), (failures, woven)] * THOROUGH
     on_ranks(each, 4, cases)
 
 
@@ -316,4 +310,4 @@ def test_dropout_evaluation_and_the_interleaved_order(tangle):
     settings = FP32, FP32 | {"recompute": "full", "interleave": 2}
     plans = [recipe_plan(dropping, "pp=2", micro_batch=2, **options) for options in settings]
     woven = recipe_plan(tangle, "pp=2", micro_batch=1, interleave=3, **FP32)
-    on_ranks(each, 2, [(turns_and_memory, woven), (dropout, plans)])
+    on_ranks(each, 2, [(actions_and_memory, woven), (dropout, plans)])

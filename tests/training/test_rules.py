@@ -18,9 +18,9 @@ from shardplan.pricing.prices import Prices, Tables
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.runtime import Groups
-from shardplan.runtime.executor.micro_batch import Pass
+from shardplan.runtime.executor.micro_batch import MicroBatch
 from shardplan.runtime.executor.parameter_buckets import StepState
-from shardplan.runtime.executor.rank_program import Schedule, Totals
+from shardplan.runtime.executor.rank_program import LocalChunk, Totals
 from shardplan.runtime.ops.interpreter import run_graph
 from shardplan.sharding.config import MODEL, ParallelConfig, Sharding
 from shardplan.sharding.options import Options
@@ -28,6 +28,7 @@ from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses, routing_uses
 from shardplan.sharding.workload import Workload
+from shardplan.step.lower import lower_stage
 from tests.ranks import on_ranks
 from tests.sweeps import THOROUGH, share
 from tests.training.stock_calls import CPU, examples
@@ -85,12 +86,10 @@ def run_strategies(cases, sizes):
             step = StepState(
                 {i: tensors[analysis.nodes[i].name] for i in analysis.parameters}, gradients.__setitem__
             )
-            run = Pass(
-                Schedule(Routes(prices, Sharding(prices.config, choices)), groups, CPU),
-                step,
-                Totals(),
-                (0,),
-                last=True,
+            program = lower_stage(Routes(prices, Sharding(prices.config, choices)), 0)
+            forward, backward, _ = map(program.body, program.actions(1))
+            run = MicroBatch(
+                LocalChunk(program.chunks[0], groups, CPU), forward, backward, step, Totals(), (0,)
             )
             label = f"{graph.by_name['y']} {[list(x.shape) for x in tensors.values()]} {strategy.uses}"
             try:

@@ -1,7 +1,6 @@
 """Validation of plans with stages and with experts."""
 
 import itertools
-import random
 
 import pytest
 import torch
@@ -10,9 +9,6 @@ import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
 from shardplan.plans.reading import Reading
-from shardplan.sharding.pipeline import can_run
-from shardplan.simulator.stage_memory import filling_passes
-from shardplan.step.schedules import order
 from shardplan.validation import measure
 from shardplan.validation.scaling import scaled
 from tests import zoo
@@ -165,29 +161,6 @@ def test_fewer_stages_keep_the_kind_of_schedule_and_of_recompute(recipe, options
     assert (small.plan.pipeline.schedule, small.notes) == (plan.pipeline.schedule, [])
     with pytest.raises(InputError, match="at least 2 ranks"):
         shardplan.validate(plan, ranks=1)
-
-
-def test_a_dry_run_takes_the_fewest_passes_that_fill_a_stage():
-    def fullest(stages, interleave, passes, stage, sizes):
-        most, saved, summed = 0, 0, set()
-        for backward, chunk, _ in order(stages, interleave, passes, stage):
-            kept, _, *working = sizes[chunk]
-            saved -= kept * backward
-            most = max(most, saved + sum(sizes[each][1] for each in summed) + working[backward])
-            saved += kept * (not backward)
-            summed |= {chunk} if backward else set()
-        return most
-
-    rng = random.Random(0)
-    for stages, interleave, passes in itertools.product((2, 3, 4), (1, 2, 3), (1, 2, 3, 4, 6, 12, 24)):
-        for stage in range(stages) if can_run(stages, interleave, passes) else ():
-            count = filling_passes(stages, interleave, passes, stage)
-            assert count <= min(passes, stages - stage + 1 if interleave == 1 else 4 * stages)
-            for _ in range(5):
-                sizes = [[rng.random() ** 4 for _ in range(4)] for _ in range(stages * interleave)]
-                assert fullest(stages, interleave, count, stage, sizes) == pytest.approx(
-                    fullest(stages, interleave, passes, stage, sizes)
-                )
 
 
 TIED = llama_config(4) | {"tie_word_embeddings": True}

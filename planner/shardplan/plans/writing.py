@@ -23,7 +23,8 @@ from shardplan.plans.summary import summary
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.simulator.simulation import Simulation
-from shardplan.simulator.time import SEND, Traffic
+from shardplan.simulator.traffic_counts import HIDDEN, Traffic
+from shardplan.step.ir import SEND
 
 MAX_COLLECTIVES = 20
 DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages", "graph")
@@ -209,7 +210,7 @@ def _block(routes: Routes) -> parts.BlockReport:
 def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
     routes = simulation.routes
     merged: dict[tuple[str, str, tuple[int, ...], bool], Traffic] = {}
-    for (what, decision, kind, axes), traffic in simulation.timing.traffic.items():
+    for (what, decision, kind, axes), traffic in simulation.traffic.items():
         if kind == SEND:
             what = f"{what} between stages"
         elif decision >= 0:
@@ -218,7 +219,7 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
                 ":shared" * (node.op == FAN_OUT)
             )
             what = f"{what} of {place}"
-        total = merged.setdefault((what, kind, axes, decision != -1), Traffic())
+        total = merged.setdefault((what, kind, axes, decision != HIDDEN), Traffic())
         total.calls, total.nbytes, total.seconds = (
             total.calls + traffic.calls,
             total.nbytes + traffic.nbytes,

@@ -14,13 +14,11 @@ from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import unless
 from shardplan.plans.placement import ExpertSplit, expert_split
 from shardplan.plans.plan import Plan
-from shardplan.pricing.chunking import chunk_routes, priced_chunks
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout, Step
-from shardplan.simulator.memory import KINDS, Sample, peak_memory
-from shardplan.simulator.stage_replay import fullest_turns, stage_runs
-from shardplan.simulator.stage_time import TIED, time_stages
-from shardplan.simulator.time import Span, time_chunk, time_step
+from shardplan.simulator.memory import KINDS
+from shardplan.simulator.trace import MemoryPoint, PhaseTrace, Trace, trace
+from shardplan.step.schedules import Phase as StepPhase
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -29,9 +27,14 @@ MAX_STAGE_SAMPLES = 4000
 """For all of a pipeline's stages together."""
 MAX_PATHS = 2
 """For each of the plan's collectives."""
-_PHASES = ("first forward", "backward", "forward", "last backward", "optimizer")
-"""As they run. The second and third take turns."""
-_STAGE_PHASES = ("gather", "forward", "backward", "reduction", TIED, "optimizer")
+_LONE_STAGE = (
+    StepPhase.FIRST_FORWARD,
+    StepPhase.BACKWARD,
+    StepPhase.FORWARD,
+    StepPhase.LAST_BACKWARD,
+    StepPhase.OPTIMIZER,
+)
+"""Its phases as they run. The second and third alternate."""
 
 
 class Operator(BaseModel):
@@ -119,46 +122,39 @@ class _Catalogue:
         node = routes.analysis.nodes[index]
         return _number(self.operators, (node.kind, node.module) if index >= 0 else ("", ""))
 
-    def phases(self, routes: Routes, spans: list[Span], chunk: int | None = None) -> list[Phase]:
-        phases: dict[str, Phase] = {}
-        for span in spans:
-            if span.phase not in phases:
-                phases[span.phase] = Phase(
-                    name=span.phase, repeats=span.repeats, seconds=0, spans=[], chunk=chunk
-                )
-            phase, start, end = phases[span.phase], span.start, span.start + span.seconds
-            phase.seconds = max(phase.seconds, end)
-            activity = _number(self.activities, (span.lane, span.what, span.kind, span.axes))
-            first, last = round(start * 1e9), round(end * 1e9)
-            phase.spans.append((activity, self.operator(routes, span.node), first, last - first, span.nbytes))
-        return [phases[name] for name in (_PHASES if chunk is None else _STAGE_PHASES) if name in phases]
+    def phase(self, traced: PhaseTrace, *, staged: bool) -> Phase:
+        spans = []
+        for lane, start, seconds, node, what, call in traced.spans:
+            kind, axes, nbytes = (call.kind, call.axes, call.nbytes) if call else ("", (), 0)
+            first, last = round(start * 1e9), round((start + seconds) * 1e9)
+            activity = _number(self.activities, (lane, what, kind, axes))
+            spans.append((activity, self.operator(traced.routes, node), first, last - first, nbytes))
+        end, chunk = max(span.start + span.seconds for span in traced.spans), traced.chunk if staged else None
+        return Phase(name=traced.phase, repeats=traced.repeats, seconds=end, spans=spans, chunk=chunk)
 
-    def curve(self, samples: list[tuple[Routes, Sample]], most: int) -> MemoryCurve:
-        """The fullest of each run of samples, so that no peak is lost."""
-        run, kept = math.ceil(len(samples) / most), []
-        totals = [sum(held.values()) for _, (_, _, held) in samples]
-        for start in range(0, len(samples), run):
-            place = max(range(start, min(start + run, len(samples))), key=totals.__getitem__)
-            routes, (name, index, held) = samples[place]
-            nbytes, operator = [held[kind] for kind in KINDS], self.operator(routes, index)
-            kept.append(MemorySample(place=place, phase=name, operator=operator, bytes=nbytes))
+    def curve(self, points: list[MemoryPoint], most: int) -> MemoryCurve:
+        """The fullest of each run of points, so that no peak is lost."""
+        run, kept, totals = math.ceil(len(points) / most), [], [sum(point.held) for point in points]
+        for start in range(0, len(points), run):
+            place = max(range(start, min(start + run, len(points))), key=totals.__getitem__)
+            name, routes, node, held = points[place]
+            kept.append(
+                MemorySample(place=place, phase=name, operator=self.operator(routes, node), bytes=held)
+            )
         return MemoryCurve(kinds=list(KINDS), samples=kept)
 
 
 def replay(plan: Plan) -> Replay:
-    routes, catalogue, pipeline = priced_routes(plan), _Catalogue(), None
-    if routes.config.pipeline:
-        step_seconds, phases, pipeline = _replay_stages(routes, catalogue)
-        memory = max((stage.memory for stage in pipeline.stages), key=_peak_bytes)
-    else:
-        spans: list[Span] = []
-        samples: list[Sample] = []
-        step_seconds = time_step(routes, spans).step_seconds
-        peak_memory(routes, samples)
-        phases = catalogue.phases(routes, spans)
-        memory = catalogue.curve([(routes, sample) for sample in samples], MAX_SAMPLES)
+    routes, catalogue = priced_routes(plan), _Catalogue()
+    traced, staged = trace(routes), routes.config.pipeline is not None
+    order = tuple(StepPhase) if staged else _LONE_STAGE
+    ordered = sorted(traced.phases, key=lambda each: (each.chunk, order.index(each.phase)))
+    phases = [catalogue.phase(each, staged=staged) for each in ordered]
+    most = min(MAX_SAMPLES, max(MAX_STAGE_SAMPLES // len(traced.memory), 50))
+    curves = [catalogue.curve(points, most) for points in traced.memory]
+    memory = max(curves, key=_peak_bytes)
     return Replay(
-        step_seconds=step_seconds,
+        step_seconds=traced.step_seconds,
         peak_bytes=_peak_bytes(memory),
         phases=phases,
         memory=memory,
@@ -168,42 +164,20 @@ def replay(plan: Plan) -> Replay:
         operators=[Operator(op=op, module=name, layer=layer_of(name)) for op, name in catalogue.operators],
         paths=_paths(plan, routes),
         cluster=preset_spelling(routes.config.cluster),
-        pipeline=pipeline,
+        pipeline=_pipeline(traced, phases, curves, plan.passes) if staged else None,
         experts=expert_split(plan),
     )
 
 
-def _replay_stages(routes: Routes, catalogue: _Catalogue) -> tuple[float, list[Phase], PipelineReplay]:
-    priced, passes = priced_chunks(routes), routes.config.passes
-    chunks, times = [chunk_routes(routes, n) for n in range(len(priced))], time_stages(routes, priced)
-    stages, phases = len(times.timings), []
-    for number, chunk in enumerate(chunks):
-        time_chunk(chunk, spans := [])
-        if number < stages and (tied := times.shared[number]).calls:
-            spans.append(
-                Span(TIED, 1, "exposed", 0, tied.seconds, -1, "gradients", "all_reduce", (0,), tied.nbytes)
-            )
-        phases += catalogue.phases(chunk, spans, number)
-    numbers = {(phase.name, phase.chunk or 0): n for n, phase in enumerate(phases)}
-    for phase in phases:
-        phase.repeats = passes if phase.name in ("forward", "backward") else 1
-    runs, timed = stage_runs(times, passes, {key: phases[n].seconds for key, n in numbers.items()})
-    most = min(MAX_SAMPLES, max(MAX_STAGE_SAMPLES // stages, 50))
-    replayed = [
-        StageReplay(
-            runs=[
-                (numbers[run.phase, run.chunk], run.number, round(run.start * 1e9))
-                for run in own
-                if (run.phase, run.chunk) in numbers
-            ],
-            memory=catalogue.curve([(chunks[chunk], sample) for chunk, sample in samples], most),
-        )
-        for own, samples in zip(runs, fullest_turns(routes, priced, chunks), strict=True)
-    ]
-    step = times.timings[0].step_seconds
-    shown = max(start / 1e9 + phases[n].seconds for n, _, start in (stage.runs[-1] for stage in replayed))
-    skipped = step - shown if timed < passes else 0
-    return step, phases, PipelineReplay(passes=timed, skipped_seconds=skipped, stages=replayed)
+def _pipeline(traced: Trace, phases: list[Phase], curves: list[MemoryCurve], passes: int) -> PipelineReplay:
+    numbers = {(phase.name, phase.chunk): number for number, phase in enumerate(phases)}
+    stages, shown = [StageReplay(runs=[], memory=curve) for curve in curves], 0.0
+    for (phase, chunk, micro_batch), start in traced.starts:
+        if (number := numbers.get((phase, chunk))) is not None:
+            stages[chunk % len(stages)].runs.append((number, micro_batch, round(start * 1e9)))
+            shown = max(shown, start + phases[number].seconds)
+    skipped = traced.step_seconds - shown if traced.micro_batches < passes else 0
+    return PipelineReplay(passes=traced.micro_batches, skipped_seconds=skipped, stages=stages)
 
 
 def _peak_bytes(curve: MemoryCurve) -> int:

@@ -12,7 +12,7 @@ from shardplan.search.objective.formulation import Formulation
 from shardplan.sharding.config import Sharding
 from shardplan.sharding.storage import Storage
 from shardplan.simulator.simulation import Simulation, simulate
-from shardplan.simulator.time import buckets
+from shardplan.step.bucketing import collectives_of
 
 SMALL_SHARE = 0.01
 
@@ -50,7 +50,11 @@ def _tidied(formulation: Formulation, choice: Sequence[int]) -> Sharding:
     def collectives(index: int) -> set[tuple[int, int, str, tuple[int, ...]]]:
         move = movement(prices, Sharding(prices.config, choices), index)
         paths = move.gather, move.gather * (move.zero == 3), move.each_pass, move.each_pass + move.each_step
-        return {(phase, *key) for phase, path in enumerate(paths) for key in buckets([path])}
+        return {
+            (phase, number, step.kind, step.axes)
+            for phase, path in enumerate(paths)
+            for number, step in enumerate(collectives_of(path))
+        }
 
     done: set[int] = set()
     for group in structure.group_parameters:

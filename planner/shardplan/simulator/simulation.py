@@ -3,15 +3,17 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.ops.experts_op import backward_flops
-from shardplan.pricing.chunking import priced_chunks
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
 from shardplan.sharding.config import ParallelConfig, Sharding
-from shardplan.simulator.memory import Peak, peak_memory
-from shardplan.simulator.stage_memory import stage_peaks
-from shardplan.simulator.stage_time import time_stages
-from shardplan.simulator.time import Timing, time_step
+from shardplan.simulator.memory import MemorySweep, Peak
+from shardplan.simulator.time import Lane, Streams, Timing
+from shardplan.simulator.timeline import Seconds, pipeline_seconds
+from shardplan.simulator.traffic_counts import Traffic, TrafficKey, stage_traffic
+from shardplan.step.lower import ChunkProgram, StepProgram, lower
+from shardplan.step.schedules import Action, Phase
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Simulation:
     def timing(self) -> Timing:
         """Of the busiest stage."""
         return min(self.timings, key=lambda timing: timing.bubble_seconds)
+
+    @property
+    def traffic(self) -> dict[TrafficKey, Traffic]:
+        """Of the busiest stage. A search keeps many simulations, so these do not keep their programs."""
+        return stage_traffic(lower(self.routes).stages[self.timings.index(self.timing)], self.config.passes)
 
     @property
     def peak(self) -> Peak:
@@ -72,15 +79,36 @@ def simulate(prices: Prices, sharding: Sharding) -> Simulation:
 
 
 def simulate_routes(routes: Routes) -> Simulation:
-    if routes.config.pipeline is None:
-        return Simulation(routes, [time_step(routes)], [peak_memory(routes)])
-    chunks = priced_chunks(routes)
-    return Simulation(routes, time_stages(routes, chunks).timings, stage_peaks(routes, chunks))
+    with seldom_collected():
+        return Simulation(routes, *simulate_program(lower(routes)))
+
+
+def simulate_program(program: StepProgram) -> tuple[list[Timing], list[Peak]]:
+    sweep = MemorySweep()
+    return time_program(program)[0], [sweep.peak(stage, program.micro_batches) for stage in program.stages]
 
 
 def step_seconds_of(routes: Routes) -> float:
     """Quicker, where memory is of no interest."""
-    timing = (
-        time_stages(routes, priced_chunks(routes)).timings[0] if routes.config.pipeline else time_step(routes)
-    )
-    return timing.step_seconds
+    return time_program(lower(routes))[0][0].step_seconds
+
+
+def time_program(program: StepProgram) -> tuple[list[Timing], Seconds]:
+    """Each stage's step, and each action's length. A body is timed once, however many actions and stages run it."""
+    stages, count = program.stages, program.micro_batches
+    seconds = {phase: [0.0] * len(stages) * len(stages[0].chunks) for phase in Phase}
+    streams: dict[ChunkProgram, Streams] = {}
+    known: dict[int, dict[Lane, float]] = {}
+    busy = []
+    for stage in stages:
+        totals = Counter[Lane]()
+        for (phase, number), times in stage.phase_counts(count).items():
+            chunk, body = stage.chunks[number], stage.body(Action(phase, number, count - 1))
+            if id(body) not in known:
+                streams[chunk] = streams.get(chunk) or Streams(chunk.routes)
+                known[id(body)] = streams[chunk].time(body)
+            seconds[phase][number] = sum(known[id(body)].values())
+            totals.update({lane: times * spent for lane, spent in known[id(body)].items()})
+        busy.append({f"{lane}_seconds": spent for lane, spent in totals.items()})
+    step = pipeline_seconds(len(stages), count, seconds) if len(stages) > 1 else 0.0
+    return [Timing(**lanes, bubble_seconds=max(step - sum(lanes.values()), 0.0)) for lanes in busy], seconds

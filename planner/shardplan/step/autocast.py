@@ -4,7 +4,7 @@ It then runs float32 weights under `torch.autocast`, so only products and attent
 replicas it may use DistributedDataParallel, whose buckets are a second copy of the gradients.
 """
 
-from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.workload import Workload
 
@@ -23,12 +23,10 @@ def autocasts(config: ParallelConfig) -> bool:
     return recipe.tp == recipe.devices or has_buckets(config)
 
 
+@cached
 def widened(workload: Workload) -> frozenset[int]:
     """The activations that the graph has in bfloat16, and that autocast leaves in float32."""
-    return workload.once("widened by autocast", lambda: _widened(workload.analysis))
-
-
-def _widened(analysis: AnalyzedGraph) -> frozenset[int]:
+    analysis = workload.analysis
     wide = {index for index in analysis.parameters if analysis.facts[index].needs_gradient}
     for index in analysis.operators:
         if analysis.rows[index].kernel not in CASTING_KERNELS and wide.intersection(analysis.operands[index]):

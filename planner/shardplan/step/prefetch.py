@@ -1,4 +1,26 @@
 """The pass that starts each gather ahead of the FSDP group that needs it."""
 
+from shardplan.step.ir import Body, BucketInstruction, Layer, Leg, Pack, StartCollective
+
 PREFETCH_DISTANCE = 1
 """How many FSDP groups ahead a gather starts. The simulator, the executor and the solver's objective all follow it."""
+
+
+def prefetch(body: Body) -> Body:
+    """Moves each gather's Pack and first collectives to just before an earlier Layer. Its Wait stays."""
+    before: list[Body] = [[]]
+    """What comes before each Layer, and after the last."""
+    layers, ahead = [], False
+    for instruction in body:
+        if isinstance(instruction, Layer):
+            layers.append(instruction)
+            before.append([])
+            continue
+        is_gather = isinstance(instruction, BucketInstruction) and instruction.bucket.leg is Leg.GATHER
+        if isinstance(instruction, Pack):
+            ahead = is_gather and instruction.bucket.overlaps
+        elif not isinstance(instruction, StartCollective):
+            ahead = False
+        before[max(len(layers) - PREFETCH_DISTANCE, 0) if ahead else -1].append(instruction)
+    moved = [each for earlier, layer in zip(before, layers, strict=False) for each in (*earlier, layer)]
+    return moved + before[-1]

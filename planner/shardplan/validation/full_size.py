@@ -40,7 +40,7 @@ from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.randomness import seeded
 from shardplan.sharding.workload import master_dtype, optimizer_itemsize
 from shardplan.simulator.simulation import simulate_routes
-from shardplan.simulator.stage_memory import filling_passes
+from shardplan.step.schedules import filling_micro_batches
 from shardplan.validation.routing import Routing
 from shardplan.validation.stand_ins import expert_matrices, random_inputs, random_tensor
 
@@ -182,9 +182,7 @@ def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
 
 
 def _dry_micro_batches(plan: Plan, stage: int) -> int:
-    if not plan.pipeline:
-        return min(plan.passes, 2)  # later micro-batches are like the second
-    return filling_passes(len(plan.stages), plan.pipeline.interleave, plan.passes, stage)
+    return filling_micro_batches(len(plan.stages), len(plan.stages[stage].chunks), plan.passes, stage)
 
 
 def _dry_peak(reading: Reading, stage: int, micro_batches: int) -> int:

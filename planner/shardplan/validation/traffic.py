@@ -8,8 +8,8 @@ from shardplan.graph.ops.expert_loads import Load
 from shardplan.pricing.chunking import chunk_routes
 from shardplan.pricing.routes import Routes
 from shardplan.runtime.comm.groups import Collective
-from shardplan.simulator.simulation import simulate_routes
-from shardplan.simulator.time import CHUNK_PHASES, Timing, time_chunk
+from shardplan.step.ir import CollectiveCall, collective_calls
+from shardplan.step.lower import lower_stage
 from shardplan.validation.routing import Rows
 
 Row = dict[str, Any]
@@ -24,16 +24,14 @@ def traffic(
 ) -> list[Row]:
     """Of one rank and one step, by kind and axes. A stage's sends are those that it receives.
 
-    A dispatch is predicted at the plan's imbalance, or for the rows that were `routed`. `passes` is for a pipeline
-    that ran fewer than its plan has.
+    A dispatch is predicted at the plan's imbalance, or for the rows that were `routed`. `passes` is for a step
+    that ran fewer micro-batches than its plan has.
     """
-    mesh, names = routes.config.mesh, ("calls", "bytes", "predicted_calls", "predicted_bytes")
+    names = ("calls", "bytes", "predicted_calls", "predicted_bytes")
     rows: dict[tuple[str, tuple[int, ...]], dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
-    for timing, times in _timings(routes, stage, passes):
-        for (_, _, kind, axes), counted in timing.traffic.items():
-            if any(mesh.full_shape[axis] > 1 for axis in axes):
-                rows[kind, axes]["predicted_calls"] += times * counted.calls
-                rows[kind, axes]["predicted_bytes"] += times * counted.nbytes
+    for call in program_collectives(routes, stage, passes):
+        rows[call.kind, call.axes]["predicted_calls"] += 1
+        rows[call.kind, call.axes]["predicted_bytes"] += call.nbytes
     for axes, nbytes in _beyond_the_plan(routes, stage, routed):
         rows["all_to_all", axes]["predicted_bytes"] += nbytes
     for collective in log:
@@ -43,14 +41,14 @@ def traffic(
     return [{**place, "kind": kind, "axes": list(axes), **row} for (kind, axes), row in sorted(rows.items())]
 
 
-def _timings(routes: Routes, stage: int, passes: int | None) -> Iterator[tuple[Timing, int]]:
-    """Each with the number of times that it counts."""
-    config = routes.config
-    yield simulate_routes(routes).timings[stage], 1
-    if config.pipeline and passes:
-        for number in config.pipeline.chunks_of(stage):
-            phases = dict(zip(CHUNK_PHASES, time_chunk(chunk_routes(routes, number)), strict=True))
-            yield from ((phases[phase], passes - config.passes) for phase in ("forward", "backward"))
+def program_collectives(
+    routes: Routes, stage: int = 0, micro_batches: int | None = None
+) -> list[CollectiveCall]:
+    """Those that each rank of a stage starts in one step, in order."""
+    program, shape = lower_stage(routes, stage), routes.config.mesh.full_shape
+    actions = program.actions(micro_batches or routes.config.passes)
+    calls = (call for action in actions for call, _ in collective_calls(program.body(action)))
+    return [call for call in calls if any(shape[axis] > 1 for axis in call.axes)]
 
 
 def _beyond_the_plan(

@@ -1,4 +1,4 @@
-"""Many tensors on their paths at once. Those whose next collectives are alike share one."""
+"""A bucket of tensors on their resharding paths, which share collectives."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
@@ -16,7 +16,7 @@ Stop = Step | Callable[[Tensor], Tensor]
 
 
 @dataclass(slots=True)
-class _Traveller:
+class _Path:
     shape: tuple[int, ...]
     layout: Layout
     stops: deque[Stop]
@@ -25,53 +25,50 @@ class _Traveller:
 class CollectiveBucket:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
-        self._travellers: dict[int, _Traveller] = {}
-        self._tensors: dict[int, Tensor] = {}
+        self._paths: dict[int, _Path] = {}
+        self.tensors: dict[int, Tensor] = {}
+        """Those that are in no collective at the moment."""
         self._moving: list[tuple[dict[int, torch.dtype], Transfer]] = []
 
     def add(
         self, key: int, local: Tensor, shape: tuple[int, ...], layout: Layout, stops: Iterable[Stop]
     ) -> None:
-        self._travellers[key], self._tensors[key] = _Traveller(shape, layout, deque(stops)), local
+        self._paths[key], self.tensors[key] = _Path(shape, layout, deque(stops)), local
 
-    def land(self) -> None:
-        """Waits for the collectives under way."""
-        while self._moving:
-            dtypes, transfer = self._moving.pop(0)
-            for (key, dtype), tensor in zip(dtypes.items(), transfer.wait(), strict=True):
-                self._tensors[key] = tensor if tensor.dtype == dtype else tensor.view(dtype).squeeze(-1)
-
-    def advance(self) -> bool:
-        """Starts each tensor's next collective, and says whether there was any."""
-        self.land()
-        buckets: dict[Hashable, dict[int, Move]] = defaultdict(dict)
-        for key, traveller in self._travellers.items():
-            while traveller.stops:
-                stop, source = traveller.stops.popleft(), traveller.layout
-                if not isinstance(stop, Step):
-                    self._tensors[key] = stop(self._tensors[key])
-                    continue
-                traveller.layout = stop.layout
-                if stop.kind in LOCAL_KINDS:
-                    self._tensors[key] = run_steps(
-                        self._tensors[key], traveller.shape, source, [stop], self._groups
+    def run_local_steps(self) -> None:
+        """Takes each tensor up to its next collective."""
+        for key, path in self._paths.items():
+            while path.stops and (not isinstance(stop := path.stops[0], Step) or stop.kind in LOCAL_KINDS):
+                path.stops.popleft()
+                if isinstance(stop, Step):
+                    self.tensors[key] = run_steps(
+                        self.tensors[key], path.shape, path.layout, [stop], self._groups
                     )
-                    continue
-                move = Move(self._tensors.pop(key), traveller.shape, source, stop)
-                buckets[stop.axes if stop.kind == "all_gather" else bucket_key(move)][key] = move
-                break
-        for moves in buckets.values():
+                    path.layout = stop.layout
+                else:
+                    self.tensors[key] = stop(self.tensors[key])
+
+    def start(self, keys: Iterable[int]) -> None:
+        """Starts the collective that comes next for these tensors. Any that were not added are passed over."""
+        shared: dict[Hashable, dict[int, Move]] = defaultdict(dict)
+        for key in filter(self._paths.__contains__, keys):
+            path = self._paths[key]
+            step = path.stops.popleft()
+            assert isinstance(step, Step)
+            move, path.layout = Move(self.tensors.pop(key), path.shape, path.layout, step), step.layout
+            # The model's master copies may have other types than the plan's, and only a gather can mix types.
+            shared[step.kind == "all_gather" or bucket_key(move)][key] = move
+        for moves in shared.values():
             dtypes = {key: move.local.dtype for key, move in moves.items()}
             narrowest = min(dtypes.values(), key=lambda dtype: dtype.itemsize)
             alike = [_viewed_as(narrowest, move) for move in moves.values()]
             self._moving.append((dtypes, start_step(alike, self._groups)))
-        return bool(self._moving)
 
-    def finish(self) -> dict[int, Tensor]:
-        while self.advance():
-            pass
-        tensors, self._tensors, self._travellers = self._tensors, {}, {}
-        return tensors
+    def wait(self) -> None:
+        while self._moving:
+            dtypes, transfer = self._moving.pop(0)
+            for (key, dtype), tensor in zip(dtypes.items(), transfer.wait(), strict=True):
+                self.tensors[key] = tensor if tensor.dtype == dtype else tensor.view(dtype).squeeze(-1)
 
 
 def _viewed_as(dtype: torch.dtype, move: Move) -> Move:

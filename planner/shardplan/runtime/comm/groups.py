@@ -4,7 +4,7 @@ import atexit
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
@@ -61,7 +61,7 @@ class Groups:
         self.native_reduce_scatter = native_reduce_scatter
         self.logs: list[list[Collective]] = []
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
-        self._across: dict[tuple[int, ...], dist.ProcessGroup | None] = {}
+        self._across: dict[tuple[tuple[int, ...], Hashable], dist.ProcessGroup | None] = {}
         if stages > 1:
             axes = [axis for axis, size in enumerate(self.mesh_shape) if size > 1]
             for count in range(len(axes) + 1):
@@ -101,12 +101,12 @@ class Groups:
         """Of a stage's rank: by default, the one in this rank's place."""
         return stage * math.prod(self.mesh_shape) + (self.rank if rank is None else rank)
 
-    def connect(self, stages: Iterable[int]) -> None:
-        """On the ranks of all stages together: prepares `across` for these."""
-        key = tuple(stages)
-        if key not in self._across:
-            places = range(math.prod(self.mesh_shape))
-            self._across[key] = self._own_of([[self.world_rank(s, at) for s in key] for at in places])
+    def connect(self, stages: Iterable[int], channel: Hashable = None) -> None:
+        """On the ranks of all stages together: prepares `across` for these. Each channel is a group of its own."""
+        members = tuple(stages)
+        if (members, channel) not in self._across:
+            rows = [[self.world_rank(s, at) for s in members] for at in range(math.prod(self.mesh_shape))]
+            self._across[members, channel] = self._own_of(rows)
 
     def from_stage(self, tensor: torch.Tensor, stage: int) -> torch.Tensor:
         """On all stages together: fills a contiguous tensor with what that stage has in its own."""
@@ -114,9 +114,9 @@ class Groups:
             dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.across(), group_src=stage)
         return tensor
 
-    def across(self, stages: Iterable[int] | None = None) -> dist.ProcessGroup:
+    def across(self, stages: Iterable[int] | None = None, channel: Hashable = None) -> dist.ProcessGroup:
         """The ranks in this one's place in these stages, by default in all."""
-        group = self._across[tuple(range(self.stages) if stages is None else stages)]
+        group = self._across[tuple(range(self.stages) if stages is None else stages), channel]
         assert group is not None
         return group
 

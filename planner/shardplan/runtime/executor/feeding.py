@@ -1,4 +1,4 @@
-"""What a pass is given: the model's tensors on this rank, its inputs' shards, and the graph's constants."""
+"""What a micro-batch is given: the model's tensors on this rank, its inputs' shards, and the graph's constants."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torch import Tensor
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.plans.reading import Reading
 from shardplan.runtime.executor.batch_parts import Part
-from shardplan.runtime.executor.micro_batch import Pass
+from shardplan.runtime.executor.micro_batch import MicroBatch
 from shardplan.runtime.executor.parameter_buckets import StepState
 from shardplan.runtime.ops.interpreter import source_value, torch_dtype
 from shardplan.runtime.ops.local_opaque import Calls
@@ -54,23 +54,21 @@ class Feeder:
 
     def run(
         self,
-        run: Pass,
+        run: MicroBatch,
         state: State,
         parts: Mapping[str, Part],
         wanted: set[int],
-        received: Mapping[int, Tensor] | None = None,
+        received: Mapping[int, Tensor],
     ) -> dict[int, Tensor]:
-        """Forward through the pass's program, which is the whole model or a chunk. It updates the buffers."""
-        schedule, analysis = run.schedule, run.schedule.analysis
-        updates, values = analysis.graph.updates, dict(received or {})
+        """Forward through the micro-batch's chunk. It updates the buffers."""
+        chunk, analysis = run.chunk, run.chunk.analysis
+        updates, values = analysis.graph.updates, dict(received)
         for name in filter(analysis.index.__contains__, (*self._constants, *parts, *state.buffers)):
             index = analysis.index[name]
             if name in self._constants:
                 values[index] = self._constants[name]
             elif name in parts:
-                local = parts[name].as_layout(
-                    schedule.works[index].strategy.output, self._reading, schedule.groups
-                )
+                local = parts[name].as_layout(chunk.works[index].strategy.output, self._reading, chunk.groups)
                 values[index] = local.clone() if name in updates else local
             else:
                 buffer, dtype = state.buffers[name], torch_dtype(analysis.nodes[index].dtype)

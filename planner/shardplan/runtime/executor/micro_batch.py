@@ -1,4 +1,4 @@
-"""One forward pass on one rank, which leaves autograd ready for the backward."""
+"""One micro-batch in one chunk, on one rank: runs the forward instructions, and ties the backward's to autograd."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,79 +9,99 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.compat.autograd import after_backward, current_backward_id
 from shardplan.graph.analysis.pooling import reads_batch_size
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.resharding import Layout
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.edges import apply
+from shardplan.runtime.executor.backward_cursor import BackwardCursor
 from shardplan.runtime.executor.outputs import refuse_partial_backward
-from shardplan.runtime.executor.parameter_buckets import Parameters, StepState
-from shardplan.runtime.executor.rank_program import Schedule, Totals, Work
+from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
+from shardplan.runtime.executor.rank_program import LocalChunk, Totals, Work
 from shardplan.runtime.executor.saved_tensor_hooks import Remake, Replay, keep, remaking
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain
 from shardplan.runtime.ops.local_opaque import run_opaque, stand_in
 from shardplan.runtime.ops.randomness import is_random, seeded
+from shardplan.step.ir import Body, Layer
 
 Observer = Callable[[Work, Tensor], None]
 _NOTHING: AbstractContextManager[None] = nullcontext()
 
 
-class Pass:
+class MicroBatch:
     def __init__(
         self,
-        schedule: Schedule,
+        chunk: LocalChunk,
+        forward: Body,
+        backward: Body,
         step: StepState,
         totals: Totals,
         seed: tuple[int, ...],
-        *,
-        last: bool,
         observer: Observer | None = None,
     ) -> None:
-        self.schedule, self.totals, self.seed, self.observer = schedule, totals, seed, observer
-        self.parameters = Parameters(schedule, step, last=last)
-        self._pooling = None if totals.sizes is None else schedule.config.workload.pooling
+        self.chunk, self.totals, self.seed, self.observer = chunk, totals, seed, observer
+        self._body, self._step, self._buckets = forward, step, BucketRunner(chunk, step)
+        self._cursor = BackwardCursor(backward, chunk, step)
+        self._pooling = None if totals.sizes is None else chunk.config.workload.pooling
         self._remakes: dict[int, Remake] = {}
-        self._step, self._backward = step, -1
+        self._backward_id = -1
         self._opaque: dict[tuple[str, int], list[Tensor]] = {}
         """The results of the calls that have several."""
 
     def forward(self, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
         """From the local inputs, buffers and constants, to the `wanted` nodes."""
-        schedule, parameters = self.schedule, self.parameters
-        training, chunk = torch.is_grad_enabled(), schedule.chunk
-        recomputed, replayed = (
-            (schedule.config.recomputed, schedule.config.replayed) if training else ({}, frozenset())
-        )
         results = {index: values[index] for index in wanted & values.keys()}
         if self.observer:
             for index in values:
-                self.observer(schedule.works[index], values[index])
-        replay = None
-        for number, group in enumerate(schedule.structure.groups):
-            for index, copy in parameters.enter(number).items():
-                values[index] = copy
-                if training and parameters.is_gathered_again(index):
-                    self._remakes[index] = Remake(copy, partial(parameters.again, index), once=False)
-            copy = last = None  # type: ignore[assignment]
-            for index in group:
-                if index in replayed and index == recomputed[index].start:
-                    replay = self._replay([i for i in recomputed[index] if i in replayed], values)
-                if replay is None or index not in replayed:
-                    value = self._run(schedule.works[index], values, saving=training)
-                else:
-                    with replay.forgetting():
-                        value = self._run(schedule.works[index], values, saving=False, replay=replay)
-                last = value.grad_fn or last
-                if index in wanted:
-                    results[index] = value
-                if self.observer and (not chunk or chunk.is_own(index)):
-                    self.observer(schedule.works[index], value)
-                del value
-            if last is not None:
-                last.register_prehook(partial(_reach, parameters, number))
+                self.observer(self.chunk.works[index], values[index])
+        for instruction in self._body:
+            if isinstance(instruction, Layer):
+                values |= self._parameters(instruction.group)
+                results |= self._run_layer(instruction.group, values, wanted)
+            else:
+                self._buckets.run(instruction)
         self._remakes.clear()
         self._opaque.clear()
+        return results
+
+    def _parameters(self, group: int) -> dict[int, Tensor]:
+        """An FSDP group's copies, tied to autograd so that their gradients come back together."""
+        chunk, cursor = self.chunk, self._cursor
+        copies = {index: self._buckets.take(index) for index in chunk.structure.group_parameters[group]}
+        if not torch.is_grad_enabled():
+            return copies
+        if trained := [index for index in copies if chunk.analysis.facts[index].needs_gradient]:
+            anchor, reduce = torch.empty(0, requires_grad=True), partial(cursor.reduce, group, trained)
+            copies.update(
+                zip(trained, apply(_Collect, anchor, reduce, [copies[i] for i in trained]), strict=True)
+            )
+        for index in filter(cursor.gathers, copies):
+            self._remakes[index] = Remake(copies[index], partial(cursor.copy_of, index), once=False)
+        return copies
+
+    def _run_layer(self, group: int, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
+        """Each operator runs with the reshards of its operands, which autograd undoes in backward."""
+        chunk, training = self.chunk, torch.is_grad_enabled()
+        recomputed, replayed = chunk.config.recomputed, chunk.config.replayed if training else ()
+        results, replay, last = {}, None, None
+        for index in chunk.structure.groups[group]:
+            if index in replayed and index == recomputed[index].start:
+                replay = self._replay([i for i in recomputed[index] if i in replayed], values)
+            if replay is None or index not in replayed:
+                value = self._run(chunk.works[index], values, saving=training)
+            else:
+                with replay.forgetting():
+                    value = self._run(chunk.works[index], values, saving=False, replay=replay)
+            last = value.grad_fn or last
+            if index in wanted:
+                results[index] = value
+            if self.observer and index not in chunk.edges:
+                self.observer(chunk.works[index], value)
+            del value
+        if last is not None:
+            last.register_prehook(partial(_reach, self._cursor, group))
         return results
 
     def _run(
@@ -93,7 +113,7 @@ class Pass:
         replay: Replay | None = None,
         again: bool = False,
     ) -> Tensor:
-        analysis, index = self.schedule.analysis, work.index
+        analysis, index = self.chunk.analysis, work.index
         operands: list[Tensor | None] = [None] * len(work.call.shapes)
         remakes: dict[int, Remake] = {}
         for route, edge in work.operands:
@@ -111,7 +131,7 @@ class Pass:
             remaking(dropped) if dropped else _NOTHING,
             _NOTHING if facts.needs_gradient else torch.no_grad(),
         ):
-            spared = replay is not None and index in self.schedule.config.replays.spared
+            spared = replay is not None and index in self.chunk.config.replays.spared
             value = values[index] = (
                 self._spare(work, operands, replay, again)
                 if replay and spared
@@ -128,7 +148,7 @@ class Pass:
 
     def _spare(self, work: Work, operands: list[Tensor | None], replay: Replay, again: bool) -> Tensor:
         """Selective recompute: the first run's result serves the second, whose operands serve backward."""
-        index, facts = work.index, self.schedule.analysis.facts[work.index]
+        index, facts = work.index, self.chunk.analysis.facts[work.index]
         saved = {slot: operand for slot in facts.saved if (operand := operands[slot]) is not None}
         if again:
             replay.operands |= {(index, slot): operand.detach() for slot, operand in saved.items()}
@@ -136,23 +156,21 @@ class Pass:
             return torch.empty(0) if result is None else result.requires_grad_(facts.needs_gradient)
         with replay.sparing(index, saved):
             value = self._compute(work, operands)
-        if index in self.schedule.config.replays.held:
+        if index in self.chunk.config.replays.held:
             replay.results[index] = value.detach()
         return value
 
     def _compute(self, work: Work, operands: list[Tensor | None]) -> Tensor:
         pooling, totals, index = self._pooling, self.totals, work.index
-        place = self.schedule.whole[index]
+        place = self.chunk.whole[index]
         if pooling and index in pooling.totals:
             whole = Layout.replicated(len(work.whole.shape))
-            steps = self.schedule.routes.prices.paths(index).steps(whole, work.strategy.output)
+            steps = self.chunk.routes.prices.paths(index).steps(whole, work.strategy.output)
             return run_steps(totals.values[place], work.whole.shape, whole, steps, work.groups)
         if totals.sizes and reads_batch_size(work.node):
             work = replace(
                 work,
-                call=replace(
-                    work.call, attrs=self.schedule.analysis.graph.call(work.node, totals.sizes).attrs
-                ),
+                call=replace(work.call, attrs=self.chunk.analysis.graph.call(work.node, totals.sizes).attrs),
             )
         if numbers := self._step.numbers.get(work.node.name):
             work = replace(work, call=replace(work.call, attrs={**work.call.attrs, **numbers}))
@@ -161,11 +179,11 @@ class Pass:
                 value = self._run_opaque(work, operands)
             else:
                 value = local_code(work.node)(work, operands, totals.values.get(place))
-        # The step's loss is the mean of its passes', so that a term that no sample affects counts once.
+        # The step's loss is the mean of its micro-batches', so that a term that no sample affects counts once.
         return value * totals.passes if pooling and index in pooling.shares else value
 
     def _run_opaque(self, work: Work, operands: list[Any]) -> Tensor:
-        analysis, attrs, calls = self.schedule.analysis, work.call.attrs, self._step.calls
+        analysis, attrs, calls = self.chunk.analysis, work.call.attrs, self._step.calls
         if calls is None:
             return stand_in(work, operands)
         if 0 in work.call.shape and 0 not in work.whole.shape:  # this rank has no samples
@@ -181,10 +199,10 @@ class Pass:
 
     def _stream(self, work: Work) -> AbstractContextManager[None]:
         shard = (work.groups.coords[axis] for axis in work.strategy.output.sharded)
-        return seeded(work.device, *self.seed, self.schedule.whole[work.index], *shard)
+        return seeded(work.device, *self.seed, self.chunk.whole[work.index], *shard)
 
     def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> Replay:
-        works = [self.schedule.works[index] for index in indices]
+        works = [self.chunk.works[index] for index in indices]
         sources = {route.source for work in works for route, _ in work.operands} - set(indices)
         inputs = {
             source: (
@@ -193,10 +211,10 @@ class Pass:
             )
             for source in sorted(sources)
         }
-        group = self.schedule.structure.group_of[indices[0]]
+        group = self.chunk.structure.group_of[indices[0]]
 
         def run_again(replay: Replay) -> None:
-            self.parameters.reach(group)
+            self._cursor.reach(group)
             local = {
                 source: kept().detach().requires_grad_(trained) for source, (kept, trained) in inputs.items()
             }
@@ -209,26 +227,43 @@ class Pass:
 
     def backward(self, ends: Sequence[Tensor], gradients: Sequence[Tensor], *, retain: bool = False) -> None:
         with torch.no_grad():
-            self.parameters.reach(len(self.schedule.structure.groups) - 1)
+            self._cursor.start()
             torch.autograd.backward(ends, gradients, retain)
-            self.parameters.finish()
+            self._cursor.finish()
 
     def differentiable(self, result: Tensor, done: Callable[[], None]) -> Tensor:
         """A result from which the user's own backward may start. That then ends by calling `done`."""
 
         def start() -> None:
             refuse_partial_backward()
-            if self._backward != (task := torch._C._current_graph_task_id()):
-                self._backward = task
-                self.parameters.reach(len(self.schedule.structure.groups) - 1)
-                for callback in (self.parameters.finish, done):
-                    torch.autograd.Variable._execution_engine.queue_callback(callback)
+            if self._backward_id != (running := current_backward_id()):
+                self._backward_id = running
+                self._cursor.start()
+                after_backward(self._cursor.finish)
+                after_backward(done)
 
         return apply(_Backward, result, start) if result.requires_grad else result
 
 
-def _reach(parameters: Parameters, group: int, gradients: Any) -> None:
-    parameters.reach(group)
+def _reach(cursor: BackwardCursor, group: int, gradients: Any) -> None:
+    cursor.reach(group)
+
+
+class _Collect(torch.autograd.Function):
+    """Autograd runs later nodes first, so this backward comes just when a group's gradients are all there."""
+
+    @staticmethod
+    def forward(
+        context: Any, anchor: Tensor, reduce: Callable[[tuple[Tensor, ...]], None], copies: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        context.reduce = reduce
+        context.set_materialize_grads(False)
+        return tuple(copy.detach() for copy in copies)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None]:
+        context.reduce(gradients)
+        return None, None, None
 
 
 class _Backward(torch.autograd.Function):

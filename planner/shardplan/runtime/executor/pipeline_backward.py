@@ -1,4 +1,4 @@
-"""Ties the outputs of one pass through a pipeline to autograd, for as long as a backward can still start from them."""
+"""Ties a pipeline's outputs for one micro-batch to autograd, for as long as a backward can still start from them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,11 +7,11 @@ from weakref import WeakValueDictionary, ref
 import torch
 from torch import Tensor
 
+from shardplan.compat.autograd import keeps_graph
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, Facts
 from shardplan.runtime.comm.edges import apply, through_own_node
 from shardplan.runtime.executor.outputs import refuse_partial_backward
-from shardplan.runtime.executor.saved_tensor_hooks import keeps_graph
 from shardplan.runtime.executor.upstream import differentiated
 
 Backward = Callable[[Mapping[str, Tensor], set[str], bool], None]

@@ -9,21 +9,22 @@ from torch import Tensor
 from shardplan.graph.graph import Call, Node
 from shardplan.graph.ops.factors import Factoring
 from shardplan.pricing.chunking import ChunkRoutes
-from shardplan.pricing.routes import Route, Routes
+from shardplan.pricing.routes import Route
 from shardplan.resharding import Layout, shard_ranges, shard_shape
 from shardplan.runtime.comm.edges import Edge
 from shardplan.runtime.comm.groups import Groups
 from shardplan.sharding.strategy import Strategy
+from shardplan.step.lower import ChunkProgram
 
 
 @dataclass(frozen=True)
 class Totals:
-    """What a pass must know of its whole step, so that the passes add up to one over the whole batch."""
+    """What a micro-batch must know of its whole step, so that the micro-batches add up to the whole batch."""
 
     passes: int = 1
     sizes: Mapping[str, int] | None = None
     values: Mapping[int, Tensor] = field(default_factory=dict)
-    """By node of the whole program: the value of a reduction of the inputs, or the count by which a mean divides."""
+    """By node of the whole model: the value of a reduction of the inputs, or the count by which a mean divides."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +67,25 @@ class Work:
         return tuple(axis for axis in self.strategy.routing_axes if self.groups.mesh_shape[axis] > 1)
 
 
-class Schedule:
-    def __init__(self, routes: Routes, groups: Groups, device: torch.device) -> None:
-        self.routes, self.groups, self.device = routes, groups, device
+class LocalChunk:
+    """A chunk's program with this rank's shapes. Without a pipeline, the chunk is the whole model."""
+
+    def __init__(self, program: ChunkProgram, groups: Groups, device: torch.device) -> None:
+        self.program, self.groups, self.device = program, groups, device
+        self.routes = routes = program.routes
         self.analysis, self.structure, self.config = routes.analysis, routes.structure, routes.config
-        self.chunk = routes.chunk if isinstance(routes, ChunkRoutes) else None
-        self.whole = self.chunk.whole if self.chunk else range(len(self.analysis.nodes))
-        """Each node's index in the whole program."""
+        chunk = routes.chunk if isinstance(routes, ChunkRoutes) else None
+        self.whole = chunk.whole if chunk else range(len(self.analysis.nodes))
+        """Each node's index in the whole model."""
+        self.edges = {*chunk.received, *chunk.sent} if chunk else set()
+        """The nodes that only receive or send another's value."""
         self.works = {index: self._work(index) for index in routes.of}
+
+    def read_as(self, index: int) -> tuple[Layout, Layout]:
+        """The layouts of a parameter's copy and of its gradient."""
+        reader, slot = self.analysis.readers[index][0]
+        strategy = self.routes.sharding.strategy(reader)
+        return strategy.input(slot), strategy.input_gradient(slot)
 
     def shape(self, index: int) -> tuple[int, ...]:
         return self.routes.prices.call(index).shape

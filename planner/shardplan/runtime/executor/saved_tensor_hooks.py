@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def keeps_graph() -> bool:
-    """Whether the backward that is running was given `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+from shardplan.compat.autograd import keeps_graph
+from shardplan.compat.tensors import storage_id
 
 
 class Remake:
@@ -18,7 +16,7 @@ class Remake:
 
     def __init__(self, tensor: Tensor, make: Callable[[], Tensor], *, once: bool) -> None:
         self._storage, self._start, self._size = (
-            tensor.untyped_storage()._cdata,
+            storage_id(tensor),
             tensor.storage_offset(),
             tensor.numel(),
         )
@@ -28,7 +26,7 @@ class Remake:
     def holds(self, tensor: Tensor) -> bool:
         """Only to be asked while the original is alive."""
         inside = self._start <= tensor.storage_offset() < self._start + max(self._size, 1)
-        return inside and tensor.untyped_storage()._cdata == self._storage
+        return inside and storage_id(tensor) == self._storage
 
     def get(self) -> Tensor:
         made = self._make() if self._made is None else self._made

@@ -1,0 +1,272 @@
+"""The executor: one rank takes the actions of its stage's table, in order. No pipeline is one stage."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.pricing.routes import Routes
+from shardplan.resharding import shard_shape
+from shardplan.runtime.comm.groups import Collective
+from shardplan.runtime.comm.together import raise_together
+from shardplan.runtime.executor.batch_parts import Part
+from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.local_stage import LocalStage
+from shardplan.runtime.executor.micro_batch import MicroBatch, Observer
+from shardplan.runtime.executor.parameter_buckets import BucketRunner, deliver_rest
+from shardplan.runtime.executor.pipeline_backward import with_backward
+from shardplan.runtime.executor.rank_program import LocalChunk, Totals
+from shardplan.runtime.ops.interpreter import torch_dtype
+from shardplan.step.ir import Receive, Send, SumTied
+from shardplan.step.lower import StageProgram
+from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch's inputs, and the program for their sizes."""
+
+    parts: Mapping[str, Part]
+    routes: Routes
+    """Of the whole model."""
+    program: StageProgram
+    chunks: Mapping[int, LocalChunk]
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    """A micro-batch in one chunk, between its forward and its backward."""
+
+    run: MicroBatch
+    received: dict[int, Tensor]
+    sent: dict[int, Tensor]
+    outputs: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _Seeds:
+    """Where backward starts."""
+
+    of: Callable[[int], Mapping[str, Tensor | float]]
+    """For a micro-batch, its outputs' gradients."""
+    reached: Set[str] | None = None
+    """The nodes that these gradients reach, unless they come from the loss. Stages send zeros for the others."""
+    retain: bool = False
+
+
+class StepRun:
+    """One step, or one call of the model. `names` are the nodes that it gives back, beside the loss."""
+
+    def __init__(
+        self,
+        stage: LocalStage,
+        state: State,
+        batches: Sequence[Batch],
+        totals: Totals,
+        names: Sequence[str],
+        observer: Observer | None,
+    ) -> None:
+        self._stage, self._state, self._batches, self._totals = stage, state, batches, totals
+        self._analysis, self._groups, self._observer = stage.analysis, stage.groups, observer
+        self._makers = {name: stage.maker(name) for name in (self._analysis.graph.loss, *names)}
+        self._gradients = _Gradients(stage, state)
+        self._step = replace(state, deliver=self._gradients.deliver).for_step(self._analysis)
+        self._actions = batches[0].program.actions(len(batches))
+        self._backwards = {action[1:]: action for action in self._actions if action.phase in BACKWARDS}
+        self._training, self._seeds = torch.is_grad_enabled(), _Seeds(lambda number: {})
+        self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._outputs: list[dict[str, Tensor]] = [{} for _ in batches]
+        """By micro-batch, apart from autograd."""
+        # In a larger stage the other ranks would be waiting in a collective, so there an error is raised at once.
+        self._defers_errors = (
+            1 < self._groups.stages == dist.get_world_size() and self._groups.backend != "fake"
+        )
+        self._error: Exception | None = None
+
+    def step(self, weights: Sequence[float]) -> tuple[Tensor, list[dict[str, Tensor]]]:
+        """Gives the weighted sum of the micro-batches' losses, and each one's outputs."""
+        loss, groups = self._analysis.graph.loss, self._groups
+        self._seeds = _Seeds(lambda number: {loss: weights[number]})
+        with self._stage.updating_buffers(self._state):
+            self._take(Phase.GATHER, *FORWARDS, *BACKWARDS)
+        if self._training and self._analysis.facts[self._analysis.index[loss]].needs_gradient:
+            self._finish()
+        self._state.done()
+        found = [self._with_placeholders(number) for number in range(len(self._batches))]
+        total = torch.stack([each[loss] * weight for each, weight in zip(found, weights, strict=True)]).sum(0)
+        return groups.from_stage(total, groups.stages - 1), found
+
+    def forward(self) -> dict[str, Tensor]:
+        """The outputs of a single micro-batch. The user's backward from them takes the rest of the table."""
+        with self._stage.updating_buffers(self._state):
+            self._take(Phase.GATHER, *FORWARDS)
+        found, analysis = self._with_placeholders(0), self._analysis
+        self._outputs = []
+        if not self._training:
+            return found
+        if (
+            self._groups.stages == 1
+        ):  # no gradient comes from another stage, so the user's autograd can go straight on
+            flight = self._in_flight.pop((0, 0))
+            return {name: flight.run.differentiable(made, self._end) for name, made in flight.outputs.items()}
+        flowing = {name: found[name] for name in found if analysis.facts[analysis.index[name]].needs_gradient}
+        return found | (with_backward(analysis, flowing, self._backward_from) if flowing else {})
+
+    def _backward_from(self, gradients: Mapping[str, Tensor], reached: Set[str], retain: bool) -> None:
+        self._seeds, self._gradients.reached = _Seeds(lambda number: gradients, reached, retain), reached
+        self._take(*BACKWARDS)
+        self._seeds = _Seeds(lambda number: {})
+        self._end()
+
+    def _end(self) -> None:
+        self._finish()
+        self._state.done()
+
+    def _take(self, *phases: Phase) -> None:
+        """The table's actions of these phases."""
+        for action in self._actions:
+            if action.phase in phases:
+                self._take_one(action)
+        self._stage.links.wait_for_sends()
+        if self._defers_errors:
+            error, self._error = self._error, None
+            raise_together(error, self._stage.device)
+
+    def _finish(self) -> None:
+        for action in self._actions:
+            if action.phase is Phase.REDUCTION:
+                self._take_one(action)
+        deliver_rest(self._batches[0].routes, self._step, self._groups)
+        for instruction in self._batches[0].program.tied:
+            assert isinstance(instruction, SumTied)
+            self._gradients.sum_tied(instruction)
+
+    def _take_one(self, action: Action) -> None:
+        batch, links = self._batches[action.micro_batch], self._stage.links
+        chunk, body, backward = (
+            batch.chunks[action.chunk],
+            batch.program.body(action),
+            action.phase in BACKWARDS,
+        )
+        if not backward and action.phase not in FORWARDS:
+            buckets = BucketRunner(chunk, self._step)
+            for instruction in body:
+                buckets.run(instruction)
+        elif self._training or not backward:
+            receive, send = body[0], body[-1]
+            assert isinstance(receive, Receive) and isinstance(send, Send)
+            received = {call.node: _empty(chunk, call.node) for call in receive.calls}
+            links.receive(list(received.values()), backward=backward)
+            if backward:  # this micro-batch's activations, and the previous gradients, have long been taken
+                links.wait_for_sends(action[1:], Phase.BACKWARD)
+            made = self._guarded(
+                partial(self._backward if backward else self._forward, action, received, send)
+            )
+            made = made or [_empty(chunk, index).zero_() for index in send.nodes]
+            links.send(made, Phase.BACKWARD if backward else action[1:], backward=backward)
+        else:
+            links.wait_for_sends(action[1:])
+
+    def _guarded(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """A stage of one rank that fails, as on a token beyond the vocabulary, sends zeros until all can raise."""
+        try:
+            if self._error is None:
+                return work()
+        except Exception as error:
+            if not self._defers_errors:
+                raise
+            self._error = error
+        self._in_flight.clear()
+        return []
+
+    def _forward(self, action: Action, received: dict[int, Tensor], send: Send) -> list[Tensor]:
+        batch = self._batches[action.micro_batch]
+        chunk, analysis = batch.chunks[action.chunk], batch.chunks[action.chunk].analysis
+        for index, tensor in received.items():
+            tensor.requires_grad_(self._training and analysis.facts[index].needs_gradient)
+        bodies = batch.program.body(action), batch.program.body(self._backwards[action[1:]])
+        run = MicroBatch(chunk, *bodies, self._step, self._totals, batch.seed, self._observer)
+        own = {name: analysis.index[name] for name, maker in self._makers.items() if maker == action.chunk}
+        made = self._stage.feeder.run(run, self._state, batch.parts, {*own.values(), *send.nodes}, received)
+        sent = {
+            index: made[index].to(torch_dtype(analysis.nodes[index].dtype)).contiguous()
+            for index in send.nodes
+        }
+        outputs = {name: made[index] for name, index in own.items()}
+        self._outputs[action.micro_batch] |= {name: tensor.detach() for name, tensor in outputs.items()}
+        if self._training:
+            self._in_flight[action[1:]] = _InFlight(run, received, sent, outputs)
+        return [tensor.detach() for tensor in sent.values()]
+
+    def _backward(self, action: Action, gradients: dict[int, Tensor], send: Send) -> list[Tensor]:
+        seeds = self._seeds
+        flight = self._in_flight[action[1:]] if seeds.retain else self._in_flight.pop(action[1:])
+        nodes, whole = self._analysis.nodes, flight.run.chunk.whole
+        pairs = [
+            (flight.sent[index], gradient)
+            for index, gradient in gradients.items()
+            if seeds.reached is None or nodes[whole[index]].name in seeds.reached
+        ]
+        for name, seed in seeds.of(action.micro_batch).items():
+            if (end := flight.outputs.get(name)) is not None:
+                pairs.append((end, seed if isinstance(seed, Tensor) else torch.full_like(end, seed)))
+        if pairs := [(end, gradient) for end, gradient in pairs if end.requires_grad]:
+            flight.run.backward(*zip(*pairs, strict=True), retain=seeds.retain)
+        arrived = [flight.received[index] for index in send.nodes]
+        made = [torch.zeros_like(each) if each.grad is None else each.grad.contiguous() for each in arrived]
+        for tensor in arrived:
+            tensor.grad = None
+        return made
+
+    def _with_placeholders(self, number: int) -> dict[str, Tensor]:
+        """A micro-batch's outputs. Those that other stages make only have the right shape."""
+        routes, groups, found = self._batches[number].routes, self._groups, self._outputs[number]
+        for name in self._makers.keys() - found.keys():
+            index = self._analysis.index[name]
+            layout, dtype = (
+                routes.sharding.strategy(index).output,
+                torch_dtype(self._analysis.nodes[index].dtype),
+            )
+            shape = shard_shape(routes.prices.call(index).shape, layout, groups.mesh_shape, groups.rank)
+            found[name] = torch.zeros((), dtype=dtype, device=self._stage.device).expand(shape)
+        return {name: found[name] for name in self._makers}
+
+
+class _Gradients:
+    """Passes finished gradients on to the model. Those of tied weights first wait for the other stages' parts."""
+
+    def __init__(self, stage: LocalStage, state: State) -> None:
+        self._stage, self._state = stage, state
+        self._tied: dict[str, Tensor] = {}
+        self.reached: Set[str] | None = None
+
+    def deliver(self, name: str, gradient: Tensor) -> None:
+        if self._stage.analysis.index[name] in self._stage.tied:
+            self._tied[name] = self._tied[name].add_(gradient) if name in self._tied else gradient
+        else:
+            self._pass_on(name, gradient)
+
+    def sum_tied(self, instruction: SumTied) -> None:
+        name, groups = self._stage.analysis.nodes[instruction.call.node].name, self._stage.groups
+        own, members = self._tied.pop(name, None), len(instruction.stages)
+        total = torch.zeros_like(self._state.shards[name]) if own is None else own.contiguous()
+        if total.numel():
+            dist.all_reduce(total, group=groups.across(instruction.stages))
+        for log in groups.logs:
+            log.append(
+                Collective("all_reduce", (0,), total.nbytes, 2 * total.nbytes * (members - 1) // members)
+            )
+        self._pass_on(name, total)
+
+    def _pass_on(self, name: str, gradient: Tensor) -> None:
+        if self.reached is None or name in self.reached:
+            self._state.deliver(name, gradient)
+
+
+def _empty(chunk: LocalChunk, index: int) -> Tensor:
+    dtype = torch_dtype(chunk.analysis.nodes[index].dtype)
+    return torch.empty(chunk.works[index].call.shape, dtype=dtype, device=chunk.device)

@@ -1,0 +1,41 @@
+"""A stage's collectives in one step, added up."""
+
+from dataclasses import dataclass
+
+from shardplan.pricing.chunking import ChunkRoutes
+from shardplan.step.ir import collective_calls
+from shardplan.step.lower import StageProgram
+from shardplan.step.schedules import BACKWARDS, FORWARDS, Action
+
+HIDDEN, ONCE_A_STEP = -1, -2
+"""In place of a decision node: for a bucket that runs beside compute, and for one that has none to hide behind."""
+
+TrafficKey = tuple[str, int, str, tuple[int, ...]]
+"""What moves, the decision node that it moves for, the kind of collective, and its axes."""
+
+
+@dataclass(slots=True)
+class Traffic:
+    calls: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+
+
+def stage_traffic(stage: StageProgram, micro_batches: int) -> dict[TrafficKey, Traffic]:
+    found: dict[TrafficKey, Traffic] = {}
+    for (phase, chunk), times in stage.phase_counts(micro_batches).items():
+        routes = stage.chunks[chunk].routes
+        for call, count in collective_calls(stage.body(Action(phase, chunk)), times):
+            if phase not in FORWARDS + BACKWARDS:
+                decision = ONCE_A_STEP
+            elif call.node < 0:
+                decision = HIDDEN
+            elif isinstance(routes, ChunkRoutes):
+                decision = routes.whole.structure.decision_of[routes.chunk.whole[call.node]]
+            else:
+                decision = routes.structure.decision_of[call.node]
+            traffic = found.setdefault((call.payload.value, decision, call.kind, call.axes), Traffic())
+            traffic.calls += count
+            traffic.nbytes += count * call.nbytes
+            traffic.seconds += count * call.seconds
+    return found

@@ -1,0 +1,32 @@
+"""The pass that lets gradients travel beside the backward of the next FSDP group."""
+
+from shardplan.step.ir import Body, Bucket, BucketInstruction, Leg, Pack, Send, Wait
+
+
+def defer_reductions(body: Body) -> Body:
+    """Moves each Wait of a reduction, with the instruction that follows it, to just before the next reduction.
+
+    So a reduction gets one collective further at each group's edge. Those that are left end before the Send.
+    """
+    moved: Body = []
+    deferred: dict[Bucket, Body] = {}
+
+    def advance() -> None:
+        for bucket, rest in list(deferred.items()):
+            moved.extend(rest[:2])
+            del rest[:2]
+            if not rest:
+                del deferred[bucket]
+
+    for instruction in body:
+        if isinstance(instruction, BucketInstruction) and instruction.bucket.leg is not Leg.GATHER:
+            bucket = instruction.bucket
+            if isinstance(instruction, Pack):
+                advance()
+            elif bucket in deferred or (isinstance(instruction, Wait) and bucket.overlaps):
+                deferred.setdefault(bucket, []).append(instruction)
+                continue
+        while isinstance(instruction, Send) and deferred:
+            advance()
+        moved.append(instruction)
+    return moved

@@ -1,0 +1,173 @@
+"""From a sharding to the program of its training step. The program is derived, and never stored."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from shardplan.pricing.chunking import (
+    ChunkRoutes,
+    chunk_routes,
+    priced_chunks,
+    shared_parameters,
+    transfer_seconds,
+)
+from shardplan.pricing.outline import wiring_of
+from shardplan.pricing.routes import Routes
+from shardplan.step.autocast import has_buckets
+from shardplan.step.bucketing import Bucketing
+from shardplan.step.defer_reductions import defer_reductions
+from shardplan.step.ir import Body, Buffer, Category, CollectiveCall, Layer, Leg, Payload, SumTied, Update
+from shardplan.step.lower_operators import lower_operators
+from shardplan.step.prefetch import prefetch
+from shardplan.step.repeats import by_layer, fold, skippable_gaps
+from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase, phase_counts, schedule
+
+Holders = Mapping[int, tuple[int, ...]]
+"""By parameter, the stages that hold it, if there are several."""
+_NONE: frozenset[int] = frozenset()
+
+
+class ChunkProgram:
+    """The instructions of each phase of one chunk. Without a pipeline, the chunk is the whole model."""
+
+    def __init__(
+        self, routes: Routes, folded: bool, earlier: frozenset[int] = _NONE, later: frozenset[int] = _NONE
+    ) -> None:
+        """`earlier` and `later` are the parameters that other chunks of its stage read too."""
+        self.routes, self._gaps = routes, skippable_gaps(routes) if folded else []
+        operators = lower_operators(routes, self._gaps)
+        self._groups = [layer.group for layer in operators.forward if isinstance(layer, Layer)]
+        self._bucketing = Bucketing(routes, operators, earlier, later)
+        self._bodies: dict[tuple[Phase, bool], Body] = {}
+        self._parameters = wiring_of(routes.config.workload).parameter_decisions - Counter(
+            routes.structure.decision_of[index] for index in earlier
+        )
+        self.resident = [*operators.sources, *self._parameter_state()]
+        """What is in memory before the step starts."""
+
+    def body(self, phase: Phase, *, accumulated: bool) -> Body:
+        """With `accumulated`, earlier micro-batches have left their gradients, which changes only memory."""
+        key = phase, accumulated and phase in BACKWARDS
+        if key not in self._bodies:
+            self._bodies[key] = self._lower(*key)
+        return self._bodies[key]
+
+    def _lower(self, phase: Phase, accumulated: bool) -> Body:
+        buckets, gaps, groups = self._bucketing, self._gaps, self._groups
+        if phase in FORWARDS:
+            body = prefetch(buckets.forward(first=phase is Phase.FIRST_FORWARD))
+            return fold(by_layer(body), gaps, backward=False)
+        if phase in BACKWARDS:
+            leg = Leg.REDUCE if phase is Phase.LAST_BACKWARD else Leg.ACCUMULATE
+            body = defer_reductions(prefetch(buckets.backward(leg, accumulated=accumulated)))
+            return fold(by_layer(body), gaps, backward=True)
+        if phase is Phase.GATHER:
+            return fold({group: buckets.gather_for_step(group) for group in groups}, gaps, backward=False)
+        if phase is Phase.REDUCTION:
+            return [
+                *fold({group: buckets.release_for_step(group) for group in groups}, gaps, backward=False),
+                *fold({group: buckets.reduce_for_step(group) for group in groups[::-1]}, gaps, backward=True),
+            ]
+        prices = self.routes.prices
+        nbytes = sum(count * elements * prices.update_bytes(i) for i, count, elements in self._shards())
+        return [Update(prices.streaming_seconds(nbytes))]
+
+    def _shards(self) -> Iterator[tuple[int, int, int]]:
+        """One parameter of each kind, how many there are, and the elements of its master copy on a device."""
+        routes = self.routes
+        for decision, count in self._parameters.items():
+            index = routes.structure.decisions[decision]
+            yield index, count, routes.prices.elements(index, routes.sharding.storage(index).layout)
+
+    def _parameter_state(self) -> Iterator[Buffer]:
+        routes, workload = self.routes, self.routes.config.workload
+        in_ddp_buckets = has_buckets(routes.config)
+        for index, count, elements in self._shards():
+            master_bytes = count * elements * workload.master_itemsize(index)
+            yield Buffer(master_bytes, Category.WEIGHTS)
+            yield Buffer(count * int(elements * workload.state_itemsize(index)), Category.OPTIMIZER)
+            if in_ddp_buckets and routes.analysis.facts[index].needs_gradient:
+                yield Buffer(master_bytes, Category.GRADIENTS)
+            if routes.analysis.readers[index] and (move := routes.movement(index)).in_place:
+                yield Buffer(count * move.accumulator_bytes, Category.GRADIENTS)
+                yield Buffer(count * move.copy_bytes, Category.GATHERED_WEIGHTS)
+
+
+@dataclass(frozen=True)
+class StageProgram:
+    """What every rank of one stage does in a step: a table of actions, and the instructions of each."""
+
+    stage: int
+    stages: int
+    chunks: Mapping[int, ChunkProgram]
+    tied: Body
+
+    def actions(self, micro_batches: int) -> Sequence[Action]:
+        return schedule(self.stages, len(self.chunks), micro_batches, self.stage)
+
+    def phase_counts(self, micro_batches: int) -> Counter[tuple[Phase, int]]:
+        return phase_counts(self.stages, len(self.chunks), micro_batches, self.stage)
+
+    def body(self, action: Action) -> Body:
+        if action.phase is Phase.TIED:
+            return self.tied
+        return self.chunks[action.chunk].body(action.phase, accumulated=action.micro_batch > 0)
+
+
+@dataclass(frozen=True)
+class StepProgram:
+    stages: list[StageProgram]
+    micro_batches: int
+
+
+def lower(routes: Routes, *, folded: bool = True) -> StepProgram:
+    """If `folded`, like FSDP groups share a Repeat and like chunks a program. That is quicker, and prices the same."""
+    config, known = routes.config, dict[Routes, ChunkProgram]()
+    alike = priced_chunks(routes) if folded and config.pipeline else None
+    stages = [_lower_stage(routes, stage, None, folded, alike, known) for stage in range(config.mesh.stages)]
+    return StepProgram(stages, config.passes)
+
+
+def lower_stage(routes: Routes, stage: int, holders: Holders | None = None) -> StageProgram:
+    """One stage, with every FSDP group spelled out. `holders` is by default the stages that read each parameter."""
+    return _lower_stage(routes, stage, holders, False, None, {})
+
+
+def _lower_stage(
+    routes: Routes,
+    stage: int,
+    holders: Holders | None,
+    folded: bool,
+    alike: Sequence[ChunkRoutes] | None,
+    known: dict[Routes, ChunkProgram],
+) -> StageProgram:
+    if (pipeline := routes.config.pipeline) is None:
+        return StageProgram(0, 1, {0: ChunkProgram(routes, folded)}, [])
+    shared, numbers, chunks = shared_parameters(routes.config), pipeline.chunks_of(stage), {}
+    for number in numbers:
+        read = {routes.analysis.nodes[i].name: readers for i, readers in shared.items() if number in readers}
+        earlier = [
+            name for name, readers in read.items() if any(n in numbers and n < number for n in readers)
+        ]
+        later = [name for name, readers in read.items() if any(n in numbers and n > number for n in readers)]
+        own = alike[number] if alike and not earlier + later else chunk_routes(routes, number)
+        if own not in known:
+            places = (frozenset(own.chunk.index[name] for name in names) for names in (earlier, later))
+            known[own] = ChunkProgram(own, folded, *places)
+        chunks[number] = known[own]
+    if holders is None:
+        holders = {i: tuple(sorted({n % pipeline.stages for n in readers})) for i, readers in shared.items()}
+    return StageProgram(stage, pipeline.stages, chunks, list(_sum_tied(routes, stage, holders)))
+
+
+def _sum_tied(routes: Routes, stage: int, holders: Holders) -> Iterator[SumTied]:
+    """Two stages swap their gradients. More of them take a ring's two laps."""
+    prices = routes.prices
+    for index, stages in sorted(holders.items()):
+        if len(stages) > 1 and stage in stages and routes.analysis.facts[index].needs_gradient:
+            elements = prices.elements(index, routes.sharding.storage(index).layout)
+            nbytes, link = elements * prices.workload.master_itemsize(index), prices.config.mesh.link
+            seconds = transfer_seconds(link(stages[0], stages[-1]), nbytes * 2 * (1 - 1 / len(stages)))
+            yield SumTied(
+                CollectiveCall(Payload.TIED_GRADIENTS, index, "all_reduce", (0,), nbytes, seconds), stages
+            )

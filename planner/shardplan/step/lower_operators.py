@@ -1,0 +1,316 @@
+"""Lowers one micro-batch's operators, forward and backward, with their reshards and what they recompute.
+
+The order is autograd's, and an instruction reads every buffer that PyTorch holds until it ends.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shardplan.pricing.chunking import ChunkRoutes, transfer_seconds
+from shardplan.pricing.outline import Gap, replay_at, wiring_of
+from shardplan.pricing.prices import Collective
+from shardplan.pricing.routes import Route, Routes
+from shardplan.resharding import LOCAL_KINDS, Step
+from shardplan.step.autocast import CASTING_KERNELS, autocasts, widened
+from shardplan.step.ir import (
+    SEND,
+    Body,
+    Buffer,
+    Category,
+    CollectiveCall,
+    Compute,
+    Copy,
+    Layer,
+    Payload,
+    Receive,
+    RunCollective,
+    Send,
+)
+from shardplan.step.liveness import free_dead_buffers
+
+_NOTHING = Buffer(0)
+
+
+@dataclass(frozen=True)
+class LoweredOperators:
+    forward: Body
+    backward: Body
+    """Each is a Receive, a Layer for each FSDP group, and a Send."""
+    sources: list[Buffer]
+    """The inputs, the module's buffers and the constants, which are there throughout."""
+    copies: dict[int, Buffer]
+    """By parameter, what forward reads. Gathers allocate these."""
+    gradients: dict[int, Copy]
+    """By FSDP group: its `frees` are the parameters' gradients, which go once they are packed."""
+
+
+def lower_operators(routes: Routes, gaps: Sequence[Gap]) -> LoweredOperators:
+    """The FSDP groups in `gaps` are left out, as if the model were that much shallower."""
+    return _Lowering(routes, gaps).lower()
+
+
+class _Lowering:
+    def __init__(self, routes: Routes, gaps: Sequence[Gap]) -> None:
+        self._routes, self._gaps = routes, gaps
+        self._analysis, self._config, self._groups = routes.analysis, routes.config, routes.structure.groups
+        skipped = {group for gap in gaps for group in gap.groups}
+        self._order = [group for group in range(len(self._groups)) if group not in skipped]
+        chunk = routes.chunk if isinstance(routes, ChunkRoutes) else None
+        self._received, self._sent = (chunk.received, chunk.sent) if chunk else (range(0), range(0))
+        self._autocasts = autocasts(routes.config)
+        self._wide = widened(routes.config.workload) if self._autocasts else frozenset()
+        self._emitted: Body = []
+        self._values: dict[int, Buffer] = {}
+        self._gradients: dict[int, Buffer] = {}
+        self._saved: dict[int, list[Buffer]] = {}
+        self._block_inputs: dict[range, dict[int, Buffer]] = {}
+        self._spared: dict[int, tuple[Buffer, Buffer]] = {}
+        """The result and the stash of each operator that selective recompute does not run again."""
+        self._unsaved_copies: set[Buffer] = set()
+        """The parameters' copies that backward gathers again."""
+        self._unsaved_operands: dict[Buffer, tuple[Buffer, Route]] = {}
+        """The resharded operands that backward makes again, each with its source and its route."""
+        self._remade: dict[Buffer, Buffer] = {}
+        self._held: list[Buffer] = []
+        """What crosses the chunk's edges, which a stage holds until the micro-batch's backward ends."""
+        self._packing: dict[int, Copy] = {}
+
+    def lower(self) -> LoweredOperators:
+        routes, sources, copies = self._routes, [], {}
+        for index in wiring_of(self._config.workload).other_sources:
+            if index not in self._received:
+                category = (
+                    Category.TRANSIENTS if self._analysis.nodes[index].op == "input" else Category.WEIGHTS
+                )
+                self._values[index] = Buffer(routes.cost(index).output_bytes, category)
+                sources.append(self._values[index])
+        lasting = [_NOTHING, *sources]
+        for index in (index for group in self._order for index in routes.structure.group_parameters[group]):
+            move = routes.movement(index)
+            copies[index] = self._values[index] = Buffer(move.copy_bytes, Category.GATHERED_WEIGHTS)
+            if move.zero < 3:
+                lasting.append(copies[index])
+            elif not self._autocasts:
+                self._unsaved_copies.add(copies[index])
+        forward, backward = self._forward(), self._backward()
+        free_dead_buffers(self._emitted, lasting)
+        return LoweredOperators(forward, backward, sources, copies, self._packing)
+
+    def _forward(self) -> Body:
+        body: Body = [self._receive(self._received, self._values, Payload.ACTIVATIONS)]
+        gaps, recomputed = {gap.groups.start - 1: gap for gap in self._gaps}, self._config.recomputed
+        for group in self._order:
+            start = len(self._emitted)
+            for index in self._groups[group]:
+                block = recomputed.get(index)
+                if block is not None and index == block.start:
+                    self._save_inputs(block)
+                self._run(index, self._values, saving=block is None)
+            body.append(Layer(group, self._emitted[start:]))
+            if gap := gaps.get(group):
+                self._jump(self._values, group, gap.groups[-1])
+        self._held += [self._save(self._values[index]) for index in self._sent]
+        return [*body, Send(list(self._sent))]
+
+    def _backward(self) -> Body:
+        facts, gradients = self._analysis.facts, self._gradients
+        flowing = [index for index in self._sent if facts[index].needs_gradient]
+        body: Body = [self._receive(flowing, gradients, Payload.ACTIVATION_GRADIENTS)]
+        if not self._sent:
+            gradients[self._analysis.index[self._analysis.graph.loss]] = Buffer(0)
+        gaps = {gap.groups.stop: gap for gap in self._gaps}
+        for group in reversed(self._order):
+            start = len(self._emitted)
+            for index in reversed(self._groups[group]):
+                if block := replay_at(self._config, index):
+                    self._recompute(block)
+                self._differentiate(index)
+            body.append(Layer(group, self._emitted[start:]))
+            parameters = self._routes.structure.group_parameters[group]
+            self._packing[group] = Copy(reads=[gradients.pop(i) for i in parameters if i in gradients])
+            self._emitted.append(self._packing[group])
+            if gap := gaps.get(group):
+                self._jump(gradients, gap.groups[-1], gap.groups.start - 1)
+        flowing = [index for index in self._received if facts[index].needs_gradient]
+        self._emitted.append(send := Send(flowing, reads=[*self._held, *gradients.values()]))
+        return [*body, send]
+
+    def _receive(self, nodes: Iterable[int], tensors: dict[int, Buffer], payload: Payload) -> Receive:
+        routes, calls, buffers = self._routes, list[CollectiveCall](), []
+        forward = payload is Payload.ACTIVATIONS
+        for index in nodes:
+            assert isinstance(routes, ChunkRoutes)
+            nbytes = routes.cost(index).output_bytes
+            # They start together, so only the first has latency.
+            seconds = transfer_seconds(routes.links[not forward], nbytes, latency=not calls)
+            calls.append(CollectiveCall(payload, index, SEND, (0,), nbytes, seconds))
+            tensors[index] = Buffer(nbytes, Category.ACTIVATIONS if forward else Category.TRANSIENTS)
+            buffers.append(tensors[index])
+        self._held += buffers
+        return Receive(calls, writes=buffers)
+
+    def _jump(self, tensors: dict[int, Buffer], old: int, new: int) -> None:
+        """Over a gap: the tensors of one FSDP group stand for those of another."""
+        shift = self._groups[new].start - self._groups[old].start
+        tensors.update({index + shift: tensors.pop(index) for index in self._groups[old] if index in tensors})
+
+    def _run(self, index: int, values: dict[int, Buffer], *, saving: bool) -> None:
+        """One operator forward."""
+        routes, facts, kernel = self._routes, self._analysis.facts[index], self._analysis.rows[index].kernel
+        operands, reads = {}, list[Buffer]()
+        for route in routes.into(index):
+            operand = source = values[route.source]
+            if route.forward:
+                operand = self._reshard(source, route.forward, Payload.ACTIVATIONS, route.source)
+            if route.regathered:
+                self._unsaved_operands[operand] = source, route
+            elif route.source in self._wide and kernel in CASTING_KERNELS:
+                operand = self._autocast(operand, index, route)
+            operands[route.slot] = operand
+            reads += source, operand
+        if index in self._spared:
+            values[index], stash = self._spared.pop(index)
+            self._emitted.append(Copy(reads=[*reads, values[index], stash]))
+        else:
+            cost, replays = routes.cost(index), self._config.replays
+            is_spared, stash_bytes = index in replays.spared, cost.stash_bytes
+            if cost.forward_collectives:
+                self._collectives(cost.forward_collectives, Payload.ACTIVATIONS, index)
+                if is_spared and kernel == "attention":  # it keeps its swapped queries, which no replay makes
+                    stash_bytes += operands[0].nbytes
+            stash = Buffer(stash_bytes) if stash_bytes else _NOTHING
+            writes = (
+                [stash, Buffer(cost.forward_workspace_bytes)] if cost.forward_workspace_bytes else [stash]
+            )
+            if kernel == "view":
+                values[index] = operands[0]
+            else:
+                values[index] = Buffer(cost.output_bytes * self._width(index))
+                writes.append(values[index])
+            again = saving and index in replays.recomputed
+            self._emitted.append(
+                Compute(
+                    index, cost.forward_seconds, cost.forward_host_seconds, again, reads=reads, writes=writes
+                )
+            )
+            if is_spared:
+                result = self._save(values[index]) if index in replays.held else _NOTHING
+                self._spared[index] = result, self._save(stash)
+        if saving and facts.needs_gradient:
+            saved = [operands[slot] for slot in facts.saved]
+            if facts.saves_output:
+                saved.append(values[index])
+            if stash is not _NOTHING:
+                saved.append(stash)
+            self._saved[index] = [self._save(buffer) for buffer in saved]
+
+    def _autocast(self, wide: Buffer, index: int, route: Route) -> Buffer:
+        prices, layout = self._routes.prices, self._routes.sharding.strategy(index).input(route.slot)
+        narrow = Buffer(prices.elements(route.source, layout) * prices.itemsize(route.source))
+        self._emitted.append(Copy(reads=(wide,), writes=(narrow,)))
+        return narrow
+
+    def _width(self, index: int) -> int:
+        """A value's bytes, or its gradient's, as a multiple of those in the graph."""
+        return 2 if index in self._wide else 1
+
+    def _reshard(self, buffer: Buffer, steps: Iterable[Step], payload: Payload, node: int) -> Buffer:
+        for step in steps:
+            reads, buffer = (buffer,), Buffer(step.output_bytes)
+            writes = (buffer, Buffer(step.temporary_bytes)) if step.temporary_bytes else (buffer,)
+            if step.kind in LOCAL_KINDS:
+                self._emitted.append(Copy(reads=reads, writes=writes))
+            else:
+                call = CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds)
+                self._emitted.append(RunCollective(call, reads=reads, writes=writes))
+        return buffer
+
+    def _collectives(self, steps: Iterable[Step | Collective], payload: Payload, node: int) -> None:
+        """Collectives with no buffers of their own: an operator's workspace covers those inside it."""
+        self._emitted += (
+            RunCollective(CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds))
+            for step in steps
+            if step.kind not in LOCAL_KINDS
+        )
+
+    def _save(self, buffer: Buffer) -> Buffer:
+        """Counts what backward needs in order to have this buffer as an activation."""
+        kept = self._unsaved_operands[buffer][0] if buffer in self._unsaved_operands else buffer
+        if kept.category is Category.TRANSIENTS:
+            kept.category = Category.ACTIVATIONS
+        return buffer
+
+    def _restore(self, buffer: Buffer) -> tuple[Buffer, ...]:
+        """A saved tensor as backward has it, and then what it is made from."""
+        if buffer in self._unsaved_copies:
+            return (_NOTHING,)  # backward's own gathers count it
+        if buffer not in self._unsaved_operands:
+            return (buffer,)
+        source, route = self._unsaved_operands[buffer]
+        if buffer not in self._remade:
+            self._remade[buffer] = self._reshard(source, route.forward, Payload.ACTIVATIONS, route.source)
+        return self._remade[buffer], source
+
+    def _save_inputs(self, block: range) -> None:
+        replayed = (index for index in block if index in self._config.replayed)
+        sources = {route.source for index in replayed for route in self._routes.into(index)}
+        self._block_inputs[block] = {
+            s: self._save(self._values[s]) for s in sorted(sources) if s not in block
+        }
+
+    def _recompute(self, block: range) -> None:
+        inputs = {source: self._restore(buffer) for source, buffer in self._block_inputs.pop(block).items()}
+        values = {source: buffers[0] for source, buffers in inputs.items()}
+        for index in block:
+            if index in self._config.replayed:
+                self._run(index, values, saving=True)
+        self._emitted.append(Copy(reads=[buffer for buffers in inputs.values() for buffer in buffers]))
+
+    def _differentiate(self, index: int) -> None:
+        """One operator backward. Autograd then takes its operands' gradients home, the last operand's first."""
+        cost, into, gradient = (
+            self._routes.cost(index),
+            self._routes.into(index),
+            self._gradients.pop(index, None),
+        )
+        reads = [buffer for saved in self._saved.pop(index, ()) for buffer in self._restore(saved)]
+        if cost.backward_collectives:
+            self._collectives(cost.backward_collectives, Payload.ACTIVATION_GRADIENTS, index)
+        writes: list[Buffer] = []
+        self._emitted.append(
+            Compute(index, cost.backward_seconds, cost.backward_host_seconds, reads=reads, writes=writes)
+        )
+        if (
+            gradient is None
+        ):  # it leads to no loss, but is priced in case the loop differentiates another output
+            for route in reversed(into):
+                if route.backward:
+                    self._collectives(route.backward, Payload.ACTIVATION_GRADIENTS, route.source)
+            return
+        reads.append(gradient)
+        if cost.workspace_bytes:
+            writes.append(Buffer(cost.workspace_bytes))
+        flowing = []
+        for route in into:
+            if nbytes := cost.gradient_bytes[route.slot]:
+                writes.append(Buffer(nbytes * self._width(route.source)))
+            if nbytes is not None:
+                flowing.append((route, writes[-1] if nbytes else gradient))
+        while flowing:
+            route, made = flowing.pop()
+            arrived = made
+            if route.backward:
+                arrived = self._reshard(made, route.backward, Payload.ACTIVATION_GRADIENTS, route.source)
+                self._emitted[-1].reads = (*self._emitted[-1].reads, made)
+            self._add_gradient(route.source, arrived, flowing)
+
+    def _add_gradient(self, index: int, arrived: Buffer, waiting: Iterable[tuple[Route, Buffer]]) -> None:
+        """Autograd adds in place when nothing else holds the earlier gradient."""
+        if self._analysis.is_parameter(index) and self._routes.movement(index).in_place:
+            self._emitted.append(Copy(reads=(arrived,)))
+        elif (earlier := self._gradients.pop(index, None)) is None:
+            self._gradients[index] = arrived
+        else:
+            others = (arrived, *self._gradients.values(), *self._held, *(buffer for _, buffer in waiting))
+            self._gradients[index] = total = Buffer(arrived.nbytes) if earlier in others else earlier
+            self._emitted.append(Copy(reads=(earlier, arrived), writes=() if total is earlier else (total,)))
