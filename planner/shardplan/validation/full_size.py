@@ -182,7 +182,7 @@ def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
 
 
 def _dry_micro_batches(plan: Plan, stage: int) -> int:
-    return filling_micro_batches(len(plan.stages), len(plan.stages[stage].chunks), plan.passes, stage)
+    return filling_micro_batches(len(plan.stages), len(plan.stages[stage].chunks) or 1, plan.passes, stage)
 
 
 def _dry_peak(reading: Reading, stage: int, micro_batches: int) -> int:
