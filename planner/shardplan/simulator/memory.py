@@ -77,7 +77,7 @@ class MemorySweep:
                 times = instruction.count if isinstance(instruction, Repeat) else 1
                 fullest = (
                     times - 1 if inner.change_total > 0 else 0
-                )  # a repeat peaks in its first turn or its last
+                )  # a repeat peaks in its first iteration or its last
                 if (reached := total + fullest * inner.change_total + inner.peak_total) > most:
                     most, peak = reached, _plus(_plus(live, inner.change, fullest), inner.peak)
                 live, total = _plus(live, inner.change, times), total + times * inner.change_total

@@ -5,7 +5,7 @@ defer_reductions.py then move its parts apart.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Set
 
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.pricing.parameter_moves import Movement
@@ -43,8 +43,10 @@ def path_of(move: Movement, leg: Leg) -> tuple[Step, ...]:
 
 
 class Bucketing:
-    """For one chunk. Of a parameter that other chunks of its stage read too, the first gathers the lasting copy
-    and the last holds the accumulator: `earlier` and `later` have those that another chunk looks after."""
+    """For one chunk. `earlier` and `later` are the parameters that such chunks of its stage read too.
+
+    Of those chunks, the first gathers the copy that lasts for the step, and the last holds the gradient's sum.
+    """
 
     def __init__(
         self, routes: Routes, operators: LoweredOperators, earlier: Set[int], later: Set[int]
@@ -157,61 +159,61 @@ class Bucketing:
 
     def _reduce(self, group: int, leg: Leg, accumulated: bool) -> Body:
         """Gradients are converted, packed and sent while autograd still holds them."""
-        trained = [index for index in self._parameters[group] if index in self._accumulators]
         arising = leg is not Leg.FINISH
-        if not arising:
-            trained = [index for index in trained if index not in self._later]
+        trained = [
+            i
+            for i in self._parameters[group]
+            if i in self._accumulators and (arising or i not in self._later)
+        ]
         if not trained:
             return []
         bucket, rounds = self._bucket(leg, group, trained)
         moves = {index: move for index in trained if not (move := self._moves[index]).in_place}
         paths = {index: path for index, move in moves.items() if (path := path_of(move, leg))}
         summed = set(moves) if accumulated else self._later & moves.keys()
-        # A gradient that stays where it arose is added to the earlier sum first. That sum then leaves in its place.
-        staying = {index for index in summed if not (arising and moves[index].each_pass)}
-        added = converted = 0
-        for index, move in moves.items():
-            if arising and (move.converts or index not in paths):
-                if index in staying:
-                    added += move.gradient_bytes
-                else:
-                    converted += move.gradient_bytes
-        early, late = Buffer(added), Buffer(converted)
-        seconds = sum([self._moves[index].gradient_seconds for index in trained]) if arising else 0.0
-        body: Body = [Pack(bucket, seconds, writes=(early, late), frees=(early,))]
-        leaving = staying & paths.keys()
+        # A gradient that stays where it arose is first added to the earlier sum, which may then leave in its place.
+        added = {index for index in summed if not (arising and moves[index].each_pass)}
+        leaving = added & paths.keys()
+        converted = {
+            i: move.gradient_bytes
+            for i, move in moves.items()
+            if arising and (move.converts or i not in paths)
+        }
+        early = Buffer(sum(converted.pop(index, 0) for index in added))
+        late = Buffer(sum(converted.values()))
+        seconds = sum(self._moves[index].gradient_seconds for index in trained) if arising else 0.0
         inputs = [late, *(self._accumulators[index] for index in leaving)]
         inputs += self._operators.gradients[group].frees if arising else ()
-        landing: list[list[Buffer]] = [[] for _ in range(len(rounds) + 1)]
-        """By the number of collectives that come first, the gradients that last."""
-        for index, move in moves.items():
-            if index not in summed or index in leaving:
-                gradient = self._accumulators[index]
-                if leg is not Leg.ACCUMULATE:
-                    gradient = Buffer(move.master_gradient_bytes, Category.GRADIENTS)
-                landing[len(collectives_of(paths.get(index, ())))].append(gradient)
-        sent = sum([moves[i].gradient_bytes if arising else moves[i].accumulator_bytes for i in paths])
-        outbox, results = Buffer(sent), Buffer(_result_bytes([path[0] for path in paths.values()]))
+
+        lasting: list[list[Buffer]] = [[] for _ in range(len(rounds) + 1)]
+        """The gradients that outlive the bucket, by the number of collectives that each takes."""
+        for index in moves.keys() - (summed - leaving):
+            finished = Buffer(moves[index].master_gradient_bytes, Category.GRADIENTS)
+            gradient = self._accumulators[index] if leg is Leg.ACCUMULATE else finished
+            lasting[len(collectives_of(paths.get(index, ())))].append(gradient)
+
         first = [path[0] for path in paths.values()]
+        outbox = Buffer(
+            sum(moves[i].gradient_bytes if arising else moves[i].accumulator_bytes for i in paths)
+        )
+        held = outbox, _results(first)
+        # A lone tensor is sent as it is, so its outbox only takes its place.
         is_packed = len(first) != 1 or first[0].kind == "all_reduce" or first[0].temporary_bytes > 0
-        body.append(Copy(writes=(outbox, results) if is_packed else (results,), frees=inputs))
-        body.append(Copy(writes=landing[0] if is_packed else [outbox, *landing[0]]))
-        held: Sequence[Buffer] = (outbox, results)
+        body: Body = [
+            Pack(bucket, seconds, writes=(early, late), frees=(early,)),
+            Copy(writes=held if is_packed else held[1:], frees=inputs),
+            Copy(writes=lasting[0] if is_packed else [outbox, *lasting[0]]),
+        ]
         for number, calls in enumerate(rounds):
             if number:
-                held = self._later_round(paths.values(), number)
-            body.append(StartCollective(bucket, calls, writes=[*held, *landing[number]] if number else ()))
+                going = [steps for path in paths.values() if len(steps := collectives_of(path)) > number]
+                outbox = Buffer(sum(steps[number - 1].output_bytes for steps in going))
+                held = outbox, _results(steps[number] for steps in going)
+            body.append(StartCollective(bucket, calls, writes=[*held, *lasting[number]] if number else ()))
             body.append(Wait(bucket, frees=held))
-        return [*body, Unpack(bucket, writes=landing[-1]) if rounds else Unpack(bucket, frees=held)]
-
-    @staticmethod
-    def _later_round(paths: Iterable[Sequence[Step]], number: int) -> tuple[Buffer, Buffer]:
-        """The buffers of a reduction's second or later collective: what it sends, and its results."""
-        going_on = [steps for path in paths if len(steps := collectives_of(path)) > number]
-        sent = sum(steps[number - 1].output_bytes for steps in going_on)
-        return Buffer(sent), Buffer(_result_bytes([steps[number] for steps in going_on]))
+        return [*body, Unpack(bucket, writes=lasting[-1]) if rounds else Unpack(bucket, frees=held)]
 
 
-def _result_bytes(steps: Iterable[Step]) -> int:
+def _results(steps: Iterable[Step]) -> Buffer:
     """An all-reduce works in place."""
-    return sum([step.output_bytes for step in steps if step.kind != "all_reduce"])
+    return Buffer(sum(step.output_bytes for step in steps if step.kind != "all_reduce"))

@@ -140,7 +140,7 @@ class Wait(BucketInstruction):
     """Blocks compute until the collectives that a bucket last started have ended."""
 
     behind: int = 0
-    """How many other starts lie between those and this. Unlike the bucket, it holds in every turn of a Repeat."""
+    """How many other starts lie between those and this. Unlike the bucket, it holds in every iteration of a Repeat."""
 
 
 @dataclass(slots=True, eq=False)

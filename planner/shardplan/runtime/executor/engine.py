@@ -46,18 +46,18 @@ class Engine:
 
     def forward(self, state: State, inputs: Mapping[str, Tensor]) -> list[Result]:
         """One micro-batch. Gives the graph's outputs, tied to autograd."""
-        load = self._load(read_parts(self.reading, inputs, self.device), state.seed)
+        batch = self._batch(read_parts(self.reading, inputs, self.device), state.seed)
         names = self.graph.outputs or (self.graph.loss,)
         found = StepRun(
-            self._stage, self._holding_back(state), [load], Totals(), names, self.observer
+            self._stage, self._holding_back(state), [batch], Totals(), names, self.observer
         ).forward()
-        return [self._result(load.routes, name, found[name]) for name in names]
+        return [self._result(batch.routes, name, found[name]) for name in names]
 
     def step(self, state: State, inputs: Mapping[str, Tensor], *, one_pass: bool = False) -> list[Tensor]:
         """Forward and backward over all micro-batches. Gives the batch's loss, and then the graph's kept outputs."""
         whole, state = read_parts(self.reading, inputs, self.device), self._holding_back(state)
         passes = [whole] if one_pass else split_passes(self.reading, whole, self.groups)
-        loads = [self._load(parts, (*state.seed, number)) for number, parts in enumerate(passes)]
+        batches = [self._batch(parts, (*state.seed, number)) for number, parts in enumerate(passes)]
         totals = step_totals(self.reading, self.pooling, self.groups, state, whole, passes)
         samples = [
             next((part.shape[0] for name, part in parts.items() if has_batch(self.reading, name)), 1)
@@ -66,12 +66,12 @@ class Engine:
         # Where micro-batches cannot add up exactly, each weighs by its samples.
         weights = [count / sum(samples) if totals.passes == 1 else 1 / len(passes) for count in samples]
         kept = self.graph.kept
-        loss, found = StepRun(self._stage, state, loads, totals, kept, self.observer).step(weights)
+        loss, found = StepRun(self._stage, state, batches, totals, kept, self.observer).step(weights)
 
         def joined(name: str) -> Tensor:
             parts = [
-                self._result(load.routes, name, each[name]).gather()
-                for load, each in zip(loads, found, strict=True)
+                self._result(batch.routes, name, each[name]).gather()
+                for batch, each in zip(batches, found, strict=True)
             ]
             dims = [dim for dim, size in enumerate(self.graph.by_name[name].shape) if mentions(size, "batch")]
             if len(parts) > 1 and dims:
@@ -93,7 +93,7 @@ class Engine:
 
         return replace(state, deliver=unused.deliver, used=unused.note, done=done)
 
-    def _load(self, parts: Mapping[str, Part], seed: tuple[int, ...]) -> Batch:
+    def _batch(self, parts: Mapping[str, Part], seed: tuple[int, ...]) -> Batch:
         return Batch(parts, *self._programs(tuple(read_sizes(self.graph, parts).items())), seed)
 
     def _make_program(
