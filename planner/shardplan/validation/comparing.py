@@ -22,7 +22,7 @@ from shardplan.runtime.weights.tensor_names import named_tensors
 from shardplan.validation.locating import first_difference, relative_error
 from shardplan.validation.rebuilding import built
 from shardplan.validation.reference import make_optimizer
-from shardplan.validation.routing import Routing
+from shardplan.validation.routing import RouterObserver
 from shardplan.validation.stand_ins import AsPlanned
 from shardplan.validation.tf32 import turn_off_tf32
 from shardplan.validation.ties import Following
@@ -89,7 +89,7 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
 
     for number, expected in enumerate(case["steps"]):
         optimizer.zero_grad()
-        routing = Routing(runner.reading.graph)
+        routing = RouterObserver(runner.reading.graph)
         with runner.groups.recording() as log, following(expected, TOLERANCE):
             loss = trainee.step(routing)
         measure("loss", "the loss", loss.reshape(()), expected["loss"], 1e-6)

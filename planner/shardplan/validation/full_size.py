@@ -41,7 +41,7 @@ from shardplan.runtime.ops.randomness import seeded
 from shardplan.sharding.workload import master_dtype, optimizer_itemsize
 from shardplan.simulator.simulation import simulate_routes
 from shardplan.step.schedules import filling_micro_batches
-from shardplan.validation.routing import Routing
+from shardplan.validation.routing import RouterObserver
 from shardplan.validation.stand_ins import expert_matrices, random_inputs, random_tensor
 
 PEAK_TOLERANCE = 0.1
@@ -262,7 +262,7 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     device = local_device()
     agree(decisions_digest(plan), torch.nn.Module())
     reading = _runnable(plan)
-    training, routing = _Training(reading, device, plan.passes), Routing(reading.graph)
+    training, routing = _Training(reading, device, plan.passes), RouterObserver(reading.graph)
     kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW
     trained = [shard for shard in training.trained if shard.numel()] or [torch.zeros(1, device=device)]
     optimizer, times = kind(trained, lr=1e-5, fused=True), []

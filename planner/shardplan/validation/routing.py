@@ -21,7 +21,7 @@ class Rows:
     """The received rows, as a multiple of the even share."""
 
 
-class Routing:
+class RouterObserver:
     """An engine's observer that keeps the routers' choices."""
 
     def __init__(self, graph: Graph) -> None:

@@ -139,7 +139,7 @@ class Output(Whole):
         return self.gathered().data_ptr()
 
 
-class _Gather(torch.autograd.Function):
+class _GatherOutput(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, local: Tensor, guard: Tensor | None, result: Result, lazy: bool) -> Tensor:
         context.scatter = replace(result, local=local.new_empty(0)).scatter
@@ -156,7 +156,9 @@ class _Gather(torch.autograd.Function):
 
 def whole_tensor(result: Result, guard: Tensor | None, *, lazy: bool) -> Tensor:
     """Returns the result tied to autograd: gathered now or, if `lazy`, as an Output."""
-    tensor: Tensor = apply(_Gather, result.local, guard if result.local.requires_grad else None, result, lazy)
+    tensor: Tensor = apply(
+        _GatherOutput, result.local, guard if result.local.requires_grad else None, result, lazy
+    )
     return tensor
 
 

@@ -57,7 +57,7 @@ _HOOKED = {"": Obstacle("", "is called under a checkpoint or hooks on its saved 
 
 
 @dataclass
-class Call:
+class ModelCall:
     function: Callable[..., Any]
     arguments: Arguments
     is_step: bool
@@ -98,7 +98,7 @@ class LiveCalls:
         self._needs_no_mask = needs_no_mask(reading.graph)
         self._fits_eagerly = fits_eagerly(reading)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: ModelCall) -> Any:
         """Returns what the model returns or, for a step, its loss."""
         shards, tensors = self._shards, call.arguments.tensors
         kind = tuple(tensors), self._model.training, call.is_step
@@ -122,7 +122,7 @@ class LiveCalls:
         self._kinds.add(kind)
         return result
 
-    def _retry(self, call: Call, error: Exception, before: Snapshot | None) -> Any:
+    def _retry(self, call: ModelCall, error: Exception, before: Snapshot | None) -> Any:
         cause = f"fails on a tape: {describe_failure(error)}"
         obstacle = Obstacle(innermost_module(self._model, error), cause)
         if before is None or not self._fits_eagerly:
@@ -137,7 +137,7 @@ class LiveCalls:
                 "Capture the model as it is now and plan it again, so that the smallest module around that is opaque."
             )
 
-    def _attempt(self, call: Call, opaque: Mapping[str, Obstacle]) -> Any:
+    def _attempt(self, call: ModelCall, opaque: Mapping[str, Obstacle]) -> Any:
         device = self._device
         with ExitStack() as stack:
             stack.enter_context(with_first_ranks_draws(device))
@@ -198,7 +198,7 @@ class LiveCalls:
         return script, owed
 
     def _engine(
-        self, call: Call, recorder: Recorder, host: WholeWeights, script: Script
+        self, call: ModelCall, recorder: Recorder, host: WholeWeights, script: Script
     ) -> _Runnable | Obstacle:
         """A collective: finds what runs the script, or the reason why the call must go on eagerly."""
         tape = recorder.tape
@@ -230,7 +230,7 @@ class LiveCalls:
         at_once = call.is_step and not call.whole and needs_whole_batch(self._reading, variant, shapes)
         return _Runnable(variant.engine, numbers, at_once)
 
-    def _planned(self, call: Call, script: Script, back: HandBack, found: _Runnable) -> Any:
+    def _planned(self, call: ModelCall, script: Script, back: HandBack, found: _Runnable) -> Any:
         recorder, shards, self.engine = back.recorder, self._shards, found.engine
         tape = recorder.tape
 
@@ -287,7 +287,7 @@ class LiveCalls:
                 refusal = error
             raise_together(refusal, self._device)
 
-    def _eager(self, call: Call, recorder: Recorder, result: Any, obstacle: Obstacle) -> Any:
+    def _eager(self, call: ModelCall, recorder: Recorder, result: Any, obstacle: Obstacle) -> Any:
         self.engine, loss = None, loss_of(result)
         meet(Point.FINISHED, 0, self._device, "has finished")
         values = gathered(None if loss is None else float(loss.detach()))

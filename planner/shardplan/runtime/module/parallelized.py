@@ -31,7 +31,7 @@ from shardplan.runtime.executor.batch_parts import has_batch
 from shardplan.runtime.module.agreement import agree, mismatch
 from shardplan.runtime.module.clipping import clip, span_stages
 from shardplan.runtime.module.joining import joined
-from shardplan.runtime.module.live_calls import Call, LiveCalls
+from shardplan.runtime.module.live_calls import LiveCalls, ModelCall
 from shardplan.runtime.parameters.shards import Shards
 from shardplan.runtime.weights.weight_files import Weights
 
@@ -166,7 +166,7 @@ class Runner:
             raise InputError("The plan is for inference, so call model.eval() first.")
         self.calls, self._is_running = self.calls + 1, True
         try:
-            return self.live.run(Call(function, arguments, is_step, (self.seed, self.calls), whole))
+            return self.live.run(ModelCall(function, arguments, is_step, (self.seed, self.calls), whole))
         finally:
             self._is_running = False
 
