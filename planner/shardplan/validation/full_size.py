@@ -53,18 +53,18 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
-        self.known: set[int] = set()
+        self._known: set[int] = set()
 
     def add(self, tensor: Tensor) -> None:
-        if (key := storage_id(tensor)) not in self.known:
+        if (key := storage_id(tensor)) not in self._known:
             storage = tensor.untyped_storage()
-            self.known.add(key)
+            self._known.add(key)
             self.live += storage.nbytes()
             self.peak = max(self.peak, self.live)
             weakref.finalize(storage, self._free, key, storage.nbytes())
 
     def _free(self, key: int, nbytes: int) -> None:
-        self.known.discard(key)
+        self._known.discard(key)
         self.live -= nbytes
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,7 +117,7 @@ class _Training:
     def peak(self, others: Sequence[Tensor]) -> int:
         """Returns a step's peak bytes. The batch stays on the host, so only one micro-batch's share of it counts."""
         tracker = LiveBytes()
-        tracker.known.update(map(storage_id, self.inputs.values()))
+        tracker._known.update(map(storage_id, self.inputs.values()))
         for tensor in (*self.shards.values(), *self.buffers.values(), *others):
             tracker.add(tensor)
         with tracker:
