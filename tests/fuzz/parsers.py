@@ -111,7 +111,7 @@ def layout(data):
 )
 def batch_file(data):
     # A made-up model's name must reach no file, no code and no Hub.
-    with mock.patch.object(batch_files._Reader, "_resolved", lambda self, key, value: value):
+    with mock.patch.object(batch_files._BatchReader, "_resolved", lambda self, key, value: value):
         json.dumps(batch_files.read_batch_file(file_with(data, "batch")))
 
 
