@@ -1,8 +1,11 @@
 """The private names of torch's dispatcher do what shardplan relies on."""
 
+import weakref
+
 import torch
 
 from shardplan.compat import dispatch
+from shardplan.compat.custom_ops import qualified_name
 
 aten = torch.ops.aten
 
@@ -52,3 +55,44 @@ def test_a_transform_is_noticed():
     seen = [dispatch.in_functorch_transform()]
     torch.vmap(lambda x: seen.append(dispatch.in_functorch_transform()) or x)(torch.ones(2))
     assert seen == [False, True]
+
+
+def test_swapped_tensors_keep_their_identity():
+    first, second = torch.zeros(1), torch.ones(2)
+    reference = weakref.ref(first)
+    dispatch.swap_contents(first, second)
+    assert reference().tolist() == [1, 1] and second.tolist() == [0]
+
+
+def test_the_private_products_are_those_behind_the_public_functions():
+    x, half = torch.ones(30, 2), torch.ones(2, 8, 8, dtype=torch.bfloat16)
+    with Noting() as mode:
+        torch.cdist(x[:2], x[:2])
+        torch.nn.functional.bilinear(x, x, torch.ones(1, 2, 2))
+        torch.nn.functional.grouped_mm(half, half)
+    products = {dispatch.CDIST, dispatch.TRILINEAR, dispatch.GROUPED_MM}
+    assert products <= {function.overloadpacket for function in mode.seen}
+
+
+def test_a_function_mode_sees_the_private_names_that_are_listed():
+    names, x = set(), torch.ones(1)
+
+    class Naming(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            owner = function.__self__ if function.__name__ == "__get__" else function
+            names.add(owner.__name__.partition(".")[0])
+            return function(*args, **(kwargs or {}))
+
+    with Naming(), torch.no_grad(), torch.profiler.record_function("span"):
+        assert [getattr(x, name) for name in dispatch.AUTOGRAD_ATTRIBUTES] == [0, None]
+    assert names == {*dispatch.BOOKKEEPING_CALLS, *dispatch.AUTOGRAD_ATTRIBUTES}
+
+
+def test_operators_say_their_names():
+    @torch.library.custom_op("compat_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    assert qualified_name(twice) == "compat_test::twice"
+    assert qualified_name(torch.ops.compat_test.twice) == "compat_test.twice"
+    assert torch.ops.compat_test.twice.default.__module__.startswith(dispatch.OPERATORS_HOME)

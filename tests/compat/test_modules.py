@@ -94,3 +94,11 @@ def test_a_class_can_take_over_its_call_and_still_be_intercepted():
     assert module(1) == 11
     with modules.intercepting_calls(lambda module, x: -x, list):
         assert module(5) == -4
+
+
+def test_the_empty_tables_of_hooks_are_recognised():
+    module = nn.Identity()
+    module.register_forward_hook(hook)
+    tables = {name: value for name, value in vars(module).items() if isinstance(value, dict)}
+    others = {name for name, value in tables.items() if not modules.is_empty_hook_table(name, value)}
+    assert others == {*modules.TABLE_NAMES, "_forward_hooks"}

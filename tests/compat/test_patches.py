@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from shardplan import ShardplanError
-from shardplan.compat.patches import VersionError, current_patches, original, patched, replaced
+from shardplan.compat.patches import VersionError, current_patches, original, patched, replaced, watching
 from tests.compat.threads import elsewhere
 
 
@@ -105,3 +105,15 @@ def test_a_target_with_other_parameters_is_named_with_the_version():
         patched(torch.nn.Module, "train", print, parameters="self mod"),
     ):
         pass
+
+
+def test_only_this_threads_reads_are_watched():
+    class Layer:
+        index = 0
+
+    own, plain, reads = Layer(), Layer(), []
+    with watching(Layer, "index", lambda: reads.append(1)):
+        own.index = 3
+        assert elsewhere(lambda: (own.index, plain.index)) == (3, 0) and not reads
+        assert own.index == 3 and reads == [1]
+    assert (Layer.index, own.index) == (0, 3)

@@ -11,9 +11,20 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 without_dispatch_modes = _disable_current_modes
+swap_contents = torch._C._swap_tensor_impl
+"""Exchanges what two tensors hold. Unlike `torch.utils.swap_tensors`, it allows references to them."""
 in_functorch_transform = torch._C._are_functorch_transforms_active
 CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 """`operator.redispatch` with these keys runs the operator's own CPU kernel."""
+GROUPED_MM = torch.ops.aten._grouped_mm
+CDIST = torch.ops.aten._cdist_forward
+TRILINEAR = torch.ops.aten._trilinear
+OPERATORS_HOME = OpOverload.__module__
+"""How the `__module__` of each of `torch.ops` begins."""
+BOOKKEEPING_CALLS = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit")
+"""A function mode sees calls with these names from `no_grad` and from the profiler."""
+AUTOGRAD_ATTRIBUTES = ("_version", "_base")
+"""A function mode sees these read, and only a real tensor has them."""
 
 
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:

@@ -54,6 +54,11 @@ def forward_hooks(module: nn.Module | None) -> Hooks:
     return every_module._global_forward_hooks if module is None else module._forward_hooks
 
 
+def is_empty_hook_table(name: str, value: Any) -> bool:
+    """Whether this attribute of a module is one of torch's tables of hooks, with none in it."""
+    return name.endswith(("_hooks", "_kwargs", "_called")) and isinstance(value, dict) and not value
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     """Those that run for every module count too."""
     own = module._backward_hooks or module._backward_pre_hooks

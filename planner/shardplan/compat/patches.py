@@ -95,7 +95,7 @@ def patched(owner: Any, name: str, value: Any, *, parameters: str = "") -> Itera
             setattr(owner, name, switch)
         switch._users += 1
     try:
-        with _finding({**_THREAD.values, switch: value}):
+        with _finding({switch: value}):
             yield
     finally:
         with _INSTALLING:
@@ -111,7 +111,7 @@ def current_patches() -> Callable[[], AbstractContextManager[None]]:
 
 @contextmanager
 def _finding(values: Mapping[_Switch, Any]) -> Iterator[None]:
-    before, _THREAD.values = _THREAD.values, values
+    before, _THREAD.values = _THREAD.values, {**_THREAD.values, **values}
     try:
         yield
     finally:
@@ -121,13 +121,36 @@ def _finding(values: Mapping[_Switch, Any]) -> Iterator[None]:
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an existing attribute of an object that the caller has to itself, such as its model's config."""
-    original(owner, name)
-    before = vars(owner).get(name, _MISSING)
+    before = original(owner, name)
+    if not inspect.isdatadescriptor(getattr(type(owner), name, None)):
+        before = vars(owner).get(name, _MISSING)
     setattr(owner, name, value)
     try:
         yield
     finally:
         _put_back(owner, name, before)
+
+
+@contextmanager
+def watching(kind: type, name: str, on_read: Callable[[], None]) -> Iterator[None]:
+    """Calls `on_read` whenever this thread reads that attribute of an instance. For one thread at a time."""
+    thread, before = threading.get_ident(), vars(kind).get(name, _MISSING)
+    default = inspect.getattr_static(kind, name, _MISSING)
+
+    def read(instance: Any) -> Any:
+        if threading.get_ident() == thread:
+            on_read()
+        if name in vars(instance):
+            return vars(instance)[name]
+        if default is _MISSING:
+            raise AttributeError(name)
+        return default.__get__(instance, kind) if hasattr(type(default), "__get__") else default
+
+    setattr(kind, name, property(read, lambda instance, value: vars(instance).update({name: value})))
+    try:
+        yield
+    finally:
+        _put_back(kind, name, before)
 
 
 def _put_back(owner: Any, name: str, value: Any) -> None:

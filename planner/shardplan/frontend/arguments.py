@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
 from shardplan.errors import InputError
 
 
@@ -30,13 +30,13 @@ class Arguments:
     fixed: frozenset[str] = frozenset()
     """The tensors that have no batch, whatever their sizes suggest."""
     packed: bool = False
-    """Whether the positions that reach attention come from them, so that a sample may hold several documents."""
+    """Whether attention's positions come from the arguments, so that a sample may hold several documents."""
 
     @staticmethod
     def bind(
         forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, strict: bool = True
     ) -> "Arguments":
-        """Unless `strict`, they need not suit `forward`: a hook may change them on the way."""
+        """Names a call's arguments. Unless `strict`, they need not suit `forward`, as a hook may change them."""
         signature = inspect.signature(forward)
         try:
             if strict:
@@ -60,6 +60,6 @@ class Arguments:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
 
     def filled(self, tensors: Mapping[str, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The same call with other tensors."""
+        """Returns the call's args and kwargs, with these tensors in place of its own."""
         args, kwargs = pytree.tree_unflatten(list({**self.leaves, **tensors}.values()), self.structure)
         return args, kwargs

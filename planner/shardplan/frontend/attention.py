@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
+
+from shardplan.compat.dispatch import FakeTensor
 
 _ALIGNMENT = 8
 """Memory-efficient attention takes only heads whose width is a multiple of this."""
@@ -64,7 +65,7 @@ def attend(
     unfused: bool = False,
     positions: Tensor | None = None,
 ) -> Tensor:
-    """`positions` says where the queries stand among the keys, if they are not simply the first ones."""
+    """Computes attention. `positions` says where the queries stand among the keys, if they are not the first."""
     grouped = query.dim() == 4 and query.shape[1] != key.shape[1]
     if window is not None and window >= key.shape[-2]:
         window = None

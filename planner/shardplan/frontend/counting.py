@@ -1,29 +1,37 @@
 """Counts the arithmetic of code that the operator table has no row for, by running it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import (
+    CDIST,
+    CPU_KERNELS,
+    GROUPED_MM,
+    TRILINEAR,
+    TorchDispatchMode,
+    detect_fake_mode,
+    schema_of,
+)
+
 aten = torch.ops.aten
-_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _MULTIPLY_ADDS: dict[Any, Callable[..., Any]] = {
     aten.mkldnn_rnn_layer: lambda _, x, w, u, *rest: x.numel() // x.shape[-1] * (w.numel() + u.numel()),
-    aten._grouped_mm: lambda result, x, *rest: result.numel() * x.shape[-1],
-    aten._cdist_forward: lambda result, x, *rest: result.numel() * x.shape[-1],
-    aten._trilinear: lambda _, x, weight, *rest: x.shape[0] * weight.numel(),
+    GROUPED_MM: lambda result, x, *rest: result.numel() * x.shape[-1],
+    CDIST: lambda result, x, *rest: result.numel() * x.shape[-1],
+    TRILINEAR: lambda _, x, weight, *rest: x.shape[0] * weight.numel(),
     aten.bilinear: lambda _, x, y, weight, *rest: x.numel() // x.shape[-1] * weight.numel(),
     aten.addbmm: lambda result, _, x, *rest: x.numel() * result.shape[-1],
 }
-"""Of products that torch's counter leaves out, from the result and the arguments."""
+"""The multiply-adds of the products that torch's counter leaves out, from the result and the arguments."""
 
 
 class Counter(TorchDispatchMode):
-    """FLOPs as torch's own counter has them, also inside custom operators, and the bytes that operators write."""
+    """Counts FLOPs as torch's own counter does, also inside custom operators, and the bytes that operators write."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -37,12 +45,14 @@ class Counter(TorchDispatchMode):
             tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
             if tensors and all(tensor.device.type == "cpu" for tensor in tensors):
                 with self:
-                    return function.redispatch(_KERNELS, *args, **kwargs)
+                    return function.redispatch(CPU_KERNELS, *args, **kwargs)
         result = function(*args, **kwargs)
         if packet in flop_registry:
             self.flops += flop_registry[packet](*args, **kwargs, out_val=result)
         elif "scaled_dot_product" in str(packet) and "backward" not in str(packet):
-            self.flops += 2 * args[0].numel() // args[0].shape[-1] * args[1].shape[-2] * _widths(args)
+            query, key, value = args[:3]
+            widths = query.shape[-1] + value.shape[-1]
+            self.flops += 2 * query.numel() // query.shape[-1] * key.shape[-2] * widths
         elif packet in _MULTIPLY_ADDS:
             self.flops += 2 * _MULTIPLY_ADDS[packet](result, *args)
         if not function.is_view:
@@ -51,14 +61,10 @@ class Counter(TorchDispatchMode):
         return result
 
 
-def _widths(args: Sequence[Tensor]) -> int:
-    return args[0].shape[-1] + args[2].shape[-1]
-
-
 def operator_flops(target: Any, args: Any, kwargs: Any) -> Any:
-    """Of one operator on fake tensors, perhaps with symbolic sizes. 0 where its kernel needs values."""
-    mode = torch._guards.detect_fake_mode(pytree.tree_leaves((args, kwargs)))
-    if mode is None or target._schema.is_mutable:
+    """Counts one operator's FLOPs on fake tensors, perhaps symbolically. Returns 0 if its kernel needs values."""
+    mode = detect_fake_mode(pytree.tree_leaves((args, kwargs)))
+    if mode is None or schema_of(target).is_mutable:
         return 0
     try:
         with mode, mode.shape_env.suppress_guards(), torch.no_grad(), Counter() as counter:  # type: ignore[union-attr]

@@ -86,7 +86,7 @@ def plain_experts(
     *,
     activation: str,
 ) -> Tensor:
-    """One expert at a time. An expert with no token runs on no rows, and so gets a gradient of zero."""
+    """Runs one expert at a time. An expert with no token runs on no rows, and so gets a gradient of zero."""
     numbers = chosen.flatten()
     if ((numbers < 0) | (numbers >= len(up))).any():
         raise InputError(f"A token chose an expert outside 0 to {len(up) - 1}.")

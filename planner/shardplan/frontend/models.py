@@ -28,7 +28,7 @@ class Config:
     settings: Mapping[str, Any]
 
     def graph(self, seq: int | None, *, padded: bool = False) -> Graph:
-        """One capture serves every length for which its trace holds."""
+        """Returns the model's graph. One capture serves every length for which its trace holds."""
         graph = self._captured(None, padded)
         if seq is None or ("seq" in graph.symbols and not graph.broken_guard({**graph.symbols, "seq": seq})):
             return graph

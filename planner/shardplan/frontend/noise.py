@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan.compat.dispatch import TorchDispatchMode, name_of, named_arguments, schema_of
 
 UNIFORM = 0.25
 
@@ -25,30 +26,32 @@ _DRAWS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
 
 def draws(function: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether this call of an operator takes random numbers."""
-    names = [argument.name for argument in function._schema.arguments]
-    if "dropout_p" in names:
-        return bool((dict(zip(names, args, strict=False)) | dict(kwargs)).get("dropout_p"))
+    if _has_dropout(function):
+        return bool(named_arguments(function, args, kwargs).get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in function.tags
+
+
+def _has_dropout(function: Any) -> bool:
+    return any(argument.name == "dropout_p" for argument in schema_of(function).arguments)
 
 
 class FixedNoise(TorchDispatchMode):
     count = 0
-    """Of the operators that have drawn."""
+    """How many operators have drawn random numbers."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
             return function(*args, **(kwargs or {}))
         self.count += draws(function, args, kwargs or {})
-        names = [argument.name for argument in function._schema.arguments]
-        given = dict(zip(names, args, strict=False)) | (kwargs or {})
-        name = function._opname.removesuffix("_").removesuffix("_like").removesuffix("_functional")
+        given = named_arguments(function, args, kwargs)
+        name = name_of(function).removesuffix("_").removesuffix("_like").removesuffix("_functional")
         if name == "native_dropout":
             kept = given["train"] is False or 1 - given["p"] > UNIFORM
             scale = 1 if given["train"] is False else kept and 1 / (1 - given["p"])
             return given["input"] * scale, torch.full_like(given["input"], kept, dtype=torch.bool)
-        if "dropout_p" in names:
+        if _has_dropout(function):
             return function(**given | {"dropout_p": 0.0})
-        given = {"p": 0.5} | given if function._opname == "bernoulli_" else given
+        given = {"p": 0.5} | given if name_of(function) == "bernoulli_" else given
         result = function(*args, **(kwargs or {}))
         if name not in _DRAWS or not isinstance(result, Tensor):
             return result

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardplan.compat.custom_ops import qualified_name
 from shardplan.errors import InputError
 from shardplan.graph.graph import Node
 from shardplan.graph.ops.factors import pattern
@@ -16,7 +17,7 @@ def register_rule(op: Any, factors: str, *, whole: str = "") -> None:
     the dimensions of each tensor argument and of the result, as in `"... k, n k -> ... n"`. A factor that the
     result lacks is summed over, unless it is among the `whole` ones, which are never split.
     """
-    name = str(getattr(op, "_qualname", op)).replace("::", ".")
+    name = qualified_name(op).replace("::", ".")
     if name.count(".") not in (1, 2) or not name.replace(".", "_").isidentifier():
         raise InputError(
             f"'{name}' is not an operator. Define it with torch.library.custom_op, so that a trace keeps it whole."

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind
 
+from shardplan.compat.tracers import tracing_alone
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.export.likeness import Layer, find_layers
@@ -17,12 +18,13 @@ from shardplan.frontend.export.lowering import Lowering, Value
 from shardplan.frontend.export.mutation import remove_mutation
 from shardplan.frontend.export.repeats import DoubtError
 from shardplan.frontend.export.symbols import Symbols
-from shardplan.frontend.export.tracing import PREFIX, Trace, quiet, trace
+from shardplan.frontend.export.tracing import PREFIX, Trace, trace
 from shardplan.frontend.huggingface.adapters import peft_origin
-from shardplan.frontend.huggingface.configs import strict_json
+from shardplan.frontend.huggingface.configs import config_document
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
 from shardplan.frontend.huggingface.hf_experts import unmarked_experts
 from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.silence import quiet
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import SOURCES, Graph, Node
 from shardplan.graph.passes.simplify import simplify
@@ -34,7 +36,7 @@ MAX_CONSTANT_ELEMENTS = 1 << 20
 def capture_module(
     model: torch.nn.Module, example_inputs: Any, name: str | None = None, *, skip_repeats: bool = False
 ) -> Graph:
-    """`skip_repeats` copies layers from their equals. It is for code that keeps no state outside its modules."""
+    """Captures a module. `skip_repeats` copies equal layers, for code that keeps no state outside its modules."""
     graph = None
     if skip_repeats:
         with contextlib.suppress(DoubtError):
@@ -42,6 +44,7 @@ def capture_module(
     return _renumbered(_with_ranges(simplify(graph or raw_graph(model, example_inputs, name))))
 
 
+@tracing_alone()
 def raw_graph(
     model: torch.nn.Module, example_inputs: Any, name: str | None = None, layers: Sequence[Layer] = ()
 ) -> Graph:
@@ -67,9 +70,8 @@ def raw_graph(
         with quiet():
             outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
         symbols = Symbols(inputs, traced.symbols)
-        if (
-            symbols.names == lowering.symbols.names
-        ):  # else a decomposition fixed a size, as an unrolled RNN does
+        # Otherwise a decomposition has fixed a size, as an unrolled RNN does.
+        if symbols.names == lowering.symbols.names:
             break
     lowering.replay.check_nothing_escapes([output.name for output in outputs])
     sizes = {
@@ -93,7 +95,7 @@ def raw_graph(
 
 
 def origin_of(model: torch.nn.Module) -> dict[str, Any]:
-    """What it takes to build the model again, and its ties."""
+    """Returns what it takes to build the model again, and which of its weights are tied."""
     origin: dict[str, Any] = {
         "evaluating": [path for path, part in model.named_modules() if not part.training]
     }
@@ -102,8 +104,7 @@ def origin_of(model: torch.nn.Module) -> dict[str, Any]:
     if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
         origin["tied"] = tied
     if model in hugging_face_parts(model):
-        config = strict_json(model.config.to_diff_dict())  # type: ignore[union-attr,operator]
-        origin["config"] = config | {"architectures": [type(model).__name__]}
+        origin["config"] = config_document(model)
     return origin | peft_origin(model)
 
 
@@ -170,7 +171,7 @@ def _with_ranges(graph: Graph) -> Graph:
 
 
 def _renumbered(graph: Graph) -> Graph:
-    """Names such as `linear_3`, in order, whatever the passes did on the way."""
+    """Gives the nodes names such as `linear_3`, in order, whatever the passes did on the way."""
     counts: Counter[str] = Counter()
     names: dict[str, str] = {}
     for node in graph.nodes:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import OpOverload, detect_fake_mode, schema_of
+from shardplan.compat.tracers import core_aten_decompositions, decomposition_table
 from shardplan.graph.graph import Node
 from shardplan.graph.ops.operators import OPERATORS
 from shardplan.graph.passes.spelling import SPELLINGS
@@ -21,7 +21,7 @@ def is_known(target: OpOverload, fake: Any) -> bool:
     kind = Node("", str(target), (), (), "").kind
     if not isinstance(fake, Tensor):
         return kind in ("split", "split_with_sizes")
-    return kind in OPERATORS or kind in SPELLINGS or target._schema.is_mutable
+    return kind in OPERATORS or kind in SPELLINGS or schema_of(target).is_mutable
 
 
 def decomposition(
@@ -34,7 +34,7 @@ def decomposition(
         return target(*args, **kwargs)
 
     fakes = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    mode = torch._guards.detect_fake_mode(fakes)
+    mode = detect_fake_mode(fakes)
     if mode is None:
         return None
     for table in _tables():

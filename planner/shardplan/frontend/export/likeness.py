@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardplan.compat.modules import TABLE_NAMES, child_table, is_empty_hook_table, tensor_tables
+
 INDEX = re.compile(r"_?(layer|block)_?(idx|id|index|num|number)")
 """Attributes that number a layer. They do not set layers apart, so a trace must show that none is read."""
 
 _PLAIN = (bool, int, str, bytes, type(None), torch.dtype, torch.device)
-_TABLES = ("_parameters", "_buffers", "_modules")
 _MAX_DEPTH = 6
 
 
@@ -30,7 +31,7 @@ class Layer:
 
 
 def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -> Hashable:
-    """Equal only for values that act alike. What cannot be looked into equals nothing else."""
+    """Returns a key that is equal only for values that act alike. A value that hides its contents equals no other."""
     kind: Any = type(value)
     if type(value) in _PLAIN:
         return kind, value
@@ -70,7 +71,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
             name: member(prefix + name, child)
             for name, child in children.items()
             if isinstance(parent, nn.ModuleList | nn.Sequential)
-            and child._modules
+            and child_table(child)
             and type(child).forward is not nn.Module.forward
         }
         counts = Counter(layer.kind for layer in members.values())
@@ -96,21 +97,19 @@ class _Kinds:
 
     def of(self, module: nn.Module, weights: dict[int, int]) -> int:
         """Numbers each weight in `weights` by its id, so that ties within a layer count too."""
-        parts: list[Hashable] = [type(module)]
+        parts: list[Any] = [type(module)]
         for name, value in vars(module).items():
-            if name in _TABLES or (type(value) is int and INDEX.fullmatch(name)):
+            if name in TABLE_NAMES or (type(value) is int and INDEX.fullmatch(name)):
                 parts.append(name)
-            elif not (
-                name.endswith(("_hooks", "_kwargs", "_called")) and isinstance(value, dict) and not value
-            ):
+            elif not is_empty_hook_table(name, value):
                 parts += name, self._attribute(value)
-        for table in (module._parameters, module._buffers):
+        for table in tensor_tables(module):
             for name, weight in table.items():
                 parts.append(name)
                 if weight is not None:
                     number = weights.setdefault(id(weight), len(weights))
                     parts.append((type(weight), weight.shape, weight.dtype, weight.requires_grad, number))
-        for name, child in module._modules.items():
+        for name, child in child_table(module).items():
             parts.append((name, None if child is None else self.of(child, weights)))
         return self._number(tuple(parts))
 

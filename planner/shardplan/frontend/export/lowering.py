@@ -2,7 +2,6 @@
 
 import json
 import operator
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import OpOverload, name_of, named_arguments, schema_of
+from shardplan.compat.tracers import ASSERTIONS
 from shardplan.errors import InputError
 from shardplan.frontend.counting import operator_flops
 from shardplan.frontend.export.decomposition import decomposition, is_known
@@ -27,9 +28,6 @@ from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.graph.passes.simplify import KEPT
 from shardplan.graph.schema import MAX_NODES, MAX_RANK
 
-_CHECKS = re.compile(
-    r"aten\.(_assert|_functional_assert|sym_constrain|_functional_sym_constrain|_is_all_true)"
-)
 _SPLITS = ("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk")
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 MODULE = "shardplan_module"
@@ -100,7 +98,7 @@ class Lowering:
     def _marker(self, node: Any, known: dict[fx.Node, Any]) -> None:
         given, _, number = node.args
         names = self.replay.marker(number, [known[tensor].name for tensor in given])
-        self._check_room()
+        self._check_node_limit()
         known.update(
             {tensor: Value(name, known[tensor].fake) for tensor, name in zip(given, names, strict=False)}
         )
@@ -108,14 +106,14 @@ class Lowering:
             Value(*made) for made in zip(names[len(given) :], node.meta.get("val") or (), strict=True)
         ]
 
-    def _check_room(self) -> None:
+    def _check_node_limit(self) -> None:
         if len(self.nodes) >= MAX_NODES:
             raise InputError(f"The model has more than {MAX_NODES:,} operators, which is the limit.")
 
     def _call(self, target: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         if target is operator.getitem:
             return args[0][args[1]]
-        if _CHECKS.match(str(target)):
+        if ASSERTIONS.match(str(target)):
             self.passes["remove assertions"] += 1
             return None
         if str(target) == "aten.set_.source_Tensor" and args[0].name == args[1].name:
@@ -136,20 +134,18 @@ class Lowering:
             return fake  # arithmetic on sizes
         if not isinstance(target, OpOverload):
             raise self._refusal(f"{target} has no form in a graph")
-        named = (
-            dict(zip((argument.name for argument in target._schema.arguments), args, strict=False)) | kwargs
-        )
+        named = named_arguments(target, args, kwargs)
         if target is torch.ops.aten.cat.default and fake.dim() > 1:  # type: ignore[union-attr]
             named["tensors"] = [each for each in named["tensors"] if each.fake.dim() > 1]  # torch skips a [0]
-        if target._opname in _SPLITS:
+        if name_of(target) in _SPLITS:
             return self._slices(named["self"], named.get("dim", 0), list(fake))
         if not is_known(target, fake) and not registered_rule(str(target)):
-            leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
+            leaves, structure = pytree.tree_flatten((args, kwargs))
             fakes = [leaf.fake if isinstance(leaf, Value) else leaf for leaf in leaves]
             if (parts := decomposition(target, fakes, structure)) is not None:
                 self.passes["decompose operators with no rule"] += 1
                 return self.run(parts, leaves, inlined=True)
-            flops = operator_flops(target, *torch.utils._pytree.tree_unflatten(fakes, structure))
+            flops = operator_flops(target, *pytree.tree_unflatten(fakes, structure))
             if isinstance(flops, torch.SymInt) or flops:
                 return self._operator(target, named, fake, {"flops": self._attribute(flops)})
         is_cast = self._marks and target is torch.ops.aten.to.dtype and not named.get("copy")
@@ -188,9 +184,10 @@ class Lowering:
     def _operator(self, target: OpOverload, named: dict[str, Any], fake: Any, attrs: dict[str, Any]) -> Any:
         inputs: list[Value | None] = []
         lists: list[int] = []
-        for argument in target._schema.arguments:
+        schema = schema_of(target)
+        for argument in schema.arguments:
             value, kind = named.get(argument.name), str(argument.type)
-            if argument.is_write and (inputs or not target._opname.endswith("_")):
+            if argument.is_write and (inputs or not name_of(target).endswith("_")):
                 raise self._refusal(f"{target} writes into an argument")
             if "Tensor" in kind and isinstance(value, list | tuple):
                 inputs += value
@@ -199,14 +196,14 @@ class Lowering:
                 inputs.append(value)
             elif argument.name in named and argument.name not in _PLACEMENT:
                 attrs[argument.name] = self._attribute(value)
-        kinds = [kind for argument in target._schema.arguments if "Tensor" in (kind := str(argument.type))]
+        kinds = [kind for argument in schema.arguments if "Tensor" in (kind := str(argument.type))]
         # The number of inputs does not say where these lists end.
         if len(lists) > 1 or (lists and kinds[-1] == "Optional[Tensor]"):
             attrs["list_sizes"] = tuple(lists)
         while inputs and inputs[-1] is None:
             inputs.pop()
         op = str(target).removesuffix(".default")
-        if self._is_exact and not target._schema.is_mutable and not target.is_view:
+        if self._is_exact and not schema.is_mutable and not target.is_view:
             inputs = list(map(self._exact, inputs))
         if isinstance(fake, Tensor):
             rule = registered_rule(op)
@@ -232,7 +229,7 @@ class Lowering:
         return self._add("aten.detach", [value], {}, value.fake) if isinstance(value, Value) else value
 
     def _add(self, op: str, inputs: Sequence[Value | None], attrs: dict[str, Any], fake: Tensor) -> Value:
-        self._check_room()
+        self._check_node_limit()
         name = f"%{len(self.nodes)}"
         if any(not isinstance(value, Value | None) for value in inputs):
             raise self._refusal(f"{op} reads a tensor from outside the model")

@@ -1,7 +1,7 @@
 """Skips, during a trace, each call of a layer that equals two calls already traced.
 
 The model's own loop over its layers runs in full, so which mask or table goes to which layer is never guessed.
-Markers in the trace say where the traced calls lie, and where a copy of one belongs; `replay` makes the copies.
+Markers in the trace say where the traced calls lie, and where a copy of one belongs; `Replay` makes the copies.
 """
 
 from collections import Counter, defaultdict
@@ -10,12 +10,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.modules import TABLE_NAMES, forward_hooks, forward_pre_hooks
+from shardplan.compat.patches import patched, watching
 from shardplan.frontend.export.likeness import INDEX, Layer, describe
 from shardplan.frontend.huggingface.hf_experts import only_collects_scores, router_scores
 
@@ -79,7 +80,7 @@ class Repeats:
             for layer in self._layers.values():
                 if layer.path in self._hollow:
                     state = vars(layer.module)
-                    tables = {name: state[name] for name in ("_parameters", "_buffers", "_modules")}
+                    tables = {name: state[name] for name in TABLE_NAMES}
                     stack.callback(state.update, tables)
                     state.update({name: _Hidden(table, self._miss) for name, table in tables.items()})
                 else:
@@ -88,9 +89,9 @@ class Repeats:
                         (type(part), name) for part in parts for name in vars(part) if INDEX.fullmatch(name)
                     }
             for kind, name in indices:
-                stack.enter_context(patch.object(kind, name, self._watched(name), create=True))
+                stack.enter_context(watching(kind, name, self._note_index))
             for kind in {type(layer.module) for layer in self._layers.values()}:
-                stack.enter_context(patch.object(kind, "forward", self._wrapped(kind.forward)))
+                stack.enter_context(patched(kind, "forward", self._wrapped(kind.forward)))
             yield
         if self.missed_weights:  # the model may have caught the error
             raise DoubtError
@@ -99,14 +100,8 @@ class Repeats:
         self.missed_weights = True
         raise DoubtError
 
-    def _watched(self, name: str) -> property:
-        def read(module: nn.Module) -> Any:
-            self._read_index = True
-            if name not in vars(module):
-                raise AttributeError(name)
-            return vars(module)[name]
-
-        return property(read, lambda module, value: vars(module).update({name: value}))
+    def _note_index(self) -> None:
+        self._read_index = True
 
     def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(forward)
@@ -159,7 +154,7 @@ class Repeats:
 def _has_inner_hooks(layer: nn.Module) -> bool:
     """A hook may count its calls, or act in one layer only."""
     return any(
-        part._forward_pre_hooks or not all(map(only_collects_scores, part._forward_hooks.values()))
+        forward_pre_hooks(part) or not all(map(only_collects_scores, forward_hooks(part).values()))
         for part in list(layer.modules())[1:]
     )
 

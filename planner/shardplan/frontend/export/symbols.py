@@ -6,8 +6,8 @@ from typing import Any
 
 import sympy
 from torch import Tensor
-from torch.utils._sympy.functions import Mod
 
+from shardplan.compat.tracers import Mod
 from shardplan.errors import InputError
 from shardplan.graph.sizes import Dim, Symbolic, evaluate
 
@@ -53,7 +53,7 @@ class Symbols:
         return self._texts[expression]
 
     def guards(self, example: Mapping[str, int]) -> tuple[str, ...]:
-        """What the trace assumed of the sizes. Like torch, we take a size of 1 to act as any other."""
+        """Returns the trace's conditions on the sizes. Like torch, we take a size of 1 to act as any other."""
         if self._environment is None:
             return ()
         found = []

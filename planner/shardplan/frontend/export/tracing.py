@@ -1,24 +1,18 @@
 """Runs `torch.export` on a model without weights, with batch and sequence left open where it allows."""
 
 import contextlib
-import io
-import logging
-import sysconfig
-import threading
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import FakeTensorMode
+from shardplan.compat.functions import checking_functions
+from shardplan.compat.modules import tensor_tables
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.likeness import Layer
@@ -26,9 +20,12 @@ from shardplan.frontend.export.repeats import Call, Repeats
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts, training_attention
 from shardplan.frontend.huggingface.hf_experts import whole_experts
 from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.silence import quiet
+from shardplan.frontend.tracebacks import describe_failure as describe_failure
+from shardplan.frontend.tracebacks import innermost_module as innermost_module
+from shardplan.frontend.tracebacks import model_line as model_line
 
 PREFIX = "traced."
-NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
 @dataclass(frozen=True)
@@ -45,32 +42,34 @@ class Trace:
 class _Flat(torch.nn.Module):
     """The model with tensors alone going in and out, which any model can be exported as."""
 
-    def __init__(self, model: torch.nn.Module, arguments: Arguments) -> None:
+    def __init__(
+        self, model: torch.nn.Module, arguments: Arguments, note_loss: Callable[[int], None]
+    ) -> None:
         super().__init__()
         self.traced = model
-        found: dict[str, Any] = {}
         # In closures, because export puts back the attributes that a forward pass changes.
         self.fill: Callable[[list[Tensor]], Any] = lambda tensors: arguments.filled(
             dict(zip(arguments.tensors, tensors, strict=True))
         )
-        self.found: Callable[[], dict[str, Any]] = lambda: found
+        self.note_loss = note_loss
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.fill(tensors)
         result = self.traced(*args, **kwargs)
         outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         loss = required_loss(result)
-        outputs += [loss] * all(output is not loss for output in outputs)
-        self.found().update(loss=[output is loss for output in outputs].index(True))
+        if all(output is not loss for output in outputs):
+            outputs.append(loss)
+        self.note_loss([output is loss for output in outputs].index(True))
         return outputs
 
 
 class NoLossError(InputError):
-    pass
+    """The model returns no single floating-point number."""
 
 
 def loss_of(result: Any) -> Tensor | None:
-    """The number named `loss`, or else the first floating-point one."""
+    """Returns the scalar named `loss` in a model's result, or else its first floating-point scalar."""
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     for leaf in pytree.tree_leaves(result) if named is None else [named]:
         is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
@@ -93,7 +92,7 @@ def required_loss(result: Any) -> Tensor:
 
 
 def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> Trace:
-    """Of the `layers`, those that repeat others are skipped."""
+    """Exports the model with as many open sizes as it allows, skipping those `layers` that repeat others."""
     tensors = arguments.tensors
     opened = open_dims({path: tensor for path, tensor in tensors.items() if path not in arguments.fixed})
     symbols = {path: opened.get(path, {}) for path in tensors}
@@ -112,16 +111,6 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> 
                 first_error = error if not any(attempt.values()) or first_error is None else first_error
     assert first_error is not None
     raise NoGraphError(innermost_module(model, first_error), describe_failure(first_error)) from first_error
-
-
-def innermost_module(model: torch.nn.Module, error: BaseException) -> str:
-    """The path of the last of the model's modules whose own code led to the error."""
-    # export's proxies share `vars` with their modules.
-    paths = {id(vars(module)): path for path, module in model.named_modules()}
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    owners = [f.f_locals.get("self") for f in frames if not f.f_code.co_filename.startswith(NOT_THE_MODEL)]
-    found = [paths.get(id(vars(owner))) for owner in owners if isinstance(owner, torch.nn.Module)]
-    return next((path for path in reversed(found) if path is not None), "")
 
 
 def open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
@@ -164,14 +153,15 @@ def _export(
     compact: bool,
     repeats: Repeats,
 ) -> Trace:
-    flat = _Flat(model, arguments)
+    loss_places: list[int] = []
+    flat = _Flat(model, arguments, loss_places.append)
     with (
         quiet(),
         training_attention(model, compact=compact, packed=arguments.packed),
         whole_experts(model),
         repeats.skipping(),
         _without_weights(model) as mode,
-        _refusing_custom_gradients(),
+        checking_functions(_refuse_custom_gradient),
         torch.enable_grad(),
     ):
         with mode:  # torch fixes any size of 1, so a batch of one is traced as two
@@ -183,7 +173,7 @@ def _export(
             ]
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.values()]
         program = torch.export.export(flat, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    return Trace(program, symbols, flat.found()["loss"], repeats.calls)
+    return Trace(program, symbols, loss_places[-1], repeats.calls)
 
 
 @contextlib.contextmanager
@@ -193,8 +183,7 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
     stand_ins: dict[int, Tensor] = {}
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            tables: list[dict[str, Any]] = [module._parameters, module._buffers]
-            for table in tables:
+            for table in tensor_tables(module):
                 real = {name: tensor for name, tensor in table.items() if tensor is not None}
                 for tensor in real.values():
                     with mode:
@@ -207,50 +196,7 @@ def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
         yield mode
 
 
-@contextlib.contextmanager
-def _refusing_custom_gradients() -> Iterator[None]:
-    """export would differentiate their forward. A recording makes them opaque instead."""
-    apply, thread = vars(torch.autograd.Function)["apply"], threading.get_ident()
-
-    def watched(cls: type, *args: Any, **kwargs: Any) -> Any:
-        is_an_operators = cls.__module__.startswith("torch.") and "checkpoint" not in cls.__module__
-        if not is_an_operators and threading.get_ident() == thread:
-            raise NoGraphError("", f"{cls.__name__} has a backward of its own")
-        return apply.__get__(None, cls)(*args, **kwargs)
-
-    with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
-        yield
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """A failed export prints its half-built graph; the error that we raise says what matters."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
-
-
-def describe_failure(error: BaseException) -> str:
-    """The cause, and the last line of the model's own code on the way to it."""
-    cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_models(frame.filename)]
-    if not frames:
-        return cause
-    return f"{cause}\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"
-
-
-def model_line() -> str:
-    """The line of the model's own code that is running."""
-    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    return next((f"{Path(file).name}, line {line}" for file, line in frames if _is_the_models(file)), "")
-
-
-@cache
-def _is_the_models(file: str) -> bool:
-    standard, installed = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
-    is_python = file.startswith((standard, "<frozen")) and not file.startswith(installed)
-    return not (is_python or file.startswith((*NOT_THE_MODEL, "<eval")))
+def _refuse_custom_gradient(function: type) -> None:
+    """export would differentiate the Function's forward. A recording makes it opaque instead."""
+    if not function.__module__.startswith("torch.") or "checkpoint" in function.__module__:
+        raise NoGraphError("", f"{function.__name__} has a backward of its own")

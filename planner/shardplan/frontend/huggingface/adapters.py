@@ -2,14 +2,14 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from shardplan.errors import InputError
-from shardplan.frontend.huggingface.configs import strict_json
+from shardplan.frontend.huggingface.configs import config_document
+from shardplan.frontend.silence import without_warnings
 from shardplan.graph.lora_settings import Lora
 
 # The settings that the layers themselves show, or that change nothing in a forward pass.
@@ -37,7 +37,7 @@ def adapter_layers(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def switches(layers: Mapping[str, Any]) -> list[Any]:
-    """What peft lets a user turn on and off, and a trace takes as fixed."""
+    """Returns each layer's settings that peft lets a user turn on and off, and that a trace takes as fixed."""
     return [(layer.disable_adapters, layer.merged, tuple(layer.active_adapters)) for layer in layers.values()]
 
 
@@ -81,8 +81,7 @@ def peft_origin(model: torch.nn.Module) -> dict[str, Any]:
         return {}
     if not isinstance(lora := plain_lora(model), Lora):
         return {}
-    config = strict_json({**base.config.to_diff_dict(), "architectures": [type(base).__name__]})
-    return {"config": config, "lora": str(lora), "peft": True}
+    return {"config": config_document(base), "lora": str(lora), "peft": True}
 
 
 def wrapped(model: torch.nn.Module, lora: Lora, *, wide_adapters: bool = True) -> torch.nn.Module:
@@ -92,7 +91,7 @@ def wrapped(model: torch.nn.Module, lora: Lora, *, wide_adapters: bool = True) -
         raise InputError("Building this model again takes peft. Install it, or use --dry-run.") from error
     config = peft.LoraConfig(**lora.for_peft())
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             adapted: torch.nn.Module = peft.get_peft_model(
                 model, config, autocast_adapter_dtype=wide_adapters
             )

@@ -9,14 +9,16 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from shardplan.errors import InputError, suggestion
+from shardplan.compat.huggingface import model_from_config
+from shardplan.errors import InputError, ShardplanError, suggestion
 from shardplan.frontend.export.capture import capture_module
-from shardplan.frontend.export.tracing import describe_failure
 from shardplan.frontend.huggingface.config_reading import check_code, check_quantization, read_config
 from shardplan.frontend.huggingface.config_sizes import check_sizes
 from shardplan.frontend.huggingface.hf_experts import check_routing
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
+from shardplan.frontend.silence import without_logs
+from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.graph import Graph
 
 EXAMPLE_BATCH = 2
@@ -43,12 +45,12 @@ def capture_config(
     skip_repeats: bool = True,
     padded: bool = False,
 ) -> Graph:
-    """Traced in bfloat16, so that the model's own conversions to float32 show in the graph."""
+    """Captures a config's model in bfloat16, so that the model's own conversions to float32 show in the graph."""
     warnings = check_config(settings)
     try:
-        graph = _captured(settings, name, seq, torch.bfloat16, skip_repeats=skip_repeats, padded=padded)
+        graph = _captured(settings, name, seq, torch.bfloat16, skip_repeats, padded)
     except CannotRunError:  # some classes run only in float32
-        graph = _captured(settings, name, seq, torch.float32, skip_repeats=skip_repeats, padded=padded)
+        graph = _captured(settings, name, seq, torch.float32, skip_repeats, padded)
     return replace(graph, warnings=(*graph.warnings, *warnings))
 
 
@@ -57,7 +59,6 @@ def _captured(
     name: str,
     seq: int | None,
     dtype: torch.dtype,
-    *,
     skip_repeats: bool,
     padded: bool,
 ) -> Graph:
@@ -67,10 +68,7 @@ def _captured(
     limit = _position_limit(model)
     if limit and seq and seq > limit:
         raise InputError(f"{name} has learned positions for at most {limit} tokens, not {seq}.")
-    config = model.config
-    context = getattr(config, "max_target_positions", None) or getattr(
-        config, "max_position_embeddings", None
-    )
+    context = _context_length(model.config)
     length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
     inputs = example_inputs(model, EXAMPLE_BATCH, length)
     if padded and "input_ids" in inputs:
@@ -102,12 +100,12 @@ def check_config(settings: Mapping[str, Any]) -> list[str]:
 
 
 def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
-    """Only transformers' own classes are built: a config cannot name code to import."""
+    """Builds a config's model from transformers' own classes, so that a config cannot name code to import."""
     config, class_name = _config_and_class(settings)
     with _building(class_name):
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
             config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
-        return getattr(transformers, class_name)._from_config(config, dtype=dtype).train()
+        return model_from_config(getattr(transformers, class_name), config, dtype=dtype).train()
 
 
 def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
@@ -129,10 +127,10 @@ def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
 
 @contextlib.contextmanager
 def _building(class_name: str) -> Iterator[None]:
-    with _quiet():
+    with without_logs():
         try:
             yield
-        except (InputError, MemoryError, OSError):
+        except (ShardplanError, MemoryError, OSError):
             raise  # the last two are the machine's fault, not the config's
         except Exception as error:  # transformers raises whatever a bad number leads to
             detail = (
@@ -194,13 +192,13 @@ def example_inputs(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
     return {"input_ids": integers(seq), "labels": integers() if task == "text" else integers(seq)}
 
 
+def _context_length(config: Any) -> int | None:
+    return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+
+
 def _position_limit(model: Any) -> int | None:
-    """A trace cannot see a lookup past the end of a learned table of positions."""
-    config = model.config
-    positions = getattr(config, "max_target_positions", None) or getattr(
-        config, "max_position_embeddings", None
-    )
-    if not positions:
+    """Returns the length of a learned table of positions, since a trace cannot see a lookup past its end."""
+    if not (positions := _context_length(model.config)):
         return None
     words = model.get_input_embeddings().weight
     for module in model.modules():
@@ -208,13 +206,3 @@ def _position_limit(model: Any) -> int | None:
         if learned and 0 <= module.num_embeddings - positions <= 2:
             return int(positions - (0 if module.padding_idx is None else module.padding_idx + 1))
     return None
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)

@@ -25,7 +25,7 @@ _STORAGE_ONLY = ("fp8", "mxfp4")
 
 
 def read_config(settings: Mapping[str, Any]) -> Any:
-    """Through a file, since only `from_pretrained` decodes infinities and follows renamed model types."""
+    """Reads a config through a file, as only `from_pretrained` decodes infinities and follows renamed model types."""
     text = json.dumps(_without_code(settings), default=lambda value: str(value).removeprefix("torch."))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text, "utf-8")

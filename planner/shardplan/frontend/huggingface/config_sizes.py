@@ -121,14 +121,14 @@ def _check_given_once(given: Mapping[str, Any], unread: Mapping[str, Any], confi
         key: value for key, value in given.items() if _is_count(value) and _size_named(key) not in _LENGTHS
     }
     for key, value in sizes.items():
-        rivals: dict[str, Any] = {}
+        conflicts: dict[str, Any] = {}
         if key in unread:
             same = {k: v for k, v in sizes.items() if k not in unread and _size_named(k) == _size_named(key)}
-            rivals = same if _size_named(key) and value not in same.values() else {}
+            conflicts = same if _size_named(key) and value not in same.values() else {}
         elif _size_named(key) or key in config.attribute_map or key == "num_labels":
             used = _value(config, key)
-            rivals = dict.fromkeys(_sources(given, config, key, used), used) if used != value else {}
-        for other, used in rivals.items():
+            conflicts = dict.fromkeys(_sources(given, config, key, used), used) if used != value else {}
+        for other, used in conflicts.items():
             raise InputError(
                 f"{subject} gives one size twice: '{key}' says {value}, and '{other}' says {used}. "
                 "Remove one, or make them agree."

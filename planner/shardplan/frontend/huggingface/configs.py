@@ -34,10 +34,7 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 @cache
 def _presets() -> dict[str, Any]:
-    presets: dict[str, Any] = json.loads(resources.files(__package__).joinpath("presets.json").read_text())[
-        "models"
-    ]
-    return presets
+    return dict(json.loads(resources.files(__package__).joinpath("presets.json").read_text())["models"])
 
 
 def model_presets() -> list[str]:
@@ -85,6 +82,11 @@ def clean_config(document: Any) -> dict[str, Any]:
     if not isinstance(config.get("architectures") or [], list):
         raise InputError("The config's 'architectures' must be a list of class names.")
     return config
+
+
+def config_document(model: Any) -> dict[str, Any]:
+    """Returns the config.json that builds this model again."""
+    return {**strict_json(model.config.to_diff_dict()), "architectures": [type(model).__name__]}
 
 
 def strict_json(value: Any, depth: int = 0) -> Any:

@@ -9,11 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from shardplan.compat.huggingface import (
+    collecting_for_one_trace,
+    intercepting_packing,
+    takes_attention_function,
+    using_attention,
+)
+from shardplan.compat.patches import replaced
 from shardplan.frontend.attention import fused_attention, restrict
 
 NAME = "shardplan"
@@ -26,7 +32,7 @@ _KNOWN = frozenset(_KNOWN_NAMES.split())
 
 @dataclass(frozen=True)
 class _Mask:
-    """Not a tensor on purpose: a model that edits its mask fails loudly, and is traced as it is instead."""
+    """What a mask stands for. It is no tensor, so a model that edits its mask fails, and is then traced as it is."""
 
     padding: Tensor | None
     causal: bool
@@ -48,37 +54,19 @@ def training_attention(model: torch.nn.Module, *, compact: bool, packed: bool) -
         parts = hugging_face_parts(model)
         for config in {id(part.config): part.config for part in parts}.values():
             if getattr(config, "use_cache", False):
-                stack.enter_context(patch.object(config, "use_cache", False))
+                stack.enter_context(replaced(config, "use_cache", False))
         if parts:
-            stack.enter_context(_leaving_no_hooks(model))
+            stack.enter_context(collecting_for_one_trace(model, parts))
         if parts and compact:
-            from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+            from transformers import AttentionInterface, AttentionMaskInterface
 
             AttentionInterface.register(NAME, attention)
             AttentionMaskInterface.register(NAME, _mask)
-            for part in parts:
-                if part._supports_attention_backend or part._supports_sdpa:
-                    stack.enter_context(patch.object(part.config, "_attn_implementation_internal", NAME))
+            for part in filter(takes_attention_function, parts):
+                stack.enter_context(using_attention(part.config, NAME))
             if not packed:  # a trace cannot see that positions made by the model are one sequence
-                stack.enter_context(
-                    patch.object(masking_utils, "find_packed_sequence_indices", lambda ids: None)
-                )
+                stack.enter_context(intercepting_packing(lambda find, positions: None))
         yield
-
-
-@contextmanager
-def _leaving_no_hooks(model: torch.nn.Module) -> Iterator[None]:
-    """transformers hooks the modules whose results it returns only once, and a trace may hide some from it."""
-    flag = "_output_capturing_hooks_installed"
-    hooks = [(module._forward_hooks, dict(module._forward_hooks)) for module in model.modules()]
-    unhooked = [part for part in hugging_face_parts(model) if not vars(part).get(flag)]
-    try:
-        yield
-    finally:
-        if [part for part in unhooked if vars(part).pop(flag, False)]:
-            for table, before in hooks:
-                table.clear()
-                table.update(before)
 
 
 def compact_mask(arguments: Mapping[str, Any]) -> _Mask | None:
@@ -115,7 +103,7 @@ def _causal_window(function: Callable[..., Any]) -> int | None:
 
 
 def unknown_settings(settings: Mapping[str, Any]) -> list[str]:
-    """Those that fused attention would ignore, though they may matter."""
+    """Returns the names of the settings that fused attention would ignore, though they may matter."""
     return [
         name
         for name, item in settings.items()
@@ -146,14 +134,9 @@ def attention(
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     else:
         mask = attention_mask
-    if position_bias is not None:
-        added = mask is not None and mask.is_floating_point()
-        mask = (
-            position_bias
-            if mask is None
-            else position_bias + mask
-            if added
-            else restrict(position_bias, mask)
-        )
+    if mask is None:
+        mask = position_bias
+    elif position_bias is not None:
+        mask = position_bias + mask if mask.is_floating_point() else restrict(position_bias, mask)
     result = fused_attention(query, key, value, mask, float(dropout), causal, scaling, window, softcap)
     return result.transpose(1, 2).contiguous(), None

@@ -1,22 +1,20 @@
 """Makes transformers trace each block of experts as one operator."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from shardplan.compat.huggingface import apply_gate, collected_outputs, is_collecting_hook, using_experts
 from shardplan.errors import InputError
 from shardplan.frontend.experts import ACTIVATIONS, apply_experts
 from shardplan.frontend.refusal import NoGraphError
 
 NAME = "shardplan"
 _FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
-_CAPTURING = "transformers.utils.output_capturing"
 _ACTIVATION = "_shardplan_activation"
 
 
@@ -63,13 +61,12 @@ def unmarked_experts(model: torch.nn.Module) -> list[str]:
 
 def router_scores() -> list[Tensor] | None:
     """The list in which transformers' hooks now collect the routers' scores, if they collect nothing else."""
-    capturing = sys.modules.get(_CAPTURING)
-    collected = (capturing and capturing._active_collector.get()) or {}
+    collected = collected_outputs()
     return collected["router_logits"] if list(collected) == ["router_logits"] else None
 
 
 def only_collects_scores(hook: Callable[..., Any]) -> bool:
-    return getattr(hook, "__module__", None) == _CAPTURING and router_scores() is not None
+    return is_collecting_hook(hook) and router_scores() is not None
 
 
 @contextmanager
@@ -83,14 +80,15 @@ def whole_experts(model: torch.nn.Module) -> Iterator[None]:
         for path, block in blocks.items():
             if (activation := activation_of(block)) is None:
                 raise NoGraphError(path, "its experts are not of a form that shardplan has an operator for")
-            stack.enter_context(patch.object(block, _ACTIVATION, activation, create=True))
+            setattr(block, _ACTIVATION, activation)
+            stack.callback(delattr, block, _ACTIVATION)
         for config in {id(block.config): block.config for block in blocks.values()}.values():
-            stack.enter_context(patch.object(config, "_experts_implementation_internal", NAME))
+            stack.enter_context(using_experts(config, NAME))
         yield
 
 
 def activation_of(block: Any) -> str | None:
-    """Found from what the block computes between its products, since a class may replace or clamp that.
+    """Identifies a block's activation by running it, since a class may replace or clamp the configured one.
 
     None for experts with biases, norms, further parameters or a gate of their own.
     """
@@ -102,7 +100,7 @@ def activation_of(block: Any) -> str | None:
 
 def _computes(block: Any, act: Callable[[Tensor], Tensor]) -> bool:
     gate, up = _probe()
-    found = block._apply_gate(torch.cat([gate, up], -1)) if block.has_gate else block.act_fn(gate.clone())
+    found = apply_gate(block, torch.cat([gate, up], -1)) if block.has_gate else block.act_fn(gate.clone())
     wanted = act(gate) * up if block.has_gate else act(gate)
     return found.shape == wanted.shape and torch.allclose(found.double(), wanted, rtol=1e-5, atol=1e-6)
 
@@ -123,12 +121,5 @@ def experts(
         gate, up = up.chunk(2, 2 if block.is_transposed else 1)
     if block.is_transposed:
         up, down, gate = up.mT, down.mT, None if gate is None else gate.mT
-    return apply_experts(
-        hidden_states,
-        top_k_index,
-        top_k_weights,
-        up,
-        down,
-        gate,
-        activation=activation or getattr(block, _ACTIVATION),
-    )
+    activation = activation or getattr(block, _ACTIVATION)
+    return apply_experts(hidden_states, top_k_index, top_k_weights, up, down, gate, activation=activation)

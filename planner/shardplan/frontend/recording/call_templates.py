@@ -21,7 +21,7 @@ class UnrecordableError(Exception):
 
 @dataclass(slots=True)
 class Parts:
-    """What `encode` took out, in order."""
+    """The tensors, sizes and numbers that `encode` took out of a call's arguments, in order."""
 
     tape: object
     tensors: list[Tensor] = field(default_factory=list)

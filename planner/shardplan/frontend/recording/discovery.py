@@ -4,28 +4,23 @@ import contextlib
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.functions import replace_aliases
+from shardplan.compat.patches import VersionError
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.export.capture import capture_module, origin_of
-from shardplan.frontend.export.tracing import (
-    NoLossError,
-    describe_failure,
-    innermost_module,
-    quiet,
-    required_loss,
-)
+from shardplan.frontend.export.tracing import NoLossError, required_loss
+from shardplan.frontend.recording.eager_graph import eager_graph
 from shardplan.frontend.recording.forward_pass import Owed, record
-from shardplan.frontend.recording.function_apply import replace_aliases
 from shardplan.frontend.recording.handles import Handle, Meta
 from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass, note_obstacle
-from shardplan.frontend.recording.opaque.eager_graph import eager_graph
 from shardplan.frontend.recording.opaque.probing import Probes
 from shardplan.frontend.recording.opaque.small_sizes import made_up
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
@@ -33,6 +28,8 @@ from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
 from shardplan.frontend.recording.tape import Kind, Source
 from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.silence import quiet
+from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.graph.graph import Graph
 
 
@@ -48,20 +45,13 @@ class _NoValues:
     def go_eager(self, obstacle: Obstacle) -> None:
         raise StoppedPass(obstacle)
 
-    def weight(self, source: Source, meta: Meta) -> Tensor:
-        raise AssertionError("no pass goes on eagerly")
-
-    def origin(self, tensor: Tensor) -> Tensor:
-        raise AssertionError("no pass goes on eagerly")
-
     def reads(self, tensors: Sequence[Tensor]) -> None:
         """Nothing is sharded yet, so every view is up to date."""
 
-    def wrote(self, tensors: Sequence[Tensor]) -> None:
+    def _only_when_eager(self, *given: Any, **named: Any) -> NoReturn:
         raise AssertionError("no pass goes on eagerly")
 
-    def assign(self, source: Source, meta: Meta, values: Tensor) -> None:
-        raise AssertionError("no pass goes on eagerly")
+    weight = origin = wrote = assign = _only_when_eager
 
 
 @contextlib.contextmanager
@@ -86,7 +76,7 @@ def capture_any(model: nn.Module, example_inputs: Any, name: str | None = None) 
             return _attempt(model, arguments, name, probes, opaque)
         except StoppedPass as stop:
             obstacle = stop.obstacle
-        except NoLossError:
+        except (NoLossError, VersionError):
             raise
         except NoGraphError as error:
             obstacle = Obstacle(error.module, f"has no form in a graph: {error.cause}")
@@ -125,7 +115,7 @@ def _attempt(
 
 
 def _notes(recorder: Recorder, script: Script) -> Iterator[str]:
-    """One for each kind of opaque call, which names all that are alike."""
+    """Yields one warning for each kind of opaque call, which names all the modules that make it."""
     alike: dict[tuple[str, str], dict[str, None]] = {}
     for (module, _), place in script.opaque.items():
         profile = recorder.tape.steps[place].entry.template

@@ -9,7 +9,6 @@ from torch import nn
 
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.recording.checkpointing.checkpoint_watch import refuse_other_gradient
-from shardplan.frontend.recording.hf_recording import Transformers
 from shardplan.frontend.recording.interception import intercepting
 from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.recorder import Recorder
@@ -23,11 +22,9 @@ def record(
     arguments: Arguments,
     opaque: Mapping[str, Obstacle],
 ) -> Any:
-    """What the call returns, with handles for tensors unless the recorder has gone eager."""
+    """Records a model's call and returns its result, with handles for tensors unless the recorder has gone eager."""
     args, kwargs = arguments.filled({path: recorder.input(path, t) for path, t in arguments.tensors.items()})
-    library = Transformers(model)
-    recorder.library_patches = library.patched
-    with intercepting(recorder, model, opaque, library.call), recorder:
+    with intercepting(recorder, model, opaque), recorder:
         if "" in opaque:
             with recorder.paused():
                 recorder.go_eager(opaque[""])
@@ -42,15 +39,13 @@ def record(
 
 
 def check_checkpoints(recorder: Recorder, opaque: Mapping[str, Obstacle]) -> None:
-    """Before a recorded pass's backward. Raises if torch would recompute a checkpointed function differently."""
+    """Raises, before backward, if torch would recompute a checkpointed function differently."""
     if suspects := recorder.checkpoints.suspects():
-        library = Transformers(recorder.model)
-        recorder.library_patches = library.patched
         with (
             torch.enable_grad(),
             torch.autocast(recorder.device.type, enabled=False),
             recorder.reopened(),
-            intercepting(recorder, recorder.model, opaque, library.call),
+            intercepting(recorder, recorder.model, opaque),
             recorder,
         ):
             for call in suspects:
@@ -62,7 +57,7 @@ class Owed:
     """The values that Python can still see: by a handle that it holds, or in a tensor that it wrote to."""
 
     planned: tuple[int, ...]
-    """Those that the plan must compute."""
+    """The values that the plan must compute."""
     known: tuple[int, ...]
     writes: dict[int, int]
     """For each source that changed, its new value."""

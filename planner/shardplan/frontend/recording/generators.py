@@ -1,13 +1,14 @@
 """Notices a forward pass that saves, restores or seeds torch's generators. A graph draws from streams of its own."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
+from shardplan.compat.patches import original, patched
 from shardplan.frontend.recording.call_templates import UnrecordableError
-
-_FUNCTIONS = "get_rng_state", "set_rng_state", "manual_seed"
 
 
 class Draws:
@@ -18,7 +19,7 @@ class Draws:
         self._state = torch.get_rng_state()
 
     def check(self) -> None:
-        """Before each draw. Raises if it must be the one that plain PyTorch makes."""
+        """Raises, before a random draw, if that must be the very draw that plain PyTorch makes."""
         if self.state_is_handled or not torch.equal(torch.get_rng_state(), self._state):
             raise UnrecordableError("saves or seeds torch's generator and then draws from it")
 
@@ -26,7 +27,16 @@ class Draws:
         self._state = torch.get_rng_state()
 
 
-def state_functions() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Each with its owner and name."""
-    for owner in (torch, torch.random, torch.cuda):
-        yield from ((owner, name, getattr(owner, name)) for name in _FUNCTIONS)
+@contextmanager
+def noticing_generator_calls(notice: Callable[[], None]) -> Iterator[None]:
+    """On this thread, `notice()` runs before each call that saves, restores or seeds a generator."""
+
+    def noticed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        notice()
+        return function(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for owner in (torch, torch.random, torch.cuda):
+            for name in ("get_rng_state", "set_rng_state", "manual_seed"):
+                stack.enter_context(patched(owner, name, partial(noticed, original(owner, name))))
+        yield

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from shardplan.compat.dispatch import swap_contents
+from shardplan.compat.tensors import NO_TORCH_FUNCTION, make_wrapper_subclass
 from shardplan.errors import InputError
 
 
@@ -36,18 +38,18 @@ class Handle(Tensor):
 
     tape: Any
     value: int
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def make(tape: Any, value: int, meta: Meta, device: torch.device, requires_grad: bool) -> "Handle":
-        handle: Handle = Tensor._make_wrapper_subclass(
+        handle: Handle = make_wrapper_subclass(
             Handle, meta.shape, meta.stride, dtype=meta.dtype, device=device, requires_grad=requires_grad
         )
         handle.tape, handle.value = tape, value
         return handle
 
     def twin(self) -> "Handle":
-        """Another for the same value."""
+        """Returns another handle for the same value."""
         twin = Handle.make(self.tape, self.value, Meta.of(self), self.device, self.requires_grad)
         vars(twin).update(vars(self))
         return twin
@@ -66,7 +68,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
     """Gives `tensor` the class and contents of `other`, which is spent. Every reference to `tensor` sees them."""
     set_class = vars(object)["__class__"].__set__  # a class may have a `__class__` of its own
     kinds = type(tensor), type(other)
-    torch._C._swap_tensor_impl(tensor, other)
+    swap_contents(tensor, other)
     set_class(tensor, kinds[1])
     set_class(other, kinds[0])
     if kinds[0] is Handle:

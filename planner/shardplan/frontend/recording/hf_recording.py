@@ -6,86 +6,66 @@ stands for, so code that reads or changes it is still right.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardplan.compat.huggingface import (
+    attention_implementation,
+    intercepting_interfaces,
+    intercepting_packing,
+    takes_attention_function,
+    using_attention,
+)
+from shardplan.compat.modules import call_with_hooks
+from shardplan.compat.patches import replaced
 from shardplan.frontend.huggingface import hf_attention, hf_experts
 from shardplan.frontend.recording.handles import Handle
-from shardplan.frontend.recording.interception import recording, replaced
+from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.recording.tape import INPUTS
 
 
-@dataclass
 class Transformers:
-    """For one forward pass."""
+    """The patches of transformers for one forward pass of a model."""
 
-    model: nn.Module
-    _hides_packing: bool = False
+    def __init__(self, model: nn.Module) -> None:
+        self._parts = {id(part): part for part in hf_attention.hugging_face_parts(model)}
+        self._implementations: dict[int, str] = {}
+        self._hides_packing = False
 
-    def __post_init__(self) -> None:
-        self._parts = {id(part): part for part in hf_attention.hugging_face_parts(self.model)}
-
-    def call(self, call_module: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, module: Any, args: Any, kwargs: Any) -> Any:
         """Training keeps no key-value cache unless asked: with one, transformers does not look for packing."""
         caches = id(module) in self._parts and module.training and getattr(module.config, "use_cache", False)
         asked = kwargs.get("use_cache") is not None or kwargs.get("past_key_values") is not None
         if not caches or asked or _checkpoints(module):
-            return call_module(module, *args, **kwargs)
-        before, self._hides_packing = (
-            self._hides_packing,
-            "flash" not in self._implementations[id(module.config)],
-        )
-        try:
-            with replaced(module.config, "use_cache", False):
-                return call_module(module, *args, **kwargs)
-        finally:
-            self._hides_packing = before
+            return call_with_hooks(module, *args, **kwargs)
+        hides_packing = "flash" not in self._implementations[id(module.config)]
+        with replaced(self, "_hides_packing", hides_packing), replaced(module.config, "use_cache", False):
+            return call_with_hooks(module, *args, **kwargs)
 
     @contextmanager
     def patched(self) -> Iterator[None]:
-        if not self._parts:
-            yield
-            return
-        from transformers import masking_utils
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-        masks, find_packing = (
-            masking_utils.ALL_MASK_ATTENTION_FUNCTIONS,
-            masking_utils.find_packed_sequence_indices,
-        )
         configs = {id(part.config): part.config for part in self._parts.values()}
-        self._implementations = {key: str(config._attn_implementation) for key, config in configs.items()}
-        compact = {
-            id(p.config) for p in self._parts.values() if p._supports_attention_backend or p._supports_sdpa
-        }
-
-        def packing(positions: Tensor) -> Any:
-            if self._hides_packing and recording():
-                return None
-            if (recorder := recording()) and type(positions) is Handle:
-                recorder.packs |= bool(recorder.tape.depends_of([positions.value]) & INPUTS)
-            return find_packing(positions)
-
+        self._implementations = {key: attention_implementation(config) for key, config in configs.items()}
+        compact = {id(part.config) for part in self._parts.values() if takes_attention_function(part)}
         with ExitStack() as stack:
             for key, config in configs.items():
                 if "flash" in self._implementations[key] or "flex" in self._implementations[key]:
-                    stack.enter_context(replaced(config, "_attn_implementation_internal", "eager"))
-            for table, wrapper in (
-                (ALL_ATTENTION_FUNCTIONS, partial(_attention, compact)),
-                (ALL_EXPERTS_FUNCTIONS, _experts),
-            ):
-                stack.enter_context(
-                    replaced(table, "get_interface", partial(_choose, table.get_interface, wrapper))
-                )
-            noting = {name: partial(_mask, masks[name], name) for name in ("sdpa", "eager")}
-            stack.enter_context(replaced(masks, "_local_mapping", masks._local_mapping | noting))
-            stack.enter_context(replaced(masking_utils, "find_packed_sequence_indices", packing))
+                    stack.enter_context(using_attention(config, "eager"))
+            if self._parts:
+                attention, experts = partial(_wrap, partial(_attention, compact)), partial(_wrap, _experts)
+                stack.enter_context(intercepting_interfaces(attention, experts, _wrap_mask))
+                stack.enter_context(intercepting_packing(self._packing))
             yield
+
+    def _packing(self, find: Callable[[Tensor], Any], positions: Tensor) -> Any:
+        if self._hides_packing and recording():
+            return None
+        if (recorder := recording()) and type(positions) is Handle:
+            recorder.packs |= bool(recorder.tape.depends_of([positions.value]) & INPUTS)
+        return find(positions)
 
 
 def _checkpoints(model: nn.Module) -> bool:
@@ -96,11 +76,14 @@ def _is_on_tape() -> bool:
     return (recorder := recording()) is not None and recorder.eager is None
 
 
-def _choose(get_interface: Any, wrapper: Any, name: str, default: Any) -> Any:
+def _wrap(wrapper: Any, function: Any) -> Any:
     """A function that the user registered or patched in stays as it is."""
-    function = get_interface(name, default)
     is_stock = str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
     return partial(wrapper, function) if is_stock and _is_on_tape() else function
+
+
+def _wrap_mask(implementation: str, make: Any) -> Any:
+    return partial(_mask, make, implementation) if implementation in ("sdpa", "eager") else make
 
 
 def _mask(make: Callable[..., Any], implementation: str, **arguments: Any) -> Any:

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardplan.frontend.export.tracing import quiet
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import FakeTensorMode, TorchDispatchMode
+from shardplan.compat.tensors import version_of
 from shardplan.frontend.noise import draws
 from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.tape import Mode
+from shardplan.frontend.silence import quiet
 
 CPU = torch.device("cpu")
 
@@ -32,7 +32,7 @@ class Result:
 class Inferred:
     results: tuple[Result | None, ...]
     structure: pytree.TreeSpec | None
-    """Of what it returns, unless that is one tensor or nothing."""
+    """The structure of what it returns, unless that is one tensor or nothing."""
     writes: tuple[tuple[int, Meta], ...]
     """The operands that it changes in place, as it leaves them."""
     saves: tuple[int, ...]
@@ -74,7 +74,7 @@ def infer(
     mode: Mode,
     half: torch.dtype | None,
 ) -> Inferred | Exception:
-    """Where the weights stand in a `half` type that the model did not choose, operands that clash are autocast."""
+    """Runs a call on fake tensors. If the plan gave the weights a `half` type, operands that clash are autocast."""
     try:
         with quiet(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), _fake_mode():
             return _run(function, template, metas, sizes, numbers, mode)
@@ -98,7 +98,7 @@ def _run(
         anchor = torch.empty(0, device=CPU, requires_grad=True)
         operands = [_NonLeaf.apply(anchor if m.requires_grad else anchor.detach(), m) for m in metas]  # type: ignore[no-untyped-call]
     args, kwargs = decode(template, operands, sizes, numbers, CPU)
-    versions = [operand._version for operand in operands]
+    versions = [version_of(operand) for operand in operands]
     saved: list[Any] = []
     with (
         torch.set_grad_enabled(mode.grad),
@@ -112,7 +112,7 @@ def _run(
     writes = tuple(
         (slot, Meta.of(operand))
         for slot, operand in enumerate(operands)
-        if operand._version != versions[slot] or Meta.of(operand) != metas[slot]
+        if version_of(operand) != versions[slot] or Meta.of(operand) != metas[slot]
     )
     if not all(isinstance(leaf, Tensor | None) for leaf in leaves) or (returned is None and not writes):
         raise TypeError("it reads the values in a tensor")

@@ -5,19 +5,20 @@ other, the tape so far is computed unsharded and the pass goes on *eagerly*. Eit
 """
 
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import BOOKKEEPING_CALLS, in_functorch_transform
 from shardplan.errors import InputError
-from shardplan.frontend.export.tracing import model_line
 from shardplan.frontend.recording.call_templates import Parts, UnrecordableError
 from shardplan.frontend.recording.checkpointing.checkpoint_watch import CheckpointWatch
 from shardplan.frontend.recording.generators import Draws
@@ -30,34 +31,42 @@ from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.special_calls import SPECIAL_CALLS, read_values
 from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, Mode, Source, Step, Tape
 from shardplan.frontend.recording.writes import Writes
+from shardplan.frontend.tracebacks import model_line
 
 _METADATA_NAMES = """
 dim ndimension ndim dtype device layout requires_grad is_cuda is_cpu is_meta is_mps is_xpu is_sparse is_nested
 is_quantized is_floating_point is_complex is_contiguous stride storage_offset element_size itemsize nbytes __len__
-get_device result_type is_inference __hash__ is_signed _set_grad_enabled _record_function_enter_new
-_record_function_exit shape size numel nelement
+get_device result_type is_inference __hash__ is_signed shape size numel nelement
 """
-_METADATA = frozenset(_METADATA_NAMES.split())
+_METADATA = frozenset({*_METADATA_NAMES.split(), *BOOKKEEPING_CALLS})
 _SIZES = frozenset({"shape", "size", "numel", "nelement"})
 _mode = cache(Mode)
 _DEPENDS = {Kind.INPUT: INPUTS, Kind.PARAMETER: WEIGHTS, Kind.BUFFER: 0, Kind.OUTSIDE: 0}
+_THREAD = threading.local()
+
+
+def recording() -> "Recorder | None":
+    """Returns the recorder that the caller's code is running under, unless that is paused."""
+    recorder: Recorder | None = getattr(_THREAD, "recorder", None)
+    return None if recorder is None or recorder.is_paused else recorder
 
 
 class Recorder(TorchFunctionMode):
     def __init__(
         self, model: torch.nn.Module, host: Host, probes: Probes, dtypes: Mapping[str, torch.dtype]
     ) -> None:
-        """Parameters show the `dtypes` in which they compute."""
+        """`dtypes` has the type in which each parameter computes, which is the type that the model's code sees."""
         super().__init__()
         self.model, self.tape, self.device, self.is_paused = model, Tape(), probes.device, False
         self.eager: Eager | None = None
         self.in_backward = self.in_checkpoint = False
         self.for_backward: Callable[[Recorder, Any], Any] = lambda recorder, hook: hook
-        """Wraps a hook of an eager pass, so that it finds whole weights."""
-        self.library_patches: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Wraps an eager pass's hook so that it finds whole weights. Holding the recorder would make a cycle."""
+        self.patches: Callable[[], AbstractContextManager[None]] | None = None
+        """While forward runs: the context in which autograd's threads meet the same patches."""
         self.writes, self.checkpoints = Writes(self.tape), CheckpointWatch()
         self.modules = [""]
-        """The paths of those that are running."""
+        """The paths of the modules that are running."""
         self.reasons: dict[str, str] = {}
         """A sentence for each opaque call."""
         self.packs = False
@@ -85,19 +94,27 @@ class Recorder(TorchFunctionMode):
             self.is_paused = before
 
     @contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        before, _THREAD.recorder = getattr(_THREAD, "recorder", None), self
+        try:
+            yield
+        finally:
+            _THREAD.recorder = before
+
+    @contextmanager
     def resumed(self) -> Iterator[None]:
-        """For the custom backwards and the hooks of an eager pass."""
+        """Makes the recorder active again, for the custom backwards and the hooks of an eager pass."""
         before = self.is_paused, self.in_backward
         self.is_paused, self.in_backward = False, True
         try:
-            with self:
+            with self.on_this_thread(), self:
                 yield
         finally:
             self.is_paused, self.in_backward = before
 
     @contextmanager
     def reopened(self) -> Iterator[None]:
-        """For a checkpointed function's second run, after the pass. What were handles stand for their values again."""
+        """Records again after forward, for a checkpointed function's second run. Former handles act as handles."""
         tape, tensors = self.tape, {value: reference() for value, reference in self._handles.items()}
         before = self.eager, self._sources, self._handles, self.draws, self._autocasts, tape.steps
         self._sources = self._sources | {id(t): value for value, t in tensors.items() if t is not None}
@@ -134,18 +151,18 @@ class Recorder(TorchFunctionMode):
         return {value: handle for value, handle in found if type(handle) is Handle}
 
     def forget_handles(self, first: int) -> None:
-        """Of the values from this one on, whose steps were taken off the tape."""
+        """Forgets the handles of the values from `first` on, whose steps were taken off the tape."""
         self._handles = {value: handle for value, handle in self._handles.items() if value < first}
 
     def detach(self, handle: Handle) -> None:
-        """What has read it so far keeps its gradient, and what reads it from now on has none."""
+        """Detaches a handle in place. Its readers so far keep their gradient, and later ones have none."""
         detached = self.record(Tensor.detach, "", (handle,), {})
         self._handles[detached.value] = self._handles.pop(handle.value)
         handle.value = detached.value
         handle.requires_grad_(False)
 
     def kind_of(self, tensor: object) -> Kind | None:
-        """Of the model's own tensors."""
+        """Returns whether this is the model's parameter or its buffer, or None if it is neither."""
         return self._names[id(tensor)][0] if id(tensor) in self._names else None
 
     def source_of(self, tensor: Tensor, otherwise: tuple[Kind, str] = (Kind.OUTSIDE, "")) -> int:
@@ -229,8 +246,8 @@ class Recorder(TorchFunctionMode):
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     def record(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """To be called while paused. Raises UnrecordableError if the pass must go on eagerly."""
-        if torch._C._are_functorch_transforms_active():
+        """Notes one call on the tape, while paused. Raises UnrecordableError if the pass must go on eagerly."""
+        if in_functorch_transform():
             raise InputError(f"'{self.modules[-1] or 'forward'}' uses torch.func ({model_line()}).")
         if name in SPECIAL_CALLS:
             result = SPECIAL_CALLS[name](self, function, args, kwargs)
@@ -304,7 +321,7 @@ class Recorder(TorchFunctionMode):
         return tuple(results), written, returned
 
     def evaluate(self, values: Sequence[int]) -> list[Tensor]:
-        """Of values that need no plan."""
+        """Computes values that need no plan."""
         tape, host = self.tape, self._host
         with torch.autocast(self.device.type, enabled=False):
             return tape.evaluate(

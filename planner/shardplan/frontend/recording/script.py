@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import traceback
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import OPERATORS_HOME
+from shardplan.compat.modules import place_tensor
+from shardplan.compat.tracers import tracing_alone
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.cache import cached_graph
@@ -30,13 +33,13 @@ OUTSIDE = "outside:"
 
 @dataclass(frozen=True)
 class Script:
-    """It holds no tensor, so it serves every tape with the same key. Values are numbered afresh."""
+    """The steps that some results need, renumbered. It holds no tensor, so it serves every tape with the same key."""
 
     sources: tuple[tuple[Kind, str, int], ...]
     """The first values: for each its kind, its name in the graph, and its number on the tape."""
     entries: tuple[Entry, ...]
     places: tuple[int, ...]
-    """Of those entries on the tape."""
+    """Where each entry lies on the tape."""
     loss: int | None
     results: tuple[int, ...]
     written: frozenset[int]
@@ -75,7 +78,7 @@ class Script:
 
     @cached_property
     def digest(self) -> str:
-        """Equal on ranks that compute the same, whatever else their Python did."""
+        """A hash that is equal on ranks that compute the same, whatever else their Python did."""
 
         def described(entry: Entry) -> Any:
             owners = entry.function, getattr(entry.function, "__self__", None)
@@ -109,7 +112,7 @@ class Script:
         return [number for place in self.places for number in tape.steps[place].numbers]
 
     def shapes(self, tape: Tape, positions: Set[int]) -> tuple[Any, ...]:
-        """Of the results of the calls that take these numbers."""
+        """Returns the shapes of the results of the calls that take the numbers at these positions."""
         steps = [tape.steps[place] for place in self.places] if positions else []
         takers = [step.entry for step in steps for _ in step.numbers]
         return tuple(
@@ -117,7 +120,7 @@ class Script:
         )
 
     def graph(self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str) -> Graph:
-        """Its outputs are the loss and then the results. `state` has all the model's parameters and buffers."""
+        """Returns a graph whose outputs are the loss and then the results. `state` has all the model's weights."""
         trace = partial(self._traced, tape, numbers, state, dtypes, name)
         if not all(_is_stock(entry.function) for entry in self.entries):
             return trace()
@@ -144,7 +147,7 @@ class Script:
         outside = frozenset(its for its, (kind, _) in given.items() if kind is Kind.OUTSIDE)
 
         def captured(fixed: frozenset[str]) -> Graph:
-            with traceback.preserve_node_meta():
+            with tracing_alone(), traceback.preserve_node_meta():
                 return capture_module(module, replace(arguments, fixed=fixed), name)
 
         try:
@@ -158,7 +161,7 @@ class Script:
         return captured(outside - by_sample) if by_sample and "batch" not in graph.symbols else graph
 
     def inputs(self, tape: Tape, instead: Mapping[str, Tensor] | None = None) -> list[Tensor]:
-        """In the order of the graph's."""
+        """Returns the input tensors, in the order of the graph's inputs."""
         found = [
             (name, tape.sources[v].tensor)
             for kind, name, v in self.sources
@@ -170,7 +173,9 @@ class Script:
 def _is_stock(function: Any) -> bool:
     """Whether its name and the versions of torch and shardplan say what it does."""
     home = str(getattr(function, "__module__", None) or "torch")
-    return home.startswith(("torch", "shardplan.")) and (not home.startswith("torch._ops") or "aten" in home)
+    return home.startswith(("torch", "shardplan.")) and (
+        not home.startswith(OPERATORS_HOME) or "aten" in home
+    )
 
 
 def _sized(entry: Entry) -> list[int]:
@@ -188,11 +193,8 @@ class _Replay(nn.Module):
     ) -> None:
         super().__init__()
         counts = [len(tape.steps[place].numbers) for place in script.places]
-        self._given: Callable[[], Any] = lambda: (
-            script,
-            numbers,
-            counts,
-        )  # export would walk through an attribute
+        # In a closure, because export would walk through an attribute.
+        self._given: Callable[[], Any] = lambda: (script, numbers, counts)
         tensors: dict[str, tuple[Kind, Meta]] = {
             name: (Kind.PARAMETER, Meta.of(weight)._replace(dtype=dtypes.get(name, weight.dtype)))
             for name, weight in state.named_parameters()
@@ -202,15 +204,10 @@ class _Replay(nn.Module):
         }
         self.names = frozenset(tensors)
         for name, (kind, meta) in tensors.items():
-            *path, leaf = name.split(".")
-            module: Any = self
-            for part in path:
-                module = module._modules.setdefault(part, nn.Module())
             blank = torch.empty(meta.shape, dtype=meta.dtype, device="meta")
-            if kind is Kind.BUFFER:
-                module._buffers[leaf] = blank
-            else:
-                module._parameters[leaf] = nn.Parameter(blank, meta.requires_grad)
+            place_tensor(
+                self, name, blank if kind is Kind.BUFFER else nn.Parameter(blank, meta.requires_grad)
+            )
 
     def forward(self, /, **inputs: Tensor) -> dict[str, Any]:
         (script, numbers, counts), given = self._given(), iter(inputs.values())

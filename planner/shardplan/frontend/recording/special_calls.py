@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.hooks import RemovableHandle
 
-from shardplan.frontend.export.tracing import model_line
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import AUTOGRAD_ATTRIBUTES
 from shardplan.frontend.recording.call_templates import Parts, UnrecordableError, decode
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
 from shardplan.frontend.recording.opaque.probing import NotOpaqueError
 from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.tape import PLAN, Kind
+from shardplan.frontend.tracebacks import model_line
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
@@ -106,7 +107,7 @@ def _register_hook(recorder: "Recorder", function: Any, args: Any, kwargs: Any) 
 
 
 def _from_data(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
-    """Its numbers are an input of the graph, so they may differ from call to call."""
+    """Records `torch.tensor(...)`. Its numbers become an input of the graph, so they may differ between calls."""
     if function is Tensor.new_tensor:
         dtype = recorder.tape.metas[recorder.value_of(args[0])].dtype
         function, args, kwargs = torch.tensor, args[1:], {"dtype": dtype} | kwargs
@@ -148,7 +149,8 @@ _ROWS: dict[str, Callable[["Recorder", Any, Any, Any], Any]] = {
     "data =": _set_data,
     "register_hook": _register_hook,
     "tensor,as_tensor,new_tensor": _from_data,
-    "grad,grad =,grad_fn,is_leaf,retain_grad,backward,_version,_base": _of_real_tensors,
+    "grad,grad =,grad_fn,is_leaf,retain_grad,backward": _of_real_tensors,
+    **dict.fromkeys(AUTOGRAD_ATTRIBUTES, _of_real_tensors),
     "requires_grad_,requires_grad =": _requires_grad,
     "embedding,embedding_bag": _embedding,
     "cuda": lambda recorder, function, args, kwargs: args[0],

@@ -112,7 +112,7 @@ class Tape:
         return places[::-1]
 
     def differentiated(self, values: Iterable[int]) -> Iterator[int]:
-        """Last first: what the steps make or change that a gradient of these values goes through."""
+        """Yields, last first, the values that a gradient of these values flows through."""
 
         def flowing(values: Iterable[int]) -> set[int]:
             """A view's Meta does not show a gradient that was written to its memory later."""
@@ -154,7 +154,7 @@ class Tape:
 
     @property
     def key(self) -> Hashable:
-        """Equal for tapes that differ at most in their numbers, and in the sizes and contents of their inputs."""
+        """A key that is equal for tapes that differ at most in their numbers, and their inputs' sizes and contents."""
         sources = [
             (value, kind, name, self.described(value)) for value, (kind, name, _) in self.sources.items()
         ]

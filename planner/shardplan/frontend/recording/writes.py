@@ -48,7 +48,7 @@ class Writes:
         return copies[-1]
 
     def refuse_aliases(self, tensor: Tensor, among: Iterable[int]) -> None:
-        """The tape takes each source to have memory of its own."""
+        """Raises if the tensor shares memory with one of these sources, since the tape takes each to have its own."""
         others = [self._tape.sources[value].tensor for value in among if value in self._tape.sources]
         if others and (memory := _memory(tensor)) is not None:
             for other in others:
@@ -61,7 +61,7 @@ class Writes:
                 self.saved.setdefault(storage, []).append((value, results))
 
     def assign(self, source: int, value: int, module: str) -> None:
-        """Views that were saved before keep the old memory."""
+        """Notes that a source's `.data` was set. Views that were saved before keep the old memory."""
         self.assigned[source] = value
         for view, results in self.saved.get(source, ()):
             if view == source:
@@ -140,7 +140,7 @@ class Writes:
         self.hooks.append((max([made, *changed]), step))
 
     def place_hooks(self) -> None:
-        """Once the tape is complete. A tensor's first hook runs first, so its step comes last."""
+        """Inserts the hooks' steps into the complete tape. A tensor's first hook runs first, so its step comes last."""
         for place, step in sorted(self.hooks, key=lambda hook: -hook[0]):
             self._tape.steps.insert(place, step)
         self.hooks.clear()

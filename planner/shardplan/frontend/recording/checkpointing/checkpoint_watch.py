@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.distributed import local_shard
+from shardplan.compat.tensors import version_of
 from shardplan.errors import InputError
-from shardplan.frontend.export.tracing import model_line
 from shardplan.frontend.recording.checkpointing.second_run import Mark, moves_on, reachable, same_gradients
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass
 from shardplan.frontend.recording.opaque.snapshot import MAX_DEPTH, same_values
+from shardplan.frontend.tracebacks import model_line
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
@@ -44,7 +46,7 @@ class _Call:
     def note_writes(
         self, recorder: "Recorder", trained: Sequence[int], last_writes: Mapping[int, int]
     ) -> None:
-        """Of the rest of the pass. `last_writes` has a place on the tape for each storage that was written."""
+        """Notes whether forward later wrote to what this call reads. `last_writes` has each storage's last step."""
         tape, assigned = replace(recorder.tape, steps=self.steps), recorder.writes.assigned
         entries = (self.steps[place].entry for place in tape.needed(trained, sizes=False))
         read = {tape.storages[value] for entry in entries for value in entry.operands}
@@ -61,7 +63,7 @@ class CheckpointWatch:
 
     def __init__(self) -> None:
         self.calls: list[_Call] = []
-        """Those that a backward can reach."""
+        """The calls to checkpoint that a backward can reach."""
         self._starts: dict[_Call, Mark] = {}
         self._outline: Hashable = None
         self._samples: list[_Sample] = []
@@ -101,7 +103,7 @@ class CheckpointWatch:
             self._samples += [_Sample(tensor, None) for tensor in state.tensors if not tensor.requires_grad]
 
     def suspects(self) -> list[_Call]:
-        """In backward's order: the calls that may now compute something else."""
+        """Returns, in backward's order, the calls that may now compute something else."""
         changed = {sample.source for sample in self._samples if sample.has_changed()}
         has_changed = bool(changed) or (
             self.has_started
@@ -144,11 +146,11 @@ class _Sample:
         self._version, self._elements = self._take()
 
     def _take(self) -> tuple[int, Tensor]:
-        local = getattr(self._tensor, "_local_tensor", self._tensor).detach()
+        local = local_shard(self._tensor).detach()
         if local.is_meta or local.is_nested or local.layout != torch.strided:
             return 0, torch.empty(0)
         stride = local.numel() // SAMPLED_ELEMENTS | 1
-        version = self._tensor._version if stride > 1 and not self._tensor.is_inference() else 0
+        version = version_of(self._tensor) if stride > 1 and not self._tensor.is_inference() else 0
         return version, local.reshape(-1)[::stride].clone()
 
     def has_changed(self) -> bool:
@@ -157,7 +159,7 @@ class _Sample:
 
 
 def _with_twins(value: Any, depth: int) -> Any:
-    """Itself or, if it holds handles, a copy with twins of them, to which the pass owes no values."""
+    """Returns the value or, if it holds handles, a copy with twins of them, which need never get values."""
     if type(value) is Handle:
         return value.twin()
     parts, build = _taken_apart(value) if depth else ([], list)

@@ -5,26 +5,27 @@ is taken off the tape, and the pass goes on eagerly under torch's own checkpoint
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
 
-from shardplan.frontend.export.tracing import model_line
+from shardplan.compat.checkpointing import is_composable_checkpoint
+from shardplan.compat.modules import forward_pre_hooks
 from shardplan.frontend.recording.checkpointing.second_run import Mark, moves_on
 from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass
-from shardplan.frontend.recording.recorder import Recorder
+from shardplan.frontend.tracebacks import model_line
 
-COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
-"""Its `checkpoint` works through a module's hooks."""
+if TYPE_CHECKING:
+    from shardplan.frontend.recording.recorder import Recorder
+
 _PRE_HOOKED = "checkpoints a module after a pre-hook, which backward would apply to its own result"
 _REASON = "checkpoints code that changes a buffer or Python's state, and backward must do so again"
 _ITERATES = "checkpoints code that can reach an iterator, which backward would advance again"
 
 
-def checkpointed(recorder: Recorder, run: Callable[[], Any]) -> Any:
-    """`run` makes the call to checkpoint."""
+def checkpointed(recorder: "Recorder", run: Callable[[], Any]) -> Any:
+    """Records `run`, a call to checkpoint, or goes eager if running it twice would show."""
     if (
         recorder.eager is not None
         or recorder.in_checkpoint
@@ -51,23 +52,19 @@ def checkpointed(recorder: Recorder, run: Callable[[], Any]) -> Any:
 
 
 def is_checkpointed(module: nn.Module) -> bool:
-    return any(map(_is_composable, module._forward_pre_hooks.values()))
+    return any(map(is_composable_checkpoint, forward_pre_hooks(module).values()))
 
 
-def checkpointed_module(recorder: Recorder, module: nn.Module, run: Callable[[], Any]) -> Any:
-    """`run` calls it, with its hooks."""
-    first, *_ = *modules._global_forward_pre_hooks.values(), *module._forward_pre_hooks.values()
-    if recorder.eager is None and recorder.trains and not _is_composable(first):
+def checkpointed_module(recorder: "Recorder", module: nn.Module, run: Callable[[], Any]) -> Any:
+    """Records `run`, a call of a module under the composable checkpoint, with the module's hooks."""
+    first, *_ = *forward_pre_hooks(None).values(), *forward_pre_hooks(module).values()
+    if recorder.eager is None and recorder.trains and not is_composable_checkpoint(first):
         with recorder.paused():
             recorder.go_eager(Obstacle(recorder.modules[-1], _PRE_HOOKED, model_line(), lasts=False))
     return checkpointed(recorder, run)
 
 
-def _is_composable(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == COMPOSABLE
-
-
-def reentrant(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+def reentrant(recorder: "Recorder", function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """torch's reentrant checkpoint gives a gradient to the tensors that the function returns, and to no other."""
     trains = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     first = len(recorder.tape.metas)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn.modules import module as modules
 
+from shardplan.compat.modules import forward_hooks, forward_pre_hooks
 from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Step
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def reachable(*functions: Callable[[], Any], contents: bool) -> Snapshot:
     """The state that these can reach, also through the hooks of all modules."""
-    hooks = modules._global_forward_pre_hooks, modules._global_forward_hooks
+    hooks = forward_pre_hooks(None), forward_hooks(None)
     return Snapshot(*functions, *hooks, contents=contents, of_tensors=False)
 
 
@@ -35,18 +35,18 @@ class Mark:
             self._collected = Snapshot(*contextvars.copy_context().values(), contents=False)
 
     def steps(self) -> list[Step]:
-        """Those recorded since."""
+        """Returns the steps that were recorded since this point."""
         return self.recorder.tape.steps[self.place :]
 
     def run_from(self, generator: torch.Tensor) -> None:
-        """torch gives the second run the generator's state of the first."""
+        """Runs the function again from this state of the generator, as torch's recompute does."""
         with self.recorder.paused():
             torch.set_rng_state(generator)
             self.recorder.draws.drew()
         self.run()
 
     def has_written(self) -> bool:
-        """To a tensor from before this point."""
+        """Whether a step since this point has written to a tensor from before it."""
         tape, steps = self.recorder.tape, self.steps()
         written = (tape.storages[value] for step in steps for value in step.entry.writes)
         return (
@@ -68,7 +68,7 @@ class Mark:
             return self._state.changed()
 
     def has_other_values(self) -> bool:
-        """Other numbers, lengths or states of generators, and not just other tensors in the same places."""
+        """Whether the state has other numbers, lengths or generator states, and not just other tensors."""
         with self.recorder.paused():
             now = reachable(self.run, contents=False)
             return now.fingerprint != self._state.fingerprint or self._state.contents_changed()

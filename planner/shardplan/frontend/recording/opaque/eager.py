@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.tensors import version_of
 from shardplan.errors import InputError
-from shardplan.frontend.export.tracing import model_line
 from shardplan.frontend.recording.handles import Meta, become
 from shardplan.frontend.recording.tape import Kind, Source, run_step, tensors_in
+from shardplan.frontend.tracebacks import model_line
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
@@ -74,7 +75,7 @@ class Host(Protocol):
     """Whoever has the values of a recorded pass's sources."""
 
     def whole(self, source: Source, meta: Meta) -> Tensor:
-        """With no gradient."""
+        """Returns the source's whole tensor, with no gradient."""
 
     def go_eager(self, obstacle: Obstacle) -> None:
         """Raises if the pass cannot go on."""
@@ -83,7 +84,7 @@ class Host(Protocol):
         """A whole parameter for an eager pass, tied to its gradient."""
 
     def origin(self, tensor: Tensor) -> Tensor:
-        """For such a weight, the tensor that all its uses come from. For any other tensor, itself."""
+        """Returns the tensor that all uses of a whole weight come from, and any other tensor as it is."""
 
     def reads(self, tensors: Sequence[Tensor]) -> None:
         """Raises InputError if one of them is out of date."""
@@ -96,7 +97,7 @@ class Host(Protocol):
 
 
 class Eager(dict[int, Tensor]):
-    """As a dict it holds the tape's values while those are computed."""
+    """Runs a forward pass on real tensors. As a dict, it holds the tape's values while those are computed."""
 
     def __init__(self, recorder: "Recorder", host: Host, half: torch.dtype | None) -> None:
         self._recorder, self._tape, self._host, self._half = recorder, recorder.tape, host, half
@@ -174,7 +175,7 @@ class Eager(dict[int, Tensor]):
         elif name == "backward":
             kwargs["inputs"] = pytree.tree_map_only(Tensor, self._host.origin, kwargs.get("inputs"))
         tensors = [tensor for tensor in real if not tensor.is_inference()]
-        versions = [tensor._version for tensor in tensors]
+        versions = [version_of(tensor) for tensor in tensors]
         try:
             result = function(*args, **kwargs)
         except RuntimeError:
@@ -182,7 +183,7 @@ class Eager(dict[int, Tensor]):
                 raise
             with torch.autocast(self._recorder.device.type, self._half):  # as `infer` does
                 result = function(*args, **kwargs)
-        written = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
+        written = [t for t, version in zip(tensors, versions, strict=True) if version_of(t) != version]
         self._host.wrote(written)
         for original, tensor in zip(given, real, strict=False):
             if any(original is t for t in sharded) and any(tensor is t for t in written):

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from shardplan.compat import pytree
+from shardplan.compat.modules import tensor_tables
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import Size
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
@@ -57,7 +58,7 @@ class Profile:
 
 
 class OpaqueCall:
-    """It keeps no tensor of the call. Its operands are the tensors among the arguments, then a module's own."""
+    """A call that is put off. It keeps none of its operands: the tensors among the arguments, then a module's own."""
 
     def __init__(
         self,
@@ -77,8 +78,7 @@ class OpaqueCall:
         self._tables: list[tuple[dict[str, Any], str, int]] = []
         slots: dict[int, int] = {}
         for part in owner.modules() if isinstance(owner, nn.Module) else ():
-            tables: list[dict[str, Any]] = [part._parameters, part._buffers]
-            for table in tables:
+            for table in tensor_tables(part):
                 for key, tensor in table.items():
                     if tensor is not None:
                         if id(tensor) not in slots:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from shardplan.frontend.export.tracing import describe_failure
+from shardplan.compat.dispatch import without_dispatch_modes
 from shardplan.frontend.recording.opaque.opaque_call import Dim, Made, OpaqueCall, Profile
 from shardplan.frontend.recording.opaque.small_sizes import Example, example, input_sizes, small_sizes
 from shardplan.frontend.recording.opaque.trials import Trial, trial
 from shardplan.frontend.recording.tape import INPUTS, PLAN, Mode, Tape
+from shardplan.frontend.tracebacks import describe_failure
 
 KEPT_PROFILES = 4096
 _OTHER_ROWS: tuple[Callable[[Tensor], Tensor], ...] = (
@@ -27,7 +27,7 @@ _OVERFLOWS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda rows: rows * math.nan if rows.is_floating_point() else rows,
     lambda rows: rows * math.inf if rows.is_floating_point() else rows,
 )
-"""They pass every threshold, and survive every sum."""
+"""Changes to rows whose results pass every threshold, and survive every sum."""
 
 
 class NotOpaqueError(Exception):
@@ -86,13 +86,13 @@ class Probes:
 
 
 def _fingerprint(gradient: Tensor) -> float:
-    """A backward's operators are not watched, so it is known by its result."""
+    """Sums a gradient up. A backward's operators are not watched, so a backward is known by its result."""
     return float(gradient.double().nan_to_num().abs().sum())
 
 
 def _cotangents(results: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    with _disable_current_modes():  # a trial fixes all other draws
+    with without_dispatch_modes():  # a trial fixes all other draws
         return [torch.randn(result.shape, generator=generator).to(result) for result in results]
 
 
@@ -175,7 +175,7 @@ class Probe:
                 raise NotOpaqueError("the sizes of its results depend on values")
 
     def _batch_dims(self, examples: Sequence[Example], trials: Sequence[Trial]) -> tuple[int, ...]:
-        """Of the operands and the results, if all results have one, and all that have one have as many rows."""
+        """Returns each operand's and result's batch dimension, or () if a result has none or their sizes differ."""
         if len(examples) == 1 or examples[0].sizes != examples[1].sizes:
             return ()
         more, fewer = ([*examples[n].operands, *trials[n].results] for n in (0, 1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardplan.compat.distributed import local_shard
 from shardplan.frontend.export.tracing import open_dims
 from shardplan.frontend.recording.handles import Meta, size_of
 from shardplan.frontend.recording.inference import infer
@@ -43,7 +44,7 @@ def small_sizes(sizes: Mapping[str, int]) -> list[list[dict[str, int]]]:
 
 
 def made_up(meta: Meta, device: torch.device, generator: torch.Generator, *, weight: bool) -> Tensor:
-    """A large weight is a sliding window on few numbers, so it takes no memory."""
+    """Returns a random tensor. A large weight is a sliding window on few numbers, so it takes no memory."""
     if not meta.dtype.is_floating_point:
         return torch.randint(2, meta.shape, generator=generator).to(device, meta.dtype)
     windowed = weight and math.prod(meta.shape) > LARGE_ELEMENTS
@@ -62,7 +63,7 @@ def example(
     device: torch.device,
     half: torch.dtype | None,
 ) -> Example:
-    """Masks, positions and all else that follows from the inputs alone are really computed."""
+    """Makes up a call's operands. Masks, positions and all else that follows from the inputs alone are computed."""
     metas, generator = _metas(tape, sizes, half), torch.Generator().manual_seed(0)
 
     def shape(value: int) -> tuple[int, ...]:
@@ -70,7 +71,7 @@ def example(
 
     def source(value: int) -> Tensor:
         tensor = tape.sources[value].tensor
-        tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor.detach()
+        tensor = local_shard(tensor) if isinstance(tensor, DTensor) else tensor.detach()
         if tensor.is_meta or not tensor.numel():
             blank = made_up(metas[value], device, generator, weight=False)
             return blank if blank.is_floating_point() else torch.ones_like(blank)

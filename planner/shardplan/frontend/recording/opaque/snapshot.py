@@ -16,15 +16,25 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdRef
 
+from shardplan.compat.modules import PARAMETRIZE_CACHE, HookWrapper
+
 MAX_DEPTH = 8
 MAX_ITEMS = 1000
-"""Of a longer container only the container and its tensors are kept, not what its other items hold."""
+"""In a longer container, only the container and its tensors are kept, and not what its other items hold."""
 MAX_ELEMENTS = 1 << 22
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _TABLES = frozenset({dict, OrderedDict, set})
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "transformers", "peft", "shardplan", "pytest"}
 _CLOSED = frozenset({"torch", "logging", "threading", "shardplan", "pytest", "_pytest", "unittest"})
+_HAS_CONTENTS = (
+    Tensor,
+    np.ndarray,
+    random.Random,
+    torch.Generator,
+    np.random.Generator,
+    np.random.RandomState,
+)
 _MISSING = object()
 
 
@@ -91,11 +101,11 @@ class Snapshot:
 
     @property
     def fingerprint(self) -> int:
-        """Of the plain values and the code that were found."""
+        """A hash of the plain values and the code that were found."""
         return hash(tuple(self._marks))
 
     def outline(self) -> Hashable:
-        """It changes with a plain value, an array or a tensor's identity, and keeps none of them alive."""
+        """Returns a key that changes with a plain value, an array or a tensor's identity, and keeps none alive."""
         arrays = [a for a in self._data if isinstance(a, np.ndarray) and a.size <= MAX_ELEMENTS]
         tensors = [WeakIdRef(t) for t in self._data if isinstance(t, Tensor)]
         return *self._marks, *tensors, *(hash(array.tobytes()) for array in arrays)
@@ -107,11 +117,11 @@ class Snapshot:
         return any(not slot.same(slot.held, slot.read()) for slot in self._slots)
 
     def contents_changed(self) -> bool:
-        """Whether a tensor, an array or a generator has."""
+        """Whether the contents of a tensor, an array or a generator have changed."""
         return any(s.same is not _identical and not s.same(s.held, s.read()) for s in self._slots)
 
     def restore(self) -> list[tuple[_Slot, Any]]:
-        """Gives what it overwrote."""
+        """Puts the state back, and returns what that overwrote."""
         changes = [(slot, now) for slot in self._slots if not slot.same(slot.held, now := slot.read())]
         for slot, _ in changes:
             slot.write(slot.held)
@@ -157,9 +167,7 @@ class Snapshot:
             return _items(value)
         if isinstance(value, tuple):
             return value
-        if isinstance(value, Tensor | np.ndarray | random.Random | torch.Generator | np.random.Generator):
-            return self._keep_contents(value) if self._contents else ()
-        if isinstance(value, np.random.RandomState):
+        if isinstance(value, _HAS_CONTENTS):
             return self._keep_contents(value) if self._contents else ()
         if isinstance(value, types.FunctionType):
             return self._function(value)
@@ -182,9 +190,9 @@ class Snapshot:
             slots = getattr(type(value), "__slots__", ()) if _package(type(value)) not in _LIBRARIES else ()
             return self._attributes(value, list(slots))
         if _package(type(value)) in _CLOSED and not isinstance(value, nn.Module):
-            return (value.hook,) if isinstance(value, nn.modules.module._WrappedHook) else ()
+            return (value.hook,) if isinstance(value, HookWrapper) else ()
         if isinstance(value, parametrize.ParametrizationList):  # `parametrize.cached()` keeps its results
-            return vars(value), type(value), *self._attributes(parametrize, ["_cache", "_cache_enabled"])
+            return vars(value), type(value), *self._attributes(*PARAMETRIZE_CACHE)
         return vars(value), type(value)
 
     def _keep(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardplan.compat import pytree
+from shardplan.compat.dispatch import TorchDispatchMode
+from shardplan.compat.patches import patched
 from shardplan.errors import InputError
 from shardplan.frontend.counting import Counter
-from shardplan.frontend.export.tracing import quiet
 from shardplan.frontend.noise import FixedNoise
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall, constants_of
 from shardplan.frontend.recording.opaque.small_sizes import LARGE_ELEMENTS, Example
 from shardplan.frontend.recording.opaque.snapshot import same_values
 from shardplan.frontend.recording.tape import Mode, tensors_in
+from shardplan.frontend.silence import quiet
 
 _READ_NAMES = "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __format__ __repr__"
 READS = frozenset(_READ_NAMES.split())
@@ -29,7 +31,7 @@ _PICKING_NAMES = "argmax argmin argsort topk sort max min nonzero where isnan is
 _PICKING = frozenset(_PICKING_NAMES.split())
 _GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _SEED = 0x5EED_0F_7E57
-"""Of torch's generator in a trial. Any other shows that the call has seeded it."""
+"""The seed of torch's generator in a trial. Any other shows that the call has seeded it."""
 
 
 @dataclass
@@ -154,7 +156,7 @@ def undone(call: OpaqueCall, device: torch.device) -> Iterator[Any]:
     try:
         with (
             quiet(),
-            contextlib.redirect_stdout(printed),
+            patched(sys, "stdout", printed),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
             torch.default_generator.manual_seed(_SEED)
@@ -173,7 +175,7 @@ def trial(
     cotangents: Any = None,
     forces_tests: bool = False,
 ) -> Trial:
-    """With `cotangents`, a function from the results to their gradients, backward runs too.
+    """Runs the call once. With `cotangents`, a function from the results to their gradients, backward runs too.
 
     With `forces_tests`, `any()` of the samples is true and `all()` is false, as another sample could make them.
     """

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from shardplan.frontend.reimports import (
+from shardplan.frontend.model_files.reimports import (
     earlier_copies_as_fallback,
     imported_by,
     remember,
@@ -26,7 +26,7 @@ atexit.register(_still_open.close)  # left to the collector, it would run after 
 
 @contextlib.contextmanager
 def imports_beside(file: Path, *, until_next: bool = False) -> Iterator[None]:
-    """With `until_next`, the siblings stay importable after the block, until another file is loaded."""
+    """Makes the file's siblings importable in the block or, with `until_next`, until another file is loaded."""
     with _lock, contextlib.ExitStack() as stack:
         _still_open.close()
         stack.enter_context(_own_modules(str(file.resolve().parent)))

@@ -8,7 +8,7 @@ from torch import nn
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.capture import origin_of
-from shardplan.frontend.export.tracing import describe_failure, required_loss
+from shardplan.frontend.export.tracing import required_loss
 from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.opaque.eager import Host, Obstacle
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
@@ -17,6 +17,7 @@ from shardplan.frontend.recording.opaque.small_sizes import input_sizes, small_s
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import Kind, Mode
 from shardplan.frontend.refusal import CannotRunError
+from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.ops.opaque_op import OPAQUE

@@ -1,0 +1,1 @@
+"""Importing the modules that lie beside a user's model file."""

@@ -1,0 +1,77 @@
+"""torch's expansions of operators, and a trace that other threads do not meet."""
+
+import traceback
+
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from shardplan.compat import tracers
+from shardplan.compat.dispatch import FakeTensorMode
+from tests.compat.threads import elsewhere
+
+aten = torch.ops.aten
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.inner, self.function = nn.Linear(2, 2), function
+
+    def forward(self, x):
+        self.function()
+        return self.inner(x)
+
+
+def test_the_tables_expand_operators():
+    x = torch.linspace(-4, 4, 9)
+    for table in (tracers.core_aten_decompositions(), tracers.decomposition_table):
+        assert torch.allclose(table[aten.hardsigmoid.default](x), nn.functional.hardsigmoid(x))
+
+
+def test_assertions_and_remainders_are_recognised():
+    class Checked(nn.Module):
+        def forward(self, x):
+            torch._assert_async(x.sum() > 0)
+            return x.new_ones(x.shape[0] % 3 + 2)
+
+    program = torch.export.export(Checked(), (torch.ones(7),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    checks = [node.target for node in program.graph.nodes if tracers.ASSERTIONS.match(str(node.target))]
+    assert aten._assert_async.default in checks and aten.sum.default not in checks
+    (result,) = program.graph.output_node().args[0]
+    assert result.meta["val"].shape[0].node.expr.has(tracers.Mod)
+
+
+def test_only_the_exporting_thread_is_told_that_it_is_compiled():
+    def flags():
+        return torch.compiler.is_compiling(), torch.compiler.is_exporting()
+
+    seen = []
+    with tracers.tracing_alone():
+        torch.export.export(Calling(lambda: seen.extend([flags(), elsewhere(flags)])), (torch.ones(2),))
+    assert seen == [(True, True), (False, False)] and flags() == (False, False)
+
+
+def test_another_threads_modules_do_not_enter_the_tracer():
+    def reaches_the_tracer():
+        files = []
+        module = Calling(lambda: files.extend(frame.filename for frame in traceback.extract_stack()))
+        module(torch.ones(2))
+        return any("_symbolic_trace" in file for file in files)
+
+    seen = []
+    with tracers.tracing_alone():
+        program = torch.export.export(
+            Calling(lambda: seen.append(elsewhere(reaches_the_tracer))), (torch.ones(2),)
+        )
+    (linear,) = program.graph.find_nodes(op="call_function", target=aten.linear.default)
+    assert seen == [False] and [path for path, _ in linear.meta["nn_module_stack"].values()] == ["", "inner"]
+
+
+def test_another_threads_compiled_function_runs_during_a_trace():
+    compiled, seen = torch.compile(lambda x: x + 1, backend="eager"), []
+    x = torch.zeros(())
+    compiled(x)
+    with tracers.tracing_alone(), FakeTensorMode():
+        make_fx(lambda fake: seen.append(elsewhere(lambda: float(compiled(x)))) or fake.sin())(torch.ones(2))
+    assert seen == [1]
