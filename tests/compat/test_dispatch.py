@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from shardplan.compat import dispatch
-from shardplan.compat.custom_ops import qualified_name
+from shardplan.compat.names import qualified_name
 
 aten = torch.ops.aten
 

@@ -1,5 +1,6 @@
 """torch's expansions of operators, and a trace that other threads do not meet."""
 
+import sys
 import traceback
 
 import torch
@@ -8,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from shardplan.compat import tracers
 from shardplan.compat.dispatch import FakeTensorMode
+from shardplan.compat.names import TRACING_MODULES
 from tests.compat.threads import elsewhere
 
 aten = torch.ops.aten
@@ -40,6 +42,11 @@ def test_assertions_and_remainders_are_recognised():
     assert aten._assert_async.default in checks and aten.sum.default not in checks
     (result,) = program.graph.output_node().args[0]
     assert result.meta["val"].shape[0].node.expr.has(tracers.Mod)
+
+
+def test_a_trace_loads_the_modules_that_are_listed_for_preloading():
+    torch.export.export(nn.Tanh(), (torch.ones(1),))
+    assert set(TRACING_MODULES) <= set(sys.modules)
 
 
 def test_only_the_exporting_thread_is_told_that_it_is_compiled():

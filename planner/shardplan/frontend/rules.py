@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardplan.compat.custom_ops import qualified_name
+from shardplan.compat.names import qualified_name
 from shardplan.errors import InputError
 from shardplan.graph.graph import Node
 from shardplan.graph.ops.factors import pattern
