@@ -118,13 +118,17 @@ class Routes:
         )
 
     def _is_remade(self, index: int) -> bool:
-        """Whether this is a view of an operand that is not kept, from which nothing can be gathered again."""
+        """Whether this is a view of an operand that is not kept, from which nothing can be gathered again.
+
+        A fan-out that is told to regather counts as such even where it gathers nothing, so that what its readers keep
+        depends on their strategies and its own alone, as the solver's objective needs.
+        """
         if self.analysis.rows[index].kernel != "view":
             return False
         slot, source = self.analysis.edges(index)[0]
         if self._paths(index, slot)[0]:
             return self._regathers(index, slot) and not self._is_remade(source)
-        return self._is_remade(source)
+        return self.sharding.strategy(index).regather or self._is_remade(source)
 
 
 def is_stored_as_read(workload: Workload, index: int) -> bool:

@@ -26,7 +26,9 @@ FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKI
 # of a parameter's,
 STATE_BYTES, UPDATE = range(2)
 # of an edge between operators, where the last three hold if the reader may gather its operand again,
-THERE, BACK, KEPT_BYTES, OWN_BYTES, THERE_AGAIN, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = ACTIVATION = range(7)
+THERE, BACK, KEPT_BYTES, OWN_BYTES, SHARED_BYTES, THERE_AGAIN, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = (
+    ACTIVATION
+) = range(8)
 # and of an edge from a parameter, whose copy is made for each use or once a step.
 WEIGHT = range(14)
 GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = (
@@ -73,7 +75,7 @@ class Amounts:
     def _operator(self, decision: int) -> Floats:
         index, mesh = self._decisions[decision], self.prices.config.mesh.shape
         alone = self._analysis.nodes[index].op == FAN_OUT or index in self.prices.workload.pooling.shares
-        kind = decision if alone else self._analysis.facts[index]
+        kind = decision if alone or self._lacks_gradient_buffer(index) else self._analysis.facts[index]
         number = self._kinds.setdefault(kind, len(self._kinds))
         if (key := (number, id(self.options[decision]))) not in self._known:
             self._known[key] = np.array(
@@ -89,6 +91,7 @@ class Amounts:
         if found := self._kernels.get(key):
             return found
         cost = self.prices.operator(index, strategy)
+        working = 0 if self._lacks_gradient_buffer(index) else cost.output_bytes
         found = (
             cost.forward_seconds,
             cost.backward_seconds,
@@ -96,11 +99,22 @@ class Amounts:
             sum(each.seconds for each in cost.backward_collectives),
             cost.output_bytes,
             cost.stash_bytes,
-            cost.output_bytes + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
+            working + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
         )
         if not (cost.forward_collectives or cost.backward_collectives):
             self._kernels[key] = found
         return found
+
+    def _lacks_gradient_buffer(self, index: int) -> bool:
+        """Whether backward allocates no gradient for this result: the loss, and logits that a loss overwrites."""
+        analysis = self._analysis
+        return analysis.facts[index].needs_gradient and any(
+            (row.fusion and row.fusion.in_place)
+            or analysis.nodes[reader].name == analysis.graph.loss
+            or (row.kernel == "view" and self._lacks_gradient_buffer(reader))
+            for reader, _ in analysis.readers[index]
+            for row in [analysis.rows[reader]]
+        )
 
     def _parameter(self, decision: int) -> Floats:
         index, workload = self._decisions[decision], self.prices.workload
@@ -131,12 +145,16 @@ class Amounts:
         if differ.any():
             amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
             amounts[..., OWN_BYTES] = after * differ
+        before = self._elements(source, made)[:, None] * itemsize
+        remade, wanted = self._regathering(maker)[:, None] & self._is_fan_out(maker), self._regathering(taker)
+        again = differ & wanted & ~remade & regathers
+        amounts[..., SHARED_BYTES] = np.where(again, np.minimum(before, after), before * ~differ) * ~remade
         if regathers:
-            again = differ & [strategy.regather for strategy in self._strategies(taker)]
-            before = self._elements(source, made)[:, None] * itemsize
             amounts[..., THERE_AGAIN] = amounts[..., THERE] * again
-            amounts[..., KEPT_AGAIN_BYTES] = np.where(again, before, after)
+            amounts[..., KEPT_AGAIN_BYTES] = np.where(again, np.minimum(before, after), after)
             amounts[..., OWN_AGAIN_BYTES] = amounts[..., OWN_BYTES] * ~again
+        if self._is_fan_out(taker):  # one that does not regather is counted as its reader's SHARED_BYTES
+            amounts[..., [KEPT_BYTES, KEPT_AGAIN_BYTES]] *= wanted[:, None]
         return amounts
 
     def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:
@@ -176,11 +194,21 @@ class Amounts:
             amounts[..., GRADIENT_BYTES] = arising * itemsize * passing
             # A gradient that adds up where it arises is sent in its accumulator's place.
             amounts[..., REDUCING_BYTES] = arising * first * passing * (adding < arising)
-            amounts[..., ACCUMULATOR_BYTES] = adding * master
+            # With one micro-batch nothing adds up: a gradient is reduced to its master's shard at once.
+            at_once = passing & (config.passes == 1)
+            amounts[..., ACCUMULATOR_BYTES] = (
+                np.where(at_once, self._elements(index, stored)[:, None], adding) * master
+            )
         if config.recipe is not None and len(storages) > 1:  # tensor parallelism stores what it computes with
             parallel = set(config.axes_with(AxisRole.TP))
             self.forbidden[number] = _differ(_only(stored, parallel), _only(taken, parallel))
         return amounts
+
+    def _is_fan_out(self, decision: int) -> bool:
+        return self._analysis.nodes[self._decisions[decision]].op == FAN_OUT
+
+    def _regathering(self, decision: int) -> NDArray[np.bool_]:
+        return np.array([strategy.regather for strategy in self._strategies(decision)])
 
     def _strategies(self, decision: int) -> list[Strategy]:
         return cast(list[Strategy], self.options[decision])

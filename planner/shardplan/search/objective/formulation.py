@@ -24,6 +24,7 @@ from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
 from shardplan.solver import Edge, Problem
 from shardplan.solver.problem import Floats
+from shardplan.step import prefetch
 
 CLOCKS = ((0, 1), (2, 3), (4, 5), (6, 7), (8,))
 TIME_ROWS = 9
@@ -137,6 +138,7 @@ class _Rates:
                 column.BACK: self._time(copies @ backward),
                 column.KEPT_BYTES: kept * ~may,
                 column.OWN_BYTES: own * ~may,
+                column.SHARED_BYTES: self._memory(holds[:, held.SHARED] * self.share),
                 column.THERE_AGAIN: self._time(repeats[:, REGATHERS] @ backward),
                 column.KEPT_AGAIN_BYTES: kept * may,
                 column.OWN_AGAIN_BYTES: own * may,
@@ -148,11 +150,13 @@ class _Rates:
         repeats, holds, times = self._counts("edge_repeats"), self.held.edges, self.times
         again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
         each_use = copies @ times.forward + again @ times.backward
+        # Without prefetch, every gather is waited for.
+        waits = (first, at_once, once) if prefetch.PREFETCH_DISTANCE else (copies, again, copies)
         return _stacked(
             {
-                column.GATHER_EACH: self._background(times.forward, copies, first)
-                + self._background(times.backward, again, at_once),
-                column.GATHER_ONCE: self._background(times.first, copies, once),
+                column.GATHER_EACH: self._background(times.forward, copies, waits[0])
+                + self._background(times.backward, again, waits[1]),
+                column.GATHER_ONCE: self._background(times.first, copies, waits[2]),
                 column.LATE_EACH: self._time(each_use),
                 column.LATE_ONCE: self._time(copies @ times.first),
                 column.CAST_EACH: self._time(each_use, network=0),

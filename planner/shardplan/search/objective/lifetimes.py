@@ -12,12 +12,17 @@ from shardplan.graph.analysis.chunks import Chunk
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.pricing.outline import outline_of
 from shardplan.pricing.prices import Prices
+from shardplan.step import prefetch
 
-# What a decision node holds
+# What a decision node holds: its result, what only its backward needs, and the buffers of its backward.
 OUTPUT, STASH, AT_WORK = DECISION_HOLDINGS = range(3)
-# What an edge holds. A reader that shares a tensor which is counted already adds only its own resharded copy.
-# The last five are on the edge from a parameter.
-OPERAND, OWN_COPY, KEPT_COPY, COPY, GRADIENT, REDUCING, ACCUMULATOR = EDGE_HOLDINGS = range(7)
+EDGE_HOLDINGS = range(8)
+# What an edge between operators holds: the saved operand; or, if that is counted already, only the reader's
+# resharded copy; or a fan-out's copy, which its readers share.
+OPERAND, OWN_COPY, SHARED = ACTIVATION_HOLDINGS = EDGE_HOLDINGS[:3]
+# What an edge from a parameter holds: its gathered copy, for the whole step or for one use, and its gradient as it
+# arises, while it is reduced, and summed over micro-batches.
+KEPT_COPY, COPY, GRADIENT, REDUCING, ACCUMULATOR = EDGE_HOLDINGS[3:]
 
 
 class Hold(NamedTuple):
@@ -104,8 +109,11 @@ def activation_holds(prices: Prices, when: Moments) -> Iterator[Hold]:
                 and saved not in counted
                 and not analysis.facts[saved].is_weight
             ):
-                if config.recomputed.get(saved) == block:
-                    yield Hold(saved, 0, OPERAND if first else OWN_COPY, index, end)
+                # A fan-out's copy is kept only if a reader takes it as it is, so that reader's edge counts it. If
+                # the fan-out regathers, its own edge counts what it keeps instead.
+                if first and config.recomputed.get(saved) == block:
+                    yield Hold(saved, 0, OPERAND, index, end)
+                    yield Hold(index, slot, SHARED, index, end)
                 first = False
             yield Hold(index, slot, OPERAND if first else OWN_COPY, index, end)
             counted.update((saved, analysis.roots[saved]))
@@ -122,6 +130,7 @@ def parameter_holds(prices: Prices) -> Iterator[Hold]:
     """As in a step of one pass. With more, every accumulator is always there."""
     analysis, structure = prices.analysis, prices.workload.structure
     needed, groups = outline_of(prices.config).backward_groups, structure.groups
+    ahead = prefetch.PREFETCH_DISTANCE
 
     def start(group: int) -> float:
         return groups[max(group, 0)].start if group < len(groups) else math.inf
@@ -131,10 +140,10 @@ def parameter_holds(prices: Prices) -> Iterator[Hold]:
             continue
         (reader, slot), group = analysis.readers[index][0], structure.group_of[index]
         yield Hold(reader, slot, KEPT_COPY, -math.inf)
-        if index in needed:  # gathered one group ahead, and kept until its own group's operators are done
-            yield Hold(reader, slot, COPY, start(group), start(needed[index] + 2) - 0.5)
+        if index in needed:  # from its prefetch until its own group's operators are done
+            yield Hold(reader, slot, COPY, start(group), start(needed[index] + ahead + 1) - 0.5)
         elif prices.workload.options.inference:
-            yield Hold(reader, slot, COPY, start(group - 1), reader + 0.5)
+            yield Hold(reader, slot, COPY, start(group - ahead), reader + 0.5)
         if analysis.facts[index].needs_gradient:
             yield Hold(reader, slot, GRADIENT, start(group) - 0.5, reader)
             if group:  # its reduction runs beside the next group's operators

@@ -18,7 +18,7 @@ from shardplan.step.schedules import held_at_first_backward
 
 EVEN_SHARE = 0.1
 """The weight of the stages' mean time beside the longest chain's, so that no stage's choices are free."""
-_ACTIVATIONS = [held.OPERAND, held.OWN_COPY]
+_ACTIVATIONS = list(held.ACTIVATION_HOLDINGS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +120,10 @@ def _stage(prices: Prices, pipeline: Pipeline, stage: int, flying: list[int]) ->
         edges[:, _ACTIVATIONS] += (count - is_working) * piece.edge_held[:, _ACTIVATIONS, 1]
         edges[:, held.KEPT_COPY] += (not is_working) * piece.edge_held[:, held.KEPT_COPY, 1]
         sums += piece.edge_copies * (prices.config.passes > max(flying))
-    return np.sum([piece.copies for piece in pieces], axis=0), decisions, edges, sums
+    # A tied weight that several of the stage's chunks read is there only once.
+    census, copies = census_of(prices), np.sum([piece.copies for piece in pieces], axis=0)
+    edges[:, held.KEPT_COPY] = np.minimum(edges[:, held.KEPT_COPY], census.edge_copies)
+    return np.minimum(copies, census.copies), decisions, edges, np.minimum(sums, census.edge_copies)
 
 
 def _whole(prices: Prices, recompute: Recompute) -> Piece:
