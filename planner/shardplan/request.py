@@ -46,7 +46,7 @@ class Request:
 
     @property
     def _scope(self) -> Scope:
-        return "estimate" if self.estimate else "recipes" if self.recipes_only else "everything"
+        return Scope.ESTIMATE if self.estimate else Scope.RECIPES if self.recipes_only else Scope.EVERYTHING
 
     def run(self, progress: Progress = silent) -> Plan:
         graph = self.model
@@ -55,7 +55,7 @@ class Request:
             graph = self._with_usual_batch(graph.graph(self.options.seq, padded=self.options.padded))
         progress(Update("Folding the graph"))
         workload, unrestricted = make_workload(graph, self.options), None
-        if self.options.launcher and self._scope == "everything":
+        if self.options.launcher and self._scope is Scope.EVERYTHING:
             unrestricted = make_workload(graph, self.options.model_copy(update={"launcher": None}))
         return find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
 

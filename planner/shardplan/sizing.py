@@ -42,6 +42,7 @@ METHOD = (
     "Each size has the best of the usual recipes, tuned over degrees, micro-batch and recompute; "
     "`shardplan plan` may find a faster plan."
 )
+_FROM_PLAN = {"summary", "recipe", "micro_batch", "recompute", "mfu", "tokens_per_second", "step_seconds"}
 _SPANS = {"h": 3600, "hour": 3600, "d": DAY, "day": DAY, "w": 7 * DAY, "week": 7 * DAY, "month": 30 * DAY}
 
 
@@ -119,28 +120,32 @@ def size(
     workload = make_workload(graph, given)
     if launcher:
         launcher.check(workload, pattern)
-    room = (given.memory_limit or pattern.device.memory_bytes) - pattern.device.reserve_bytes
-    least = math.ceil(workload.state_bytes / room) if room > 0 else math.inf
+    usable_bytes = (given.memory_limit or pattern.device.memory_bytes) - pattern.device.reserve_bytes
+    least = math.ceil(workload.state_bytes / usable_bytes) if usable_bytes > 0 else math.inf
     trials = _Trials(graph, pattern, given, workload.batch, goal, progress)
     steps = [(count, doubled) for count, doubled in sizes_of(pattern, most) if count >= least]
     if not steps:
-        need = f"at least {least:,} devices" if room > 0 else "more than is left beside the runtime's reserve"
+        need = (
+            f"at least {least:,} devices"
+            if usable_bytes > 0
+            else "more than is left beside the runtime's reserve"
+        )
         raise NoFitError(
             f"No cluster of {pattern.device.name} within the limits fits {graph.name}: "
             f"weights, gradients and optimizer state alone take {need}."
         )
-    unit = Recipe(**given.degrees).devices
-    if not (usable := [(count, doubled) for count, doubled in steps if count % unit == 0]):
+    multiple = Recipe(**given.degrees).devices
+    if not (usable := [(count, doubled) for count, doubled in steps if count % multiple == 0]):
         raise InputError(
-            f"The recipe takes a multiple of {unit:,} devices, and no size of up to {_devices([steps[-1][0]])} "
+            f"The recipe takes a multiple of {multiple:,} devices, and no size of up to {_devices([steps[-1][0]])} "
             "that `size` tries is one. For a cluster of your own, use `shardplan plan`."
         )
-    return trials.sizing(trials.walk(usable) or _limit(pattern, most, unit))
+    return trials.sizing(trials.walk(usable) or _limit(pattern, most, multiple))
 
 
-def _limit(pattern: Cluster, most: int, unit: int) -> Ending:
+def _limit(pattern: Cluster, most: int, multiple: int) -> Ending:
     """What keeps the cluster from growing further."""
-    if any(count > most and count % unit == 0 for count, _ in sizes_of(pattern, MAX_DEVICES)):
+    if any(count > most and count % multiple == 0 for count, _ in sizes_of(pattern, MAX_DEVICES)):
         return "max_devices"
     return "largest" if len(pattern.levels) > 1 else "one_machine"
 
@@ -202,17 +207,7 @@ class _Goal:
             days_range=scaled(1 / DAY),
             cost_range=scaled(self.price and self.price * cluster.devices / 3600),
             meets_deadline=self._verdict(steps * plan.step_seconds, steps * high),
-            **plan.model_dump(
-                include={
-                    "summary",
-                    "recipe",
-                    "micro_batch",
-                    "recompute",
-                    "mfu",
-                    "tokens_per_second",
-                    "step_seconds",
-                }
-            ),
+            **plan.model_dump(include=_FROM_PLAN),
         )
 
     def _verdict(self, predicted: float, slowest: float) -> Verdict | None:
@@ -227,38 +222,30 @@ class _Trials:
     def __init__(
         self, graph: Graph, pattern: Cluster, options: Options, batch: int, goal: _Goal, progress: Progress
     ) -> None:
-        self.batch = batch
-        self.graph, self.pattern, self.options, self.goal, self.progress = (
-            graph,
-            pattern,
-            options,
-            goal,
-            progress,
-        )
+        self.graph, self.pattern, self.options, self.batch = graph, pattern, options, batch
+        self.goal, self.progress = goal, progress
         self.rows: dict[int, Size] = {}
         self.failures: dict[int, InputError | NoFitError] = {}
         self.warned: defaultdict[str, list[int]] = defaultdict(list)
         self.workload: WorkloadReport | None = None
 
     def walk(self, steps: list[tuple[int, bool]]) -> Ending | None:
-        """Says why it stopped, unless it ran out of sizes."""
+        """Tries the sizes, and returns why it stopped, or None if it ran out of them."""
         counts, doublings = [count for count, _ in steps], _doublings(steps)
         previous: Size | None = None
-        shown = barren = 0
+        shown = failed = 0
         for number, count in enumerate(doublings):
             between = [each for each in counts if (doublings[number - 1] if number else 0) < each < count]
             row = self._tried(count)
             if row is None and (previous or isinstance(self.failures[count], InputError)):
                 row = next(filter(None, map(self._tried, reversed(between))), None)
             if row is None:
-                barren += 1
+                failed += 1
                 hopeful = any(each > count and self._shares_batch(each) for each in counts)
-                if not hopeful and barren > (1 if previous else DOUBLINGS):
+                if not hopeful and failed > (1 if previous else DOUBLINGS):
                     break
-                if (
-                    not previous
-                    and sum(isinstance(e, NoFitError) for e in self.failures.values()) > DOUBLINGS
-                ):
+                too_small = sum(isinstance(error, NoFitError) for error in self.failures.values())
+                if not previous and too_small > DOUBLINGS:
                     break
                 continue
             smaller = [each for each in between if each < row.devices]
@@ -268,10 +255,10 @@ class _Trials:
                 next((r for r in map(self._tried, smaller) if r and r.meets_deadline == "yes"), None)
             if previous and _stalls(previous, row):
                 return "stalled"
-            previous, shown, barren = row, shown + 1, 0
+            previous, shown, failed = row, shown + 1, 0
             if shown > DOUBLINGS and row.meets_deadline in (None, "yes"):
                 return "enough"
-        if not barren:
+        if not failed:
             return None
         beyond = [count for count in self.failures if count > max(self.rows, default=0)]
         return "batch" if all(map(self._fails_on_batch, beyond)) else "failed"

@@ -14,8 +14,8 @@ from shardplan.graph.graph import Call
 from shardplan.graph.ops.expert_loads import Load
 from shardplan.plans.reading import Reading
 from shardplan.runtime.ops.interpreter import run_graph
-from shardplan.search.bounds.communication_bounds import toll_of
-from shardplan.search.bounds.lower_bounds import floor_of
+from shardplan.search.bounds.communication_bounds import communication_bound
+from shardplan.search.bounds.lower_bounds import compute_bound
 from shardplan.search.candidates.families import free_families
 from shardplan.search.objective.formulation import formulate
 from shardplan.search.progress import silent
@@ -144,12 +144,12 @@ def test_the_peak_is_the_dry_runs(seed):
 
 
 @pytest.mark.parametrize(("experts", "seq"), [(2, 4096), (4, 8), (64, 256)])
-def test_floors_and_tolls_stay_below_every_setting(experts, seq):
+def test_compute_and_communication_bounds_stay_below_every_config(experts, seq):
     workload = make_workload(mixture(experts, seq=seq), Options.read({"imbalance": 1}))
     searcher = Searcher(60, silent)
     for family in free_families(workload, Mesh((4, 2), load_cluster(cluster(4, 2)))):
-        for row in {0, len(family.rows) - 1}:
-            least = floor_of(family, row).seconds[0] + toll_of(family)
+        for row in {0, len(family.micro_batches) - 1}:
+            least = compute_bound(family, row).seconds[0, 0] + communication_bound(family)
             assert least <= solve(formulate(searcher.prices(family.config(row, 0))).problem, gap=0.001).cost
 
 

@@ -37,3 +37,9 @@ def test_other_numbers_are_read_as_typed():
 def test_a_doubtful_option_names_the_cause(given, cause):
     with pytest.raises(InputError, match=cause):
         Options.read(given)
+
+
+@pytest.mark.parametrize("name", Options.model_fields)
+def test_an_option_with_an_undecodable_byte_is_bad_input(name):
+    with pytest.raises(InputError, match=r"An option has \\udcff"):
+        Options.read({name: "a\udcff"})

@@ -1,15 +1,20 @@
 """A default plan leaves memory free, and is lean where that costs next to nothing. The oracle is --memory-limit."""
 
+from dataclasses import replace
+
 import pytest
 
 import shardplan
+from shardplan import Graph
 from shardplan.cluster import load_cluster
 from shardplan.costs.launcher_profiles import profile_of
-from shardplan.search.bounds import family_bounds as bounds
+from shardplan.plans.reading import Reading
+from shardplan.search.bounds import lower_bounds as bounds
+from shardplan.search.refitting import refit
 from shardplan_service.batch_results import as_csv
 from shardplan_workers.kinds.batch_jobs import Batch, Row
 from shardplan_workers.store.job_model import Figures
-from tests.models import MLP, cluster, llama
+from tests.models import MLP, cluster, llama, mlp
 
 MIB = 2**20
 WORK = {"batch": 4, "seq": 4096, "stages": 1}
@@ -92,10 +97,29 @@ def test_a_preset_has_the_memory_that_cuda_offers(name, gibibytes):
 
 
 def test_past_the_time_limit_no_bound_is_worked_out_for_candidates_that_will_not_be_solved(monkeypatch):
-    asked, toll_of = set(), bounds.toll_of
-    monkeypatch.setattr(bounds, "toll_of", lambda family: asked.add(family) or toll_of(family))
+    asked, communication_bound = set(), bounds.communication_bound
+    monkeypatch.setattr(
+        bounds, "communication_bound", lambda family: asked.add(family) or communication_bound(family)
+    )
     monkeypatch.setenv("SHARDPLAN_SEARCH_PROCESSES", "1")
     plan = shardplan.plan(MLP, "h100:630x8", time_limit=1e-6)
     assert plan.fits and plan.solver.timed_out and plan.solver.candidates > 1000
     assert len(asked) < 10
     assert 0 < plan.solver.bound_seconds <= plan.step_seconds
+
+
+def test_nodes_that_a_plan_has_not_seen_leave_its_headroom_free_if_they_can():
+    """On slow links, the new nodes would rather gather whole weights than exchange activations."""
+    asked = {"cluster": cluster(2, bandwidths=("10 MB/s",)), "recipe": "tp=2", "recompute": "none"}
+    plan = shardplan.estimate(mlp(256, 1024, 65536), **asked)
+    graph = Graph.from_dict(plan.graph)
+    live = replace(graph, nodes=tuple(replace(node, module=f"live.{node.module}") for node in graph.nodes))
+
+    def refitted(limit, headroom):
+        memory = plan.memory.model_copy(update={"limit_bytes": limit, "headroom_bytes": headroom})
+        reading = Reading(plan.model_copy(update={"memory": memory}))
+        return refit(reading, live, {name: reading.storage(name) for name in plan.parameters})
+
+    limit = refitted(2**40, 0).memory.peak_bytes
+    assert refitted(limit, limit // 10).memory.peak_bytes <= 0.9 * limit
+    assert refitted(limit, limit - 1).fits

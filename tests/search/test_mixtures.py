@@ -1,4 +1,4 @@
-"""The search for a mixture of experts: its floor, its narrowing, and what is refused."""
+"""The search for a mixture of experts: its bound, its narrowing, and what is refused."""
 
 import random
 from functools import cache
@@ -9,7 +9,7 @@ import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
 from shardplan.cluster import load_cluster
-from shardplan.search.bounds.family_bounds import floors_of
+from shardplan.search.bounds.lower_bounds import lower_bounds
 from shardplan.search.candidates import narrowing
 from shardplan.search.candidates.families import all_families
 from shardplan.search.candidates.pipelines import free_pipelines
@@ -31,7 +31,7 @@ def mixture():
 
 
 @pytest.mark.parametrize("seed", range(60 if THOROUGH else 8))
-def test_no_floor_exceeds_a_setting_that_it_covers(seed):
+def test_no_bound_exceeds_a_setting_that_it_covers(seed):
     rng = random.Random(seed)
     hardware = load_cluster(
         rng.choice(["h100:2x4", "l40s:8", cluster(4, 2, bandwidths=("1 GB/s", "100 GB/s"))])
@@ -43,16 +43,16 @@ def test_no_floor_exceeds_a_setting_that_it_covers(seed):
         completions({}, workload, hardware, None, [1, 2]),
     ):
         family = rng.choice([each for each in families if len(each.model_axes) < 2])
-        row, column = rng.randrange(len(family.rows)), rng.randrange(len(family.columns))
-        (floor,), prices = floors_of(family, [row]), searcher.prices(family.config(row, column))
+        row, column = rng.randrange(len(family.micro_batches)), rng.randrange(len(family.recompute_options))
+        (bound,), prices = lower_bounds(family, [row]), searcher.prices(family.config(row, column))
         formulation = formulate(prices, limit=1e15)
         run = simulate(prices, formulation.sharding(solve(formulation.problem, gap=0.01).choice))
         assert (
             0.1 * run.step_seconds
-            < max(floor.seconds[column], floor.host_seconds[column])
+            < max(bound.seconds[column], bound.host_seconds[column])
             <= run.step_seconds
         )
-        assert floor.nbytes[column] <= run.peak.nbytes
+        assert bound.nbytes[column] <= run.peak.nbytes
 
 
 def test_a_narrowed_search_is_about_as_good_as_a_full_one(monkeypatch):

@@ -13,7 +13,7 @@ from shardplan.cluster import Mesh, load_cluster
 from shardplan.frontend.export.capture import capture_module
 from shardplan.plans.reading import Reading
 from shardplan.resharding import Layout, PathTable
-from shardplan.search.bounds.family_bounds import floors_of
+from shardplan.search.bounds.lower_bounds import lower_bounds
 from shardplan.search.bucket_small_parameters import simulated
 from shardplan.search.candidates.cuts import balanced_cuts, even_cuts
 from shardplan.search.candidates.pipelines import free_pipelines
@@ -89,15 +89,15 @@ def test_no_bound_exceeds_a_pipeline_that_it_covers(seed):
     workload, searcher = make_workload(llama(layers=8), Options.read(options)), Searcher(60, silent)
     families = [each for each in free_pipelines(workload, hardware, None, stages) if len(each.model_axes) < 2]
     for family in rng.sample(families, 2):
-        row, column = rng.randrange(len(family.rows)), rng.randrange(len(family.columns))
-        (floor,), prices = floors_of(family, [row]), searcher.prices(family.config(row, column))
+        row, column = rng.randrange(len(family.micro_batches)), rng.randrange(len(family.recompute_options))
+        (bound,), prices = lower_bounds(family, [row]), searcher.prices(family.config(row, column))
         formulation = formulate(prices, limit=1e15)
         solution = solve(formulation.problem, gap=0.01)
         run = simulate(prices, formulation.sharding(solution.choice))
-        assert max(floor.seconds[column], floor.host_seconds[column]) <= run.step_seconds
+        assert max(bound.seconds[column], bound.host_seconds[column]) <= run.step_seconds
         assert solution.cost / (1 + TIE_BREAK) <= run.step_seconds
-        assert floor.nbytes[column] <= run.peak.nbytes
-        assert formulation.problem.totals(solution.choice)[TIME_ROWS:].max() <= 1.02 * run.peak.nbytes
+        assert bound.nbytes[column] <= run.peak.nbytes
+        assert formulation.problem.totals(solution.choice)[TIME_ROWS:].max() <= run.peak.nbytes * (1 + 1e-9)
         # Chunks that are alike stand in for each other.
         timings, peaks = simulate_program(lower(run.routes, folded=False))
         assert timings[0].step_seconds == pytest.approx(run.step_seconds)

@@ -10,8 +10,8 @@ import torch
 import shardplan
 from shardplan import NoFitError
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.search.bounds.communication_bounds import toll_of
-from shardplan.search.bounds.lower_bounds import floor_of
+from shardplan.search.bounds.communication_bounds import communication_bound
+from shardplan.search.bounds.lower_bounds import compute_bound
 from shardplan.search.candidates.families import free_families
 from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.progress import silent
@@ -22,6 +22,7 @@ from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
 from tests import zoo
 from tests.models import cluster, llama, mlp
+from tests.search.test_objective import as_recorded
 
 Least = namedtuple("Least", ["seconds", "host_seconds", "nbytes"])
 
@@ -30,16 +31,18 @@ def formulations(graph, hardware, shape, fold=True, rng=None, **options):
     """With `rng`, two settings of each family; else its first and last recompute at each micro-batch."""
     workload, searcher = make_workload(graph, Options.read(options), fold=fold), Searcher(60, silent)
     for family in free_families(workload, Mesh(shape, load_cluster(hardware))):
-        rows, columns = range(len(family.rows)), range(len(family.columns))
+        rows, columns = range(len(family.micro_batches)), range(len(family.recompute_options))
         cells = (
             [(rng.choice(rows), rng.choice(columns)), (0, 0)]
             if rng
             else itertools.product(rows, {0, columns[-1]})
         )
         for row, column in cells:
-            floor = floor_of(family, row)
+            bound = compute_bound(family, row)
             least = Least(
-                floor.seconds[column] + toll_of(family), floor.host_seconds[column], floor.nbytes[column]
+                bound.seconds[column, 0] + communication_bound(family),
+                bound.host_seconds[column],
+                bound.nbytes[column],
             )
             yield formulate(searcher.prices(family.config(row, column))), least
 
@@ -99,21 +102,18 @@ def test_a_baseline_is_what_estimate_gives_for_its_recipe():
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
-def test_the_solvers_time_and_the_floors_never_exceed_the_simulators(name):
+def test_the_solvers_time_and_the_bounds_never_exceed_the_simulators(name):
     graph, rng = shardplan.capture(zoo.model(name), zoo.inputs(name)), random.Random(0)
-    for formulation, floor in formulations(graph, "h100:2x2", (2, 2), rng=rng):
+    for formulation, bound in formulations(graph, "h100:2x2", (2, 2), rng=rng):
         for _ in range(2):
-            # The solver also charges for gathering again what backward never reads; the simulator does not.
-            plain = [
-                [n for n, option in enumerate(options) if not getattr(option, "regather", 0)]
-                for options in formulation.options
-            ]
-            choice = [rng.choice(numbers) for numbers in plain]
+            choice = as_recorded(
+                formulation, [rng.randrange(len(options)) for options in formulation.options]
+            )
             simulation = simulate(formulation.prices, formulation.sharding(choice))
             solver_seconds = formulation.problem.cost(choice) / (1 + TIE_BREAK)
-            assert floor.seconds * 0.99 <= solver_seconds <= simulation.step_seconds * (1 + 1e-9)
-            assert floor.host_seconds <= simulation.step_seconds * (1 + 1e-9)
-            assert floor.nbytes <= simulation.peak.nbytes
+            assert bound.seconds * 0.99 <= solver_seconds <= simulation.step_seconds * (1 + 1e-9)
+            assert bound.host_seconds <= simulation.step_seconds * (1 + 1e-9)
+            assert bound.nbytes <= simulation.peak.nbytes
 
 
 def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks():
@@ -123,7 +123,7 @@ def test_the_solvers_memory_is_close_below_the_simulators_for_the_plans_it_picks
         choice = solve(formulation.problem, gap=0.05).choice
         simulation = simulate(formulation.prices, formulation.sharding(choice))
         peak = simulation.peak.nbytes
-        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak * 1.0001
+        assert 0.8 * peak < formulation.problem.totals(choice)[TIME_ROWS:].max() <= peak * (1 + 1e-9)
 
 
 @pytest.mark.parametrize("limit", ["16 GiB", "95 MiB"])

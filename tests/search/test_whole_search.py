@@ -16,8 +16,8 @@ from shardplan.cluster import Mesh, load_cluster
 from shardplan.cluster.mesh import group_ranks
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.search import process_pool as crew
-from shardplan.search.bounds.communication_bounds import toll_of
-from shardplan.search.bounds.lower_bounds import floor_of
+from shardplan.search.bounds.communication_bounds import communication_bound
+from shardplan.search.bounds.lower_bounds import compute_bound
 from shardplan.search.bucket_small_parameters import simulated
 from shardplan.search.candidates.families import all_families, free_families
 from shardplan.search.candidates.meshes import all_meshes, likeness
@@ -87,21 +87,23 @@ def test_no_bound_exceeds_a_setting_that_it_covers(seed):
         Searcher(60, silent),
     )
     for family in rng.sample(all_families(workload, hardware), 3):
-        top, row, last = sorted(rng.choices(range(len(family.rows)), k=3))
-        low, column, high = sorted(rng.choices(range(max(len(family.columns) - 1, 1)), k=3))
-        floor, prices = floor_of(family, row), searcher.prices(family.config(row, column))
-        limit = floor.nbytes[column] * rng.choice([1.6, 100])
+        top, row, last = sorted(rng.choices(range(len(family.micro_batches)), k=3))
+        low, column, high = sorted(rng.choices(range(max(len(family.recompute_options) - 1, 1)), k=3))
+        bound, prices = compute_bound(family, row), searcher.prices(family.config(row, column))
+        limit = bound.nbytes[column] * rng.choice([1.6, 100])
         exact = formulate(prices, limit=limit)
         solution = solve(exact.problem, gap=0.01)
-        leanest = Leanest(family.columns[high], family.rows[last][0] / family.rows[top][0])
+        leanest = Leanest(
+            family.recompute_options[high], family.micro_batches[last][0] / family.micro_batches[top][0]
+        )
         relaxations = [formulate(searcher.prices(family.config(top, low)), None, limit, leanest)]
-        if family.rows[top][1] > 1:
+        if family.micro_batches[top][1] > 1:
             relaxations.append(formulate(prices, Amounts(searcher.prices(family.config(top, 0))), limit))
         assert all(relax(each.problem).best.lower_bound <= solution.cost * (1 + 1e-6) for each in relaxations)
-        assert floor.seconds[column] + toll_of(family) <= solution.cost
+        assert bound.seconds[column, 0] + communication_bound(family) <= solution.cost
         if solution.choice:
             run = simulate(prices, exact.sharding(solution.choice))
-            assert max(solution.lower_bound / (1 + TIE_BREAK), floor.host_seconds[column]) <= run.step_seconds
+            assert max(solution.lower_bound / (1 + TIE_BREAK), bound.host_seconds[column]) <= run.step_seconds
 
 
 def test_more_memory_or_faster_links_never_give_a_slower_plan():

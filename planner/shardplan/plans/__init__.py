@@ -1,1 +1,1 @@
-"""Workloads, recipes and plans; the simulator; and plans in words."""
+"""A plan's document: its schema, and reading and writing it."""

@@ -23,7 +23,7 @@ def asked_for(options: Options) -> list[str]:
 
 
 def requirements(workload: Workload) -> list[str]:
-    """Those asked for that the model has a use for."""
+    """The kernels that were asked for and that the model has a use for."""
     fusions = [row.fusion for row in workload.analysis.rows if row.fusion]
     used = {
         "compile": bool(fusions),

@@ -1,4 +1,4 @@
-"""Writes a simulated assignment down as a Plan."""
+"""Writes a simulated sharding down as a Plan."""
 
 import hashlib
 import json
@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
-from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.passes.fusion import without_marks
 from shardplan.graph.passes.precision import native_dtype
@@ -18,8 +18,9 @@ from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements
 from shardplan.plans.plan import Plan
 from shardplan.plans.plan_warnings import cautions
-from shardplan.plans.staging import time_report, with_stages
+from shardplan.plans.staging import Holders, pipeline_report, stages_of, time_report
 from shardplan.plans.summary import summary
+from shardplan.pricing.chunking import holding_stages
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.simulator.simulation import Simulation
@@ -27,7 +28,8 @@ from shardplan.simulator.traffic_counts import HIDDEN, Traffic
 from shardplan.step.ir import SEND
 
 MAX_COLLECTIVES = 20
-DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages", "graph")
+DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages")
+"""With the graph and the precision, these fields make a plan's digest."""
 
 
 def write_plan(
@@ -40,7 +42,7 @@ def write_plan(
     routes, config, timing = simulation.routes, simulation.config, simulation.timing
     workload, mesh, options = config.workload, config.mesh, config.workload.options
     graph = replace(workload.graph, symbols=config.sizes)
-    requires = requirements(workload)
+    requires, holders = requirements(workload), holding_stages(config)
     peak_flops = config.devices * mesh.cluster.device.peak_flops(
         "float8" if "float8" in requires else native_dtype(graph)
     )
@@ -88,87 +90,55 @@ def write_plan(
         warnings=list(cautions(simulation, baselines, solver)),
         block=_block(routes),
         collectives=_collectives(simulation),
-        parameters=_parameters(routes),
-        stages=[_stage(routes)],
+        parameters=_parameters(routes, holders),
+        stages=stages_of(routes, holders),
+        pipeline=pipeline_report(simulation, holders),
         graph=without_marks(graph).to_dict(),
     )
-    plan = with_stages(plan, simulation) if config.pipeline else plan
     return plan.model_copy(update={"digest": decisions_digest(plan)})
 
 
 def _pins_keep_the_recipe(routes: Routes) -> bool:
-    config = routes.config
-    for name in config.workload.pins:
-        index = routes.analysis.index[name]
-        stored, computed = routes.sharding.storage(index).layout, _parameter(routes, index).compute_layout
-        parallel = Layout.parse(computed, len(stored.dims), len(config.roles))
-        if stored != config.recipe_layout(parallel):
-            return False
-    return True
+    pinned = map(routes.analysis.index.__getitem__, routes.config.workload.pins)
+    return all(
+        routes.sharding.storage(index).layout == routes.config.recipe_layout(_compute_layout(routes, index))
+        for index in pinned
+    )
 
 
 def decisions_digest(plan: Plan) -> str:
-    decisions = plan.model_dump(mode="json", include=set(DECISIONS) - {"graph"})
-    return digest_of(
-        [decisions | {"graph": plan.graph}, plan.workload.precision]
-    )  # the graph is JSON already
+    decisions = plan.model_dump(mode="json", include=set(DECISIONS)) | {"graph": plan.graph}
+    return digest_of([decisions, plan.workload.precision])
 
 
 def digest_of(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def _parameters(routes: Routes) -> dict[str, parts.ParameterPlan]:
-    analysis, structure = routes.analysis, routes.structure
-    by_decision = {
-        decision: _parameter(routes, i)
-        for decision, i in enumerate(structure.decisions)
-        if analysis.is_parameter(i)
-    }
-    return {
-        analysis.nodes[index].name: by_decision[structure.decision_of[index]] for index in analysis.parameters
-    }
+def _parameters(routes: Routes, holders: Holders) -> dict[str, parts.ParameterPlan]:
+    analysis, structure, written = routes.analysis, routes.structure, cache(partial(_parameter, routes))
+    found = {}
+    for index in analysis.parameters:
+        name, first = analysis.nodes[index].name, structure.decisions[structure.decision_of[index]]
+        found[name] = written(first, holders[name] if routes.config.pipeline else ())
+    return found
 
 
-def _parameter(routes: Routes, index: int) -> parts.ParameterPlan:
-    storage, readers = routes.sharding.storage(index), routes.analysis.readers[index]
-    computed = routes.sharding.strategy(readers[0][0]).input(readers[0][1]) if readers else storage.layout
-    shape = list(routes.prices.call(index).shape)
+def _parameter(routes: Routes, index: int, stages: Sequence[int] = ()) -> parts.ParameterPlan:
+    storage = routes.sharding.storage(index)
     return parts.ParameterPlan(
-        shape=shape, layout=str(storage.layout), compute_layout=str(computed), zero=storage.zero
+        shape=list(routes.prices.call(index).shape),
+        layout=str(storage.layout),
+        compute_layout=str(_compute_layout(routes, index)),
+        zero=storage.zero,
+        stages=list(stages),
     )
 
 
-def _stage(routes: Routes) -> parts.Stage:
-    def texts(layouts: Sequence[Layout | None]) -> list[str | None]:
-        return [None if layout is None else str(layout) for layout in layouts]
-
-    numbers: dict[Any, int] = {}
-    by_decision: dict[tuple[int, bool], int] = {}
-    operators = {}
-    for index, node in enumerate(routes.analysis.nodes):
-        if node.op == "parameter":
-            continue
-        chosen = routes.sharding.strategy(index)
-        may = chosen.regather or routes.prices.workload.profile.regathers
-        key = (
-            routes.structure.decision_of[index],
-            may and any(route.regathered for route in routes.into(index)),
-        )
-        if key not in by_decision:
-            by_decision[key] = numbers.setdefault(replace(chosen, uses=(), regather=key[1]), len(numbers))
-        operators[node.name] = by_decision[key]
-    strategies = [
-        parts.OperatorPlan(
-            inputs=texts(strategy.inputs),
-            input_gradients=texts(strategy.input_gradients),
-            output=str(strategy.output),
-            output_gradient=str(strategy.output_gradient),
-            regather=strategy.regather,
-        )
-        for strategy in numbers
-    ]
-    return parts.Stage(strategies=strategies, operators=operators)
+def _compute_layout(routes: Routes, index: int) -> Layout:
+    if not (readers := routes.analysis.readers[index]):
+        return routes.sharding.storage(index).layout
+    return routes.sharding.strategy(readers[0][0]).input(readers[0][1])
 
 
 def _block(routes: Routes) -> parts.BlockReport:
@@ -191,9 +161,8 @@ def _block(routes: Routes) -> parts.BlockReport:
             (slot for slot, source in analysis.edges(index) if not analysis.facts[source].is_weight), 0
         )
         weight = _parameter(routes, weights[0]) if weights else None
-        name = (analysis.nodes[weights[0]].module if weights else node.module).removeprefix(prefix).lstrip(
-            "."
-        ) or node.name
+        module = analysis.nodes[weights[0]].module if weights else node.module
+        name = module.removeprefix(prefix).lstrip(".") or node.name
         modules.setdefault(
             name,
             parts.ModuleLayouts(
@@ -215,16 +184,13 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
             what = f"{what} between stages"
         elif decision >= 0:
             node = routes.analysis.nodes[routes.structure.decisions[decision]]
-            place = re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(
-                ":shared" * (node.op == FAN_OUT)
-            )
+            place = re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(":shared")
             what = f"{what} of {place}"
         total = merged.setdefault((what, kind, axes, decision != HIDDEN), Traffic())
-        total.calls, total.nbytes, total.seconds = (
-            total.calls + traffic.calls,
-            total.nbytes + traffic.nbytes,
-            total.seconds + traffic.seconds,
-        )
+        total.calls += traffic.calls
+        total.nbytes += traffic.nbytes
+        total.seconds += traffic.seconds
+    longest = sorted(merged.items(), key=lambda item: -item[1].seconds)[:MAX_COLLECTIVES]
     return [
         parts.CollectiveReport(
             what=what,
@@ -235,7 +201,5 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
             seconds=t.seconds,
             blocking=blocking,
         )
-        for (what, kind, axes, blocking), t in sorted(merged.items(), key=lambda item: -item[1].seconds)[
-            :MAX_COLLECTIVES
-        ]
+        for (what, kind, axes, blocking), t in longest
     ]

@@ -53,7 +53,7 @@ def _by_likeness(workload: Workload) -> dict[Hashable, range]:
 
 
 def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) -> ParallelConfig:
-    """With `alike`, that of any chunk that costs the same, which may have been worked out already."""
+    """The config of one chunk. With `alike`, that of any chunk that costs the same, whose tables may exist already."""
     workload, pipeline = config.workload, config.pipeline
     assert pipeline is not None
     blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
@@ -69,7 +69,7 @@ def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) ->
 
 
 def all_chunks(config: ParallelConfig) -> list[Chunk]:
-    """Empty without a pipeline."""
+    """A pipeline's chunks in order; none without a pipeline."""
     spans = config.pipeline.spans if config.pipeline else []
     return [
         _chunk_workload(config.workload, blocks.start, blocks.stop, number == len(spans)).chunk
@@ -106,7 +106,7 @@ class ChunkRoutes(Routes):
         return Strategy(choice.uses, (value,) * operands, (gradient,) * operands, value, gradient)
 
     def whole_decision(self, decision: int) -> int:
-        """That of a bucket, which is negative, stays."""
+        """The whole model's decision node for one of the chunk's. A negative number stands for a bucket, and stays."""
         return (
             decision
             if decision < 0
@@ -120,7 +120,7 @@ class ChunkRoutes(Routes):
         return self.whole.movement(self.chunk.whole[index])
 
     def arriving(self, *, backward: bool) -> list[int]:
-        """The nodes whose value, or whose gradient, a pass is sent before it can start."""
+        """The nodes whose value, or whose gradient, a micro-batch is sent before it can start."""
         chunk = self.chunk
         return [i for i in chunk.sent if chunk.facts[i].needs_gradient] if backward else list(chunk.received)
 
@@ -156,12 +156,12 @@ def shared_parameters(config: ParallelConfig) -> dict[int, list[int]]:
 
 
 def links_of(config: ParallelConfig, number: int) -> tuple[Mesh, Mesh]:
-    """Those over which a chunk is sent its activations, and its gradients."""
+    """The links over which a chunk is sent its activations, and its gradients."""
     mesh, stages = config.mesh, config.mesh.stages
     before, stage, after = (chunk % stages for chunk in (number - 1, number, number + 1))
     return mesh.link(before, stage), mesh.link(stage, after)
 
 
 def transfer_seconds(link: Mesh, nbytes: float, *, latency: bool = True) -> float:
-    """Every device of a stage sends so much to its like in another, all at once."""
+    """The time in which every device of a stage sends so many bytes to its peer in another stage."""
     return collective_seconds(link, "permute", (0,), float(nbytes), latency=latency)

@@ -26,12 +26,12 @@ def expert_kernels(kernels: Kernels, load: Load, needs: Sequence[bool], *, fused
     def casts(*sizes: int) -> list[Run]:
         return [kernels.moving(float8_cast_bytes(nbytes)) for nbytes in sizes if float8]
 
-    def passes(*tensors: int) -> list[Run]:
+    def pointwise(*tensors: int) -> list[Run]:
         """For each kernel, how many tensors of the inner width it reads and writes."""
         return [kernels.moving(count * load.inner_bytes) for count in tensors]
 
     gating = [3] * (entering - 1)
-    hidden = passes(entering + 1) if fused else passes(2, *gating, 2)
+    hidden = pointwise(entering + 1) if fused else pointwise(2, *gating, 2)
     forward = [
         kernels.moving(0, SORTING_CALLS),
         *spreading,
@@ -48,10 +48,10 @@ def expert_kernels(kernels: Kernels, load: Load, needs: Sequence[bool], *, fused
         *casts(load.rows_bytes, *[load.inner_bytes] * entering),
     ]
     if fused:
-        backward += passes(2 * entering + 1)
+        backward += pointwise(2 * entering + 1)
     else:  # the hidden rows are made again, not kept
-        backward += hidden * needs[DOWN] + passes(2, 3, 2, 3, *gating, *[2] * (entering - 1))
-        backward += passes(*gating, 1) * needs[WEIGHTS]
+        backward += hidden * needs[DOWN] + pointwise(2, 3, 2, 3, *gating, *[2] * (entering - 1))
+        backward += pointwise(*gating, 1) * needs[WEIGHTS]
     if needs[TOKENS]:
         backward += [kernels.moving(3 * load.rows_bytes)] * (entering > 1 and not fused) + combining
     return total(forward), total(backward)

@@ -1,4 +1,4 @@
-"""Path tables and shard sizes of one mesh, shared by all settings on it."""
+"""Path tables and shard sizes of one mesh, shared by all configs on it."""
 
 import math
 from collections.abc import Hashable, Sequence

@@ -83,13 +83,11 @@ class Kernels:
 
     def _attention(self, row: Operator, call: Call) -> tuple[Run, Run]:
         flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
-        forward, backward = (
-            self._rates("attention", call.dtype),
-            self._rates("attention_backward", call.dtype),
-        )
-        there = Run(forward.seconds(flops, moved), 2)
-        back = Run(backward.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2)
-        return there, total([there, back]) if self._is_gpu and _lacks_grouped_kernel(call) else back
+        forward = Run(self._rates("attention", call.dtype).seconds(flops, moved), 2)
+        rates = self._rates("attention_backward", call.dtype)
+        backward = Run(rates.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2)
+        repeats = self._is_gpu and _lacks_grouped_kernel(call)
+        return forward, total([forward, backward]) if repeats else backward
 
     def _unfused_attention(self, call: Call) -> tuple[Run, Run]:
         """Two products, a softmax that also scales and masks, and perhaps dropout, each over all the scores."""
@@ -132,12 +130,9 @@ class Kernels:
     def _alone(
         self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]
     ) -> tuple[Run, Run]:
-        is_view = row.kernel == "view"
-        forward = (
-            Run(0, VIEW_CALLS)
-            if is_view
-            else Run(self.streaming.seconds(row.flops(call), row.moved_bytes(call)), 1)
-        )
+        forward = Run(0, VIEW_CALLS)
+        if row.kernel != "view":
+            forward = Run(self.streaming.seconds(row.flops(call), row.moved_bytes(call)), 1)
         made = [nbytes for nbytes in gradients if nbytes]
         if not made:
             return forward, Run(0, VIEW_CALLS)
@@ -161,6 +156,5 @@ class Kernels:
             again = slot in facts.saved or fusion.chunks > 1 or fusion.in_place
             backward += nbytes * (facts.operand_gradients[slot] + again)
         calls = fusion.written * fusion.chunks
-        return self.moving(forward, calls) if forward else NOTHING, self.moving(
-            backward, calls
-        ) if backward else NOTHING
+        runs = [self.moving(nbytes, calls) if nbytes else NOTHING for nbytes in (forward, backward)]
+        return runs[0], runs[1]

@@ -55,7 +55,7 @@ class Movement:
     gather: tuple[Step, ...]
     """From the master's layout to its reader's, in the computing type."""
     each_pass: tuple[Step, ...]
-    """The gradient, to where a step's passes add up, in the master's type."""
+    """The gradient, to where a step's micro-batches add up, in the master's type."""
     each_step: tuple[Step, ...]
     """From there to the master's layout."""
     copy_bytes: int
@@ -69,7 +69,7 @@ class Movement:
     master_gradient_bytes: int
     cast_seconds: float
     gradient_seconds: float
-    """Converting the gradient of one pass, and adding it to the others."""
+    """Converting the gradient of one micro-batch, and adding it to the others."""
     in_place: bool
     """Its copy and its gradient lie in a launcher's flat buffers, so nothing is packed or converted."""
 

@@ -1,4 +1,4 @@
-"""What operators, tensors and parameters cost in one setting. The solver and the simulator both read these."""
+"""What operators, tensors and parameters cost in one config. The solver and the simulator both read these."""
 
 import math
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Collective:
 
 @dataclass(frozen=True, slots=True)
 class OperatorCost:
-    """On the fullest device, for one pass."""
+    """On the fullest device, for one micro-batch."""
 
     forward_seconds: float
     backward_seconds: float
@@ -49,6 +49,13 @@ class OperatorCost:
     backward_host_seconds: float = 0.0
     """The host's time to issue its kernels, which passes while the device runs earlier ones."""
     forward_workspace_bytes: int = 0
+
+    @property
+    def comm_seconds(self) -> list[float]:
+        """The time of its own collectives, forward and backward."""
+        return [
+            sum(c.seconds for c in some) for some in (self.forward_collectives, self.backward_collectives)
+        ]
 
 
 @cached_by(lambda config: (config.workload, *config.sizes.items()))
@@ -115,7 +122,7 @@ class Prices:
         return 0 if master == self.itemsize(index) else master + self.itemsize(index)
 
     def gradient_traffic(self, index: int) -> tuple[float, float]:
-        """The bytes that a pass moves for each element of a gradient as it arises, and of its accumulator."""
+        """The bytes that a micro-batch moves for each element of a gradient as it arises, and of its accumulator."""
         master = self.workload.master_itemsize(index)
         if self.workload.profile.flat_buffers:  # the product reads the sum so far, and adds to it
             return 0, master

@@ -1,4 +1,4 @@
-"""An assignment with the steps of every edge worked out, once for each pair of decision nodes."""
+"""A sharding with the steps of every edge worked out, once for each pair of decision nodes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,10 +30,8 @@ class Routes:
         self.prices, self.sharding, self.config = prices, sharding, prices.config
         self.analysis, self.structure = prices.analysis, prices.workload.structure
         self.outline = outline_of(self.config)
-        self.backward_groups, self.needed_in_backward = (
-            self.outline.backward_groups,
-            self.outline.needed_in_backward,
-        )
+        self.backward_groups = self.outline.backward_groups
+        self.needed_in_backward = self.outline.needed_in_backward
         self._costs: dict[int, OperatorCost] = {}
         self._movements: dict[int, Movement] = {}
         self._routes: dict[int, list[Route]] = {}
@@ -152,12 +150,9 @@ def may_regather(config: ParallelConfig, index: int, slot: int) -> bool:
     """Only activations that a product or attention keeps are worth gathering again, and not in a replay."""
     analysis = config.workload.analysis
     source = analysis.operands[index][slot]
-    if (
-        source is None
-        or index in config.recomputed
-        or analysis.facts[source].is_table
-        or analysis.facts[source].is_weight
-    ):
+    if source is None or index in config.recomputed:
+        return False
+    if analysis.facts[source].is_table or analysis.facts[source].is_weight:
         return False
     readers = analysis.readers[index] if analysis.nodes[index].op == FAN_OUT else [(index, slot)]
     return any(

@@ -16,7 +16,7 @@ from shardplan.plans.plan import TIME_PARTS, Plan, TimeReport
 from shardplan.search.bucket_small_parameters import SMALL_SHARE, simulated
 from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.leaner import is_passed_over
-from shardplan.search.objective.formulation import formulate, tightened
+from shardplan.search.objective.formulation import formulate, tightened, with_limit
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
@@ -61,23 +61,23 @@ class Explanation(Part):
 
 def explain(plan: Plan, module: str) -> Explanation:
     """`module` is a module's path, a parameter's name, the end of either, or a glob."""
-    inquiry = _Inquiry(plan)
-    nodes = inquiry.nodes_of(module.strip())
+    explainer = _Explainer(plan)
+    nodes = explainer.nodes_of(module.strip())
     notes = ["The mesh, micro-batch and recompute stay as they are."]
-    if inquiry.is_bound:
+    if explainer.is_bound:
         notes.append("The other weights and products keep the recipe's layouts.")
     if len(nodes) > MAX_DECISIONS:
         notes.append(f"{len(nodes) - MAX_DECISIONS} more decisions are not shown. Name a smaller module.")
     return Explanation(
         module=module,
-        step_seconds=inquiry.own.step_seconds,
-        peak_bytes=inquiry.own.peak.nbytes,
-        decisions=[inquiry.decision(index) for index in nodes[:MAX_DECISIONS]],
+        step_seconds=explainer.own.step_seconds,
+        peak_bytes=explainer.own.peak.nbytes,
+        decisions=[explainer.decision(index) for index in nodes[:MAX_DECISIONS]],
         notes=notes,
     )
 
 
-class _Inquiry:
+class _Explainer:
     def __init__(self, plan: Plan) -> None:
         routes = priced_routes(plan)
         self.plan, self.prices, self.analysis = plan, routes.prices, routes.analysis
@@ -153,9 +153,8 @@ class _Inquiry:
                 essence = self._essence(options[option])
                 if len(tried) <= most and essence not in tried and bounds[option] < math.inf:
                     tried.add(essence)
-                    if run := self._forced(problem, decision, option) or self._forced(
-                        unlimited, decision, option
-                    ):
+                    run = self._forced(problem, decision, option) or self._forced(unlimited, decision, option)
+                    if run:
                         yield self._other(self._spelled(index, options[option]), run)
 
     def _with_the_rest_held(self, index: int) -> Problem:
@@ -183,8 +182,7 @@ class _Inquiry:
             run = simulated(self.formulation, choice, limit, untouched=[decision, *self.pins])
             if run.peak.nbytes <= limit or not problem.limits:
                 break
-            tighter = tightened(problem, choice, run.peak.nbytes, limit, attempt)
-            problem = replace(problem, limits=dict.fromkeys(problem.limits, tighter))
+            problem = with_limit(problem, tightened(problem, choice, run.peak.nbytes, limit, attempt))
         return run
 
     def _other(self, choice: str, run: Simulation) -> Other:
@@ -220,11 +218,10 @@ class _Inquiry:
         else:
             fixed = "The recipe fixes it. " * self.is_bound
         if not others:
-            rival = self.plan.alternatives[0] if self.plan.alternatives else None
-            elsewhere = (
-                rival and f" Another way to shard is {_change(rival.step_seconds, seconds)}: {rival.summary}."
-            )
-            return f"{fixed}It is the only way on this mesh, with these axes carrying the batch.{elsewhere or ''}"
+            text = f"{fixed}It is the only way on this mesh, with these axes carrying the batch."
+            for way in self.plan.alternatives[:1]:
+                text += f" Another way to shard is {_change(way.step_seconds, seconds)}: {way.summary}."
+            return text
         text = fixed
         if fitting:
             best = fitting[0]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
-from shardplan.search.bounds.family_bounds import first_bound, rounded
+from shardplan.search.bounds.lower_bounds import family_bound, rounded
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.pipelines import has_default_cuts
 from shardplan.search.candidates.recipes import (
@@ -16,7 +16,7 @@ from shardplan.search.candidates.recipes import (
     why_not,
 )
 from shardplan.search.leaner import LEANER_BY
-from shardplan.search.outcomes import Brief
+from shardplan.search.outcomes import SearchLimits
 from shardplan.search.search_family import ROUGH_GAP
 from shardplan.search.searcher import Found, Searcher
 from shardplan.sharding.workload import Workload
@@ -42,8 +42,8 @@ def baselines(
             note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
             yield Baseline(name=name, step_seconds=None, fits=False, note=note)
             continue
-        brief = Brief(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
-        found = searcher.fastest(families, name, counts=counts, brief=brief) or searcher.smallest(families)
+        limits = SearchLimits(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
+        found = searcher.fastest(families, name, counts=counts, limits=limits) or searcher.smallest(families)
         config, fits = found.config, found.peak_bytes <= searcher.budget(found.family)
         is_close = not fits and found.peak_bytes <= config.tensor_limit_bytes
         yield Baseline(
@@ -60,23 +60,25 @@ def baselines(
 
 
 def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> None:
-    """Roughly solves the families with the lowest floors, and under smaller limits those of two plans.
+    """Roughly solves the families with the lowest bounds, and under smaller limits those of two plans.
 
     The search itself drops a candidate as soon as it cannot win, so it would leave little to compare.
     """
     if searcher.is_late():
         return
     seen = {_kind(found.family) for found in searcher.found}
-    runners: dict[Hashable, Family] = {}
-    bounds = {family: rounded(first_bound(family, searcher.deadline)) for family in families}
+    runners_up: dict[Hashable, Family] = {}
+    bounds = {family: rounded(family_bound(family, searcher.deadline)) for family in families}
     for family in sorted(families, key=lambda family: (bounds[family], len(family.roles))):
         if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
-            runners.setdefault(_kind(family), family)
+            runners_up.setdefault(_kind(family), family)
     budget = searcher.budget(best.family)
-    brief = Brief(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, best.finding.multipliers)
+    limits = SearchLimits(
+        best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, best.finding.multipliers
+    )
     tasks = [
-        (family, brief)
-        for family in list(runners.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
+        (family, limits)
+        for family in list(runners_up.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
     ]
     fitting = searcher.counted()
     leanest = min(fitting, key=lambda found: found.peak_bytes, default=best)
@@ -85,7 +87,7 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
         limit = share * best.peak_bytes
         known = [found.step_seconds for found in fitting if found.peak_bytes <= limit]
         cutoff = min(known, default=best.step_seconds * LEANER_WITHIN)
-        tasks.append((family, Brief(cutoff, COARSE_GAP, searcher.deadline, limit)))
+        tasks.append((family, SearchLimits(cutoff, COARSE_GAP, searcher.deadline, limit)))
     searcher.sample(tasks, "Looking for alternatives and leaner plans")
 
 

@@ -1,4 +1,4 @@
-"""Lets small parameters travel with the large ones.
+"""Reshards small parameters so that they share their bucket's collectives.
 
 The solver charges a parameter only its share of a bucket's latency, so to it every way to hold a norm's
 weight is almost free. The simulator charges each extra collective in full. This picks the way with fewest.
@@ -25,24 +25,22 @@ def simulated(
     *,
     hasty: bool = False,
 ) -> Simulation:
-    """The solver's choice or its tidied form: the faster of those within `limit`, or else the leaner.
+    """The solver's choice with and without bucketing: the faster of those within `limit`, or else the leaner.
 
-    If `hasty`, the tidied form alone.
+    If `hasty`, only the bucketed one is simulated.
     """
-    plain, tidy = formulation.sharding(choice), _tidied(formulation, choice)
+    plain, bucketed = formulation.sharding(choice), _bucketed(formulation, choice)
     mixed = [
         plain.choices[decision] if decision in untouched else each
-        for decision, each in enumerate(tidy.choices)
+        for decision, each in enumerate(bucketed.choices)
     ]
-    forms = [Sharding(plain.config, mixed), plain]
-    runs = [
-        simulate(formulation.prices, form)
-        for form in forms[: 1 + (not hasty and forms[0].choices != forms[1].choices)]
-    ]
+    runs = [simulate(formulation.prices, Sharding(plain.config, mixed))]
+    if not hasty and mixed != plain.choices:
+        runs.append(simulate(formulation.prices, plain))
     return min(runs, key=lambda run: (max(run.peak.nbytes, limit), run.step_seconds))
 
 
-def _tidied(formulation: Formulation, choice: Sequence[int]) -> Sharding:
+def _bucketed(formulation: Formulation, choice: Sequence[int]) -> Sharding:
     prices, sharding = formulation.prices, formulation.sharding(_plainest(formulation, choice))
     workload, structure = prices.workload, prices.workload.structure
     choices = list(sharding.choices)
@@ -71,13 +69,8 @@ def _tidied(formulation: Formulation, choice: Sequence[int]) -> Sharding:
                 continue
             for storage in options:
                 choices[decision] = storage
-                ranks.append(
-                    (
-                        len(collectives(index) - running),
-                        storage.zero not in stages,
-                        prices.elements(index, storage.layout),
-                    )
-                )
+                extra = len(collectives(index) - running)
+                ranks.append((extra, storage.zero not in stages, prices.elements(index, storage.layout)))
             choices[decision] = options[ranks.index(min(ranks))]
             running |= collectives(index)
     return Sharding(prices.config, choices)

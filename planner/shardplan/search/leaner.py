@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shardplan.plans.findings import Baseline
 from shardplan.search.candidates.families import Family
-from shardplan.search.outcomes import Brief
+from shardplan.search.outcomes import SearchLimits
 from shardplan.search.searcher import GAP, Found, Searcher
 
 SLOWER_BY = 0.01
@@ -26,20 +26,23 @@ def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline])
 
     def near() -> list[Found]:
         """A pipeline must still win by its margin."""
-        most = best.standing * (1 + SLOWER_BY)
+        most = best.ranking_seconds * (1 + SLOWER_BY)
         found = searcher.counted()
-        return [best, *(each for each in found if each.step_seconds <= slowest and each.standing <= most)]
+        return [
+            best,
+            *(each for each in found if each.step_seconds <= slowest and each.ranking_seconds <= most),
+        ]
 
     def least_bytes() -> int:
         return min(each.peak_bytes for each in near())
 
     step, families = FIRST_STEP, _families(near())
     while (peak := least_bytes()) > least_saving and not searcher.is_late():
-        cutoff = slowest * best.standing / best.step_seconds
-        brief = Brief(cutoff, GAP, searcher.deadline, min(step * peak, peak - least_saving))
+        cutoff = slowest * best.ranking_seconds / best.step_seconds
+        limits = SearchLimits(cutoff, GAP, searcher.deadline, min(step * peak, peak - least_saving))
         for family in families:
             if least_bytes() == peak:
-                searcher.fastest([family], "Looking for a leaner plan", counts=False, brief=brief)
+                searcher.fastest([family], "Looking for a leaner plan", counts=False, limits=limits)
         if least_bytes() < peak:
             step = max(step**2, LONGEST_STEP)
         elif step < FIRST_STEP:
@@ -47,7 +50,7 @@ def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline])
         else:
             break
     leanest = [each for each in near() if each.peak_bytes * (1 - LEANER_BY) <= least_bytes()]
-    chosen = min(leanest, key=lambda each: (each is not best, not each.family.recipe, each.standing))
+    chosen = min(leanest, key=lambda each: (each is not best, not each.family.recipe, each.ranking_seconds))
     return chosen if best.peak_bytes - chosen.peak_bytes >= least_saving else best
 
 

@@ -3,36 +3,46 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
+from shardplan.simulator.simulation import Simulation
 from shardplan.solver.problem import Floats
 
 
 @dataclass(frozen=True, slots=True)
-class Brief:
+class SearchLimits:
     cutoff: float
     """Only a faster plan is of use."""
     gap: float
     deadline: float
     """It holds only once there is a plan, so that haste never says "nothing fits"."""
-    limit: float | None = None
+    memory_bytes: float | None = None
     """For tensors, if not the workload's own."""
     multipliers: Floats | None = None
+    """The solver's dual prices for an earlier plan, from which it starts."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A simulated plan, at one place in its family's grid."""
+
     row: int
     column: int
     choices: Sequence[Strategy | Storage]
     step_seconds: float
     peak_bytes: int
     solver_seconds: float
-    """The floor that the solver minimised, or the host's if that is higher."""
-    multipliers: Floats | None = None
-    host_seconds: float = 0.0
+    """The solver's objective, or the host's bound if that is higher."""
+    multipliers: Floats | None
+    host_seconds: float
     """The part of the step in which the device waits for its host."""
+
+    @classmethod
+    def of(cls, run: Simulation, row: int, column: int, cost: float, multipliers: Floats | None) -> Self:
+        choices, host = run.routes.sharding.choices, run.timing.host_seconds
+        return cls(row, column, choices, run.step_seconds, run.peak.nbytes, cost, multipliers, host)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +52,7 @@ class Outcome:
     findings: list[Finding]
     solved: int = 0
     open_bounds: Sequence[float] = ()
-    """Those of the settings that time did not allow."""
+    """Those of the configs that time did not allow."""
     idle_seconds: float = math.inf
     """Of the fastest plan that was passed over because it leaves an axis idle."""
     busy_bounds: Sequence[float] = ()

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from enum import StrEnum
+from typing import Any
 
 from shardplan.cluster import Cluster, Mesh
 from shardplan.errors import InputError, NoFitError
@@ -13,7 +14,7 @@ from shardplan.launchers import export_warnings, launcher_named
 from shardplan.plans.findings import Alternative, Baseline, SolverReport
 from shardplan.plans.plan import Plan
 from shardplan.plans.writing import write_plan
-from shardplan.search import baselines as rivals
+from shardplan.search import baselines as comparisons
 from shardplan.search.advice import no_fit_message
 from shardplan.search.candidates import families as candidates
 from shardplan.search.candidates import narrowing, pipelines, recipes
@@ -31,8 +32,13 @@ HOST_BOUND = 0.1
 ABOVE_THE_LEANEST = 0.01
 """Where no plan leaves the usual headroom, the share of the device that is spent on speed."""
 
-Scope = Literal["everything", "recipes", "estimate"]
-"""`recipes` tunes the usual ones alone. `estimate` takes one as it is, and reports it even if it does not fit."""
+
+class Scope(StrEnum):
+    EVERYTHING = "everything"
+    RECIPES = "recipes"
+    """Tunes the usual recipes alone, which is quicker."""
+    ESTIMATE = "estimate"
+    """Takes one recipe as it is, and reports it even if it does not fit."""
 
 
 @seldom_collected()
@@ -41,22 +47,14 @@ def find_plan(
     cluster: Cluster,
     identity: str,
     progress: Progress,
-    scope: Scope = "everything",
-    unrestricted: Workload | None = None,
+    scope: Scope,
+    unrestricted: Workload | None,
 ) -> Plan:
     """`unrestricted` is the workload without its launcher. On Ctrl-C the best plan so far is the answer."""
     started, options = time.monotonic(), workload.options
     searcher, mesh = _searcher(workload, cluster, options.time_limit, progress), given_mesh(workload, cluster)
     families = _asked_for(workload, cluster, mesh, scope)
-    for index in (
-        workload.analysis.parameters if workload.pins else ()
-    ):  # a bad pin is refused before any work
-        layout = workload.pinned(index, min(len(family.roles) for family in families))
-        if layout and families[0].pipeline and 0 in layout.sharded:
-            glob, text = workload.pins[workload.analysis.nodes[index].name]
-            raise InputError(
-                f"The pin '{glob}={text}' splits over axis 0, which is the pipeline's. Name a later axis."
-            )
+    _check_pins(workload, families)
     baselines: list[Baseline] = []
     shown: dict[str, Any] = {}
     best, leaner, interrupted = None, None, False
@@ -64,12 +62,12 @@ def find_plan(
         best = _safest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
         if not _is_open(workload):
             pinned_mesh = Mesh(families[0].mesh.full_shape, cluster) if workload.pins else mesh
-            baselines += rivals.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
-        if scope == "everything":
-            rivals.look_around(searcher, [each for each in families if each in searcher.outcomes], best)
+            baselines += comparisons.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
+        if scope is Scope.EVERYTHING:
+            comparisons.look_around(searcher, [each for each in families if each in searcher.outcomes], best)
             best = searcher.winner(best)
         best = _not_behind(searcher, best, baselines) if _is_open(workload) else best
-        if scope == "everything" and options.memory_limit is None:
+        if scope is Scope.EVERYTHING and options.memory_limit is None:
             leaner = leanest_near(searcher, best, baselines if _is_open(workload) else [])
         if unrestricted is not None and not searcher.is_late():
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
@@ -78,18 +76,24 @@ def find_plan(
         if best is None:
             raise
     fastest, best = best, leaner or best
-    if scope == "everything":
+    if scope is Scope.EVERYTHING:
         found = searcher.counted()
-        shown["alternatives"] = rivals.alternatives(found, best, fastest)
-        shown["tradeoff"] = rivals.tradeoff(found, best)
+        shown["alternatives"] = comparisons.alternatives(found, best, fastest)
+        shown["tradeoff"] = comparisons.tradeoff(found, best)
     report = _report(searcher, fastest, started, interrupted)
     plan = write_plan(best.simulation, identity, baselines, report, searcher.headroom)
-    return plan.model_copy(
-        update={
-            **shown,
-            "warnings": [*plan.warnings, *export_warnings(best.config), *_caveats(searcher, best)],
-        }
-    )
+    shown["warnings"] = [*plan.warnings, *export_warnings(best.config), *_caveats(searcher, best)]
+    return plan.model_copy(update=shown)
+
+
+def _check_pins(workload: Workload, families: Sequence[Family]) -> None:
+    axes = min(len(family.roles) for family in families)
+    for index in workload.analysis.parameters:
+        if (layout := workload.pinned(index, axes)) and families[0].pipeline and 0 in layout.sharded:
+            pin = "=".join(workload.pins[workload.analysis.nodes[index].name])
+            raise InputError(
+                f"The pin '{pin}' splits over axis 0, which is the pipeline's. Name a later axis."
+            )
 
 
 def _searcher(workload: Workload, cluster: Cluster, seconds: float, progress: Progress) -> Searcher:
@@ -102,18 +106,18 @@ def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: S
     degrees, launcher = workload.options.recipe, workload.options.launcher
     recipes.check_experts(workload, cluster)
     stages = pipelines.stage_counts(workload, cluster, mesh)
-    if scope == "estimate":
+    if scope is Scope.ESTIMATE:
         recipe = recipes.exact_recipe(workload.options.degrees, cluster)
         if found := recipes.recipe_families(workload, cluster, recipe, mesh, as_given=True):
             return recipes.expressible(found) or found
         raise InputError(f"The recipe {recipe} cannot run: {recipes.why_not(workload, recipe, mesh)}.")
-    if degrees is None and launcher is None and scope == "everything":
+    if degrees is None and launcher is None and scope is Scope.EVERYTHING:
         if free := [family for count in stages for family in _free(workload, cluster, mesh, count)]:
             return free
-        raise InputError(f"No plan can run: {candidates.why_no_passes(workload, 1, stages[0])}.")
+        raise InputError(f"No plan can run: {candidates.why_no_micro_batches(workload, 1, stages[0])}.")
     if launcher is not None:
         launcher_named(launcher).check(workload, cluster)
-    if scope == "recipes":  # the baselines bring the usual pipelines
+    if scope is Scope.RECIPES:  # the baselines bring the usual pipelines
         stages = stages[:1]
     every = recipes.completions(degrees or {}, workload, cluster, mesh, stages)
     if not (families := recipes.expressible(every)):
@@ -122,7 +126,7 @@ def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: S
         raise InputError(
             f"{launcher} can run no recipe here. Of {plainest.recipe}: {recipes.objection(plainest)}."
         )
-    return recipes.usual(families) if scope == "recipes" else families
+    return recipes.usual(families) if scope is Scope.RECIPES else families
 
 
 def _free(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:
@@ -172,7 +176,7 @@ def _fastest(
     first = narrowing.plainest(families)
     searcher.expect(first, hasty=True)
     if _is_open(workload):
-        for baseline in rivals.baselines(searcher, workload, cluster, mesh, counts=True):
+        for baseline in comparisons.baselines(searcher, workload, cluster, mesh, counts=True):
             baselines.append(baseline)
     fresh = [family for family in first if searcher.outcomes[family].open_bounds]
     searcher.expect(fresh)
@@ -189,18 +193,18 @@ def _fastest(
 def _leanest(searcher: Searcher, families: Sequence[Family], scope: Scope) -> Found:
     searcher.say("Nothing fits; looking for what would")
     found = searcher.smallest(families)
-    if scope != "estimate" and not found.simulation.fits:
+    if scope is not Scope.ESTIMATE and not found.simulation.fits:
         raise NoFitError(no_fit_message(found.simulation))
     return found
 
 
 def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Alternative | None:
-    """In the time that is left."""
+    """The best plan without a launcher's limits, as far as the time that is left allows."""
     earlier.say("Searching without the launcher's limits")
     searcher = _searcher(workload, cluster, earlier.deadline - time.monotonic(), silent)
     mesh = given_mesh(workload, cluster)
-    best = _safest(searcher, _asked_for(workload, cluster, mesh, "everything"), mesh, [])
-    return rivals.described(best) if best else None
+    best = _safest(searcher, _asked_for(workload, cluster, mesh, Scope.EVERYTHING), mesh, [])
+    return comparisons.described(best) if best else None
 
 
 def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:
@@ -230,7 +234,7 @@ def _report(searcher: Searcher, best: Found, started: float, interrupted: bool) 
         gap=max(0.0, 1 - least / cost) if 0 < cost < math.inf else 0.0,
         bound_seconds=min(best.step_seconds, searcher.bound_seconds or math.inf),
         seconds=time.monotonic() - started,
-        candidates=sum(len(family.rows) * len(family.columns) for family in outcomes),
+        candidates=sum(len(family.micro_batches) * len(family.recompute_options) for family in outcomes),
         solved=sum(outcome.solved for outcome in outcomes.values()),
         undecided=undecided,
         timed_out=bool(undecided) and not interrupted,

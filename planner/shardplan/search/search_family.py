@@ -1,7 +1,7 @@
 """Finds the fastest plans in one family: bound ranges of its grid, solve what is left, and simulate.
 
-The solver chooses a row's recompute. Each row's choice is simulated, and if the simulator finds that it does
-not fit, the row is solved again under a tighter limit.
+The grid has a row for each micro-batch size and a column for each recompute. Each row's best
+choice is simulated, and if it does not fit, the row is solved again under a tighter limit.
 """
 
 import heapq
@@ -15,7 +15,7 @@ import numpy as np
 
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
-from shardplan.search.bounds.family_bounds import floors_of, rounded
+from shardplan.search.bounds.lower_bounds import lower_bounds, rounded
 from shardplan.search.bucket_small_parameters import simulated
 from shardplan.search.candidates.families import Family
 from shardplan.search.idling import leaves_an_axis_idle
@@ -28,7 +28,7 @@ from shardplan.search.objective.formulation import (
     formulate,
     tightened,
 )
-from shardplan.search.outcomes import Brief, Finding, Outcome
+from shardplan.search.outcomes import Finding, Outcome, SearchLimits
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
 from shardplan.simulator.simulation import Simulation
@@ -39,17 +39,19 @@ ROUGH_GAP = 0.01
 """A problem that a few branches bring this close gets no more."""
 MAX_TIGHTENINGS = 8
 AMOUNTS_KEPT = 4
-ROOMY = 0.4
-"""Where the floor of memory is below this share of the limit, the quickest setting is tried first."""
+SLACK_SHARE = 0.4
+"""Where the lower bound of memory is below this share of the limit, the quickest config is tried first."""
 
 
-def explore(family: Family, brief: Brief, prices_of: Callable[[ParallelConfig], Prices]) -> Outcome:
-    """Where the optimum leaves an axis idle, the best plan that uses it is still wanted."""
-    explorer = _Explorer(family, brief, prices_of)
-    outcome = explorer.run()
+def search_family(
+    family: Family, limits: SearchLimits, prices_of: Callable[[ParallelConfig], Prices]
+) -> Outcome:
+    """Searches a family. If its best plan leaves an axis idle, also searches for the best that uses every axis."""
+    search = _FamilySearch(family, limits, prices_of)
+    outcome = search.run()
     if outcome.idle_seconds == math.inf:
         return outcome
-    busy = _Explorer(replace(family, busy=True), replace(brief, cutoff=explorer.cutoff), prices_of).run()
+    busy = _FamilySearch(replace(family, busy=True), replace(limits, cutoff=search.cutoff), prices_of).run()
     return replace(
         outcome,
         bounds=list(map(min, outcome.bounds, busy.bounds)),
@@ -66,37 +68,45 @@ class _Answer:
     formulation: Formulation
     solution: Solution
     multipliers: Floats
-    is_roomy: bool
-    """The limit cost it nothing, so more passes or more recompute cannot help."""
+    has_slack: bool
+    """The limit cost it nothing, so smaller micro-batches or more recompute cannot help."""
 
 
-class _Explorer:
-    def __init__(self, family: Family, brief: Brief, prices_of: Callable[[ParallelConfig], Prices]) -> None:
-        self.family, self.brief, self.prices_of = family, brief, prices_of
-        self.cutoff, self.multipliers = brief.cutoff, brief.multipliers
-        self.limit = family.config(0, 0).tensor_limit_bytes if brief.limit is None else brief.limit
-        self.columns = family.columns
-        self.chain = len(self.columns) - (len(self.columns) > 1)
-        """The columns before this recompute more and more blocks. Selective stands apart."""
-        floors = floors_of(family, range(len(family.rows)), tolled=False)
-        if any((floor.nbytes <= self.limit).any() for floor in floors):
-            floors = floors_of(family, range(len(family.rows)))
-        self.needs = np.array([floor.nbytes for floor in floors])
-        self.hosts = np.array([floor.host_seconds for floor in floors])
-        self.floors = np.array([floor.seconds for floor in floors])
-        self.bounds = self.floors.copy()
+class _FamilySearch:
+    def __init__(
+        self, family: Family, limits: SearchLimits, prices_of: Callable[[ParallelConfig], Prices]
+    ) -> None:
+        self.family, self.limits, self.prices_of = family, limits, prices_of
+        self.cutoff, self.multipliers = limits.cutoff, limits.multipliers
+        self.limit = (
+            family.config(0, 0).tensor_limit_bytes if limits.memory_bytes is None else limits.memory_bytes
+        )
+        self.recomputes = family.recompute_options
+        self.selective = len(self.recomputes) - (len(self.recomputes) > 1)
+        """The column of selective recompute. Those before it recompute more and more blocks."""
+        least = lower_bounds(family, range(len(family.micro_batches)), communication=False)
+        if any((each.nbytes <= self.limit).any() for each in least):
+            least = lower_bounds(family, range(len(family.micro_batches)))
+        self.needs = np.array([each.nbytes for each in least])
+        self.hosts = np.array([each.host_seconds for each in least])
+        self.first_bounds = np.array([each.seconds for each in least])
+        self.bounds = self.first_bounds.copy()
         """Of the solver's time, which leaves the host out."""
         self.bounds[self.needs > self.limit] = math.inf
         self.settled = np.zeros(self.bounds.shape, bool)
-        for row in range(len(family.rows)):
+        for row in range(len(family.micro_batches)):
             if self._open(row).any():
                 self.bounds[row, np.logical_not(family.allowed(row))] = math.inf
         self.solved: set[tuple[int, int]] = set()
         self.findings: list[Finding] = []
         self.idle_seconds = math.inf
         self._amounts: dict[int, Amounts] = {}
-        several = [row for row, (_, passes) in enumerate(family.rows) if passes > 1 and self._open(row).any()]
-        self._lender = min(several, default=len(family.rows))
+        several = [
+            row
+            for row, (_, passes) in enumerate(family.micro_batches)
+            if passes > 1 and self._open(row).any()
+        ]
+        self._shared_row = min(several, default=len(family.micro_batches))
 
     def run(self) -> Outcome:
         """The row with the lowest bound comes next: first to be bounded, and if it is still lowest to be solved."""
@@ -104,12 +114,12 @@ class _Explorer:
         rows = range(len(self.bounds))
         while (waiting := [row for row in rows if self._open(row).any()]) and not self._is_late():
             row = min(waiting, key=lambda row: rounded(self._least()[row, self._open(row)].min()))
-            if row in probed or len(waiting) == 1 or (not probed and self._is_roomy(row)):
+            if row in probed or len(waiting) == 1 or (not probed and self._has_slack(row)):
                 self._solve_row(row)
             else:
                 self._bound_from(row)
                 self._bound_span(
-                    row, np.flatnonzero(self._open(row)[: self.chain]), self.bounds[row], self.limit
+                    row, np.flatnonzero(self._open(row)[: self.selective]), self.bounds[row], self.limit
                 )
             probed.add(row)
         least = self._least()
@@ -125,33 +135,37 @@ class _Explorer:
         return (np.maximum(self.bounds[row], self.hosts[row]) < self.cutoff) & ~self.settled[row]
 
     def _is_late(self) -> bool:
-        return self.cutoff < math.inf and time.monotonic() > self.brief.deadline
+        return self.cutoff < math.inf and time.monotonic() > self.limits.deadline
 
-    def _is_roomy(self, row: int) -> bool:
-        return bool(self.needs[row, self._open(row).argmax()] < ROOMY * self.limit)
+    def _has_slack(self, row: int) -> bool:
+        return bool(self.needs[row, self._open(row).argmax()] < SLACK_SHARE * self.limit)
 
     def _formulate(
         self, row: int, column: int, limit: float, leanest: Leanest | None = None, *, exact: bool = False
     ) -> Formulation:
-        """Unless `exact`, a row that has no amounts of its own yet borrows those of one with fewer passes."""
-        lender = row if exact or row in self._amounts else min(row, self._lender)
-        if lender not in self._amounts:
-            self._amounts = {known: kept for known, kept in self._amounts.items() if known == self._lender}
-            self._amounts[lender] = _amounts(self.prices_of(self.family.config(lender, 0)))
+        """Unless `exact`, a row that has no amounts of its own yet uses those of a larger micro-batch."""
+        source = row if exact or row in self._amounts else min(row, self._shared_row)
+        if source not in self._amounts:
+            self._amounts = {
+                known: kept for known, kept in self._amounts.items() if known == self._shared_row
+            }
+            self._amounts[source] = _amounts(self.prices_of(self.family.config(source, 0)))
         return formulate(
-            self.prices_of(self.family.config(row, column)), self._amounts[lender], limit, leanest
+            self.prices_of(self.family.config(row, column)), self._amounts[source], limit, leanest
         )
 
     def _bound_from(self, row: int) -> None:
-        """One bound for this row and all with more passes."""
+        """One bound for this row and all with smaller micro-batches."""
         opens = np.array([self._open(below) for below in range(row, len(self.bounds))])
         last, columns = row + np.flatnonzero(opens.any(axis=1))[-1], np.flatnonzero(opens.any(axis=0))
         # Where this row needs more recompute than those below, the bound would leave out the dearer part.
         if last < row + 2 or not opens[0, columns[0]] or self.family.pipeline:
             return
-        low = 0 if columns[-1] == self.chain else int(columns[0])
-        high = min(int(columns[-1]), self.chain - 1)
-        leanest = Leanest(self.columns[high], self.family.rows[last][0] / self.family.rows[row][0])
+        low = 0 if columns[-1] == self.selective else int(columns[0])
+        high = min(int(columns[-1]), self.selective - 1)
+        leanest = Leanest(
+            self.recomputes[high], self.family.micro_batches[last][0] / self.family.micro_batches[row][0]
+        )
         bound = self._bound(self._formulate(row, low, self.limit, leanest), self.cutoff)
         box = self.bounds[row : last + 1, low : columns[-1] + 1]
         np.maximum(box, bound, out=box)
@@ -162,7 +176,7 @@ class _Explorer:
         if len(columns):
             low, high = int(columns[0]), int(columns[-1])
             relaxed = self._formulate(
-                row, low, limit, Leanest(self.columns[high], 1, self.family.pipeline_at(high))
+                row, low, limit, Leanest(self.recomputes[high], 1, self.family.pipeline_at(high))
             )
             bounds[low : high + 1] = np.maximum(bounds[low : high + 1], self._bound(relaxed, ceiling))
 
@@ -179,7 +193,9 @@ class _Explorer:
                 break
             formulation, solution = answer.formulation, answer.solution
             assert solution.choice is not None
-            simulation = simulated(formulation, solution.choice, self.limit, hasty=self.brief.gap > ROUGH_GAP)
+            simulation = simulated(
+                formulation, solution.choice, self.limit, hasty=self.limits.gap > ROUGH_GAP
+            )
             if simulation.peak.nbytes <= self.limit:
                 self._record(row, answer, simulation)
                 break
@@ -191,38 +207,25 @@ class _Explorer:
 
     def _record(self, row: int, answer: _Answer, simulation: Simulation) -> None:
         self.settled[row, answer.column] = not answer.solution.timed_out
-        if answer.is_roomy:
+        if answer.has_slack:
             self.settled[self._beyond(row, answer.column)] = True
-        is_last_resort = self.family.busy and self.brief.cutoff == math.inf
+        is_last_resort = self.family.busy and self.limits.cutoff == math.inf
         if not is_last_resort and leaves_an_axis_idle(simulation):
             self.idle_seconds = min(self.idle_seconds, simulation.step_seconds)
             return
-        choices, seconds = simulation.routes.sharding.choices, simulation.step_seconds
-        peak = simulation.peak.nbytes
         cost = max(answer.solution.cost / (1 + TIE_BREAK), float(self.hosts[row, answer.column]))
-        self.findings.append(
-            Finding(
-                row,
-                answer.column,
-                choices,
-                seconds,
-                peak,
-                cost,
-                answer.multipliers,
-                simulation.timing.host_seconds,
-            )
-        )
-        self.cutoff = min(self.cutoff, seconds * (1 - self.brief.gap))
+        self.findings.append(Finding.of(simulation, row, answer.column, cost, answer.multipliers))
+        self.cutoff = min(self.cutoff, simulation.step_seconds * (1 - self.limits.gap))
 
     def _beyond(self, row: int, column: int) -> tuple[slice, slice]:
-        """The settings with as many passes or more, and this recompute or more. A pipeline may gain from passes."""
+        """The configs with this recompute or more and, but for a pipeline, with this micro-batch or a smaller one."""
         rows = slice(row, row + 1 if self.family.pipeline else None)
-        return rows, slice(column, self.chain if 0 < column < self.chain else None)
+        return rows, slice(column, self.selective if 0 < column < self.selective else None)
 
     def _best_in_row(self, row: int, bounds: Floats, limit: float) -> _Answer | None:
         """Branches on the number of recomputed blocks, lowest bound first."""
         best, ceiling, wanted = None, self.cutoff, self._open(row)
-        spans = [(0.0, 0, self.chain), (0.0, self.chain, len(self.columns))]
+        spans = [(0.0, 0, self.selective), (0.0, self.selective, len(self.recomputes))]
         doubted: set[int] = set()
         while spans and not self._is_late():
             promised, start, stop = heapq.heappop(spans)
@@ -231,25 +234,25 @@ class _Explorer:
                 continue
             low, high, least = int(columns[0]), int(columns[-1]), float(bounds[columns].min())
             # Where the span's own ends differ by less than the gap, its leanest end stands for all of it.
-            spread = self.floors[row, high] - self.floors[row, low]
-            is_narrow = low == high or (low > 0 and spread <= self.brief.gap * least / 2)
+            spread = self.first_bounds[row, high] - self.first_bounds[row, low]
+            is_narrow = low == high or (low > 0 and spread <= self.limits.gap * least / 2)
             if least > promised:
                 heapq.heappush(spans, (least, low, high + 1))
             elif (
                 is_narrow
                 and high not in doubted
-                and (low < high or (row > self._lender and row not in self._amounts))
+                and (low < high or (row > self._shared_row and row not in self._amounts))
             ):
                 doubted.add(high)
                 self._bound_span(row, columns, bounds, limit, ceiling)
                 heapq.heappush(spans, (least, low, high + 1))
             elif is_narrow:
                 if answer := self._solve(row, high, bounds, limit, ceiling):
-                    best, ceiling = answer, answer.solution.cost / (1 + TIE_BREAK) * (1 - self.brief.gap)
+                    best, ceiling = answer, answer.solution.cost / (1 + TIE_BREAK) * (1 - self.limits.gap)
                 heapq.heappush(spans, (least, low, high))
             else:
                 middle = low + 1
-                if low or self.needs[row, low] >= ROOMY * limit:
+                if low or self.needs[row, low] >= SLACK_SHARE * limit:
                     self._bound_span(row, columns, bounds, limit, ceiling)
                     middle = low + (high - low + 2) // 3
                 heapq.heappush(spans, (least, low, middle))
@@ -257,17 +260,14 @@ class _Explorer:
         return best
 
     def _solve(self, row: int, column: int, bounds: Floats, limit: float, ceiling: float) -> _Answer | None:
-        formulation, gap, cutoff = (
-            self._formulate(row, column, limit, exact=True),
-            self.brief.gap,
-            _in_solver(ceiling),
-        )
-        deadline = self.brief.deadline if self.cutoff < math.inf else math.inf
+        formulation = self._formulate(row, column, limit, exact=True)
+        gap, cutoff = self.limits.gap, _in_solver(ceiling)
+        deadline = self.limits.deadline if self.cutoff < math.inf else math.inf
         relaxation = relax(formulation.problem, cutoff=cutoff, deadline=deadline, prices=self.multipliers)
         solution = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=gap, thorough=False)
         rough = max(gap, ROUGH_GAP)
         if solution.lower_bound < min(cutoff, solution.cost) * (1 - rough) and not solution.timed_out:
-            deadline = max(self.brief.deadline, time.monotonic() + 2 * (self.cutoff == math.inf))
+            deadline = max(self.limits.deadline, time.monotonic() + 2 * (self.cutoff == math.inf))
             further = close_gap(relaxation, cutoff=cutoff, deadline=deadline, gap=rough)
             bound = max(solution.lower_bound, further.lower_bound)
             solution = replace(min(further, solution, key=lambda each: each.cost), lower_bound=bound)
@@ -281,8 +281,8 @@ class _Explorer:
         if solution.choice is None or solution.cost >= cutoff:
             return None
         self.multipliers = relaxation.prices
-        is_roomy = math.inf > unlimited >= solution.cost * (1 - rough)
-        return _Answer(column, formulation, solution, relaxation.prices, is_roomy)
+        has_slack = math.inf > unlimited >= solution.cost * (1 - rough)
+        return _Answer(column, formulation, solution, relaxation.prices, has_slack)
 
 
 def _amounts(prices: Prices) -> Amounts:

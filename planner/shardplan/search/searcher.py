@@ -13,26 +13,28 @@ from shardplan.plans.summary import summary
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
-from shardplan.search.bounds.family_bounds import first_bound, floors_of, rounded
+from shardplan.search.bounds.lower_bounds import family_bound, lower_bounds, rounded
 from shardplan.search.bucket_small_parameters import simulated
 from shardplan.search.candidates.families import Family
-from shardplan.search.objective.formulation import formulate
-from shardplan.search.outcomes import Brief, Finding, Outcome
-from shardplan.search.process_pool import Crew
+from shardplan.search.objective.formulation import formulate, with_limit
+from shardplan.search.outcomes import Finding, Outcome, SearchLimits
+from shardplan.search.process_pool import ProcessPool
 from shardplan.search.progress import Progress, Update
-from shardplan.search.search_family import explore
+from shardplan.search.search_family import search_family
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.simulator.simulation import Simulation, simulate
 from shardplan.solver import close_gap, relax
 
 GAP = 0.002
-"""A setting is solved to within this share of its best, and skipped if it cannot win by more."""
+"""A config is solved to within this share of its best, and skipped if it cannot win by more."""
 RECIPE_MARGIN = 0.005
 """A plain recipe, which launchers can run, is kept unless another plan is faster by more than this."""
 PIPELINE_MARGIN = 0.02
 """A pipeline asks more of the user's code, so it must be faster by this."""
 HOST_DOUBT = 0.1
+"""The share by which the host's time may be off."""
 FIRST_LAG = 3
+"""How many families run at once after a new best plan. More do while none is found."""
 MESHES_KEPT = 6
 LEANEST_TRIED = 4
 
@@ -48,8 +50,8 @@ class Found:
         return self.finding.step_seconds
 
     @property
-    def standing(self) -> float:
-        """The step time by which it competes."""
+    def ranking_seconds(self) -> float:
+        """Its step time, raised by a pipeline's margin."""
         return self.step_seconds / _allowance(self.family)
 
     @property
@@ -112,8 +114,8 @@ class Searcher:
         """Gives the candidates their first bounds, so that the account holds wherever the search is cut short."""
         for family in families:
             if family not in self.outcomes or not self.outcomes[family].solved:
-                rows = [first_bound(family, 0 if hasty else self.deadline)] * len(family.rows)
-                self.outcomes[family] = Outcome(rows, [], open_bounds=rows * len(family.columns))
+                rows = [family_bound(family, 0 if hasty else self.deadline)] * len(family.micro_batches)
+                self.outcomes[family] = Outcome(rows, [], open_bounds=rows * len(family.recompute_options))
         self._update_bound()
 
     def fastest(
@@ -123,66 +125,68 @@ class Searcher:
         best: Found | None = None,
         *,
         counts: bool = True,
-        brief: Brief | None = None,
+        limits: SearchLimits | None = None,
     ) -> Found | None:
         """The fastest plan in these families, or `best`. If it `counts`, it may be the search's answer.
 
         Each family is told the best plan among those well before it in the order, and never one that merely
         happened to finish early. So the answer does not depend on the number of cores or on their timing.
         """
-        brief = brief or Brief(math.inf, GAP, self.deadline)
-        if families and brief.limit is None:
-            brief = replace(brief, limit=self.budget(families[0]))
-        bounds = [first_bound(family, brief.deadline) for family in families]
+        limits = limits or SearchLimits(math.inf, GAP, self.deadline)
+        if families and limits.memory_bytes is None:
+            limits = replace(limits, memory_bytes=self.budget(families[0]))
+        bounds = [family_bound(family, limits.deadline) for family in families]
         order = sorted(
             range(len(families)), key=lambda n: (len(families[n].model_axes) > 1, rounded(bounds[n]))
         )
-        waiting, running, calm = deque(order), deque[int](), 0
-        crew: Crew[tuple[int, Brief], Outcome] = Crew(
-            lambda task: explore(families[task[0]], task[1], self.prices)
+        waiting, running, unimproved = deque(order), deque[int](), 0
+        pool: ProcessPool[tuple[int, SearchLimits], Outcome] = ProcessPool(
+            lambda task: search_family(families[task[0]], task[1], self.prices)
         )
-        with crew:
+        with pool:
             while waiting or running:
-                while waiting and len(running) < (FIRST_LAG + calm // 2 if best else 1):
+                while waiting and len(running) < (FIRST_LAG + unimproved // 2 if best else 1):
                     number = waiting.popleft()
-                    cutoff = _cutoff(best, families[number], brief.gap, brief.cutoff)
+                    cutoff = _cutoff(best, families[number], limits.gap, limits.cutoff)
                     if bounds[number] < cutoff and not (
-                        cutoff < math.inf and time.monotonic() > brief.deadline
+                        cutoff < math.inf and time.monotonic() > limits.deadline
                     ):
                         warm = best.finding.multipliers if best else None
-                        crew.give((number, replace(brief, cutoff=cutoff, multipliers=warm)))
+                        pool.give((number, replace(limits, cutoff=cutoff, multipliers=warm)))
                         running.append(number)
                 if not running:
                     break
                 self.say(f"{label}: {len(families) - len(waiting) - len(running)} of {len(families)} done")
-                family, outcome, calm = families[running.popleft()], crew.take(), calm + 1
+                family, outcome, unimproved = families[running.popleft()], pool.take(), unimproved + 1
                 for finding in outcome.findings:
                     self.found.append(found := Found(family, finding, self))
-                    if finding.step_seconds < _cutoff(best, family, brief.gap, brief.cutoff):
-                        best, calm = found, 0
+                    if finding.step_seconds < _cutoff(best, family, limits.gap, limits.cutoff):
+                        best, unimproved = found, 0
                 if counts:
                     self._account(family, outcome, best)
         return best
 
-    def sample(self, tasks: Sequence[tuple[Family, Brief]], label: str) -> None:
-        """Adds to `found` what each family gives under its own brief."""
-        crew: Crew[int, Outcome] = Crew(lambda number: explore(*tasks[number], self.prices))
-        with crew:
+    def sample(self, tasks: Sequence[tuple[Family, SearchLimits]], label: str) -> None:
+        """Adds to `found` what each family gives under its own limits."""
+        pool: ProcessPool[int, Outcome] = ProcessPool(
+            lambda number: search_family(*tasks[number], self.prices)
+        )
+        with pool:
             for number in range(len(tasks)):
-                crew.give(number)
+                pool.give(number)
             for family, _ in tasks:
                 self.say(label)
-                self.found += [Found(family, finding, self) for finding in crew.take().findings]
+                self.found += [Found(family, finding, self) for finding in pool.take().findings]
 
     def winner(self, best: Found) -> Found:
-        """A rough answer may simulate faster than its family's exact one, since the solver's time is only a floor."""
+        """A rough answer may simulate faster than its family's exact one, since the solver's time is a lower bound."""
         for found in self.counted():
             if found.step_seconds < _cutoff(best, found.family, GAP):
                 best = found
         return best
 
     def undecided(self, best: Found) -> int:
-        """The settings that were neither solved nor shown to be too slow."""
+        """The configs that were neither solved nor shown to be too slow."""
         return sum(
             int(np.count_nonzero(np.less(outcome.open_bounds, _cutoff(best, family, GAP))))
             for family, outcome in self.outcomes.items()
@@ -192,8 +196,8 @@ class Searcher:
         """The plan that needs least memory, to show what does not fit."""
         corners = []
         for family in families:
-            rows = [row for row in range(len(family.rows)) if any(family.allowed(row))]
-            needs = floors_of(family, rows[-1:], tolled=False)[0].nbytes
+            rows = [row for row in range(len(family.micro_batches)) if any(family.allowed(row))]
+            needs = lower_bounds(family, rows[-1:], communication=False)[0].nbytes
             column = min((c for c, may in enumerate(family.allowed(rows[-1])) if may), key=needs.__getitem__)
             corners.append((rounded(needs[column]), len(family.model_axes), family, rows[-1], column))
         leanest = sorted(corners, key=lambda corner: corner[:2])[:LEANEST_TRIED]
@@ -208,15 +212,14 @@ class Searcher:
         lean = relax(replace(problem, clocks=[tuple(problem.limits)], limits={})).best
         assert lean.choice is not None
         # Among the plans that are about as lean, the fastest.
-        problem = replace(problem, limits=dict.fromkeys(problem.limits, lean.cost * 1.01))
+        problem = with_limit(problem, lean.cost * 1.01)
         choice = close_gap(relax(problem), gap=10 * GAP, thorough=False).choice or lean.choice
-        run = simulated(formulation, choice, 0)
-        choices, cost = run.routes.sharding.choices, problem.cost(choice)
-        return Found(family, Finding(row, column, choices, run.step_seconds, run.peak.nbytes, cost), self)
+        finding = Finding.of(simulated(formulation, choice, 0), row, column, problem.cost(choice), None)
+        return Found(family, finding, self)
 
     def _account(self, family: Family, outcome: Outcome, best: Found | None) -> None:
         self.outcomes[family] = outcome
-        if best and (self.best is None or best.standing < self.best.standing):
+        if best and (self.best is None or best.ranking_seconds < self.best.ranking_seconds):
             self.best = best
         self._update_bound()
 
@@ -234,11 +237,12 @@ def _allowance(family: Family) -> float:
     return 1 - PIPELINE_MARGIN if family.pipeline else 1
 
 
-def _cutoff(best: Found | None, family: Family, gap: float, standing: float = math.inf) -> float:
+def _cutoff(best: Found | None, family: Family, gap: float, ranking_seconds: float = math.inf) -> float:
     """The step time that a plan of this family must beat."""
     if best is not None:
         plainer = best.family.recipe and not family.recipe
-        standing = min(
-            standing, best.standing * (1 - (max(recipe_margin(best.finding), gap) if plainer else gap))
+        ranking_seconds = min(
+            ranking_seconds,
+            best.ranking_seconds * (1 - (max(recipe_margin(best.finding), gap) if plainer else gap)),
         )
-    return standing * _allowance(family)
+    return ranking_seconds * _allowance(family)

@@ -1,6 +1,6 @@
 """Gives plain recipes their chance against the plans that the solver found.
 
-The solver's time is only a floor: it leaves out the host's work and the latency of odd buckets. So a recipe,
+The solver's time is a lower bound: it leaves out the host's work and the latency of odd buckets. So a recipe,
 whose options are among the solver's, may still simulate faster. And launchers can run a recipe.
 """
 
@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from shardplan.plans.summary import Technique, axis_uses, expert_axes
 from shardplan.pricing.routes import Routes
-from shardplan.search.bounds.family_bounds import rounded
+from shardplan.search.bounds.lower_bounds import rounded
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.recipes import expert_degrees, variants
-from shardplan.search.outcomes import Brief
+from shardplan.search.outcomes import SearchLimits
 from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin
 from shardplan.sharding.recipe import ROLES, Recipe, degrees_of
 from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
@@ -35,7 +35,9 @@ _WITH_EXPERTS = {AxisRole.REPLICATE: AxisRole.REPLICATE_EP, AxisRole.SHARD: Axis
 
 
 def simplified(searcher: Searcher, best: Found) -> Found:
-    free = sorted((each for each in searcher.found if not each.family.recipe), key=lambda each: each.standing)
+    free = sorted(
+        (each for each in searcher.found if not each.family.recipe), key=lambda each: each.ranking_seconds
+    )
     plain: list[Family] = []
     if free and (nearest := nearest_recipe(free[0].simulation.routes)):
         plain += [replace(free[0].family, roles=nearest[0], recipe=nearest[1])]
@@ -53,12 +55,10 @@ def simplified(searcher: Searcher, best: Found) -> Found:
         for family in dict.fromkeys(plain)
         if family not in searcher.outcomes and _splits_experts(family)
     ]
-    cutoff = (
-        best.standing * (1 - GAP) if best.family.recipe else best.standing / (1 - recipe_margin(best.finding))
-    )
-    searcher.fastest(fresh, "Simplifying", brief=Brief(cutoff, GAP, searcher.deadline))
-    recipes = [each for each in searcher.found if each.family.recipe and each.standing < cutoff]
-    return min(recipes, key=lambda each: each.standing, default=best)
+    cutoff = best.ranking_seconds * (1 - GAP if best.family.recipe else 1 / (1 - recipe_margin(best.finding)))
+    searcher.fastest(fresh, "Simplifying", limits=SearchLimits(cutoff, GAP, searcher.deadline))
+    recipes = [each for each in searcher.found if each.family.recipe and each.ranking_seconds < cutoff]
+    return min(recipes, key=lambda each: each.ranking_seconds, default=best)
 
 
 def nearest_recipe(routes: Routes) -> tuple[tuple[AxisRole, ...], Recipe] | None:

@@ -27,7 +27,7 @@ class ParallelConfig:
     passes: int
     recompute: Recompute
     symbols: tuple[tuple[str, int], ...] = ()
-    """The sizes of a pass that is really run, where these are not the planned ones."""
+    """The sizes of a micro-batch that is really run, where these are not the planned ones."""
     busy: bool = False
     """Model axes must split every product that they can, and may split the batch."""
     priced_recipe: Recipe | None = None
@@ -49,7 +49,7 @@ class ParallelConfig:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """A short last pass is priced as a full one."""
+        """A short last micro-batch is priced as a full one."""
         samples = min(self.micro_batch * self.mesh.size(self.data_axes), self.workload.batch)
         return dict(self.symbols) or self.workload.sizes(samples)
 

@@ -20,6 +20,7 @@ from shardplan.errors import InputError, suggestion
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.schema import first_problem
 from shardplan.inputs.shapes import parse_shape
+from shardplan.inputs.surrogates import check_unicode
 from shardplan.inputs.token_counts import names_tokens, parse_tokens
 from shardplan.inputs.units import has_unit, parse_bytes, parse_count, parse_ratio, parse_seconds
 from shardplan.sharding.recipe import parse_recipe
@@ -66,10 +67,7 @@ def _pins(value: Any) -> Any:
     return pins
 
 
-def _optional(parse: Any, *schema: Any) -> BeforeValidator:
-    kinds = schema[0]
-    for kind in schema[1:]:
-        kinds = kinds | kind
+def _optional(parse: Callable[[Any], Any], kinds: Any) -> BeforeValidator:
     return BeforeValidator(
         lambda value: None if value is None else parse(value), json_schema_input_type=kinds | None
     )
@@ -87,7 +85,7 @@ class Options(BaseModel):
 
     batch: Count | None = Field(None, description="Samples in one optimizer step, over all devices")
     batch_tokens: Annotated[
-        int | None, _optional(lambda v: parse_tokens(v, "the batch in tokens", 1024), str, int)
+        int | None, _optional(lambda v: parse_tokens(v, "the batch in tokens", 1024), str | int)
     ] = Field(None, description="The batch in tokens instead; 4M is 4,194,304")
     seq: Annotated[Count, Field(le=MAX_SEQ)] | None = Field(None, description="Tokens in one sample")
     micro_batch: Count | None = Field(
@@ -112,14 +110,14 @@ class Options(BaseModel):
             json_schema_input_type=str | list[str],
         ),
     ] = Field((), description="Globs of parameters that are not trained")
-    lora: Annotated[str | None, _optional(lambda v: str(Lora.read(v)), str, dict[str, Any])] = Field(
+    lora: Annotated[str | None, _optional(lambda v: str(Lora.read(v)), str | dict[str, Any])] = Field(
         None, description="Train only LoRA adapters, as in r=16,targets=all-linear"
     )
     padded: StrictBool = Field(False, description="A Hugging Face model is traced with an attention_mask")
     mesh: Annotated[
-        tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str, list[int])
+        tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str | list[int])
     ] = None
-    recipe: Annotated[dict[str, int] | None, _optional(lambda v: _recipe(v), str, dict[str, int])] = None
+    recipe: Annotated[dict[str, int] | None, _optional(parse_recipe, str | dict[str, int])] = None
     stages: Count | None = Field(
         None, description="Of a pipeline, whose sharding stays free; 1 for no pipeline"
     )
@@ -135,9 +133,9 @@ class Options(BaseModel):
     ] = Field(
         {}, max_length=10_000, description="The layout of the master copy, for each glob of parameter names"
     )
-    memory_limit: Annotated[int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str, int)] = (
-        None
-    )
+    memory_limit: Annotated[
+        int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str | int)
+    ] = None
     time_limit: Annotated[float, _typed(partial(parse_seconds, example="60 s"))] = Field(
         DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search"
     )
@@ -170,16 +168,11 @@ class Options(BaseModel):
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
         """From keyword arguments, where None means that an option was left out."""
+        check_unicode(given, "An option")
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None})
         except ValidationError as error:
             raise InputError(describe_invalid(error, list(cls.model_fields))) from error
-
-
-def _recipe(value: Any) -> dict[str, int]:
-    if not isinstance(value, str | Mapping):
-        raise InputError("A recipe is text such as 'shard=8,tp=8', or a dict of degrees.")
-    return parse_recipe(value)
 
 
 def option_hint(name: str, fields: Collection[str]) -> str:

@@ -9,12 +9,12 @@ from shardplan.sharding.recompute import Recompute
 
 
 def can_run(stages: int, interleave: int, passes: int) -> bool:
-    """Interleaving takes the passes in rounds of one for each stage."""
+    """Interleaving takes the micro-batches in rounds of one for each stage."""
     return interleave == 1 or passes % stages == 0
 
 
 def most_in_flight(stages: int, interleave: int, stage: int) -> int:
-    """The forward turns that wait for their backward in the steady state."""
+    """The forwards that wait for their backward in the steady state."""
     later = stages - 1 - stage
     return 1 + (later if interleave == 1 else (interleave - 1) * stages + 2 * later)
 

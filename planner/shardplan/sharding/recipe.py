@@ -69,15 +69,15 @@ def spell(degrees: Mapping[str, int]) -> str:
     return ",".join(f"{key}={value}" for key, value in degrees.items()) or "replicate=1"
 
 
-def parse_recipe(given: str | Mapping[str, Any]) -> dict[str, int]:
+def parse_recipe(given: Any) -> dict[str, int]:
     """The keys given in `shard=8,tp=8`, or in a dict."""
-    pairs: list[Any] = list(given.items()) if isinstance(given, Mapping) else []
-    if isinstance(given, str):
-        pairs = [
-            part.partition("=")[::2]
-            for part in re.split(r"[,;\s]+", "=".join(map(str.strip, given.split("="))))
-            if part
-        ]
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif isinstance(given, str):
+        parts = re.split(r"[,;\s]+", "=".join(map(str.strip, given.split("="))))
+        pairs = [part.partition("=")[::2] for part in parts if part]
+    else:
+        raise InputError("A recipe is text such as 'shard=8,tp=8', or a dict of degrees.")
     keys = [field.name for field in fields(Recipe)]
     degrees: dict[str, int] = {}
     for name, text in pairs:

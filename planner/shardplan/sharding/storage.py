@@ -14,13 +14,13 @@ class Storage:
     zero: int
     """The ZeRO stage.
 
-    3: the copy that operators read is made for each use, and gradients are reduced after each pass.
+    3: the copy that operators read is made for each use, and gradients are reduced after each micro-batch.
     2: that copy is made once and kept for the step.
     1: gradients also add up where they arise, and are reduced once a step.
     """
 
     def accumulator(self, gradient: Layout) -> Layout:
-        """Where the gradients of a step's passes add up. Replicas are summed only once, at the end."""
+        """Where the gradients of a step's micro-batches add up. Replicas are summed only once, at the end."""
         if self.zero == 1:
             return gradient
         return self.layout.with_sum(axis for axis in gradient.summed if axis not in self.layout.sharded)

@@ -85,7 +85,7 @@ class Workload(CacheOwner):
         return _tokens(self.analysis, self.sizes(self.batch))
 
     def sizes(self, samples: int) -> dict[str, int]:
-        """The graph's symbols for a pass of this many samples."""
+        """The graph's symbols for a micro-batch of this many samples."""
         return dict(with_sizes(self.graph, batch=samples, seq=self.seq))
 
     def pinned(self, index: int, axes: int) -> Layout | None:
@@ -142,7 +142,7 @@ def master_dtype(parameter: Node, precision: str) -> str:
 
 
 def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
-    if "eager" in graph.origin and options.recompute == "auto":  # an eager pass recomputes nothing
+    if "eager" in graph.origin and options.recompute == "auto":  # an eager call recomputes nothing
         options = options.model_copy(update={"recompute": "none"})
     graph = with_kernels(prepared(graph, options), options)
     analysis = AnalyzedGraph(graph)

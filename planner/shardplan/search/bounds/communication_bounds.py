@@ -1,19 +1,18 @@
-"""The least time that one model axis adds to a step, were all the other axes perfect.
+"""Lower bound on the time that one model-parallel axis adds to a step, taking all other axes to cost nothing.
 
 Seen from one axis, a tensor is whole, split along a dimension, or a pending sum. Each change between those
 moves some bytes over that axis's links, and an operator that the axis does not split is computed again by
-each of its devices. That is a small problem with one axis, whose minimum is a floor for any mesh that has it.
+each of its devices. That is a small problem with one axis, whose minimum is a bound for any mesh that has it.
 """
 
 import itertools
-from collections.abc import Hashable
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardplan.cluster import Mesh
+from shardplan.cluster import MAX_AXES, Mesh
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
@@ -21,19 +20,22 @@ from shardplan.pricing.routes import is_stored_as_read
 from shardplan.resharding import Layout
 from shardplan.search.candidates.families import Family
 from shardplan.search.objective.census import census_of
+from shardplan.search.objective.loads import unsplit_cost
 from shardplan.search.objective.space import role_uses
+from shardplan.sharding.caching import CacheOwner, cached, cached_by
+from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.roles import AxisRole
-from shardplan.sharding.strategy import IDLE, Strategy, derive, idle_uses, single_axis, split_by
+from shardplan.sharding.strategy import IDLE, Strategy, idle_uses, single_axis, split_by
 from shardplan.solver import Edge, Problem, relax
 from shardplan.solver.problem import Floats
 
 FREE, GATHER, SCATTER, REDUCE, SWAP = range(5)
 
 
-@dataclass(frozen=True, slots=True)
-class _Sketch:
-    """The problem on one axis, for one device that would do the whole pass."""
+@dataclass(frozen=True)
+class _Sketch(CacheOwner):
+    """The problem on one axis, for one device that would do the whole micro-batch."""
 
     repeated_seconds: list[Floats]
     """By decision node and use: the work, if that use does not split it."""
@@ -42,33 +44,37 @@ class _Sketch:
     """By the two decision nodes' uses and the kind of change: the bytes of the tensors that undergo it."""
 
 
-def toll_of(family: Family) -> float:
-    """What any plan in the family takes beyond its floor: the toll of its dearest model axis."""
-    return max((_toll(family, axis) for axis in family.model_axes), default=0.0)
+def communication_bound(family: Family) -> float:
+    """The seconds that any plan of the family takes beyond its compute bound, for its dearest model axis."""
+    if family.pipeline and family.model_axes:  # as on the same mesh, were its stages replicas
+        shape, roles = family.mesh.full_shape, (AxisRole.DATA, *family.roles[1:])
+        if len(shape) > MAX_AXES:
+            return 0.0
+        family = replace(family, mesh=Mesh(shape, family.cluster), roles=roles, pipeline=None)
+        if not family.micro_batches or family.workload.batch % family.data_ranks:
+            return 0.0
+    return max((_axis_bound(family, axis) for axis in family.model_axes), default=0.0)
 
 
-def _toll(family: Family, axis: int) -> float:
+def _axis_bound(family: Family, axis: int) -> float:
     mesh, role, config = family.mesh, family.roles[axis], family.config(0, 0)
-    sketches: dict[Hashable, _Sketch] = family.workload.memo(("sketches", mesh.cluster))
-    minima: dict[Hashable, float] = family.workload.memo(("tolls", mesh.cluster))
-    recipe = family.recipe and Recipe(sp=family.recipe.sp * (role is AxisRole.TP))
-    sizes = tuple(config.sizes.items())
-    if (kind := (sizes, role, recipe, family.busy)) not in sketches:
-        flat = Mesh((mesh.devices,), mesh.cluster)
-        alone = replace(config, mesh=flat, roles=(role,), recipe=recipe, symbols=sizes)
-        sketches[kind] = _sketch(Prices(alone, Tables(flat)))
-    rates = _rates(mesh, axis)
-    if (key := (kind, mesh.shape[axis], rates)) not in minima:
-        minima[key] = _least(sketches[kind], mesh.shape[axis], np.array(rates))
-    return minima[key] * config.passes / mesh.devices
+    alone = replace(
+        config,
+        mesh=Mesh((mesh.devices,), mesh.cluster),
+        roles=(role,),
+        recipe=family.recipe and Recipe(sp=family.recipe.sp if role is AxisRole.TP else 0),
+        symbols=tuple(config.sizes.items()),
+    )
+    return _least_seconds(_sketch(alone), mesh.shape[axis], _rates(mesh, axis)) * config.passes / mesh.devices
 
 
-def _least(sketch: _Sketch, size: int, rates: Floats) -> float:
+@cached
+def _least_seconds(sketch: _Sketch, size: int, rates: tuple[float, ...]) -> float:
     nodes = [
         np.where(size > most, np.inf, (size - 1) * repeated)[:, None]
         for repeated, most in zip(sketch.repeated_seconds, sketch.most_parts, strict=True)
     ]
-    edges = [Edge(first, second, nbytes @ rates[:, None]) for first, second, nbytes in sketch.edges]
+    edges = [Edge(first, second, nbytes @ np.array(rates)[:, None]) for first, second, nbytes in sketch.edges]
     return max(relax(Problem(nodes, edges, [(0,)], {})).best.lower_bound, 0.0)
 
 
@@ -100,21 +106,21 @@ def _rates(mesh: Mesh, axis: int) -> tuple[float, ...]:
     return 0.0, gather, scatter, min(all_reduce, scatter + gather), swap
 
 
-def _sketch(prices: Prices) -> _Sketch:
+@cached_by(lambda each: (each.workload, each.mesh, each.symbols, each.roles, each.recipe, each.busy))
+def _sketch(config: ParallelConfig) -> _Sketch:
+    prices = Prices(config, Tables(config.mesh))
     analysis, census, decisions = prices.analysis, census_of(prices), prices.workload.structure.decisions
     options: list[list[Strategy]] = []
     repeated, most = [], []
     for decision, index in enumerate(decisions):
         factoring, facts = prices.factoring(index), analysis.facts[index]
-        whole = derive(factoring, (IDLE,), prices.config.mesh.shape)
-        assert whole is not None
         uses, seconds = [IDLE], 0.0
         if not analysis.is_parameter(index):
-            wanted = role_uses(prices, index, prices.config.roles[0])
+            wanted = role_uses(prices, index, config.roles[0])
             uses = list(dict.fromkeys([*wanted, *idle_uses(facts.needs_gradient)]))
-            cost = prices.operator(index, whole)
-            seconds = census.copies[decision] * (cost.forward_seconds + cost.backward_seconds)
-            seconds *= not analysis.rows[index].is_routed  # experts have a floor of their own
+            if not analysis.rows[index].is_routed:  # experts have a bound of their own
+                cost = unsplit_cost(prices, index)
+                seconds = census.copies[decision] * (cost.forward_seconds + cost.backward_seconds)
         options.append([single_axis(factoring, use) for use in uses])
         repeated.append(np.array([seconds * (not split_by(use)) for use in uses]))
         limits = {factor: size for factor, size in factoring.sizes.items() if factor not in factoring.loose}
@@ -131,14 +137,12 @@ def _sketch(prices: Prices) -> _Sketch:
         if analysis.facts[decisions[taker]].operand_gradients[slot]:
             given = [each.input_gradient(slot) for each in options[taker]]
             changes += _changes(given, [each.output_gradient for each in options[maker]]).swapaxes(0, 1)
-        nbytes = prices.elements(
-            decisions[maker], Layout.replicated(len(prices.call(decisions[maker]).shape))
-        )
-        edges.append((maker, taker, changes * (copies * nbytes * prices.itemsize(decisions[maker]))))
+        nbytes = math.prod(prices.call(decisions[maker]).shape) * prices.itemsize(decisions[maker])
+        edges.append((maker, taker, changes * (copies * nbytes)))
     return _Sketch(repeated, most, edges)
 
 
-def _changes(sources: list[Layout], targets: list[Layout]) -> NDArray[np.float64]:
+def _changes(sources: list[Layout], targets: list[Layout]) -> Floats:
     """By source, target and kind of change: one where it is that kind."""
 
     def change(source: Layout, target: Layout) -> int:

@@ -1,108 +1,105 @@
-"""Cheap bounds that rule settings out before their tables are built: all work and all memory split evenly."""
+"""Lower bounds on the time and memory of a family's configs, which rule them out before their tables are built.
 
+The compute bound splits all work and memory evenly. Communication and experts add to its time.
+"""
+
+import math
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shardplan.cluster import Mesh
-from shardplan.pricing.mesh_tables import Tables
-from shardplan.pricing.prices import OperatorCost, Prices
+from shardplan.search.bounds.communication_bounds import communication_bound
+from shardplan.search.bounds.expert_bounds import with_experts
 from shardplan.search.candidates.families import Family
-from shardplan.search.objective.census import Census, census_of
-from shardplan.search.objective.space import expert_factor, role_uses
-from shardplan.sharding.recompute import Recompute
-from shardplan.sharding.roles import AxisRole
-from shardplan.sharding.strategy import IDLE, derive, strategies
+from shardplan.search.objective.loads import (
+    DEVICE,
+    HOST,
+    by_chunk,
+    by_stage,
+    in_flight,
+    loads_alone,
+    loads_on,
+    path_weights,
+)
+from shardplan.sharding.caching import cached, cached_by
+from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
 
 
 @dataclass(frozen=True, slots=True)
-class Floor:
-    """For each recompute of one micro-batch."""
+class LowerBound:
+    """Of one micro-batch size, for each of the family's recompute options."""
 
     seconds: Floats
-    """Of the device's own work. For a pipeline it is also by stage, until the bounds take the largest."""
+    """The device's. In a compute bound they are also by stage, for the critical path through it."""
     host_seconds: Floats
     """Issuing kernels takes as long for a small micro-batch as for a large one."""
     nbytes: Floats
 
 
-def floor_of(family: Family, row: int) -> Floor:
-    """It depends on the family only through its number of data ranks."""
-    kept: dict[tuple[int, int], Floor] = family.workload.memo(("floors", family.mesh.cluster))
-    if (key := (family.data_ranks, row)) not in kept:
-        kept[key] = _floor(family, row)
-    return kept[key]
+def family_bound(family: Family, deadline: float) -> float:
+    """A step time that no config of the family beats. Past the deadline, no new communication bound is worked out."""
+    known = _family_bounds(family.workload)
+    key = family, (family, True) in known or time.monotonic() < deadline
+    if key not in known:
+        # Without a pipeline or experts, the largest micro-batch is the quickest.
+        is_monotone = not (family.pipeline or family.workload.expert_counts)
+        limit = math.inf if is_monotone else family.config(0, 0).tensor_limit_bytes
+        bounds = lower_bounds(
+            family, range(1 if is_monotone else len(family.micro_batches)), communication=key[1]
+        )
+        known[key] = min(
+            float(np.maximum(b.seconds, b.host_seconds).min(initial=math.inf, where=b.nbytes <= limit))
+            for b in bounds
+        )
+    return known[key]
 
 
-def _floor(family: Family, row: int) -> Floor:
-    workload, ranks, devices = family.workload, family.data_ranks, family.mesh.devices
-    mesh = Mesh((ranks, devices // ranks), family.mesh.cluster)
-    config = replace(family.config(row, 0), mesh=mesh, roles=(AxisRole.DATA, AxisRole.MODEL), recipe=None)
-    prices = Prices(config, Tables(mesh))
-    census = census_of(prices)
-    replays, holds = workload.once("counts by recompute", lambda: _by_column(census, family.columns))
-    shares = np.array([least_share(prices, index) for index in workload.structure.decisions])
-    forward, backward, forward_host, backward_host = shares[:, :4].T
-    state = workload.state_bytes - (config.passes == 1) * workload.gradient_bytes
-    return Floor(
-        config.passes * (replays @ forward + census.copies @ (forward + backward)),
-        config.passes * (replays @ forward_host + census.copies @ (forward_host + backward_host)),
-        state / devices + (shares[:, 4:].ravel() @ holds).max(axis=1, initial=0),
+@cached
+def _family_bounds(workload: Workload) -> dict[tuple[Family, bool], float]:
+    """By family, and by whether communication counts."""
+    return {}
+
+
+def lower_bounds(family: Family, rows: Iterable[int], *, communication: bool = True) -> list[LowerBound]:
+    """For each of these places in `family.micro_batches`."""
+    comm_seconds, bounds = communication_bound(family) if communication else 0.0, []
+    for row in rows:
+        bound = compute_bound(family, row)
+        if communication and family.workload.expert_counts:
+            seconds = with_experts(family, row, bound.seconds, comm_seconds)
+        else:  # communication may fall on any stage, so it adds only to the mean of their times
+            seconds = np.maximum(bound.seconds.max(axis=1), bound.seconds.mean(axis=1) + comm_seconds)
+        bounds.append(replace(bound, seconds=seconds))
+    return bounds
+
+
+@cached_by(lambda family, row: (family.workload, family.cluster, family.pipeline, family.data_ranks, row))
+def compute_bound(family: Family, row: int) -> LowerBound:
+    workload, pipeline, (micro_batch, passes) = family.workload, family.pipeline, family.micro_batches[row]
+    ranks, devices = family.data_ranks, family.mesh.devices
+    if pipeline is None:
+        loads = loads_on(workload, Mesh((ranks, devices // ranks), family.cluster), micro_batch, passes)
+        seconds, held = loads.of_model(family.recompute_options)
+        state = workload.state_bytes - (workload.gradient_bytes if passes == 1 else 0)
+        return LowerBound(passes * seconds[:, [DEVICE]], passes * seconds[:, HOST], state / devices + held)
+    loads = loads_alone(workload, family.cluster.device, micro_batch)
+    samples = micro_batch if "batch" in workload.graph.symbols else workload.analysis.example_batch
+    share = micro_batch / samples * ranks / devices
+    options = range(len(family.recompute_options))
+    seconds, saved = loads.of_chunks([each for column in options if (each := family.pipeline_at(column))])
+    paths = path_weights(pipeline.stages, pipeline.interleave, passes).T
+    states = by_chunk(loads.state_bytes @ [1, passes > 2 * pipeline.stages], pipeline)
+    nbytes = by_stage(states / devices + share * saved * in_flight(pipeline, passes), pipeline)
+    nbytes[:, -1] += share * loads.head_bytes
+    return LowerBound(
+        share * seconds[..., DEVICE] @ paths, (seconds[..., HOST] @ paths).max(axis=1), nbytes.max(axis=1)
     )
 
 
-def _by_column(census: Census, columns: list[Recompute]) -> tuple[Floats, Floats]:
-    """The replays and the holdings of each decision node."""
-    replays, holds = [], []
-    for recompute in columns:
-        counts = census.counts(recompute)
-        replays.append(counts.replays)
-        holds.append(census.held_by_decision(counts.decision_held, counts.edge_held))
-    return np.array(replays), np.array(holds).reshape(len(columns), -1, census.moments)
-
-
-def least_share(prices: Prices, index: int) -> tuple[float, ...]:
-    """A device's least part of one node: four times, and then the bytes of each holding."""
-    if prices.analysis.is_parameter(index):
-        return (0.0,) * 7
-    factoring, shape = prices.factoring(index), prices.config.mesh.shape
-    whole = derive(factoring, (IDLE, IDLE), shape)
-    assert whole is not None
-    uses = role_uses(prices, index, AxisRole.DATA) if shape[0] > 1 else [IDLE]
-    split = [prices.operator(index, each) for each in strategies(factoring, [uses, [IDLE]], shape)]
-    unsplit, devices = prices.operator(index, whole), shape[0] * shape[1]
-    costs, parts = (split, shape[1]) if split else ([unsplit], devices)
-    seconds = min(cost.forward_seconds for cost in costs), min(cost.backward_seconds for cost in costs)
-    if prices.analysis.rows[index].is_routed:
-        seconds, parts = experts_at_best(prices, index), devices
-    elif expert_factor(prices, index):  # any part of the data ranks may share out the experts' weights
-        seconds = 0.0, 0.0
-    return (
-        seconds[0] / parts,
-        seconds[1] / parts,
-        min(cost.forward_host_seconds for cost in costs),
-        min(cost.backward_host_seconds for cost in costs),
-        unsplit.output_bytes / devices * (not prices.analysis.nodes[index].is_source),
-        unsplit.stash_bytes / devices,
-        _working_bytes(unsplit) / devices,
-    )
-
-
-def experts_at_best(prices: Prices, index: int) -> tuple[float, float]:
-    """A pass's forward and backward on one device, were each expert as busy as with the whole batch."""
-    workload, config = prices.workload, prices.config
-    kept: dict[int, OperatorCost] = workload.memo(("experts at best", prices.device))
-    sizes = workload.sizes(workload.batch)
-    if index not in kept:
-        whole = Prices(replace(config, symbols=tuple(sizes.items())), prices.tables)
-        strategy = derive(whole.factoring(index), (IDLE,) * len(config.roles), config.mesh.shape)
-        assert strategy is not None
-        kept[index] = whole.operator(index, strategy)
-    share = config.sizes.get("batch", 1) / sizes.get("batch", 1)
-    return kept[index].forward_seconds * share, kept[index].backward_seconds * share
-
-
-def _working_bytes(cost: OperatorCost) -> int:
-    """Without the workspace, which some splits do not need."""
-    return cost.output_bytes + sum(filter(None, cost.gradient_bytes))
+def rounded(number: float) -> float:
+    """Bounds that differ only by rounding keep their order, which is from plain to intricate."""
+    return float(f"{number:.6e}")

@@ -3,7 +3,8 @@
 import numpy as np
 
 from shardplan.cluster import Device
-from shardplan.search.bounds.chunk_loads import loads_of
+from shardplan.search.objective.loads import DEVICE, loads_alone
+from shardplan.sharding.caching import cached
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
@@ -11,13 +12,11 @@ from shardplan.solver.problem import Floats
 LEAST_PASSES = 2
 
 
+@cached
 def balanced_pipeline(workload: Workload, device: Device, stages: int, interleave: int) -> Pipeline:
-    kept: dict[tuple[int, int], Pipeline] = workload.memo(("cuts", device))
-    if (key := (stages, interleave)) not in kept:
-        # For a large pass, whatever the micro-batch, so that a plan that is asked for again has the same cuts.
-        sums = loads_of(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, 0]
-        kept[key] = Pipeline(stages, balanced_cuts(sums, stages, interleave), len(workload.structure.blocks))
-    return kept[key]
+    # For a large micro-batch, whichever is used, so that a plan that is asked for again has the same cuts.
+    sums = loads_alone(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, DEVICE]
+    return Pipeline(stages, balanced_cuts(sums, stages, interleave), len(workload.structure.blocks))
 
 
 def even_cuts(blocks: int, chunks: int) -> tuple[int, ...]:

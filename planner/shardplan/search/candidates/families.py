@@ -1,4 +1,4 @@
-"""The settings that the outer search tries, in families that share a mesh and the roles of its axes."""
+"""The configs that the outer search tries, in families that share a mesh and the roles of its axes."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from shardplan.costs.launcher_profiles import OWN
 from shardplan.errors import spell_choices
 from shardplan.launchers import Launcher
 from shardplan.search.candidates.meshes import all_meshes, level_sizes, likeness
+from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline, can_run
 from shardplan.sharding.recipe import Recipe, divisors
@@ -24,18 +25,18 @@ MOST_ALIKE = 2
 
 @dataclass(frozen=True)
 class Family:
-    """A grid of settings: a row for each micro-batch, and a column for each recompute."""
+    """A grid of configs, with a row for each of `micro_batches` and a column for each of `recompute_options`."""
 
     workload: Workload
     mesh: Mesh
     roles: tuple[AxisRole, ...]
     recipe: Recipe | None = None
     launcher: Launcher | None = None
-    """Only the settings that it can express count."""
+    """Only the configs that it can express count."""
     busy: bool = False
-    """As in Setting."""
+    """As in ParallelConfig."""
     pipeline: Pipeline | None = None
-    """Its cuts. A column then counts blocks in a chunk."""
+    """Its cuts. A recompute option then counts the blocks of one chunk."""
 
     @property
     def cluster(self) -> Cluster:
@@ -50,32 +51,29 @@ class Family:
         return [axis for axis, role in enumerate(self.roles) if role not in (*DATA_ROLES, AxisRole.PP)]
 
     @cached_property
-    def rows(self) -> list[tuple[int, int]]:
-        kept: dict[int, list[tuple[int, int]]] = self.workload.memo("pass sizes")
-        if self.data_ranks not in kept:
-            kept[self.data_ranks] = pass_sizes(self.workload, self.data_ranks)
-        rows, pipeline = kept[self.data_ranks], self.pipeline
+    def micro_batches(self) -> list[tuple[int, int]]:
+        """Each size of micro-batch with their number in a step, largest first."""
+        sizes, pipeline = micro_batch_sizes(self.workload, self.data_ranks), self.pipeline
         if pipeline is None:
-            return rows
-        rows = [row for row in rows if can_run(pipeline.stages, pipeline.interleave, row[1])]
-        filling = [row for row in rows if row[1] >= pipeline.stages]
-        return filling or rows * bool(self.workload.options.asked_stages)
+            return sizes
+        sizes = [
+            (size, count) for size, count in sizes if can_run(pipeline.stages, pipeline.interleave, count)
+        ]
+        filling = [(size, count) for size, count in sizes if count >= pipeline.stages]
+        return filling or (sizes if self.workload.options.asked_stages else [])
 
-    @property
-    def columns(self) -> list[Recompute]:
-        kept: dict[int, list[Recompute]] = self.workload.memo("recomputes")
-        if self.blocks not in kept:
-            kept[self.blocks] = recomputes(self.workload, self.blocks)
-        return kept[self.blocks]
+    @cached_property
+    def recompute_options(self) -> list[Recompute]:
+        return _recompute_options(self.workload, self.blocks)
 
     @cached_property
     def blocks(self) -> int:
-        """Those in which a column counts: the model's, or its longest chunk's."""
+        """The most blocks that can be recomputed: the model's, or its longest chunk's."""
         return self.pipeline.longest if self.pipeline else len(self.workload.structure.blocks)
 
     def pipeline_at(self, column: int) -> Pipeline | None:
         tapered = self.workload.profile == OWN  # other launchers take one number for all stages
-        return self.pipeline and _recomputing(self.pipeline, self.columns[column], tapered)
+        return self.pipeline and _recomputing(self.pipeline, self.recompute_options[column], tapered)
 
     def config(self, row: int, column: int) -> ParallelConfig:
         return ParallelConfig(
@@ -83,23 +81,24 @@ class Family:
             self.mesh,
             self.roles,
             self.recipe,
-            *self.rows[row],
-            Recompute() if self.pipeline else self.columns[column],
+            *self.micro_batches[row],
+            Recompute() if self.pipeline else self.recompute_options[column],
             busy=self.busy,
             pipeline=self.pipeline_at(column),
         )
 
     def allowed(self, row: int) -> list[bool]:
-        """For each column, whether the launcher can run it. To a launcher, all parts of the blocks are alike."""
+        """For each column, whether the launcher can run it. It can recompute any part of the blocks, or no part."""
+        options = self.recompute_options
         if self.launcher is None:
-            return [True] * len(self.columns)
-        total, first = self.blocks, min(1, len(self.columns) - 1)
-        like = [first if 0 < each.blocks < total else column for column, each in enumerate(self.columns)]
+            return [True] * len(options)
+        first = min(1, len(options) - 1)
+        like = [first if 0 < each.blocks < self.blocks else column for column, each in enumerate(options)]
         verdicts = {column: self.launcher.objection(self.config(row, column)) is None for column in set(like)}
         return [verdicts[column] for column in like]
 
     def settings(self) -> Iterator[ParallelConfig]:
-        cells = itertools.product(range(len(self.rows)), range(len(self.columns)))
+        cells = itertools.product(range(len(self.micro_batches)), range(len(self.recompute_options)))
         return itertools.starmap(self.config, cells)
 
 
@@ -108,7 +107,8 @@ def _recomputing(pipeline: Pipeline, recompute: Recompute, tapered: bool) -> Pip
     return pipeline.recomputing(recompute, tapered=tapered)
 
 
-def recomputes(workload: Workload, blocks: int) -> list[Recompute]:
+@cached
+def _recompute_options(workload: Workload, blocks: int) -> list[Recompute]:
     """With `auto`: every number of blocks from none to all, and then selective."""
     wanted = workload.options.recompute
     total = 0 if workload.options.inference else blocks
@@ -123,7 +123,7 @@ def free_families(workload: Workload, mesh: Mesh) -> list[Family]:
     ways = itertools.product(
         *([AxisRole.DATA, AxisRole.MODEL] if size > 1 else [AxisRole.DATA] for size in mesh.shape)
     )
-    families = [family for roles in ways if (family := Family(workload, mesh, roles)).rows]
+    families = [family for roles in ways if (family := Family(workload, mesh, roles)).micro_batches]
     return [family for family in families if len(family.model_axes) < 4] or families
 
 
@@ -146,8 +146,9 @@ def distinct(families: Iterable[Family]) -> list[Family]:
     return list(kept.values())
 
 
-def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
-    """The micro-batches that this many data ranks can use, each with its number of passes, fewest passes first."""
+@cached
+def micro_batch_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
+    """The micro-batches that this many data ranks can use, each with their number in a step, largest first."""
     batch, given, graph = workload.batch, workload.options.micro_batch, workload.graph
     if "batch" not in graph.symbols:
         fixed = workload.analysis.example_batch
@@ -165,8 +166,8 @@ def pass_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
     ]
 
 
-def why_no_passes(workload: Workload, ranks: int, stages: int = 1) -> str:
-    if stages > 1 and (counts := [passes for _, passes in pass_sizes(workload, ranks)]):
+def why_no_micro_batches(workload: Workload, ranks: int, stages: int = 1) -> str:
+    if stages > 1 and (counts := [passes for _, passes in micro_batch_sizes(workload, ranks)]):
         need = (
             f"a multiple of {stages} passes to interleave"
             if workload.options.interleave

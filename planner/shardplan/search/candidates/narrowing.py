@@ -1,6 +1,6 @@
 """For a mixture of experts on a large cluster: the plainest meshes first, and then only those near the best.
 
-Its best plans trade dispatch against weight traffic and recompute, and lie far above their floors. So the bounds
+Its best plans trade dispatch against weight traffic and recompute, and lie far above their lower bounds. So the bounds
 exclude few families, and solving them all would take many minutes for a gain of a percent or two.
 """
 

@@ -46,11 +46,8 @@ def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> lis
 
 
 def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int | None) -> None:
-    name, blocks, interleave = (
-        workload.graph.name,
-        len(workload.structure.blocks),
-        workload.options.interleave or 1,
-    )
+    name, blocks = workload.graph.name, len(workload.structure.blocks)
+    interleave = workload.options.interleave or 1
     if reason := workload.seams.obstacle:
         raise InputError(f"{name} has no place to cut: {reason}. Only pp=1 works for it.")
     working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
@@ -85,12 +82,14 @@ def staged(family: Family, as_given: bool = False) -> list[Family]:
     pipelines = []
     for interleave in [given] if (given := workload.options.interleave or int(as_given)) else INTERLEAVES:
         if stages * interleave <= (blocks if given else min(blocks, max(stages, MOST_CHUNKS))):
-            pipelines += [Pipeline(stages, even_cuts(blocks, stages * interleave), blocks)] * even
-            pipelines += (
-                [] if even and as_given else [balanced_pipeline(workload, device, stages, interleave)]
-            )
+            if even:
+                pipelines.append(Pipeline(stages, even_cuts(blocks, stages * interleave), blocks))
+            if not (even and as_given):
+                pipelines.append(balanced_pipeline(workload, device, stages, interleave))
     return [
-        each for pipeline in dict.fromkeys(pipelines) if (each := replace(family, pipeline=pipeline)).rows
+        each
+        for pipeline in dict.fromkeys(pipelines)
+        if (each := replace(family, pipeline=pipeline)).micro_batches
     ]
 
 
@@ -112,17 +111,11 @@ def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stag
     else:
         flat = free_families(workload, Mesh(mesh.shape[1:] or (1,), part))
         flat = flat if workload.pins else distinct(flat)
-    return [
-        family
-        for each in flat
-        for family in staged(
-            replace(
-                each,
-                mesh=Mesh.of_stage((stages, *each.mesh.shape), cluster),
-                roles=(AxisRole.PP, *each.roles),
-            )
-        )
-    ]
+    families = []
+    for each in flat:
+        on_stage = Mesh.of_stage((stages, *each.mesh.shape), cluster)
+        families += staged(replace(each, mesh=on_stage, roles=(AxisRole.PP, *each.roles)))
+    return families
 
 
 def _is_usual(family: Family) -> bool:

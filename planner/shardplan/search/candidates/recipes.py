@@ -10,7 +10,7 @@ from shardplan.errors import InputError, spell_choices
 from shardplan.inputs.shapes import format_shape
 from shardplan.launchers import launcher_named
 from shardplan.launchers.job import architecture_of
-from shardplan.search.candidates.families import Family, why_no_passes
+from shardplan.search.candidates.families import Family, why_no_micro_batches
 from shardplan.search.candidates.meshes import group_sizes, level_sizes, respects_levels
 from shardplan.search.candidates.pipelines import stage_counts, staged
 from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
@@ -66,11 +66,7 @@ def expert_degrees(workload: Workload, data_ranks: int) -> list[int]:
 
 
 def check_experts(workload: Workload, cluster: Cluster) -> None:
-    ep, name, counts = (
-        (workload.options.recipe or {}).get("ep", 1),
-        workload.graph.name,
-        workload.expert_counts,
-    )
+    ep, name, counts = workload.options.degrees.get("ep", 1), workload.graph.name, workload.expert_counts
     if ep > 1 and not counts:
         raise InputError(f"{name} has no experts for ep={ep} to split. Only ep=1 works for it.")
     if ep not in (degrees := expert_degrees(workload, cluster.devices)):
@@ -81,11 +77,7 @@ def check_experts(workload: Workload, cluster: Cluster) -> None:
 
 
 def recipe_families(
-    workload: Workload,
-    cluster: Cluster,
-    recipe: Recipe,
-    mesh: Mesh | None,
-    as_given: bool = False,
+    workload: Workload, cluster: Cluster, recipe: Recipe, mesh: Mesh | None, as_given: bool = False
 ) -> list[Family]:
     """One, or for a pipeline one for each interleaving. None if it cannot run on this mesh or with this batch."""
     roles = _roles(recipe, mesh) if mesh else tuple(role for role, _ in recipe.axes)
@@ -95,7 +87,7 @@ def recipe_families(
     if recipe.pp > 1:
         return staged(Family(workload, Mesh.of_stage(shape, cluster), roles, recipe), as_given)
     family = Family(workload, mesh or Mesh(shape, cluster), roles, recipe)
-    return [family] if family.rows else []
+    return [family] if family.micro_batches else []
 
 
 def _roles(recipe: Recipe, mesh: Mesh) -> tuple[AxisRole, ...] | None:
@@ -112,7 +104,7 @@ def _roles(recipe: Recipe, mesh: Mesh) -> tuple[AxisRole, ...] | None:
 
 
 def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
-    """Why a recipe has no setting at all."""
+    """Why a recipe has no config at all."""
     ranks = recipe.replicate * recipe.shard
     if ranks % recipe.ep:
         return (
@@ -121,11 +113,11 @@ def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
         )
     if mesh is not None and _roles(recipe, mesh) is None:
         return f"its degrees are not products of the axes of the mesh {format_shape(mesh.shape)}"
-    return why_no_passes(workload, ranks, recipe.pp)
+    return why_no_micro_batches(workload, ranks, recipe.pp)
 
 
 def exact_recipe(degrees: Mapping[str, int], cluster: Cluster) -> Recipe:
-    """An `ep` that the other degrees leave room for is taken as that many more shards."""
+    """An `ep` that the other degrees leave devices for is taken as that many more shards."""
     recipe = Recipe(**degrees)
     if recipe.devices * recipe.ep == cluster.devices:
         return replace(recipe, shard=recipe.shard * recipe.ep)
@@ -231,7 +223,7 @@ def _is_sensible(recipe: Recipe, degrees: Mapping[str, int], workload: Workload)
 
 
 def _may_launch(recipe: Recipe, workload: Workload) -> bool:
-    """A quick test, before each setting is put to the launcher: none splits heads or the sequence unevenly."""
+    """A quick test, before each config is put to the launcher: none splits heads or the sequence unevenly."""
     if workload.options.launcher is None:
         return True
     decoder = architecture_of(workload).decoder
@@ -241,29 +233,28 @@ def _may_launch(recipe: Recipe, workload: Workload) -> bool:
 
 def usual(families: Sequence[Family]) -> list[Family]:
     """Those that people run, if there are any: tensor parallelism within a node, and few shard degrees."""
-    cluster = families[0].cluster
-    inner = group_sizes(level_sizes(cluster))
+    inner = group_sizes(level_sizes(families[0].cluster))
+    groups = [*inner, *(inner[0] * nodes for nodes in NODES_TO_A_SHARD_GROUP)]
 
     def is_usual(recipe: Recipe) -> bool:
         group = recipe.devices // recipe.replicate // recipe.pp
-        aligned = recipe.shard == 1 or group in (
-            *inner,
-            *(inner[0] * nodes for nodes in NODES_TO_A_SHARD_GROUP),
-        )
+        aligned = recipe.shard == 1 or group in groups
         return aligned and recipe.ulysses == 1 and recipe.tp <= max(inner[0], 8) and recipe.zero != 2
 
     return [family for family in families if family.recipe and is_usual(family.recipe)] or list(families)
 
 
 def expressible(families: Sequence[Family]) -> list[Family]:
-    """Those with a setting that the workload's launcher can run, held to such settings."""
+    """Those with a config that the workload's launcher can run, held to such configs."""
     if not families or (name := families[0].workload.options.launcher) is None:
         return list(families)
     held = [replace(family, launcher=launcher_named(name)) for family in families]
-    return [family for family in held if any(any(family.allowed(row)) for row in range(len(family.rows)))]
+    return [
+        family for family in held if any(any(family.allowed(row)) for row in range(len(family.micro_batches)))
+    ]
 
 
 def objection(family: Family) -> str | None:
-    """Why the workload's launcher cannot run a family's plainest setting."""
+    """Why the workload's launcher cannot run a family's plainest config."""
     name = family.workload.options.launcher
     return name and launcher_named(name).objection(family.config(0, 0))

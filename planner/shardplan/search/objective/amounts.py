@@ -8,33 +8,36 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.pricing.parameter_moves import parameter_paths
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import is_stored_as_read, same_share
 from shardplan.resharding import Layout
 from shardplan.search.objective.census import REGATHERS, census_of
-from shardplan.search.objective.space import Options, decision_options
+from shardplan.search.objective.space import Choices, decision_options
+from shardplan.sharding.caching import cached, cached_by
+from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy, Uses, split_by
+from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
 
-# The last dimension of an operator's amounts,
-FORWARD, BACKWARD, FORWARD_TALK, BACKWARD_TALK, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = range(7)
-# of a parameter's,
+# The amounts, which are the last dimension of each table. Those not named BYTES are seconds. An operator has:
+FORWARD, BACKWARD, FORWARD_COMM, BACKWARD_COMM, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = range(7)
+# A parameter:
 STATE_BYTES, UPDATE = range(2)
-# of an edge between operators, where the last three hold if the reader may gather its operand again,
-THERE, BACK, KEPT_BYTES, OWN_BYTES, SHARED_BYTES, THERE_AGAIN, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = (
-    ACTIVATION
-) = range(8)
-# and of an edge from a parameter, whose copy is made for each use or once a step.
+# An edge between operators, where the last three hold if the reader may gather its operand again in backward:
+ACTIVATION = range(8)
+RESHARD, RESHARD_GRADIENT, KEPT_BYTES, OWN_BYTES, SHARED_BYTES = ACTIVATION[:5]
+REGATHER, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = ACTIVATION[5:]
+# An edge from a parameter, whose copy is made for each use or once a step:
 WEIGHT = range(14)
-GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE, COPY_EACH_BYTES, COPY_ONCE_BYTES = (
-    WEIGHT[:8]
-)
-REDUCE_EACH, REDUCE_ONCE, ADDING, GRADIENT_BYTES, REDUCING_BYTES, ACCUMULATOR_BYTES = WEIGHT[8:]
+GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE = WEIGHT[:6]
+COPY_EACH_BYTES, COPY_ONCE_BYTES, REDUCE_EACH, REDUCE_ONCE, ADDING = WEIGHT[6:11]
+GRADIENT_BYTES, REDUCING_BYTES, ACCUMULATOR_BYTES = WEIGHT[11:]
 
 
 class _Spread(NamedTuple):
@@ -44,22 +47,48 @@ class _Spread(NamedTuple):
     places: NDArray[np.intp]
 
 
-class Amounts:
-    """They serve every recompute. Decision nodes with the same options, such as a block's two norms, share theirs."""
+@cached
+def _operator_kinds(workload: Workload) -> list[int]:
+    """For each decision node, a number that is equal where the same strategy has the same amounts."""
+    analysis, kinds = workload.analysis, dict[Hashable, int]()
 
-    def __init__(self, prices: Prices, options: list[Options] | None = None) -> None:
+    def kind(index: int) -> Hashable:
+        alone = analysis.nodes[index].op == FAN_OUT or index in workload.pooling.shares
+        return index if alone else (analysis.facts[index], _lacks_gradient_buffer(analysis, index))
+
+    return [kinds.setdefault(kind(index), len(kinds)) for index in workload.structure.decisions]
+
+
+def _lacks_gradient_buffer(analysis: AnalyzedGraph, index: int) -> bool:
+    """Whether backward allocates no gradient for this result: the loss, and logits that a loss overwrites."""
+    for reader, _ in analysis.readers[index] if analysis.facts[index].needs_gradient else ():
+        row = analysis.rows[reader]
+        if analysis.nodes[reader].name == analysis.graph.loss or (row.fusion and row.fusion.in_place):
+            return True
+        if row.kernel == "view" and _lacks_gradient_buffer(analysis, reader):
+            return True
+    return False
+
+
+@cached_by(lambda config: (config.workload, config.mesh.cluster, config.passes > 1, *config.sizes.items()))
+def _kernel_amounts(config: ParallelConfig) -> dict[Hashable, tuple[float, ...]]:
+    """Those of operators without collectives, which all meshes share."""
+    return {}
+
+
+class Amounts:
+    """A table for each decision node and edge, good for any recompute. Nodes with the same options share one."""
+
+    def __init__(self, prices: Prices, options: list[Choices] | None = None) -> None:
         self.prices = prices = Prices(replace(prices.config, recompute=Recompute()), prices.tables)
         self.census, config = census_of(prices), prices.config
         self._analysis, self._decisions = prices.analysis, prices.workload.structure.decisions
         self.options = options or decision_options(prices)
-        self._regathers = self.census.counts(Recompute()).edge_repeats[:, REGATHERS] > 0
+        self._regathers = self.census.counts(Recompute()).runs.edge_repeats[:, REGATHERS] > 0
         self._per_byte = prices.streaming_seconds(1e9) / 1e9
         self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}
         self._known: dict[Hashable, Floats] = {}
-        self._kinds: dict[Hashable, int] = prices.workload.memo("kinds of decision node")
-        self._kernels: dict[Hashable, tuple[float, ...]] = prices.workload.memo(
-            ("kernels", config.mesh.cluster, tuple(config.sizes.items()), config.passes > 1)
-        )
+        self._kinds, self._kernels = _operator_kinds(prices.workload), _kernel_amounts(config)
         self.forbidden: dict[int, NDArray[np.bool_]] = {}
         """For some edges, the pairs that a recipe rules out."""
         self.is_parameter = [self._analysis.is_parameter(index) for index in self._decisions]
@@ -74,16 +103,10 @@ class Amounts:
 
     def _operator(self, decision: int) -> Floats:
         index, mesh = self._decisions[decision], self.prices.config.mesh.shape
-        alone = self._analysis.nodes[index].op == FAN_OUT or index in self.prices.workload.pooling.shares
-        kind = decision if alone or self._lacks_gradient_buffer(index) else self._analysis.facts[index]
-        number = self._kinds.setdefault(kind, len(self._kinds))
+        number = self._kinds[decision]
         if (key := (number, id(self.options[decision]))) not in self._known:
-            self._known[key] = np.array(
-                [
-                    self._costs(index, each, (number, _parts(each.uses, mesh)))
-                    for each in self._strategies(decision)
-                ]
-            )
+            rows = [self._costs(index, s, (number, _parts(s.uses, mesh))) for s in self._strategies(decision)]
+            self._known[key] = np.array(rows)
         return self._known[key]
 
     def _costs(self, index: int, strategy: Strategy, key: Hashable) -> tuple[float, ...]:
@@ -91,12 +114,11 @@ class Amounts:
         if found := self._kernels.get(key):
             return found
         cost = self.prices.operator(index, strategy)
-        working = 0 if self._lacks_gradient_buffer(index) else cost.output_bytes
+        working = 0 if _lacks_gradient_buffer(self._analysis, index) else cost.output_bytes
         found = (
             cost.forward_seconds,
             cost.backward_seconds,
-            sum(each.seconds for each in cost.forward_collectives),
-            sum(each.seconds for each in cost.backward_collectives),
+            *cost.comm_seconds,
             cost.output_bytes,
             cost.stash_bytes,
             working + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
@@ -104,17 +126,6 @@ class Amounts:
         if not (cost.forward_collectives or cost.backward_collectives):
             self._kernels[key] = found
         return found
-
-    def _lacks_gradient_buffer(self, index: int) -> bool:
-        """Whether backward allocates no gradient for this result: the loss, and logits that a loss overwrites."""
-        analysis = self._analysis
-        return analysis.facts[index].needs_gradient and any(
-            (row.fusion and row.fusion.in_place)
-            or analysis.nodes[reader].name == analysis.graph.loss
-            or (row.kernel == "view" and self._lacks_gradient_buffer(reader))
-            for reader, _ in analysis.readers[index]
-            for row in [analysis.rows[reader]]
-        )
 
     def _parameter(self, decision: int) -> Floats:
         index, workload = self._decisions[decision], self.prices.workload
@@ -137,24 +148,27 @@ class Amounts:
         if self._analysis.facts[self._decisions[taker]].operand_gradients[slot]:
             given, wanted = self._spread(taker, slot, gradient=True), self._spread(maker, None, gradient=True)
             if len(given.layouts) > 1 or given.layouts != wanted.layouts:
-                amounts[..., BACK] = _widened(paths.seconds(given.layouts, wanted.layouts), given, wanted).T
+                amounts[..., RESHARD_GRADIENT] = _widened(
+                    paths.seconds(given.layouts, wanted.layouts), given, wanted
+                ).T
                 if is_stored:
-                    amounts[..., BACK] *= _differ_in_share(wanted, given)
+                    amounts[..., RESHARD_GRADIENT] *= _differ_in_share(wanted, given)
         itemsize = self.prices.itemsize(source)
         amounts[..., KEPT_BYTES] = after = self._elements(source, taken) * itemsize
         if differ.any():
-            amounts[..., THERE] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
+            amounts[..., RESHARD] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
             amounts[..., OWN_BYTES] = after * differ
         before = self._elements(source, made)[:, None] * itemsize
-        remade, wanted = self._regathering(maker)[:, None] & self._is_fan_out(maker), self._regathering(taker)
-        again = differ & wanted & ~remade & regathers
+        # What a fan-out does not keep, its reader cannot gather again.
+        remade = self._regathering(maker)[:, None] & self._is_fan_out(maker)
+        again = differ & self._regathering(taker) & ~remade & regathers
         amounts[..., SHARED_BYTES] = np.where(again, np.minimum(before, after), before * ~differ) * ~remade
         if regathers:
-            amounts[..., THERE_AGAIN] = amounts[..., THERE] * again
+            amounts[..., REGATHER] = amounts[..., RESHARD] * again
             amounts[..., KEPT_AGAIN_BYTES] = np.where(again, np.minimum(before, after), after)
             amounts[..., OWN_AGAIN_BYTES] = amounts[..., OWN_BYTES] * ~again
         if self._is_fan_out(taker):  # one that does not regather is counted as its reader's SHARED_BYTES
-            amounts[..., [KEPT_BYTES, KEPT_AGAIN_BYTES]] *= wanted[:, None]
+            amounts[..., [KEPT_BYTES, KEPT_AGAIN_BYTES]] *= self._regathering(taker)[:, None]
         return amounts
 
     def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:

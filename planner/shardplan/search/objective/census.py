@@ -1,12 +1,12 @@
-"""How often each decision node and edge occurs in a pass, and how many of its copies hold memory at each moment.
+"""How often each decision node and edge occurs in a micro-batch, and how many of its copies hold memory when.
 
 None of that depends on the mesh. It is counted block by block, with and without recompute, so that the
 counts for any number of recomputed blocks are a sum of two entries.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from shardplan.pricing.outline import outline_of
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import may_regather
 from shardplan.search.objective import lifetimes as held
+from shardplan.sharding.caching import CacheOwner, cached, cached_by
 from shardplan.sharding.recompute import Recompute
 from shardplan.solver.problem import Floats
 
@@ -25,18 +26,32 @@ EdgeKey = tuple[int, int, int]
 REPLAYS, REGATHERS, AGAIN, AGAIN_AT_ONCE = _EDGE_COUNTS = range(4)
 
 
-@dataclass(frozen=True, slots=True)
-class Counts:
+class Runs(NamedTuple):
+    """How often each decision node and edge takes time in one micro-batch."""
+
+    copies: Floats
     replays: Floats
-    """By decision node: the copies that compute twice."""
+    """The copies that compute twice."""
+    arriving: Floats
+    """Forward and backward: the copies whose result or gradient comes from another stage."""
+    edge_copies: Floats
     edge_repeats: Floats
     """By edge and reason."""
+    in_first_group: Floats
+    exposed_once: Floats
+    """The edges whose once-a-step gather and reduction have no compute to hide behind."""
+
+
+class Counts(NamedTuple):
+    """Of a whole model or of one chunk."""
+
+    runs: Runs
     decision_held: Floats
     edge_held: Floats
     """By decision node or edge, holding, and moment."""
 
 
-class Census:
+class Census(CacheOwner):
     def __init__(self, prices: Prices) -> None:
         """Any prices of the workload will do."""
         workload = prices.workload
@@ -55,39 +70,42 @@ class Census:
         self.numbers = {key: number for number, key in enumerate(self.edges)}
         self.edge_copies = np.array([len(readers) for readers in self.readers.values()], np.float64)
         first = [self._edge(*analysis.readers[index][0]) for index in structure.group_parameters[0]]
-        self.in_first_group = np.bincount(np.array(first, np.intp), minlength=len(self.edges)).astype(
-            np.float64
-        )
-        self._sums: dict[Recompute, list[Floats]] = {}
+        self._in_first_group = np.bincount(np.array(first, np.intp), minlength=len(self.edges)).astype(float)
 
     def counts(self, recompute: Recompute) -> Counts:
         total, blocks = len(self._structure.blocks), recompute.blocks
         if blocks in (0, total):
-            return Counts(*(sums[-1] for sums in self._running_sums(recompute)))
-        pairs = zip(self._running_sums(Recompute(total)), self._running_sums(Recompute()), strict=True)
-        return Counts(*(full[blocks - 1] + none[-1] - none[blocks - 1] for full, none in pairs))
+            found = [sums[-1] for sums in self._running_sums(recompute)]
+        else:
+            pairs = zip(self._running_sums(Recompute(total)), self._running_sums(Recompute()), strict=True)
+            found = [full[blocks] + none[-1] - none[blocks] for full, none in pairs]
+        replays, repeats, decision_held, edge_held = found
+        first, arriving = self._in_first_group, np.zeros((2, len(self.copies)))
+        runs = Runs(self.copies, replays, arriving, self.edge_copies, repeats, first, first)
+        return Counts(runs, decision_held, edge_held)
 
-    def held_by_decision(self, decision_held: Floats, edge_held: Floats) -> Floats:
-        """A kept operand counts as its maker's result."""
-        found = decision_held.copy()
-        np.add.at(found[:, held.OUTPUT], [maker for maker, _, _ in self.edges], edge_held[:, held.OPERAND])
-        return found
-
-    def by_blocks(self, recompute: Recompute) -> list[Counts]:
-        """Over the first block, the first two, and so on. `recompute` is for all blocks or for none."""
-        return [Counts(*sums) for sums in zip(*self._running_sums(recompute), strict=True)][:-1]
+    def by_blocks(self, recompute: Recompute) -> tuple[Floats, Floats]:
+        """The running sums of replays and of holdings, in which a saved operand counts as its maker's result."""
+        replays, _, decision_held, edge_held = self._running_sums(recompute)
+        holds, makers = decision_held.copy(), [maker for maker, _, _ in self.edges]
+        np.add.at(
+            holds[:, :, held.OUTPUT].swapaxes(0, 1), makers, edge_held[:, :, held.OPERAND].swapaxes(0, 1)
+        )
+        return replays, holds
 
     def _edge(self, index: int, slot: int) -> int:
         source, decision_of = self._analysis.operands[index][slot], self._structure.decision_of
         assert source is not None
         return self.numbers[decision_of[source], decision_of[index], slot]
 
+    @cached
     def _running_sums(self, recompute: Recompute) -> list[Floats]:
-        """Each of the counts over the first block, the first two, and so on; and last over the whole model."""
-        if recompute not in self._sums:
-            prices = Prices(replace(self._prices.config, recompute=recompute), self._prices.tables)
-            self._sums[recompute] = [*self._repeats(prices), *self._holds(prices)]
-        return self._sums[recompute]
+        """Each count over no block, the first, the first two, and so on; and last over the whole model.
+
+        `recompute` is for all blocks or for none.
+        """
+        prices = Prices(replace(self._prices.config, recompute=recompute), self._prices.tables)
+        return [*self._repeats(prices), *self._holds(prices)]
 
     def _repeats(self, prices: Prices) -> tuple[Floats, Floats]:
         analysis, structure, config = self._analysis, self._structure, prices.config
@@ -132,13 +150,14 @@ class Census:
     def _summed(self, entries: Sequence[tuple[int, ...]], shape: tuple[int, ...], amounts: Any) -> Floats:
         """An entry is the node whose block it counts for, and then its place."""
         block_of, outside = self._structure.block_of, len(self._structure.blocks)
-        sums = np.zeros((outside + 1, *shape))
+        sums = np.zeros((outside + 2, *shape))
         if entries:
             owners, *places = zip(*entries, strict=True)
             blocks = [block_of.get(owner, outside) for owner in owners]
-            np.add.at(sums, (np.array(blocks), *map(np.array, places)), amounts)
+            np.add.at(sums, (1 + np.array(blocks), *map(np.array, places)), amounts)
         return np.cumsum(sums, axis=0, out=sums)
 
 
+@cached_by(lambda prices: (prices.workload,))
 def census_of(prices: Prices) -> Census:
-    return prices.workload.once("census", lambda: Census(prices))
+    return Census(prices)

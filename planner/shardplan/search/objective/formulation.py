@@ -1,13 +1,17 @@
-"""One setting as a Problem for the solver: each amount, times how often it counts in each row.
+"""One config as a Problem for the solver: each amount, times how often it counts in each row.
 
-A step has four phases: the first forward pass, the other forward passes, the other backward passes and the
-last. Each is a clock with two rows, since it lasts at least as long as its compute with the collectives that
-block it, and at least as long as all its network traffic. The simulator never comes out faster. In a pipeline
-the first and the last phase are the once-a-step gathers and reductions.
+A step has four phases: the first micro-batch's forward, the other forwards, the other backwards and the last one.
+Each is a clock with two rows, since it lasts at least as long as its compute with the collectives that block it, and
+at least as long as all its network traffic. In a pipeline the first and the last phase are the once-a-step gathers
+and reductions. The rows after those are memory.
+
+The objective is a relaxation: for any sharding, the simulator finds at least this time and this memory. A choice may
+also tell a fan-out to regather a copy that no reader keeps. That is charged for, but it is the same sharding as the
+choice without it, and plans record it so.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +21,8 @@ from shardplan.search.objective import amounts as column
 from shardplan.search.objective import lifetimes as held
 from shardplan.search.objective.amounts import Amounts
 from shardplan.search.objective.census import AGAIN, AGAIN_AT_ONCE, REGATHERS, REPLAYS
-from shardplan.search.objective.space import Options
-from shardplan.search.objective.tally import holds_of, times_of
+from shardplan.search.objective.space import Choices
+from shardplan.search.objective.tally import memory_counts, time_counts
 from shardplan.sharding.config import Sharding
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
@@ -35,7 +39,7 @@ TIE_BREAK = 1e-3
 @dataclass(frozen=True)
 class Formulation:
     prices: Prices
-    options: list[Options]
+    options: list[Choices]
     problem: Problem
 
     def sharding(self, choice: Sequence[int]) -> Sharding:
@@ -46,7 +50,7 @@ class Formulation:
 
 @dataclass(frozen=True, slots=True)
 class Leanest:
-    """The far corner of a range of settings: its recompute, and its micro-batch as a share of the first's."""
+    """The leanest end of a range of configs: its recompute, and its micro-batch as a share of the first's."""
 
     recompute: Recompute
     share: float = 1.0
@@ -56,9 +60,9 @@ class Leanest:
 def formulate(
     prices: Prices, amounts: Amounts | None = None, limit: float | None = None, leanest: Leanest | None = None
 ) -> Formulation:
-    """With `leanest`, a relaxation of a whole range: the time of this setting with the memory of that one.
+    """With `leanest`, a relaxation of a whole range: the time of this config with the memory of that one.
 
-    More recompute or more passes never save time, and never take more memory. The `amounts` of a larger
+    More recompute or more micro-batches never save time, and never take more memory. The `amounts` of a larger
     micro-batch give a relaxation too, since a part of an activation costs at least its share of the whole.
     """
     amounts = amounts or Amounts(prices)
@@ -83,6 +87,10 @@ def formulate(
     return Formulation(prices, amounts.options, problem)
 
 
+def with_limit(problem: Problem, nbytes: float) -> Problem:
+    return replace(problem, limits=dict.fromkeys(problem.limits, nbytes))
+
+
 def tightened(problem: Problem, choice: Sequence[int], peak: float, limit: float, attempt: int) -> float:
     """The solver's next limit, after the simulator has found a choice's peak above the true one."""
     return float(problem.totals(choice)[TIME_ROWS:].max() - (peak - limit) - limit * 0.001 * 2**attempt)
@@ -95,18 +103,17 @@ class _Rates:
         self.prices = prices
         self.part = prices.config.micro_batch / amounts.prices.config.micro_batch
         self.share = self.part * leanest.share
-        self.times, self.held = times_of(prices), holds_of(prices, leanest.recompute, leanest.pipeline)
+        self.times, self.held = (
+            time_counts(prices),
+            memory_counts(prices, leanest.recompute, leanest.pipeline),
+        )
         self.rows = TIME_ROWS + self.held.decisions.shape[-1]
 
-    def _counts(self, name: str) -> Floats:
-        """By decision node or edge, and last by piece."""
-        return np.stack([getattr(piece, name) for piece in self.times.pieces], axis=-1)
-
     def operators(self) -> Floats:
-        copies, holds, times = self._counts("copies"), self.held.decisions, self.times
-        forward = self.part * (copies @ times.forward + self._counts("replays") @ times.backward)
+        copies, holds, times = self.times.runs.copies, self.held.decisions, self.times
+        forward = self.part * (copies @ times.forward + self.times.runs.replays @ times.backward)
         backward = self.part * copies @ times.backward
-        arriving = self.part * (self._counts("arriving") @ times.sending).sum(axis=0)
+        arriving = self.part * (self.times.runs.arriving @ times.sending).sum(axis=0)
         nodes, decisions = self.prices.analysis.nodes, self.prices.workload.structure.decisions
         is_source = np.array([nodes[index].is_source for index in decisions])[:, None]
         results = np.where(is_source, self.held.copies, holds[:, held.OUTPUT])
@@ -114,8 +121,8 @@ class _Rates:
             {
                 column.FORWARD: self._time(forward, network=0),
                 column.BACKWARD: self._time(backward, network=0),
-                column.FORWARD_TALK: self._time(forward),
-                column.BACKWARD_TALK: self._time(backward),
+                column.FORWARD_COMM: self._time(forward),
+                column.BACKWARD_COMM: self._time(backward),
                 column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving),
                 column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
                 column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
@@ -124,30 +131,31 @@ class _Rates:
 
     def parameters(self) -> Floats:
         update = np.zeros((len(self.held.copies), self.rows))
-        update[:, CLOCKS[-1][0]] = self._counts("copies") @ self.times.last.sum(axis=1)
+        update[:, CLOCKS[-1][0]] = self.times.runs.copies @ self.times.last.sum(axis=1)
         return _stacked({column.STATE_BYTES: self._memory(self.held.copies), column.UPDATE: update})
 
     def activations(self) -> Floats:
-        copies, repeats, holds = self._counts("edge_copies"), self._counts("edge_repeats"), self.held.edges
+        copies, repeats, holds = self.times.runs.edge_copies, self.times.runs.edge_repeats, self.held.edges
         forward, backward = self.part * self.times.forward, self.part * self.times.backward
         kept, own = (self._memory(holds[:, what] * self.share) for what in (held.OPERAND, held.OWN_COPY))
         may = repeats[:, REGATHERS].any(axis=1, keepdims=True)  # not if every copy is recomputed
         return _stacked(
             {
-                column.THERE: self._time(copies @ forward + repeats[:, REPLAYS] @ backward),
-                column.BACK: self._time(copies @ backward),
+                column.RESHARD: self._time(copies @ forward + repeats[:, REPLAYS] @ backward),
+                column.RESHARD_GRADIENT: self._time(copies @ backward),
                 column.KEPT_BYTES: kept * ~may,
                 column.OWN_BYTES: own * ~may,
                 column.SHARED_BYTES: self._memory(holds[:, held.SHARED] * self.share),
-                column.THERE_AGAIN: self._time(repeats[:, REGATHERS] @ backward),
+                column.REGATHER: self._time(repeats[:, REGATHERS] @ backward),
                 column.KEPT_AGAIN_BYTES: kept * may,
                 column.OWN_AGAIN_BYTES: own * may,
             }
         )
 
     def weights(self) -> Floats:
-        copies, first, once = map(self._counts, ("edge_copies", "in_first_group", "exposed_once"))
-        repeats, holds, times = self._counts("edge_repeats"), self.held.edges, self.times
+        times, holds = self.times, self.held.edges
+        copies, repeats = times.runs.edge_copies, times.runs.edge_repeats
+        first, once = times.runs.in_first_group, times.runs.exposed_once
         again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
         each_use = copies @ times.forward + again @ times.backward
         # Without prefetch, every gather is waited for.

@@ -1,4 +1,4 @@
-"""Memory as sums that the solver can limit: what each decision node and edge holds at a few moments of a pass.
+"""Memory as sums that the solver can limit: what each decision node and edge holds at a few moments of backward.
 
 The simulator follows every tensor and has the last word. These sums leave out only short-lived buffers.
 """
@@ -59,7 +59,7 @@ def moments(prices: Prices) -> Moments:
     working = [
         max(reversed(span), key=size) for span in (range(last.stop, len(analysis.nodes)), last) if span
     ]
-    if isinstance(analysis, Chunk):  # the second position has what a pass in flight holds
+    if isinstance(analysis, Chunk):  # the second position has what a micro-batch in flight holds
         busiest = working[:1] if analysis.is_last else working[-1:]
         return Moments(busiest, [], [*busiest, len(analysis.nodes) - 0.25])
     weights = [sum(map(prices.workload.elements, group)) for group in structure.group_parameters]
@@ -127,7 +127,7 @@ def activation_holds(prices: Prices, when: Moments) -> Iterator[Hold]:
 
 
 def parameter_holds(prices: Prices) -> Iterator[Hold]:
-    """As in a step of one pass. With more, every accumulator is always there."""
+    """What parameters hold in a step of one micro-batch. With more, every accumulator is always there."""
     analysis, structure = prices.analysis, prices.workload.structure
     needed, groups = outline_of(prices.config).backward_groups, structure.groups
     ahead = prefetch.PREFETCH_DISTANCE

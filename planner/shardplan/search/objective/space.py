@@ -1,4 +1,4 @@
-"""The options of each decision node in one setting. A recipe is this same space, with fewer options."""
+"""The options of each decision node in one config. A recipe is this same space, with fewer options."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -24,15 +24,15 @@ from shardplan.sharding.strategy import (
     strategies,
 )
 
-Options = list[Strategy] | list[Storage]
+Choices = list[Strategy] | list[Storage]
 
 
-def decision_options(prices: Prices) -> list[Options]:
+def decision_options(prices: Prices) -> list[Choices]:
     """Decision nodes with equal facts get the same list."""
     analysis, config = prices.analysis, prices.config
     regathers = AxisRole.MODEL in config.roles or (config.recipe is not None and bool(config.recipe.sp))
     known: dict[Hashable, list[Strategy]] = {}
-    options: list[Options] = []
+    options: list[Choices] = []
     for index in prices.workload.structure.decisions:
         if analysis.is_parameter(index):
             options.append(_storages(prices, index))
