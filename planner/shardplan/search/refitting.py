@@ -17,8 +17,8 @@ from shardplan.pricing.chunking import all_chunks
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.search.objective.amounts import Amounts
-from shardplan.search.objective.formulation import formulate
-from shardplan.search.objective.space import Options, node_strategies
+from shardplan.search.objective.formulation import formulate, with_limit
+from shardplan.search.objective.space import Choices, node_strategies
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
@@ -63,21 +63,22 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
         by_decision = _by_decision(folded, carried)
     config = _config(reading, analysis, folded)
     prices = Prices(config, Tables(config.mesh))
-    options: list[Options] = [
+    options: list[Choices] = [
         [storages[analysis.nodes[index].name]]
         if analysis.is_parameter(index)
         else _carried(prices, index, by_decision[decision]) or node_strategies(prices, index)
         for decision, index in enumerate(folded.decisions)
     ]
-    formulation = formulate(prices, Amounts(prices, options))
-    choice = solve(formulation.problem, time_limit=SOLVER_SECONDS, gap=GAP).choice
-    if choice is None:  # whoever runs it says that it does not fit
-        unlimited = replace(formulation.problem, limits={})
-        choice = solve(unlimited, time_limit=SOLVER_SECONDS, gap=GAP).choice
-    assert choice is not None
-    return write_plan(
-        simulate(prices, formulation.sharding(choice)), reading.plan.id, [], reading.plan.solver
-    )
+    formulation, plan = formulate(prices, Amounts(prices, options)), reading.plan
+    # The plan's headroom stays free if it can. If nothing fits at all, whoever runs the result says so.
+    limit, headroom = config.tensor_limit_bytes, plan.memory.headroom_bytes
+    problems = [
+        with_limit(formulation.problem, nbytes) for nbytes in dict.fromkeys([limit - headroom, limit])
+    ]
+    problems.append(replace(formulation.problem, limits={}))
+    solutions = (solve(problem, time_limit=SOLVER_SECONDS, gap=GAP) for problem in problems)
+    choice = next(solution.choice for solution in solutions if solution.choice is not None)
+    return write_plan(simulate(prices, formulation.sharding(choice)), plan.id, [], plan.solver)
 
 
 def _by_decision(
