@@ -18,7 +18,7 @@ from shardplan.resharding import Layout
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.executor.batch_parts import has_batch
-from shardplan.runtime.executor.rank_program import Work
+from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.validation.stand_ins import AsPlanned, GraphModule
 from shardplan.validation.ties import Following, Recording
 
@@ -52,7 +52,7 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     values: list[tuple[int, bool, Tensor]] = []
     gradients: dict[int, Tensor] = {}
 
-    def observe(work: Work, value: Tensor) -> None:
+    def observe(work: LocalOperator, value: Tensor) -> None:
         index = analysis.index[work.node.name]
         if analysis.nodes[index].is_source:
             return

@@ -7,14 +7,14 @@ from torch import Tensor
 from shardplan.graph.graph import Graph
 from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
 from shardplan.runtime.comm.together import gathered
-from shardplan.runtime.executor.rank_program import Work
+from shardplan.runtime.ops.local_operator import LocalOperator
 
 
 @dataclass(frozen=True)
 class Rows:
     """The rows of one micro-batch in one experts operator, on this rank."""
 
-    work: Work
+    work: LocalOperator
     sent: int
     received: int
     imbalance: float
@@ -27,9 +27,9 @@ class RouterObserver:
     def __init__(self, graph: Graph) -> None:
         self._names = {node.inputs[CHOSEN] for node in expert_nodes(graph)}
         self._latest: dict[str | None, Tensor] = {}
-        self._calls: list[tuple[Work, Tensor]] = []
+        self._calls: list[tuple[LocalOperator, Tensor]] = []
 
-    def __call__(self, work: Work, value: Tensor) -> None:
+    def __call__(self, work: LocalOperator, value: Tensor) -> None:
         if work.node.name in self._names:
             self._latest[work.node.name] = value.to("cpu", copy=True)
         elif work.node.kind == "experts":
@@ -40,7 +40,7 @@ class RouterObserver:
         return [_rows(work, chosen) for work, chosen in self._calls]
 
 
-def _rows(work: Work, chosen: Tensor) -> Rows:
+def _rows(work: LocalOperator, chosen: Tensor) -> Rows:
     groups, experts = work.groups, work.whole.operand(UP)[0]
     if edge := next(edge for route, edge in work.operands if route.slot == CHOSEN):
         chosen = edge.move(chosen.to(work.device))

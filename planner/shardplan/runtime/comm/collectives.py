@@ -13,7 +13,7 @@ from shardplan.resharding import LOCAL_KINDS, Layout, Step, chunk_sizes, shard_r
 from shardplan.runtime.comm.groups import Collective, Groups
 from shardplan.runtime.comm.pairwise import Exchange
 from shardplan.runtime.comm.pieces import (
-    Routing,
+    PieceRoutes,
     flat,
     member_counts,
     needs_buffer,
@@ -126,7 +126,7 @@ def _local_step(move: Move, groups: Groups) -> Tensor:
     return padded
 
 
-def _move_pieces(moves: Sequence[Move], routes: list[Routing], groups: Groups) -> Transfer:
+def _move_pieces(moves: Sequence[Move], routes: list[PieceRoutes], groups: Groups) -> Transfer:
     """All-gather, all-to-all, permute and exchange."""
     step, tensors = moves[0].step, [move.local for move in moves]
     sent, received = [route.sent for route in routes], [route.received for route in routes]
@@ -156,7 +156,7 @@ def _is_native(local: Tensor, groups: Groups) -> bool:
     return groups.backend == "fake" or local.device.type != "cpu" if native is None else native
 
 
-def _pitch(routes: list[Routing], counts: list[int]) -> int:
+def _pitch(routes: list[PieceRoutes], counts: list[int]) -> int:
     """What an uneven bucket pads each member's part to, or 0.
 
     Otherwise one small tensor, such as a router, would turn a whole layer's collective into an all-to-all.
@@ -164,7 +164,7 @@ def _pitch(routes: list[Routing], counts: list[int]) -> int:
     return max(counts) if len(routes) > 1 and not all(route.even for route in routes) else 0
 
 
-def _reduce_scatter(moves: Sequence[Move], routes: list[Routing], groups: Groups) -> Transfer:
+def _reduce_scatter(moves: Sequence[Move], routes: list[PieceRoutes], groups: Groups) -> Transfer:
     step, kind = moves[0].step, moves[0].source.pending[0][0]
     sent, shapes = [route.sent for route in routes], [route.received.shape for route in routes]
     outgoing, first = member_counts(sent), moves[0].local

@@ -19,7 +19,7 @@ def apply(function: Any, *arguments: Any) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class Edge:
+class Reshard:
     """A value's path to its reader, and the gradient's own path back."""
 
     shape: tuple[int, ...]
@@ -39,7 +39,7 @@ class Edge:
 
 class _Crossing(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, local: Tensor, edge: Edge) -> Tensor:
+    def forward(context: Any, local: Tensor, edge: Reshard) -> Tensor:
         context.edge = edge
         return edge.move(local)
 

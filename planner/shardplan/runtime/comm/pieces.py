@@ -31,7 +31,7 @@ class Pieces:
 
 
 @dataclass(frozen=True, slots=True)
-class Routing:
+class PieceRoutes:
     sent: Pieces
     received: Pieces
     place: int  # this rank's, in its group
@@ -41,7 +41,7 @@ class Routing:
 @lru_cache(maxsize=4096)
 def routing(
     shape: tuple[int, ...], before: Layout, step: Step, mesh_shape: tuple[int, ...], rank: int
-) -> Routing:
+) -> PieceRoutes:
     """In every step, what goes from one rank to another is what the one has and the other needs."""
     groups = group_ranks(mesh_shape, step.axes)
     members = groups[(groups == rank).any(axis=1)][0]
@@ -74,7 +74,7 @@ def routing(
         return Pieces(local, slices, counts, _in_place(local, slices, counts), tiling)
 
     sent, received = pieces(before, step.layout, gives.tolist()), pieces(step.layout, before, takes.tolist())
-    return Routing(sent, received, members.tolist().index(rank), even)
+    return PieceRoutes(sent, received, members.tolist().index(rank), even)
 
 
 def slices_within(box: Box, other: Box) -> Slices:

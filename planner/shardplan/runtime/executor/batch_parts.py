@@ -19,7 +19,7 @@ from shardplan.runtime.ops.interpreter import torch_dtype
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     """This rank's part of an input. It is either whole, or split evenly over the data axes by `shard_inputs`."""
 
     local: Tensor
@@ -44,7 +44,7 @@ def has_batch(reading: Reading, name: str) -> bool:
     return 0 in reading.analysis.facts[reading.analysis.index[name]].batch[-1]
 
 
-def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Part]:
+def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, InputPart]:
     parts, mesh = {}, reading.mesh.shape
     for node in reading.graph.sources("input"):
         tensor = tensors[node.name]
@@ -57,7 +57,7 @@ def read_parts(reading: Reading, tensors: Mapping[str, Tensor], device: torch.de
             else:
                 local = tensor.full_tensor()
         local = local.detach().to(device, torch_dtype(node.dtype))
-        parts[node.name] = Part(local, tuple(tensor.shape), layout)
+        parts[node.name] = InputPart(local, tuple(tensor.shape), layout)
     return parts
 
 
@@ -70,7 +70,7 @@ def sizes_of(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, i
     return sizes
 
 
-def read_sizes(graph: Graph, parts: Mapping[str, Part]) -> dict[str, int]:
+def read_sizes(graph: Graph, parts: Mapping[str, InputPart]) -> dict[str, int]:
     sizes = sizes_of(graph, {name: part.shape for name, part in parts.items()})
     for node in graph.sources("input"):
         given, expected = parts[node.name].shape, bind_shape(node.shape, sizes)
@@ -90,7 +90,9 @@ def micro_batch_size(reading: Reading) -> int:
     return int(reading.plan.micro_batch * reading.plan.data_shard(0).count)
 
 
-def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) -> list[dict[str, Part]]:
+def split_micro_batches(
+    reading: Reading, parts: Mapping[str, InputPart], groups: Groups
+) -> list[dict[str, InputPart]]:
     """Cuts a batch into micro-batches of the plan's size. The last may be short."""
     batched = [name for name in parts if has_batch(reading, name)]
     lengths = {name: parts[name].shape[0] if parts[name].shape else 0 for name in batched}
@@ -103,10 +105,10 @@ def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) ->
     if size % ranks or not all(parts[name].layout.sharded for name in batched):  # all must be cut alike
         parts = {name: whole_part(part, reading, groups) for name, part in parts.items()}
 
-    def piece(part: Part, start: int) -> Part:
+    def piece(part: InputPart, start: int) -> InputPart:
         count, among = min(size, total - start), ranks if part.layout.sharded else 1
         local = part.local[start // among : (start + count) // among]
-        return Part(local, (count, *part.shape[1:]), part.layout)
+        return InputPart(local, (count, *part.shape[1:]), part.layout)
 
     return [
         {name: piece(part, start) if name in batched else part for name, part in parts.items()}
@@ -114,6 +116,6 @@ def split_passes(reading: Reading, parts: Mapping[str, Part], groups: Groups) ->
     ]
 
 
-def whole_part(part: Part, reading: Reading, groups: Groups) -> Part:
+def whole_part(part: InputPart, reading: Reading, groups: Groups) -> InputPart:
     whole = Layout.replicated(len(part.shape))
-    return Part(part.as_layout(whole, reading, groups), part.shape, whole)
+    return InputPart(part.as_layout(whole, reading, groups), part.shape, whole)

@@ -12,11 +12,17 @@ from shardplan.graph.sizes import mentions
 from shardplan.plans.reading import Reading
 from shardplan.pricing.routes import Routes
 from shardplan.runtime.comm.groups import Groups
-from shardplan.runtime.executor.batch_parts import Part, has_batch, read_parts, read_sizes, split_passes
+from shardplan.runtime.executor.batch_parts import (
+    InputPart,
+    has_batch,
+    read_parts,
+    read_sizes,
+    split_micro_batches,
+)
 from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import Observer
-from shardplan.runtime.executor.outputs import Result
+from shardplan.runtime.executor.outputs import LocalOutput
 from shardplan.runtime.executor.rank_program import LocalChunk, Totals
 from shardplan.runtime.executor.step_run import Batch, StepRun
 from shardplan.runtime.executor.totals import step_totals
@@ -44,7 +50,7 @@ class Engine:
         self._maybe_unused = only_opaque_weights(self.analysis)
         self._stage = LocalStage(reading, groups, device, holders)
 
-    def forward(self, state: State, inputs: Mapping[str, Tensor]) -> list[Result]:
+    def forward(self, state: State, inputs: Mapping[str, Tensor]) -> list[LocalOutput]:
         """One micro-batch. Gives the graph's outputs, tied to autograd."""
         batch = self._batch(read_parts(self.reading, inputs, self.device), state.seed)
         names = self.graph.outputs or (self.graph.loss,)
@@ -53,18 +59,20 @@ class Engine:
         ).forward()
         return [self._result(batch.routes, name, found[name]) for name in names]
 
-    def step(self, state: State, inputs: Mapping[str, Tensor], *, one_pass: bool = False) -> list[Tensor]:
+    def step(self, state: State, inputs: Mapping[str, Tensor], *, whole_batch: bool = False) -> list[Tensor]:
         """Forward and backward over all micro-batches. Gives the batch's loss, and then the graph's kept outputs."""
         whole, state = read_parts(self.reading, inputs, self.device), self._holding_back(state)
-        passes = [whole] if one_pass else split_passes(self.reading, whole, self.groups)
-        batches = [self._batch(parts, (*state.seed, number)) for number, parts in enumerate(passes)]
-        totals = step_totals(self.reading, self.pooling, self.groups, state, whole, passes)
+        micro_batches = [whole] if whole_batch else split_micro_batches(self.reading, whole, self.groups)
+        batches = [self._batch(parts, (*state.seed, number)) for number, parts in enumerate(micro_batches)]
+        totals = step_totals(self.reading, self.pooling, self.groups, state, whole, micro_batches)
         samples = [
             next((part.shape[0] for name, part in parts.items() if has_batch(self.reading, name)), 1)
-            for parts in passes
+            for parts in micro_batches
         ]
         # Where micro-batches cannot add up exactly, each weighs by its samples.
-        weights = [count / sum(samples) if totals.passes == 1 else 1 / len(passes) for count in samples]
+        weights = [
+            count / sum(samples) if totals.micro_batches == 1 else 1 / len(micro_batches) for count in samples
+        ]
         kept = self.graph.kept
         loss, found = StepRun(self._stage, state, batches, totals, kept, self.observer).step(weights)
 
@@ -93,7 +101,7 @@ class Engine:
 
         return replace(state, deliver=unused.deliver, used=unused.note, done=done)
 
-    def _batch(self, parts: Mapping[str, Part], seed: tuple[int, ...]) -> Batch:
+    def _batch(self, parts: Mapping[str, InputPart], seed: tuple[int, ...]) -> Batch:
         return Batch(parts, *self._programs(tuple(read_sizes(self.graph, parts).items())), seed)
 
     def _make_program(
@@ -107,12 +115,12 @@ class Engine:
             {n: LocalChunk(chunk, self.groups, self.device) for n, chunk in program.chunks.items()},
         )
 
-    def _result(self, routes: Routes, name: str, local: Tensor) -> Result:
+    def _result(self, routes: Routes, name: str, local: Tensor) -> LocalOutput:
         index = self.analysis.index[name]
         strategy = routes.sharding.strategy(index)
         stage = self._stage.maker(name) % self.groups.stages if self.groups.stages > 1 else None
         shape, paths = routes.prices.call(index).shape, routes.prices.paths(index)
         reads = partial(read_in_backward, self.analysis, routes.config.recomputed, name)
-        return Result(
+        return LocalOutput(
             local, shape, strategy.output, strategy.output_gradient, paths, self.groups, stage, reads
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.plans.reading import Reading
-from shardplan.runtime.executor.batch_parts import Part
+from shardplan.runtime.executor.batch_parts import InputPart
 from shardplan.runtime.executor.micro_batch import MicroBatch
 from shardplan.runtime.executor.parameter_buckets import StepState
 from shardplan.runtime.ops.interpreter import source_value, torch_dtype
@@ -56,7 +56,7 @@ class Feeder:
         self,
         run: MicroBatch,
         state: State,
-        parts: Mapping[str, Part],
+        parts: Mapping[str, InputPart],
         wanted: set[int],
         received: Mapping[int, Tensor],
     ) -> dict[int, Tensor]:

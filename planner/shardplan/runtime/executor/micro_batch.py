@@ -18,15 +18,16 @@ from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.backward_cursor import BackwardCursor
 from shardplan.runtime.executor.outputs import refuse_partial_backward
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
-from shardplan.runtime.executor.rank_program import LocalChunk, Totals, Work
-from shardplan.runtime.executor.saved_tensor_hooks import Remake, Replay, keep, remaking
+from shardplan.runtime.executor.rank_program import LocalChunk, Totals
+from shardplan.runtime.executor.saved_tensor_hooks import RecomputedBlock, Remake, keep, remaking
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain
 from shardplan.runtime.ops.local_opaque import run_opaque, stand_in
+from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.runtime.ops.randomness import is_random, seeded
 from shardplan.step.ir import Body, Layer
 
-Observer = Callable[[Work, Tensor], None]
+Observer = Callable[[LocalOperator, Tensor], None]
 _NOTHING: AbstractContextManager[None] = nullcontext()
 
 
@@ -106,11 +107,11 @@ class MicroBatch:
 
     def _run(
         self,
-        work: Work,
+        work: LocalOperator,
         values: dict[int, Tensor],
         *,
         saving: bool,
-        replay: Replay | None = None,
+        replay: RecomputedBlock | None = None,
         again: bool = False,
     ) -> Tensor:
         analysis, index = self.chunk.analysis, work.index
@@ -146,7 +147,9 @@ class MicroBatch:
             self._remakes.pop(finished, None)
         return value
 
-    def _spare(self, work: Work, operands: list[Tensor | None], replay: Replay, again: bool) -> Tensor:
+    def _spare(
+        self, work: LocalOperator, operands: list[Tensor | None], replay: RecomputedBlock, again: bool
+    ) -> Tensor:
         """Selective recompute: the first run's result serves the second, whose operands serve backward."""
         index, facts = work.index, self.chunk.analysis.facts[work.index]
         saved = {slot: operand for slot in facts.saved if (operand := operands[slot]) is not None}
@@ -160,7 +163,7 @@ class MicroBatch:
             replay.results[index] = value.detach()
         return value
 
-    def _compute(self, work: Work, operands: list[Tensor | None]) -> Tensor:
+    def _compute(self, work: LocalOperator, operands: list[Tensor | None]) -> Tensor:
         pooling, totals, index = self._pooling, self.totals, work.index
         place = self.chunk.whole[index]
         if pooling and index in pooling.totals:
@@ -180,9 +183,9 @@ class MicroBatch:
             else:
                 value = local_code(work.node)(work, operands, totals.values.get(place))
         # The step's loss is the mean of its micro-batches', so that a term that no sample affects counts once.
-        return value * totals.passes if pooling and index in pooling.shares else value
+        return value * totals.micro_batches if pooling and index in pooling.shares else value
 
-    def _run_opaque(self, work: Work, operands: list[Any]) -> Tensor:
+    def _run_opaque(self, work: LocalOperator, operands: list[Any]) -> Tensor:
         analysis, attrs, calls = self.chunk.analysis, work.call.attrs, self._step.calls
         if calls is None:
             return stand_in(work, operands)
@@ -197,11 +200,11 @@ class MicroBatch:
             results = self._opaque[key]
         return results[attrs["index"]].to(torch_dtype(work.call.dtype))  # type: ignore[no-any-return]
 
-    def _stream(self, work: Work) -> AbstractContextManager[None]:
+    def _stream(self, work: LocalOperator) -> AbstractContextManager[None]:
         shard = (work.groups.coords[axis] for axis in work.strategy.output.sharded)
         return seeded(work.device, *self.seed, self.chunk.whole[work.index], *shard)
 
-    def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> Replay:
+    def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> RecomputedBlock:
         works = [self.chunk.works[index] for index in indices]
         sources = {route.source for work in works for route, _ in work.operands} - set(indices)
         inputs = {
@@ -213,7 +216,7 @@ class MicroBatch:
         }
         group = self.chunk.structure.group_of[indices[0]]
 
-        def run_again(replay: Replay) -> None:
+        def run_again(replay: RecomputedBlock) -> None:
             self._cursor.reach(group)
             local = {
                 source: kept().detach().requires_grad_(trained) for source, (kept, trained) in inputs.items()
@@ -223,7 +226,7 @@ class MicroBatch:
                 self._run(work, local, saving=False, replay=replay, again=True)
             self._opaque.clear()
 
-        return Replay(run_again)
+        return RecomputedBlock(run_again)
 
     def backward(self, ends: Sequence[Tensor], gradients: Sequence[Tensor], *, retain: bool = False) -> None:
         with torch.no_grad():

@@ -14,7 +14,7 @@ from shardplan.compat.tensors import make_wrapper_subclass, version_of, without_
 from shardplan.errors import InputError
 from shardplan.resharding import Layout, PathTable
 from shardplan.runtime.comm.collectives import run_steps
-from shardplan.runtime.comm.edges import Edge, apply
+from shardplan.runtime.comm.edges import Reshard, apply
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.dtensors import own_slice
 
@@ -23,7 +23,7 @@ _ASK_FOR_A_GRADIENT = (*_WATCH_GRADIENT, Tensor.backward, torch.autograd.grad, t
 
 
 @dataclass(frozen=True)
-class Result:
+class LocalOutput:
     """One output of a forward pass, as this rank has it."""
 
     local: Tensor
@@ -104,7 +104,7 @@ def mark_read_inside(tensor: Tensor) -> None:
 class Output(Whole):
     """An output that is gathered when it is first used, so all ranks must use it. Results from it are plain."""
 
-    _result: Result
+    _result: LocalOutput
     _whole: Tensor | None
 
     def gathered(self) -> Tensor:
@@ -127,7 +127,7 @@ class Output(Whole):
         if result.stage is not None or result.layout.pending or is_written:
             return own_slice(self, result.layout, groups)
         back = result.paths.steps(result.layout, result.gradient_layout)
-        return Edge(result.shape, result.layout, (), result.layout, back, groups).cross(result.local)
+        return Reshard(result.shape, result.layout, (), result.layout, back, groups).cross(result.local)
 
     def tolist(self) -> Any:
         return self.gathered().tolist()
@@ -141,7 +141,7 @@ class Output(Whole):
 
 class _GatherOutput(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, local: Tensor, guard: Tensor | None, result: Result, lazy: bool) -> Tensor:
+    def forward(context: Any, local: Tensor, guard: Tensor | None, result: LocalOutput, lazy: bool) -> Tensor:
         context.scatter = replace(result, local=local.new_empty(0)).scatter
         if not lazy:
             return result.gather().clone()
@@ -154,7 +154,7 @@ class _GatherOutput(torch.autograd.Function):
         return context.scatter(gradient), None, None, None
 
 
-def whole_tensor(result: Result, guard: Tensor | None, *, lazy: bool) -> Tensor:
+def whole_tensor(result: LocalOutput, guard: Tensor | None, *, lazy: bool) -> Tensor:
     """Returns the result tied to autograd: gathered now or, if `lazy`, as an Output."""
     tensor: Tensor = apply(
         _GatherOutput, result.local, guard if result.local.requires_grad else None, result, lazy

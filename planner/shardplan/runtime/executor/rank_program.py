@@ -6,14 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from shardplan.graph.graph import Call, Node
-from shardplan.graph.ops.factors import Factoring
 from shardplan.pricing.chunking import ChunkRoutes
-from shardplan.pricing.routes import Route
-from shardplan.resharding import Layout, shard_ranges, shard_shape
-from shardplan.runtime.comm.edges import Edge
+from shardplan.resharding import Layout, shard_shape
+from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
-from shardplan.sharding.strategy import Strategy
+from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.step.lower import ChunkProgram
 
 
@@ -21,50 +18,10 @@ from shardplan.step.lower import ChunkProgram
 class Totals:
     """What a micro-batch must know of its whole step, so that the micro-batches add up to the whole batch."""
 
-    passes: int = 1
+    micro_batches: int = 1
     sizes: Mapping[str, int] | None = None
     values: Mapping[int, Tensor] = field(default_factory=dict)
     """By node of the whole model: the value of a reduction of the inputs, or the count by which a mean divides."""
-
-
-@dataclass(frozen=True, slots=True)
-class Work:
-    """One operator on this rank."""
-
-    index: int
-    node: Node
-    whole: Call
-    call: Call
-    """With this rank's shapes."""
-    factoring: Factoring
-    strategy: Strategy
-    operands: tuple[tuple[Route, Edge | None], ...]
-    finished: tuple[int, ...]
-    """The nodes whose last reader this is."""
-    groups: Groups
-    device: torch.device
-
-    def axes_of(self, *factors: str) -> tuple[int, ...]:
-        return tuple(axis for axis in self.strategy.axes_of(*factors) if self.groups.mesh_shape[axis] > 1)
-
-    @property
-    def summed_axes(self) -> tuple[int, ...]:
-        """The axes over which this operator leaves its own sum pending."""
-        return tuple(
-            axis for axis in self.axes_of(*self.factoring.sizes) if axis in self.strategy.output.summed
-        )
-
-    def start(self, slot: int, dim: int, rank: int | None = None) -> int:
-        """Where a rank's shard of an operand begins in the whole."""
-        at = self.groups.rank if rank is None else rank
-        return shard_ranges(self.whole.operand(slot), self.strategy.input(slot), self.groups.mesh_shape, at)[
-            dim
-        ][0]
-
-    @property
-    def routing_axes(self) -> tuple[int, ...]:
-        """Those over which rows really travel to their experts."""
-        return tuple(axis for axis in self.strategy.routing_axes if self.groups.mesh_shape[axis] > 1)
 
 
 class LocalChunk:
@@ -93,7 +50,7 @@ class LocalChunk:
     def _local(self, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
         return shard_shape(shape, layout, self.groups.mesh_shape, self.groups.rank)
 
-    def _work(self, index: int) -> Work:
+    def _work(self, index: int) -> LocalOperator:
         routes, analysis = self.routes, self.analysis
         whole, strategy = routes.prices.call(index), routes.sharding.strategy(index)
         shapes = tuple(
@@ -108,12 +65,12 @@ class LocalChunk:
                     routes.sharding.strategy(route.source).output,
                     strategy.input_gradient(route.slot),
                 )
-                edge = Edge(
+                edge = Reshard(
                     self.shape(route.source), made, route.forward, gradient, route.backward, self.groups
                 )
             operands.append((route, edge))
         touched = {index, *(route.source for route in routes.of[index])}
-        return Work(
+        return LocalOperator(
             index,
             analysis.nodes[index],
             whole,

@@ -63,11 +63,11 @@ def remaking(remakes: Sequence[Remake]) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor, remakes), unpack)
 
 
-class Replay:
+class RecomputedBlock:
     """A recomputed block. Its first run saves nothing; the second hands over what that would have saved."""
 
-    def __init__(self, run_again: Callable[["Replay"], None]) -> None:
-        self._run_again: Callable[[Replay], None] | None = run_again
+    def __init__(self, run_again: Callable[["RecomputedBlock"], None]) -> None:
+        self._run_again: Callable[[RecomputedBlock], None] | None = run_again
         self._saved: list[Tensor | None] = []
         self._count = 0
         self.results: dict[int, Tensor] = {}

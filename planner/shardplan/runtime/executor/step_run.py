@@ -12,7 +12,7 @@ from shardplan.pricing.routes import Routes
 from shardplan.resharding import shard_shape
 from shardplan.runtime.comm.groups import Collective
 from shardplan.runtime.comm.together import raise_together
-from shardplan.runtime.executor.batch_parts import Part
+from shardplan.runtime.executor.batch_parts import InputPart
 from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import MicroBatch, Observer
@@ -29,7 +29,7 @@ from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase
 class Batch:
     """One micro-batch's inputs, and the program for their sizes."""
 
-    parts: Mapping[str, Part]
+    parts: Mapping[str, InputPart]
     routes: Routes
     """Of the whole model."""
     program: StageProgram

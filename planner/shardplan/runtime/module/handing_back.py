@@ -18,8 +18,8 @@ from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import Kind, Tape
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.runtime.executor.outputs import (
+    LocalOutput,
     Output,
-    Result,
     as_whole,
     guard_of,
     mark_read_inside,
@@ -43,7 +43,7 @@ class HandBack:
         """The graph must run on copies of these, by `id`."""
         self._values = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
 
-    def after_forward(self, results: Sequence[Result]) -> list[Tensor]:
+    def after_forward(self, results: Sequence[LocalOutput]) -> list[Tensor]:
         """Hands back the graph's results, tied to autograd. Returns the tensors that Python now holds."""
         recorder, shards, values = self.recorder, self._shards, dict(self._values)
         alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])

@@ -256,7 +256,7 @@ class LiveCalls:
                 self._check_checkpoints(recorder)
                 recorder.checkpoints.calls.clear()
                 with shards.hooks.delayed() if shards.shows_all else nullcontext():  # so all ranks run them
-                    loss, *kept = self.engine.step(state, inputs, one_pass=found.takes_whole_batch)
+                    loss, *kept = self.engine.step(state, inputs, whole_batch=found.takes_whole_batch)
                 back.after_step(loss, kept)
                 return loss
             made = back.after_forward(self.engine.forward(state, inputs))

@@ -14,7 +14,7 @@ from shardplan.graph.ops.expert_loads import Load
 from shardplan.graph.ops.experts_op import CHOSEN, UP
 from shardplan.resharding import Layout, shard_ranges
 from shardplan.runtime.comm.collectives import exchange_rows
-from shardplan.runtime.executor.rank_program import Work
+from shardplan.runtime.ops.local_operator import LocalOperator
 
 Sizes = tuple[int, ...]
 
@@ -41,7 +41,7 @@ def _slots(shape: Sizes, layout: Layout, mesh: Sizes, coords: Sizes, axes: Sizes
 class Dispatch:
     """One call's routing. It is made of `tensors` alone, so that a recomputed block hands over all of it."""
 
-    def __init__(self, work: Work, order: Tensor, counts: Tensor, regrouping: Tensor | None) -> None:
+    def __init__(self, work: LocalOperator, order: Tensor, counts: Tensor, regrouping: Tensor | None) -> None:
         """`counts` has the rows that leave, and then those that arrive, by member and slot."""
         self.tensors = order, counts, regrouping
         self._work, self._axes, self._regrouping = work, work.routing_axes, regrouping
@@ -51,7 +51,7 @@ class Dispatch:
         self._choices = work.call.operand(CHOSEN)[-1]
 
     @staticmethod
-    def of(work: Work, chosen: Tensor) -> "Dispatch":
+    def of(work: LocalOperator, chosen: Tensor) -> "Dispatch":
         axes, groups = work.routing_axes, work.groups
         members, slots, slot_of = _slots(
             work.whole.operand(UP), work.strategy.input(UP), groups.mesh_shape, tuple(groups.coords), axes
@@ -106,7 +106,7 @@ class Dispatch:
         return exchange_rows(rows, self._arriving, self._leaving, self._axes, self._work.groups)
 
 
-def _sizes(work: Work, counts: Tensor) -> tuple[list[int], list[int], list[int]]:
+def _sizes(work: LocalOperator, counts: Tensor) -> tuple[list[int], list[int], list[int]]:
     """Returns the rows for each member, from each member, and of each own expert: on fake tensors, as planned."""
     members, experts = counts.shape[1], work.call.operand(UP)[0]
     if isinstance(counts, FakeTensor):

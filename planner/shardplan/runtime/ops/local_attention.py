@@ -11,7 +11,7 @@ from shardplan.frontend.attention import attend, lacks_grouped_kernel
 from shardplan.graph.ops.work import is_zigzag
 from shardplan.resharding import chunk_sizes
 from shardplan.runtime.comm.edges import apply, mirror
-from shardplan.runtime.executor.rank_program import Work
+from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.runtime.ops.randomness import current_state, restored
 
 BLOCK = 512
@@ -21,7 +21,9 @@ Spans = list[tuple[int, int]]
 """The positions of the queries among the keys, as runs with a start and a length."""
 
 
-def attention(work: Work, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+def attention(
+    work: LocalOperator, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+) -> Tensor:
     attrs = {name: item for name, item in work.call.attrs.items() if name != "enable_gqa"}
     if work.axes_of("g"):
         key, value = _heads_for(work, query, key, value)
@@ -41,7 +43,7 @@ def attention(work: Work, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
     return swapped(_attend(swapped(query), key, value, mask, spans, attrs))
 
 
-def _heads_for(work: Work, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _heads_for(work: LocalOperator, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the key and value heads that this rank's query heads read."""
     group, first, offset = work.factoring.sizes["g"], work.start(0, 1), work.start(1, 1)
     heads = [head // group - offset for head in range(first, first + query.shape[1])]

@@ -15,29 +15,29 @@ from shardplan.graph.ops.operators import operator_of
 from shardplan.runtime.comm.edges import all_reduce, apply, with_value
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.reducing import reduce_local
-from shardplan.runtime.executor.rank_program import Work
 from shardplan.runtime.ops.interpreter import Operands, run_operator, torch_dtype
 from shardplan.runtime.ops.local_attention import attention
 from shardplan.runtime.ops.local_experts import experts
 from shardplan.runtime.ops.local_norm import batch_norm
+from shardplan.runtime.ops.local_operator import LocalOperator
 
 NONE, MEAN, SUM = 0, 1, 2
 """A loss's `reduction`, as ATen numbers it."""
 
 _ROW_PIECES = 16
 
-LocalCode = Callable[[Work, Operands, Tensor | None], Tensor]
+LocalCode = Callable[[LocalOperator, Operands, Tensor | None], Tensor]
 """The last argument is the count by which a mean divides, if that is the whole step's and not this micro-batch's."""
 
 
-def plain(work: Work, operands: Operands, count: Tensor | None = None, **attrs: object) -> Tensor:
+def plain(work: LocalOperator, operands: Operands, count: Tensor | None = None, **attrs: object) -> Tensor:
     if 0 in work.call.shape and operands and operator_of(work.node).kernel != "view":
         return _zeros_from(work, operands)  # some kernels refuse an empty shard
     call = replace(work.call, attrs={**work.call.attrs, **attrs}) if attrs else work.call
     return run_operator(work.node, call, operands, work.device)
 
 
-def _biased(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _biased(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     """Under a pending sum only the first rank adds the bias. The others add zeros, so all have a gradient."""
     if len(operands) > 2 and any(work.groups.coords[axis] for axis in work.summed_axes):
         operands = [*operands[:2], operands[2] * 0]
@@ -46,7 +46,7 @@ def _biased(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     return plain(work, operands)
 
 
-def _zeros_from(work: Work, operands: Operands) -> Tensor:
+def _zeros_from(work: LocalOperator, operands: Operands) -> Tensor:
     """Returns zeros that read and save every operand, so that backward runs the other ranks' collectives."""
     zero = torch.zeros((), device=work.device)
     for operand in operands:
@@ -55,7 +55,7 @@ def _zeros_from(work: Work, operands: Operands) -> Tensor:
     return zero.to(torch_dtype(work.call.dtype)).expand(work.call.shape).contiguous()
 
 
-def _mean(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _mean(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     if not work.summed_axes and count is None:
         return plain(work, operands)
     dims, dtype = chosen_dims(work.whole), torch_dtype(work.call.dtype)
@@ -67,7 +67,7 @@ def mean_count(call: Call) -> int:
     return math.prod(call.operand(0)) // max(math.prod(call.shape), 1)
 
 
-def _elementwise_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _elementwise_loss(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     if work.call.attrs.get("reduction", MEAN) != MEAN or (not work.summed_axes and count is None):
         return plain(work, operands)
     count = loss_count(work.whole) if count is None else count
@@ -78,7 +78,7 @@ def loss_count(call: Call) -> Tensor:
     return torch.tensor(math.prod(torch.broadcast_shapes(call.operand(0), call.operand(1))))
 
 
-def _embedding(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _embedding(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     """A rank looks up the rows that it has, and gives zeros for the rest."""
     if not work.axes_of("v"):
         return plain(work, operands)
@@ -94,7 +94,7 @@ def _embedding(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     return rows.masked_fill_(elsewhere.unsqueeze(-1), 0)
 
 
-def _require(holds: Tensor, work: Work, message: str) -> None:
+def _require(holds: Tensor, work: LocalOperator, message: str) -> None:
     """Checks indices without waiting for a GPU. A split table would take a bad one for another rank's."""
     assert_async(holds.all(), f"{message} of '{work.node.module or work.node.name}'.")
 
@@ -109,7 +109,7 @@ def label_count(call: Call, target: Tensor, weight: Tensor | None = None) -> Ten
     return weights.sum(dtype=torch.float64)
 
 
-def _class_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _class_loss(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     reduction, classes = work.call.attrs.get("reduction", MEAN), work.axes_of("v")
     if not classes and (reduction != MEAN or (not work.summed_axes and count is None)):
         return plain(work, operands)
@@ -126,7 +126,7 @@ def _class_loss(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     return total / count.to(total.dtype)
 
 
-def _split_classes(work: Work, logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _split_classes(work: LocalOperator, logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> Tensor:
     counted = target != work.call.attrs.get("ignore_index", -100)
     known = (target >= 0) & (target < work.whole.operand(0)[1])
     _require(known | ~counted, work, "A label is outside the classes")
@@ -170,7 +170,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
         return result.to(gradient.dtype), None, None, None, None
 
 
-def _extreme(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _extreme(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     """A maximum or minimum over split dimensions. As in torch, ties share the gradient."""
     axes = work.axes_of(*work.factoring.inner)
     values: Tensor = operands[0]
@@ -185,7 +185,7 @@ def _extreme(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     return (with_value(share.to(best.dtype), best) if values.requires_grad else best).reshape(work.call.shape)
 
 
-def _product(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _product(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     """A product over split dimensions. A rank's gradient is the others' product, which may hold zeros."""
     axes, own = work.axes_of(*work.factoring.inner), plain(work, operands)
     if not axes:
@@ -200,7 +200,7 @@ def _product(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
     return with_value(own * others, value)
 
 
-def _dropout(work: Work, operands: Operands, count: Tensor | None) -> Tensor:
+def _dropout(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
     """Dropout in the form that keeps a mask of one byte an element, on the CPU too."""
     return torch.native_dropout(operands[0], work.call.attrs["p"], work.call.attrs["train"])[0]
 

@@ -14,9 +14,9 @@ from shardplan.frontend.experts import ACTIVATIONS
 from shardplan.graph.ops.expert_loads import keeps_rows
 from shardplan.graph.ops.experts_op import DOWN, GATE, TOKENS, UP, WEIGHTS
 from shardplan.runtime.comm.edges import apply
-from shardplan.runtime.executor.rank_program import Work
 from shardplan.runtime.ops.expert_dispatch import Dispatch
 from shardplan.runtime.ops.grouped_products import Grouping
+from shardplan.runtime.ops.local_operator import LocalOperator
 
 _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": torch.ops.aten.silu_backward,
@@ -28,7 +28,7 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 """From the gradient of an activation's result, and its input, to the input's gradient."""
 
 
-def experts(work: Work, operands: Sequence[Tensor], count: Tensor | None) -> Tensor:
+def experts(work: LocalOperator, operands: Sequence[Tensor], count: Tensor | None) -> Tensor:
     gate = operands[GATE] if len(operands) > GATE else None
     result: Tensor = apply(_Experts, *operands[:GATE], gate, work)
     return result
@@ -50,7 +50,7 @@ class _Experts(torch.autograd.Function):
         up: Tensor,
         down: Tensor,
         gate: Tensor | None,
-        work: Work,
+        work: LocalOperator,
     ) -> Tensor:
         context.work, dispatch = work, Dispatch.of(work, chosen)
         scales, rows = dispatch.spread_choices(weights), dispatch.spread(x)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardplan.runtime.comm.edges import all_reduce, apply
-from shardplan.runtime.executor.rank_program import Work
+from shardplan.runtime.ops.local_operator import LocalOperator
 
 
 def batch_norm(
-    work: Work,
+    work: LocalOperator,
     values: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -48,7 +48,7 @@ def _by_channel(numbers: Tensor, values: Tensor) -> Tensor:
     return numbers.view(len(numbers), *[1] * (values.dim() - 2)).to(wide)
 
 
-def _over_ranks(work: Work, sums: Tensor) -> Tensor:
+def _over_ranks(work: LocalOperator, sums: Tensor) -> Tensor:
     axes = work.axes_of(*work.factoring.sizes)
     return all_reduce(sums, "sum", axes, work.groups) if axes else sums
 
@@ -62,7 +62,7 @@ class _Normalise(torch.autograd.Function):
         bias: Tensor | None,
         mean: Tensor,
         scale: Tensor,
-        work: Work,
+        work: LocalOperator,
         count: int,
     ) -> Tensor:
         context.save_for_backward(values, weight, mean, scale)

@@ -12,8 +12,8 @@ from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.graph.ops import opaque_op as opaque
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.consensus import on_any_rank
-from shardplan.runtime.executor.rank_program import Work
 from shardplan.runtime.ops.interpreter import torch_dtype
+from shardplan.runtime.ops.local_operator import LocalOperator
 
 Body = Callable[[list[Tensor]], list[Tensor]]
 Calls = Mapping[tuple[str, int], Body]
@@ -21,7 +21,7 @@ Calls = Mapping[tuple[str, int], Body]
 
 
 def run_opaque(
-    work: Work, operands: Sequence[Tensor], call: Body, used: Callable[[int], None]
+    work: LocalOperator, operands: Sequence[Tensor], call: Body, used: Callable[[int], None]
 ) -> list[Tensor]:
     """Returns the call's results. `used` is told the slot of each operand that really gets a gradient."""
     given, slots = list(operands), [slot for slot, operand in enumerate(operands) if operand.requires_grad]
@@ -65,7 +65,7 @@ class _Leave(torch.autograd.Function):
         return gradient, None
 
 
-def stand_in(work: Work, operands: Sequence[Any]) -> Tensor:
+def stand_in(work: LocalOperator, operands: Sequence[Any]) -> Tensor:
     """Holds the memory that the call would, and computes nothing. It is for measuring a plan without its model."""
     result: Tensor = apply(_StandIn, work, *operands)
     return result
@@ -73,7 +73,7 @@ def stand_in(work: Work, operands: Sequence[Any]) -> Tensor:
 
 class _StandIn(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, work: Work, *operands: Tensor) -> Tensor:
+    def forward(context: Any, work: LocalOperator, *operands: Tensor) -> Tensor:
         result = torch.ones(work.call.shape, dtype=torch_dtype(work.call.dtype), device=work.device)
         stash = torch.empty(opaque.saved_bytes(work.call), dtype=torch.uint8, device=work.device)
         context.save_for_backward(*operands, stash, result)

@@ -144,7 +144,7 @@ def _loaded(inner: Tensor, holders: Any) -> Tensor:
     return made
 
 
-# Files from `torch.save` name this function, and those of earlier releases name it by its place then.
+# Files from `torch.save` name this function, and older ones name it by the place that it had then.
 torch.serialization.add_safe_globals(
     [_loaded, (_loaded, "shardplan.runtime.training.staged_tensors._loaded")]
 )

@@ -1,0 +1,51 @@
+"""One operator on this rank: its shapes, its strategy and its operands' reshards."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardplan.graph.graph import Call, Node
+from shardplan.graph.ops.factors import Factoring
+from shardplan.pricing.routes import Route
+from shardplan.resharding import shard_ranges
+from shardplan.runtime.comm.edges import Reshard
+from shardplan.runtime.comm.groups import Groups
+from shardplan.sharding.strategy import Strategy
+
+
+@dataclass(frozen=True, slots=True)
+class LocalOperator:
+    index: int
+    node: Node
+    whole: Call
+    call: Call
+    """With this rank's shapes."""
+    factoring: Factoring
+    strategy: Strategy
+    operands: tuple[tuple[Route, Reshard | None], ...]
+    finished: tuple[int, ...]
+    """The nodes whose last reader this is."""
+    groups: Groups
+    device: torch.device
+
+    def axes_of(self, *factors: str) -> tuple[int, ...]:
+        return tuple(axis for axis in self.strategy.axes_of(*factors) if self.groups.mesh_shape[axis] > 1)
+
+    @property
+    def summed_axes(self) -> tuple[int, ...]:
+        """The axes over which this operator leaves its own sum pending."""
+        return tuple(
+            axis for axis in self.axes_of(*self.factoring.sizes) if axis in self.strategy.output.summed
+        )
+
+    def start(self, slot: int, dim: int, rank: int | None = None) -> int:
+        """Where a rank's shard of an operand begins in the whole."""
+        at = self.groups.rank if rank is None else rank
+        return shard_ranges(self.whole.operand(slot), self.strategy.input(slot), self.groups.mesh_shape, at)[
+            dim
+        ][0]
+
+    @property
+    def routing_axes(self) -> tuple[int, ...]:
+        """Those over which rows really travel to their experts."""
+        return tuple(axis for axis in self.strategy.routing_axes if self.groups.mesh_shape[axis] > 1)
