@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option, echo
 
 from shardplan import calibration
 from shardplan.cluster import MAX_DEVICES, load_cluster
@@ -20,23 +20,21 @@ from shardplan_service.cli.terminal import AsJson, check_output, printable
 def calibrate(
     logs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="LOG", help="Output of nccl-tests or `nvidia-smi topo -m`; - is stdin."),
+        Argument(metavar="LOG", help="Output of nccl-tests or `nvidia-smi topo -m`; - is stdin."),
     ] = None,
-    cluster: Annotated[
-        str | None, typer.Option(help="The cluster to start from: h100:8x8, or a file.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="The preset, where no log names the GPU.")] = None,
+    cluster: Annotated[str | None, Option(help="The cluster to start from: h100:8x8, or a file.")] = None,
+    device: Annotated[str | None, Option(help="The preset, where no log names the GPU.")] = None,
     nodes: Annotated[
-        int | None, typer.Option(min=1, max=MAX_DEVICES, help="The cluster's nodes. Default: those that ran.")
+        int | None, Option(min=1, max=MAX_DEVICES, help="The cluster's nodes. Default: those that ran.")
     ] = None,
-    plan: Annotated[Path | None, typer.Option(help="The saved plan whose step was observed.")] = None,
-    step_time: Annotated[str | None, typer.Option(help="What one step of it took, like 2.3s.")] = None,
+    plan: Annotated[Path | None, Option(help="The saved plan whose step was observed.")] = None,
+    step_time: Annotated[str | None, Option(help="What one step of it took, like 2.3s.")] = None,
     ranks: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Measure with this many ranks on this host.")
+        int | None, Option(min=1, max=64, help="Measure with this many ranks on this host.")
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Measure for a tenth of the time.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Measure for a tenth of the time.")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The cluster file to write. Default: stdout.")
+        Path | None, Option("--output", "-o", help="The cluster file to write. Default: stdout.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -65,7 +63,7 @@ def calibrate(
         from shardplan.runtime import measuring  # loads torch
 
         if is_first:
-            typer.echo("Timing kernels and collectives", err=True)
+            echo("Timing kernels and collectives", err=True)
         if under_torchrun:
             found = measuring.calibrate_here(evidence, quick=quick)
         else:
@@ -92,13 +90,12 @@ def _show(found: calibration.Calibration, earlier: str, output: Path | None, as_
     lines = calibration.comments_on(found, earlier)
     text = calibration.cluster_text(found.cluster, lines)
     if as_json:
-        typer.echo(json.dumps(found.to_dict(), indent=1))
+        echo(json.dumps(found.to_dict(), indent=1))
     elif output:
-        typer.echo("\n".join(map(printable, lines)))
+        echo("\n".join(map(printable, lines)))
     else:
-        typer.echo(text, nl=False)
+        echo(text, nl=False)
     if output:
-        write_text(
-            output, json.dumps(found.cluster, indent=1) + "\n" if output.suffix.lower() == ".json" else text
-        )
-        typer.echo(f"Saved the cluster to {output}", err=True)
+        is_json = output.suffix.lower() == ".json"
+        write_text(output, json.dumps(found.cluster, indent=1) + "\n" if is_json else text)
+        echo(f"Saved the cluster to {output}", err=True)

@@ -4,20 +4,20 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.table import Table
+from typer import Option, echo
 
 from shardplan.api import graph_of
 from shardplan.graph.format import dump_document
 from shardplan.graph.ops.operators import has_rule
-from shardplan_service.cli.plan import Batch, Model, Seq
-from shardplan_service.cli.terminal import AsJson, check_output, console, printable, progress
+from shardplan_service.cli.plan import Model, Seq
+from shardplan_service.cli.terminal import AsJson, check_output, console, print_warnings, printable, progress
 
 
 def capture(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to save the graph.")],
-    batch: Batch = None,
+    output: Annotated[Path, Option("--output", "-o", help="Where to save the graph.")],
+    batch: Annotated[str | None, Option(metavar="N", help="The global batch, in samples.")] = None,
     seq: Seq = None,
     as_json: AsJson = False,
 ) -> None:
@@ -34,28 +34,22 @@ def capture(
             "nodes": nodes,
             "parameter_count": graph.parameter_count,
             "symbols": dict(graph.symbols),
-        }
-        report |= {
             "passes": dict(graph.passes),
             "operators_without_rules": dict(no_rule),
             "warnings": list(graph.warnings),
         }
-        typer.echo(dump_document(report))
+        echo(dump_document(report))
         return
     screen = console()
     sizes = ", ".join(f"{name} = {size}" for name, size in graph.symbols.items()) or "none"
     screen.print(printable(f"Saved {graph.name} to {output}"), style="bold")
-    screen.print(
-        f"{nodes:,} operators, {graph.parameter_count:,} parameters. Sizes that a plan can change: {sizes}.\n"
-    )
+    counts = f"{nodes:,} operators, {graph.parameter_count:,} parameters"
+    screen.print(f"{counts}. Sizes that a plan can change: {sizes}.\n")
     table = Table("Pass", "Nodes", box=None, pad_edge=False)
     table.columns[1].justify = "right"
     for name, count in graph.passes.items():
         table.add_row(printable(name), f"{count:,}")
     if table.row_count:
         screen.print(table)
-    for warning in [
-        *graph.warnings,
-        *(f"{op} has no sharding rule; {n} of them will run replicated." for op, n in no_rule.items()),
-    ]:
-        screen.print(printable(f"Warning: {warning}"), style="yellow")
+    replicated = [f"{op} has no sharding rule; {n} of them will run replicated." for op, n in no_rule.items()]
+    print_warnings(screen, [*graph.warnings, *replicated])

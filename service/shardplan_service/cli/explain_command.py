@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, echo
 
 from shardplan.graph.format import dump_document
 from shardplan.inputs.units import format_bytes, format_seconds
@@ -14,24 +14,23 @@ from shardplan_service.cli.terminal import AsJson, console, print_table, printab
 
 MAX_WEIGHTS = 20
 
-PlanFile = Annotated[Path, typer.Argument(help="A plan saved with -o.")]
+PlanFile = Annotated[Path, Argument(help="A plan saved with -o.")]
 
 
 def explain(
     plan: PlanFile,
-    module: Annotated[str, typer.Argument(help="Such as model.layers.0.mlp, q_proj, or a parameter's name.")],
+    module: Annotated[str, Argument(help="Such as model.layers.0.mlp, q_proj, or a parameter's name.")],
     as_json: AsJson = False,
 ) -> None:
     """Say why a module's layouts won, and what the next best would cost."""
     with progress("Solving again with other layouts"):
         found = explaining.explain(Plan.load(plan), module)
     if as_json:
-        typer.echo(dump_document(found.model_dump(mode="json")))
+        echo(dump_document(found.model_dump(mode="json")))
         return
     screen, own = console(), [format_seconds(found.step_seconds), "chosen", format_bytes(found.peak_bytes)]
     for decision in found.decisions:
-        copies = f" (× {decision.copies})" * (decision.copies > 1)
-        screen.print(printable(decision.subject + copies), style="bold")
+        screen.print(printable(_repeated(decision.subject, decision.copies)), style="bold")
         screen.print(printable(decision.reason))
         others = [
             [
@@ -51,36 +50,32 @@ def diff(first: PlanFile, second: PlanFile, as_json: AsJson = False) -> None:
     """Compare two plans: their decisions, time and memory."""
     found = compare(Plan.load(first), Plan.load(second))
     if as_json:
-        typer.echo(dump_document(found.model_dump(mode="json")))
+        echo(dump_document(found.model_dump(mode="json")))
         return
     screen, names = console(), [str(first), str(second)]
-    screen.print(
-        "The plans make the same decisions." if found.same_decisions else "The plans differ.", style="bold"
-    )
+    verdict = "The plans make the same decisions." if found.same_decisions else "The plans differ."
+    screen.print(verdict, style="bold")
     if not found.same_work:
-        screen.print(
-            "Their steps do different work, so compare tokens a second and not step times.", style="yellow"
-        )
+        caution = "Their steps do different work, so compare tokens a second and not step times."
+        screen.print(caution, style="yellow")
     print_table(screen, ["", *names, "Change"], map(_cells, found.rows))
     weights = [
-        [
-            change.names + f" (× {change.count})" * (change.count > 1),
-            change.first or "-",
-            change.second or "-",
-        ]
-        for change in found.weights
+        [_repeated(each.names, each.count), each.first or "-", each.second or "-"] for each in found.weights
     ]
     if len(weights) > MAX_WEIGHTS:
         weights[MAX_WEIGHTS:] = [[f"and {len(weights) - MAX_WEIGHTS} more in --json"]]
     print_table(screen, ["Weights that differ", *names], weights)
 
 
+def _repeated(name: str, count: int) -> str:
+    return f"{name} (× {count})" if count > 1 else name
+
+
 def _cells(row: Row) -> list[str]:
     first, second = row.first, row.second
     if isinstance(first, str) or isinstance(second, str):
         return [row.name, str(first), str(second), "" if first == second else "differs"]
-    spell = {"seconds": format_seconds, "bytes": format_bytes, "share": "{:.1%}".format}.get(
-        row.unit, "{:,.0f}".format
-    )
+    formats = {"seconds": format_seconds, "bytes": format_bytes, "share": "{:.1%}".format}
+    spell = formats.get(row.unit, "{:,.0f}".format)
     change = "" if first == second else f"{second / first - 1:+.1%}" if first else "new"
     return [row.name, spell(first), spell(second), change]

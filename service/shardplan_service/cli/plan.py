@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option, echo
 
 from shardplan.api import make_request
 from shardplan.errors import InputError
@@ -24,91 +24,75 @@ from shardplan_service.cli.terminal import (
 
 Model = Annotated[
     str,
-    typer.Argument(
-        help="A preset, a Hugging Face id, folder or config.json, a saved graph, or file.py:function."
-    ),
+    Argument(help="A preset, a Hugging Face id, folder or config.json, a saved graph, or file.py:function."),
 ]
-Batch = Annotated[str | None, typer.Option(metavar="N", help="The global batch, in samples.")]
-SamplesOrTokens = Annotated[
-    str | None, typer.Option(metavar="N", help="The global batch, in samples, or like '4M tokens'.")
-]
-BatchTokens = Annotated[
-    str | None, typer.Option(metavar="N", help="The global batch in tokens; 4M is 4,194,304.")
-]
-Seq = Annotated[str | None, typer.Option(metavar="N", help="The sequence length, in tokens.")]
+Seq = Annotated[str | None, Option(metavar="N", help="The sequence length, in tokens.")]
 
 
 def _command(name: str, description: str) -> Callable[..., None]:
     def command(
         model: Model,
-        cluster: Annotated[str, typer.Option(help="Like h100:8x8 (8 nodes of 8), or a YAML or JSON file.")],
-        batch: SamplesOrTokens = None,
-        batch_tokens: BatchTokens = None,
+        cluster: Annotated[str, Option(help="Like h100:8x8 (8 nodes of 8), or a YAML or JSON file.")],
+        batch: Annotated[
+            str | None, Option(metavar="N", help="The global batch, in samples, or like '4M tokens'.")
+        ] = None,
+        batch_tokens: Annotated[
+            str | None, Option(metavar="N", help="The global batch in tokens; 4M is 4,194,304.")
+        ] = None,
         seq: Seq = None,
         micro_batch: Annotated[
-            str | None, typer.Option(metavar="N", help="Samples for one data-parallel rank in one pass.")
+            str | None, Option(metavar="N", help="Samples for one data-parallel rank in one pass.")
         ] = None,
-        precision: Annotated[str, typer.Option(help="bf16-mixed, bf16, fp32 or fp8.")] = "bf16-mixed",
+        precision: Annotated[str, Option(help="bf16-mixed, bf16, fp32 or fp8.")] = "bf16-mixed",
         recompute: Annotated[
-            str, typer.Option(help="none, selective, full, auto, or a number of blocks.")
+            str, Option(help="none, selective, full, auto, or a number of blocks.")
         ] = "auto",
-        optimizer: Annotated[str, typer.Option(help="adamw, adamw8bit or sgd.")] = "adamw",
-        attention: Annotated[str, typer.Option(help="fused or unfused.")] = "fused",
-        compile: Annotated[bool, typer.Option("--compile", help="Pointwise operators are fused.")] = False,
-        fused_loss: Annotated[
-            bool, typer.Option("--fused-loss", help="The logits are never all held.")
-        ] = False,
+        optimizer: Annotated[str, Option(help="adamw, adamw8bit or sgd.")] = "adamw",
+        attention: Annotated[str, Option(help="fused or unfused.")] = "fused",
+        compile: Annotated[bool, Option("--compile", help="Pointwise operators are fused.")] = False,
+        fused_loss: Annotated[bool, Option("--fused-loss", help="The logits are never all held.")] = False,
         launcher: Annotated[
             str | None,
-            typer.Option("--for", help="torch, torchtitan, accelerate, transformers, megatron or deepspeed."),
+            Option("--for", help="torch, torchtitan, accelerate, transformers, megatron or deepspeed."),
         ] = None,
-        inference: Annotated[bool, typer.Option("--inference", help="Plan the forward pass alone.")] = False,
+        inference: Annotated[bool, Option("--inference", help="Plan the forward pass alone.")] = False,
         freeze: Annotated[
-            list[str] | None, typer.Option(metavar="GLOB", help="Parameters that are not trained.")
+            list[str] | None, Option(metavar="GLOB", help="Parameters that are not trained.")
         ] = None,
-        lora: Annotated[
-            str | None, typer.Option(help="Train adapters, like r=16,targets=all-linear.")
-        ] = None,
-        padded: Annotated[bool, typer.Option("--padded", help="Batches need an attention_mask.")] = False,
-        mesh: Annotated[str | None, typer.Option(help="Like 8x8; the last axis is the nearest.")] = None,
+        lora: Annotated[str | None, Option(help="Train adapters, like r=16,targets=all-linear.")] = None,
+        padded: Annotated[bool, Option("--padded", help="Batches need an attention_mask.")] = False,
+        mesh: Annotated[str | None, Option(help="Like 8x8; the last axis is the nearest.")] = None,
         recipe: Annotated[
             str | None,
-            typer.Option(
-                help="Like shard=8,tp=8,sp=1. The other keys: replicate, zero, cp, ulysses, ep, pp."
-            ),
+            Option(help="Like shard=8,tp=8,sp=1. The other keys: replicate, zero, cp, ulysses, ep, pp."),
         ] = None,
         stages: Annotated[
-            int | None, typer.Option(help="Pipeline stages, with the sharding left free; 1 for no pipeline.")
+            int | None, Option(help="Pipeline stages, with the sharding left free; 1 for no pipeline.")
         ] = None,
-        interleave: Annotated[
-            int | None, typer.Option(help="Chunks of layers in each pipeline stage.")
-        ] = None,
+        interleave: Annotated[int | None, Option(help="Chunks of layers in each pipeline stage.")] = None,
         imbalance: Annotated[
             str | None,
-            typer.Option(
+            Option(
                 metavar="X",
                 help="The fullest device's share of routed tokens, over an even one. Default: 1.2.",
             ),
         ] = None,
         pins: Annotated[
-            list[str] | None,
-            typer.Option("--pin", metavar="GLOB=LAYOUT", help="Where these weights are stored."),
+            list[str] | None, Option("--pin", metavar="GLOB=LAYOUT", help="Where these weights are stored.")
         ] = None,
-        memory_limit: Annotated[str | None, typer.Option(help="For each device, like 70GiB.")] = None,
+        memory_limit: Annotated[str | None, Option(help="For each device, like 70GiB.")] = None,
         time_limit: Annotated[
-            str | None, typer.Option(metavar="S", help="Seconds for the search. Default: 60.")
+            str | None, Option(metavar="S", help="Seconds for the search. Default: 60.")
         ] = None,
         server: Server = None,
         saved_as: Annotated[
             str | None,
-            typer.Option(
+            Option(
                 "--name", help="The server's plan of this name, which must suit this request; or this one."
             ),
         ] = None,
         deadline: Deadline = 900,
-        output: Annotated[
-            Path | None, typer.Option("--output", "-o", help="Also save the plan here.")
-        ] = None,
+        output: Annotated[Path | None, Option("--output", "-o", help="Also save the plan here.")] = None,
         as_json: AsJson = False,
     ) -> None:
         # The parameters that are options of a request have the names of `Options`.
@@ -129,13 +113,13 @@ def _command(name: str, description: str) -> Callable[..., None]:
             output = unused_name(output) if found.solver.interrupted else output
             found.save(output)
         if as_json:
-            typer.echo(dump_document(found.to_dict()))
+            echo(dump_document(found.to_dict()))
         else:
             print_plan(console(), found)
         if output:
-            typer.echo(f"Saved the plan to {output}", err=True)
+            echo(f"Saved the plan to {output}", err=True)
         if found.solver.interrupted:
-            raise typer.Exit(INTERRUPTED)
+            raise Exit(INTERRUPTED)
 
     command.__name__, command.__doc__ = name, description
     return command

@@ -17,7 +17,7 @@ from shardplan.plans.placement import block_count, expert_split, recomputed
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan, Stage
 from shardplan.search.leaner import is_passed_over
 from shardplan.sharding.recipe import Recipe
-from shardplan_service.cli.terminal import print_table, printable, short_count
+from shardplan_service.cli.terminal import print_table, print_warnings, printable, short_count
 
 MAX_MODULES = 10
 MAX_COLLECTIVES = 3
@@ -28,14 +28,13 @@ STAGE_COLUMNS = ("Stage", "Blocks", "Parameters", "Recompute", "In flight", "Pea
 def print_plan(screen: Console, plan: Plan) -> None:
     workload = plan.workload
     model = f"{workload.model} ({short_count(workload.parameter_count)} parameters)"
-    title = f"{model} on {load_cluster(plan.cluster).name}"
-    screen.print(printable(title), style="bold")
+    screen.print(printable(f"{model} on {load_cluster(plan.cluster).name}"), style="bold")
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold", no_wrap=True)
     for label, text in (
         ("Plan", _decisions(plan)),
-        ("Stages", schedule_lines(plan)),
-        ("Experts", expert_lines(plan)),
+        ("Stages", _schedule(plan)),
+        ("Experts", _experts(plan)),
         ("Fits", _memory(plan)),
         ("Step", _speed(plan)),
         ("Search", _search(plan)),
@@ -50,21 +49,14 @@ def print_plan(screen: Console, plan: Plan) -> None:
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
     print_table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
     screen.print("For each dimension: S0 is split over mesh axis 0, R is not split.", style="dim")
-    collectives = [
-        [
-            c.what,
-            c.kind,
-            ",".join(map(str, c.axes)),
-            f"{c.calls:,}",
-            format_seconds(c.seconds),
-            "blocks" if c.blocking else "behind compute",
-        ]
-        for c in plan.collectives[:MAX_COLLECTIVES]
-    ]
+    collectives = []
+    for each in plan.collectives[:MAX_COLLECTIVES]:
+        axes, timing = ",".join(map(str, each.axes)), "blocks" if each.blocking else "behind compute"
+        cost = [f"{each.calls:,}", format_seconds(each.seconds), timing]
+        collectives.append([each.what, each.kind, axes, *cost])
     print_table(screen, ["Costliest collectives", "Kind", "Axes", "Calls", "A step", ""], collectives)
     screen.print()
-    for warning in plan.warnings:
-        screen.print(printable(f"Warning: {warning}"), style="yellow")
+    print_warnings(screen, plan.warnings)
     screen.print("Figures are predictions, not measurements.", style="dim")
 
 
@@ -72,10 +64,8 @@ def _decisions(plan: Plan) -> list[str]:
     passes = f"{plan.passes} pass{'es' * (plan.passes > 1)}"
     recipe = f", recipe {Recipe(**plan.recipe)}" if plan.recipe else ""
     mesh = f"mesh {format_shape(plan.mesh.shape)} ({', '.join(plan.mesh.names)})"
-    return [
-        plan.summary,
-        f"{mesh}, micro-batch {plan.micro_batch} in {passes}, recompute {plan.recompute}{recipe}",
-    ]
+    settings = f"micro-batch {plan.micro_batch} in {passes}, recompute {plan.recompute}{recipe}"
+    return [plan.summary, f"{mesh}, {settings}"]
 
 
 def _memory(plan: Plan) -> list[str]:
@@ -116,30 +106,17 @@ def _search(plan: Plan) -> list[str]:
         f"{solver.candidates:,} candidate{'s' * (solver.candidates > 1)}{undecided}, none faster than "
         f"{format_seconds(solver.bound_seconds)}; solver gap {solver.gap:.1%}"
     ]
-    if fastest := _passed_over(plan):
-        lines.append(
-            f"{plan.step_seconds / fastest.step_seconds - 1:.1%} slower than another plan, "
-            f"for {format_bytes(fastest.peak_bytes - plan.memory.peak_bytes)} less memory"
-        )
-    if free and free.step_seconds < plan.step_seconds * 0.995:
-        gain = 1 - free.step_seconds / plan.step_seconds
+    seconds, peak = plan.step_seconds, plan.memory.peak_bytes
+    for other in plan.alternatives[:1]:  # the fastest, to which this plan may be preferred for its memory
+        if is_passed_over(other.step_seconds, other.peak_bytes, chosen_seconds=seconds, chosen_bytes=peak):
+            slower, saved = seconds / other.step_seconds - 1, format_bytes(other.peak_bytes - peak)
+            lines.append(f"{slower:.1%} slower than another plan, for {saved} less memory")
+    if free and free.step_seconds < seconds * 0.995:
+        gain = 1 - free.step_seconds / seconds
         lines.append(f"without --for, a step would take {gain:.1%} less time: {free.summary}")
     elif free:
         lines.append(f"without --for there is no gain: a step would take {format_seconds(free.step_seconds)}")
     return lines
-
-
-def _passed_over(plan: Plan) -> Alternative | None:
-    """The faster plan that this one was preferred to for its memory."""
-    for other in plan.alternatives[:1]:
-        if is_passed_over(
-            other.step_seconds,
-            other.peak_bytes,
-            chosen_seconds=plan.step_seconds,
-            chosen_bytes=plan.memory.peak_bytes,
-        ):
-            return other
-    return None
 
 
 def _comparison_rows(plan: Plan) -> list[list[str]]:
@@ -159,12 +136,12 @@ def _comparison_rows(plan: Plan) -> list[list[str]]:
 
 def _alternative(plan: Plan, other: Alternative) -> list[str]:
     how = str(Recipe(**other.recipe)) if other.recipe else re.sub(r" \([^)]*\)", "", other.summary)
-    return [
-        format_seconds(other.step_seconds),
-        f"{other.step_seconds / plan.step_seconds - 1:+.1%}",
-        format_bytes(other.peak_bytes),
-        _settings(how, other.interleave if other.recipe else 1, other),
-    ]
+    settings = _settings(how, other.interleave if other.recipe else 1, other)
+    return [*_step_against(plan, other.step_seconds), format_bytes(other.peak_bytes), settings]
+
+
+def _step_against(plan: Plan, seconds: float) -> list[str]:
+    return [format_seconds(seconds), f"{seconds / plan.step_seconds - 1:+.1%}"]
 
 
 def _settings(how: str, interleave: int, other: Alternative | Baseline) -> str:
@@ -186,11 +163,9 @@ def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
     if baseline.step_seconds is None or baseline.peak_bytes is None or baseline.recipe is None:
         return [baseline.name, "-", "cannot run", "-", baseline.note or ""]
     settings = _settings(str(Recipe(**baseline.recipe)), baseline.interleave, baseline)
-    step, verdict = "-", "too tight" if baseline.note else "does not fit"
-    if baseline.fits:
-        step = format_seconds(baseline.step_seconds)
-        verdict = f"{baseline.step_seconds / plan.step_seconds - 1:+.1%}"
-    return [baseline.name, step, verdict, format_bytes(baseline.peak_bytes), settings]
+    unfit = ["-", "too tight" if baseline.note else "does not fit"]
+    step = _step_against(plan, baseline.step_seconds) if baseline.fits else unfit
+    return [baseline.name, *step, format_bytes(baseline.peak_bytes), settings]
 
 
 def _modules(modules: Sequence[ModuleLayouts]) -> list[list[str]]:
@@ -209,7 +184,7 @@ def _modules(modules: Sequence[ModuleLayouts]) -> list[list[str]]:
     return rows if more <= 1 else [*rows[:MAX_MODULES], [f"and {more} more in --json"]]
 
 
-def schedule_lines(plan: Plan) -> list[str]:
+def _schedule(plan: Plan) -> list[str]:
     if plan.pipeline is None:
         return []
     interleave = plan.pipeline.interleave
@@ -219,19 +194,18 @@ def schedule_lines(plan: Plan) -> list[str]:
     return [f"{len(plan.stages)} on axis 0, {schedule}; {bubble}"]
 
 
-def expert_lines(plan: Plan) -> list[str]:
+def _experts(plan: Plan) -> list[str]:
     if (split := expert_split(plan)) is None:
         return []
-    layers = (
-        f"{split.experts} in {'each of ' * (split.layers > 1)}{split.layers} layer{'s' * (split.layers > 1)}"
-    )
+    layers = f"each of {split.layers} layers" if split.layers > 1 else f"{split.layers} layer"
     where = f"split over {_axes(split.axes)}, {split.held} on a device" if split.axes else "not split"
     how = [f"tokens travel by all-to-all over {_axes(split.dispatch_axes)}"] if split.dispatch_axes else []
     how += [f"each expert's width is split over {_axes(split.width_axes)}"] if split.width_axes else []
     if split.axes:
         assumed = "" if "imbalance" in plan.options else " (assumed; set --imbalance)"
         how.append(f"the fullest device gets {split.imbalance:g} times an even share of tokens{assumed}")
-    return [f"{layers}, {split.chosen} for a token; {where}", *["; ".join(how)] * bool(how)]
+    what = f"{split.experts} in {layers}, {split.chosen} for a token; {where}"
+    return [what, "; ".join(how)] if how else [what]
 
 
 def stage_rows(plan: Plan) -> list[list[str]]:

@@ -1,12 +1,13 @@
 """`shardplan reshard`: print the cheapest path between two layouts, and optionally run it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
+from typer import Argument, Exit, Option, echo
 
 from shardplan import resharding
 from shardplan.errors import InputError
@@ -16,27 +17,21 @@ from shardplan.resharding import MAX_DRAWN_DEVICES, Layout, Memory, Path, Step
 
 
 def reshard(
-    source: Annotated[str, typer.Argument(help="The layout to start from, like R,S01,R.")],
-    shape: Annotated[str, typer.Option(help="The whole tensor, like 512x512x512; 'scalar' for 0-d.")],
-    mesh: Annotated[str, typer.Option(help="The mesh, like 4x4.")],
-    target: Annotated[str | None, typer.Argument(help="The layout to reach, like S01,R,R.")] = None,
-    cluster: Annotated[
-        str | None, typer.Option(help="Like h100:2x8, or a file. Default: all links equal.")
-    ] = None,
-    dtype: Annotated[str, typer.Option(help="The tensor's dtype.")] = "float32",
-    forward_only: Annotated[
-        bool, typer.Option("--forward-only", help="Plan no way back for a gradient.")
-    ] = False,
+    source: Annotated[str, Argument(help="The layout to start from, like R,S01,R.")],
+    shape: Annotated[str, Option(help="The whole tensor, like 512x512x512; 'scalar' for 0-d.")],
+    mesh: Annotated[str, Option(help="The mesh, like 4x4.")],
+    target: Annotated[str | None, Argument(help="The layout to reach, like S01,R,R.")] = None,
+    cluster: Annotated[str | None, Option(help="Like h100:2x8, or a file. Default: all links equal.")] = None,
+    dtype: Annotated[str, Option(help="The tensor's dtype.")] = "float32",
+    forward_only: Annotated[bool, Option("--forward-only", help="Plan no way back for a gradient.")] = False,
     memory_limit: Annotated[
-        str | None, typer.Option(help="The most a device may hold at once, like 64MiB.")
+        str | None, Option(help="The most a device may hold at once, like 64MiB.")
     ] = None,
     neighbours: Annotated[
-        bool, typer.Option("--neighbours", help="List every single step from SOURCE instead.")
+        bool, Option("--neighbours", help="List every single step from SOURCE instead.")
     ] = False,
-    check: Annotated[
-        bool, typer.Option("--check", help="Run the path on real ranks of this machine.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    check: Annotated[bool, Option("--check", help="Run the path on real ranks of this machine.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Find the cheapest way from one layout of a tensor to another."""
     console = Console(highlight=False, markup=False, emoji=False)
@@ -47,7 +42,7 @@ def reshard(
             )
         steps = resharding.neighbours(shape, mesh, source, cluster=cluster, dtype=dtype)
         if as_json:
-            typer.echo(json.dumps({"neighbours": [step.to_dict() for step in steps]}, indent=2))
+            echo(json.dumps({"neighbours": [step.to_dict() for step in steps]}, indent=2))
         else:
             console.print(_step_table(steps))
         return
@@ -65,17 +60,17 @@ def reshard(
     )
     outcome = _check(path) if check else None
     if as_json:
-        typer.echo(json.dumps(path.to_dict() | ({"check": outcome} if outcome else {}), indent=2))
+        echo(json.dumps(path.to_dict() | ({"check": outcome} if outcome else {}), indent=2))
     else:
         _print_path(console, path, even=cluster is None, forward_only=forward_only)
         if outcome:
             console.print(f"\n{_verdict(outcome, path)}", soft_wrap=True)
     if outcome and not outcome["ok"]:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _check(path: Path) -> dict[str, Any]:
-    typer.echo(f"Checking the path on {path.mesh.devices} ranks...", err=True)
+    echo(f"Checking the path on {path.mesh.devices} ranks...", err=True)
     from shardplan.runtime.local_ranks import RankError  # These load torch.
     from shardplan.runtime.path_check import check_path
 
@@ -100,9 +95,8 @@ def _print_path(console: Console, path: Path, *, even: bool, forward_only: bool)
     if even:
         links = f"equal links of {path.mesh.cluster.levels[0].bytes_per_second / 1e9:g} GB/s"
     console.print(f"{_name(path.source)} → {_name(path.target)}", style="bold")
-    console.print(
-        f"{format_shape(path.shape)} {path.dtype} on the mesh {format_shape(path.mesh.shape)}, {links}"
-    )
+    mesh = format_shape(path.mesh.shape)
+    console.print(f"{format_shape(path.shape)} {path.dtype} on the mesh {mesh}, {links}")
     _print_direction(console, "Forward", path.steps, path.received_bytes, path.forward_memory)
     if path.backward_steps is not None and path.backward_memory is not None:
         _print_direction(
@@ -110,9 +104,8 @@ def _print_path(console: Console, path: Path, *, even: bool, forward_only: bool)
         )
     elif not forward_only:
         console.print("\nNo backward: a pending prod, max or min is not differentiated.")
-    console.print(
-        f"\nTotal {format_seconds(path.total_seconds)}. Times are predictions; bytes are the worst device's."
-    )
+    total = format_seconds(path.total_seconds)
+    console.print(f"\nTotal {total}. Times are predictions; bytes are the worst device's.")
     if path.mesh.devices <= MAX_DRAWN_DEVICES:
         for layout in path.layouts:
             console.print(f"\nRanks that hold each part under {_name(layout)}", style="bold")
@@ -120,7 +113,7 @@ def _print_path(console: Console, path: Path, *, even: bool, forward_only: bool)
 
 
 def _print_direction(
-    console: Console, title: str, steps: tuple[Step, ...], received: int, memory: Memory
+    console: Console, title: str, steps: Sequence[Step], received: int, memory: Memory
 ) -> None:
     if not steps:
         console.print(f"\n{title}: nothing to do", style="bold")
@@ -135,15 +128,14 @@ def _print_direction(
     )
 
 
-def _step_table(steps: tuple[Step, ...]) -> Table:
+def _step_table(steps: Sequence[Step]) -> Table:
     table = Table(box=None, header_style="dim")
     for heading in ("step", "axes", "gives", "time", "shard", "buffers"):
         table.add_column(heading, justify="right" if len(table.columns) > 2 else "left", overflow="fold")
     for step in steps:
         sizes = format_bytes(step.output_bytes), format_bytes(step.temporary_bytes)
-        table.add_row(
-            step.kind, ",".join(map(str, step.axes)), _name(step.layout), format_seconds(step.seconds), *sizes
-        )
+        axes = ",".join(map(str, step.axes))
+        table.add_row(step.kind, axes, _name(step.layout), format_seconds(step.seconds), *sizes)
     return table
 
 

@@ -1,4 +1,4 @@
-"""`shardplan serve` and `shardplan worker`. They import the service only when run, so other commands start fast."""
+"""`shardplan serve` and `shardplan worker`. Each imports its slow parts only when run, so `--help` is fast."""
 
 import ipaddress
 import logging
@@ -7,19 +7,21 @@ import signal
 import socket
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Option, echo
 
 from shardplan.errors import InputError
-
-if TYPE_CHECKING:
-    from shardplan_workers.store.job_store import Store
+from shardplan_service.cli.terminal import check_output
+from shardplan_workers.logs import log, start_logging
+from shardplan_workers.settings import Settings
+from shardplan_workers.store.job_store import Store
+from shardplan_workers.store.records import StoreUnavailableError
 
 PRELOAD = ("shardplan_service.cli.main",)
 """Each job's process imports the program's main module again, unless it was forked with it."""
 Jobs = Annotated[
-    int | None, typer.Option(min=0, max=256, help="Plans to make at once. Default: the cores, up to 4.")
+    int | None, Option(min=0, max=256, help="Plans to make at once. Default: the cores, up to 4.")
 ]
 
 
@@ -28,17 +30,16 @@ def usual_jobs() -> int:
 
 
 def serve(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     jobs: Jobs = None,
     allow_no_keys: Annotated[
-        bool, typer.Option("--allow-no-keys", help="Serve beyond loopback without SHARDPLAN_API_KEYS.")
+        bool, Option("--allow-no-keys", help="Serve beyond loopback without SHARDPLAN_API_KEYS.")
     ] = False,
 ) -> None:
     """Serve plans over HTTP. Without SHARDPLAN_REDIS_URL it also runs a worker, unless --jobs is 0."""
     from shardplan_service import server
     from shardplan_service.app import create_app
-    from shardplan_workers.settings import Settings
 
     settings = Settings.read()
     app = create_app(settings.model_copy(update={"allowed_hosts": f"{settings.allowed_hosts},{host}"}))
@@ -53,24 +54,21 @@ def serve(
             )
         _start(app.state.store)
         listener.listen(2048)
-        typer.echo(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}", err=True)
+        echo(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}", err=True)
         _caution(app.state.store)
         server.run(app, listener, 0 if settings.redis_url else usual_jobs() if jobs is None else jobs)
 
 
 def worker(
     jobs: Jobs = None,
-    validations: Annotated[bool, typer.Option(help="Whether it also validates plans.")] = True,
+    validations: Annotated[bool, Option(help="Whether it also validates plans.")] = True,
     address: Annotated[
-        str | None, typer.Option(help="Where other workers reach this one. Default: the host's name.")
+        str | None, Option(help="Where other workers reach this one. Default: the host's name.")
     ] = None,
-    alive_file: Annotated[Path | None, typer.Option(help="Touched at each heartbeat, for a probe.")] = None,
-    until_input_ends: Annotated[bool, typer.Option("--until-input-ends", hidden=True)] = False,
+    alive_file: Annotated[Path | None, Option(help="Touched at each heartbeat, for a probe.")] = None,
+    until_input_ends: Annotated[bool, Option("--until-input-ends", hidden=True)] = False,
 ) -> None:
     """Make and validate the plans that servers on the same store ask for."""
-    from shardplan_service.cli.terminal import check_output
-    from shardplan_workers.settings import Settings
-    from shardplan_workers.store.job_store import Store
     from shardplan_workers.worker import Worker
 
     if jobs == 0 and not validations:
@@ -114,11 +112,8 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _start(store: "Store") -> None:
+def _start(store: Store) -> None:
     """Redis may come up after us, but a file that cannot be used will stay so."""
-    from shardplan_workers.logs import start_logging
-    from shardplan_workers.store.records import StoreUnavailableError
-
     start_logging(store.settings.log_level)
     try:
         store.check_format()
@@ -127,10 +122,7 @@ def _start(store: "Store") -> None:
             raise InputError(str(error)) from error
 
 
-def _caution(store: "Store") -> None:
-    from shardplan_workers.logs import log
-    from shardplan_workers.store.records import StoreUnavailableError
-
+def _caution(store: Store) -> None:
     try:
         cautions = store.records.cautions()
     except StoreUnavailableError as error:

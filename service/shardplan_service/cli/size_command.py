@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-import typer
+from typer import Option, echo
 
 from shardplan import sizing
 from shardplan.graph.format import dump_document
@@ -12,7 +12,7 @@ from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe
 from shardplan_service.cli.plan import Model, plan
-from shardplan_service.cli.terminal import AsJson, console, print_table, printable, progress
+from shardplan_service.cli.terminal import AsJson, console, print_table, print_warnings, printable, progress
 
 _TAKEN = Options.model_fields.keys() - {"mesh", "pins", "time_limit"}
 _ENDINGS: dict[sizing.Ending, str] = {
@@ -28,14 +28,12 @@ _ENDINGS: dict[sizing.Ending, str] = {
 
 def size(
     model: Model,
-    device: Annotated[str, typer.Option(help="Like h100, or a cluster file whose outermost level may grow.")],
-    tokens: Annotated[str | None, typer.Option(help="The length of the run, like 2T.")] = None,
-    deadline: Annotated[str | None, typer.Option(help="Like 60d, 8w or 36h.")] = None,
-    price: Annotated[str | None, typer.Option(help="Of one device for an hour, like 2.50.")] = None,
-    max_devices: Annotated[str | None, typer.Option(metavar="N", help="The largest cluster to try.")] = None,
-    time_limit: Annotated[
-        str | None, typer.Option(metavar="S", help="Seconds for each size. Default: 15.")
-    ] = None,
+    device: Annotated[str, Option(help="Like h100, or a cluster file whose outermost level may grow.")],
+    tokens: Annotated[str | None, Option(help="The length of the run, like 2T.")] = None,
+    deadline: Annotated[str | None, Option(help="Like 60d, 8w or 36h.")] = None,
+    price: Annotated[str | None, Option(help="Of one device for an hour, like 2.50.")] = None,
+    max_devices: Annotated[str | None, Option(metavar="N", help="The largest cluster to try.")] = None,
+    time_limit: Annotated[str | None, Option(metavar="S", help="Seconds for each size. Default: 15.")] = None,
     as_json: AsJson = False,
     **workload: Any,
 ) -> None:
@@ -53,7 +51,7 @@ def size(
             **workload,
         )
     if as_json:
-        typer.echo(dump_document(found.to_dict()))
+        echo(dump_document(found.to_dict()))
         return
     screen = console()
     screen.print(printable(_title(found)), style="bold")
@@ -62,12 +60,9 @@ def size(
     screen.print()
     for line in _verdicts(found):
         screen.print(printable(line))
-    for warning in found.warnings:
-        screen.print(printable(f"Warning: {warning}"), style="yellow")
-    screen.print(
-        f"{found.method} Ranges are the error of the prediction, without restarts, checkpoints or evaluation.",
-        style="dim",
-    )
+    print_warnings(screen, found.warnings)
+    ranges = "Ranges are the error of the prediction, without restarts, checkpoints or evaluation."
+    screen.print(f"{found.method} {ranges}", style="dim")
 
 
 def _title(found: sizing.Sizing) -> str:

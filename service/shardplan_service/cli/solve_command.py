@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option, echo
 
 from shardplan import solver
 from shardplan.errors import InputError, NoFitError
@@ -29,11 +29,11 @@ class _OutOfTime(BaseException):
 
 
 def solve(
-    instance: Annotated[Path, typer.Argument(help="A JSON file in the IOPDDL format, gzipped or not.")],
-    time_limit: Annotated[float, typer.Option(help="Seconds in all, reading the file included.")] = 60.0,
-    gap: Annotated[float, typer.Option(help="Stop once the cost is within this share of the bound.")] = 0.0,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write the JSON here.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    instance: Annotated[Path, Argument(help="A JSON file in the IOPDDL format, gzipped or not.")],
+    time_limit: Annotated[float, Option(help="Seconds in all, reading the file included.")] = 60.0,
+    gap: Annotated[float, Option(help="Stop once the cost is within this share of the bound.")] = 0.0,
+    output: Annotated[Path | None, Option("--output", "-o", help="Also write the JSON here.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Choose a strategy for each node of an IOPDDL problem. Ctrl-C gives the best so far."""
     if not 0 < time_limit <= MAX_SECONDS:
@@ -52,25 +52,20 @@ def solve(
     if read is None or best.choice is None:
         unmet = "a solution was found" if read else "the file was read"
         if status == "interrupted":
-            typer.echo(f"Interrupted before {unmet}.", err=True)
-            raise typer.Exit(INTERRUPTED)
+            echo(f"Interrupted before {unmet}.", err=True)
+            raise Exit(INTERRUPTED)
         raise NoFitError(f"The time limit of {time_limit:g} s ran out before {unmet}. Give it longer.")
     cost = read.cost(best.choice)
     bound = min(read.bound(best), cost)
-    answer: dict[str, Any] = {
-        "name": read.name,
-        "cost": cost,
-        "lower_bound": bound,
-        "gap": (cost - bound) / max(cost, 1),
-    }
+    answer = {"name": read.name, "cost": cost, "lower_bound": bound, "gap": (cost - bound) / max(cost, 1)}
     answer |= {"status": status, "seconds": round(time.monotonic() - started, 3), "solution": best.choice}
     if output:  # before printing, which a closed pipe may end
         output = unused_name(output) if status == "interrupted" else output
         write_text(output, json.dumps(answer) + "\n")
-        typer.echo(f"Saved the solution to {output}", err=True)
-    typer.echo(json.dumps(answer) if as_json else _text(answer))
+        echo(f"Saved the solution to {output}", err=True)
+    echo(json.dumps(answer) if as_json else _text(answer))
     if status == "interrupted":
-        raise typer.Exit(INTERRUPTED)
+        raise Exit(INTERRUPTED)
 
 
 def _run(path: Path, seconds: float, gap: float) -> tuple[Instance | None, solver.Solution, str]:
@@ -90,9 +85,8 @@ def _run(path: Path, seconds: float, gap: float) -> tuple[Instance | None, solve
             with _alarm(seconds):
                 read = read_instance(path)
                 hear(best)
-                best = solver.solve(
-                    read.problem, time_limit=deadline - time.monotonic(), gap=gap, progress=hear
-                )
+                left = deadline - time.monotonic()
+                best = solver.solve(read.problem, time_limit=left, gap=gap, progress=hear)
         except (KeyboardInterrupt, _OutOfTime) as stop:
             return read, best, "interrupted" if isinstance(stop, KeyboardInterrupt) else "time limit"
     return read, best, "time limit" if best.timed_out else "solved"
@@ -118,9 +112,8 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 def _text(answer: dict[str, Any]) -> str:
-    ending = {"solved": "solved in", "time limit": "stopped by the time limit after"}.get(
-        answer["status"], "interrupted after"
-    )
+    endings = {"solved": "solved in", "time limit": "stopped by the time limit after"}
+    ending = endings.get(answer["status"], "interrupted after")
     return (
         f"{printable(answer['name'])}: {len(answer['solution']):,} nodes, {ending} {answer['seconds']:.1f} s\n"
         f"Cost         {answer['cost']:,}\n"

@@ -8,10 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer import Argument, Option
 
 from shardplan.errors import InputError
 from shardplan.inputs.units import format_seconds
@@ -22,12 +22,12 @@ LINE_SECONDS = 3
 INTERRUPTED = 130
 """The exit status that shells give to Ctrl-C, so that `shardplan plan ... && train` stops."""
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Server = Annotated[
-    str | None, typer.Option(metavar="URL", help="Ask this service. Its key is read from SHARDPLAN_API_KEY.")
+    str | None, Option(metavar="URL", help="Ask this service. Its key is read from SHARDPLAN_API_KEY.")
 ]
-Deadline = Annotated[float, typer.Option(min=0.1, help="Seconds to keep asking the server for an answer.")]
-PlanFile = Annotated[Path, typer.Argument(help="A saved plan.")]
+Deadline = Annotated[float, Option(min=0.1, help="Seconds to keep asking the server for an answer.")]
+PlanFile = Annotated[Path, Argument(help="A saved plan.")]
 
 
 def console() -> Console:
@@ -56,6 +56,11 @@ def print_table(screen: Console, header: Sequence[str], rows: Iterable[Sequence[
     if table.row_count:
         screen.print()
         screen.print(table)
+
+
+def print_warnings(screen: Console, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        screen.print(printable(f"Warning: {warning}"), style="yellow")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Annotated, Any
 
-import typer
+from typer import Exit, Option, echo
 
 from shardplan.errors import InputError
 from shardplan.inputs.units import format_bytes, format_seconds
@@ -15,21 +15,17 @@ from shardplan_service.cli.terminal import AsJson, PlanFile, printable
 def validate(
     file: PlanFile,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Run the full-size step on fake tensors, for its memory.")
+        bool, Option("--dry-run", help="Run the full-size step on fake tensors, for its memory.")
     ] = False,
-    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Optimizer steps to run.")] = 2,
+    steps: Annotated[int, Option(min=1, max=10_000, help="Optimizer steps to run.")] = 2,
     ranks: Annotated[
-        int | None, typer.Option(min=1, help="The most ranks to start. Default: the GPUs, or 8.")
+        int | None, Option(min=1, help="The most ranks to start. Default: the GPUs, or 8.")
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="file.py:function, to compare with your own module.")
-    ] = None,
+    model: Annotated[str | None, Option(help="file.py:function, to compare with your own module.")] = None,
     imports: Annotated[
-        list[str] | None, typer.Option("--import", help="A module that defines custom operators.")
+        list[str] | None, Option("--import", help="A module that defines custom operators.")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(min=1, max=86_400, help="Seconds until the ranks are ended.")
-    ] = 600,
+    timeout: Annotated[float, Option(min=1, max=86_400, help="Seconds until the ranks are ended.")] = 600,
     as_json: AsJson = False,
 ) -> None:
     """Run a plan with real collectives and compare it with the unsharded model.
@@ -43,22 +39,17 @@ def validate(
         )
     import shardplan.validation as validation  # loads torch
 
+    modules = imports or ()
     if "TORCHELASTIC_RUN_ID" in os.environ and not dry_run:
-        report = validation.measure(plan, steps=steps, imports=imports or ())
+        report = validation.measure(plan, steps=steps, imports=modules)
         if os.environ["RANK"] != "0":
-            raise typer.Exit(int(not report["ok"]))
+            raise Exit(int(not report["ok"]))
     else:
         report = validation.validate(
-            plan,
-            dry_run=dry_run,
-            steps=steps,
-            ranks=ranks,
-            model=model,
-            imports=imports or (),
-            timeout=timeout,
+            plan, dry_run=dry_run, steps=steps, ranks=ranks, model=model, imports=modules, timeout=timeout
         )
-    typer.echo(json.dumps(report, indent=1) if as_json else "\n".join(map(printable, _lines(report))))
-    raise typer.Exit(int(not report["ok"]))
+    echo(json.dumps(report, indent=1) if as_json else "\n".join(map(printable, _lines(report))))
+    raise Exit(int(not report["ok"]))
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
@@ -81,7 +72,6 @@ def _lines(report: dict[str, Any]) -> list[str]:
     for source, key, label, spell in figures:
         if got := source.get(key):
             predicted = source[f"predicted_{key}"]
-            lines.append(
-                f"  {label}: {spell(got)}; predicted {spell(predicted)} ({predicted / got - 1:+.1%})"
-            )
+            error = predicted / got - 1
+            lines.append(f"  {label}: {spell(got)}; predicted {spell(predicted)} ({error:+.1%})")
     return lines + [f"Note: {note}" for note in report["notes"]]
