@@ -5,7 +5,7 @@ from starlette.middleware.gzip import GZipMiddleware
 
 from shardplan.version import __version__
 from shardplan_service import openapi, problems
-from shardplan_service.access import Hosts, Keys, RateLimiter
+from shardplan_service.access import Keys
 from shardplan_service.bodies import Bodies
 from shardplan_service.gate import Gate
 from shardplan_service.metrics import Metrics
@@ -26,8 +26,6 @@ from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.settings import Settings
 from shardplan_workers.store.job_store import Store
 
-__all__ = ["create_app"]
-
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     """Set `app.state.stopping` to end waits and event streams before a shutdown."""
@@ -47,13 +45,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.stopping = False
     app.add_middleware(GZipMiddleware, minimum_size=1024, compresslevel=3)
     app.add_middleware(Bodies, settings)
-    app.add_middleware(
-        Gate,
-        keys,
-        Hosts(settings.allowed_hosts),
-        RateLimiter(settings.max_requests_per_second),
-        app.state.metrics,
-    )
+    app.add_middleware(Gate, settings, keys, app.state.metrics)
     problems.install(app)
     openapi.install(app, keyed=bool(keys))
     about_plans = (plans, questions, exports, jobs, validations, batches, names)

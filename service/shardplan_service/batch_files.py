@@ -4,7 +4,8 @@ import csv
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
+from functools import cache, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,7 @@ MAX_FILE_BYTES = 32 << 20
 _FIELDS = tuple(RowRequest.model_fields)
 _ALIASES = {"pin": "pins", "batch_size": "batch", "seq_len": "seq", "microbatch": "micro_batch"}
 _FLAGS = {name for name, field in RowRequest.model_fields.items() if field.annotation is bool}
-_TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "n", "off", "0"), False
-)
+_TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 _NUMBERS = {"batch", "batch_tokens", "seq", "micro_batch", "stages", "interleave", "imbalance", "time_limit"}
 
 
@@ -41,20 +40,17 @@ def read_batch_file(path: Path, check_input: Callable[[str], None] = lambda _: N
 
 
 def _form_of(path: Path, text: str) -> str:
-    start = re.sub(r"^(?:\s+|#.*|//.*)++", "", text)
-    if path.suffix.lower() in (".yaml", ".yml"):
+    suffix, start = path.suffix.lower(), re.sub(r"^(?:\s+|#.*|//.*)++", "", text)
+    if suffix in (".yaml", ".yml"):
         return "yaml"
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv"):
         return "csv"
     if start.startswith("["):
         return "json"
-    if start.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return (
-            "lines"
-            if re.search(r"^\s*\{.*\},?\s*$", start.partition("\n")[0])
-            and not re.match(r'\{\s*"(requests|models|clusters|options|defaults)"', start)
-            else "json"
-        )
+    if start.startswith("{") or suffix in (".jsonl", ".ndjson"):
+        on_one_line = re.search(r"^\s*\{.*\},?\s*$", start.partition("\n")[0])
+        is_batch = re.match(r'\{\s*"(requests|models|clusters|options|defaults)"', start)
+        return "lines" if on_one_line and not is_batch else "json"
     return "yaml" if re.match(r"-|\w+:(\s|$)", start) else "csv"
 
 
@@ -73,9 +69,7 @@ def _table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     for line, cells in records:
         if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
-        if any(cells[len(header) :]) or any(
-            cell and not name for name, cell in zip(header, cells, strict=False)
-        ):
+        if any(cell and not name for name, cell in zip_longest(header, cells)):
             raise InputError(
                 f"Line {line} of {path} has a value under no column name. "
                 f"Name its column, or put quotes round a value with '{delimiter}' in it."
@@ -87,12 +81,8 @@ def _table_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row, with the number of its first line."""
-
-    def reader(part: list[str], *, strict: bool) -> Any:
-        return csv.reader(
-            (f"{line}\n" for line in part), delimiter=delimiter, skipinitialspace=True, strict=strict
-        )
-
+    lines = [f"{line}\n" for line in lines]
+    reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
     table = reader(lines[start:], strict=False)  # strict would refuse a space after a closing quote
     first = start
     try:
@@ -156,16 +146,13 @@ class _BatchReader:
         body = _keyed(document.items(), BatchRequest.model_fields, str(self.path))
         for key, value in body.items():
             items = value if isinstance(value, list) else [value]
-            places = [f"Entry {number} of {key} in {self.path}" for number in range(1, len(items) + 1)]
+            placed = [(item, f"Entry {n} of {key} in {self.path}") for n, item in enumerate(items, 1)]
             if key in ("models", "clusters"):
-                body[key] = [
-                    self.row({key[:-1]: item}, at).get(key[:-1])
-                    for item, at in zip(items, places, strict=True)
-                ]
+                body[key] = [self.row({key[:-1]: item}, at).get(key[:-1]) for item, at in placed]
             elif key == "defaults":
                 body[key] = self.row(value, f"The defaults of {self.path}")
             else:
-                body[key] = [self.row(item or {}, at) for item, at in zip(items, places, strict=True)]
+                body[key] = [self.row(item or {}, at) for item, at in placed]
         return body
 
     def listed(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -180,9 +167,8 @@ class _BatchReader:
         if not isinstance(given, dict):
             raise InputError(f"{place} must be fields with their values, such as batch: 64.")
         try:
-            row = {
-                key: self._value(key, value) for key, value in _keyed(given.items(), _FIELDS, "It").items()
-            }
+            fields = _keyed(given.items(), _FIELDS, "It")
+            row = {key: self._value(key, value) for key, value in fields.items()}
             options = Options.read({key: value for key, value in row.items() if key in Options.model_fields})
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
@@ -194,19 +180,17 @@ class _BatchReader:
         if key in ("model", "cluster"):
             return self._named(key, value) if isinstance(value, str) else self._resolved(key, value)
         if key in _FLAGS:
-            if str(value).lower() not in _TRUTH:
+            if str(value).lower() not in _TRUE + _FALSE:
                 raise InputError(f"'{key}' must be true or false, not '{str(value)[:60]}'.")
-            return _TRUTH[str(value).lower()]
+            return str(value).lower() in _TRUE
         if key in ("freeze", "pins") and isinstance(value, str):
             return re.split(r"[;\s]+", value)
         return str(value) if key == "label" else value
 
     def _resolved(self, key: str, value: Any) -> Any:
         if isinstance(value, str):
-            beside = self.path.parent / value
-            if re.search(r"\.(json|ya?ml|py:\w+)$|/", value) and os.path.exists(
-                re.sub(r"(?<=\.py):\w+$", "", str(beside))
-            ):
-                value = str(beside)
+            beside, is_path = str(self.path.parent / value), re.search(r"\.(json|ya?ml|py:\w+)$|/", value)
+            if is_path and os.path.exists(re.sub(r"(?<=\.py):\w+$", "", beside)):
+                value = beside
             self._check_input(value)
         return model_spec(value) if key == "model" else cluster_spec(value)

@@ -16,15 +16,12 @@ _CHOSEN = ("mesh", "micro_batch", "recompute", "stages", "interleave")
 
 def as_csv(batch: Batch) -> str:
     """A column for each option that some row gives. What the planner chose has `plan_` before its name."""
-    options = [
-        name for name in (*Options.model_fields, "estimate") if any(name in row.options for row in batch.rows)
-    ]
+    given = {name for row in batch.rows for name in row.options}
+    options = [name for name in (*Options.model_fields, "estimate") if name in given]
     text = io.StringIO()
     writer = csv.writer(text)
-    chosen = [f"plan_{name}" for name in _CHOSEN]
-    writer.writerow(
-        ["row", "label", "model", "cluster", *options, "state", *_FIGURES, *chosen, "plan_id", "detail"]
-    )
+    results = ["state", *_FIGURES, *(f"plan_{name}" for name in _CHOSEN), "plan_id", "detail"]
+    writer.writerow(["row", "label", "model", "cluster", *options, *results])
     for number, row in enumerate(batch.rows, 1):
         asked = [row.label, row.model, row.cluster, *map(row.options.get, options)]
         figures = [getattr(row.figures, name, None) for name in (*_FIGURES, *_CHOSEN, "plan_id")]
@@ -40,8 +37,6 @@ def _cell(value: Any) -> Any:
         value = format_shape(value) if value and isinstance(value[0], int) else " ".join(value)
     if isinstance(value, str):
         value = _CONTROL.sub("?", value)  # the CSV may go to a terminal
-    if isinstance(value, str) and (
-        value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r"))
-    ):
-        return f"'{value}"  # or a spreadsheet would run it as a formula
+        if value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")):
+            return f"'{value}"  # or a spreadsheet would run it as a formula
     return value

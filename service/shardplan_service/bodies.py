@@ -38,11 +38,7 @@ class Bodies:
         self.app, self.settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (
-            scope["type"] != "http"
-            or scope["method"] not in ("POST", "PUT")
-            or not scope["path"].startswith("/v1")
-        ):
+        if scope.get("method") not in ("POST", "PUT") or not scope["path"].startswith("/v1"):
             await self.app(scope, receive, send)
             return
         try:
@@ -101,10 +97,8 @@ class Bodies:
             raise HTTPException(400, "The body is not gzip, though Content-Encoding says so.") from None
         self._check_size(len(plain), " once unzipped")
         if len(plain) > most:
-            raise HTTPException(
-                413,
-                f"The body unzips to over {_MAX_RATIO} times its size. If it is meant so, send it unzipped.",
-            )
+            advice = "If it is meant so, send it unzipped."
+            raise HTTPException(413, f"The body unzips to over {_MAX_RATIO} times its size. {advice}")
         if not reader.eof or reader.unused_data:
             raise HTTPException(400, "The gzipped body is cut off, or has more after its end.")
         return plain
@@ -164,16 +158,15 @@ class ParsingRoute(APIRoute):
                 return form.validate_python(request.state.document, context=request.app.state.store.settings)
             except ValidationError as error:
                 problems = error.errors(include_url=False, include_input=False)
-                raise RequestValidationError(
-                    [each | {"loc": ("body", *each["loc"])} for each in problems]
-                ) from None
+                located = [each | {"loc": ("body", *each["loc"])} for each in problems]
+                raise RequestValidationError(located) from None
 
         async def handler(request: Request) -> Response:
             request = _ParsedRequest(request.scope, request.receive)
-            if size := len(await request.body()):
-                request.state.form = (
-                    await run_in_threadpool(parse, request) if size > SMALL_BYTES else parse(request)
-                )
+            if (size := len(await request.body())) > SMALL_BYTES:
+                request.state.form = await run_in_threadpool(parse, request)
+            elif size:
+                request.state.form = parse(request)
             return await handle(request)
 
         return handler

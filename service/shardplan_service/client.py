@@ -36,6 +36,7 @@ __all__ = ["Batch", "Client", "DeadlineError", "Job", "ServiceError"]
 
 ClusterSpec = str | Path | Mapping[str, Any] | Cluster
 
+_logger = logging.getLogger(__name__)
 _RETRIED = (429, 502, 503, 504)
 _REPLY_SECONDS = 60
 
@@ -148,8 +149,7 @@ class Client:
 
     def _batch(self, method: str, batch_id: str, follower: str | None) -> Batch:
         path = f"/v1/batches/{quote(batch_id, safe='')}"
-        headers = {"Batch-Follower": follower} if follower else {}
-        return Batch.model_validate(self._send(method, path, self._end(), extra_headers=headers).json())
+        return Batch.model_validate(self._send(method, path, self._end(), follower=follower).json())
 
     def _job(self, method: str, job_id: str, end: float, query: str = "") -> Job:
         return Job.model_validate(self._send(method, f"/v1/jobs/{quote(job_id, safe='')}{query}", end).json())
@@ -178,7 +178,7 @@ class Client:
                 return Plan.from_dict(reply.json())
             plan = self._made(route, body, end, progress)
             # Another launcher may name its plan first, and all must run the same one. Or the store lost the plan.
-            with _unless(409), _unless(404):
+            with _unless(409, 404):
                 self._send("PUT", path, end, {"plan_id": plan.id})
             if time.monotonic() > end:
                 raise DeadlineError(f"The plan was not named within {self.deadline:g} s. Ask again later.")
@@ -213,17 +213,14 @@ class Client:
         return job
 
     def _send(
-        self,
-        method: str,
-        path: str,
-        end: float,
-        body: Any = None,
-        extra_headers: Mapping[str, str] | None = None,
+        self, method: str, path: str, end: float, body: Any = None, follower: str | None = None
     ) -> httpx.Response:
         """Every request is safe to repeat: its key leads the server to the job that it made before."""
         content = None if body is None else pack(body)
         headers = {} if body is None else {"Content-Type": "application/json", "Content-Encoding": "gzip"}
-        headers |= {"Idempotency-Key": secrets.token_hex(16), **(extra_headers or {})}
+        headers["Idempotency-Key"] = secrets.token_hex(16)
+        if follower:
+            headers["Batch-Follower"] = follower
         pause = 0.1
         while True:
             seconds = min(max(end - time.monotonic(), 0.1), _REPLY_SECONDS)
@@ -244,9 +241,7 @@ class Client:
                     "Check the address, or allow more time."
                 )
             if pause == 0.8:  # once, and not for a hiccup
-                logging.getLogger(__name__).warning(
-                    "No answer yet from %s (%s); trying again.", self._name, cause
-                )
+                _logger.warning("No answer yet from %s (%s); trying again.", self._name, cause)
             time.sleep(delay)
             pause = min(2 * pause, 5)
 
@@ -292,9 +287,9 @@ def _name_path(shelf: str, name: str) -> str:
 
 
 @contextlib.contextmanager
-def _unless(status: int) -> Iterator[None]:
+def _unless(*statuses: int) -> Iterator[None]:
     try:
         yield
     except ServiceError as error:
-        if error.status != status:
+        if error.status not in statuses:
             raise

@@ -7,15 +7,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictBool,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool, ValidationInfo, model_validator
 
 from shardplan.cluster import Cluster, load_cluster
 from shardplan.errors import InputError
@@ -86,10 +78,8 @@ class RowRequest(OptionsRequest):
         return {name: value for name, value in self if name in self.model_fields_set and value is not None}
 
 
-class BatchRequest(BaseModel):
+class BatchRequest(BaseModel, extra="forbid"):
     """Either `requests`, or every combination of `models`, `clusters` and `options`."""
-
-    model_config = ConfigDict(extra="forbid")
 
     requests: list[RowRequest] = []
     models: list[ModelSpec] = []
@@ -124,9 +114,7 @@ class BatchRequest(BaseModel):
 
     @property
     def size(self) -> int:
-        return math.prod(
-            len(listed) or 1 for listed in (self.requests, self.models, self.clusters, self.options)
-        )
+        return math.prod(len(each) or 1 for each in (self.requests, self.models, self.clusters, self.options))
 
     def rows(self) -> Iterator[dict[str, Any]]:
         defaults = self.defaults.given() if self.defaults else {}
@@ -148,9 +136,8 @@ class Checker:
     def request(self, fields: dict[str, Any], *, estimate: bool) -> Request:
         options = Options.read({name: fields[name] for name in Options.model_fields if name in fields})
         if "time_limit" in fields:
-            self.settings.check(
-                "max_job_seconds", options.time_limit, f"time_limit: it is {options.time_limit:g} s"
-            )
+            seconds = options.time_limit
+            self.settings.check("max_job_seconds", seconds, f"time_limit: it is {seconds:g} s")
         return Request(self._model(fields["model"]), self.cluster(fields["cluster"]), options, estimate)
 
     def entries(self, batch: BatchRequest) -> list[tuple[Row, Request | None]]:
@@ -162,12 +149,9 @@ class Checker:
         for number, fields in enumerate(batch.rows(), 1):
             if missing := next((key for key in ("model", "cluster") if key not in fields), None):
                 raise InputError(f"Row {number} has no {missing}. Give it one, or put one in defaults.")
-            shown = {
-                name: value for name, value in fields.items() if name not in ("model", "cluster", "label")
-            }
-            model, cluster = (
-                fields[key] if isinstance(fields[key], str) else "" for key in ("model", "cluster")
-            )
+            shown = {key: value for key, value in fields.items() if key not in ("model", "cluster", "label")}
+            specs = fields["model"], fields["cluster"]
+            model, cluster = (spec if isinstance(spec, str) else "" for spec in specs)
             row, request = Row(label=fields.get("label"), model=model, cluster=cluster, options=shown), None
             try:
                 request = self.request(fields, estimate=fields.get("estimate", False))
@@ -187,16 +171,10 @@ class Checker:
         sizes: dict[int, int] = {}
         total_bytes = total_globs = 0
         for number, fields in enumerate(batch.rows(), 1):
-            globs = (
-                len(fields.get("freeze", ()))
-                + len(fields.get("pins", ()))
-                + fields.get("lora", "").count("+")
-            )
-            self.settings.check(
-                "max_batch_globs",
-                globs,
-                f"Row {number} has {globs:,} globs and names in freeze, pins and lora",
-            )
+            globs = sum(len(fields.get(key, ())) for key in ("freeze", "pins"))
+            globs += fields.get("lora", "").count("+")
+            what = f"Row {number} has {globs:,} globs and names in freeze, pins and lora"
+            self.settings.check("max_batch_globs", globs, what)
             total_globs += globs
             if total_globs > (most := _GLOBS_PER_ROW * self.settings.max_batch_globs):
                 raise InputError(f"Rows 1 to {number} hold over {most:,} globs and names. Split the batch.")
@@ -204,11 +182,8 @@ class Checker:
                 if id(value) not in sizes:
                     sizes[id(value)] = _bytes_besides_nodes(value)
                 total_bytes += sizes[id(value)]
-            self.settings.check(
-                "max_body_bytes",
-                total_bytes,
-                f"With what they share, rows 1 to {number} hold {total_bytes:,} bytes",
-            )
+            what = f"With what they share, rows 1 to {number} hold {total_bytes:,} bytes"
+            self.settings.check("max_body_bytes", total_bytes, what)
 
     def cluster(self, spec: str | dict[str, Any]) -> Cluster:
         if isinstance(spec, str) and spec.startswith(names.SAVED):

@@ -13,7 +13,7 @@ from shardplan_service.access import Hosts, Keys, RateLimiter
 from shardplan_service.metrics import Metrics
 from shardplan_service.problems import problem
 from shardplan_workers.logs import log
-from shardplan_workers.settings import variable
+from shardplan_workers.settings import Settings, variable
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _UNLOGGED = ("/healthz", "/readyz", "/metrics")
@@ -22,8 +22,9 @@ _QUIET = "quiet-problems"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Keys, hosts: Hosts, rates: RateLimiter, metrics: Metrics) -> None:
-        self.app, self.keys, self.hosts, self.rates, self.metrics = app, keys, hosts, rates, metrics
+    def __init__(self, app: ASGIApp, settings: Settings, keys: Keys, metrics: Metrics) -> None:
+        self.app, self.keys, self.metrics = app, keys, metrics
+        self.hosts, self.rates = Hosts(settings.allowed_hosts), RateLimiter(settings.max_requests_per_second)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -61,15 +62,8 @@ class Gate:
         self.metrics.observe(scope["method"], getattr(scope.get("route"), "path", None), status, seconds)
         if scope["path"] not in _UNLOGGED:
             asked = {"method": scope["method"], "path": scope["path"][:200], "caller": state["caller"]}
-            started_job = {"job": state["job"]} if "job" in state else {}
-            log(
-                "request",
-                request_id=request_id,
-                **asked,
-                status=status,
-                seconds=round(seconds, 4),
-                **started_job,
-            )
+            job = {"job": state["job"]} if "job" in state else {}
+            log("request", request_id=request_id, **asked, status=status, seconds=round(seconds, 4), **job)
 
     def _refusal(self, scope: Scope, headers: Headers, caller: str | None) -> ASGIApp | None:
         host, (bound, _) = headers.get("host"), scope.get("server") or (None, None)

@@ -50,9 +50,8 @@ class Metrics(Collector):
     def _of_store(self) -> Iterator[Metric]:
         records, workers = self.store.records, self.store.workers()
         yield GaugeMetricFamily("shardplan_workers", "Live workers", len(workers))
-        yield GaugeMetricFamily(
-            "shardplan_worker_gpus", "Their GPUs", sum(len(card.gpus) for card in workers)
-        )
+        gpus = sum(len(card.gpus) for card in workers)
+        yield GaugeMetricFamily("shardplan_worker_gpus", "Their GPUs", gpus)
         yield GaugeMetricFamily("shardplan_running", "Work in progress", records.size("running"))
         queued = GaugeMetricFamily("shardplan_queued", "Work that waits for a worker", labels=["queue"])
         for queue in sorted({PLAN_QUEUE, BATCH_QUEUE, *records.members("queues")}):

@@ -60,9 +60,7 @@ def install(app: FastAPI) -> None:
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
         cause = first.get("ctx", {}).get("error")
         parts = [str(part) for part in first["loc"][1:]]
-        field = (
-            ".".join(part for part in parts if "[" not in part and part != "constrained-str") or "The body"
-        )
+        field = ".".join(part for part in parts if "[" not in part and part != "constrained-str")
         message = _PLAINER.get(first["type"]) or cause or first["msg"]
         hint = ". Did you mean 'launcher'?" if parts[-1:] == ["for"] else ""
-        return problem(422, f"{field}: {message}{hint}")
+        return problem(422, f"{field or 'The body'}: {message}{hint}")

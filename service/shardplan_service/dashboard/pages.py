@@ -31,11 +31,8 @@ def served_page(root: str, given: Mapping[str, Any]) -> str:
     """`root` is the way up to `/`, such as `../`, so that the pages also work under a proxy's prefix."""
     head = [f'<script src="{root}static/{_THEME}"></script>']
     head += [f'<link rel="stylesheet" href="{root}static/{name}">' for name in files("styles")]
-    head += [
-        f'<link rel="modulepreload" href="{root}static/{name}">'
-        for name in files("scripts")
-        if name != _THEME
-    ]
+    modules = [name for name in files("scripts") if name != _THEME]
+    head += [f'<link rel="modulepreload" href="{root}static/{name}">' for name in modules]
     head.append(f'<script type="module" src="{root}static/{_MAIN}"></script>')
     return _page(root, head, [], {**given, "root": root, "plotly": f"{root}static/{PLOTLY}"})
 

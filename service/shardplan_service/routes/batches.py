@@ -17,6 +17,7 @@ from shardplan_workers.store.records import StoreUnavailableError
 
 router = APIRouter(tags=["batches"], route_class=ParsingRoute)
 
+_CSV = {"content": {"text/csv": {"schema": {"type": "string"}}}}
 Follower = Annotated[
     str | None,
     Header(
@@ -40,11 +41,7 @@ def list_batches(call: Call, after: After = "", limit: Limit = 100) -> Page[Batc
     return page(call.store.records, f"batches:{call.caller}", BatchHead, after, limit)
 
 
-@router.get(
-    "/v1/batches/{id}",
-    response_model=Batch,
-    responses={200: {"content": {"text/csv": {"schema": {"type": "string"}}}}, **NOT_MODIFIED},
-)
+@router.get("/v1/batches/{id}", response_model=Batch, responses={200: _CSV, **NOT_MODIFIED})
 def read_batch(
     call: Call, id: str, format: Literal["json", "csv"] = "json", follower: Follower = None
 ) -> Response:

@@ -88,11 +88,7 @@ class _RouteCall:
         return self.tagged(body, media_type, headers, f"{name}-{zipped[-8:].hex()}")
 
     def tagged(
-        self,
-        body: bytes,
-        media_type: str = JSON,
-        headers: dict[str, str] | None = None,
-        tag: str | None = None,
+        self, body: bytes, media_type: str = JSON, headers: dict[str, str] | None = None, tag: str = ""
     ) -> Response:
         quoted = f'"{tag or hashlib.sha256(body).hexdigest()[:32]}"'
         caching = {"ETag": f"W/{quoted}", "Cache-Control": "private, no-cache"}

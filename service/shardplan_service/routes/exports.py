@@ -16,6 +16,7 @@ router = APIRouter(tags=["plans"])
 
 _TEXT, _ZIP = "text/plain", "application/zip"
 _MEDIA_TYPES = {".json": JSON, ".yaml": "application/yaml"}
+_FORMATS = "The launcher's config alone, or all files and notes as JSON, or all files as an archive"
 _REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"content": {kind: {} for kind in (*_MEDIA_TYPES.values(), _TEXT, _ZIP)}},
     **NOT_MODIFIED,
@@ -27,12 +28,7 @@ def export_plan(
     call: Call,
     id: str,
     launcher: Annotated[str, Path(description=f"One of {', '.join(LAUNCHERS)}", examples=["torch"])],
-    format: Annotated[
-        Literal["config", "json", "zip"],
-        Query(
-            description="The launcher's config alone, or all files and notes as JSON, or all files as an archive"
-        ),
-    ] = "config",
+    format: Annotated[Literal["config", "json", "zip"], Query(description=_FORMATS)] = "config",
 ) -> Response:
     """The plan as a launcher reads it; 422, with the command that plans for it, if it cannot express the plan."""
     zipped = found(call.store.plan(id), "plan")
@@ -45,9 +41,8 @@ def export_plan(
         headers["Content-Disposition"] = f'attachment; filename="{name}.zip"'
         return call.tagged(_archive(exported), _ZIP, headers)
     headers["Content-Disposition"] = f'inline; filename="{exported.config_name}"'
-    return call.tagged(
-        exported.config.encode(), _MEDIA_TYPES.get(PurePath(exported.config_name).suffix, _TEXT), headers
-    )
+    media_type = _MEDIA_TYPES.get(PurePath(exported.config_name).suffix, _TEXT)
+    return call.tagged(exported.config.encode(), media_type, headers)
 
 
 def _archive(exported: Export) -> bytes:

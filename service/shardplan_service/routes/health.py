@@ -32,6 +32,5 @@ def readiness(request: Request, writes: bool = True) -> dict[str, str]:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(request: Request) -> PlainTextResponse:
-    return PlainTextResponse(
-        generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST
-    )
+    text = generate_latest(request.app.state.metrics.registry)
+    return PlainTextResponse(text, media_type=CONTENT_TYPE_LATEST)

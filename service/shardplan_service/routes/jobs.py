@@ -23,7 +23,7 @@ _DATA = {
     "contentMediaType": "application/json",
     "contentSchema": {"$ref": "#/components/schemas/Job"},
 }
-_EVENT = {"type": "object", "properties": {"data": _DATA}}
+_EVENTS = {"content": {_STREAM: {"schema": {"type": "object", "properties": {"data": _DATA}}}}}
 
 
 @router.get("/v1/jobs")
@@ -44,19 +44,12 @@ def cancel_job(call: Call, id: str) -> Job:
     return found(call.store.cancel(id, call.caller), "job")
 
 
-@router.get(
-    "/v1/jobs/{id}/events",
-    response_class=StreamingResponse,
-    responses={200: {"content": {_STREAM: {"schema": _EVENT}}}},
-)
+@router.get("/v1/jobs/{id}/events", response_class=StreamingResponse, responses={200: _EVENTS})
 async def follow_job(call: Call, id: str) -> StreamingResponse:
     """Server-sent events: the job as JSON each time it changes, until it ends."""
     await call.job_after(id, 0)
-    return StreamingResponse(
-        _events(call, id),
-        media_type=_STREAM,
-        headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
-    )
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(_events(call, id), media_type=_STREAM, headers=headers)
 
 
 @router.get("/v1/workers")

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Path, Query, Response
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
@@ -23,13 +23,11 @@ Replace = Annotated[bool, Query(description="Let the name mean something else th
 Estimate = Annotated[bool, Query(description="The request is one for /v1/estimates")]
 
 
-class PlanToName(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class PlanToName(BaseModel, extra="forbid"):
     plan_id: Text
 
 
-class ClusterToName(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class ClusterToName(BaseModel, extra="forbid"):
     cluster: ClusterSpec
 
 
@@ -75,9 +73,8 @@ def read_named_cluster(call: Call, name: Name) -> Named:
 @router.get("/v1/names/{shelf}")
 def list_names(call: Call, shelf: Shelf, after: After = "", limit: Limit = 100) -> Page[Named]:
     """The caller's names of plans, or every key's names of clusters."""
-    return page(
-        call.store.records, f"names:{shelf}", Named, after, limit, call.owns if shelf == "plans" else None
-    )
+    keep = call.owns if shelf == "plans" else None
+    return page(call.store.records, f"names:{shelf}", Named, after, limit, keep)
 
 
 @router.delete("/v1/names/plans/{name}", responses=problems(403))

@@ -86,6 +86,5 @@ def _cached_or_submitted(call: Call, request: Request) -> Response | Job:
     if answer is not None:
         return call.plan(request.id, answer)
     call.store.check_capacity(PLAN_QUEUE)
-    return call.store.submit(
-        Job(id=call.job_id(request.id), plan_id=request.id, owner=call.caller), pack_request(request)
-    )
+    job = Job(id=call.job_id(request.id), plan_id=request.id, owner=call.caller)
+    return call.store.submit(job, pack_request(request))

@@ -32,9 +32,8 @@ async def read_explanation(
     call: Call, id: str, module: Annotated[str, Query(min_length=1, max_length=1000)], wait: Wait = 0
 ) -> Response:
     """Why a module's or a parameter's layouts won, and what the next best would cost."""
-    return await ask(
-        call, QueryRequest(topic="explanation", plan_ids=[id], arguments={"module": module}), wait
-    )
+    query = QueryRequest(topic="explanation", plan_ids=[id], arguments={"module": module})
+    return await ask(call, query, wait)
 
 
 @router.get("/v1/plans/{id}/comparison/{other}", response_model=Comparison)

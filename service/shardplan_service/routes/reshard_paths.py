@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, Field, StrictBool, StrictInt
 from starlette.concurrency import run_in_threadpool
 
 from shardplan.errors import InputError
@@ -26,11 +26,7 @@ Text = Annotated[str, Field(max_length=256)]
 Sizes = Annotated[list[StrictInt], Field(max_length=64)] | Text
 
 
-class _Document(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class ReshardRequest(_Document):
+class ReshardRequest(BaseModel, extra="forbid"):
     shape: Sizes = Field(examples=[[512, 512, 512]])
     mesh: Sizes | StrictInt = Field(examples=[[4, 4]])
     source: Text = Field(examples=["R,S01,R"])
@@ -41,7 +37,7 @@ class ReshardRequest(_Document):
     memory_limit: StrictInt | Text | None = Field(None, description="Bytes, or text like 64MiB.")
 
 
-class PathStep(_Document):
+class PathStep(BaseModel, extra="forbid"):
     kind: StepKind
     axes: list[int]
     layout: str = Field(description="The layout after the step.")
@@ -50,18 +46,18 @@ class PathStep(_Document):
     temporary_bytes: int
 
 
-class PathMemory(_Document):
+class PathMemory(BaseModel, extra="forbid"):
     allocated_bytes: int
     temporary_bytes: int
     peak_bytes: int = Field(description="All that is live at once, the input included.")
 
 
-class PathMemories(_Document):
+class PathMemories(BaseModel, extra="forbid"):
     forward: PathMemory
     backward: PathMemory | None
 
 
-class ReshardPath(_Document):
+class ReshardPath(BaseModel, extra="forbid"):
     shape: list[int]
     dtype: str
     mesh: list[int]

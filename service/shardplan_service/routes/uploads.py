@@ -5,7 +5,7 @@ import re
 from typing import Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Base64Bytes, BaseModel, ConfigDict
+from pydantic import Base64Bytes, BaseModel
 
 from shardplan.errors import InputError
 from shardplan.frontend.models import from_document
@@ -22,9 +22,7 @@ router = APIRouter(tags=["plans"], route_class=ParsingRoute)
 _MAX_CLUSTER_BYTES = 32 << 10  # YAML is slow to read
 
 
-class Upload(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Upload(BaseModel, extra="forbid"):
     field: Literal["model", "cluster"]
     name: Text
     content: Base64Bytes
@@ -38,9 +36,8 @@ def read_upload(call: Call, body: Upload) -> Response:
         name = None if body.name == "config.json" else body.name.removesuffix(".json")
         value = model_document(from_document(parse_json(text, subject), name))
     elif len(body.content) > _MAX_CLUSTER_BYTES:
-        raise InputError(
-            f"The {subject} is over the limit of {format_bytes(_MAX_CLUSTER_BYTES)}. Check that it is the right file."
-        )
+        limit = format_bytes(_MAX_CLUSTER_BYTES)
+        raise InputError(f"The {subject} is over the limit of {limit}. Check that it is the right file.")
     else:
         is_json = body.name.lower().endswith(".json") or re.match(r'\s*\{\s*"', text)
         document = parse_json(text, subject) if is_json else parse_yaml(text, f"The {subject}")

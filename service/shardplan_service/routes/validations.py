@@ -17,15 +17,10 @@ from shardplan_workers.store.listings import Page, page
 
 router = APIRouter(route_class=ParsingRoute)
 
-_NOT_ENDED = {202: {"model": Job, "description": "Not ended yet; Location names it"}}
+_REPLIES = problems(409) | {202: {"model": Job, "description": "Not ended yet; Location names it"}}
 
 
-@router.post(
-    "/v1/plans/{id}/validations",
-    tags=["validations"],
-    response_model=Job,
-    responses=problems(409) | _NOT_ENDED,
-)
+@router.post("/v1/plans/{id}/validations", tags=["validations"], response_model=Job, responses=_REPLIES)
 async def create_validation(
     call: Call, id: str, body: ValidationRequest | None = None, wait: Wait = 0
 ) -> Job | Response:
@@ -49,7 +44,7 @@ async def read_validation(call: Call, id: str, wait: Wait = 0) -> Job:
 
 
 @router.post(
-    "/v1/calibrations", tags=["calibrations"], response_model=Job, responses=problems(404, 409) | _NOT_ENDED
+    "/v1/calibrations", tags=["calibrations"], response_model=Job, responses=_REPLIES | problems(404)
 )
 async def create_calibration(call: Call, body: CalibrationRequest, wait: Wait = 0) -> Job | Response:
     """Has workers fit a cluster to logs, to their own measurements, or to an observed step."""
