@@ -18,17 +18,18 @@ TIERS = {
     "dashboard/": SLOW,
     "dashboard/test_routes.py::test_a_": QUICK,
     "dashboard/test_replay.py::test_a_replay_adds_up": QUICK,
-    "docs/": SLOW,
-    "docs/test_references.py": QUICK,
-    "docs/test_experts_page.py": QUICK,
+    "docs/*jobs.py": SLOW,
+    "docs/test_tutorial.py": SLOW,
     "frontend/": SLOW,
     "frontend/test_capture.py::*[llama]": QUICK,
     "frontend/test_configs.py::test_a_size": QUICK,
     "frontend/test_models.py::test_a_": QUICK,
     "frontend/test_repeats.py::*[gpt2]": QUICK,
     "gpu/": SLOW,
+    "graph/test_passes.py::test_every_pass_keeps_a_real_model": SLOW,
     "launchers/": SLOW,
     "launchers/test_export.py": QUICK,
+    "released/*::test_a_plan_still_trains*[lora]": SLOW,
     "resharding/test_paths.py::test_the_table_equals": SLOW,
     "resharding/test_paths.py::test_large_meshes": SLOW,
     "runtime/": SLOW,
@@ -36,7 +37,9 @@ TIERS = {
     "runtime/test_redistribution.py::test_every_dtype": QUICK,
     "runtime/test_sharded.py": QUICK,
     "search/": SLOW,
-    "search/test_search.py": QUICK,
+    "search/test_search.py::test_a_small_model": QUICK,
+    "search/test_search.py::test_the_solver_equals_brute_force": QUICK,
+    "search/test_search.py::test_the_solvers_time*[llama]": QUICK,
     "search/test_pipelines.py::test_a_saved": QUICK,
     "search/test_explaining.py::test_the_commands": QUICK,
     "service/": SLOW,
@@ -44,11 +47,15 @@ TIERS = {
     "service/test_cli.py": QUICK,
     "service/test_http.py::test_a_posted_graph": QUICK,
     "service/test_http.py::test_a_bad_request": QUICK,
+    "solver/test_solver.py::test_the_ilp": SLOW,
+    "step/test_execution.py": SLOW,
+    "step/test_execution.py::test_real_ranks_follow": QUICK,
+    "step/test_lowering.py::test_folding": SLOW,
+    "strategies/test_chunks.py": SLOW,
     "test_install.py::test_the_installed_wheel": SLOW,
+    "test_sizing.py::test_the_smallest_sizes": SLOW,
     "training/": SLOW,
     "training/test_zoo.py::*[llama]": QUICK,
-    "training/test_experts.py::*[mixtral]": QUICK,
-    "training/test_pipelines.py::*[gpt2]": QUICK,
     "training/test_save_safety.py::test_a_save_of_the_release": QUICK,
     "training/test_validation.py::test_a_large_plan_is_scaled": QUICK,
     "workers/": SLOW,
@@ -61,7 +68,7 @@ TIERS = {
 Keep the tests of a costly module-scoped fixture in one tier, or both tiers pay for it.
 """
 
-LONGEST_FIRST = ["training/", "launchers/", "runtime/", "docs/"]
+LONGEST_FIRST = ["training/", "launchers/", "runtime/", "step/", "docs/"]
 """Ranks keep all cores busy. One worker starts on these, and the other meanwhile takes the tests that mostly wait."""
 
 

@@ -6,7 +6,6 @@ import highspy  # noqa: F401
 import peft  # noqa: F401
 import torch._dynamo
 import torch.distributed.checkpoint
-import torch.distributed.pipelining
 import torch.export._trace
 import torch.testing._comparison
 
