@@ -16,12 +16,8 @@ def unchecked(simulation: Simulation) -> list[str]:
     is_language_model = any(analysis.rows[index].kernel == "attention" for index in decisions) and not any(
         analysis.nodes[index].kind.startswith("conv") for index in decisions
     )
-    trained = sum(
-        workload.elements(index)
-        for index in decisions
-        if analysis.is_parameter(index) and analysis.facts[index].needs_gradient
-    )
-    weights = sum(workload.elements(index) for index in decisions if analysis.is_parameter(index))
+    weights = {index: workload.elements(index) for index in decisions if analysis.is_parameter(index)}
+    trained = sum(count for index, count in weights.items() if analysis.facts[index].needs_gradient)
     waiting = (timing.blocking_seconds + timing.exposed_seconds) / timing.step_seconds
     reasons = {
         f"the device {device.name}": known is None or known.device.name not in checked["devices"],
@@ -33,7 +29,7 @@ def unchecked(simulation: Simulation) -> list[str]:
         "float32": options.precision == "fp32",
         "mixtures of experts": bool(workload.expert_counts),
         "inference": options.inference,
-        "mostly frozen weights": not options.inference and 2 * trained < weights,
+        "mostly frozen weights": not options.inference and 2 * trained < sum(weights.values()),
         f"the launcher {options.launcher}": options.launcher is not None
         and not options.launcher.startswith(tuple(checked["launchers"])),
         "steps that mostly wait for the network": waiting > MOST_WAITING,

@@ -7,7 +7,7 @@ from shardplan.errors import InputError
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
-from shardplan.plans.reading import Reading
+from shardplan.plans.reading import Reading, options_of
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
 from shardplan.sharding.options import Options
@@ -47,9 +47,7 @@ def refuse_unrunnable(plan: Plan) -> None:
 
 def priced_routes(plan: Plan) -> Routes:
     """The routes that give a plan's own figures. A plain Reading gives those of shardplan's runtime."""
-    options = Options.read(
-        {name: value for name, value in plan.options.items() if name in Options.model_fields}
-    )
+    options = options_of(plan)
     plain = Reading(plan, _marked(Graph.from_dict(plan.graph), options)).routes()
     workload = replace(plain.config.workload, profile=profile_of(options.launcher))
     recipe = Recipe(**parse_recipe(plan.recipe)) if plan.recipe else None

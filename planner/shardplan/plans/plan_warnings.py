@@ -1,6 +1,6 @@
 """What a reader should know before trusting a plan."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardplan.graph.dtypes import HALF
@@ -49,16 +49,15 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     elif config.passes > 1 and (node := workload.pooling.obstacle):
         place = f"{node.kind} in '{node.module}'" if node.module else node.kind
         yield f"{place} mixes samples, so {config.passes} passes may not compute what one over the whole batch would."
-    if pipeline := config.pipeline:
+    if config.passes < (stages := config.mesh.stages):
         bubble = simulation.timing.bubble_seconds / simulation.step_seconds
-        if config.passes < pipeline.stages:
-            advice = "More passes would fill the pipeline."
-            if workload.pooling.obstacle and not workload.options.micro_batch:
-                advice = "Its samples affect each other, so it takes more passes only with --micro-batch."
-            yield (
-                f"With {config.passes} pass{'es' * (config.passes > 1)} for {pipeline.stages} stages, even the "
-                f"busiest waits for {bubble:.0%} of the step. {advice}"
-            )
+        advice = "More passes would fill the pipeline."
+        if workload.pooling.obstacle and not workload.options.micro_batch:
+            advice = "Its samples affect each other, so it takes more passes only with --micro-batch."
+        yield (
+            f"With {config.passes} pass{'es' * (config.passes > 1)} for {stages} stages, even the "
+            f"busiest waits for {bubble:.0%} of the step. {advice}"
+        )
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
     if solver.interrupted:
@@ -116,9 +115,12 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
         if routes.analysis.rows[index] is NO_RULE:
             found[routes.analysis.nodes[index].op].append(index)
     for op, indices in found.items():
-        seconds = sum(routes.costs[i].forward_seconds + routes.costs[i].backward_seconds for i in indices)
+        seconds = sum(routes.cost(i).forward_seconds + routes.cost(i).backward_seconds for i in indices)
         seconds += sum(
-            step.seconds for i in indices for route in routes.of[i] for step in route.forward + route.backward
+            step.seconds
+            for i in indices
+            for route in routes.into(i)
+            for step in route.forward + route.backward
         )
         module = routes.analysis.nodes[indices[0]].module
         yield (
@@ -130,8 +132,7 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
 def _repeated_products(simulation: Simulation) -> Iterator[str]:
     routes, mesh = simulation.routes, simulation.config.mesh
     wasted: dict[int, float] = {}
-    for decision, count in Counter(routes.structure.decision_of).items():
-        index = routes.structure.decisions[decision]
+    for index, count in sorted(zip(routes.structure.decisions, routes.structure.copies, strict=True)):
         row, is_operator = routes.analysis.rows[index], not routes.analysis.nodes[index].is_source
         if row.kernel in ("matmul", "attention") or (row.is_counted and is_operator):
             splitting = routes.sharding.strategy(index).axes_of(*routes.prices.factoring(index).sizes)

@@ -71,11 +71,7 @@ class Reading:
 
     def _routes(self, sizes: Mapping[str, int]) -> Routes:
         plan = self.plan
-        given = {name: value for name, value in plan.options.items() if name in Options.model_fields}
-        options = Options.read(
-            given | {"precision": plan.workload.precision, "optimizer": plan.workload.optimizer}
-        )
-        options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
+        options = options_of(plan).model_copy(update={"memory_limit": plan.memory.limit_bytes})
         workload = Workload(
             self.analysis, self.structure, options, plan.workload.batch, plan.workload.seq, {}
         )
@@ -148,6 +144,12 @@ class Reading:
             else _parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
             for text, tensor in zip(texts, tensors, strict=True)
         ]
+
+
+def options_of(plan: Plan) -> Options:
+    """The options of a plan's request, without any that only a later version knows."""
+    given = {name: value for name, value in plan.options.items() if name in Options.model_fields}
+    return Options.read(given | {"precision": plan.workload.precision, "optimizer": plan.workload.optimizer})
 
 
 def _role(plan: Plan, axis: int) -> AxisRole:

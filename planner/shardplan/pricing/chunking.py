@@ -105,24 +105,11 @@ class ChunkRoutes(Routes):
         value, gradient, operands = choice.output, choice.output_gradient, index in self.chunk.sent
         return Strategy(choice.uses, (value,) * operands, (gradient,) * operands, value, gradient)
 
-    def whole_decision(self, decision: int) -> int:
-        """The whole model's decision node for one of the chunk's. A negative number stands for a bucket, and stays."""
-        return (
-            decision
-            if decision < 0
-            else self.whole.structure.decision_of[self.chunk.whole[self.structure.decisions[decision]]]
-        )
-
     def cost(self, index: int) -> OperatorCost:
         return self.whole.cost(self.chunk.whole[index]) if self.chunk.is_own(index) else super().cost(index)
 
     def movement(self, index: int) -> Movement:
         return self.whole.movement(self.chunk.whole[index])
-
-    def arriving(self, *, backward: bool) -> list[int]:
-        """The nodes whose value, or whose gradient, a micro-batch is sent before it can start."""
-        chunk = self.chunk
-        return [i for i in chunk.sent if chunk.facts[i].needs_gradient] if backward else list(chunk.received)
 
 
 def chunk_routes(routes: Routes, number: int) -> ChunkRoutes:

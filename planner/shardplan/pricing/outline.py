@@ -61,12 +61,9 @@ def _pattern(workload: Workload, number: int) -> Hashable:
     """A group's own nodes and its neighbours' count from its start. One that is read further on is like no other."""
     analysis, structure = workload.analysis, workload.structure
     groups, decision_of = structure.groups, structure.decision_of
-    group, near = (
-        groups[number],
-        range(groups[max(number - 1, 0)].start, groups[min(number + 1, len(groups) - 1)].stop),
-    )
+    near = range(groups[max(number - 1, 0)].start, groups[min(number + 1, len(groups) - 1)].stop)
     pattern: list[Hashable] = []
-    for index in group:
+    for index in groups[number]:
         readers = analysis.readers[index]
         if readers and readers[-1][0] not in near:
             return number

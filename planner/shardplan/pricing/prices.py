@@ -78,8 +78,6 @@ class Prices:
         self.workload, self.analysis = config.workload, config.workload.analysis
         self.device = config.mesh.cluster.device
         self.kernels = Kernels(self.device, self.workload.profile)
-        self.launch_seconds = self.kernels.streaming.launch_seconds
-        """The least that an operator costs, if it costs anything."""
         self._calls, self._costs = _shared_calls(config), _shared_costs(config, tables)
 
     def _factored(self, index: int) -> tuple[Call, Factoring]:

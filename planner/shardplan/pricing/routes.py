@@ -30,7 +30,6 @@ class Routes:
         self.prices, self.sharding, self.config = prices, sharding, prices.config
         self.analysis, self.structure = prices.analysis, prices.workload.structure
         self.outline = outline_of(self.config)
-        self.backward_groups = self.outline.backward_groups
         self.needed_in_backward = self.outline.needed_in_backward
         self._costs: dict[int, OperatorCost] = {}
         self._movements: dict[int, Movement] = {}

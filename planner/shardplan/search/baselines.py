@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
@@ -44,19 +45,10 @@ def baselines(
             continue
         limits = SearchLimits(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
         found = searcher.fastest(families, name, counts=counts, limits=limits) or searcher.smallest(families)
-        config, fits = found.config, found.peak_bytes <= searcher.budget(found.family)
-        is_close = not fits and found.peak_bytes <= config.tensor_limit_bytes
-        yield Baseline(
-            name=name,
-            step_seconds=found.step_seconds,
-            fits=fits,
-            note="it leaves less memory free than the plan must" if is_close else None,
-            peak_bytes=found.peak_bytes,
-            recipe=config.recipe.to_dict() if config.recipe else None,
-            micro_batch=config.micro_batch,
-            recompute=config.recompute_text,
-            interleave=config.pipeline.interleave if config.pipeline else 1,
-        )
+        fits = found.peak_bytes <= searcher.budget(found.family)
+        is_close = not fits and found.peak_bytes <= found.config.tensor_limit_bytes
+        note = "it leaves less memory free than the plan must" if is_close else None
+        yield Baseline(name=name, fits=fits, note=note, **_figures(found))
 
 
 def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> None:
@@ -76,10 +68,8 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
     limits = SearchLimits(
         best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, best.finding.multipliers
     )
-    tasks = [
-        (family, limits)
-        for family in list(runners_up.values())[: MAX_ALTERNATIVES * (1 + bool(families[0].recipe))]
-    ]
+    most = 2 * MAX_ALTERNATIVES if families[0].recipe else MAX_ALTERNATIVES
+    tasks = [(family, limits) for family in list(runners_up.values())[:most]]
     fitting = searcher.counted()
     leanest = min(fitting, key=lambda found: found.peak_bytes, default=best)
     tries = [*((best.family, share) for share in LEANER_SHARES), (leanest.family, LEANER_SHARES[1])]
@@ -123,15 +113,20 @@ def _kind(family: Family) -> Hashable:
 
 
 def described(found: Found) -> Alternative:
-    config = found.config
+    mesh = found.family.mesh
     return Alternative(
-        summary=found.summary,
-        step_seconds=found.step_seconds,
-        peak_bytes=found.peak_bytes,
-        mesh=list(config.mesh.full_shape),
-        stages=config.mesh.stages,
-        interleave=config.pipeline.interleave if config.pipeline else 1,
-        recipe=config.recipe.to_dict() if config.recipe else None,
-        micro_batch=config.micro_batch,
-        recompute=config.recompute_text,
+        summary=found.summary, mesh=list(mesh.full_shape), stages=mesh.stages, **_figures(found)
     )
+
+
+def _figures(found: Found) -> dict[str, Any]:
+    """The fields that a Baseline and an Alternative share."""
+    config = found.config
+    return {
+        "step_seconds": found.step_seconds,
+        "peak_bytes": found.peak_bytes,
+        "recipe": config.recipe.to_dict() if config.recipe else None,
+        "micro_batch": config.micro_batch,
+        "recompute": config.recompute_text,
+        "interleave": config.pipeline.interleave if config.pipeline else 1,
+    }

@@ -19,7 +19,7 @@ class SearchLimits:
     deadline: float
     """It holds only once there is a plan, so that haste never says "nothing fits"."""
     memory_bytes: float | None = None
-    """For tensors, if not the workload's own."""
+    """For tensors. If it is None, the Searcher fills in its own budget."""
     multipliers: Floats | None = None
     """The solver's dual prices for an earlier plan, from which it starts."""
 

@@ -78,15 +78,14 @@ class _FamilySearch:
     ) -> None:
         self.family, self.limits, self.prices_of = family, limits, prices_of
         self.cutoff, self.multipliers = limits.cutoff, limits.multipliers
-        self.limit = (
-            family.config(0, 0).tensor_limit_bytes if limits.memory_bytes is None else limits.memory_bytes
-        )
+        assert limits.memory_bytes is not None
+        self.limit, rows = limits.memory_bytes, range(len(family.micro_batches))
         self.recomputes = family.recompute_options
         self.selective = len(self.recomputes) - (len(self.recomputes) > 1)
         """The column of selective recompute. Those before it recompute more and more blocks."""
-        least = lower_bounds(family, range(len(family.micro_batches)), communication=False)
+        least = lower_bounds(family, rows, communication=False)
         if any((each.nbytes <= self.limit).any() for each in least):
-            least = lower_bounds(family, range(len(family.micro_batches)))
+            least = lower_bounds(family, rows)
         self.needs = np.array([each.nbytes for each in least])
         self.hosts = np.array([each.host_seconds for each in least])
         self.first_bounds = np.array([each.seconds for each in least])
@@ -94,19 +93,16 @@ class _FamilySearch:
         """Of the solver's time, which leaves the host out."""
         self.bounds[self.needs > self.limit] = math.inf
         self.settled = np.zeros(self.bounds.shape, bool)
-        for row in range(len(family.micro_batches)):
+        for row in rows:
             if self._open(row).any():
                 self.bounds[row, np.logical_not(family.allowed(row))] = math.inf
         self.solved: set[tuple[int, int]] = set()
         self.findings: list[Finding] = []
         self.idle_seconds = math.inf
         self._amounts: dict[int, Amounts] = {}
-        several = [
-            row
-            for row, (_, passes) in enumerate(family.micro_batches)
-            if passes > 1 and self._open(row).any()
-        ]
-        self._shared_row = min(several, default=len(family.micro_batches))
+        several = [row for row in rows if family.micro_batches[row][1] > 1 and self._open(row).any()]
+        self._shared_row = min(several, default=len(rows))
+        """The first with several micro-batches, whose amounts give bounds for the later rows."""
 
     def run(self) -> Outcome:
         """The row with the lowest bound comes next: first to be bounded, and if it is still lowest to be solved."""

@@ -163,15 +163,8 @@ def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workl
             f"The graph of {graph.name} is fixed to passes of {analysis.example_batch} samples, so the batch must be "
             f"a multiple of that, not {batch}."
         )
-    return Workload(
-        analysis,
-        structure(analysis, pins, fold=fold),
-        options,
-        batch,
-        seq,
-        pins,
-        profile_of(options.launcher),
-    )
+    folded = structure(analysis, pins, fold=fold)
+    return Workload(analysis, folded, options, batch, seq, pins, profile_of(options.launcher))
 
 
 def _in_samples(options: Options, batch: int) -> Options:
