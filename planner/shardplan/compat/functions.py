@@ -84,7 +84,7 @@ def replace_aliases() -> None:
     del objects
     for holder in gc.get_referrers(*aliases):
         if type(holder) is CellType:
-            holder.cell_contents = new[id(holder.cell_contents)]
+            holder.cell_contents = new.get(id(holder.cell_contents), holder.cell_contents)
         elif type(holder) is list and holder is not aliases:
             holder[:] = [new.get(id(value), value) for value in holder]
         else:

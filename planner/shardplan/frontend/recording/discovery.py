@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -31,6 +32,9 @@ from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.graph.graph import Graph
+
+_CAPTURING = threading.RLock()
+"""Captures run one at a time: each resets the global generators, and may look at every object in the process."""
 
 
 class _NoValues:
@@ -68,7 +72,12 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 def capture_any(model: nn.Module, example_inputs: Any, name: str | None = None) -> Graph:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    replace_aliases()
+    with _CAPTURING:
+        replace_aliases()
+        return _discover(model, example_inputs, name)
+
+
+def _discover(model: nn.Module, example_inputs: Any, name: str | None) -> Graph:
     arguments = Arguments.bind(model.forward, *split_inputs(example_inputs))
     name, probes, opaque = name or type(model).__name__, Probes(CPU, None), dict[str, Obstacle]()
     while "" not in opaque:
