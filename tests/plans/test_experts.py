@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardplan import Graph
 from shardplan.cluster import Mesh, load_cluster
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops.expert_loads import Load
 from shardplan.plans.reading import Reading
 from shardplan.runtime.ops.interpreter import run_graph

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops.factors import pattern
 from shardplan.graph.ops.shape_rules import view
 from shardplan.resharding import shard_ranges

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from shardplan import InputError
-from shardplan.graph.graph import Call, Node
+from shardplan.graph.nodes import Call, Node
 from shardplan.graph.ops.operators import OPERATORS, factoring_of
 from shardplan.runtime.ops.interpreter import _overload, run_operator
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardplan
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import ACTIVATIONS
 from shardplan.runtime.ops.grouped_products import Grouping
 from shardplan.validation.traffic import traffic

@@ -12,7 +12,8 @@ import torch
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.structure import structure
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.operators import OPERATORS
 from shardplan.pricing.prices import Prices, Tables
 from shardplan.pricing.routes import Routes

@@ -76,7 +76,3 @@ def preset_cluster(spec: str) -> Cluster:
             )
         sizes = (sizes[0] // full, full)
     return chosen.cluster(sizes)
-
-
-def preset_spelling(cluster: Cluster) -> str | None:
-    return cluster.spelling

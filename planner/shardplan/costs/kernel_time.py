@@ -10,7 +10,7 @@ ATTENTION_LAUNCHES = 4
 """A fused attention call is several kernels, and its last tiles leave most of the device idle."""
 
 
-class Rates(NamedTuple):
+class KernelRates(NamedTuple):
     launch_seconds: float
     seconds_per_flop: float
     seconds_per_byte: float
@@ -34,18 +34,20 @@ def kernel_seconds(
     return kernel_rates(device, dtype, kind).seconds(flops, moved_bytes, launches)
 
 
-def kernel_rates(device: Device, dtype: str, kind: KernelKind, tuned: float = 0) -> Rates:
+def kernel_rates(device: Device, dtype: str, kind: KernelKind, tuned: float = 0) -> KernelRates:
     """`tuned` goes from 0 for the stock attention kernels to 1 for those made for the device."""
     efficiency, scale = device.efficiency, device.correction
     launch = device.launch_seconds * scale
     per_byte = scale / (device.memory_bytes_per_second * efficiency.memory)
     if kind == "memory":  # Only products use tensor cores.
-        return Rates(launch, scale / (device.flops[0] * efficiency.memory), per_byte, 0.0)
+        return KernelRates(launch, scale / (device.flops[0] * efficiency.memory), per_byte, 0.0)
     peak = device.peak_flops(dtype) * efficiency.sustained
     if kind == "matmul":
         share = efficiency.matmul * (efficiency.float8 if dtype.startswith("float8") else 1)
-        return Rates(launch, scale / (peak * share), per_byte, efficiency.matmul_traffic)
+        return KernelRates(launch, scale / (peak * share), per_byte, efficiency.matmul_traffic)
     # No attention kernel beats a plain product, however fast the stock one was measured to be.
     gain = min(efficiency.tuned_attention, max(1, efficiency.matmul / efficiency.attention)) ** tuned
     share = gain * (efficiency.attention if kind == "attention" else efficiency.attention_backward)
-    return Rates(ATTENTION_LAUNCHES * launch, scale / (peak * share), per_byte, efficiency.attention_traffic)
+    return KernelRates(
+        ATTENTION_LAUNCHES * launch, scale / (peak * share), per_byte, efficiency.attention_traffic
+    )

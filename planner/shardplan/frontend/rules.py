@@ -4,7 +4,7 @@ from typing import Any
 
 from shardplan.compat.names import qualified_name
 from shardplan.errors import InputError
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.factors import pattern
 
 _REGISTERED: dict[str, tuple[str, str]] = {}

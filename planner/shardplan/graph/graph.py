@@ -10,12 +10,10 @@ from shardplan.errors import InputError
 from shardplan.graph.checks import checked_nodes
 from shardplan.graph.format import nodes_of, nodes_to_dict, read_graph_file, save_document
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.nodes import SOURCES, Call, Dataflow, Node
+from shardplan.graph.nodes import Dataflow
 from shardplan.graph.schema import FORMAT
 from shardplan.graph.sizes import evaluate
 from shardplan.inputs.documents import read_json
-
-__all__ = ["SOURCES", "Call", "Graph", "Node"]
 
 
 @dataclass(frozen=True, eq=False)

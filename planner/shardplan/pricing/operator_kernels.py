@@ -6,11 +6,11 @@ from functools import cache
 from typing import NamedTuple
 
 from shardplan.cluster import Device
-from shardplan.costs.kernel_time import KernelKind, Rates, kernel_rates
+from shardplan.costs.kernel_time import KernelKind, KernelRates, kernel_rates
 from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.analysis.analyzed_graph import Facts
 from shardplan.graph.dtypes import ITEMSIZE
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.operators import Fusion, Operator
 
@@ -52,7 +52,7 @@ class Kernels:
         usual = device.efficiency.memory
         share = min(usual * profile.streaming, max(usual, BEST_STREAMING))
         device = replace(device, efficiency=device.efficiency._replace(memory=share))
-        self._rates: Callable[[KernelKind, str], Rates] = cache(
+        self._rates: Callable[[KernelKind, str], KernelRates] = cache(
             lambda kind, dtype: kernel_rates(device, dtype, kind, profile.tuned_attention)
         )
         self.streaming = self._rates("memory", "float32")

@@ -7,7 +7,7 @@ from shardplan.costs.collective_time import collective_seconds
 from shardplan.costs.launcher_profiles import OWN
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.graph.dtypes import ITEMSIZE
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.expert_loads import Load
 from shardplan.graph.ops.factors import Factoring
@@ -250,17 +250,17 @@ class Prices:
         same = nbytes == work.result_bytes(call) and call.dtypes[slot] == call.dtype
         return 0 if row.hands_back and (same or self.analysis.nodes[index].kind == "cat") else nbytes
 
-    def _live_axes(self, index: int, strategy: Strategy, exchange: work.Exchange) -> tuple[int, ...]:
+    def _live_axes(self, index: int, strategy: Strategy, exchange: work.InnerCollective) -> tuple[int, ...]:
         axes = tuple(axis for axis in strategy.axes_of(*exchange.factors) if self.config.mesh.shape[axis] > 1)
         uneven = exchange.kind == "permute" and self.call(index).shape[2] % self.config.mesh.size(axes)
         return () if uneven else axes
 
     def _inner_reduction(
         self, index: int, strategy: Strategy, nbytes: int
-    ) -> list[tuple[work.Exchange, tuple[int, ...]]]:
+    ) -> list[tuple[work.InnerCollective, tuple[int, ...]]]:
         """A max, min or product finishes by itself: once for the value, and once to count ties or zeros."""
         inner, elements = tuple(self.factoring(index).inner), nbytes // self.itemsize(index)
-        exchanges = [work.Exchange(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
+        exchanges = [work.InnerCollective(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
         return [(exchange, self._live_axes(index, strategy, exchange)) for exchange in exchanges]
 
     def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> Collective:

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
-from shardplan.cluster.presets import preset_spelling
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import unless
@@ -163,7 +162,7 @@ def replay(plan: Plan) -> Replay:
         ],
         operators=[Operator(op=op, module=name, layer=layer_of(name)) for op, name in catalogue.operators],
         paths=_paths(plan, routes),
-        cluster=preset_spelling(routes.config.cluster),
+        cluster=routes.config.cluster.spelling,
         pipeline=_pipeline(traced, phases, curves, plan.passes) if staged else None,
         experts=expert_split(plan),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from shardplan.graph.graph import Call
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops.factors import Dims, Factoring
 from shardplan.graph.ops.operators import Operator
 from shardplan.resharding import Layout, chunk_sizes

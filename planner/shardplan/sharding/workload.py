@@ -15,8 +15,9 @@ from shardplan.graph.analysis.expert_weights import ExpertDims, expert_dims
 from shardplan.graph.analysis.pooling import Pooling, pooling
 from shardplan.graph.analysis.structure import Structure, layer_of, structure
 from shardplan.graph.dtypes import HALF, ITEMSIZE
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import Lora
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import expert_counts
 from shardplan.graph.passes.fusion import with_float8, with_fusion
 from shardplan.graph.passes.lora import with_lora

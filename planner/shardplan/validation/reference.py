@@ -16,7 +16,8 @@ from shardplan.frontend.huggingface.adapters import base_model, is_peft
 from shardplan.frontend.noise import FixedNoise
 from shardplan.graph.analysis.pooling import pooling
 from shardplan.graph.dtypes import FLOATING
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.opaque_op import needs_the_model
 from shardplan.graph.passes.modes import without_dropout
 from shardplan.graph.passes.precision import widened

@@ -10,7 +10,8 @@ from shardplan.cluster import load_cluster
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.structure import structure
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
 from shardplan.inputs.shapes import format_shape
 from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shardplan.compat.modules import place_tensor
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP, expert_nodes
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan

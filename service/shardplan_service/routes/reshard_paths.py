@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from shardplan.errors import InputError
 from shardplan.inputs.shapes import parse_shape
 from shardplan.resharding import Layout, StepKind, reshard
-from shardplan.resharding.queries import as_mesh
+from shardplan.resharding.path_queries import as_mesh
 from shardplan.resharding.universe import pendings_near, whole_universe
 from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import Checker

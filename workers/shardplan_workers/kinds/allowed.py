@@ -6,7 +6,8 @@ from typing import Any
 
 from shardplan.errors import InputError
 from shardplan.frontend.huggingface.configs import clean_config
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.operators import OPERATORS
 from shardplan.graph.passes.spelling import SPELLINGS
 from shardplan_workers.settings import Settings

@@ -26,7 +26,8 @@ from shardplan.frontend.huggingface.hf_experts import unmarked_experts
 from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.silence import quiet
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.graph import SOURCES, Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import SOURCES, Node
 from shardplan.graph.passes.simplify import simplify
 
 MAX_CONSTANT_ELEMENTS = 1 << 20

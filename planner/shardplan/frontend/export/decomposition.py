@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from shardplan.compat import pytree
 from shardplan.compat.dispatch import OpOverload, detect_fake_mode, schema_of
 from shardplan.compat.tracers import core_aten_decompositions, decomposition_table
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.operators import OPERATORS
 from shardplan.graph.passes.spelling import SPELLINGS
 

@@ -23,7 +23,7 @@ from shardplan.frontend.export.tracing import PREFIX
 from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.rules import registered_rule
 from shardplan.graph.dtypes import ITEMSIZE
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.graph.passes.simplify import KEPT
 from shardplan.graph.schema import MAX_NODES, MAX_RANK

@@ -8,7 +8,8 @@ import torch
 
 from shardplan.frontend.refusal import NoGraphError
 from shardplan.graph.dtypes import promote
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.rewriting import Editor, counted
 from shardplan.graph.passes.spelling import respell

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardplan.frontend.export.repeats import Call, DoubtError
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.sizes import Dim
 
 Reference = int | str | None

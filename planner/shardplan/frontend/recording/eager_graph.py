@@ -19,7 +19,8 @@ from shardplan.frontend.recording.tape import Kind, Mode
 from shardplan.frontend.refusal import CannotRunError
 from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.analysis.structure import layer_of
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.opaque_op import OPAQUE
 
 

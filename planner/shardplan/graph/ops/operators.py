@@ -53,7 +53,7 @@ class Operator:
     """What it keeps for backward besides operands and result, such as dropout's mask."""
     workspace_bytes: Callable[[Call, Sequence[bool]], int] = lambda call, needs: 0
     """What its backward allocates and frees again."""
-    exchanges: Callable[[Call], list[work.Exchange]] = work.no_exchanges
+    exchanges: Callable[[Call], list[work.InnerCollective]] = work.no_exchanges
     linear: Literal["all", "either", "first", None] = None
     """A pending sum passes through all operands together, through either one, or through the first."""
     promotes: slice | None = None

@@ -155,7 +155,7 @@ def row_statistics(call: Call) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class InnerCollective:
     """A collective inside an operator, over the mesh axes that split these factors."""
 
     factors: tuple[str, ...]
@@ -166,7 +166,7 @@ class Exchange:
     """Needed only if the step is one micro-batch; with more, the value is computed beforehand."""
 
 
-def no_exchanges(call: Call) -> list[Exchange]:
+def no_exchanges(call: Call) -> list[InnerCollective]:
     return []
 
 
@@ -174,21 +174,24 @@ def _numbered(count: int) -> tuple[str, ...]:
     return tuple(f"d{dim}" for dim in range(count))
 
 
-def class_loss_exchanges(call: Call) -> list[Exchange]:
+def class_loss_exchanges(call: Call) -> list[InnerCollective]:
     """Split classes share a maximum and two sums for each token; a mean needs the count of all labels."""
     logits = call.operand(0)
     tokens = math.prod(logits[:1] + logits[2:]) * max(ITEMSIZE[call.dtype], 4)
-    exchanges = [Exchange(("v",), "all_reduce", tokens), Exchange(("v",), "all_reduce", 2 * tokens)]
+    exchanges = [
+        InnerCollective(("v",), "all_reduce", tokens),
+        InnerCollective(("v",), "all_reduce", 2 * tokens),
+    ]
     if call.attrs.get("reduction", 1) == 1:
-        exchanges.append(Exchange(("b", *_numbered(len(logits))), "all_reduce", 8, single_pass=True))
+        exchanges.append(InnerCollective(("b", *_numbered(len(logits))), "all_reduce", 8, single_pass=True))
     return exchanges
 
 
-def batch_norm_exchanges(call: Call) -> list[Exchange]:
+def batch_norm_exchanges(call: Call) -> list[InnerCollective]:
     if not call.attrs.get("training"):
         return []
     nbytes = 2 * call.shape[1] * 8
-    return [Exchange(_numbered(len(call.shape)), "all_reduce", nbytes, nbytes)]
+    return [InnerCollective(_numbered(len(call.shape)), "all_reduce", nbytes, nbytes)]
 
 
 def is_zigzag(call: Call) -> bool:
@@ -201,9 +204,9 @@ def is_zigzag(call: Call) -> bool:
     )
 
 
-def attention_exchanges(call: Call) -> list[Exchange]:
+def attention_exchanges(call: Call) -> list[InnerCollective]:
     """Split causal queries swap their second half with the mirror device, so that all do equal work."""
     if not is_zigzag(call):
         return []
     halves = operand_bytes(call, 0) // 2, result_bytes(call) // 2
-    return [Exchange(("s",), "permute", half, half) for half in halves]
+    return [InnerCollective(("s",), "permute", half, half) for half in halves]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.resharding import Layout, Path, coordinates, reshard, shard_ranges, shard_shape
-from shardplan.resharding.queries import MAX_RANK, MeshSpec, ShapeSpec, as_layout, as_mesh
+from shardplan.resharding.path_queries import MAX_RANK, MeshSpec, ShapeSpec, as_layout, as_mesh
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.reducing import identity

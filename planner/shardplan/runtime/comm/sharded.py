@@ -10,7 +10,7 @@ from torch import Tensor
 from shardplan.cluster import Mesh
 from shardplan.errors import InputError
 from shardplan.resharding import Layout, reshard
-from shardplan.resharding.queries import MeshSpec, ShapeSpec, as_layout, as_mesh
+from shardplan.resharding.path_queries import MeshSpec, ShapeSpec, as_layout, as_mesh
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.redistribution import check_shards, redistribute, shard_of
 from shardplan.runtime.comm.reducing import reduce_local

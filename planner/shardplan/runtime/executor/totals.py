@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.graph.analysis.pooling import COUNTED_LOSSES, Pooling
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
 from shardplan.graph.passes.simplify import remove_dead_nodes
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.groups import Groups

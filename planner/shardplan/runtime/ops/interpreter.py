@@ -11,7 +11,8 @@ from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
 from shardplan.frontend.attention import attend
 from shardplan.frontend.experts import plain_experts
-from shardplan.graph.graph import Call, Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Call, Node
 
 Operands = Sequence[Any]
 """Tensors, with None for an optional one that is left out."""

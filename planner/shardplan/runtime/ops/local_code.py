@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardplan.compat.tensors import assert_async
-from shardplan.graph.graph import Call, Node
+from shardplan.graph.nodes import Call, Node
 from shardplan.graph.ops.factors import chosen_dims
 from shardplan.graph.ops.operators import operator_of
 from shardplan.runtime.comm.edges import all_reduce, apply, with_value

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardplan.graph.graph import Call, Node
+from shardplan.graph.nodes import Call, Node
 from shardplan.graph.ops.factors import Factoring
 from shardplan.pricing.routes import Route
 from shardplan.resharding import shard_ranges

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shardplan.graph.graph import Node
+from shardplan.graph.nodes import Node
 from shardplan.graph.ops.opaque_op import OPAQUE
 
 
