@@ -8,6 +8,7 @@ from shardplan.errors import InputError
 from shardplan.inputs.documents import parse_json
 from shardplan.inputs.surrogates import check_unicode
 from shardplan.inputs.yaml_text import parse_yaml
+from shardplan.sharding.options import Options
 from shardplan_service.batch_files import read_batch_file
 
 PIECES = [r"\ud83d", r"\uDE00", r"\\", "ud83d", r"\u00e9", r"\""]
@@ -64,3 +65,9 @@ def test_a_batch_file_with_half_a_pair_is_bad_input(tmp_path, name):
 def test_a_cluster_with_half_a_pair_is_bad_input(cluster):
     with pytest.raises(InputError):
         load_cluster(cluster)
+
+
+@pytest.mark.parametrize("name", Options.model_fields)
+def test_an_option_with_an_undecodable_byte_is_bad_input(name):
+    with pytest.raises(InputError, match=r"An option has \\udcff"):
+        Options.read({name: "a\udcff"})

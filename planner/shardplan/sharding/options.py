@@ -169,6 +169,7 @@ class Options(BaseModel):
     def read(cls, given: Mapping[str, Any]) -> Self:
         """From keyword arguments, where None means that an option was left out."""
         check_unicode(given, "An option")
+        check_unicode(given, "An option")
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None})
         except ValidationError as error:
