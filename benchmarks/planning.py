@@ -15,7 +15,9 @@ from shardplan.frontend.models import find_model
 
 AUTOPARALLEL_CPU_SECONDS = 205
 """For Llama-3-8B on a 32×8 mesh, on a 2-core machine, with its imports left out."""
-IMPORTS = "import torch, transformers, transformers.models.llama.modeling_llama, shardplan_service.cli.plan"
+IMPORTS = (
+    "import torch, transformers, transformers.models.llama.modeling_llama, shardplan_service.cli.plan_command"
+)
 Check = tuple[str, bool]
 
 

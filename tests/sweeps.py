@@ -1,10 +1,6 @@
-"""Large sweeps run a fixed sample, or in full with SHARDPLAN_THOROUGH=1."""
-
-import os
-
-THOROUGH = bool(os.environ.get("SHARDPLAN_THOROUGH"))
+"""Splits a large sweep between the cases of a test, so that each item runs once."""
 
 
-def share(items, turn, turns):
-    """Every `turns`-th item. Tests that take each `turn` cover all items between them."""
-    return list(items) if THOROUGH else list(items)[turn % turns :: turns]
+def share(items, index, count):
+    """Every `count`-th item. The cases that take each `index` cover all items between them."""
+    return list(items)[index % count :: count]

@@ -24,7 +24,6 @@ from shardplan.graph.passes.precision import at_precision
 from shardplan_workers.kinds.allowed import is_allowed
 from tests import zoo
 from tests.frontend.test_capture import graph_loss
-from tests.sweeps import THOROUGH
 
 
 def assert_equals_model(graph, model, inputs, **sizes):
@@ -97,17 +96,14 @@ SIZES = zoo.GROUPED | {
     "output_router_logits": True,
 }
 FAMILIES = {
-    "nemotron_h": {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 8}
+    "nemotron_h": {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 8},
+    **{
+        name: {}
+        for name in ("qwen2_moe", "olmoe", "glm4_moe", "granitemoe", "granitemoeshared", "hunyuan_v1_moe")
+    },
+    **{name: {} for name in ("minimax_m2", "afmoe", "aria_text", "cohere2_moe", "exaone_moe")},
+    "gemma4_text": {"enable_moe_block": True, "hidden_size_per_layer_input": 0},
 }
-if THOROUGH:
-    FAMILIES |= {
-        **{
-            name: {}
-            for name in ("qwen2_moe", "olmoe", "glm4_moe", "granitemoe", "granitemoeshared", "hunyuan_v1_moe")
-        },
-        **{name: {} for name in ("minimax_m2", "afmoe", "aria_text", "cohere2_moe", "exaone_moe")},
-        "gemma4_text": {"enable_moe_block": True, "hidden_size_per_layer_input": 0},
-    }
 
 
 def small_config(model_type, **changes):

@@ -10,7 +10,6 @@ from shardplan.frontend.export import repeats
 from shardplan.frontend.export.capture import capture_module
 from shardplan.frontend.huggingface.building import capture_config
 from tests import zoo
-from tests.sweeps import THOROUGH
 
 
 @pytest.fixture
@@ -39,8 +38,6 @@ FAMILIES = {
     "albert": (deep("bert", 4, model_type="albert", embedding_size=8), 2),
     "resnet": (zoo.CONFIGS["resnet"] | {"depths": [1, 6]}, 3),
     "mixtral with its auxiliary loss": (zoo.MIXTURES["mixtral"] | BALANCED, 3),
-}
-MORE_FAMILIES = {
     "llama": (deep("llama", 7), 5),
     "gemma2": (deep("gemma2", 11), 7),
     "gemma3": (deep("gemma2", 19, model_type="gemma3_text"), 15),
@@ -59,8 +56,6 @@ MORE_FAMILIES = {
         1,
     ),
 }
-if THOROUGH:
-    FAMILIES |= MORE_FAMILIES
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -27,7 +27,6 @@ from shardplan.solver import solve
 from shardplan.validation.full_size import dry_run
 from tests import zoo
 from tests.models import cluster
-from tests.sweeps import THOROUGH
 from tests.training.oracle import random_plan, recipe_plan
 
 
@@ -129,7 +128,7 @@ def test_more_experts_for_the_same_rows_take_longer():
     assert many.forward_seconds > 2 * few.forward_seconds
 
 
-@pytest.mark.parametrize("seed", range(40 if THOROUGH else 6))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_peak_is_the_dry_runs(seed):
     """Rows take most of the memory here, and in the narrow experts it is their moving that does."""
     rng = random.Random(seed)

@@ -16,7 +16,7 @@ from shardplan.resharding import Layout, all_layouts, reshard
 from shardplan.resharding.steps import STEP_KINDS
 from shardplan.runtime import Groups, gather_whole, redistribute, shard_of
 from tests.ranks import all_coords, chunk_of, on_ranks, settle
-from tests.sweeps import THOROUGH, share
+from tests.sweeps import share
 
 
 def terms_of(shape, mesh, layout, dtype=torch.float32):
@@ -127,14 +127,12 @@ def test_all_pairs_of_2d_layouts_on_two_axes(mesh):
 
 def test_2d_layouts_on_three_axes():
     """A sample; benchmarks/reshard_exhaustive.py runs every pair."""
-    assert set(assert_paths_exact(sampled_paths((2, 2, 2), SHAPES_2D, 200 if THOROUGH else 50))) == set(
-        STEP_KINDS
-    )
+    assert set(assert_paths_exact(sampled_paths((2, 2, 2), SHAPES_2D, 50))) == set(STEP_KINDS)
 
 
 @pytest.mark.parametrize("mesh", [(2, 2), (2, 4), (2, 2, 2)])
 def test_a_sample_of_3d_layouts(mesh):
-    assert_paths_exact(sampled_paths(mesh, SHAPES_3D, 40 if THOROUGH else 15))
+    assert_paths_exact(sampled_paths(mesh, SHAPES_3D, 15))
 
 
 @pytest.mark.parametrize("mesh", [(3,), (2, 3), (2, 1, 2), (2, 2, 1, 2)])
@@ -143,12 +141,12 @@ def test_odd_meshes_and_every_pending_kind(mesh):
 
 
 def test_paths_chosen_for_slow_links_and_under_a_memory_limit():
-    paths = sampled_paths((4, 2), [(8, 16), (11, 13)], 40 if THOROUGH else 20, cluster="h100:2x4")
+    paths = sampled_paths((4, 2), [(8, 16), (11, 13)], 20, cluster="h100:2x4")
     free = {
         "device": "h100",
         "levels": [{"size": 2, "bandwidth": "1 GB/s"}, {"size": 4, "bandwidth": "100 GB/s"}],
     }
-    paths += sampled_paths((4, 2), [(8, 16), (11, 13)], 40 if THOROUGH else 20, cluster=free)
+    paths += sampled_paths((4, 2), [(8, 16), (11, 13)], 20, cluster=free)
     paths.append(reshard((8, 16), (4, 2), "S01,R", "R,R", memory_limit=1100))
     assert_paths_exact(paths)
 

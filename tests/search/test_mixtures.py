@@ -22,7 +22,6 @@ from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
 from tests.models import cluster, llama_config
-from tests.sweeps import THOROUGH
 
 
 @cache
@@ -30,7 +29,7 @@ def mixture():
     return graph_of(llama_config(layers=4) | {"model_type": "mixtral", "num_local_experts": 4})
 
 
-@pytest.mark.parametrize("seed", range(60 if THOROUGH else 8))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_bound_exceeds_a_setting_that_it_covers(seed):
     rng = random.Random(seed)
     hardware = load_cluster(

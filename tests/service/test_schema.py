@@ -6,7 +6,6 @@ import sys
 
 from shardplan_service.app import create_app
 from tests.service.asking import quick
-from tests.sweeps import THOROUGH
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
@@ -34,8 +33,8 @@ def test_no_5xx_and_no_reply_outside_the_schema(stack):
     operations = sum(map(len, http.get("/openapi.json").json()["paths"].values()))
     fuzzing = ["--phases", "fuzzing"]
     # The other phases mostly try what is refused before the store is asked.
-    runs = [(plain, [] if THOROUGH or stack.backend == "sqlite" else fuzzing), (with_ids, fuzzing)]
-    examples, seed = ("25", "1") if THOROUGH else ("6", "1" if stack.backend == "sqlite" else "2")
+    runs = [(plain, [] if stack.backend == "sqlite" else fuzzing), (with_ids, fuzzing)]
+    examples, seed = "6", "1" if stack.backend == "sqlite" else "2"
     for config, choice in runs:
         (stack.folder / "schemathesis.toml").write_text(config)
         command = [

@@ -13,7 +13,7 @@ from shardplan.runtime.ops.grouped_products import Grouping
 from shardplan.validation.traffic import traffic
 from tests import zoo
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH, share
+from tests.sweeps import share
 from tests.training.oracle import assert_step_matches, random_plan, recipe_plan
 from tests.training.test_rules import run_strategies, weighed
 from tests.training.test_zoo import SLOW_DEVICES
@@ -121,7 +121,7 @@ def test_mixtures_equal_plain_pytorch(name):
         plan = recipe_plan(graph, recipe, **options, **ANY_ROUTING)
         (frozen if "freeze" in options else plans).append(plan)
     plans += [random_plan(graph, (2, 2), seed, **ANY_ROUTING) for seed in share(range(3), number, 3)]
-    if THOROUGH or not number:
+    if not number:
         plans.append(
             shardplan.plan(graph, SLOW_DEVICES, mesh=(2, 2), micro_batch=2, time_limit=3, **ANY_ROUTING)
         )
@@ -188,7 +188,7 @@ def test_one_expert_for_all_the_auxiliary_loss_and_the_bytes_sent():
             shardplan.capture(model, inputs), "shard=4,ep=4", recompute=recompute, **ANY_ROUTING
         )
         cases.append((partial(with_one_expert, name), inputs, [plan]))
-    for name in share(["mixtral", "qwen3_moe"], 0, 2):
+    for name in ("mixtral", "qwen3_moe"):
         build, inputs = partial(zoo.model, name, output_router_logits=True), zoo.inputs(name, batch=8)
         graph = shardplan.capture(build(), inputs)
         plans = [

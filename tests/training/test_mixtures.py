@@ -18,7 +18,6 @@ from shardplan.runtime.weights.expert_files import with_stacks
 from shardplan.runtime.weights.weight_files import stored_tensors
 from tests import zoo
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH
 from tests.training.oracle import assert_gradients_match, assert_step_matches, recipe_plan
 
 FP32 = {"precision": "fp32", "recompute": "none"}
@@ -76,8 +75,7 @@ def run(folder, plans, own):
     in_two_passes(model, plans["passes"], inputs)
     assert_step_matches(adapted(["q_proj", "v_proj"]), plans["lora"], inputs)
     assert_step_matches(own[0], plans["own"], own[1])
-    if "all-linear" in plans:
-        assert_step_matches(adapted("all-linear"), plans["all-linear"], inputs)
+    assert_step_matches(adapted("all-linear"), plans["all-linear"], inputs)
     with torch.device("meta"):
         hollow = build_model(zoo.MIXTURES["mixtral"] | BALANCED, torch.float32)
     loaded = shardplan.parallelize(hollow, plans["balanced"][0], weights=folder / "given")
@@ -88,7 +86,7 @@ def test_a_mixture_trains_with_its_auxiliary_loss_or_adapters_and_keeps_its_chec
     model, inputs = zoo.model("mixtral", **BALANCED), zoo.inputs("mixtral")
     model.save_pretrained(tmp_path / "given")
     graph = cached_graph({"zoo": "mixtral", "balanced": True}, lambda: shardplan.capture(model, inputs))
-    recipes = ["shard=2,ep=2", "cp=2"] + ["tp=2,sp=1", "shard=2"] * THOROUGH
+    recipes = ["shard=2,ep=2", "cp=2", "tp=2,sp=1", "shard=2"]
     module, (tokens, labels) = own_experts.build()
     own = module, {"tokens": tokens, "labels": labels}
     plans = {
@@ -96,9 +94,8 @@ def test_a_mixture_trains_with_its_auxiliary_loss_or_adapters_and_keeps_its_chec
         "balanced": [recipe_plan(graph, recipe, **FP32) for recipe in recipes],
         "passes": recipe_plan(graph, "shard=2", micro_batch=1, **FP32),
         "lora": recipe_plan(zoo.graph("mixtral"), "shard=2", lora="r=2,targets=q_proj+v_proj", **FP32),
+        "all-linear": recipe_plan(shardplan.capture(adapted("all-linear"), inputs), "shard=2", **FP32),
     }
-    if THOROUGH:
-        plans["all-linear"] = recipe_plan(shardplan.capture(adapted("all-linear"), inputs), "shard=2", **FP32)
     on_ranks(run, 2, tmp_path, plans, own)
     assert stored_tensors(tmp_path / "written").keys() == stored_tensors(tmp_path / "given").keys()
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "written")

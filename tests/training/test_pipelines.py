@@ -19,7 +19,6 @@ from shardplan.step.schedules import schedule
 from shardplan.validation.full_size import LiveBytes
 from tests import zoo
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH
 from tests.training.oracle import assert_gradients_match, loss_of, random_plan, recipe_plan, whole_tensors
 
 FP32 = {"precision": "fp32", "recompute": "none"}
@@ -91,13 +90,13 @@ RECIPES = {
         ("pp=4", {}),
         ("pp=2,shard=2", {"recompute": "full", "interleave": 2}),
         ("pp=2,tp=2,sp=1", {"recompute": "selective"}),
-        *[(f"pp=2,{more}", {}) for more in ("cp=2", "ulysses=2", "shard=2,zero=2") * THOROUGH],
+        *[(f"pp=2,{more}", {}) for more in ("cp=2", "ulysses=2", "shard=2,zero=2")],
     ],
     "gpt2": [
         ("pp=4", {"recompute": "full"}),
         ("pp=2,shard=2,zero=1", {}),
         ("pp=2,tp=2", {"interleave": 2}),
-        *[("pp=2,replicate=2", {"interleave": 2})] * THOROUGH,
+        ("pp=2,replicate=2", {"interleave": 2}),
     ],
     "mixtral": [("pp=2,shard=2,ep=2", {})],
 }
@@ -128,7 +127,7 @@ def one_pass(name, model, plan, inputs, tolerance):
     torch.testing.assert_close(dict(sharded.named_buffers()), dict(plain.named_buffers()))
 
 
-@pytest.mark.parametrize("name", ["resnet", "llama", *["t5", "bert", "whisper", "vit", "unet"] * THOROUGH])
+@pytest.mark.parametrize("name", ["resnet", "llama", "t5", "bert", "whisper", "vit", "unet"])
 def test_other_families_batch_statistics_and_half_precision_cross_stages(name):
     precision, tolerance = ("bf16-mixed", 0.1) if name == "llama" else ("fp32", 2e-4)
     plan = recipe_plan(zoo.graph(name), "pp=2", micro_batch=4, stages=2, precision=precision)
@@ -296,12 +295,12 @@ def tangle():
 def test_tangled_cuts_freezing_and_failures(tangle, tmp_path):
     four, woven = (recipe_plan(tangle, "pp=4", micro_batch=1, interleave=n, **FP32) for n in (1, 2))
     assert woven.parameters["layers.0.up.weight"].stages == [0]
-    plans = [random_plan(tangle, (2, 2), seed, stages=2) for seed in range(24 if THOROUGH else 2)]
+    plans = [random_plan(tangle, (2, 2), seed, stages=2) for seed in range(2)]
     cases = [(tangled, plan) for plan in (woven, *plans)]
     cases += [(function, four) for function in (actions_and_memory, frozen_later, failures)]
     normed = recipe_plan(shardplan.capture(Normed(), (torch.arange(8) % 7,)), "pp=4", stages=4, **FP32)
     cases += [(statistics, normed, tmp_path)]
-    cases += [(actions_and_memory, woven), (failures, woven)] * THOROUGH
+    cases += [(actions_and_memory, woven), (failures, woven)]
     on_ranks(each, 4, cases)
 
 

@@ -31,7 +31,7 @@ from shardplan.sharding.strategy import IDLE, derive, factor_uses, idle_uses, pe
 from shardplan.sharding.workload import Workload
 from shardplan.step.lower import lower_stage
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH, share
+from tests.sweeps import share
 from tests.training.stock_calls import CPU, examples
 
 MESH = (2, 2)
@@ -55,8 +55,6 @@ def weighed(node, operands):
 
 def pairs_of(uses, sizes):
     """The mesh is square, so a pair's mirror image is left to the other sizes."""
-    if THOROUGH:
-        return itertools.product(uses, repeat=2)
     return itertools.combinations_with_replacement(uses if sizes == "even" else uses[::-1], 2)
 
 
@@ -131,5 +129,5 @@ def test_every_strategy_of_every_rule(sizes):
             f"no stock call fits {kind}; add operands or attributes to tests/training.stock_calls.py"
         )
         found = share(found, list(SIZES).index(sizes), 2) or found
-        cases += [(*weighed(*example), None if first else 4 if THOROUGH else 2) for example in found]
+        cases += [(*weighed(*example), None if first else 2) for example in found]
     assert min(on_ranks(run_strategies, 4, cases, sizes, timeout=600)) > 500

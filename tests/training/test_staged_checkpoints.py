@@ -11,7 +11,6 @@ import shardplan
 from shardplan import InputError
 from tests import zoo
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH
 from tests.training.oracle import recipe_plan, whole_tensors
 from tests.training.test_checkpoints import (
     FP32,
@@ -51,7 +50,7 @@ def assert_relay_matches(folder, real, losses):
 
 
 def staged_run(folder, real, plans, lora):
-    for plan in plans[: 1 + THOROUGH]:
+    for plan in plans[:2]:
         read = shardplan.parallelize(hollow(**DEEP), plan, weights=folder / "first")
         assert_equal(whole_tensors(read), parameters_of(real))
     seeded = shardplan.parallelize(hollow(**DEEP), plans[0], seed=5)
@@ -84,7 +83,7 @@ def test_a_run_moves_between_plans_with_and_without_stages(tmp_path):
     )
     settings = {"r": 4, "target_modules": "all-linear", "modules_to_save": ["norm"]}
     lora = [recipe_plan(graph, r, micro_batch=2, lora=settings, **FP32) for r in ("pp=2,tp=2", "pp=4")]
-    plans = [two, four, none, two, *[none, four, two] * THOROUGH]
+    plans = [two, four, none, two, none, four, two]
     seeded, first, tuning, losses = on_ranks(staged_run, 4, tmp_path, real, plans, lora)[0]
 
     expected = initialised(hollow(**DEEP), seed=5)
@@ -105,7 +104,6 @@ def test_a_run_moves_between_plans_with_and_without_expert_parallelism(tmp_path)
             "shard=4,ep=4",
             "pp=2,shard=2,ep=2",
             "shard=4",
-            *["pp=2,shard=2,ep=2", "shard=4,ep=4"] * THOROUGH,
         )
     ]
     assert_relay_matches(tmp_path, real, on_ranks(relay, 4, tmp_path, real, plans)[0])

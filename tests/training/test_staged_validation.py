@@ -14,7 +14,6 @@ from shardplan.validation.scaling import scaled
 from tests import zoo
 from tests.models import llama, llama_config
 from tests.ranks import on_ranks
-from tests.sweeps import THOROUGH
 from tests.training import forked
 from tests.training.oracle import recipe_plan
 
@@ -172,7 +171,7 @@ MIXTURE = llama_config(2) | {"model_type": "mixtral", "num_local_experts": 8}
     [
         (TIED, "pp=4,shard=2,zero=2", {"batch": 16}),
         (MIXTURE, "pp=2,shard=4,ep=4", {"batch": 8, "imbalance": 2}),
-        *[(TIED, "pp=2,shard=2,tp=2,zero=1", {"batch": 8, "interleave": 2, "recompute": "full"})] * THOROUGH,
+        (TIED, "pp=2,shard=2,tp=2,zero=1", {"batch": 8, "interleave": 2, "recompute": "full"}),
     ],
 )
 def test_each_stages_peak_is_within_two_percent_of_its_dry_run(config, recipe, options):

@@ -52,6 +52,6 @@ def test_three_axes():
     model, inputs, graph = zoo.model("llama"), zoo.inputs("llama"), zoo.graph("llama")
     plans = [
         recipe_plan(graph, "shard=2,cp=2,tp=2,sp=1", precision="fp32"),
-        *(random_plan(graph, (2, 2, 2), seed) for seed in share(range(2), 0, 2)),
+        random_plan(graph, (2, 2, 2), 0),
     ]
     on_ranks(run_plans, 8, model, inputs, plans)

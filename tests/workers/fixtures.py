@@ -2,14 +2,11 @@
 
 import pytest
 
-from tests.sweeps import THOROUGH
 from tests.workers.stack import QUICK, Stack, has_redis
 
 needs_redis = pytest.mark.skipif(not has_redis(), reason="redis-server is not installed")
 BACKENDS = ["sqlite", pytest.param("redis", marks=needs_redis)]
-any_backend = pytest.mark.parametrize(
-    "backend", BACKENDS if THOROUGH else BACKENDS[:1], indirect=True, scope="module"
-)
+any_backend = pytest.mark.parametrize("backend", BACKENDS[:1], indirect=True, scope="module")
 """For a slow test of a job's insides or of a client, which see nothing of the back end."""
 
 

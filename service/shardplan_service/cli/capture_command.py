@@ -10,7 +10,7 @@ from typer import Option, echo
 from shardplan.api import graph_of
 from shardplan.graph.format import dump_document
 from shardplan.graph.ops.operators import has_rule
-from shardplan_service.cli.plan import Model, Seq
+from shardplan_service.cli.plan_command import Model, Seq
 from shardplan_service.cli.terminal import AsJson, check_output, console, print_warnings, printable, progress
 
 

@@ -11,8 +11,8 @@ from shardplan.version import __version__
 from shardplan_service.cli.terminal import printable
 
 COMMANDS = {
-    "plan": "plan",
-    "estimate": "plan",
+    "plan": "plan_command",
+    "estimate": "plan_command",
     "explain": "explain_command",
     "diff": "explain_command",
     "size": "size_command",

@@ -11,7 +11,7 @@ from shardplan.graph.format import dump_document
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe
-from shardplan_service.cli.plan import Model, plan
+from shardplan_service.cli.plan_command import Model, plan
 from shardplan_service.cli.terminal import AsJson, console, print_table, print_warnings, printable, progress
 
 _TAKEN = Options.model_fields.keys() - {"mesh", "pins", "time_limit"}
