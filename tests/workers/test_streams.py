@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import redis
@@ -58,6 +59,22 @@ def test_cancelled_and_promoted_work_leaves_no_entry(stack, server):
     assert take(store) is None and lease.finish(made())
     leases.sweep(store)
     assert [server.xlen(f"shardplan:stream:{queue}") for queue in ("plan", "batch")] == [0, 0]
+
+
+def test_work_runs_again_after_redis_lost_its_claim_in_a_restart(stack, server):
+    store = stack.store()
+    job = submit(store)
+    server.save()
+    forgotten = take(store)
+    server.close()
+    stack.redis.kill()
+    stack.redis.wait()
+    stack.start_redis("--appendonly", "no")  # from the snapshot
+    store = stack.store()
+    forgotten = replace(forgotten, store=store)
+    assert not forgotten.renew(Progress()) and not forgotten.give_back()
+    assert server.xlen(PLANS) == 1
+    assert take(store).finish(made()) and store.job(job.id).state == "done"
 
 
 def test_a_waiting_worker_wakes_for_new_work_and_takes_one_entry(stack, server):

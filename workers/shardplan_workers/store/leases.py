@@ -55,8 +55,9 @@ class Lease:
         now = self.store.records.now()
 
         def edit(change: Change) -> bool:
-            change.receipts[self.delivery] = Receipt.ACKNOWLEDGE
+            # If Redis lost the claim in a restart, this is the work's only entry. So only the holder acknowledges.
             if work := _held(change, self.work.id, self.work.token):
+                change.receipts[self.delivery] = Receipt.ACKNOWLEDGE
                 conclude(change, work, now)
             return work is not None
 
