@@ -8,13 +8,14 @@ import gc
 import math
 import multiprocessing
 import os
+import select
 import signal
 import subprocess
 import threading
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
@@ -156,7 +157,7 @@ class Supervisor:
             child.wait(_EXIT_SECONDS)
 
     def fork(self, function: Callable[[Connection], None]) -> Child:
-        """Runs `function(channel)` in a copy of this process. It must return or raise when the channel closes."""
+        """Runs `function(channel)` in a copy of this process."""
         with _new_channel() as (ours, theirs):
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about other threads
                 pid = os.fork()
@@ -200,31 +201,36 @@ def connect_to_parent() -> tuple[Connection, Any]:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     message = channel.recv()
-    threading.Thread(target=end_with_parent, args=(channel,), daemon=True).start()
+    _watch_parent(channel)
     return channel, message
 
 
 def end_with_parent(channel: Connection) -> None:
     """Blocks until the channel closes, and then ends this process and any process group that it leads."""
-    channel.poll(None)
+    closing = select.poll()
+    closing.register(channel, select.POLLHUP)  # so a message does not wake it
+    closing.poll()
     if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
+def _watch_parent(channel: Connection) -> None:
+    threading.Thread(target=end_with_parent, args=(channel,), daemon=True).start()
+
+
 @contextmanager
 def _new_channel() -> Iterator[tuple[Connection, Connection]]:
     """Gives the parent's end and the child's, for the block that starts the child."""
-    ours, theirs = Pipe()
-    _open_channels.add(ours)
     try:
-        with theirs:
+        ours, theirs = Pipe()
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(_close, ours)
+            _open_channels.add(ours)
             yield ours, theirs
-    except BaseException as error:
-        _close(ours)
-        if isinstance(error, OSError | EOFError):
-            raise CrashError(f"its process could not be started ({error})") from error
-        raise
+            on_failure.pop_all()
+    except (OSError, EOFError) as error:
+        raise CrashError(f"its process could not be started ({error})") from error
 
 
 def _close(channel: Connection) -> None:
@@ -235,12 +241,13 @@ def _close(channel: Connection) -> None:
 def _run_copy(function: Callable[[Connection], None], channel: Connection) -> None:
     """Never returns, so that the copy runs no clean-up of anything that it inherited."""
     try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         gc.freeze()
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for inherited in list(_open_channels):
             _close(inherited)
+        _watch_parent(channel)
         function(channel)
     finally:
         os._exit(0)
@@ -263,7 +270,7 @@ def _status_of_copy(pid: int) -> Callable[[], int | None]:
 
 def _run_function(channel: Connection, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, args=(channel,), daemon=True).start()
+    _watch_parent(channel)
     function(channel, *arguments)
 
 

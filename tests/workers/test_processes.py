@@ -1,6 +1,7 @@
 """The supervisor's promises, for each way of starting a child."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -28,7 +29,7 @@ if __name__ == "__main__":
         supervisor.from_fork_server(sleep)
         supervisor.run([sys.executable, "-c", PROGRAM]).send(None)
         for _ in range(2):  # each inherits the channels of the children before it
-            supervisor.fork(lambda channel: channel.send(1) or channel.recv())
+            supervisor.fork(sleep)
         try:
             print(*(child.pid for child in supervisor.children if child.receive()), flush=True)
             time.sleep(600)
@@ -69,6 +70,27 @@ def test_an_error_names_its_cause(code, error, message):
 def test_a_program_that_is_missing_is_named():
     with Supervisor() as supervisor, pytest.raises(CrashError, match=r"could not be started .*absent"):
         supervisor.run(["/absent"])
+
+
+def test_a_parent_with_no_file_descriptor_left_is_told_that_the_child_did_not_start():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with Supervisor() as supervisor, pytest.raises(CrashError, match=r"could not be started .*open files"):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            supervisor.fork(print)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_forked_child_takes_messages_while_it_watches_its_parent():
+    def echo(channel):
+        while True:
+            time.sleep(0.05)  # the message waits unread
+            channel.send(channel.recv())
+
+    with Supervisor() as supervisor:
+        child = supervisor.fork(echo)
+        assert [child.send(number) or child.receive() for number in range(3)] == [0, 1, 2]
 
 
 def test_a_child_past_its_time_limit_is_killed_with_its_descendants():
