@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from shardplan.inputs.units import format_bytes
 from shardplan.processes import CrashError, MemoryLimitError, TimeLimitError
@@ -14,7 +13,7 @@ from shardplan_workers import tasks
 from shardplan_workers.kinds.validation_jobs import HostError, HostGroup, Order
 from shardplan_workers.logs import log
 from shardplan_workers.settings import variable
-from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, JobResult
+from shardplan_workers.store.job_model import Failure, JobResult
 from shardplan_workers.store.leases import Lease
 from shardplan_workers.store.payloads import unpack
 from shardplan_workers.store.records import StoreUnavailableError
@@ -58,10 +57,8 @@ class Attempt:
 
     def _outcome(self) -> JobResult:
         try:
-            if self.lease.work.kind == "plan":
-                return self._follow(tasks.make_plan, self.lease.payload, self.lease.work.queue == BATCH_QUEUE)
-            if self.lease.work.kind == "inquiry":
-                return self._follow(tasks.answer_query, self.lease.payload)
+            if self.lease.work.kind in ("plan", "inquiry"):
+                return self._follow(self.lease.payload)
             order = Order.model_validate(unpack(self.lease.payload))
             if order.hosts > 1 and order.index == 0:
                 return self._lead(order)
@@ -80,13 +77,12 @@ class Attempt:
             return JobResult(error=error.failure)
 
     def _lead(self, order: Order) -> JobResult:
-        self.host_group = host_group = HostGroup.call(self.lease, order, self.address)
+        self.host_group = host_group = HostGroup(self.lease, order, self.address)
         self._note(Update("Waiting for the other hosts"))
-        if not self._await(
-            lambda: all(job.state != "queued" for job in host_group.others()), self.settings.max_job_seconds
-        ):
+        seconds = self.settings.max_job_seconds
+        if not self._await(lambda: all(job.state != "queued" for job in host_group.others()), seconds):
             return _over_limit(
-                f"{order.hosts} workers were not free together within {self.settings.max_job_seconds:g} s. "
+                f"{order.hosts} workers were not free together within {seconds:g} s. "
                 "Start more, or ask for fewer hosts."
             )
         outcome = self._carry_out(host_group.order)
@@ -98,10 +94,10 @@ class Attempt:
 
     def _carry_out(self, order: Order) -> JobResult:
         self._note(Update("Calibrating" if order.calibration else "Validating"))
-        return self._follow(tasks.carry_out, order)
+        return self._follow(order)
 
-    def _follow(self, task: Callable[..., None], *arguments: Any) -> JobResult:
-        with tasks.started(task, self.settings, *arguments) as child:
+    def _follow(self, payload: bytes | Order) -> JobResult:
+        with tasks.started(tasks.run_job, self.settings, self.lease.work, payload) as child:
             messages = child.messages(self.settings.max_job_seconds, self.settings.max_job_bytes)
             while not isinstance(message := next(messages), JobResult):
                 if isinstance(message, Update):

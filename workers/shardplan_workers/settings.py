@@ -65,10 +65,8 @@ class Settings(BaseModel):
 
     def check(self, limit: str, amount: float, what: str) -> None:
         """`what` is a sentence's start, such as 'The graph has 12 nodes'."""
-        if amount > getattr(self, limit):
-            raise InputError(
-                f"{what}; this server's limit is {getattr(self, limit):,.0f} ({variable(limit)})."
-            )
+        if amount > (most := getattr(self, limit)):
+            raise InputError(f"{what}; this server's limit is {most:,.0f} ({variable(limit)}).")
 
 
 def variable(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What a job's own process does. Each task sends Updates, and then one JobResult."""
+"""What a job's own process does. It sends Updates, and then one JobResult."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ from shardplan_workers.kinds.query_answers import answer
 from shardplan_workers.kinds.query_jobs import QueryRequest
 from shardplan_workers.kinds.validation_jobs import Order
 from shardplan_workers.settings import Settings
-from shardplan_workers.store.job_model import Failure, Figures, JobResult
+from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, Figures, JobResult, WorkItem
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.payloads import pack, unpack, unpack_request
 from shardplan_workers.store.records import StoreUnavailableError
@@ -71,27 +71,37 @@ class StoredGraphs:
             self.store.records.change(lambda change: change.put(f"graph:{key}", packed, seconds))
 
 
-def make_plan(send: Send, settings: Settings, payload: bytes, is_batch: bool) -> None:
-    if is_batch:
-        os.nice(_BATCH_NICENESS)
-    with _reported(send) as outcome, graphs_kept_in(StoredGraphs(Store.open(settings))):
-        request = unpack_request(payload)
-        outcome.plan_id = request.id
-        plan = request.run(send)
-        outcome.plan, outcome.figures = pack(plan.to_dict()), Figures.of(plan)
-
-
-def answer_query(send: Send, settings: Settings, payload: bytes) -> None:
-    with _reported(send) as outcome:
-        outcome.finding = pack(answer(Store.open(settings), QueryRequest.model_validate(unpack(payload))))
-
-
-def carry_out(send: Send, settings: Settings, order: Order) -> None:
-    """Runs this host's part of a validation or a calibration."""
-    if order.devices == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with _reported(send) as outcome:
-        outcome.report = _calibrate(settings, order) if order.calibration else _validate(settings, order)
+def run_job(send: Send, settings: Settings, work: WorkItem, payload: bytes | Order) -> None:
+    """Does the work, and turns whatever it raises into the result's failure."""
+    outcome = JobResult()
+    try:
+        if isinstance(payload, Order):
+            if payload.devices == "cpu":
+                os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            outcome.report = (_calibrate if payload.calibration else _validate)(settings, payload)
+        elif work.kind == "inquiry":
+            outcome.finding = pack(answer(Store.open(settings), QueryRequest.model_validate(unpack(payload))))
+        else:
+            if work.queue == BATCH_QUEUE:
+                os.nice(_BATCH_NICENESS)
+            with graphs_kept_in(StoredGraphs(Store.open(settings))):
+                request = unpack_request(payload)
+                outcome.plan_id = request.id
+                plan = request.run(send)
+                outcome.plan, outcome.figures = pack(plan.to_dict()), Figures.of(plan)
+    except NoFitError as error:
+        outcome.error = Failure(cause="no_fit", detail=str(error))
+    except InputError as error:
+        outcome.error = Failure(cause="bad_input", detail=str(error))
+    except ShardplanError as error:
+        outcome.error = Failure(cause="fault", detail=str(error))
+    except MemoryError:
+        outcome.error = Failure(cause="over_limit", detail="The job ran out of memory. Ask for less.")
+    except Exception as error:
+        send(traceback.format_exc())
+        detail = f"shardplan met a fault of its own ({type(error).__name__}). The worker's log has the trace."
+        outcome.error = Failure(cause="fault", detail=detail)
+    send(outcome)
 
 
 def _validate(settings: Settings, order: Order) -> dict[str, Any]:
@@ -133,23 +143,3 @@ def name_gpus(send: Send, look: bool) -> None:
     except RuntimeError as error:
         # NVML counted them, but CUDA cannot start, as under a driver that is too old.
         send(str(error))
-
-
-@contextlib.contextmanager
-def _reported(send: Send) -> Iterator[JobResult]:
-    outcome = JobResult()
-    try:
-        yield outcome
-    except NoFitError as error:
-        outcome.error = Failure(cause="no_fit", detail=str(error))
-    except ShardplanError as error:
-        outcome.error = Failure(
-            cause="bad_input" if isinstance(error, InputError) else "fault", detail=str(error)
-        )
-    except MemoryError:
-        outcome.error = Failure(cause="over_limit", detail="The job ran out of memory. Ask for less.")
-    except Exception as error:
-        send(traceback.format_exc())
-        detail = f"shardplan met a fault of its own ({type(error).__name__}). The worker's log has the trace."
-        outcome.error = Failure(cause="fault", detail=detail)
-    send(outcome)

@@ -24,15 +24,11 @@ ALLOWED = frozenset({*OPERATORS, *SPELLINGS, *_HARMLESS.split()})
 
 _SPELLED = re.compile(r"(aten|shardplan)\.\w+(\.[A-Za-z]\w*)?", re.ASCII)
 _LAYERS = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|\w+coder_layers|depths?|block_(sizes|repeats)")
-_PARTS = r"(experts|heads?|groups?|codebooks|quantizers|stages)"
+_PART = r"(experts|heads?|groups?|codebooks|quantizers|stages)"
 _LOOPS = (
     ("max_layers", "layers", _LAYERS),
     ("max_labels", "labels", re.compile(r"_?num_(\w+_)?(labels|classes)")),
-    (
-        "max_parts",
-        "parts",
-        re.compile(rf"(\w+_)?(num|n)_(\w+_)?{_PARTS}|\w+_attention_heads|inner_group_num"),
-    ),
+    ("max_parts", "parts", re.compile(rf"(\w+_)?(num|n)_(\w+_)?{_PART}|\w+_attention_heads|inner_group_num")),
 )
 """Counts for which transformers runs a Python loop, even with no weights: the limit, the noun and the keys."""
 _LABEL_TABLES = ("id2label", "label2id")
@@ -64,23 +60,22 @@ def checked_graph(document: Any, settings: Settings) -> Graph:
 def check_config_length(document: Any, settings: Settings) -> None:
     """Refuses a huge config before the slow work of reading it. Labels have a limit of their own."""
     level, count = [document], 0
-    while level:
-        inner: list[Any] = []
-        for value in level:
-            if isinstance(value, Mapping):
-                for key, item in value.items():
-                    if key in _LABEL_TABLES and isinstance(item, Mapping | list):
-                        settings.check(
-                            "max_labels", len(item), f"The config's '{key}' has {len(item):,} labels"
-                        )
-                        labels = item.values() if isinstance(item, Mapping) else item
-                        inner += (label for label in labels if isinstance(label, dict | list))
-                    else:
-                        inner.append(item)
-            elif isinstance(value, list | tuple):
-                inner += value
-        if (count := count + len(level := inner)) > _MOST_CONFIG_VALUES:
+    while level := [item for value in level for item in _values_in(value, settings)]:
+        if (count := count + len(level)) > _MOST_CONFIG_VALUES:
             raise InputError(f"The config holds over {_MOST_CONFIG_VALUES:,} values, which is the limit.")
+
+
+def _values_in(value: Any, settings: Settings) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        yield from value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if key in _LABEL_TABLES and isinstance(item, Mapping | list):
+                settings.check("max_labels", len(item), f"The config's '{key}' has {len(item):,} labels")
+                labels = item.values() if isinstance(item, Mapping) else item
+                yield from (label for label in labels if isinstance(label, dict | list))
+            else:
+                yield item
 
 
 def check_config(config: Mapping[str, Any], settings: Settings) -> None:

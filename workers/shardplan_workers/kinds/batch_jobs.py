@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -12,7 +11,7 @@ from shardplan.plans.writing import digest_of
 from shardplan.request import Request
 from shardplan_workers.store import listings
 from shardplan_workers.store.job_model import BATCH_QUEUE, Figures, Job
-from shardplan_workers.store.job_store import NotYoursError, Store
+from shardplan_workers.store.job_store import NotYoursError, Store, transaction
 from shardplan_workers.store.payloads import pack_request
 from shardplan_workers.store.records import Change
 
@@ -61,11 +60,8 @@ def submit_batch(store: Store, entries: Sequence[tuple[Row, Request | None]], ow
     batch_id = digest_of([owner, [(row.model_dump(), request and request.id) for row, request in entries]])
     old = read_batch(store, batch_id)
     unanswered = sum(store.answer_for(request, owner) is None for _, request in entries if request)
-    if (
-        old
-        and not {row.state for row in old.rows if row.job_id} & {"failed", "cancelled"}
-        and not (old.ended and unanswered)
-    ):
+    must_retry = old and any(row.job_id and row.state in ("failed", "cancelled") for row in old.rows)
+    if old and not must_retry and not (old.ended and unanswered):
         return old
     store.check_capacity(BATCH_QUEUE, unanswered)
     rows = []
@@ -85,18 +81,15 @@ def read_batch(store: Store, batch_id: str) -> Batch | None:
     return batch and _with_results(store, batch)
 
 
-def follow_batch(store: Store, batch_id: str, follower: str, *, leaving: bool = False) -> bool:
+@transaction
+def follow_batch(store: Store, change: Change, batch_id: str, follower: str, leaving: bool = False) -> bool:
     """Notes that one command waits for the batch, or no longer does. Returns whether others wait for it."""
-    now, seconds = store.records.now(), store.settings.lease_seconds
-
-    def edit(change: Change) -> bool:
-        followers = json.loads(change.get(f"followers:{batch_id}") or "{}")
-        others = {name: until for name, until in followers.items() if name != follower and until > now}
-        followers = others if leaving else others | {follower: now + seconds}
-        change.put(f"followers:{batch_id}", json.dumps(followers).encode(), seconds)
-        return bool(others)
-
-    return store.records.change(edit)
+    seconds = store.settings.lease_seconds
+    followers = json.loads(change.get(f"followers:{batch_id}") or "{}")
+    others = {name: until for name, until in followers.items() if name != follower and until > change.now}
+    followers = others if leaving else others | {follower: change.now + seconds}
+    change.put(f"followers:{batch_id}", json.dumps(followers).encode(), seconds)
+    return bool(others)
 
 
 def cancel_batch(store: Store, batch_id: str, owner: str, follower: str | None = None) -> Batch | None:
@@ -115,14 +108,15 @@ def cancel_batch(store: Store, batch_id: str, owner: str, follower: str | None =
 
 def close_finished(store: Store) -> None:
     """A batch starts to expire once its last row has ended, and from then on holds its own results."""
-
-    def close(batch: Batch, change: Change) -> None:
-        if all(not (job := change.read(f"job:{row.job_id}", Job)) or job.ended for row in batch.rows):
-            _save(change, batch, store.settings.job_ttl_seconds)  # else it was resumed just now
-
     for batch_id in store.records.members("open-batches"):
         if (batch := read_batch(store, batch_id)) and batch.ended:
-            store.records.change(partial(close, batch))
+            _close(store, batch)
+
+
+@transaction
+def _close(store: Store, change: Change, batch: Batch) -> None:
+    if all(not (job := change.read(f"job:{row.job_id}", Job)) or job.ended for row in batch.rows):
+        _save(change, batch, store.settings.job_ttl_seconds)  # else it was resumed just now
 
 
 def _save(change: Change, batch: Batch, seconds: float | None) -> None:

@@ -1,6 +1,6 @@
 """A request for a calibration, and which workers take it. Logs come as text; nothing in it names a path."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -8,22 +8,20 @@ from shardplan.calibration import MAX_LOG_BYTES, Evidence, Log
 from shardplan.cluster import MAX_DEVICES, load_cluster
 from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
-from shardplan_workers.kinds.validation_jobs import Order, ValidationRequest, place
+from shardplan_workers.kinds.validation_jobs import MOST_RANKS, Devices, Order, ValidationRequest, place
 from shardplan_workers.store.job_model import QUERY_QUEUE, Job
 from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.payloads import pack, unpack
 
-_MOST_RANKS, _CPU_RANKS = 16, 2
+_CPU_RANKS = 2
 
 
 class Measuring(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    devices: Literal["auto", "gpu", "cpu"] = Field(
-        default="auto", description="auto: GPUs if workers have them"
-    )
+    devices: Devices = "auto"
     hosts: int = Field(default=1, ge=1, le=64, description="How many workers join it")
-    ranks: int | None = Field(default=None, ge=1, le=_MOST_RANKS, description="The most ranks on each host")
+    ranks: int | None = Field(default=None, ge=1, le=MOST_RANKS, description="The most ranks on each host")
     quick: bool = False
 
 
@@ -82,6 +80,6 @@ def _placed(store: Store, asked: Measuring) -> ValidationRequest:
     workers = store.workers()
     have_gpus = sum(bool(card.gpus) for card in workers if card.validates) >= asked.hosts
     on_gpus = asked.devices == "gpu" or (asked.devices == "auto" and have_gpus)
-    ranks = asked.ranks or (_MOST_RANKS if on_gpus else _CPU_RANKS)
+    ranks = asked.ranks or (MOST_RANKS if on_gpus else _CPU_RANKS)
     wanted = ValidationRequest(devices="gpu" if on_gpus else "cpu", hosts=asked.hosts, ranks=ranks)
     return place(wanted, asked.hosts * ranks, workers)

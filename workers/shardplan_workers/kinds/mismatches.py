@@ -77,11 +77,8 @@ def _is_same_cluster(asked: Cluster, saved: Cluster, is_upgraded: bool) -> bool:
     links = [[(level.size, level.bytes_per_second) for level in each.levels] for each in (asked, saved)]
     preset = find_preset(asked.device.name)
     own, usual = asked.device.to_dict(), preset.device.to_dict() if preset else {}
-    stated = [
-        "name",
-        *(key for key in ("memory", "memory_bandwidth", "compute") if own[key] != usual.get(key)),
-    ]
-    devices = [[each.device.to_dict()[key] for key in stated] for each in (asked, saved)]
+    stated = [key for key in ("memory", "memory_bandwidth", "compute") if own[key] != usual.get(key)]
+    devices = [[each.device.to_dict()[key] for key in ("name", *stated)] for each in (asked, saved)]
     return links[0] == links[1] and devices[0] == devices[1]
 
 

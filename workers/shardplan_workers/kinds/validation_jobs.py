@@ -2,8 +2,7 @@
 
 import math
 import socket
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,7 +14,9 @@ from shardplan_workers.store.job_store import ConflictError, Store, new_id
 from shardplan_workers.store.leases import Lease
 from shardplan_workers.store.payloads import pack, unpack
 
-USUAL_CPU_RANKS = 8
+USUAL_CPU_RANKS, MOST_RANKS = 8, 16
+
+Devices = Annotated[Literal["auto", "gpu", "cpu"], Field(description="auto: GPUs if workers have them")]
 
 
 class HostError(Exception):
@@ -30,11 +31,9 @@ class ValidationRequest(BaseModel):
 
     dry_run: bool = Field(default=False, description="The full-size step on fake tensors, for its memory")
     steps: int = Field(default=2, ge=1, le=1000)
-    devices: Literal["auto", "gpu", "cpu"] = Field(
-        default="auto", description="auto: GPUs if workers have them"
-    )
+    devices: Devices = "auto"
     hosts: int = Field(default=1, ge=1, le=64, description="How many workers join it")
-    ranks: int | None = Field(default=None, ge=1, le=16, description="The most ranks on each host")
+    ranks: int | None = Field(default=None, ge=1, le=MOST_RANKS, description="The most ranks on each host")
 
 
 class Order(ValidationRequest):
@@ -59,20 +58,14 @@ def queues_for(card: WorkerCard) -> list[str]:
 
 
 def submit_validation(
-    store: Store, plan_id: str, asked: ValidationRequest, owner: str, job_id: str | None = None
+    store: Store, plan_id: str, asked: ValidationRequest, owner: str, job_id: str
 ) -> Job | None:
     if (packed := store.plan(plan_id)) is None:
         return None
     plan = unpack(packed)
     checked_graph(plan["graph"], store.settings)
     order = Order(**dict(place(asked, math.prod(plan["mesh"]["shape"]), store.workers())), plan=plan)
-    job = Job(
-        id=job_id or new_id(),
-        kind="validation",
-        plan_id=plan_id,
-        owner=owner,
-        queue=f"validate-{order.queue}",
-    )
+    job = Job(id=job_id, kind="validation", plan_id=plan_id, owner=owner, queue=f"validate-{order.queue}")
     store.check_capacity(job.queue)
     return store.submit(job, pack(order.model_dump()), hosts=order.hosts)
 
@@ -88,11 +81,10 @@ def place(asked: ValidationRequest, devices: int, workers: list[WorkerCard]) -> 
     share = devices // asked.hosts
     gpus = sorted((len(card.gpus) for card in workers if card.validates), reverse=True)
     most = gpus[asked.hosts - 1] if len(gpus) >= asked.hosts else 0  # what each of the best hosts has
-    ranks = min(asked.ranks or most, most, share, 16)
+    ranks = min(asked.ranks or most, most, share, MOST_RANKS)
     # One GPU alone would run no collective, and so prove less than CPU ranks do.
-    if ranks and (
-        asked.devices == "gpu" or (asked.devices == "auto" and ranks * asked.hosts >= min(devices, 2))
-    ):
+    prefers_gpus = asked.devices == "auto" and ranks * asked.hosts >= min(devices, 2)
+    if ranks and (asked.devices == "gpu" or prefers_gpus):
         return asked.model_copy(update={"devices": "gpu", "ranks": ranks})
     if asked.devices == "gpu" or 1 < asked.hosts > len(gpus):
         kind = " with GPUs" if asked.devices == "gpu" else ""
@@ -105,30 +97,18 @@ def place(asked: ValidationRequest, devices: int, workers: list[WorkerCard]) -> 
     return asked.model_copy(update={"devices": "cpu", "ranks": ranks})
 
 
-@dataclass(frozen=True)
 class HostGroup:
-    """The jobs by which the worker that took a validation asks others for their ranks."""
+    """The jobs by which the worker that took a validation asks others for their ranks. Making it submits them."""
 
-    store: Store
-    order: Order
-    job_ids: list[str]
-
-    @classmethod
-    def call(cls, lease: Lease, order: Order, address: str) -> Self:
+    def __init__(self, lease: Lease, order: Order, address: str) -> None:
         with socket.create_server(("", 0)) as probe:
-            order = order.model_copy(update={"address": address, "port": probe.getsockname()[1]})
-        job_ids = [new_id() for _ in range(1, order.hosts)]
-        for index, job_id in enumerate(job_ids, 1):
-            job = Job(
-                id=job_id,
-                kind="ranks",
-                plan_id=order.plan.get("id", ""),
-                owner=NOBODY,
-                queue=f"join-{order.queue}",
-            )
-            payload = pack(order.model_dump() | {"index": index})
-            lease.store.submit(job, payload, leader=(lease.work.id, lease.work.token or ""))
-        return cls(lease.store, order, job_ids)
+            self.order = order.model_copy(update={"address": address, "port": probe.getsockname()[1]})
+        self.store, self.job_ids = lease.store, [new_id() for _ in range(1, order.hosts)]
+        plan_id, queue = order.plan.get("id", ""), f"join-{order.queue}"
+        for index, job_id in enumerate(self.job_ids, 1):
+            job = Job(id=job_id, kind="ranks", plan_id=plan_id, owner=NOBODY, queue=queue)
+            payload = pack(self.order.model_dump() | {"index": index})
+            self.store.submit(job, payload, leader=(lease.work.id, lease.work.token or ""))
 
     def others(self) -> list[Job]:
         """The other hosts' jobs. Raises if one failed, since the report would then say nothing about the plan."""

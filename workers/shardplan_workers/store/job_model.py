@@ -59,20 +59,18 @@ class Figures(BaseModel):
     @classmethod
     def of(cls, plan: Plan) -> Self:
         same = {name: getattr(plan, name) for name in cls.model_fields.keys() & Plan.model_fields.keys()}
-        return cls.model_validate(
-            same
-            | {
-                "plan_id": plan.id,
-                "model": plan.workload.model,
-                "cluster": load_cluster(plan.cluster, allow_files=False).name,
-                "timed_out": plan.solver.timed_out,
-                "tight": next((each for each in plan.warnings if each.startswith(NEAR_THE_LIMIT)), None),
-                "peak_bytes": plan.memory.peak_bytes,
-                "mesh": plan.mesh.shape,
-                "stages": len(plan.stages),
-                "interleave": plan.pipeline.interleave if plan.pipeline else 1,
-            }
-        )
+        derived = {
+            "plan_id": plan.id,
+            "model": plan.workload.model,
+            "cluster": load_cluster(plan.cluster, allow_files=False).name,
+            "timed_out": plan.solver.timed_out,
+            "tight": next((each for each in plan.warnings if each.startswith(NEAR_THE_LIMIT)), None),
+            "peak_bytes": plan.memory.peak_bytes,
+            "mesh": plan.mesh.shape,
+            "stages": len(plan.stages),
+            "interleave": plan.pipeline.interleave if plan.pipeline else 1,
+        }
+        return cls.model_validate(same | derived)
 
 
 class Progress(BaseModel):

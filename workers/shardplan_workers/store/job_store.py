@@ -3,8 +3,8 @@
 import contextlib
 import json
 import secrets
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, Self
 
 from shardplan.errors import InputError, ShardplanError
 from shardplan.home import data_home, home
@@ -21,10 +21,11 @@ from shardplan_workers.store.job_model import (
     WorkerCard,
     WorkItem,
 )
-from shardplan_workers.store.listings import Page
 from shardplan_workers.store.payloads import pack_request, unpack
-from shardplan_workers.store.records import Change, Document, Records, StoreUnavailableError, parsed
+from shardplan_workers.store.records import Change, Document, Records, Result, StoreUnavailableError, parsed
 from shardplan_workers.store.sqlite_records import SqliteRecords
+
+Rest = ParamSpec("Rest")
 
 FORMAT = 1
 REPORTS_KEPT = 50
@@ -48,6 +49,17 @@ class ConflictError(ShardplanError):
 
 def new_id() -> str:
     return secrets.token_hex(16)
+
+
+def transaction(
+    edit: Callable[Concatenate["Store", Change, Rest], Result],
+) -> Callable[Concatenate["Store", Rest], Result]:
+    """Turns `edit(store, change, ...)` into a function of `(store, ...)` that runs it as one transaction."""
+
+    def run(store: "Store", /, *args: Rest.args, **kwargs: Rest.kwargs) -> Result:
+        return store.records.change(lambda change: edit(store, change, *args, **kwargs))
+
+    return run
 
 
 class Store:
@@ -84,7 +96,7 @@ class Store:
     def read(self, key: str, kind: type[Document]) -> Document | None:
         return parsed(self.records.get([key])[0], kind)
 
-    def plans(self, owner: str, after: str = "", limit: int = 100) -> Page[Figures]:
+    def plans(self, owner: str, after: str = "", limit: int = 100) -> listings.Page[Figures]:
         """The cached plans that this key asked for."""
         plan_records.split_shared_list(self.records)
         return listings.page(self.records, f"plans:{owner}", Figures, after, limit)
@@ -110,7 +122,7 @@ class Store:
             if change.get(f"figures:{request.id}") is None:
                 seconds = None if change.get(f"names-of:{request.id}") else self.settings.plan_ttl_seconds
                 change.put(f"figures:{request.id}", figures_of(plan), seconds)
-            plan_records.list_plan(change, request.id, owner, listings.newest_first(self.records.now()))
+            plan_records.list_plan(change, request.id, owner, listings.newest_first(change.now))
 
         if not (figures and asked and owner in json.loads(askers or "{}")):
             with contextlib.suppress(StoreUnavailableError):  # a full store still serves what it holds
@@ -139,10 +151,9 @@ class Store:
     def with_progress(self, jobs: Sequence[Job]) -> list[Job]:
         """Gives each unfinished job the state and progress of its work."""
         unfinished = [job for job in jobs if not job.ended]
+        works = self.records.get([f"work:{job.work_id}" for job in unfinished])
         live = {}
-        for job, value in zip(
-            unfinished, self.records.get([f"work:{job.work_id}" for job in unfinished]), strict=True
-        ):
+        for job, value in zip(unfinished, works, strict=True):
             if work := parsed(value, WorkItem):
                 state = "running" if work.token else "queued"
                 live[job.id] = job.model_copy(update={**dict(work.progress), "state": state})
@@ -165,7 +176,7 @@ class Store:
 
         A job id that is known already is taken again only if its job ended without an answer.
         """
-        job = job.model_copy(update={"created_at": self.records.now()})
+        job = job.model_copy()
 
         def edit(change: Change) -> Job:
             old = change.read(f"job:{job.id}", Job)
@@ -173,9 +184,10 @@ class Store:
                 return old
             if old:
                 _list_job(change, old, listed=False)
+            job.created_at = change.now
             _list_job(change, job)
             if job.kind == "plan" and (cached := _cached(change, job.plan_id)):
-                return self.end_job(change, job, job.created_at, cached)
+                return self.end_job(change, job, cached)
             work = change.read(f"work:{job.work_id}", WorkItem)
             if work is None:
                 work = WorkItem(id=job.work_id, kind=job.kind, queue=job.queue, hosts=hosts, leader=leader)
@@ -194,36 +206,32 @@ class Store:
 
         return self.with_progress([self.records.change(edit)])[0]
 
-    def cancel(self, job_id: str, owner: str) -> Job | None:
+    @transaction
+    def cancel(self, change: Change, job_id: str, owner: str) -> Job | None:
         """The work stops when the last job that shares it is cancelled."""
-        now = self.records.now()
+        job = change.read(f"job:{job_id}", Job)
+        if job and job.owner != owner:
+            raise NotYoursError("The job belongs to another key, which alone can cancel it.")
+        if job is None or job.ended:
+            return job
+        if work := change.read(f"work:{job.work_id}", WorkItem):
+            work.jobs.remove(job.id)
+            if work.jobs:
+                change.put(f"work:{work.id}", work)
+            else:
+                forget(change, work)
+        return self.end_job(change, job, None)
 
-        def edit(change: Change) -> Job | None:
-            job = change.read(f"job:{job_id}", Job)
-            if job and job.owner != owner:
-                raise NotYoursError("The job belongs to another key, which alone can cancel it.")
-            if job is None or job.ended:
-                return job
-            if work := change.read(f"work:{job.work_id}", WorkItem):
-                work.jobs.remove(job.id)
-                if work.jobs:
-                    change.put(f"work:{work.id}", work)
-                else:
-                    forget(change, work)
-            return self.end_job(change, job, now, None)
-
-        return self.records.change(edit)
-
-    def end_job(self, change: Change, job: Job, now: float, outcome: JobResult | None) -> Job:
+    def end_job(self, change: Change, job: Job, outcome: JobResult | None) -> Job:
         """Records the job's outcome, or with none its cancellation."""
-        job = job.model_copy(update={"state": "cancelled", "ended_at": now, "stage": None})
+        job = job.model_copy(update={"state": "cancelled", "ended_at": change.now, "stage": None})
         seconds: float | None = self.settings.job_ttl_seconds
         if outcome:
             job.state = "failed" if outcome.error else "done"
             job.plan_id = outcome.plan_id or job.plan_id
             job.error, job.figures, job.report = outcome.error, outcome.figures, outcome.report
         if job.figures:
-            plan_records.list_plan(change, job.plan_id, job.owner, listings.newest_first(now))
+            plan_records.list_plan(change, job.plan_id, job.owner, listings.newest_first(change.now))
         if job.kind == "validation" and job.report:
             seconds = self._keep_report(change, job)
         change.put(f"job:{job.id}", job, seconds)
@@ -234,10 +242,10 @@ class Store:
     def _keep_report(self, change: Change, job: Job) -> float | None:
         """Keeps a validation's report for as long as its plan, and returns that time."""
         seconds = None if change.get(f"names-of:{job.plan_id}") else self.settings.plan_ttl_seconds
-        keys = [*(change.get(f"reports:{job.plan_id}") or b"").split(), f"job:{job.id}".encode()]
+        keys = [*plan_records.report_keys(change, job.plan_id), f"job:{job.id}"]
         for key in keys[:-REPORTS_KEPT]:
-            retime(change, key.decode(), self.settings.job_ttl_seconds)
-        change.put(f"reports:{job.plan_id}", b" ".join(keys[-REPORTS_KEPT:]), seconds)
+            retime(change, key, self.settings.job_ttl_seconds)
+        change.put(f"reports:{job.plan_id}", " ".join(keys[-REPORTS_KEPT:]).encode(), seconds)
         return seconds
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from shardplan_workers.store import plan_records
 from shardplan_workers.store.job_model import Failure, Figures, Job, JobResult, Progress, WorkItem
-from shardplan_workers.store.job_store import Store, enqueue, figures_of, forget, new_id, retime
+from shardplan_workers.store.job_store import Store, enqueue, figures_of, forget, new_id, retime, transaction
 from shardplan_workers.store.records import Change, Delivery, Receipt
 
 REFUSAL_SECONDS = 3600
@@ -28,13 +28,11 @@ class Lease:
     delivery: Delivery
 
     def renew(self, progress: Progress) -> bool:
-        now = self.store.records.now()
-
         def edit(change: Change) -> bool:
             work = _held(change, self.work.id, self.work.token)
-            if work is None or _end_if_leaderless(self.store, change, work, now):
+            if work is None or _end_if_leaderless(self.store, change, work):
                 return False
-            work.lease_until, work.progress = now + self.store.settings.lease_seconds, progress
+            work.lease_until, work.progress = change.now + self.store.settings.lease_seconds, progress
             change.put(f"work:{work.id}", work)
             change.receipts[self.delivery] = Receipt.EXTEND
             return True
@@ -42,8 +40,8 @@ class Lease:
         return self.store.records.change(edit)
 
     def finish(self, outcome: JobResult) -> bool:
-        def end(change: Change, work: WorkItem, now: float) -> None:
-            _end(self.store, change, work, now, _cache(self.store, change, work, outcome))
+        def end(change: Change, work: WorkItem) -> None:
+            _end(self.store, change, work, _cache(self.store, change, work, outcome))
 
         return self._close(end)
 
@@ -51,61 +49,54 @@ class Lease:
         """Queues the work again. Too many crashes fail it instead."""
         return self._close(partial(_retry, self.store, crash=crash))
 
-    def _close(self, conclude: Callable[[Change, WorkItem, float], None]) -> bool:
-        now = self.store.records.now()
-
+    def _close(self, conclude: Callable[[Change, WorkItem], None]) -> bool:
         def edit(change: Change) -> bool:
             # If Redis lost the claim in a restart, this is the work's only entry. So only the holder acknowledges.
             if work := _held(change, self.work.id, self.work.token):
                 change.receipts[self.delivery] = Receipt.ACKNOWLEDGE
-                conclude(change, work, now)
+                conclude(change, work)
             return work is not None
 
         return self.store.records.change(edit)
 
 
-def claim(store: Store, delivery: Delivery, worker: str) -> Lease | None:
+@transaction
+def claim(store: Store, change: Change, delivery: Delivery, worker: str) -> Lease | None:
     """Starts an attempt, unless the work has ended, is running or must wait."""
-    token, now = new_id(), store.records.now()
-
-    def edit(change: Change) -> Lease | None:
-        work = change.read(f"work:{delivery.work_id}", WorkItem)
-        if work is None or (work.token is None and _end_if_leaderless(store, change, work, now)):
-            change.receipts[delivery] = Receipt.ACKNOWLEDGE
-            return None
-        if work.token or (work.hosts > 1 and not _take_rendezvous(change, work, token)):
-            change.receipts[delivery] = Receipt.RELEASE
-            return None
-        work.token, work.lease_until = token, now + store.settings.lease_seconds
-        work.progress = Progress(stage="Starting", attempts=work.progress.attempts + 1, worker=worker)
-        change.put(f"work:{work.id}", work)
-        change.members[f"queued:{work.queue}", work.id] = False
-        change.members["running", work.id] = True
-        change.counts[f"runs:{work.kind}"] += 1
-        change.receipts[delivery] = Receipt.EXTEND
-        return Lease(store, work, change.get(f"payload:{work.id}") or b"", delivery)
-
-    return store.records.change(edit)
+    token, work = new_id(), change.read(f"work:{delivery.work_id}", WorkItem)
+    if work is None or (work.token is None and _end_if_leaderless(store, change, work)):
+        change.receipts[delivery] = Receipt.ACKNOWLEDGE
+        return None
+    if work.token or (work.hosts > 1 and not _take_rendezvous(change, work, token)):
+        change.receipts[delivery] = Receipt.RELEASE
+        return None
+    work.token, work.lease_until = token, change.now + store.settings.lease_seconds
+    work.progress = Progress(stage="Starting", attempts=work.progress.attempts + 1, worker=worker)
+    change.put(f"work:{work.id}", work)
+    change.members[f"queued:{work.queue}", work.id] = False
+    change.members["running", work.id] = True
+    change.counts[f"runs:{work.kind}"] += 1
+    change.receipts[delivery] = Receipt.EXTEND
+    return Lease(store, work, change.get(f"payload:{work.id}") or b"", delivery)
 
 
 def sweep(store: Store) -> None:
     """Queues overdue deliveries again, for any worker that is free. A silent worker's counts as a crash."""
-
-    def requeue(delivery: Delivery, now: float, change: Change) -> None:
-        work = change.read(f"work:{delivery.work_id}", WorkItem)
-        if work and work.token:
-            if work.lease_until >= now:
-                return
-            crash = (
-                f"its worker {work.progress.worker} stopped answering at the stage '{work.progress.stage}'"
-            )
-            _retry(store, change, work, now, crash)
-        elif work:
-            enqueue(change, work)
-        change.receipts[delivery] = Receipt.ACKNOWLEDGE
-
     for delivery in store.records.overdue(store.settings.lease_seconds):
-        store.records.change(partial(requeue, delivery, store.records.now()))
+        _requeue(store, delivery)
+
+
+@transaction
+def _requeue(store: Store, change: Change, delivery: Delivery) -> None:
+    work = change.read(f"work:{delivery.work_id}", WorkItem)
+    if work and work.token:
+        if work.lease_until >= change.now:
+            return
+        crash = f"its worker {work.progress.worker} stopped answering at the stage '{work.progress.stage}'"
+        _retry(store, change, work, crash)
+    elif work:
+        enqueue(change, work)
+    change.receipts[delivery] = Receipt.ACKNOWLEDGE
 
 
 def _take_rendezvous(change: Change, work: WorkItem, token: str) -> bool:
@@ -116,11 +107,11 @@ def _take_rendezvous(change: Change, work: WorkItem, token: str) -> bool:
     return True
 
 
-def _end_if_leaderless(store: Store, change: Change, work: WorkItem, now: float) -> bool:
+def _end_if_leaderless(store: Store, change: Change, work: WorkItem) -> bool:
     """Cancels one host's part of a job whose leading host has lost its lease."""
     if work.leader is None or _held(change, *work.leader):
         return False
-    _end(store, change, work, now, None)
+    _end(store, change, work, None)
     return True
 
 
@@ -129,7 +120,7 @@ def _held(change: Change, work_id: str, token: str | None) -> WorkItem | None:
     return work if work and work.token == token else None
 
 
-def _retry(store: Store, change: Change, work: WorkItem, now: float, crash: str | None) -> None:
+def _retry(store: Store, change: Change, work: WorkItem, crash: str | None) -> None:
     work.crashes += crash is not None
     change.counts[f"crashes:{work.kind}"] += crash is not None
     if work.leader:  # one host cannot start again alone, so the leader starts them all again
@@ -145,7 +136,7 @@ def _retry(store: Store, change: Change, work: WorkItem, now: float, crash: str 
         change.members["running", work.id] = False
         enqueue(change, work)
         return
-    _end(store, change, work, now, JobResult(error=Failure(cause="crashed", detail=detail)))
+    _end(store, change, work, JobResult(error=Failure(cause="crashed", detail=detail)))
 
 
 def _cache(store: Store, change: Change, work: WorkItem, outcome: JobResult) -> JobResult:
@@ -165,8 +156,9 @@ def _cache(store: Store, change: Change, work: WorkItem, outcome: JobResult) -> 
         change.put(f"figures:{identity}", old, None if named else seconds)
         outcome = JobResult(plan_id=identity, figures=old)
     elif outcome.plan and new:
-        if old:
-            _drop_reports(change, identity)
+        if old:  # its reports prove nothing about the plan that takes its place
+            for key in (*plan_records.report_keys(change, identity), f"reports:{identity}"):
+                change.delete(key)
         change.put(f"plan:{identity}", outcome.plan, seconds)
         change.put(f"figures:{identity}", new, seconds)
     elif outcome.error:
@@ -178,16 +170,9 @@ def _cache(store: Store, change: Change, work: WorkItem, outcome: JobResult) -> 
     return outcome
 
 
-def _drop_reports(change: Change, plan_id: str) -> None:
-    """They prove nothing about the plan that takes this one's place."""
-    for key in (change.get(f"reports:{plan_id}") or b"").decode().split():
-        change.delete(key)
-    change.delete(f"reports:{plan_id}")
-
-
-def _end(store: Store, change: Change, work: WorkItem, now: float, outcome: JobResult | None) -> None:
+def _end(store: Store, change: Change, work: WorkItem, outcome: JobResult | None) -> None:
     forget(change, work)
     ran = {"attempts": work.progress.attempts, "worker": work.progress.worker}
     for job_id in work.jobs:
         if job := change.read(f"job:{job_id}", Job):
-            store.end_job(change, job.model_copy(update=ran), now, outcome)
+            store.end_job(change, job.model_copy(update=ran), outcome)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from shardplan_workers.store import listings, plan_records
-from shardplan_workers.store.job_store import ConflictError, NotYoursError, Store, retime
+from shardplan_workers.store.job_store import ConflictError, NotYoursError, Store, retime, transaction
 from shardplan_workers.store.records import Change
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$"
@@ -26,38 +26,30 @@ def find(store: Store, shelf: Shelf, name: str) -> Named | None:
     return store.read(f"name:{shelf}:{name}", Named)
 
 
-def save(store: Store, shelf: Shelf, named: Named, *, replace: bool) -> Named | None:
+@transaction
+def save(store: Store, change: Change, shelf: Shelf, named: Named, *, replace: bool) -> Named | None:
     """Saves the name. Returns None if its plan is not in the store."""
-    key = f"name:{shelf}:{named.name}"
-
-    def edit(change: Change) -> Named | None:
-        if named.plan_id and change.get(f"plan:{named.plan_id}") is None:
-            return None
-        if old := change.read(key, Named):
-            if (old.plan_id, old.cluster) == (named.plan_id, named.cluster):
-                return old
-            if not replace:
-                raise ConflictError(
-                    f"The name '{named.name}' is taken. Choose another, or add ?replace=true."
-                )
-            _release(store, change, old, named.owner)
-        _count_names(store, change, named.plan_id, +1)
-        change.put(key, named)
-        listings.enlist(change, f"names:{shelf}", named.name + " ", key)  # the space sorts 'a' before 'a1'
-        return named
-
-    return store.records.change(edit)
+    if named.plan_id and change.get(f"plan:{named.plan_id}") is None:
+        return None
+    if old := change.read(key := f"name:{shelf}:{named.name}", Named):
+        if (old.plan_id, old.cluster) == (named.plan_id, named.cluster):
+            return old
+        if not replace:
+            raise ConflictError(f"The name '{named.name}' is taken. Choose another, or add ?replace=true.")
+        _release(store, change, old, named.owner)
+    _count_names(store, change, named.plan_id, +1)
+    change.put(key, named)
+    listings.enlist(change, f"names:{shelf}", named.name + " ", key)  # the space sorts 'a' before 'a1'
+    return named
 
 
-def remove(store: Store, shelf: Shelf, name: str, owner: str) -> Named | None:
-    def edit(change: Change) -> Named | None:
-        if old := change.read(f"name:{shelf}:{name}", Named):
-            _release(store, change, old, owner)
-            change.delete(f"name:{shelf}:{name}")
-            listings.enlist(change, f"names:{shelf}", name + " ", f"name:{shelf}:{name}", listed=False)
-        return old
-
-    return store.records.change(edit)
+@transaction
+def remove(store: Store, change: Change, shelf: Shelf, name: str, owner: str) -> Named | None:
+    if old := change.read(key := f"name:{shelf}:{name}", Named):
+        _release(store, change, old, owner)
+        change.delete(key)
+        listings.enlist(change, f"names:{shelf}", name + " ", key, listed=False)
+    return old
 
 
 def _release(store: Store, change: Change, old: Named, owner: str) -> None:
@@ -74,7 +66,7 @@ def _count_names(store: Store, change: Change, plan_id: str | None, step: int) -
         change.put(f"names-of:{plan_id}", str(count).encode())
     else:
         change.delete(f"names-of:{plan_id}")
-    reports = (change.get(f"reports:{plan_id}") or b"").decode().split()
+    reports = plan_records.report_keys(change, plan_id)
     if request := change.get(f"request:{plan_id}"):  # an earlier release gave it an expiry
         plan_records.keep_request(change, plan_id, request)
     for key in (*(f"{kind}:{plan_id}" for kind in ("plan", "figures", "reports")), *reports):

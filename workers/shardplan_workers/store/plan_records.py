@@ -31,6 +31,10 @@ def list_plan(change: Change, plan_id: str, owner: str, order: str) -> None:
         listings.enlist(change, f"plans:{asker}", place, f"figures:{plan_id}")
 
 
+def report_keys(change: Change, plan_id: str) -> list[str]:
+    return (change.get(f"reports:{plan_id}") or b"").decode().split()
+
+
 def drop_orphans(records: Records, after: str) -> str:
     """Drops the records of some plans that have gone, as `drop_stale_members` does."""
     return drop_stale_members(records, _PLANS, after, "plan:{}".format, ("request", "askers", "figures"))

@@ -49,6 +49,8 @@ class Change:
     """One transaction. It is applied only if nothing that it read has changed since."""
 
     fetch: Callable[[str], bytes | None]
+    now: float
+    """The store's clock, as the transaction began."""
     writes: dict[str, tuple[bytes | None, float | None]] = field(default_factory=dict)
     members: dict[tuple[str, str], bool] = field(default_factory=dict)
     """For a set and a member, whether it is added or removed."""

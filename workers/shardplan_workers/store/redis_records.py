@@ -78,7 +78,7 @@ class RedisRecords:
             pipeline.watch(PREFIX + key)
             return pipeline.get(PREFIX + key)
 
-        result = edit(change := Change(fetch))
+        result = edit(change := Change(fetch, self.now()))
         pipeline.multi()
         for key, (value, seconds) in change.writes.items():
             if value is None:

@@ -63,7 +63,7 @@ class SqliteRecords:
     def change(self, edit: Callable[[Change], Result]) -> Result:
         with self._writing, self._database() as database, database:
             database.execute("BEGIN IMMEDIATE")
-            result = edit(change := Change(self._value))
+            result = edit(change := Change(self._value, self.now()))
             for key, (value, seconds) in change.writes.items():
                 if value is None:
                     database.execute("DELETE FROM records WHERE key = ?", (key,))
@@ -81,9 +81,7 @@ class SqliteRecords:
             return result
 
     def members(self, name: str, after: str = "", before: str = "\x7f", limit: int = -1) -> list[str]:
-        query = (
-            "SELECT member FROM members WHERE name = ? AND member > ? AND member < ? ORDER BY member LIMIT ?"
-        )
+        query = "SELECT member FROM members WHERE name = ? AND member > ? AND member < ? ORDER BY 1 LIMIT ?"
         return [member for (member,) in self._rows(query, name, after, before, limit)]
 
     def size(self, name: str) -> int:

@@ -35,14 +35,15 @@ def solve_ilp(standing: Standing, network: Network, kept: Mask, moments: Sequenc
         return
     best = standing.best
     unit = (best.cost if best.choice else best.lower_bound) / SCALE or 1.0
+    amounts = network.amounts[entries]
     program: dict[str, Any] = {
         "variables": len(entries),
         "integers": len(options),
         "equations": _equations(network, entries),
+        "gap": standing.gap / 2,
+        "cutoff": standing.wanted / unit * (1 + 2 * TOLERANCE),
+        "clocks": [[amounts[:, row] / unit for row in clock] for clock in network.problem.clocks],
     }
-    program |= {"gap": standing.gap / 2, "cutoff": standing.wanted / unit * (1 + 2 * TOLERANCE)}
-    amounts = network.amounts[entries]
-    program["clocks"] = [[amounts[:, row] / unit for row in clock] for clock in network.problem.clocks]
     while not standing.over:
         limits = [(amounts[:, row], limit) for row, limit in network.problem.limits.items()]
         limits += [(network.usages_at(moment)[options], network.limits[-1]) for moment in moments]
@@ -75,9 +76,8 @@ def _equations(network: Network, entries: Ints) -> list[tuple[list[int], int | N
     for variable, option in enumerate(entries[:count].tolist()):
         variables[option] = variable
     edge = network.edge_starts.searchsorted(entries[count:], side="right") - 1
-    down, across = np.divmod(
-        entries[count:] - network.edge_starts[edge], network.sizes[network.pairs[edge, 1]]
-    )
+    widths = network.sizes[network.pairs[edge, 1]]
+    down, across = np.divmod(entries[count:] - network.edge_starts[edge], widths)
     slots = starts_of(network.sizes[nodes]) + len(network.sizes)
     equations: list[tuple[list[int], int | None]] = [([], None) for _ in network.sizes]
     equations += [([], variables[option]) for option in ranges(network.starts[nodes], network.sizes[nodes])]

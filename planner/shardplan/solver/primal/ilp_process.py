@@ -53,12 +53,9 @@ def _serve(connection: Connection) -> None:
 
     def report(kind: Any, _text: Any, news: Any, *_: Any) -> None:
         nonlocal said
-        found = (
-            np.array(news.mip_solution[: program["integers"]])
-            if kind == kinds.kCallbackMipImprovingSolution
-            else None
-        )
-        if found is not None or news.mip_dual_bound > said:
+        is_solution = kind == kinds.kCallbackMipImprovingSolution
+        found = np.array(news.mip_solution[: program["integers"]]) if is_solution else None
+        if is_solution or news.mip_dual_bound > said:
             said = news.mip_dual_bound
             connection.send((found, min(said, cutoff)))
 
