@@ -18,25 +18,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
 from shardplan.errors import InputError, ShardplanError
-from shardplan.runtime.checkpoint import save_folders
-from shardplan.runtime.checkpoint.optimizer_state import (
-    empty_shards,
-    joined_settings,
-    restore_state,
-    split_state,
-    stage_settings,
-)
-from shardplan.runtime.checkpoint.save_integrity import (
-    FORMAT,
-    METADATA,
-    RUN,
-    SUMS,
-    DamageError,
-    SaveReader,
-    open_verified,
-    sha256,
-    write_sums,
-)
+from shardplan.runtime.checkpoint import optimizer_state, save_folders
+from shardplan.runtime.checkpoint.save_integrity import FORMAT, DamageError, SaveReader, open_verified, sha256
 from shardplan.runtime.comm.together import gathered, together
 from shardplan.runtime.consensus import first_differing
 from shardplan.runtime.module.parallelized import Runner, runner_of
@@ -67,7 +50,7 @@ def save(
     with together():
         if keep is not None and (not isinstance(keep, int) or keep < 1):
             raise InputError(f"keep is a number of saves, at least 1, or None for all; not {keep!r}.")
-        shards, settings = ({}, None) if optimizer is None else split_state(runner.shards, optimizer)
+        shards, settings = optimizer_state.split(runner.shards, optimizer)
     stages: list[Any] = gathered(settings, runner.groups.across()) if runner.groups.stages > 1 else [settings]
     with together():
         run = _serialised(
@@ -77,7 +60,7 @@ def save(
                 "left_out": {name: sources[name] for name in left_out},
                 "checksums": checksums,
                 "changed": sorted(changed),
-                "optimizer": joined_settings(stages) if any(stages) else None,
+                "optimizer": optimizer_state.joined_settings(stages) if any(stages) else None,
                 "random": (runner.seed, runner.calls),
                 "extra": dict(extra or {}),
                 "modules": {path: module.get_extra_state() for path, module in _stateful(model).items()},
@@ -120,11 +103,7 @@ def _write(draft: Path, state: dict[str, Any], run: bytes, failure: str) -> None
                 SaveReader(draft)
             except DamageError as error:
                 raise ShardplanError(f"{failure}: {error}. Every rank must see the same folder.") from error
-            (draft / RUN).write_bytes(run)
-            write_sums(draft, sums | {name: sha256(draft / name) for name in (RUN, METADATA)})
-            for name in (RUN, SUMS):
-                save_folders.flush(draft / name)
-            save_folders.finish(draft)
+            save_folders.finish(draft, run, sums)
 
 
 def load(
@@ -151,12 +130,12 @@ def load(
         run, reader = _verified(found)
     with together():
         tensors, shapes = runner.shards.state(), _shapes(runner)
-        settings = run["optimizer"] and stage_settings(run["optimizer"], tensors)
+        settings = run["optimizer"] and optimizer_state.stage_settings(run["optimizer"], tensors)
         try:
             _check(run, shapes)
             if optimizer is not None and settings is None:
                 raise InputError("it was saved with no optimizer")
-            shards = {} if optimizer is None else empty_shards(runner.shards, optimizer, settings)
+            shards = {} if optimizer is None else optimizer_state.empty(runner.shards, optimizer, settings)
         except InputError as error:
             raise InputError(f"{found} does not suit this run: {str(error).rstrip('.')}.") from error
     _check_left_out(found, run, runner)
@@ -164,7 +143,7 @@ def load(
     with file_errors(f"Cannot load {found}"):
         dcp.load(state, storage_reader=reader)  # type: ignore[attr-defined]
     if optimizer is not None:
-        restore_state(runner.shards, optimizer, settings, shards)
+        optimizer_state.restore(runner.shards, optimizer, settings, shards)
     for path, module in _stateful(model).items():
         if path in run.get("modules", ()):  # an earlier release did not save these
             module.set_extra_state(run["modules"][path])

@@ -21,8 +21,10 @@ _LISTS = ("params", "param_names")
 _BY_PARAMETER = ("plain", "shards")
 
 
-def split_state(model: Shards, optimizer: Optimizer) -> tuple[ShardedState, dict[str, Any]]:
+def split(model: Shards, optimizer: Optimizer | None) -> tuple[ShardedState, dict[str, Any] | None]:
     """Returns the state that is spread over the ranks, and the settings that all of them hold alike."""
+    if optimizer is None:
+        return {}, None
     groups = _group_names(model, optimizer)
     shard_state(optimizer)
     state = optimizer.state_dict()
@@ -49,7 +51,7 @@ def split_state(model: Shards, optimizer: Optimizer) -> tuple[ShardedState, dict
 
 
 def joined_settings(stages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Joins the stages' settings from `split_state` into one optimizer's, so that a save does not depend on stages."""
+    """Joins the stages' settings from `split` into one optimizer's, so that a save does not depend on stages."""
 
     def shared(part: Mapping[str, Any] | None) -> Any:
         if part is None:
@@ -78,7 +80,7 @@ def stage_settings(saved: Mapping[str, Any], held: Collection[str]) -> dict[str,
     return {"kind": saved["kind"], "groups": groups, **states}
 
 
-def empty_shards(model: Shards, optimizer: Optimizer, saved: Mapping[str, Any]) -> ShardedState:
+def empty(model: Shards, optimizer: Optimizer, saved: Mapping[str, Any]) -> ShardedState:
     """Returns DTensors under the present plan to load the state into, for the parameters that had any."""
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"it holds the state of {saved['kind']}, not of {type(optimizer).__name__}")
@@ -94,20 +96,18 @@ def empty_shards(model: Shards, optimizer: Optimizer, saved: Mapping[str, Any]) 
             f"the optimizer had {len(saved['groups'])} groups, and has {len(optimizer.param_groups)}"
         )
 
-    def empty(parameter: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def blank(parameter: DTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if shape == tuple(parameter.shape):
             return torch.empty_like(parameter.detach(), dtype=dtype)
         return replicated(torch.empty(shape, dtype=dtype, device=parameter.device), parameter.device_mesh)
 
     return {
-        name: {key: empty(model.parameters[name], *kind) for key, kind in entries.items()}
+        name: {key: blank(model.parameters[name], *kind) for key, kind in entries.items()}
         for name, entries in saved["shards"].items()
     }
 
 
-def restore_state(
-    model: Shards, optimizer: Optimizer, saved: Mapping[str, Any], shards: ShardedState
-) -> None:
+def restore(model: Shards, optimizer: Optimizer, saved: Mapping[str, Any], shards: ShardedState) -> None:
     groups = _group_names(model, optimizer)
     index = {name: number for number, name in enumerate(name for group in groups for name in group)}
     settings = [

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardplan.errors import InputError
-from shardplan.runtime.checkpoint.save_integrity import METADATA, RUN, sha256
+from shardplan.runtime.checkpoint.save_integrity import METADATA, RUN, SUMS, sha256, write_sums
 
 _SAVE = re.compile(r"save-(\d{6,})")
 _UNFINISHED = ".unfinished"
@@ -59,8 +59,12 @@ def begin(folder: Path) -> Path:
             draft.rmdir()  # another run has just finished a save of this number
 
 
-def finish(draft: Path) -> None:
-    flush(draft)
+def finish(draft: Path, run: bytes, shard_sums: dict[str, str]) -> None:
+    """Adds run.pt and the checksums to a draft that holds its tensors, and gives it its final name."""
+    (draft / RUN).write_bytes(run)
+    write_sums(draft, shard_sums | {name: sha256(draft / name) for name in (RUN, METADATA)})
+    for path in (draft / RUN, draft / SUMS, draft):
+        flush(path)
     draft.rename(finished(draft))
     flush(draft.parent)
 
@@ -73,9 +77,8 @@ def identity(save: Path) -> str:
 def prune(folder: Path, own: Mapping[Path, str], keep: int) -> None:
     """Deletes all but the last `keep` of a run's own saves in this folder. `own` has their identities."""
     named = [save for save in saves(folder.resolve()) if save in own and not save.is_symlink()]
-    for old in [save for save in named if (save / METADATA).is_file() and own[save] == identity(save)][
-        :-keep
-    ]:
+    same = [save for save in named if (save / METADATA).is_file() and own[save] == identity(save)]
+    for old in same[:-keep]:
         shutil.rmtree(old.rename(old.with_suffix(_UNFINISHED)))  # no half-deleted save keeps its name
 
 

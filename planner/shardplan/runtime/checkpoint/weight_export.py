@@ -5,7 +5,7 @@ import json
 import math
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,7 @@ def _write(
         for n, t in state.items()
     }
     sizes = {name: tensor.numel() * dtypes[name].itemsize for name, tensor in state.items()}
-    parts = [list(state)] if adapted else list(_parts(sizes, limit))
+    parts = [list(state)] if adapted else _parts(sizes, limit)
     files: dict[str, str] = {}
     for number, names in enumerate(parts, 1):
         tensors = {name: _whole(runner, name, state[name].detach(), dtypes[name]) for name in names}
@@ -122,16 +122,14 @@ def _check_adapter(model: Any, tensors: dict[str, Tensor], changed: Collection[s
         )
 
 
-def _parts(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
-    names: list[str] = []
-    held = 0
+def _parts(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
+    parts, held = [list[str]()], 0
     for name, size in sizes.items():
-        if names and held + size > limit:
-            yield names
-            names, held = [], 0
-        names.append(name)
+        if parts[-1] and held + size > limit:
+            parts, held = [*parts, []], 0
+        parts[-1].append(name)
         held += size
-    yield names
+    return parts
 
 
 def _whole(runner: Runner, name: str, tensor: Any, dtype: torch.dtype) -> Tensor:

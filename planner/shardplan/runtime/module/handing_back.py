@@ -1,7 +1,7 @@
 """After a call's graph has run: gives the model's Python the values of its handles, and makes its writes."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from shardplan.runtime.executor.outputs import (
 )
 from shardplan.runtime.parameters.sharded_parameter import like
 from shardplan.runtime.parameters.shards import Shards
+from shardplan.runtime.parameters.stale_weights import WeightWatch
 
 EAGER_BYTES = 16 << 20
 """So much of a call's outputs is gathered at once, the smallest first, so that one rank alone may read it."""
@@ -55,15 +56,20 @@ class HandBack:
         state = {buffer.value for buffer in buffers if type(buffer) is Handle}
         budget, inner = EAGER_BYTES, _read_inside(recorder.tape, found)
         ends = (v for v in found if found[v].local.requires_grad and v in alive and v not in inner)
-        before_backward = shards.backward_check(self.copied, ends)
+        # The graph ran on its own values of the copied parameters, so those may change.
+        watch = WeightWatch({n: p for n, p in shards.parameters.items() if id(p) not in self.copied}, ends)
+
+        def before_backward(output: int, reads: Callable[[], Set[str]], *gradients: Any) -> None:
+            watch.check(output, reads)
+            shards.hooks.until_backward_ends()
+
         for value, result in sorted(found.items(), key=lambda item: math.prod(item[1].shape)):
             if value not in alive:
                 self._write({value: result.gather()})  # one at a time, since each is whole
                 continue
-            budget -= math.prod(result.shape) * result.local.itemsize
-            is_lazy = (value in leaves and math.prod(result.shape) != 1) or (
-                budget < 0 and value not in state
-            )
+            elements = math.prod(result.shape)
+            budget -= elements * result.local.itemsize
+            is_lazy = (value in leaves and elements != 1) or (budget < 0 and value not in state)
             values[value] = tensor = whole_tensor(result, guard, lazy=is_lazy)
             if budget >= 0 and isinstance(tensor, Output):
                 tensor.gathered()

@@ -68,7 +68,7 @@ def meet(point: Point, tag: int, device: torch.device, what: object = "") -> lis
 
 
 @contextmanager
-def with_first_ranks_draws(device: torch.device) -> Iterator[None]:
+def first_ranks_draws(device: torch.device) -> Iterator[None]:
     """Makes `random`, numpy and torch's CPU generator draw as on rank 0. One in another state gets that back after."""
     own = [pickle.dumps(get_state()).ljust(_STATE_BYTES) for get_state, _ in _GENERATORS]
     sent = torch.frombuffer(bytearray().join(own), dtype=torch.uint8).view(len(own), _STATE_BYTES).to(device)

@@ -36,20 +36,14 @@ from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.outputs import as_whole
 from shardplan.runtime.module.agreement import agree_on_call, bytes_of, frozen_in_any_stage
 from shardplan.runtime.module.handing_back import HandBack
-from shardplan.runtime.module.in_step import (
-    OtherRankError,
-    OutOfStepError,
-    Point,
-    meet,
-    with_first_ranks_draws,
-)
+from shardplan.runtime.module.in_step import OtherRankError, OutOfStepError, Point, first_ranks_draws, meet
 from shardplan.runtime.module.memory_checks import fits_eagerly, needs_whole_batch
 from shardplan.runtime.module.padding import is_padded_on_the_right, needs_no_mask
 from shardplan.runtime.module.variants import Purpose, Variants
 from shardplan.runtime.module.whole_weights import WholeWeights
 from shardplan.runtime.ops.randomness import seeded
-from shardplan.runtime.parameters.old_views import OldViewError
 from shardplan.runtime.parameters.shards import Shards
+from shardplan.runtime.parameters.stale_weights import OldViewError
 
 KEPT_SCRIPTS, KEPT_SEEDS = 64, 4096
 SAMPLED_ELEMENTS = 1 << 16
@@ -130,22 +124,15 @@ class LiveCalls:
         before.restore()
         return self._attempt(call, {"": obstacle})
 
-    def _allow_eager(self, obstacle: Obstacle) -> None:
-        if not self._fits_eagerly:
-            raise InputError(
-                f"{obstacle}, so this call would compute the whole batch on every rank, which does not fit. "
-                "Capture the model as it is now and plan it again, so that the smallest module around that is opaque."
-            )
-
     def _attempt(self, call: ModelCall, opaque: Mapping[str, Obstacle]) -> Any:
         device = self._device
         with ExitStack() as stack:
-            stack.enter_context(with_first_ranks_draws(device))
+            stack.enter_context(first_ranks_draws(device))
             generator = hash(torch.get_rng_state().numpy().tobytes())
             call.seed = self._seeds.get(generator, call.seed)
             if device.type == "cuda":
                 stack.enter_context(seeded(device, *call.seed))
-            host = WholeWeights(self._shards, stack, self._allow_eager)
+            host = WholeWeights(self._shards, stack, fits_eagerly=self._fits_eagerly)
             recorder = Recorder(self._model, host, self._probes, self._shards.computing)
             try:
                 result = record(recorder, self._model, call.function, call.arguments, opaque)
@@ -245,12 +232,9 @@ class LiveCalls:
         for key, place in script.opaque.items():
             step = tape.steps[place]
             calls[key] = partial(step.opaque.results, profile=step.entry.template, mode=step.entry.mode)
-        local = {
-            n: t.clone() if id(shards.parameters[n]) in back.copied else t for n, t in call.local.items()
-        }
-        state = State(
-            local, buffers, shards.deliver, call.seed, calls, found.numbers, done=shards.show_gradients
-        )
+        copies = {n: t.clone() for n, t in call.local.items() if id(shards.parameters[n]) in back.copied}
+        local, done = {**call.local, **copies}, shards.show_gradients
+        state = State(local, buffers, shards.deliver, call.seed, calls, found.numbers, done=done)
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
                 self._check_checkpoints(recorder)

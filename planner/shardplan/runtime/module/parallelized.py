@@ -26,11 +26,12 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import decisions_digest
 from shardplan.runtime.comm.together import gathered, together
+from shardplan.runtime.consensus import first_differing
 from shardplan.runtime.devices import local_device
-from shardplan.runtime.executor.batch_parts import has_batch
+from shardplan.runtime.dtensors import as_dtensor
+from shardplan.runtime.executor.batch_parts import batch_layout, has_batch
 from shardplan.runtime.module.agreement import agree, mismatch
 from shardplan.runtime.module.clipping import clip, span_stages
-from shardplan.runtime.module.joining import joined
 from shardplan.runtime.module.live_calls import LiveCalls, ModelCall
 from shardplan.runtime.parameters.shards import Shards
 from shardplan.runtime.weights.weight_files import Weights
@@ -200,5 +201,36 @@ class Runner:
     def shard_inputs(self, part: Any) -> Any:
         arguments = self._bind(*split_inputs(part))
         batched = {path: tensor.to(self.device) for path, tensor in self._batched(arguments).items()}
-        args, kwargs = arguments.filled(joined(batched, self.reading, self.groups, self.shards.mesh))
+        args, kwargs = arguments.filled(self._joined(batched))
         return args[0] if isinstance(part, Tensor) else kwargs if isinstance(part, Mapping) else args
+
+    def _joined(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the whole batch. Equal parts stay in place; others, as in a short last batch, are gathered."""
+        plan, ranks = self.plan, dist.get_world_size()
+        shapes = gathered({path: list(tensor.shape) for path, tensor in parts.items()})
+        if odd := first_differing(paths := [list(theirs) for theirs in shapes]):
+            raise InputError(f"Rank {odd} has the inputs {paths[odd]}, but rank 0 has {paths[0]}.")
+        holders = {plan.data_shard(rank).index: rank for rank in reversed(range(ranks))}
+        for rank in range(ranks):
+            twin = holders[plan.data_shard(rank).index]
+            for path, shape in shapes[rank].items():
+                other = 0 if shape[1:] != shapes[0][path][1:] else twin
+                if shape != shapes[other][path]:
+                    raise InputError(
+                        f"'{path}' has the shape {shape} on rank {rank} and {shapes[other][path]} on rank {other}. "
+                        "Pad all ranks' samples to one length, and give equal parts to ranks with the same data_shard."
+                    )
+        whole: dict[str, Tensor] = {}
+        for path, local in parts.items():
+            counts = [shapes[holders[index]][path][0] for index in range(len(holders))]
+            if len(counts) == 1:
+                whole[path] = local
+            elif len(set(counts)) == 1:
+                layout = batch_layout(self.reading, local.dim())
+                whole[path] = as_dtensor(local, (sum(counts), *local.shape[1:]), layout, self.shards.mesh)
+            else:
+                padded = torch.cat([local, local.new_zeros(max(counts) - len(local), *local.shape[1:])])
+                pieces = [torch.empty_like(padded) for _ in counts]
+                dist.all_gather(pieces, padded, self.groups.group(plan.mesh.data_axes))
+                whole[path] = torch.cat([part[:count] for part, count in zip(pieces, counts, strict=True)])
+        return whole

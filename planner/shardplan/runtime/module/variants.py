@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardplan.compat.distributed import local_shard
 from shardplan.errors import InputError
 from shardplan.frontend.export.tracing import describe_failure
 from shardplan.frontend.recording.opaque.eager import Obstacle
@@ -133,19 +134,19 @@ class Variants:
             return Obstacle("", f"cannot run in stages: {error}", lasts=False)
 
     def _check_memory(self, plan: Plan, graph: Graph) -> None:
-        planned, precision = self._reading.plan, plan.workload.precision
+        planned, precision, shards = self._reading.plan, plan.workload.precision, self._shards
         itemsizes = {n.name: ITEMSIZE[master_dtype(n, precision)] for n in graph.sources("parameter")}
-        wider = torch.tensor(self._shards.unplanned_bytes(itemsizes), device=self._shards.device)
+        held = {name: p for name, p in shards.parameters.items() if shards.is_held(name)}
+        unplanned = sum(local_shard(p).numel() * max(p.itemsize - itemsizes[n], 0) for n, p in held.items())
+        wider = torch.tensor(unplanned, device=shards.device)
         dist.all_reduce(wider, dist.ReduceOp.MAX)
         peak = plan.memory.peak_bytes + int(wider)
         if planned.fits and peak > planned.memory.limit_bytes - planned.memory.reserve_bytes:
-            advice = (
-                " Its frozen weights are float32; build it in bfloat16 to store them so." if wider else ""
-            )
+            advice = " Its frozen weights are float32; build it in bfloat16 to store them so."
             raise InputError(
                 f"As it is called here, the model no longer fits its plan: it needs {format_bytes(peak)} on a device, "
                 f"where {format_bytes(planned.memory.peak_bytes)} was planned. Capture it with these arguments and "
-                f"plan again.{advice}"
+                f"plan again.{advice if wider else ''}"
             )
 
 

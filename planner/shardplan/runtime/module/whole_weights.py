@@ -29,9 +29,9 @@ class WholeWeights:
     Every rank computes the whole batch, so each cuts its shard out of the gradient that it has.
     """
 
-    def __init__(self, shards: Shards, stack: ExitStack, allow: Callable[[Obstacle], None]) -> None:
-        """`stack` is closed when the forward pass ends. `allow` raises if the call may not go on eagerly."""
-        self._shards, self._stack, self._allow = shards, stack, allow
+    def __init__(self, shards: Shards, stack: ExitStack, *, fits_eagerly: bool) -> None:
+        """`stack` is closed when the forward pass ends."""
+        self._shards, self._stack, self._fits_eagerly = shards, stack, fits_eagerly
         self.obstacle: Obstacle | None = None
         self.reads_inputs = self.has_met = False
         self._tokens: dict[str, Tensor] = {}
@@ -64,7 +64,11 @@ class WholeWeights:
         if not self.has_met:
             meet(Point.EAGER, 0, self._shards.device, "goes on eagerly")
         self.has_met = True
-        self._allow(obstacle)
+        if not self._fits_eagerly:
+            raise InputError(
+                f"{obstacle}, so this call would compute the whole batch on every rank, which does not fit. "
+                "Capture the model as it is now and plan it again, so that the smallest module around that is opaque."
+            )
         self.obstacle = obstacle
         if not has_users_saved_tensor_hooks():
             hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda make: make())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardplan.compat.distributed import local_shard
 from shardplan.runtime.comm.together import gathered
-from shardplan.runtime.parameters.checksums import checksum, total
+from shardplan.runtime.parameters.checksums import checksum, shard_checksum, total
 
 
 class Origins:
@@ -24,15 +24,13 @@ class Origins:
         self._state, self._starts = state, starts
         self.sources = dict(sources)
         """The tensors that `parallelize` can make again: from this seed or, with None, from `weights`."""
-        self._first = {name: self._own(name, t) for name, t in state().items() if not t.requires_grad}
+        self._first = {name: shard_checksum(t) for name, t in state().items() if not t.requires_grad}
 
     def changed(self) -> set[str]:
         """A collective: returns the tensors that are or were trainable, or that have been written to."""
-        mine = {
-            name
-            for name, tensor in self._state().items()
-            if tensor.requires_grad or name not in self._first or self._own(name, tensor) != self._first[name]
-        }
+        state = self._state()
+        frozen = [name for name in self._first if name in state and not state[name].requires_grad]
+        mine = set(state) - {name for name in frozen if shard_checksum(state[name]) == self._first[name]}
         return mine.union(*gathered(mine))
 
     def restored(self, names: Collection[str], changed: Collection[str]) -> None:
@@ -42,15 +40,15 @@ class Origins:
             self.sources.pop(name, None)
             self._first.pop(name, None)
             if name in state and name not in changed and not state[name].requires_grad:
-                self._first[name] = self._own(name, state[name])
+                self._first[name] = shard_checksum(state[name])
 
     def fingerprints(self, names: Collection[str]) -> dict[str, dict[str, int]]:
         """A collective: returns the whole tensors' checksums, in their own type and in bfloat16."""
         state, mine = self._state(), {}
         for name in state.keys() & set(names):
-            tensor = state[name]
-            dtypes = {tensor.dtype, torch.bfloat16} if tensor.is_floating_point() else {tensor.dtype}
-            mine[name] = {str(d): (tuple(self._starts[name]), self._own(name, tensor, d)) for d in dtypes}
+            shard, starts = local_shard(state[name]).detach(), tuple(self._starts[name])
+            dtypes = {shard.dtype, torch.bfloat16} if shard.is_floating_point() else {shard.dtype}
+            mine[name] = {str(dtype): (starts, checksum(shard, starts, dtype)) for dtype in dtypes}
         ranks = gathered(mine)
         held = {name: [rank[name] for rank in ranks if name in rank] for name in names}
         return {  # the set counts a shard once, however many ranks hold it
@@ -67,7 +65,3 @@ class Origins:
             for name, dtypes in shared.items()
             if not dtypes or any(found[name][d] != saved[name][d] for d in dtypes)
         ]
-
-    def _own(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> int:
-        local = local_shard(tensor)
-        return checksum(local.detach(), self._starts.get(name, [0] * local.dim()), dtype or local.dtype)

@@ -23,7 +23,7 @@ from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.interception import recording
 from shardplan.runtime.executor.outputs import as_whole
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged, is_staged
-from shardplan.runtime.parameters.weight_watch import note_alias
+from shardplan.runtime.parameters.stale_weights import note_alias
 
 
 class ShardedParameter(DTensorWrapper, is_parameter=True):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,12 +23,11 @@ from shardplan.runtime.dtensors import as_dtensor, own_slice, stage_mesh
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.parameters.absence import Absent
 from shardplan.runtime.parameters.dtensor_handlers import install_handlers
-from shardplan.runtime.parameters.old_views import OldViews
 from shardplan.runtime.parameters.origins import Origins
 from shardplan.runtime.parameters.parameter_hooks import DelayedHooks, accumulate_gradient
 from shardplan.runtime.parameters.sharded_parameter import shard
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged
-from shardplan.runtime.parameters.weight_watch import WeightWatch
+from shardplan.runtime.parameters.stale_weights import OldViews
 from shardplan.runtime.weights.filling import Wanted, first_shards
 from shardplan.runtime.weights.tensor_names import persistent_state
 from shardplan.runtime.weights.weight_files import Weights
@@ -156,26 +155,17 @@ class Shards:
 
     def local(self) -> dict[str, Tensor]:
         """Returns this stage's shards, checked against the model, which must list the parameters of all stages."""
-        now = dict(self.model.named_parameters())
+        now, precision = dict(self.model.named_parameters()), self._reading.plan.workload.precision
         for name in sorted(now.keys() | self.parameters.keys()):
             if now.get(name) is not self.parameters.get(name):
                 raise InputError(
                     f"'{name}' was added, removed or replaced after parallelize. Do that before."
                 )
-            is_mixed = self._reading.plan.workload.precision == "bf16-mixed"
-            if is_mixed and now[name].requires_grad and now[name].itemsize < 4:
+            if precision == "bf16-mixed" and now[name].requires_grad and now[name].itemsize < 4:
                 raise InputError(
                     f"'{name}' requires a gradient, but the plan has it frozen in half precision."
                 )
         return {name: local_shard(p).detach() for name, p in self.parameters.items() if self.is_held(name)}
-
-    def unplanned_bytes(self, itemsizes: dict[str, int]) -> int:
-        """Returns what this rank's shards take beyond these sizes of their elements."""
-        return sum(
-            local_shard(p).numel() * max(p.itemsize - itemsizes[name], 0)
-            for name, p in self.parameters.items()
-            if self.is_held(name)
-        )
 
     def deliver(self, name: str, gradient: Tensor) -> None:
         """Takes the gradient of this rank's shard. As in autograd, a parameter frozen since forward gets none."""
@@ -185,32 +175,17 @@ class Shards:
         sharded = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
-    def backward_check(self, copied: Set[int], ends: Iterable[int]) -> Callable[..., None]:
-        """Returns what to call whenever a backward reaches an output of the forward pass that has just run.
-
-        That pass ran on its own values of the `copied` parameters, so those may change.
-        """
-        watch = WeightWatch({name: p for name, p in self.parameters.items() if id(p) not in copied}, ends)
-
-        def check(output: int, reads: Callable[[], Set[str]], *gradients: Any) -> None:
-            watch.check(output, reads)
-            self.hooks.until_backward_ends()
-
-        return check
-
     def deliver_whole(self, name: str, gradient: Tensor) -> None:
         self.hooks.until_backward_ends()
         if self.is_held(name):
-            self.deliver(name, self._cut(name, gradient.to_dense()).to(self._stored[name], copy=True))
-
-    def _cut(self, name: str, whole: Tensor) -> Tensor:
-        return own_slice(whole, self.layouts[name], self.groups)
+            own = own_slice(gradient.to_dense(), self.layouts[name], self.groups)
+            self.deliver(name, own.to(self._stored[name], copy=True))
 
     @torch.no_grad()
     def write(self, name: str, whole: Tensor) -> None:
         """Stores this rank's part of new values. Elements that those only round keep their precision."""
         if self.is_held(name):
-            local, new = local_shard(self.parameters[name]), self._cut(name, whole)
+            local, new = local_shard(self.parameters[name]), own_slice(whole, self.layouts[name], self.groups)
             local.copy_(torch.where(local.to(new.dtype) == new, local, new))
 
     @torch.no_grad()

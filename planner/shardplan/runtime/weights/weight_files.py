@@ -34,9 +34,8 @@ class Stored:
         part = torch.empty([end - start for start, end in ranges], dtype=dtype, device=device)
         if part.numel():
             with _opened(self.file) as file:
-                part.copy_(
-                    file.get_slice(self.key)[as_index(ranges)] if ranges else file.get_tensor(self.key)
-                )
+                values = file.get_slice(self.key)[as_index(ranges)] if ranges else file.get_tensor(self.key)
+                part.copy_(values)
         return part
 
 
