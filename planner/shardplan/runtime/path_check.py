@@ -50,8 +50,8 @@ def check_path(path: Path, *, timeout: float = 300.0) -> PathCheck:
             f"A check starts one process for each of the {ranks:,} devices, "
             f"and the limit is {MAX_CHECK_RANKS}. Check the same layouts on a smaller mesh."
         )
-    dtype = getattr(torch, path.dtype)
-    if (path.source.pending or path.target.pending) and path.dtype.startswith(_MOVED_ONLY):
+    dtype, is_moved_only = getattr(torch, path.dtype), path.dtype.startswith(_MOVED_ONLY)
+    if (path.source.pending or path.target.pending) and is_moved_only:
         raise InputError(f"A check does not reduce {path.dtype} values. Check the path in float32.")
     peak = max(memory.peak_bytes for memory in (path.forward_memory, path.backward_memory) if memory)
     needed = ranks * (_RANK_BYTES + peak + path.peak_bytes * (1 + _ORACLE_BYTES // dtype.itemsize))
@@ -62,16 +62,13 @@ def check_path(path: Path, *, timeout: float = 300.0) -> PathCheck:
             f"spare {format_bytes(available)}. Check it with a smaller shape."
         )
     backend = "nccl" if usable_gpus() >= ranks else "gloo"
-    gradients = (
-        path.backward_steps is not None and dtype.is_floating_point and not path.dtype.startswith(_MOVED_ONLY)
-    )
-    errors, received = zip(
-        *run_on_ranks(_check_rank, ranks, path, gradients, timeout=timeout, backend=backend), strict=True
-    )
+    gradients = path.backward_steps is not None and dtype.is_floating_point and not is_moved_only
+    results = run_on_ranks(_check_rank, ranks, path, gradients, timeout=timeout, backend=backend)
+    error, received = map(max, zip(*results, strict=True))
     rounds = dtype.is_floating_point and any(kind in ("sum", "prod") for kind, _ in path.source.pending)
     tolerance = 2 * torch.finfo(dtype).eps * math.sqrt(ranks) if rounds else 0.0
-    ok = max(errors) <= tolerance and max(received) == path.received_bytes
-    return PathCheck(ok, backend, ranks, max(errors), gradients, max(received))
+    ok = error <= tolerance and received == path.received_bytes
+    return PathCheck(ok, backend, ranks, error, gradients, received)
 
 
 def _check_rank(path: Path, gradients: bool) -> tuple[float, int]:
@@ -101,9 +98,8 @@ def _settled(path: Path, coords: tuple[int, ...], term: tuple[int, ...], depth: 
         return _values(path, path.target, coords, term)
     kind, axes = path.source.pending[depth - 1]
     choices = [range(size) if axis in axes else [term[axis]] for axis, size in enumerate(path.mesh.shape)]
-    return functools.reduce(
-        _COMBINE[kind], (_settled(path, coords, at, depth - 1) for at in itertools.product(*choices))
-    )
+    terms = (_settled(path, coords, at, depth - 1) for at in itertools.product(*choices))
+    return functools.reduce(_COMBINE[kind], terms)
 
 
 def _values(path: Path, layout: Layout, coords: tuple[int, ...], term: tuple[int, ...]) -> Tensor:

@@ -32,7 +32,6 @@ from shardplan.resharding import shard_shape
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.devices import local_device
-from shardplan.runtime.executor.batch_parts import has_batch
 from shardplan.runtime.executor.engine import Engine
 from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.module.agreement import agree
@@ -98,8 +97,7 @@ class _Training:
                 if stacked and buffer.is_floating_point():
                     buffer.fill_(1)  # an uneven bias would have a router send all tokens to a few experts
                 self.buffers[node.name] = buffer.to(device, torch_dtype(node.dtype))
-            batched = {node.name: has_batch(reading, node.name) for node in graph.sources("input")}
-            self.inputs = random_inputs(graph, graph.symbols, batched, micro_batches)
+            self.inputs = random_inputs(reading, graph.symbols, micro_batches)
         facts, index = reading.analysis.facts, reading.analysis.index
         self.trained = [shard for name, shard in self.shards.items() if facts[index[name]].needs_gradient]
 

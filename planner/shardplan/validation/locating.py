@@ -12,13 +12,12 @@ from shardplan.compat.distributed import local_shard
 from shardplan.graph.graph import Graph
 from shardplan.graph.passes.routers import has_experts
 from shardplan.plans.plan import Plan
-from shardplan.plans.reading import Reading
 from shardplan.pricing.chunking import all_chunks
 from shardplan.resharding import Layout
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.together import gathered
-from shardplan.runtime.executor.batch_parts import has_batch
 from shardplan.runtime.ops.local_operator import LocalOperator
+from shardplan.validation.reference import micro_batches
 from shardplan.validation.stand_ins import AsPlanned, GraphModule
 from shardplan.validation.ties import Following, Recording
 
@@ -41,8 +40,7 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     plain, planned = GraphModule(graph, case["weights"]), AsPlanned(plan, case["weights"])
     engine, reading = planned.engine, planned.engine.reading
     routes, analysis = reading.routes(), reading.analysis
-    size = analysis.example_batch
-    inputs = {name: t[:size] if has_batch(reading, name) else t for name, t in case["inputs"].items()}
+    inputs, _ = micro_batches(case["inputs"], reading)[0]
     recording, wanted_gradients = Recording(), {}
     with recording if has_experts(graph) else nullcontext():
         expected = plain.values(inputs)
@@ -80,7 +78,8 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
 
     # Every rank looks at all that it has, so that none leaves the others of its stage in a collective.
     found: list[tuple[tuple[int, ...], int, str]] = []
-    stage, crossing = engine.groups.stage, _crossing(reading)
+    stage = engine.groups.stage
+    between_stages = {chunk.nodes[i].name for chunk in all_chunks(routes.config) for i in chunk.received}
     for index, received, value in values:
         name, layout = analysis.nodes[index].name, routes.sharding.strategy(index).output
         if differs(index, value, layout, expected[name], 1e-6):
@@ -89,7 +88,7 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     for index, gradient in sorted(gradients.items()):
         name, layout = analysis.nodes[index].name, routes.sharding.strategy(index).output_gradient
         if differs(index, gradient, layout, wanted_gradients.get(name), floor * 1e-2):
-            way = f", or its transfer to stage {stage}" if name in crossing else ""
+            way = f", or its transfer to stage {stage}" if name in between_stages else ""
             what = f"the gradient that it gives '{name}'{way}"
             found.append(((1, -index), analysis.readers[index][0][0], what))
     for name, parameter in planned.model.named_parameters():
@@ -108,9 +107,3 @@ def first_difference(plan: Plan, case: Mapping[str, Any], tolerance: float) -> t
     place = f"'{node.module or 'forward'}'" + (f" on stage {holder}" if plan.pipeline else "")
     text = f"The first operator that differs is '{node.name}' ({node.op} in {place}, {layouts}): {what}."
     return node.name, text
-
-
-def _crossing(reading: Reading) -> set[str]:
-    """Returns the tensors that a stage sends to the next."""
-    chunks = all_chunks(reading.routes().config)
-    return {chunk.nodes[index].name for chunk in chunks for index in chunk.received}

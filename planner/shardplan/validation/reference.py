@@ -71,26 +71,23 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
         notes.append(_ONLY_THE_GRAPH)
     exact, batch = widened(graph), plan.workload.batch
     reading, is_fixed = Reading(plan, exact), "batch" not in exact.symbols
-    batched = {node.name: has_batch(reading, node.name) for node in exact.sources("input")}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         sizes = dict(exact.symbols) if is_fixed else {**exact.symbols, "batch": batch}
-        inputs = random_inputs(exact, sizes, batched, plan.passes if is_fixed else 1)
-        model, loss, oracle = (
-            _for_model(*real, source, is_live=is_live) if real else _for_graph(exact, inputs)
-        )
+        inputs = random_inputs(reading, sizes, plan.passes if is_fixed else 1)
+        model, loss, oracle = _for_model(*real, source, is_live) if real else _for_graph(exact, inputs)
     if plan.inference:
         model.eval()
     case: dict[str, Any] = {"model": source if is_live else None, "passes": None}
     case["weights"] = {name: tensor.detach().clone() for name, tensor in named_tensors(model)}
-    parts, size = [(inputs, 1.0)], reading.analysis.example_batch
+    parts = [(inputs, 1.0)]
     if plan.passes > 1 and (
         mixes_in_micro_batches(reading) if is_live else pooling(reading.analysis).obstacle
     ):
-        parts = _micro_batches(inputs, batched, batch, size)
+        parts = micro_batches(inputs, reading)
         notes.append("The model mixes samples, so it was compared pass by pass.")
     elif plan.passes > 1 and is_fixed:
-        inputs, _ = _micro_batches(inputs, batched, batch, size)[0]
+        inputs, _ = micro_batches(inputs, reading)[0]
         parts, case["passes"] = [(inputs, 1.0)], 1
         if not plan.pipeline:  # interleaved stages make no plan of one micro-batch
             plan = plan.model_copy(update={"passes": 1})
@@ -148,10 +145,10 @@ def _train(
     return expected
 
 
-def _micro_batches(inputs: Mapping[str, Tensor], batched: Mapping[str, bool], batch: int, size: int) -> Parts:
-    parts: Parts = []
+def micro_batches(inputs: Mapping[str, Tensor], reading: Reading) -> Parts:
+    batch, size, parts = reading.plan.workload.batch, reading.analysis.example_batch, []
     for start in range(0, batch, size):
-        part = {name: t[start : start + size] if batched[name] else t for name, t in inputs.items()}
+        part = {n: t[start : start + size] if has_batch(reading, n) else t for n, t in inputs.items()}
         parts.append((part, min(size, batch - start) / batch))
     return parts
 
@@ -173,7 +170,7 @@ def _constant(node: Node) -> Node:
     return replace(node, op="aten.full", attrs={"fill_value": value})
 
 
-def _for_model(model: Module, filling: Filling, source: str, *, is_live: bool) -> tuple[Module, Loss, str]:
+def _for_model(model: Module, filling: Filling, source: str, is_live: bool) -> tuple[Module, Loss, str]:
     """Returns the model, its loss as a function of the graph's inputs, and what the report calls it."""
 
     def loss(tensors: Mapping[str, Tensor]) -> Tensor:

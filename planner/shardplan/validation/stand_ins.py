@@ -13,7 +13,8 @@ from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP, expert_nodes
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
-from shardplan.runtime.executor.batch_parts import sizes_of
+from shardplan.plans.reading import Reading
+from shardplan.runtime.executor.batch_parts import has_batch, sizes_of
 from shardplan.runtime.executor.engine import Engine
 from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.module.padding import IGNORED_LABEL
@@ -30,9 +31,8 @@ class GraphModule(torch.nn.Module):
         self._graph = graph
         for node in (*graph.sources("parameter"), *graph.sources("buffer")):
             tensor = tensors[node.name].detach().to(torch_dtype(node.dtype), copy=True)
-            place_tensor(
-                self, node.name, tensor if node.op == "buffer" else Parameter(tensor, is_trained(node))
-            )
+            tensor = tensor if node.op == "buffer" else Parameter(tensor, is_trained(node))
+            place_tensor(self, node.name, tensor)
 
     def forward(self, /, **inputs: Tensor) -> Tensor:
         graph, buffers = self._graph, dict(self.named_buffers())
@@ -88,14 +88,12 @@ def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True, stack
     return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[2 if stacked else 1 :]), 1))
 
 
-def random_inputs(
-    graph: Graph, sizes: Mapping[str, int], has_batch: Mapping[str, bool], repeats: int = 1
-) -> dict[str, Tensor]:
+def random_inputs(reading: Reading, sizes: Mapping[str, int], repeats: int) -> dict[str, Tensor]:
     """Makes up a batch. A Hugging Face model's samples are padded unevenly, which is where means go wrong."""
-    inputs = {}
+    graph, inputs = reading.graph, {}
     for node in graph.sources("input"):
         shape, dtype = list(bind_shape(node.shape, sizes)), torch_dtype(node.dtype)
-        shape[:1] = [size * repeats if has_batch[node.name] else size for size in shape[:1]]
+        shape[:1] = [size * repeats if has_batch(reading, node.name) else size for size in shape[:1]]
         if dtype.is_floating_point:
             tensor = torch.rand(shape)
         elif node.name == "position_ids":

@@ -13,6 +13,7 @@ from shardplan.step.lower import lower_stage
 from shardplan.validation.routing import Rows
 
 Row = dict[str, Any]
+Axes = tuple[int, ...]
 
 
 def traffic(
@@ -28,7 +29,7 @@ def traffic(
     that ran fewer micro-batches than its plan has.
     """
     names = ("calls", "bytes", "predicted_calls", "predicted_bytes")
-    rows: dict[tuple[str, tuple[int, ...]], dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
+    rows: dict[tuple[str, Axes], dict[str, int]] = defaultdict(lambda: dict.fromkeys(names, 0))
     for call in program_collectives(routes, stage, passes):
         rows[call.kind, call.axes]["predicted_calls"] += 1
         rows[call.kind, call.axes]["predicted_bytes"] += call.nbytes
@@ -51,9 +52,7 @@ def program_collectives(
     return [call for call in calls if any(shape[axis] > 1 for axis in call.axes)]
 
 
-def _beyond_the_plan(
-    routes: Routes, stage: int, routed: Sequence[Rows]
-) -> Iterator[tuple[tuple[int, ...], int]]:
+def _beyond_the_plan(routes: Routes, stage: int, routed: Sequence[Rows]) -> Iterator[tuple[Axes, int]]:
     """The axes of each dispatch, and the bytes that its real rows add to the planned ones."""
     pipeline = routes.config.pipeline
     parts = [chunk_routes(routes, number) for number in pipeline.chunks_of(stage)] if pipeline else [routes]
@@ -66,10 +65,8 @@ def _beyond_the_plan(
         if not (axes := rows.work.routing_axes):
             continue
         name, index = rows.work.node.name, routes.analysis.index[rows.work.node.name]
-        cost, load = (
-            routes.cost(index),
-            Load(rows.work.call, routes.config.mesh.size(axes), rows.sent, rows.received),
-        )
+        cost = routes.cost(index)
+        load = Load(rows.work.call, routes.config.mesh.size(axes), rows.sent, rows.received)
         forward, backward = load.exchanged(routes.analysis.facts[index].operand_gradients)
         # The first exchange is of the counts, whose size no routing changes.
         more = sum(forward[1:]) - sum(each.nbytes for each in cost.forward_collectives[1:])
@@ -79,7 +76,7 @@ def _beyond_the_plan(
 
 def furthest(by_rank: Sequence[Sequence[Row]]) -> list[Row]:
     """For each stage, kind and axes, the row of a rank with other calls than predicted, or else the most bytes over."""
-    found: dict[tuple[int, str, tuple[int, ...]], list[Row]] = defaultdict(list)
+    found: dict[tuple[int, str, Axes], list[Row]] = defaultdict(list)
     for row in (row for rows in by_rank for row in rows):
         found[row.get("stage", 0), row["kind"], tuple(row["axes"])].append(row)
     return [

@@ -41,10 +41,8 @@ class CollectiveBucket:
             while path.stops and (not isinstance(stop := path.stops[0], Step) or stop.kind in LOCAL_KINDS):
                 path.stops.popleft()
                 if isinstance(stop, Step):
-                    self.tensors[key] = run_steps(
-                        self.tensors[key], path.shape, path.layout, [stop], self._groups
-                    )
-                    path.layout = stop.layout
+                    source, path.layout = path.layout, stop.layout
+                    self.tensors[key] = run_steps(self.tensors[key], path.shape, source, [stop], self._groups)
                 else:
                     self.tensors[key] = stop(self.tensors[key])
 

@@ -10,33 +10,15 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.resharding import LOCAL_KINDS, Layout, Step, chunk_sizes, shard_ranges
+from shardplan.runtime.comm import pieces
 from shardplan.runtime.comm.groups import Collective, Groups
 from shardplan.runtime.comm.pairwise import Exchange
-from shardplan.runtime.comm.pieces import (
-    PieceRoutes,
-    flat,
-    member_counts,
-    needs_buffer,
-    pack,
-    routing,
-    slices_within,
-    unpack,
-)
+from shardplan.runtime.comm.pieces import PieceRoutes
 from shardplan.runtime.comm.reducing import identity, reduce_local
 
 # What gloo and NCCL both carry and add. Other dtypes travel as bytes and are reduced here.
-_NATIVE = frozenset(
-    {
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-        torch.float64,
-        torch.int8,
-        torch.uint8,
-        torch.int32,
-        torch.int64,
-    }
-)
+_NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_NATIVE |= {torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
 class Move(NamedTuple):
@@ -101,7 +83,7 @@ def start_step(moves: Sequence[Move], groups: Groups) -> Transfer:
         return Transfer(None, lambda: results)
     if step.kind == "all_reduce":
         return _all_reduce(moves, groups)
-    routes = [routing(tuple(m.shape), m.source, m.step, groups.mesh_shape, groups.rank) for m in moves]
+    routes = [pieces.routing(tuple(m.shape), m.source, m.step, groups.mesh_shape, groups.rank) for m in moves]
     start = _reduce_scatter if step.kind == "reduce_scatter" else _move_pieces
     return start(moves, routes, groups)
 
@@ -113,16 +95,15 @@ def _local_step(move: Move, groups: Groups) -> Tensor:
     if step.kind != "make_partial":
         if step.kind != "exchange" and groups.size(step.axes) == 1:
             return local
-        return local[slices_within(old, new)].clone(memory_format=torch.contiguous_format)
+        return local[pieces.slices_within(old, new)].clone(memory_format=torch.contiguous_format)
     # Of the replicas along the new pending axes only the first keeps its values.
     keeps = not any(groups.coords[axis] for axis in step.axes if axis not in source.sharded)
     if keeps and old == new:
         return local.clone(memory_format=torch.contiguous_format)
-    padded = local.new_full(
-        [stop - start for start, stop in new], identity(step.layout.pending[0][0], local.dtype)
-    )
+    fill = identity(step.layout.pending[0][0], local.dtype)
+    padded = local.new_full([stop - start for start, stop in new], fill)
     if keeps and local.numel():
-        padded[slices_within(new, old)] = local
+        padded[pieces.slices_within(new, old)] = local
     return padded
 
 
@@ -130,25 +111,23 @@ def _move_pieces(moves: Sequence[Move], routes: list[PieceRoutes], groups: Group
     """All-gather, all-to-all, permute and exchange."""
     step, tensors = moves[0].step, [move.local for move in moves]
     sent, received = [route.sent for route in routes], [route.received for route in routes]
-    outgoing, incoming = member_counts(sent), member_counts(received)
-    group = groups.group(step.axes)
+    outgoing, incoming = pieces.member_counts(sent), pieces.member_counts(received)
+    own, group = incoming[routes[0].place], groups.group(step.axes)
     pitch = _pitch(routes, incoming) if step.kind == "all_gather" and _is_native(tensors[0], groups) else 0
     inbox = tensors[0].new_empty(pitch * len(incoming) or sum(incoming))
     if step.kind == "all_gather" and (pitch or all(route.even for route in routes)):
-        padding = [inbox.new_zeros(pitch - incoming[routes[0].place])] if pitch else []
-        outbox, copied = flat(tensors + padding), len(moves) > 1
+        padding = [inbox.new_zeros(pitch - own)] if pitch else []
+        outbox, copied = pieces.flat(tensors + padding), len(moves) > 1
         work = _all_gather(_wire(inbox), _wire(outbox), group)
     else:
         if step.kind == "all_gather":
-            outbox, copied = flat(tensors).repeat(len(outgoing)), True
+            outbox, copied = pieces.flat(tensors).repeat(len(outgoing)), True
         else:
-            outbox, copied = pack(tensors, sent), needs_buffer(sent)
+            outbox, copied = pieces.pack(tensors, sent), pieces.needs_buffer(sent)
         work = start_all_to_all(inbox, outbox, incoming, outgoing, group)
-    _record(
-        groups, step, max(len(inbox), len(outbox)), len(inbox) - (pitch or incoming[routes[0].place]), inbox
-    )
-    scratch = [outbox] * copied + [inbox] * needs_buffer(received)
-    return Transfer(work, lambda: unpack(inbox, received, pitch), scratch)
+    _record(groups, step, max(len(inbox), len(outbox)), len(inbox) - (pitch or own), inbox)
+    scratch = [outbox] * copied + [inbox] * pieces.needs_buffer(received)
+    return Transfer(work, lambda: pieces.unpack(inbox, received, pitch), scratch)
 
 
 def _is_native(local: Tensor, groups: Groups) -> bool:
@@ -167,13 +146,13 @@ def _pitch(routes: list[PieceRoutes], counts: list[int]) -> int:
 def _reduce_scatter(moves: Sequence[Move], routes: list[PieceRoutes], groups: Groups) -> Transfer:
     step, kind = moves[0].step, moves[0].source.pending[0][0]
     sent, shapes = [route.sent for route in routes], [route.received.shape for route in routes]
-    outgoing, first = member_counts(sent), moves[0].local
+    outgoing, first = pieces.member_counts(sent), moves[0].local
     native = _is_native(first, groups) and kind == "sum" and first.dtype in _NATIVE
     pitch = _pitch(routes, outgoing) if native else 0
-    outbox = pack([move.local for move in moves], sent, pitch)
+    outbox = pieces.pack([move.local for move in moves], sent, pitch)
     members, own, group = len(outgoing), outgoing[routes[0].place], groups.group(step.axes)
     _record(groups, step, len(outbox), (pitch or own) * (members - 1), outbox)
-    scratch = [outbox] * needs_buffer(sent)
+    scratch = [outbox] * pieces.needs_buffer(sent)
     if native and (pitch or all(route.even for route in routes)):
         result = outbox.new_empty(pitch or own)
         work = dist.reduce_scatter_single(result, outbox, group=group, async_op=True)
@@ -187,7 +166,7 @@ def _all_reduce(moves: Sequence[Move], groups: Groups) -> Transfer:
     step, kind = moves[0].step, moves[0].source.pending[0][0]
     shapes = [tuple(move.local.shape) for move in moves]
     group, members = groups.group(step.axes), groups.size(step.axes)
-    values = flat([move.local for move in moves])
+    values = pieces.flat([move.local for move in moves])
     chunks = list(chunk_sizes(len(values), (members,)))
     own = chunks[dist.get_rank(group)]
     _record(groups, step, len(values), own * (members - 2) + len(values), values)

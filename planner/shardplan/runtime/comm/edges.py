@@ -58,34 +58,24 @@ def all_reduce(local: Tensor, kind: str, axes: tuple[int, ...], groups: Groups) 
 
 def with_value(surrogate: Tensor, value: Tensor) -> Tensor:
     """`value`, whose gradient goes to `surrogate`: this rank's term of it."""
-    result: Tensor = apply(_WithValue, surrogate, value)
+    result: Tensor = apply(_OwnNode, surrogate, value.clone(), True)
     return result
-
-
-class _WithValue(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, surrogate: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
 
 
 def through_own_node(source: Tensor, value: Tensor) -> Any:
     """`value`, whose gradient or lack of one goes to `source`. Its `grad_fn` is new, and takes attributes."""
-    return apply(_OwnNode, source, value)
+    return apply(_OwnNode, source, value, False)
 
 
 class _OwnNode(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, source: Tensor, value: Tensor) -> Tensor:
-        context.set_materialize_grads(False)
+    def forward(context: Any, source: Tensor, value: Tensor, zeros_if_unused: bool) -> Tensor:
+        context.set_materialize_grads(zeros_if_unused)
         return value.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return gradient, None, None
 
 
 def mirror(local: Tensor, axes: tuple[int, ...], groups: Groups) -> Tensor:

@@ -61,17 +61,12 @@ def routing(
     def pieces(mine: Layout, theirs: Layout, wanted: Sequence[bool]) -> Pieces:
         box = shard_ranges(shape, mine, mesh_shape, rank)
         local = tuple(stop - start for start, stop in box)
-        slices = tuple(
-            slices_within(box, shard_ranges(shape, theirs, mesh_shape, member))
-            if ok
-            else (slice(0, 0),) * len(box)
-            for member, ok in zip(members.tolist(), wanted, strict=True)
-        )
-        counts = tuple(
-            math.prod(s.stop - s.start for s in piece) * ok for piece, ok in zip(slices, wanted, strict=True)
-        )
+        slices, counts = [(slice(0, 0),) * len(box)] * len(members), [0] * len(members)
+        for place in np.flatnonzero(wanted).tolist():
+            slices[place] = slices_within(box, shard_ranges(shape, theirs, mesh_shape, int(members[place])))
+            counts[place] = math.prod(s.stop - s.start for s in slices[place])
         tiling = _tiling(local, mine, theirs, step.axes, mesh_shape) if even else None
-        return Pieces(local, slices, counts, _in_place(local, slices, counts), tiling)
+        return Pieces(local, tuple(slices), tuple(counts), _in_place(local, slices, counts), tiling)
 
     sent, received = pieces(before, step.layout, gives.tolist()), pieces(step.layout, before, takes.tolist())
     return PieceRoutes(sent, received, members.tolist().index(rank), even)
@@ -86,7 +81,7 @@ def slices_within(box: Box, other: Box) -> Slices:
     return tuple(found)
 
 
-def _in_place(shape: tuple[int, ...], slices: tuple[Slices, ...], counts: tuple[int, ...]) -> bool:
+def _in_place(shape: tuple[int, ...], slices: list[Slices], counts: list[int]) -> bool:
     row, offset = math.prod(shape[1:]), 0
     for piece, count in zip(slices, counts, strict=True):
         if count and shape and (piece[0].start * row, piece[0].stop * row) != (offset, offset + count):

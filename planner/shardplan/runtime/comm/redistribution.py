@@ -61,12 +61,8 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        path = ctx.path
-        return (
-            run_steps(gradient, path.shape, Layout(path.target.dims), path.backward_steps, ctx.groups),
-            None,
-            None,
-        )
+        path, arriving = ctx.path, Layout(ctx.path.target.dims)
+        return run_steps(gradient, path.shape, arriving, path.backward_steps, ctx.groups), None, None
 
 
 def check_shards(local: object, path: Path, groups: Groups) -> None:
@@ -98,9 +94,7 @@ def check_shards(local: object, path: Path, groups: Groups) -> None:
 
 @lru_cache(maxsize=4096)
 def _expectation(path: Path, rank: int) -> tuple[tuple[int, ...], int]:
-    steps = [
-        (step.kind, step.axes, step.layout, step.spread) for step in path.steps + (path.backward_steps or ())
-    ]
+    steps = [(s.kind, s.axes, s.layout, s.spread) for s in path.steps + (path.backward_steps or ())]
     code = _code(repr((path.shape, path.mesh.shape, path.source, path.backward_steps is None, steps)))
     return shard_shape(path.shape, path.source, path.mesh.shape, rank), code
 
@@ -118,8 +112,7 @@ def _compare(notes: list[int], device: torch.device) -> list[list[int]]:
         dist.all_to_all_single(everyone, everyone.clone())
     else:
         dist.all_gather_single(everyone.view(-1), own)
-    found: list[list[int]] = everyone.tolist()
-    return found
+    return everyone.tolist()
 
 
 def _wrong_shape(path: Path, rank: int, shape: tuple[int, ...] | None) -> InputError:
@@ -142,9 +135,8 @@ def shard_of(whole: Tensor, mesh: MeshSpec, layout: str | Layout, *, rank: int |
         rank = Groups.of(devices.shape).rank
     if not 0 <= rank < devices.devices:
         raise InputError(f"Rank {rank} is not in the mesh, whose ranks are 0 to {devices.devices - 1}.")
-    part = whole.detach()[
-        tuple(slice(*span) for span in shard_ranges(whole.shape, parsed, devices.shape, rank))
-    ]
+    box = shard_ranges(whole.shape, parsed, devices.shape, rank)
+    part = whole.detach()[tuple(slice(*span) for span in box)]
     coords = coordinates(devices.shape, rank)
     for kind, axes in parsed.pending:
         if any(coords[axis] for axis in axes):

@@ -35,9 +35,8 @@ class Sharded:
     def from_whole(whole: Tensor, mesh: MeshSpec, layout: str | Layout) -> "Sharded":
         """Cut a tensor that every rank has."""
         devices, shape = as_mesh(mesh), tuple(whole.shape)
-        return Sharded(
-            shard_of(whole, devices, layout), shape, devices, as_layout(layout, shape, devices), whole.dtype
-        )
+        local = shard_of(whole, devices, layout)
+        return Sharded(local, shape, devices, as_layout(layout, shape, devices), whole.dtype)
 
     @staticmethod
     def from_local(local: Tensor, shape: ShapeSpec, mesh: MeshSpec, layout: str | Layout) -> "Sharded":
@@ -95,12 +94,11 @@ class Sharded:
 
         # Only the outermost pending reduction can wait, if it is of this kind and no cast changes its terms.
         widens = not exact and torch.promote_types(self.dtype, result) == result
-        waiting = tuple(
-            g for g in self.layout.pending[-1:] if g[0] == kind and (result == self.dtype or widens)
-        )
+        keeps_terms = result == self.dtype or widens
+        waiting = tuple(g for g in self.layout.pending[-1:] if g[0] == kind and keeps_terms)
         ready = self if waiting == self.layout.pending else self.to(Layout(self.layout.dims, waiting))
         local = ready.local
-        if not waiting and result != self.dtype and not widens and result != torch.int64:
+        if not waiting and not keeps_terms and result != torch.int64:
             local = local.to(result)
         held = torch.float32 if accumulates and result in (torch.float16, torch.bfloat16) else result
         local = reduce_local(kind, local, dims, held)

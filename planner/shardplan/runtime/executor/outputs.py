@@ -156,9 +156,8 @@ class _GatherOutput(torch.autograd.Function):
 
 def whole_tensor(result: LocalOutput, guard: Tensor | None, *, lazy: bool) -> Tensor:
     """Returns the result tied to autograd: gathered now or, if `lazy`, as an Output."""
-    tensor: Tensor = apply(
-        _GatherOutput, result.local, guard if result.local.requires_grad else None, result, lazy
-    )
+    guard = guard if result.local.requires_grad else None
+    tensor: Tensor = apply(_GatherOutput, result.local, guard, result, lazy)
     return tensor
 
 

@@ -23,14 +23,10 @@ Parts = Mapping[str, InputPart]
 
 
 def step_totals(
-    reading: Reading,
-    pooling: Pooling,
-    groups: Groups,
-    state: State,
-    whole: Parts,
-    micro_batches: Sequence[Parts],
+    reading: Reading, pooling: Pooling, groups: Groups, state: State, whole: Parts, split: Sequence[Parts]
 ) -> Totals:
-    if (parts := len(micro_batches)) == 1 or (pooling.obstacle and not pooling.shares):
+    """`whole` is the step's batch, and `split` its micro-batches."""
+    if (parts := len(split)) == 1 or (pooling.obstacle and not pooling.shares):
         return Totals()
     analysis, graph = reading.analysis, reading.analysis.graph
     is_fixed = "batch" not in graph.symbols
@@ -40,7 +36,7 @@ def step_totals(
             f"The loss reduces its inputs in '{name}', which a graph of fixed batch cannot do over several passes."
         )
     # A graph of fixed size cannot take the whole step at once, so its counts are added up over micro-batches.
-    pieces = micro_batches if is_fixed else [whole]
+    pieces = split if is_fixed else [whole]
     sizes = read_sizes(replace(graph, guards=()), pieces[0])
     nodes = {index: _current(analysis.nodes[index], state) for index in sorted(pooling.shares)}
     means = {

@@ -1,6 +1,7 @@
 """A calibration on the ranks of the user's torchrun, or on ranks that are started for it."""
 
 import os
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -44,19 +45,11 @@ def calibrate_on_ranks(
     if backend == "nccl" and ranks and ranks > gpus:
         raise InputError(f"This host has {gpus} GPUs, too few for {ranks} ranks.")
     ranks = ranks or (gpus if backend == "nccl" else CPU_RANKS)
-    results = run_on_ranks(
-        _answer,
-        ranks,
-        evidence,
-        quick,
-        backend=backend,
-        timeout=timeout,
-        preload=[__name__],
-        rendezvous=rendezvous,
-    )
-    if isinstance(results[0], InputError):
-        raise results[0]
-    return results[0]
+    run = partial(run_on_ranks, backend=backend, timeout=timeout, preload=[__name__], rendezvous=rendezvous)
+    result = run(_answer, ranks, evidence, quick)[0]
+    if isinstance(result, InputError):
+        raise result
+    return result
 
 
 def _backend(evidence: Evidence) -> str:

@@ -2,7 +2,6 @@
 
 import itertools
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,23 +18,18 @@ from shardplan.runtime.ops.local_operator import LocalOperator
 Sizes = tuple[int, ...]
 
 
-class _Slots(NamedTuple):
-    """Each member of a dispatch group has the same number of slots for experts, which it fills from the first."""
-
-    members: int
-    per_member: int
-    slot_of: tuple[int, ...]
-    """Each expert's slot. An expert that no member has gets the number after the last slot."""
-
-
 @lru_cache(maxsize=256)
-def _slots(shape: Sizes, layout: Layout, mesh: Sizes, coords: Sizes, axes: Sizes) -> _Slots:
+def _slots(shape: Sizes, layout: Layout, mesh: Sizes, coords: Sizes, axes: Sizes) -> tuple[int, int, Sizes]:
+    """Returns the members of a dispatch group, the slots for experts that each has, and each expert's slot.
+
+    A member fills its slots from the first. An expert that no member has gets the number after the last slot.
+    """
     places = itertools.product(*(range(n) if axis in axes else [coords[axis]] for axis, n in enumerate(mesh)))
     ranks = (int(np.ravel_multi_index(place, mesh)) for place in places)
     held = [range(*shard_ranges(shape, layout, mesh, rank)[0]) for rank in ranks]
     each = max(*map(len, held), 1)
     taken = {expert: rank * each + slot for rank, own in enumerate(held) for slot, expert in enumerate(own)}
-    return _Slots(len(held), each, tuple(taken.get(e, len(held) * each) for e in range(shape[0])))
+    return len(held), each, tuple(taken.get(e, len(held) * each) for e in range(shape[0]))
 
 
 class Dispatch:

@@ -11,6 +11,7 @@ from shardplan.frontend.attention import attend, lacks_grouped_kernel
 from shardplan.graph.ops.work import is_zigzag
 from shardplan.resharding import chunk_sizes
 from shardplan.runtime.comm.edges import apply, mirror
+from shardplan.runtime.ops.interpreter import Operands
 from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.runtime.ops.randomness import current_state, restored
 
@@ -68,7 +69,7 @@ def _attend(
     is_one_kernel = is_plain and not would_copy
     if isinstance(query, FakeTensor) and is_one_kernel and query.dim() == 4 and not attrs.get("unfused"):
         # What a GPU would allocate: on the CPU, dropout makes torch build the whole score matrix.
-        fused: Tensor = apply(_Blockwise, query, key, value, mask, [], attrs)
+        fused: Tensor = apply(_Blockwise, [], attrs, query, key, value, mask)
         return fused
     is_small = query.shape[-2] <= BLOCK and len(spans) == 1 and key.shape[-2] <= BLOCK
     if attrs.get("unfused") or is_one_kernel or (is_small and not would_copy):
@@ -76,11 +77,11 @@ def _attend(
         if len(spans) > 1:
             positions = torch.cat([torch.arange(size, device=query.device) + start for start, size in spans])
         return attend(query, key, value, mask, **attrs, positions=positions)
-    result: Tensor = apply(_Blockwise, query, key, value, mask, spans, attrs)
+    result: Tensor = apply(_Blockwise, spans, attrs, query, key, value, mask)
     return result
 
 
-def _blocks(tensors: list[Any], spans: Spans, attrs: dict[str, Any]) -> Iterator[tuple[list[Any], Tensor]]:
+def _blocks(tensors: Operands, spans: Spans, attrs: dict[str, Any]) -> Iterator[tuple[list[Any], Tensor]]:
     """Yields, for each block of queries, the index into each tensor and the block's positions among its keys."""
     query, key, _, mask = tensors
     row = 0
@@ -97,7 +98,7 @@ def _blocks(tensors: list[Any], spans: Spans, attrs: dict[str, Any]) -> Iterator
             yield places, torch.arange(first - low, first - low + size, device=query.device)
 
 
-def _parts(tensors: list[Any], places: list[Any]) -> list[Any]:
+def _parts(tensors: Operands, places: list[Any]) -> list[Any]:
     return [None if t is None else t[place].detach() for t, place in zip(tensors, places, strict=True)]
 
 
@@ -105,16 +106,8 @@ class _Blockwise(torch.autograd.Function):
     """Attention by blocks of queries, which backward computes again. Keys that a block cannot see are skipped."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        spans: Spans,
-        attrs: dict[str, Any],
-    ) -> Tensor:
-        tensors = [query, key, value, mask]
+    def forward(context: Any, spans: Spans, attrs: dict[str, Any], *tensors: Any) -> Any:
+        query, _, value, _ = tensors
         context.spans, context.attrs = spans, attrs
         context.random = current_state(query.device) if attrs.get("dropout_p") else None
         shape = [*query.shape[:-1], value.shape[-1]]
@@ -128,8 +121,8 @@ class _Blockwise(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = list(context.saved_tensors[:4])
-        wanted = [slot for slot in range(4) if context.needs_input_grad[slot]]
+        tensors, needs = context.saved_tensors[:4], context.needs_input_grad[2:]
+        wanted = [slot for slot in range(4) if needs[slot]]
         totals = {slot: torch.zeros_like(tensors[slot]) for slot in wanted}
         with restored(gradient.device, context.random):
             for places, positions in _blocks(tensors, context.spans, context.attrs):
@@ -140,4 +133,4 @@ class _Blockwise(torch.autograd.Function):
                 gradients = torch.autograd.grad(result, leaves, gradient[places[0]])
                 for slot, part in zip(wanted, gradients, strict=True):
                     totals[slot][places[slot]] += part
-        return *(totals.get(slot) for slot in range(4)), None, None
+        return None, None, *(totals.get(slot) for slot in range(4))

@@ -30,7 +30,7 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def experts(work: LocalOperator, operands: Sequence[Tensor], count: Tensor | None) -> Tensor:
     gate = operands[GATE] if len(operands) > GATE else None
-    result: Tensor = apply(_Experts, *operands[:GATE], gate, work)
+    result: Tensor = apply(_Experts, work, *operands[:GATE], gate)
     return result
 
 
@@ -42,22 +42,14 @@ def _hidden(activation: str, lifted: Tensor, gated: Tensor | None, scales: Tenso
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        chosen: Tensor,
-        weights: Tensor,
-        up: Tensor,
-        down: Tensor,
-        gate: Tensor | None,
-        work: LocalOperator,
-    ) -> Tensor:
+    def forward(context: Any, work: LocalOperator, *operands: Any) -> Tensor:
+        x, chosen, weights, up, down, gate = operands
         context.work, dispatch = work, Dispatch.of(work, chosen)
         scales, rows = dispatch.spread_choices(weights), dispatch.spread(x)
         grouping = Grouping(dispatch.sizes, x.device)
         lifted = grouping.times(rows, up.mT)
         gated = None if gate is None else grouping.times(rows, gate.mT)
-        kept = rows if keeps_rows(context.needs_input_grad) else None
+        kept = rows if keeps_rows(context.needs_input_grad[1:]) else None
         del rows
         context.save_for_backward(up, down, gate, kept, lifted, gated, scales, *dispatch.tensors)
         activation = work.call.attrs["activation"]
@@ -66,7 +58,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         up, down, gate, rows, lifted, gated, scales, *routing = context.saved_tensors
-        needs, activation = context.needs_input_grad, context.work.call.attrs["activation"]
+        needs, activation = context.needs_input_grad[1:], context.work.call.attrs["activation"]
         dispatch = Dispatch(context.work, *routing)
         grouping, made = Grouping(dispatch.sizes, gradient.device), {}
         arrived = dispatch.spread(gradient)
@@ -95,4 +87,4 @@ class _Experts(torch.autograd.Function):
                 made[TOKENS] = dispatch.combine(held)
             for slot in [slot for slot in inner if needs[slot]]:
                 made[slot] = grouping.outer(inner.pop(slot), rows)
-        return tuple(made.get(slot) for slot in range(len(needs)))
+        return None, *(made.get(slot) for slot in range(len(needs)))

@@ -35,7 +35,7 @@ def batch_norm(
         assert running_mean is not None and running_var is not None
         mean, variance = running_mean.double(), running_var.double()
     scale = (variance + attrs["eps"]).rsqrt()
-    result: Tensor = apply(_Normalise, values, weight, bias, mean.clone(), scale, work, count)
+    result: Tensor = apply(_Normalise, work, count, values, weight, bias, mean.clone(), scale)
     return result
 
 
@@ -55,16 +55,8 @@ def _over_ranks(work: LocalOperator, sums: Tensor) -> Tensor:
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any,
-        values: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        mean: Tensor,
-        scale: Tensor,
-        work: LocalOperator,
-        count: int,
-    ) -> Tensor:
+    def forward(context: Any, work: LocalOperator, count: int, *operands: Any) -> Any:
+        values, weight, bias, mean, scale = operands
         context.save_for_backward(values, weight, mean, scale)
         context.work, context.count = work, count
         factor = _by_channel(scale if weight is None else scale * weight, values)
@@ -83,5 +75,5 @@ class _Normalise(torch.autograd.Function):
             result = normal.mul_(-_by_channel(means[1], values)).add_(gradient)
             result.sub_(_by_channel(means[0], values))
         result = result * _by_channel(scale if weight is None else scale * weight, values)
-        wanted = zip((result, sums[1], sums[0]), context.needs_input_grad, strict=False)
-        return *(part.to(values.dtype) if needed else None for part, needed in wanted), None, None, None, None
+        wanted = zip((result, sums[1], sums[0]), context.needs_input_grad[2:], strict=False)
+        return None, None, *(part.to(values.dtype) if needed else None for part, needed in wanted), None, None

@@ -34,16 +34,13 @@ class LocalOperator:
     @property
     def summed_axes(self) -> tuple[int, ...]:
         """The axes over which this operator leaves its own sum pending."""
-        return tuple(
-            axis for axis in self.axes_of(*self.factoring.sizes) if axis in self.strategy.output.summed
-        )
+        summed = self.strategy.output.summed
+        return tuple(axis for axis in self.axes_of(*self.factoring.sizes) if axis in summed)
 
-    def start(self, slot: int, dim: int, rank: int | None = None) -> int:
-        """Where a rank's shard of an operand begins in the whole."""
-        at = self.groups.rank if rank is None else rank
-        return shard_ranges(self.whole.operand(slot), self.strategy.input(slot), self.groups.mesh_shape, at)[
-            dim
-        ][0]
+    def start(self, slot: int, dim: int) -> int:
+        """Where this rank's shard of an operand begins in the whole."""
+        shape, layout = self.whole.operand(slot), self.strategy.input(slot)
+        return shard_ranges(shape, layout, self.groups.mesh_shape, self.groups.rank)[dim][0]
 
     @property
     def routing_axes(self) -> tuple[int, ...]:
