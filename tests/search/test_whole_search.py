@@ -15,7 +15,7 @@ from shardplan.api import make_request
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.cluster.mesh import group_ranks
 from shardplan.costs.collective_time import collective_seconds
-from shardplan.search import process_pool as crew
+from shardplan.search import process_pool
 from shardplan.search.bounds.communication_bounds import communication_bound
 from shardplan.search.bounds.lower_bounds import compute_bound
 from shardplan.search.bucket_small_parameters import simulated
@@ -153,7 +153,7 @@ def test_meshes_that_count_as_alike_have_the_same_links():
 
 def test_the_plan_does_not_depend_on_the_number_of_processes(monkeypatch):
     forks, fork, plans = [], os.fork, []
-    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(process_pool, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(os, "fork", lambda: forks.append(process := fork()) or process)
     for processes in ("1", "3"):
         monkeypatch.setenv("SHARDPLAN_SEARCH_PROCESSES", processes)
@@ -166,8 +166,8 @@ def test_the_plan_does_not_depend_on_the_number_of_processes(monkeypatch):
 
 
 def test_a_task_whose_process_dies_or_hangs_is_done_again_and_an_error_is_raised_as_it_is(monkeypatch):
-    monkeypatch.setattr(crew, "STALL_SECONDS", 0.2)
-    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(process_pool, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(process_pool, "PATIENCE_SECONDS", 0)
     monkeypatch.setenv("SHARDPLAN_SEARCH_PROCESSES", "4")
     parent = os.getpid()
 
@@ -178,7 +178,7 @@ def test_a_task_whose_process_dies_or_hangs_is_done_again_and_an_error_is_raised
             signal.pause()
         return 12 // (4 - number)
 
-    with crew.Crew(work) as team:
+    with process_pool.ProcessPool(work) as team:
         for number in range(4):
             team.give(number)
         assert [team.take() for _ in range(4)] == [3, 4, 6, 12]

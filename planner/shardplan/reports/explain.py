@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 from pydantic import Field
@@ -16,7 +17,7 @@ from shardplan.plans.plan import TIME_PARTS, Plan, TimeReport
 from shardplan.search.bucket_small_parameters import SMALL_SHARE, simulated
 from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.leaner import is_passed_over
-from shardplan.search.objective.formulation import formulate, tightened, with_limit
+from shardplan.search.objective.formulation import formulate, simulated_within
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
@@ -26,7 +27,6 @@ from shardplan.solver import Problem, Solution, best_with, regrets_of
 
 MAX_DECISIONS = 16
 OTHERS_TRIED = 3
-TIGHTENINGS = 3
 TIE = 0.0005
 
 _STAGES = {3: "gathered for each use", 2: "gathered once a step", 1: "gathered and reduced once a step"}
@@ -175,15 +175,8 @@ class _Explainer:
         return replace(problem, nodes=nodes)
 
     def _forced(self, problem: Problem, decision: int, option: int) -> Simulation | None:
-        limit, run = self.budget, None
-        for attempt in range(TIGHTENINGS):
-            if (choice := best_with(problem, decision, option).choice) is None:
-                break
-            run = simulated(self.formulation, choice, limit, untouched=[decision, *self.pins])
-            if run.peak.nbytes <= limit or not problem.limits:
-                break
-            problem = with_limit(problem, tightened(problem, choice, run.peak.nbytes, limit, attempt))
-        return run
+        run = partial(simulated, self.formulation, limit=self.budget, untouched=[decision, *self.pins])
+        return simulated_within(problem, self.budget, lambda each: best_with(each, decision, option), run)
 
     def _other(self, choice: str, run: Simulation) -> Other:
         parts = {

@@ -1,5 +1,6 @@
 """Carries a plan's decisions over to another graph of its model, and solves the nodes that are new."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -17,7 +18,7 @@ from shardplan.pricing.chunking import all_chunks
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.search.objective.amounts import Amounts
-from shardplan.search.objective.formulation import formulate, with_limit
+from shardplan.search.objective.formulation import formulate, simulated_within, with_limit
 from shardplan.search.objective.space import Choices, node_strategies
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline
@@ -25,7 +26,7 @@ from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy, derive
 from shardplan.simulator.simulation import simulate
-from shardplan.solver import solve
+from shardplan.solver import Problem, Solution, solve
 
 SOLVER_SECONDS = 30
 GAP = 0.005
@@ -70,15 +71,18 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
         for decision, index in enumerate(folded.decisions)
     ]
     formulation, plan = formulate(prices, Amounts(prices, options)), reading.plan
+    limit = config.tensor_limit_bytes
     # The plan's headroom stays free if it can. If nothing fits at all, whoever runs the result says so.
-    limit, headroom = config.tensor_limit_bytes, plan.memory.headroom_bytes
-    problems = [
-        with_limit(formulation.problem, nbytes) for nbytes in dict.fromkeys([limit - headroom, limit])
-    ]
-    problems.append(replace(formulation.problem, limits={}))
-    solutions = (solve(problem, time_limit=SOLVER_SECONDS, gap=GAP) for problem in problems)
-    choice = next(solution.choice for solution in solutions if solution.choice is not None)
-    return write_plan(simulate(prices, formulation.sharding(choice)), plan.id, [], plan.solver)
+    for nbytes in dict.fromkeys([limit - plan.memory.headroom_bytes, limit, math.inf]):
+        problem = with_limit(formulation.problem, nbytes)
+        run = simulated_within(problem, nbytes, _solved, lambda c: simulate(prices, formulation.sharding(c)))
+        if run and run.peak.nbytes <= nbytes:
+            return write_plan(run, plan.id, [], plan.solver)
+    raise AssertionError("without a limit there is always a choice")
+
+
+def _solved(problem: Problem) -> Solution:
+    return solve(problem, time_limit=SOLVER_SECONDS, gap=GAP)
 
 
 def _by_decision(

@@ -10,7 +10,8 @@ also tell a fan-out to regather a copy that no reader keeps. That is charged for
 choice without it, and plans record it so.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,12 +27,14 @@ from shardplan.search.objective.tally import memory_counts, time_counts
 from shardplan.sharding.config import Sharding
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
-from shardplan.solver import Edge, Problem
+from shardplan.simulator.simulation import Simulation
+from shardplan.solver import Edge, Problem, Solution
 from shardplan.solver.problem import Floats
 from shardplan.step import prefetch
 
 CLOCKS = ((0, 1), (2, 3), (4, 5), (6, 7), (8,))
 TIME_ROWS = 9
+TIGHTENINGS = 3
 TIE_BREAK = 1e-3
 """The weight of network time beside the step time: of two equal plans the quieter wins."""
 
@@ -88,12 +91,30 @@ def formulate(
 
 
 def with_limit(problem: Problem, nbytes: float) -> Problem:
-    return replace(problem, limits=dict.fromkeys(problem.limits, nbytes))
+    return replace(problem, limits=dict.fromkeys(problem.limits, nbytes) if nbytes < math.inf else {})
 
 
 def tightened(problem: Problem, choice: Sequence[int], peak: float, limit: float, attempt: int) -> float:
     """The solver's next limit, after the simulator has found a choice's peak above the true one."""
     return float(problem.totals(choice)[TIME_ROWS:].max() - (peak - limit) - limit * 0.001 * 2**attempt)
+
+
+def simulated_within(
+    problem: Problem,
+    limit: float,
+    solve: Callable[[Problem], Solution],
+    simulate: Callable[[Sequence[int]], Simulation],
+) -> Simulation | None:
+    """Solves under ever tighter limits while the simulated peak is above `limit`. The last answer may still be."""
+    run = None
+    for attempt in range(TIGHTENINGS):
+        if (choice := solve(problem).choice) is None:
+            break
+        run = simulate(choice)
+        if run.peak.nbytes <= limit or not problem.limits:
+            break
+        problem = with_limit(problem, tightened(problem, choice, run.peak.nbytes, limit, attempt))
+    return run
 
 
 class _Rates:
