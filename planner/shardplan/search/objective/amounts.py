@@ -148,27 +148,25 @@ class Amounts:
         if self._analysis.facts[self._decisions[taker]].operand_gradients[slot]:
             given, wanted = self._spread(taker, slot, gradient=True), self._spread(maker, None, gradient=True)
             if len(given.layouts) > 1 or given.layouts != wanted.layouts:
-                amounts[..., RESHARD_GRADIENT] = _widened(
-                    paths.seconds(given.layouts, wanted.layouts), given, wanted
-                ).T
-                if is_stored:
-                    amounts[..., RESHARD_GRADIENT] *= _differ_in_share(wanted, given)
+                back = _widened(paths.seconds(given.layouts, wanted.layouts), given, wanted).T
+                amounts[..., RESHARD_GRADIENT] = back * _differ_in_share(wanted, given) if is_stored else back
         itemsize = self.prices.itemsize(source)
         amounts[..., KEPT_BYTES] = after = self._elements(source, taken) * itemsize
         if differ.any():
             amounts[..., RESHARD] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
             amounts[..., OWN_BYTES] = after * differ
-        before = self._elements(source, made)[:, None] * itemsize
-        # What a fan-out does not keep, its reader cannot gather again.
-        remade = self._regathering(maker)[:, None] & self._is_fan_out(maker)
-        again = differ & self._regathering(taker) & ~remade & regathers
-        amounts[..., SHARED_BYTES] = np.where(again, np.minimum(before, after), before * ~differ) * ~remade
-        if regathers:
+        before, is_shared = self._elements(source, made)[:, None] * itemsize, self._is_fan_out(maker)
+        if regathers or is_shared:
+            # What a fan-out does not keep, its reader cannot gather again.
+            remade = self._regathering(maker)[:, None] & is_shared
+            again, least = differ & self._regathering(taker) & ~remade & regathers, np.minimum(before, after)
+            amounts[..., SHARED_BYTES] = np.where(again, least, before * ~differ) * ~remade
             amounts[..., REGATHER] = amounts[..., RESHARD] * again
-            amounts[..., KEPT_AGAIN_BYTES] = np.where(again, np.minimum(before, after), after)
+            amounts[..., KEPT_AGAIN_BYTES] = np.where(again, least, after)
             amounts[..., OWN_AGAIN_BYTES] = amounts[..., OWN_BYTES] * ~again
         if self._is_fan_out(taker):  # one that does not regather is counted as its reader's SHARED_BYTES
-            amounts[..., [KEPT_BYTES, KEPT_AGAIN_BYTES]] *= self._regathering(taker)[:, None]
+            amounts[:, ~self._regathering(taker), KEPT_BYTES] = 0
+            amounts[:, ~self._regathering(taker), KEPT_AGAIN_BYTES] = 0
         return amounts
 
     def _weight(self, number: int, holder: int, taker: int, slot: int) -> Floats:
