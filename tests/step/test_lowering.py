@@ -14,9 +14,10 @@ from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
 from shardplan.search.objective.space import decision_options
-from shardplan.sharding.config import DATA, MODEL, ParallelConfig, Sharding
+from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.options import Options
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate_program
 from shardplan.simulator.trace import trace
@@ -54,9 +55,8 @@ def random_routes(name, options, seed):
     blocks, tables = len(workload.structure.blocks), Tables(mesh)
     for recompute in (Recompute(), Recompute(blocks), Recompute(blocks, True), Recompute(blocks - 3)):
         passes = rng.choice([1, 2, 4])
-        prices = Prices(
-            ParallelConfig(workload, mesh, (DATA, MODEL), None, 4 // passes, passes, recompute), tables
-        )
+        roles = AxisRole.DATA, AxisRole.MODEL
+        prices = Prices(ParallelConfig(workload, mesh, roles, None, 4 // passes, passes, recompute), tables)
         yield Routes(prices, Sharding(prices.config, [rng.choice(o) for o in decision_options(prices)]))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
 
-from shardplan.search.bounds.chunk_loads import path_weights
+from shardplan.search.objective.loads import path_weights
 from shardplan.sharding.pipeline import Pipeline, can_run
 from shardplan.sharding.recompute import Recompute
 from shardplan.simulator import timeline

@@ -23,9 +23,10 @@ from shardplan.runtime.executor.micro_batch import MicroBatch
 from shardplan.runtime.executor.parameter_buckets import StepState
 from shardplan.runtime.executor.rank_program import LocalChunk, Totals
 from shardplan.runtime.ops.interpreter import run_graph
-from shardplan.sharding.config import MODEL, ParallelConfig, Sharding
+from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.options import Options
 from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import IDLE, derive, factor_uses, idle_uses, pending_uses, routing_uses
 from shardplan.sharding.workload import Workload
@@ -64,7 +65,8 @@ def run_strategies(cases, sizes):
         analysis = AnalyzedGraph(graph)
         workload = Workload(analysis, structure(analysis, fold=False), Options(precision="fp32"), 1, None, {})
         prices = Prices(
-            ParallelConfig(workload, tables.mesh, (MODEL, MODEL), None, 1, 1, Recompute()), tables
+            ParallelConfig(workload, tables.mesh, (AxisRole.MODEL, AxisRole.MODEL), None, 1, 1, Recompute()),
+            tables,
         )
         index, loss = analysis.index["y"], analysis.index[analysis.graph.loss]
         row, factoring = analysis.rows[index], prices.factoring(index)

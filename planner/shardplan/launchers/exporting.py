@@ -15,12 +15,13 @@ from shardplan.inputs.documents import write_text
 from shardplan.inputs.units import format_bytes
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.inexpressible import refusal_text
-from shardplan.launchers.job import TrainingJob, options_of
+from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.shell import launch_script, sbatch_script, slug
 from shardplan.plans.plan import Plan
+from shardplan.plans.reading import options_of
 
 MANIFEST = "export.json"
 

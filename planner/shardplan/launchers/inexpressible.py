@@ -5,10 +5,10 @@ import shlex
 
 from shardplan.cluster import load_cluster
 from shardplan.launchers.architecture import Architecture
-from shardplan.launchers.job import options_of
 from shardplan.launchers.launcher import Launcher, features_of
 from shardplan.launchers.registry import LAUNCHERS
 from shardplan.plans.plan import Plan
+from shardplan.plans.reading import options_of
 
 
 def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str, others: list[str]) -> str:

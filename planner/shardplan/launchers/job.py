@@ -9,11 +9,13 @@ from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
 from shardplan.plans.plan import Plan
-from shardplan.plans.reading import pipeline_of
-from shardplan.sharding.config import STAGES, ParallelConfig
+from shardplan.plans.reading import options_of, pipeline_of
+from shardplan.sharding.caching import cached
+from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
+from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import Workload
 
 
@@ -43,7 +45,7 @@ class TrainingJob:
             config.cluster,
             workload.options,
             recipe,
-            tuple(role for role, size in axes if size > 1 or role == STAGES),
+            tuple(role for role, size in axes if size > 1 or role == AxisRole.PP),
             workload.batch,
             workload.seq,
             config.micro_batch,
@@ -121,10 +123,6 @@ class TrainingJob:
         return key in (self.options.recipe or {})
 
 
+@cached
 def architecture_of(workload: Workload) -> Architecture:
-    return workload.once("architecture", lambda: Architecture.of(workload.graph))
-
-
-def options_of(plan: Plan) -> Options:
-    given = {name: value for name, value in plan.options.items() if name in Options.model_fields}
-    return Options.read(given | {"precision": plan.workload.precision, "optimizer": plan.workload.optimizer})
+    return Architecture.of(workload.graph)

@@ -25,7 +25,7 @@ COLLECTIVE_CALLS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Collective:
+class PricedCollective:
     kind: str
     axes: tuple[int, ...]
     nbytes: int
@@ -38,8 +38,8 @@ class OperatorCost:
 
     forward_seconds: float
     backward_seconds: float
-    forward_collectives: tuple[Collective, ...]
-    backward_collectives: tuple[Collective, ...]
+    forward_collectives: tuple[PricedCollective, ...]
+    backward_collectives: tuple[PricedCollective, ...]
     output_bytes: int
     stash_bytes: int
     workspace_bytes: int
@@ -263,5 +263,7 @@ class Prices:
         exchanges = [work.InnerCollective(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
         return [(exchange, self._live_axes(index, strategy, exchange)) for exchange in exchanges]
 
-    def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> Collective:
-        return Collective(kind, axes, nbytes, collective_seconds(self.config.mesh, kind, axes, float(nbytes)))
+    def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> PricedCollective:
+        return PricedCollective(
+            kind, axes, nbytes, collective_seconds(self.config.mesh, kind, axes, float(nbytes))
+        )

@@ -109,6 +109,3 @@ class ProcessPool(Generic[Task, Result]):
     def _serve(self, channel: Connection) -> None:
         while True:
             channel.send(self._work(channel.recv()))
-
-
-Crew = ProcessPool

@@ -14,8 +14,6 @@ from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
 
-DATA, MODEL, STAGES = AxisRole.DATA, AxisRole.MODEL, AxisRole.PP
-
 
 @dataclass(frozen=True)
 class ParallelConfig:

@@ -1,11 +1,10 @@
 """One training step of one model: the graph as it will run, with the batch, precision and optimizer settled."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache, cached_property, lru_cache, partial
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache, partial
 
 from shardplan.costs.launcher_profiles import OWN, LauncherProfile, profile_of
 from shardplan.errors import InputError, suggestion
@@ -31,8 +30,6 @@ from shardplan.sharding.caching import CacheOwner
 from shardplan.sharding.options import MAX_BATCH, Options
 from shardplan.sharding.recompute import Recompute, Replays, replays
 
-Made = TypeVar("Made")
-
 
 @dataclass(frozen=True, eq=False)
 class Workload(CacheOwner):
@@ -56,18 +53,6 @@ class Workload(CacheOwner):
     @cached_property
     def seams(self) -> Seams:
         return Seams(self.analysis, self.structure)
-
-    @cached_property
-    def memo(self) -> Callable[[Hashable], dict[Any, Any]]:
-        """For each key, a dict in which to keep what follows from that key and this workload alone."""
-        return cache(lambda key: {})
-
-    def once(self, name: str, make: Callable[[], Made]) -> Made:
-        """What `make` gives, which follows from this workload alone."""
-        kept: dict[str, Made] = self.memo("once")
-        if name not in kept:
-            kept[name] = make()
-        return kept[name]
 
     @cached_property
     def replays(self) -> Callable[[Recompute], Replays]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardplan.pricing.chunking import ChunkRoutes, transfer_seconds
 from shardplan.pricing.outline import Gap, replay_at, wiring_of
-from shardplan.pricing.prices import Collective
+from shardplan.pricing.prices import PricedCollective
 from shardplan.pricing.routes import Route, Routes
 from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import CASTING_KERNELS, autocasts, widened
@@ -225,7 +225,7 @@ class _Lowering:
                 self._emitted.append(RunCollective(call, reads=reads, writes=writes))
         return buffer
 
-    def _collectives(self, steps: Iterable[Step | Collective], payload: Payload, node: int) -> None:
+    def _collectives(self, steps: Iterable[Step | PricedCollective], payload: Payload, node: int) -> None:
         """Collectives with no buffers of their own: an operator's workspace covers those inside it."""
         self._emitted += (
             RunCollective(CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds))
