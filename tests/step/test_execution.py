@@ -1,5 +1,6 @@
 """Real ranks run the program that the simulator priced."""
 
+import random
 from functools import cache
 from itertools import count
 from unittest.mock import patch
@@ -8,16 +9,27 @@ import pytest
 import torch
 
 import shardplan
+from shardplan.cluster import Mesh, load_cluster
 from shardplan.plans.needs import priced_routes
+from shardplan.plans.writing import write_plan
+from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.prices import Prices
 from shardplan.runtime.comm.groups import Collective
-from shardplan.simulator.simulation import simulate_routes
+from shardplan.search.objective.space import decision_options
+from shardplan.sharding.config import ParallelConfig, Sharding
+from shardplan.sharding.options import Options
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.roles import AxisRole
+from shardplan.sharding.storage import Storage
+from shardplan.sharding.workload import make_workload
+from shardplan.simulator.simulation import simulate, simulate_routes
 from shardplan.step import prefetch
 from shardplan.validation.full_size import dry_run
 from shardplan.validation.traffic import program_collectives
 from tests import zoo
 from tests.models import llama
 from tests.ranks import on_ranks
-from tests.training.oracle import assert_gradients_match, fused, loss_of, recipe_plan
+from tests.training.oracle import NO_SOLVER, assert_gradients_match, fused, loss_of, recipe_plan
 from tests.training.test_experts import Dealt
 from tests.training.test_pipelines import Tangle, tokens
 
@@ -132,3 +144,22 @@ def test_the_prediction_and_the_measured_peak_follow_the_prefetch_distance(monke
     assert runs[0].peak.nbytes < runs[1].peak.nbytes < runs[2].peak.nbytes
     for run, peak in zip(runs[1:], peaks[1:], strict=True):
         assert peak - peaks[0] == pytest.approx(run.peak.nbytes - runs[0].peak.nbytes, rel=0.05)
+
+
+@pytest.mark.parametrize(("seed", "micro_batch"), [(0, 1), (1, 1), (2, 2), (3, 2)])
+def test_the_peak_is_the_dry_runs_when_gradients_take_several_collectives(seed, micro_batch):
+    """Over two data axes some gradients take one collective and some two, and here they fill the memory."""
+    rng, mesh = random.Random(seed), Mesh((2, 2), load_cluster("h100:2x2"))
+    workload = make_workload(llama(), Options.read({"batch": 8, "seq": 16}))
+    roles, passes = (AxisRole.DATA, AxisRole.DATA), 2 // micro_batch
+    config = ParallelConfig(workload, mesh, roles, None, micro_batch, passes, Recompute())
+    prices = Prices(config, Tables(mesh))
+    choices = [
+        rng.choice([each for each in options if each.zero > 1 and each.layout.sharded])
+        if isinstance(options[0], Storage)
+        else options[0]
+        for options in decision_options(prices)
+    ]
+    run = simulate(prices, Sharding(config, choices))
+    measured = dry_run(write_plan(run, "", [], NO_SOLVER))["peak_bytes"]
+    assert measured == pytest.approx(run.peak.nbytes, rel=0.02)

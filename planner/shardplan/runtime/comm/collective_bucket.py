@@ -11,6 +11,8 @@ from shardplan.resharding import LOCAL_KINDS, Layout, Step
 from shardplan.runtime.comm.collectives import Move, Transfer, bucket_key, run_steps, start_step
 from shardplan.runtime.comm.groups import Groups
 
+_TOLERATED_WASTE = 0.02
+
 Stop = Step | Callable[[Tensor], Tensor]
 """A step of a path, or local work on the way."""
 
@@ -38,9 +40,8 @@ class CollectiveBucket:
     def run_local_steps(self) -> None:
         """Takes each tensor up to its next collective."""
         for key, path in self._paths.items():
-            while path.stops and (not isinstance(stop := path.stops[0], Step) or stop.kind in LOCAL_KINDS):
-                path.stops.popleft()
-                if isinstance(stop, Step):
+            while path.stops and not _is_collective(path.stops[0]):
+                if isinstance(stop := path.stops.popleft(), Step):
                     source, path.layout = path.layout, stop.layout
                     self.tensors[key] = run_steps(self.tensors[key], path.shape, source, [stop], self._groups)
                 else:
@@ -67,6 +68,20 @@ class CollectiveBucket:
             dtypes, transfer = self._moving.pop(0)
             for (key, dtype), tensor in zip(dtypes.items(), transfer.wait(), strict=True):
                 self.tensors[key] = tensor if tensor.dtype == dtype else tensor.view(dtype).squeeze(-1)
+            self._unpin(list(dtypes))
+
+    def _unpin(self, keys: list[int]) -> None:
+        """A reduction's results share a buffer. Those that have arrived must not keep the others' part of it alive."""
+        arrived = [key for key in keys if not any(map(_is_collective, self._paths[key].stops))]
+        if len(arrived) < len(keys):
+            own = sum(self.tensors[key].nbytes for key in arrived)
+            for key in arrived:
+                if self.tensors[key].untyped_storage().nbytes() > own * (1 + _TOLERATED_WASTE):
+                    self.tensors[key] = self.tensors[key].clone()
+
+
+def _is_collective(stop: Stop) -> bool:
+    return isinstance(stop, Step) and stop.kind not in LOCAL_KINDS
 
 
 def _viewed_as(dtype: torch.dtype, move: Move) -> Move:
