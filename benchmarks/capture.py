@@ -63,7 +63,7 @@ def against_depth(depths):
 
 def against_full_traces(files):
     from shardplan import InputError
-    from shardplan.frontend.huggingface.building import capture_config
+    from shardplan.frontend.config_capture import capture_config
     from shardplan.frontend.huggingface.configs import clean_config
 
     equal = []

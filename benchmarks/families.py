@@ -18,7 +18,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardplan
-from shardplan.frontend.huggingface.building import build_model, capture_config
+from shardplan.frontend.config_capture import capture_config
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.frontend.noise import FixedNoise
 from shardplan.runtime import run_on_ranks
 from shardplan.runtime.local_ranks import RankError

@@ -6,6 +6,7 @@ import pytest
 import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
+from shardplan.frontend import config_capture
 from shardplan.frontend.huggingface import building as huggingface
 from shardplan.frontend.huggingface.configs import model_presets, preset_config
 from shardplan.frontend.models import find_model
@@ -59,9 +60,11 @@ def test_a_bad_config_names_the_cause(change, message):
 def test_a_capture_is_cached_on_its_whole_config_and_survives_damage(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDPLAN_HOME", str(tmp_path))
     captures = []
-    real = huggingface.capture_config
+    real = config_capture.capture_config
     monkeypatch.setattr(
-        huggingface, "capture_config", lambda *given, **more: captures.append(given) or real(*given, **more)
+        config_capture,
+        "capture_config",
+        lambda *given, **more: captures.append(given) or real(*given, **more),
     )
     first = graph_of(CONFIG, seq=16)
     assert graph_of(CONFIG, seq=32).nodes == first.nodes

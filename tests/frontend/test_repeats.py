@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from shardplan.frontend.config_capture import capture_config
 from shardplan.frontend.export import repeats
 from shardplan.frontend.export.capture import capture_module
-from shardplan.frontend.huggingface.building import capture_config
 from tests import zoo
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from shardplan import processes
+from shardplan.compat.names import TRACING_MODULES
 from shardplan.version import __version__
 from shardplan_workers import tasks
 from shardplan_workers.attempt import Attempt
@@ -23,7 +24,7 @@ from shardplan_workers.store.job_store import Store
 from shardplan_workers.store.records import Change, StoreUnavailableError
 
 _ALWAYS = ("shardplan_workers.tasks", "highspy")
-_WITH_TORCH = ("shardplan.frontend.huggingface.building", "torch._dynamo", "torch.export._trace")
+_WITH_TORCH = ("shardplan.frontend.config_capture", *TRACING_MODULES)
 _WARM_UP_SECONDS = 600
 
 

@@ -37,7 +37,7 @@ class Config:
     @seldom_collected()
     def _captured(self, seq: int | None, padded: bool) -> Graph:
         def capture() -> Graph:
-            from shardplan.frontend.huggingface.building import capture_config
+            from shardplan.frontend.config_capture import capture_config
 
             return capture_config(self.settings, self.name, seq, padded=padded)
 

@@ -19,7 +19,7 @@ from shardplan.compat.distributed import fake_process_group
 from shardplan.compat.tensors import storage_id
 from shardplan.costs.launcher_profiles import OWN, profile_of
 from shardplan.errors import InputError
-from shardplan.frontend.export.tracing import describe_failure
+from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.ops.experts_op import expert_nodes
 from shardplan.graph.passes.routers import has_experts
 from shardplan.graph.sizes import bind_shape

@@ -21,9 +21,7 @@ from shardplan.frontend.huggingface.hf_attention import hugging_face_parts, trai
 from shardplan.frontend.huggingface.hf_experts import whole_experts
 from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.silence import quiet
-from shardplan.frontend.tracebacks import describe_failure as describe_failure
-from shardplan.frontend.tracebacks import innermost_module as innermost_module
-from shardplan.frontend.tracebacks import model_line as model_line
+from shardplan.frontend.tracebacks import describe_failure, innermost_module
 
 PREFIX = "traced."
 

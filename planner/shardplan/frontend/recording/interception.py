@@ -29,8 +29,7 @@ from shardplan.frontend.recording.hf_recording import Transformers
 from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
 from shardplan.frontend.recording.opaque.probing import NotOpaqueError
-from shardplan.frontend.recording.recorder import Recorder
-from shardplan.frontend.recording.recorder import recording as recording
+from shardplan.frontend.recording.recorder import Recorder, recording
 from shardplan.frontend.recording.tape import tensors_in
 from shardplan.frontend.tracebacks import model_line
 

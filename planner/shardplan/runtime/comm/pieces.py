@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from shardplan.cluster import group_ranks
+from shardplan.compat.dispatch import FakeTensor
 from shardplan.resharding import Layout, Step, shard_ranges
 from shardplan.resharding.exchange import senders
 from shardplan.resharding.geometry import Box

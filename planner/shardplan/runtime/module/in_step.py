@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardplan.errors import InputError, ShardplanError
-from shardplan.frontend.export.tracing import model_line
+from shardplan.frontend.tracebacks import model_line
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.consensus import first_differing
 

@@ -19,7 +19,7 @@ from shardplan.compat.autograd import keeps_graph
 from shardplan.compat.dispatch import without_dispatch_modes
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
-from shardplan.frontend.export.tracing import describe_failure, innermost_module, loss_of, required_loss
+from shardplan.frontend.export.tracing import loss_of, required_loss
 from shardplan.frontend.recording.forward_pass import Owed, check_checkpoints, record
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.interception import has_users_saved_tensor_hooks
@@ -29,6 +29,7 @@ from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
 from shardplan.frontend.recording.tape import Kind, Tape
+from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.together import gathered, raise_together
 from shardplan.runtime.executor.engine import Engine

@@ -12,15 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardplan.compat.functions import replace_aliases
 from shardplan.compat.modules import CALL_METHOD, call_as_module
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.export.capture import input_name
-from shardplan.frontend.export.tracing import model_line
-from shardplan.frontend.recording.function_apply import replace_aliases
-from shardplan.frontend.recording.interception import recording
 from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
+from shardplan.frontend.recording.recorder import recording
+from shardplan.frontend.tracebacks import model_line
 from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from shardplan.compat.distributed import local_shard
 from shardplan.errors import InputError
-from shardplan.frontend.export.tracing import describe_failure
 from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.script import Script
 from shardplan.frontend.recording.tape import Tape
 from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Graph
 from shardplan.graph.sizes import bind_shape

@@ -20,7 +20,7 @@ from shardplan.compat.optimizers import allow_foreach
 from shardplan.compat.tensors import gradient_hooks, rebind_gradient_hooks
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
-from shardplan.frontend.recording.interception import recording
+from shardplan.frontend.recording.recorder import recording
 from shardplan.runtime.executor.outputs import as_whole
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged, is_staged
 from shardplan.runtime.parameters.stale_weights import note_alias

@@ -25,9 +25,9 @@ from shardplan.compat.modules import buffer_table, parameter_table, tensor_table
 from shardplan.compat.stored_weights import INIT_EACH_METHOD, RESET_METHODS
 from shardplan.compat.tensors import version_of
 from shardplan.errors import InputError
-from shardplan.frontend.export.tracing import describe_failure
 from shardplan.frontend.huggingface.adapters import base_model
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
+from shardplan.frontend.tracebacks import describe_failure
 from shardplan.runtime.ops.randomness import seeded
 from shardplan.runtime.weights.constructors import constructor_writes
 from shardplan.runtime.weights.tensor_names import plain_name
