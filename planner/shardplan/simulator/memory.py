@@ -25,7 +25,7 @@ class Peak:
         return sum(self.breakdown.values())
 
 
-class Profile(NamedTuple):
+class MemoryProfile(NamedTuple):
     """What instructions add to the memory that was in use before them."""
 
     peak: Bytes
@@ -38,7 +38,7 @@ class MemorySweep:
     """It goes through each Layer and each action's body once, however often they run."""
 
     def __init__(self) -> None:
-        self._known: dict[int, Profile] = {}
+        self._known: dict[int, MemoryProfile] = {}
 
     def peak(self, stage: StageProgram, micro_batches: int) -> Peak:
         action, before = self.fullest(stage, micro_batches)
@@ -64,12 +64,12 @@ class MemorySweep:
             held = _plus(held, self._known[body_id].change, times)
         return actions[place], held
 
-    def profile(self, body: Body) -> Profile:
+    def profile(self, body: Body) -> MemoryProfile:
         if id(body) not in self._known:
             self._known[id(body)] = self._sweep(body)
         return self._known[id(body)]
 
-    def _sweep(self, body: Iterable[Instruction]) -> Profile:
+    def _sweep(self, body: Iterable[Instruction]) -> MemoryProfile:
         live, peak, total, most = [0] * len(KINDS), [0] * len(KINDS), 0, 0
         for instruction in body:
             if isinstance(instruction, _NESTED):
@@ -90,7 +90,7 @@ class MemorySweep:
             for buffer in instruction.frees:
                 live[buffer.category] -= buffer.nbytes
                 total -= buffer.nbytes
-        return Profile(peak, live, most, total)
+        return MemoryProfile(peak, live, most, total)
 
     def curve(self, body: Body, held: Bytes) -> Iterator[tuple[int, Bytes]]:
         """For an unfolded body: each operator, or -1 at the end, and the fullest instant since the one before."""

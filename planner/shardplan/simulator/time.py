@@ -13,18 +13,18 @@ from shardplan.pricing.prices import COLLECTIVE_CALLS
 from shardplan.pricing.routes import Routes
 from shardplan.step.ir import (
     Body,
-    Bucket,
     CollectiveCall,
     Compute,
     Layer,
+    OptimizerStep,
     Pack,
+    ParameterBucket,
     Payload,
     Receive,
     Repeat,
     RunCollective,
     StartCollective,
     SumTied,
-    Update,
     Wait,
 )
 
@@ -118,10 +118,10 @@ class Streams:
                         self._spend(BLOCKING, call.seconds, call.node, call.payload, call)
                 case SumTied():
                     self._spend(EXPOSED, instruction.call.seconds, -1, Payload.GRADIENTS, instruction.call)
-                case Update():
+                case OptimizerStep():
                     self._spend(OPTIMIZER, instruction.seconds, -1)
 
-    def _label(self, bucket: Bucket) -> tuple[int, str]:
+    def _label(self, bucket: ParameterBucket) -> tuple[int, str]:
         return (-1, "") if self._spans is None else (self._groups[bucket.group].start, bucket.payload)
 
     def _layer(self, layer: Layer) -> None:

@@ -14,7 +14,6 @@ from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import autocasts
 from shardplan.step.ir import (
     Body,
-    Bucket,
     Buffer,
     Category,
     CollectiveCall,
@@ -22,6 +21,7 @@ from shardplan.step.ir import (
     Layer,
     Leg,
     Pack,
+    ParameterBucket,
     Release,
     StartCollective,
     Unpack,
@@ -108,16 +108,16 @@ class Bucketing:
 
     def _bucket(
         self, leg: Leg, group: int, parameters: list[int]
-    ) -> tuple[Bucket, list[list[CollectiveCall]]]:
+    ) -> tuple[ParameterBucket, list[list[CollectiveCall]]]:
         """With its collectives, round by round."""
         routes, moves = self._routes, self._moves
         overlaps = routes.config.workload.profile.overlaps or any(moves[i].zero == 3 for i in parameters)
-        bucket, decision_of = Bucket(leg, group, parameters, overlaps), routes.structure.decision_of
+        bucket, decision_of = ParameterBucket(leg, group, parameters, overlaps), routes.structure.decision_of
         if (key := (leg, *[decision_of[index] for index in parameters])) not in self._rounds:
             self._rounds[key] = self._shared_calls(bucket)
         return bucket, self._rounds[key]
 
-    def _shared_calls(self, bucket: Bucket) -> list[list[CollectiveCall]]:
+    def _shared_calls(self, bucket: ParameterBucket) -> list[list[CollectiveCall]]:
         prices, shared = self._routes.prices, defaultdict[Hashable, dict[int, Step]](dict)
         itemsize = prices.itemsize if bucket.leg is Leg.GATHER else prices.workload.master_itemsize
         paths = [collectives_of(path_of(self._moves[index], bucket.leg)) for index in bucket.parameters]

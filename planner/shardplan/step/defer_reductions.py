@@ -1,6 +1,6 @@
 """The pass that lets gradients travel beside the backward of the next FSDP group."""
 
-from shardplan.step.ir import Body, Bucket, BucketInstruction, Leg, Pack, Send, Wait
+from shardplan.step.ir import Body, BucketInstruction, Leg, Pack, ParameterBucket, Send, Wait
 
 
 def defer_reductions(body: Body) -> Body:
@@ -9,7 +9,7 @@ def defer_reductions(body: Body) -> Body:
     So a reduction gets one collective further at each group's edge. Those that are left end before the Send.
     """
     moved: Body = []
-    deferred: dict[Bucket, Body] = {}
+    deferred: dict[ParameterBucket, Body] = {}
 
     def advance() -> None:
         for bucket, rest in list(deferred.items()):

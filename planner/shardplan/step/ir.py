@@ -60,7 +60,7 @@ class Leg(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Bucket:
+class ParameterBucket:
     """Parameters of one FSDP group, or their gradients, that move together."""
 
     leg: Leg
@@ -118,7 +118,7 @@ class Layer(Instruction):
 
 @dataclass(slots=True, eq=False)
 class BucketInstruction(Instruction):
-    bucket: Bucket
+    bucket: ParameterBucket
 
 
 @dataclass(slots=True, eq=False)
@@ -178,7 +178,7 @@ class SumTied(Instruction):
 
 
 @dataclass(slots=True, eq=False)
-class Update(Instruction):
+class OptimizerStep(Instruction):
     """The optimizer's step, which the user's loop runs."""
 
     seconds: float

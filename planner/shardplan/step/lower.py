@@ -16,10 +16,20 @@ from shardplan.pricing.routes import Routes
 from shardplan.step.autocast import has_buckets
 from shardplan.step.bucketing import Bucketing
 from shardplan.step.defer_reductions import defer_reductions
-from shardplan.step.ir import Body, Buffer, Category, CollectiveCall, Layer, Leg, Payload, SumTied, Update
+from shardplan.step.fold_layers import by_layer, fold, skippable_gaps
+from shardplan.step.ir import (
+    Body,
+    Buffer,
+    Category,
+    CollectiveCall,
+    Layer,
+    Leg,
+    OptimizerStep,
+    Payload,
+    SumTied,
+)
 from shardplan.step.lower_operators import lower_operators
 from shardplan.step.prefetch import prefetch
-from shardplan.step.repeats import by_layer, fold, skippable_gaps
 from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase, phase_counts, schedule
 
 Holders = Mapping[int, tuple[int, ...]]
@@ -70,7 +80,7 @@ class ChunkProgram:
             ]
         prices = self.routes.prices
         nbytes = sum(count * elements * prices.update_bytes(i) for i, count, elements in self._shards())
-        return [Update(prices.streaming_seconds(nbytes))]
+        return [OptimizerStep(prices.streaming_seconds(nbytes))]
 
     def _shards(self) -> Iterator[tuple[int, int, int]]:
         """One parameter of each kind, how many there are, and the elements of its master copy on a device."""

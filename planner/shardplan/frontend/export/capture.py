@@ -13,12 +13,12 @@ from torch.export.graph_signature import InputKind
 from shardplan.compat.tracers import tracing_alone
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
-from shardplan.frontend.export.likeness import Layer, find_layers
+from shardplan.frontend.export.likeness import LayerState, find_layers
 from shardplan.frontend.export.lowering import Lowering, Value
 from shardplan.frontend.export.mutation import remove_mutation
 from shardplan.frontend.export.repeats import DoubtError
 from shardplan.frontend.export.symbols import Symbols
-from shardplan.frontend.export.tracing import PREFIX, Trace, trace
+from shardplan.frontend.export.tracing import PREFIX, ExportTrace, trace
 from shardplan.frontend.huggingface.adapters import peft_origin
 from shardplan.frontend.huggingface.configs import config_document
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
@@ -47,7 +47,7 @@ def capture_module(
 
 @tracing_alone()
 def raw_graph(
-    model: torch.nn.Module, example_inputs: Any, name: str | None = None, layers: Sequence[Layer] = ()
+    model: torch.nn.Module, example_inputs: Any, name: str | None = None, layers: Sequence[LayerState] = ()
 ) -> Graph:
     """The trace as a graph that can run, before the passes that only simplify it."""
     if not isinstance(model, torch.nn.Module):
@@ -110,7 +110,7 @@ def origin_of(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def _sources(
-    lowering: Lowering, model: torch.nn.Module, traced: Trace, inputs: dict[str, Tensor]
+    lowering: Lowering, model: torch.nn.Module, traced: ExportTrace, inputs: dict[str, Tensor]
 ) -> list[Value]:
     """One node for each tensor, under the name that `named_parameters()` gives it; tied weights share one."""
     values: dict[int, Value] = {}

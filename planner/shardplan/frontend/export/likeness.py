@@ -21,7 +21,7 @@ _MAX_DEPTH = 6
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerState:
     path: str
     module: nn.Module
     kind: int
@@ -59,13 +59,13 @@ def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -
     return kind, *(describe(part, tensor, depth + 1) for part in parts)
 
 
-def find_layers(model: nn.Module) -> list[Layer]:
+def find_layers(model: nn.Module) -> list[LayerState]:
     """The outermost members of module lists that have equals, and elsewhere the innermost members."""
     kinds = _Kinds()
     places = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
     names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
-    def within(parent: nn.Module, prefix: str) -> list[Layer]:
+    def within(parent: nn.Module, prefix: str) -> list[LayerState]:
         children = {name: child for name, child in parent.named_children() if places[id(child)] == 1}
         members = {
             name: member(prefix + name, child)
@@ -82,10 +82,10 @@ def find_layers(model: nn.Module) -> list[Layer]:
             found += inner or ([layer] if layer else [])
         return found
 
-    def member(path: str, module: nn.Module) -> Layer:
+    def member(path: str, module: nn.Module) -> LayerState:
         weights: dict[int, int] = {}
         kind = kinds.of(module, weights)
-        return Layer(path, module, kind, tuple(names[weight] for weight in weights))
+        return LayerState(path, module, kind, tuple(names[weight] for weight in weights))
 
     return within(model, "")
 

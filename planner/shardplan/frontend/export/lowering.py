@@ -16,8 +16,8 @@ from shardplan.compat.tracers import ASSERTIONS
 from shardplan.errors import InputError
 from shardplan.frontend.counting import operator_flops
 from shardplan.frontend.export.decomposition import decomposition, is_known
-from shardplan.frontend.export.repeats import MARKER, Call
-from shardplan.frontend.export.skipped_layers import Replay
+from shardplan.frontend.export.repeats import MARKER, ModuleCall
+from shardplan.frontend.export.skipped_layers import LayerReplay
 from shardplan.frontend.export.symbols import Symbols, UnknownSizeError
 from shardplan.frontend.export.tracing import PREFIX
 from shardplan.frontend.refusal import NoGraphError
@@ -50,14 +50,14 @@ class Value:
 
 
 class Lowering:
-    def __init__(self, symbols: Symbols, calls: Sequence[Call], *, marks_float32: bool) -> None:
+    def __init__(self, symbols: Symbols, calls: Sequence[ModuleCall], *, marks_float32: bool) -> None:
         """`marks_float32` keeps what a float32 model says of its precision, for when it is narrowed."""
         self.symbols, self._marks, self._is_exact = symbols, marks_float32, False
         self.nodes: list[Node] = []
         self.views: set[str] = set()
         """Nodes that share memory with their first operand."""
         self.passes = Counter({"remove assertions": 0, "decompose operators with no rule": 0})
-        self.replay = Replay(calls, self.nodes, self.views, self.passes)
+        self.replay = LayerReplay(calls, self.nodes, self.views, self.passes)
         self._module = ""
 
     def source(self, name: str, op: str, fake: Tensor, **attrs: Any) -> Value:

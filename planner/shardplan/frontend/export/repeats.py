@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardplan.compat import pytree
 from shardplan.compat.modules import TABLE_NAMES, forward_hooks, forward_pre_hooks
 from shardplan.compat.patches import patched, watching
-from shardplan.frontend.export.likeness import INDEX, Layer, describe
+from shardplan.frontend.export.likeness import INDEX, LayerState, describe
 from shardplan.frontend.huggingface.hf_experts import only_collects_scores, router_scores
 
 SPARE_LAYERS = 4
@@ -40,8 +40,8 @@ class DoubtError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
-    layer: Layer
+class ModuleCall:
+    layer: LayerState
     copies: tuple[int, ...] = ()
     """For a skipped call, the numbers of the traced calls that it equals."""
 
@@ -59,8 +59,8 @@ class _Result:
 
 
 class Repeats:
-    def __init__(self, layers: list[Layer], *, hide_weights: bool) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, layers: list[LayerState], *, hide_weights: bool) -> None:
+        self.calls: list[ModuleCall] = []
         self.missed_weights = False
         """Whether the trace reached for the weights of a layer that hid them."""
         self._layers = {id(vars(layer.module)): layer for layer in layers}  # export's proxies share `vars`
@@ -114,19 +114,19 @@ class Repeats:
 
         return wrapped
 
-    def _call(self, layer: Layer, arguments: Any, run: Callable[[], Any]) -> Any:
+    def _call(self, layer: LayerState, arguments: Any, run: Callable[[], Any]) -> Any:
         description, given = _described(arguments)
         collector = router_scores()
         scores = [] if collector is None else collector  # what a layer adds to them is a result of it too
         number, equals = len(self.calls), self._results[layer.kind, description, id(collector)]
         if len(equals) == 2:
-            self.calls.append(Call(layer, tuple(result.call for result in equals)))
+            self.calls.append(ModuleCall(layer, tuple(result.call for result in equals)))
             result, added = _copy(equals[-1], given, number)
             scores += added
             return result
         if layer.path in self._hollow:
             self._miss()
-        self.calls.append(Call(layer))
+        self.calls.append(ModuleCall(layer))
         if not given:
             return run()
         MARKER(given, [], number)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardplan.frontend.export.repeats import Call, DoubtError
+from shardplan.frontend.export.repeats import DoubtError, ModuleCall
 from shardplan.graph.nodes import Node
 from shardplan.graph.sizes import Dim
 
@@ -34,11 +34,11 @@ class _Block:
     passes: Counter[str]
 
 
-class Replay:
+class LayerReplay:
     """Adds to a lowering's nodes, views and counts."""
 
     def __init__(
-        self, calls: Sequence[Call], nodes: list[Node], views: set[str], passes: Counter[str]
+        self, calls: Sequence[ModuleCall], nodes: list[Node], views: set[str], passes: Counter[str]
     ) -> None:
         self._calls, self._nodes, self._views, self._passes = calls, nodes, views, passes
         self._copied = {number for call in calls for number in call.copies}
@@ -88,7 +88,7 @@ class Replay:
         self._blocks[number] = _Block(tuple(steps), references, self._passes - passes)
         self._private.append((len(self._nodes), {node.name for node in own} - set(results)))
 
-    def _copy(self, call: Call, given: list[str]) -> list[str]:
+    def _copy(self, call: ModuleCall, given: list[str]) -> list[str]:
         first, block = (self._blocks[number] for number in call.copies)
         if call.copies not in self._agreed and first != block:
             raise DoubtError

@@ -15,8 +15,8 @@ from shardplan.compat.functions import checking_functions
 from shardplan.compat.modules import tensor_tables
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.arguments import Arguments
-from shardplan.frontend.export.likeness import Layer
-from shardplan.frontend.export.repeats import Call, Repeats
+from shardplan.frontend.export.likeness import LayerState
+from shardplan.frontend.export.repeats import ModuleCall, Repeats
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts, training_attention
 from shardplan.frontend.huggingface.hf_experts import whole_experts
 from shardplan.frontend.refusal import NoGraphError
@@ -27,13 +27,13 @@ PREFIX = "traced."
 
 
 @dataclass(frozen=True)
-class Trace:
+class ExportTrace:
     program: torch.export.ExportedProgram
     symbols: dict[str, dict[int, str]]
     """For each input, the symbol that each of its open dimensions stands for."""
     loss: int
     """Which of the program's outputs is the loss."""
-    calls: list[Call]
+    calls: list[ModuleCall]
     """The calls of layers that the program's markers stand for."""
 
 
@@ -89,7 +89,7 @@ def required_loss(result: Any) -> Tensor:
     )
 
 
-def trace(model: torch.nn.Module, arguments: Arguments, layers: list[Layer]) -> Trace:
+def trace(model: torch.nn.Module, arguments: Arguments, layers: list[LayerState]) -> ExportTrace:
     """Exports the model with as many open sizes as it allows, skipping those `layers` that repeat others."""
     tensors = arguments.tensors
     opened = open_dims({path: tensor for path, tensor in tensors.items() if path not in arguments.fixed})
@@ -132,8 +132,8 @@ def _export_skipping(
     arguments: Arguments,
     symbols: dict[str, dict[int, str]],
     compact: bool,
-    layers: list[Layer],
-) -> Trace:
+    layers: list[LayerState],
+) -> ExportTrace:
     """A failure counts only if it comes with nothing skipped, or skipping could change which attempt succeeds."""
     for hide_weights in (True, False) if layers else ():
         repeats = Repeats(layers, hide_weights=hide_weights)
@@ -150,7 +150,7 @@ def _export(
     symbols: dict[str, dict[int, str]],
     compact: bool,
     repeats: Repeats,
-) -> Trace:
+) -> ExportTrace:
     loss_places: list[int] = []
     flat = _Flat(model, arguments, loss_places.append)
     with (
@@ -171,7 +171,7 @@ def _export(
             ]
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.values()]
         program = torch.export.export(flat, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    return Trace(program, symbols, loss_places[-1], repeats.calls)
+    return ExportTrace(program, symbols, loss_places[-1], repeats.calls)
 
 
 @contextlib.contextmanager

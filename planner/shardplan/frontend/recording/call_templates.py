@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardplan.frontend.recording.handles import Size
+from shardplan.frontend.recording.handles import RecordedSize
 
 _CONSTANTS = frozenset({type(None), bool, type(...), complex, torch.dtype, torch.memory_format, torch.layout})
 _DEVICE = re.compile(r"(cpu|cuda|meta)(:\d+)?")
@@ -25,7 +25,7 @@ class Parts:
 
     tape: object
     tensors: list[Tensor] = field(default_factory=list)
-    sizes: list[Size] = field(default_factory=list)
+    sizes: list[RecordedSize] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
 
     def encode(self, value: Any) -> Hashable:
@@ -42,9 +42,9 @@ class Parts:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return Tensor
-        if kind is Size and value.tape is self.tape:
+        if kind is RecordedSize and value.tape is self.tape:
             self.sizes.append(value)
-            return Size
+            return RecordedSize
         if kind is torch.device or (kind is str and _DEVICE.fullmatch(value)):
             return torch.device
         if kind is str or value is int or value is float or value is bool:  # these also stand for dtypes
@@ -62,7 +62,7 @@ class Parts:
 
 def decode(template: Any, tensors: Any, sizes: Any, numbers: Any, device: torch.device) -> Any:
     """The arguments again, from the template and these parts."""
-    given: dict[Any, Iterator[Any]] = {Tensor: iter(tensors), Size: iter(sizes), int: iter(numbers)}
+    given: dict[Any, Iterator[Any]] = {Tensor: iter(tensors), RecordedSize: iter(sizes), int: iter(numbers)}
     given[float] = given[int]
 
     def value(part: Any) -> Any:

@@ -80,19 +80,23 @@ Expression = Any
 """A number, `(None, value, dim)` for a tensor's size, or `(operator, left, right)`."""
 
 
-def _tracked(function: Callable[[int, int], int], *, swapped: bool = False) -> Callable[["Size", Any], Any]:
-    def method(self: "Size", other: Any) -> Any:
+def _tracked(
+    function: Callable[[int, int], int], *, swapped: bool = False
+) -> Callable[["RecordedSize", Any], Any]:
+    def method(self: "RecordedSize", other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
-        theirs = other.expression if type(other) is Size and other.tape is self.tape else int(other)
+        theirs = other.expression if type(other) is RecordedSize and other.tape is self.tape else int(other)
         if swapped:
-            return Size(function(int(other), int(self)), self.tape, (function, theirs, self.expression))
-        return Size(function(int(self), int(other)), self.tape, (function, self.expression, theirs))
+            return RecordedSize(
+                function(int(other), int(self)), self.tape, (function, theirs, self.expression)
+            )
+        return RecordedSize(function(int(self), int(other)), self.tape, (function, self.expression, theirs))
 
     return method
 
 
-class Size(int):
+class RecordedSize(int):
     """An int that remembers which sizes it came from, so that one tape serves every batch and length.
 
     It is the true number, so code that loses the expression is still right, though only for these sizes.
@@ -101,7 +105,7 @@ class Size(int):
     tape: object
     expression: Expression
 
-    def __new__(cls, number: int, tape: object, expression: Expression) -> "Size":
+    def __new__(cls, number: int, tape: object, expression: Expression) -> "RecordedSize":
         size = int.__new__(cls, number)
         size.tape, size.expression = tape, expression
         return size

@@ -22,14 +22,14 @@ from shardplan.errors import InputError
 from shardplan.frontend.recording.call_templates import Parts, UnrecordableError
 from shardplan.frontend.recording.checkpointing.checkpoint_watch import CheckpointWatch
 from shardplan.frontend.recording.generators import Draws
-from shardplan.frontend.recording.handles import Handle, Meta, Size
+from shardplan.frontend.recording.handles import Handle, Meta, RecordedSize
 from shardplan.frontend.recording.inference import Inferred, infer
 from shardplan.frontend.recording.opaque.eager import Eager, Host, Obstacle, StoppedPass
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
 from shardplan.frontend.recording.opaque.probing import NotOpaqueError, Probes
 from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.special_calls import SPECIAL_CALLS, read_values
-from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, Mode, Source, Step, Tape
+from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, Mode, Source, Tape, TapeStep
 from shardplan.frontend.recording.writes import Writes
 from shardplan.frontend.tracebacks import model_line
 
@@ -239,7 +239,10 @@ class Recorder(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name not in _SIZES or type(tensor) is not Handle:
             return result
-        sizes = [Size(size, tensor.tape, (None, tensor.value, dim)) for dim, size in enumerate(tensor.shape)]
+        sizes = [
+            RecordedSize(size, tensor.tape, (None, tensor.value, dim))
+            for dim, size in enumerate(tensor.shape)
+        ]
         if name in ("numel", "nelement"):
             return math.prod(sizes)
         dim = args[1] if len(args) > 1 else kwargs.get("dim")
@@ -283,7 +286,7 @@ class Recorder(TorchFunctionMode):
         entry = Entry(
             function, template, operands, expressions, results, written, self.modules[-1], found.mode
         )
-        tape.steps.append(Step(entry, parts.numbers, sizes))
+        tape.steps.append(TapeStep(entry, parts.numbers, sizes))
         return returned[0] if found.structure is None else pytree.tree_unflatten(returned, found.structure)
 
     def _refuse_outside_gradients(self, operands: Sequence[int]) -> None:
@@ -357,11 +360,11 @@ class Recorder(TorchFunctionMode):
             self.draws.deferred = True
         entry = Entry(None, profile, operands, (), operands, (), self.modules[-1], mode)
         if is_hook:
-            return self.writes.hook(Step(entry, opaque=call))
+            return self.writes.hook(TapeStep(entry, opaque=call))
         shapes = [tape.metas[value].shape for value in operands]
         metas = [Meta.dense(made.sizes(shapes), made.dtype, made.requires_grad) for made in profile.results]
         results = tuple(tape.add(meta, PLAN) for meta in metas)
-        tape.steps.append(Step(entry._replace(results=results), opaque=call))
+        tape.steps.append(TapeStep(entry._replace(results=results), opaque=call))
         self.writes.note_saved(operands, results)
         handles = map(self.handle, results)
         leaves = [next(handles) if leaf is Tensor else leaf for leaf in profile.constants]

@@ -56,7 +56,7 @@ class Entry(NamedTuple):
     mode: Mode
 
 
-class Step(NamedTuple):
+class TapeStep(NamedTuple):
     entry: Entry
     numbers: Sequence[float] = ()
     sizes: Sequence[int] = ()
@@ -66,7 +66,7 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class Tape:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
     sources: dict[int, Source] = field(default_factory=dict)
     metas: list[Meta] = field(default_factory=list)
     storages: list[int] = field(default_factory=list)
@@ -131,7 +131,7 @@ class Tape:
         values: Sequence[int],
         source: Callable[[int], Tensor],
         device: torch.device,
-        sizes: Callable[[Step], Sequence[int]] = lambda step: step.sizes,
+        sizes: Callable[[TapeStep], Sequence[int]] = lambda step: step.sizes,
     ) -> list[Tensor]:
         """Values that need no plan, as they stand now, with no gradient. The sources are left as they are."""
         known: dict[int, Tensor] = {}

@@ -9,7 +9,7 @@ from shardplan.frontend.recording.call_templates import UnrecordableError
 from shardplan.frontend.recording.handles import Meta
 from shardplan.frontend.recording.inference import Inferred
 from shardplan.frontend.recording.opaque.snapshot import same_values
-from shardplan.frontend.recording.tape import Kind, Step, Tape
+from shardplan.frontend.recording.tape import Kind, Tape, TapeStep
 
 MOST_COPIED_BYTES = 16 << 20
 
@@ -32,7 +32,7 @@ class Writes:
         """By source: each view of it that a backward reads, with the results of the call that saved it."""
         self._overwritten: dict[int, str] = {}
         """The results of the calls whose saved tensors have changed since, with the module that changed them."""
-        self.hooks: list[tuple[int, Step]] = []
+        self.hooks: list[tuple[int, TapeStep]] = []
         """Tensors' hooks, each with the place on the tape that it is to take."""
         self._copies: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
@@ -127,7 +127,7 @@ class Writes:
         if tape.metas[storage].requires_grad and not (grad and before.requires_grad):
             raise UnrecordableError("changes a tensor that has a gradient, and hides that from autograd")
 
-    def hook(self, step: Step) -> None:
+    def hook(self, step: TapeStep) -> None:
         """A hook also acts on the gradient from the tensor's earlier readers, so it goes where the tensor was made."""
         tape, (value,) = self._tape, step.entry.operands
         entries = list(enumerate((each.entry for each in tape.steps), 1))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
 from shardplan.runtime.executor.rank_program import LocalChunk
-from shardplan.step.ir import Body, Bucket, BucketInstruction, Layer, Leg, Pack, StartCollective
+from shardplan.step.ir import Body, BucketInstruction, Layer, Leg, Pack, ParameterBucket, StartCollective
 
 
 class BackwardCursor:
@@ -19,7 +19,7 @@ class BackwardCursor:
         self._buckets, self._position = BucketRunner(chunk, step), 0
         self._layers: dict[int, int] = {}
         """By FSDP group, its Layer's position."""
-        self._reductions: dict[int, tuple[Bucket, int]] = {}
+        self._reductions: dict[int, tuple[ParameterBucket, int]] = {}
         """By FSDP group, its gradients' bucket, and the position at which that is packed and under way."""
         self._gathered_for: dict[int, int] = {}
         """By parameter, the FSDP group before which it is gathered again."""

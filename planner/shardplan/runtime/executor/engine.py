@@ -24,7 +24,7 @@ from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import Observer
 from shardplan.runtime.executor.outputs import LocalOutput
 from shardplan.runtime.executor.rank_program import LocalChunk, Totals
-from shardplan.runtime.executor.step_run import Batch, StepRun
+from shardplan.runtime.executor.step_run import MicroBatchInputs, StepRun
 from shardplan.runtime.executor.totals import step_totals
 from shardplan.runtime.executor.upstream import read_in_backward
 from shardplan.runtime.ops.local_opaque import MaybeUnused, only_opaque_weights
@@ -101,8 +101,8 @@ class Engine:
 
         return replace(state, deliver=unused.deliver, used=unused.note, done=done)
 
-    def _batch(self, parts: Mapping[str, InputPart], seed: tuple[int, ...]) -> Batch:
-        return Batch(parts, *self._programs(tuple(read_sizes(self.graph, parts).items())), seed)
+    def _batch(self, parts: Mapping[str, InputPart], seed: tuple[int, ...]) -> MicroBatchInputs:
+        return MicroBatchInputs(parts, *self._programs(tuple(read_sizes(self.graph, parts).items())), seed)
 
     def _make_program(
         self, sizes: tuple[tuple[str, int], ...]

@@ -15,7 +15,7 @@ from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.executor.rank_program import LocalChunk
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_opaque import Calls
-from shardplan.step.ir import Bucket, Instruction, Leg, Pack, Release, StartCollective, Unpack, Wait
+from shardplan.step.ir import Instruction, Leg, Pack, ParameterBucket, Release, StartCollective, Unpack, Wait
 
 
 @dataclass
@@ -37,7 +37,7 @@ class BucketRunner:
 
     def __init__(self, chunk: LocalChunk, step: StepState) -> None:
         self._chunk, self._step, self._routes = chunk, step, chunk.routes
-        self._under_way: dict[Bucket, CollectiveBucket] = {}
+        self._under_way: dict[ParameterBucket, CollectiveBucket] = {}
         self.copies: dict[int, Tensor] = {}
         """The gathered parameters that do not last for the step."""
         self.gradients: dict[int, Tensor] = {}
@@ -108,7 +108,7 @@ class BucketRunner:
             stops: list[Stop] = [*move.each_pass, partial(_add_up, self._step, key, leg), *rest]
             tensors.add(index, local, chunk.shape(index), arising, stops)
 
-    def _unpack(self, bucket: Bucket, tensors: Mapping[int, Tensor]) -> None:
+    def _unpack(self, bucket: ParameterBucket, tensors: Mapping[int, Tensor]) -> None:
         for index in filter(tensors.__contains__, bucket.parameters):
             if bucket.leg is Leg.GATHER and self._routes.movement(index).zero < 3:
                 self._step.kept[self._kept_as(index)] = tensors[index]

@@ -26,7 +26,7 @@ from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase
 
 
 @dataclass(frozen=True)
-class Batch:
+class MicroBatchInputs:
     """One micro-batch's inputs, and the program for their sizes."""
 
     parts: Mapping[str, InputPart]
@@ -65,7 +65,7 @@ class StepRun:
         self,
         stage: LocalStage,
         state: State,
-        batches: Sequence[Batch],
+        batches: Sequence[MicroBatchInputs],
         totals: Totals,
         names: Sequence[str],
         observer: Observer | None,

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.compat import pytree
 from shardplan.compat.autograd import keeps_graph
 from shardplan.compat.dispatch import without_dispatch_modes
+from shardplan.compat.patches import VersionError
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.tracing import loss_of, required_loss
@@ -145,7 +146,11 @@ class LiveCalls:
                 raise
             except Exception as error:  # the model's own code can raise anything
                 points = {point for point, _ in meet(Point.FAILED, 0, device, error)}
-                if points == {Point.FAILED} and not host.has_met and not isinstance(error, OldViewError):
+                if (
+                    points == {Point.FAILED}
+                    and not host.has_met
+                    and not isinstance(error, OldViewError | VersionError)
+                ):
                     raise _TapeError(error) from error
                 raise
             if recorder.eager is None:

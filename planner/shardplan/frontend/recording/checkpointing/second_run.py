@@ -9,7 +9,7 @@ import torch
 from shardplan.compat.modules import forward_hooks, forward_pre_hooks
 from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
-from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Step
+from shardplan.frontend.recording.tape import PLAN, WEIGHTS, TapeStep
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
@@ -34,7 +34,7 @@ class Mark:
             # transformers collects a call's hidden states in a context variable.
             self._collected = Snapshot(*contextvars.copy_context().values(), contents=False)
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[TapeStep]:
         """Returns the steps that were recorded since this point."""
         return self.recorder.tape.steps[self.place :]
 
@@ -55,7 +55,7 @@ class Mark:
             or any(map(self._updates_statistics, steps))
         )
 
-    def _updates_statistics(self, step: Step) -> bool:
+    def _updates_statistics(self, step: TapeStep) -> bool:
         entry = step.entry
         if step.opaque or self.recorder.writes.statistics.isdisjoint(entry.operands):
             return False
@@ -111,7 +111,7 @@ def moves_on(start: Mark, generator: torch.Tensor, *, may_cache: bool) -> bool:
     return differs
 
 
-def same_gradients(recorder: "Recorder", first: Sequence[Step], second: Sequence[Step]) -> bool:
+def same_gradients(recorder: "Recorder", first: Sequence[TapeStep], second: Sequence[TapeStep]) -> bool:
     """Whether two runs give autograd the same operators on the same operands."""
     numberings = (_ValueNumbering(recorder, by_contents) for by_contents in (False, True))
     with recorder.paused():
@@ -127,7 +127,7 @@ class _ValueNumbering:
         self._made: dict[int, tuple[int, int]] = {}
         self._last_write: dict[int, int] = {}
 
-    def of(self, steps: Sequence[Step]) -> list[int]:
+    def of(self, steps: Sequence[TapeStep]) -> list[int]:
         """The numbers of the differentiable steps."""
         tape, found = self._tape, []
         for step in steps:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardplan.compat import pytree
 from shardplan.compat.modules import tensor_tables
 from shardplan.errors import InputError
-from shardplan.frontend.recording.handles import Size
+from shardplan.frontend.recording.handles import RecordedSize
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.tape import Mode
 
@@ -85,7 +85,7 @@ class OpaqueCall:
                             slots[id(tensor)] = len(self.given)
                             self.given.append(tensor)
                         self._tables.append((table, key, slots[id(tensor)]))
-        self.sizes = [leaf for leaf in leaves if type(leaf) is Size]
+        self.sizes = [leaf for leaf in leaves if type(leaf) is RecordedSize]
         self.state, self._rewinds = self.snapshot(contents=False), rewinds
 
     def snapshot(self, *, contents: bool) -> Snapshot:
@@ -94,7 +94,7 @@ class OpaqueCall:
     def run(self, operands: Sequence[Tensor], sizes: Sequence[int] | None = None) -> Any:
         tensors, numbers = iter(operands), iter(self.sizes if sizes is None else sizes)
         leaves = [
-            next(tensors) if leaf is Tensor else int(next(numbers)) if type(leaf) is Size else leaf
+            next(tensors) if leaf is Tensor else int(next(numbers)) if type(leaf) is RecordedSize else leaf
             for leaf in self._leaves
         ]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)

@@ -12,7 +12,7 @@ from shardplan.compat.distributed import local_shard
 from shardplan.frontend.export.tracing import open_dims
 from shardplan.frontend.recording.handles import Meta, size_of
 from shardplan.frontend.recording.inference import infer
-from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Kind, Step, Tape
+from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Kind, Tape, TapeStep
 
 FEW_SAMPLES, SHORT = 4, 32
 LARGE_ELEMENTS = 1 << 22
@@ -79,7 +79,7 @@ def example(
             tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
         return tensor.to(device)
 
-    def step_sizes(step: Step) -> list[int]:
+    def step_sizes(step: TapeStep) -> list[int]:
         return [size_of(expression, shape) for expression in step.entry.sizes]
 
     known = [v for v in operands if not tape.depends_of([v]) & (WEIGHTS | PLAN)]

@@ -56,7 +56,7 @@ class Trial:
     """Forward's FLOPs, the bytes that it saved, and those that it wrote."""
 
 
-class _Watch(TorchFunctionMode):
+class _FunctionWatch(TorchFunctionMode):
     def __init__(
         self, operands: Sequence[Tensor], active: Sequence[Tensor], noise: FixedNoise, forces_tests: bool
     ) -> None:
@@ -201,7 +201,9 @@ def trial(
             mode.casting(device.type),
             torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
             Counter() as counter,
-            _Watch(operands, list(itertools.compress(operands, active)), noise, forces_tests) as watch,
+            _FunctionWatch(
+                operands, list(itertools.compress(operands, active)), noise, forces_tests
+            ) as watch,
         ):
             returned, structure = pytree.tree_flatten(call.run(operands, example.sizes))
         results = [leaf for leaf in returned if isinstance(leaf, Tensor)]

@@ -6,7 +6,7 @@ from shardplan.pricing.outline import Gap, wiring_of
 from shardplan.pricing.routes import Routes
 from shardplan.step import prefetch
 from shardplan.step.bucketing import collectives_of, path_of
-from shardplan.step.ir import Body, Bucket, Layer, Leg, Repeat, StartCollective, Wait
+from shardplan.step.ir import Body, Layer, Leg, ParameterBucket, Repeat, StartCollective, Wait
 
 
 def skippable_gaps(routes: Routes) -> list[Gap]:
@@ -58,7 +58,7 @@ def fold(groups: Mapping[int, Body], gaps: Sequence[Gap], *, backward: bool) -> 
 
 def _count_starts(groups: Mapping[int, Body]) -> None:
     """Sets each Wait's `behind`."""
-    started: dict[Bucket, int] = {}
+    started: dict[ParameterBucket, int] = {}
     count = 0
     for instructions in groups.values():
         for instruction in instructions:
