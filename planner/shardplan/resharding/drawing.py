@@ -51,9 +51,8 @@ def _grid(labels: dict[tuple[tuple[int, int], tuple[int, int]], str]) -> list[st
     lines = [f"{'':{margin}}  {' '.join(_span(column).center(width) for column in columns)}".rstrip()]
     for n, row in enumerate(rows):
         lines.append(rule("├", "┼", "┤") if n else rule("┌", "┬", "┐"))
-        lines.append(
-            f"{_span(row):>{margin}} │{'│'.join(labels[row, column].center(width) for column in columns)}│"
-        )
+        cells = "│".join(labels[row, column].center(width) for column in columns)
+        lines.append(f"{_span(row):>{margin}} │{cells}│")
     return [*lines, rule("└", "┴", "┘")]
 
 
@@ -67,10 +66,10 @@ def _label(ranks: list[int], layout: Layout, mesh_shape: Sequence[int]) -> str:
         groups = defaultdict(list)
         for coords, term in terms.items():
             groups[tuple(0 if axis in axes else c for axis, c in enumerate(coords))].append(term)
-        if kind in _SIGNS:
-            terms = {
-                at: _SIGNS[kind].join(f"({t})" if n else t for t in group) for at, group in groups.items()
-            }
-        else:
-            terms = {at: f"{kind}({','.join(group)})" for at, group in groups.items()}
+        terms = {}
+        for at, group in groups.items():
+            if kind in _SIGNS:
+                terms[at] = _SIGNS[kind].join(f"({term})" if n else term for term in group)
+            else:
+                terms[at] = f"{kind}({','.join(group)})"
     return " ".join(terms.values())

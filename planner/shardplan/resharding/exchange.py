@@ -23,12 +23,8 @@ _BATCH_ELEMENTS = 2**21  # targets × receivers × pieces priced at once
 
 def spread_axes(before: Layout, after: Layout) -> Axes:
     """Replica axes along which a few devices would do all the sending, if each asked the nearest."""
-    held = before.sharded
-    return tuple(
-        sorted(
-            a for old, new in zip(before.dims, after.dims, strict=True) if old for a in new if a not in held
-        )
-    )
+    held, dims = before.sharded, zip(before.dims, after.dims, strict=True)
+    return tuple(sorted(axis for old, new in dims if old for axis in new if axis not in held))
 
 
 def senders(
@@ -55,15 +51,9 @@ def _sender_rule(mesh_shape: tuple[int, ...], held: Axes, wanted: Axes, spread: 
     # Axes that the target leaves replicated count fastest: all receivers of a piece differ along them.
     distance = group_places(mesh_shape, tuple(sorted(held, key=lambda axis: axis not in wanted)))
     replicas = np.unique(offset(spread))
-    return np.stack(
-        [
-            ranks - offset(held) - offset(spread),
-            offset(held),
-            (group_places(mesh_shape, spread) + distance) % len(replicas),
-            distance % len(replicas),
-            np.resize(replicas, len(ranks)),
-        ]
-    )
+    own, piece = ranks - offset(held) - offset(spread), offset(held)
+    asked, given = (group_places(mesh_shape, spread) + distance) % len(replicas), distance % len(replicas)
+    return np.stack([own, piece, asked, given, np.resize(replicas, len(ranks))])
 
 
 def _apply(rules: Ranks, which: Ranks | int, receivers: Ranks, holders: Ranks) -> Ranks:
@@ -71,9 +61,8 @@ def _apply(rules: Ranks, which: Ranks | int, receivers: Ranks, holders: Ranks) -
     devices = rules.shape[2]
     base = which * devices
     receivers, holders = base + receivers, base + holders
-    found: Ranks = (
-        own[receivers] + piece[holders] + replicas[base + (asked[receivers] - given[holders]) % devices]
-    )
+    shift = (asked[receivers] - given[holders]) % devices
+    found: Ranks = own[receivers] + piece[holders] + replicas[base + shift]
     return found
 
 
@@ -101,9 +90,8 @@ def price_exchanges(
     shape: tuple[int, ...], itemsize: int, mesh: Mesh, before: Layout, targets: Sequence[Layout]
 ) -> list[PricedExchange]:
     """One exchange for each target: from the nearest replicas, or spread over them if that is faster."""
-    options = [(after, ()) for after in targets] + [
-        (after, s) for after in targets if (s := spread_axes(before, after))
-    ]
+    options: list[tuple[Layout, Axes]] = [(after, ()) for after in targets]
+    options += [(after, spread) for after in targets if (spread := spread_axes(before, after))]
     batch = max(1, _BATCH_ELEMENTS // (mesh.devices * mesh.size(before.sharded)))
     best: dict[Layout, PricedExchange] = {}
     for first in range(0, len(options), batch):
@@ -156,11 +144,7 @@ def _price(
 
 
 def _overlaps(
-    shape: tuple[int, ...],
-    mesh_shape: tuple[int, ...],
-    before: Layout,
-    targets: list[Layout],
-    holders: NDArray[np.intp],
+    shape: tuple[int, ...], mesh_shape: tuple[int, ...], before: Layout, targets: list[Layout], holders: Ranks
 ) -> Floats:
     """[target, receiver, holder]: the elements of the holder's shard that the receiver needs."""
     overlap = np.ones((len(targets), math.prod(mesh_shape), len(holders)))

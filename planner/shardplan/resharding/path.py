@@ -75,11 +75,8 @@ class Path:
 
     @property
     def backward_memory(self) -> Memory | None:
-        if self.backward_steps is None:
-            return None
-        return Memory.of(
-            self.steps[-1].output_bytes if self.steps else self.source_bytes, self.backward_steps
-        )
+        result_bytes = self.steps[-1].output_bytes if self.steps else self.source_bytes
+        return None if self.backward_steps is None else Memory.of(result_bytes, self.backward_steps)
 
     def to_dict(self) -> dict[str, Any]:
         back, back_memory = self.backward_steps, self.backward_memory

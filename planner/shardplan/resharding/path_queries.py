@@ -15,34 +15,26 @@ from shardplan.resharding.layout import Layout, normal_pending
 from shardplan.resharding.path import Path
 from shardplan.resharding.router import RoutedSteps, Router
 from shardplan.resharding.steps import STEP_KINDS, Step
-from shardplan.resharding.universe import Universe, narrow_universe, pendings_near, whole_universe
+from shardplan.resharding.universe import narrow_universe, pendings_near, whole_universe
 
 ShapeSpec = str | int | Sequence[int]
 MeshSpec = ShapeSpec | Mesh
 ClusterSpec = str | pathlib.Path | Mapping[str, Any] | Cluster
+_Ends = tuple[Layout, Layout]
 
 MAX_RANK = 16
 MAX_TENSOR_BYTES = 2**50
 _MAX_LAYOUTS_FOR_NEIGHBOURS = 8000
 
-ITEM_SIZES = {
-    "bool": 1,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "float64": 8,
-}
+ITEM_SIZES = {"bool": 1, "float8_e4m3fn": 1, "float8_e5m2": 1}
+ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 ITEM_SIZES |= {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 ITEM_SIZES |= {"complex64": 8, "complex128": 16}
-_DTYPE_SYNONYMS = {
-    "fp8": "float8_e4m3fn",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "fp64": "float64",
-}
+_DTYPE_SYNONYMS = {"fp8": "float8_e4m3fn", "bf16": "bfloat16"}
+_DTYPE_SYNONYMS |= {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
+
+_even_mesh = lru_cache(maxsize=256)(Mesh.even)
+_router = lru_cache(maxsize=32)(Router)
 
 
 def reshard(
@@ -65,7 +57,7 @@ def reshard(
     devices = as_mesh(mesh, cluster)
     ends = as_layout(source, sizes, devices), as_layout(target, sizes, devices)
     limit = None if memory_limit is None else parse_bytes(memory_limit, "the memory limit")
-    return _path(sizes, name, devices, *ends, bool(forward_only), limit)
+    return _path(sizes, name, devices, ends, bool(forward_only), limit)
 
 
 def neighbours(
@@ -95,9 +87,8 @@ def neighbours(
             "which is the limit for listing neighbours. Merge dimensions that are never split."
         )
     steps = _router(sizes, ITEM_SIZES[name], devices, universe).steps_from(start, exchanges)
-    return tuple(
-        sorted(steps, key=lambda step: (step.seconds, STEP_KINDS.index(step.kind), str(step.layout)))
-    )
+    steps.sort(key=lambda step: (step.seconds, STEP_KINDS.index(step.kind), str(step.layout)))
+    return tuple(steps)
 
 
 def as_mesh(mesh: MeshSpec, cluster: ClusterSpec | None = None) -> Mesh:
@@ -117,11 +108,6 @@ def as_layout(layout: str | Layout, shape: tuple[int, ...], mesh: Mesh) -> Layou
 @lru_cache(maxsize=4096)
 def _parsed(layout: str | Layout, rank: int, axes: int) -> Layout:
     return Layout.parse(str(layout), rank, axes)
-
-
-@lru_cache(maxsize=256)
-def _even_mesh(shape: tuple[int, ...]) -> Mesh:
-    return Mesh.even(shape)
 
 
 def _tensor(shape: ShapeSpec, dtype: object) -> tuple[tuple[int, ...], str]:
@@ -146,43 +132,26 @@ def _tensor(shape: ShapeSpec, dtype: object) -> tuple[tuple[int, ...], str]:
 
 @lru_cache(maxsize=16384)
 def _path(
-    shape: tuple[int, ...],
-    dtype: str,
-    mesh: Mesh,
-    source: Layout,
-    target: Layout,
-    forward_only: bool,
-    limit: int | None,
+    shape: tuple[int, ...], dtype: str, mesh: Mesh, ends: _Ends, forward_only: bool, limit: int | None
 ) -> Path:
-    itemsize = ITEM_SIZES[dtype]
-    steps, received_bytes = _route(shape, itemsize, mesh, source, target, limit)
+    (source, target), itemsize = ends, ITEM_SIZES[dtype]
+    steps, received_bytes = _route(shape, itemsize, mesh, ends, limit)
     back_steps, back_bytes = None, 0
     if not forward_only and all(kind == "sum" for kind, _ in source.pending + target.pending):
         gradient_ends = Layout(target.dims), Layout(source.dims)
         try:
-            back_steps, back_bytes = _route(shape, itemsize, mesh, *gradient_ends, limit)
+            back_steps, back_bytes = _route(shape, itemsize, mesh, gradient_ends, limit)
         except NoFitError as error:
             raise NoFitError(f"{error} That is the gradient's way back; a forward-only path fits.") from None
     source_bytes = math.prod(fullest_shape(shape, source, mesh.shape)) * itemsize
-    return Path(
-        shape, dtype, mesh, source, target, steps, back_steps, source_bytes, received_bytes, back_bytes
-    )
+    return Path(shape, dtype, mesh, *ends, steps, back_steps, source_bytes, received_bytes, back_bytes)
 
 
 @lru_cache(maxsize=16384)
-def _route(
-    shape: tuple[int, ...], itemsize: int, mesh: Mesh, source: Layout, target: Layout, limit: int | None
-) -> RoutedSteps:
+def _route(shape: tuple[int, ...], itemsize: int, mesh: Mesh, ends: _Ends, limit: int | None) -> RoutedSteps:
+    (source, target), axes = ends, len(mesh.shape)
     if source == target and limit is None:
         return RoutedSteps((), 0)
-    axes = len(mesh.shape)
     pendings = pendings_near((source.pending, target.pending), axes)
-    universe = whole_universe(len(shape), axes, pendings) or narrow_universe(
-        shape, axes, pendings, (source, target)
-    )
+    universe = whole_universe(len(shape), axes, pendings) or narrow_universe(shape, axes, pendings, ends)
     return _router(shape, itemsize, mesh, universe).route(source, target, limit)
-
-
-@lru_cache(maxsize=32)
-def _router(shape: tuple[int, ...], itemsize: int, mesh: Mesh, universe: Universe) -> Router:
-    return Router(shape, itemsize, mesh, universe)

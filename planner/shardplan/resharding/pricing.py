@@ -8,14 +8,10 @@ from shardplan.cluster import MAX_AXES, Mesh
 from shardplan.cluster.hardware import COLLECTIVES
 from shardplan.costs.collective_time import linear_costs
 from shardplan.resharding.exchange import spread_axes
-from shardplan.resharding.shortest import Floats
-from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of
-from shardplan.resharding.steps import LOCAL_KINDS, STEP_KINDS, Step
-
-# Among equally fast paths: the fewest collectives, then named ones, then the fewest local copies.
-TIE_BREAKS = np.array(
-    [{"exchange": 15.0, "permute": 11.0}.get(k, 1.0 if k in LOCAL_KINDS else 10.0) for k in STEP_KINDS]
-)
+from shardplan.resharding.shortest import Floats, ShortestPaths
+from shardplan.resharding.stepgraph import StepGraph, axes_of, mask_of, step_graph
+from shardplan.resharding.steps import STEP_KINDS, Step
+from shardplan.resharding.universe import Universe
 
 
 @lru_cache(maxsize=256)
@@ -51,19 +47,20 @@ class PricedGraph:
     """
 
     def __init__(
-        self, graph: StepGraph, shape: tuple[int, ...], itemsize: int, mesh: Mesh, latency: float
+        self, universe: Universe, shape: tuple[int, ...], itemsize: int, mesh: Mesh, latency: float
     ) -> None:
+        graph = step_graph(universe, mesh.shape)
         self.graph, self.shape, self.itemsize, self.mesh = graph, shape, itemsize, mesh
         fullest = -(-np.array(shape, np.int64) // graph.parts)
         self.shard_bytes: Floats = fullest.prod(axis=1, dtype=np.float64) * itemsize
         start, per_byte, of_before, of_after = _edge_costs(graph, mesh)
-        self.nbytes = np.maximum(
-            self.shard_bytes[graph.before] * of_before, self.shard_bytes[graph.after] * of_after
-        )
+        before, after = self.shard_bytes[graph.before], self.shard_bytes[graph.after]
+        self.nbytes = np.maximum(before * of_before, after * of_after)
         self.seconds: Floats = (latency * start + self.nbytes * per_byte).min(axis=0)
         # Ten over 2×3 and over 3×2 are different pieces, so no permute joins them.
         uneven = (np.array(shape, np.int64) % graph.parts[graph.before[graph.recut]] != 0) & graph.recut_dims
         self.seconds[graph.recut[uneven.any(axis=1)]] = np.inf
+        self.paths = ShortestPaths(len(graph.layouts), graph.before, graph.after, self.seconds, graph.ties)
 
     @cached_property
     def temporary_bytes(self) -> Floats:
@@ -81,10 +78,8 @@ class PricedGraph:
             "reduce_scatter": packed + self.nbytes,
             "all_reduce": (members + 1) * np.ceil(before / self.itemsize / members) * self.itemsize,
         }
-        found = np.select(
-            [graph.kind == STEP_KINDS.index(kind) for kind in by_kind], list(by_kind.values()), 0.0
-        )
-        return np.where(members > 1, found, 0.0)
+        kinds = [graph.kind == STEP_KINDS.index(kind) for kind in by_kind]
+        return np.where(members > 1, np.select(kinds, list(by_kind.values()), 0.0), 0.0)
 
     def step(self, edge: int) -> Step:
         graph = self.graph

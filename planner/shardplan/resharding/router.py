@@ -13,9 +13,9 @@ from shardplan.inputs.units import format_bytes
 from shardplan.resharding.exchange import PricedExchange, price_exchanges
 from shardplan.resharding.holdings import received_elements
 from shardplan.resharding.layout import Layout, Pending
-from shardplan.resharding.pricing import TIE_BREAKS, PricedGraph
-from shardplan.resharding.shortest import TIE, Floats, distances, edges_to, last_edges
-from shardplan.resharding.stepgraph import step_graph
+from shardplan.resharding.pricing import PricedGraph
+from shardplan.resharding.shortest import TIE, Floats, ShortestPaths
+from shardplan.resharding.stepgraph import TIE_BREAKS
 from shardplan.resharding.steps import STEP_KINDS, Step
 from shardplan.resharding.universe import Universe
 
@@ -34,8 +34,8 @@ class Router:
     """Searches one universe of layouts, and keeps what it has found."""
 
     def __init__(self, shape: tuple[int, ...], itemsize: int, mesh: Mesh, universe: Universe) -> None:
-        self.graph = step_graph(universe, mesh.shape)
-        self.priced = PricedGraph(self.graph, shape, itemsize, mesh, latency=True)
+        self.priced = PricedGraph(universe, shape, itemsize, mesh, latency=True)
+        self.graph = self.priced.graph
         self._peers: dict[Pending, list[Layout]] = defaultdict(list)
         for layout in self.graph.layouts:
             self._peers[layout.pending].append(layout)
@@ -44,12 +44,12 @@ class Router:
         self._joined[self.graph.before[usable], self.graph.after[usable]] = True
         affordable = min(_EXCHANGES, _DEVICE_PAIRS // mesh.devices**2)
         self._affordable = affordable if mesh.devices <= MAX_EXCHANGE_DEVICES else 0
+        self._pairs = sum(len(peers) ** 2 for peers in self._peers.values())
         self._complete: _Network | None = None
 
     def route(self, source: Layout, target: Layout, memory_limit: int | None) -> RoutedSteps:
-        return self._network(source, target).route(
-            self.graph.index[source], self.graph.index[target], memory_limit
-        )
+        index = self.graph.index
+        return self._network(source, target).route(index[source], index[target], memory_limit)
 
     def steps_from(self, layout: Layout, exchanges: bool) -> list[Step]:
         leaving = (self.graph.before == self.graph.index[layout]) & (self.priced.seconds < np.inf)
@@ -60,10 +60,7 @@ class Router:
 
     def _network(self, source: Layout, target: Layout) -> "_Network":
         """Exchanges anywhere on the way if they are affordable; else first or last; else only end to end."""
-        if (
-            self._complete is None
-            and sum(len(peers) ** 2 for peers in self._peers.values()) <= self._affordable
-        ):
+        if self._complete is None and self._pairs <= self._affordable:
             everywhere = [e for s in self.graph.layouts for e in self._exchanges(s, self._peers[s.pending])]
             self._complete = _Network(self.priced, everywhere)
         if self._complete is not None:
@@ -93,12 +90,12 @@ class _Network:
         graph, index = priced.graph, priced.graph.index
         tie = TIE_BREAKS[STEP_KINDS.index("exchange")]
         extra = [(index[e.before], index[e.after], e.seconds, e.temporary_bytes, tie) for e in exchanges]
-        named = [graph.before, graph.after, priced.seconds, priced.temporary_bytes, TIE_BREAKS[graph.kind]]
+        named = [graph.before, graph.after, priced.seconds, priced.temporary_bytes, graph.ties]
         columns = np.concatenate([np.stack(named), np.array(extra).reshape(-1, 5).T], axis=1)
         self.origin = np.argsort(columns[1], kind="stable")
         before, after, self.seconds, self.temporary_bytes, self.ties = columns.take(self.origin, axis=1)
         self.before, self.after = before.astype(np.intp), after.astype(np.intp)
-        self._trees: dict[tuple[int, float], list[int]] = {}
+        self._searches: dict[float, ShortestPaths] = {}
         self._steps: dict[int, tuple[Step, Floats]] = {}
 
     def route(self, source: int, target: int, memory_limit: int | None) -> RoutedSteps:
@@ -115,22 +112,17 @@ class _Network:
         received = sum((elements for _, elements in taken), np.zeros(1)).max()
         return RoutedSteps(tuple(step for step, _ in taken), int(received) * self.priced.itemsize)
 
-    def _edges(
-        self, source: int, target: int, memory_limit: float | None, largest_shard: float
-    ) -> list[int] | None:
-        tree = self._trees.get((source, largest_shard)) if memory_limit is None else None
-        if tree is None:
+    def _edges(self, source: int, target: int, limit: float | None, largest_shard: float) -> list[int] | None:
+        search = self._searches.get(largest_shard) if limit is None else None
+        if search is None:
             allowed = self.priced.shard_bytes[self.after] <= largest_shard
-            if memory_limit is not None:
-                allowed &= self._live_bytes(source) <= memory_limit
+            if limit is not None:
+                allowed &= self._live_bytes(source) <= limit
             weights = np.where(allowed, self.seconds, np.inf)
-            reach = distances(
-                len(self.priced.shard_bytes), self.before, self.after, weights, np.array([source])
-            )[0]
-            tree = last_edges(self.before, self.after, weights, self.ties, source, reach)
-            if memory_limit is None:
-                self._trees[source, largest_shard] = tree
-        return edges_to(target, source, tree, self.before)
+            search = ShortestPaths(len(self.priced.shard_bytes), self.before, self.after, weights, self.ties)
+            if limit is None:
+                self._searches[largest_shard] = search
+        return search.path(source, target, alone=True)
 
     def _live_bytes(self, source: int) -> Floats:
         """While each edge runs: the caller's tensor, the edge's input, its output and its buffers."""
@@ -148,8 +140,7 @@ class _Network:
         return NoFitError(
             f"No path from '{layouts[source]}' to '{layouts[target]}' stays within "
             f"{format_bytes(memory_limit)} a device, counting input, output and buffers. "
-            f"The leanest needs {format_bytes(least)}: "
-            f"raise the limit to {least} bytes."
+            f"The leanest needs {format_bytes(least)}: raise the limit to {least} bytes."
         )
 
     def _step(self, edge: int) -> tuple[Step, Floats]:

@@ -11,9 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.resharding.layout import Axes, Dims, Layout, normal_pending
-from shardplan.resharding.shortest import Indices
-from shardplan.resharding.steps import STEP_KINDS, StepKind
+from shardplan.resharding.shortest import Floats, Indices
+from shardplan.resharding.steps import LOCAL_KINDS, STEP_KINDS, StepKind
 from shardplan.resharding.universe import Universe
+
+# Among equally fast paths: the fewest collectives, then named ones, then the fewest local copies.
+TIE_BREAKS = np.array(
+    [{"exchange": 15.0, "permute": 11.0}.get(k, 1.0 if k in LOCAL_KINDS else 10.0) for k in STEP_KINDS]
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +32,7 @@ class StepGraph:
     after: Indices
     kind: Indices
     axes: Indices
+    ties: Floats
     recut: Indices  # the permutes whose sides cut a dimension by different sizes, such as 2×3 and 3×2
     recut_dims: NDArray[np.bool_]  # [permute in `recut`, dimension]
 
@@ -49,18 +55,16 @@ def step_graph(universe: Universe, mesh_shape: tuple[int, ...]) -> StepGraph:
         for layout in layouts
     ]
     parts = [tuple(map(math.prod, row)) for row in sizes]
-    before, after, kind, axes = np.concatenate([fixed, *_permutes(layouts, parts, mesh_shape)], axis=1)
-    order = np.argsort(after, kind="stable")
-    before, after, kind, axes = before[order], after[order], kind[order], axes[order]
+    edges = np.concatenate([fixed, *_permutes(layouts, parts, mesh_shape)], axis=1)
+    before, after, kind, axes = edges.take(np.argsort(edges[1], kind="stable"), axis=1)
 
     cuts: dict[tuple[int, Axes], int] = {}
     cut_of = np.array([[cuts.setdefault(cut, len(cuts)) for cut in enumerate(row)] for row in sizes], np.intp)
     permutes = np.flatnonzero(kind == STEP_KINDS.index("permute"))
     differs = cut_of[before[permutes]] != cut_of[after[permutes]]
     recut = differs.any(axis=1)
-    return StepGraph(
-        layouts, index, np.array(parts, np.int64), before, after, kind, axes, permutes[recut], differs[recut]
-    )
+    counts, ties = np.array(parts, np.int64), TIE_BREAKS[kind]
+    return StepGraph(layouts, index, counts, before, after, kind, axes, ties, permutes[recut], differs[recut])
 
 
 @lru_cache(maxsize=128)

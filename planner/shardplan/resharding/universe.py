@@ -52,10 +52,13 @@ def pendings_near(ends: tuple[Pending, ...], axes: int) -> tuple[Pending, ...]:
             tail = pending[n + 1 :]
             free = [axis for axis in range(axes) if all(axis not in taken for _, taken in tail)]
             for count in range(1, len(free) + 1):
-                found.update(
-                    normal_pending(((kind, chosen), *tail)) for chosen in itertools.combinations(free, count)
-                )
+                found.update(normal_pending(((kind, c), *tail)) for c in itertools.combinations(free, count))
     return tuple(sorted(found))
+
+
+def sums(axes: int) -> tuple[Pending, ...]:
+    """Nothing pending, or a sum on any axes."""
+    return pendings_near(((("sum", (0,)),),), axes)
 
 
 @lru_cache(maxsize=1024)
@@ -86,8 +89,7 @@ def anchored_universe(layout: Layout, staying: Axes, axes: int) -> Universe | No
 def _around(anchor: Dims, axes: int) -> Universe:
     rank, staying = len(anchor), {axis for dim in anchor for axis in dim}
     homes = tuple(() if axis in staying else tuple(range(rank)) for axis in range(axes))
-    sums = pendings_near(((("sum", (0,)),),), axes)
-    return Universe(rank, homes, tuple(p for p in sums if not p or staying.isdisjoint(p[0][1])), anchor)
+    return Universe(rank, homes, tuple(p for p in sums(axes) if not p or staying.isdisjoint(p[0][1])), anchor)
 
 
 def narrow_universe(
