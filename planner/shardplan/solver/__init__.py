@@ -1,8 +1,7 @@
 """Chooses one option for each node of a graph with pairwise costs. Knows nothing of tensors."""
 
-from shardplan.solver.alternatives import best_with, regrets_of
 from shardplan.solver.problem import Edge, Problem, Solution, Timeline
-from shardplan.solver.solving import Relaxation, close_gap, relax, solve
+from shardplan.solver.solving import Relaxation, best_with, close_gap, regrets_of, relax, solve
 
 __all__ = [
     "Edge",

@@ -98,9 +98,8 @@ def _instance(document: Any, path: Path) -> Instance:
         place = (ends >= len(sizes)).argmax()
         raise _Fault(f"edge {place // 2} names node {ends[place]}, but the last node is {len(sizes) - 1}")
     edge_costs, lengths = _lists(edges, "edges", "costs", FORBIDDEN)
-    _expect(
-        lengths, sizes[pairs].prod(axis=1), "edges.costs", "an edge has a cost for each pair of strategies"
-    )
+    areas = sizes[pairs].prod(axis=1)
+    _expect(lengths, areas, "edges.costs", "an edge has a cost for each pair of strategies")
 
     costs = np.concatenate([node_costs, edge_costs])
     del edge_costs
@@ -114,9 +113,8 @@ def _instance(document: Any, path: Path) -> Instance:
         Edge(first, second, table.reshape(counts[first], -1, 1))
         for (first, second), table in zip(pairs.tolist(), tables[len(counts) :], strict=True)
     ]
-    whole = Problem(
-        tables[: len(counts)], links, [(0,)], {}, _timeline(problem, nodes, sizes), whole_costs=True
-    )
+    timeline = _timeline(problem, nodes, sizes)
+    whole = Problem(tables[: len(counts)], links, [(0,)], {}, timeline, whole_costs=True)
     name = name if isinstance(name := problem.get("name"), str) and name else path.name
     return Instance(name, whole, costs, sizes, pairs, sum(least.tolist()))
 
@@ -131,11 +129,8 @@ def _refuse_strays(document: Any, problem: Any) -> None:
             f"problem has the unknown key '{unknown[0][:40]}' and no {' or '.join(map(repr, absent))}. "
             "Rename or remove it"
         )
-    for where, other in (
-        ("the file", document),
-        ("nodes", problem["nodes"]),
-        ("edges", problem.get("edges")),
-    ):
+    others = {"the file": document, "nodes": problem["nodes"], "edges": problem.get("edges")}
+    for where, other in others.items():
         for key in absent:
             if isinstance(other, _OBJECTS) and key in other:
                 raise _Fault(f"{where} has '{key}', which belongs directly in problem")

@@ -41,6 +41,7 @@ class Network:
     timeline: Timeline | None
     barred: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     """Options that count as forbidden. Barring them is quicker than building a network without them."""
+    _usages: dict[int, Floats] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(problem: Problem) -> "Network":
@@ -147,9 +148,13 @@ class Network:
         kept[self.barred] = False
         return kept
 
+    def counts(self, kept: Mask) -> Ints:
+        """How many of these options each node has."""
+        return np.add.reduceat(kept, self.option_starts[:-1], dtype=np.int64)
+
     def entries_with(self, kept: Mask) -> int:
         """About how many entries the network would have with only these options."""
-        sizes = np.add.reduceat(kept, self.option_starts[:-1], dtype=np.int64)
+        sizes = self.counts(kept)
         sizes[sizes == 1] = 0
         return int(sizes.sum() + sizes[self.pairs].prod(axis=1).sum())
 
@@ -183,10 +188,6 @@ class Network:
         overfull = (totals[self.rows :] > self.limits[self.rows :]).any()
         return math.inf if overfull else self.problem.cost_of(totals[: self.rows])
 
-    @cached_property
-    def _usages(self) -> dict[int, Floats]:
-        return {}
-
     def usages_at(self, moment: int) -> Floats:
         """What each option holds at one moment. Few moments ever get a price, so these are kept."""
         if moment not in self._usages:
@@ -197,18 +198,12 @@ class Network:
             self._usages[moment] = usages.astype(np.float64)
         return self._usages[moment]
 
-    def priced(self, prices: Floats) -> Floats:
-        """What each entry costs at these prices."""
-        return self._priced(prices, len(self.amounts))
-
-    def priced_options(self, prices: Floats) -> Floats:
-        return self._priced(prices, self.options)
-
-    def _priced(self, prices: Floats, count: int) -> Floats:
+    def priced(self, prices: Floats, count: int | None = None) -> Floats:
+        """What each entry, or each of the first `count`, costs at these prices."""
         amounts, forbidden = self.amounts[:count], self._forbidden
         with np.errstate(invalid="ignore"):
             values: Floats = amounts[:, 0] * prices[0] if self.rows == 1 else amounts.dot(prices[: self.rows])
-        values[forbidden[: forbidden.searchsorted(count)]] = values[self.barred] = np.inf
+        values[forbidden[: forbidden.searchsorted(len(amounts))]] = values[self.barred] = np.inf
         for moment in (prices[self.rows :] > 0).nonzero()[0].tolist():
             values[: self.options] += prices[self.rows + moment] * self.usages_at(moment)
         return values
@@ -219,8 +214,7 @@ class Network:
 
     def restricted(self, kept: Mask) -> "Network":
         """With only the kept options, of which every node needs one."""
-        sizes = np.add.reduceat(kept, self.option_starts[:-1], dtype=np.int64)
-        return self.mapped(np.arange(len(sizes)), sizes, ranges(0, self.sizes)[kept])
+        return self.mapped(np.arange(len(self.sizes)), self.counts(kept), ranges(0, self.sizes)[kept])
 
     def mapped(self, owner: Ints, lengths: Ints, options: Ints) -> "Network":
         """Nodes with one owner become one node. `options` lists, for each node in turn, the option that it
@@ -255,9 +249,8 @@ class Network:
             return found
 
         outer = np.flatnonzero(~inner)
-        keys, leaders, merged = np.unique(
-            owner[first[outer]] * len(sizes) + owner[second[outer]], return_index=True, return_inverse=True
-        )
+        joined = owner[first[outer]] * len(sizes) + owner[second[outer]]
+        keys, leaders, merged = np.unique(joined, return_index=True, return_inverse=True)
         pairs = np.stack(np.divmod(keys, len(sizes)), axis=1)
         areas = sizes[pairs].prod(axis=1)
         edge_starts = starts_of(areas) + firsts[-1]
@@ -275,12 +268,9 @@ class Network:
         counts = lengths[second[inner]]
         loop = np.flatnonzero(inner)[owners(counts)]
         step = ranges(0, counts)
-        add(
-            firsts[owner[second[loop]]] + step,
-            self.edge_starts[loop]
-            + options[places[first[loop]] + step * (lengths[first[loop]] > 1)] * down[loop]
-            + options[places[second[loop]] + step] * across[loop],
-        )
+        line = options[places[first[loop]] + step * (lengths[first[loop]] > 1)] * down[loop]
+        column = options[places[second[loop]] + step] * across[loop]
+        add(firsts[owner[second[loop]]] + step, self.edge_starts[loop] + line + column)
 
         before = self.origin.owner
         chosen = self.member_starts[:-1].repeat(lengths[before]) + side(before, lengths[before])

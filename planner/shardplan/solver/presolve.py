@@ -20,9 +20,7 @@ def presolve(network: Network, deadline: float) -> Network | None:
         before = len(network.amounts)
         links = Links(network)
         kept = links.supported(fitting(network))
-        if not np.logical_or.reduceat(kept, network.option_starts[:-1]).all():
-            return None
-        if (contracted := links.contracted(kept)) is None:
+        if not network.counts(kept).all() or (contracted := links.contracted(kept)) is None:
             return None
         network = binding(contracted)
         if len(network.amounts) > before / 2 and time.monotonic() < deadline:
@@ -42,9 +40,8 @@ def fitting(network: Network) -> Mask:
     slack = np.append(timeline.limit - timeline.profile(least), 0)
     live = timeline.intervals[:, 0] < timeline.intervals[:, 1]
     spare = np.where(live, least_between(slack, timeline.intervals), np.iinfo(np.int64).max)
-    kept[network.member_options[usages - least.repeat(np.diff(starts)) > spare.repeat(np.diff(starts))]] = (
-        False
-    )
+    lengths = np.diff(starts)
+    kept[network.member_options[usages - least.repeat(lengths) > spare.repeat(lengths)]] = False
     return kept
 
 
@@ -92,9 +89,8 @@ class Links:
         alive = kept[self._option]
         both = alive[self._first] & alive[self._second]
         self._first, self._second = self._first[both], self._second[both]
-        return np.bincount(self._first, minlength=len(alive)) + np.bincount(
-            self._second, minlength=len(alive)
-        )
+        count = len(alive)
+        return np.bincount(self._first, minlength=count) + np.bincount(self._second, minlength=count)
 
     def supported(self, kept: Mask, rounds: int = 8) -> Mask:
         """Drops the options that have no partner on some edge. Contraction takes over on long chains."""
@@ -119,11 +115,9 @@ class Links:
         count, sizes, firsts = len(network.sizes), network.sizes, network.option_starts[:-1]
         parent, end = _forest(count, self._ends, tight)
         child = end >= 0
-        follows = ranges(0, sizes[parent])
-        found = partner[ranges(self._slots[end[child]], sizes[parent[child]])]
-        follows[child.repeat(sizes[parent])] = np.maximum(
-            found - firsts[child].repeat(sizes[parent[child]]), -1
-        )
+        follows, widths = ranges(0, sizes[parent]), sizes[parent[child]]
+        found = partner[ranges(self._slots[end[child]], widths)]
+        follows[child.repeat(sizes[parent])] = np.maximum(found - firsts[child].repeat(widths), -1)
         while (parent[parent] != parent).any():
             places, lengths = starts_of(sizes[parent])[:-1], sizes[parent[parent]]
             middle = follows[ranges(places[parent], lengths)]
@@ -134,7 +128,7 @@ class Links:
         leading = ranges(firsts[parent], lengths)
         good = np.ones(network.options, bool)
         good[leading[(follows < 0) | ~kept[firsts.repeat(lengths) + follows]]] = False
-        counts = np.add.reduceat(good, firsts, dtype=np.int64)[parent]
+        counts = network.counts(good)[parent]
         if not counts.all():
             return None
         return network.mapped(parent, counts, follows[good[leading]])

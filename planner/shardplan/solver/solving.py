@@ -85,13 +85,27 @@ def solve(
     return _answer(standing)
 
 
+def regrets_of(problem: Problem, solution: Solution, node: int) -> Floats:
+    """For each option of a node, a cost that no choice with it beats. Infinite where it is surely impossible."""
+    priced = Priced(relax(problem).point)
+    first, last = priced.network.starts[node : node + 2]
+    return np.maximum(priced.bound + priced.regrets[first:last], solution.lower_bound)
+
+
+def best_with(
+    problem: Problem, node: int, option: int, *, time_limit: float = 5.0, gap: float = 0.002
+) -> Solution:
+    """The best choice in which a node takes this option."""
+    deadline, nodes = time.monotonic() + time_limit, list(problem.nodes)
+    nodes[node] = np.full(nodes[node].shape, np.inf)
+    nodes[node][option] = problem.nodes[node][option]
+    return close_gap(relax(replace(problem, nodes=nodes), deadline=deadline), deadline=deadline, gap=gap)
+
+
 def _start(network: Network, prices: Floats | None) -> PricePoint:
-    fitting = prices is not None and len(prices) == len(network.limits)
-    return PricePoint(
-        Oracle(network, recurs=True),
-        network,
-        admissible(network, np.array(prices) if fitting else np.zeros(len(network.limits))),
-    )
+    if prices is None or len(prices) != len(network.limits):
+        prices = np.zeros(len(network.limits))
+    return PricePoint(Oracle(network, recurs=True), network, admissible(network, np.array(prices)))
 
 
 def _answer(standing: Standing) -> Solution:
@@ -141,8 +155,7 @@ def _pruned(standing: Standing, top: Priced) -> PricePoint | None:
     if network.entries_with(kept) > 0.6 * len(network.amounts):
         return None
     standing.exclude(bounds[~kept].min(initial=math.inf))
-    possible = np.logical_or.reduceat(kept, network.option_starts[:-1]).all()
-    if not possible:
+    if not network.counts(kept).all():
         standing.prove(math.inf)
         return top.point
     return top.point.restricted(kept)

@@ -39,6 +39,10 @@ class Standing:
     def over(self) -> bool:
         return self.settled or time.monotonic() > self.deadline
 
+    def spent(self, work: float) -> bool:
+        """Whether the work has reached this much, or the deadline has passed."""
+        return self.work >= work or time.monotonic() > self.deadline
+
     def offer(self, network: Network, choice: Ints, totals: Floats) -> None:
         if network.cost_of(totals) < self.best.cost:
             original = network.original(choice)

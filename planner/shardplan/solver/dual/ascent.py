@@ -86,14 +86,8 @@ class Ascent:
                 if reachable >= before:
                     break
             gaps.append(reachable - best.bound)
-            enough = tolerance * abs(best.bound)
             stalled = not exact and len(gaps) > 2 * PATIENCE and not gaps[-1] < 0.95 * gaps[-1 - PATIENCE]
-            if (
-                gaps[-1] <= enough
-                or stalled
-                or standing.work >= until
-                or time.monotonic() > standing.deadline
-            ):
+            if gaps[-1] <= tolerance * abs(best.bound) or stalled or standing.spent(until):
                 break
             prices = prices if exact else _cautious(network, latest.prices, prices, totals)
             donors = [] if exact else [latest.choice, *self._donors(network)]

@@ -30,9 +30,8 @@ class Elimination:
     def __init__(self, ordering: Ordering) -> None:
         self.ordering = ordering
         self.given = ordering.starts[ordering.given]
-        self._constants = np.array(
-            [start for start, scope in zip(ordering.starts, ordering.scopes, strict=False) if not scope], int
-        )
+        scopes = enumerate(ordering.scopes)
+        self._constants = np.array([ordering.starts[term] for term, scope in scopes if not scope], int)
         by_level = sorted(ordering.buckets, key=lambda bucket: bucket.level)
         self._levels = [list(group) for _, group in itertools.groupby(by_level, lambda bucket: bucket.level)]
         self._steps: list[_Large | _Small] = []

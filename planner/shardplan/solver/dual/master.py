@@ -115,9 +115,8 @@ class Master:
                 break
             self._hold([moment], self._limits[moment], DEAREST_LIMIT)
         prices = np.zeros(len(self._limits))
-        np.add.at(
-            prices, self._held, -np.array(solution.row_dual[1:]) * self._unit / self._scales[self._held]
-        )
+        duals = -np.array(solution.row_dual[1:]) * self._unit / self._scales[self._held]
+        np.add.at(prices, self._held, duals)
         return self._lp.getObjectiveValue() * self._unit, admissible(self._base, prices)
 
     @property

@@ -55,15 +55,10 @@ class _Side:
             for part in np.array_split(group, min(len(group), 1 + len(group) * height * width // CHUNK)):
                 line = np.minimum(np.arange(height)[:, None], heights[part] - 1)
                 column = np.minimum(np.arange(width)[:, None], widths[part] - 1)
-                self.batches.append(
-                    _Batch(
-                        (firsts[part] + line * self._down[part])[:, None],
-                        column * across[part],
-                        np.empty((height, width, len(part)), np.float32),
-                        (slots[ends[part] ^ 1] + line)[:, None],
-                        slots[ends[part]] + column,
-                    )
-                )
+                lines, columns = (firsts[part] + line * self._down[part])[:, None], column * across[part]
+                senders, receivers = (slots[ends[part] ^ 1] + line)[:, None], slots[ends[part]] + column
+                tables = np.empty((height, width, len(part)), np.float32)
+                self.batches.append(_Batch(lines, columns, tables, senders, receivers))
 
     def facing(self, values: Floats, choice: Ints) -> Floats:
         """For each slot, the edge's cost with the other node's choice."""
@@ -71,14 +66,13 @@ class _Side:
         return values.take(entries)
 
 
-@dataclass(frozen=True, slots=True)
 class _Colour:
-    nodes: Ints
-    sizes: Ints
-    starts: Ints
-    options: Ints
-    earlier: _Side
-    later: _Side
+    def __init__(self, network: Network, nodes: Ints, ends: list[Ints], slots: Ints, shares: Singles) -> None:
+        self.nodes, self.sizes = nodes, network.sizes[nodes]
+        self.starts, self.options = starts_of(self.sizes), ranges(network.starts[nodes], self.sizes)
+        places = np.zeros(len(network.sizes), np.int64)
+        places[nodes] = self.starts[:-1]
+        self.earlier, self.later = (_Side(network, side, slots, places, shares) for side in ends)
 
     def add(self, own: Floats, earlier: Floats | Singles, later: Floats | Singles) -> Floats:
         """For each option, its own cost and that of its slots on both sides."""
@@ -102,23 +96,10 @@ class Messages:
         shares = (1 / np.maximum(np.maximum(*degrees), 1)).astype(np.float32)
         self._colours = []
         for members in alike(colours):
-            starts, places = starts_of(sizes[members]), np.zeros(len(sizes), np.int64)
-            places[members] = starts[:-1]
-            earlier, later = (
-                _Side(
-                    network,
-                    np.flatnonzero(side & (colours[nodes] == colours[members[0]])),
-                    self._slots,
-                    places,
-                    shares,
-                )
-                for side in (step < 0, step > 0)
-            )
-            options = ranges(network.starts[members], sizes[members])
-            self._colours.append(_Colour(members, sizes[members], starts, options, earlier, later))
-        self.batches = [
-            b for colour in self._colours for b in (*colour.earlier.batches, *colour.later.batches)
-        ]
+            here = colours[nodes] == colours[members[0]]
+            ends = [np.flatnonzero(side & here) for side in (step < 0, step > 0)]
+            self._colours.append(_Colour(network, members, ends, self._slots, shares))
+        self.batches = [b for colour in self._colours for b in colour.earlier.batches + colour.later.batches]
 
     def no_flow(self) -> Singles:
         return np.zeros(self._slots[-1], np.float32)
@@ -148,10 +129,8 @@ class Messages:
 
     def _residues(self, batch: _Batch, flow: Floats) -> Floats:
         """For each receiving slot, the least that is left on the edge."""
-        least: Floats = np.minimum.reduce(batch.tables - flow.take(batch.senders)) - flow.take(
-            batch.receivers
-        )
-        return least
+        least: Floats = np.minimum.reduce(batch.tables - flow.take(batch.senders))
+        return least - flow.take(batch.receivers)
 
     def least(self, own: Floats, flow: Singles) -> float:
         """A lower bound on the sum, if the network has no loops."""
@@ -174,32 +153,23 @@ class Messages:
     def _entry_slots(self) -> tuple[Ints, Ints, Ints]:
         heights, widths = self._network.sizes[self._network.pairs].T
         by_line = widths.repeat(heights)
-        return (
-            ranges(self._slots[:-1:2], heights),
-            by_line,
-            ranges(self._slots[1::2].repeat(heights), by_line),
-        )
+        columns = ranges(self._slots[1::2].repeat(heights), by_line)
+        return ranges(self._slots[:-1:2], heights), by_line, columns
 
     def shift(self, flow: Singles) -> Floats:
         """What a flow adds to each entry. Over any choice this sums to nothing."""
         (lines, lengths, columns), lost = self._entry_slots, -flow.astype(np.float64)
         return np.concatenate([self._gains(flow), lost.take(lines).repeat(lengths) + lost.take(columns)])
 
-    def choose(self, values: Floats, own: Floats, flow: Singles) -> Ints:
-        """Colour by colour, the best option given the earlier choices and the flow from the later nodes."""
-        choice = np.zeros(len(self._network.sizes), np.int64)
-        for colour in self._colours:
-            costs = colour.add(own, colour.earlier.facing(values, choice), flow.take(colour.later.slots))
-            choice[colour.nodes] = argmins(costs, colour.starts)
-        return choice
+    def choose(self, values: Floats, own: Floats, choice: Ints, flow: Singles | None = None) -> Ints:
+        """Colour by colour, each node takes its best option given its neighbours' choices.
 
-    def polished(self, values: Floats, own: Floats, choice: Ints) -> Ints:
-        """Each node in turn takes its best option given its neighbours'."""
+        With a `flow`, that stands in for the choices of the later colours.
+        """
         choice = choice.copy()
         for colour in self._colours:
-            costs = colour.add(
-                own, colour.earlier.facing(values, choice), colour.later.facing(values, choice)
-            )
+            later = colour.later.facing(values, choice) if flow is None else flow.take(colour.later.slots)
+            costs = colour.add(own, colour.earlier.facing(values, choice), later)
             choice[colour.nodes] = argmins(costs, colour.starts)
         return choice
 

@@ -121,7 +121,7 @@ class Priced:
         self.point, self.network, self.prices = point, point.network, point.prices
         network, oracle = self.network, point.oracle
         self._fee = float(self.prices @ network.limits)
-        self._elimination, self._choice = oracle.elimination, None
+        self._elimination = oracle.elimination
         if oracle.elimination and not (sweep and (oracle.rough or point.flow is not None)):
             self._eliminate(network.priced(self.prices))
             if oracle.exact or not sweep or self.bound == np.inf or self._is_tight():
@@ -132,8 +132,8 @@ class Priced:
             values = network.priced(self.prices)
             self.bound = float(np.minimum.reduceat(values, network.starts[:-1]).sum()) - self._fee
             own = values[: network.options]
-            self._choice = argmins(own, network.option_starts)
-            self._choice = oracle.messages.polished(np.minimum(values, 1e300), own, self._choice)
+            cheapest = argmins(own, network.option_starts)
+            self.choice = oracle.messages.choose(np.minimum(values, 1e300), own, cheapest)
 
     def _eliminate(self, values: Floats) -> None:
         assert self._elimination is not None
@@ -147,14 +147,14 @@ class Priced:
     def _pass_messages(self, donors: Sequence[Ints]) -> None:
         point, network, messages = self.point, self.network, self.point.oracle.messages
         values, cap = point.oracle.capped(self.prices, point.scale)
-        self._own = network.priced_options(self.prices)
+        self._own = network.priced(self.prices, network.options)
         own = values[: network.options] = np.minimum(self._own, 4 * cap)
         flow, last = messages.no_flow() if point.flow is None else point.flow, point.last_flow
         for sweep in range(point.sweeps, point.sweeps + point.oracle.sweeps):
             push = np.float32(min(MOMENTUM, sweep / (sweep + 3)))
             flow, last = flow.copy() if last is None else flow + push * (flow - last), flow
             messages.sweep(own, flow)
-        found = [messages.choose(values, own, flow)]
+        found = [messages.choose(values, own, np.zeros_like(network.sizes), flow)]
         if self._elimination:
             self._eliminate(network.priced(self.prices) + messages.shift(flow))
             found.insert(0, self._elimination.choose(self._values))
@@ -163,20 +163,19 @@ class Priced:
         rounding = 4e-16 * float(np.abs(flow).max(initial=0)) * len(network.pairs)
         self.bound -= rounding
         precise = rounding <= 5e-11 * (self.bound + self._fee)
-        choice, *others = (messages.polished(values, own, choice) for choice in found)
+        choice, *others = (messages.choose(values, own, choice) for choice in found)
         for other in (*others, *donors):
             choice = crossed(network, values, choice, np.where(other < 0, choice, other))
         scale = float(np.abs(values.take(network.entries(choice)).sum())) or None
         scale = scale if network.allowed.take(network.entries(choice)).all() else point.scale
-        self._choice = choice
+        self.choice = choice
         self.point = replace(point, flow=flow, last_flow=last, sweeps=sweep + 1, scale=scale, precise=precise)
 
-    @property
+    @cached_property
     def choice(self) -> Ints:
-        if self._choice is None:
-            assert self._elimination is not None
-            self._choice = self._elimination.choose(self._values)
-        return self._choice
+        """The elimination's, unless messages have given one."""
+        assert self._elimination is not None
+        return self._elimination.choose(self._values)
 
     @cached_property
     def entry_regrets(self) -> Floats:

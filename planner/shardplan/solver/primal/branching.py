@@ -7,7 +7,6 @@ towards either show which options belong to which, so near-equal options stay to
 import heapq
 import itertools
 import math
-import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,7 +53,7 @@ class Tree:
     def grow(self, work: float, *, whole: bool = False) -> None:
         standing = self._ascent.standing
         until = standing.work + work
-        while not self.finished and standing.work < until and time.monotonic() <= standing.deadline:
+        while not self.finished and not standing.spent(until):
             diving, before = bool(self._dive), standing.work
             children = self._children(self._dive.pop() if diving else self._next())
             self._credit += (standing.work - before) * (-1 if diving else 1)
@@ -77,7 +76,7 @@ class Tree:
         """The more promising one last."""
         ascent, bound = self._ascent, branch.bound
         if bound < ascent.wanted:
-            point = compact(branch.point)
+            point = _compact(branch.point)
             top = ascent.climb(point, max(ascent.gap / 4, 1e-5), 30 * point.oracle.work)
             bound = max(bound, top.bound)
         if bound >= ascent.wanted:
@@ -89,7 +88,7 @@ class Tree:
         ascent.standing.work += top.point.oracle.work * (1 + len(tilted))
         kept = bounds < ascent.wanted
         self._closed = min(self._closed, bounds[~kept].min(initial=math.inf))
-        if not np.logical_or.reduceat(kept, starts).all():
+        if not network.counts(kept).all():
             return []
         if kept.sum() == len(starts):
             ascent.learn(network, choice := np.flatnonzero(kept) - starts)
@@ -99,17 +98,15 @@ class Tree:
         if ascent.master and (heaviest := ascent.master.originals()[:1]):
             options = np.maximum(network.local(heaviest[0]), 0) + starts
             sides.sort(key=lambda side: side[options].sum())
-        return [
-            _Branch(
-                max(bound, np.minimum.reduceat(np.where(side, bounds, np.inf), starts).max()),
-                next(self._serials),
-                top.point.without_momentum(network=network.only(side)),
-            )
-            for side in sides
-        ]
+        children = []
+        for side in sides:
+            least = np.minimum.reduceat(np.where(side, bounds, np.inf), starts).max()
+            point = top.point.without_momentum(network=network.only(side))
+            children.append(_Branch(max(bound, least), next(self._serials), point))
+        return children
 
 
-def compact(point: PricePoint) -> PricePoint:
+def _compact(point: PricePoint) -> PricePoint:
     network, kept = point.network, point.network.open
     if point.oracle.work < REBUILD_WORK or network.entries_with(kept) > len(network.amounts) / 2:
         return point
@@ -148,9 +145,9 @@ def _split(top: Priced, tilted: list[Priced], kept: Mask) -> list[Mask]:
         scores[both] = np.sqrt(harms[0][both]) * np.sqrt(harms[1][both])
     node, tiny = int(scores.argmax()), 1e-9 * abs(top.bound)
     if scores[node] <= tiny:
-        counts = np.add.reduceat(kept, starts, dtype=np.int64)
+        counts = network.counts(kept)
         links = network.pairs[(counts[network.pairs] > 1).all(axis=1)]
-        torn = np.add.reduceat(kept & (top.regrets <= 1e3 * tiny), starts, dtype=np.int64) > 1
+        torn = network.counts(kept & (top.regrets <= 1e3 * tiny)) > 1
         degrees = 1 + np.bincount(links.ravel(), minlength=len(starts))
         node = int(((degrees + torn * len(links)) * (counts > 1)).argmax())
         ranked = np.flatnonzero(kept[starts[node] : starts[node] + network.sizes[node]]) + starts[node]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 
 import numpy as np
 
@@ -43,7 +42,7 @@ class Neighbourhoods:
         while True:
             self._solve(latest, self._next(latest), min(work, WORK_EACH * (1 + self._count / 20)))
             self._count += 1
-            if standing.work >= until or standing.settled or time.monotonic() > standing.deadline:
+            if standing.settled or standing.spent(until):
                 return
 
     def _known(self) -> list[Ints]:
@@ -67,7 +66,7 @@ class Neighbourhoods:
             useful &= (near.argsort().argsort() < MAX_ROUGH_NODES - 1)[owner]
             return _spanned(network, parents[:1]) | useful
         kept = _spanned(network, [*parents, latest.choice])
-        undecided = np.add.reduceat(kept, network.option_starts[:-1], dtype=np.int64) > 1
+        undecided = network.counts(kept) > 1
         free = undecided | (_ranks(network, rng) < MAX_ROUGH_NODES - 1 - undecided.sum())
         others = np.flatnonzero(free[owner] & ~kept)
         kept[others[latest.regrets[others].argsort(kind="stable")[: next(self._extras)]]] = True
