@@ -16,17 +16,12 @@ MAX_ELEMENTS = 2**50
 
 def checked_nodes(nodes: tuple[Node, ...], file: GraphFile) -> tuple[Node, ...]:
     """Check the nodes of a file, and return them in an order in which they can run."""
-    graph = Dataflow(nodes)
-    if not _is_sound_and_in_order(graph, file):
-        _check_names(graph, file)
-        graph = Dataflow(_ordered(graph))
+    graph = Dataflow(_ordered(nodes, file))
     shapes = {None: None} | {node.name: node.shape for node in graph.nodes}
     unlike: dict[Hashable, Node] = {}
     for node in graph.nodes:
-        operands = [shapes[name] for name in node.inputs]
-        unlike.setdefault(
-            (node.op, node.shape, node.dtype, len(operands), *operands, *node.attrs.items()), node
-        )
+        operands = tuple([shapes[name] for name in node.inputs])
+        unlike.setdefault((node.op, node.shape, node.dtype, operands, *node.attrs.items()), node)
     for node in unlike.values():
         _check_tensor(node, file.symbols)
     for node in unlike.values():
@@ -40,42 +35,32 @@ def checked_nodes(nodes: tuple[Node, ...], file: GraphFile) -> tuple[Node, ...]:
     return graph.nodes
 
 
-def _is_sound_and_in_order(graph: Dataflow, file: GraphFile) -> bool:
-    """Whether each name is defined once, before its first use. That spares a captured graph the slower checks."""
-    defined: set[str | None] = {None}
-    for node in graph.nodes:
-        if node.name in defined or not defined.issuperset(node.inputs):
-            return False
-        defined.add(node.name)
-    return defined >= {file.loss, *file.outputs, *file.updates, *file.updates.values()}
-
-
-def _check_names(graph: Dataflow, file: GraphFile) -> None:
-    if len(graph.by_name) < len(graph.nodes):
-        name = Counter(node.name for node in graph.nodes).most_common(1)[0][0]
+def _ordered(nodes: tuple[Node, ...], file: GraphFile) -> tuple[Node, ...]:
+    """Check that each name is defined once, and put each node after those that it reads."""
+    position = {node.name: index for index, node in enumerate(nodes)}
+    if len(position) < len(nodes):
+        name = Counter(node.name for node in nodes).most_common(1)[0][0]
         raise InputError(f"The graph defines '{name}' more than once.")
-    references = [(f"node '{node.name}' reads", name) for node in graph.nodes for name in node.operands]
-    references.append(("loss is", file.loss))
-    references += [("outputs name", name) for name in file.outputs]
+    reads = [(index, name) for index, node in enumerate(nodes) for name in node.inputs if name is not None]
+    ahead = [(index, name) for index, name in reads if position.get(name, index) >= index]
+    references = [(f"node '{nodes[index].name}' reads", name) for index, name in ahead]
+    references += [("loss is", file.loss), *(("outputs name", name) for name in file.outputs)]
     references += [("updates name", name) for pair in file.updates.items() for name in pair]
     for place, name in references:
-        if name not in graph.by_name:
-            hint = suggestion(name, graph.by_name) or " Is the graph cut off?"
+        if name not in position:
+            hint = suggestion(name, position) or " Is the graph cut off?"
             raise InputError(f"The graph's {place} '{name}', which nothing defines.{hint}")
-
-
-def _ordered(graph: Dataflow) -> tuple[Node, ...]:
-    position = {node.name: index for index, node in enumerate(graph.nodes)}
-    edges = [(position[name], position[node.name]) for node in graph.nodes for name in node.operands]
+    if not ahead:
+        return nodes
     import networkx  # slow to import, and a captured graph is already in order
 
-    flow = networkx.DiGraph(edges)
-    flow.add_nodes_from(range(len(graph.nodes)))
+    flow = networkx.DiGraph([(position[name], index) for index, name in reads])
+    flow.add_nodes_from(range(len(nodes)))
     if not networkx.is_directed_acyclic_graph(flow):
-        names = [graph.nodes[edge[0]].name for edge in networkx.find_cycle(flow)]
+        names = [nodes[edge[0]].name for edge in networkx.find_cycle(flow)]
         shown = names if len(names) <= 8 else [*names[:7], "..."]
         raise InputError(f"The graph has a cycle: {' -> '.join([*shown, names[0]])}.")
-    return tuple(graph.nodes[index] for index in networkx.lexicographical_topological_sort(flow))
+    return tuple(nodes[index] for index in networkx.lexicographical_topological_sort(flow))
 
 
 def _check_tensor(node: Node, symbols: Mapping[str, int]) -> None:

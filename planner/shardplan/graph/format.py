@@ -22,7 +22,7 @@ _LINE = 320
 
 def nodes_to_dict(graph: Dataflow) -> dict[str, Any]:
     """The file's lists of inputs, parameters, buffers, constants and other nodes."""
-    sources = {f"{op}s": [_source_to_dict(node) for node in graph.sources(op)] for op in SOURCES}
+    sources = {f"{op}s": [_node_to_dict(node) for node in graph.sources(op)] for op in SOURCES}
     return sources | {"nodes": [_node_to_dict(node) for node in graph.nodes if not node.is_source]}
 
 
@@ -41,15 +41,7 @@ def read_graph_file(document: Any) -> GraphFile:
 
 
 def nodes_of(file: GraphFile) -> tuple[Node, ...]:
-    nodes = [
-        *(_source(item, "input", {"range": item.range} if item.range else {}) for item in file.inputs),
-        *(
-            _source(item, "parameter", {} if item.trainable else {"trainable": False})
-            for item in file.parameters
-        ),
-        *(_source(item, "buffer", {}) for item in file.buffers),
-        *(_source(item, "constant", {"values": _decode(item.values)}) for item in file.constants),
-    ]
+    nodes = [_source(item, op) for op in SOURCES for item in getattr(file, f"{op}s")]
     for item in file.nodes:
         if item.op in SOURCES:
             raise InputError(f"The graph's node '{item.name}' belongs in the list '{item.op}s'.")
@@ -60,9 +52,8 @@ def nodes_of(file: GraphFile) -> tuple[Node, ...]:
             )
         op = item.op if "." in item.op else f"aten.{item.op}"
         attrs = {key: _decode(value) for key, value in item.attrs.items()}
-        nodes.append(
-            Node(item.name, op, tuple(item.inputs), tuple(item.shape), item.dtype, attrs, item.module)
-        )
+        inputs, shape = tuple(item.inputs), tuple(item.shape)
+        nodes.append(Node(item.name, op, inputs, shape, item.dtype, attrs, item.module))
     return tuple(nodes)
 
 
@@ -81,9 +72,8 @@ def _holds_many(value: Any) -> bool:
     """Whether it is plainly too long for a line, which spares encoding a large part once for each level above it."""
     if not isinstance(value, dict | list):
         return False
-    return len(value) > _LINE // 2 or any(
-        map(_holds_many, value.values() if isinstance(value, dict) else value)
-    )
+    children = value.values() if isinstance(value, dict) else value
+    return len(value) > _LINE // 2 or any(map(_holds_many, children))
 
 
 def _spread(value: Any, indent: str) -> str:
@@ -99,20 +89,21 @@ def _spread(value: Any, indent: str) -> str:
     return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
-def _source(item: Tensor, op: str, attrs: dict[str, Any]) -> Node:
+def _source(item: Tensor, op: str) -> Node:
+    """Its attributes are an input's range, a constant's values, or that a parameter is frozen."""
+    further = {key: value for key, value in vars(item).items() if key not in ("name", "shape", "dtype")}
+    attrs = {key: _decode(value) for key, value in further.items() if value not in (None, True)}
     module = item.name.rpartition(".")[0] if op in ("parameter", "buffer") else ""
     return Node(item.name, op, (), tuple(item.shape), item.dtype, attrs, module)
 
 
-def _source_to_dict(node: Node) -> dict[str, Any]:
-    extra = {key: _encode(value) for key, value in node.attrs.items()}
-    return {"name": node.name, "shape": list(node.shape), "dtype": node.dtype, **extra}
-
-
 def _node_to_dict(node: Node) -> dict[str, Any]:
+    attrs = {key: _encode(value) for key, value in node.attrs.items()}
+    if node.is_source:
+        return {"name": node.name, "shape": list(node.shape), "dtype": node.dtype, **attrs}
     document: dict[str, Any] = {"name": node.name, "op": node.op, "inputs": list(node.inputs)}
-    if node.attrs:
-        document["attrs"] = {key: _encode(value) for key, value in node.attrs.items()}
+    if attrs:
+        document["attrs"] = attrs
     document["shape"], document["dtype"] = list(node.shape), node.dtype
     if node.module:
         document["module"] = node.module

@@ -1,7 +1,7 @@
 """A model's forward pass, ending in its loss."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from shardplan.errors import InputError
 from shardplan.graph.checks import checked_nodes
 from shardplan.graph.format import nodes_of, nodes_to_dict, read_graph_file, save_document
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.nodes import Dataflow
+from shardplan.graph.nodes import Dataflow, Node
 from shardplan.graph.schema import FORMAT
 from shardplan.graph.sizes import evaluate
 from shardplan.inputs.documents import read_json
@@ -45,6 +45,12 @@ class Graph(Dataflow):
     def kept(self) -> tuple[str, ...]:
         """The outputs that the model's Python holds on to after a step."""
         return self.outputs[1 : 1 + self.origin.get("kept", 0)]
+
+    def rebuilt(self, nodes: Iterable[Node], renamed: Mapping[str, str]) -> "Graph":
+        """A copy with other nodes, among which some of the results have new names."""
+        loss, *outputs = (renamed.get(name, name) for name in (self.loss, *self.outputs))
+        updates = {target: renamed.get(name, name) for target, name in self.updates.items()}
+        return replace(self, nodes=tuple(nodes), loss=loss, outputs=tuple(outputs), updates=updates)
 
     def broken_guard(self, sizes: Mapping[str, int]) -> str | None:
         return next((guard for guard in self.guards if not evaluate(guard, sizes)), None)

@@ -1,15 +1,16 @@
 """The nodes of a graph, and the edges that their operands make."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.sizes import Dim, Shape, bind_shape, bind_value
 
 SOURCES = ("input", "parameter", "buffer", "constant")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,10 @@ class Node:
     @property
     def is_source(self) -> bool:
         return self.op in SOURCES
+
+    @property
+    def is_trained(self) -> bool:
+        return self.op == "parameter" and bool(self.attrs.get("trainable", True))
 
     @property
     def operands(self) -> list[str]:
@@ -113,11 +118,11 @@ class Dataflow:
             {key: bind_value(value, sizes) for key, value in node.attrs.items()},
         )
 
-    def downstream(self, is_start: Callable[[Node], bool]) -> set[str]:
-        """The names of the nodes that pass the test, and of all nodes computed from them."""
+    def downstream(self, is_start: Callable[[Node], bool], via: Callable[[Node], bool] = bool) -> set[str]:
+        """The names of the starting nodes and of all computed from them. Each must pass `via`, if that is given."""
         found: set[str] = set()
         for node in self.nodes:
-            if is_start(node) or not found.isdisjoint(node.inputs):
+            if (is_start(node) or not found.isdisjoint(node.inputs)) and via(node):
                 found.add(node.name)
         return found
 
@@ -130,3 +135,11 @@ class Dataflow:
     def mapped(self, change: Callable[[Node], Node]) -> Self:
         """A copy in which each node is replaced by `change(node)`."""
         return replace(self, nodes=tuple(map(change, self.nodes)))
+
+
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """The starts, and all that follows from them in any number of steps."""
+    found = newest = set(starts)
+    while newest := {item for known in newest for item in following(known)} - found:
+        found |= newest
+    return found

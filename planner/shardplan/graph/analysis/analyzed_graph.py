@@ -10,6 +10,7 @@ from shardplan.graph.analysis.narrow_products import narrow_products
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import reachable
 from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.ops.operators import Operator, factoring_of, operator_of
 from shardplan.graph.ops.work import OUTPUT
@@ -148,14 +149,8 @@ class AnalyzedGraph:
         distinct: dict[Facts, Facts] = {}
         facts = []
         for index, (node, sources) in enumerate(zip(self.nodes, self.sources, strict=True)):
-            key = (
-                self._signatures[index],
-                node.name in varying,
-                node.name in adapters,
-                inner[index],
-                index in narrow,
-                *[traits[t] for t in (*sources, index)],
-            )
+            roles = node.name in varying, node.name in adapters, inner[index], index in narrow
+            key = self._signatures[index], *roles, *[traits[tensor] for tensor in (*sources, index)]
             if (found := known.get(key)) is None:
                 found = facts_of(index)
                 found = known[key] = distinct.setdefault(found, found)
@@ -164,20 +159,13 @@ class AnalyzedGraph:
 
     def _gradients(self) -> list[bool]:
         """A node needs a gradient if it lies between a trained parameter and the loss or a differentiable output."""
-        reached: list[bool] = []
-        for index, node in enumerate(self.nodes):
-            trained = node.op == "parameter" and node.attrs.get("trainable", True)
-            flows = node.kind != "detach" and any(map(reached.__getitem__, self.sources[index]))
-            reached.append(bool(trained or flows) and node.dtype in DIFFERENTIABLE)
-        needed = [False] * len(self.nodes)
         graph = self.graph
-        for name in (graph.loss, *(graph.outputs[place] for place in graph.origin.get("differentiable", ()))):
-            needed[self.index[name]] = reached[self.index[name]]
-        for index in reversed(range(len(self.nodes))):
-            if needed[index]:
-                for source in self.sources[index]:
-                    needed[source] = reached[source]
-        return needed
+        reached = graph.downstream(
+            lambda node: node.is_trained, lambda node: node.kind != "detach" and node.dtype in DIFFERENTIABLE
+        )
+        ends = {graph.loss, *(graph.outputs[place] for place in graph.origin.get("differentiable", ()))}
+        needed = reachable(ends & reached, lambda name: reached.intersection(graph.by_name[name].inputs))
+        return [node.name in needed for node in self.nodes]
 
     def _inner(self, weights: list[bool], adapters: set[str]) -> tuple[list[bool], set[int]]:
         """Products with a weight alternate: one enters the inner region, and the next leaves it.

@@ -8,7 +8,7 @@ from functools import cached_property
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, Facts
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, grouped
-from shardplan.graph.nodes import Node
+from shardplan.graph.nodes import Node, reachable
 from shardplan.graph.ops.operators import factoring_of, operator_of
 
 
@@ -85,10 +85,8 @@ class Seams:
         if last or not blocks.start:
             return blocks, last
         span, decision_of = self.span(blocks, last=last), self.structure.decision_of
-        ends = [
-            tuple(decision_of[index] for index in self.crossing[seam]) for seam in (blocks.start, blocks.stop)
-        ]
-        return *ends, tuple(decision_of[span.start : span.stop])
+        parts = self.crossing[blocks.start], self.crossing[blocks.stop], span
+        return tuple(tuple([decision_of[index] for index in part]) for part in parts)
 
 
 class Chunk(AnalyzedGraph):
@@ -108,20 +106,12 @@ class Chunk(AnalyzedGraph):
         nodes = [self._node(index, whole.nodes[origin]) for index, origin in enumerate(self.whole)]
         names, graph = {node.name for node in nodes}, whole.graph
         outputs = [nodes[i].name for i in self.sent] if not last else [n for n in graph.outputs if n in names]
-        self._connect(
-            replace(
-                graph,
-                nodes=tuple(nodes),
-                loss=graph.loss if last else nodes[-1].name,
-                outputs=tuple(outputs),
-                updates={target: name for target, name in graph.updates.items() if name in names},
-            )
-        )
-        self.rows, self.factorings, self.facts = (
-            [whole.rows[origin] for origin in self.whole],
-            [whole.factorings[origin] for origin in self.whole],
-            [whole.facts[origin] for origin in self.whole],
-        )
+        loss = graph.loss if last else nodes[-1].name
+        updates = {target: name for target, name in graph.updates.items() if name in names}
+        self._connect(replace(graph, nodes=tuple(nodes), loss=loss, outputs=tuple(outputs), updates=updates))
+        self.rows = [whole.rows[origin] for origin in self.whole]
+        self.factorings = [whole.factorings[origin] for origin in self.whole]
+        self.facts = [whole.facts[origin] for origin in self.whole]
         sizes = {name: max(size, 2) for name, size in graph.symbols.items()}
         for index in (*self.received, *self.sent):
             node = nodes[index]
@@ -151,28 +141,19 @@ class Chunk(AnalyzedGraph):
         def place(origin: int) -> int:
             return bisect_left(self.whole, origin, self.received.stop, self.sent.start)
 
-        spans = [
-            range(place(block.start), place(block.stop)) for block in whole.blocks[blocks.start : blocks.stop]
-        ]
-        return grouped(self, decision_of, spans)
+        own = whole.blocks[blocks.start : blocks.stop]
+        return grouped(self, decision_of, [range(place(block.start), place(block.stop)) for block in own])
 
 
 def _needed(seams: Seams, span: range, *, first: bool) -> set[int]:
     """The span's activations and results, and all that they read. Unused parameters go with the first chunk."""
     analysis = seams.analysis
     seen = {analysis.index[name] for name in analysis.graph.results}
-    waiting = [i for i in span if i not in seams.updates and (not seams.is_made_anywhere(i) or i in seen)]
-    waiting += [index for index, source in seams.updates.items() if source in span]
+    own = {i for i in span if i not in seams.updates and (not seams.is_made_anywhere(i) or i in seen)}
+    own.update(index for index, source in seams.updates.items() if source in span)
     if first:
-        waiting += [index for index in analysis.parameters if not analysis.readers[index]]
-    needed = set(waiting)
-    while waiting:
-        for source in analysis.sources[waiting.pop()]:
-            if source not in needed:
-                needed.add(source)
-                if seams.is_made_anywhere(source):
-                    waiting.append(source)
-    return needed
+        own.update(index for index in analysis.parameters if not analysis.readers[index])
+    return reachable(own, lambda i: analysis.sources[i] if i in own or seams.is_made_anywhere(i) else ())
 
 
 def _edge_facts(facts: Facts, signature: int, operands: int) -> Facts:

@@ -31,13 +31,8 @@ def batch_dims(
         if node.op == "input":
             found = [0] if node.shape[:1] == (batch,) else []
         else:
-            leading = {
-                dims[dim][0]
-                for source, dims in zip(sources, factoring.operands, strict=True)
-                if source is not None and dims is not None
-                for dim in marks[source]
-                if dims[dim]
-            }
+            given = [frozenset() if source is None else marks[source] for source in sources]
+            leading = set(marked_factors(factoring, given, frozenset()))
             found = [dim for dim, factors in enumerate(factoring.result) if leading.intersection(factors)]
         marks.append(frozenset(found))
     return marks
@@ -60,7 +55,7 @@ def sequence_dims(
     seeds = []
     for index, (node, sources, factoring) in enumerate(zip(nodes, operands, factorings, strict=True)):
         if id(factoring) not in links:  # equal nodes share one
-            links[id(factoring)] = _links(factoring, sources)
+            links[id(factoring)] = _links(factoring)
         firsts = [0 if tensor is None else starts[tensor] for tensor in (*sources, index)]
         for slot, dim, other_slot, other_dim in links[id(factoring)]:
             parents[find(firsts[slot] + dim)] = find(firsts[other_slot] + other_dim)
@@ -70,27 +65,18 @@ def sequence_dims(
             seeds += [starts[index] + dim for dim in range(len(node.shape) - 1) if dim not in batch[index]]
     sequences = {find(seed) for seed in seeds}
     marked = [find(place) in sequences for place in range(len(parents))]
-    return [
-        _marks(tuple(marked[start:end])) - dims
-        for (start, end), dims in zip(pairwise(starts), batch, strict=True)
-    ]
+    found = [_marks(tuple(marked[start:end])) for start, end in pairwise(starts)]
+    return [dims - batch_marks for dims, batch_marks in zip(found, batch, strict=True)]
 
 
-def _links(factoring: Factoring, sources: Sequence[int | None]) -> list[tuple[int, int, int, int]]:
+def _links(factoring: Factoring) -> list[tuple[int, int, int, int]]:
     """The slot and the dimension of two places that one factor fills. The result has the last slot."""
-    first: dict[str, tuple[int, int]] = {}
-    links = []
-    for slot, (source, dims) in enumerate(
-        zip([*sources, 0], [*factoring.operands, factoring.result], strict=True)
-    ):
+    places: dict[str, list[tuple[int, int]]] = {}
+    for slot, dims in enumerate([*factoring.operands, factoring.result]):
         for dim, factors in enumerate(dims or ()):
-            if (
-                source is not None
-                and len(factors) == 1
-                and first.setdefault(factors[0], (slot, dim)) != (slot, dim)
-            ):
-                links.append((slot, dim, *first[factors[0]]))
-    return links
+            if len(factors) == 1:
+                places.setdefault(factors[0], []).append((slot, dim))
+    return [(*place, *first) for first, *others in places.values() for place in others]
 
 
 @cache

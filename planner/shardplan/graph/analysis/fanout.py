@@ -29,10 +29,9 @@ def with_fan_outs(graph: Graph) -> Graph:
     placed: set[str] = set()
 
     def place(source: Node, module: str) -> None:
-        placed.add(source.name)
-        nodes.append(
-            Node(shared[source.name], FAN_OUT, (source.name,), source.shape, source.dtype, {}, module)
-        )
+        name = source.name
+        placed.add(name)
+        nodes.append(Node(shared[name], FAN_OUT, (name,), source.shape, source.dtype, {}, module))
 
     for node in graph.nodes:
         for name in node.operands:
@@ -45,16 +44,6 @@ def with_fan_outs(graph: Graph) -> Graph:
 
 
 def _with_results(graph: Graph) -> Graph:
-    results = {}
-    for name in (graph.loss, *graph.updates.values()):
-        node = graph.by_name[name]
-        if node.op != RESULT:
-            results[name] = Node(f"{name}:result", RESULT, (name,), node.shape, node.dtype)
-    renamed = {name: node.name for name, node in results.items()}
-    return replace(
-        graph,
-        nodes=(*graph.nodes, *results.values()),
-        loss=renamed.get(graph.loss, graph.loss),
-        outputs=tuple(renamed.get(name, name) for name in graph.outputs),
-        updates={target: renamed.get(name, name) for target, name in graph.updates.items()},
-    )
+    ends = [graph.by_name[name] for name in dict.fromkeys([graph.loss, *graph.updates.values()])]
+    results = [Node(f"{n.name}:result", RESULT, (n.name,), n.shape, n.dtype) for n in ends if n.op != RESULT]
+    return graph.rebuilt((*graph.nodes, *results), {node.operands[0]: node.name for node in results})

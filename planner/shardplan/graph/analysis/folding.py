@@ -1,48 +1,33 @@
 """Finds the repeated blocks of a model by structure, so that each is solved once."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 MAX_PERIODS = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Fold:
-    """`count` copies of the `period` items from `start` on."""
-
-    start: int
-    period: int
-    count: int
-
-
-def find_folds(items: Sequence[Hashable], weighted: Sequence[bool], crossing: Sequence[int]) -> list[Fold]:
-    """Disjoint runs of equal blocks, the one that saves most first.
+def find_folds(items: Sequence[Hashable], weighted: Sequence[bool], crossing: Sequence[int]) -> list[range]:
+    """Disjoint runs of equal blocks, each as the starts of its blocks. The run that saves most is taken first.
 
     Only blocks with a `weighted` item fold. Where a run could begin at several items, it begins where
     `crossing`, the number of tensors alive before each item, is least.
     """
     codes: dict[Hashable, int] = {}
     tokens = np.array([codes.setdefault(item, len(codes)) for item in items], dtype=np.int64)
-    marks = np.concatenate([[0], np.cumsum(weighted)])
-    folds: list[Fold] = []
+    folds: list[range] = []
     ranges = [(0, len(tokens))]
     while ranges:
         low, high = ranges.pop()
         runs = [_longest_run(tokens, low, high, period) for period in _periods(tokens, weighted, low, high)]
-        runs = [
-            (first, last, p)
-            for first, last, p in runs
-            if last - first >= 2 * p and marks[first + p] > marks[first]
-        ]
+        runs = [(a, b, size) for a, b, size in runs if b - a >= 2 * size and any(weighted[a : a + size])]
         if not runs:
             continue
         first, last, period = max(runs, key=lambda run: (((run[1] - run[0]) // run[2] - 1) * run[2], -run[2]))
         count = (last - first) // period
         start = min(range(first, last - count * period + 1), key=lambda index: crossing[index])
-        folds.append(Fold(start, period, count))
-        ranges += [(low, start), (start + count * period, high)]
+        folds.append(range(start, start + count * period, period))
+        ranges += [(low, start), (folds[-1].stop, high)]
     return sorted(folds, key=lambda fold: fold.start)
 
 

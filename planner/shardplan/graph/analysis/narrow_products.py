@@ -1,7 +1,6 @@
 """Products that tensor parallelism leaves outside its pairs: a router, and attention's low-rank projections."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import CHOSEN, WEIGHTS
@@ -11,19 +10,16 @@ _ROUTING, _ATTENTION, _HEADS, _OTHER = 1, 2, 4, 8
 """What a tensor reaches with no product in between, as bits. `_HEADS` is a product that makes attention's heads."""
 
 
-class Narrow(NamedTuple):
-    products: set[int]
-    broadcasts: set[int]
-    """The nodes that hand such a product's result to every head."""
-
-
 def narrow_products(
     nodes: Sequence[Node],
     rows: Sequence[Operator],
     operands: Sequence[Sequence[int | None]],
     weight_of: dict[int, int],
-) -> Narrow:
-    """`weight_of` has each product's weight. The pieces of one that was cut apart go together."""
+) -> tuple[set[int], set[int]]:
+    """These products, and the nodes that hand such a product's result to every head.
+
+    `weight_of` has each product's weight. The pieces of one that was cut apart go together.
+    """
     reaches = [0] * len(nodes)
     for index in reversed(range(len(nodes))):
         passed = reaches[index]
@@ -45,4 +41,4 @@ def narrow_products(
     for index in range(min(products, default=len(nodes)), len(nodes)):
         if index not in weight_of and not following.isdisjoint(operands[index]):
             following.add(index)
-    return Narrow(products, {i for i in following if nodes[i].kind == "expand" and reaches[i] == _ATTENTION})
+    return products, {i for i in following if nodes[i].kind == "expand" and reaches[i] == _ATTENTION}

@@ -1,10 +1,11 @@
 """Where a loss pools its samples, and whether micro-batches can add up to the whole batch."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.garbage import seldom_collected
-from shardplan.graph.nodes import Node
+from shardplan.graph.nodes import Node, reachable
 from shardplan.graph.ops.factors import elementwise
 from shardplan.graph.ops.opaque_op import OPAQUE
 from shardplan.graph.ops.operators import operator_of
@@ -41,10 +42,8 @@ def pooling(analysis: AnalyzedGraph) -> Pooling:
 
 def _pooling(analysis: AnalyzedGraph, left_out: set[int]) -> Pooling:
     graph = analysis.graph
-    matters = {analysis.index[name] for name in (graph.loss, *graph.kept)} - left_out
-    for index in reversed(analysis.operators):
-        if index in matters:
-            matters.update(source for source in analysis.sources[index] if source not in left_out)
+    ends = {analysis.index[name] for name in (graph.loss, *graph.kept)}
+    matters = reachable(ends - left_out, lambda index: set(analysis.sources[index]) - left_out)
     for name, value in analysis.graph.updates.items():  # a micro-batch would read what the last one left
         if analysis.index[name] in matters and analysis.nodes[analysis.index[name]].op == "buffer":
             return Pooling(frozenset(), frozenset(), analysis.nodes[analysis.roots[analysis.index[value]]])
@@ -86,9 +85,7 @@ def reads_batch_size(node: Node) -> bool:
 
 
 def _names_batch(node: Node) -> bool:
-    values = [
-        item for value in node.attrs.values() for item in (value if isinstance(value, tuple) else [value])
-    ]
+    values = chain.from_iterable(each if isinstance(each, tuple) else [each] for each in node.attrs.values())
     return any(isinstance(value, Symbolic) and mentions(value.expression, "batch") for value in values)
 
 
@@ -110,15 +107,10 @@ def _keeps_samples_apart(analysis: AnalyzedGraph, index: int) -> bool:
     if node.kind == "batch_norm" and node.attrs.get("training"):
         return False
     factors = facts.batch_factors(factoring)
-    if any(
-        dims and not dims[dim]
-        for dims, marks in zip(factoring.operands, facts.batch, strict=False)
-        for dim in marks
-    ):
-        rows = analysis.operands[index][1:2]  # it needs some operand's whole batch
-        return node.kind == "index" and any(
-            row is not None and _only_picks_rows(analysis, row) for row in rows
-        )
+    operands = zip(factoring.operands, facts.batch, strict=False)
+    if any(dims and not dims[dim] for dims, marks in operands for dim in marks):  # it needs a whole batch
+        rows = [source for slot, source in analysis.edges(index) if slot == 1]
+        return node.kind == "index" and any(_only_picks_rows(analysis, row) for row in rows)
     return len(factors) == 1 and factors[0] not in factoring.whole
 
 

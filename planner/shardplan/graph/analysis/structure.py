@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
+
+import numpy as np
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
@@ -38,8 +39,7 @@ class Structure:
     @cached_property
     def copies(self) -> list[int]:
         """How many nodes each decision node stands for."""
-        counts = Counter(self.decision_of)
-        return [counts[decision] for decision in range(len(self.decisions))]
+        return list(np.bincount(self.decision_of).tolist())
 
 
 @seldom_collected()
@@ -58,9 +58,7 @@ def _is_layer(analysis: AnalyzedGraph, nodes: Sequence[int]) -> bool:
 
 
 def grouped(analysis: AnalyzedGraph, decision_of: list[int], blocks: list[range]) -> Structure:
-    decisions: dict[int, int] = {}
-    for index, decision in enumerate(decision_of):
-        decisions.setdefault(decision, index)
+    decisions = np.unique(decision_of, return_index=True)[1].tolist()
     groups = _groups(analysis, blocks)
     group_of = {index: number for number, group in enumerate(groups) for index in group}
     group_parameters: list[list[int]] = [[] for _ in groups]
@@ -69,15 +67,7 @@ def grouped(analysis: AnalyzedGraph, decision_of: list[int], blocks: list[range]
             group_of[index] = group_of[analysis.readers[index][0][0]]
             group_parameters[group_of[index]].append(index)
     block_of = {index: number for number, block in enumerate(blocks) for index in block}
-    return Structure(
-        decision_of,
-        [decisions[decision] for decision in range(len(decisions))],
-        blocks,
-        block_of,
-        groups,
-        group_of,
-        group_parameters,
-    )
+    return Structure(decision_of, decisions, blocks, block_of, groups, group_of, group_parameters)
 
 
 def _copies(analysis: AnalyzedGraph) -> list[list[list[int]]]:
@@ -94,13 +84,7 @@ def _copies(analysis: AnalyzedGraph) -> list[list[list[int]]]:
             changes[position.get(readers[-1], len(order) - 1) + 1] -= 1
     weighted = [any(analysis.facts[index].weight_operands) for index in order]
     folds = find_folds([id(analysis.facts[index]) for index in order], weighted, list(accumulate(changes)))
-    return [
-        [
-            order[start : start + fold.period]
-            for start in range(fold.start, fold.start + fold.count * fold.period, fold.period)
-        ]
-        for fold in folds
-    ]
+    return [[order[start : start + fold.step] for start in fold] for fold in folds]
 
 
 def _decisions(
@@ -132,11 +116,8 @@ def _module_blocks(analysis: AnalyzedGraph) -> list[range]:
     """The layers that read a weight."""
     layers = groupby(analysis.operators, lambda index: layer_of(analysis.nodes[index].module))
     runs = [list(run) for name, run in layers if name]
-    return [
-        range(run[0], run[-1] + 1)
-        for run in runs
-        if _is_layer(analysis, run) and any(any(analysis.facts[index].weight_operands) for index in run)
-    ]
+    weighted = [run for run in runs if any(any(analysis.facts[index].weight_operands) for index in run)]
+    return [range(run[0], run[-1] + 1) for run in weighted if _is_layer(analysis, run)]
 
 
 def _trimmed(analysis: AnalyzedGraph, span: range) -> range:

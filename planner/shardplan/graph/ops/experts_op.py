@@ -31,19 +31,14 @@ def expert_counts(graph: Dataflow) -> list[int]:
 def factors(call: Call) -> Factoring:
     tokens, chosen, weights, up, down = (call.operand(slot) for slot in range(GATE))
     factoring = _RULE(call)
-    if call.attrs["activation"] not in ACTIVATIONS:
-        raise ValueError(
-            f"its activation is {call.attrs['activation']!r}, not one of {', '.join(ACTIVATIONS)}"
-        )
+    if (activation := call.attrs["activation"]) not in ACTIVATIONS:
+        raise ValueError(f"its activation is {activation!r}, not one of {', '.join(ACTIVATIONS)}")
     if call.dtypes[CHOSEN] != "int64":
         raise ValueError(f"the chosen experts must be int64, not {call.dtypes[CHOSEN]}")
     if tokens != call.shape or chosen != weights or chosen[:-1] != tokens[:-1]:
         raise ValueError("each token needs its own chosen experts, and a weight for each of them")
-    if (
-        down != (up[0], tokens[-1], up[1])
-        or up[2] != tokens[-1]
-        or (is_gated(call) and call.shapes[GATE] != up)
-    ):
+    gate = call.shapes[GATE] if is_gated(call) else up
+    if down != (up[0], tokens[-1], up[1]) or up[2] != tokens[-1] or gate != up:
         raise ValueError(
             "up and gate must be [experts, width, features], and down [experts, features, width]"
         )

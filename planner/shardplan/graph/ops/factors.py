@@ -7,7 +7,7 @@ that has it. A factor that the result lacks is summed over, unless the rule says
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shardplan.graph.nodes import Call
 from shardplan.graph.sizes import Shape
@@ -51,11 +51,10 @@ def pattern(text: str, *, whole: str = "", inner: str = "") -> Rule:
             None if shape is None else _name_dims(terms, shape)
             for terms, shape in zip(operands, call.shapes, strict=False)
         ]
-        if {f for dim in _name_dims(result, call.shape) for f in dim} - {
-            f for dims in named if dims for dim in dims for f in dim
-        }:
+        made = _name_dims(result, call.shape)
+        if not set().union(*made) <= {factor for dims in named if dims for dim in dims for factor in dim}:
             raise ValueError("an input is missing, or the result has a dimension that no input has")
-        return measure(call, named, _name_dims(result, call.shape), whole=whole.split(), inner=inner.split())
+        return measure(call, named, made, whole=whole.split(), inner=inner.split())
 
     return rule
 
@@ -84,12 +83,9 @@ def measure(
     inner: Iterable[str] = (),
 ) -> Factoring:
     """Reads the factors' sizes off the shapes, and raises ValueError if the shapes disagree."""
-    places = [
-        place
-        for dims, shape in zip([*operands, result], [*call.shapes, call.shape], strict=True)
-        if dims is not None and shape is not None
-        for place in zip(dims, shape, strict=True)
-    ]
+    tensors = zip([*operands, result], [*call.shapes, call.shape], strict=True)
+    given = [(dims, shape) for dims, shape in tensors if dims is not None and shape is not None]
+    places = [place for dims, shape in given for place in zip(dims, shape, strict=True)]
     sizes: dict[str, int] = {}
     for factors, size in sorted(places, key=lambda place: (len(place[0]), place[1] == 1)):
         unknown = [factor for factor in factors if factor not in sizes]
@@ -98,9 +94,6 @@ def measure(
             sizes[unknown[0]] = size // known
         elif unknown or (factors and size not in (1, known)):
             raise ValueError(f"a dimension of {size} meets one of {known}")
-    for factors, size in zip(result, call.shape, strict=True):
-        if factors and size != math.prod(sizes[factor] for factor in factors):
-            raise ValueError("the result's shape does not follow from the inputs'")
 
     def unbroadcast(dims: Dims, shape: Shape) -> Dims:
         return tuple(
@@ -108,6 +101,8 @@ def measure(
             for factors, size in zip(dims, shape, strict=True)
         )
 
+    if unbroadcast(result, call.shape) != result:
+        raise ValueError("the result's shape does not follow from the inputs'")
     named = tuple(
         None if dims is None or shape is None else unbroadcast(dims, shape)
         for dims, shape in zip(operands, call.shapes, strict=True)
@@ -119,8 +114,7 @@ def broadcast(call: Call) -> Factoring:
     """Elementwise, with broadcasting; also a tensor made from nothing."""
     if any(shape is not None and len(shape) > len(call.shape) for shape in call.shapes):
         raise ValueError("an input has more dimensions than the result")
-    named = [None if shape is None else _numbered(len(shape)) for shape in call.shapes]
-    return measure(call, named, _numbered(len(call.shape)))
+    return measure(call, [_numbered(len(shape or ())) for shape in call.shapes], _numbered(len(call.shape)))
 
 
 def elementwise(call: Call) -> Factoring:
@@ -133,11 +127,7 @@ def elementwise(call: Call) -> Factoring:
 
 def opaque(call: Call) -> Factoring:
     """No factors at all: the operator runs replicated."""
-    return Factoring(
-        tuple(None if shape is None else ((),) * len(shape) for shape in call.shapes),
-        ((),) * len(call.shape),
-        {},
-    )
+    return except_dims(call, range(len(call.shape)))
 
 
 def chosen_dims(call: Call, attr: str = "dim", default: int | None = None) -> list[int]:
@@ -152,17 +142,10 @@ def chosen_dims(call: Call, attr: str = "dim", default: int | None = None) -> li
 
 def except_dims(call: Call, dims: Iterable[int]) -> Factoring:
     """Dimensions run together from the left, except these, which stay whole and may change size."""
-    whole = set(dims)
-
-    def name(shape: Shape) -> Dims:
-        return tuple(() if dim in whole else (f"d{dim}",) for dim in range(len(shape)))
-
-    rank = len(call.shape)
-    named = [
-        None if shape is None else name(shape) if len(shape) == rank else ((),) * len(shape)
-        for shape in call.shapes
-    ]
-    return measure(call, named, name(call.shape))
+    whole, rank = set(dims), len(call.shape)
+    result = tuple(() if dim in whole else (f"d{dim}",) for dim in range(rank))
+    ranks = [len(shape or ()) for shape in call.shapes]
+    return measure(call, [result if own == rank else ((),) * own for own in ranks], result)
 
 
 def along(attr: str = "dim", default: int | None = None) -> Rule:
@@ -172,24 +155,5 @@ def along(attr: str = "dim", default: int | None = None) -> Rule:
         if default is None and attr == "dim" and attr not in call.attrs:
             raise KeyError(attr)
         return except_dims(call, chosen_dims(call, attr, default))
-
-    return rule
-
-
-def reduction(*, inner: bool = False, whole: bool = False) -> Rule:
-    """Reduces over `dim`: to a pending sum, by a collective of its own (`inner`), or not if split."""
-
-    def rule(call: Call) -> Factoring:
-        source = tuple((f"d{dim}",) for dim in range(len(call.operand(0))))
-        dims = chosen_dims(call)
-        kept = len(call.shape) == len(source)
-        result = tuple(
-            () if dim in dims else name for dim, name in enumerate(source) if kept or dim not in dims
-        )
-        reduced = frozenset(f"d{dim}" for dim in dims)
-        factoring = measure(call, [source], result)
-        return replace(
-            factoring, inner=reduced if inner else frozenset(), whole=reduced if whole else frozenset()
-        )
 
     return rule

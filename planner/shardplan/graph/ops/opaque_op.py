@@ -26,7 +26,7 @@ def factors(call: Call) -> Factoring:
     return measure(call, operands, result)
 
 
-def _counted(call: Call, name: str) -> float:
+def counted(call: Call, name: str = "flops") -> float:
     if name not in call.attrs:
         return 0
     (slot, dim), (fixed, each, quadratic) = call.attrs["reference"], call.attrs[name]
@@ -34,16 +34,12 @@ def _counted(call: Call, name: str) -> float:
     return float(max(fixed + math.prod(shape) * (each + quadratic * (shape[dim] if dim >= 0 else 0)), 0))
 
 
-def flops(call: Call) -> float:
-    return _counted(call, "flops")
-
-
 def saved_bytes(call: Call) -> int:
-    return round(_counted(call, "saved"))
+    return round(counted(call, "saved"))
 
 
 def moved_bytes(call: Call) -> int:
-    return work.all_bytes(call) + round(_counted(call, "moved"))
+    return work.all_bytes(call) + round(counted(call, "moved"))
 
 
 def flops_without_rule(call: Call) -> float:

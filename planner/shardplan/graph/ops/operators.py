@@ -12,17 +12,7 @@ from shardplan.graph.ops import experts_op as experts
 from shardplan.graph.ops import opaque_op as calls
 from shardplan.graph.ops import shape_rules as shapes
 from shardplan.graph.ops import work
-from shardplan.graph.ops.factors import (
-    Factoring,
-    Rule,
-    along,
-    broadcast,
-    elementwise,
-    except_dims,
-    opaque,
-    pattern,
-    reduction,
-)
+from shardplan.graph.ops.factors import Factoring, Rule, along, broadcast, elementwise, opaque, pattern
 from shardplan.graph.ops.work import OUTPUT, everything, inputs, only, other_factor
 
 
@@ -45,7 +35,7 @@ class Fusion:
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
     factors: Rule
-    saves: work.Saves = work.nothing
+    saves: work.Saves = lambda needs: ()
     kernel: Literal["matmul", "attention", "memory", "view"] = "memory"
     flops: Callable[[Call], float] = work.zero
     moved_bytes: Callable[[Call], int] = work.all_bytes
@@ -53,7 +43,7 @@ class Operator:
     """What it keeps for backward besides operands and result, such as dropout's mask."""
     workspace_bytes: Callable[[Call, Sequence[bool]], int] = lambda call, needs: 0
     """What its backward allocates and frees again."""
-    exchanges: Callable[[Call], list[work.InnerCollective]] = work.no_exchanges
+    exchanges: Callable[[Call], list[work.InnerCollective]] = lambda call: []
     linear: Literal["all", "either", "first", None] = None
     """A pending sum passes through all operands together, through either one, or through the first."""
     promotes: slice | None = None
@@ -94,13 +84,8 @@ def operator_of(node: Node) -> Operator:
 def _fused_row(row: Operator, fusion: Fusion) -> Operator:
     if row.kernel == "matmul":
         return replace(row, saves=lambda needs: (*row.saves(needs), *fusion.saved), fusion=fusion)
-    return replace(
-        row,
-        saves=only(*fusion.saved),
-        stash_bytes=work.zero if row.is_loss else row.stash_bytes,
-        workspace_bytes=lambda call, needs: 0,
-        fusion=fusion,
-    )
+    fused = replace(row, saves=only(*fusion.saved), workspace_bytes=lambda call, needs: 0, fusion=fusion)
+    return replace(fused, stash_bytes=work.zero) if row.is_loss else fused
 
 
 @lru_cache(maxsize=1024)
@@ -147,14 +132,8 @@ product(
     flops=work.transposed_convolution_flops,
     saves=only(0, 1),
 )
-rule(
-    "experts",
-    experts.factors,
-    kernel="matmul",
-    flops=experts.flops,
-    saves=only(*experts.MATRICES),
-    is_routed=True,
-)
+routed = partial(product, promotes=None, is_routed=True)
+routed("experts", experts.factors, flops=experts.flops, saves=only(*experts.MATRICES))
 rule(
     "scaled_dot_product_attention",
     shapes.attention,
@@ -173,7 +152,7 @@ rule(
     "opaque",
     calls.factors,
     saves=everything,
-    flops=calls.flops,
+    flops=calls.counted,
     moved_bytes=calls.moved_bytes,
     stash_bytes=calls.saved_bytes,
     is_counted=True,
@@ -213,7 +192,7 @@ pointwise("where", saves=only(0), promotes=NOT_FIRST)
 pointwise("masked_fill", saves=only(1), promotes=None)
 rule("to clone", elementwise, linear="first", hands_back=True, fuses=True)
 rule("dropout", elementwise, stash_bytes=work.elements, random=True, fuses=True)
-rule("feature_dropout", lambda call: except_dims(call, range(2, len(call.shape))), random=True)
+rule("feature_dropout", lambda call: shapes.spatial_whole(call, len(call.shape) - 2), random=True)
 
 # Views
 view = partial(rule, kernel="view", linear="first", hands_back=True)
@@ -230,30 +209,25 @@ rule("slice_scatter", along(default=0))
 rule("pad constant_pad_nd", shapes.pad, fuses=True)
 rule("repeat", shapes.repeat, fuses=True)
 rule("flip roll", along("dims"))
-rule("tril triu", shapes.matrices_whole)
+rule("tril triu", partial(shapes.spatial_whole, dims=2))
 rule("full", broadcast)
 rule("rand randn", broadcast, random=True)
 rule("arange", opaque)
 
 # Reductions and scans
-rule("sum mean", reduction(), fuses=True)
-rule("amax amin prod", reduction(inner=True), saves=everything)
-rule("var std logsumexp linalg_vector_norm", reduction(whole=True), saves=everything, fuses=True)
-rule("argmax argmin any all", reduction(whole=True), saves=everything)
+rule("sum mean", shapes.reduction, fuses=True)
+rule("amax amin prod", partial(shapes.reduction, inner=True), saves=everything)
+unsplit_reduction = partial(rule, factors=partial(shapes.reduction, whole=True), saves=everything)
+unsplit_reduction("var std logsumexp linalg_vector_norm", fuses=True)
+unsplit_reduction("argmax argmin any all")
 rule("cumsum", along())
 rule("diff", along(default=-1))
 rule("softmax log_softmax _softmax _log_softmax", along(), saves=only(OUTPUT), fuses=True)
 
 # Normalisation, pooling and resizing
-rule(
-    "layer_norm rms_norm",
-    shapes.normalization,
-    saves=inputs,
-    stash_bytes=work.row_statistics,
-    promotes=ALL,
-    fuses=True,
-)
-rule("group_norm", shapes.group_norm, saves=inputs, promotes=ALL)
+norm = partial(rule, saves=inputs, promotes=ALL)
+norm("layer_norm rms_norm", shapes.normalization, stash_bytes=work.row_statistics, fuses=True)
+norm("group_norm", lambda call: shapes.spatial_whole(call, len(call.shape) - 1))
 rule("batch_norm", shapes.batch_norm, saves=only(0, 1), exchanges=work.batch_norm_exchanges)
 for _dims in (1, 2, 3):
     _spatial = partial(shapes.spatial_whole, dims=_dims)

@@ -7,6 +7,11 @@ from shardplan.graph.nodes import Call
 from shardplan.graph.ops.factors import Dims, Factoring, chosen_dims, except_dims, measure, opaque, pattern
 
 
+def _named(rank: int) -> Dims:
+    """A factor for each dimension."""
+    return tuple((f"d{dim}",) for dim in range(rank))
+
+
 def view(call: Call) -> Factoring:
     """[4096] to [32, 128] has the factors 32 and 128. [6, 4] to [4, 6] shares only a leading 2."""
     shapes = call.operand(0), call.shape
@@ -44,21 +49,19 @@ def view(call: Call) -> Factoring:
 
 
 def permute(call: Call) -> Factoring:
-    source = tuple((f"d{dim}",) for dim in range(len(call.operand(0))))
+    source = _named(len(call.operand(0)))
     return measure(call, [source], tuple(source[dim] for dim in call.attrs["dims"]))
 
 
 def select(call: Call) -> Factoring:
     (dim,) = chosen_dims(call)
-    result = tuple((f"d{index}",) for index in range(len(call.shape)))
+    result = _named(len(call.shape))
     return measure(call, [(*result[:dim], (), *result[dim:])], result)
 
 
 def pad(call: Call) -> Factoring:
-    amounts = call.attrs["pad"]
-    return except_dims(
-        call, {len(call.shape) - 1 - index // 2 for index, amount in enumerate(amounts) if amount}
-    )
+    padded = {len(call.shape) - 1 - index // 2 for index, amount in enumerate(call.attrs["pad"]) if amount}
+    return except_dims(call, padded)
 
 
 def repeat(call: Call) -> Factoring:
@@ -67,8 +70,13 @@ def repeat(call: Call) -> Factoring:
     return except_dims(call, [dim for dim, size in enumerate(call.operand(0)) if size != call.shape[dim]])
 
 
-def matrices_whole(call: Call) -> Factoring:
-    return except_dims(call, range(len(call.shape) - 2, len(call.shape)))
+def reduction(call: Call, *, inner: bool = False, whole: bool = False) -> Factoring:
+    """Reduces over `dim`: to a pending sum, by a collective of its own (`inner`), or not if split."""
+    source, dims = _named(len(call.operand(0))), chosen_dims(call)
+    kept = len(call.shape) == len(source)
+    result = tuple(() if dim in dims else name for dim, name in enumerate(source) if kept or dim not in dims)
+    reduced = [f"d{dim}" for dim in dims]
+    return measure(call, [source], result, inner=reduced if inner else (), whole=reduced if whole else ())
 
 
 def spatial_whole(call: Call, dims: int) -> Factoring:
@@ -99,17 +107,12 @@ def einsum(call: Call) -> Factoring:
 
 
 def normalization(call: Call) -> Factoring:
-    dims = len(call.attrs["normalized_shape"]) if "normalized_shape" in call.attrs else 1
-    return spatial_whole(call, dims)
+    return spatial_whole(call, len(call.attrs.get("normalized_shape", [0])))
 
 
 def batch_norm(call: Call) -> Factoring:
     """Channels stay whole; the statistics of the other dimensions are summed inside the operator."""
     return except_dims(call, [1])
-
-
-def group_norm(call: Call) -> Factoring:
-    return except_dims(call, range(1, len(call.shape)))
 
 
 def convolution(call: Call, *, transposed: bool = False) -> Factoring:
@@ -136,7 +139,7 @@ def class_loss(call: Call) -> Factoring:
     logits, target = call.operand(0), call.operand(1)
     if len(logits) == 1:
         return opaque(call)
-    rest = tuple((f"d{dim}",) for dim in range(len(logits) - 2))
+    rest = _named(len(logits) - 2)
     scores, labels = (("b",), ("v",), *rest), (("b",), *rest)
     operands = [scores, scores if len(target) == len(logits) else labels, ((),)]
     # Classes are split only in the plain case, which is the one that large vocabularies use.
@@ -173,10 +176,9 @@ def put_along(call: Call) -> Factoring:
 
 def index_select(call: Call) -> Factoring:
     (along,) = chosen_dims(call)
-    result = tuple((f"d{dim}",) for dim in range(len(call.shape)))
-    return measure(
-        call, [(*result[:along], (), *result[along + 1 :]), (result[along],) * len(call.operand(1))], result
-    )
+    result = _named(len(call.shape))
+    source = (*result[:along], (), *result[along + 1 :])
+    return measure(call, [source, (result[along],) * len(call.operand(1))], result)
 
 
 def index(call: Call) -> Factoring:
@@ -184,7 +186,7 @@ def index(call: Call) -> Factoring:
     used = [dim for dim, shape in enumerate(call.shapes[1:]) if shape is not None]
     if "bool" in call.dtypes[1:] or used != list(range(used[0], used[-1] + 1)):
         return opaque(call)
-    result = tuple((f"d{dim}",) for dim in range(len(call.shape)))
+    result = _named(len(call.shape))
     end = used[0] + len(call.shape) - len(call.operand(0)) + len(used)
     source = (*result[: used[0]], *((),) * len(used), *result[end:])
     indices = [None if shape is None else result[end - len(shape) : end] for shape in call.shapes[1:]]

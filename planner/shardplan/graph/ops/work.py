@@ -13,10 +13,6 @@ Saves = Callable[[Sequence[bool]], Sequence[int]]
 """From which operands need a gradient, the operands (or OUTPUT) that backward needs."""
 
 
-def nothing(needs: Sequence[bool]) -> Sequence[int]:
-    return ()
-
-
 def inputs(needs: Sequence[bool]) -> Sequence[int]:
     return range(len(needs))
 
@@ -65,11 +61,8 @@ def zero(call: Call) -> int:
 
 def before_unbroadcast(call: Call, needs: Sequence[bool]) -> int:
     """The gradient of a broadcast factor has the result's size before it is summed."""
-    return (
-        result_bytes(call)
-        if any(need and shape != call.shape for need, shape in zip(needs, call.shapes, strict=True))
-        else 0
-    )
+    summed = any(need and shape != call.shape for need, shape in zip(needs, call.shapes, strict=True))
+    return result_bytes(call) if summed else 0
 
 
 def all_bytes(call: Call) -> int:
@@ -166,10 +159,6 @@ class InnerCollective:
     """Needed only if the step is one micro-batch; with more, the value is computed beforehand."""
 
 
-def no_exchanges(call: Call) -> list[InnerCollective]:
-    return []
-
-
 def _numbered(count: int) -> tuple[str, ...]:
     return tuple(f"d{dim}" for dim in range(count))
 
@@ -178,10 +167,7 @@ def class_loss_exchanges(call: Call) -> list[InnerCollective]:
     """Split classes share a maximum and two sums for each token; a mean needs the count of all labels."""
     logits = call.operand(0)
     tokens = math.prod(logits[:1] + logits[2:]) * max(ITEMSIZE[call.dtype], 4)
-    exchanges = [
-        InnerCollective(("v",), "all_reduce", tokens),
-        InnerCollective(("v",), "all_reduce", 2 * tokens),
-    ]
+    exchanges = [InnerCollective(("v",), "all_reduce", nbytes) for nbytes in (tokens, 2 * tokens)]
     if call.attrs.get("reduction", 1) == 1:
         exchanges.append(InnerCollective(("b", *_numbered(len(logits))), "all_reduce", 8, single_pass=True))
     return exchanges
@@ -199,9 +185,8 @@ def is_zigzag(call: Call) -> bool:
     if not call.attrs.get("is_causal") or call.attrs.get("unfused") or len(call.shape) != 4:
         return False
     rows = any(shape is not None and len(shape) > 1 and shape[-2] > 1 for shape in call.shapes[3:])
-    return (
-        not rows and call.shape[2] > 0 and call.shape[2] % 2 == 0 and call.operand(1)[2] % call.shape[2] == 0
-    )
+    queries = call.shape[2]
+    return not rows and queries > 0 and queries % 2 == 0 and call.operand(1)[2] % queries == 0
 
 
 def attention_exchanges(call: Call) -> list[InnerCollective]:

@@ -98,51 +98,35 @@ def _kernels(graph: Graph, block_of: Callable[[str], Hashable], taken: set[str])
 
 def _fused(graph: Graph, kernels: dict[str, Hashable]) -> dict[str, Fusion]:
     roots: dict[str, str] = {}
-    trained: set[str] = set()
     for node in graph.nodes:
         roots[node.name] = roots[node.operands[0]] if operator_of(node).kernel == "view" else node.name
-        flows = (
-            node.attrs.get("trainable", True)
-            if node.op == "parameter"
-            else trained.intersection(node.operands)
-        )
-        if flows and node.dtype in DIFFERENTIABLE:
-            trained.add(node.name)
+    trained = graph.downstream(lambda node: node.is_trained, lambda node: node.dtype in DIFFERENTIABLE)
+    members = [graph.by_name[name] for name in kernels]
     written = {roots[name] for name in graph.results} | {name for name in roots if name not in kernels}
     for node in graph.nodes:
-        written.update(
-            roots[name] for name in node.operands if kernels.get(roots[name]) != kernels.get(node.name)
-        )
+        read = [roots[name] for name in node.operands]
+        written.update(root for root in read if kernels.get(root) != kernels.get(node.name))
 
     # Backward keeps only what is in memory anyway, and computes the values inside a kernel again.
     saved: dict[str, tuple[int, ...]] = {}
     again: set[str] = set()
-    for node in reversed(graph.nodes):
-        if node.name not in kernels:
-            continue
+    for node in reversed(members):
         row, needs = operator_of(node), [name in trained for name in node.inputs]
         slots = set(row.saves(needs) if node.name in trained else ())
         if node.name not in written and (node.name in again or OUTPUT in slots):
             slots = set(range(len(node.inputs)))
-        tensors = {
-            slot: name for slot in slots if (name := node.name if slot == OUTPUT else node.inputs[slot])
-        }
-        again.update(roots[name] for name in tensors.values() if roots[name] not in written)
-        is_view = row.kernel == "view"
-        saved[node.name] = tuple(
-            sorted(s for s, name in tensors.items() if roots[name] in written and not is_view)
-        )
+        names = (*node.inputs, node.name)  # OUTPUT is the last
+        read_again = {slot: roots[name] for slot in sorted(slots) if (name := names[slot])}
+        again.update(root for root in read_again.values() if root not in written)
+        in_memory = tuple(slot for slot, root in read_again.items() if root in written)
+        saved[node.name] = () if row.kernel == "view" else in_memory
 
     marks = {}
     held: dict[Hashable, set[str]] = defaultdict(set)
-    for node in graph.nodes:
-        if node.name not in kernels:
-            continue
+    for node in members:
         at_hand = held[kernels[node.name]]
-        slots_at_hand = tuple(
-            slot for slot, name in enumerate(node.inputs) if name and roots[name] in at_hand
-        )
-        marks[node.name] = Fusion(node.name in written, slots_at_hand, saved[node.name])
+        ready = tuple(slot for slot, name in enumerate(node.inputs) if name and roots[name] in at_hand)
+        marks[node.name] = Fusion(node.name in written, ready, saved[node.name])
         if operator_of(node).kernel != "view":
             at_hand.update([node.name, *(roots[name] for name in node.operands)])
     return marks

@@ -14,8 +14,10 @@ from shardplan.graph.passes.simplify import simplify
 from shardplan.graph.sizes import Dim
 
 PREFIX = "base_model.model."
+_PARTS = ("lora_A", "lora_B", "lora_dropout")
 _BRANCH = re.compile(r"(^|\.)lora_(A|B|dropout)\.")
 _STACKED = re.compile(r"((.*\.)?experts\.)?(w[123]|(gate|up|down|gate_up)_proj)")
+_OTHER_HEADS = re.compile("Classification|QuestionAnswering|MultipleChoice")
 _BETWEEN = ("to", "mul", "fan_out")
 
 
@@ -38,9 +40,8 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
     if any(_BRANCH.search(node.name) for node in graph.sources("parameter")):
         raise InputError(f"{graph.name} has LoRA adapters already, so leave --lora out.")
     graph = graph if graph.passes else simplify(graph)
-    names = {node.name: node.name for node in graph.sources("parameter")} | dict(
-        graph.origin.get("tied") or {}
-    )
+    names = {node.name: node.name for node in graph.sources("parameter")}
+    names.update(graph.origin.get("tied") or {})
     saved = _saved_modules(graph, names, lora.save)
     linears = _linears(graph, names)
     _check_spares_experts(graph, linears, lora.targets)
@@ -56,22 +57,17 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
     state = {node.name: renamed(node.name) for node in graph.nodes if node.op in ("parameter", "buffer")}
     copies = {alias: PREFIX + _inside(alias, saved, "modules_to_save.default") for alias in names}
     copies = {alias: copy for alias, copy in copies.items() if copy != PREFIX + alias}
-    sources, operators = [], []
-    for node in graph.nodes:
-        if node.name in state:
-            frozen = {"trainable": False} if node.op == "parameter" else node.attrs
-            sources.append(
-                replace(node, name=state[node.name], attrs=frozen, module=_owner(state[node.name]))
-            )
-        elif node.is_source:
-            sources.append(node)
-        else:
-            operators.append(node)
     originals = {copy: graph.by_name[names[alias]] for alias, copy in copies.items()}
     added = [_parameter(copy, node.shape, node.dtype) for copy, node in originals.items()]
     for module, linear in targets.items():
         for part, shape in (("A", (lora.r, linear.inputs)), ("B", (linear.outputs, lora.r))):
             added.append(_parameter(f"{PREFIX}{module}.lora_{part}.default.weight", shape, linear.dtype))
+
+    def frozen(node: Node) -> Node:
+        if node.name not in state:
+            return node
+        attrs = {"trainable": False} if node.op == "parameter" else node.attrs
+        return replace(node, name=state[node.name], attrs=attrs, module=_owner(state[node.name]))
 
     def moved(node: Node) -> Node:
         holder = _holder(node.module, saved)
@@ -89,13 +85,11 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
         origin["tied"] = {renamed(alias): state[name] for alias, name in origin["tied"].items()}
     if "evaluating" in origin:
         origin["evaluating"] = [(PREFIX + path).rstrip(".") for path in origin["evaluating"]]
-    graph = replace(
-        graph,
-        nodes=(*sources, *added, *map(moved, operators)),
-        outputs=tuple(state.get(name, name) for name in graph.outputs),
-        updates={state.get(name, name): value for name, value in graph.updates.items()},
-        origin=origin,
-    )
+    nodes = [frozen(node) for node in graph.nodes if node.is_source] + added
+    nodes += [moved(node) for node in graph.nodes if not node.is_source]
+    outputs = tuple(state.get(name, name) for name in graph.outputs)
+    updates = {state.get(name, name): value for name, value in graph.updates.items()}
+    graph = replace(graph, nodes=tuple(nodes), outputs=outputs, updates=updates, origin=origin)
     return _with_branches(graph, products, lora)
 
 
@@ -107,26 +101,17 @@ def _with_branches(graph: Graph, products: Collection[str], lora: Lora) -> Graph
             return None
         editor.nodes[node.name] = node
         module, source = _owner(node.module), editor[node.inputs[0]]
-
-        def within(part: str) -> Node:
-            return replace(node, module=f"{module}.{part}.default")
-
+        in_a, in_b, in_dropout = (replace(node, module=f"{module}.{part}.default") for part in _PARTS)
         if (key := (module, source.name)) not in narrowed:  # the pieces of a fused weight share it
             if lora.dropout:
                 attrs = {"p": lora.dropout, "train": True}
-                source = editor.add(
-                    within("lora_dropout"), "aten.dropout", source, shape=source.shape, attrs=attrs
-                )
-            down = editor[f"{module}.lora_A.default.weight"]
-            narrowed[key] = editor.add(
-                within("lora_A"), node.op, source, down, shape=(*node.shape[:-1], lora.r)
-            )
-        up, weight = editor[f"{module}.lora_B.default.weight"], editor[node.inputs[1]]
+                source = editor.add(in_dropout, "aten.dropout", source, shape=source.shape, attrs=attrs)
+            down = editor[f"{in_a.module}.weight"]
+            narrowed[key] = editor.add(in_a, node.op, source, down, shape=(*node.shape[:-1], lora.r))
+        up, weight = editor[f"{in_b.module}.weight"], editor[node.inputs[1]]
         if weight.kind == "slice":
-            up = editor.add(
-                within("lora_B"), weight.op, up, shape=(weight.shape[0], lora.r), attrs=weight.attrs
-            )
-        change, outer = editor.add(within("lora_B"), node.op, narrowed[key], up), replace(node, module=module)
+            up = editor.add(in_b, weight.op, up, shape=(weight.shape[0], lora.r), attrs=weight.attrs)
+        change, outer = editor.add(in_b, node.op, narrowed[key], up), replace(node, module=module)
         if lora.scale != 1:
             change = editor.add(outer, "aten.mul.Tensor", change, attrs={"other": lora.scale})
         return editor.add(outer, "aten.add.Tensor", node, change)
@@ -162,7 +147,7 @@ def _targets(
     if wanted == (ALL_LINEAR,):
         chosen = linears.keys() - _output_embedding(graph, linears)
     else:
-        chosen, known = set(), sorted({module.rpartition(".")[2] for module in linears})
+        chosen, known = set(), _leaves(linears)
         for name in wanted:
             if not (matched := _matching(linears, name)):
                 raise InputError(
@@ -171,9 +156,7 @@ def _targets(
                     "of layer, capture the model that peft makes."
                 )
             chosen.update(matched)
-    targets = {
-        name: linear for name, linear in linears.items() if name in chosen and not _holder(name, saved)
-    }
+    targets = {name: linears[name] for name in linears if name in chosen and not _holder(name, saved)}
     if not targets:
         raise InputError(f"{graph.name} has no linear layer left for LoRA to adapt.")
     return targets
@@ -191,9 +174,7 @@ def _check_spares_experts(graph: Graph, linears: dict[str, _Linear], wanted: tup
 
     if name := next(filter(reaches_them, wanted), None):
         others = linears.keys() - _output_embedding(graph, linears)
-        plain = sorted(
-            leaf for leaf in {module.rpartition(".")[2] for module in others} if not reaches_them(leaf)
-        )
+        plain = [leaf for leaf in _leaves(others) if not reaches_them(leaf)]
         raise InputError(
             f"In peft, the LoRA target '{name}' can reach the experts or the router of {graph.name}, which --lora "
             f"does not adapt. Give targets={'+'.join(plain)}, or capture the model that peft makes."
@@ -203,14 +184,11 @@ def _check_spares_experts(graph: Graph, linears: dict[str, _Linear], wanted: tup
 def _output_embedding(graph: Graph, linears: dict[str, _Linear]) -> set[str]:
     """peft's `all-linear` leaves out the layer that gives a Hugging Face language model's logits."""
     config = graph.origin.get("config")
-    if not config or re.search(
-        "Classification|QuestionAnswering|MultipleChoice", str(config.get("architectures"))
-    ):
+    if not config or _OTHER_HEADS.search(str(config.get("architectures"))):
         return set()
     rows = {graph.by_name[node.operands[0]].shape[0] for node in graph.nodes if node.kind == "embedding"}
-    return set(
-        [module for module, linear in linears.items() if linear.outputs in rows and linear.products][-1:]
-    )
+    heads = [module for module, linear in linears.items() if linear.outputs in rows and linear.products]
+    return set(heads[-1:])
 
 
 def _saved_modules(graph: Graph, names: Collection[str], wanted: tuple[str, ...]) -> list[str]:
@@ -218,7 +196,7 @@ def _saved_modules(graph: Graph, names: Collection[str], wanted: tuple[str, ...]
     saved = []
     for name in wanted:
         if not (matched := _matching(sorted(modules), name)):
-            hint = suggestion(name, {module.rpartition(".")[2] for module in modules})
+            hint = suggestion(name, _leaves(modules))
             raise InputError(
                 f"LoRA's save names '{name}', which is no module with weights in {graph.name}.{hint}"
             )
@@ -233,6 +211,10 @@ def _saved_modules(graph: Graph, names: Collection[str], wanted: tuple[str, ...]
 
 def _matching(modules: Collection[str], name: str) -> list[str]:
     return [module for module in modules if module == name or module.endswith(f".{name}")]
+
+
+def _leaves(modules: Collection[str]) -> list[str]:
+    return sorted({module.rpartition(".")[2] for module in modules})
 
 
 def _ancestors(path: str) -> Iterator[str]:
@@ -261,12 +243,9 @@ def adapter_nodes(graph: Graph) -> dict[str, Node]:
     """The operators of every adapter, ours or peft's, down to the sum that joins it to its layer."""
     found: dict[str, Node] = {}
     for node in graph.nodes:
-        if node.is_source:
-            continue
         follows = bool(node.inputs) and node.inputs[-1] in found and found[node.operands[-1]].kind != "add"
-        if (follows and node.kind in (*_BETWEEN, "add")) or (
-            "lora_" in node.module and _BRANCH.search(node.module)
-        ):
+        inside = "lora_" in node.module and not node.is_source and _BRANCH.search(node.module)
+        if inside or (follows and node.kind in (*_BETWEEN, "add")):
             found[node.name] = node
     return found
 

@@ -36,7 +36,7 @@ def native_dtype(graph: Graph) -> str:
 def at_precision(graph: Graph, precision: str) -> Graph:
     """`fp32` widens every half type. The others narrow a float32 model; a half model stays as it is."""
     if precision != "fp32" and native_dtype(graph) in ("float32", "float64"):
-        graph = _Narrowing(graph, all_weights=precision == "bf16").run()
+        graph = _narrowed(graph, all_weights=precision == "bf16")
     nodes = tuple(replace(node, attrs={}) if KEPT in node.attrs else node for node in graph.nodes)
     unmarked, graph = nodes != graph.nodes, replace(graph, nodes=nodes)
     if precision == "fp32":
@@ -49,86 +49,70 @@ def widened(graph: Graph) -> Graph:
     return graph.mapped(lambda node: _retyped(node, "float32") if node.dtype in HALF else node)
 
 
-class _Narrowing:
+def _narrowed(graph: Graph, *, all_weights: bool) -> Graph:
     """As autocast does: products take bfloat16, and all else follows from type promotion.
 
     So inputs, buffers and targets keep their type until they meet a product.
     """
+    wide, routers = native_dtype(graph), find_routers(graph)
+    # In a half type, a router's scores would tie and a correction bias be lost.
+    routing = routers.choices.keys() | routers.statistics.keys()
+    learned = graph.downstream(lambda node: node.op == "parameter") - routing
+    candidates = [node for node in graph.nodes if node.name in learned and node.dtype == wide]
+    products = {node.name for node in candidates if _is_autocast_product(graph, node)}
 
-    def __init__(self, graph: Graph, *, all_weights: bool) -> None:
-        self._graph, self._wide = graph, native_dtype(graph)
-        routers = find_routers(graph)  # in a half type, scores would tie and a correction bias be lost
-        self._routing = routers.choices.keys() | routers.statistics.keys()
-        learned = graph.downstream(lambda node: node.op == "parameter") - self._routing
-        self._products = {
-            node.name
-            for node in graph.nodes
-            if node.name in learned
-            and node.dtype == self._wide
-            and operator_of(node).kernel in ("matmul", "attention")
-            and not self._is_exact(node)
-        }
-        self._weights = {
-            node.name
-            for node in graph.sources("parameter")
-            if node.dtype == self._wide and (all_weights or self._narrows_early(node))
-        }
-
-    def _narrows_early(self, weight: Node) -> bool:
-        """Whether mixed precision narrows a weight itself, and not each use of it."""
-        if weight.attrs.get("trainable", True):
-            return self._feeds_products(weight)
-        return "lora" in self._graph.origin
-
-    def _is_exact(self, product: Node) -> bool:
-        """Whether the model converts all its operands to float32 itself, or has turned autocast off."""
-        for name in product.operands:
-            node = self._graph.by_name[name]
-            while operator_of(node).kernel == "view":
-                node = self._graph.by_name[node.operands[0]]
-            if node.dtype in FLOATING and KEPT not in node.attrs:
-                return False
-        return True
-
-    def _feeds_products(self, node: Node) -> bool:
+    def feeds_products(node: Node) -> bool:
         """Whether a weight can be narrowed before it is gathered."""
-        return node.name not in self._graph.results and all(
-            user.name in self._products or (operator_of(user).kernel == "view" and self._feeds_products(user))
-            for user in self._graph.users[node.name]
+        return node.name not in graph.results and all(
+            user.name in products or (operator_of(user).kernel == "view" and feeds_products(user))
+            for user in graph.users[node.name]
         )
 
-    def run(self) -> Graph:
-        graph = self._graph.mapped(lambda n: _retyped(n, NARROW) if n.name in self._weights else n)
-        return tidy(rewrite(graph, "change precision", self._convert))
+    def narrow_weight(node: Node) -> Node:
+        """Mixed precision narrows some weights themselves, and each use of the others."""
+        if node.op != "parameter" or node.dtype != wide:
+            return node
+        early = all_weights or (feeds_products(node) if node.is_trained else "lora" in graph.origin)
+        return _retyped(node, NARROW) if early else node
 
-    def _convert(self, editor: Editor, node: Node) -> Node | None:
-        before = self._graph.by_name
+    def needs_range(node: Node) -> bool:
+        row = operator_of(node)
+        listed = node.kind in _WIDE or node.name in routing or node.name == graph.loss
+        return listed or row.is_loss or row.is_counted or node.op == OPAQUE_RESULT
+
+    def convert(editor: Editor, node: Node) -> Node | None:
         # What the model itself has in another type stays so.
         operands = {
             slot: editor[name]
             for slot, name in enumerate(node.inputs[: 1 if node.kind == "batch_norm" else None])
-            if name is not None and before[name].dtype == self._wide
+            if name is not None and graph.by_name[name].dtype == wide
         }
+        is_product = node.name in products
         if node.op == OPAQUE:
             node = node.with_attrs(autocast=True)
-        elif node.kind == "to" or not (
-            node.name in self._products or NARROW in {n.dtype for n in operands.values()}
-        ):
+        elif node.kind == "to" or not (is_product or NARROW in {each.dtype for each in operands.values()}):
             return None
         deciding = [each for each in operands.values() if each.shape] or operands.values()
-        follows = all(each.dtype == NARROW for each in deciding) and not self._needs_range(node)
-        wanted = NARROW if node.name in self._products or follows else self._wide
-        inputs = list(node.inputs)
-        for slot, operand in operands.items():
-            if operand.shape or wanted != NARROW or node.name in self._products:
-                inputs[slot] = editor.cast(node, operand, wanted).name
-        node = node.reading(tuple(inputs))
-        return _retyped(node, wanted) if node.dtype == self._wide else node
+        follows = all(each.dtype == NARROW for each in deciding) and not needs_range(node)
+        wanted = NARROW if is_product or follows else wide
+        slots = [slot for slot, each in operands.items() if each.shape or wanted != NARROW or is_product]
+        node = editor.cast_operands(node, slots, wanted)
+        return _retyped(node, wanted) if node.dtype == wide else node
 
-    def _needs_range(self, node: Node) -> bool:
-        row = operator_of(node)
-        listed = node.kind in _WIDE or node.name in self._routing or node.name == self._graph.loss
-        return listed or row.is_loss or row.is_counted or node.op == OPAQUE_RESULT
+    return tidy(rewrite(graph.mapped(narrow_weight), "change precision", convert))
+
+
+def _is_autocast_product(graph: Graph, product: Node) -> bool:
+    """False too where the model converts all the operands to float32 itself, or has turned autocast off."""
+    if operator_of(product).kernel not in ("matmul", "attention"):
+        return False
+    for name in product.operands:
+        node = graph.by_name[name]
+        while operator_of(node).kernel == "view":
+            node = graph.by_name[node.operands[0]]
+        if node.dtype in FLOATING and KEPT not in node.attrs:
+            return True
+    return False
 
 
 def _retyped(node: Node, dtype: str) -> Node:

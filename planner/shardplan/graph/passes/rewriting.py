@@ -1,6 +1,6 @@
 """The one loop that every pass runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +45,12 @@ class Editor:
             return operand
         return self.add(like, "aten.to.dtype", operand, shape=operand.shape, dtype=dtype)
 
+    def cast_operands(self, node: Node, slots: Iterable[int], dtype: str) -> Node:
+        inputs = list(node.inputs)
+        for slot in slots:
+            inputs[slot] = self.cast(node, self[inputs[slot]], dtype).name
+        return node.reading(tuple(inputs))
+
     def view(self, like: Node, operand: Node, shape: tuple[Dim, ...]) -> Node:
         if operand.shape == shape:
             return operand
@@ -62,25 +68,18 @@ Rewrite = Callable[[Editor, Node], Node | None]
 def rewrite(graph: Graph, name: str, change: Rewrite) -> Graph:
     """Runs a rewrite over the operators in order, and records under `name` how many it changed."""
     editor = Editor(graph)
-    renamed: dict[str | None, str] = {}
+    renamed: dict[str, str] = {}
     stale, changed = renamed.keys(), 0
     for node in graph.nodes:
         if not stale.isdisjoint(node.inputs):
-            node = node.reading(tuple([renamed.get(operand, operand) for operand in node.inputs]))
+            node = node.reading(tuple([each and renamed.get(each, each) for each in node.inputs]))
         result = None if node.op in SOURCES else change(editor, node)
         changed += result is not None
         if result is None or result.name == node.name:
             editor.nodes[node.name] = result or node
         else:
             renamed[node.name] = result.name
-    return replace(
-        graph,
-        nodes=tuple(editor.nodes.values()),
-        loss=renamed.get(graph.loss, graph.loss),
-        outputs=tuple(renamed.get(output, output) for output in graph.outputs),
-        updates={target: renamed.get(value, value) for target, value in graph.updates.items()},
-        passes=counted(graph, name, changed),
-    )
+    return replace(graph.rebuilt(editor.nodes.values(), renamed), passes=counted(graph, name, changed))
 
 
 def counted(graph: Graph, name: str, changed: int) -> dict[str, int]:

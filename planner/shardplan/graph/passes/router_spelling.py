@@ -17,9 +17,8 @@ def respell_routers(graph: Graph) -> Graph:
     def change(editor: Editor, node: Node) -> Node | None:
         if "rule" in node.attrs:
             return None
-        if node.kind in ("topk", "sort", "argsort") or (
-            node.kind in ("max", "min") and "output" in node.attrs
-        ):
+        is_extreme = node.kind in ("max", "min") and "output" in node.attrs
+        if is_extreme or node.kind in ("topk", "sort", "argsort"):
             return _ranked(editor, node, rankings)
         if node.kind in ("scatter", "scatter_add") and "reduce" not in node.attrs:
             return replace(node, op=PUT_ALONG, attrs={**node.attrs, "add": node.kind == "scatter_add"})
@@ -85,7 +84,6 @@ _HOLD_NUMBERS = ("float32", "float64", "int32", "int64")
 def _counted(editor: Editor, node: Node, chosen: Node, amounts: Node) -> Node:
     last = len(chosen.shape) - 1
     zeros = editor.add(node, "aten.full", shape=(*chosen.shape[:last], *node.shape), attrs={"fill_value": 0})
-    each = editor.add(
-        node, PUT_ALONG, zeros, chosen, amounts, shape=zeros.shape, attrs={"dim": last, "add": True}
-    )
+    attrs = {"dim": last, "add": True}
+    each = editor.add(node, PUT_ALONG, zeros, chosen, amounts, shape=zeros.shape, attrs=attrs)
     return editor.add(node, "aten.sum.dim_IntList", each, attrs={"dim": tuple(range(last))})

@@ -1,11 +1,10 @@
 """Finds each router, and the statistics of its scores from which an auxiliary loss is made."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from shardplan.graph.graph import Graph
-from shardplan.graph.nodes import Node
+from shardplan.graph.nodes import Node, reachable
 from shardplan.graph.ops.experts_op import CHOSEN, WEIGHTS
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite
@@ -65,47 +64,22 @@ def beside_routers(graph: Graph) -> Graph:
     late: dict[str, Node] = {}
     for name, block in routers.statistics.items():
         read = [operand for operand in graph.by_name[name].operands if operand in routers.learned]
-        if (
-            block
-            and place[name] > place[block.name]
-            and all(n in late or place[n] < place[block.name] for n in read)
-        ):
+        last = max((place[operand] for operand in read if operand not in late), default=-1)
+        if block and last < place[block.name] < place[name]:
             late[name] = block
     if not late:
         return graph
-    tables = _tables_of(graph, late, routers.learned)
+    # The operators, such as those of a padding mask, that these need and that depend on no weight.
+    fixed = {node.name for node in graph.nodes if not node.is_source} - routers.learned
+    tables = reachable(late, lambda name: fixed.intersection(graph.by_name[name].operands)) - late.keys()
     if any(operator_of(graph.by_name[name]).random for name in (*tables, *late)):
         return graph
     graph = _sharing(graph, tables)
-    before: dict[str, list[Node]] = defaultdict(list)
     first = next(node for node in graph.nodes if not node.is_source and node.name not in tables)
-    for node in graph.nodes:
-        if node.name in late:
-            before[late[node.name].name].append(replace(node, module=late[node.name].module))
-        elif node.name in tables:
-            before[first.name].append(node)
-    sources = [node for node in graph.nodes if node.is_source]
-    nodes = [
-        each
-        for node in graph.nodes
-        if not node.is_source and node.name not in late and node.name not in tables
-        for each in (*before[node.name], node)
-    ]
-    return replace(
-        graph, nodes=(*sources, *nodes), passes=counted(graph, "sum scores in their layers", len(late))
-    )
-
-
-def _tables_of(graph: Graph, names: Iterable[str], learned: set[str]) -> set[str]:
-    """The operators, such as those of a padding mask, that these need and that depend on no weight."""
-    tables: set[str] = set()
-    waiting = [operand for name in names for operand in graph.by_name[name].operands]
-    while waiting:
-        node = graph.by_name[waiting.pop()]
-        if not node.is_source and node.name not in learned and node.name not in tables:
-            tables.add(node.name)
-            waiting += node.operands
-    return tables
+    before = dict.fromkeys(tables, first) | late
+    nodes = [replace(n, module=late[n.name].module) if n.name in late else n for n in graph.nodes]
+    nodes.sort(key=lambda n: (not n.is_source, place[before.get(n.name, n).name], n.name not in before))
+    return replace(graph, nodes=tuple(nodes), passes=counted(graph, "sum scores in their layers", len(late)))
 
 
 def _sharing(graph: Graph, tables: set[str]) -> Graph:

@@ -7,7 +7,7 @@ from shardplan.errors import InputError
 from shardplan.graph.dtypes import promote
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
-from shardplan.graph.nodes import Node
+from shardplan.graph.nodes import Node, reachable
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite
@@ -56,22 +56,14 @@ def promote_types(editor: Editor, node: Node) -> Node | None:
     slots = [slot for slot in slots if editor[node.inputs[slot]].shape] or slots
     dtypes = [editor[node.inputs[slot]].dtype for slot in slots]
     common = reduce(promote, dtypes) if node.dtype == "bool" and dtypes else node.dtype
-    if all(dtype == common for dtype in dtypes):
-        return None
-    inputs = list(node.inputs)
-    for slot in slots:
-        inputs[slot] = editor.cast(node, editor[inputs[slot]], common).name
-    return replace(node, inputs=tuple(inputs))
+    return None if all(dtype == common for dtype in dtypes) else editor.cast_operands(node, slots, common)
 
 
 def remove_no_op(editor: Editor, node: Node) -> Node | None:
-    if (
-        node.kind not in _MAY_DO_NOTHING
-        or KEPT in node.attrs
-        or (len(node.inputs) != 1 and node.kind != "cat")
-    ):
+    kind = node.kind
+    if kind not in _MAY_DO_NOTHING or KEPT in node.attrs or (len(node.inputs) != 1 and kind != "cat"):
         return None
-    if node.kind == "cat":
+    if kind == "cat":
         pieces = [name for name in node.operands if 0 not in editor[name].shape]
         if not pieces or len(pieces) == len(node.inputs) > 1:
             return None
@@ -80,16 +72,16 @@ def remove_no_op(editor: Editor, node: Node) -> Node | None:
         source = editor[pieces[0]]
     else:
         source = editor[node.inputs[0]]
-    if node.kind == source.kind == "view" and "output" not in {*node.attrs, *source.attrs}:
+    if kind == source.kind == "view" and "output" not in {*node.attrs, *source.attrs}:
         origin = editor[source.inputs[0]]
         return origin if origin.shape == node.shape else replace(node, inputs=source.inputs)
     if (source.shape, source.dtype) != (node.shape, node.dtype):
         return None
-    if node.kind in _KEEP_VALUES:
+    if kind in _KEEP_VALUES:
         return source
-    if node.kind == "permute" and list(node.attrs["dims"]) == list(range(len(node.shape))):
+    if kind == "permute" and list(node.attrs["dims"]) == list(range(len(node.shape))):
         return source
-    if node.kind in DROPOUTS and not (node.attrs.get("p") and node.attrs.get("train")):
+    if kind in DROPOUTS and not (node.attrs.get("p") and node.attrs.get("train")):
         return source
     return source if _is_plain_copy(node) and not _is_returned(editor.graph, node) else None
 
@@ -107,15 +99,11 @@ def _is_plain_copy(node: Node) -> bool:
 
 def _is_returned(graph: Graph, node: Node) -> bool:
     """Whether the caller sees this copy or a view of it, which then must share memory with nothing else."""
-    waiting = [node]
-    while waiting:
-        name = waiting.pop().name
-        if name in graph.outputs:
-            return True
-        waiting += [
-            user for user in graph.users[name] if operator_of(user).kernel == "view" or user.kind == "to"
-        ]
-    return False
+
+    def views(name: str) -> list[str]:
+        return [n.name for n in graph.users[name] if operator_of(n).kernel == "view" or n.kind == "to"]
+
+    return not reachable([node.name], views).isdisjoint(graph.outputs)
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:
@@ -127,6 +115,5 @@ def remove_dead_nodes(graph: Graph) -> Graph:
         elif node.op in ("input", "parameter", "buffer"):
             alive.add(node.name)
     nodes = tuple(node for node in graph.nodes if node.name in alive)
-    return replace(
-        graph, nodes=nodes, passes=counted(graph, "remove dead nodes", len(graph.nodes) - len(nodes))
-    )
+    removed = len(graph.nodes) - len(nodes)
+    return replace(graph, nodes=nodes, passes=counted(graph, "remove dead nodes", removed))

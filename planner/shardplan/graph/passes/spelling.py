@@ -27,10 +27,6 @@ def _swapped(node: Node) -> dict[str, Any]:
     return {"dims": tuple(dims)}
 
 
-def _reversed(node: Node) -> dict[str, Any]:
-    return {"dims": tuple(reversed(range(len(node.shape))))}
-
-
 def _filled(value: Any = None) -> Rewrite:
     def attrs(node: Node) -> dict[str, Any]:
         given = [node.attrs[key] for key in ("fill_value", "value", "s") if key in node.attrs]
@@ -52,11 +48,8 @@ def _bernoulli(editor: Editor, node: Node) -> Node | None:
     if "p" not in node.attrs:
         return None
     drawn = editor.add(node, "aten.rand", dtype="float32")
-    return editor.cast(
-        node,
-        editor.add(node, "aten.lt.Scalar", drawn, dtype="bool", attrs={"other": node.attrs["p"]}),
-        node.dtype,
-    )
+    below = editor.add(node, "aten.lt.Scalar", drawn, dtype="bool", attrs={"other": node.attrs["p"]})
+    return editor.cast(node, below, node.dtype)
 
 
 def _view(editor: Editor, node: Node) -> Node | None:
@@ -130,7 +123,7 @@ _REWRITES: dict[str, Rewrite] = {
     "view": _view,
     "expand": _becomes("aten.expand"),
     "transpose": _becomes("aten.permute", attrs=_swapped),
-    "t": _becomes("aten.permute", attrs=_reversed),
+    "t": _becomes("aten.permute", attrs=lambda node: {"dims": tuple(reversed(range(len(node.shape))))}),
     "to": _conversion,
     "contiguous": _becomes("aten.clone", attrs=lambda node: {"memory_format": "contiguous_format"}),
     "lift_fresh_copy": _becomes("aten.clone"),
