@@ -1,6 +1,8 @@
 """Real ranks run the program that the simulator priced."""
 
+import gc
 import random
+import weakref
 from functools import cache
 from itertools import count
 from unittest.mock import patch
@@ -98,7 +100,32 @@ def test_each_ranks_collectives_are_the_programs_in_order_and_in_bytes():
 
 def shared_in_a_stage(plan):
     ran, program = step(Tangle, plan, tokens(8))
-    assert [call[:2] for call in ran[: len(program)]] == [call[:2] for call in program]
+    assert [call[:2] for call in ran] == [call[:2] for call in program]
+
+
+def kept_losses(plan):
+    model, losses, inputs = shardplan.parallelize(Squares(), plan), [], []
+    for _ in range(3):
+        losses.append(model(batch := torch.ones(4, 8)))
+        losses[-1].backward()
+        inputs.append(weakref.ref(batch.untyped_storage()))
+    del batch
+    gc.collect()
+    return [storage() is None for storage in inputs]
+
+
+class Squares(torch.nn.Linear):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(8, 8)
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+def test_a_loss_that_the_loop_keeps_does_not_keep_its_inputs():
+    plan = recipe_plan(shardplan.capture(Squares(), (torch.ones(4, 8),)), "shard=2", precision="fp32")
+    assert on_ranks(kept_losses, 2, plan) == [[True] * 3] * 2
 
 
 def test_a_weight_that_two_chunks_of_a_stage_read_is_gathered_and_reduced_once():

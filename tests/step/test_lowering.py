@@ -26,10 +26,10 @@ from shardplan.step import prefetch
 from shardplan.step.ir import Category, Layer, Repeat
 from shardplan.step.lower import lower
 from tests.models import llama, llama_config
-from tests.training.oracle import random_plan
+from tests.training.oracle import random_plan, recipe_plan
 
 CONFIGS = {
-    "llama": llama_config(12, 256),
+    "llama": llama_config(14, 256),
     "gemma2": llama_config(14, 256) | {"model_type": "gemma2", "head_dim": 16, "sliding_window": 16},
     "t5": {
         "model_type": "t5",
@@ -49,11 +49,16 @@ def graph(name):
     return graph_of(CONFIGS[name] | wide)
 
 
-def random_routes(name, options, seed):
+def random_routes(model, options, seed, recomputes=None):
     rng, mesh = random.Random(seed), Mesh((2, 2), load_cluster("h100:2x2"))
-    workload = make_workload(graph(name), Options.read({"batch": 8, "seq": 512} | options))
+    workload = make_workload(model, Options.read({"batch": 8, "seq": 512} | options))
     blocks, tables = len(workload.structure.blocks), Tables(mesh)
-    for recompute in (Recompute(), Recompute(blocks), Recompute(blocks, True), Recompute(blocks - 3)):
+    for recompute in recomputes or (
+        Recompute(),
+        Recompute(blocks),
+        Recompute(blocks, True),
+        Recompute(blocks - 3),
+    ):
         passes = rng.choice([1, 2, 4])
         roles = AxisRole.DATA, AxisRole.MODEL
         prices = Prices(ParallelConfig(workload, mesh, roles, None, 4 // passes, passes, recompute), tables)
@@ -85,11 +90,23 @@ def assert_folding_changes_nothing(routes):
 )
 def test_folding_like_layers_changes_no_figure(name, options, distance, monkeypatch):
     monkeypatch.setattr(prefetch, "PREFETCH_DISTANCE", distance)
-    assert sum(map(assert_folding_changes_nothing, random_routes(name, options, distance))) > 0
+    assert sum(map(assert_folding_changes_nothing, random_routes(graph(name), options, distance))) > 0
+
+
+def test_folding_changes_no_figure_where_every_second_layer_is_frozen():
+    """A reduction is waited for at the next layer with gradients, which is then two layers on."""
+    deep = graph_of(llama_config(24, 256) | {"intermediate_size": 8192})
+    frozen = {"freeze": [f"model.layers.{n}.*" for n in range(1, 24, 2)]}
+    found = [
+        routes
+        for seed in range(4)
+        for routes in random_routes(deep, frozen, seed, [Recompute(16), Recompute()])
+    ]
+    assert sum(map(assert_folding_changes_nothing, found)) > 0
 
 
 def test_the_traces_spans_add_up_to_the_timing():
-    for routes in random_routes("llama", {}, 1):
+    for routes in random_routes(graph("llama"), {}, 1):
         ((timing,), (peak,)), traced, lanes = simulate_program(lower(routes)), trace(routes), Counter()
         for phase in traced.phases:
             for span in phase.spans:
@@ -122,12 +139,15 @@ def assert_buffers_balance(routes):
             for chunk in stage.chunks.values()
             for i, move in chunk.routes.movements.items()
         }
-        assert held >= sum(move.master_gradient_bytes for move in moves.values())
+        assert sum(m.master_gradient_bytes for m in moves.values()) <= held
+        assert held <= sum(
+            m.accumulator_bytes if m.each_pass else m.master_gradient_bytes for m in moves.values()
+        )
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_buffer_is_written_before_it_is_read_and_freed_once(name):
-    for routes in random_routes(name, {}, 2):
+    for routes in random_routes(graph(name), {}, 2):
         assert_buffers_balance(routes)
 
 
@@ -137,3 +157,9 @@ def test_the_same_laws_hold_in_pipelines(seed):
     routes = priced_routes(random_plan(llama(4), (2, 2), seed, **options))
     assert_buffers_balance(routes)
     assert_folding_changes_nothing(routes)
+
+
+@pytest.mark.parametrize("recipe", ["pp=2,shard=2", "pp=2,shard=2,zero=1"])
+def test_a_pipelines_chunks_fold_too(recipe):
+    plan = recipe_plan(graph("llama"), recipe, batch=16, seq=64, micro_batch=1, recompute="none")
+    assert assert_folding_changes_nothing(priced_routes(plan))

@@ -238,7 +238,7 @@ def dropout(plans):
 
 
 def actions_and_memory(plan):
-    model, taken, take = shardplan.parallelize(Tangle(), plan), [], StepRun._take_one
+    model, taken, take = shardplan.parallelize(Tangle(), plan), [], StepRun._run_action
     stages, interleave = len(plan.stages), plan.pipeline.interleave
     stage, step = plan.stage_of(dist.get_rank()), plan.workload.batch // plan.passes
 
@@ -248,7 +248,7 @@ def actions_and_memory(plan):
 
     for passes in (1, 2 * stages + 1):
         taken.clear()
-        with patch.object(StepRun, "_take_one", noted):
+        with patch.object(StepRun, "_run_action", noted):
             shardplan.accumulate(model, tokens(passes * step))
         assert taken == list(schedule(stages, interleave, passes, stage)[: -1 - interleave])
 

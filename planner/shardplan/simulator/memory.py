@@ -38,7 +38,8 @@ class MemorySweep:
     """It goes through each Layer and each action's body once, however often they run."""
 
     def __init__(self) -> None:
-        self._known: dict[int, MemoryProfile] = {}
+        self._known: dict[int, tuple[Body, MemoryProfile]] = {}
+        """By the body's `id`, which keeping the body keeps unique."""
 
     def peak(self, stage: StageProgram, micro_batches: int) -> Peak:
         action, before = self.fullest(stage, micro_batches)
@@ -61,13 +62,13 @@ class MemorySweep:
         for buffer in (buffer for chunk in stage.chunks.values() for buffer in chunk.resident):
             held[buffer.category] += buffer.nbytes
         for body_id, times in Counter(map(id, bodies[:place])).items():
-            held = _plus(held, self._known[body_id].change, times)
+            held = _plus(held, self._known[body_id][1].change, times)
         return actions[place], held
 
     def profile(self, body: Body) -> MemoryProfile:
         if id(body) not in self._known:
-            self._known[id(body)] = self._sweep(body)
-        return self._known[id(body)]
+            self._known[id(body)] = body, self._sweep(body)
+        return self._known[id(body)][1]
 
     def _sweep(self, body: Iterable[Instruction]) -> MemoryProfile:
         live, peak, total, most = [0] * len(KINDS), [0] * len(KINDS), 0, 0

@@ -14,12 +14,12 @@ from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import autocasts
 from shardplan.step.ir import (
     Body,
+    BucketPurpose,
     Buffer,
     Category,
     CollectiveCall,
     Copy,
     Layer,
-    Leg,
     Pack,
     ParameterBucket,
     Release,
@@ -34,12 +34,12 @@ def collectives_of(path: Iterable[Step]) -> list[Step]:
     return [step for step in path if step.kind not in LOCAL_KINDS]
 
 
-def path_of(move: Movement, leg: Leg) -> tuple[Step, ...]:
-    if leg is Leg.GATHER:
+def path_of(move: Movement, purpose: BucketPurpose) -> tuple[Step, ...]:
+    if purpose is BucketPurpose.GATHER:
         return move.gather
-    if leg is Leg.REDUCE:
+    if purpose is BucketPurpose.REDUCE:
         return move.each_pass + move.each_step
-    return move.each_pass if leg is Leg.ACCUMULATE else move.each_step
+    return move.each_pass if purpose is BucketPurpose.ACCUMULATE else move.each_step
 
 
 class Bucketing:
@@ -71,7 +71,7 @@ class Bucketing:
             body.append(layer)
         return body
 
-    def backward(self, leg: Leg, *, accumulated: bool) -> Body:
+    def backward(self, purpose: BucketPurpose, *, accumulated: bool) -> Body:
         """With `accumulated`, earlier micro-batches have left their gradients."""
         body: Body = []
         copies: dict[int, Buffer] = {}
@@ -89,7 +89,7 @@ class Bucketing:
             body += (*self._gather(layer.group, wanted), layer)
             if done := [index for index in self._parameters[layer.group] if index in copies]:
                 body.append(Release(done, frees=[copies.pop(index) for index in done]))
-            body += self._reduce(layer.group, leg, accumulated)
+            body += self._reduce(layer.group, purpose, accumulated)
         return body
 
     def gather_for_step(self, group: int) -> Body:
@@ -100,27 +100,32 @@ class Bucketing:
         return [Release(list(copies), frees=list(copies.values()))]
 
     def reduce_for_step(self, group: int) -> Body:
-        return list(self._reduce(group, Leg.FINISH, accumulated=True))
+        return list(self._reduce(group, BucketPurpose.FINISH, accumulated=True))
 
     def _lasting_copies(self, group: int) -> dict[int, Buffer]:
         own = (index for index in self._parameters[group] if index not in self._earlier)
         return {index: self._operators.copies[index] for index in own if self._moves[index].zero < 3}
 
     def _bucket(
-        self, leg: Leg, group: int, parameters: list[int]
+        self, purpose: BucketPurpose, group: int, parameters: list[int]
     ) -> tuple[ParameterBucket, list[list[CollectiveCall]]]:
         """With its collectives, round by round."""
         routes, moves = self._routes, self._moves
         overlaps = routes.config.workload.profile.overlaps or any(moves[i].zero == 3 for i in parameters)
-        bucket, decision_of = ParameterBucket(leg, group, parameters, overlaps), routes.structure.decision_of
-        if (key := (leg, *[decision_of[index] for index in parameters])) not in self._rounds:
+        bucket, decision_of = (
+            ParameterBucket(purpose, group, parameters, overlaps),
+            routes.structure.decision_of,
+        )
+        if (key := (purpose, *[decision_of[index] for index in parameters])) not in self._rounds:
             self._rounds[key] = self._shared_calls(bucket)
         return bucket, self._rounds[key]
 
     def _shared_calls(self, bucket: ParameterBucket) -> list[list[CollectiveCall]]:
         prices, shared = self._routes.prices, defaultdict[Hashable, dict[int, Step]](dict)
-        itemsize = prices.itemsize if bucket.leg is Leg.GATHER else prices.workload.master_itemsize
-        paths = [collectives_of(path_of(self._moves[index], bucket.leg)) for index in bucket.parameters]
+        itemsize = (
+            prices.itemsize if bucket.purpose is BucketPurpose.GATHER else prices.workload.master_itemsize
+        )
+        paths = [collectives_of(path_of(self._moves[index], bucket.purpose)) for index in bucket.parameters]
         rounds: list[list[CollectiveCall]] = []
         for number in range(max(map(len, paths))):
             for member, (index, path) in enumerate(zip(bucket.parameters, paths, strict=True)):
@@ -143,7 +148,7 @@ class Bucketing:
         """The shards are converted and packed into one buffer, and arrive in another."""
         if not copies:
             return
-        bucket, rounds = self._bucket(Leg.GATHER, group, list(copies))
+        bucket, rounds = self._bucket(BucketPurpose.GATHER, group, list(copies))
         moves = [self._moves[index] for index in copies]
         sent = [moves[member] for call in (rounds[0] if rounds else ()) for member in call.members]
         packed = [move for move in sent if not move.in_place]
@@ -157,9 +162,9 @@ class Bucketing:
             yield Wait(bucket)
         yield Unpack(bucket, writes=(inbox,), frees=(inbox, outbox))
 
-    def _reduce(self, group: int, leg: Leg, accumulated: bool) -> Body:
+    def _reduce(self, group: int, purpose: BucketPurpose, accumulated: bool) -> Body:
         """Gradients are converted, packed and sent while autograd still holds them."""
-        arising = leg is not Leg.FINISH
+        arising = purpose is not BucketPurpose.FINISH
         trained = [
             i
             for i in self._parameters[group]
@@ -167,9 +172,9 @@ class Bucketing:
         ]
         if not trained:
             return []
-        bucket, rounds = self._bucket(leg, group, trained)
+        bucket, rounds = self._bucket(purpose, group, trained)
         moves = {index: move for index in trained if not (move := self._moves[index]).in_place}
-        paths = {index: path for index, move in moves.items() if (path := path_of(move, leg))}
+        paths = {index: path for index, move in moves.items() if (path := path_of(move, purpose))}
         summed = set(moves) if accumulated else self._later & moves.keys()
         # A gradient that stays where it arose is first added to the earlier sum, which may then leave in its place.
         added = {index for index in summed if not (arising and moves[index].each_pass)}
@@ -189,7 +194,7 @@ class Bucketing:
         """The gradients that outlive the bucket, by the number of collectives that each takes."""
         for index in moves.keys() - (summed - leaving):
             finished = Buffer(moves[index].master_gradient_bytes, Category.GRADIENTS)
-            gradient = self._accumulators[index] if leg is Leg.ACCUMULATE else finished
+            gradient = self._accumulators[index] if purpose is BucketPurpose.ACCUMULATE else finished
             lasting[len(collectives_of(paths.get(index, ())))].append(gradient)
 
         first = [path[0] for path in paths.values()]

@@ -1,6 +1,6 @@
 """The pass that lets gradients travel beside the backward of the next FSDP group."""
 
-from shardplan.step.ir import Body, BucketInstruction, Leg, Pack, ParameterBucket, Send, Wait
+from shardplan.step.ir import Body, BucketInstruction, BucketPurpose, Pack, ParameterBucket, Send, Wait
 
 
 def defer_reductions(body: Body) -> Body:
@@ -19,7 +19,10 @@ def defer_reductions(body: Body) -> Body:
                 del deferred[bucket]
 
     for instruction in body:
-        if isinstance(instruction, BucketInstruction) and instruction.bucket.leg is not Leg.GATHER:
+        if (
+            isinstance(instruction, BucketInstruction)
+            and instruction.bucket.purpose is not BucketPurpose.GATHER
+        ):
             bucket = instruction.bucket
             if isinstance(instruction, Pack):
                 advance()

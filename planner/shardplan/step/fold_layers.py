@@ -6,7 +6,7 @@ from shardplan.pricing.outline import Gap, wiring_of
 from shardplan.pricing.routes import Routes
 from shardplan.step import prefetch
 from shardplan.step.bucketing import collectives_of, path_of
-from shardplan.step.ir import Body, Layer, Leg, ParameterBucket, Repeat, StartCollective, Wait
+from shardplan.step.ir import Body, BucketPurpose, Layer, ParameterBucket, Repeat, StartCollective, Wait
 
 
 def skippable_gaps(routes: Routes) -> list[Gap]:
@@ -15,13 +15,13 @@ def skippable_gaps(routes: Routes) -> list[Gap]:
         return []
     used = (routes.structure.decisions[d] for d in wiring_of(routes.config.workload).parameter_decisions)
     moves = (routes.movement(index) for index in used if routes.analysis.readers[index])
-    rounds = max((len(collectives_of(path_of(move, Leg.REDUCE))) for move in moves), default=0)
-    before = max(prefetch.PREFETCH_DISTANCE - 1, 0)
-    after = before + max(rounds - 1, 0)
-    gaps = (
-        Gap(range(gap.groups.start + before * gap.period, gap.groups.stop - after * gap.period), gap.period)
-        for gap in routes.outline.gaps
-    )
+    rounds = max((len(collectives_of(path_of(move, BucketPurpose.REDUCE))) for move in moves), default=0)
+    before, gaps = max(prefetch.PREFETCH_DISTANCE - 1, 0), []
+    for gap in routes.outline.gaps:
+        # A reduction advances only at groups with gradients. The outline's margin has one, unless a period has several.
+        after = before + max(rounds - (gap.period == 1), 0)
+        start, stop = gap.groups.start + before * gap.period, gap.groups.stop - after * gap.period
+        gaps.append(Gap(range(start, stop), gap.period))
     return [gap for gap in gaps if gap.groups]
 
 

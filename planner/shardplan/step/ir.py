@@ -50,12 +50,10 @@ class CollectiveCall(NamedTuple):
     """For a bucket, the positions in it of the parameters that share this call."""
 
 
-class Leg(Enum):
-    """Which part of a parameter's way a bucket covers."""
-
-    GATHER = "from the master copy to the copy that operators read"
-    ACCUMULATE = "from a micro-batch's gradient to the sum over micro-batches"
-    FINISH = "from that sum to the master's layout"
+class BucketPurpose(Enum):
+    GATHER = "from the master copies to the copies that operators read"
+    ACCUMULATE = "from a micro-batch's gradients to their sum over micro-batches"
+    FINISH = "from that sum to the master copies' layouts"
     REDUCE = "both of these, for the last micro-batch"
 
 
@@ -63,7 +61,7 @@ class Leg(Enum):
 class ParameterBucket:
     """Parameters of one FSDP group, or their gradients, that move together."""
 
-    leg: Leg
+    purpose: BucketPurpose
     group: int
     parameters: list[int]
     overlaps: bool
@@ -71,7 +69,7 @@ class ParameterBucket:
 
     @property
     def payload(self) -> Payload:
-        return Payload.WEIGHTS if self.leg is Leg.GATHER else Payload.GRADIENTS
+        return Payload.WEIGHTS if self.purpose is BucketPurpose.GATHER else Payload.GRADIENTS
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

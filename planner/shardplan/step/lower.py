@@ -19,11 +19,11 @@ from shardplan.step.defer_reductions import defer_reductions
 from shardplan.step.fold_layers import by_layer, fold, skippable_gaps
 from shardplan.step.ir import (
     Body,
+    BucketPurpose,
     Buffer,
     Category,
     CollectiveCall,
     Layer,
-    Leg,
     OptimizerStep,
     Payload,
     SumTied,
@@ -68,8 +68,8 @@ class ChunkProgram:
             body = prefetch(buckets.forward(first=phase is Phase.FIRST_FORWARD))
             return fold(by_layer(body), gaps, backward=False)
         if phase in BACKWARDS:
-            leg = Leg.REDUCE if phase is Phase.LAST_BACKWARD else Leg.ACCUMULATE
-            body = defer_reductions(prefetch(buckets.backward(leg, accumulated=accumulated)))
+            purpose = BucketPurpose.REDUCE if phase is Phase.LAST_BACKWARD else BucketPurpose.ACCUMULATE
+            body = defer_reductions(prefetch(buckets.backward(purpose, accumulated=accumulated)))
             return fold(by_layer(body), gaps, backward=True)
         if phase is Phase.GATHER:
             return fold({group: buckets.gather_for_step(group) for group in groups}, gaps, backward=False)

@@ -1,6 +1,6 @@
 """The pass that starts each gather ahead of the FSDP group that needs it."""
 
-from shardplan.step.ir import Body, BucketInstruction, Layer, Leg, Pack, StartCollective
+from shardplan.step.ir import Body, BucketInstruction, BucketPurpose, Layer, Pack, StartCollective
 
 PREFETCH_DISTANCE = 1
 """How many FSDP groups ahead a gather starts. The simulator, the executor and the solver's objective all follow it."""
@@ -16,7 +16,9 @@ def prefetch(body: Body) -> Body:
             layers.append(instruction)
             before.append([])
             continue
-        is_gather = isinstance(instruction, BucketInstruction) and instruction.bucket.leg is Leg.GATHER
+        is_gather = (
+            isinstance(instruction, BucketInstruction) and instruction.bucket.purpose is BucketPurpose.GATHER
+        )
         if isinstance(instruction, Pack):
             ahead = is_gather and instruction.bucket.overlaps
         elif not isinstance(instruction, StartCollective):

@@ -8,9 +8,17 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
-from shardplan.runtime.executor.rank_program import LocalChunk
-from shardplan.step.ir import Body, BucketInstruction, Layer, Leg, Pack, ParameterBucket, StartCollective
+from shardplan.step.ir import (
+    Body,
+    BucketInstruction,
+    BucketPurpose,
+    Layer,
+    Pack,
+    ParameterBucket,
+    StartCollective,
+)
 
 
 class BackwardCursor:
@@ -27,7 +35,7 @@ class BackwardCursor:
         for position, instruction in enumerate(body):
             if isinstance(instruction, Layer):
                 self._layers[instruction.group] = position
-            elif isinstance(instruction, Pack) and instruction.bucket.leg is Leg.GATHER:
+            elif isinstance(instruction, Pack) and instruction.bucket.purpose is BucketPurpose.GATHER:
                 self._gathered_for |= dict.fromkeys(instruction.bucket.parameters, instruction.bucket.group)
             elif isinstance(instruction, Pack):
                 packed = instruction.bucket

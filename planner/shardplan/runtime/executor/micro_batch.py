@@ -16,9 +16,9 @@ from shardplan.resharding import Layout
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.backward_cursor import BackwardCursor
+from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.outputs import refuse_partial_backward
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
-from shardplan.runtime.executor.rank_program import LocalChunk, Totals
 from shardplan.runtime.executor.saved_tensor_hooks import RecomputedBlock, Remake, keep, remaking
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain

@@ -12,10 +12,19 @@ from shardplan.resharding import Layout
 from shardplan.runtime.comm.collective_bucket import CollectiveBucket, Stop
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.groups import Groups
-from shardplan.runtime.executor.rank_program import LocalChunk
+from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_opaque import Calls
-from shardplan.step.ir import Instruction, Leg, Pack, ParameterBucket, Release, StartCollective, Unpack, Wait
+from shardplan.step.ir import (
+    BucketPurpose,
+    Instruction,
+    Pack,
+    ParameterBucket,
+    Release,
+    StartCollective,
+    Unpack,
+    Wait,
+)
 
 
 @dataclass
@@ -48,9 +57,9 @@ class BucketRunner:
         match instruction:
             case Pack(bucket=bucket):
                 tensors = self._under_way[bucket] = CollectiveBucket(self._chunk.groups)
-                add = self._add_shard if bucket.leg is Leg.GATHER else self._add_gradient
+                add = self._add_shard if bucket.purpose is BucketPurpose.GATHER else self._add_gradient
                 for index in bucket.parameters:
-                    add(tensors, index, bucket.leg)
+                    add(tensors, index, bucket.purpose)
                 tensors.run_local_steps()
             case StartCollective(bucket=bucket):
                 for call in instruction.calls:
@@ -86,42 +95,42 @@ class BucketRunner:
             torch_dtype(self._chunk.analysis.nodes[index].dtype)
         )
 
-    def _add_shard(self, tensors: CollectiveBucket, index: int, leg: Leg) -> None:
+    def _add_shard(self, tensors: CollectiveBucket, index: int, purpose: BucketPurpose) -> None:
         stored, steps = self._routes.sharding.storage(index).layout, self._routes.movement(index).gather
         tensors.add(index, self._shard(index), self._chunk.shape(index), stored, steps)
 
-    def _add_gradient(self, tensors: CollectiveBucket, index: int, leg: Leg) -> None:
+    def _add_gradient(self, tensors: CollectiveBucket, index: int, purpose: BucketPurpose) -> None:
         """A parameter has none if it leads only to outputs that backward did not start from."""
         chunk, move, arising = self._chunk, self._routes.movement(index), self._chunk.read_as(index)[1]
         key = chunk.whole[index], self._routes.sharding.storage(index).accumulator(arising)
-        if leg is Leg.FINISH:
+        if purpose is BucketPurpose.FINISH:
             if key in self._step.sums:
                 tensors.add(index, self._step.sums.pop(key), chunk.shape(index), key[1], move.each_step)
         elif index in self.gradients:
-            rest = move.each_step if leg is Leg.REDUCE else ()
+            rest = move.each_step if purpose is BucketPurpose.REDUCE else ()
             # A gradient that stays as it is may be shared with another parameter, or be one number expanded.
             local = self.gradients.pop(index).to(
                 self._step.shards[key[0]].dtype,
                 copy=not move.each_pass and not rest,
                 memory_format=torch.contiguous_format,
             )
-            stops: list[Stop] = [*move.each_pass, partial(_add_up, self._step, key, leg), *rest]
+            stops: list[Stop] = [*move.each_pass, partial(_add_up, self._step, key, purpose), *rest]
             tensors.add(index, local, chunk.shape(index), arising, stops)
 
     def _unpack(self, bucket: ParameterBucket, tensors: Mapping[int, Tensor]) -> None:
         for index in filter(tensors.__contains__, bucket.parameters):
-            if bucket.leg is Leg.GATHER and self._routes.movement(index).zero < 3:
+            if bucket.purpose is BucketPurpose.GATHER and self._routes.movement(index).zero < 3:
                 self._step.kept[self._kept_as(index)] = tensors[index]
-            elif bucket.leg is Leg.GATHER:
+            elif bucket.purpose is BucketPurpose.GATHER:
                 self.copies[index] = tensors[index]
-            elif bucket.leg is not Leg.ACCUMULATE:
+            elif bucket.purpose is not BucketPurpose.ACCUMULATE:
                 self._step.deliver(self._chunk.whole[index], tensors[index])
 
 
-def _add_up(step: StepState, key: tuple[int, Layout], leg: Leg, gradient: Tensor) -> Tensor:
+def _add_up(step: StepState, key: tuple[int, Layout], purpose: BucketPurpose, gradient: Tensor) -> Tensor:
     earlier = step.sums.pop(key, None)
     total = gradient if earlier is None else earlier.add_(gradient)
-    if leg is Leg.ACCUMULATE:
+    if purpose is BucketPurpose.ACCUMULATE:
         step.sums[key] = total
     return total
 

@@ -14,11 +14,11 @@ from shardplan.runtime.comm.groups import Collective
 from shardplan.runtime.comm.together import raise_together
 from shardplan.runtime.executor.batch_parts import InputPart
 from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import MicroBatch, Observer
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, deliver_rest
 from shardplan.runtime.executor.pipeline_backward import with_backward
-from shardplan.runtime.executor.rank_program import LocalChunk, Totals
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.step.ir import Receive, Send, SumTied
 from shardplan.step.lower import StageProgram
@@ -92,9 +92,9 @@ class StepRun:
         loss, groups = self._analysis.graph.loss, self._groups
         self._seeds = _Seeds(lambda number: {loss: weights[number]})
         with self._stage.updating_buffers(self._state):
-            self._take(Phase.GATHER, *FORWARDS, *BACKWARDS)
+            self._run_phases(Phase.GATHER, *FORWARDS, *BACKWARDS)
         if self._training and self._analysis.facts[self._analysis.index[loss]].needs_gradient:
-            self._finish()
+            self._reduce_gradients()
         self._state.done()
         found = [self._with_placeholders(number) for number in range(len(self._batches))]
         total = torch.stack([each[loss] * weight for each, weight in zip(found, weights, strict=True)]).sum(0)
@@ -103,73 +103,76 @@ class StepRun:
     def forward(self) -> dict[str, Tensor]:
         """The outputs of a single micro-batch. The user's backward from them takes the rest of the table."""
         with self._stage.updating_buffers(self._state):
-            self._take(Phase.GATHER, *FORWARDS)
+            self._run_phases(Phase.GATHER, *FORWARDS)
         found, analysis = self._with_placeholders(0), self._analysis
-        self._outputs = []
+        # The outputs keep this run alive, even after their backward, and it must not keep the inputs.
+        self._batches, self._outputs = [replace(self._batches[0], parts={})], []
         if not self._training:
             return found
         if (
             self._groups.stages == 1
         ):  # no gradient comes from another stage, so the user's autograd can go straight on
             flight = self._in_flight.pop((0, 0))
-            return {name: flight.run.differentiable(made, self._end) for name, made in flight.outputs.items()}
+            return {
+                name: flight.run.differentiable(made, self._end_backward)
+                for name, made in flight.outputs.items()
+            }
         flowing = {name: found[name] for name in found if analysis.facts[analysis.index[name]].needs_gradient}
         return found | (with_backward(analysis, flowing, self._backward_from) if flowing else {})
 
     def _backward_from(self, gradients: Mapping[str, Tensor], reached: Set[str], retain: bool) -> None:
         self._seeds, self._gradients.reached = _Seeds(lambda number: gradients, reached, retain), reached
-        self._take(*BACKWARDS)
+        self._run_phases(*BACKWARDS)
         self._seeds = _Seeds(lambda number: {})
-        self._end()
+        self._end_backward()
 
-    def _end(self) -> None:
-        self._finish()
+    def _end_backward(self) -> None:
+        self._reduce_gradients()
         self._state.done()
 
-    def _take(self, *phases: Phase) -> None:
+    def _run_phases(self, *phases: Phase) -> None:
         """The table's actions of these phases."""
         for action in self._actions:
             if action.phase in phases:
-                self._take_one(action)
+                self._run_action(action)
         self._stage.links.wait_for_sends()
         if self._defers_errors:
             error, self._error = self._error, None
             raise_together(error, self._stage.device)
 
-    def _finish(self) -> None:
+    def _reduce_gradients(self) -> None:
         for action in self._actions:
             if action.phase is Phase.REDUCTION:
-                self._take_one(action)
+                self._run_action(action)
         deliver_rest(self._batches[0].routes, self._step, self._groups)
         for instruction in self._batches[0].program.tied:
             assert isinstance(instruction, SumTied)
             self._gradients.sum_tied(instruction)
 
-    def _take_one(self, action: Action) -> None:
-        batch, links = self._batches[action.micro_batch], self._stage.links
-        chunk, body, backward = (
-            batch.chunks[action.chunk],
-            batch.program.body(action),
+    def _run_action(self, action: Action) -> None:
+        batch, links, backward = (
+            self._batches[action.micro_batch],
+            self._stage.links,
             action.phase in BACKWARDS,
         )
+        if backward and not self._training:
+            links.wait_for_sends(action[1:])
+            return
+        chunk, body = batch.chunks[action.chunk], batch.program.body(action)
         if not backward and action.phase not in FORWARDS:
             buckets = BucketRunner(chunk, self._step)
             for instruction in body:
                 buckets.run(instruction)
-        elif self._training or not backward:
-            receive, send = body[0], body[-1]
-            assert isinstance(receive, Receive) and isinstance(send, Send)
-            received = {call.node: _empty(chunk, call.node) for call in receive.calls}
-            links.receive(list(received.values()), backward=backward)
-            if backward:  # this micro-batch's activations, and the previous gradients, have long been taken
-                links.wait_for_sends(action[1:], Phase.BACKWARD)
-            made = self._guarded(
-                partial(self._backward if backward else self._forward, action, received, send)
-            )
-            made = made or [_empty(chunk, index).zero_() for index in send.nodes]
-            links.send(made, Phase.BACKWARD if backward else action[1:], backward=backward)
-        else:
-            links.wait_for_sends(action[1:])
+            return
+        receive, send = body[0], body[-1]
+        assert isinstance(receive, Receive) and isinstance(send, Send)
+        received = {call.node: _empty(chunk, call.node) for call in receive.calls}
+        links.receive(list(received.values()), backward=backward)
+        if backward:  # this micro-batch's activations, and the previous gradients, have long been taken
+            links.wait_for_sends(action[1:], Phase.BACKWARD)
+        made = self._guarded(partial(self._backward if backward else self._forward, action, received, send))
+        made = made or [_empty(chunk, index).zero_() for index in send.nodes]
+        links.send(made, Phase.BACKWARD if backward else action[1:], backward=backward)
 
     def _guarded(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
         """A stage of one rank that fails, as on a token beyond the vocabulary, sends zeros until all can raise."""
@@ -188,8 +191,10 @@ class StepRun:
         chunk, analysis = batch.chunks[action.chunk], batch.chunks[action.chunk].analysis
         for index, tensor in received.items():
             tensor.requires_grad_(self._training and analysis.facts[index].needs_gradient)
-        bodies = batch.program.body(action), batch.program.body(self._backwards[action[1:]])
-        run = MicroBatch(chunk, *bodies, self._step, self._totals, batch.seed, self._observer)
+        backward = batch.program.body(self._backwards[action[1:]]) if self._training else []
+        run = MicroBatch(
+            chunk, batch.program.body(action), backward, self._step, self._totals, batch.seed, self._observer
+        )
         own = {name: analysis.index[name] for name, maker in self._makers.items() if maker == action.chunk}
         made = self._stage.feeder.run(run, self._state, batch.parts, {*own.values(), *send.nodes}, received)
         sent = {

@@ -28,7 +28,7 @@ class LocalChunk:
     """A chunk's program with this rank's shapes. Without a pipeline, the chunk is the whole model."""
 
     def __init__(self, program: ChunkProgram, groups: Groups, device: torch.device) -> None:
-        self.program, self.groups, self.device = program, groups, device
+        self.groups, self.device = groups, device
         self.routes = routes = program.routes
         self.analysis, self.structure, self.config = routes.analysis, routes.structure, routes.config
         chunk = routes.chunk if isinstance(routes, ChunkRoutes) else None
