@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.predictions.constants import Constants, fit, robust, tables
 from benchmarks.predictions.published import preset_name, with_network
-from shardplan.cluster import Mesh
+from shardplan.cluster import Cluster, Mesh
 from shardplan.cluster.mesh import crossings
 from shardplan.cluster.presets import presets_with
 from shardplan.costs.algorithms import Tuning, algorithms

@@ -1,7 +1,7 @@
 """Other people's trainers: what each can express, and how it spells a plan."""
 
-from shardplan.launchers.export_warnings import export_warnings
 from shardplan.launchers.exporting import Export, export, plannable
+from shardplan.launchers.inexpressible import export_warnings
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
 

@@ -1,10 +1,11 @@
 """What a launcher must know of a model: its layers and, for the families that it builds itself, its sizes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from shardplan.graph.analysis.structure import LEAST_BLOCK_NODES, layer_of
 from shardplan.graph.graph import Graph
@@ -15,6 +16,7 @@ from shardplan.launchers.mixture import MIXTURES, Latent, Mixture
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 """Decoders whose modules have the same names, and whose attention takes any share of its heads."""
+FAMILIES = ("gpt2", *LLAMA_LIKE, *MIXTURES)
 _DRAWS = ("rand", "bernoulli", "uniform", "normal", "multinomial", "exponential", "poisson", "rrelu")
 
 
@@ -41,29 +43,34 @@ class Decoder:
     def has_head_norms(self) -> bool:
         return self.family in ("qwen3", "qwen3_moe")
 
+    def padded_vocab(self, multiple: int) -> int:
+        return self.vocab + -self.vocab % multiple
+
 
 @dataclass(frozen=True)
 class Architecture:
     graph: Graph
-    config: Mapping[str, Any]
-    """Hugging Face's; empty for a model of one's own."""
-    layers: tuple[str, ...]
-    """The numbered modules that hold weights, in the order in which they run."""
 
-    @classmethod
-    def of(cls, graph: Graph) -> Self:
-        config = graph.origin.get("config")
-        config = config if isinstance(config, Mapping) else {}
-        weighted = {layer_of(node.name.rpartition(".")[0]) for node in graph.sources("parameter")}
-        sizes = Counter(layer_of(node.module) for node in graph.nodes if not node.is_source)
-        layers = tuple(
-            name for name, size in sizes.items() if name and name in weighted and size >= LEAST_BLOCK_NODES
-        )
-        return cls(graph, config, layers)
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """Hugging Face's; empty for a model of one's own."""
+        config = self.graph.origin.get("config")
+        return config if isinstance(config, Mapping) else {}
+
+    @cached_property
+    def layers(self) -> list[str]:
+        """The numbered modules that hold weights, in the order in which they run."""
+        weighted = {layer_of(node.name.rpartition(".")[0]) for node in self.graph.sources("parameter")}
+        sizes = Counter(layer_of(node.module) for node in self.graph.nodes if not node.is_source)
+        return [name for name, n in sizes.items() if name and name in weighted and n >= LEAST_BLOCK_NODES]
 
     @cached_property
     def decoder(self) -> Decoder | None:
-        return _decoder(self.graph, self.config, len(self.layers)) if self.is_causal else None
+        if self.is_causal and self.config.get("model_type") in FAMILIES:
+            # A subclass or a wrapper may have other weights.
+            with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+                return _decoder(self.graph, self.config, len(self.layers))
+        return None
 
     @property
     def name(self) -> str:
@@ -88,10 +95,8 @@ class Architecture:
     @property
     def ties_embed_tokens(self) -> bool:
         """Whether a head shares the weight of a module named as in Llama."""
-        return any(
-            str(name).endswith("embed_tokens.weight")
-            for name in (self.graph.origin.get("tied") or {}).values()
-        )
+        tied = self.graph.origin.get("tied") or {}
+        return any(str(name).endswith("embed_tokens.weight") for name in tied.values())
 
     @property
     def lora(self) -> Lora | None:
@@ -117,11 +122,8 @@ class Architecture:
     @property
     def rope(self) -> Mapping[str, Any]:
         given = self.config.get("rope_parameters")
-        return {
-            "rope_type": "default",
-            "rope_theta": 10_000.0,
-            **(given if isinstance(given, Mapping) else {}),
-        }
+        usual = {"rope_type": "default", "rope_theta": 10_000.0}
+        return {**usual, **given} if isinstance(given, Mapping) else usual
 
     def window(self, seq: int) -> int | None:
         """The sliding window, if sequences are long enough to feel it."""
@@ -130,27 +132,14 @@ class Architecture:
         return window if isinstance(window, int) and slides and window < seq else None
 
 
-def _decoder(graph: Graph, config: Mapping[str, Any], layers: int) -> Decoder | None:
-    family, shapes = config.get("model_type"), {node.name: node.shape for node in graph.sources("parameter")}
-    tied = bool(graph.origin.get("tied"))
-    try:
-        if family == "gpt2":
-            vocab, hidden = map(int, shapes["transformer.wte.weight"])
-            heads, ffn = int(config["n_head"]), int(shapes["transformer.h.0.mlp.c_proj.weight"][0])
-            return Decoder(
-                family, layers, hidden, ffn, heads, heads, hidden // heads, vocab, tied, True, True
-            )
-        if family in (*LLAMA_LIKE, *MIXTURES):
-            return _gated_decoder(config, shapes, layers, tied)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError):  # a subclass or wrapper with other weights
-        pass
-    return None
-
-
-def _gated_decoder(
-    config: Mapping[str, Any], shapes: Mapping[str, Sequence[Any]], layers: int, tied: bool
-) -> Decoder:
-    family, heads = config["model_type"], int(config["num_attention_heads"])
+def _decoder(graph: Graph, config: Mapping[str, Any], layers: int) -> Decoder:
+    family, tied = config["model_type"], bool(graph.origin.get("tied"))
+    shapes = {node.name: node.shape for node in graph.sources("parameter")}
+    if family == "gpt2":
+        vocab, hidden = map(int, shapes["transformer.wte.weight"])
+        heads, ffn = int(config["n_head"]), int(shapes["transformer.h.0.mlp.c_proj.weight"][0])
+        return Decoder(family, layers, hidden, ffn, heads, heads, hidden // heads, vocab, tied, True, True)
+    heads = int(config["num_attention_heads"])
     vocab, hidden = map(int, shapes["model.embed_tokens.weight"])
     mixture = Mixture.read(config, shapes, layers) if family in MIXTURES else None
     latent = Latent.read(config) if family == "deepseek_v3" else None
@@ -161,18 +150,8 @@ def _gated_decoder(
     else:
         head_dim = int(shapes[f"{attention}.q_proj.weight"][0]) // heads
         kv_heads = int(shapes[f"{attention}.k_proj.weight"][0]) // head_dim
-    return Decoder(
-        family,
-        layers,
-        hidden,
-        mixture.width if mixture and all(mixture.routed) else int(shapes[f"{mlp}.up_proj.weight"][0]),
-        heads,
-        kv_heads,
-        head_dim,
-        vocab,
-        tied,
-        f"{attention}.q_proj.bias" in shapes,
-        f"{attention}.o_proj.bias" in shapes or f"{mlp}.up_proj.bias" in shapes,
-        mixture,
-        latent,
-    )
+    ffn = mixture.width if mixture and all(mixture.routed) else int(shapes[f"{mlp}.up_proj.weight"][0])
+    qkv_bias = f"{attention}.q_proj.bias" in shapes
+    other_bias = f"{attention}.o_proj.bias" in shapes or f"{mlp}.up_proj.bias" in shapes
+    sizes = layers, hidden, ffn, heads, kv_heads, head_dim, vocab
+    return Decoder(family, *sizes, tied, qkv_bias, other_bias, mixture, latent)

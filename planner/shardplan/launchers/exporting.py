@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -49,16 +50,11 @@ class Export(BaseModel):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             ours = _untouched(folder)
-            in_the_way = [
-                name
-                for name, text in self.files.items()
-                if name not in ours
-                and (folder / name).exists()
-                and (folder / name).read_bytes() != text.encode()
-            ]
-            if in_the_way and not force:
+            theirs = [name for name in self.files if name not in ours and (folder / name).exists()]
+            differing = [name for name in theirs if (folder / name).read_bytes() != self.files[name].encode()]
+            if differing and not force:
                 raise InputError(
-                    f"Exporting to '{folder}' would overwrite your {', '.join(in_the_way)}. "
+                    f"Exporting to '{folder}' would overwrite your {', '.join(differing)}. "
                     "Choose another folder, or use --force."
                 )
             for name in ours - self.files.keys():
@@ -74,41 +70,36 @@ class Export(BaseModel):
 def export(plan: Plan, launcher: str) -> Export:
     """Raises InputError, with the command that plans for the launcher, if it cannot express the plan."""
     target = launcher_named(launcher)
-    model = Architecture.of(Graph.from_dict(plan.graph))
+    model = Architecture(Graph.from_dict(plan.graph))
     if reason := _objection(plan, model, target):
         others = [name for name, other in LAUNCHERS.items() if not _objection(plan, model, other)]
         raise InputError(refusal_text(plan, model, target, reason, others))
     job = TrainingJob.of_plan(plan, model)
-    title = (
-        f"{slug(model.name)} on {job.nodes} x {job.per_node} devices, for {target.package} {target.version}."
-    )
+    devices = f"{job.nodes} x {job.per_node} devices"
+    title = f"{slug(model.name)} on {devices}, for {target.package} {target.version}."
     try:
         files = target.files(job)
     except (TypeError, ValueError) as error:
         raise InputError(f"The plan's model has a setting that is not what it should be: {error}.") from error
-    files["launch.sh"] = launch_script(
-        title, target.environment(job), target.preparation(), target.command(job)
-    )
+    files["launch.sh"] = launch_script(title, target.preparation(job), target.command(job))
     files["train.sbatch"] = sbatch_script(title, job)
-    notes = _notes(plan, job, target)
-    files[MANIFEST] = as_json(
-        {
-            "launcher": target.name,
-            "package": target.package,
-            "version": target.version,
-            "plan": {"id": plan.id, "digest": plan.digest, "summary": plan.summary},
-            "notes": notes,
-            "sha256": {name: _digest(text.encode()) for name, text in files.items()},
-        }
-    )
-    return Export(
-        launcher=target.name, version=target.version, config_name=next(iter(files)), files=files, notes=notes
-    )
+    notes = tuple(_notes(plan, job, target))
+    manifest = {
+        "launcher": target.name,
+        "package": target.package,
+        "version": target.version,
+        "plan": {"id": plan.id, "digest": plan.digest, "summary": plan.summary},
+        "notes": notes,
+        "sha256": {name: _digest(text.encode()) for name, text in files.items()},
+    }
+    files[MANIFEST] = as_json(manifest)
+    config = next(iter(files))
+    return Export(launcher=target.name, version=target.version, config_name=config, files=files, notes=notes)
 
 
 def plannable(plan: Plan) -> list[str]:
     """The launchers that can run the plan's model and workload, if not the plan itself."""
-    model, options = Architecture.of(Graph.from_dict(plan.graph)), options_of(plan)
+    model, options = Architecture(Graph.from_dict(plan.graph)), options_of(plan)
     return [name for name, each in LAUNCHERS.items() if not each.refusal(model, options, plan.workload.seq)]
 
 
@@ -118,24 +109,22 @@ def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | Non
     return NO_RECIPE if plan.recipe is None else launcher.objection_to(TrainingJob.of_plan(plan, model))
 
 
-def _notes(plan: Plan, job: TrainingJob, launcher: Launcher) -> tuple[str, ...]:
-    notes = [f"Unlike what was priced, {departure.text}." for departure in launcher.departures(job)]
+def _notes(plan: Plan, job: TrainingJob, launcher: Launcher) -> Iterator[str]:
+    yield from (f"Unlike what was priced, {departure.text}." for departure in launcher.departures(job))
     if not plan.fits:
         needed = format_bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes)
-        notes.append(
-            f"The plan is not expected to fit: it needs {needed} of {format_bytes(plan.memory.limit_bytes)}."
-        )
+        yield f"The plan is not expected to fit: it needs {needed} of {format_bytes(plan.memory.limit_bytes)}."
     if job.options.launcher is None or launcher_named(job.options.launcher) is not launcher:
-        notes.append(
+        yield (
             f"The plan's time and memory are those of {job.options.launcher or 'the shardplan runtime'}. "
             f"For those of {launcher.name}, plan with --for {launcher.name}."
         )
     if (lora := job.model.lora) and lora.alpha is None:
-        notes.append(
+        yield (
             f"The plan names no LoRA alpha, so train.py has lora_alpha {lora.scale * lora.r:g}, twice the rank. "
             "Change it there, or plan with alpha in --lora."
         )
-    return (*notes, *launcher.notes(job))
+    yield from launcher.notes(job)
 
 
 def _untouched(folder: Path) -> set[str]:
@@ -143,10 +132,8 @@ def _untouched(folder: Path) -> set[str]:
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         written = json.loads((folder / MANIFEST).read_bytes())["sha256"]
         present = (file for file in folder.iterdir() if file.name in written and file.is_file())
-        return {
-            MANIFEST,
-            *(file.name for file in present if _digest(file.read_bytes()) == written[file.name]),
-        }
+        unchanged = {file.name for file in present if _digest(file.read_bytes()) == written[file.name]}
+        return {MANIFEST} | unchanged
     return set()
 
 

@@ -2,24 +2,45 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 
 from shardplan.cluster import load_cluster
+from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.launcher import Launcher, features_of
-from shardplan.launchers.registry import LAUNCHERS
+from shardplan.launchers.registry import LAUNCHERS, launcher_named
+from shardplan.plans.needs import FLAGS, requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import options_of
+from shardplan.sharding.config import ParallelConfig
+
+
+def export_warnings(config: ParallelConfig) -> Iterator[str]:
+    """A plan's warnings about its exports. Only an estimate gets this far with what its launcher cannot express."""
+    workload = config.workload
+    if workload.options.launcher is not None:
+        launcher = launcher_named(workload.options.launcher)
+        try:
+            launcher.check(workload, config.cluster)
+        except InputError as error:
+            yield f"There is no export of this estimate. {error}"
+        else:
+            if reason := launcher.objection(config):
+                yield f"There is no export of this estimate to {launcher}: {reason}."
+    elif needs := [need for need in requirements(workload) if need in FLAGS]:
+        able = [name for name, launcher in LAUNCHERS.items() if all(_meets(launcher, need) for need in needs)]
+        ending = f". Exports that do: {', '.join(able)}." if able else ", and no export does all of that."
+        yield f"This plan is for a launcher that does {spell(needs)}. shardplan.parallelize does not{ending}"
+
+
+def _meets(launcher: Launcher, need: str) -> bool:
+    return "fp8" in launcher.precisions if need == "float8" else FLAGS[need] in launcher.features
 
 
 def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str, others: list[str]) -> str:
     """`others` are the launchers that take the plan as it is."""
-
-    def suits(each: Launcher) -> bool:
-        return not any(each.model_limits(model, plan.workload.seq)) and (
-            "--lora" in each.features or not model.lora
-        )
-
-    able = list(filter(suits, LAUNCHERS.values()))
+    building = [each for each in LAUNCHERS.values() if not any(each.model_limits(model, plan.workload.seq))]
+    able = [each for each in building if "--lora" in each.features or not model.lora]
     chosen = launcher if launcher in able else able[0]
     way = "Plan for it" if chosen is launcher else f"The model suits {', '.join(each.name for each in able)}"
     if others:
@@ -35,11 +56,7 @@ def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str
     words += ["--cluster", cluster, "--batch", str(plan.workload.batch)]
     if plan.workload.seq:
         words += ["--seq", str(plan.workload.seq)]
-    for key, known in (
-        ("precision", launcher.precisions),
-        ("optimizer", launcher.optimizers),
-        ("recompute", launcher.recomputes),
-    ):
+    for key, known in (launcher.choices | {"recompute": launcher.recomputes}).items():
         if plan.options.get(key) in known:
             words += [f"--{key}", plan.options[key]]
     for flag, spelled in features_of(model, options).items():

@@ -58,17 +58,17 @@ class TrainingJob:
     def of_plan(cls, plan: Plan, model: Architecture) -> Self:
         recipe = Recipe(**parse_recipe(plan.recipe or {}))
         cluster = load_cluster(plan.cluster, allow_files=False)
-        axes = [
-            (name.rstrip("0123456789"), n) for name, n in zip(plan.mesh.names, plan.mesh.shape, strict=False)
-        ]
+        names = (name.rstrip("0123456789") for name in plan.mesh.names)
+        axes = list(zip(names, plan.mesh.shape, strict=False))
         degrees = degrees_of([name for name, _ in axes], [size for _, size in axes])
+        roles = tuple(name for name, size in axes if size > 1)
         last = plan.stages[-1].chunks
         pipeline = pipeline_of(plan, last[-1].blocks[1]) if last else None
         if (
             recipe.devices != cluster.devices
             or recipe.pp != (pipeline.stages if pipeline else 1)
             or any(getattr(recipe, key) != degrees.get(key, 1) for key in (*DEGREES, "ep"))
-            or any(name not in ROLES for name, size in axes if size > 1)
+            or any(role not in ROLES for role in roles)
         ):
             raise InputError(
                 f"The plan is damaged: its recipe {recipe} is not that of its mesh on {cluster.name}. "
@@ -79,7 +79,7 @@ class TrainingJob:
             cluster,
             options_of(plan),
             recipe,
-            tuple(name for name, size in axes if size > 1),
+            roles,
             plan.workload.batch,
             plan.workload.seq,
             plan.micro_batch,
@@ -125,4 +125,4 @@ class TrainingJob:
 
 @cached
 def architecture_of(workload: Workload) -> Architecture:
-    return Architecture.of(workload.graph)
+    return Architecture(workload.graph)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import ClassVar
 
 from shardplan.cluster import Cluster
@@ -59,6 +60,10 @@ class Launcher(ABC):
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
 
+    @property
+    def choices(self) -> dict[str, tuple[str, ...]]:
+        return {"precision": self.precisions, "optimizer": self.optimizers}
+
     def check(self, workload: Workload, cluster: Cluster) -> None:
         """Raises InputError if no configuration at all could run this model with these options."""
         if reason := self.refusal(architecture_of(workload), workload.options, workload.seq):
@@ -71,22 +76,16 @@ class Launcher(ABC):
         return self.objection_to(TrainingJob.of_config(config, config.recipe))
 
     def refusal(self, model: Architecture, options: Options, seq: int | None) -> str | None:
-        for kind, given, known in (
-            ("precision", options.precision, self.precisions),
-            ("optimizer", options.optimizer, self.optimizers),
-        ):
-            if given not in known:
+        for kind, known in self.choices.items():
+            if (given := getattr(options, kind)) not in known:
                 return f"its export has no --{kind} {given}, only {', '.join(known)}"
         if unknown := [flag for flag in features_of(model, options) if flag not in self.features]:
             return f"its export has no counterpart of {unknown[0]}"
         return next(self.model_limits(model, seq), None)
 
     def objection_to(self, job: TrainingJob) -> str | None:
-        return (
-            next(self._common_limits(job), None)
-            or next(self.limits(job), None)
-            or next((departure.text for departure in self.departures(job) if not departure.asked), None)
-        )
+        unasked = (departure.text for departure in self.departures(job) if not departure.asked)
+        return next(chain(self._common_limits(job), self.limits(job), unasked), None)
 
     def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
         """Why it cannot build this model."""
@@ -107,13 +106,9 @@ class Launcher(ABC):
         """What each node runs, in a shell where `$here` is the export's folder."""
         return torchrun(job, '"$here/train.py"')
 
-    def environment(self, job: TrainingJob) -> dict[str, str | None]:
-        """Variables to set for the command; None for one to unset."""
-        return {}
-
-    def preparation(self) -> str:
-        """Shell lines that run before the command, and may change its arguments."""
-        return ""
+    def preparation(self, job: TrainingJob) -> Iterator[str]:
+        """Shell lines that run before the command. They may set variables and change its arguments."""
+        yield from ()
 
     def notes(self, job: TrainingJob) -> Iterator[str]:
         """What the user must know or add."""

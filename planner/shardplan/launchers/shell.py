@@ -1,7 +1,7 @@
 """The line that starts a job on each node, and the Slurm script that runs it on all of them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from shardplan.launchers.job import TrainingJob
 
@@ -22,19 +22,14 @@ def torchrun(job: TrainingJob, program: str) -> str:
     return f"torchrun --nnodes {job.nodes} --nproc-per-node {job.per_node} {meeting}{NEXT_LINE}{program}"
 
 
-def launch_script(title: str, environment: Mapping[str, str | None], preparation: str, command: str) -> str:
-    """A variable of `environment` that is None is unset."""
-    settings = [
-        f"unset {name}" if value is None else f"export {name}={value}" for name, value in environment.items()
-    ]
+def launch_script(title: str, preparation: Iterable[str], command: str) -> str:
     lines = [
         "#!/usr/bin/env bash",
         f"# {title}",
         "# Run this on every node. Its arguments go to the training program.",
         "set -efuo pipefail",  # some of Megatron's values look like file patterns
         'here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)',
-        *settings,
-        *preparation.splitlines(),
+        *preparation,
         f'exec {command} "$@"',
     ]
     return "\n".join(lines) + "\n"

@@ -10,13 +10,9 @@ from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.shell import MASTER_ADDR, MASTER_PORT, NEXT_LINE, NODE_RANK
+from shardplan.launchers.targets import transformers
 from shardplan.launchers.targets.fsdp import expert_limits, regathering, sequence_limits
-from shardplan.launchers.targets.trainer import TrainerLauncher, reducing_each_micro_batch, training_arguments
-from shardplan.launchers.targets.transformers import (
-    TransformersLauncher,
-    distributed_config,
-    load_time_arguments,
-)
+from shardplan.launchers.targets.trainer import REDUCE_EACH_MICRO_BATCH, TrainerLauncher, training_arguments
 
 
 class Accelerate(TrainerLauncher):
@@ -37,39 +33,34 @@ class Accelerate(TrainerLauncher):
         if recipe.cp > 1 and recipe.replicate > 1 and recipe.shard == 1:
             yield "it has no context parallelism with replicas alone"
         if recipe.tp > 1:
-            yield from TransformersLauncher().limits(job)
+            yield from transformers.TransformersLauncher().limits(job)
 
     def departures(self, job: TrainingJob) -> Iterator[Departure]:
         yield from regathering(job, (1, 2))
         if job.stage > 1 and job.recipe.replicate > 1 and job.recipe.tp == 1 and job.micro_batches > 1:
-            text = (
-                f"it sums the replicas' gradients in each of the {job.micro_batches} passes, not once a step"
-            )
-            yield Departure(text, job.names("replicate"))
+            how = f"in each of the {job.micro_batches} passes, not once a step"
+            yield Departure(f"it sums the replicas' gradients {how}", job.names("replicate"))
 
     def files(self, job: TrainingJob) -> dict[str, str]:
         """Its own FSDP cannot wrap a model that transformers has split, so with tp transformers does both."""
         own_fsdp = job.stage > 0 and job.recipe.tp == 1
         if own_fsdp:
-            arguments = reducing_each_micro_batch() if job.stage > 1 else {}
+            arguments: dict[str, Any] = dict(REDUCE_EACH_MICRO_BATCH) if job.stage > 1 else {}
             if _fsdp_recomputes(job):
                 arguments["activation_checkpointing"] = False
             at_load = "on the CPU" if job.recipe.cp == 1 and not job.model.ties_embed_tokens else "never"
         elif job.recipe.tp > 1:
-            arguments, at_load = load_time_arguments(job), "always"
+            arguments, at_load = transformers.load_time_arguments(job), "always"
         else:
             arguments, at_load = {"ddp_find_unused_parameters": False}, "never"
-        remarks = [f"For {self}. The training arguments that go with it:"]
-        remarks += [
-            f"  {key}: {json.dumps(value)}" for key, value in (training_arguments(job) | arguments).items()
-        ]
-        text = "".join(f"# {line}\n" for line in remarks) + yaml.safe_dump(
-            _config(job, own_fsdp), sort_keys=False
-        )
+        text = f"# For {self}. The training arguments that go with it:\n"
+        for key, value in (training_arguments(job) | arguments).items():
+            text += f"#   {key}: {json.dumps(value)}\n"
+        text += yaml.safe_dump(_config(job, own_fsdp), sort_keys=False)
         files = {"accelerate.yaml": text} | self.trainer_files(job, arguments, at_load)
-        return files | (
-            {"distributed_config.json": as_json(distributed_config(job))} if at_load != "never" else {}
-        )
+        if at_load != "never":
+            files["distributed_config.json"] = as_json(transformers.distributed_config(job))
+        return files
 
     def command(self, job: TrainingJob) -> str:
         """`accelerate launch` is torchrun, with the YAML in the environment."""
@@ -116,9 +107,7 @@ def _config(job: TrainingJob, own_fsdp: bool) -> dict[str, Any]:
         }
     if own_fsdp or recipe.tp > 1:
         sizes = {"dp_replicate": recipe.replicate, "dp_shard": recipe.shard, "tp": recipe.tp, "cp": recipe.cp}
-        config["parallelism_config"] = {
-            f"parallelism_config_{axis}_size": size for axis, size in sizes.items()
-        }
+        config["parallelism_config"] = {f"parallelism_config_{axis}_size": n for axis, n in sizes.items()}
     if recipe.cp > 1:
         config["parallelism_config"]["parallelism_config_cp_comm_strategy"] = "allgather"
     return config

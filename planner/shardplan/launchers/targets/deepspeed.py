@@ -53,12 +53,8 @@ class DeepSpeed(TrainerLauncher):
             config["tensor_parallel"] = {"autotp_size": job.recipe.tp}
             config["tensor_parallel"] |= {"vocab_parallel_lm_head": True, "vocab_parallel_embedding": True}
         if job.recipe.ep > 1:
-            preset = job.model.config["model_type"]
-            config["expert_parallel"] = {
-                "enabled": True,
-                "autoep_size": job.recipe.ep,
-                "preset_model": preset,
-            }
+            ep, preset = job.recipe.ep, job.model.config["model_type"]
+            config["expert_parallel"] = {"enabled": True, "autoep_size": ep, "preset_model": preset}
             # Only an optimizer that it builds itself has the groups that its experts need.
             adam = {"lr": "auto", "weight_decay": "auto", "torch_adam": True, "fused": True}
             config["optimizer"] = {"type": "AdamW", "params": adam}

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from shardplan.launchers.architecture import LLAMA_LIKE, Architecture, Decoder
+from shardplan.launchers.architecture import FAMILIES, Architecture, Decoder
 from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
-from shardplan.launchers.mixture import LATENT_EPSILON, MIXTURES, Latent, Mixture, latent_rope_limits
+from shardplan.launchers.mixture import LATENT_EPSILON, Latent, Mixture, latent_rope_limits
 from shardplan.launchers.script_templates import script_text
 from shardplan.launchers.shell import torchrun
 from shardplan.sharding.pipeline import Pipeline
@@ -14,7 +14,6 @@ from shardplan.sharding.pipeline import Pipeline
 Flags = dict[str, int | float | str | bool | None]
 """True stands for a flag with no value; False and None for one that is left out."""
 
-FAMILIES = ("gpt2", *LLAMA_LIKE, *MIXTURES)
 _ALIGNMENT = 8
 """Tensor cores need each rank's part of the vocabulary to be a multiple of this."""
 _LLAMA3_SCALING = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
@@ -94,21 +93,19 @@ class Megatron(Launcher):
         if latent := job.model.decoder.latent:
             flags |= _latent_attention(job, latent)
         given = {name: value for name, value in flags.items() if value is not None and value is not False}
-        return {
-            "megatron.args": "".join(f"--{n}\n" if v is True else f"--{n} {v}\n" for n, v in given.items())
-        }
+        lines = [f"--{name}\n" if value is True else f"--{name} {value}\n" for name, value in given.items()]
+        return {"megatron.args": "".join(lines)}
 
     def command(self, job: TrainingJob) -> str:
         return torchrun(job, '"${MEGATRON_DIR:?set it to your clone of Megatron-LM}/pretrain_gpt.py"')
 
-    def preparation(self) -> str:
-        return script_text("megatron_saving.sh")
-
-    def environment(self, job: TrainingJob) -> dict[str, str | None]:
+    def preparation(self, job: TrainingJob) -> Iterator[str]:
         """One queue orders tensor-parallel collectives before their products; its FSDP needs several."""
         if job.stage > 1:
-            return {"CUDA_DEVICE_MAX_CONNECTIONS": None}
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if job.recipe.devices > job.data_ranks else {}
+            yield "unset CUDA_DEVICE_MAX_CONNECTIONS"
+        elif job.recipe.devices > job.data_ranks:
+            yield "export CUDA_DEVICE_MAX_CONNECTIONS=1"
+        yield from script_text("megatron_saving.sh").splitlines()
 
     def notes(self, job: TrainingJob) -> Iterator[str]:
         yield "Add your tokenizer, data, learning rate and --train-iters as arguments of launch.sh."
@@ -208,7 +205,7 @@ def _model(job: TrainingJob, decoder: Decoder) -> Flags:
         "num-attention-heads": decoder.heads,
         "kv-channels": decoder.head_dim,
         "vocab-size": decoder.vocab,  # for NullTokenizer alone
-        "padded-vocab-size": decoder.vocab + -decoder.vocab % (_ALIGNMENT * job.recipe.tp),
+        "padded-vocab-size": decoder.padded_vocab(_ALIGNMENT * job.recipe.tp),
         "untie-embeddings-and-output-weights": not decoder.tied,
     }
     if decoder.family == "gpt2":

@@ -43,12 +43,10 @@ class Torch(Launcher):
             yield f"{NO_CHECKPOINTS}. The weights are for torch.distributed.checkpoint.load, and not for --model."
 
     def files(self, job: TrainingJob) -> dict[str, str]:
-        recipe, model = job.recipe, job.model
+        recipe, model, optimizer = job.recipe, job.model, job.options.optimizer
         if _needs_runtime(job):
             assert job.plan is not None
-            script = training_script(
-                "runtime", job, {"optimizer": job.options.optimizer}, version=self.version
-            )
+            script = training_script("runtime", job, {"optimizer": optimizer}, version=self.version)
             return {"train.py": script, "plan.json": json.dumps(job.plan.to_dict())}
         has_own_head = model.is_llama_like and model.decoder is not None and not model.decoder.tied
         settings = {
@@ -60,7 +58,7 @@ class Torch(Launcher):
             "recomputed_layers": job.recomputed_blocks,
             "selective": job.recompute == "selective",
             "compile": job.options.compile,
-            "optimizer": job.options.optimizer,
+            "optimizer": optimizer,
             "layers": list(model.layers),
             "other_units": ["model.embed_tokens", "lm_head"] if has_own_head else [],
         }

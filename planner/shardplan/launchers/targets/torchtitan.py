@@ -1,7 +1,6 @@
 """torchtitan: a Python function that returns its trainer's config."""
 
 import json
-import re
 from collections.abc import Iterator
 
 from shardplan.launchers.architecture import Architecture, Decoder
@@ -11,14 +10,7 @@ from shardplan.launchers.mixture import MIXTURES, latent_rope_limits
 from shardplan.launchers.script_templates import filled
 from shardplan.launchers.shell import torchrun
 from shardplan.launchers.targets.fsdp import regathering, sequence_limits
-from shardplan.launchers.targets.torchtitan_models import (
-    HOMES,
-    call,
-    is_llama,
-    kernel,
-    model_parts,
-    padded_vocab,
-)
+from shardplan.launchers.targets.torchtitan_models import call, imports, is_llama, kernel, model_parts
 from shardplan.sharding.pipeline import Pipeline
 
 FAMILIES = ("llama", "mistral", "qwen3", *MIXTURES)
@@ -27,20 +19,6 @@ _REMAT = {
     "selective": 'ActivationRematConfig(save_regions=["attention.*"])',
     "full": "FullActivationRematConfig()",
 }
-_HOMES = {
-    "components.loss": ("ChunkedLossWrapper", "CrossEntropyLoss"),
-    "config.transform": ("ContextParallelTransform", "transform_model_config_"),
-    "distributed.activation_remat": ("ActivationRematConfig", "FullActivationRematConfig"),
-    "distributed.context_parallel": ("HeadTailCPLoadBalancer",),
-    "models.common.attention": ("FlexInnerAttention", "VarlenInnerAttention"),
-    "models.common.attention.cp_attention": (
-        "AllGatherKVFlexInnerAttention",
-        "UlyssesFlexInnerAttention",
-        "UlyssesVarlenInnerAttention",
-    ),
-    **HOMES,
-}
-"""Where the names live that only some configs use."""
 
 
 class Torchtitan(Launcher):
@@ -101,7 +79,7 @@ class Torchtitan(Launcher):
     def files(self, job: TrainingJob) -> dict[str, str]:
         decoder = job.model.decoder
         assert decoder is not None
-        loss = f"CrossEntropyLoss.Config(global_vocab_size={padded_vocab(job, decoder)})"
+        loss = f"CrossEntropyLoss.Config(global_vocab_size={decoder.padded_vocab(job.recipe.tp)})"
         values = {
             "version": self.version,
             "ranks": job.cluster.devices,
@@ -113,18 +91,14 @@ class Torchtitan(Launcher):
             "compiled": json.dumps(_compiled_regions(decoder) if job.options.compile else []),
             **model_parts(job, decoder),
         }
-        used = set(re.findall(r"\w+", filled("torchtitan", imports="", **values)))
-        homes = {home: [name for name in names if name in used] for home, names in sorted(_HOMES.items())}
-        imports = [
-            f"from torchtitan.{home} import {', '.join(names)}" for home, names in homes.items() if names
-        ]
-        return {"titan_config.py": filled("torchtitan", imports="\n".join(imports), **values)}
+        text = filled("torchtitan", imports="", **values)
+        return {"titan_config.py": filled("torchtitan", imports=imports(text), **values)}
 
     def command(self, job: TrainingJob) -> str:
         return torchrun(job, "-m torchtitan.train --module titan_config --config config")
 
-    def environment(self, job: TrainingJob) -> dict[str, str | None]:
-        return {"PYTHONPATH": '"$here${PYTHONPATH:+:$PYTHONPATH}"'}
+    def preparation(self, job: TrainingJob) -> Iterator[str]:
+        yield 'export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"'
 
     def notes(self, job: TrainingJob) -> Iterator[str]:
         yield "Set HF_ASSETS_PATH to your tokenizer's folder, and your data and learning rate in titan_config.py."
@@ -132,7 +106,7 @@ class Torchtitan(Launcher):
             "It saves to ./outputs/checkpoint every 500 steps and at the end, and goes on from the latest there. "
             "All nodes must share that folder. It deletes no save unless you set keep_latest_k."
         )
-        if (decoder := job.model.decoder) and (vocab := padded_vocab(job, decoder)) > decoder.vocab:
+        if (decoder := job.model.decoder) and (vocab := decoder.padded_vocab(job.recipe.tp)) > decoder.vocab:
             yield f"The vocabulary is padded from {decoder.vocab} to {vocab}, so that it splits evenly."
         if job.options.compile:
             yield "It compiles the loss, the activation and the rotary embedding, and not whole layers."
@@ -187,15 +161,13 @@ def _chunks(pipeline: Pipeline) -> str:
 
 def _training(job: TrainingJob) -> dict[str, object]:
     seq, precision = job.seq or 0, job.options.precision
-    stored, computed = (
-        '"bfloat16"' if half else '"float32"' for half in (precision == "bf16", precision != "fp32")
-    )
+    stored = '"bfloat16"' if precision == "bf16" else '"float32"'
     return {
         "max_context_length": seq,
         "num_tokens_per_microbatch_per_dp_rank": job.micro_batch * seq,
         "num_tokens_per_train_step": job.batch * seq,
         "dtype": stored,
-        "mixed_precision_param": computed,
+        "mixed_precision_param": '"float32"' if precision == "fp32" else '"bfloat16"',
         "mixed_precision_reduce": stored,
         "steps": 1000,
         # They need a cap on the documents in a micro-batch, past which the loader pads. Nor is their memory priced.

@@ -3,15 +3,26 @@
 Whatever comes from the model's config is made a number, so that no text of it becomes code.
 """
 
+import re
 from collections.abc import Mapping
 
 from shardplan.launchers.architecture import Decoder
 from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.mixture import Latent, Mixture
 
-HOMES = {
+_HOMES = {
+    "components.loss": ("ChunkedLossWrapper", "CrossEntropyLoss"),
+    "config.transform": ("ContextParallelTransform", "transform_model_config_"),
+    "distributed.activation_remat": ("ActivationRematConfig", "FullActivationRematConfig"),
+    "distributed.context_parallel": ("HeadTailCPLoadBalancer",),
     "models.common": ("ComplexRoPE", "CosSinRoPE"),
     "models.common.activation": ("Sigmoid", "Softmax"),
+    "models.common.attention": ("FlexInnerAttention", "VarlenInnerAttention"),
+    "models.common.attention.cp_attention": (
+        "AllGatherKVFlexInnerAttention",
+        "UlyssesFlexInnerAttention",
+        "UlyssesVarlenInnerAttention",
+    ),
     "models.common.config_utils": (
         "get_attention_config",
         "make_ffn_config",
@@ -26,7 +37,7 @@ HOMES = {
     "models.llama3.model": ("Llama3Model", "Llama3TransformerBlock"),
     "models.qwen3.model": ("Qwen3Model", "Qwen3TransformerBlock"),
 }
-"""The module of each name that the text may use."""
+"""The module of each name that only some configs use."""
 _DEPTH = 3
 _SCALED = "normal(depth_scaled_std(0.02, number))"
 
@@ -41,24 +52,22 @@ def kernel(job: TrainingJob) -> str:
     return "Flex" if job.recipe.cp > 1 or job.options.precision == "fp32" else "Varlen"
 
 
-def padded_vocab(job: TrainingJob, decoder: Decoder) -> int:
-    """It splits no weight unevenly."""
-    return decoder.vocab + -decoder.vocab % job.recipe.tp
+def imports(text: str) -> str:
+    """The lines that import the names of `_HOMES` that a config's text uses."""
+    words = set(re.findall(r"\w+", text))
+    used = {home: ", ".join(name for name in names if name in words) for home, names in _HOMES.items()}
+    return "\n".join(f"from torchtitan.{home} import {names}" for home, names in used.items() if names)
 
 
 def call(name: str, arguments: Mapping[str, object], depth: int) -> str:
-    indent = "    " * depth
-    return (
-        f"{name}(\n"
-        + "".join(f"{indent}    {key}={value},\n" for key, value in arguments.items())
-        + f"{indent})"
-    )
+    lines = [f"{name}(", *(f"    {key}={value}," for key, value in arguments.items()), ")"]
+    return ("\n" + "    " * depth).join(lines)
 
 
 def model_parts(job: TrainingJob, decoder: Decoder) -> dict[str, object]:
     """What the template's `model` function needs."""
     return {name: getattr(decoder, name) for name in ("layers", "hidden", "tied")} | {
-        "vocab": padded_vocab(job, decoder),
+        "vocab": decoder.padded_vocab(job.recipe.tp),  # it splits no weight unevenly
         "family": "DeepSeekV3" if decoder.latent else "Llama3" if is_llama(decoder) else "Qwen3",
         "seq": job.seq,
         "epsilon": float(job.model.config.get("rms_norm_eps", 1e-6)),
@@ -106,11 +115,8 @@ def _latent(job: TrainingJob, decoder: Decoder, latent: Latent) -> str:
 
 def _rope(job: TrainingJob, kind: str, width: int) -> str:
     given = job.model.rope
-    rope: dict[str, object] = {
-        "dim": width,
-        "max_context_length": job.seq,
-        "theta": float(given["rope_theta"]),
-    }
+    theta = float(given["rope_theta"])
+    rope: dict[str, object] = {"dim": width, "max_context_length": job.seq, "theta": theta}
     if given["rope_type"] == "llama3":
         rope |= {
             "scaling": '"llama"',

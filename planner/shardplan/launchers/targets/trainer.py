@@ -9,6 +9,9 @@ from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.script_templates import NO_CHECKPOINTS, as_json, training_script
 
+REDUCE_EACH_MICRO_BATCH = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+"""Otherwise Trainer defers FSDP's reductions, and every rank holds whole gradients."""
+
 
 class TrainerLauncher(Launcher):
     optimizers: tuple[str, ...] = ("adamw", "sgd")
@@ -32,19 +35,15 @@ class TrainerLauncher(Launcher):
         return precision == "bf16" or (precision == "bf16-mixed" and lora is not None and not lora.save)
 
     def host_memory_note(self, job: TrainingJob, copies: int, where: str) -> str:
-        nbytes = copies * job.model.graph.parameter_count * (2 if self.loads_in_half(job) else 4)
-        return (
-            f"Until they are split, the weights take up to {format_bytes(nbytes)} of host memory on {where}."
-        )
+        size = format_bytes(copies * job.model.graph.parameter_count * (2 if self.loads_in_half(job) else 4))
+        return f"Until they are split, the weights take up to {size} of host memory on {where}."
 
     def trainer_files(
         self, job: TrainingJob, arguments: Mapping[str, Any], shards_at_load: str = "never"
     ) -> dict[str, str]:
         """`shards_at_load` says when the script loads the model with distributed_config.json."""
-        settings = {
-            "shards_at_load": shards_at_load,
-            "loads_in": "bfloat16" if self.loads_in_half(job) else "float32",
-        }
+        dtype = "bfloat16" if self.loads_in_half(job) else "float32"
+        settings = {"shards_at_load": shards_at_load, "loads_in": dtype}
         return {
             "training_args.json": as_json(training_arguments(job) | dict(arguments)),
             "train.py": training_script("trainer", job, settings, launcher=self),
@@ -61,8 +60,3 @@ def training_arguments(job: TrainingJob) -> dict[str, Any]:
         "optim": "sgd" if job.options.optimizer == "sgd" else "adamw_torch_fused",
     }
     return arguments | ({"torch_compile": True} if job.options.compile else {})
-
-
-def reducing_each_micro_batch() -> dict[str, Any]:
-    """Otherwise Trainer defers FSDP's reductions, and every rank holds whole gradients."""
-    return {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}

@@ -8,7 +8,7 @@ from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure, experts_within_shard, known_mixture
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.targets.fsdp import expert_limits, regathering
-from shardplan.launchers.targets.trainer import TrainerLauncher, reducing_each_micro_batch
+from shardplan.launchers.targets.trainer import REDUCE_EACH_MICRO_BATCH, TrainerLauncher
 
 _TP_PLAN = {
     "model.embed_tokens": "embedding_rowwise",
@@ -79,4 +79,4 @@ def distributed_config(job: TrainingJob) -> dict[str, Any]:
 
 def load_time_arguments(job: TrainingJob) -> dict[str, Any]:
     """With replicas, Trainer itself reduces within each for every micro-batch, and across them once a step."""
-    return reducing_each_micro_batch() if job.stage > 1 and job.recipe.replicate == 1 else {}
+    return REDUCE_EACH_MICRO_BATCH if job.stage > 1 and job.recipe.replicate == 1 else {}
