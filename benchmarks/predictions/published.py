@@ -139,7 +139,7 @@ class Run:
             self.count("gpus"),
             self.count("gpus_per_node"),
         )
-        cluster = preset.cluster((gpus,) if gpus <= full else (gpus // full, full))
+        cluster = Cluster.of_preset(preset, (gpus,) if gpus <= full else (gpus // full, full))
         if gpus > full and self.row["inter_node_gbps_per_node"]:
             cluster = with_network(cluster, float(self.row["inter_node_gbps_per_node"]))
         if self.row["gpu"] != SLOW_H100:

@@ -77,7 +77,7 @@ def collective_errors(constants: Constants, rows: Sequence[Row]) -> np.ndarray:
     for row in rows:
         if (series := collective_series(row)) not in offers:
             ranks, nodes = int(row["ranks"]), int(row["nodes"])
-            cluster = presets[preset_name(row["gpu"])].cluster((nodes, ranks // nodes))
+            cluster = Cluster.of_preset(presets[preset_name(row["gpu"])], (nodes, ranks // nodes))
             for instance, gigabits in _GIGABITS.items():
                 cluster = with_network(cluster, gigabits) if row["notes"].startswith(instance) else cluster
             kind = row["op"].replace("send_recv", "permute")

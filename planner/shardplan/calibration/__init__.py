@@ -1,8 +1,7 @@
 """A cluster file from timings, pasted logs and an observed step. The measuring itself is in `runtime`."""
 
-from shardplan.calibration.calibrating import Calibration, Evidence, calibrate
-from shardplan.calibration.cluster_file import cluster_text
-from shardplan.calibration.comments import comments_on
+from shardplan.calibration.calibrating import Evidence, calibrate
+from shardplan.calibration.cluster_file import Calibration, cluster_text, comments_on
 from shardplan.calibration.parsers.pasted import MAX_LOG_BYTES, Log
 from shardplan.calibration.timings import CollectiveTiming, KernelTiming, Machine, Measurements
 

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from shardplan.calibration.cluster_file import cluster_document
+from shardplan.calibration.cluster_file import Calibration, cluster_document
 from shardplan.calibration.fitting.fit_kernels import fit_device
 from shardplan.calibration.fitting.fit_links import fit_links
 from shardplan.calibration.fitting.observed import correct, with_correction
@@ -55,48 +54,37 @@ class Evidence:
     def _read(self, log: Log) -> None:
         tables, topologies = read_tables(log, self.notes), read_topologies(log)
         if not tables and not topologies:
-            first = next((number for number, line in enumerate(log.lines, 1) if line.strip()), 1)
-            raise log.fault(
-                first,
+            first = next((line for line in log.lines if line.text.strip()), log.lines[0])
+            raise first.fault(
                 "from here to the end there is no table of nccl-tests (size, count, type, ...) and no matrix of "
-                "`nvidia-smi topo -m` (GPU0, GPU1, ...).",
+                "`nvidia-smi topo -m` (GPU0, GPU1, ...)."
             )
         self.tables += tables
         for line, topology in topologies:
             if self.topology not in (None, topology):
-                raise log.fault(
-                    line, "this node differs from an earlier one. A cluster has one kind of node."
-                )
+                raise line.fault("this node differs from an earlier one. A cluster has one kind of node.")
             self.topology = topology
 
     def start(self, machine: Machine | None, notes: list[str]) -> Cluster:
         """The cluster before any timing is used."""
         names = [machine.device] if machine else []
         names = list(dict.fromkeys(names + [table.device for table in self.tables if table.device]))
-        cluster = self.cluster or self._usual_cluster(
-            self.preset or _detected(names, machine), machine, notes
-        )
-        if (
-            machine
-            and (machine.device == "cpu") != (cluster.device.name == "cpu")
-            and preset_named(cluster.device.name)
-        ):
-            raise InputError(
-                f"The ranks run on {machine.device}, which cannot measure {cluster.device.name}."
-            )
+        cluster = self.cluster or self._usual_cluster(names, machine, notes)
+        device = cluster.device.name
+        if machine and (machine.device == "cpu") != (device == "cpu") and preset_named(device):
+            raise InputError(f"The ranks run on {machine.device}, which cannot measure {device}.")
         for name in names:
-            if cluster.device.name not in (name, (known := preset_named(name)) and known.device.name):
-                notes.append(f"The timings are of {name[:64]}, which is taken to be {cluster.device.name}.")
+            if device not in (name, (known := preset_named(name)) and known.device.name):
+                notes.append(f"The timings are of {name[:64]}, which is taken to be {device}.")
         if self.topology is None:
             return cluster
-        if self.topology.gpus != node_size(cluster):
-            raise InputError(
-                f"The matrix has {self.topology.gpus} GPUs, but the cluster's nodes have {node_size(cluster)}."
-            )
+        if (gpus := self.topology.gpus) != (size := node_size(cluster)):
+            raise InputError(f"The matrix has {gpus} GPUs, but the cluster's nodes have {size}.")
         return with_topology(cluster, self.topology, notes)
 
-    def _usual_cluster(self, known: Preset, machine: Machine | None, notes: list[str]) -> Cluster:
+    def _usual_cluster(self, names: list[str], machine: Machine | None, notes: list[str]) -> Cluster:
         """The least one that holds every run. A log may be of part of a node, so a stated cluster gets full ones."""
+        known = self.preset or _detected(names, machine)
         seen = [(table.ranks[0] // table.per_node, table.per_node) for table in self.tables if table.per_node]
         seen += [(machine.nodes, machine.per_node)] if machine else []
         unplaced = [table for table in self.tables if not table.per_node]
@@ -115,7 +103,7 @@ class Evidence:
         seen += [_placed(table, per_node, (self.nodes or 0) * per_node) for table in unplaced]
         most = max((count for count, _ in seen), default=1)
         nodes = self.nodes or most
-        return known.cluster((nodes, per_node) if max(nodes, most) > 1 else (per_node,))
+        return Cluster.of_preset(known, (nodes, per_node) if max(nodes, most) > 1 else (per_node,))
 
     def timings(self, cluster: Cluster, notes: list[str]) -> list[CollectiveTiming]:
         found = []
@@ -124,12 +112,13 @@ class Evidence:
             try:
                 units = units_of(cluster, nodes, per_node)
             except InputError as error:
-                raise table.log.fault(table.line, str(error)) from error
-            where = f"{table.log.name}, line {table.line}:"
+                raise table.line.fault(str(error)) from error
             how = "" if table.per_node else " It does not list them all, so they are taken to fill nodes."
-            notes.append(f"{where} {table.kind} on {nodes} × {per_node} GPUs.{how}")
+            notes.append(f"{table.line}: {table.kind} on {nodes} × {per_node} GPUs.{how}")
             if nodes > 1 and per_node < node_size(cluster):
-                notes.append(f"{where} if GPUs share network cards, full nodes will be slower than this.")
+                notes.append(
+                    f"{table.line}: if GPUs share network cards, full nodes will be slower than this."
+                )
             found += [CollectiveTiming(table.kind, units, *time) for time in table.times]
         return found
 
@@ -155,23 +144,11 @@ def _placed(table: Table, node_devices: int, devices: int) -> tuple[int, int]:
     possible = [devices] if devices in in_one or devices in in_full else [*in_one[:2], *in_full[:2]]
     if len(possible) != 1:
         count = f"{table.ranks[0]} to {table.ranks[-1]}" if len(table.ranks) > 1 else table.ranks[0]
-        raise table.log.fault(
-            table.line,
+        raise table.line.fault(
             f"the columns are those of {count} ranks, which does not say how many nodes of {node_devices} ran. "
-            "Paste the list of devices too, or give the cluster.",
+            "Paste the list of devices too, or give the cluster."
         )
     return math.ceil(possible[0] / node_devices), min(possible[0], node_devices)
-
-
-@dataclass(frozen=True)
-class Calibration:
-    cluster: dict[str, Any]
-    """The cluster file's content."""
-    fits: list[Fit]
-    notes: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def calibrate(evidence: Evidence, measured: Measurements | None = None) -> Calibration:

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from shardplan.cluster.datasheets import datasheets
 from shardplan.cluster.hardware import MAX_DEVICES, Device, Level
+from shardplan.cluster.presets import Preset, all_presets
 from shardplan.errors import InputError
 from shardplan.inputs.shapes import format_shape
 
@@ -23,6 +23,10 @@ class Cluster:
                 f"The cluster has {self.devices:,} devices, and the limit is {MAX_DEVICES:,}. Use fewer."
             )
 
+    @classmethod
+    def of_preset(cls, preset: Preset, sizes: tuple[int, ...]) -> Self:
+        return cls(preset.device, preset.levels(sizes))
+
     @property
     def devices(self) -> int:
         return math.prod(level.size for level in self.levels)
@@ -30,10 +34,10 @@ class Cluster:
     @property
     def spelling(self) -> str | None:
         """The short name that loads as this very cluster, such as `h100:8x8`, if there is one."""
-        sheet, sizes = datasheets().get(self.device.name), tuple(level.size for level in self.levels)
-        if sheet is None or not (len(sizes) == 2 or (len(sizes) == 1 and sizes[0] <= sheet.node.size)):
+        known, sizes = all_presets().get(self.device.name), tuple(level.size for level in self.levels)
+        if known is None or not (len(sizes) == 2 or (len(sizes) == 1 and sizes[0] <= known.node.size)):
             return None
-        is_preset = sheet.device == self.device and sheet.levels(sizes) == self.levels
+        is_preset = known.device == self.device and known.levels(sizes) == self.levels
         return f"{self.device.name}:{format_shape(sizes)}" if is_preset else None
 
     @property

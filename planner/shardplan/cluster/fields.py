@@ -94,13 +94,10 @@ def efficiency_from(value: object, where: str, usual: Efficiency = USUAL_EFFICIE
     if not isinstance(value, Mapping):
         share = _ratio(value, what, 0.001, 1)
         return Efficiency(share, share, share, share, 1, 1, 1, 0, 0)
-    given = keyed(value, what, Efficiency._fields)
-    return usual._replace(
-        **{
-            key: _ratio(item, f"'{key}' in {what}", 0 if key.endswith("traffic") else 0.001, 4)
-            for key, item in given.items()
-        }
-    )
+    shares = usual._asdict()
+    for key, item in keyed(value, what, Efficiency._fields).items():
+        shares[key] = _ratio(item, f"'{key}' in {what}", 0 if key.endswith("traffic") else 0.001, 4)
+    return Efficiency(**shares)
 
 
 def level_from(value: object, where: str, default_name: str, usual: Sequence[Level] = ()) -> Level:
@@ -123,6 +120,7 @@ def level_from(value: object, where: str, default_name: str, usual: Sequence[Lev
         like = like or (usual[-1] if usual else None)
         kind = like.kind if like else "network"
     shares = like.efficiency if like else (LINK_EFFICIENCY,) * len(COLLECTIVES)
+    crowding = fields.get("crowding", like.crowding if like else 0)
     return Level(
         name=_name(fields.get("name", default_name), where),
         size=size,
@@ -130,19 +128,15 @@ def level_from(value: object, where: str, default_name: str, usual: Sequence[Lev
         latency_seconds=_amount(fields.get("latency", 0), "s", f"the latency of {where}", zero=True),
         kind=kind,
         efficiency=_link_shares(fields.get("efficiency", {}), f"the efficiency of {where}", shares),
-        crowding=_ratio(
-            fields.get("crowding", like.crowding if like else 0), f"the crowding of {where}", 0, 4
-        ),
+        crowding=_ratio(crowding, f"the crowding of {where}", 0, 4),
     )
 
 
 def _link_shares(value: object, what: str, usual: tuple[float, ...]) -> tuple[float, ...]:
-    given = (
-        keyed(value, what, COLLECTIVES) if isinstance(value, Mapping) else dict.fromkeys(COLLECTIVES, value)
-    )
-    return tuple(
-        _ratio(given.get(name, share), what, 0.001, 4) for name, share in zip(COLLECTIVES, usual, strict=True)
-    )
+    if not isinstance(value, Mapping):
+        return (_ratio(value, what, 0.001, 4),) * len(COLLECTIVES)
+    shares = dict(zip(COLLECTIVES, usual, strict=True)) | keyed(value, what, COLLECTIVES)
+    return tuple(_ratio(share, what, 0.001, 4) for share in shares.values())
 
 
 def _ratio(value: object, what: str, least: float, most: float) -> float:

@@ -15,7 +15,7 @@ from shardplan.cluster.presets import find_preset
 def growing(device: str | Path | Mapping[str, Any] | Cluster) -> Cluster:
     """A preset stands for full nodes on its usual network; any other cluster for itself."""
     preset = find_preset(device) if isinstance(device, str) else None
-    return preset.cluster((1, preset.node.size)) if preset else load_cluster(device)
+    return Cluster.of_preset(preset, (1, preset.node.size)) if preset else load_cluster(device)
 
 
 def sizes_of(pattern: Cluster, most: int) -> Iterator[tuple[int, bool]]:

@@ -101,15 +101,13 @@ class Level:
         return self.bytes_per_second * self.efficiency[COLLECTIVES.index(collective)]
 
     def to_dict(self) -> dict[str, Any]:
-        alike = len(set(self.efficiency)) == 1
+        shares = dict(zip(COLLECTIVES, self.efficiency, strict=True))
         return {
             "name": self.name,
             "size": self.size,
             "bandwidth": _written(self.bytes_per_second, "B/s"),
             "latency": _written(self.latency_seconds, "s"),
             "kind": self.kind,
-            "efficiency": self.efficiency[0]
-            if alike
-            else dict(zip(COLLECTIVES, self.efficiency, strict=True)),
+            "efficiency": self.efficiency[0] if len(set(self.efficiency)) == 1 else shares,
             "crowding": self.crowding,
         }

@@ -9,9 +9,10 @@ from typing import Any
 from shardplan.cluster.cluster import Cluster
 from shardplan.cluster.fields import DEVICE_KEYS, device_from, efficiency_from, keyed, level_from
 from shardplan.cluster.hardware import Device
-from shardplan.cluster.presets import find_preset, preset, preset_cluster
+from shardplan.cluster.presets import find_preset, preset
 from shardplan.errors import InputError
 from shardplan.inputs.documents import parse_json, read_text
+from shardplan.inputs.shapes import parse_shape
 
 MAX_CLUSTER_FILE_BYTES = 2**20
 
@@ -27,7 +28,7 @@ def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files:
             "A cluster is a name like h100:8x8, a YAML or JSON file, or a mapping with device and levels."
         )
     if isinstance(spec, str) and find_preset(spec.partition(":")[0]):
-        return preset_cluster(spec)
+        return _from_name(spec)
     text = os.fspath(spec)
     named_like_a_file = not isinstance(spec, str) or re.search(r"[/\\]|\.(ya?ml|json)$", text, re.IGNORECASE)
     if allow_files and (named_like_a_file or os.path.exists(text)):
@@ -36,13 +37,31 @@ def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files:
         raise InputError(
             "Cluster files are not read here. Give a name like h100:8x8, or the file's contents as an object."
         )
-    if (swapped := re.fullmatch(r"([\dx]{0,30}\d)\s*[x×:]\s*+(\D.*)", text.strip())) and find_preset(
-        swapped[2]
-    ):
+    swap = re.fullmatch(r"([\dx]{0,30}\d)\s*[x×:]\s*+(\D.*)", text.strip())
+    if swap and find_preset(swap[2]):
+        raise InputError(f"Unknown cluster '{text}'. The device comes first: write {swap[2]}:{swap[1]}.")
+    return _from_name(text)
+
+
+def _from_name(spec: str) -> Cluster:
+    """`h100` is one device, `h100:4` one node, `h100:8x8` eight nodes, and `h100:16` two full nodes."""
+    name, colon, counts = spec.partition(":")
+    chosen = preset(name)
+    name, full = chosen.device.name, chosen.node.size
+    sizes = parse_shape(counts, f"the size of the {name} cluster") if colon else (1,)
+    if len(sizes) > 2:
         raise InputError(
-            f"Unknown cluster '{text}'. The device comes first: write {swapped[2]}:{swapped[1]}."
+            f"'{spec}' has {len(sizes)} levels, but a preset has nodes x devices. "
+            "Describe more levels in a YAML file."
         )
-    return preset_cluster(text)
+    if len(sizes) == 1 and sizes[0] > full:
+        if sizes[0] % full:
+            raise InputError(
+                f"{sizes[0]} × {name} do not fill nodes of {full}. "
+                f"Write nodes x devices, like {name}:{sizes[0] // full}x{full}."
+            )
+        sizes = (sizes[0] // full, full)
+    return Cluster.of_preset(chosen, sizes)
 
 
 def _from_mapping(value: object, where: str) -> Cluster:

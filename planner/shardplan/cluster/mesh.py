@@ -33,14 +33,12 @@ class Mesh:
             raise InputError(
                 f"The mesh has {len(shape)} axes, and the limit is {MAX_AXES}. Merge some of them."
             )
-        if math.prod(shape) != self.cluster.devices:
+        if math.prod(shape) != (devices := self.cluster.devices):
             natural = [level.size for level in self.cluster.levels][:MAX_AXES]
-            example = (
-                natural if math.prod(natural) == self.cluster.devices and natural else [self.cluster.devices]
-            )
+            example = natural if natural and math.prod(natural) == devices else [devices]
             raise InputError(
                 f"The mesh {format_shape(shape)} has {math.prod(shape):,} devices, but the cluster "
-                f"{self.cluster.name} has {self.cluster.devices:,}. "
+                f"{self.cluster.name} has {devices:,}. "
                 f"The sizes must multiply to that, like {format_shape(example)}."
             )
         object.__setattr__(self, "shape", shape)

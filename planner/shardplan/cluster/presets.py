@@ -1,41 +1,86 @@
-"""Named devices, and the clusters that `h100:8x8` spells."""
+"""The devices of `devices.toml`, with their usual links and their fitted constants."""
 
 import re
+import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from shardplan.cluster.cluster import Cluster
-from shardplan.cluster.datasheets import Datasheet, datasheets, datasheets_with
+from shardplan.cluster.fields import device_from, level_from
+from shardplan.cluster.fitted import FITTED
+from shardplan.cluster.hardware import Device, Level
 from shardplan.errors import InputError, suggestion
-from shardplan.inputs.shapes import parse_shape
+from shardplan.inputs.units import parse_bytes
 
+CONTEXT_BYTES = 2**30
+"""Outside the allocator: about 0.7 GiB in public out-of-memory messages, and an estimate for NCCL's buffers."""
 _MAKERS_WORDS = re.compile(r"nvidia|amd|tesla|geforce|instinct|gpus?|oam|hbm\de?")
 
 
-class Preset(Datasheet):
-    def cluster(self, sizes: tuple[int, ...]) -> Cluster:
-        return Cluster(self.device, self.levels(sizes))
+@dataclass(frozen=True)
+class Preset:
+    """A device with the links that it usually has. `node.size` is a full node."""
+
+    device: Device
+    node: Level
+    network: Level
+    aliases: tuple[str, ...]
+
+    def levels(self, sizes: tuple[int, ...]) -> tuple[Level, ...]:
+        """The levels for one size, that of a node, or for nodes x devices."""
+        usual = (self.network, self.node)[-len(sizes) :]
+        return tuple(replace(level, size=n) for level, n in zip(usual, sizes, strict=True))
 
 
 @cache
-def _presets() -> dict[str, Preset]:
-    return {name: Preset(**vars(sheet)) for name, sheet in datasheets().items()}
+def all_presets() -> dict[str, Preset]:
+    return presets_with(FITTED)
 
 
 def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
-    """The presets under other fitted constants."""
-    return {name: Preset(**vars(sheet)) for name, sheet in datasheets_with(fitted).items()}
+    """A GPU with no fitted constants of its own takes those common to all, or those of the one it is `like`."""
+    presets = {}
+    for name, stated in _stated().items():
+        table = _merged(fitted["default"], {"network": {"efficiency": fitted["nccl"]["network_efficiency"]}})
+        if name != "cpu":
+            table = _merged(table, fitted["gpu"]) | {"reserve": _reserve(stated["memory"], fitted)}
+        for source in (stated.get("like"), name):
+            table = _merged(table, fitted["devices"].get(source, {}))
+        table = _merged(table, stated)
+        table.pop("like", None)
+        node = level_from(table.pop("node"), name, "gpus")
+        network = level_from(table.pop("network") | {"size": 1}, name, "nodes")
+        aliases = tuple(table.pop("aliases", ()))
+        presets[name] = Preset(device_from(table | {"name": name}, name), node, network, aliases)
+    return presets
+
+
+def _reserve(memory: str, fitted: Mapping[str, Any]) -> int:
+    """The memory to reserve on a full device, to the nearest 64 MiB."""
+    share: float = fitted["reserve"]["share"]
+    return round((CONTEXT_BYTES + share * parse_bytes(memory, "memory")) / 2**26) << 26
+
+
+@cache
+def _stated() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("devices.toml").read_text("utf-8"))
+
+
+def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key: {**under[key], **over[key]} for key in over if isinstance(under.get(key), dict)}
+    return {**under, **over, **both}
 
 
 def device_presets() -> list[str]:
-    return list(_presets())
+    return list(all_presets())
 
 
 def find_preset(name: str) -> Preset | None:
     """`h100`, or as the maker or driver spells it: `NVIDIA H100 80GB HBM3`, `NVIDIA A100-SXM4-40GB`."""
     words = sorted(_words(name))
-    for known, found in _presets().items():
+    for known, found in all_presets().items():
         if any(words == sorted(spelling.split("-")) for spelling in (known, *found.aliases)):
             return found
     return None
@@ -50,29 +95,8 @@ def preset(name: str) -> Preset:
     if found := find_preset(name):
         return found
     key = "-".join(_words(name))
-    longer = [known for known in _presets() if known.startswith(f"{key}-")]
-    hint = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else suggestion(key, _presets())
-    if kin := next((word for word in _words(name) if word in _presets()), None):
+    longer = [known for known in all_presets() if known.startswith(f"{key}-")]
+    hint = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else suggestion(key, all_presets())
+    if kin := next((word for word in _words(name) if word in all_presets()), None):
         hint = f" For another form of the {kin}, write a cluster file with `preset: {kin}` and what differs."
-    raise InputError(f"Unknown device '{name[:60]}'.{hint} The presets are {', '.join(_presets())}.")
-
-
-def preset_cluster(spec: str) -> Cluster:
-    """`h100` is one device, `h100:4` one node, `h100:8x8` eight nodes, and `h100:16` two full nodes."""
-    name, colon, counts = spec.partition(":")
-    chosen = preset(name)
-    name, full = chosen.device.name, chosen.node.size
-    sizes = parse_shape(counts, f"the size of the {name} cluster") if colon else (1,)
-    if len(sizes) > 2:
-        raise InputError(
-            f"'{spec}' has {len(sizes)} levels, but a preset has nodes x devices. "
-            "Describe more levels in a YAML file."
-        )
-    if len(sizes) == 1 and sizes[0] > full:
-        if sizes[0] % full:
-            raise InputError(
-                f"{sizes[0]} × {name} do not fill nodes of {full}. "
-                f"Write nodes x devices, like {name}:{sizes[0] // full}x{full}."
-            )
-        sizes = (sizes[0] // full, full)
-    return chosen.cluster(sizes)
+    raise InputError(f"Unknown device '{name[:60]}'.{hint} The presets are {', '.join(all_presets())}.")

@@ -53,29 +53,19 @@ def algorithms(
     kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning = TUNING
 ) -> Iterator[LinearCost]:
     """The cost of each algorithm that a group of `members` can run over these levels, outermost first."""
+    run = _CollectiveRun(kind, crossed, members, tuning)
     if any(c.level.kind == "gloo" for c in crossed):
-        yield _gloo(kind, crossed, members)
+        yield run.gloo()
     elif kind in ("all_to_all", "permute"):
-        yield _point_to_point(kind, crossed, members, tuning)
+        yield run.point_to_point()
     else:
         # LL128 needs 128-byte stores that arrive whole, which PCIe does not promise.
         for protocol in (LL, SIMPLE) if crossed[-1].level.kind == "pcie" else (LL, LL128, SIMPLE):
-            yield _ring(kind, crossed, members, protocol, tuning)
+            yield run.ring(protocol)
             if kind == "all_reduce" and len(crossed) + (crossed[0].level.kind == "network") > 1:
-                yield _tree(crossed, protocol, tuning)
+                yield run.tree(protocol)
         if kind == "all_reduce" and crossed[-1].level.kind == "nvls":
-            yield _switch(crossed, tuning)
-
-
-def _speed(kind: str, crossing: Crossing) -> float:
-    """What one device's links achieve."""
-    level = crossing.level
-    speed: float = level.achieved_bytes_per_second(kind) / (crossing.units / 2) ** level.crowding
-    return speed * min(1, (crossing.units - 1) / _DIRECT_PEERS) if level.kind == "direct" else speed
-
-
-def _family(level: Level) -> str:
-    return level.kind if level.kind in ("pcie", "network") else "nvlink"
+            yield run.switch()
 
 
 def hop_seconds(level: Level, tuning: Tuning = TUNING) -> float:
@@ -83,110 +73,103 @@ def hop_seconds(level: Level, tuning: Tuning = TUNING) -> float:
     return level.latency_seconds * (tuning.network_latency if level.kind == "network" else 1)
 
 
-def _microsecond(level: Level, tuning: Tuning) -> float:
-    """What one of NCCL's microseconds lasts on this level."""
-    return hop_seconds(level, tuning) / _USUAL_LATENCY[_family(level)]
-
-
-def _start(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> float:
-    ramp = tuning.simple_ramp * _microsecond(crossed[-1].level, tuning) if protocol == SIMPLE else 0
-    return ramp + _START[protocol] * max(_microsecond(c.level, tuning) for c in crossed)
-
-
-def _share(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> float:
-    low_latency = tuning.ll_network_share if crossed[0].level.kind == "network" else tuning.ll_share
-    return (low_latency, tuning.ll128_share, 1.0)[protocol]
-
-
-def _ring_hops(crossed: Sequence[Crossing], members: int) -> Iterator[tuple[Level, int]]:
-    """A ring visits all the members in a unit before it leaves it."""
-    joined = 1
-    for crossing in crossed:
-        reached = members if crossing is crossed[-1] else min(joined * crossing.units, members)
-        yield crossing.level, reached - joined
-        joined = reached
-
-
-def _ring_seconds_per_byte(kind: str, crossed: Sequence[Crossing], members: int) -> float:
-    """Rings enter a node once, so they spread over the network cards of all the members in it."""
-    laps = 2 if kind == "all_reduce" else 1
-    return laps * (1 - 1 / members) / min(c.sharing * _speed(kind, c) for c in crossed)
-
-
-def _ring(kind: str, crossed: Sequence[Crossing], members: int, protocol: int, tuning: Tuning) -> LinearCost:
-    laps = 2 if kind == "all_reduce" else 1
-    lap = sum(
-        hops * _RING_HOP[_family(level)][protocol] * _microsecond(level, tuning)
-        for level, hops in _ring_hops(crossed, members)
-    )
-    per_byte = _ring_seconds_per_byte(kind, crossed, members) / _share(crossed, protocol, tuning)
-    return LinearCost(
-        _start(crossed, protocol, tuning) + laps * lap,
-        per_byte * _fill(crossed, laps * (members - 1), tuning),
-    )
-
-
-def _fill(crossed: Sequence[Crossing], steps: int, tuning: Tuning) -> float:
-    return 1 + tuning.fill_steps / steps if crossed[0].level.kind in ("nvswitch", "nvls") else 1
-
-
-def _tree_stage(crossing: Crossing, protocol: int, tuning: Tuning) -> LinearCost:
-    """Up and down a chain within a node, or a double binary tree of nodes. Two nodes just swap their sums."""
-    level = crossing.level
-    hops = math.ceil(math.log2(crossing.units)) if level.kind == "network" else crossing.units - 1
-    volume = 1 if crossing.units == 2 else 2
-    return LinearCost(
-        2 * hops * _TREE_HOP[_family(level)][protocol] * _microsecond(level, tuning),
-        volume / (crossing.sharing * _speed("all_reduce", crossing) * _TREE_SHARE),
-    )
+def _family(level: Level) -> str:
+    return level.kind if level.kind in ("pcie", "network") else "nvlink"
 
 
 def _pipelined(start: float, stages: Sequence[LinearCost], share: float) -> LinearCost:
-    return LinearCost(
-        start + sum(stage.latency_seconds for stage in stages),
-        max(stage.seconds_per_byte for stage in stages) / share,
-    )
+    latency = start + sum(stage.latency_seconds for stage in stages)
+    return LinearCost(latency, max(stage.seconds_per_byte for stage in stages) / share)
 
 
-def _tree(crossed: Sequence[Crossing], protocol: int, tuning: Tuning) -> LinearCost:
-    stages = [_tree_stage(crossing, protocol, tuning) for crossing in crossed]
-    return _pipelined(_start(crossed, protocol, tuning), stages, _share(crossed, protocol, tuning))
+class _CollectiveRun:
+    """One kind of collective over one group, with a method for each algorithm."""
 
+    def __init__(self, kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning) -> None:
+        self.kind, self.crossed, self.members, self.tuning = kind, crossed, members, tuning
+        self.outermost, self.innermost = crossed[0].level, crossed[-1].level
+        self.laps = 2 if kind == "all_reduce" else 1
 
-def _switch(crossed: Sequence[Crossing], tuning: Tuning) -> LinearCost:
-    """NVLS: each device sends its buffer once, and its part of the sum once more. A tree joins the nodes."""
-    *outer, node = crossed
-    within = LinearCost(
-        2 * _SWITCH_HOP * _microsecond(node.level, tuning),
-        (1 + 1 / node.units) / (node.sharing * _speed("all_reduce", node) * tuning.switch_share),
-    )
-    return _pipelined(0.0, [within, *(_tree_stage(c, SIMPLE, tuning) for c in outer)], 1.0)
-
-
-def _sent_seconds_per_byte(kind: str, crossed: Sequence[Crossing]) -> float:
-    """Each message takes its sender's own links."""
-    if kind == "permute":
-        return max(1 / _speed(kind, Crossing(c.level, 2, 1, 1.0)) for c in crossed)
-    return max(c.share / _speed(kind, c) for c in crossed)
-
-
-def _point_to_point(kind: str, crossed: Sequence[Crossing], members: int, tuning: Tuning) -> LinearCost:
-    """All sends start together: one hop on the slowest level, and a little to post each message."""
-    hop = max(_RING_HOP[_family(c.level)][SIMPLE] * _microsecond(c.level, tuning) for c in crossed)
-    start, per_byte = _start(crossed, LL, tuning) + hop, _sent_seconds_per_byte(kind, crossed)
-    if kind == "permute":
-        return LinearCost(start, per_byte)
-    posting = (members - 1) * _RING_HOP["nvlink"][LL] * _microsecond(crossed[-1].level, tuning)
-    return LinearCost(start + posting, per_byte * _fill(crossed, members - 1, tuning))
-
-
-def _gloo(kind: str, crossed: Sequence[Crossing], members: int) -> LinearCost:
-    """Gloo has one ring. The runtime's reduce-scatter is an all-to-all and a local sum, which moves less."""
-    if kind not in ("all_reduce", "all_gather"):
-        return LinearCost(
-            max(c.level.latency_seconds for c in crossed), _sent_seconds_per_byte(kind, crossed)
+    def ring(self, protocol: int) -> LinearCost:
+        lap = sum(
+            hops * _RING_HOP[_family(level)][protocol] * self._microsecond(level)
+            for level, hops in self._ring_hops()
         )
-    lap = sum(hops * level.latency_seconds for level, hops in _ring_hops(crossed, members))
-    return LinearCost(
-        lap * (2 if kind == "all_reduce" else 1), _ring_seconds_per_byte(kind, crossed, members)
-    )
+        per_byte = self._ring_seconds_per_byte() / self._share(protocol) * self._fill()
+        return LinearCost(self._start(protocol) + self.laps * lap, per_byte)
+
+    def tree(self, protocol: int) -> LinearCost:
+        stages = [self._tree_stage(crossing, protocol) for crossing in self.crossed]
+        return _pipelined(self._start(protocol), stages, self._share(protocol))
+
+    def switch(self) -> LinearCost:
+        """NVLS: each device sends its buffer once, and its part of the sum once more. A tree joins the nodes."""
+        *outer, node = self.crossed
+        per_byte = (1 + 1 / node.units) / (node.sharing * self._speed(node) * self.tuning.switch_share)
+        within = LinearCost(2 * _SWITCH_HOP * self._microsecond(node.level), per_byte)
+        return _pipelined(0.0, [within, *(self._tree_stage(c, SIMPLE) for c in outer)], 1.0)
+
+    def point_to_point(self) -> LinearCost:
+        """All sends start together: one hop on the slowest level, and a little to post each message."""
+        hop = max(_RING_HOP[_family(c.level)][SIMPLE] * self._microsecond(c.level) for c in self.crossed)
+        start, per_byte = self._start(LL) + hop, self._sent_seconds_per_byte()
+        if self.kind == "permute":
+            return LinearCost(start, per_byte)
+        posting = (self.members - 1) * _RING_HOP["nvlink"][LL] * self._microsecond(self.innermost)
+        return LinearCost(start + posting, per_byte * self._fill())
+
+    def gloo(self) -> LinearCost:
+        """Gloo has one ring. The runtime's reduce-scatter is an all-to-all and a local sum, which moves less."""
+        if self.kind not in ("all_reduce", "all_gather"):
+            latency = max(c.level.latency_seconds for c in self.crossed)
+            return LinearCost(latency, self._sent_seconds_per_byte())
+        lap = sum(hops * level.latency_seconds for level, hops in self._ring_hops())
+        return LinearCost(lap * self.laps, self._ring_seconds_per_byte())
+
+    def _speed(self, crossing: Crossing) -> float:
+        """What one device's links achieve."""
+        level = crossing.level
+        speed: float = level.achieved_bytes_per_second(self.kind) / (crossing.units / 2) ** level.crowding
+        return speed * min(1, (crossing.units - 1) / _DIRECT_PEERS) if level.kind == "direct" else speed
+
+    def _microsecond(self, level: Level) -> float:
+        """What one of NCCL's microseconds lasts on this level."""
+        return hop_seconds(level, self.tuning) / _USUAL_LATENCY[_family(level)]
+
+    def _start(self, protocol: int) -> float:
+        ramp = self.tuning.simple_ramp * self._microsecond(self.innermost) if protocol == SIMPLE else 0
+        return ramp + _START[protocol] * max(self._microsecond(c.level) for c in self.crossed)
+
+    def _share(self, protocol: int) -> float:
+        ll_share = self.tuning.ll_network_share if self.outermost.kind == "network" else self.tuning.ll_share
+        return (ll_share, self.tuning.ll128_share, 1.0)[protocol]
+
+    def _fill(self) -> float:
+        steps = self.laps * (self.members - 1)
+        return 1 + self.tuning.fill_steps / steps if self.outermost.kind in ("nvswitch", "nvls") else 1
+
+    def _ring_hops(self) -> Iterator[tuple[Level, int]]:
+        """A ring visits all the members in a unit before it leaves it."""
+        joined, members = 1, self.members
+        for crossing in self.crossed:
+            reached = members if crossing is self.crossed[-1] else min(joined * crossing.units, members)
+            yield crossing.level, reached - joined
+            joined = reached
+
+    def _ring_seconds_per_byte(self) -> float:
+        """Rings enter a node once, so they spread over the network cards of all the members in it."""
+        return self.laps * (1 - 1 / self.members) / min(c.sharing * self._speed(c) for c in self.crossed)
+
+    def _tree_stage(self, crossing: Crossing, protocol: int) -> LinearCost:
+        """Up and down a chain within a node, or a double binary tree of nodes. Two nodes just swap their sums."""
+        level = crossing.level
+        hops = math.ceil(math.log2(crossing.units)) if level.kind == "network" else crossing.units - 1
+        latency = 2 * hops * _TREE_HOP[_family(level)][protocol] * self._microsecond(level)
+        volume = 1 if crossing.units == 2 else 2
+        return LinearCost(latency, volume / (crossing.sharing * self._speed(crossing) * _TREE_SHARE))
+
+    def _sent_seconds_per_byte(self) -> float:
+        """Each message takes its sender's own links."""
+        if self.kind == "permute":
+            return max(1 / self._speed(Crossing(c.level, 2, 1, 1.0)) for c in self.crossed)
+        return max(c.share / self._speed(c) for c in self.crossed)

@@ -52,6 +52,5 @@ def linear_costs(mesh: Mesh, kind: str, axes: tuple[int, ...]) -> tuple[LinearCo
 
 def _overtakes(faster: LinearCost, quicker: LinearCost) -> float:
     """The size from which the faster streaming makes up for the later start."""
-    return (faster.latency_seconds - quicker.latency_seconds) / (
-        quicker.seconds_per_byte - faster.seconds_per_byte
-    )
+    delay = faster.latency_seconds - quicker.latency_seconds
+    return delay / (quicker.seconds_per_byte - faster.seconds_per_byte)

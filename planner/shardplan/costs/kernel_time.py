@@ -19,9 +19,8 @@ class KernelRates(NamedTuple):
 
     def seconds(self, flops: float, moved_bytes: float, launches: float = 1) -> float:
         moving = moved_bytes * self.seconds_per_byte
-        return launches * self.launch_seconds + max(
-            flops * self.seconds_per_flop + self.exposed * moving, moving
-        )
+        working = max(flops * self.seconds_per_flop + self.exposed * moving, moving)
+        return launches * self.launch_seconds + working
 
 
 def kernel_seconds(
@@ -48,6 +47,5 @@ def kernel_rates(device: Device, dtype: str, kind: KernelKind, tuned: float = 0)
     # No attention kernel beats a plain product, however fast the stock one was measured to be.
     gain = min(efficiency.tuned_attention, max(1, efficiency.matmul / efficiency.attention)) ** tuned
     share = gain * (efficiency.attention if kind == "attention" else efficiency.attention_backward)
-    return KernelRates(
-        ATTENTION_LAUNCHES * launch, scale / (peak * share), per_byte, efficiency.attention_traffic
-    )
+    launch *= ATTENTION_LAUNCHES
+    return KernelRates(launch, scale / (peak * share), per_byte, efficiency.attention_traffic)

@@ -16,7 +16,7 @@ def names_tokens(value: Any) -> bool:
 
 def parse_tokens(value: Any, what: str, base: int = 1000) -> int:
     """`2T`, `1.4 trillion tokens`, `300B` or `2e12`. K, M, B and T are powers of `base`; Ki and Mi, of 1024."""
-    text = str(value).strip().lower()
+    subject, text = what.capitalize(), str(value).strip().lower()
     text = re.sub(rf"{_NOUN}$", "", text) if len(text) <= 80 else ""
     found = re.fullmatch(rf"(.*?[\d.])\s*({'|'.join(_POWERS)})(i?)", text)
     if found:
@@ -25,11 +25,9 @@ def parse_tokens(value: Any, what: str, base: int = 1000) -> int:
     elif re.search(r"\d$", text):
         count = parse_count(text, what)
     else:
-        raise InputError(
-            f"{what.capitalize()} is '{str(value)[:60]}', which is no count like 4M, 300B or 2T."
-        )
+        raise InputError(f"{subject} is '{str(value)[:60]}', which is no count like 4M, 300B or 2T.")
     if count < 1:
-        raise InputError(f"{what.capitalize()} must be at least one token.")
+        raise InputError(f"{subject} must be at least one token.")
     return count
 
 
@@ -38,9 +36,7 @@ def samples_in(tokens: int, seq: int | None, model: str) -> int:
         raise InputError(f"{model} has no sequence, so give its batch in samples, with --batch.")
     samples, left = divmod(tokens, seq)
     if left:
-        near = " or ".join(
-            f"{count * seq:,} ({count:,} samples)" for count in (samples, samples + 1) if count
-        )
+        near = " or ".join(f"{n * seq:,} ({n:,} samples)" for n in (samples, samples + 1) if n)
         raise InputError(
             f"A batch of {tokens:,} tokens is no whole number of sequences of {seq:,}. Give {near}."
         )

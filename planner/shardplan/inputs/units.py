@@ -17,21 +17,14 @@ _PREFIXES |= {p + "i": 1024**n for n, p in enumerate("kmgtp", 1)}
 _PREFIXES |= {word: _PREFIXES[short] for word, short in _PREFIX_WORDS.items()}
 _PREFIX = "|".join(sorted(_PREFIXES, key=len, reverse=True))
 _PER_SECOND = r"(?:/|per)(?:s|sec|second)|ps"
-_SECONDS = (
-    {
-        name: Decimal(10) ** power
-        for short, word, power in (
-            ("", "", 0),
-            ("m", "milli", -3),
-            ("u", "micro", -6),
-            ("\u03bc", "micro", -6),
-            ("n", "nano", -9),
-        )
-        for name in (f"{short}s", f"{short}sec", f"{short}secs", f"{word}second", f"{word}seconds")
-    }
-    | {name: Decimal(60) for name in ("min", "minute", "minutes")}
-    | {name: Decimal(3600) for name in ("h", "hour", "hours")}
-)
+_FRACTIONS = (("", "", 0), ("m", "milli", -3), ("u", "micro", -6), ("\u03bc", "micro", -6), ("n", "nano", -9))
+_SECONDS = {
+    name: Decimal(10) ** power
+    for short, word, power in _FRACTIONS
+    for name in (f"{short}s", f"{short}sec", f"{short}secs", f"{word}second", f"{word}seconds")
+}
+_SECONDS |= dict.fromkeys(("min", "minute", "minutes"), Decimal(60))
+_SECONDS |= dict.fromkeys(("h", "hour", "hours"), Decimal(3600))
 
 
 def parse_bytes(value: str | int | float, what: str) -> int:

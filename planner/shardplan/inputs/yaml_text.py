@@ -28,10 +28,7 @@ def parse_yaml(text: str, subject: str) -> Any:
         raise InputError(f"{subject} is not valid YAML: {str(error).splitlines()[0]}.") from None
     except InputError:
         raise
-    except (
-        ValueError,
-        OverflowError,
-    ):  # PyYAML lets these through, from \UFFFFFFFF or a tag like !%ED%A0%80.
+    except (ValueError, OverflowError):  # from PyYAML, for \UFFFFFFFF or a tag like !%ED%A0%80
         raise InputError(f"{subject} has an escape that stands for no character. Remove it.") from None
     documents = [document for document in documents if document is not None]
     if len(documents) != 1:
@@ -77,6 +74,9 @@ class _Builder:
         self.size, self.most = 0, 100_000 + MAX_GROWTH * len(text)
         """The characters so far, with every alias written out."""
 
+    def fault(self, reason: str) -> InputError:
+        return InputError(f"{self.subject} {reason}")
+
     def documents(self) -> list[Any]:
         return [self.value(event, 0) for event in self.events if isinstance(event, yaml.NodeEvent)]
 
@@ -101,8 +101,8 @@ class _Builder:
 
     def alias(self, event: Any, depth: int) -> Any:
         if event.anchor not in self.anchors:
-            raise InputError(
-                f"{self.subject} has the alias *{event.anchor[:60]} on line {_line(event)}, which is "
+            raise self.fault(
+                f"has the alias *{event.anchor[:60]} on line {_line(event)}, which is "
                 "not defined above, or contains itself. Put quotes round a value that starts with *."
             )
         value, size, levels = self.anchors[event.anchor]
@@ -112,12 +112,10 @@ class _Builder:
     def grow(self, event: Any, size: int, depth: int) -> None:
         self.size, self.deepest, line = self.size + size, max(self.deepest, depth), _line(event)
         if depth > MAX_DEPTH:
-            raise InputError(
-                f"{self.subject} nests too deeply on line {line}: the limit is {MAX_DEPTH} levels."
-            )
+            raise self.fault(f"nests too deeply on line {line}: the limit is {MAX_DEPTH} levels.")
         if self.size > self.most:
-            raise InputError(
-                f"{self.subject} has aliases that make it over {MAX_GROWTH} times as long, by line {line}. "
+            raise self.fault(
+                f"has aliases that make it over {MAX_GROWTH} times as long, by line {line}. "
                 "Use fewer aliases within aliases."
             )
 
@@ -130,14 +128,10 @@ class _Builder:
         for event in self.members():
             key, line = self.value(event, depth), _line(event)
             if isinstance(key, list | dict):
-                raise InputError(
-                    f"{self.subject} has a list or mapping as a key on line {line}. Use a plain word."
-                )
+                raise self.fault(f"has a list or mapping as a key on line {line}. Use a plain word.")
             key = key or getattr(event, "value", "")
             if key in own:
-                raise InputError(
-                    f"{self.subject} gives the key '{key[:60]}' again on line {line}. Remove one."
-                )
+                raise self.fault(f"gives the key '{key[:60]}' again on line {line}. Remove one.")
             own[key] = self.value(next(self.events), depth)
         sources = own["<<"] if isinstance(own.get("<<"), list) else [own.get("<<")]
         if not all(isinstance(source, dict) for source in sources):

@@ -43,11 +43,8 @@ def _with_peaks(device: Device, timings: Sequence[KernelTiming]) -> Device:
         rates = [t.flops / t.seconds for t in timings if t.kind == "matmul" and t.dtype == dtype]
         peaks.append(max(rates, default=peaks[-1] if peaks else device.flops[0]))
     streams = [t.moved_bytes / t.seconds for t in timings if t.kind == "memory"]
-    return replace(
-        device,
-        flops=tuple(peaks),
-        memory_bytes_per_second=max(streams, default=device.memory_bytes_per_second),
-    )
+    bandwidth = max(streams, default=device.memory_bytes_per_second)
+    return replace(device, flops=tuple(peaks), memory_bytes_per_second=bandwidth)
 
 
 def _scaled(device: Device, kind: str, factor: float) -> Device:
@@ -59,9 +56,6 @@ def _predicted(device: Device, timings: Sequence[KernelTiming], factors: Sequenc
     """The kernels ran in bursts too short to meet the power limit."""
     device = _scaled(device, timings[0].kind, factors[0])
     device = replace(device, efficiency=device.efficiency._replace(sustained=1))
-    return np.array(
-        [
-            kernel_seconds(device, flops=t.flops, moved_bytes=t.moved_bytes, dtype=t.dtype, kind=t.kind)
-            for t in timings
-        ]
-    )
+    seconds = partial(kernel_seconds, device)
+    times = [seconds(flops=t.flops, moved_bytes=t.moved_bytes, dtype=t.dtype, kind=t.kind) for t in timings]
+    return np.array(times)

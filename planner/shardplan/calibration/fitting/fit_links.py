@@ -45,12 +45,9 @@ class _Timings:
 
     def predicted(self, cluster: Cluster) -> Times:
         meshes = {units: Mesh((math.prod(units),), resized(cluster, units)) for _, units in self.sizes}
-        return np.concatenate(
-            [
-                collective_seconds(meshes[units], kind, (0,), sizes)
-                for (kind, units), sizes in self.sizes.items()
-            ]
-        )
+        series = self.sizes.items()
+        times = [collective_seconds(meshes[units], kind, (0,), sizes) for (kind, units), sizes in series]
+        return np.concatenate(times)
 
 
 def fit_links(
@@ -125,13 +122,9 @@ def _fit_level(
 def _scaled(level: Level, kinds: Sequence[str], speeds: Sequence[float], delay: float) -> Level:
     factors, usual = dict(zip(kinds, speeds, strict=True)), geometric_mean(speeds or [1])
     shares = zip(COLLECTIVES, level.efficiency, strict=True)
-    return replace(
-        level,
-        efficiency=tuple(share * factors.get(kind, usual) for kind, share in shares),
-        latency_seconds=level.latency_seconds
-        if delay == 1
-        else (level.latency_seconds or _SOME_LATENCY) * delay,
-    )
+    efficiency = tuple(share * factors.get(kind, usual) for kind, share in shares)
+    latency = level.latency_seconds if delay == 1 else (level.latency_seconds or _SOME_LATENCY) * delay
+    return replace(level, efficiency=efficiency, latency_seconds=latency)
 
 
 def _restated(level: Level) -> Level:

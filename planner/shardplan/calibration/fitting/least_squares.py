@@ -37,9 +37,8 @@ def fit_factors(
         return np.log(np.maximum(predict(factors), 1e-12) / measured)
 
     def loss(place: int, value: float) -> float:
-        return float(np.average(np.hypot(errors(place, value), _OUTLIER), weights=weights)) + _PULL * abs(
-            value
-        )
+        misfit = np.average(np.hypot(errors(place, value), _OUTLIER), weights=weights)
+        return float(misfit) + _PULL * abs(value)
 
     def scan(places: Sequence[int]) -> None:
         for reach, points in [(_REACH, 41), *((0.7**step, 5) for step in range(20))]:
@@ -50,9 +49,8 @@ def fit_factors(
     def factor(place: int) -> Factor:
         here = errors(place, logs[place])
         back = -math.copysign(0.2, logs[place])
-        shows = [
-            np.abs(errors(place, logs[place] + step) - here).max() > _TELLING * 0.2 for step in (back, -back)
-        ]
+        changes = (errors(place, logs[place] + step) - here for step in (back, -back))
+        shows = [np.abs(change).max() > _TELLING * 0.2 for change in changes]
         return Factor(math.exp(logs[place]) if shows[0] else 1.0, all(shows))
 
     scan(range(count))

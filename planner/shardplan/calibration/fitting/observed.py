@@ -36,9 +36,8 @@ def correct(cluster: Cluster, plan: Plan, seconds: float, notes: list[str]) -> t
 
     plain = predicted(1)
     factor = seconds / plain
-    subject = (
-        f"The step took {format_seconds(seconds)}, {factor:.3g} times the predicted {format_seconds(plain)}."
-    )
+    took, expected = format_seconds(seconds), format_seconds(plain)
+    subject = f"The step took {took}, {factor:.3g} times the predicted {expected}."
     if abs(math.log(factor)) > math.log(MOST_CORRECTION):
         raise InputError(f"{subject} Check the unit, and that it is one optimizer step of this plan.")
     if abs(math.log(factor)) > math.log(_DOUBTFUL_CORRECTION):

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from shardplan.errors import InputError
 
@@ -16,6 +17,18 @@ _LAUNCHER = re.compile(r"^(?:\s*>)*\s*(?:\[[\w@.,-]+\]<std\w+>:|\d+:(?=\s|#))?")
 _INVISIBLE = str.maketrans("\u2212\u2013|", "-- ", '\u200b\ufeff"*`')
 
 
+class LogLine(NamedTuple):
+    log_name: str
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.log_name}, line {self.number}"
+
+    def fault(self, reason: str) -> InputError:
+        return InputError(f"{self}: {reason}\n  {' '.join(self.text.split())[:160]}")
+
+
 @dataclass(frozen=True)
 class Log:
     name: str
@@ -23,19 +36,14 @@ class Log:
     text: str
 
     @cached_property
-    def lines(self) -> list[str]:
+    def lines(self) -> list[LogLine]:
         text = self.text.replace("\r\n", "\n").replace("\r", "\n")
         if text.count("\n") > MAX_LINES:
             raise InputError(
                 f"{self.name} has over {MAX_LINES:,} lines. Keep the tables, and leave out the rest."
             )
-        return [_plain(line[:_LONGEST_LINE]) for line in text.split("\n")]
-
-    def fault(self, number: int, reason: str) -> InputError:
-        """Lines count from 1."""
-        return InputError(
-            f"{self.name}, line {number}: {reason}\n  {' '.join(self.lines[number - 1].split())[:160]}"
-        )
+        lines = enumerate(text.split("\n"), 1)
+        return [LogLine(self.name, number, _plain(line[:_LONGEST_LINE])) for number, line in lines]
 
 
 def _plain(line: str) -> str:
