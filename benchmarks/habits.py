@@ -1,4 +1,4 @@
-"""Seeded models composed of the habits in tests/training/habits.py, three steps each, beside plain PyTorch.
+"""Seeded models composed of the habits in tests/training/live/habits.py, three steps each, beside plain PyTorch.
 
     python -m benchmarks.habits [FIRST LAST]
 
@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 from tests.ranks import on_ranks
-from tests.training.composing import outcomes, random_case
+from tests.training.live.composing import outcomes, random_case
 
 AT_A_TIME, MOST_REFUSED = 32, 0.05
 

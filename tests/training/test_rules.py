@@ -128,7 +128,7 @@ def test_every_strategy_of_every_rule(sizes):
         most = 6 if row.kernel == "attention" or row.is_loss else 2
         found = examples(kind, SIZES[sizes], most if first else 1)
         assert found, (
-            f"no stock call fits {kind}; add operands or attributes to tests/training.stock_calls.py"
+            f"no stock call fits {kind}; add operands or attributes to tests/training/stock_calls.py"
         )
         found = share(found, list(SIZES).index(sizes), 2) or found
         cases += [(*weighed(*example), None if first else 2) for example in found]

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import shardplan
 from shardplan.runtime.comm.together import gathered
-from tests.training import habits
-from tests.training.habits import HABITS, Composed
+from tests.training.live import habits
+from tests.training.live.habits import HABITS, Composed
 from tests.training.oracle import recipe_plan, whole_tensors
 
 RECIPES = ("shard=2", "tp=2", "pp=2")

@@ -8,8 +8,8 @@ from torch.nn.utils import parametrizations, parametrize
 
 import shardplan
 from tests.ranks import on_ranks
+from tests.training.live.test_live_corners import WORDS, Tagger, in_the_middle, step
 from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
-from tests.training.test_live_corners import WORDS, Tagger, in_the_middle, step
 
 
 def frozen_before_backward(model, shard):

@@ -12,7 +12,7 @@ import shardplan
 from shardplan.plans.reading import Reading
 from tests.ranks import on_ranks
 from tests.training import forked
-from tests.training.habits import Recomputing
+from tests.training.live.habits import Recomputing
 from tests.training.oracle import assert_gradients_match, recipe_plan
 
 FP32 = {"precision": "fp32", "recompute": "none"}

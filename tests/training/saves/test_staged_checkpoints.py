@@ -12,7 +12,7 @@ from shardplan import InputError
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import recipe_plan, whole_tensors
-from tests.training.test_checkpoints import (
+from tests.training.saves.test_checkpoints import (
     FP32,
     TIED,
     assert_equal,

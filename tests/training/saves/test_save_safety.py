@@ -17,9 +17,9 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 import shardplan
 from shardplan import InputError, ShardplanError
 from tests.ranks import on_ranks
-from tests.training import released_run
 from tests.training.oracle import recipe_plan, whole_tensors
-from tests.training.released_run import STEPS, Tiny, batch, make_optimizer, train
+from tests.training.saves import released_run
+from tests.training.saves.released_run import STEPS, Tiny, batch, make_optimizer, train
 
 FILES = [".metadata", "__0_0.distcp", "__1_0.distcp", "run.pt"]
 RELEASED = released_run.FOLDER / "save-000001"

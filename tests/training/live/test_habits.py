@@ -4,8 +4,8 @@ import pytest
 
 from tests.ranks import on_ranks
 from tests.sweeps import share
-from tests.training.composing import RECIPES, Case, outcomes, random_case
-from tests.training.habits import HABITS
+from tests.training.live.composing import RECIPES, Case, outcomes, random_case
+from tests.training.live.habits import HABITS
 
 IN_THE_GRAPH = {
     "gradient reversal",

@@ -9,7 +9,7 @@ import shardplan
 from shardplan.validation import comparing, reference
 from tests.ranks import on_ranks
 from tests.training.oracle import recipe_plan
-from tests.training.released_run import Tiny, batch
+from tests.training.saves.released_run import Tiny, batch
 
 
 @pytest.fixture(scope="module")

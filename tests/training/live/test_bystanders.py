@@ -12,8 +12,8 @@ import shardplan
 from shardplan.validation import reference
 from tests.compat.threads import elsewhere
 from tests.ranks import on_ranks
+from tests.training.live.test_loop_on_parameters import TOKENS, Network
 from tests.training.oracle import recipe_plan
-from tests.training.test_loop_on_parameters import TOKENS, Network
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import shardplan
 from tests.ranks import on_ranks
+from tests.training.live.test_live_corners import WORDS, Tagger, in_the_middle, step
 from tests.training.oracle import assert_gradients_match, recipe_plan, unasked
-from tests.training.test_live_corners import WORDS, Tagger, in_the_middle, step
 
 
 class Applying(nn.Module):
