@@ -274,6 +274,8 @@ def failures(plan):
             IndexError if dist.get_rank() in (0, 3) else ShardplanError, match=r"out of (range|bounds)"
         ):
             call()
+    with torch.set_grad_enabled(dist.get_rank() == 0), pytest.raises(InputError, match="under no_grad"):
+        shardplan.accumulate(sharded, tokens(8))
     assert_same_step(plain, sharded, tokens(8), "after a failure")
     with pytest.raises(InputError, match="clipped as a whole"):
         nn.utils.clip_grad_norm_([p for p in sharded.parameters() if p.grad is not None][1:], 1)

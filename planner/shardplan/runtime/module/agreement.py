@@ -50,7 +50,8 @@ def agree_on_call(modes: object, tensors: Mapping[str, torch.Tensor], data_index
     all_modes, sums, indices = zip(*gathered((modes, own, data_index)), strict=True)
     if rank := first_differing(all_modes):
         raise InputError(
-            f"Ranks 0 and {rank} differ in which parameters are frozen or which modules are in eval mode."
+            f"Ranks 0 and {rank} differ in which parameters are frozen or which modules are in eval mode, "
+            "or only one is under no_grad."
         )
     for rank, theirs in enumerate(sums):
         for name, (is_split, *_) in theirs.items():

@@ -197,11 +197,14 @@ class LiveCalls:
         tape = recorder.tape
         padded = call.is_step and self._needs_no_mask and not script.results
         padded = padded and is_padded_on_the_right(call.arguments.tensors)
-        everyone = meet(Point.RECORDED, _checksum(script, tape) * 2 + padded, self._device, "has finished")
+        trains = call.is_step and torch.is_grad_enabled()
+        everyone = meet(
+            Point.RECORDED, (_checksum(script, tape) * 2 + trains) * 2 + padded, self._device, "has finished"
+        )
         host.has_met = True
         if len({(point, tag // 2) for point, tag in everyone}) > 1:
             if all(point == Point.RECORDED for point, _ in everyone):
-                agree_on_call(None, call.arguments.tensors, self._data_index)
+                agree_on_call(trains, call.arguments.tensors, self._data_index)
             return Obstacle("", "computes or keeps other tensors on some ranks than on others", lasts=False)
         profiles = [tape.steps[place].entry.template for place in script.opaque.values()]
         loud = [profile.what for profile in profiles if profile.backward_effects]
