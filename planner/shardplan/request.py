@@ -38,9 +38,8 @@ class Request:
 
     @cached_property
     def id(self) -> str:
-        model = (
-            self.model.to_dict() if isinstance(self.model, Graph) else [self.model.name, self.model.settings]
-        )
+        given = self.model
+        model = given.to_dict() if isinstance(given, Graph) else [given.name, given.settings]
         options = self.options.model_dump() | {"pins": list(self.options.pins.items())}  # a later pin wins
         return digest_of([model, self.cluster.to_dict(), options, self._scope, __version__, code_digest()])
 

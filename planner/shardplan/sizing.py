@@ -125,11 +125,9 @@ def size(
     trials = _Trials(graph, pattern, given, workload.batch, goal, progress)
     steps = [(count, doubled) for count, doubled in sizes_of(pattern, most) if count >= least]
     if not steps:
-        need = (
-            f"at least {least:,} devices"
-            if usable_bytes > 0
-            else "more than is left beside the runtime's reserve"
-        )
+        need = "more than is left beside the runtime's reserve"
+        if usable_bytes > 0:
+            need = f"at least {least:,} devices"
         raise NoFitError(
             f"No cluster of {pattern.device.name} within the limits fits {graph.name}: "
             f"weights, gradients and optimizer state alone take {need}."
@@ -339,11 +337,8 @@ def _span(given: Any) -> float:
     found = re.fullmatch(rf"(.*?)\s*({'|'.join(_SPANS)})s?", str(given).strip().lower()[:60])
     if isinstance(given, str) and not found:
         raise InputError(f"The deadline is '{given[:60]}'. Write it with its unit, like 60d, 8w or 36h.")
-    seconds = (
-        parse_ratio(found[1], "the deadline") * _SPANS[found[2]]
-        if found
-        else parse_ratio(given, "the deadline")
-    )
+    number, unit_seconds = (found[1], _SPANS[found[2]]) if found else (given, 1)
+    seconds = parse_ratio(number, "the deadline") * unit_seconds
     if seconds <= 0:
         raise InputError("The deadline must be more than zero.")
     return seconds

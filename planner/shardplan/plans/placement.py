@@ -8,7 +8,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.ops.expert_loads import most_chosen
 from shardplan.graph.ops.experts_op import CHOSEN, TOKENS, UP
 from shardplan.plans.part import Part
-from shardplan.plans.plan import ChunkPlan, Plan, Stage
+from shardplan.plans.plan import Plan, Stage
 from shardplan.resharding import Layout
 from shardplan.sharding.options import DEFAULT_IMBALANCE
 from shardplan.sharding.recompute import Recompute
@@ -59,15 +59,11 @@ def expert_split(plan: Plan) -> ExpertSplit | None:
     return next((split.model_copy(update={"layers": count}) for split, count in found.most_common(1)), None)
 
 
-def _length(chunk: ChunkPlan) -> int:
-    return len(range(*chunk.blocks))
-
-
 def block_count(stage: Stage) -> int:
-    return sum(_length(chunk) for chunk in stage.chunks)
+    return sum(len(range(*chunk.blocks)) for chunk in stage.chunks)
 
 
 def recomputed(stage: Stage) -> Recompute:
     """Over all of a stage's chunks."""
-    each = [Recompute.read(chunk.recompute, _length(chunk)) for chunk in stage.chunks]
+    each = [Recompute.read(chunk.recompute, len(range(*chunk.blocks))) for chunk in stage.chunks]
     return Recompute(sum(one.blocks for one in each), any(one.selective for one in each))

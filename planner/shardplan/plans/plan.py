@@ -228,9 +228,8 @@ class Plan(Part):
             raise InputError(
                 f"This plan is in format {version}; upgrade shardplan, which reads format {FORMAT}."
             )
-        if isinstance(requires, list) and (
-            unknown := [str(r) for r in requires if str(r) not in KNOWN_REQUIREMENTS]
-        ):
+        names = map(str, requires) if isinstance(requires, list) else ()
+        if unknown := [name for name in names if name not in KNOWN_REQUIREMENTS]:
             raise InputError(
                 f"This plan requires {', '.join(unknown)}, which this shardplan does not know. Upgrade it."
             )

@@ -1,18 +1,20 @@
-"""What a reader should know before trusting a plan."""
+"""What a reader should know before trusting a plan, and how far its prediction may be off."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from shardplan.cluster.fitted import FITTED
+from shardplan.cluster.presets import find_preset
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.ops.operators import NO_RULE
 from shardplan.inputs.units import format_bytes, format_seconds
-from shardplan.plans.confidence import unchecked
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import asked_for, requirements, spell
 from shardplan.sharding.headroom import FREE_SHARE, usual_headroom
 from shardplan.simulator.simulation import Simulation
 
 NOTABLE_WASTE = 0.05
+MOST_WAITING = 0.5
 NEAR_THE_LIMIT = "It is near the limit"
 
 
@@ -30,9 +32,8 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         for i in analysis.operators
         if analysis.rows[i].kernel == "matmul" and any(analysis.facts[i].weight_operands)
     ]
-    if workload.options.precision != "fp32" and (
-        wide := [node for node in products if node.dtype not in HALF]
-    ):
+    wide = [node for node in products if node.dtype not in HALF]
+    if wide and workload.options.precision != "fp32":
         yield f"{len(wide)} of {len(products)} products, such as '{wide[0].name}', are {wide[0].dtype} in the graph."
     yield from _kernels(simulation)
     yield from _without_rules(simulation)
@@ -61,19 +62,14 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
     if solver.interrupted:
-        yield "The search was interrupted" + (
-            ", so a faster plan may exist." if solver.undecided else " after its answer was known."
-        )
+        ending = ", so a faster plan may exist." if solver.undecided else " after its answer was known."
+        yield f"The search was interrupted{ending}"
     elif solver.timed_out:
         yield "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
-    faster = [
-        (b.step_seconds, b.name)
-        for b in baselines
-        if b.fits and b.step_seconds and b.step_seconds < 0.99 * simulation.step_seconds
-    ]
-    if faster:
+    fitting = [(each.step_seconds, each.name) for each in baselines if each.fits and each.step_seconds]
+    if fitting and min(fitting)[0] < 0.99 * simulation.step_seconds:
         asked = "this recipe" if workload.options.recipe is not None else "what was asked for"
-        yield f"{min(faster)[1]} would be faster than {asked}: {format_seconds(min(faster)[0])} a step."
+        yield f"{min(fitting)[1]} would be faster than {asked}: {format_seconds(min(fitting)[0])} a step."
     if reasons := unchecked(simulation):
         yield f"Predictions were not checked against published runs for {'; '.join(reasons)}. The range is wider."
 
@@ -116,12 +112,8 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
             found[routes.analysis.nodes[index].op].append(index)
     for op, indices in found.items():
         seconds = sum(routes.cost(i).forward_seconds + routes.cost(i).backward_seconds for i in indices)
-        seconds += sum(
-            step.seconds
-            for i in indices
-            for route in routes.into(i)
-            for step in route.forward + route.backward
-        )
+        moves = [route.forward + route.backward for i in indices for route in routes.into(i)]
+        seconds += sum(step.seconds for steps in moves for step in steps)
         module = routes.analysis.nodes[indices[0]].module
         yield (
             f"{op} has no sharding rule, so it runs replicated ({len(indices)} in the graph"
@@ -145,3 +137,41 @@ def _repeated_products(simulation: Simulation) -> Iterator[str]:
             f"{share:.0%} of the step is work that several devices repeat, "
             f"most of all {node.kind} in '{node.module or node.name}'."
         )
+
+
+def unchecked(simulation: Simulation) -> list[str]:
+    """What about a prediction was never compared with a measured run."""
+    config, timing, checked = simulation.config, simulation.timing, FITTED["checked"]
+    workload, device = config.workload, config.mesh.cluster.device
+    options, analysis = workload.options, workload.analysis
+    known = find_preset(device.name)
+    decisions = workload.structure.decisions
+    is_language_model = any(analysis.rows[index].kernel == "attention" for index in decisions) and not any(
+        analysis.nodes[index].kind.startswith("conv") for index in decisions
+    )
+    weights = {index: workload.elements(index) for index in decisions if analysis.is_parameter(index)}
+    trained = sum(count for index, count in weights.items() if analysis.facts[index].needs_gradient)
+    waiting = (timing.blocking_seconds + timing.exposed_seconds) / timing.step_seconds
+    reasons = {
+        f"the device {device.name}": known is None or known.device.name not in checked["devices"],
+        f"more than {checked['most_devices']} devices": config.devices > checked["most_devices"],
+        f"more than {checked['most_stages']} stages": config.mesh.stages > checked["most_stages"],
+        f"sequences over {checked['longest']:,} tokens": (workload.tokens_per_sample or 0)
+        > checked["longest"],
+        "models other than language transformers": not is_language_model,
+        "float32": options.precision == "fp32",
+        "mixtures of experts": bool(workload.expert_counts),
+        "inference": options.inference,
+        "mostly frozen weights": not options.inference and 2 * trained < sum(weights.values()),
+        f"the launcher {options.launcher}": options.launcher is not None
+        and not options.launcher.startswith(tuple(checked["launchers"])),
+        "steps that mostly wait for the network": waiting > MOST_WAITING,
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def step_seconds_range(simulation: Simulation) -> tuple[float, float]:
+    """Outside what was checked there are no errors to go by, so the ratios are squared."""
+    power = 2 if unchecked(simulation) else 1
+    errors = FITTED["pipeline_errors" if simulation.config.pipeline else "errors"]
+    return simulation.step_seconds * errors["low"] ** power, simulation.step_seconds * errors["high"] ** power

@@ -20,15 +20,7 @@ from shardplan.sharding.pipeline import Pipeline, can_run
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
-from shardplan.sharding.strategy import (
-    IDLE,
-    Strategy,
-    derive,
-    idle_uses,
-    pending_uses,
-    routing_uses,
-    single_axis,
-)
+from shardplan.sharding.strategy import IDLE, Strategy, derive, possible_uses, single_axis
 from shardplan.sharding.workload import Workload
 
 _parse = lru_cache(maxsize=4096)(Layout.parse)
@@ -70,28 +62,16 @@ class Reading:
         return self._planned
 
     def _routes(self, sizes: Mapping[str, int]) -> Routes:
-        plan = self.plan
+        plan, asked, blocks = self.plan, self.plan.workload, len(self.structure.blocks)
         options = options_of(plan).model_copy(update={"memory_limit": plan.memory.limit_bytes})
-        workload = Workload(
-            self.analysis, self.structure, options, plan.workload.batch, plan.workload.seq, {}
-        )
+        workload = Workload(self.analysis, self.structure, options, asked.batch, asked.seq, {})
         roles = tuple(_role(plan, axis) for axis in range(len(self.mesh.shape)))
-        symbols = tuple(sizes.items())
-        config = ParallelConfig(
-            workload,
-            self.mesh,
-            roles,
-            None,
-            plan.micro_batch,
-            plan.passes,
-            Recompute() if self.pipeline else Recompute.read(plan.recompute, len(self.structure.blocks)),
-            symbols,
-            pipeline=self.pipeline,
-        )
+        recompute = Recompute() if self.pipeline else Recompute.read(plan.recompute, blocks)
+        fixed = workload, self.mesh, roles, None, plan.micro_batch, plan.passes, recompute
+        config = ParallelConfig(*fixed, symbols=tuple(sizes.items()), pipeline=self.pipeline)
         prices = Prices(config, self._tables)
-        return Routes(
-            prices, Sharding(config, [self._choice(prices, index) for index in self.structure.decisions])
-        )
+        choices = [self._choice(prices, index) for index in self.structure.decisions]
+        return Routes(prices, Sharding(config, choices))
 
     def storage(self, name: str) -> Storage:
         given = self.plan.parameters[name]
@@ -121,7 +101,7 @@ class Reading:
             return self.storage(node.name)
         written = self._written[node.name]
         wanted, factoring = self._parsed(index, written), prices.factoring(index)
-        candidates = possible_uses(prices, index)
+        candidates = possible_uses(factoring, self.analysis.rows[index], prices.call(index))
         by_layouts = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
         uses = [by_layouts.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
         for axis in sorted(range(len(uses)), key=lambda axis: (axis in self.plan.mesh.data_axes, -axis)):
@@ -138,10 +118,9 @@ class Reading:
         tensors = [*sources, *sources, index, index]
         if len(texts) != len(tensors):
             raise InputError(f"The plan is damaged: '{nodes[index].name}' has the wrong number of layouts.")
+        axes = len(self.mesh.shape)
         return [
-            None
-            if text is None or tensor is None
-            else _parse(text, len(nodes[tensor].shape), len(self.mesh.shape))
+            None if text is None or tensor is None else _parse(text, len(nodes[tensor].shape), axes)
             for text, tensor in zip(texts, tensors, strict=True)
         ]
 
@@ -157,14 +136,6 @@ def _role(plan: Plan, axis: int) -> AxisRole:
     if axis == 0 and len(plan.stages) > 1:
         return AxisRole.PP
     return AxisRole.DATA if axis in plan.mesh.data_axes else AxisRole.MODEL
-
-
-def possible_uses(prices: Prices, index: int) -> list[str]:
-    """All that an axis can do in this node, whatever its role."""
-    factoring = prices.factoring(index)
-    factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
-    pending = pending_uses(prices.analysis.rows[index], prices.call(index))
-    return [*idle_uses(True), *factors, *pending, *routing_uses(factoring, factors)]
 
 
 def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:

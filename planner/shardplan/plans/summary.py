@@ -56,9 +56,8 @@ def summary(routes: Routes) -> str:
         phrases.append(f"experts split over {_group_name(mesh, splitting)}")
     if pipeline := routes.config.pipeline:
         chunks = f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
-        phrases[:1] = [
-            f"{pipeline.stages} pipeline stages{chunks}" + "".join(f", each {p}" for p in phrases[:1])
-        ]
+        within = f", each {phrases[0]}" if phrases else ""
+        phrases[:1] = [f"{pipeline.stages} pipeline stages{chunks}{within}"]
     text = ", ".join(phrases) or "one device"
     return text[0].upper() + text[1:]
 
@@ -100,11 +99,8 @@ def _data_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
     amounts: Counter[AxisUse] = Counter()
     analysis, split = routes.analysis, axis in expert_axes(routes)
     for index, copies in _decisions(routes):
-        if (
-            analysis.is_parameter(index)
-            and analysis.readers[index]
-            and not (split and len(analysis.nodes[index].shape) == 3)
-        ):
+        is_split_expert = split and len(analysis.nodes[index].shape) == 3
+        if analysis.is_parameter(index) and analysis.readers[index] and not is_split_expert:
             storage = routes.sharding.storage(index)
             technique = _BY_ZERO_STAGE[storage.zero] if axis in storage.layout.sharded else Technique.DDP
             amounts[AxisUse(technique)] += copies * routes.config.workload.elements(index)
@@ -122,21 +118,12 @@ def _model_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
     splits: dict[str, Counter[_Split]] = {kind: Counter() for kind in ("matmul", "attention", "memory")}
     for index, copies in _decisions(routes):
         row, facts = analysis.rows[index], analysis.facts[index]
-        if (
-            row.kernel == "view"
-            or analysis.nodes[index].is_source
-            or facts.is_table
-            or facts.is_weight
-            or (row.kernel == "memory" and facts.is_inner)
-        ):
+        if row.kernel == "view" or analysis.nodes[index].is_source or facts.is_table or facts.is_weight:
             continue
-        call = prices.call(index)
-        splits[row.kernel][_split(routes, index, axis)] += copies * (
-            int(row.flops(call)) or row.moved_bytes(call)
-        )
-    products, attention, pointwise = (
-        max(found, key=found.__getitem__, default=None) for found in splits.values()
-    )
+        if row.kernel != "memory" or not facts.is_inner:
+            work = int(row.flops(prices.call(index))) or row.moved_bytes(prices.call(index))
+            splits[row.kernel][_split(routes, index, axis)] += copies * work
+    products, attention, pointwise = (max(c, key=c.__getitem__, default=None) for c in splits.values())
     by_attention = {_Split.FEATURES: Technique.ULYSSES, _Split.SEQUENCE: Technique.CP, None: Technique.SP}
     techniques = {
         _Split.FEATURES: Technique.TP_SP if pointwise is _Split.SEQUENCE else Technique.TP,

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,23 +13,26 @@ from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.passes.fusion import without_marks
 from shardplan.graph.passes.precision import native_dtype
 from shardplan.plans import plan as parts
-from shardplan.plans.confidence import step_seconds_range
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements
 from shardplan.plans.plan import Plan
-from shardplan.plans.plan_warnings import cautions
-from shardplan.plans.staging import Holders, pipeline_report, stages_of, time_report
+from shardplan.plans.plan_warnings import cautions, step_seconds_range
 from shardplan.plans.summary import summary
 from shardplan.pricing.chunking import holding_stages
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
+from shardplan.sharding.strategy import Strategy
 from shardplan.simulator.simulation import Simulation
+from shardplan.simulator.time import Timing
 from shardplan.simulator.traffic_counts import HIDDEN, Traffic
 from shardplan.step.ir import SEND
+from shardplan.step.schedules import held_at_first_backward, schedule_name
 
 MAX_COLLECTIVES = 20
 DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages")
 """With the graph and the precision, these fields make a plan's digest."""
+Holders = Mapping[str, tuple[int, ...]]
+"""By node, the stages that hold or run it."""
 
 
 def write_plan(
@@ -43,12 +46,9 @@ def write_plan(
     workload, mesh, options = config.workload, config.mesh, config.workload.options
     graph = replace(workload.graph, symbols=config.sizes)
     requires, holders = requirements(workload), holding_stages(config)
-    peak_flops = config.devices * mesh.cluster.device.peak_flops(
-        "float8" if "float8" in requires else native_dtype(graph)
-    )
-    names = [
-        f"{role}{a}" if config.roles.count(role) > 1 else role.value for a, role in enumerate(config.roles)
-    ]
+    dtype = "float8" if "float8" in requires else native_dtype(graph)
+    peak_flops, roles = config.devices * mesh.cluster.device.peak_flops(dtype), config.roles
+    names = [f"{role}{axis}" if roles.count(role) > 1 else role.value for axis, role in enumerate(roles)]
     plan = Plan(
         id=identity,
         digest="",
@@ -60,7 +60,7 @@ def write_plan(
         step_seconds_range=step_seconds_range(simulation),
         tokens_per_second=workload.batch * (workload.tokens_per_sample or 1) / timing.step_seconds,
         mfu=simulation.model_flops / peak_flops / timing.step_seconds,
-        time=time_report(timing),
+        time=_time_report(timing),
         memory=parts.MemoryReport(
             peak_bytes=simulation.peak.nbytes,
             reserve_bytes=mesh.cluster.device.reserve_bytes,
@@ -91,8 +91,8 @@ def write_plan(
         block=_block(routes),
         collectives=_collectives(simulation),
         parameters=_parameters(routes, holders),
-        stages=stages_of(routes, holders),
-        pipeline=pipeline_report(simulation, holders),
+        stages=_stages(routes, holders),
+        pipeline=_pipeline_report(simulation, holders),
         graph=without_marks(graph).to_dict(),
     )
     return plan.model_copy(update={"digest": decisions_digest(plan)})
@@ -152,28 +152,29 @@ def _block(routes: Routes) -> parts.BlockReport:
     modules: dict[str, parts.ModuleLayouts] = {}
     for index in span:
         node, strategy = analysis.nodes[index], routes.sharding.strategy(index)
-        weights = [
-            analysis.roots[s] for _, s in analysis.edges(index) if analysis.is_parameter(analysis.roots[s])
-        ]
+        edges = analysis.edges(index)
+        weights = [analysis.roots[s] for _, s in edges if analysis.is_parameter(analysis.roots[s])]
         if analysis.facts[index].is_weight or not (weights or analysis.rows[index].kernel == "attention"):
             continue
-        slot = next(
-            (slot for slot, source in analysis.edges(index) if not analysis.facts[source].is_weight), 0
-        )
+        slot = next((slot for slot, source in edges if not analysis.facts[source].is_weight), 0)
         weight = _parameter(routes, weights[0]) if weights else None
         module = analysis.nodes[weights[0]].module if weights else node.module
         name = module.removeprefix(prefix).lstrip(".") or node.name
-        modules.setdefault(
-            name,
-            parts.ModuleLayouts(
+        if name not in modules:
+            modules[name] = parts.ModuleLayouts(
                 module=name,
                 stored=weight.layout if weight else None,
                 computed=weight.compute_layout if weight else None,
                 input=str(strategy.input(slot)),
                 output=str(strategy.output),
-            ),
-        )
+            )
     return parts.BlockReport(name=prefix, count=count, modules=list(modules.values()))
+
+
+def place_of(routes: Routes, decision: int) -> str:
+    """A decision node as a plan's collectives name it."""
+    node = routes.analysis.nodes[routes.structure.decisions[decision]]
+    return re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(":shared")
 
 
 def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
@@ -183,9 +184,7 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
         if kind == SEND:
             what = f"{what} between stages"
         elif decision >= 0:
-            node = routes.analysis.nodes[routes.structure.decisions[decision]]
-            place = re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(":shared")
-            what = f"{what} of {place}"
+            what = f"{what} of {place_of(routes, decision)}"
         total = merged.setdefault((what, kind, axes, decision != HIDDEN), Traffic())
         total.calls += traffic.calls
         total.nbytes += traffic.nbytes
@@ -203,3 +202,68 @@ def _collectives(simulation: Simulation) -> list[parts.CollectiveReport]:
         )
         for (what, kind, axes, blocking), t in longest
     ]
+
+
+def _time_report(timing: Timing) -> parts.TimeReport:
+    return parts.TimeReport(**{name: getattr(timing, name) for name in parts.TimeReport.model_fields})
+
+
+def _stages(routes: Routes, holders: Holders) -> list[parts.Stage]:
+    """Without a pipeline, one stage has every operator."""
+    pipeline, count = routes.config.pipeline, routes.config.mesh.stages
+    operators: list[dict[str, int]] = [{} for _ in range(count)]
+    numbers: list[dict[Strategy, int]] = [{} for _ in operators]
+    known: dict[tuple[int, int, bool], int] = {}
+    for index, node in enumerate(routes.analysis.nodes):
+        if node.op == "parameter":
+            continue
+        chosen = routes.sharding.strategy(index)
+        may = chosen.regather or routes.prices.workload.profile.regathers
+        regather = may and any(route.regathered for route in routes.into(index))
+        for stage in holders[node.name]:
+            if (key := (stage, routes.structure.decision_of[index], regather)) not in known:
+                layouts = replace(chosen, uses=(), regather=regather)
+                known[key] = numbers[stage].setdefault(layouts, len(numbers[stage]))
+            operators[stage][node.name] = known[key]
+    chunks = [
+        parts.ChunkPlan(blocks=(span.start, span.stop), recompute=recompute.spell(len(span)))
+        for span, recompute in (zip(pipeline.spans, pipeline.recomputes, strict=True) if pipeline else ())
+    ]
+    return [
+        parts.Stage(strategies=list(map(_written, own)), operators=operators[s], chunks=chunks[s::count])
+        for s, own in enumerate(numbers)
+    ]
+
+
+def _written(strategy: Strategy) -> parts.OperatorPlan:
+    def texts(layouts: Sequence[Layout | None]) -> list[str | None]:
+        return [None if layout is None else str(layout) for layout in layouts]
+
+    return parts.OperatorPlan(
+        inputs=texts(strategy.inputs),
+        input_gradients=texts(strategy.input_gradients),
+        output=str(strategy.output),
+        output_gradient=str(strategy.output_gradient),
+        regather=strategy.regather,
+    )
+
+
+def _pipeline_report(simulation: Simulation, holders: Holders) -> parts.PipelineReport | None:
+    config, analysis = simulation.config, simulation.routes.analysis
+    if (pipeline := config.pipeline) is None:
+        return None
+    counts = [0] * pipeline.stages
+    for index in analysis.parameters:
+        for stage in holders[analysis.nodes[index].name]:
+            counts[stage] += config.workload.elements(index)
+    stages = [
+        parts.StageReport(
+            parameter_count=counts[stage],
+            in_flight=sum(held_at_first_backward(pipeline.stages, pipeline.interleave, config.passes, stage)),
+            peak_bytes=simulation.peaks[stage].nbytes,
+            time=_time_report(simulation.timings[stage]),
+        )
+        for stage in range(pipeline.stages)
+    ]
+    schedule, cuts = schedule_name(pipeline.interleave), list(pipeline.cuts)
+    return parts.PipelineReport(schedule=schedule, interleave=pipeline.interleave, cuts=cuts, stages=stages)

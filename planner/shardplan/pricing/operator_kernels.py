@@ -30,6 +30,8 @@ class Run(NamedTuple):
 
 
 NOTHING = Run(0.0, 0.0)
+Runs = tuple[Run, Run]
+"""Forward and backward."""
 
 
 def total(runs: Sequence[Run]) -> Run:
@@ -67,8 +69,8 @@ class Kernels:
         rates = self._rates("matmul", "float8" if float8 and self._has_float8 else dtype)
         return Run(rates.seconds(flops, moved, calls), calls)
 
-    def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> tuple[Run, Run]:
-        """Forward and backward. `gradients` is the bytes that backward makes for each operand."""
+    def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> Runs:
+        """`gradients` is the bytes that backward makes for each operand."""
         if row.kernel == "attention":
             both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
         elif row.kernel == "matmul":
@@ -81,7 +83,7 @@ class Kernels:
             both = self._fused(row, row.fusion, call, facts)
         return both[0], both[1] if facts.needs_gradient else NOTHING
 
-    def _attention(self, row: Operator, call: Call) -> tuple[Run, Run]:
+    def _attention(self, row: Operator, call: Call) -> Runs:
         flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
         forward = Run(self._rates("attention", call.dtype).seconds(flops, moved), 2)
         rates = self._rates("attention_backward", call.dtype)
@@ -89,13 +91,12 @@ class Kernels:
         repeats = self._is_gpu and _lacks_grouped_kernel(call)
         return forward, total([forward, backward]) if repeats else backward
 
-    def _unfused_attention(self, call: Call) -> tuple[Run, Run]:
+    def _unfused_attention(self, call: Call) -> Runs:
         """Two products, a softmax that also scales and masks, and perhaps dropout, each over all the scores."""
         count = work.score_count(call)
         scores = count * ITEMSIZE[call.dtype]
-        product = self._rates("matmul", call.dtype).seconds(
-            work.attention_flops(call) / 2, scores + work.all_bytes(call) / 2
-        )
+        flops, moved = work.attention_flops(call) / 2, scores + work.all_bytes(call) / 2
+        product = self._rates("matmul", call.dtype).seconds(flops, moved)
         read = scores / 2 if call.attrs.get("is_causal") else scores  # the softmax skips what is masked
         dropout = [self.moving(2 * scores + count)] * bool(call.attrs.get("dropout_p"))
         return (
@@ -103,7 +104,7 @@ class Kernels:
             total([Run(4 * product, 4), self.moving(2 * read + scores), *dropout]),
         )
 
-    def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> tuple[Run, Run]:
+    def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> Runs:
         chunks = row.fusion.chunks if row.fusion else 1
         result, moved = work.result_bytes(call), row.moved_bytes(call)
         casts: tuple[list[Run], list[Run]] = [], []
@@ -115,21 +116,17 @@ class Kernels:
         if chunks > 1:  # each chunk reads the weight, and adds to its gradient
             moved += (chunks - 1) * work.operand_bytes(call, 1)
         product = self.product(row.flops(call), moved, call.dtype, float8=float8, calls=chunks)
-        backward = [
-            product if slot < 2 else self.moving(result) for slot, made in enumerate(gradients) if made
-        ]
+        backward = [product if slot < 2 else self.moving(result) for slot, n in enumerate(gradients) if n]
         return total([product, *casts[0]]), total([*backward, *casts[1]])
 
-    def _counted(self, row: Operator, call: Call, facts: Facts) -> tuple[Run, Run]:
+    def _counted(self, row: Operator, call: Call, facts: Facts) -> Runs:
         """Each product has two in backward, or one if no weight is trained."""
         dtype = "bfloat16" if call.attrs.get("autocast") else call.dtype
         products = self.product(row.flops(call), 0, dtype, float8=False)
         forward = total([products, self.moving(row.moved_bytes(call))])
         return forward, total([forward] * min(sum(facts.operand_gradients), 2))
 
-    def _alone(
-        self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]
-    ) -> tuple[Run, Run]:
+    def _alone(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> Runs:
         forward = Run(0, VIEW_CALLS)
         if row.kernel != "view":
             forward = Run(self.streaming.seconds(row.flops(call), row.moved_bytes(call)), 1)
@@ -143,7 +140,7 @@ class Kernels:
         read = result + kept + row.stash_bytes(call) + 2 * workspace
         return forward, total([self.moving(read + nbytes, 1 + (workspace > 0)) for nbytes in made])
 
-    def _fused(self, row: Operator, fusion: Fusion, call: Call, facts: Facts) -> tuple[Run, Run]:
+    def _fused(self, row: Operator, fusion: Fusion, call: Call, facts: Facts) -> Runs:
         """A kernel's traffic falls to the nodes at its edges, and the host's call to those that write."""
         if row.kernel == "view":
             return NOTHING, NOTHING

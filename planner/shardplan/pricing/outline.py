@@ -67,9 +67,8 @@ def _pattern(workload: Workload, number: int) -> Hashable:
         readers = analysis.readers[index]
         if readers and readers[-1][0] not in near:
             return number
-        pattern.append(
-            (decision_of[index], index in structure.block_of, (readers and readers[-1][0] - index) or 0)
-        )
+        lifetime = readers[-1][0] - index if readers else 0
+        pattern.append((decision_of[index], index in structure.block_of, lifetime))
         for source in analysis.operands[index]:
             if source is None or source < groups[0].start:
                 pattern.append(source and -1 - decision_of[source])

@@ -78,13 +78,11 @@ def movement(prices: Prices, sharding: Sharding, index: int) -> Movement:
     analysis, storage = prices.analysis, sharding.storage(index)
     reader, slot = analysis.readers[index][0]
     strategy = sharding.strategy(reader)
-    master = prices.workload.master_itemsize(index)
-    gather = _steps(prices, index, prices.itemsize(index), storage.layout, strategy.input(slot))
+    master, itemsize = prices.workload.master_itemsize(index), prices.itemsize(index)
+    gather = _steps(prices, index, itemsize, storage.layout, strategy.input(slot))
     shard, cast = prices.elements(index, storage.layout), prices.cast_bytes(index)
-    copy_bytes = (
-        prices.elements(index, strategy.input(slot)) * prices.itemsize(index) if gather or cast else 0
-    )
-    shard_bytes, cast_seconds = shard * prices.itemsize(index), prices.streaming_seconds(shard * cast)
+    copy_bytes = prices.elements(index, strategy.input(slot)) * itemsize if gather or cast else 0
+    shard_bytes, cast_seconds = shard * itemsize, prices.streaming_seconds(shard * cast)
     flat, zero = prices.workload.profile.flat_buffers, storage.zero
     if flat and zero == 3 and all(step.kind in LOCAL_KINDS for step in gather):
         zero = 1

@@ -53,9 +53,8 @@ class OperatorCost:
     @property
     def comm_seconds(self) -> list[float]:
         """The time of its own collectives, forward and backward."""
-        return [
-            sum(c.seconds for c in some) for some in (self.forward_collectives, self.backward_collectives)
-        ]
+        both = self.forward_collectives, self.backward_collectives
+        return [sum(each.seconds for each in collectives) for collectives in both]
 
 
 @cached_by(lambda config: (config.workload, *config.sizes.items()))
@@ -159,29 +158,23 @@ class Prices:
         if strategy.axes_of(*self.factoring(index).inner):
             workspace = 0  # the code for split classes makes the gradient in one go
         gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))
-        forward, backward = (
-            (NOTHING, self._summing(index, output))
-            if node.op == FAN_OUT
-            else self.kernels.of(row, call, facts, gradients)
-        )
-        exchanges = [
-            (exchange, self._live_axes(index, strategy, exchange)) for exchange in row.exchanges(call)
-        ]
+        if node.op == FAN_OUT:
+            forward, backward = NOTHING, self._summing(index, output)
+        else:
+            forward, backward = self.kernels.of(row, call, facts, gradients)
         counted_early = self.config.passes > 1 and index in self.workload.pooling.shares
-        exchanges += self._inner_reduction(index, strategy, output) if not exchanges else []
+        there, back = [], []
+        for exchange in list(row.exchanges(call)) or self._inner_reduction(index, output):
+            if axes := self._live_axes(index, strategy, exchange):
+                if not (exchange.single_pass and counted_early):
+                    there.append(self._collective(exchange.kind, axes, exchange.forward_bytes))
+                if exchange.backward_bytes and facts.needs_gradient:
+                    back.append(self._collective(exchange.kind, axes, exchange.backward_bytes))
         return OperatorCost(
             forward.seconds,
             backward.seconds,
-            tuple(
-                self._collective(e.kind, axes, e.forward_bytes)
-                for e, axes in exchanges
-                if axes and not (e.single_pass and counted_early)
-            ),
-            tuple(
-                self._collective(e.kind, axes, e.backward_bytes)
-                for e, axes in exchanges
-                if axes and e.backward_bytes and facts.needs_gradient
-            ),
+            tuple(there),
+            tuple(back),
             output if row.fusion is None else output * row.fusion.written // row.fusion.chunks,
             stash,
             workspace,
@@ -220,20 +213,14 @@ class Prices:
 
     def _summing(self, index: int, nbytes: int) -> Run:
         """Adding up the gradients of a tensor's readers. A fused kernel reads them all, and adds as it goes."""
-        analysis = self.analysis
-        readers = [
-            (analysis.rows[r], slot)
-            for r, slot in analysis.readers[index]
-            if analysis.facts[r].needs_gradient
-        ]
-        apart = [
-            row
-            for row, slot in readers
-            if not (row.fusion and (slot in row.fusion.at_hand or row.kernel == "view"))
-        ]
-        if len(apart) < 2 or not analysis.facts[index].needs_gradient:
+        analysis, apart = self.analysis, 0
+        for reader, slot in analysis.readers[index]:
+            row = analysis.rows[reader]
+            is_fused = row.fusion and (slot in row.fusion.at_hand or row.kernel == "view")
+            if analysis.facts[reader].needs_gradient and not is_fused:
+                apart += 1
+        if (sums := apart - 1) < 1 or not analysis.facts[index].needs_gradient:
             return NOTHING
-        sums = len(apart) - 1
         if analysis.rows[analysis.roots[index]].fusion:
             return self.kernels.moving(sums * nbytes, 0)
         return self.kernels.moving(3 * sums * nbytes, sums)
@@ -255,15 +242,11 @@ class Prices:
         uneven = exchange.kind == "permute" and self.call(index).shape[2] % self.config.mesh.size(axes)
         return () if uneven else axes
 
-    def _inner_reduction(
-        self, index: int, strategy: Strategy, nbytes: int
-    ) -> list[tuple[work.InnerCollective, tuple[int, ...]]]:
+    def _inner_reduction(self, index: int, nbytes: int) -> list[work.InnerCollective]:
         """A max, min or product finishes by itself: once for the value, and once to count ties or zeros."""
         inner, elements = tuple(self.factoring(index).inner), nbytes // self.itemsize(index)
-        exchanges = [work.InnerCollective(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
-        return [(exchange, self._live_axes(index, strategy, exchange)) for exchange in exchanges]
+        return [work.InnerCollective(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
 
     def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> PricedCollective:
-        return PricedCollective(
-            kind, axes, nbytes, collective_seconds(self.config.mesh, kind, axes, float(nbytes))
-        )
+        seconds = collective_seconds(self.config.mesh, kind, axes, float(nbytes))
+        return PricedCollective(kind, axes, nbytes, seconds)

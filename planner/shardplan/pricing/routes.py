@@ -76,32 +76,27 @@ class Routes:
         assert source is not None
         key = decision_of[source], decision_of[index], slot
         if key not in self._steps:
-            self._steps[key] = (), ()
+            forward: tuple[Step, ...] = ()
+            backward: tuple[Step, ...] = ()
             if not self.analysis.is_parameter(source):
                 maker, reader = self.sharding.strategy(source), self.sharding.strategy(index)
-                flows = self.analysis.facts[index].operand_gradients[slot]
-                self._steps[key] = (
-                    self._between(source, maker.output, reader.input(slot)),
-                    self._between(source, reader.input_gradient(slot), maker.output_gradient)
-                    if flows
-                    else (),
-                )
+                forward = self._between(source, maker.output, reader.input(slot))
+                if self.analysis.facts[index].operand_gradients[slot]:
+                    backward = self._between(source, reader.input_gradient(slot), maker.output_gradient)
+            self._steps[key] = forward, backward
         return self._steps[key]
 
     def _between(self, index: int, source: Layout, target: Layout) -> tuple[Step, ...]:
-        if source == target or (
-            is_stored_as_read(self.prices.workload, index) and same_share(source, target)
-        ):
+        workload = self.prices.workload
+        if source == target or (is_stored_as_read(workload, index) and same_share(source, target)):
             return ()
         return self.prices.paths(index).steps(source, target)
 
     def _regathers(self, index: int, slot: int) -> bool:
-        by_profile = self.prices.workload.profile.regathers and all(
-            step.kind == "all_gather" for step in self._paths(index, slot)[0]
-        )
-        return (by_profile or self.sharding.strategy(index).regather) and may_regather(
-            self.config, index, slot
-        )
+        steps, profile = self._paths(index, slot)[0], self.prices.workload.profile
+        by_profile = profile.regathers and all(step.kind == "all_gather" for step in steps)
+        is_asked = by_profile or self.sharding.strategy(index).regather
+        return is_asked and may_regather(self.config, index, slot)
 
     def _is_read_back(self, index: int, slot: int) -> bool:
         """Whether backward reads this operand, or a view of it. A recomputed block keeps its inputs."""

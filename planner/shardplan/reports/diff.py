@@ -15,6 +15,7 @@ from shardplan.sharding.recipe import Recipe
 _OPTIONS = ("attention", "compile", "fused_loss", "inference", "freeze", "lora", "padded", "pins")
 
 Unit = Literal["text", "seconds", "bytes", "count", "share"]
+Figures = dict[tuple[str, Unit], str | float]
 
 
 class Row(Part):
@@ -86,8 +87,8 @@ def _held(parameter: ParameterPlan | None) -> str | None:
     return f"{parameter.layout} used as {parameter.compute_layout}, ZeRO-{parameter.zero}"
 
 
-def _placement(plan: Plan) -> dict[tuple[str, Unit], str | float]:
-    found: dict[tuple[str, Unit], str | float] = {}
+def _placement(plan: Plan) -> Figures:
+    found: Figures = {}
     if plan.pipeline:
         found["pipeline stages", "text"] = str(len(plan.stages))
         found["chunks in a stage", "text"] = str(plan.pipeline.interleave)
@@ -100,21 +101,17 @@ def _placement(plan: Plan) -> dict[tuple[str, Unit], str | float]:
     return found
 
 
-def _figures(plan: Plan) -> dict[tuple[str, Unit], str | float]:
+def _figures(plan: Plan) -> Figures:
     workload, memory = plan.workload, plan.memory
-    options: dict[tuple[str, Unit], str | float] = {
-        (name.replace("_", " "), "text"): _option(plan.options[name])
-        for name in _OPTIONS
-        if name in plan.options
-    }
-    figures: dict[tuple[str, Unit], str | float] = {
+    given = [name for name in _OPTIONS if name in plan.options]
+    figures: Figures = {
         ("model", "text"): workload.model,
         ("cluster", "text"): load_cluster(plan.cluster, allow_files=False).name,
         ("batch", "count"): workload.batch,
         ("sequence length", "count"): workload.seq or 0,
         ("precision", "text"): workload.precision,
         ("optimizer", "text"): workload.optimizer,
-        **options,
+        **{(name.replace("_", " "), "text"): _option(plan.options[name]) for name in given},
         ("memory limit", "bytes"): memory.limit_bytes,
         ("launcher", "text"): str(plan.options.get("launcher") or "shardplan"),
         ("plan", "text"): plan.summary,

@@ -13,11 +13,11 @@ from shardplan.errors import InputError, suggestion
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import Part
-from shardplan.plans.plan import TIME_PARTS, Plan, TimeReport
+from shardplan.plans.plan import TIME_PARTS, Plan
 from shardplan.search.bucket_small_parameters import SMALL_SHARE, simulated
-from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.leaner import is_passed_over
 from shardplan.search.objective.formulation import formulate, simulated_within
+from shardplan.search.search_family import leaves_an_axis_idle
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
@@ -99,18 +99,14 @@ class _Explainer:
         paths = [node.name if node.op == "parameter" else node.module for node in analysis.nodes]
         for patterns in ((module, f"{module}.*"), (f"*.{module}", f"*.{module}.*")):
             aliased = {name for alias, name in tied.items() if _matches(alias, patterns)}
-            inside = [
-                i for i, path in enumerate(paths) if path and (_matches(path, patterns) or path in aliased)
-            ]
+            inside = [i for i, at in enumerate(paths) if at and (_matches(at, patterns) or at in aliased)]
             if inside:
                 break
         else:
             known = sorted(set(filter(None, paths)))
             depth = module.count(".") + 1
-            hint = (
-                suggestion(module, sorted({".".join(path.split(".")[-depth:]) for path in known}))
-                or f" Names look like '{known[len(known) // 2]}'."
-            )
+            endings = sorted({".".join(path.split(".")[-depth:]) for path in known})
+            hint = suggestion(module, endings) or f" Names look like '{known[len(known) // 2]}'."
             raise InputError(f"The plan for {self.plan.workload.model} has no module '{module}'.{hint}")
         weights = [index for index in inside if analysis.is_parameter(index) and analysis.readers[index]]
         least = SMALL_SHARE * max(map(workload.elements, weights), default=0)
@@ -166,9 +162,8 @@ class _Explainer:
         nodes = list(problem.nodes)
         for decision, first in enumerate(self.structure.decisions):
             heavy = analysis.is_parameter(first) or analysis.rows[first].kernel in ("matmul", "attention")
-            if decision != decision_of[index] and (
-                decision in self.pins or (self.is_bound and heavy and decision not in free)
-            ):
+            is_held = decision in self.pins or (self.is_bound and heavy and decision not in free)
+            if is_held and decision != decision_of[index]:
                 same = [_same(option, self.chosen[decision]) for option in self.formulation.options[decision]]
                 if any(same):
                     nodes[decision] = np.where(np.array(same)[:, None], nodes[decision], np.inf)
@@ -179,10 +174,7 @@ class _Explainer:
         return simulated_within(problem, self.budget, lambda each: best_with(each, decision, option), run)
 
     def _other(self, choice: str, run: Simulation) -> Other:
-        parts = {
-            name: getattr(run.timing, name) - getattr(self.own.timing, name)
-            for name in TimeReport.model_fields
-        }
+        parts = {name: getattr(run.timing, name) - getattr(self.own.timing, name) for name in TIME_PARTS}
         return Other(
             choice=choice,
             step_seconds=run.step_seconds,
@@ -240,13 +232,11 @@ class _Explainer:
             return "but it leaves devices idle, as a smaller cluster would, and the search passes such plans over"
         if faster.step_seconds >= self.own.step_seconds * (1 - RECIPE_MARGIN - GAP):
             return "which is within the margin that the search leaves"
+        seconds, nbytes = self.own.step_seconds, self.own.peak.nbytes
         if "memory_limit" not in self.plan.options and is_passed_over(
-            faster.step_seconds,
-            faster.peak_bytes,
-            chosen_seconds=self.own.step_seconds,
-            chosen_bytes=self.own.peak.nbytes,
+            faster.step_seconds, faster.peak_bytes, chosen_seconds=seconds, chosen_bytes=nbytes
         ):
-            return f"but takes {format_bytes(faster.peak_bytes - self.own.peak.nbytes)} more memory"
+            return f"but takes {format_bytes(faster.peak_bytes - nbytes)} more memory"
         if self.plan.solver.undecided:
             return "which the search was cut short of"
         return "which the search missed: the solver weighs neither the host's time nor every collective's latency"

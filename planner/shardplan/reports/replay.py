@@ -1,10 +1,9 @@
 """A saved plan's step in full, as the simulator runs it: every span, memory over the step, and the reshards' paths."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -13,13 +12,12 @@ from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import unless
 from shardplan.plans.placement import ExpertSplit, expert_split
 from shardplan.plans.plan import Plan
+from shardplan.plans.writing import place_of
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout, Step
 from shardplan.simulator.memory import KINDS
 from shardplan.simulator.trace import MemoryPoint, PhaseTrace, Trace, trace
 from shardplan.step.schedules import Phase as StepPhase
-
-Key = TypeVar("Key", bound=Hashable)
 
 MAX_SAMPLES = 500
 MAX_STAGE_SAMPLES = 4000
@@ -119,14 +117,15 @@ class _Catalogue:
 
     def operator(self, routes: Routes, index: int) -> int:
         node = routes.analysis.nodes[index]
-        return _number(self.operators, (node.kind, node.module) if index >= 0 else ("", ""))
+        key = (node.kind, node.module) if index >= 0 else ("", "")
+        return self.operators.setdefault(key, len(self.operators))
 
     def phase(self, traced: PhaseTrace, *, staged: bool) -> Phase:
         spans = []
         for lane, start, seconds, node, what, call in traced.spans:
             kind, axes, nbytes = (call.kind, call.axes, call.nbytes) if call else ("", (), 0)
             first, last = round(start * 1e9), round((start + seconds) * 1e9)
-            activity = _number(self.activities, (lane, what, kind, axes))
+            activity = self.activities.setdefault((lane, what, kind, axes), len(self.activities))
             spans.append((activity, self.operator(traced.routes, node), first, last - first, nbytes))
         end, chunk = max(span.start + span.seconds for span in traced.spans), traced.chunk if staged else None
         return Phase(name=traced.phase, repeats=traced.repeats, seconds=end, spans=spans, chunk=chunk)
@@ -137,9 +136,8 @@ class _Catalogue:
         for start in range(0, len(points), run):
             place = max(range(start, min(start + run, len(points))), key=totals.__getitem__)
             name, routes, node, held = points[place]
-            kept.append(
-                MemorySample(place=place, phase=name, operator=self.operator(routes, node), bytes=held)
-            )
+            operator = self.operator(routes, node)
+            kept.append(MemorySample(place=place, phase=name, operator=operator, bytes=held))
         return MemoryCurve(kinds=list(KINDS), samples=kept)
 
 
@@ -183,10 +181,6 @@ def _peak_bytes(curve: MemoryCurve) -> int:
     return max(sum(sample.bytes) for sample in curve.samples)
 
 
-def _number(numbers: dict[Key, int], key: Key) -> int:
-    return numbers.setdefault(key, len(numbers))
-
-
 def _paths(plan: Plan, routes: Routes) -> list[list[TensorPath]]:
     taken: dict[tuple[str, str, tuple[int, ...]], dict[str, TensorPath]] = defaultdict(dict)
     for what, index, source, steps in _moves(routes):
@@ -208,8 +202,7 @@ def _moves(routes: Routes) -> Iterator[tuple[str, int, Layout, Sequence[Step]]]:
     for index in routes.structure.decisions:
         if not analysis.is_parameter(index):
             for route in routes.into(index):
-                node = analysis.nodes[routes.structure.decisions[routes.structure.decision_of[route.source]]]
-                place = re.sub(r"\b\d+\b", "*", node.module) or node.name.removesuffix(":shared")
+                place = place_of(routes, routes.structure.decision_of[route.source])
                 if route.forward:
                     made = sharding.strategy(route.source).output
                     yield f"activations of {place}", route.source, made, route.forward

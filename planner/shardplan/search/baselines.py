@@ -7,15 +7,9 @@ from typing import Any
 from shardplan.cluster import Cluster, Mesh
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.search.bounds.lower_bounds import family_bound, rounded
+from shardplan.search.candidates import recipes
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.pipelines import has_default_cuts
-from shardplan.search.candidates.recipes import (
-    baseline_recipes,
-    expressible,
-    objection,
-    recipe_families,
-    why_not,
-)
 from shardplan.search.leaner import LEANER_BY
 from shardplan.search.outcomes import SearchLimits
 from shardplan.search.search_family import ROUGH_GAP
@@ -34,13 +28,13 @@ def baselines(
     searcher: Searcher, workload: Workload, cluster: Cluster, mesh: Mesh | None, *, counts: bool
 ) -> Iterator[Baseline]:
     """Each usual recipe at its best, under the same mesh, pins, limit and launcher as the plan."""
-    for name, recipes in baseline_recipes(workload, cluster, mesh).items():
+    for name, tuned in recipes.baseline_recipes(workload, cluster, mesh).items():
         every = []
-        for recipe in recipes:  # of a pipeline's interleavings, the least and the most
-            ways = list(filter(has_default_cuts, recipe_families(workload, cluster, recipe, mesh)))
+        for recipe in tuned:  # of a pipeline's interleavings, the least and the most
+            ways = list(filter(has_default_cuts, recipes.recipe_families(workload, cluster, recipe, mesh)))
             every += ways[:1] + ways[1:][-1:]
-        if not (families := expressible(every)):
-            note = objection(every[-1]) if every else why_not(workload, recipes[-1], mesh)
+        if not (families := recipes.expressible(every)):
+            note = recipes.objection(every[-1]) if every else recipes.why_not(workload, tuned[-1], mesh)
             yield Baseline(name=name, step_seconds=None, fits=False, note=note)
             continue
         limits = SearchLimits(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
@@ -64,10 +58,8 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
     for family in sorted(families, key=lambda family: (bounds[family], len(family.roles))):
         if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
             runners_up.setdefault(_kind(family), family)
-    budget = searcher.budget(best.family)
-    limits = SearchLimits(
-        best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, best.finding.multipliers
-    )
+    budget, multipliers = searcher.budget(best.family), best.finding.multipliers
+    limits = SearchLimits(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, multipliers)
     most = 2 * MAX_ALTERNATIVES if families[0].recipe else MAX_ALTERNATIVES
     tasks = [(family, limits) for family in list(runners_up.values())[:most]]
     fitting = searcher.counted()
@@ -113,10 +105,8 @@ def _kind(family: Family) -> Hashable:
 
 
 def described(found: Found) -> Alternative:
-    mesh = found.family.mesh
-    return Alternative(
-        summary=found.summary, mesh=list(mesh.full_shape), stages=mesh.stages, **_figures(found)
-    )
+    mesh, figures = found.family.mesh, _figures(found)
+    return Alternative(summary=found.summary, mesh=list(mesh.full_shape), stages=mesh.stages, **figures)
 
 
 def _figures(found: Found) -> dict[str, Any]:

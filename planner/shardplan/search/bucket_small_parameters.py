@@ -30,10 +30,7 @@ def simulated(
     If `hasty`, only the bucketed one is simulated.
     """
     plain, bucketed = formulation.sharding(choice), _bucketed(formulation, choice)
-    mixed = [
-        plain.choices[decision] if decision in untouched else each
-        for decision, each in enumerate(bucketed.choices)
-    ]
+    mixed = [plain.choices[n] if n in untouched else each for n, each in enumerate(bucketed.choices)]
     runs = [simulate(formulation.prices, Sharding(plain.config, mixed))]
     if not hasty and mixed != plain.choices:
         runs.append(simulate(formulation.prices, plain))
@@ -82,7 +79,6 @@ def _plainest(formulation: Formulation, choice: Sequence[int]) -> list[int]:
     for edge in problem.edges:
         if isinstance(formulation.options[edge.first][0], Storage):
             amounts = problem.nodes[edge.first] + edge.costs[:, choice[edge.second]]
-            plain[edge.first] = int(
-                (amounts <= amounts[choice[edge.first]] * (1 + 1e-9)).all(axis=1).argmax()
-            )
+            no_dearer = (amounts <= amounts[choice[edge.first]] * (1 + 1e-9)).all(axis=1)
+            plain[edge.first] = int(no_dearer.argmax())
     return plain

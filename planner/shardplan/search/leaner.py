@@ -1,5 +1,6 @@
 """Gives up a little speed for less memory: a gain of 1% is within the prediction's error, and gigabytes are not."""
 
+import math
 from collections.abc import Sequence
 
 from shardplan.plans.findings import Baseline
@@ -21,17 +22,13 @@ def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline])
     least_saving = LEAST_SAVING * best.family.cluster.device.memory_bytes
     if best.peak_bytes <= least_saving:
         return best
-    usual = [each.step_seconds for each in baselines if each.fits and each.step_seconds]
-    slowest = min([best.step_seconds, *usual]) * (1 + SLOWER_BY)
+    slowest = min(best.step_seconds, fastest_baseline(baselines)) * (1 + SLOWER_BY)
 
     def near() -> list[Found]:
         """A pipeline must still win by its margin."""
         most = best.ranking_seconds * (1 + SLOWER_BY)
-        found = searcher.counted()
-        return [
-            best,
-            *(each for each in found if each.step_seconds <= slowest and each.ranking_seconds <= most),
-        ]
+        fast = (each for each in searcher.counted() if each.step_seconds <= slowest)
+        return [best, *(each for each in fast if each.ranking_seconds <= most)]
 
     def least_bytes() -> int:
         return min(each.peak_bytes for each in near())
@@ -52,6 +49,10 @@ def leanest_near(searcher: Searcher, best: Found, baselines: Sequence[Baseline])
     leanest = [each for each in near() if each.peak_bytes * (1 - LEANER_BY) <= least_bytes()]
     chosen = min(leanest, key=lambda each: (each is not best, not each.family.recipe, each.ranking_seconds))
     return chosen if best.peak_bytes - chosen.peak_bytes >= least_saving else best
+
+
+def fastest_baseline(baselines: Sequence[Baseline]) -> float:
+    return min((each.step_seconds for each in baselines if each.fits and each.step_seconds), default=math.inf)
 
 
 def is_passed_over(seconds: float, peak_bytes: int, *, chosen_seconds: float, chosen_bytes: int) -> bool:

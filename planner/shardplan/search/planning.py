@@ -20,7 +20,7 @@ from shardplan.search.candidates import families as candidates
 from shardplan.search.candidates import narrowing, pipelines, recipes
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.meshes import given_mesh
-from shardplan.search.leaner import leanest_near
+from shardplan.search.leaner import fastest_baseline, leanest_near
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import Found, Searcher
 from shardplan.search.simplifying import simplified
@@ -123,9 +123,8 @@ def _asked_for(workload: Workload, cluster: Cluster, mesh: Mesh | None, scope: S
     if not (families := recipes.expressible(every)):
         # Data parallelism alone is what users expect, so its reason is the one to give.
         plainest = min(every, key=lambda family: cluster.devices // family.data_ranks)
-        raise InputError(
-            f"{launcher} can run no recipe here. Of {plainest.recipe}: {recipes.objection(plainest)}."
-        )
+        reason = recipes.objection(plainest)
+        raise InputError(f"{launcher} can run no recipe here. Of {plainest.recipe}: {reason}.")
     return recipes.usual(families) if scope is Scope.RECIPES else families
 
 
@@ -143,13 +142,10 @@ def _is_open(workload: Workload) -> bool:
 
 def _not_behind(searcher: Searcher, best: Found, baselines: Sequence[Baseline]) -> Found:
     """A pipeline's margin must not leave the plan slower than a baseline that is shown beside it."""
-    least = min(
-        (each.step_seconds for each in baselines if each.fits and each.step_seconds), default=math.inf
-    )
+    least = fastest_baseline(baselines)
     if best.family.pipeline or best.step_seconds <= least:
         return best
-    staged = (each for each in searcher.counted() if each.family.pipeline)
-    ahead = [each for each in staged if each.step_seconds <= least]
+    ahead = [each for each in searcher.counted() if each.family.pipeline and each.step_seconds <= least]
     return min(ahead, key=lambda each: each.step_seconds, default=best)
 
 
@@ -176,8 +172,7 @@ def _fastest(
     first = narrowing.plainest(families)
     searcher.expect(first, hasty=True)
     if _is_open(workload):
-        for baseline in comparisons.baselines(searcher, workload, cluster, mesh, counts=True):
-            baselines.append(baseline)
+        baselines.extend(comparisons.baselines(searcher, workload, cluster, mesh, counts=True))
     fresh = [family for family in first if searcher.outcomes[family].open_bounds]
     searcher.expect(fresh)
     best = searcher.fastest(fresh, "Searching", searcher.best)

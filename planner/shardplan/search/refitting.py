@@ -1,9 +1,11 @@
 """Carries a plan's decisions over to another graph of its model, and solves the nodes that are new."""
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
@@ -12,7 +14,7 @@ from shardplan.graph.analysis.structure import Structure, structure
 from shardplan.graph.graph import Graph
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.plans.plan import Plan
-from shardplan.plans.reading import Reading, possible_uses
+from shardplan.plans.reading import Reading
 from shardplan.plans.writing import write_plan
 from shardplan.pricing.chunking import all_chunks
 from shardplan.pricing.mesh_tables import Tables
@@ -24,9 +26,9 @@ from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.storage import Storage
-from shardplan.sharding.strategy import Strategy, derive
+from shardplan.sharding.strategy import Strategy, Uses, derive, possible_uses
 from shardplan.simulator.simulation import simulate
-from shardplan.solver import Problem, Solution, solve
+from shardplan.solver import solve
 
 SOLVER_SECONDS = 30
 GAP = 0.005
@@ -71,23 +73,17 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
         for decision, index in enumerate(folded.decisions)
     ]
     formulation, plan = formulate(prices, Amounts(prices, options)), reading.plan
-    limit = config.tensor_limit_bytes
+    limit, solved = config.tensor_limit_bytes, partial(solve, time_limit=SOLVER_SECONDS, gap=GAP)
     # The plan's headroom stays free if it can. If nothing fits at all, whoever runs the result says so.
     for nbytes in dict.fromkeys([limit - plan.memory.headroom_bytes, limit, math.inf]):
         problem = with_limit(formulation.problem, nbytes)
-        run = simulated_within(problem, nbytes, _solved, lambda c: simulate(prices, formulation.sharding(c)))
+        run = simulated_within(problem, nbytes, solved, lambda c: simulate(prices, formulation.sharding(c)))
         if run and run.peak.nbytes <= nbytes:
             return write_plan(run, plan.id, [], plan.solver)
     raise AssertionError("without a limit there is always a choice")
 
 
-def _solved(problem: Problem) -> Solution:
-    return solve(problem, time_limit=SOLVER_SECONDS, gap=GAP)
-
-
-def _by_decision(
-    folded: Structure, carried: list[Strategy | None]
-) -> dict[int, set[tuple[tuple[str, ...], bool]]]:
+def _by_decision(folded: Structure, carried: list[Strategy | None]) -> dict[int, set[tuple[Uses, bool]]]:
     found = defaultdict(set)
     for decision, strategy in zip(folded.decision_of, carried, strict=True):
         if strategy:
@@ -95,11 +91,12 @@ def _by_decision(
     return found
 
 
-def _carried(prices: Prices, index: int, found: set[tuple[tuple[str, ...], bool]]) -> list[Strategy]:
+def _carried(prices: Prices, index: int, found: set[tuple[Uses, bool]]) -> list[Strategy]:
     """The planned strategy, if it is one that this node can take."""
     for uses, regather in found:
-        if set(uses) <= set(possible_uses(prices, index)):
-            strategy = derive(prices.factoring(index), uses, prices.config.mesh.shape)
+        factoring = prices.factoring(index)
+        if set(uses) <= set(possible_uses(factoring, prices.analysis.rows[index], prices.call(index))):
+            strategy = derive(factoring, uses, prices.config.mesh.shape)
             return [replace(strategy, regather=regather)] if strategy else []
     return []
 
@@ -134,9 +131,7 @@ def _pipeline(
     for block in folded.blocks:
         weights = (analysis.nodes[analysis.roots[s]].name for index in block for s in analysis.sources[index])
         chunk_of.append(max([chunk_of[-1], *(first_chunk.get(name, 0) for name in weights)]))
-    cuts = tuple(
-        sum(own < number for own in chunk_of[1:]) for number in range(1, planned.pipeline.chunk_count)
-    )
+    cuts = tuple(bisect_left(chunk_of[1:], number) for number in range(1, planned.pipeline.chunk_count))
     pipeline = replace(planned.pipeline, cuts=cuts, blocks=len(folded.blocks))
     if obstacle or not all(pipeline.spans[:-1]):
         raise InputError(f"it cannot be cut into the plan's stages: {obstacle or 'one would have no layer'}")

@@ -18,7 +18,6 @@ from shardplan.pricing.prices import Prices
 from shardplan.search.bounds.lower_bounds import lower_bounds, rounded
 from shardplan.search.bucket_small_parameters import simulated
 from shardplan.search.candidates.families import Family
-from shardplan.search.idling import leaves_an_axis_idle
 from shardplan.search.objective.amounts import Amounts
 from shardplan.search.objective.formulation import (
     TIE_BREAK,
@@ -31,6 +30,7 @@ from shardplan.search.objective.formulation import (
 from shardplan.search.outcomes import Finding, Outcome, SearchLimits
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.roles import AxisRole
 from shardplan.simulator.simulation import Simulation
 from shardplan.solver import Solution, close_gap, relax
 from shardplan.solver.problem import Floats
@@ -41,11 +41,10 @@ MAX_TIGHTENINGS = 8
 AMOUNTS_KEPT = 4
 SLACK_SHARE = 0.4
 """Where the lower bound of memory is below this share of the limit, the quickest config is tried first."""
+PricesOf = Callable[[ParallelConfig], Prices]
 
 
-def search_family(
-    family: Family, limits: SearchLimits, prices_of: Callable[[ParallelConfig], Prices]
-) -> Outcome:
+def search_family(family: Family, limits: SearchLimits, prices_of: PricesOf) -> Outcome:
     """Searches a family. If its best plan leaves an axis idle, also searches for the best that uses every axis."""
     search = _FamilySearch(family, limits, prices_of)
     outcome = search.run()
@@ -62,6 +61,23 @@ def search_family(
     )
 
 
+def leaves_an_axis_idle(simulation: Simulation) -> bool:
+    """A plan whose devices mostly repeat each other's products is a plan for a smaller cluster."""
+    prices, sharding = simulation.routes.prices, simulation.routes.sharding
+    analysis, structure = prices.analysis, prices.workload.structure
+    flops = {
+        index: structure.copies[decision] * float(analysis.rows[index].flops(prices.call(index)))
+        for decision, index in enumerate(structure.decisions)
+        if not analysis.nodes[index].is_source
+    }
+
+    def repeated(axis: int) -> float:
+        return sum(n for i, n in flops.items() if sharding.strategy(i).split(axis) is None)
+
+    axes = [axis for axis, role in enumerate(prices.config.roles) if role is AxisRole.MODEL]
+    return any(2 * repeated(axis) >= sum(flops.values()) > 0 for axis in axes)
+
+
 @dataclass(frozen=True, slots=True)
 class _Answer:
     column: int
@@ -73,9 +89,7 @@ class _Answer:
 
 
 class _FamilySearch:
-    def __init__(
-        self, family: Family, limits: SearchLimits, prices_of: Callable[[ParallelConfig], Prices]
-    ) -> None:
+    def __init__(self, family: Family, limits: SearchLimits, prices_of: PricesOf) -> None:
         self.family, self.limits, self.prices_of = family, limits, prices_of
         self.cutoff, self.multipliers = limits.cutoff, limits.multipliers
         assert limits.memory_bytes is not None
@@ -114,9 +128,8 @@ class _FamilySearch:
                 self._solve_row(row)
             else:
                 self._bound_from(row)
-                self._bound_span(
-                    row, np.flatnonzero(self._open(row)[: self.selective]), self.bounds[row], self.limit
-                )
+                columns = np.flatnonzero(self._open(row)[: self.selective])
+                self._bound_span(row, columns, self.bounds[row], self.limit)
             probed.add(row)
         least = self._least()
         still = [bound for row in rows for bound in least[row, self._open(row)].tolist()]
@@ -142,13 +155,10 @@ class _FamilySearch:
         """Unless `exact`, a row that has no amounts of its own yet uses those of a larger micro-batch."""
         source = row if exact or row in self._amounts else min(row, self._shared_row)
         if source not in self._amounts:
-            self._amounts = {
-                known: kept for known, kept in self._amounts.items() if known == self._shared_row
-            }
+            self._amounts = {each: kept for each, kept in self._amounts.items() if each == self._shared_row}
             self._amounts[source] = _amounts(self.prices_of(self.family.config(source, 0)))
-        return formulate(
-            self.prices_of(self.family.config(row, column)), self._amounts[source], limit, leanest
-        )
+        prices = self.prices_of(self.family.config(row, column))
+        return formulate(prices, self._amounts[source], limit, leanest)
 
     def _bound_from(self, row: int) -> None:
         """One bound for this row and all with smaller micro-batches."""
@@ -159,10 +169,8 @@ class _FamilySearch:
             return
         low = 0 if columns[-1] == self.selective else int(columns[0])
         high = min(int(columns[-1]), self.selective - 1)
-        leanest = Leanest(
-            self.recomputes[high], self.family.micro_batches[last][0] / self.family.micro_batches[row][0]
-        )
-        bound = self._bound(self._formulate(row, low, self.limit, leanest), self.cutoff)
+        share = self.family.micro_batches[last][0] / self.family.micro_batches[row][0]
+        bound = self._bound(row, low, self.limit, Leanest(self.recomputes[high], share), self.cutoff)
         box = self.bounds[row : last + 1, low : columns[-1] + 1]
         np.maximum(box, bound, out=box)
 
@@ -171,15 +179,13 @@ class _FamilySearch:
     ) -> None:
         if len(columns):
             low, high = int(columns[0]), int(columns[-1])
-            relaxed = self._formulate(
-                row, low, limit, Leanest(self.recomputes[high], 1, self.family.pipeline_at(high))
-            )
-            bounds[low : high + 1] = np.maximum(bounds[low : high + 1], self._bound(relaxed, ceiling))
+            leanest = Leanest(self.recomputes[high], 1, self.family.pipeline_at(high))
+            span = bounds[low : high + 1]
+            np.maximum(span, self._bound(row, low, limit, leanest, ceiling), out=span)
 
-    def _bound(self, formulation: Formulation, ceiling: float) -> float:
-        found = relax(
-            formulation.problem, cutoff=_in_solver(min(ceiling, self.cutoff)), prices=self.multipliers
-        )
+    def _bound(self, row: int, column: int, limit: float, leanest: Leanest, ceiling: float) -> float:
+        problem = self._formulate(row, column, limit, leanest).problem
+        found = relax(problem, cutoff=_in_solver(min(ceiling, self.cutoff)), prices=self.multipliers)
         return found.best.lower_bound / (1 + TIE_BREAK)
 
     def _solve_row(self, row: int) -> None:
@@ -187,17 +193,13 @@ class _FamilySearch:
         for attempt in range(MAX_TIGHTENINGS):
             if (answer := self._best_in_row(row, bounds, limit)) is None:
                 break
-            formulation, solution = answer.formulation, answer.solution
-            assert solution.choice is not None
-            simulation = simulated(
-                formulation, solution.choice, self.limit, hasty=self.limits.gap > ROUGH_GAP
-            )
+            formulation, choice = answer.formulation, answer.solution.choice
+            assert choice is not None
+            simulation = simulated(formulation, choice, self.limit, hasty=self.limits.gap > ROUGH_GAP)
             if simulation.peak.nbytes <= self.limit:
                 self._record(row, answer, simulation)
                 break
-            limit = tightened(
-                formulation.problem, solution.choice, simulation.peak.nbytes, self.limit, attempt
-            )
+            limit = tightened(formulation.problem, choice, simulation.peak.nbytes, self.limit, attempt)
             bounds = np.where(self.needs[row] > limit, math.inf, bounds)  # no longer true bounds, so a copy
         self.settled[row] |= not self._is_late()
 
@@ -232,13 +234,10 @@ class _FamilySearch:
             # Where the span's own ends differ by less than the gap, its leanest end stands for all of it.
             spread = self.first_bounds[row, high] - self.first_bounds[row, low]
             is_narrow = low == high or (low > 0 and spread <= self.limits.gap * least / 2)
+            lacks_amounts = row > self._shared_row and row not in self._amounts
             if least > promised:
                 heapq.heappush(spans, (least, low, high + 1))
-            elif (
-                is_narrow
-                and high not in doubted
-                and (low < high or (row > self._shared_row and row not in self._amounts))
-            ):
+            elif is_narrow and high not in doubted and (low < high or lacks_amounts):
                 doubted.add(high)
                 self._bound_span(row, columns, bounds, limit, ceiling)
                 heapq.heappush(spans, (least, low, high + 1))

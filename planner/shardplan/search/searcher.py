@@ -136,21 +136,16 @@ class Searcher:
         if families and limits.memory_bytes is None:
             limits = replace(limits, memory_bytes=self.budget(families[0]))
         bounds = [family_bound(family, limits.deadline) for family in families]
-        order = sorted(
-            range(len(families)), key=lambda n: (len(families[n].model_axes) > 1, rounded(bounds[n]))
-        )
-        waiting, running, unimproved = deque(order), deque[int](), 0
-        pool: ProcessPool[tuple[int, SearchLimits], Outcome] = ProcessPool(
-            lambda task: search_family(families[task[0]], task[1], self.prices)
-        )
-        with pool:
+        ranks = [(len(each.model_axes) > 1, rounded(bounds[n])) for n, each in enumerate(families)]
+        waiting = deque(sorted(range(len(families)), key=ranks.__getitem__))
+        running, unimproved = deque[int](), 0
+        with self._pool(families) as pool:
             while waiting or running:
                 while waiting and len(running) < (FIRST_LAG + unimproved // 2 if best else 1):
                     number = waiting.popleft()
                     cutoff = _cutoff(best, families[number], limits.gap, limits.cutoff)
-                    if bounds[number] < cutoff and not (
-                        cutoff < math.inf and time.monotonic() > limits.deadline
-                    ):
+                    is_late = cutoff < math.inf and time.monotonic() > limits.deadline
+                    if bounds[number] < cutoff and not is_late:
                         warm = best.finding.multipliers if best else None
                         pool.give((number, replace(limits, cutoff=cutoff, multipliers=warm)))
                         running.append(number)
@@ -168,12 +163,9 @@ class Searcher:
 
     def sample(self, tasks: Sequence[tuple[Family, SearchLimits]], label: str) -> None:
         """Adds to `found` what each family gives under its own limits."""
-        pool: ProcessPool[int, Outcome] = ProcessPool(
-            lambda number: search_family(*tasks[number], self.prices)
-        )
-        with pool:
-            for number in range(len(tasks)):
-                pool.give(number)
+        with self._pool([family for family, _ in tasks]) as pool:
+            for number, (_, limits) in enumerate(tasks):
+                pool.give((number, limits))
             for family, _ in tasks:
                 self.say(label)
                 self.found += [Found(family, finding, self) for finding in pool.take().findings]
@@ -205,6 +197,10 @@ class Searcher:
         tried = dict.fromkeys(corner[2:] for corner in plainest + leanest)
         self._leanest |= {each: self._least_memory(*each) for each in tried if each not in self._leanest}
         return min((self._leanest[corner] for corner in tried), key=lambda found: found.peak_bytes)
+
+    def _pool(self, families: Sequence[Family]) -> ProcessPool[tuple[int, SearchLimits], Outcome]:
+        """A task names its family by number, since forked processes have the families already."""
+        return ProcessPool(lambda task: search_family(families[task[0]], task[1], self.prices))
 
     def _least_memory(self, family: Family, row: int, column: int) -> Found:
         formulation = formulate(self.prices(family.config(row, column)))
@@ -240,9 +236,7 @@ def _allowance(family: Family) -> float:
 def _cutoff(best: Found | None, family: Family, gap: float, ranking_seconds: float = math.inf) -> float:
     """The step time that a plan of this family must beat."""
     if best is not None:
-        plainer = best.family.recipe and not family.recipe
-        ranking_seconds = min(
-            ranking_seconds,
-            best.ranking_seconds * (1 - (max(recipe_margin(best.finding), gap) if plainer else gap)),
-        )
+        if best.family.recipe and not family.recipe:
+            gap = max(recipe_margin(best.finding), gap)
+        ranking_seconds = min(ranking_seconds, best.ranking_seconds * (1 - gap))
     return ranking_seconds * _allowance(family)

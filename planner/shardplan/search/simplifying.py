@@ -5,11 +5,10 @@ whose options are among the solver's, may still simulate faster. And launchers c
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardplan.plans.summary import Technique, axis_uses, expert_axes
-from shardplan.pricing.routes import Routes
 from shardplan.search.bounds.lower_bounds import rounded
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.recipes import expert_degrees, variants
@@ -35,13 +34,9 @@ _WITH_EXPERTS = {AxisRole.REPLICATE: AxisRole.REPLICATE_EP, AxisRole.SHARD: Axis
 
 
 def simplified(searcher: Searcher, best: Found) -> Found:
-    free = sorted(
-        (each for each in searcher.found if not each.family.recipe), key=lambda each: each.ranking_seconds
-    )
-    plain: list[Family] = []
-    if free and (nearest := nearest_recipe(free[0].simulation.routes)):
-        plain += [replace(free[0].family, roles=nearest[0], recipe=nearest[1])]
-        plain += _recipes(free[0].family, nearest[0])
+    free = [each for each in searcher.found if not each.family.recipe]
+    fastest = min(free, key=lambda each: each.ranking_seconds, default=None)
+    plain = _nearest_recipes(fastest) if fastest else []
     bounds = {
         family: min(outcome.busy_bounds or outcome.bounds)
         for family, outcome in searcher.outcomes.items()
@@ -49,26 +44,23 @@ def simplified(searcher: Searcher, best: Found) -> Found:
     }
     hopeful = [family for family, bound in bounds.items() if bound < best.step_seconds * (1 - LOOSE)]
     for family in sorted(hopeful, key=lambda each: (len(each.roles), rounded(bounds[each])))[:FAMILIES_TRIED]:
-        plain += (each for roles in _roles(family) for each in _recipes(family, roles))
-    fresh = [
-        family
-        for family in dict.fromkeys(plain)
-        if family not in searcher.outcomes and _splits_experts(family)
-    ]
+        plain += (each for roles in _roles(family) for each in variants(_with_roles(family, roles), {}))
+    fresh = [each for each in dict.fromkeys(plain) if each not in searcher.outcomes and _splits_experts(each)]
     cutoff = best.ranking_seconds * (1 - GAP if best.family.recipe else 1 / (1 - recipe_margin(best.finding)))
     searcher.fastest(fresh, "Simplifying", limits=SearchLimits(cutoff, GAP, searcher.deadline))
     recipes = [each for each in searcher.found if each.family.recipe and each.ranking_seconds < cutoff]
     return min(recipes, key=lambda each: each.ranking_seconds, default=best)
 
 
-def nearest_recipe(routes: Routes) -> tuple[tuple[AxisRole, ...], Recipe] | None:
-    """The recipe's role that each axis mostly plays, and the recipe of those roles."""
+def _nearest_recipes(found: Found) -> list[Family]:
+    """The recipe of the roles that a plan's axes mostly play, and its variants."""
+    routes = found.simulation.routes
     config, experts, roles = routes.config, expert_axes(routes), []
     keys: dict[str, int] = {}
     for axis, size in enumerate(config.mesh.shape):
         technique = axis_uses(routes, axis)[0][0].technique if size > 1 else Technique.DDP
         if technique not in _AS_RECIPE:
-            return None
+            return []
         role, more = _AS_RECIPE[technique]
         if config.roles[axis] is AxisRole.PP:
             role = AxisRole.PP
@@ -76,7 +68,7 @@ def nearest_recipe(routes: Routes) -> tuple[tuple[AxisRole, ...], Recipe] | None
             role = _WITH_EXPERTS[role]
         roles.append(role)
         keys |= more
-    return tuple(roles), Recipe(**degrees_of(roles, config.mesh.full_shape), **keys)
+    return [_with_roles(found.family, roles, **keys), *variants(_with_roles(found.family, roles), {})]
 
 
 def _roles(family: Family) -> Iterator[tuple[AxisRole, ...]]:
@@ -91,10 +83,9 @@ def _roles(family: Family) -> Iterator[tuple[AxisRole, ...]]:
             yield roles
 
 
-def _recipes(family: Family, roles: tuple[AxisRole, ...]) -> list[Family]:
-    return variants(
-        replace(family, roles=roles, recipe=Recipe(**degrees_of(roles, family.mesh.full_shape))), {}
-    )
+def _with_roles(family: Family, roles: Sequence[AxisRole], **keys: int) -> Family:
+    recipe = Recipe(**degrees_of(roles, family.mesh.full_shape), **keys)
+    return replace(family, roles=tuple(roles), recipe=recipe)
 
 
 def _splits_experts(family: Family) -> bool:

@@ -1,7 +1,7 @@
 """What the outer search fixes, and the decisions that the solver then makes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardplan.cluster import Cluster, Mesh
@@ -23,7 +23,7 @@ class ParallelConfig:
     recipe: Recipe | None
     micro_batch: int
     passes: int
-    recompute: Recompute
+    recompute: Recompute = field(default_factory=Recompute)
     symbols: tuple[tuple[str, int], ...] = ()
     """The sizes of a micro-batch that is really run, where these are not the planned ones."""
     busy: bool = False
@@ -78,10 +78,8 @@ class ParallelConfig:
 
         Experts are split first.
         """
-        recipe = self.recipe
-        sharded = recipe and (
-            recipe.shard > 1 or recipe.zero < 3 or self.workload.profile.shards_over_sequence
-        )
+        recipe, profile = self.recipe, self.workload.profile
+        sharded = recipe and (recipe.shard > 1 or recipe.zero < 3 or profile.shards_over_sequence)
         sharding = (AxisRole.SHARD, AxisRole.SHARD_EP, *SEQUENCE_ROLES) if sharded else ()
         computing = (AxisRole.TP, *EXPERT_ROLES)
         dims = tuple(tuple(axis for axis in dim if self.roles[axis] in computing) for dim in parallel.dims)

@@ -77,6 +77,7 @@ Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
 Optimizer = Literal["adamw", "adamw8bit", "sgd"]
 Attention = Literal["fused", "unfused"]
 Count = Annotated[int, _typed(parse_count), Field(ge=1, le=MAX_BATCH)]
+_GLOBS = BeforeValidator(lambda v: (v,) if isinstance(v, str) else v, json_schema_input_type=str | list[str])
 _CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
 
 
@@ -103,13 +104,9 @@ class Options(BaseModel):
         None, description="What will run the plan, if not shardplan's own runtime"
     )
     inference: StrictBool = Field(False, description="Plan the forward pass alone")
-    freeze: Annotated[
-        tuple[str, ...],
-        BeforeValidator(
-            lambda globs: (globs,) if isinstance(globs, str) else globs,
-            json_schema_input_type=str | list[str],
-        ),
-    ] = Field((), description="Globs of parameters that are not trained")
+    freeze: Annotated[tuple[str, ...], _GLOBS] = Field(
+        (), description="Globs of parameters that are not trained"
+    )
     lora: Annotated[str | None, _optional(lambda v: str(Lora.read(v)), str | dict[str, Any])] = Field(
         None, description="Train only LoRA adapters, as in r=16,targets=all-linear"
     )
@@ -149,11 +146,8 @@ class Options(BaseModel):
         if given.get("batch_tokens") is not None:
             raise InputError("Give the batch in samples or in tokens, not both.")
         if names_tokens(given["batch"]):
-            return {
-                "batch_tokens" if key == "batch" else key: v
-                for key, v in given.items()
-                if key != "batch_tokens"
-            }
+            others = {key: value for key, value in given.items() if key != "batch"}
+            return others | {"batch_tokens": given["batch"]}
         return given
 
     @property
@@ -169,11 +163,10 @@ class Options(BaseModel):
     def read(cls, given: Mapping[str, Any]) -> Self:
         """From keyword arguments, where None means that an option was left out."""
         check_unicode(given, "An option")
-        check_unicode(given, "An option")
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None})
         except ValidationError as error:
-            raise InputError(describe_invalid(error, list(cls.model_fields))) from error
+            raise InputError(_describe_invalid(error, list(cls.model_fields))) from error
 
 
 def option_hint(name: str, fields: Collection[str]) -> str:
@@ -181,7 +174,7 @@ def option_hint(name: str, fields: Collection[str]) -> str:
     return suggestion("launcher" if name.strip("-_ ").lower() == "for" else name, fields)
 
 
-def describe_invalid(error: ValidationError, fields: list[str]) -> str:
+def _describe_invalid(error: ValidationError, fields: list[str]) -> str:
     problem = error.errors()[0]
     name = str(problem["loc"][0]) if problem["loc"] else ""
     if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):

@@ -61,15 +61,14 @@ class Replays:
 
 def replays(analysis: AnalyzedGraph, blocks: list[range], recompute: Recompute) -> Replays:
     facts, rows = analysis.facts, analysis.rows
+
+    def keeps(i: int) -> bool:
+        return bool(facts[i].saved or facts[i].saves_output or (rows[i].random and facts[i].needs_gradient))
+
     replayed: set[int] = set()
     spared: set[int] = set()
     for block in blocks[: recompute.blocks]:
-        keeping = (
-            i
-            for i in reversed(block)
-            if facts[i].saved or facts[i].saves_output or (rows[i].random and facts[i].needs_gradient)
-        )
-        again = range(block.start, next(keeping, -1) + 1)
+        again = range(block.start, next(filter(keeps, reversed(block)), -1) + 1)
         replayed.update(again)
         if recompute.selective:
             spared.update([i for i in again if rows[i].kernel == "matmul" and not rows[i].is_routed][::2])

@@ -32,9 +32,7 @@ def master_layouts(
     """Every way to split the first few dimensions, or those `among`, over some of these axes, in every order."""
     dims = [dim for dim in among or range(len(shape)) if shape[dim] > 1][:most_dims]
     for placement in itertools.product([None, *dims], repeat=len(axes)):
-        on_dims = [
-            [axis for axis, place in zip(axes, placement, strict=True) if place == dim]
-            for dim in range(len(shape))
-        ]
+        places = dict(zip(axes, placement, strict=True))
+        on_dims = [[axis for axis in axes if places[axis] == dim] for dim in range(len(shape))]
         for orders in itertools.product(*map(itertools.permutations, on_dims)):
             yield Layout(orders)

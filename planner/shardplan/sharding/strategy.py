@@ -91,6 +91,12 @@ def pending_uses(row: Operator, call: Call) -> list[str]:
     return ["+0", "+1"][: len(call.shapes) if row.linear == "either" else 1]
 
 
+def possible_uses(factoring: Factoring, row: Operator, call: Call) -> list[str]:
+    """All that an axis can do in a node, whatever its role."""
+    factors = [factor for factor in factoring.sizes if factor not in factoring.whole]
+    return [*idle_uses(True), *factors, *pending_uses(row, call), *routing_uses(factoring, factors)]
+
+
 def strategies(
     factoring: Factoring, options: Sequence[Sequence[str]], mesh: Sequence[int]
 ) -> Iterator[Strategy]:
@@ -153,11 +159,9 @@ def _keeps_devices_busy(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -
         for factor in split_by(use):
             parts[factor] = parts.get(factor, 1) * size
     for factor in parts:
-        sharing = (
-            next((dim for dim in factoring.result if factor in dim), ())
-            if factor in factoring.loose
-            else (factor,)
-        )
+        sharing: tuple[str, ...] = (factor,)
+        if factor in factoring.loose:
+            sharing = next((dim for dim in factoring.result if factor in dim), ())
         if math.prod(parts.get(f, 1) for f in sharing) > math.prod(factoring.sizes[f] for f in sharing):
             return False
     return True
@@ -168,12 +172,9 @@ def _chunks_agree(factoring: Factoring, axes: Mapping[str, tuple[int, ...]], mes
 
     12 heads of 64 over 8 devices are 2,2,2,2,2,2,0,0 heads, but 768 columns are 96 each: those disagree.
     """
-    for dim in (
-        dim for dims in (*factoring.operands, factoring.result) if dims for dim in dims if len(dim) > 1
-    ):
-        split = [
-            index for index, factor in enumerate(dim) if factor in axes and factor not in factoring.loose
-        ]
+    tensors = *factoring.operands, factoring.result
+    for dim in (dim for dims in tensors if dims for dim in dims if len(dim) > 1):
+        split = [n for n, factor in enumerate(dim) if factor in axes and factor not in factoring.loose]
         if not split:
             continue
         sizes = [factoring.sizes[factor] for factor in dim]

@@ -167,15 +167,12 @@ def _in_samples(options: Options, batch: int) -> Options:
 
 def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:
     """A tied weight answers to each of its names."""
-    names = {node.name: node.name for node in graph.sources("parameter")} | dict(
-        graph.origin.get("tied") or {}
-    )
+    names = {node.name: node.name for node in graph.sources("parameter")}
+    names.update(graph.origin.get("tied") or {})
     found = [name for alias, name in names.items() if alias == glob or fnmatchcase(alias, glob)]
     if not found:
-        wider = next(
-            (g for g in (f"*{glob}", f"{glob}*", f"*{glob}*") if any(fnmatchcase(n, g) for n in names)), None
-        )
-        hint = f" Did you mean '{wider}'?" if wider else suggestion(glob, names)
+        wider = [g for g in (f"*{glob}", f"{glob}*", f"*{glob}*") if any(fnmatchcase(n, g) for n in names)]
+        hint = f" Did you mean '{wider[0]}'?" if wider else suggestion(glob, names)
         examples = f" Names look like '{list(names)[len(names) // 2]}'." if names and not hint else ""
         raise InputError(f"The {what} '{glob}' matches no parameter of {graph.name}.{hint}{examples}")
     return found

@@ -85,11 +85,8 @@ def _rates(mesh: Mesh, axis: int) -> tuple[float, ...]:
     A collective may span other axes too, and a permute may hand a split over to another axis.
     """
     others = [other for other in range(len(mesh.shape)) if other != axis]
-    groups = [
-        tuple(sorted((axis, *more)))
-        for count in range(len(others) + 1)
-        for more in itertools.combinations(others, count)
-    ]
+    beside = (more for count in range(len(others) + 1) for more in itertools.combinations(others, count))
+    groups = [tuple(sorted((axis, *more))) for more in beside]
 
     def cheapest(kind: str, *, whole: bool) -> float:
         return min(
@@ -124,16 +121,14 @@ def _sketch(config: ParallelConfig) -> _Sketch:
         options.append([single_axis(factoring, use) for use in uses])
         repeated.append(np.array([seconds * (not split_by(use)) for use in uses]))
         limits = {factor: size for factor, size in factoring.sizes.items() if factor not in factoring.loose}
-        most.append(
-            np.array([min((limits.get(f, np.inf) for f in split_by(use)), default=np.inf) for use in uses])
-        )
+        parts = [min((limits.get(f, np.inf) for f in split_by(use)), default=np.inf) for use in uses]
+        most.append(np.array(parts))
     edges = []
     for (maker, taker, slot), copies in zip(census.edges, census.edge_copies, strict=True):
         if analysis.is_parameter(decisions[maker]) or is_stored_as_read(prices.workload, decisions[maker]):
             continue
-        changes = _changes(
-            [each.output for each in options[maker]], [each.input(slot) for each in options[taker]]
-        )
+        taken = [each.input(slot) for each in options[taker]]
+        changes = _changes([each.output for each in options[maker]], taken)
         if analysis.facts[decisions[taker]].operand_gradients[slot]:
             given = [each.input_gradient(slot) for each in options[taker]]
             changes += _changes(given, [each.output_gradient for each in options[maker]]).swapaxes(0, 1)

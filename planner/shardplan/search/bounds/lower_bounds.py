@@ -14,16 +14,8 @@ from shardplan.cluster import Mesh
 from shardplan.search.bounds.communication_bounds import communication_bound
 from shardplan.search.bounds.expert_bounds import with_experts
 from shardplan.search.candidates.families import Family
-from shardplan.search.objective.loads import (
-    DEVICE,
-    HOST,
-    by_chunk,
-    by_stage,
-    in_flight,
-    loads_alone,
-    loads_on,
-    path_weights,
-)
+from shardplan.search.objective import loads
+from shardplan.search.objective.loads import DEVICE, HOST
 from shardplan.sharding.caching import cached, cached_by
 from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
@@ -48,9 +40,8 @@ def family_bound(family: Family, deadline: float) -> float:
         # Without a pipeline or experts, the largest micro-batch is the quickest.
         is_monotone = not (family.pipeline or family.workload.expert_counts)
         limit = math.inf if is_monotone else family.config(0, 0).tensor_limit_bytes
-        bounds = lower_bounds(
-            family, range(1 if is_monotone else len(family.micro_batches)), communication=key[1]
-        )
+        rows = range(1 if is_monotone else len(family.micro_batches))
+        bounds = lower_bounds(family, rows, communication=key[1])
         known[key] = min(
             float(np.maximum(b.seconds, b.host_seconds).min(initial=math.inf, where=b.nbytes <= limit))
             for b in bounds
@@ -82,22 +73,21 @@ def compute_bound(family: Family, row: int) -> LowerBound:
     workload, pipeline, (micro_batch, passes) = family.workload, family.pipeline, family.micro_batches[row]
     ranks, devices = family.data_ranks, family.mesh.devices
     if pipeline is None:
-        loads = loads_on(workload, Mesh((ranks, devices // ranks), family.cluster), micro_batch, passes)
-        seconds, held = loads.of_model(family.recompute_options)
+        sums = loads.loads_on(workload, Mesh((ranks, devices // ranks), family.cluster), micro_batch, passes)
+        seconds, held = sums.of_model(family.recompute_options)
         state = workload.state_bytes - (workload.gradient_bytes if passes == 1 else 0)
         return LowerBound(passes * seconds[:, [DEVICE]], passes * seconds[:, HOST], state / devices + held)
-    loads = loads_alone(workload, family.cluster.device, micro_batch)
+    sums = loads.loads_alone(workload, family.cluster.device, micro_batch)
     samples = micro_batch if "batch" in workload.graph.symbols else workload.analysis.example_batch
     share = micro_batch / samples * ranks / devices
     options = range(len(family.recompute_options))
-    seconds, saved = loads.of_chunks([each for column in options if (each := family.pipeline_at(column))])
-    paths = path_weights(pipeline.stages, pipeline.interleave, passes).T
-    states = by_chunk(loads.state_bytes @ [1, passes > 2 * pipeline.stages], pipeline)
-    nbytes = by_stage(states / devices + share * saved * in_flight(pipeline, passes), pipeline)
-    nbytes[:, -1] += share * loads.head_bytes
-    return LowerBound(
-        share * seconds[..., DEVICE] @ paths, (seconds[..., HOST] @ paths).max(axis=1), nbytes.max(axis=1)
-    )
+    seconds, saved = sums.of_chunks([each for column in options if (each := family.pipeline_at(column))])
+    paths = loads.path_weights(pipeline.stages, pipeline.interleave, passes).T
+    states = loads.by_chunk(sums.state_bytes @ [1, passes > 2 * pipeline.stages], pipeline)
+    nbytes = loads.by_stage(states / devices + share * saved * loads.in_flight(pipeline, passes), pipeline)
+    nbytes[:, -1] += share * sums.head_bytes
+    host_seconds = (seconds[..., HOST] @ paths).max(axis=1)
+    return LowerBound(share * seconds[..., DEVICE] @ paths, host_seconds, nbytes.max(axis=1))
 
 
 def rounded(number: float) -> float:

@@ -62,9 +62,8 @@ def _evened(cuts: Floats, sums: Floats, stages: int) -> Floats:
         loads = np.diff(sums[[*cuts, last]], prepend=0).reshape(-1, stages).sum(axis=0)
         givers = np.arange(loads.argmax(), chunks, stages)[:, None, None]
         moves = ((taker <= place) & (place < givers)).astype(int) - ((givers <= place) & (place < taker))
-        tried = np.pad(
-            np.vstack([cuts, (cuts + moves).reshape(-1, chunks - 1)]), [(0, 0), (0, 1)], constant_values=last
-        )
+        tried = np.vstack([cuts, (cuts + moves).reshape(-1, chunks - 1)])
+        tried = np.pad(tried, [(0, 0), (0, 1)], constant_values=last)
         tried = tried[(np.diff(tried, prepend=0) > 0).all(axis=1)]
         work = np.diff(sums[tried], prepend=0)
         staged = work.reshape(len(tried), -1, stages).sum(axis=1)

@@ -56,9 +56,7 @@ class Family:
         sizes, pipeline = micro_batch_sizes(self.workload, self.data_ranks), self.pipeline
         if pipeline is None:
             return sizes
-        sizes = [
-            (size, count) for size, count in sizes if can_run(pipeline.stages, pipeline.interleave, count)
-        ]
+        sizes = [(size, n) for size, n in sizes if can_run(pipeline.stages, pipeline.interleave, n)]
         filling = [(size, count) for size, count in sizes if count >= pipeline.stages]
         return filling or (sizes if self.workload.options.asked_stages else [])
 
@@ -76,16 +74,9 @@ class Family:
         return self.pipeline and _recomputing(self.pipeline, self.recompute_options[column], tapered)
 
     def config(self, row: int, column: int) -> ParallelConfig:
-        return ParallelConfig(
-            self.workload,
-            self.mesh,
-            self.roles,
-            self.recipe,
-            *self.micro_batches[row],
-            Recompute() if self.pipeline else self.recompute_options[column],
-            busy=self.busy,
-            pipeline=self.pipeline_at(column),
-        )
+        fixed = self.workload, self.mesh, self.roles, self.recipe, *self.micro_batches[row]
+        recompute = Recompute() if self.pipeline else self.recompute_options[column]
+        return ParallelConfig(*fixed, recompute, busy=self.busy, pipeline=self.pipeline_at(column))
 
     def allowed(self, row: int) -> list[bool]:
         """For each column, whether the launcher can run it. It can recompute any part of the blocks, or no part."""
@@ -120,10 +111,9 @@ def _recompute_options(workload: Workload, blocks: int) -> list[Recompute]:
 
 def free_families(workload: Workload, mesh: Mesh) -> list[Family]:
     """Each way to share this mesh's axes between data and model. Four model axes come only if nothing else will do."""
-    ways = itertools.product(
-        *([AxisRole.DATA, AxisRole.MODEL] if size > 1 else [AxisRole.DATA] for size in mesh.shape)
-    )
-    families = [family for roles in ways if (family := Family(workload, mesh, roles)).micro_batches]
+    options = [[AxisRole.DATA, AxisRole.MODEL] if size > 1 else [AxisRole.DATA] for size in mesh.shape]
+    every = (Family(workload, mesh, roles) for roles in itertools.product(*options))
+    families = [family for family in every if family.micro_batches]
     return [family for family in families if len(family.model_axes) < 4] or families
 
 
@@ -159,26 +149,18 @@ def micro_batch_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
         sizes = [given] * (batch % (given * ranks) == 0)
     else:
         sizes = [] if ranks > batch else [share] if workload.pooling.obstacle else divisors(share)[::-1]
-    return [
-        (size, share // size)
-        for size in sizes
-        if not graph.broken_guard(workload.sizes(min(size * ranks, batch)))
-    ]
+    valid = [size for size in sizes if not graph.broken_guard(workload.sizes(min(size * ranks, batch)))]
+    return [(size, share // size) for size in valid]
 
 
 def why_no_micro_batches(workload: Workload, ranks: int, stages: int = 1) -> str:
+    batch, micro_batch, interleave = workload.batch, workload.options.micro_batch, workload.options.interleave
     if stages > 1 and (counts := [passes for _, passes in micro_batch_sizes(workload, ranks)]):
-        need = (
-            f"a multiple of {stages} passes to interleave"
-            if workload.options.interleave
-            else f"{stages} passes"
-        )
-        if workload.pooling.obstacle and not workload.options.micro_batch:
-            return (
-                f"{stages} stages need {need}, but the model's samples affect each other; give --micro-batch"
-            )
-        return f"{stages} stages need {need}, and the batch gives {spell_choices(counts)}"
-    batch, micro_batch = workload.batch, workload.options.micro_batch
+        passes = f"a multiple of {stages} passes to interleave" if interleave else f"{stages} passes"
+        need = f"{stages} stages need {passes}"
+        if workload.pooling.obstacle and not micro_batch:
+            return f"{need}, but the model's samples affect each other; give --micro-batch"
+        return f"{need}, and the batch gives {spell_choices(counts)}"
     if micro_batch and batch % micro_batch:
         return f"the example's batch of {batch} is not a multiple of {micro_batch}; give --batch"
     if ranks > batch:

@@ -16,11 +16,8 @@ MOST_AXES = 3
 def level_sizes(cluster: Cluster) -> tuple[int, ...]:
     """The cluster's own levels as a mesh; beyond three, the outer ones merge."""
     sizes = [level.size for level in cluster.levels if level.size > 1] or [1]
-    return (
-        (math.prod(sizes[: 1 - MOST_AXES]), *sizes[1 - MOST_AXES :])
-        if len(sizes) > MOST_AXES
-        else tuple(sizes)
-    )
+    outer, inner = sizes[: 1 - MOST_AXES], sizes[1 - MOST_AXES :]
+    return (math.prod(outer), *inner) if outer else tuple(inner)
 
 
 def given_mesh(workload: Workload, cluster: Cluster) -> Mesh | None:

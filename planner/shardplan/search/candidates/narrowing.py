@@ -37,11 +37,8 @@ def neighbours(best: Family, families: Sequence[Family]) -> list[Family]:
 
     def distance(family: Family) -> float:
         cuts = set(group_sizes(family.mesh.shape)) ^ set(group_sizes(best.mesh.shape))
-        return (
-            len(cuts)
-            + abs(math.log2(family.data_ranks / best.data_ranks))
-            + (family.pipeline != best.pipeline)
-        )
+        doublings = abs(math.log2(family.data_ranks / best.data_ranks))
+        return len(cuts) + doublings + (family.pipeline != best.pipeline)
 
     alike = [each for each in families if each.mesh.stages == best.mesh.stages and len(each.model_axes) < 2]
     return sorted(alike, key=distance)[:NEIGHBOURS]

@@ -86,11 +86,8 @@ def staged(family: Family, as_given: bool = False) -> list[Family]:
                 pipelines.append(Pipeline(stages, even_cuts(blocks, stages * interleave), blocks))
             if not (even and as_given):
                 pipelines.append(balanced_pipeline(workload, device, stages, interleave))
-    return [
-        each
-        for pipeline in dict.fromkeys(pipelines)
-        if (each := replace(family, pipeline=pipeline)).micro_batches
-    ]
+    families = (replace(family, pipeline=pipeline) for pipeline in dict.fromkeys(pipelines))
+    return [each for each in families if each.micro_batches]
 
 
 def has_default_cuts(family: Family) -> bool:
@@ -105,9 +102,8 @@ def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stag
     """A stage is sharded as a whole cluster would be; unasked, on the usual meshes only."""
     part = stage_cluster(cluster, stages)
     if mesh is None:
-        flat = [
-            each for each in all_families(workload, part) if workload.options.asked_stages or _is_usual(each)
-        ]
+        flat = all_families(workload, part)
+        flat = flat if workload.options.asked_stages else list(filter(_is_usual, flat))
     else:
         flat = free_families(workload, Mesh(mesh.shape[1:] or (1,), part))
         flat = flat if workload.pins else distinct(flat)

@@ -53,11 +53,8 @@ def _megatron_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -
             for tp in [1] if workload.expert_counts else divisors(math.gcd(devices, node, 8)):
                 shard, degrees = devices // tp, expert_degrees(workload, devices // tp)
                 near = max(ep for ep in degrees if ep <= node)
-                zero = 1 if shard > 1 else 3
-                recipes += [
-                    Recipe(1, shard, zero, tp, int(tp > 1), ep=ep, pp=pp)
-                    for ep in sorted({near, degrees[-1]})
-                ]
+                plain = Recipe(shard=shard, zero=1 if shard > 1 else 3, tp=tp, sp=int(tp > 1), pp=pp)
+                recipes += [replace(plain, ep=ep) for ep in sorted({near, degrees[-1]})]
     return recipes
 
 
@@ -94,9 +91,8 @@ def _roles(recipe: Recipe, mesh: Mesh) -> tuple[AxisRole, ...] | None:
     """The first way to give the mesh's axes the recipe's roles, which puts tensor parallelism nearest."""
     wanted = dict(recipe.axes)
     usable = [role for role in ROLES[1:] if role in wanted or role is AxisRole.REPLICATE]
-    for roles in itertools.product(
-        [AxisRole.PP] if recipe.pp > 1 else usable, *[usable] * (len(mesh.shape) - 1)
-    ):
+    outermost = [AxisRole.PP] if recipe.pp > 1 else usable
+    for roles in itertools.product(outermost, *[usable] * (len(mesh.shape) - 1)):
         sizes = degrees_of(roles, mesh.shape)
         if all(sizes.get(key, 1) == getattr(recipe, key) for key in (*DEGREES, "ep")):
             return roles
@@ -180,15 +176,12 @@ def _completions(
     open_keys = [key for key in DEGREES[1:] if key not in degrees]
     if left or (rest > 1 and not open_keys):
         degrees, rest = {**degrees, "shard": exact_recipe(degrees, cluster).shard}, 1
-    every = [
-        replace(recipe, ep=ep)
-        for sizes in factorings(rest, len(open_keys))
-        if sum(size > 1 for size in sizes) <= MAX_AXES
-        for recipe in [Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))]
-        for ep in (
-            [recipe.ep] if "ep" in degrees else expert_degrees(workload, recipe.replicate * recipe.shard)
-        )
-    ]
+    every = []
+    for sizes in factorings(rest, len(open_keys)):
+        if sum(size > 1 for size in sizes) <= MAX_AXES:
+            recipe = Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))
+            eps = expert_degrees(workload, recipe.replicate * recipe.shard)
+            every += [recipe] if "ep" in degrees else [replace(recipe, ep=ep) for ep in eps]
     sensible = [
         recipe
         for recipe in sorted(every, key=lambda recipe: (len(recipe.axes), recipe.replicate))
@@ -249,9 +242,7 @@ def expressible(families: Sequence[Family]) -> list[Family]:
     if not families or (name := families[0].workload.options.launcher) is None:
         return list(families)
     held = [replace(family, launcher=launcher_named(name)) for family in families]
-    return [
-        family for family in held if any(any(family.allowed(row)) for row in range(len(family.micro_batches)))
-    ]
+    return [each for each in held if any(any(each.allowed(row)) for row in range(len(each.micro_batches)))]
 
 
 def objection(family: Family) -> str | None:

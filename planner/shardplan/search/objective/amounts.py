@@ -102,8 +102,7 @@ class Amounts:
         ]
 
     def _operator(self, decision: int) -> Floats:
-        index, mesh = self._decisions[decision], self.prices.config.mesh.shape
-        number = self._kinds[decision]
+        index, number, mesh = self._decisions[decision], self._kinds[decision], self.prices.config.mesh.shape
         if (key := (number, id(self.options[decision]))) not in self._known:
             rows = [self._costs(index, s, (number, _parts(s.uses, mesh))) for s in self._strategies(decision)]
             self._known[key] = np.array(rows)
@@ -179,13 +178,13 @@ class Amounts:
         gather = _widened(paths.seconds(stored.layouts, taken.layouts), stored, taken)
         # Only a gather's first collective runs beside compute.
         late = _widened(paths.later_seconds(stored.layouts, taken.layouts), stored, taken)
-        cast_ = self._elements(index, stored)[:, None] * prices.cast_bytes(index) * self._per_byte
+        shard = self._elements(index, stored)[:, None]
         copy = self._elements(index, taken) * itemsize * (_differ(stored, taken) | (master != itemsize))
         amounts = np.zeros((*gather.shape, len(WEIGHT)))
         for each, once, amount in (
             (GATHER_EACH, GATHER_ONCE, np.maximum(gather - late, 0)),
             (LATE_EACH, LATE_ONCE, late),
-            (CAST_EACH, CAST_ONCE, cast_),
+            (CAST_EACH, CAST_ONCE, shard * prices.cast_bytes(index) * self._per_byte),
             (COPY_EACH_BYTES, COPY_ONCE_BYTES, copy),
         ):
             amounts[..., each], amounts[..., once] = amount * each_use, amount * ~each_use
@@ -208,9 +207,7 @@ class Amounts:
             amounts[..., REDUCING_BYTES] = arising * first * passing * (adding < arising)
             # With one micro-batch nothing adds up: a gradient is reduced to its master's shard at once.
             at_once = passing & (config.passes == 1)
-            amounts[..., ACCUMULATOR_BYTES] = (
-                np.where(at_once, self._elements(index, stored)[:, None], adding) * master
-            )
+            amounts[..., ACCUMULATOR_BYTES] = np.where(at_once, shard, adding) * master
         if config.recipe is not None and len(storages) > 1:  # tensor parallelism stores what it computes with
             parallel = set(config.axes_with(AxisRole.TP))
             self.forbidden[number] = _differ(_only(stored, parallel), _only(taken, parallel))
@@ -284,8 +281,5 @@ def _differ_in_share(first: _Spread, second: _Spread) -> Any:
 
 
 def _only(spread: _Spread, axes: set[int]) -> _Spread:
-    kept = [
-        Layout(tuple(tuple(axis for axis in dim if axis in axes) for dim in layout.dims))
-        for layout in spread.layouts
-    ]
-    return _Spread(kept, spread.places)
+    kept = (tuple(tuple(a for a in dim if a in axes) for dim in layout.dims) for layout in spread.layouts)
+    return _Spread(list(map(Layout, kept)), spread.places)

@@ -4,7 +4,7 @@ None of that depends on the mesh. It is counted block by block, with and without
 counts for any number of recomputed blocks are a sum of two entries.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,7 +59,6 @@ class Census(CacheOwner):
         example = tuple(workload.sizes(analysis.example_batch).items())
         self._prices = Prices(replace(prices.config, symbols=example), prices.tables)
         self._moments = held.moments(self._prices)
-        self.moments = len(self._moments.positions)
         self.copies: Floats = np.array(structure.copies, np.float64)
         self.readers: dict[EdgeKey, list[int]] = {}
         for index in analysis.operators:
@@ -88,9 +87,8 @@ class Census(CacheOwner):
         """The running sums of replays and of holdings, in which a saved operand counts as its maker's result."""
         replays, _, decision_held, edge_held = self._running_sums(recompute)
         holds, makers = decision_held.copy(), [maker for maker, _, _ in self.edges]
-        np.add.at(
-            holds[:, :, held.OUTPUT].swapaxes(0, 1), makers, edge_held[:, :, held.OPERAND].swapaxes(0, 1)
-        )
+        results, operands = holds[:, :, held.OUTPUT], edge_held[:, :, held.OPERAND]
+        np.add.at(results.swapaxes(0, 1), makers, operands.swapaxes(0, 1))
         return replays, holds
 
     def _edge(self, index: int, slot: int) -> int:
@@ -127,25 +125,20 @@ class Census(CacheOwner):
         decision_of = self._structure.decision_of
         owned = [(int(hold.start), hold) for hold in held.activation_holds(prices, self._moments)]
         owned += [(hold.node, hold) for hold in held.parameter_holds(prices)]
-        at_decisions = [(owner, hold) for owner, hold in owned if hold.slot is None]
-        at_edges = [(owner, hold) for owner, hold in owned if hold.slot is not None]
+        at_decisions = [(owner, decision_of[hold.node], hold) for owner, hold in owned if hold.slot is None]
+        at_edges = [(owner, self._edge(h.node, h.slot), h) for owner, h in owned if h.slot is not None]
         return (
-            self._summed(
-                [(owner, decision_of[hold.node], hold.what) for owner, hold in at_decisions],
-                (len(self._structure.decisions), len(held.DECISION_HOLDINGS), self.moments),
-                self._alive(hold for _, hold in at_decisions),
-            ),
-            self._summed(
-                [(owner, self._edge(hold.node, hold.slot or 0), hold.what) for owner, hold in at_edges],
-                (len(self.edges), len(held.EDGE_HOLDINGS), self.moments),
-                self._alive(hold for _, hold in at_edges),
-            ),
+            self._alive(at_decisions, (len(self.copies), len(held.DECISION_HOLDINGS))),
+            self._alive(at_edges, (len(self.edges), len(held.EDGE_HOLDINGS))),
         )
 
-    def _alive(self, holds: Iterable[held.Hold]) -> Floats:
-        spans = np.array([(hold.start, hold.end) for hold in holds], np.float64).reshape(-1, 2)
+    def _alive(self, holds: Sequence[tuple[int, int, held.Hold]], shape: tuple[int, int]) -> Floats:
+        """The running sums of holds at each moment. Each comes with its owner, and its decision node or edge."""
+        spans = np.array([(hold.start, hold.end) for _, _, hold in holds], np.float64).reshape(-1, 2)
         positions = np.array(self._moments.positions)
-        return ((spans[:, :1] <= positions) & (positions < spans[:, 1:])).astype(np.float64)
+        alive = ((spans[:, :1] <= positions) & (positions < spans[:, 1:])).astype(np.float64)
+        entries = [(owner, place, hold.what) for owner, place, hold in holds]
+        return self._summed(entries, (*shape, len(positions)), alive)
 
     def _summed(self, entries: Sequence[tuple[int, ...]], shape: tuple[int, ...], amounts: Any) -> Floats:
         """An entry is the node whose block it counts for, and then its place."""

@@ -46,9 +46,8 @@ class Formulation:
     problem: Problem
 
     def sharding(self, choice: Sequence[int]) -> Sharding:
-        return Sharding(
-            self.prices.config, [options[i] for options, i in zip(self.options, choice, strict=True)]
-        )
+        chosen = [options[i] for options, i in zip(self.options, choice, strict=True)]
+        return Sharding(self.prices.config, chosen)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,16 +69,15 @@ def formulate(
     """
     amounts = amounts or Amounts(prices)
     rates = _Rates(prices, amounts, leanest or Leanest(prices.config.recompute, 1, prices.config.pipeline))
-    operators, parameters = rates.operators(), rates.parameters()
-    activations, weights = rates.activations(), rates.weights()
+    operators, parameters = _stacked(rates.operators()), _stacked(rates.parameters())
+    activations, weights = _stacked(rates.activations()), _stacked(rates.weights())
     nodes = [
         table @ (parameters if amounts.is_parameter[decision] else operators)[decision]
         for decision, table in enumerate(amounts.decisions)
     ]
     edges = []
-    for number, ((source, reader, _), table) in enumerate(
-        zip(amounts.census.edges, amounts.edges, strict=True)
-    ):
+    for number, (source, reader, _) in enumerate(amounts.census.edges):
+        table = amounts.edges[number]
         rate = (weights if amounts.is_parameter[source] else activations)[number]
         costs = (table.reshape(-1, len(rate)) @ rate).reshape(*table.shape[:2], -1)
         if number in amounts.forbidden:
@@ -124,13 +122,11 @@ class _Rates:
         self.prices = prices
         self.part = prices.config.micro_batch / amounts.prices.config.micro_batch
         self.share = self.part * leanest.share
-        self.times, self.held = (
-            time_counts(prices),
-            memory_counts(prices, leanest.recompute, leanest.pipeline),
-        )
+        self.times = time_counts(prices)
+        self.held = memory_counts(prices, leanest.recompute, leanest.pipeline)
         self.rows = TIME_ROWS + self.held.decisions.shape[-1]
 
-    def operators(self) -> Floats:
+    def operators(self) -> dict[int, Floats]:
         copies, holds, times = self.times.runs.copies, self.held.decisions, self.times
         forward = self.part * (copies @ times.forward + self.times.runs.replays @ times.backward)
         backward = self.part * copies @ times.backward
@@ -138,42 +134,38 @@ class _Rates:
         nodes, decisions = self.prices.analysis.nodes, self.prices.workload.structure.decisions
         is_source = np.array([nodes[index].is_source for index in decisions])[:, None]
         results = np.where(is_source, self.held.copies, holds[:, held.OUTPUT])
-        return _stacked(
-            {
-                column.FORWARD: self._time(forward, network=0),
-                column.BACKWARD: self._time(backward, network=0),
-                column.FORWARD_COMM: self._time(forward),
-                column.BACKWARD_COMM: self._time(backward),
-                column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving),
-                column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
-                column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
-            }
-        )
+        return {
+            column.FORWARD: self._time(forward, network=0),
+            column.BACKWARD: self._time(backward, network=0),
+            column.FORWARD_COMM: self._time(forward),
+            column.BACKWARD_COMM: self._time(backward),
+            column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving),
+            column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
+            column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
+        }
 
-    def parameters(self) -> Floats:
+    def parameters(self) -> dict[int, Floats]:
         update = np.zeros((len(self.held.copies), self.rows))
         update[:, CLOCKS[-1][0]] = self.times.runs.copies @ self.times.last.sum(axis=1)
-        return _stacked({column.STATE_BYTES: self._memory(self.held.copies), column.UPDATE: update})
+        return {column.STATE_BYTES: self._memory(self.held.copies), column.UPDATE: update}
 
-    def activations(self) -> Floats:
+    def activations(self) -> dict[int, Floats]:
         copies, repeats, holds = self.times.runs.edge_copies, self.times.runs.edge_repeats, self.held.edges
         forward, backward = self.part * self.times.forward, self.part * self.times.backward
         kept, own = (self._memory(holds[:, what] * self.share) for what in (held.OPERAND, held.OWN_COPY))
         may = repeats[:, REGATHERS].any(axis=1, keepdims=True)  # not if every copy is recomputed
-        return _stacked(
-            {
-                column.RESHARD: self._time(copies @ forward + repeats[:, REPLAYS] @ backward),
-                column.RESHARD_GRADIENT: self._time(copies @ backward),
-                column.KEPT_BYTES: kept * ~may,
-                column.OWN_BYTES: own * ~may,
-                column.SHARED_BYTES: self._memory(holds[:, held.SHARED] * self.share),
-                column.REGATHER: self._time(repeats[:, REGATHERS] @ backward),
-                column.KEPT_AGAIN_BYTES: kept * may,
-                column.OWN_AGAIN_BYTES: own * may,
-            }
-        )
+        return {
+            column.RESHARD: self._time(copies @ forward + repeats[:, REPLAYS] @ backward),
+            column.RESHARD_GRADIENT: self._time(copies @ backward),
+            column.KEPT_BYTES: kept * ~may,
+            column.OWN_BYTES: own * ~may,
+            column.SHARED_BYTES: self._memory(holds[:, held.SHARED] * self.share),
+            column.REGATHER: self._time(repeats[:, REGATHERS] @ backward),
+            column.KEPT_AGAIN_BYTES: kept * may,
+            column.OWN_AGAIN_BYTES: own * may,
+        }
 
-    def weights(self) -> Floats:
+    def weights(self) -> dict[int, Floats]:
         times, holds = self.times, self.held.edges
         copies, repeats = times.runs.edge_copies, times.runs.edge_repeats
         first, once = times.runs.in_first_group, times.runs.exposed_once
@@ -181,25 +173,23 @@ class _Rates:
         each_use = copies @ times.forward + again @ times.backward
         # Without prefetch, every gather is waited for.
         waits = (first, at_once, once) if prefetch.PREFETCH_DISTANCE else (copies, again, copies)
-        return _stacked(
-            {
-                column.GATHER_EACH: self._background(times.forward, copies, waits[0])
-                + self._background(times.backward, again, waits[1]),
-                column.GATHER_ONCE: self._background(times.first, copies, waits[2]),
-                column.LATE_EACH: self._time(each_use),
-                column.LATE_ONCE: self._time(copies @ times.first),
-                column.CAST_EACH: self._time(each_use, network=0),
-                column.CAST_ONCE: self._time(copies @ times.first, network=0),
-                column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),
-                column.COPY_ONCE_BYTES: self._memory(holds[:, held.KEPT_COPY]),
-                column.REDUCE_EACH: self._background(times.backward, copies, first),
-                column.REDUCE_ONCE: self._background(times.last, copies, once),
-                column.ADDING: self._time(copies @ times.backward, network=0),
-                column.GRADIENT_BYTES: self._memory(holds[:, held.GRADIENT]),
-                column.REDUCING_BYTES: self._memory(holds[:, held.REDUCING]),
-                column.ACCUMULATOR_BYTES: self._memory(self.held.accumulators),
-            }
-        )
+        return {
+            column.GATHER_EACH: self._background(times.forward, copies, waits[0])
+            + self._background(times.backward, again, waits[1]),
+            column.GATHER_ONCE: self._background(times.first, copies, waits[2]),
+            column.LATE_EACH: self._time(each_use),
+            column.LATE_ONCE: self._time(copies @ times.first),
+            column.CAST_EACH: self._time(each_use, network=0),
+            column.CAST_ONCE: self._time(copies @ times.first, network=0),
+            column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),
+            column.COPY_ONCE_BYTES: self._memory(holds[:, held.KEPT_COPY]),
+            column.REDUCE_EACH: self._background(times.backward, copies, first),
+            column.REDUCE_ONCE: self._background(times.last, copies, once),
+            column.ADDING: self._time(copies @ times.backward, network=0),
+            column.GRADIENT_BYTES: self._memory(holds[:, held.GRADIENT]),
+            column.REDUCING_BYTES: self._memory(holds[:, held.REDUCING]),
+            column.ACCUMULATOR_BYTES: self._memory(self.held.accumulators),
+        }
 
     def _time(self, phases: Any, *, compute: float = 1, network: float = 1) -> Floats:
         rates = np.zeros((len(phases), self.rows))

@@ -41,7 +41,6 @@ class Moments:
     """Where the peak can be: at the largest operator after the blocks or in the last, or at a large reduction."""
 
     working: list[int]
-    reducing: list[int]
     positions: list[float]
     """A group's reduction starts when all its operators are done, as if at a position just before them."""
 
@@ -56,19 +55,16 @@ def moments(prices: Prices) -> Moments:
         return counts * (row.moved_bytes(call) + row.workspace_bytes(call, facts.operand_gradients))
 
     last = structure.blocks[-1] if structure.blocks else range(analysis.operators[0], analysis.operators[0])
-    working = [
-        max(reversed(span), key=size) for span in (range(last.stop, len(analysis.nodes)), last) if span
-    ]
+    head = range(last.stop, len(analysis.nodes))
+    working = [max(reversed(span), key=size) for span in (head, last) if span]
     if isinstance(analysis, Chunk):  # the second position has what a micro-batch in flight holds
         busiest = working[:1] if analysis.is_last else working[-1:]
-        return Moments(busiest, [], [*busiest, len(analysis.nodes) - 0.25])
+        return Moments(busiest, [*busiest, len(analysis.nodes) - 0.25])
     weights = [sum(map(prices.workload.elements, group)) for group in structure.group_parameters]
     order = range(len(weights))
     largest = {max(order, key=weights.__getitem__), max(reversed(order), key=weights.__getitem__)}
     reducing = [] if inference else sorted(largest)
-    return Moments(
-        working, reducing, [*working, *(structure.groups[group].start - 0.5 for group in reducing)]
-    )
+    return Moments(working, [*working, *(structure.groups[group].start - 0.5 for group in reducing)])
 
 
 def activation_holds(prices: Prices, when: Moments) -> Iterator[Hold]:
@@ -104,11 +100,8 @@ def activation_holds(prices: Prices, when: Moments) -> Iterator[Hold]:
             if saved is None or analysis.is_parameter(saved):
                 continue
             first = is_first(saved)
-            if (
-                analysis.nodes[saved].op == FAN_OUT
-                and saved not in counted
-                and not analysis.facts[saved].is_weight
-            ):
+            is_shared = analysis.nodes[saved].op == FAN_OUT and not analysis.facts[saved].is_weight
+            if is_shared and saved not in counted:
                 # A fan-out's copy is kept only if a reader takes it as it is, so that reader's edge counts it. If
                 # the fan-out regathers, its own edge counts what it keeps instead.
                 if first and config.recomputed.get(saved) == block:
@@ -146,8 +139,6 @@ def parameter_holds(prices: Prices) -> Iterator[Hold]:
             yield Hold(reader, slot, COPY, start(group - ahead), reader + 0.5)
         if analysis.facts[index].needs_gradient:
             yield Hold(reader, slot, GRADIENT, start(group) - 0.5, reader)
-            if group:  # its reduction runs beside the next group's operators
-                yield Hold(reader, slot, REDUCING, start(group - 1), start(group))
-            else:
-                yield Hold(reader, slot, REDUCING, start(group) - 0.5, start(group))
+            # Its reduction runs beside the next group's operators, if there is one.
+            yield Hold(reader, slot, REDUCING, start(group - 1) if group else start(0) - 0.5, start(group))
             yield Hold(reader, slot, ACCUMULATOR, -math.inf, start(group) - 0.5)

@@ -111,10 +111,8 @@ def loads_alone(workload: Workload, device: Device, samples: int) -> Loads:
 
 def loads_on(workload: Workload, mesh: Mesh, micro_batch: int, passes: int) -> Loads:
     """On a mesh of two axes, of which the first splits the batch."""
-    roles = AxisRole.DATA, AxisRole.MODEL
-    prices = Prices(
-        ParallelConfig(workload, mesh, roles, None, micro_batch, passes, Recompute()), Tables(mesh)
-    )
+    config = ParallelConfig(workload, mesh, (AxisRole.DATA, AxisRole.MODEL), None, micro_batch, passes)
+    prices = Prices(config, Tables(mesh))
     shares = np.array([_least_share(prices, index) for index in workload.structure.decisions])
     forward, backward, nbytes = np.split(shares, [2, 4], axis=1)
     nodes, state, replays, holds = _running_counts(prices)

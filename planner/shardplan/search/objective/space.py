@@ -75,9 +75,7 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
     factors, idle = factor_uses(factoring), idle_uses(facts.needs_gradient)
     batch = [factor for factor in facts.batch_factors(factoring) if factor in factors]
-    sequence = [
-        factor for factor in facts.sequence_factors(factoring) if factor in factors and factor not in batch
-    ]
+    sequence = [each for each in facts.sequence_factors(factoring) if each in factors and each not in batch]
     features = [factor for factor in factors if factor not in batch and factor not in sequence]
     pending = [] if facts.is_table or facts.is_weight else pending_uses(row, prices.call(index))
     if node.op in (RESULT, "buffer", "constant"):
@@ -86,13 +84,9 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     if role in DATA_ROLES:
         plain = batch or ([IDLE] if node.op in ("input", OPAQUE, OPAQUE_RESULT) else idle + pending)
         sharing = routing_uses(factoring, batch) if row.is_routed else experts
-        return (
-            plain + sharing
-            if role is AxisRole.DATA
-            else sharing
-            if sharing and role in EXPERT_ROLES
-            else plain
-        )
+        if role is AxisRole.DATA:
+            return plain + sharing
+        return sharing if sharing and role in EXPERT_ROLES else plain
     if facts.is_table or node.op in ("input", OPAQUE, OPAQUE_RESULT):
         return [IDLE]
     if role is AxisRole.MODEL and prices.config.busy:
@@ -106,16 +100,17 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     if role in SEQUENCE_ROLES:
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.config.recipe is not None
+    split = sequence if prices.config.recipe.sp else []
     if row.is_routed:
         return [WIDTH]
     if facts.is_narrow:  # with no sequence to split, its result may be gathered instead
         columns = [factor for factor in features if (factor,) in factoring.result]
-        return (sequence if prices.config.recipe.sp else []) or columns + idle
+        return split or columns + idle
     features = [factor for factor in features if factor not in experts]
     if row.is_loss and not prices.workload.profile.splits_loss:
         return idle
     if facts.is_adapter:
-        return (sequence if prices.config.recipe.sp else []) + features + idle + pending
+        return split + features + idle + pending
     if not any(facts.batch) or not node.shape:
         return features + idle + pending if not row.is_loss else features or idle
     if row.kernel == "attention":
@@ -125,7 +120,6 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
         return [factor for factor in features if (factor in in_result) == facts.is_inner]
     if facts.is_inner:
         return features + idle
-    split = sequence if prices.config.recipe.sp else []
     return split + idle if node.op == FAN_OUT else split or [IDLE]
 
 
@@ -137,11 +131,9 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
     if recipe is None:
         accumulates = config.passes > 1 and prices.analysis.facts[index].needs_gradient
         stages = (3, 2, 1) if accumulates else (3, 2)
-        return (
-            [Storage(pinned, zero) for zero in stages]
-            if pinned
-            else _every_storage(shape, tuple(live), stages, dims)
-        )
+        if pinned:
+            return [Storage(pinned, zero) for zero in stages]
+        return _every_storage(shape, tuple(live), stages, dims)
     unsharded = prices.workload.profile.flat_buffers and recipe.shard == 1 and recipe.zero == 3
     zero = 1 if unsharded else recipe.zero
     if pinned:

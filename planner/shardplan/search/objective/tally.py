@@ -51,9 +51,8 @@ def time_counts(prices: Prices) -> TimeCounts:
     first, forward, backward, last = np.eye(4)[:, None]
     if pipeline is None:
         runs, others = _stacked([census_of(prices).counts(config.recompute)]), config.passes - 1
-        return TimeCounts(
-            runs, first + others * forward, others * backward + last, first, last, np.zeros((2, 1, 4))
-        )
+        forwards, backwards = first + others * forward, others * backward + last
+        return TimeCounts(runs, forwards, backwards, first, last, np.zeros((2, 1, 4)))
     stages, chunks = pipeline.stages, pipeline.chunk_count
     seconds, _ = loads_alone(config.workload, prices.device, config.micro_batch).of_chunks([pipeline])
     paths = path_weights(stages, pipeline.interleave, config.passes)
