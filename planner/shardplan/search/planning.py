@@ -156,7 +156,9 @@ def _safest(
     best = _fastest(searcher, families, mesh, baselines)
     if best is None and searcher.headroom:
         leanest = searcher.smallest(families)
-        spare = leanest.config.tensor_limit_bytes - leanest.peak_bytes
+        # The solver sees only a lower bound of memory, so a baseline may be leaner than its leanest.
+        least = min([leanest.peak_bytes, *(each.peak_bytes for each in baselines if each.peak_bytes)])
+        spare = leanest.config.tensor_limit_bytes - least
         if spare < searcher.headroom:
             searcher.go_closer(max(spare - int(ABOVE_THE_LEANEST * leanest.config.limit_bytes), 0))
             baselines.clear()
