@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardplan.cluster import Cluster, load_cluster
+from shardplan.cluster import load_cluster
+from shardplan.cluster.loading import ClusterSpec
 from shardplan.errors import InputError
 from shardplan.frontend.models import Config, Model, find_model
 from shardplan.graph.graph import Graph
@@ -16,8 +16,6 @@ from shardplan.sharding.workload import make_workload
 
 if TYPE_CHECKING:
     import torch
-
-ClusterSpec = str | Path | Mapping[str, Any] | Cluster
 
 
 def capture(model: "torch.nn.Module", example_inputs: Any) -> Graph:

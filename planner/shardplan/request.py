@@ -1,11 +1,12 @@
 """A request for a plan, checked and normalised, so that equal requests have equal ids."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shardplan.cluster import Cluster, Mesh
+from shardplan.cluster import Cluster, Mesh, load_cluster
 from shardplan.errors import InputError
-from shardplan.frontend.models import Config
+from shardplan.frontend.models import Config, preset
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
 from shardplan.plans.plan import Plan
@@ -48,34 +49,44 @@ class Request:
         return Scope.ESTIMATE if self.estimate else Scope.RECIPES if self.recipes_only else Scope.EVERYTHING
 
     def run(self, progress: Progress = silent) -> Plan:
-        graph = self.model
-        if isinstance(graph, Config):
-            progress(Update(f"Capturing {graph.name}"))
-            graph = self._with_usual_batch(graph.graph(self.options.seq, padded=self.options.padded))
+        graph = graph_for(self.model, self.options, progress, self._usual_batch)
         progress(Update("Folding the graph"))
         workload, unrestricted = make_workload(graph, self.options), None
         if self.options.launcher and self._scope is Scope.EVERYTHING:
             unrestricted = make_workload(graph, self.options.model_copy(update={"launcher": None}))
         return find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
 
-    def _with_usual_batch(self, graph: Graph) -> Graph:
-        if "batch" not in graph.symbols:
-            return graph
-        seq = (self.options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
+    def _usual_batch(self, seq: int | None) -> int:
         samples = -(-TOKENS_PER_DEVICE // seq) if seq else SAMPLES_PER_DEVICE
         step = self.options.micro_batch or 1
-        batch = min(self.cluster.devices * -(-samples // step) * step, MAX_BATCH)
-        return replace(graph, symbols={**graph.symbols, "batch": batch})
+        return min(self.cluster.devices * -(-samples // step) * step, MAX_BATCH)
+
+
+def graph_for(
+    model: Graph | Config, options: Options, progress: Progress, usual_batch: Callable[[int | None], int]
+) -> Graph:
+    """A config is captured. It has no batch of its own, so it gets the usual one for its sequence length."""
+    if not isinstance(model, Config):
+        return model
+    progress(Update(f"Capturing {model.name}"))
+    graph = model.graph(options.seq, padded=options.padded)
+    if "batch" not in graph.symbols:
+        return graph
+    seq = (options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
+    return replace(graph, symbols={**graph.symbols, "batch": usual_batch(seq)})
+
+
+def planner_fingerprint() -> str:
+    """The id of one fixed request. Call it at start-up: the planner hashes its files once, on first use, and
+    after an upgrade in place those are no longer the code that is running."""
+    return Request(preset("gpt2"), load_cluster("cpu:1"), Options.read({})).id[:12]
 
 
 def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
     """What can be refused before a model is captured."""
     if options.mesh is not None:
         Mesh(options.mesh, cluster)
-    if options.batch and options.micro_batch and options.batch % options.micro_batch:
-        raise InputError(
-            f"The batch of {options.batch} is not a multiple of the micro-batch of {options.micro_batch}."
-        )
+    options.check_micro_batch(options.batch or 0)
     if options.memory_limit is not None and options.memory_limit < 1024:
         raise InputError(
             f"The memory limit of {options.memory_limit} bytes seems to lack a unit, as in 70GiB."

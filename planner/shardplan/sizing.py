@@ -3,9 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
@@ -13,15 +11,16 @@ from pydantic import Field
 from shardplan.cluster import Cluster, load_cluster
 from shardplan.cluster.growth import cluster_of, growing, sizes_of
 from shardplan.cluster.hardware import MAX_DEVICES
+from shardplan.cluster.loading import ClusterSpec
 from shardplan.errors import InputError, NoFitError
-from shardplan.frontend.models import Config, Model, find_model
+from shardplan.frontend.models import Model, find_model
 from shardplan.graph.graph import Graph
 from shardplan.inputs.token_counts import parse_tokens
 from shardplan.inputs.units import parse_count, parse_ratio
 from shardplan.launchers import launcher_named
 from shardplan.plans.part import Part, unless
 from shardplan.plans.plan import Plan, WorkloadReport
-from shardplan.request import Request
+from shardplan.request import Request, graph_for
 from shardplan.search.progress import Progress, Update, silent
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe
@@ -87,13 +86,10 @@ class Sizing(Part):
     method: str
     warnings: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
-
 
 def size(
     model: Model,
-    device: str | Path | Mapping[str, Any] | Cluster,
+    device: ClusterSpec,
     *,
     tokens: str | float | None = None,
     deadline: str | float | None = None,
@@ -116,7 +112,7 @@ def size(
     if given.mesh or given.pins:
         raise InputError("A mesh and pins belong to one cluster, so `size` takes neither.")
     launcher = given.launcher and launcher_named(given.launcher)
-    graph = _graph(model, given, progress)
+    graph = graph_for(find_model(model), given, progress, lambda seq: _usual_batch(given, seq))
     workload = make_workload(graph, given)
     if launcher:
         launcher.check(workload, pattern)
@@ -166,17 +162,10 @@ def _devices(counts: list[int]) -> str:
     return f"{', '.join(map(str, sorted(counts)))} device{'s' * (counts != [1])}"
 
 
-def _graph(model: Model, options: Options, progress: Progress) -> Graph:
-    """A config has no batch of its own, so it gets a usual one: a power of two, which most sizes divide."""
-    found = find_model(model)
-    if not isinstance(found, Config):
-        return found
-    progress(Update(f"Capturing {found.name}"))
-    graph = found.graph(options.seq, padded=options.padded)
-    seq = (options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
+def _usual_batch(options: Options, seq: int | None) -> int:
+    """A power of two, which most sizes divide."""
     samples = 2 ** max(0, round(math.log2(USUAL_BATCH_TOKENS / seq))) if seq else USUAL_BATCH_SAMPLES
-    batch = math.lcm(samples, options.micro_batch or 1)
-    return replace(graph, symbols={**graph.symbols, "batch": batch}) if "batch" in graph.symbols else graph
+    return math.lcm(samples, options.micro_batch or 1)
 
 
 class _Goal:
@@ -197,7 +186,7 @@ class _Goal:
         return Size(
             devices=cluster.devices,
             cluster=cluster.name,
-            interleave=plan.pipeline.interleave if plan.pipeline else 1,
+            interleave=plan.interleave,
             peak_bytes=plan.memory.peak_bytes,
             step_seconds_range=(low, high),
             seconds=steps * plan.step_seconds or None,

@@ -3,6 +3,7 @@
 from fastapi import Depends, FastAPI
 from starlette.middleware.gzip import GZipMiddleware
 
+from shardplan.request import planner_fingerprint
 from shardplan.version import __version__
 from shardplan_service import openapi, problems
 from shardplan_service.access import Keys
@@ -22,7 +23,6 @@ from shardplan_service.routes import (
     uploads,
     validations,
 )
-from shardplan_workers.fingerprint import planner_fingerprint
 from shardplan_workers.settings import Settings
 from shardplan_workers.store.job_store import Store
 

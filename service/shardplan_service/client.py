@@ -12,14 +12,13 @@ import re
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
 import httpx
 
-from shardplan.cluster import Cluster, load_cluster
-from shardplan.cluster.presets import find_preset
+from shardplan.cluster import load_cluster
+from shardplan.cluster.loading import ClusterSpec, names_preset
 from shardplan.errors import InputError, NoFitError, ShardplanError
 from shardplan.frontend.huggingface.configs import preset_config
 from shardplan.frontend.models import Model, find_model
@@ -34,7 +33,6 @@ from shardplan_workers.store.payloads import model_document, pack
 
 __all__ = ["Batch", "Client", "DeadlineError", "Job", "ServiceError"]
 
-ClusterSpec = str | Path | Mapping[str, Any] | Cluster
 
 _logger = logging.getLogger(__name__)
 _RETRIED = (429, 502, 503, 504)
@@ -274,8 +272,7 @@ def cluster_spec(cluster: ClusterSpec) -> str | dict[str, Any]:
     if isinstance(cluster, str) and cluster.startswith(SAVED):
         return cluster
     loaded = load_cluster(cluster)
-    is_preset = isinstance(cluster, str) and find_preset(cluster.partition(":")[0])
-    return loaded.name if is_preset else loaded.to_dict()
+    return loaded.name if names_preset(cluster) else loaded.to_dict()
 
 
 def _name_path(shelf: str, name: str) -> str:

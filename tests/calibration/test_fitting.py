@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 import shardplan
-from shardplan.calibration import Evidence, KernelTiming, Machine, Measurements, calibrate
+from shardplan.calibration import Evidence, calibrate
+from shardplan.calibration.timings import KernelTiming, Machine, Measurements
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.costs.kernel_time import kernel_seconds

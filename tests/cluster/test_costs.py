@@ -4,9 +4,10 @@ import pickle
 import numpy as np
 import pytest
 
-from shardplan.cluster import Mesh, device_presets, load_cluster
+from shardplan.cluster import Mesh, load_cluster
 from shardplan.cluster.hardware import COLLECTIVES
 from shardplan.cluster.mesh import crossings
+from shardplan.cluster.presets import device_presets
 from shardplan.costs.algorithms import algorithms
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.costs.kernel_time import kernel_seconds

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from shardplan.cluster import device_presets, load_cluster
+from shardplan.cluster import load_cluster
+from shardplan.cluster.presets import device_presets
 from shardplan.errors import InputError
 
 YAML = """device: h100     # a preset

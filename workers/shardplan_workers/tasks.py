@@ -16,11 +16,10 @@ from shardplan.frontend.cache import graphs_kept_in
 from shardplan.graph.graph import Graph
 from shardplan.plans.plan import Plan
 from shardplan.processes import Child, Supervisor
-from shardplan_workers.fingerprint import planner_fingerprint
+from shardplan.request import planner_fingerprint
 from shardplan_workers.kinds.allowed import checked_graph
 from shardplan_workers.kinds.calibration_jobs import CalibrationRequest
-from shardplan_workers.kinds.query_answers import answer
-from shardplan_workers.kinds.query_jobs import QueryRequest
+from shardplan_workers.kinds.query_jobs import QueryRequest, answer
 from shardplan_workers.kinds.validation_jobs import Order
 from shardplan_workers.settings import Settings
 from shardplan_workers.store.job_model import BATCH_QUEUE, Failure, Figures, JobResult, WorkItem

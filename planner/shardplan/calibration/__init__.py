@@ -3,18 +3,5 @@
 from shardplan.calibration.calibrating import Evidence, calibrate
 from shardplan.calibration.cluster_file import Calibration, cluster_text, comments_on
 from shardplan.calibration.parsers.pasted import MAX_LOG_BYTES, Log
-from shardplan.calibration.timings import CollectiveTiming, KernelTiming, Machine, Measurements
 
-__all__ = [
-    "MAX_LOG_BYTES",
-    "Calibration",
-    "CollectiveTiming",
-    "Evidence",
-    "KernelTiming",
-    "Log",
-    "Machine",
-    "Measurements",
-    "calibrate",
-    "cluster_text",
-    "comments_on",
-]
+__all__ = ["MAX_LOG_BYTES", "Calibration", "Evidence", "Log", "calibrate", "cluster_text", "comments_on"]

@@ -14,8 +14,8 @@ from shardplan.calibration.parsers.nccl_tests import Table, read_tables
 from shardplan.calibration.parsers.pasted import Log
 from shardplan.calibration.parsers.topology import Topology, read_topologies
 from shardplan.calibration.timings import CollectiveTiming, Fit, Machine, Measurements
-from shardplan.cluster import Cluster, device_presets, load_cluster
-from shardplan.cluster.presets import Preset, preset
+from shardplan.cluster import Cluster, load_cluster
+from shardplan.cluster.presets import Preset, device_presets, preset
 from shardplan.errors import InputError
 from shardplan.plans.plan import Plan
 

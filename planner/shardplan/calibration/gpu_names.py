@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 
 from shardplan.calibration.timings import Machine
-from shardplan.cluster import device_presets
-from shardplan.cluster.presets import Preset, find_preset, preset
+from shardplan.cluster.presets import Preset, device_presets, find_preset, preset
 
 _OTHER_BOARDS = {"pcie", "nvl", "laptop", "mig", "d"}  # the same chip, with other peaks
 

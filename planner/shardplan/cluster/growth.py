@@ -1,18 +1,16 @@
 """Smaller and larger clusters of the same kind."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from shardplan.cluster.cluster import Cluster
 from shardplan.cluster.hardware import MAX_DEVICES, Level
-from shardplan.cluster.loading import load_cluster
+from shardplan.cluster.loading import ClusterSpec, load_cluster
 from shardplan.cluster.presets import find_preset
 
 
-def growing(device: str | Path | Mapping[str, Any] | Cluster) -> Cluster:
+def growing(device: ClusterSpec) -> Cluster:
     """A preset stands for full nodes on its usual network; any other cluster for itself."""
     preset = find_preset(device) if isinstance(device, str) else None
     return Cluster.of_preset(preset, (1, preset.node.size)) if preset else load_cluster(device)

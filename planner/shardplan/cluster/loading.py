@@ -14,10 +14,11 @@ from shardplan.errors import InputError
 from shardplan.inputs.documents import parse_json, read_text
 from shardplan.inputs.shapes import parse_shape
 
+ClusterSpec = str | Path | Mapping[str, Any] | Cluster
 MAX_CLUSTER_FILE_BYTES = 2**20
 
 
-def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files: bool = True) -> Cluster:
+def load_cluster(spec: ClusterSpec, *, allow_files: bool = True) -> Cluster:
     """Read `h100:8x8`, a file or a mapping. With `allow_files=False` no path is looked at."""
     if isinstance(spec, Cluster):
         return spec
@@ -27,12 +28,12 @@ def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files:
         raise InputError(
             "A cluster is a name like h100:8x8, a YAML or JSON file, or a mapping with device and levels."
         )
-    if isinstance(spec, str) and find_preset(spec.partition(":")[0]):
-        return _from_name(spec)
     text = os.fspath(spec)
+    if names_preset(spec):
+        return _from_name(text)
     named_like_a_file = not isinstance(spec, str) or re.search(r"[/\\]|\.(ya?ml|json)$", text, re.IGNORECASE)
     if allow_files and (named_like_a_file or os.path.exists(text)):
-        return _from_mapping(_read(text), text)
+        return _from_mapping(parse_cluster_file(read_text(text, MAX_CLUSTER_FILE_BYTES), text), text)
     if named_like_a_file:
         raise InputError(
             "Cluster files are not read here. Give a name like h100:8x8, or the file's contents as an object."
@@ -41,6 +42,10 @@ def load_cluster(spec: str | Path | Mapping[str, Any] | Cluster, *, allow_files:
     if swap and find_preset(swap[2]):
         raise InputError(f"Unknown cluster '{text}'. The device comes first: write {swap[2]}:{swap[1]}.")
     return _from_name(text)
+
+
+def names_preset(spec: ClusterSpec) -> bool:
+    return isinstance(spec, str) and find_preset(spec.partition(":")[0]) is not None
 
 
 def _from_name(spec: str) -> Cluster:
@@ -104,8 +109,7 @@ def _device(value: object, where: str) -> tuple[Device, str | None]:
     return device_from(fields, where), name
 
 
-def _read(path: str) -> Any:
-    text = read_text(path, MAX_CLUSTER_FILE_BYTES)
+def parse_cluster_file(text: str, path: str) -> Any:
     if path.lower().endswith(".json") or re.match(r'\s*\{\s*"', text):
         return parse_json(text, f"cluster file {path}")
     from shardplan.inputs.yaml_text import parse_yaml  # Importing PyYAML is slow, and names need none.

@@ -80,6 +80,12 @@ def format_bytes(n: float) -> str:
     return f"{_three_digits(n)} PiB"
 
 
+def format_breakdown(breakdown: dict[str, int]) -> str:
+    """`optimizer state 8 GiB, weights 4 GiB`: the largest first."""
+    parts = sorted(breakdown.items(), key=lambda part: -part[1])
+    return ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes)
+
+
 def format_seconds(s: float) -> str:
     """`2.31 s`, `14.2 ms`, `5 µs`."""
     for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):

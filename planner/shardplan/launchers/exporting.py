@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -97,10 +97,17 @@ def export(plan: Plan, launcher: str) -> Export:
     return Export(launcher=target.name, version=target.version, config_name=config, files=files, notes=notes)
 
 
-def plannable(plan: Plan) -> list[str]:
-    """The launchers that can run the plan's model and workload, if not the plan itself."""
+def exports_of(plan: Plan) -> list[dict[str, Any]]:
+    """Each launcher's export or `refusal`. `plannable`: it can run the model and workload, if not this plan."""
     model, options = Architecture(Graph.from_dict(plan.graph)), options_of(plan)
-    return [name for name, each in LAUNCHERS.items() if not each.refusal(model, options, plan.workload.seq)]
+    found = []
+    for name, launcher in LAUNCHERS.items():
+        try:
+            answer = export(plan, name).model_dump(mode="json")
+        except InputError as error:
+            answer = {"launcher": name, "refusal": str(error)}
+        found.append(answer | {"plannable": not launcher.refusal(model, options, plan.workload.seq)})
+    return found
 
 
 def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | None:

@@ -192,6 +192,11 @@ class Plan(Part):
         """Whether it is for the forward pass alone."""
         return bool(self.options.get("inference"))
 
+    @property
+    def interleave(self) -> int:
+        """The chunks in each stage."""
+        return self.pipeline.interleave if self.pipeline else 1
+
     def data_shard(self, rank: int) -> DataShard:
         """Which part of each batch this rank loads. Ranks that differ only on other axes load the same."""
         shape = self.mesh.shape
@@ -206,9 +211,6 @@ class Plan(Part):
         """The stage of a pipeline to which this rank belongs; 0 without a pipeline."""
         self.data_shard(rank)
         return rank * len(self.stages) // math.prod(self.mesh.shape)
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
     def save(self, file: str | Path) -> None:
         save_document(file, self.to_dict())

@@ -1,12 +1,11 @@
 """`reshard` and `neighbours`: check what the user gave, then ask a router."""
 
 import math
-import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
-from shardplan.cluster import Cluster, Mesh, load_cluster
+from shardplan.cluster import Mesh, load_cluster
+from shardplan.cluster.loading import ClusterSpec
 from shardplan.errors import InputError, NoFitError, suggestion
 from shardplan.inputs.shapes import format_shape, parse_shape
 from shardplan.inputs.units import parse_bytes
@@ -19,7 +18,6 @@ from shardplan.resharding.universe import narrow_universe, pendings_near, whole_
 
 ShapeSpec = str | int | Sequence[int]
 MeshSpec = ShapeSpec | Mesh
-ClusterSpec = str | pathlib.Path | Mapping[str, Any] | Cluster
 _Ends = tuple[Layout, Layout]
 
 MAX_RANK = 16

@@ -9,7 +9,7 @@ from typing import Any
 from shardplan.cluster import Cluster, Level
 from shardplan.cluster.hardware import MAX_DEVICES
 from shardplan.errors import InputError
-from shardplan.inputs.units import format_bytes
+from shardplan.inputs.units import format_breakdown, format_bytes
 from shardplan.search.candidates import recipes
 from shardplan.search.candidates.meshes import given_mesh
 from shardplan.search.candidates.pipelines import stage_counts
@@ -27,13 +27,11 @@ def no_fit_message(leanest: Simulation) -> str:
     config = leanest.config
     workload, cluster = config.workload, config.cluster
     reserve = cluster.device.reserve_bytes
-    parts = sorted(leanest.peak.breakdown.items(), key=lambda part: -part[1])
     lines = [
         f"No plan fits {workload.graph.name} on {cluster.name} ({format_bytes(config.limit_bytes)} each"
         + (f", of which {format_bytes(reserve)} is reserved for the runtime)." if reserve else ")."),
         f"The leanest plan found takes {format_bytes(leanest.peak.nbytes)} a device: "
-        + ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes)
-        + ".",
+        f"{format_breakdown(leanest.peak.breakdown)}.",
     ]
     if config.tensor_limit_bytes <= 0:
         lines.append("The reserve alone is more than the limit.")

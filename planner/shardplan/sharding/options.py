@@ -159,6 +159,10 @@ class Options(BaseModel):
         """The recipe's keys, with `stages` as its `pp`."""
         return ({"pp": self.stages} if self.stages and self.stages > 1 else {}) | (self.recipe or {})
 
+    def check_micro_batch(self, batch: int) -> None:
+        if (micro_batch := self.micro_batch) and batch % micro_batch:
+            raise InputError(f"The batch of {batch} is not a multiple of the micro-batch of {micro_batch}.")
+
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
         """From keyword arguments, where None means that an option was left out."""

@@ -158,10 +158,7 @@ def _in_samples(options: Options, batch: int) -> Options:
         raise InputError(
             f"That many tokens are {batch:,} samples, and the limit for a batch is {MAX_BATCH:,}."
         )
-    if batch % (options.micro_batch or 1):
-        raise InputError(
-            f"The batch of {batch} is not a multiple of the micro-batch of {options.micro_batch}."
-        )
+    options.check_micro_batch(batch)
     return options.model_copy(update={"batch": batch, "batch_tokens": None})
 
 

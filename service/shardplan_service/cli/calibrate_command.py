@@ -9,7 +9,7 @@ from typer import Argument, Option, echo
 
 from shardplan import calibration
 from shardplan.cluster import MAX_DEVICES, load_cluster
-from shardplan.cluster.presets import find_preset
+from shardplan.cluster.loading import names_preset
 from shardplan.errors import InputError
 from shardplan.inputs.documents import read_text, write_text
 from shardplan.inputs.units import parse_seconds
@@ -76,7 +76,7 @@ def calibrate(
 
 def _file_of(cluster: str | None) -> str:
     """The cluster file's text. Empty for a preset, or for a pipe, which has been read already."""
-    if not cluster or find_preset(cluster.partition(":")[0]):
+    if not cluster or names_preset(cluster):
         return ""
     return read_text(cluster) if os.path.isfile(os.path.expanduser(cluster)) else ""
 

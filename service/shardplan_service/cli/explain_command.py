@@ -26,7 +26,7 @@ def explain(
     with progress("Solving again with other layouts"):
         found = explaining.explain(Plan.load(plan), module)
     if as_json:
-        echo(dump_document(found.model_dump(mode="json")))
+        echo(dump_document(found.to_dict()))
         return
     screen, own = console(), [format_seconds(found.step_seconds), "chosen", format_bytes(found.peak_bytes)]
     for decision in found.decisions:
@@ -50,7 +50,7 @@ def diff(first: PlanFile, second: PlanFile, as_json: AsJson = False) -> None:
     """Compare two plans: their decisions, time and memory."""
     found = compare(Plan.load(first), Plan.load(second))
     if as_json:
-        echo(dump_document(found.model_dump(mode="json")))
+        echo(dump_document(found.to_dict()))
         return
     screen, names = console(), [str(first), str(second)]
     verdict = "The plans make the same decisions." if found.same_decisions else "The plans differ."

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from shardplan.cluster import load_cluster
 from shardplan.inputs.shapes import format_shape
-from shardplan.inputs.units import format_bytes, format_seconds
+from shardplan.inputs.units import format_breakdown, format_bytes, format_seconds
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.placement import block_count, expert_split, recomputed
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan, Stage
@@ -71,7 +71,6 @@ def _decisions(plan: Plan) -> list[str]:
 def _memory(plan: Plan) -> list[str]:
     memory = plan.memory
     reserve = f" + {format_bytes(memory.reserve_bytes)} reserve" if memory.reserve_bytes else ""
-    parts = sorted(memory.breakdown.items(), key=lambda part: -part[1])
     fullest = ""
     if plan.pipeline:
         peaks = [stage.peak_bytes for stage in plan.pipeline.stages]
@@ -82,7 +81,7 @@ def _memory(plan: Plan) -> list[str]:
     return [
         f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{fullest}{reserve}, "
         f"of {format_bytes(memory.limit_bytes)} a device" + spare * plan.fits,
-        ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes),
+        format_breakdown(memory.breakdown),
     ]
 
 

@@ -35,12 +35,13 @@ def reshard(
 ) -> None:
     """Find the cheapest way from one layout of a tensor to another."""
     console = Console(highlight=False, markup=False, emoji=False)
+    given: dict[str, Any] = {"cluster": cluster, "dtype": dtype}
     if neighbours:
         if target is not None or check or forward_only or memory_limit:
             raise InputError(
                 "--neighbours takes one layout, and no --check, --forward-only or --memory-limit."
             )
-        steps = resharding.neighbours(shape, mesh, source, cluster=cluster, dtype=dtype)
+        steps = resharding.neighbours(shape, mesh, source, **given)
         if as_json:
             echo(json.dumps({"neighbours": [step.to_dict() for step in steps]}, indent=2))
         else:
@@ -48,16 +49,8 @@ def reshard(
         return
     if target is None:
         raise InputError("The target layout is missing. Give two layouts, or one with --neighbours.")
-    path = resharding.reshard(
-        shape,
-        mesh,
-        source,
-        target,
-        cluster=cluster,
-        dtype=dtype,
-        forward_only=forward_only,
-        memory_limit=memory_limit,
-    )
+    given |= {"forward_only": forward_only, "memory_limit": memory_limit}
+    path = resharding.reshard(shape, mesh, source, target, **given)
     outcome = _check(path) if check else None
     if as_json:
         echo(json.dumps(path.to_dict() | ({"check": outcome} if outcome else {}), indent=2))

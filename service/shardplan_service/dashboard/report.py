@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from shardplan.launchers import exports_of
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.reports.explain import explain
+from shardplan.reports.replay import replay
 from shardplan.search.progress import Progress, Update, silent
 from shardplan_service.dashboard.pages import offline_page
-from shardplan_workers.kinds import query_answers as findings
 
 _UNSHOWN: dict[str, Any] = {"graph": True, "stages": {"__all__": {"strategies", "operators"}}}
 
@@ -21,7 +22,7 @@ def report_page(plan: Plan, explained: int, progress: Progress = silent) -> str:
     explanations = []
     for names in _kinds(plan)[:explained]:
         progress(Update(f"Explaining {names[0]}"))
-        explanations.append({**explain(plan, names[0]).model_dump(mode="json"), "names": names})
+        explanations.append({**explain(plan, names[0]).to_dict(), "names": names})
     progress(Update("Replaying the step"))
     return offline_page(
         {
@@ -29,8 +30,8 @@ def report_page(plan: Plan, explained: int, progress: Progress = silent) -> str:
             "params": {},
             "root": "",
             "plan": plan.model_dump(mode="json", exclude=_UNSHOWN),
-            "replay": findings.replay_of(plan),
-            "exports": findings.exports_of(plan),
+            "replay": replay(plan).model_dump(mode="json"),
+            "exports": exports_of(plan),
             "explanations": explanations,
         }
     )

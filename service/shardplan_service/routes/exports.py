@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Path, Query, Response
 
 from shardplan.launchers import LAUNCHERS, Export, export, launcher_named
-from shardplan.plans.plan import Plan
 from shardplan_service.routes.calls import JSON, NOT_MODIFIED, Call, found
-from shardplan_workers.store.payloads import unpack
+from shardplan_workers.store.payloads import unpack_plan
 
 router = APIRouter(tags=["plans"])
 
@@ -33,7 +32,7 @@ def export_plan(
     """The plan as a launcher reads it; 422, with the command that plans for it, if it cannot express the plan."""
     zipped = found(call.store.plan(id), "plan")
     name = launcher_named(launcher).name
-    exported = export(Plan.from_dict(unpack(zipped)), name)
+    exported = export(unpack_plan(zipped), name)
     headers = {"Launcher-Version": exported.version, "X-Content-Type-Options": "nosniff"}
     if format == "json":
         return call.tagged(exported.model_dump_json().encode(), JSON, headers)

@@ -1,17 +1,16 @@
 """`POST /v1/uploads`: a file as its user saved it, to the JSON that a request takes. Nothing is stored."""
 
 import json
-import re
 from typing import Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Base64Bytes, BaseModel
 
+from shardplan.cluster.loading import parse_cluster_file
 from shardplan.errors import InputError
 from shardplan.frontend.models import from_document
 from shardplan.inputs.documents import parse_json, text_of
 from shardplan.inputs.units import format_bytes
-from shardplan.inputs.yaml_text import parse_yaml
 from shardplan_service.bodies import ParsingRoute
 from shardplan_service.forms import Checker, Text
 from shardplan_service.routes.calls import JSON, Call
@@ -39,8 +38,7 @@ def read_upload(call: Call, body: Upload) -> Response:
         limit = format_bytes(_MAX_CLUSTER_BYTES)
         raise InputError(f"The {subject} is over the limit of {limit}. Check that it is the right file.")
     else:
-        is_json = body.name.lower().endswith(".json") or re.match(r'\s*\{\s*"', text)
-        document = parse_json(text, subject) if is_json else parse_yaml(text, f"The {subject}")
+        document = parse_cluster_file(text, body.name)
         if not isinstance(document, dict):
             raise InputError(f"The {subject} must give a device and its levels.")
         value = Checker(call.store).cluster(document).to_dict()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from shardplan.calibration import MAX_LOG_BYTES, Evidence, Log
 from shardplan.cluster import MAX_DEVICES, load_cluster
@@ -16,18 +16,14 @@ from shardplan_workers.store.payloads import pack, unpack
 _CPU_RANKS = 2
 
 
-class Measuring(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class Measuring(BaseModel, extra="forbid", strict=True):
     devices: Devices = "auto"
     hosts: int = Field(default=1, ge=1, le=64, description="How many workers join it")
     ranks: int | None = Field(default=None, ge=1, le=MOST_RANKS, description="The most ranks on each host")
     quick: bool = False
 
 
-class CalibrationRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class CalibrationRequest(BaseModel, extra="forbid", strict=True):
     logs: list[Annotated[str, Field(max_length=MAX_LOG_BYTES)]] = Field(
         default=[], max_length=16, description="The text that nccl-tests or `nvidia-smi topo -m` printed"
     )

@@ -16,7 +16,7 @@ from shardplan.request import Request
 from shardplan.search.candidates.recipes import exact_recipe
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe, spell
-from shardplan_workers.store.payloads import unpack, unpack_request
+from shardplan_workers.store.payloads import unpack_plan, unpack_request
 
 _SEARCHED = {
     "micro_batch",
@@ -36,7 +36,7 @@ def between(asked: Request, plan_id: str, packed_plan: bytes, packed_request: by
     """A phrase for each difference. An upgrade may change a preset or a capture, which is no difference."""
     if asked.id == plan_id:
         return []
-    plan, earlier = Plan.from_dict(unpack(packed_plan)), None
+    plan, earlier = unpack_plan(packed_plan), None
     with contextlib.suppress(InputError):  # an earlier release took what this one refuses
         earlier = unpack_request(packed_request) if packed_request else None
     is_upgraded = earlier is None or earlier.id != plan_id
@@ -97,7 +97,7 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
         "recompute": plan.recompute,
         "mesh": plan.mesh.shape,
         "stages": len(plan.stages),
-        "interleave": plan.pipeline.interleave if plan.pipeline else 1,
+        "interleave": plan.interleave,
         "recipe": plan.recipe or saved["recipe"],
     }
     for name, value in given.items():

@@ -4,7 +4,7 @@ import math
 import socket
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from shardplan.errors import InputError
 from shardplan.processes import CrashError
@@ -26,9 +26,7 @@ class HostError(Exception):
         self.failure = failure
 
 
-class ValidationRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class ValidationRequest(BaseModel, extra="forbid", strict=True):
     dry_run: bool = Field(default=False, description="The full-size step on fake tensors, for its memory")
     steps: int = Field(default=2, ge=1, le=1000)
     devices: Devices = "auto"

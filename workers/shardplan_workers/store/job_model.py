@@ -68,7 +68,7 @@ class Figures(BaseModel):
             "peak_bytes": plan.memory.peak_bytes,
             "mesh": plan.mesh.shape,
             "stages": len(plan.stages),
-            "interleave": plan.pipeline.interleave if plan.pipeline else 1,
+            "interleave": plan.interleave,
         }
         return cls.model_validate(same | derived)
 

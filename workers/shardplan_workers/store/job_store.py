@@ -8,7 +8,6 @@ from typing import Concatenate, ParamSpec, Self
 
 from shardplan.errors import InputError, ShardplanError
 from shardplan.home import data_home, home
-from shardplan.plans.plan import Plan
 from shardplan.request import Request
 from shardplan_workers.settings import Settings, variable
 from shardplan_workers.store import listings, plan_records
@@ -21,7 +20,7 @@ from shardplan_workers.store.job_model import (
     WorkerCard,
     WorkItem,
 )
-from shardplan_workers.store.payloads import pack_request, unpack
+from shardplan_workers.store.payloads import pack_request, unpack_plan
 from shardplan_workers.store.records import Change, Document, Records, Result, StoreUnavailableError, parsed
 from shardplan_workers.store.sqlite_records import SqliteRecords
 
@@ -250,7 +249,7 @@ class Store:
 
 
 def figures_of(packed: bytes) -> Figures:
-    return Figures.of(Plan.from_dict(unpack(packed)))
+    return Figures.of(unpack_plan(packed))
 
 
 def retime(change: Change, key: str, seconds: float | None) -> None:

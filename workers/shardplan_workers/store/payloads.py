@@ -7,6 +7,7 @@ from typing import Any
 from shardplan.cluster import load_cluster
 from shardplan.frontend.models import Config
 from shardplan.graph.graph import Graph
+from shardplan.plans.plan import Plan
 from shardplan.request import Request
 from shardplan.sharding.options import Options
 
@@ -17,6 +18,10 @@ def pack(document: Any) -> bytes:
 
 def unpack(payload: bytes) -> Any:
     return json.loads(gzip.decompress(payload))
+
+
+def unpack_plan(payload: bytes) -> Plan:
+    return Plan.from_dict(unpack(payload))
 
 
 def model_document(model: Graph | Config) -> dict[str, Any]:

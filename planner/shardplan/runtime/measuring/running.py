@@ -6,8 +6,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from shardplan.calibration import Calibration, Evidence, Machine, Measurements, calibrate
+from shardplan.calibration import Calibration, Evidence, calibrate
 from shardplan.calibration.levels import units_of
+from shardplan.calibration.timings import Machine, Measurements
 from shardplan.errors import InputError
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered

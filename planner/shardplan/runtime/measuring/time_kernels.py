@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardplan.calibration import KernelTiming
+from shardplan.calibration.timings import KernelTiming
 from shardplan.runtime.measuring.stopwatch import Stopwatch
 from shardplan.runtime.ops.interpreter import torch_dtype
 

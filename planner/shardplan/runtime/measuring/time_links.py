@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from shardplan.calibration import CollectiveTiming
+from shardplan.calibration.timings import CollectiveTiming
 from shardplan.resharding import Layout, Step, shard_shape
 from shardplan.resharding.steps import StepKind
 from shardplan.runtime.comm.collectives import Move, start_step
