@@ -109,7 +109,7 @@ def test_a_sibling_that_cannot_run_twice_serves_every_capture_and_the_caller(
 
 def test_a_process_that_built_a_model_ends_quietly(tmp_path):
     code = (
-        "import pathlib; from shardplan.frontend.model_files.sibling_modules import imports_beside\n"
+        "import pathlib; from shardplan.frontend.sibling_modules import imports_beside\n"
         "with imports_beside(pathlib.Path('model.py'), until_next=True): pass"
     )
     assert (

@@ -42,9 +42,8 @@ class Arguments:
             if strict:
                 signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise InputError(
-                f"The inputs do not match {getattr(forward, '__qualname__', 'forward')}: {error}."
-            ) from error
+            name = getattr(forward, "__qualname__", "forward")
+            raise InputError(f"The inputs do not match {name}: {error}.") from error
         names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
         names += [f"args{index}" for index in range(len(args))]
         placed, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))

@@ -28,46 +28,36 @@ def capture_config(
     padded: bool = False,
 ) -> Graph:
     """Captures a config's model in bfloat16, so that the model's own conversions to float32 show in the graph."""
-    warnings = check_config(settings)
+    config_warnings = check_config(settings)
+
+    def captured(dtype: torch.dtype) -> Graph:
+        with torch.device("meta"):
+            model = build_model(settings, dtype)
+        check_routing(model)
+        limit = _position_limit(model)
+        if limit and seq and seq > limit:
+            raise InputError(f"{name} has learned positions for at most {limit} tokens, not {seq}.")
+        context = _context_length(model.config)
+        length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
+        inputs = example_inputs(model, EXAMPLE_BATCH, length)
+        if padded and "input_ids" in inputs:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        try:
+            graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
+        except NoGraphError:
+            graph = capture_any(model, inputs, name)
+        guards, warnings = graph.guards, graph.warnings
+        if limit and "seq" in graph.symbols:
+            guards += (f"seq <= {limit}",)
+        asked, planned = settings.get("architectures"), type(model).__name__
+        if asked and planned not in asked:
+            warnings += (f"The config names {asked[0]}; {planned} was planned, which has a known loss.",)
+        return replace(graph, guards=guards, warnings=(*warnings, *config_warnings))
+
     try:
-        graph = _captured(settings, name, seq, torch.bfloat16, skip_repeats, padded)
+        return captured(torch.bfloat16)
     except CannotRunError:  # some classes run only in float32
-        graph = _captured(settings, name, seq, torch.float32, skip_repeats, padded)
-    return replace(graph, warnings=(*graph.warnings, *warnings))
-
-
-def _captured(
-    settings: Mapping[str, Any],
-    name: str,
-    seq: int | None,
-    dtype: torch.dtype,
-    skip_repeats: bool,
-    padded: bool,
-) -> Graph:
-    with torch.device("meta"):
-        model = build_model(settings, dtype)
-    check_routing(model)
-    limit = _position_limit(model)
-    if limit and seq and seq > limit:
-        raise InputError(f"{name} has learned positions for at most {limit} tokens, not {seq}.")
-    context = _context_length(model.config)
-    length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
-    inputs = example_inputs(model, EXAMPLE_BATCH, length)
-    if padded and "input_ids" in inputs:
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    try:
-        graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
-    except NoGraphError:
-        graph = capture_any(model, inputs, name)
-    guards, warnings = graph.guards, graph.warnings
-    if limit and "seq" in graph.symbols:
-        guards += (f"seq <= {limit}",)
-    asked = settings.get("architectures")
-    if asked and type(model).__name__ not in asked:
-        warnings += (
-            f"The config names {asked[0]}; {type(model).__name__} was planned, which has a known loss.",
-        )
-    return replace(graph, guards=guards, warnings=warnings)
+        return captured(torch.float32)
 
 
 def _context_length(config: Any) -> int | None:

@@ -52,17 +52,12 @@ def _check(
     x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, gate: Tensor | None, activation: str
 ) -> None:
     if activation not in ACTIVATIONS:
-        raise InputError(
-            f"The experts' activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}."
-        )
+        known = ", ".join(ACTIVATIONS)
+        raise InputError(f"The experts' activation must be one of {known}, not {activation!r}.")
     if chosen.is_floating_point() or chosen.dtype == torch.bool:
         raise InputError(f"The experts' `chosen` must hold their numbers as integers, not {chosen.dtype}.")
-    if (
-        not x.dim()
-        or chosen.dim() != x.dim()
-        or chosen.shape[:-1] != x.shape[:-1]
-        or weights.shape != chosen.shape
-    ):
+    is_per_token = 0 < x.dim() == chosen.dim() and chosen.shape[:-1] == x.shape[:-1]
+    if not is_per_token or weights.shape != chosen.shape:
         raise InputError(
             "The experts take x as [..., d], and chosen and weights as [..., k] with the same leading sizes, "
             f"not {list(x.shape)}, {list(chosen.shape)} and {list(weights.shape)}."

@@ -41,9 +41,8 @@ class Config:
 
             return capture_config(self.settings, self.name, seq, padded=padded)
 
-        return cached_graph(
-            {"name": self.name, "config": self.settings, "seq": seq, "padded": padded}, capture
-        )
+        request = {"name": self.name, "config": self.settings, "seq": seq, "padded": padded}
+        return cached_graph(request, capture)
 
 
 Model = Graph | Config | str | Path | Mapping[str, Any]
@@ -102,12 +101,9 @@ def _from_place(text: str) -> Graph | Config:
 
 
 def from_document(document: Any, name: str | None) -> Graph | Config:
-    if isinstance(document, Mapping) and "stages" in document and "graph" in document:
+    keys = set(document) if isinstance(document, Mapping) else set()
+    if {"stages", "graph"} <= keys:
         raise InputError("This is a saved plan. Give the model, or a graph from `shardplan capture`.")
-    if (
-        isinstance(document, Mapping)
-        and "model_type" not in document
-        and {"nodes", "format", "loss"} & document.keys()
-    ):
+    if "model_type" not in keys and {"nodes", "format", "loss"} & keys:
         return Graph.from_dict(document)
     return from_config(document, name)

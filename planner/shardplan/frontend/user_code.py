@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from shardplan.errors import InputError, ShardplanError, suggestion
-from shardplan.frontend.model_files.sibling_modules import imports_beside
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.recording.script import OUTSIDE
+from shardplan.frontend.sibling_modules import imports_beside
 from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.graph import Graph
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec
 
 from shardplan.compat.tracers import tracing_alone
 from shardplan.errors import InputError
@@ -52,32 +52,25 @@ def raw_graph(
     """The trace as a graph that can run, before the passes that only simplify it."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    arguments = (
-        example_inputs
-        if isinstance(example_inputs, Arguments)
-        else Arguments.bind(model.forward, *split_inputs(example_inputs))
-    )
+    arguments = example_inputs
+    if not isinstance(arguments, Arguments):
+        arguments = Arguments.bind(model.forward, *split_inputs(example_inputs))
     traced = trace(model, arguments, list(layers))
-    program = traced.program
-    fakes = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
-    specs = list(zip(program.graph_signature.input_specs, fakes, strict=True))
-    inputs = dict(
-        zip(arguments.tensors, (f for s, f in specs if s.kind == InputKind.USER_INPUT), strict=True)
-    )
+    given = [fake for spec, fake in _placeholders(traced) if spec.kind == InputKind.USER_INPUT]
+    inputs = dict(zip(arguments.tensors, given, strict=True))
     symbols = Symbols(inputs, traced.symbols)
     wide = sum(p.numel() * (1 if p.dtype == torch.float32 else -1) for p in model.parameters()) >= 0
     while True:
         lowering = Lowering(symbols, traced.calls, marks_float32=wide)
         with quiet():
-            outputs = lowering.run(program.graph_module, _sources(lowering, model, traced, inputs))
+            outputs = lowering.run(traced.program.graph_module, _sources(lowering, model, traced, inputs))
         symbols = Symbols(inputs, traced.symbols)
         # Otherwise a decomposition has fixed a size, as an unrolled RNN does.
         if symbols.names == lowering.symbols.names:
             break
     lowering.replay.check_nothing_escapes([output.name for output in outputs])
-    sizes = {
-        s: arguments.tensors[path].shape[d] for path, dims in traced.symbols.items() for d, s in dims.items()
-    }
+    tensors = arguments.tensors
+    sizes = {s: tensors[path].shape[d] for path, dims in traced.symbols.items() for d, s in dims.items()}
     if any(sizes[symbol] != size for symbol, size in symbols.fixed.items()):
         raise InputError("The model fixes its batch size; give it example inputs of at least 2 samples.")
     example = {symbol: sizes[symbol] for symbol in symbols.names}
@@ -97,9 +90,8 @@ def raw_graph(
 
 def origin_of(model: torch.nn.Module) -> dict[str, Any]:
     """Returns what it takes to build the model again, and which of its weights are tied."""
-    origin: dict[str, Any] = {
-        "evaluating": [path for path, part in model.named_modules() if not part.training]
-    }
+    evaluating = [path for path, part in model.named_modules() if not part.training]
+    origin: dict[str, Any] = {"evaluating": evaluating}
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     if tied := {name: first_names[id(weight)] for name, weight in every if name != first_names[id(weight)]}:
@@ -107,6 +99,12 @@ def origin_of(model: torch.nn.Module) -> dict[str, Any]:
     if model in hugging_face_parts(model):
         origin["config"] = config_document(model)
     return origin | peft_origin(model)
+
+
+def _placeholders(traced: ExportTrace) -> list[tuple[InputSpec, Any]]:
+    """What each input of the program is, and its fake tensor."""
+    fakes = [node.meta.get("val") for node in traced.program.graph.nodes if node.op == "placeholder"]
+    return list(zip(traced.program.graph_signature.input_specs, fakes, strict=True))
 
 
 def _sources(
@@ -123,16 +121,15 @@ def _sources(
     for name, buffer in model.named_buffers():
         values[id(buffer)] = lowering.source(name, "buffer", buffer)
     sources = []
-    placeholders = [node for node in traced.program.graph.nodes if node.op == "placeholder"]
-    for spec, node in zip(traced.program.graph_signature.input_specs, placeholders, strict=True):
+    for spec, fake in _placeholders(traced):
         name = (spec.target or "").removeprefix(PREFIX)
         if spec.kind == InputKind.USER_INPUT:
             sources.append(next(given))
         elif name in state:
-            sources.append(Value(values[id(state[name])].name, node.meta["val"]))
+            sources.append(Value(values[id(state[name])].name, fake))
         else:
             constant = _values(name, traced.program.constants[spec.target or ""])
-            sources.append(lowering.source(f"%{name}", "constant", node.meta["val"], values=constant))
+            sources.append(lowering.source(f"%{name}", "constant", fake, values=constant))
     return sources
 
 
@@ -162,13 +159,8 @@ def _with_ranges(graph: Graph) -> Graph:
         for name in names:
             if isinstance(limit, int) and "int" in graph.by_name[name].dtype:
                 picks_from[name] = min(limit, picks_from.get(name, limit))
-    nodes = tuple(
-        replace(node, attrs={"range": (0, picks_from[node.name])})
-        if node.op == "input" and node.name in picks_from
-        else node
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=nodes)
+    ranges = {name: {"range": (0, n)} for name, n in picks_from.items() if graph.by_name[name].op == "input"}
+    return graph.mapped(lambda node: replace(node, attrs=ranges[node.name]) if node.name in ranges else node)
 
 
 def _renumbered(graph: Graph) -> Graph:

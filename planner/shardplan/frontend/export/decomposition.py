@@ -1,6 +1,5 @@
 """Replaces an operator that has no rule by torch's own expansion of it, if all of that has rules."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -24,9 +23,7 @@ def is_known(target: OpOverload, fake: Any) -> bool:
     return kind in OPERATORS or kind in SPELLINGS or schema_of(target).is_mutable
 
 
-def decomposition(
-    target: OpOverload, leaves: Sequence[Any], structure: pytree.TreeSpec
-) -> fx.GraphModule | None:
+def decomposition(target: OpOverload, leaves: list[Any], structure: pytree.TreeSpec) -> fx.GraphModule | None:
     """A graph with one placeholder for each leaf of the operator's arguments."""
 
     def call(*given: Any) -> Any:
@@ -57,10 +54,6 @@ def _tables() -> list[dict[Any, Any]]:
     """Composite operators expand by themselves; the others need torch's tables, of which we take the least."""
     single = torch.empty(0)
     return [
-        {
-            op: expansion
-            for op, expansion in table.items()
-            if isinstance(op, OpOverload) and not is_known(op, single)
-        }
+        {op: parts for op, parts in table.items() if isinstance(op, OpOverload) and not is_known(op, single)}
         for table in ({}, core_aten_decompositions(), decomposition_table)
     ]

@@ -67,13 +67,12 @@ def find_layers(model: nn.Module) -> list[LayerState]:
 
     def within(parent: nn.Module, prefix: str) -> list[LayerState]:
         children = {name: child for name, child in parent.named_children() if places[id(child)] == 1}
-        members = {
-            name: member(prefix + name, child)
-            for name, child in children.items()
-            if isinstance(parent, nn.ModuleList | nn.Sequential)
-            and child_table(child)
-            and type(child).forward is not nn.Module.forward
-        }
+        members = {}
+        for name, child in children.items() if isinstance(parent, nn.ModuleList | nn.Sequential) else ():
+            if child_table(child) and type(child).forward is not nn.Module.forward:
+                weights: dict[int, int] = {}
+                kind = kinds.of(child, weights)
+                members[name] = LayerState(prefix + name, child, kind, tuple(names[each] for each in weights))
         counts = Counter(layer.kind for layer in members.values())
         found = []
         for name, child in children.items():
@@ -81,11 +80,6 @@ def find_layers(model: nn.Module) -> list[LayerState]:
             inner = [] if layer and counts[layer.kind] > 2 else within(child, f"{prefix}{name}.")
             found += inner or ([layer] if layer else [])
         return found
-
-    def member(path: str, module: nn.Module) -> LayerState:
-        weights: dict[int, int] = {}
-        kind = kinds.of(module, weights)
-        return LayerState(path, module, kind, tuple(names[weight] for weight in weights))
 
     return within(model, "")
 

@@ -87,9 +87,8 @@ class Lowering:
                 try:
                     known[node] = self._call(node.target, args, kwargs, node.meta.get("val"))
                 except UnknownSizeError as error:
-                    raise self._refusal(
-                        f"{node.target} takes a size or a number from a tensor's values"
-                    ) from error
+                    cause = f"{node.target} takes a size or a number from a tensor's values"
+                    raise self._refusal(cause) from error
         raise AssertionError("an fx graph ends in its output")
 
     def _refusal(self, cause: str) -> NoGraphError:
@@ -99,12 +98,10 @@ class Lowering:
         given, _, number = node.args
         names = self.replay.marker(number, [known[tensor].name for tensor in given])
         self._check_node_limit()
-        known.update(
-            {tensor: Value(name, known[tensor].fake) for tensor, name in zip(given, names, strict=False)}
-        )
-        known[node] = [
-            Value(*made) for made in zip(names[len(given) :], node.meta.get("val") or (), strict=True)
-        ]
+        for tensor, name in zip(given, names, strict=False):
+            known[tensor] = Value(name, known[tensor].fake)
+        made = zip(names[len(given) :], node.meta.get("val") or (), strict=True)
+        known[node] = [Value(name, fake) for name, fake in made]
 
     def _check_node_limit(self) -> None:
         if len(self.nodes) >= MAX_NODES:
@@ -158,23 +155,14 @@ class Lowering:
         attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
         first = next((place for place, fake in enumerate(fakes) if fake.is_floating_point()), 0)
         given, made = attrs["split"][: len(operands)], attrs["split"][len(operands) :]
-        call = self._add(
-            OPAQUE,
-            operands,
-            attrs | {"split": (*given, *made[first : first + 1]), "index": first},
-            fakes[first],
-        )
-        return [
-            call
-            if place == first
-            else self._add(
-                OPAQUE_RESULT,
-                [call],
-                {"call": attrs["call"], "index": place, "split": made and (made[first], made[place])},
-                fake,
-            )
-            for place, fake in enumerate(fakes)
-        ]
+        own = {"split": (*given, *made[first : first + 1]), "index": first}
+        call = self._add(OPAQUE, operands, attrs | own, fakes[first])
+
+        def result(place: int) -> Value:
+            own = {"call": attrs["call"], "index": place, "split": made and (made[first], made[place])}
+            return self._add(OPAQUE_RESULT, [call], own, fakes[place])
+
+        return [call if place == first else result(place) for place in range(len(fakes))]
 
     def _exact(self, value: Value | None) -> Value | None:
         if not isinstance(value, Value) or value.fake.dtype != torch.float32:
@@ -234,9 +222,8 @@ class Lowering:
         if any(not isinstance(value, Value | None) for value in inputs):
             raise self._refusal(f"{op} reads a tensor from outside the model")
         names = tuple(None if value is None else value.name for value in inputs)
-        self.nodes.append(
-            Node(name, op, names, self.symbols.shape(fake), self._dtype(fake), attrs, self._module)
-        )
+        shape = self.symbols.shape(fake)
+        self.nodes.append(Node(name, op, names, shape, self._dtype(fake), attrs, self._module))
         if inputs and inputs[0] is not None and inputs[0].fake.untyped_storage() is fake.untyped_storage():
             self.views.add(name)
         return Value(name, fake)

@@ -47,9 +47,8 @@ def remove_mutation(graph: Graph, views: Set[str]) -> Graph:
 
 def _is_in_place(node: Node) -> bool:
     kind = node.kind
-    return node.op.startswith("aten.") and (
-        kind.startswith("__i") if kind.endswith("__") else kind.endswith("_")
-    )
+    is_marked = kind.startswith("__i") if kind.endswith("__") else kind.endswith("_")
+    return node.op.startswith("aten.") and is_marked
 
 
 def _functional(node: Node) -> str:
@@ -78,23 +77,19 @@ class _Memory:
         if name in self._views:
             base, view = self._views[name]
             if (newest := self.read(base)).name != self._newest[name].inputs[0]:
-                others = (other and self.editor[other] for other in view.inputs[1:])
-                self._newest[name] = self.editor.add(
-                    view, view.op, newest, *(o or None for o in others), attrs=view.attrs
-                )
+                others = [None if other is None else self.editor[other] for other in view.inputs[1:]]
+                self._newest[name] = self.editor.add(view, view.op, newest, *others, attrs=view.attrs)
         return self._newest[name]
 
     def write(self, node: Node, functional: Node) -> None:
         editor = self.editor
         dtype = node.dtype
         if operator_of(functional).promotes is not None:  # computed in the wider type, stored in its own
-            dtype = reduce(
-                promote, [editor[name].dtype for name in functional.operands if editor[name].shape], dtype
-            )
+            given = [editor[name].dtype for name in functional.operands if editor[name].shape]
+            dtype = reduce(promote, given, dtype)
         operands = [None if name is None else editor[name] for name in functional.inputs]
-        value = editor.cast(
-            node, editor.add(node, functional.op, *operands, dtype=dtype, attrs=node.attrs), node.dtype
-        )
+        computed = editor.add(node, functional.op, *operands, dtype=dtype, attrs=node.attrs)
+        value = editor.cast(node, computed, node.dtype)
         name = node.operands[0]
         while name in self._views:
             name, view = self._views[name]

@@ -1,7 +1,7 @@
 """Skips, during a trace, each call of a layer that equals two calls already traced.
 
 The model's own loop over its layers runs in full, so which mask or table goes to which layer is never guessed.
-Markers in the trace say where the traced calls lie, and where a copy of one belongs; `Replay` makes the copies.
+Markers in the trace say where the traced calls lie, and where a copy of one belongs; `LayerReplay` makes the copies.
 """
 
 from collections import Counter, defaultdict
@@ -84,10 +84,8 @@ class Repeats:
                     stack.callback(state.update, tables)
                     state.update({name: _Hidden(table, self._miss) for name, table in tables.items()})
                 else:
-                    parts = layer.module.modules()
-                    indices |= {
-                        (type(part), name) for part in parts for name in vars(part) if INDEX.fullmatch(name)
-                    }
+                    for part in layer.module.modules():
+                        indices |= {(type(part), name) for name in vars(part) if INDEX.fullmatch(name)}
             for kind, name in indices:
                 stack.enter_context(watching(kind, name, self._note_index))
             for kind in {type(layer.module) for layer in self._layers.values()}:

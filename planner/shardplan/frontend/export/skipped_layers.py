@@ -1,13 +1,11 @@
 """Writes out the nodes of each skipped layer, from two traced layers that must agree node for node."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from shardplan.frontend.export.repeats import DoubtError, ModuleCall
 from shardplan.graph.nodes import Node
-from shardplan.graph.sizes import Dim
 
 Reference = int | str | None
 """A place in the list of a call's arguments, weights and own nodes; or the name of a node outside it."""
@@ -15,14 +13,11 @@ Reference = int | str | None
 
 @dataclass(frozen=True)
 class _Step:
-    op: str
+    node: Node
+    """Without its name and inputs."""
     inputs: tuple[Reference, ...]
-    shape: tuple[Dim, ...]
-    dtype: str
-    attrs: Mapping[str, Any]
-    module: str
     in_layer: bool
-    """Whether `module` continues the layer's path."""
+    """Whether the node's `module` continues the layer's path."""
     is_view: bool
 
 
@@ -80,10 +75,8 @@ class LayerReplay:
             in_layer = f"{node.module}.".startswith(f"{layer.path}.")
             module = node.module.removeprefix(layer.path) if in_layer else node.module
             inputs = tuple(places.get(name, name) for name in node.inputs)
-            is_view = node.name in self._views
-            steps.append(
-                _Step(node.op, inputs, node.shape, node.dtype, node.attrs, module, in_layer, is_view)
-            )
+            bare = replace(node, name="", inputs=(), module=module)
+            steps.append(_Step(bare, inputs, in_layer, is_view=node.name in self._views))
         references = tuple(places.get(name, name) for name in results)
         self._blocks[number] = _Block(tuple(steps), references, self._passes - passes)
         self._private.append((len(self._nodes), {node.name for node in own} - set(results)))
@@ -97,8 +90,9 @@ class LayerReplay:
         for step in block.steps:
             names.append(name := f"%{len(nodes)}")
             inputs = tuple([names[at] if isinstance(at, int) else at for at in step.inputs])
-            module = path + step.module if step.in_layer else step.module
-            nodes.append(Node(name, step.op, inputs, step.shape, step.dtype, step.attrs, module))
+            node = step.node
+            module = path + node.module if step.in_layer else node.module
+            nodes.append(Node(name, node.op, inputs, node.shape, node.dtype, node.attrs, module))
             if step.is_view:
                 self._views.add(name)
         self._passes.update(block.passes)

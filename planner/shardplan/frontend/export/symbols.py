@@ -21,19 +21,16 @@ class Symbols:
         places: list[tuple[str, Any]] = [
             (name, fakes[path].shape[dim]) for path, dims in open_dims.items() for dim, name in dims.items()
         ]
-        self._environment: Any = next(
-            (size.node.shape_env for _, size in places if not isinstance(size, int)), None
-        )
+        environments = (size.node.shape_env for _, size in places if not isinstance(size, int))
+        self._environment: Any = next(environments, None)
         expressions = [(name, _expression(size)) for name, size in places]
         # A size that the model fixed in one input is fixed in all that share its name.
         self.fixed = {name: int(value) for name, value in expressions if value.is_Integer}
         self._names: dict[Any, Any] = {}
         for name, value in expressions:
             if value.is_Symbol:
-                named = sympy.Symbol(name, integer=True, positive=True)
-                self._names.setdefault(
-                    value, sympy.Integer(self.fixed[name]) if name in self.fixed else named
-                )
+                named = self.fixed.get(name, sympy.Symbol(name, integer=True, positive=True))
+                self._names.setdefault(value, sympy.sympify(named))
         self.names = sorted({str(value) for value in self._names.values() if value.is_Symbol})
         self._texts: dict[Any, Any] = {}
 
@@ -82,15 +79,11 @@ def _expression(size: Any) -> Any:
 
 def _only_excludes_one(expression: Any) -> bool:
     """Conditions such as `batch != 1` or `batch*seq >= 2`, which torch adds while it works out strides."""
-    ones = dict.fromkeys(expression.free_symbols, sympy.Integer(1))
-    twos = dict.fromkeys(expression.free_symbols, sympy.Integer(2))
+    ones, twos = (dict.fromkeys(expression.free_symbols, sympy.Integer(size)) for size in (1, 2))
+    is_unequal = isinstance(expression, sympy.Ne)
     try:
-        if isinstance(expression, sympy.Ne):
-            return bool(not expression.has(Mod) and expression.xreplace(ones) == sympy.false)
-        return bool(
-            not expression.has(sympy.Eq)
-            and expression.xreplace(ones) == sympy.false
-            and expression.xreplace(twos) == sympy.true
-        )
+        if expression.has(Mod if is_unequal else sympy.Eq) or expression.xreplace(ones) != sympy.false:
+            return False
+        return is_unequal or bool(expression.xreplace(twos) == sympy.true)
     except ZeroDivisionError:  # it divides by a count of chunks, and such short inputs have none
         return False

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 from unittest.mock import patch
 
@@ -24,13 +25,14 @@ from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 
 PREFIX = "traced."
+OpenDims = dict[str, dict[int, str]]
+"""For each input, the symbol that each of its open dimensions stands for."""
 
 
 @dataclass(frozen=True)
 class ExportTrace:
     program: torch.export.ExportedProgram
-    symbols: dict[str, dict[int, str]]
-    """For each input, the symbol that each of its open dimensions stands for."""
+    symbols: OpenDims
     loss: int
     """Which of the program's outputs is the loss."""
     calls: list[ModuleCall]
@@ -40,16 +42,12 @@ class ExportTrace:
 class _Flat(torch.nn.Module):
     """The model with tensors alone going in and out, which any model can be exported as."""
 
-    def __init__(
-        self, model: torch.nn.Module, arguments: Arguments, note_loss: Callable[[int], None]
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, arguments: Arguments, note: Callable[[int], None]) -> None:
         super().__init__()
         self.traced = model
         # In closures, because export puts back the attributes that a forward pass changes.
-        self.fill: Callable[[list[Tensor]], Any] = lambda tensors: arguments.filled(
-            dict(zip(arguments.tensors, tensors, strict=True))
-        )
-        self.note_loss = note_loss
+        self.fill: Any = lambda tensors: arguments.filled(dict(zip(arguments.tensors, tensors, strict=True)))
+        self.note_loss = note
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.fill(tensors)
@@ -80,9 +78,7 @@ def required_loss(result: Any) -> Tensor:
     if (loss := loss_of(result)) is not None:
         return loss
     outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-    returned = (
-        ", ".join(f"a {output.dim()}-dimensional {output.dtype}" for output in outputs[:3]) or "no tensor"
-    )
+    returned = ", ".join(f"a {each.dim()}-dimensional {each.dtype}" for each in outputs[:3]) or "no tensor"
     raise NoLossError(
         f"The model must return its loss, one floating-point number, but it returns {returned}. "
         "Pass it labels, or wrap it in a module whose forward computes the loss."
@@ -95,14 +91,14 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[LayerState]
     opened = open_dims({path: tensor for path, tensor in tensors.items() if path not in arguments.fixed})
     symbols = {path: opened.get(path, {}) for path in tensors}
     batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
-    attempts: list[dict[str, dict[int, str]]] = [symbols, batch_only, {path: {} for path in symbols}]
+    attempts: list[OpenDims] = [symbols, batch_only, {path: {} for path in symbols}]
     first_error = None
     for compact in (True, False) if hugging_face_parts(model) else (False,):
         for index, attempt in enumerate(attempts):
             if attempt in attempts[:index]:
                 continue
             try:
-                return _export_skipping(model, arguments, attempt, compact, layers)
+                return _export_skipping(partial(_export, model, arguments, attempt, compact), layers)
             except ShardplanError:
                 raise
             except Exception as error:  # the model's own code can raise anything
@@ -111,12 +107,12 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[LayerState]
     raise NoGraphError(innermost_module(model, first_error), describe_failure(first_error)) from first_error
 
 
-def open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
+def open_dims(tensors: Mapping[str, Tensor]) -> OpenDims:
     """Dimension 0 is the batch. Dimension 1 of token ids, or of a batch of vectors, is a sequence."""
     shaped = {path: tensor for path, tensor in tensors.items() if tensor.dim()}
     batch = next((tensor.shape[0] for tensor in shaped.values()), None)
     batched = {path: tensor for path, tensor in shaped.items() if tensor.shape[0] == batch}
-    symbols: dict[str, dict[int, str]] = {path: {0: "batch"} if path in batched else {} for path in tensors}
+    symbols: OpenDims = {path: {0: "batch"} if path in batched else {} for path in tensors}
     lengths: dict[int, str] = {}
     for tensor in batched.values():
         if tensor.dim() == 2 + tensor.is_floating_point() and tensor.shape[1] > 1:
@@ -127,29 +123,19 @@ def open_dims(tensors: Mapping[str, Tensor]) -> dict[str, dict[int, str]]:
     return symbols
 
 
-def _export_skipping(
-    model: torch.nn.Module,
-    arguments: Arguments,
-    symbols: dict[str, dict[int, str]],
-    compact: bool,
-    layers: list[LayerState],
-) -> ExportTrace:
+def _export_skipping(export: Callable[[Repeats], ExportTrace], layers: list[LayerState]) -> ExportTrace:
     """A failure counts only if it comes with nothing skipped, or skipping could change which attempt succeeds."""
     for hide_weights in (True, False) if layers else ():
         repeats = Repeats(layers, hide_weights=hide_weights)
         with contextlib.suppress(Exception):
-            return _export(model, arguments, symbols, compact, repeats)
+            return export(repeats)
         if not repeats.missed_weights:
             break
-    return _export(model, arguments, symbols, compact, Repeats([], hide_weights=False))
+    return export(Repeats([], hide_weights=False))
 
 
 def _export(
-    model: torch.nn.Module,
-    arguments: Arguments,
-    symbols: dict[str, dict[int, str]],
-    compact: bool,
-    repeats: Repeats,
+    model: torch.nn.Module, arguments: Arguments, symbols: OpenDims, compact: bool, repeats: Repeats
 ) -> ExportTrace:
     loss_places: list[int] = []
     flat = _Flat(model, arguments, loss_places.append)
@@ -162,13 +148,12 @@ def _export(
         checking_functions(_refuse_custom_gradient),
         torch.enable_grad(),
     ):
-        with mode:  # torch fixes any size of 1, so a batch of one is traced as two
-            tensors = [
-                torch.empty(
-                    [max(n, 2) if d in symbols[path] else n for d, n in enumerate(t.shape)], dtype=t.dtype
-                )
-                for path, t in arguments.tensors.items()
-            ]
+        tensors = []
+        for path, tensor in arguments.tensors.items():
+            # torch fixes any size of 1, so a batch of one is traced as two.
+            shape = [max(size, 2) if dim in symbols[path] else size for dim, size in enumerate(tensor.shape)]
+            with mode:
+                tensors.append(torch.empty(shape, dtype=tensor.dtype))
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.values()]
         program = torch.export.export(flat, (tensors,), dynamic_shapes=(dynamic,), strict=False)
     return ExportTrace(program, symbols, loss_places[-1], repeats.calls)

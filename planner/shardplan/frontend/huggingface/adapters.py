@@ -2,10 +2,9 @@
 
 import re
 import sys
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
-import torch
+from torch import nn
 
 from shardplan.errors import InputError
 from shardplan.frontend.huggingface.configs import config_document
@@ -20,7 +19,7 @@ _UNDERSTOOD = re.compile(
 )
 
 
-def is_peft(model: torch.nn.Module) -> bool:
+def is_peft(model: nn.Module) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
@@ -28,23 +27,15 @@ def base_model(model: Any) -> Any:
     return model.get_base_model() if is_peft(model) else model
 
 
-def adapter_layers(model: torch.nn.Module) -> dict[str, Any]:
-    if "peft" not in sys.modules:
-        return {}
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    return {path: module for path, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
-
-
-def switches(layers: Mapping[str, Any]) -> list[Any]:
-    """Returns each layer's settings that peft lets a user turn on and off, and that a trace takes as fixed."""
-    return [(layer.disable_adapters, layer.merged, tuple(layer.active_adapters)) for layer in layers.values()]
-
-
 def plain_lora(model: Any) -> Lora | str:
     """The model's settings or, if `--lora` cannot say them, what stands in the way."""
-    layers = adapter_layers(base_model(model))
-    if not is_peft(model) or not layers or list(model.peft_config) != ["default"]:
+    modules = dict(base_model(model).named_modules())
+    layers = {}
+    if is_peft(model):
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        layers = {path: module for path, module in modules.items() if isinstance(module, BaseTunerLayer)}
+    if not layers or list(model.peft_config) != ["default"]:
         return "it is not a peft model with one adapter, named 'default'"
     config = model.peft_config["default"]
     if type(config).__name__ != "LoraConfig":
@@ -53,28 +44,24 @@ def plain_lora(model: Any) -> Lora | str:
     for key, value in config.to_dict().items():  # in a mixture of experts, peft makes a set of no parameters
         if not _UNDERSTOOD.fullmatch(key) and value not in (usual.get(key), set()):
             return f"its LoraConfig has {key} = {value}"
-    if set(switches(layers)) != {(False, False, ("default",))}:
+    switches = {(each.disable_adapters, each.merged, tuple(each.active_adapters)) for each in layers.values()}
+    if switches != {(False, False, ("default",))}:
         return "its adapters are merged or turned off"
     scales = {layer.scaling["default"] for layer in layers.values()}
     if len(scales) > 1:
         return "its adapters differ in scale"
-    paths = [path for path, _ in base_model(model).named_modules()]
     leaves = {path.rpartition(".")[2] for path in layers}
-    everywhere = all(path in layers for path in paths if path.rpartition(".")[2] in leaves)
-    saved = [name for name in config.modules_to_save or () if any(path.endswith(name) for path in paths)]
-    settings = {
-        "r": config.r,
-        "alpha": scales.pop() * config.r,
-        "dropout": config.lora_dropout,
-        "save": saved,
-    }
+    everywhere = all(path in layers for path in modules if path.rpartition(".")[2] in leaves)
+    saved = [name for name in config.modules_to_save or () if any(path.endswith(name) for path in modules)]
+    alpha = scales.pop() * config.r
+    settings = {"r": config.r, "alpha": alpha, "dropout": config.lora_dropout, "save": saved}
     try:
         return Lora.read(settings | {"targets": leaves if everywhere else set(layers)})
     except InputError as error:
         return str(error).rstrip(".")
 
 
-def peft_origin(model: torch.nn.Module) -> dict[str, Any]:
+def peft_origin(model: nn.Module) -> dict[str, Any]:
     """What it takes to build a wrapped Hugging Face model again, where its settings can be written down."""
     base = base_model(model)
     if base is model or not hasattr(getattr(base, "config", None), "to_diff_dict"):
@@ -84,7 +71,7 @@ def peft_origin(model: torch.nn.Module) -> dict[str, Any]:
     return {"config": config_document(base), "lora": str(lora), "peft": True}
 
 
-def wrapped(model: torch.nn.Module, lora: Lora, *, wide_adapters: bool = True) -> torch.nn.Module:
+def wrapped(model: nn.Module, lora: Lora, *, wide_adapters: bool = True) -> nn.Module:
     try:
         import peft
     except ImportError as error:
@@ -92,9 +79,6 @@ def wrapped(model: torch.nn.Module, lora: Lora, *, wide_adapters: bool = True) -
     config = peft.LoraConfig(**lora.for_peft())
     try:
         with without_warnings():
-            adapted: torch.nn.Module = peft.get_peft_model(
-                model, config, autocast_adapter_dtype=wide_adapters
-            )
+            return cast(nn.Module, peft.get_peft_model(model, config, autocast_adapter_dtype=wide_adapters))
     except ValueError as error:
         raise InputError(f"peft cannot adapt the model with {lora}: {str(error)[:300]}") from error
-    return adapted

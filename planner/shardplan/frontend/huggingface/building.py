@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,9 +33,8 @@ def check_config(settings: Mapping[str, Any]) -> list[str]:
     config, class_name = _config_and_class(settings)
     warnings = check_code(settings, class_name) + check_quantization(settings)
     if assumed := check_sizes(settings, config):
-        warnings.append(
-            f"The config leaves sizes out, so transformers' defaults were used: {', '.join(assumed)}."
-        )
+        sizes = ", ".join(assumed)
+        warnings.append(f"The config leaves sizes out, so transformers' defaults were used: {sizes}.")
     return warnings
 
 
@@ -72,23 +72,17 @@ def _building(class_name: str) -> Iterator[None]:
         except (ShardplanError, MemoryError, OSError):
             raise  # the last two are the machine's fault, not the config's
         except Exception as error:  # transformers raises whatever a bad number leads to
-            detail = (
-                " ".join(str(error).split())[:400]
-                if "Validation" in type(error).__name__
-                else describe_failure(error)
-            )
+            is_invalid = "Validation" in type(error).__name__
+            detail = " ".join(str(error).split())[:400] if is_invalid else describe_failure(error)
             raise InputError(f"transformers cannot build {class_name} from this config: {detail}") from error
 
 
 def _model_class(model_type: str, architectures: list[str]) -> str:
     known = [name for table in _TASKS.values() for name in _names(table.get(model_type))]
-    listed = {name for table in _TASKS.values() for entry in table.values() for name in _names(entry)}
-    known += [  # the tables have some only under the model that they are a part of
-        name
-        for name in map(str, architectures)
-        if name in listed
-        and getattr(getattr(transformers, name).config_class, "model_type", "") == model_type
-    ]
+    # The tables have some only under the model that they are a part of.
+    for name in filter(_tasks_by_class().get, map(str, architectures)):
+        if getattr(getattr(transformers, name).config_class, "model_type", "") == model_type:
+            known.append(name)
     if not known:
         raise InputError(
             f"There is no known training loss for the model type '{model_type}'. "
@@ -101,12 +95,17 @@ def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else entry or ()
 
 
+@cache
+def _tasks_by_class() -> dict[str, str]:
+    """A class that several tables list gets the first of their tasks."""
+    tables = reversed(_TASKS.items())
+    return {name: task for task, table in tables for entry in table.values() for name in _names(entry)}
+
+
 def example_inputs(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
     config = model.config
-    name = type(model).__name__  # a class may keep only a part of its config, with another `model_type`
-    task = next(
-        task for task, table in _TASKS.items() if any(name in _names(each) for each in table.values())
-    )
+    # By its name, as a class may keep only a part of its config, with another `model_type`.
+    task = _tasks_by_class()[type(model).__name__]
 
     def integers(*shape: int) -> torch.Tensor:
         return torch.zeros(batch, *shape, dtype=torch.int64, device="meta")
@@ -117,15 +116,11 @@ def example_inputs(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
     if task == "image":
         size = getattr(config, "image_size", 224)
         height, width = (size, size) if isinstance(size, int) else size
-        return {
-            "pixel_values": floats(getattr(config, "num_channels", 3), height, width),
-            "labels": integers(),
-        }
+        pixels = floats(getattr(config, "num_channels", 3), height, width)
+        return {"pixel_values": pixels, "labels": integers()}
     if task == "speech":
         if not hasattr(config, "num_mel_bins"):
             raise InputError(f"Give {type(model).__name__} and its inputs as file.py:function.")
-        return {
-            "labels": integers(seq),
-            "input_features": floats(config.num_mel_bins, 2 * config.max_source_positions),
-        }
+        features = floats(config.num_mel_bins, 2 * config.max_source_positions)
+        return {"labels": integers(seq), "input_features": features}
     return {"input_ids": integers(seq), "labels": integers() if task == "text" else integers(seq)}

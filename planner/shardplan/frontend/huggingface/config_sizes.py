@@ -77,16 +77,16 @@ def check_sizes(given: Mapping[str, Any], config: Any, path: str = "") -> list[s
                 f"{subject} has no key '{key[:60]}', and leaves sizes such as '{doubtful}' to transformers' "
                 f"defaults. Use the model's own name for what you mean, or remove '{key[:60]}'."
             )
-        if _size_named(key) == "KV heads" and _is_count(value) and _lacks_grouped_heads(config, value):
-            raise InputError(
-                f"{subject} gives '{key}', but that model has no grouped heads. Check its model_type."
-            )
-        if _size_named(key) == "experts" and _is_count(value) and value > 1 and not _has_experts(kind):
-            raise InputError(f"{subject} gives '{key}', but that model has no experts. Check its model_type.")
-    main = {
-        key: default for key, default in candidates.items() if default.is_fixed and _size_named(key) in _MAIN
-    }
-    return assumed + [f"{path}{key} = {default.used}" for key, default in main.items()]
+        size = _size_named(key) if _is_count(value) else ""
+        if size == "KV heads" and _lacks_grouped_heads(config, value):
+            lacking = "grouped heads"
+        elif size == "experts" and value > 1 and not _has_experts(kind):
+            lacking = "experts"
+        else:
+            continue
+        raise InputError(f"{subject} gives '{key}', but that model has no {lacking}. Check its model_type.")
+    main = [key for key, default in candidates.items() if default.is_fixed and _size_named(key) in _MAIN]
+    return assumed + [f"{path}{key} = {candidates[key].used}" for key in main]
 
 
 def _defaults_used(given: Mapping[str, Any], config: Any) -> dict[str, _Default]:
@@ -117,9 +117,7 @@ def _left_open(
 
 
 def _check_given_once(given: Mapping[str, Any], unread: Mapping[str, Any], config: Any, subject: str) -> None:
-    sizes = {
-        key: value for key, value in given.items() if _is_count(value) and _size_named(key) not in _LENGTHS
-    }
+    sizes = {k: v for k, v in given.items() if _is_count(v) and _size_named(k) not in _LENGTHS}
     for key, value in sizes.items():
         conflicts: dict[str, Any] = {}
         if key in unread:
@@ -149,9 +147,8 @@ def _sources(given: Mapping[str, Any], config: Any, key: str, used: Any) -> Iter
     """The other keys from which transformers may have taken `used` for `key`: another spelling, or a list."""
     aliases = config.attribute_map
     for other, value in given.items():
-        is_same = (
-            aliases.get(other, other) == aliases.get(key, key) or _size_named(other) == _size_named(key) != ""
-        )
+        is_alias = aliases.get(other, other) == aliases.get(key, key)
+        is_same = is_alias or _size_named(other) == _size_named(key) != ""
         is_listing = isinstance(value, list | Mapping) or (isinstance(value, str) and "pattern" in other)
         if other != key and ((is_same and value == used) or (is_listing and value and len(value) == used)):
             yield other
@@ -230,19 +227,18 @@ def _repeats(key: str, value: Any, config: Any, unread: Mapping[str, Any]) -> bo
 
 def _is_read(key: str, kind: Any) -> bool:
     if kind.sub_configs and _size_named(key):  # its source reads these, but from the configs of its parts
-        return key in (*dir(kind), *kind.attribute_map, *(field.name for field in fields(kind)))
+        return key in _names_declared(kind)
     return key in _names_read(kind)
+
+
+def _names_declared(kind: Any) -> set[str]:
+    return {*dir(kind), *kind.attribute_map, *(field.name for field in fields(kind))}
 
 
 @cache
 def _names_read(kind: Any) -> frozenset[str]:
     """The config's fields, and what else its model's source asks it for, as `getattr(config, "head_dim")` does."""
-    names = {
-        *dir(kind),
-        *(field.name for field in fields(kind)),
-        *kind.attribute_map,
-        *kind.attribute_map.values(),
-    }
+    names = _names_declared(kind) | set(kind.attribute_map.values())
     folder = Path(inspect.getfile(kind)).parent
     for files, owner in (("configuration_*.py", "self"), ("modeling_*.py", "config")):
         for file in folder.glob(files):

@@ -44,9 +44,8 @@ def model_presets() -> list[str]:
 def preset_config(name: str) -> tuple[str, dict[str, Any]] | None:
     """`Llama-3-8B` and `llama3_8b` both find `llama3-8b`."""
     wanted = re.sub(r"[-_ ]", "", name.lower())
-    return next(
-        ((key, dict(config)) for key, config in _presets().items() if key.replace("-", "") == wanted), None
-    )
+    key = next((key for key in _presets() if key.replace("-", "") == wanted), None)
+    return None if key is None else (key, dict(_presets()[key]))
 
 
 def hub_config(name: str) -> Any:
@@ -97,9 +96,9 @@ def strict_json(value: Any, depth: int = 0) -> Any:
         return {key: strict_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict_json(item, depth + 1) for item in value]
-    return (
-        {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
-    )
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"__float__": json.dumps(value)}
+    return value
 
 
 def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
@@ -130,16 +129,12 @@ def _meant(key: str, value: Any) -> Any:
         elif re.fullmatch(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", text, re.IGNORECASE):
             value = float(text)
         else:
-            value = _WORDS.get(
-                text.lower(), text.lower() if re.search(r"_act|activation|dtype", key) else text
-            )
+            is_lowercase = re.search(r"_act|activation|dtype", key)
+            value = _WORDS.get(text.lower(), text.lower() if is_lowercase else text)
     if isinstance(value, float) and value.is_integer() and _WHOLE.fullmatch(key):
         value = int(value)  # transformers refuses 2.0 for a token's id
-    if (
-        not any(kind.fullmatch(key) for kind in (_COUNTS, EXPERT_COUNT, _CHOSEN))
-        or value is None
-        or isinstance(value, list)
-    ):
+    is_count = any(kind.fullmatch(key) for kind in (_COUNTS, EXPERT_COUNT, _CHOSEN))
+    if not is_count or value is None or isinstance(value, list):
         return value
     if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or value < 0:
         raise InputError(f"The config's '{key}' must be a whole number, not {value!r}.")

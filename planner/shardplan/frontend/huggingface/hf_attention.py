@@ -104,11 +104,8 @@ def _causal_window(function: Callable[..., Any]) -> int | None:
 
 def unknown_settings(settings: Mapping[str, Any]) -> list[str]:
     """Returns the names of the settings that fused attention would ignore, though they may matter."""
-    return [
-        name
-        for name, item in settings.items()
-        if name not in _KNOWN and item is not None and item is not False
-    ]
+    given = (name for name, item in settings.items() if item is not None and item is not False)
+    return [name for name in given if name not in _KNOWN]
 
 
 def attention(

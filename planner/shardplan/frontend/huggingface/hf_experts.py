@@ -27,31 +27,25 @@ def check_routing(model: torch.nn.Module) -> None:
     """transformers builds a model whose router asks for more experts than there are, and fails only in it."""
     for block in expert_blocks(model).values():
         count, config = block.down_proj.shape[0], block.config
-        chosen, groups, kept = (
-            getattr(config, key, None) for key in ("num_experts_per_tok", "n_group", "topk_group")
-        )
+        chosen = getattr(config, "num_experts_per_tok", None)
+        groups, kept = getattr(config, "n_group", None), getattr(config, "topk_group", None)
         if isinstance(chosen, int) and not 1 <= chosen <= count:
-            raise InputError(
-                f"The config's num_experts_per_tok must be from 1 to its {count} experts, not {chosen}."
-            )
-        if isinstance(groups, int) and isinstance(kept, int):
-            if groups < 1 or count % groups:
-                raise InputError(
-                    f"The config's n_group must divide its {count} experts, which {groups} does not."
-                )
-            if not 1 <= kept <= groups:
-                raise InputError(
-                    f"The config's topk_group must be from 1 to its n_group of {groups}, not {kept}."
-                )
+            fault = f"num_experts_per_tok must be from 1 to its {count} experts, not {chosen}"
+        elif not isinstance(groups, int) or not isinstance(kept, int):
+            continue
+        elif groups < 1 or count % groups:
+            fault = f"n_group must divide its {count} experts, which {groups} does not"
+        elif not 1 <= kept <= groups:
+            fault = f"topk_group must be from 1 to its n_group of {groups}, not {kept}"
+        else:
+            continue
+        raise InputError(f"The config's {fault}.")
 
 
 def unmarked_experts(model: torch.nn.Module) -> list[str]:
     """Warnings for transformers' blocks of experts that bypass its table, such as those that run every token on all."""
-    kinds = {
-        type(part).__name__
-        for part in model.modules()
-        if type(part).__module__.startswith("transformers.") and type(part).__name__.endswith("Experts")
-    }
+    classes = {type(part) for part in model.modules() if type(part).__module__.startswith("transformers.")}
+    kinds = {kind.__name__ for kind in classes if kind.__name__.endswith("Experts")}
     return [
         f"{kind} does not use transformers' experts interface, so it is planned as its code computes it, "
         "with no expert parallelism."

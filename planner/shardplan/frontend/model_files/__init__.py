@@ -1,1 +1,0 @@
-"""Importing the modules that lie beside a user's model file."""
