@@ -1,5 +1,7 @@
 """torch's dispatcher: its modes, fake tensors, and the schemas of operators."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,15 +27,9 @@ BOOKKEEPING_CALLS = ("_set_grad_enabled", "_record_function_enter_new", "_record
 """A function mode sees calls with these names from `no_grad` and from the profiler."""
 AUTOGRAD_ATTRIBUTES = ("_version", "_base")
 """A function mode sees these read, and only a real tensor has them."""
-
-
-def schema_of(operator: OpOverload) -> torch.FunctionSchema:
-    return operator._schema
-
-
-def name_of(operator: OpOverload) -> str:
-    """Returns `add_` for `aten.add_.Tensor`."""
-    return operator._opname
+schema_of: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
+name_of: Callable[[OpOverload], str] = attrgetter("_opname")
+"""Returns `add_` for `aten.add_.Tensor`."""
 
 
 def named_arguments(operator: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -46,9 +46,8 @@ def intercepting_packing(find: Callable[[Any, Tensor], Any]) -> AbstractContextM
     from transformers import masking_utils
 
     name = "find_packed_sequence_indices"
-    return patched(
-        masking_utils, name, partial(find, original(masking_utils, name, parameters="position_ids"))
-    )
+    plain = original(masking_utils, name, parameters="position_ids")
+    return patched(masking_utils, name, partial(find, plain))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from shardplan.compat.patches import original, patched
 
+Table = dict[str, Any]
 Hooks = dict[int, Callable[..., Any]]
 CALL_METHOD = "_call_impl"
 """A class that has its own takes over a module's whole call, the running of its hooks included."""
@@ -19,22 +21,10 @@ HookWrapper = every_module._WrappedHook
 """Holds a hook for `load_state_dict` as its `hook`."""
 PARAMETRIZE_CACHE = parametrize, ["_cache", "_cache_enabled"]
 """The owner and the names of the globals in which `parametrize.cached()` keeps its results."""
-
-
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    return module._parameters, module._buffers
-
-
-def child_table(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+parameter_table: Callable[[nn.Module], Table] = attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], Table] = attrgetter("_buffers")
+tensor_tables: Callable[[nn.Module], tuple[Table, Table]] = attrgetter("_parameters", "_buffers")
+child_table: Callable[[nn.Module], Table] = attrgetter("_modules")
 
 
 def place_tensor(root: nn.Module, name: str, tensor: Tensor) -> None:

@@ -12,8 +12,9 @@ from shardplan.frontend.export.tracing import required_loss
 from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.opaque.eager import Host, Obstacle
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
-from shardplan.frontend.recording.opaque.probing import Probe, Probes, fitted_costs
-from shardplan.frontend.recording.opaque.small_sizes import input_sizes, small_sizes
+from shardplan.frontend.recording.opaque.probing import Probes, fitted_costs
+from shardplan.frontend.recording.opaque.small_sizes import Probe, input_sizes, small_sizes
+from shardplan.frontend.recording.opaque.trials import trial
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import Kind, Mode
 from shardplan.frontend.refusal import CannotRunError
@@ -35,14 +36,12 @@ def eager_graph(model: nn.Module, arguments: Arguments, name: str, obstacle: Obs
     for sizes in (tries := small_sizes(symbols)):
         try:
             examples = list(map(probe.example, sizes))
-            costs = [probe.run(example).costs for example in examples]
+            costs = [trial(probe, example).costs for example in examples]
             break
         except Exception as error:  # the model's own code can raise anything
             if sizes is tries[-1]:
-                ours = isinstance(error, ShardplanError)
-                raise (
-                    error if ours else CannotRunError(f"Cannot run {name}: {describe_failure(error)}")
-                ) from error
+                failure = CannotRunError(f"Cannot run {name}: {describe_failure(error)}")
+                raise (error if isinstance(error, ShardplanError) else failure) from error
     symbols = {symbol: size for symbol, size in symbols.items() if len({each[symbol] for each in sizes}) > 1}
     sources = {}
     for value, source in tape.sources.items():
@@ -61,22 +60,17 @@ def eager_graph(model: nn.Module, arguments: Arguments, name: str, obstacle: Obs
         share = sum(map(_elements, own)) / max(total, 1)
         priced = {key: tuple(amount * share for amount in amounts) for key, amounts in attrs.items()}
         inputs = tuple(node.name for node in (sources[operands[slot]], *chain[-1:], *own))
-        chain.append(
-            Node(
-                f"eager:{len(chain)}", OPAQUE, inputs, (), "float32", {"reference": (0, dim), **priced}, layer
-            )
-        )
+        its_attrs = {"reference": (0, dim), **priced}
+        chain.append(Node(f"eager:{len(chain)}", OPAQUE, inputs, (), "float32", its_attrs, layer))
     if not chain:
         raise InputError(f"{name} has no parameters, so there is nothing to plan.")
     note = (
         f"The whole model is opaque, since {obstacle}. Its weights are sharded, but every rank computes the whole "
         "batch. Move that code into a module that takes and returns tensors and changes nothing else."
     )
-    kept = tuple(node for node in sources.values() if node.op != "buffer")
+    nodes = *(node for node in sources.values() if node.op != "buffer"), *chain
     origin = origin_of(model) | {"eager": obstacle.cause}
-    return Graph(
-        (*kept, *chain), chain[-1].name, name, symbols, origin=origin, passes={"count": 1}, warnings=(note,)
-    )
+    return Graph(nodes, chain[-1].name, name, symbols, origin=origin, passes={"count": 1}, warnings=(note,))
 
 
 def _elements(node: Node) -> int:

@@ -26,14 +26,12 @@ def record(
     args, kwargs = arguments.filled({path: recorder.input(path, t) for path, t in arguments.tensors.items()})
     with intercepting(recorder, model, opaque), recorder:
         if "" in opaque:
-            with recorder.paused():
-                recorder.go_eager(opaque[""])
+            recorder.go_eager(opaque[""])
         result = call(*args, **kwargs)
         recorder.checkpoints.seal(recorder)
         awaits_backward = recorder.trains and recorder.eager is None
         if awaits_backward and (module := recorder.writes.overwriter(recorder.alive())) is not None:
-            with recorder.paused():
-                recorder.go_eager(Obstacle(module, "changes a buffer or a weight that backward still reads"))
+            recorder.go_eager(Obstacle(module, "changes a buffer or a weight that backward still reads"))
     recorder.writes.place_hooks()
     return result
 
@@ -67,9 +65,8 @@ class Owed:
         tape = recorder.tape
         writes = {value: value for value in tape.sources if value in tape.written} | recorder.writes.assigned
         values = sorted({*(value for value in recorder.alive() if value != but), *writes.values()})
-        if modules := [
-            p for p, s in enumerate(tape.steps) if s.opaque and isinstance(s.opaque.owner, nn.Module)
-        ]:
+        opaque_steps = ((place, step) for place, step in enumerate(tape.steps) if step.opaque)
+        if modules := [place for place, step in opaque_steps if isinstance(step.opaque.owner, nn.Module)]:
             needed = set(tape.needed([*values, *([] if but is None else [but])], sizes=False))
             values += [tape.steps[p].entry.results[0] for p in modules if p not in needed]  # it may raise
 

@@ -80,18 +80,15 @@ Expression = Any
 """A number, `(None, value, dim)` for a tensor's size, or `(operator, left, right)`."""
 
 
-def _tracked(
-    function: Callable[[int, int], int], *, swapped: bool = False
-) -> Callable[["RecordedSize", Any], Any]:
+def _tracked(function: Callable[[int, int], int], *, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: "RecordedSize", other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
-        theirs = other.expression if type(other) is RecordedSize and other.tape is self.tape else int(other)
+        tape, own = self.tape, self.expression
+        theirs = other.expression if type(other) is RecordedSize and other.tape is tape else int(other)
         if swapped:
-            return RecordedSize(
-                function(int(other), int(self)), self.tape, (function, theirs, self.expression)
-            )
-        return RecordedSize(function(int(self), int(other)), self.tape, (function, self.expression, theirs))
+            return RecordedSize(function(int(other), int(self)), tape, (function, theirs, own))
+        return RecordedSize(function(int(self), int(other)), tape, (function, own, theirs))
 
     return method
 
@@ -131,7 +128,7 @@ def size_of(expression: Expression, shape: Callable[[int], Any]) -> Any:
     return shape(left)[right] if function is None else function(size_of(left, shape), size_of(right, shape))
 
 
-def with_values(expression: Expression, change: Callable[[int], int]) -> Expression:
+def with_values(expression: Expression, change: Callable[[int], Any]) -> Expression:
     """The same expression over other values' sizes."""
     if type(expression) is int:
         return expression

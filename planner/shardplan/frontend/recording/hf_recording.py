@@ -32,6 +32,7 @@ class Transformers:
 
     def __init__(self, model: nn.Module) -> None:
         self._parts = {id(part): part for part in hf_attention.hugging_face_parts(model)}
+        self._compact = {id(part.config) for part in self._parts.values() if takes_attention_function(part)}
         self._implementations: dict[int, str] = {}
         self._hides_packing = False
 
@@ -49,13 +50,12 @@ class Transformers:
     def patched(self) -> Iterator[None]:
         configs = {id(part.config): part.config for part in self._parts.values()}
         self._implementations = {key: attention_implementation(config) for key, config in configs.items()}
-        compact = {id(part.config) for part in self._parts.values() if takes_attention_function(part)}
         with ExitStack() as stack:
             for key, config in configs.items():
                 if "flash" in self._implementations[key] or "flex" in self._implementations[key]:
                     stack.enter_context(using_attention(config, "eager"))
             if self._parts:
-                attention, experts = partial(_wrap, partial(_attention, compact)), partial(_wrap, _experts)
+                attention, experts = partial(_wrap, self._attention), partial(_wrap, _experts)
                 stack.enter_context(intercepting_interfaces(attention, experts, _wrap_mask))
                 stack.enter_context(intercepting_packing(self._packing))
             yield
@@ -66,6 +66,32 @@ class Transformers:
         if (recorder := recording()) and type(positions) is Handle:
             recorder.packs |= bool(recorder.tape.depends_of([positions.value]) & INPUTS)
         return find(positions)
+
+    def _attention(
+        self, stock: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        mask: Any = args[0] if args else kwargs.get("attention_mask")
+        settings = {name: item for name, item in kwargs.items() if name != "attention_mask"}
+        recorder, is_eager = recording(), "eager" in stock.__name__
+        is_noted = isinstance(mask, Handle) and "note" in vars(mask)
+        if is_noted and recorder and recorder.tape.storages[mask.value] in recorder.tape.written:
+            is_noted = False
+        if (
+            recorder is None
+            or len(args) > 1
+            or query.dim() != 4
+            or query.shape[2] == 1
+            or id(getattr(module, "config", None)) not in self._compact
+            or hf_attention.unknown_settings(settings)
+            or (mask is not None and not is_noted if is_eager else settings.get("softcap"))
+        ):
+            return stock(module, query, key, value, *args, **kwargs)
+        # Its probabilities are dead code, unless something reads them.
+        weights = stock(module, query, key, value, *args, **kwargs)[1] if is_eager else None
+        mask = (vars(mask)["note"] or mask) if is_noted else mask
+        if is_eager:
+            settings |= {"is_causal": False, "dropout": settings.get("dropout", 0.0) * module.training}
+        return hf_attention.attention(module, query, key, value, mask, **settings)[0], weights
 
 
 def _checkpoints(model: nn.Module) -> bool:
@@ -103,40 +129,6 @@ def _sees_a_key(mask: Any) -> bool:
     if mask.window and mask.window < seen.shape[-1]:
         seen = seen - nn.functional.pad(seen, (mask.window, -mask.window))
     return bool((seen if mask.causal else seen[:, -1]).all())
-
-
-def _attention(
-    compact: set[int],
-    stock: Any,
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    mask, recorder = args[0] if args else kwargs.get("attention_mask"), recording()
-    settings = {name: item for name, item in kwargs.items() if name != "attention_mask"}
-    is_eager = "eager" in stock.__name__
-    is_noted = isinstance(mask, Handle) and "note" in vars(mask)
-    if isinstance(mask, Handle) and recorder and recorder.tape.storages[mask.value] in recorder.tape.written:
-        is_noted = False
-    if (
-        recorder is None
-        or len(args) > 1
-        or query.dim() != 4
-        or query.shape[2] == 1
-        or id(getattr(module, "config", None)) not in compact
-        or hf_attention.unknown_settings(settings)
-        or (mask is not None and not is_noted if is_eager else settings.get("softcap"))
-    ):
-        return stock(module, query, key, value, *args, **kwargs)
-    # Its probabilities are dead code, unless something reads them.
-    weights = stock(module, query, key, value, *args, **kwargs)[1] if is_eager else None
-    mask = (vars(mask)["note"] or mask) if is_noted else mask
-    if is_eager:
-        settings |= {"is_causal": False, "dropout": settings.get("dropout", 0.0) * module.training}
-    return hf_attention.attention(module, query, key, value, mask, **settings)[0], weights
 
 
 def _experts(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """What an operator will return, found once for each kind of call by running it on fake tensors."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -75,9 +75,10 @@ def infer(
     half: torch.dtype | None,
 ) -> Inferred | Exception:
     """Runs a call on fake tensors. If the plan gave the weights a `half` type, operands that clash are autocast."""
+    arguments = partial(decode, template, sizes=sizes, numbers=numbers, device=CPU)
     try:
         with quiet(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), _fake_mode():
-            return _run(function, template, metas, sizes, numbers, mode)
+            return _run(function, arguments, metas, mode)
     except Exception as error:  # the model may pass anything
         if half and not mode.autocast:
             cast = infer(function, template, metas, sizes, numbers, Mode(mode.grad, half), None)
@@ -86,18 +87,11 @@ def infer(
         return error.with_traceback(None)
 
 
-def _run(
-    function: Any,
-    template: Hashable,
-    metas: Sequence[Meta],
-    sizes: Sequence[int],
-    numbers: Sequence[float],
-    mode: Mode,
-) -> Inferred:
+def _run(function: Any, arguments: Callable[[Any], Any], metas: Sequence[Meta], mode: Mode) -> Inferred:
     with torch.enable_grad():
         anchor = torch.empty(0, device=CPU, requires_grad=True)
         operands = [_NonLeaf.apply(anchor if m.requires_grad else anchor.detach(), m) for m in metas]  # type: ignore[no-untyped-call]
-    args, kwargs = decode(template, operands, sizes, numbers, CPU)
+    args, kwargs = arguments(operands)
     versions = [version_of(operand) for operand in operands]
     saved: list[Any] = []
     with (
@@ -117,18 +111,12 @@ def _run(
     if not all(isinstance(leaf, Tensor | None) for leaf in leaves) or (returned is None and not writes):
         raise TypeError("it reads the values in a tensor")
     storages = [operand.untyped_storage() for operand in operands]
-    results: list[Result | None] = []
-    for leaf in leaves:
-        if leaf is None:
-            results.append(None)
-            continue
-        slot = next(
-            (slot for slot, storage in enumerate(storages) if storage is leaf.untyped_storage()), None
-        )
-        same = slot is not None and leaf is operands[slot]
-        meta = Meta.of(leaf)
-        results.append(Result(meta if same or mode.grad else meta._replace(requires_grad=False), slot, same))
+
+    def result(leaf: Tensor) -> Result:
+        slot = next((at for at, storage in enumerate(storages) if storage is leaf.untyped_storage()), None)
+        same, meta = slot is not None and leaf is operands[slot], Meta.of(leaf)
+        return Result(meta if same or mode.grad else meta._replace(requires_grad=False), slot, same)
+
+    results = tuple(None if leaf is None else result(leaf) for leaf in leaves)
     saves = tuple(slot for slot, storage in enumerate(storages) if any(storage is each for each in saved))
-    return Inferred(
-        tuple(results), None if structure.is_leaf() else structure, writes, saves, watch.random, mode
-    )
+    return Inferred(results, None if structure.is_leaf() else structure, writes, saves, watch.random, mode)

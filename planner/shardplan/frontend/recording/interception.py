@@ -31,8 +31,8 @@ from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
 from shardplan.frontend.recording.opaque.probing import NotOpaqueError
 from shardplan.frontend.recording.recorder import Recorder, recording
 from shardplan.frontend.recording.tape import tensors_in
-from shardplan.frontend.tracebacks import model_line
 
+_OWN_BACKWARD = "has a backward of its own"
 _LOCK = threading.RLock()
 """Recordings share their caches and one fake mode, so they run one at a time."""
 
@@ -131,9 +131,8 @@ def _checkpoint(plain: Any, /, function: Callable[..., Any], *args: Any, **kwarg
 def _now_or_in_backward(
     recorder: Recorder, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    return (function if recording() is recorder else recorder.for_backward(recorder, function))(
-        *args, **kwargs
-    )
+    run = function if recording() is recorder else recorder.for_backward(recorder, function)
+    return run(*args, **kwargs)
 
 
 def has_users_saved_tensor_hooks() -> bool:
@@ -149,7 +148,7 @@ def _is_users(pack_hook: Any) -> bool:
 
 def _notice_pack_hook(pack_hook: Any) -> None:
     if (recorder := recording()) and recorder.eager is None and _is_users(pack_hook):
-        _go_eager(recorder, "hooks its saved tensors")
+        recorder.go_eager(recorder.obstacle("hooks its saved tensors"))
 
 
 def _notice_generator_call() -> None:
@@ -157,12 +156,7 @@ def _notice_generator_call() -> None:
     if (recorder := recording()) and recorder.eager is None:
         recorder.draws.state_is_handled = True
         if recorder.draws.deferred:
-            _go_eager(recorder, "saves or seeds torch's generator")
-
-
-def _go_eager(recorder: Recorder, reason: str) -> None:
-    with recorder.paused():
-        recorder.go_eager(Obstacle(recorder.modules[-1], reason, model_line()))
+            recorder.go_eager(recorder.obstacle("saves or seeds torch's generator"))
 
 
 class _Paths:
@@ -190,10 +184,9 @@ def _opaque_module(
     with recorder.paused():
         if is_own and not recorder.modules[-1]:
             return recorder.go_eager(obstacle)
-        what = f"'{recorder.modules[-1] or 'forward'}'"
+        what, run = f"'{recorder.modules[-1] or 'forward'}'", partial(call_with_hooks, module)
         try:
-            recorder.reasons[what] = f"{what} is opaque, since it {obstacle.cause}"
-            return recorder.opaque(OpaqueCall(partial(call_with_hooks, module), args, kwargs, what, module))
+            return recorder.opaque(OpaqueCall(run, args, kwargs, what, module), obstacle.cause)
         except NotOpaqueError as error:
             return recorder.go_eager(obstacle.in_caller(recorder.modules[-2], str(error)))
 
@@ -214,10 +207,9 @@ def _apply_recorded(recorder: Recorder, function: Any, args: Any, kwargs: Any) -
         if recorder.eager is None:
             what = f"{function.__name__} in '{recorder.modules[-1] or 'forward'}'"
             try:
-                recorder.reasons[what] = f"{what} is opaque, since it has a backward of its own"
-                return recorder.opaque(OpaqueCall(apply, args, kwargs, what, function))
+                return recorder.opaque(OpaqueCall(apply, args, kwargs, what, function), _OWN_BACKWARD)
             except NotOpaqueError as error:
-                _go_eager(recorder, f"calls {function.__name__}, and {error}")
+                recorder.go_eager(recorder.obstacle(f"calls {function.__name__}, and {error}"))
         assert recorder.eager is not None
         args, kwargs = pytree.tree_map_only(Tensor, recorder.eager.real, (args, kwargs))
     result = apply(*args, **kwargs)

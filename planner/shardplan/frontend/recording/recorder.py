@@ -120,11 +120,8 @@ class Recorder(TorchFunctionMode):
         self._sources = self._sources | {id(t): value for value, t in tensors.items() if t is not None}
         self.eager, self._handles, self.draws, self._autocasts = None, {}, Draws(), _autocast_depth()
         if self.checkpoints.has_started:  # the sources hold what was written to them
-            tape.steps = [
-                step
-                for step in tape.steps
-                if all(tape.storages[v] not in tape.sources for v in step.entry.writes)
-            ]
+            of_sources = {value for value, storage in enumerate(tape.storages) if storage in tape.sources}
+            tape.steps = [step for step in tape.steps if of_sources.isdisjoint(step.entry.writes)]
         self.in_checkpoint = True
         try:
             yield
@@ -138,10 +135,8 @@ class Recorder(TorchFunctionMode):
     def handle(self, value: int) -> Handle:
         handle = self._handles[value]() if value in self._handles else None
         if handle is None:
-            meta = self.tape.metas[value]
-            handle = Handle.make(
-                self.tape.identity, value, meta, self.device, meta.requires_grad and self.trains
-            )
+            tape, meta = self.tape, self.tape.metas[value]
+            handle = Handle.make(tape.identity, value, meta, self.device, meta.requires_grad and self.trains)
             self._handles[value] = weakref.ref(handle)
         return handle
 
@@ -213,21 +208,26 @@ class Recorder(TorchFunctionMode):
                 try:
                     return self.record(function, name, args, kwargs)
                 except UnrecordableError as error:
-                    self.go_eager(Obstacle(self.modules[-1], str(error), model_line()))
+                    self.go_eager(self.obstacle(str(error)))
             assert self.eager is not None
             return self.eager.call(function, name, args, kwargs)
         finally:
             self.is_paused = False
 
+    def obstacle(self, reason: str, *, lasts: bool = True) -> Obstacle:
+        """Returns an obstacle at the line of the model that is running."""
+        return Obstacle(self.modules[-1], reason, model_line(), lasts=lasts)
+
     def go_eager(self, obstacle: Obstacle) -> None:
         if self.in_checkpoint:  # torch's own must see the function from its start
             raise StoppedPass(obstacle)
-        self._host.go_eager(obstacle)
-        self.checkpoints.seal(self)
-        self.writes.place_hooks()
-        self.eager = Eager(self, self._host, self._probes.half)
-        self.eager.catch_up()
-        self.checkpoints.start(self)
+        with self.paused():
+            self._host.go_eager(obstacle)
+            self.checkpoints.seal(self)
+            self.writes.place_hooks()
+            self.eager = Eager(self, self._host, self._probes.half)
+            self.eager.catch_up()
+            self.checkpoints.start(self)
 
     def _describe(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         tensor = args[0] if args else None
@@ -239,10 +239,8 @@ class Recorder(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name not in _SIZES or type(tensor) is not Handle:
             return result
-        sizes = [
-            RecordedSize(size, tensor.tape, (None, tensor.value, dim))
-            for dim, size in enumerate(tensor.shape)
-        ]
+        tape, value = tensor.tape, tensor.value
+        sizes = [RecordedSize(size, tape, (None, value, dim)) for dim, size in enumerate(tensor.shape)]
         if name in ("numel", "nelement"):
             return math.prod(sizes)
         dim = args[1] if len(args) > 1 else kwargs.get("dim")
@@ -265,11 +263,7 @@ class Recorder(TorchFunctionMode):
         call = function, template, metas, sizes, tuple(parts.numbers)
         found = infer(*call, mode, self._probes.half)
         hidden = self.writes.hidden
-        if (
-            hidden
-            and isinstance(found, Inferred)
-            and any(operands[slot] in hidden for slot, _ in found.writes)
-        ):
+        if hidden and isinstance(found, Inferred) and any(operands[at] in hidden for at, _ in found.writes):
             found = infer(*call, mode._replace(grad=False), self._probes.half)
         if not isinstance(found, Inferred):
             return read_values(self, function, name, template, parts, found)
@@ -283,9 +277,8 @@ class Recorder(TorchFunctionMode):
             return self.record(torch.clone, "clone", (drawn,), {})
         results, written, returned = self._note(name, operands, parts.tensors, found)
         expressions = tuple([size.expression for size in parts.sizes]) if sizes else ()
-        entry = Entry(
-            function, template, operands, expressions, results, written, self.modules[-1], found.mode
-        )
+        module = self.modules[-1]
+        entry = Entry(function, template, operands, expressions, results, written, module, found.mode)
         tape.steps.append(TapeStep(entry, parts.numbers, sizes))
         return returned[0] if found.structure is None else pytree.tree_unflatten(returned, found.structure)
 
@@ -325,15 +318,14 @@ class Recorder(TorchFunctionMode):
 
     def evaluate(self, values: Sequence[int]) -> list[Tensor]:
         """Computes values that need no plan."""
-        tape, host = self.tape, self._host
+        tape, whole = self.tape, self._host.whole
         with torch.autocast(self.device.type, enabled=False):
-            return tape.evaluate(
-                values, lambda value: host.whole(tape.sources[value], tape.metas[value]), self.device
-            )
+            return tape.evaluate(values, lambda v: whole(tape.sources[v], tape.metas[v]), self.device)
 
-    def opaque(self, call: OpaqueCall, *, is_hook: bool = False) -> Any:
+    def opaque(self, call: OpaqueCall, cause: str | None = None) -> Any:
         """Notes a call that will run later. Raises NotOpaqueError if it must run now."""
-        tape, mode = self.tape, Mode() if is_hook else self.mode()
+        self.reasons[call.what] = f"{call.what} is opaque" + ("" if cause is None else f", since it {cause}")
+        tape, mode = self.tape, Mode() if call.is_hook else self.mode()
         try:
             operands = tuple(map(self.value_of, call.given))
             self._refuse_outside_gradients(operands if mode.grad else ())
@@ -359,11 +351,10 @@ class Recorder(TorchFunctionMode):
                 raise NotOpaqueError(f"the model {error}") from error
             self.draws.deferred = True
         entry = Entry(None, profile, operands, (), operands, (), self.modules[-1], mode)
-        if is_hook:
+        if call.is_hook:
             return self.writes.hook(TapeStep(entry, opaque=call))
         shapes = [tape.metas[value].shape for value in operands]
-        metas = [Meta.dense(made.sizes(shapes), made.dtype, made.requires_grad) for made in profile.results]
-        results = tuple(tape.add(meta, PLAN) for meta in metas)
+        results = tuple(tape.add(made.meta(shapes), PLAN) for made in profile.results)
         tape.steps.append(TapeStep(entry._replace(results=results), opaque=call))
         self.writes.note_saved(operands, results)
         handles = map(self.handle, results)

@@ -21,7 +21,7 @@ from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.export.capture import capture_module
 from shardplan.frontend.export.lowering import MODULE, OPAQUE_MARKER
-from shardplan.frontend.recording.handles import Meta, size_of, with_values
+from shardplan.frontend.recording.handles import Meta, size_of
 from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.opaque.opaque_call import Profile
 from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
@@ -29,6 +29,7 @@ from shardplan.graph.graph import Graph
 
 OUTSIDE = "outside:"
 """How the name begins of an input that is no argument of the call."""
+_GRAPH_INPUTS = Kind.INPUT, Kind.OUTSIDE
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,11 @@ class Script:
     @staticmethod
     def of(tape: Tape, loss: int | None, results: Sequence[int], statistics: Set[int]) -> "Script":
         wanted = [*results, *([] if loss is None else [loss])]
-        norms = [
-            v
-            for step in tape.steps
-            if not statistics.isdisjoint(step.entry.operands)
-            for v in step.entry.results
-        ]
-        places = tape.needed([*wanted, *norms], sizes=True)
+        norms = (step.entry for step in tape.steps if not statistics.isdisjoint(step.entry.operands))
+        places = tape.needed([*wanted, *(value for norm in norms for value in norm.results)], sizes=True)
         entries = [tape.steps[place].entry for place in places]
         inputs = [value for value, source in tape.sources.items() if source.kind is Kind.INPUT]
-        read = [value for entry in entries for value in (*entry.operands, *_sized(entry))]
+        read = [value for entry in entries for value in (*entry.operands, *entry.sized())]
         first = [value for value in dict.fromkeys([*inputs, *read, *wanted]) if value in tape.sources]
         order = dict.fromkeys([*first, *(value for entry in entries for value in entry.results)])
         new = {value: number for number, value in enumerate(order)}
@@ -87,15 +83,8 @@ class Script:
             template = entry.template if entry.function else replace(entry.template, costs=())
             return names, template, entry[2:]
 
-        text = repr(
-            (
-                [s[:2] for s in self.sources],
-                self.types,
-                list(map(described, self.entries)),
-                self.loss,
-                self.results,
-            )
-        )
+        sources, entries = [source[:2] for source in self.sources], list(map(described, self.entries))
+        text = repr((sources, self.types, entries, self.loss, self.results))
         return hashlib.sha256(text.encode()).hexdigest()
 
     @cached_property
@@ -115,34 +104,29 @@ class Script:
         """Returns the shapes of the results of the calls that take the numbers at these positions."""
         steps = [tape.steps[place] for place in self.places] if positions else []
         takers = [step.entry for step in steps for _ in step.numbers]
-        return tuple(
-            tape.metas[value].shape for place in sorted(positions) for value in takers[place].results
-        )
+        return tuple(tape.metas[v].shape for place in sorted(positions) for v in takers[place].results)
 
     def graph(self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str) -> Graph:
         """Returns a graph whose outputs are the loss and then the results. `state` has all the model's weights."""
-        trace = partial(self._traced, tape, numbers, state, dtypes, name)
+
+        def trace() -> Graph:
+            return self._traced(_Replay(self, numbers, tape, state, dtypes), tape, name)
+
         if not all(_is_stock(entry.function) for entry in self.entries):
             return trace()
         weights = [(n, p.shape, dtypes.get(n, p.dtype), p.requires_grad) for n, p in state.named_parameters()]
         costs = [entry.template.costs for entry in self.entries if entry.function is None]
         shapes = [tape.metas[value].shape for _, _, value in self.sources]
-        return cached_graph(
-            {"script": repr((self.digest, list(numbers), shapes, weights, costs, name))}, trace
-        )
+        key = self.digest, list(numbers), shapes, weights, costs, name
+        return cached_graph({"script": repr(key)}, trace)
 
-    def _traced(
-        self, tape: Tape, numbers: Sequence[float], state: nn.Module, dtypes: Any, name: str
-    ) -> Graph:
-        module = _Replay(self, numbers, tape, state, dtypes)
+    def _traced(self, module: "_Replay", tape: Tape, name: str) -> Graph:
         given = {
             f"input:{its}" if its in module.names else its: (kind, tape.metas[value])
             for kind, its, value in self.sources
-            if kind in (Kind.INPUT, Kind.OUTSIDE)
+            if kind in _GRAPH_INPUTS
         }
-        blanks = {
-            its: torch.empty(meta.shape, dtype=meta.dtype, device="meta") for its, (_, meta) in given.items()
-        }
+        blanks = {its: _blank(meta) for its, (_, meta) in given.items()}
         arguments = Arguments(blanks, pytree.tree_structure(((), blanks)))
         outside = frozenset(its for its, (kind, _) in given.items() if kind is Kind.OUTSIDE)
 
@@ -162,27 +146,19 @@ class Script:
 
     def inputs(self, tape: Tape, instead: Mapping[str, Tensor] | None = None) -> list[Tensor]:
         """Returns the input tensors, in the order of the graph's inputs."""
-        found = [
-            (name, tape.sources[v].tensor)
-            for kind, name, v in self.sources
-            if kind in (Kind.INPUT, Kind.OUTSIDE)
-        ]
+        found = [(name, tape.sources[v].tensor) for kind, name, v in self.sources if kind in _GRAPH_INPUTS]
         return [(instead or {}).get(name, tensor) for name, tensor in found]
 
 
 def _is_stock(function: Any) -> bool:
     """Whether its name and the versions of torch and shardplan say what it does."""
     home = str(getattr(function, "__module__", None) or "torch")
-    return home.startswith(("torch", "shardplan.")) and (
-        not home.startswith(OPERATORS_HOME) or "aten" in home
-    )
+    is_custom_operator = home.startswith(OPERATORS_HOME) and "aten" not in home
+    return home.startswith(("torch", "shardplan.")) and not is_custom_operator
 
 
-def _sized(entry: Entry) -> list[int]:
-    found: list[int] = []
-    for expression in entry.sizes:
-        with_values(expression, lambda value: found.append(value) or value)  # type: ignore[func-returns-value]
-    return found
+def _blank(meta: Meta) -> Tensor:
+    return torch.empty(meta.shape, dtype=meta.dtype, device="meta")
 
 
 class _Replay(nn.Module):
@@ -195,26 +171,21 @@ class _Replay(nn.Module):
         counts = [len(tape.steps[place].numbers) for place in script.places]
         # In a closure, because export would walk through an attribute.
         self._given: Callable[[], Any] = lambda: (script, numbers, counts)
-        tensors: dict[str, tuple[Kind, Meta]] = {
-            name: (Kind.PARAMETER, Meta.of(weight)._replace(dtype=dtypes.get(name, weight.dtype)))
-            for name, weight in state.named_parameters()
+        tensors: dict[str, Tensor] = {
+            name: nn.Parameter(_blank(Meta.of(p)._replace(dtype=dtypes.get(name, p.dtype))), p.requires_grad)
+            for name, p in state.named_parameters()
         }
-        tensors |= {
-            name: (kind, tape.metas[value]) for kind, name, value in script.sources if kind is Kind.BUFFER
-        }
+        tensors |= {name: _blank(tape.metas[v]) for kind, name, v in script.sources if kind is Kind.BUFFER}
         self.names = frozenset(tensors)
-        for name, (kind, meta) in tensors.items():
-            blank = torch.empty(meta.shape, dtype=meta.dtype, device="meta")
-            place_tensor(
-                self, name, blank if kind is Kind.BUFFER else nn.Parameter(blank, meta.requires_grad)
-            )
+        for name, tensor in tensors.items():
+            place_tensor(self, name, tensor)
 
     def forward(self, /, **inputs: Tensor) -> dict[str, Any]:
         (script, numbers, counts), given = self._given(), iter(inputs.values())
         state = dict(self.named_parameters()) | dict(self.named_buffers())
         values: dict[int, Tensor] = {}
         for value, (kind, name, _) in enumerate(script.sources):
-            source = next(given) if kind in (Kind.INPUT, Kind.OUTSIDE) else state[name]
+            source = next(given) if kind in _GRAPH_INPUTS else state[name]
             values[value] = source.clone() if value in script.written else source
         calls, start = Counter[str](), 0
         for entry, count in zip(script.entries, counts, strict=True):

@@ -38,20 +38,14 @@ def read_values(
         tensors = [tensor.cpu() for tensor in tensors] if name in READS else tensors
         args, kwargs = decode(template, tensors, map(int, parts.sizes), parts.numbers, recorder.device)
         return function(*args, **kwargs)
-    numbers = [
-        slot
-        for slot, value in enumerate(operands)
-        if known[slot] and not tape.metas[value].shape and not tape.metas[value].requires_grad
-    ]
-    if numbers := [slot for slot in numbers if slot or not hasattr(Tensor, name)]:  # as in x[:, :length]
+    metas = [tape.metas[value] for value in operands]
+    scalars = [at for at, meta in enumerate(metas) if known[at] and not (meta.shape or meta.requires_grad)]
+    if numbers := [slot for slot in scalars if slot or not hasattr(Tensor, name)]:  # as in x[:, :length]
         given: list[Any] = list(parts.tensors)
-        for slot, tensor in zip(
-            numbers, recorder.evaluate([operands[slot] for slot in numbers]), strict=True
-        ):
+        for slot, tensor in zip(numbers, recorder.evaluate([operands[at] for at in numbers]), strict=True):
             given[slot] = tensor.item()
-        return recorder.record(
-            function, name, *decode(template, given, parts.sizes, parts.numbers, recorder.device)
-        )
+        args, kwargs = decode(template, given, parts.sizes, parts.numbers, recorder.device)
+        return recorder.record(function, name, args, kwargs)
     if gives_number or "DataDependent" in type(error).__name__:
         raise UnrecordableError("reads the values in a tensor")
     if "DynamicOutputShape" in type(error).__name__:
@@ -96,11 +90,8 @@ def _register_hook(recorder: "Recorder", function: Any, args: Any, kwargs: Any) 
         return value
 
     what = f"A hook on a gradient in '{recorder.modules[-1] or 'forward'}' ({model_line()})"
-    recorder.reasons[what] = f"{what} is opaque"
     try:
-        recorder.opaque(
-            OpaqueCall(hooked, (tensor,), {}, what, [on_gradient, hook], rewinds=False), is_hook=True
-        )
+        recorder.opaque(OpaqueCall(hooked, (tensor,), {}, what, [on_gradient, hook], is_hook=True))
     except NotOpaqueError as error:
         raise UnrecordableError(f"hooks a gradient, and {error}") from error
     return handle
@@ -118,11 +109,8 @@ def _from_data(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> A
 
 
 def _of_real_tensors(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
-    if (
-        not isinstance(args[0], Tensor)
-        or type(args[0]) is Handle
-        or function.__name__ in ("grad", "backward")
-    ):
+    is_real = isinstance(args[0], Tensor) and type(args[0]) is not Handle
+    if not is_real or function.__name__ in ("grad", "backward"):
         raise UnrecordableError("asks autograd about an activation")
     return function(*args, **kwargs)
 

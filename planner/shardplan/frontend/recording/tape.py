@@ -55,6 +55,13 @@ class Entry(NamedTuple):
     module: str
     mode: Mode
 
+    def sized(self) -> list[int]:
+        """Returns the values whose sizes are among its arguments."""
+        found: list[int] = []
+        for expression in self.sizes:
+            with_values(expression, found.append)
+        return found
+
 
 class TapeStep(NamedTuple):
     entry: Entry
@@ -95,20 +102,13 @@ class Tape:
         """The places of the steps that these values need: for their contents or, with `sizes`, their shapes too."""
         wanted, storages = set(values), self.storages
         memory, places = {storages[value] for value in wanted}, []
-
-        def want(value: int) -> int:
-            wanted.add(value)
-            memory.add(storages[value])
-            return value
-
         for place in reversed(range(len(self.steps))):
             entry = self.steps[place].entry
             if not wanted.isdisjoint(entry.results) or any(storages[v] in memory for v in entry.writes):
                 places.append(place)
-                for value in entry.operands:
-                    want(value)
-                for expression in entry.sizes if sizes else ():
-                    with_values(expression, want)
+                for value in (*entry.operands, *entry.sized()) if sizes else entry.operands:
+                    wanted.add(value)
+                    memory.add(storages[value])
         return places[::-1]
 
     def differentiated(self, values: Iterable[int]) -> Iterator[int]:
@@ -155,9 +155,7 @@ class Tape:
     @property
     def key(self) -> Hashable:
         """A key that is equal for tapes that differ at most in their numbers, and their inputs' sizes and contents."""
-        sources = [
-            (value, kind, name, self.described(value)) for value, (kind, name, _) in self.sources.items()
-        ]
+        sources = [(v, kind, name, self.described(v)) for v, (kind, name, _) in self.sources.items()]
         return tuple(sources), tuple([step.entry for step in self.steps])
 
 

@@ -99,17 +99,12 @@ class Writes:
     def _note_statistics(self, name: str, operands: Sequence[int]) -> None:
         tape = self._tape
         for value in operands[1:]:
-            source = tape.sources.get(tape.storages[value])
-            if source and source.kind is not Kind.PARAMETER:
-                if (
-                    "instance" in name
-                    or source.kind is not Kind.BUFFER
-                    or tape.storages[value] in tape.written
-                ):
-                    raise UnrecordableError(
-                        "keeps running statistics other than in a batch norm's own buffers"
-                    )
-                self.statistics.add(value)
+            source = tape.sources.get(storage := tape.storages[value])
+            if not source or source.kind is Kind.PARAMETER:
+                continue
+            if "instance" in name or source.kind is not Kind.BUFFER or storage in tape.written:
+                raise UnrecordableError("keeps running statistics other than in a batch norm's own buffers")
+            self.statistics.add(value)
 
     def _check(self, value: int, after: Meta, name: str, *, grad: bool) -> None:
         tape = self._tape
@@ -132,11 +127,8 @@ class Writes:
         tape, (value,) = self._tape, step.entry.operands
         entries = list(enumerate((each.entry for each in tape.steps), 1))
         made = next((place for place, entry in entries if value in entry.results), 0)
-        changed = [
-            place
-            for place, entry in entries
-            if tape.storages[value] in map(tape.storages.__getitem__, entry.writes)
-        ]
+        views = {view for view, storage in enumerate(tape.storages) if storage == tape.storages[value]}
+        changed = [place for place, entry in entries if not views.isdisjoint(entry.writes)]
         self.hooks.append((max([made, *changed]), step))
 
     def place_hooks(self) -> None:

@@ -21,7 +21,7 @@ from shardplan.errors import InputError
 from shardplan.frontend.recording.checkpointing.second_run import Mark, moves_on, reachable, same_gradients
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass
-from shardplan.frontend.recording.opaque.snapshot import MAX_DEPTH, same_values
+from shardplan.frontend.recording.opaque.snapshot import MAX_DEPTH, Snapshot, same_values
 from shardplan.frontend.tracebacks import model_line
 
 if TYPE_CHECKING:
@@ -91,12 +91,12 @@ class CheckpointWatch:
     def has_started(self) -> bool:
         return self._outline is not None
 
+    def _state(self) -> Snapshot:
+        return reachable(*(call.run for call in self.calls), contents=False)
+
     def start(self, recorder: "Recorder") -> None:
         if self.calls:
-            state, sources = (
-                reachable(*(call.run for call in self.calls), contents=False),
-                recorder.tape.sources,
-            )
+            state, sources = self._state(), recorder.tape.sources
             read = {value for call in self.calls for value in call.reads} & sources.keys()
             self._outline = state.outline()
             self._samples = [_Sample(sources[value].tensor, value) for value in read]
@@ -105,10 +105,7 @@ class CheckpointWatch:
     def suspects(self) -> list[_Call]:
         """Returns, in backward's order, the calls that may now compute something else."""
         changed = {sample.source for sample in self._samples if sample.has_changed()}
-        has_changed = bool(changed) or (
-            self.has_started
-            and self._outline != reachable(*(call.run for call in self.calls), contents=False).outline()
-        )
+        has_changed = bool(changed) or (self.has_started and self._outline != self._state().outline())
         for call in self.calls:
             if call.is_overwritten or not changed.isdisjoint(call.reads):
                 raise _refusal(call, "a tensor")

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from shardplan.compat.checkpointing import is_composable_checkpoint
 from shardplan.compat.modules import forward_pre_hooks
 from shardplan.frontend.recording.checkpointing.second_run import Mark, moves_on
-from shardplan.frontend.recording.opaque.eager import Obstacle, StoppedPass
-from shardplan.frontend.tracebacks import model_line
+from shardplan.frontend.recording.opaque.eager import StoppedPass
 
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
@@ -26,28 +25,24 @@ _ITERATES = "checkpoints code that can reach an iterator, which backward would a
 
 def checkpointed(recorder: "Recorder", run: Callable[[], Any]) -> Any:
     """Records `run`, a call to checkpoint, or goes eager if running it twice would show."""
-    if (
-        recorder.eager is not None
-        or recorder.in_checkpoint
-        or not (recorder.trains and torch.is_grad_enabled())
-    ):
+    trains = recorder.trains and torch.is_grad_enabled()
+    if recorder.eager is not None or recorder.in_checkpoint or not trains:
         return run()
     start, recorder.in_checkpoint = Mark(recorder, run), True
     try:
         if not start.can_rewind:
-            raise StoppedPass(Obstacle(recorder.modules[-1], _ITERATES, model_line(), lasts=False))
+            raise StoppedPass(recorder.obstacle(_ITERATES, lasts=False))
         result = run()
         if not start.has_written() and not moves_on(start, start.generator, may_cache=True):
             recorder.checkpoints.add(start)
             return result
-        obstacle = Obstacle(recorder.modules[-1], _REASON, model_line(), lasts=False)
+        obstacle = recorder.obstacle(_REASON, lasts=False)
     except StoppedPass as stop:
         obstacle = stop.obstacle
     finally:
         recorder.in_checkpoint = False
     start.rewind()
-    with recorder.paused():
-        recorder.go_eager(obstacle)
+    recorder.go_eager(obstacle)
     return run()
 
 
@@ -59,8 +54,7 @@ def checkpointed_module(recorder: "Recorder", module: nn.Module, run: Callable[[
     """Records `run`, a call of a module under the composable checkpoint, with the module's hooks."""
     first, *_ = *forward_pre_hooks(None).values(), *forward_pre_hooks(module).values()
     if recorder.eager is None and recorder.trains and not is_composable_checkpoint(first):
-        with recorder.paused():
-            recorder.go_eager(Obstacle(recorder.modules[-1], _PRE_HOOKED, model_line(), lasts=False))
+        recorder.go_eager(recorder.obstacle(_PRE_HOOKED, lasts=False))
     return checkpointed(recorder, run)
 
 

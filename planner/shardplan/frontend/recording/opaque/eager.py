@@ -19,15 +19,8 @@ from shardplan.frontend.tracebacks import model_line
 if TYPE_CHECKING:
     from shardplan.frontend.recording.recorder import Recorder
 
-_ON_THE_PARAMETER = (
-    "grad",
-    "grad =",
-    "grad_fn",
-    "is_leaf",
-    "register_hook",
-    "requires_grad_",
-    "requires_grad =",
-)
+_ON_THE_LEAF = {"grad", "grad =", "grad_fn", "is_leaf", "register_hook", "requires_grad_", "requires_grad ="}
+"""These calls go to the parameter itself, and not to its whole weight."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +114,7 @@ class Eager(dict[int, Tensor]):
         with torch.autocast(device.type, enabled=False), device, torch.set_grad_enabled(recorder.trains):
             for place, (entry, numbers, sizes, call) in enumerate(tape.steps):
                 values = {value: self[value] for value in entry.operands}
-                if call and entry.results == entry.operands:
+                if call and call.is_hook:
                     values[entry.operands[0]].register_hook(recorder.for_backward(recorder, call.owner[0]))
                     continue
                 with torch.set_grad_enabled(recorder.trains and entry.mode.grad):
@@ -153,21 +146,18 @@ class Eager(dict[int, Tensor]):
                 raise InputError(
                     f"A custom backward uses a parameter's .grad ({model_line()}). Return the gradient instead."
                 )
-        if is_parameter:
-            if name in _ON_THE_PARAMETER:
-                return function(*args, **kwargs)
-            if name == "data =":
-                value = self._recorder.source_of(args[0])
-                return self._host.assign(
-                    self._tape.sources[value], self._tape.metas[value], self.real(args[1])
-                )
-        given = list(tensors_in([*args, *kwargs.values()]))
+        if is_parameter and name in _ON_THE_LEAF:
+            return function(*args, **kwargs)
+        if is_parameter and name == "data =":
+            value = self._recorder.source_of(args[0])
+            return self._host.assign(self._tape.sources[value], self._tape.metas[value], self.real(args[1]))
+        given = tensors_in([*args, *kwargs.values()])
         self._host.reads(given)
         sharded = [t for t in given if isinstance(t, DTensor) and not self._recorder.kind_of(t)]
         if sharded and len(sharded) == len(given):  # gradients, say, to which a write must get through
             return function(*args, **kwargs)
         args, kwargs = pytree.tree_map_only(Tensor, self.real, (args, kwargs))
-        real = list(tensors_in([*args, *kwargs.values()]))
+        real = tensors_in([*args, *kwargs.values()])
         if function is torch.autograd.grad:
             args = args[0], pytree.tree_map_only(Tensor, self._host.origin, args[1]), *args[2:]
         elif function is Tensor.register_hook:

@@ -1,6 +1,7 @@
 """A call that no graph can hold, put off until its operands have values: a module, a Function or a tensor's hook."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from shardplan.compat import pytree
 from shardplan.compat.modules import tensor_tables
 from shardplan.errors import InputError
-from shardplan.frontend.recording.handles import RecordedSize
+from shardplan.frontend.recording.handles import Meta, RecordedSize
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.tape import Mode
 
@@ -28,13 +29,13 @@ class Made:
     requires_grad: bool
 
     def sizes(self, shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-        found = []
-        for number, factors in self.shape:
-            product: Any = 1 if factors else 0
-            for slot, dim in factors:
-                product = product * shapes[slot][dim]
-            found.append(product + number)
-        return tuple(found)
+        return tuple(
+            (math.prod(shapes[slot][dim] for slot, dim in factors) if factors else 0) + number
+            for number, factors in self.shape
+        )
+
+    def meta(self, shapes: Sequence[Sequence[int]]) -> Meta:
+        return Meta.dense(self.sizes(shapes), self.dtype, self.requires_grad)
 
 
 @dataclass(frozen=True)
@@ -54,23 +55,16 @@ class Profile:
     draws: bool
     costs: tuple[tuple[str, Any], ...]
     """As the attributes of its node; see `graph/ops/opaque_op.py`."""
-    what: str
+    what: str = ""
 
 
 class OpaqueCall:
     """A call that is put off. It keeps none of its operands: the tensors among the arguments, then a module's own."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        what: str,
-        owner: Any,
-        *,
-        rewinds: bool = True,
+        self, function: Any, args: Any, kwargs: Any, what: str, owner: Any, *, is_hook: bool = False
     ) -> None:
-        self.what, self.function, self.owner = what, function, owner
+        self.what, self.function, self.owner, self.is_hook = what, function, owner, is_hook
         leaves, self._structure = pytree.tree_flatten((args, kwargs), is_leaf=lambda x: isinstance(x, Tensor))
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -86,7 +80,7 @@ class OpaqueCall:
                             self.given.append(tensor)
                         self._tables.append((table, key, slots[id(tensor)]))
         self.sizes = [leaf for leaf in leaves if type(leaf) is RecordedSize]
-        self.state, self._rewinds = self.snapshot(contents=False), rewinds
+        self.state = self.snapshot(contents=False)
 
     def snapshot(self, *, contents: bool) -> Snapshot:
         return Snapshot(self.owner, self._leaves, contents=contents)
@@ -104,7 +98,7 @@ class OpaqueCall:
     def results(self, operands: Sequence[Tensor], profile: Profile, mode: Mode | None = None) -> list[Tensor]:
         """Runs it as it would have run in its place, whatever the rest of the forward pass has changed since."""
         with ExitStack() as stack:
-            if self._rewinds:
+            if not self.is_hook:
                 stack.enter_context(self.state.rewound())
             if mode:
                 stack.enter_context(mode.casting(operands[0].device.type))

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from shardplan.compat.dispatch import without_dispatch_modes
 from shardplan.frontend.recording.opaque.opaque_call import Dim, Made, OpaqueCall, Profile
-from shardplan.frontend.recording.opaque.small_sizes import Example, example, input_sizes, small_sizes
+from shardplan.frontend.recording.opaque.small_sizes import Example, Probe, input_sizes, small_sizes
 from shardplan.frontend.recording.opaque.trials import Trial, trial
-from shardplan.frontend.recording.tape import INPUTS, PLAN, Mode, Tape
+from shardplan.frontend.recording.tape import Mode, Tape
 from shardplan.frontend.tracebacks import describe_failure
 
 KEPT_PROFILES = 4096
@@ -64,7 +64,7 @@ class Probes:
         for sizes in small_sizes(input_sizes(tape)[1]):
             try:
                 base = probe.example(sizes[0])
-                first = probe.run(base, _cotangents)
+                first = trial(probe, base, _cotangents)
                 if first.effects:
                     raise NotOpaqueError("it also changes Python's state, a buffer, a weight or an argument")
                 if first.reads_draws:
@@ -75,7 +75,7 @@ class Probes:
                 gradients = tuple(None if g is None else _fingerprint(g) for g in first.gradients)
                 key = first.signature, first.structure, first.constants, flags, mode, gradients, len(sizes)
                 if key not in self._by_operators:
-                    self._by_operators[key] = probe.profile([base, *map(probe.example, sizes[1:])], first)
+                    self._by_operators[key] = _profile(probe, [base, *map(probe.example, sizes[1:])], first)
                 return self._by_operators[key]
             except NotOpaqueError:
                 raise
@@ -96,161 +96,122 @@ def _cotangents(results: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
         return [torch.randn(result.shape, generator=generator).to(result) for result in results]
 
 
-class Probe:
-    def __init__(
-        self,
-        call: OpaqueCall,
-        tape: Tape,
-        operands: Sequence[int],
-        mode: Mode,
-        device: torch.device,
-        half: torch.dtype | None,
-    ) -> None:
-        self._call, self._tape, self._operands = call, tape, operands
-        self._mode, self._device, self._half = mode, device, half
-        self._trained = [mode.grad and tape.metas[value].requires_grad for value in operands]
-        self._active = [bool(tape.depends_of([v]) & (INPUTS | PLAN)) for v in operands]
+def _profile(probe: Probe, examples: Sequence[Example], first: Trial) -> Profile:
+    """The examples are those of `small_sizes`, and `first` ran on the first."""
+    trials = [first, *(trial(probe, each) for each in examples[1:])]
+    plain = (type(None), bool, int, str)
+    if not first.results or not all(leaf is Tensor or isinstance(leaf, plain) for leaf in first.constants):
+        raise NotOpaqueError("it returns something other than tensors and plain constants")
+    if any((each.structure, each.constants) != (first.structure, first.constants) for each in trials):
+        raise NotOpaqueError("it returns numbers that vary")
+    shapes = [[tuple(tensor.shape) for tensor in each.operands] for each in examples]
 
-    def example(self, sizes: dict[str, int]) -> Example:
-        expressions = [s.expression if s.tape is self._tape.identity else int(s) for s in self._call.sizes]
-        return example(self._tape, self._operands, expressions, sizes, self._device, self._half)
+    def made(place: int, result: Tensor) -> Made:
+        dims = (_dim([t.results[place].shape[dim] for t in trials], shapes) for dim in range(result.dim()))
+        return Made(tuple(dims), result.dtype, result.requires_grad)
 
-    def run(self, given: Example, cotangents: Any = None, *, forces_tests: bool = False) -> Trial:
-        call, mode, device = self._call, self._mode, self._device
-        return trial(call, given, self._trained, self._active, mode, device, cotangents, forces_tests)
+    results = tuple(itertools.starmap(made, enumerate(first.results)))
+    batch = _batch_dims(examples, trials)
+    _check_shapes(probe, examples[0], first)
+    apart = not (first.reads_activations or first.backward_effects)
+    split = batch if batch and apart and _keeps_samples_apart(probe, examples[0], first, batch) else ()
+    has_batch = len(shapes) == 1 or shapes[0] != shapes[1] or examples[0].sizes != examples[1].sizes
+    additive = bool(split) or (not has_batch and apart and _is_linear(probe, examples[0], first))
+    costs = fitted_costs(shapes, [each.costs for each in trials])
+    return Profile(
+        results, first.structure, first.constants, split, additive, first.backward_effects, first.draws, costs
+    )
 
-    def profile(self, examples: Sequence[Example], first: Trial) -> Profile:
-        """The examples are those of `small_sizes`, and `first` ran on the first."""
-        trials = [first, *map(self.run, examples[1:])]
-        plain = (type(None), bool, int, str)
-        if not first.results or not all(
-            leaf is Tensor or isinstance(leaf, plain) for leaf in first.constants
-        ):
-            raise NotOpaqueError("it returns something other than tensors and plain constants")
-        if any((each.structure, each.constants) != (first.structure, first.constants) for each in trials):
-            raise NotOpaqueError("it returns numbers that vary")
-        shapes = [[tuple(tensor.shape) for tensor in each.operands] for each in examples]
-        results = tuple(
-            Made(
-                tuple(
-                    _dim([each.results[place].shape[dim] for each in trials], shapes)
-                    for dim in range(result.dim())
-                ),
-                result.dtype,
-                result.requires_grad,
-            )
-            for place, result in enumerate(first.results)
-        )
-        batch = self._batch_dims(examples, trials)
-        self._check_shapes(examples[0], first)
-        apart = not (first.reads_activations or first.backward_effects)
-        split = batch if batch and apart and self._keeps_samples_apart(examples[0], first, batch) else ()
-        has_batch = len(shapes) == 1 or shapes[0] != shapes[1] or examples[0].sizes != examples[1].sizes
-        additive = bool(split) or (not has_batch and apart and self._is_linear(examples[0], first))
-        costs = fitted_costs(shapes, [each.costs for each in trials])
-        return Profile(
-            results,
-            first.structure,
-            first.constants,
-            split,
-            additive,
-            first.backward_effects,
-            first.draws,
-            costs,
-            "",
-        )
 
-    def _check_shapes(self, base: Example, first: Trial) -> None:
-        for change in _OTHER_ROWS:
-            pairs = zip(base.operands, self._active, strict=True)
-            try:
-                other = self.run(Example([change(t) if on and t.dim() else t for t, on in pairs], base.sizes))
-            except Exception:  # such values may make no sense to it
-                continue
-            if other.effects or other.reads_draws:
-                raise NotOpaqueError("for some values it also changes Python's state or reads a random draw")
-            if [r.shape for r in other.results] != [r.shape for r in first.results] or (
-                other.constants != first.constants
-            ):
-                raise NotOpaqueError("the sizes of its results depend on values")
-
-    def _batch_dims(self, examples: Sequence[Example], trials: Sequence[Trial]) -> tuple[int, ...]:
-        """Returns each operand's and result's batch dimension, or () if a result has none or their sizes differ."""
-        if len(examples) == 1 or examples[0].sizes != examples[1].sizes:
-            return ()
-        more, fewer = ([*examples[n].operands, *trials[n].results] for n in (0, 1))
-        varying = [
-            [dim for dim, size in enumerate(one.shape) if size != other.shape[dim]]
-            for one, other in zip(more, fewer, strict=True)
-        ]
-        rows = {tensor.shape[dim] for tensor, dims in zip(more, varying, strict=True) for dim in dims}
-        if len(rows) != 1 or max(map(len, varying)) > 1 or not all(varying[len(examples[0].operands) :]):
-            return ()
-        return tuple(dims[0] if dims else -1 for dims in varying)
-
-    def _keeps_samples_apart(self, base: Example, first: Trial, dims: Sequence[int]) -> bool:
-        """Whether two uneven parts give what the whole does, forward and backward, whatever the other part holds."""
-        count = len(base.operands)
-        rows, cotangents = first.results[0].shape[dims[count]], _cotangents(first.results)
-
-        def cut(tensors: Sequence[Any], its: Sequence[int], start: int, length: int) -> list[Any]:
-            pairs = zip(tensors, its, strict=True)
-            return [t if t is None or dim < 0 else t.narrow(dim, start, length) for t, dim in pairs]
-
-        def changed(tensors: Sequence[Tensor], its: Sequence[int], span: Any, change: Any) -> list[Tensor]:
-            copies = [t if dim < 0 else t.clone() for t, dim in zip(tensors, its, strict=True)]
-            for part, dim in zip(cut(copies, its, *span), its, strict=True):
-                if dim >= 0:
-                    part.copy_(change(part))
-            return copies
-
-        def run(operands: list[Tensor], given: list[Tensor]) -> Trial:
-            return self.run(Example(operands, base.sizes), lambda results: given)
-
-        spans, ins, outs = [(0, 1), (1, rows - 1)], dims[:count], dims[count:]
+def _check_shapes(probe: Probe, base: Example, first: Trial) -> None:
+    for change in _OTHER_ROWS:
+        pairs = zip(base.operands, probe.active, strict=True)
         try:
-            parts = [run(cut(base.operands, ins, *span), cut(cotangents, outs, *span)) for span in spans]
-            checks = [(first, 0), (first, 1)]
-            for number, change in enumerate(_OTHER_ROWS):
-                others = spans[1 - number % 2]
-                whole = run(
-                    changed(base.operands, ins, others, change), changed(cotangents, outs, others, change)
-                )
-                checks.append((whole, number % 2))
-        except Exception:  # then it needs the whole batch
-            return False
-        for change in _OVERFLOWS:
-            gradients = changed(cotangents, outs, spans[0], change)
-            for operands in (changed(base.operands, ins, spans[0], change), base.operands):
-                with suppress(Exception):  # it stops the step, split or not
-                    checks.append((run(operands, gradients), 1))
-                    break
-        if any(name in ("any", "all") for name, *_ in first.signature):
-            with suppress(Exception):
-                checks.append((self.run(base, _cotangents, forces_tests=True), 1))
-        for whole, own in checks:
-            got = cut([*whole.gradients, *whole.results], dims, *spans[own])
-            want = [*parts[own].gradients, *parts[own].results]
-            if not all(dim < 0 or _close(a, b) for a, b, dim in zip(got, want, dims, strict=True)):
-                return False
-        shared = zip(first.gradients, parts[0].gradients, parts[1].gradients, ins, strict=True)
-        scale = max((float(g.abs().max()) for g in first.gradients if g is not None and g.numel()), default=0)
-        return all(
-            dim >= 0
-            or whole is None
-            or (a is not None and b is not None and _close(whole, a + b, scale / 10))
-            for whole, a, b, dim in shared
-        ) and self._is_linear(base, first, [dim < 0 for dim in ins])
+            other = trial(probe, Example([change(t) if on and t.dim() else t for t, on in pairs], base.sizes))
+        except Exception:  # such values may make no sense to it
+            continue
+        if other.effects or other.reads_draws:
+            raise NotOpaqueError("for some values it also changes Python's state or reads a random draw")
+        same_sizes = [r.shape for r in other.results] == [r.shape for r in first.results]
+        if not same_sizes or other.constants != first.constants:
+            raise NotOpaqueError("the sizes of its results depend on values")
 
-    def _is_linear(self, base: Example, first: Trial, among: Sequence[bool] | None = None) -> bool:
-        """Whether these operands' gradients add up. Made-up gradients are far from real ones in size, so try others."""
-        slots = [s for s, g in enumerate(first.gradients) if g is not None and (among is None or among[s])]
-        for scale in (2.0**-12, -(2.0**10)) if slots else ():
-            scaled = self.run(base, lambda results, by=scale: [g * by for g in _cotangents(results)])
-            pairs = [(scaled.gradients[slot], first.gradients[slot]) for slot in slots]
-            if not all(got is not None and _close(got / scale, want) for got, want in pairs):
-                return False
-        return True
+
+def _batch_dims(examples: Sequence[Example], trials: Sequence[Trial]) -> tuple[int, ...]:
+    """Returns each operand's and result's batch dimension, or () if a result has none or their sizes differ."""
+    if len(examples) == 1 or examples[0].sizes != examples[1].sizes:
+        return ()
+    more, fewer = ([*examples[n].operands, *trials[n].results] for n in (0, 1))
+    varying = [
+        [dim for dim, size in enumerate(one.shape) if size != other.shape[dim]]
+        for one, other in zip(more, fewer, strict=True)
+    ]
+    rows = {tensor.shape[dim] for tensor, dims in zip(more, varying, strict=True) for dim in dims}
+    if len(rows) != 1 or max(map(len, varying)) > 1 or not all(varying[len(examples[0].operands) :]):
+        return ()
+    return tuple(dims[0] if dims else -1 for dims in varying)
+
+
+def _keeps_samples_apart(probe: Probe, base: Example, first: Trial, dims: Sequence[int]) -> bool:
+    """Whether two uneven parts give what the whole does, forward and backward, whatever the other part holds."""
+    count = len(base.operands)
+    rows, cotangents = first.results[0].shape[dims[count]], _cotangents(first.results)
+
+    def cut(tensors: Sequence[Any], its: Sequence[int], start: int, length: int) -> list[Any]:
+        pairs = zip(tensors, its, strict=True)
+        return [t if t is None or dim < 0 else t.narrow(dim, start, length) for t, dim in pairs]
+
+    def changed(tensors: Sequence[Tensor], its: Sequence[int], span: Any, change: Any) -> list[Tensor]:
+        copies = [t if dim < 0 else t.clone() for t, dim in zip(tensors, its, strict=True)]
+        for part, dim in zip(cut(copies, its, *span), its, strict=True):
+            if dim >= 0:
+                part.copy_(change(part))
+        return copies
+
+    def run(operands: list[Tensor], given: list[Tensor]) -> Trial:
+        return trial(probe, Example(operands, base.sizes), lambda results: given)
+
+    spans, ins, outs = [(0, 1), (1, rows - 1)], dims[:count], dims[count:]
+    try:
+        parts = [run(cut(base.operands, ins, *span), cut(cotangents, outs, *span)) for span in spans]
+        checks = [(first, 0), (first, 1)]
+        for number, change in enumerate(_OTHER_ROWS):
+            others = spans[1 - number % 2]
+            operands = changed(base.operands, ins, others, change)
+            checks.append((run(operands, changed(cotangents, outs, others, change)), number % 2))
+    except Exception:  # then it needs the whole batch
+        return False
+    for change in _OVERFLOWS:
+        gradients = changed(cotangents, outs, spans[0], change)
+        for operands in (changed(base.operands, ins, spans[0], change), base.operands):
+            with suppress(Exception):  # it stops the step, split or not
+                checks.append((run(operands, gradients), 1))
+                break
+    if any(name in ("any", "all") for name, *_ in first.signature):
+        with suppress(Exception):
+            checks.append((trial(probe, base, _cotangents, forces_tests=True), 1))
+    for whole, own in checks:
+        got = cut([*whole.gradients, *whole.results], dims, *spans[own])
+        want = [*parts[own].gradients, *parts[own].results]
+        if not all(dim < 0 or _close(a, b) for a, b, dim in zip(got, want, dims, strict=True)):
+            return False
+    shared = zip(first.gradients, parts[0].gradients, parts[1].gradients, ins, strict=True)
+    scale = max((float(g.abs().max()) for g in first.gradients if g is not None and g.numel()), default=0)
+    return all(
+        dim >= 0 or whole is None or (a is not None and b is not None and _close(whole, a + b, scale / 10))
+        for whole, a, b, dim in shared
+    ) and _is_linear(probe, base, first, [dim < 0 for dim in ins])
+
+
+def _is_linear(probe: Probe, base: Example, first: Trial, among: Sequence[bool] | None = None) -> bool:
+    """Whether these operands' gradients add up. Made-up gradients are far from real ones in size, so try others."""
+    slots = [s for s, g in enumerate(first.gradients) if g is not None and (among is None or among[s])]
+    for scale in (2.0**-12, -(2.0**10)) if slots else ():
+        scaled = trial(probe, base, lambda results, by=scale: [g * by for g in _cotangents(results)])
+        pairs = [(scaled.gradients[slot], first.gradients[slot]) for slot in slots]
+        if not all(got is not None and _close(got / scale, want) for got, want in pairs):
+            return False
+    return True
 
 
 def _close(got: Tensor | None, want: Tensor | None, floor: float = 0.0) -> bool:
@@ -285,9 +246,7 @@ def fitted_costs(
     shapes: Sequence[Sequence[tuple[int, ...]]], costs: Sequence[Sequence[float]]
 ) -> tuple[tuple[str, Any], ...]:
     """The attributes that price a node, from the operands' shapes and the costs at the sizes of `small_sizes`."""
-    halved = [
-        slot for slot in range(len(shapes[0])) if len(shapes) > 1 and shapes[0][slot] != shapes[1][slot]
-    ]
+    halved = [at for at in range(len(shapes[0])) if len(shapes) > 1 and shapes[0][at] != shapes[1][at]]
 
     def lengths(slot: int) -> list[int]:
         return [d for d, size in enumerate(shapes[0][slot]) if len(shapes) > 2 and size != shapes[2][slot][d]]

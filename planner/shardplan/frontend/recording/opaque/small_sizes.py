@@ -12,7 +12,8 @@ from shardplan.compat.distributed import local_shard
 from shardplan.frontend.export.tracing import open_dims
 from shardplan.frontend.recording.handles import Meta, size_of
 from shardplan.frontend.recording.inference import infer
-from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Kind, Tape, TapeStep
+from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
+from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Kind, Mode, Tape, TapeStep
 
 FEW_SAMPLES, SHORT = 4, 32
 LARGE_ELEMENTS = 1 << 22
@@ -55,42 +56,51 @@ def made_up(meta: Meta, device: torch.device, generator: torch.Generator, *, wei
     return drawn.as_strided(meta.shape, (1,) * len(meta.shape)) if windowed else drawn
 
 
-def example(
-    tape: Tape,
-    operands: Sequence[int],
-    expressions: Sequence[object],
-    sizes: Mapping[str, int],
-    device: torch.device,
-    half: torch.dtype | None,
-) -> Example:
-    """Makes up a call's operands. Masks, positions and all else that follows from the inputs alone are computed."""
-    metas, generator = _metas(tape, sizes, half), torch.Generator().manual_seed(0)
+@dataclass
+class Probe:
+    """An opaque call at its place on a tape, to be tried on examples."""
 
-    def shape(value: int) -> tuple[int, ...]:
-        return metas[value].shape
+    call: OpaqueCall
+    tape: Tape
+    operands: Sequence[int]
+    mode: Mode
+    device: torch.device
+    half: torch.dtype | None
 
-    def source(value: int) -> Tensor:
-        tensor = tape.sources[value].tensor
-        tensor = local_shard(tensor) if isinstance(tensor, DTensor) else tensor.detach()
-        if tensor.is_meta or not tensor.numel():
-            blank = made_up(metas[value], device, generator, weight=False)
-            return blank if blank.is_floating_point() else torch.ones_like(blank)
-        for dim, size in enumerate(shape(value)):
-            tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
-        return tensor.to(device)
+    def __post_init__(self) -> None:
+        self.trained = [self.mode.grad and self.tape.metas[value].requires_grad for value in self.operands]
+        self.active = [bool(self.tape.depends_of([value]) & (INPUTS | PLAN)) for value in self.operands]
 
-    def step_sizes(step: TapeStep) -> list[int]:
-        return [size_of(expression, shape) for expression in step.entry.sizes]
+    def example(self, sizes: Mapping[str, int]) -> Example:
+        """Makes up the operands. Masks, positions and all else that follows from the inputs alone are computed."""
+        tape, operands, device = self.tape, self.operands, self.device
+        expressions = [s.expression if s.tape is tape.identity else int(s) for s in self.call.sizes]
+        metas, generator = _metas(tape, sizes, self.half), torch.Generator().manual_seed(0)
 
-    known = [v for v in operands if not tape.depends_of([v]) & (WEIGHTS | PLAN)]
-    computed = dict(zip(known, tape.evaluate(known, source, device, step_sizes), strict=True))
-    tensors = [
-        computed[value]
-        if value in computed
-        else made_up(metas[value], device, generator, weight=tape.depends_of([value]) == WEIGHTS)
-        for value in operands
-    ]
-    return Example(tensors, [size_of(expression, shape) for expression in expressions])
+        def shape(value: int) -> tuple[int, ...]:
+            return metas[value].shape
+
+        def source(value: int) -> Tensor:
+            tensor = tape.sources[value].tensor
+            tensor = local_shard(tensor) if isinstance(tensor, DTensor) else tensor.detach()
+            if tensor.is_meta or not tensor.numel():
+                blank = made_up(metas[value], device, generator, weight=False)
+                return blank if blank.is_floating_point() else torch.ones_like(blank)
+            for dim, n in enumerate(shape(value)):
+                tensor = tensor.index_select(dim, torch.arange(n, device=tensor.device) % tensor.shape[dim])
+            return tensor.to(device)
+
+        def step_sizes(step: TapeStep) -> list[int]:
+            return [size_of(expression, shape) for expression in step.entry.sizes]
+
+        known = [v for v in operands if not tape.depends_of([v]) & (WEIGHTS | PLAN)]
+        computed = dict(zip(known, tape.evaluate(known, source, device, step_sizes), strict=True))
+        is_weight = {value: tape.depends_of([value]) == WEIGHTS for value in operands}
+        tensors = [
+            computed[v] if v in computed else made_up(metas[v], device, generator, weight=is_weight[v])
+            for v in operands
+        ]
+        return Example(tensors, [size_of(expression, shape) for expression in expressions])
 
 
 def _metas(tape: Tape, sizes: Mapping[str, int], half: torch.dtype | None) -> dict[int, Meta]:
@@ -104,8 +114,7 @@ def _metas(tape: Tape, sizes: Mapping[str, int], half: torch.dtype | None) -> di
     for entry, numbers, _, opaque in tape.steps:
         given = tuple(metas[value] for value in entry.operands)
         if opaque:
-            shapes = [meta.shape for meta in given]
-            made = [Meta.dense(m.sizes(shapes), m.dtype, m.requires_grad) for m in entry.template.results]
+            made = [result.meta([meta.shape for meta in given]) for result in entry.template.results]
         else:
             found = tuple(size_of(each, lambda value: metas[value].shape) for each in entry.sizes)
             inferred = infer(entry.function, entry.template, given, found, tuple(numbers), entry.mode, half)

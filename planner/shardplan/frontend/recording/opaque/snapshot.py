@@ -1,6 +1,5 @@
 """The Python state that some code can reach, kept so that changes to it can be seen and undone."""
 
-import functools
 import pickle
 import random
 import sys
@@ -8,6 +7,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -27,14 +27,8 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch
 _TABLES = frozenset({dict, OrderedDict, set})
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "transformers", "peft", "shardplan", "pytest"}
 _CLOSED = frozenset({"torch", "logging", "threading", "shardplan", "pytest", "_pytest", "unittest"})
-_HAS_CONTENTS = (
-    Tensor,
-    np.ndarray,
-    random.Random,
-    torch.Generator,
-    np.random.Generator,
-    np.random.RandomState,
-)
+_GENERATORS = random.Random, torch.Generator, np.random.Generator, np.random.RandomState
+_HAS_CONTENTS = Tensor, np.ndarray, *_GENERATORS
 _MISSING = object()
 
 
@@ -43,9 +37,7 @@ class _Slot:
 
     __slots__ = ("held", "read", "same", "write")
 
-    def __init__(
-        self, read: Callable[[], Any], write: Callable[[Any], object], same: Callable[[Any, Any], bool]
-    ) -> None:
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], same: Any) -> None:
         self.read, self.write, self.same, self.held = read, write, same, read()
 
 
@@ -69,7 +61,7 @@ def _package(thing: Any) -> str:
     return str(getattr(thing, "__module__", None) or "").partition(".")[0]
 
 
-@functools.lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def _names(code: types.CodeType) -> frozenset[str]:
     inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return frozenset(code.co_names).union(*inner)
@@ -92,12 +84,12 @@ class Snapshot:
         self._data: list[Tensor | np.ndarray] = []
         self._empty: list[Any] = []
         """Most containers are a module's tables with no hooks, so these share one slot."""
-        self._keep(functools.partial(_filled, self._empty), functools.partial(_fill_only, self._empty))
+        self._keep(partial(_filled, self._empty), partial(_fill_only, self._empty))
         for root in roots:
             self._visit(root, 0)
         if contents:
-            self._slots.append(_Slot(random.getstate, random.setstate, tuple.__eq__))
-            self._slots.append(_Slot(np.random.get_state, np.random.set_state, _same_pickle))
+            self._keep(random.getstate, random.setstate, tuple.__eq__)
+            self._keep(np.random.get_state, np.random.set_state, _same_pickle)
 
     @property
     def fingerprint(self) -> int:
@@ -160,10 +152,10 @@ class Snapshot:
     def _parts(self, value: Any) -> Any:
         """Keeps what the value itself holds, and gives what to look into next."""
         if isinstance(value, dict):
-            self._keep(lambda: [*value, *value.values()], functools.partial(_refill, value))
+            self._keep(lambda: [*value, *value.values()], partial(_refill, value))
             return _items(value.values())
         if isinstance(value, list | deque | set):
-            self._keep(lambda: list(value), functools.partial(_refill, value))
+            self._keep(lambda: list(value), partial(_refill, value))
             return _items(value)
         if isinstance(value, tuple):
             return value
@@ -175,7 +167,7 @@ class Snapshot:
             return value.__func__, getattr(value, "__self__", None)
         if isinstance(value, types.BuiltinMethodType):
             return (value.__self__,)
-        if isinstance(value, functools.partial):
+        if isinstance(value, partial):
             return value.func, value.args, value.keywords
         if isinstance(value, property):
             return (value.fget,)
@@ -195,8 +187,8 @@ class Snapshot:
             return vars(value), type(value), *self._attributes(*PARAMETRIZE_CACHE)
         return vars(value), type(value)
 
-    def _keep(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-        self._slots.append(_Slot(read, write, _identical))
+    def _keep(self, read: Callable[[], Any], write: Callable[[Any], object], same: Any = _identical) -> None:
+        self._slots.append(_Slot(read, write, same))
 
     def _function(self, function: types.FunctionType) -> list[Any]:
         parts: list[Any] = [function.__defaults__, vars(function)]
@@ -232,31 +224,25 @@ class Snapshot:
         return list(self._slots[-1].held)
 
     def _keep_contents(self, value: Any) -> tuple[()]:
-        slot = None
         if isinstance(value, random.Random):
-            slot = _Slot(value.getstate, value.setstate, tuple.__eq__)
+            self._keep(value.getstate, value.setstate, tuple.__eq__)
         elif isinstance(value, torch.Generator):
-            slot = _Slot(value.get_state, value.set_state, torch.equal)
+            self._keep(value.get_state, value.set_state, torch.equal)
         elif isinstance(value, np.random.RandomState):
-            slot = _Slot(value.get_state, value.set_state, _same_pickle)
+            self._keep(value.get_state, value.set_state, _same_pickle)
         elif isinstance(value, np.random.Generator):
             bits = value.bit_generator
-            slot = _Slot(lambda: bits.state, functools.partial(setattr, bits, "state"), _same_pickle)
+            self._keep(lambda: bits.state, partial(setattr, bits, "state"), _same_pickle)
         elif isinstance(value, np.ndarray):
             if value.size <= MAX_ELEMENTS and value.flags.writeable:
-                slot = _Slot(
-                    value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
-                )
-        elif (
-            self._of_tensors
-            and type(value) is Tensor
-            and value.numel() <= MAX_ELEMENTS
-            and not value.is_meta
-            and not value.is_sparse
-        ):
-            slot = _Slot(value.detach().clone, value.detach().copy_, same_values)
-        self._slots += [slot] if slot else []
+                self._keep(value.copy, partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes())
+        elif self._of_tensors and type(value) is Tensor and _is_small(value):
+            self._keep(value.detach().clone, value.detach().copy_, same_values)
         return ()
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.numel() <= MAX_ELEMENTS and not (tensor.is_meta or tensor.is_sparse)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

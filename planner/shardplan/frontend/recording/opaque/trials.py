@@ -20,9 +20,9 @@ from shardplan.errors import InputError
 from shardplan.frontend.counting import Counter
 from shardplan.frontend.noise import FixedNoise
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall, constants_of
-from shardplan.frontend.recording.opaque.small_sizes import LARGE_ELEMENTS, Example
+from shardplan.frontend.recording.opaque.small_sizes import LARGE_ELEMENTS, Example, Probe
 from shardplan.frontend.recording.opaque.snapshot import same_values
-from shardplan.frontend.recording.tape import Mode, tensors_in
+from shardplan.frontend.recording.tape import tensors_in
 from shardplan.frontend.silence import quiet
 
 _READ_NAMES = "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __format__ __repr__"
@@ -58,9 +58,10 @@ class Trial:
 
 class _FunctionWatch(TorchFunctionMode):
     def __init__(
-        self, operands: Sequence[Tensor], active: Sequence[Tensor], noise: FixedNoise, forces_tests: bool
+        self, operands: Sequence[Tensor], is_active: Sequence[bool], noise: FixedNoise, forces_tests: bool
     ) -> None:
         super().__init__()
+        active = list(itertools.compress(operands, is_active))
         self.calls: list[tuple[Any, ...]] = []
         self.reads_activations = self.reads_draws = self.strays = False
         self._own, self._noise, self._forces_tests = {id(t): t for t in operands}, noise, forces_tests
@@ -165,24 +166,16 @@ def undone(call: OpaqueCall, device: torch.device) -> Iterator[Any]:
         state.restore()
 
 
-def trial(
-    call: OpaqueCall,
-    example: Example,
-    trained: Sequence[bool],
-    active: Sequence[bool],
-    mode: Mode,
-    device: torch.device,
-    cotangents: Any = None,
-    forces_tests: bool = False,
-) -> Trial:
+def trial(probe: Probe, example: Example, cotangents: Any = None, *, forces_tests: bool = False) -> Trial:
     """Runs the call once. With `cotangents`, a function from the results to their gradients, backward runs too.
 
     With `forces_tests`, `any()` of the samples is true and `all()` is false, as another sample could make them.
     """
+    call, mode, device = probe.call, probe.mode, probe.device
     large = [tensor.numel() > LARGE_ELEMENTS and not tensor.is_contiguous() for tensor in example.operands]
     leaves = [
         (tensor if is_large else tensor.clone()).detach().requires_grad_(needs)
-        for tensor, needs, is_large in zip(example.operands, trained, large, strict=True)
+        for tensor, needs, is_large in zip(example.operands, probe.trained, large, strict=True)
     ]
     saved: set[torch.UntypedStorage] = set()
 
@@ -201,9 +194,7 @@ def trial(
             mode.casting(device.type),
             torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
             Counter() as counter,
-            _FunctionWatch(
-                operands, list(itertools.compress(operands, active)), noise, forces_tests
-            ) as watch,
+            _FunctionWatch(operands, probe.active, noise, forces_tests) as watch,
         ):
             returned, structure = pytree.tree_flatten(call.run(operands, example.sizes))
         results = [leaf for leaf in returned if isinstance(leaf, Tensor)]
@@ -214,13 +205,9 @@ def trial(
         ends = [place for place, result in enumerate(results) if result.requires_grad]
         if cotangents and wanted and ends and not (effects or watch.strays):
             given = cotangents(results)
+            outputs, seeds = [results[place] for place in ends], [given[place] for place in ends]
             with _NoParameters():  # type: ignore[no-untyped-call]
-                found = torch.autograd.grad(
-                    [results[place] for place in ends],
-                    [leaves[slot] for slot in wanted],
-                    [given[place] for place in ends],
-                    allow_unused=True,
-                )
+                found = torch.autograd.grad(outputs, [leaves[s] for s in wanted], seeds, allow_unused=True)
             watch.strays |= any(operand.grad is not None for operand in operands)
             effects = has_written()
             for slot, gradient in zip(wanted, found, strict=True):
@@ -239,9 +226,5 @@ def trial(
         backward_effects,
         noise.count > 0,
         gradients,
-        (
-            float(counter.flops),
-            float(sum(storage.nbytes() for storage in saved)),
-            float(counter.written_bytes),
-        ),
+        (float(counter.flops), float(sum(s.nbytes() for s in saved)), float(counter.written_bytes)),
     )
