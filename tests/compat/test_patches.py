@@ -1,8 +1,11 @@
 """A patch holds for one thread and one block, and names its target when a library has changed."""
 
+import io
 import pickle
 import re
+import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType, SimpleNamespace
 
@@ -117,3 +120,25 @@ def test_only_this_threads_reads_are_watched():
         assert elsewhere(lambda: (own.index, plain.index)) == (3, 0) and not reads
         assert own.index == 3 and reads == [1]
     assert (Layer.index, own.index) == (0, 3)
+
+
+def test_a_print_on_another_thread_outlives_the_patch_of_its_stream(capsys):
+    """`print` only borrows `sys.stdout` in Python 3.11, so it crashes if that is freed between two of its writes."""
+    printing, left = threading.Event(), threading.Event()
+
+    class Slow:
+        def __str__(self):
+            printing.set()
+            assert left.wait(60)
+            return "first"
+
+    with ThreadPoolExecutor(1) as pool:
+        with patched(sys, "stdout", io.StringIO()):
+            stream, printed = weakref.ref(sys.stdout), pool.submit(print, Slow(), "second")
+            assert printing.wait(60)
+        with patched(sys, "stdout", io.StringIO()):
+            pass
+        is_alive = stream() is not None
+        left.set()
+        printed.result()
+    assert is_alive and capsys.readouterr().out == "first second\n"

@@ -13,6 +13,8 @@ from shardplan.errors import ShardplanError
 
 _MISSING: Any = object()
 _INSTALLING = threading.Lock()
+_STREAMS: dict[str, "_Switch"] = {}
+"""Kept and used again, because a `print` on another thread crashes if its stream is freed under it."""
 
 
 class VersionError(ShardplanError):
@@ -91,7 +93,11 @@ def patched(owner: Any, name: str, value: Any, *, parameters: str = "") -> Itera
     with _INSTALLING:
         switch = vars(owner).get(name)
         if type(switch) is not _Switch or switch._owner is not owner:
-            switch = _Switch(owner, name, unpatched)
+            switch = _STREAMS.get(name) if owner is sys else None
+            if switch is None or switch._original is not unpatched:
+                switch = _Switch(owner, name, unpatched)
+            if owner is sys:
+                _STREAMS[name] = switch
             setattr(owner, name, switch)
         switch._users += 1
     try:
