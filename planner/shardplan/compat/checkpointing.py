@@ -26,7 +26,6 @@ def _entry() -> tuple[Any, str, Callable[..., Any]]:
         raise VersionError(torch, _COMPOSABLE.removeprefix("torch."), "does not exist")
     if _IS_NEWER:
         return torch_checkpoint, "_checkpoint_impl", original(torch_checkpoint, "_checkpoint_impl")
-    torch_checkpoint.checkpoint(int, use_reentrant=False)  # torch sets the attribute on first use
     inner = original(torch_checkpoint.checkpoint, "__wrapped__", parameters="function args")
     return inner, "__dynamo_disable", inner
 
@@ -38,6 +37,8 @@ def intercepting_checkpoints(call: Callable[..., Any], without_reentry: Callable
     Each is given torch's own, then the checkpointed function, then the other arguments.
     """
     owner, name, plain = _entry()
+    if name not in vars(owner):  # torch sets it on first use, and restoring a model's state can take it off
+        torch_checkpoint.checkpoint(int, use_reentrant=False)
     with ExitStack() as stack:
         stack.enter_context(patched(owner, name, partial(call, plain)))
         for module in filter(None, (torch_checkpoint, sys.modules.get(_COMPOSABLE))):

@@ -1,5 +1,6 @@
 """`torch.utils.checkpoint` runs its function again in backward, and what that changes shows under a plan too."""
 
+import inspect
 import itertools
 import random
 import warnings
@@ -259,3 +260,12 @@ def test_a_capture_names_the_checkpoint():
     model.norm = nn.BatchNorm1d(6)
     in_the_middle(model, lambda x: checkpoint(batch_norm, model, x, use_reentrant=False))
     assert "checkpoints code that changes" in shardplan.capture(model, (WORDS, WORDS.clone())).origin["eager"]
+
+
+def test_a_model_is_captured_twice_in_a_process_that_has_never_checkpointed(monkeypatch):
+    """torch's first checkpoint leaves an attribute on that function, and a capture undoes such changes."""
+    model = Tagger()
+    in_the_middle(model, lambda x: checkpoint(torch.tanh, x, use_reentrant=False))
+    first = shardplan.capture(model, (WORDS, WORDS.clone()))
+    monkeypatch.delattr(inspect.unwrap(checkpoint), "__dynamo_disable", raising=False)
+    assert shardplan.capture(model, (WORDS, WORDS.clone())).to_dict() == first.to_dict()
