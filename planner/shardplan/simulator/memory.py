@@ -13,6 +13,7 @@ KINDS = tuple(category.name.lower() for category in Category)
 
 Bytes = list[int]
 """By Category."""
+_NESTED = (Layer, Repeat)
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,7 @@ class MemorySweep:
             if isinstance(instruction, _NESTED):
                 inner = self.profile(instruction.body)
                 times = instruction.count if isinstance(instruction, Repeat) else 1
-                fullest = (
-                    times - 1 if inner.change_total > 0 else 0
-                )  # a repeat peaks in its first iteration or its last
+                fullest = times - 1 if inner.change_total > 0 else 0  # the last iteration, or the first
                 if (reached := total + fullest * inner.change_total + inner.peak_total) > most:
                     most, peak = reached, _plus(_plus(live, inner.change, fullest), inner.peak)
                 live, total = _plus(live, inner.change, times), total + times * inner.change_total
@@ -96,18 +95,14 @@ class MemorySweep:
     def curve(self, body: Body, held: Bytes) -> Iterator[tuple[int, Bytes]]:
         """For an unfolded body: each operator, or -1 at the end, and the fullest instant since the one before."""
         since: Body = []
-        for instruction in (
-            each for outer in body for each in (outer.body if isinstance(outer, Layer) else [outer])
-        ):
+        flat = (each for outer in body for each in (outer.body if isinstance(outer, Layer) else [outer]))
+        for instruction in flat:
             since.append(instruction)
             if isinstance(instruction, Compute) and not instruction.is_recompute:
                 profile, since = self._sweep(since), []
                 yield instruction.node, _plus(held, profile.peak)
                 held = _plus(held, profile.change)
         yield -1, _plus(held, self._sweep(since).peak)
-
-
-_NESTED = (Layer, Repeat)
 
 
 def _plus(first: Bytes, second: Bytes, times: int = 1) -> Bytes:

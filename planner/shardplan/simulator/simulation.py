@@ -53,24 +53,18 @@ class Simulation:
     def model_flops(self) -> float:
         """A step's work as MFU counts it: each product and its gradients, with causal attention not halved."""
         analysis, prices, config = self.routes.analysis, self.routes.prices, self.config
-        total = 0.0
-        for decision, count in Counter(
-            config.workload.structure.decision_of[analysis.operators[0] :]
-        ).items():
-            index = config.workload.structure.decisions[decision]
-            row, facts = analysis.rows[index], analysis.facts[index]
-            gradients = (
-                2 * facts.needs_gradient
-                if row.kernel == "attention"
-                else min(sum(facts.operand_gradients[: None if row.is_counted else 2]), 2)
-            )
-            call = prices.call(index)
-            back = (
-                backward_flops(call, facts.operand_gradients)
-                if row.is_routed
-                else gradients * row.flops(call)
-            )
-            total += count * (row.flops(call) + back)
+        structure, total = config.workload.structure, 0.0
+        for decision, count in Counter(structure.decision_of[analysis.operators[0] :]).items():
+            index = structure.decisions[decision]
+            row, facts, call = analysis.rows[index], analysis.facts[index], prices.call(index)
+            forward = row.flops(call)
+            if row.is_routed:
+                backward = backward_flops(call, facts.operand_gradients)
+            elif row.kernel == "attention":
+                backward = 2 * forward if facts.needs_gradient else 0
+            else:
+                backward = min(sum(facts.operand_gradients[: None if row.is_counted else 2]), 2) * forward
+            total += count * (forward + backward)
         return total * config.workload.batch / config.sizes.get("batch", analysis.example_batch)
 
 

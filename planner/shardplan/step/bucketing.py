@@ -5,7 +5,8 @@ defer_reductions.py then move its parts apart.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
+from itertools import zip_longest
 
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.pricing.parameter_moves import Movement
@@ -28,6 +29,9 @@ from shardplan.step.ir import (
     Wait,
 )
 from shardplan.step.lower_operators import LoweredOperators
+
+Rounds = list[list[CollectiveCall]]
+"""A bucket's collectives. Round n has the n-th of each tensor."""
 
 
 def collectives_of(path: Iterable[Step]) -> list[Step]:
@@ -59,7 +63,7 @@ class Bucketing:
             for index, move in self._moves.items()
             if routes.analysis.facts[index].needs_gradient
         }
-        self._rounds: dict[Hashable, list[list[CollectiveCall]]] = {}
+        self._rounds: dict[Hashable, Rounds] = {}
 
     def forward(self, *, first: bool) -> Body:
         """Copies below ZeRO-3 last for the step, so only its `first` forward gathers them."""
@@ -93,61 +97,49 @@ class Bucketing:
         return body
 
     def gather_for_step(self, group: int) -> Body:
-        return list(self._gather(group, self._lasting_copies(group)))
+        return self._gather(group, self._lasting_copies(group))
 
     def release_for_step(self, group: int) -> Body:
         copies = {i: copy for i, copy in self._lasting_copies(group).items() if not self._moves[i].in_place}
         return [Release(list(copies), frees=list(copies.values()))]
 
     def reduce_for_step(self, group: int) -> Body:
-        return list(self._reduce(group, BucketPurpose.FINISH, accumulated=True))
+        return self._reduce(group, BucketPurpose.FINISH, accumulated=True)
 
     def _lasting_copies(self, group: int) -> dict[int, Buffer]:
         own = (index for index in self._parameters[group] if index not in self._earlier)
         return {index: self._operators.copies[index] for index in own if self._moves[index].zero < 3}
 
     def _bucket(
-        self, purpose: BucketPurpose, group: int, parameters: list[int]
-    ) -> tuple[ParameterBucket, list[list[CollectiveCall]]]:
-        """With its collectives, round by round."""
+        self, purpose: BucketPurpose, group: int, indices: list[int]
+    ) -> tuple[ParameterBucket, Rounds]:
         routes, moves = self._routes, self._moves
-        overlaps = routes.config.workload.profile.overlaps or any(moves[i].zero == 3 for i in parameters)
-        bucket, decision_of = (
-            ParameterBucket(purpose, group, parameters, overlaps),
-            routes.structure.decision_of,
-        )
-        if (key := (purpose, *[decision_of[index] for index in parameters])) not in self._rounds:
-            self._rounds[key] = self._shared_calls(bucket)
+        overlaps = routes.config.workload.profile.overlaps or any(moves[i].zero == 3 for i in indices)
+        bucket = ParameterBucket(purpose, group, indices, overlaps)
+        if (key := (purpose, *[routes.structure.decision_of[i] for i in indices])) not in self._rounds:
+            paths = [collectives_of(path_of(moves[index], purpose)) for index in indices]
+            self._rounds[key] = [self._round(bucket, steps) for steps in zip_longest(*paths)]
         return bucket, self._rounds[key]
 
-    def _shared_calls(self, bucket: ParameterBucket) -> list[list[CollectiveCall]]:
-        prices, shared = self._routes.prices, defaultdict[Hashable, dict[int, Step]](dict)
-        itemsize = (
-            prices.itemsize if bucket.purpose is BucketPurpose.GATHER else prices.workload.master_itemsize
-        )
-        paths = [collectives_of(path_of(self._moves[index], bucket.purpose)) for index in bucket.parameters]
-        rounds: list[list[CollectiveCall]] = []
-        for number in range(max(map(len, paths))):
-            for member, (index, path) in enumerate(zip(bucket.parameters, paths, strict=True)):
-                if number < len(path):  # a gather only copies bits, so tensors of several types can share one
-                    step = path[number]
-                    shared[step.kind, step.axes, step.kind == "all_gather" or itemsize(index)][member] = step
-            rounds.append([])
-            for steps in shared.values():
-                step, nbytes = next(iter(steps.values())), sum(step.nbytes for step in steps.values())
-                seconds = collective_seconds(prices.config.mesh, step.kind, step.axes, float(nbytes))
-                rounds[-1].append(
-                    CollectiveCall(bucket.payload, -1, step.kind, step.axes, nbytes, seconds, tuple(steps))
-                )
-            shared.clear()
-        return rounds
+    def _round(self, bucket: ParameterBucket, steps: Sequence[Step | None]) -> list[CollectiveCall]:
+        """The calls that take each tensor through its step, if it has one left."""
+        prices, calls = self._routes.prices, []
+        itemsize = prices.itemsize if bucket.is_gather else prices.workload.master_itemsize
+        shared = defaultdict[tuple[str, tuple[int, ...], int], dict[int, int]](dict)
+        for member, (index, step) in enumerate(zip(bucket.parameters, steps, strict=True)):
+            if step is not None:  # a gather only copies bits, so tensors of several types can share one
+                width = 0 if step.kind == "all_gather" else itemsize(index)
+                shared[step.kind, step.axes, width][member] = step.nbytes
+        for (kind, axes, _), sizes in shared.items():
+            nbytes = sum(sizes.values())
+            seconds = collective_seconds(prices.config.mesh, kind, axes, float(nbytes))
+            calls.append(CollectiveCall(bucket.payload, -1, kind, axes, nbytes, seconds, tuple(sizes)))
+        return calls
 
-    def _gather(
-        self, group: int, copies: dict[int, Buffer]
-    ) -> Iterator[Pack | StartCollective | Wait | Unpack]:
+    def _gather(self, group: int, copies: dict[int, Buffer]) -> Body:
         """The shards are converted and packed into one buffer, and arrive in another."""
         if not copies:
-            return
+            return []
         bucket, rounds = self._bucket(BucketPurpose.GATHER, group, list(copies))
         moves = [self._moves[index] for index in copies]
         sent = [moves[member] for call in (rounds[0] if rounds else ()) for member in call.members]
@@ -156,67 +148,75 @@ class Bucketing:
         outbox = Buffer(sum([move.shard_bytes for move in packed]))
         inbox = Buffer(sum([move.copy_bytes for move in packed]) if is_unpacked else 0)
         made = [copy for move, copy in zip(moves, copies.values(), strict=True) if not move.in_place]
-        yield Pack(bucket, sum([move.cast_seconds for move in moves]), writes=[*made, outbox])
+        body: Body = [Pack(bucket, sum([move.cast_seconds for move in moves]), writes=[*made, outbox])]
         for calls in rounds:
-            yield StartCollective(bucket, calls)
-            yield Wait(bucket)
-        yield Unpack(bucket, writes=(inbox,), frees=(inbox, outbox))
+            body += StartCollective(bucket, calls), Wait(bucket)
+        return [*body, Unpack(bucket, writes=(inbox,), frees=(inbox, outbox))]
 
     def _reduce(self, group: int, purpose: BucketPurpose, accumulated: bool) -> Body:
-        """Gradients are converted, packed and sent while autograd still holds them."""
-        arising = purpose is not BucketPurpose.FINISH
-        trained = [
-            i
-            for i in self._parameters[group]
-            if i in self._accumulators and (arising or i not in self._later)
-        ]
+        """Each gradient is converted, and then added to an earlier sum, sent, or both.
+
+        The gradients are *fresh* from autograd, which holds them until they are packed. FINISH has only the sums.
+        """
+        fresh = purpose is not BucketPurpose.FINISH
+        trained = [index for index in self._parameters[group] if index in self._accumulators]
+        if not fresh:
+            trained = [index for index in trained if index not in self._later]
         if not trained:
             return []
         bucket, rounds = self._bucket(purpose, group, trained)
-        moves = {index: move for index in trained if not (move := self._moves[index]).in_place}
-        paths = {index: path for index, move in moves.items() if (path := path_of(move, purpose))}
-        summed = set(moves) if accumulated else self._later & moves.keys()
-        # A gradient that stays where it arose is first added to the earlier sum, which may then leave in its place.
-        added = {index for index in summed if not (arising and moves[index].each_pass)}
-        leaving = added & paths.keys()
-        converted = {
-            i: move.gradient_bytes
-            for i, move in moves.items()
-            if arising and (move.converts or i not in paths)
-        }
-        early = Buffer(sum(converted.pop(index, 0) for index in added))
-        late = Buffer(sum(converted.values()))
-        seconds = sum(self._moves[index].gradient_seconds for index in trained) if arising else 0.0
-        inputs = [late, *(self._accumulators[index] for index in leaving)]
-        inputs += self._operators.gradients[group].frees if arising else ()
+        # Converted gradients are either added to their sums at once, or held until the outbox is packed.
+        added, held, outbox = Buffer(0), Buffer(0), Buffer(0)
+        sources = [held, *self._operators.gradients[group].frees] if fresh else [held]
+        paths, arrivals = [], defaultdict[int, list[Buffer]](list)
+        for index in trained:
+            move, accumulator = self._moves[index], self._accumulators[index]
+            if move.in_place:
+                continue
+            path, has_sum = path_of(move, purpose), accumulated or index in self._later
+            adds_first = has_sum and not (fresh and move.each_pass)  # the sum lies where the gradient does
+            if fresh and (move.converts or not path):
+                (added if adds_first else held).nbytes += move.gradient_bytes
+            if path:
+                paths.append(path)
+                outbox.nbytes += move.gradient_bytes if fresh else move.accumulator_bytes
+            if sum_leaves := adds_first and bool(path):
+                sources.append(accumulator)
+            if sum_leaves or not has_sum:  # otherwise the result stays in the earlier sum's buffer
+                finished = Buffer(move.master_gradient_bytes, Category.GRADIENTS)
+                result = accumulator if purpose is BucketPurpose.ACCUMULATE else finished
+                arrivals[len(collectives_of(path))].append(result)
+        seconds = sum(self._moves[index].gradient_seconds for index in trained) if fresh else 0.0
+        pack = Pack(bucket, seconds, writes=(added, held), frees=(added,))
+        return [pack, *_send_gradients(bucket, rounds, paths, sources, outbox, arrivals)]
 
-        lasting: list[list[Buffer]] = [[] for _ in range(len(rounds) + 1)]
-        """The gradients that outlive the bucket, by the number of collectives that each takes."""
-        for index in moves.keys() - (summed - leaving):
-            finished = Buffer(moves[index].master_gradient_bytes, Category.GRADIENTS)
-            gradient = self._accumulators[index] if purpose is BucketPurpose.ACCUMULATE else finished
-            lasting[len(collectives_of(paths.get(index, ())))].append(gradient)
 
-        first = [path[0] for path in paths.values()]
-        outbox = Buffer(
-            sum(moves[i].gradient_bytes if arising else moves[i].accumulator_bytes for i in paths)
-        )
-        held = outbox, _results(first)
-        # A lone tensor is sent as it is, so its outbox only takes its place.
-        is_packed = len(first) != 1 or first[0].kind == "all_reduce" or first[0].temporary_bytes > 0
-        body: Body = [
-            Pack(bucket, seconds, writes=(early, late), frees=(early,)),
-            Copy(writes=held if is_packed else held[1:], frees=inputs),
-            Copy(writes=lasting[0] if is_packed else [outbox, *lasting[0]]),
-        ]
-        for number, calls in enumerate(rounds):
-            if number:
-                going = [steps for path in paths.values() if len(steps := collectives_of(path)) > number]
-                outbox = Buffer(sum(steps[number - 1].output_bytes for steps in going))
-                held = outbox, _results(steps[number] for steps in going)
-            body.append(StartCollective(bucket, calls, writes=[*held, *lasting[number]] if number else ()))
-            body.append(Wait(bucket, frees=held))
-        return [*body, Unpack(bucket, writes=lasting[-1]) if rounds else Unpack(bucket, frees=held)]
+def _send_gradients(
+    bucket: ParameterBucket,
+    rounds: Rounds,
+    paths: list[tuple[Step, ...]],
+    sources: list[Buffer],
+    outbox: Buffer,
+    arrivals: defaultdict[int, list[Buffer]],
+) -> Body:
+    """Packs `sources` into `outbox`, and runs the rounds. `arrivals[n]` are the results that take n collectives."""
+    first = [path[0] for path in paths]
+    inbox = _results(first)
+    # A lone tensor is sent as it is, so its outbox only takes its place.
+    if len(first) == 1 and first[0].kind != "all_reduce" and not first[0].temporary_bytes:
+        body: Body = [Copy(writes=(inbox,), frees=sources), Copy(writes=[outbox, *arrivals[0]])]
+    else:
+        body = [Copy(writes=(outbox, inbox), frees=sources), Copy(writes=arrivals[0])]
+    if not rounds:
+        return [*body, Unpack(bucket, frees=(outbox, inbox))]
+    body += StartCollective(bucket, rounds[0]), Wait(bucket, frees=(outbox, inbox))
+    for number, calls in enumerate(rounds[1:], start=1):
+        going = [steps for steps in map(collectives_of, paths) if len(steps) > number]
+        outbox = Buffer(sum(steps[number - 1].output_bytes for steps in going))
+        inbox = _results(steps[number] for steps in going)
+        body.append(StartCollective(bucket, calls, writes=[outbox, inbox, *arrivals[number]]))
+        body.append(Wait(bucket, frees=(outbox, inbox)))
+    return [*body, Unpack(bucket, writes=arrivals[len(rounds)])]
 
 
 def _results(steps: Iterable[Step]) -> Buffer:

@@ -1,6 +1,6 @@
 """The pass that lets gradients travel beside the backward of the next FSDP group."""
 
-from shardplan.step.ir import Body, BucketInstruction, BucketPurpose, Pack, ParameterBucket, Send, Wait
+from shardplan.step.ir import Body, BucketInstruction, Pack, ParameterBucket, Send, Wait
 
 
 def defer_reductions(body: Body) -> Body:
@@ -19,10 +19,7 @@ def defer_reductions(body: Body) -> Body:
                 del deferred[bucket]
 
     for instruction in body:
-        if (
-            isinstance(instruction, BucketInstruction)
-            and instruction.bucket.purpose is not BucketPurpose.GATHER
-        ):
+        if isinstance(instruction, BucketInstruction) and not instruction.bucket.is_gather:
             bucket = instruction.bucket
             if isinstance(instruction, Pack):
                 advance()

@@ -42,9 +42,8 @@ def fold(groups: Mapping[int, Body], gaps: Sequence[Gap], *, backward: bool) -> 
     repeats: dict[int, Repeat] = {}
     for gap in gaps:
         first = gap.groups.stop if backward else gap.groups.start - gap.period
-        repeats |= dict.fromkeys(
-            range(first, first + gap.period), Repeat([], 1 + len(gap.groups) // gap.period)
-        )
+        count = 1 + len(gap.groups) // gap.period
+        repeats |= dict.fromkeys(range(first, first + gap.period), Repeat([], count))
     body: Body = []
     for group, instructions in groups.items():
         if (repeat := repeats.get(group)) is None:

@@ -68,8 +68,12 @@ class ParameterBucket:
     """Whether the launcher lets its collectives run beside compute."""
 
     @property
+    def is_gather(self) -> bool:
+        return self.purpose is BucketPurpose.GATHER
+
+    @property
     def payload(self) -> Payload:
-        return Payload.WEIGHTS if self.purpose is BucketPurpose.GATHER else Payload.GRADIENTS
+        return Payload.WEIGHTS if self.is_gather else Payload.GRADIENTS
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -1,8 +1,9 @@
 """From a sharding to the program of its training step. The program is derived, and never stored."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cache, partial
 
 from shardplan.pricing.chunking import (
     ChunkRoutes,
@@ -34,15 +35,12 @@ from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase, phase_c
 
 Holders = Mapping[int, tuple[int, ...]]
 """By parameter, the stages that hold it, if there are several."""
-_NONE: frozenset[int] = frozenset()
 
 
 class ChunkProgram:
     """The instructions of each phase of one chunk. Without a pipeline, the chunk is the whole model."""
 
-    def __init__(
-        self, routes: Routes, folded: bool, earlier: frozenset[int] = _NONE, later: frozenset[int] = _NONE
-    ) -> None:
+    def __init__(self, routes: Routes, earlier: Set[int], later: Set[int], folded: bool = False) -> None:
         """`earlier` and `later` are the parameters that other chunks of its stage read too."""
         self.routes, self._gaps = routes, skippable_gaps(routes) if folded else []
         operators = lower_operators(routes, self._gaps)
@@ -132,39 +130,31 @@ class StepProgram:
 
 def lower(routes: Routes, *, folded: bool = True) -> StepProgram:
     """If `folded`, like FSDP groups share a Repeat and like chunks a program. That is quicker, and prices the same."""
-    config, known = routes.config, dict[Routes, ChunkProgram]()
+    config, program_of = routes.config, cache(partial(ChunkProgram, folded=folded))
     alike = priced_chunks(routes) if folded and config.pipeline else None
-    stages = [_lower_stage(routes, stage, None, folded, alike, known) for stage in range(config.mesh.stages)]
+    stages = [lower_stage(routes, stage, None, alike, program_of) for stage in range(config.mesh.stages)]
     return StepProgram(stages, config.passes)
 
 
-def lower_stage(routes: Routes, stage: int, holders: Holders | None = None) -> StageProgram:
-    """One stage, with every FSDP group spelled out. `holders` is by default the stages that read each parameter."""
-    return _lower_stage(routes, stage, holders, False, None, {})
-
-
-def _lower_stage(
+def lower_stage(
     routes: Routes,
     stage: int,
-    holders: Holders | None,
-    folded: bool,
-    alike: Sequence[ChunkRoutes] | None,
-    known: dict[Routes, ChunkProgram],
+    holders: Holders | None = None,
+    alike: Sequence[ChunkRoutes] | None = None,
+    program_of: Callable[[Routes, Set[int], Set[int]], ChunkProgram] = ChunkProgram,
 ) -> StageProgram:
+    """By default every FSDP group is spelled out, and `holders` are the stages that read each parameter."""
     if (pipeline := routes.config.pipeline) is None:
-        return StageProgram(0, 1, {0: ChunkProgram(routes, folded)}, [])
-    shared, numbers, chunks = shared_parameters(routes.config), pipeline.chunks_of(stage), {}
-    for number in numbers:
-        read = {routes.analysis.nodes[i].name: readers for i, readers in shared.items() if number in readers}
-        earlier = [
-            name for name, readers in read.items() if any(n in numbers and n < number for n in readers)
-        ]
-        later = [name for name, readers in read.items() if any(n in numbers and n > number for n in readers)]
+        return StageProgram(0, 1, {0: program_of(routes, frozenset(), frozenset())}, [])
+    shared, numbers = shared_parameters(routes.config), set(pipeline.chunks_of(stage))
+    nodes, chunks = routes.analysis.nodes, {}
+    for number in sorted(numbers):
+        read = {nodes[i].name: numbers & set(readers) for i, readers in shared.items() if number in readers}
+        earlier = [name for name, readers in read.items() if min(readers) < number]
+        later = [name for name, readers in read.items() if max(readers) > number]
         own = alike[number] if alike and not earlier + later else chunk_routes(routes, number)
-        if own not in known:
-            places = (frozenset(own.chunk.index[name] for name in names) for names in (earlier, later))
-            known[own] = ChunkProgram(own, folded, *places)
-        chunks[number] = known[own]
+        places = (frozenset(own.chunk.index[name] for name in names) for names in (earlier, later))
+        chunks[number] = program_of(own, *places)
     if holders is None:
         holders = {i: tuple(sorted({n % pipeline.stages for n in readers})) for i, readers in shared.items()}
     return StageProgram(stage, pipeline.stages, chunks, list(_sum_tied(routes, stage, holders)))
@@ -178,6 +168,5 @@ def _sum_tied(routes: Routes, stage: int, holders: Holders) -> Iterator[SumTied]
             elements = prices.elements(index, routes.sharding.storage(index).layout)
             nbytes, link = elements * prices.workload.master_itemsize(index), prices.config.mesh.link
             seconds = transfer_seconds(link(stages[0], stages[-1]), nbytes * 2 * (1 - 1 / len(stages)))
-            yield SumTied(
-                CollectiveCall(Payload.TIED_GRADIENTS, index, "all_reduce", (0,), nbytes, seconds), stages
-            )
+            call = CollectiveCall(Payload.TIED_GRADIENTS, index, "all_reduce", (0,), nbytes, seconds)
+            yield SumTied(call, stages)

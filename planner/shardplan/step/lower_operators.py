@@ -79,9 +79,8 @@ class _Lowering:
         routes, sources, copies = self._routes, [], {}
         for index in wiring_of(self._config.workload).other_sources:
             if index not in self._received:
-                category = (
-                    Category.TRANSIENTS if self._analysis.nodes[index].op == "input" else Category.WEIGHTS
-                )
+                is_input = self._analysis.nodes[index].op == "input"
+                category = Category.TRANSIENTS if is_input else Category.WEIGHTS
                 self._values[index] = Buffer(routes.cost(index).output_bytes, category)
                 sources.append(self._values[index])
         lasting = [_NOTHING, *sources]
@@ -179,20 +178,17 @@ class _Lowering:
                 if is_spared and kernel == "attention":  # it keeps its swapped queries, which no replay makes
                     stash_bytes += operands[0].nbytes
             stash = Buffer(stash_bytes) if stash_bytes else _NOTHING
-            writes = (
-                [stash, Buffer(cost.forward_workspace_bytes)] if cost.forward_workspace_bytes else [stash]
-            )
+            writes = [stash]
+            if cost.forward_workspace_bytes:
+                writes.append(Buffer(cost.forward_workspace_bytes))
             if kernel == "view":
                 values[index] = operands[0]
             else:
                 values[index] = Buffer(cost.output_bytes * self._width(index))
                 writes.append(values[index])
             again = saving and index in replays.recomputed
-            self._emitted.append(
-                Compute(
-                    index, cost.forward_seconds, cost.forward_host_seconds, again, reads=reads, writes=writes
-                )
-            )
+            seconds, host_seconds = cost.forward_seconds, cost.forward_host_seconds
+            self._emitted.append(Compute(index, seconds, host_seconds, again, reads=reads, writes=writes))
             if is_spared:
                 result = self._save(values[index]) if index in replays.held else _NOTHING
                 self._spared[index] = result, self._save(stash)
@@ -254,9 +250,8 @@ class _Lowering:
     def _save_inputs(self, block: range) -> None:
         replayed = (index for index in block if index in self._config.replayed)
         sources = {route.source for index in replayed for route in self._routes.into(index)}
-        self._block_inputs[block] = {
-            s: self._save(self._values[s]) for s in sorted(sources) if s not in block
-        }
+        inputs = sorted(source for source in sources if source not in block)
+        self._block_inputs[block] = {source: self._save(self._values[source]) for source in inputs}
 
     def _recompute(self, block: range) -> None:
         inputs = {source: self._restore(buffer) for source, buffer in self._block_inputs.pop(block).items()}
@@ -268,21 +263,15 @@ class _Lowering:
 
     def _differentiate(self, index: int) -> None:
         """One operator backward. Autograd then takes its operands' gradients home, the last operand's first."""
-        cost, into, gradient = (
-            self._routes.cost(index),
-            self._routes.into(index),
-            self._gradients.pop(index, None),
-        )
+        cost, into = self._routes.cost(index), self._routes.into(index)
+        gradient = self._gradients.pop(index, None)
         reads = [buffer for saved in self._saved.pop(index, ()) for buffer in self._restore(saved)]
         if cost.backward_collectives:
             self._collectives(cost.backward_collectives, Payload.ACTIVATION_GRADIENTS, index)
         writes: list[Buffer] = []
-        self._emitted.append(
-            Compute(index, cost.backward_seconds, cost.backward_host_seconds, reads=reads, writes=writes)
-        )
-        if (
-            gradient is None
-        ):  # it leads to no loss, but is priced in case the loop differentiates another output
+        seconds, host_seconds = cost.backward_seconds, cost.backward_host_seconds
+        self._emitted.append(Compute(index, seconds, host_seconds, reads=reads, writes=writes))
+        if gradient is None:  # it leads to no loss, but is priced in case backward starts from another output
             for route in reversed(into):
                 if route.backward:
                     self._collectives(route.backward, Payload.ACTIVATION_GRADIENTS, route.source)

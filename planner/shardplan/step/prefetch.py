@@ -1,6 +1,6 @@
 """The pass that starts each gather ahead of the FSDP group that needs it."""
 
-from shardplan.step.ir import Body, BucketInstruction, BucketPurpose, Layer, Pack, StartCollective
+from shardplan.step.ir import Body, Layer, Pack, StartCollective
 
 PREFETCH_DISTANCE = 1
 """How many FSDP groups ahead a gather starts. The simulator, the executor and the solver's objective all follow it."""
@@ -16,11 +16,8 @@ def prefetch(body: Body) -> Body:
             layers.append(instruction)
             before.append([])
             continue
-        is_gather = (
-            isinstance(instruction, BucketInstruction) and instruction.bucket.purpose is BucketPurpose.GATHER
-        )
         if isinstance(instruction, Pack):
-            ahead = is_gather and instruction.bucket.overlaps
+            ahead = instruction.bucket.is_gather and instruction.bucket.overlaps
         elif not isinstance(instruction, StartCollective):
             ahead = False
         before[max(len(layers) - PREFETCH_DISTANCE, 0) if ahead else -1].append(instruction)
