@@ -19,9 +19,9 @@ from shardplan.pricing.prices import Prices, Tables
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.runtime import Groups
+from shardplan.runtime.executor.feeding import State, StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.micro_batch import MicroBatch
-from shardplan.runtime.executor.parameter_buckets import StepState
 from shardplan.runtime.ops.interpreter import run_graph
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.options import Options
@@ -84,9 +84,7 @@ def run_strategies(cases, sizes):
         for strategy in random.Random(count).sample(strategies, min(sample or 10**6, len(strategies))):
             choices[workload.structure.decision_of[index]] = strategy
             gradients = {}
-            step = StepState(
-                {i: tensors[analysis.nodes[i].name] for i in analysis.parameters}, gradients.__setitem__
-            )
+            step = StepState(State(tensors, {}, gradients.__setitem__, (0,)))
             program = lower_stage(Routes(prices, Sharding(prices.config, choices)), 0)
             forward, backward, _ = map(program.body, program.actions(1))
             run = MicroBatch(
@@ -96,17 +94,13 @@ def run_strategies(cases, sizes):
             try:
                 buffers = {analysis.index[node.name]: tensors[node.name] for node in graph.sources("buffer")}
                 run.differentiable(run.forward(buffers, {loss})[loss], lambda: None).backward()
-                for i in analysis.parameters:
-                    want = leaves[analysis.nodes[i].name].grad
-                    if (
-                        row.random and not analysis.nodes[index].inputs
-                    ):  # nothing to compare with but other ranks
-                        want = gradients[i].clone()
+                for name in (analysis.nodes[i].name for i in analysis.parameters):
+                    want = leaves[name].grad
+                    if row.random and not analysis.nodes[index].inputs:  # only other ranks to compare with
+                        want = gradients[name].clone()
                         torch.distributed.broadcast(want, 0)
-                    torch.testing.assert_close(
-                        gradients.get(i, 0 * tensors[analysis.nodes[i].name]),
-                        0 * tensors[analysis.nodes[i].name] if want is None else want,
-                    )
+                    zeros = 0 * tensors[name]
+                    torch.testing.assert_close(gradients.get(name, zeros), zeros if want is None else want)
             except Exception as error:
                 raise AssertionError(f"{label}: {error}") from error
             count += 1

@@ -8,17 +8,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardplan.runtime.executor.feeding import StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk
-from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
-from shardplan.step.ir import (
-    Body,
-    BucketInstruction,
-    BucketPurpose,
-    Layer,
-    Pack,
-    ParameterBucket,
-    StartCollective,
-)
+from shardplan.runtime.executor.parameter_buckets import BucketRunner
+from shardplan.step.ir import Body, BucketInstruction, Layer, Pack, ParameterBucket, StartCollective
 
 
 class BackwardCursor:
@@ -35,7 +28,7 @@ class BackwardCursor:
         for position, instruction in enumerate(body):
             if isinstance(instruction, Layer):
                 self._layers[instruction.group] = position
-            elif isinstance(instruction, Pack) and instruction.bucket.purpose is BucketPurpose.GATHER:
+            elif isinstance(instruction, Pack) and instruction.bucket.is_gather:
                 self._gathered_for |= dict.fromkeys(instruction.bucket.parameters, instruction.bucket.group)
             elif isinstance(instruction, Pack):
                 packed = instruction.bucket
@@ -53,9 +46,8 @@ class BackwardCursor:
     def reduce(self, group: int, indices: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
         """Autograd is through with this FSDP group, and has these gradients of its parameters."""
         self.reach(group)
-        self._buckets.gradients = {
-            i: gradient for i, gradient in zip(indices, gradients, strict=True) if gradient is not None
-        }
+        pairs = zip(indices, gradients, strict=True)
+        self._buckets.gradients = {index: gradient for index, gradient in pairs if gradient is not None}
         bucket, under_way = self._reductions[group]
         if self._position < under_way:
             self._run_to(under_way)
@@ -78,9 +70,7 @@ class BackwardCursor:
         """A parameter's copy that forward did not keep."""
         self.reach(self._gathered_for[index])
         if index not in self._buckets.copies:  # autograd saved what the operator table says it does not
-            raise RuntimeError(
-                f"{self._chunk.analysis.nodes[index].name} was needed after its layer's backward"
-            )
+            raise RuntimeError(f"{self._chunk.name(index)} was needed after its layer's backward")
         return self._buckets.copies[index]
 
     def _run_to(self, position: int) -> None:

@@ -28,7 +28,7 @@ from shardplan.runtime.executor.step_run import MicroBatchInputs, StepRun
 from shardplan.runtime.executor.totals import step_totals
 from shardplan.runtime.executor.upstream import read_in_backward
 from shardplan.runtime.ops.local_opaque import MaybeUnused, only_opaque_weights
-from shardplan.step.lower import StageProgram, lower_stage
+from shardplan.step.lower import lower_stage
 
 
 class Engine:
@@ -54,9 +54,8 @@ class Engine:
         """One micro-batch. Gives the graph's outputs, tied to autograd."""
         batch = self._batch(read_parts(self.reading, inputs, self.device), state.seed)
         names = self.graph.outputs or (self.graph.loss,)
-        found = StepRun(
-            self._stage, self._holding_back(state), [batch], Totals(), names, self.observer
-        ).forward()
+        state = self._holding_back(state)
+        found = StepRun(self._stage, state, [batch], Totals(), names, self.observer).forward()
         return [self._result(batch.routes, name, found[name]) for name in names]
 
     def step(self, state: State, inputs: Mapping[str, Tensor], *, whole_batch: bool = False) -> list[Tensor]:
@@ -102,18 +101,15 @@ class Engine:
         return replace(state, deliver=unused.deliver, used=unused.note, done=done)
 
     def _batch(self, parts: Mapping[str, InputPart], seed: tuple[int, ...]) -> MicroBatchInputs:
-        return MicroBatchInputs(parts, *self._programs(tuple(read_sizes(self.graph, parts).items())), seed)
+        sizes = tuple(read_sizes(self.graph, parts).items())
+        return replace(self._programs(sizes), parts=parts, seed=seed)
 
-    def _make_program(
-        self, sizes: tuple[tuple[str, int], ...]
-    ) -> tuple[Routes, StageProgram, dict[int, LocalChunk]]:
+    def _make_program(self, sizes: tuple[tuple[str, int], ...]) -> MicroBatchInputs:
+        """For these sizes, with no inputs yet."""
         routes = self.reading.routes(dict(sizes))
         program = lower_stage(routes, self.groups.stage, self._stage.tied)
-        return (
-            routes,
-            program,
-            {n: LocalChunk(chunk, self.groups, self.device) for n, chunk in program.chunks.items()},
-        )
+        chunks = {n: LocalChunk(chunk, self.groups, self.device) for n, chunk in program.chunks.items()}
+        return MicroBatchInputs({}, routes, program, chunks, ())
 
     def _result(self, routes: Routes, name: str, local: Tensor) -> LocalOutput:
         index = self.analysis.index[name]

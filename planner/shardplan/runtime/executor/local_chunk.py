@@ -10,6 +10,7 @@ from shardplan.pricing.chunking import ChunkRoutes
 from shardplan.resharding import Layout, shard_shape
 from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.step.lower import ChunkProgram
 
@@ -47,6 +48,16 @@ class LocalChunk:
     def shape(self, index: int) -> tuple[int, ...]:
         return self.routes.prices.call(index).shape
 
+    def name(self, index: int) -> str:
+        return self.analysis.nodes[index].name
+
+    def dtype(self, index: int) -> torch.dtype:
+        return torch_dtype(self.analysis.nodes[index].dtype)
+
+    def empty(self, index: int) -> Tensor:
+        """For this rank's shard of a node."""
+        return torch.empty(self.works[index].call.shape, dtype=self.dtype(index), device=self.device)
+
     def _local(self, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
         return shard_shape(shape, layout, self.groups.mesh_shape, self.groups.rank)
 
@@ -61,13 +72,9 @@ class LocalChunk:
         for route in routes.of[index]:
             edge = None
             if route.forward or route.backward:
-                made, gradient = (
-                    routes.sharding.strategy(route.source).output,
-                    strategy.input_gradient(route.slot),
-                )
-                edge = Reshard(
-                    self.shape(route.source), made, route.forward, gradient, route.backward, self.groups
-                )
+                shape, made = self.shape(route.source), routes.sharding.strategy(route.source).output
+                gradient = strategy.input_gradient(route.slot)
+                edge = Reshard(shape, made, route.forward, gradient, route.backward, self.groups)
             operands.append((route, edge))
         touched = {index, *(route.source for route in routes.of[index])}
         return LocalOperator(

@@ -1,17 +1,22 @@
-"""What a rank's stage keeps from step to step: its links, the weights that it shares, and who writes each buffer."""
+"""What a rank's stage keeps from step to step: its constants, links and tied weights, and who writes each buffer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from shardplan.errors import InputError
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.chunks import Chunk
 from shardplan.plans.reading import Reading
 from shardplan.pricing.chunking import all_chunks, holding_stages
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.stage_links import StageLinks
-from shardplan.runtime.executor.feeding import Feeder, State, is_statistic
+from shardplan.runtime.executor.batch_parts import InputPart
+from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.micro_batch import MicroBatch
+from shardplan.runtime.ops.interpreter import source_value
 
 
 class LocalStage:
@@ -25,7 +30,9 @@ class LocalStage:
         holders: Mapping[str, tuple[int, ...]] | None,
     ) -> None:
         self.analysis, self.groups, self.device = reading.analysis, groups, device
-        self.feeder = Feeder(reading, device)
+        self._reading, constants = reading, reading.graph.sources("constant")
+        with torch.inference_mode(False):  # they outlive the call that makes the engine
+            self._constants = {node.name: source_value(node, device) for node in constants}
         self._chunks: list[Chunk] = []
         self.tied: dict[int, tuple[int, ...]] = {}
         """By trained parameter, the stages that hold it, if there are several."""
@@ -46,12 +53,39 @@ class LocalStage:
 
     def maker(self, name: str) -> int:
         """The chunk that computes a node."""
-        makers = (
-            n
-            for n, chunk in enumerate(self._chunks)
-            if name in chunk.index and chunk.is_own(chunk.index[name])
-        )
-        return next(makers, 0)
+        for number, chunk in enumerate(self._chunks):
+            if name in chunk.index and chunk.is_own(chunk.index[name]):
+                return number
+        return 0
+
+    def forward(
+        self,
+        run: MicroBatch,
+        state: State,
+        parts: Mapping[str, InputPart],
+        wanted: set[int],
+        received: Mapping[int, Tensor],
+    ) -> dict[int, Tensor]:
+        """Feeds a micro-batch its chunk's constants, inputs and buffers, and updates the buffers."""
+        chunk, analysis = run.chunk, run.chunk.analysis
+        updates, values = analysis.graph.updates, dict(received)
+        for name in filter(analysis.index.__contains__, (*self._constants, *parts, *state.buffers)):
+            index = analysis.index[name]
+            if name in self._constants:
+                values[index] = self._constants[name]
+            elif name in parts:
+                local = parts[name].as_layout(chunk.works[index].strategy.output, self._reading, chunk.groups)
+                values[index] = local.clone() if name in updates else local
+            elif _is_statistic(analysis, index):
+                values[index] = state.buffers[name]
+            else:
+                values[index] = state.buffers[name].to(chunk.dtype(index), copy=name in updates)
+        needed = wanted | {analysis.index[name] for name in (analysis.graph.loss, *updates.values())}
+        results = run.forward(values, needed)
+        for name, value in updates.items():
+            if name in state.buffers:
+                state.buffers[name].copy_(results[analysis.index[value]].detach())
+        return results | {i: state.shards[chunk.name(i)] for i in wanted if analysis.is_parameter(i)}
 
     @contextmanager
     def updating_buffers(self, state: State) -> Iterator[None]:
@@ -68,13 +102,14 @@ class LocalStage:
             self.groups.from_stage(state.buffers[name], stage)
 
 
-def _written_buffers(chunk: Chunk) -> list[str]:
-    return [
-        node.name
-        for node in chunk.graph.sources("buffer")
-        if node.name in chunk.graph.updates
-        or (
-            is_statistic(chunk, chunk.index[node.name])
-            and any(chunk.nodes[i].attrs.get("training") for i, _ in chunk.readers[chunk.index[node.name]])
-        )
-    ]
+def _is_statistic(analysis: AnalyzedGraph, index: int) -> bool:
+    """Whether a batch norm reads this buffer, and so may write to it in place."""
+    return any(analysis.nodes[reader].kind == "batch_norm" for reader, _ in analysis.readers[index])
+
+
+def _written_buffers(chunk: Chunk) -> Iterator[str]:
+    for node in chunk.graph.sources("buffer"):
+        index = chunk.index[node.name]
+        is_training = any(chunk.nodes[reader].attrs.get("training") for reader, _ in chunk.readers[index])
+        if node.name in chunk.graph.updates or (is_training and _is_statistic(chunk, index)):
+            yield node.name

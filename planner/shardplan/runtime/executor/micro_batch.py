@@ -16,9 +16,10 @@ from shardplan.resharding import Layout
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.backward_cursor import BackwardCursor
+from shardplan.runtime.executor.feeding import StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.outputs import refuse_partial_backward
-from shardplan.runtime.executor.parameter_buckets import BucketRunner, StepState
+from shardplan.runtime.executor.parameter_buckets import BucketRunner
 from shardplan.runtime.executor.saved_tensor_hooks import RecomputedBlock, Remake, keep, remaking
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain
@@ -43,7 +44,7 @@ class MicroBatch:
         observer: Observer | None = None,
     ) -> None:
         self.chunk, self.totals, self.seed, self.observer = chunk, totals, seed, observer
-        self._body, self._step, self._buckets = forward, step, BucketRunner(chunk, step)
+        self._body, self._model, self._buckets = forward, step.model, BucketRunner(chunk, step)
         self._cursor = BackwardCursor(backward, chunk, step)
         self._pooling = None if totals.sizes is None else chunk.config.workload.pooling
         self._remakes: dict[int, Remake] = {}
@@ -75,16 +76,15 @@ class MicroBatch:
             return copies
         if trained := [index for index in copies if chunk.analysis.facts[index].needs_gradient]:
             anchor, reduce = torch.empty(0, requires_grad=True), partial(cursor.reduce, group, trained)
-            copies.update(
-                zip(trained, apply(_Collect, anchor, reduce, [copies[i] for i in trained]), strict=True)
-            )
+            collected = apply(_Collect, anchor, reduce, [copies[index] for index in trained])
+            copies.update(zip(trained, collected, strict=True))
         for index in filter(cursor.gathers, copies):
             self._remakes[index] = Remake(copies[index], partial(cursor.copy_of, index), once=False)
         return copies
 
     def _run_layer(self, group: int, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
         """Each operator runs with the reshards of its operands, which autograd undoes in backward."""
-        chunk, training = self.chunk, torch.is_grad_enabled()
+        chunk, cursor, training = self.chunk, self._cursor, torch.is_grad_enabled()
         recomputed, replayed = chunk.config.recomputed, chunk.config.replayed if training else ()
         results, replay, last = {}, None, None
         for index in chunk.structure.groups[group]:
@@ -102,7 +102,7 @@ class MicroBatch:
                 self.observer(chunk.works[index], value)
             del value
         if last is not None:
-            last.register_prehook(partial(_reach, self._cursor, group))
+            last.register_prehook(lambda gradients: cursor.reach(group))
         return results
 
     def _run(
@@ -128,16 +128,12 @@ class MicroBatch:
             operands[3:] = [None if statistic is None else statistic.clone() for statistic in operands[3:]]
         facts = analysis.facts[index]
         dropped = [remakes[slot] for slot in facts.saved if slot in remakes] if saving else []
-        with (
-            remaking(dropped) if dropped else _NOTHING,
-            _NOTHING if facts.needs_gradient else torch.no_grad(),
-        ):
-            spared = replay is not None and index in self.chunk.config.replays.spared
-            value = values[index] = (
-                self._spare(work, operands, replay, again)
-                if replay and spared
-                else self._compute(work, operands)
-            )
+        hooks = remaking(dropped) if dropped else _NOTHING
+        with hooks, _NOTHING if facts.needs_gradient else torch.no_grad():
+            if replay is not None and index in self.chunk.config.replays.spared:
+                value = values[index] = self._spare(work, operands, replay, again)
+            else:
+                value = values[index] = self._compute(work, operands)
         if not facts.needs_gradient and value.requires_grad:
             value = values[index] = value.detach()
         if 0 in remakes and analysis.rows[index].kernel == "view" and remakes[0].holds(value):
@@ -171,11 +167,9 @@ class MicroBatch:
             steps = self.chunk.routes.prices.paths(index).steps(whole, work.strategy.output)
             return run_steps(totals.values[place], work.whole.shape, whole, steps, work.groups)
         if totals.sizes and reads_batch_size(work.node):
-            work = replace(
-                work,
-                call=replace(work.call, attrs=self.chunk.analysis.graph.call(work.node, totals.sizes).attrs),
-            )
-        if numbers := self._step.numbers.get(work.node.name):
+            attrs = self.chunk.analysis.graph.call(work.node, totals.sizes).attrs
+            work = replace(work, call=replace(work.call, attrs=attrs))
+        if numbers := self._model.numbers.get(work.node.name):
             work = replace(work, call=replace(work.call, attrs={**work.call.attrs, **numbers}))
         with self._stream(work) if is_random(work.node) else _NOTHING:
             if work.node.op in (OPAQUE, OPAQUE_RESULT):
@@ -186,7 +180,7 @@ class MicroBatch:
         return value * totals.micro_batches if pooling and index in pooling.shares else value
 
     def _run_opaque(self, work: LocalOperator, operands: list[Any]) -> Tensor:
-        analysis, attrs, calls = self.chunk.analysis, work.call.attrs, self._step.calls
+        analysis, attrs, calls = self.chunk.analysis, work.call.attrs, self._model.calls
         if calls is None:
             return stand_in(work, operands)
         if 0 in work.call.shape and 0 not in work.whole.shape:  # this rank has no samples
@@ -194,7 +188,7 @@ class MicroBatch:
         key = work.node.module, attrs["call"]
         if work.node.op == OPAQUE:
             names = [analysis.nodes[analysis.roots[source]].name for source in analysis.sources[work.index]]
-            results = run_opaque(work, operands, calls[key], lambda slot: self._step.used(names[slot]))
+            results = run_opaque(work, operands, calls[key], lambda slot: self._model.used(names[slot]))
             self._opaque |= {key: results} if len(results) > 1 else {}
         else:
             results = self._opaque[key]
@@ -207,20 +201,15 @@ class MicroBatch:
     def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> RecomputedBlock:
         works = [self.chunk.works[index] for index in indices]
         sources = {route.source for work in works for route, _ in work.operands} - set(indices)
-        inputs = {
-            source: (
-                keep(values[source], [self._remakes[source]] if source in self._remakes else []),
-                values[source].requires_grad,
-            )
-            for source in sorted(sources)
-        }
+        inputs = {}
+        for source in sorted(sources):
+            remakes = [self._remakes[source]] if source in self._remakes else []
+            inputs[source] = keep(values[source], remakes), values[source].requires_grad
         group = self.chunk.structure.group_of[indices[0]]
 
         def run_again(replay: RecomputedBlock) -> None:
             self._cursor.reach(group)
-            local = {
-                source: kept().detach().requires_grad_(trained) for source, (kept, trained) in inputs.items()
-            }
+            local = {i: kept().detach().requires_grad_(trained) for i, (kept, trained) in inputs.items()}
             inputs.clear()
             for work in works:
                 self._run(work, local, saving=False, replay=replay, again=True)
@@ -246,10 +235,6 @@ class MicroBatch:
                 after_backward(done)
 
         return apply(_Backward, result, start) if result.requires_grad else result
-
-
-def _reach(cursor: BackwardCursor, group: int, gradients: Any) -> None:
-    cursor.reach(group)
 
 
 class _Collect(torch.autograd.Function):

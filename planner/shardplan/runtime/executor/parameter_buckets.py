@@ -1,20 +1,18 @@
 """Runs the instructions that gather parameters and reduce their gradients."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardplan.pricing.routes import Routes
-from shardplan.resharding import Layout
+from shardplan.resharding import Layout, Step
 from shardplan.runtime.comm.collective_bucket import CollectiveBucket, Stop
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.executor.feeding import StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk
-from shardplan.runtime.ops.interpreter import torch_dtype
-from shardplan.runtime.ops.local_opaque import Calls
 from shardplan.step.ir import (
     BucketPurpose,
     Instruction,
@@ -25,20 +23,6 @@ from shardplan.step.ir import (
     Unpack,
     Wait,
 )
-
-
-@dataclass
-class StepState:
-    """What the micro-batches of one step share. Parameters are known by their position in the whole model."""
-
-    shards: Mapping[int, Tensor]
-    deliver: Callable[[int, Tensor], None]
-    """Takes a parameter's finished gradient, in the master's layout and type."""
-    calls: Calls | None = None
-    numbers: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    used: Callable[[str], None] = lambda name: None
-    kept: dict[tuple[int, Layout], Tensor] = field(default_factory=dict)
-    sums: dict[tuple[int, Layout], Tensor] = field(default_factory=dict)
 
 
 class BucketRunner:
@@ -57,9 +41,11 @@ class BucketRunner:
         match instruction:
             case Pack(bucket=bucket):
                 tensors = self._under_way[bucket] = CollectiveBucket(self._chunk.groups)
-                add = self._add_shard if bucket.purpose is BucketPurpose.GATHER else self._add_gradient
                 for index in bucket.parameters:
-                    add(tensors, index, bucket.purpose)
+                    if bucket.is_gather:
+                        tensors.add(index, *self._gathering(index))
+                    else:
+                        self._add_gradient(tensors, index, bucket.purpose)
                 tensors.run_local_steps()
             case StartCollective(bucket=bucket):
                 for call in instruction.calls:
@@ -78,31 +64,24 @@ class BucketRunner:
         """A parameter's copy, for forward."""
         if index in self.copies:
             return self.copies.pop(index)
-        if (
-            key := self._kept_as(index)
-        ) not in self._step.kept:  # a micro-batch of another size has other layouts
-            shape, steps = self._chunk.shape(index), self._routes.movement(index).gather
-            stored = self._routes.sharding.storage(index).layout
-            self._step.kept[key] = run_steps(self._shard(index), shape, stored, steps, self._chunk.groups)
+        key = self._kept_as(index)
+        if key not in self._step.kept:  # a micro-batch of another size has other layouts
+            self._step.kept[key] = run_steps(*self._gathering(index), self._chunk.groups)
         return self._step.kept[key]
 
-    def _kept_as(self, index: int) -> tuple[int, Layout]:
-        return self._chunk.whole[index], self._chunk.read_as(index)[0]
+    def _kept_as(self, index: int) -> tuple[str, Layout]:
+        return self._chunk.name(index), self._chunk.read_as(index)[0]
 
-    def _shard(self, index: int) -> Tensor:
-        """In the computing type."""
-        return self._step.shards[self._chunk.whole[index]].to(
-            torch_dtype(self._chunk.analysis.nodes[index].dtype)
-        )
-
-    def _add_shard(self, tensors: CollectiveBucket, index: int, purpose: BucketPurpose) -> None:
-        stored, steps = self._routes.sharding.storage(index).layout, self._routes.movement(index).gather
-        tensors.add(index, self._shard(index), self._chunk.shape(index), stored, steps)
+    def _gathering(self, index: int) -> tuple[Tensor, tuple[int, ...], Layout, tuple[Step, ...]]:
+        """A parameter's shard in the computing type, its whole shape, its layout, and the steps that gather it."""
+        chunk, routes = self._chunk, self._routes
+        shard = self._step.model.shards[chunk.name(index)].to(chunk.dtype(index))
+        return shard, chunk.shape(index), routes.sharding.storage(index).layout, routes.movement(index).gather
 
     def _add_gradient(self, tensors: CollectiveBucket, index: int, purpose: BucketPurpose) -> None:
         """A parameter has none if it leads only to outputs that backward did not start from."""
         chunk, move, arising = self._chunk, self._routes.movement(index), self._chunk.read_as(index)[1]
-        key = chunk.whole[index], self._routes.sharding.storage(index).accumulator(arising)
+        key = chunk.name(index), self._routes.sharding.storage(index).accumulator(arising)
         if purpose is BucketPurpose.FINISH:
             if key in self._step.sums:
                 tensors.add(index, self._step.sums.pop(key), chunk.shape(index), key[1], move.each_step)
@@ -110,7 +89,7 @@ class BucketRunner:
             rest = move.each_step if purpose is BucketPurpose.REDUCE else ()
             # A gradient that stays as it is may be shared with another parameter, or be one number expanded.
             local = self.gradients.pop(index).to(
-                self._step.shards[key[0]].dtype,
+                self._step.model.shards[key[0]].dtype,
                 copy=not move.each_pass and not rest,
                 memory_format=torch.contiguous_format,
             )
@@ -119,15 +98,15 @@ class BucketRunner:
 
     def _unpack(self, bucket: ParameterBucket, tensors: Mapping[int, Tensor]) -> None:
         for index in filter(tensors.__contains__, bucket.parameters):
-            if bucket.purpose is BucketPurpose.GATHER and self._routes.movement(index).zero < 3:
+            if bucket.is_gather and self._routes.movement(index).zero < 3:
                 self._step.kept[self._kept_as(index)] = tensors[index]
-            elif bucket.purpose is BucketPurpose.GATHER:
+            elif bucket.is_gather:
                 self.copies[index] = tensors[index]
             elif bucket.purpose is not BucketPurpose.ACCUMULATE:
-                self._step.deliver(self._chunk.whole[index], tensors[index])
+                self._step.model.deliver(self._chunk.name(index), tensors[index])
 
 
-def _add_up(step: StepState, key: tuple[int, Layout], purpose: BucketPurpose, gradient: Tensor) -> Tensor:
+def _add_up(step: StepState, key: tuple[str, Layout], purpose: BucketPurpose, gradient: Tensor) -> Tensor:
     earlier = step.sums.pop(key, None)
     total = gradient if earlier is None else earlier.add_(gradient)
     if purpose is BucketPurpose.ACCUMULATE:
@@ -138,9 +117,8 @@ def _add_up(step: StepState, key: tuple[int, Layout], purpose: BucketPurpose, gr
 def deliver_rest(routes: Routes, step: StepState, groups: Groups) -> None:
     """At a step's end: the sums that micro-batches of another size have left in other layouts."""
     step.kept.clear()
-    for index, layout in list(step.sums):
-        total, shape = step.sums.pop((index, layout)), routes.prices.call(index).shape
-        steps = routes.prices.tables.paths(shape, total.itemsize).steps(
-            layout, routes.sharding.storage(index).layout
-        )
-        step.deliver(index, run_steps(total, shape, layout, steps, groups))
+    for name, layout in list(step.sums):
+        total, index = step.sums.pop((name, layout)), routes.analysis.index[name]
+        shape, stored = routes.prices.call(index).shape, routes.sharding.storage(index).layout
+        steps = routes.prices.tables.paths(shape, total.itemsize).steps(layout, stored)
+        step.model.deliver(name, run_steps(total, shape, layout, steps, groups))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from shardplan.compat.autograd import keeps_graph
 from shardplan.compat.tensors import storage_id
@@ -15,11 +16,7 @@ class Remake:
     """A tensor that backward can have again, with the same strides: a gathered weight, a resharded operand."""
 
     def __init__(self, tensor: Tensor, make: Callable[[], Tensor], *, once: bool) -> None:
-        self._storage, self._start, self._size = (
-            storage_id(tensor),
-            tensor.storage_offset(),
-            tensor.numel(),
-        )
+        self._storage, self._start, self._size = storage_id(tensor), tensor.storage_offset(), tensor.numel()
         self._make, self._once = make, once
         self._made: Tensor | None = None
 
@@ -60,7 +57,7 @@ def remaking(remakes: Sequence[Remake]) -> Any:
             remake.get()
         return kept()
 
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: keep(tensor, remakes), unpack)
+    return saved_tensors_hooks(lambda tensor: keep(tensor, remakes), unpack)
 
 
 class RecomputedBlock:
@@ -76,7 +73,7 @@ class RecomputedBlock:
         """What the second run would have given those operators, by node and slot."""
 
     def forgetting(self) -> Any:
-        return torch.autograd.graph.saved_tensors_hooks(self._number, self._take)
+        return saved_tensors_hooks(self._number, self._take)
 
     def _number(self, tensor: Tensor) -> int:
         self._count += 1
@@ -84,12 +81,8 @@ class RecomputedBlock:
 
     def sparing(self, index: int, operands: Mapping[int, Tensor]) -> Any:
         """While this is on, autograd keeps what an operator makes, but takes its operands from the second run."""
-        return remaking(
-            [
-                Remake(tensor, partial(self._operand, index, slot), once=True)
-                for slot, tensor in operands.items()
-            ]
-        )
+        make = partial(self._operand, index)
+        return remaking([Remake(tensor, partial(make, slot), once=True) for slot, tensor in operands.items()])
 
     def _operand(self, index: int, slot: int) -> Tensor:
         self._run_once()
@@ -106,8 +99,6 @@ class RecomputedBlock:
         if self._run_again is not None:
             run_again, self._run_again = self._run_again, None
             saved = self._saved
-            with (
-                torch.enable_grad(),
-                torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda t: t),
-            ):
+            keeping = saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda tensor: tensor)
+            with torch.enable_grad(), keeping:
                 run_again(self)

@@ -13,7 +13,7 @@ from shardplan.resharding import shard_shape
 from shardplan.runtime.comm.groups import Collective
 from shardplan.runtime.comm.together import raise_together
 from shardplan.runtime.executor.batch_parts import InputPart
-from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.feeding import State, StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import MicroBatch, Observer
@@ -51,8 +51,8 @@ class _InFlight:
 class _Seeds:
     """Where backward starts."""
 
-    of: Callable[[int], Mapping[str, Tensor | float]]
-    """For a micro-batch, its outputs' gradients."""
+    gradients: Sequence[Mapping[str, Tensor | float]] = ()
+    """By micro-batch, its outputs' gradients."""
     reached: Set[str] | None = None
     """The nodes that these gradients reach, unless they come from the loss. Stages send zeros for the others."""
     retain: bool = False
@@ -71,26 +71,25 @@ class StepRun:
         observer: Observer | None,
     ) -> None:
         self._stage, self._state, self._batches, self._totals = stage, state, batches, totals
-        self._analysis, self._groups, self._observer = stage.analysis, stage.groups, observer
+        groups = self._groups = stage.groups
+        self._analysis, self._observer = stage.analysis, observer
         self._makers = {name: stage.maker(name) for name in (self._analysis.graph.loss, *names)}
         self._gradients = _Gradients(stage, state)
-        self._step = replace(state, deliver=self._gradients.deliver).for_step(self._analysis)
+        self._step = StepState(replace(state, deliver=self._gradients.deliver))
         self._actions = batches[0].program.actions(len(batches))
         self._backwards = {action[1:]: action for action in self._actions if action.phase in BACKWARDS}
-        self._training, self._seeds = torch.is_grad_enabled(), _Seeds(lambda number: {})
+        self._training, self._seeds = torch.is_grad_enabled(), _Seeds()
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._outputs: list[dict[str, Tensor]] = [{} for _ in batches]
         """By micro-batch, apart from autograd."""
         # In a larger stage the other ranks would be waiting in a collective, so there an error is raised at once.
-        self._defers_errors = (
-            1 < self._groups.stages == dist.get_world_size() and self._groups.backend != "fake"
-        )
+        self._defers_errors = 1 < groups.stages == dist.get_world_size() and groups.backend != "fake"
         self._error: Exception | None = None
 
     def step(self, weights: Sequence[float]) -> tuple[Tensor, list[dict[str, Tensor]]]:
         """Gives the weighted sum of the micro-batches' losses, and each one's outputs."""
         loss, groups = self._analysis.graph.loss, self._groups
-        self._seeds = _Seeds(lambda number: {loss: weights[number]})
+        self._seeds = _Seeds([{loss: weight} for weight in weights])
         with self._stage.updating_buffers(self._state):
             self._run_phases(Phase.GATHER, *FORWARDS, *BACKWARDS)
         if self._training and self._analysis.facts[self._analysis.index[loss]].needs_gradient:
@@ -109,21 +108,16 @@ class StepRun:
         self._batches, self._outputs = [replace(self._batches[0], parts={})], []
         if not self._training:
             return found
-        if (
-            self._groups.stages == 1
-        ):  # no gradient comes from another stage, so the user's autograd can go straight on
-            flight = self._in_flight.pop((0, 0))
-            return {
-                name: flight.run.differentiable(made, self._end_backward)
-                for name, made in flight.outputs.items()
-            }
+        if self._groups.stages == 1:  # no gradient comes from another stage, so autograd can go straight on
+            flight, end = self._in_flight.pop((0, 0)), self._end_backward
+            return {name: flight.run.differentiable(made, end) for name, made in flight.outputs.items()}
         flowing = {name: found[name] for name in found if analysis.facts[analysis.index[name]].needs_gradient}
         return found | (with_backward(analysis, flowing, self._backward_from) if flowing else {})
 
     def _backward_from(self, gradients: Mapping[str, Tensor], reached: Set[str], retain: bool) -> None:
-        self._seeds, self._gradients.reached = _Seeds(lambda number: gradients, reached, retain), reached
+        self._seeds, self._gradients.reached = _Seeds([gradients], reached, retain), reached
         self._run_phases(*BACKWARDS)
-        self._seeds = _Seeds(lambda number: {})
+        self._seeds = _Seeds()
         self._end_backward()
 
     def _end_backward(self) -> None:
@@ -150,11 +144,8 @@ class StepRun:
             self._gradients.sum_tied(instruction)
 
     def _run_action(self, action: Action) -> None:
-        batch, links, backward = (
-            self._batches[action.micro_batch],
-            self._stage.links,
-            action.phase in BACKWARDS,
-        )
+        batch, links = self._batches[action.micro_batch], self._stage.links
+        backward = action.phase in BACKWARDS
         if backward and not self._training:
             links.wait_for_sends(action[1:])
             return
@@ -166,12 +157,12 @@ class StepRun:
             return
         receive, send = body[0], body[-1]
         assert isinstance(receive, Receive) and isinstance(send, Send)
-        received = {call.node: _empty(chunk, call.node) for call in receive.calls}
+        received = {call.node: chunk.empty(call.node) for call in receive.calls}
         links.receive(list(received.values()), backward=backward)
         if backward:  # this micro-batch's activations, and the previous gradients, have long been taken
             links.wait_for_sends(action[1:], Phase.BACKWARD)
         made = self._guarded(partial(self._backward if backward else self._forward, action, received, send))
-        made = made or [_empty(chunk, index).zero_() for index in send.nodes]
+        made = made or [chunk.empty(index).zero_() for index in send.nodes]
         links.send(made, Phase.BACKWARD if backward else action[1:], backward=backward)
 
     def _guarded(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -191,16 +182,12 @@ class StepRun:
         chunk, analysis = batch.chunks[action.chunk], batch.chunks[action.chunk].analysis
         for index, tensor in received.items():
             tensor.requires_grad_(self._training and analysis.facts[index].needs_gradient)
+        forward = batch.program.body(action)
         backward = batch.program.body(self._backwards[action[1:]]) if self._training else []
-        run = MicroBatch(
-            chunk, batch.program.body(action), backward, self._step, self._totals, batch.seed, self._observer
-        )
+        run = MicroBatch(chunk, forward, backward, self._step, self._totals, batch.seed, self._observer)
         own = {name: analysis.index[name] for name, maker in self._makers.items() if maker == action.chunk}
-        made = self._stage.feeder.run(run, self._state, batch.parts, {*own.values(), *send.nodes}, received)
-        sent = {
-            index: made[index].to(torch_dtype(analysis.nodes[index].dtype)).contiguous()
-            for index in send.nodes
-        }
+        made = self._stage.forward(run, self._state, batch.parts, {*own.values(), *send.nodes}, received)
+        sent = {index: made[index].to(chunk.dtype(index)).contiguous() for index in send.nodes}
         outputs = {name: made[index] for name, index in own.items()}
         self._outputs[action.micro_batch] |= {name: tensor.detach() for name, tensor in outputs.items()}
         if self._training:
@@ -216,7 +203,7 @@ class StepRun:
             for index, gradient in gradients.items()
             if seeds.reached is None or nodes[whole[index]].name in seeds.reached
         ]
-        for name, seed in seeds.of(action.micro_batch).items():
+        for name, seed in seeds.gradients[action.micro_batch].items():
             if (end := flight.outputs.get(name)) is not None:
                 pairs.append((end, seed if isinstance(seed, Tensor) else torch.full_like(end, seed)))
         if pairs := [(end, gradient) for end, gradient in pairs if end.requires_grad]:
@@ -232,10 +219,8 @@ class StepRun:
         routes, groups, found = self._batches[number].routes, self._groups, self._outputs[number]
         for name in self._makers.keys() - found.keys():
             index = self._analysis.index[name]
-            layout, dtype = (
-                routes.sharding.strategy(index).output,
-                torch_dtype(self._analysis.nodes[index].dtype),
-            )
+            layout = routes.sharding.strategy(index).output
+            dtype = torch_dtype(self._analysis.nodes[index].dtype)
             shape = shard_shape(routes.prices.call(index).shape, layout, groups.mesh_shape, groups.rank)
             found[name] = torch.zeros((), dtype=dtype, device=self._stage.device).expand(shape)
         return {name: found[name] for name in self._makers}
@@ -261,17 +246,11 @@ class _Gradients:
         total = torch.zeros_like(self._state.shards[name]) if own is None else own.contiguous()
         if total.numel():
             dist.all_reduce(total, group=groups.across(instruction.stages))
+        sent_bytes = 2 * total.nbytes * (members - 1) // members
         for log in groups.logs:
-            log.append(
-                Collective("all_reduce", (0,), total.nbytes, 2 * total.nbytes * (members - 1) // members)
-            )
+            log.append(Collective("all_reduce", (0,), total.nbytes, sent_bytes))
         self._pass_on(name, total)
 
     def _pass_on(self, name: str, gradient: Tensor) -> None:
         if self.reached is None or name in self.reached:
             self._state.deliver(name, gradient)
-
-
-def _empty(chunk: LocalChunk, index: int) -> Tensor:
-    dtype = torch_dtype(chunk.analysis.nodes[index].dtype)
-    return torch.empty(chunk.works[index].call.shape, dtype=dtype, device=chunk.device)
