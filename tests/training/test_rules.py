@@ -19,9 +19,9 @@ from shardplan.pricing.prices import Prices, Tables
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.runtime import Groups
-from shardplan.runtime.executor.feeding import State, StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.micro_batch import MicroBatch
+from shardplan.runtime.executor.state import State, StepState
 from shardplan.runtime.ops.interpreter import run_graph
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.options import Options

@@ -33,7 +33,7 @@ from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.devices import local_device
 from shardplan.runtime.executor.engine import Engine
-from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.state import State
 from shardplan.runtime.module.agreement import agree
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.randomness import seeded

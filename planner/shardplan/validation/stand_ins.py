@@ -16,7 +16,7 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.runtime.executor.batch_parts import has_batch, sizes_of
 from shardplan.runtime.executor.engine import Engine
-from shardplan.runtime.executor.feeding import State
+from shardplan.runtime.executor.state import State
 from shardplan.runtime.module.padding import IGNORED_LABEL
 from shardplan.runtime.module.parallelized import parallelize, runner_of
 from shardplan.runtime.ops.interpreter import run_graph, torch_dtype

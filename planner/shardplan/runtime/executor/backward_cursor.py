@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shardplan.runtime.executor.feeding import StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.executor.parameter_buckets import BucketRunner
+from shardplan.runtime.executor.state import StepState
 from shardplan.step.ir import Body, BucketInstruction, Layer, Pack, ParameterBucket, StartCollective
 
 

@@ -19,11 +19,11 @@ from shardplan.runtime.executor.batch_parts import (
     read_sizes,
     split_micro_batches,
 )
-from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import Observer
 from shardplan.runtime.executor.outputs import LocalOutput
+from shardplan.runtime.executor.state import State
 from shardplan.runtime.executor.step_run import MicroBatchInputs, StepRun
 from shardplan.runtime.executor.totals import step_totals
 from shardplan.runtime.executor.upstream import read_in_backward

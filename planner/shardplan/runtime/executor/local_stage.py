@@ -14,8 +14,8 @@ from shardplan.pricing.chunking import all_chunks, holding_stages
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.stage_links import StageLinks
 from shardplan.runtime.executor.batch_parts import InputPart
-from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.micro_batch import MicroBatch
+from shardplan.runtime.executor.state import State
 from shardplan.runtime.ops.interpreter import source_value
 
 

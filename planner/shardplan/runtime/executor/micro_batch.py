@@ -16,11 +16,11 @@ from shardplan.resharding import Layout
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.backward_cursor import BackwardCursor
-from shardplan.runtime.executor.feeding import StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.outputs import refuse_partial_backward
 from shardplan.runtime.executor.parameter_buckets import BucketRunner
 from shardplan.runtime.executor.saved_tensor_hooks import RecomputedBlock, Remake, keep, remaking
+from shardplan.runtime.executor.state import StepState
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain
 from shardplan.runtime.ops.local_opaque import run_opaque, stand_in

@@ -11,8 +11,8 @@ from shardplan.resharding import Layout, Step
 from shardplan.runtime.comm.collective_bucket import CollectiveBucket, Stop
 from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.groups import Groups
-from shardplan.runtime.executor.feeding import StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk
+from shardplan.runtime.executor.state import StepState
 from shardplan.step.ir import (
     BucketPurpose,
     Instruction,

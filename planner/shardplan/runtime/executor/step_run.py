@@ -13,12 +13,12 @@ from shardplan.resharding import shard_shape
 from shardplan.runtime.comm.groups import Collective
 from shardplan.runtime.comm.together import raise_together
 from shardplan.runtime.executor.batch_parts import InputPart
-from shardplan.runtime.executor.feeding import State, StepState
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.micro_batch import MicroBatch, Observer
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, deliver_rest
 from shardplan.runtime.executor.pipeline_backward import with_backward
+from shardplan.runtime.executor.state import State, StepState
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.step.ir import Receive, Send, SumTied
 from shardplan.step.lower import StageProgram

@@ -14,8 +14,8 @@ from shardplan.graph.passes.simplify import remove_dead_nodes
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.executor.batch_parts import InputPart, read_sizes, whole_part
-from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.local_chunk import Totals
+from shardplan.runtime.executor.state import State
 from shardplan.runtime.ops.interpreter import run_graph
 from shardplan.runtime.ops.local_code import MEAN, label_count, loss_count, mean_count
 

@@ -34,8 +34,8 @@ from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.together import gathered, raise_together
 from shardplan.runtime.executor.engine import Engine
-from shardplan.runtime.executor.feeding import State
 from shardplan.runtime.executor.outputs import as_whole
+from shardplan.runtime.executor.state import State
 from shardplan.runtime.module.agreement import agree_on_call, bytes_of, frozen_in_any_stage
 from shardplan.runtime.module.handing_back import HandBack
 from shardplan.runtime.module.in_step import OtherRankError, OutOfStepError, Point, first_ranks_draws, meet
