@@ -7,7 +7,7 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 
-from shardplan.sharding import options as shardplan_options
+from shardplan.sharding import recipe
 from shardplan_service import forms
 from shardplan_service.app import create_app
 from shardplan_workers.settings import Settings
@@ -42,7 +42,7 @@ def test_it_is_refused(post, name):
 
 
 def test_too_many_rows_are_refused_before_any_is_read(post, monkeypatch):
-    rows = counted(monkeypatch, shardplan_options, "parse_recipe")
+    rows = counted(monkeypatch, recipe, "fields")  # which parsing a recipe calls
     assert post("batches", [{"recipe": "tp=2"}] * 2001).status_code == 422 and rows == []
     assert post("batches", [ONE | {"recipe": "tp=2"}]).status_code == 202 and rows
 
@@ -66,7 +66,7 @@ def test_a_bad_model_that_rows_share_is_read_once(post, monkeypatch):
 
 
 def test_a_large_body_is_parsed_and_checked_in_a_thread(post, monkeypatch):
-    calls = counted(monkeypatch, json, "loads"), counted(monkeypatch, shardplan_options, "parse_recipe")
+    calls = counted(monkeypatch, json, "loads"), counted(monkeypatch, recipe, "fields")
     asked = ONE | {"recipe": "tp=2", "freeze": GLOBS[:400]}
     assert [post("plans", asked).status_code, post("batches", [asked]).status_code] == [202, 202]
     assert [set(each) for each in calls] == [{False}, {False}]
