@@ -75,7 +75,13 @@ def run(folder, plans, own):
     in_two_passes(model, plans["passes"], inputs)
     assert_step_matches(adapted(["q_proj", "v_proj"]), plans["lora"], inputs)
     assert_step_matches(own[0], plans["own"], own[1])
-    assert_step_matches(adapted("all-linear"), plans["all-linear"], inputs)
+    for plan in plans[
+        "all-linear"
+    ]:  # peft parametrizes the experts in each forward, which makes the call eager
+        plain, sharded = adapted("all-linear"), shardplan.parallelize(adapted("all-linear"), plan)
+        (expected := plain(**inputs).loss).backward()
+        torch.testing.assert_close(shardplan.accumulate(sharded, inputs), expected.detach())
+        assert_gradients_match(sharded, plain)
     with torch.device("meta"):
         hollow = build_model(zoo.MIXTURES["mixtral"] | BALANCED, torch.float32)
     loaded = shardplan.parallelize(hollow, plans["balanced"][0], weights=folder / "given")
@@ -89,12 +95,13 @@ def test_a_mixture_trains_with_its_auxiliary_loss_or_adapters_and_keeps_its_chec
     recipes = ["shard=2,ep=2", "cp=2", "tp=2,sp=1", "shard=2"]
     module, (tokens, labels) = own_experts.build()
     own = module, {"tokens": tokens, "labels": labels}
+    all_linear = shardplan.capture(adapted("all-linear"), inputs)
     plans = {
         "own": recipe_plan(shardplan.capture(*own), "shard=2,ep=2", **FP32),
         "balanced": [recipe_plan(graph, recipe, **FP32) for recipe in recipes],
         "passes": recipe_plan(graph, "shard=2", micro_batch=1, **FP32),
         "lora": recipe_plan(zoo.graph("mixtral"), "shard=2", lora="r=2,targets=q_proj+v_proj", **FP32),
-        "all-linear": recipe_plan(shardplan.capture(adapted("all-linear"), inputs), "shard=2", **FP32),
+        "all-linear": [recipe_plan(all_linear, recipe, **FP32) for recipe in ("shard=2", "pp=2")],
     }
     on_ranks(run, 2, tmp_path, plans, own)
     assert stored_tensors(tmp_path / "written").keys() == stored_tensors(tmp_path / "given").keys()

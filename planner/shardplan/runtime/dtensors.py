@@ -63,3 +63,8 @@ def as_dtensor(local: Tensor, shape: Sequence[int], layout: Layout, mesh: Device
     stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
     placed = placements(layout, mesh.shape)
     return DTensor.from_local(local.contiguous(), mesh, placed, shape=torch.Size(shape), stride=stride)
+
+
+def sets_to_itself(function: object, args: Sequence[object]) -> bool:
+    """DTensor has no rule for `set_`. `register_parametrization` calls it so, as peft does in forward for experts."""
+    return function is torch.ops.aten.set_.source_Tensor and args[0] is args[1]

@@ -21,6 +21,7 @@ from shardplan.compat.tensors import gradient_hooks, rebind_gradient_hooks
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.recorder import recording
+from shardplan.runtime.dtensors import sets_to_itself
 from shardplan.runtime.executor.outputs import as_whole
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged, is_staged
 from shardplan.runtime.parameters.stale_weights import note_alias
@@ -34,6 +35,8 @@ class ShardedParameter(DTensorWrapper, is_parameter=True):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if sets_to_itself(function, args):
+            return args[0]
         return function(*map(_inner, args), **{key: _inner(value) for key, value in (kwargs or {}).items()})
 
     device_mesh, placements = DTensor.device_mesh, DTensor.placements

@@ -22,7 +22,7 @@ from shardplan.errors import InputError
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.devices import local_device
-from shardplan.runtime.dtensors import replicated, stage_mesh
+from shardplan.runtime.dtensors import replicated, sets_to_itself, stage_mesh
 from shardplan.runtime.ops.randomness import seeded
 
 
@@ -95,7 +95,7 @@ class Staged(DTensorWrapper):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if name_of(function).startswith(LIST_OPERATOR_PREFIXES):
             return _by_holders(function, args, kwargs or {})
-        return _call(function, args, kwargs or {})
+        return args[0] if sets_to_itself(function, args) else _call(function, args, kwargs or {})
 
     device_mesh = property(lambda self: self._holders.mesh)
 
