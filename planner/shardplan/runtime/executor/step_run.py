@@ -53,8 +53,6 @@ class _Seeds:
 
     gradients: Sequence[Mapping[str, Tensor | float]] = ()
     """By micro-batch, its outputs' gradients."""
-    reached: Set[str] | None = None
-    """The nodes that these gradients reach, unless they come from the loss. Stages send zeros for the others."""
     retain: bool = False
 
 
@@ -115,7 +113,7 @@ class StepRun:
         return found | (with_backward(analysis, flowing, self._backward_from) if flowing else {})
 
     def _backward_from(self, gradients: Mapping[str, Tensor], reached: Set[str], retain: bool) -> None:
-        self._seeds, self._gradients.reached = _Seeds([gradients], reached, retain), reached
+        self._seeds, self._gradients.reached = _Seeds([gradients], retain), reached
         self._run_phases(*BACKWARDS)
         self._seeds = _Seeds()
         self._end_backward()
@@ -195,13 +193,13 @@ class StepRun:
         return [tensor.detach() for tensor in sent.values()]
 
     def _backward(self, action: Action, gradients: dict[int, Tensor], send: Send) -> list[Tensor]:
-        seeds = self._seeds
+        seeds, is_reached = self._seeds, self._gradients.is_reached
         flight = self._in_flight[action[1:]] if seeds.retain else self._in_flight.pop(action[1:])
         nodes, whole = self._analysis.nodes, flight.run.chunk.whole
         pairs = [
             (flight.sent[index], gradient)
             for index, gradient in gradients.items()
-            if seeds.reached is None or nodes[whole[index]].name in seeds.reached
+            if is_reached(nodes[whole[index]].name)
         ]
         for name, seed in seeds.gradients[action.micro_batch].items():
             if (end := flight.outputs.get(name)) is not None:
@@ -233,6 +231,10 @@ class _Gradients:
         self._stage, self._state = stage, state
         self._tied: dict[str, Tensor] = {}
         self.reached: Set[str] | None = None
+        """The nodes that backward reaches, unless it starts from the loss. Stages send zeros for the others."""
+
+    def is_reached(self, name: str) -> bool:
+        return self.reached is None or name in self.reached
 
     def deliver(self, name: str, gradient: Tensor) -> None:
         if self._stage.analysis.index[name] in self._stage.tied:
@@ -246,11 +248,11 @@ class _Gradients:
         total = torch.zeros_like(self._state.shards[name]) if own is None else own.contiguous()
         if total.numel():
             dist.all_reduce(total, group=groups.across(instruction.stages))
-        sent_bytes = 2 * total.nbytes * (members - 1) // members
+        received_bytes = 2 * total.nbytes * (members - 1) // members
         for log in groups.logs:
-            log.append(Collective("all_reduce", (0,), total.nbytes, sent_bytes))
+            log.append(Collective("all_reduce", (0,), total.nbytes, received_bytes))
         self._pass_on(name, total)
 
     def _pass_on(self, name: str, gradient: Tensor) -> None:
-        if self.reached is None or name in self.reached:
+        if self.is_reached(name):
             self._state.deliver(name, gradient)
