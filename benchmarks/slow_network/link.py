@@ -36,22 +36,24 @@ class Link:
             lambda index: ["-m", "torch.distributed.run", *options, f"--node-rank={index}", *analysis]
         )
 
+    def start(self, index, arguments, **streams):
+        """Starts Python on one host, with one thread for torch."""
+        settings = {"GLOO_SOCKET_IFNAME": CABLE, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        return subprocess.Popen(
+            ["ip", "netns", "exec", self.namespaces[index], sys.executable, *map(str, arguments)],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | settings,
+            preexec_fn=partial(os.sched_setaffinity, 0, [_core(index)]),
+            stdin=subprocess.DEVNULL,
+            **streams,
+        )
+
     def python(self, arguments, timeout=1800):
         """Runs Python on each host with `arguments(index)`. Returns what the first printed on stdout."""
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": CABLE, "OMP_NUM_THREADS": "1"}
-        environment["CUDA_VISIBLE_DEVICES"] = ""
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
             hosts = [
-                subprocess.Popen(
-                    ["ip", "netns", "exec", name, sys.executable, *map(str, arguments(index))],
-                    cwd=Path(__file__).parents[2],
-                    env=environment,
-                    preexec_fn=partial(os.sched_setaffinity, 0, _cores(index)),
-                    stdin=subprocess.DEVNULL,
-                    stdout=errors if index else out,
-                    stderr=errors,
-                )
-                for index, name in enumerate(self.namespaces)
+                self.start(index, arguments(index), stdout=errors if index else out, stderr=errors)
+                for index in range(2)
             ]
             try:
                 statuses = _statuses(hosts, timeout)
@@ -67,10 +69,10 @@ class Link:
             return out.read()
 
 
-def _cores(index):
-    """Hosts share no core, if there are two to go round."""
+def _core(index):
+    """Each host has one core of its own, if there are two to go round."""
     cores = sorted(os.sched_getaffinity(0))
-    return cores[index::2] or cores
+    return cores[index * len(cores) // 2]
 
 
 def _statuses(hosts, timeout):

@@ -1,100 +1,103 @@
-"""Trains a case on the link's four ranks in several ways, and counts seconds and bytes."""
+"""The unhinted plan against the best of torch's own ways, each tuned."""
 
-import pickle
+import json
 import statistics
-import sys
-import tempfile
-import time
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-
-import torch
-import torch.distributed as dist
 
 import shardplan
-from benchmarks.slow_network.baselines import BASELINES, HYBRIDS
-from benchmarks.slow_network.link import ADDRESSES, PORT, crossed_bytes
-from shardplan.runtime.local_ranks import Rendezvous, run_on_ranks
+from benchmarks.slow_network.contenders import Setting
+from benchmarks.slow_network.link_ranks import calibrated
+from benchmarks.slow_network.models import Job, llama, vision_transformer, wide_top
+from benchmarks.slow_network.tuning import tune
+from benchmarks.slow_network.turns import in_turns, plain_losses, trial, wrong_losses
+
+LEAST_MEAN, LEAST = 1.15, 0.97
+SLOW, FAST, MIB = 500, 10_000, 2**20
+PLAN = "The plan"
+JOBS = {
+    "llama4-slow": Job(partial(llama, batch=4), SLOW),
+    "llama16-slow": Job(partial(llama, batch=16), SLOW),
+    "wide-slow": Job(partial(wide_top, batch=8), SLOW),
+    "long-tight": Job(partial(llama, batch=4, seq=256), SLOW, 112 * MIB),
+    "llama16-fast": Job(partial(llama, batch=16), FAST),
+    "wide-fast": Job(partial(wide_top, batch=8), FAST),
+    "vit-fast": Job(partial(vision_transformer, batch=32), FAST),
+    "llama16-tight": Job(partial(llama, batch=16), FAST, 96 * MIB),
+}
 
 
-@dataclass(frozen=True)
-class Result:
-    times: list[float]
-    crossed_bytes: float
-    """In one step and one direction, headers included."""
-    loss: float
-    """Of the last step."""
-
-    @property
-    def seconds(self):
-        return statistics.median(self.times)
-
-
-def race(link, case, contenders, steps):
-    """`contenders` maps names to Plans, or to None for a baseline of that name. One more step warms each up."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "race")
-        file.write_bytes(pickle.dumps((case, contenders, steps)))
-        link.python(lambda index: ["-c", f"from {__name__} import host; host()", file, index])
-        return pickle.loads(file.with_suffix(".results").read_bytes())
-
-
-def host():
-    file, index = Path(sys.argv[1]), int(sys.argv[2])
-    preload = [__name__, "shardplan.runtime.module.parallelized", "torch._dynamo"]
-    meeting = Rendezvous(ADDRESSES[0], PORT, 2, index)
-    results = run_on_ranks(_rank, 2, file.read_bytes(), timeout=1800, preload=preload, rendezvous=meeting)
-    if index == 0:
-        file.with_suffix(".results").write_bytes(pickle.dumps(results[0]))
+def race(names, clusters, rounds, tuned_file, tuning_seconds, hints):
+    """Returns the misses. `hints` maps the labels of further plans to their options."""
+    misses, speedups = [], {}
+    for megabits in dict.fromkeys(JOBS[name].megabits for name in names):
+        with calibrated(megabits, clusters) as (ranks, cluster):
+            for name in (name for name in names if JOBS[name].megabits == megabits):
+                print(f"\n{name}: {JOBS[name]}", flush=True)
+                try:
+                    rivals = _tuned(ranks, JOBS[name], tuned_file, tuning_seconds)
+                    speedups[name], found = final(ranks, JOBS[name], cluster, rivals, rounds, hints)
+                except shardplan.ShardplanError as error:
+                    found = [str(error)]
+                misses += [f"{name}: {miss}" for miss in found]
+    print("\nThe best rival's time over the plan's:")
+    for name, speedup in speedups.items():
+        print(f"  {name:16} {speedup:.3f}")
+        if speedup < LEAST:
+            misses.append(f"{name}: the plan is {speedup:.3f} times as fast as the best rival, under {LEAST}")
+    if speedups:
+        mean = statistics.geometric_mean(speedups.values())
+        print(f"  Geometric mean of {len(speedups)} of the {len(JOBS)} jobs: {mean:.3f}", flush=True)
+        if set(names) == set(JOBS) and mean < LEAST_MEAN:
+            misses.append(f"The geometric mean is {mean:.3f}, under {LEAST_MEAN}")
+    return misses
 
 
-def _rank(job):
-    case, contenders, steps = pickle.loads(job)
-    results = {}
-    for name, plan in contenders.items():
-        model, inputs = case.build()
-        if plan:
-            accumulate = partial(
-                shardplan.accumulate, shardplan.parallelize(model, plan, check=False), inputs
-            )
-        else:
-            accumulate = partial((BASELINES | HYBRIDS)[name](model).accumulate, inputs, case.micro_batch)
-        results[name] = _train(model, accumulate, steps)
-    dist.barrier()
-    return results
+def _tuned(ranks, job, file, seconds):
+    saved = json.loads(file.read_text()) if file and file.exists() else {}
+    if str(job) not in saved:
+        saved[str(job)] = [setting.to_dict() for setting in tune(ranks, job, seconds)]
+        if file:
+            file.write_text(json.dumps(saved, indent=1) + "\n")
+    return list(map(Setting.from_dict, saved[str(job)]))
 
 
-def _train(model, accumulate, steps):
-    optimizer, times, counts = _optimizer(model), [], []
-    for _ in range(steps + 1):
-        dist.barrier()
-        started, before = time.perf_counter(), sum(crossed_bytes())
-        loss = accumulate()
-        optimizer.step()
-        optimizer.zero_grad()
-        dist.barrier()
-        times.append(time.perf_counter() - started)
-        counts.append((sum(crossed_bytes()) - before) / 2)
-    mean = torch.tensor(float(loss) / dist.get_world_size())
-    dist.all_reduce(mean)
-    return Result(times[1:], statistics.median(counts[1:]), mean.item())
+def _plans(job, cluster, hints):
+    graph, given = shardplan.capture(*job.build()), {"precision": "fp32", "memory_limit": job.memory_limit}
+    plans = {PLAN: shardplan.plan(graph, cluster, **given)}
+    for label, options in hints.items():
+        options = given | options
+        make = shardplan.estimate if options.pop("estimate", False) else shardplan.plan
+        try:
+            plans[label] = make(graph, cluster, **options)
+        except shardplan.ShardplanError as error:
+            print(f"  {label} gives no plan: {error}")
+    return plans
 
 
-def _optimizer(model):
-    """Torch's tensor parallelism leaves norms as plain tensors, which a fused step cannot mix with DTensors."""
-    groups = {}
-    for parameter in model.parameters():
-        groups.setdefault(type(parameter.data), []).append(parameter)
-    return torch.optim.AdamW([{"params": group} for group in groups.values()], 1e-4, fused=True)
-
-
-def unsharded_loss(case, steps):
-    """What every contender's last loss should be."""
-    model, inputs = case.build()
-    optimizer = _optimizer(model)
-    for _ in range(steps):
-        model(*inputs).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model(*inputs).item()
+def final(ranks, job, cluster, settings, rounds, hints):
+    """How many times as fast the plan is as the best rival, and the misses."""
+    plans, rivals = _plans(job, cluster, hints), {str(setting.kind): setting for setting in settings}
+    peaks, misses = {}, []
+    if job.memory_limit:
+        peaks = {name: ranks.call(trial, job, each)[1] for name, each in (plans | rivals).items()}
+        for name in [name for name in rivals if peaks[name] > job.memory_limit]:
+            print(f"  {name} is out, with a peak of {peaks[name] / MIB:.1f} MiB: {rivals.pop(name)}")
+        if peaks[PLAN] > job.memory_limit:
+            misses.append(f"the plan's peak of {peaks[PLAN] / MIB:.2f} MiB is over the limit")
+    if not rivals:
+        raise shardplan.ShardplanError("no rival can run this job")
+    results = ranks.call(partial(in_turns, may_drop=list(rivals)), job, plans | rivals, rounds, timeout=600)
+    for name, result in sorted(results.items(), key=lambda item: item[1].seconds):
+        peak = f" {peaks[name] / MIB:6.1f} MiB" if peaks else ""
+        print(f"  {name:24} {result}{peak}  {rivals.get(name, '')}")
+    for name, plan in plans.items():
+        error = plan.step_seconds / results[name].seconds - 1
+        cuts = f", {plan.pipeline.schedule} with cuts {plan.pipeline.cuts}" if plan.pipeline else ""
+        print(f"  {name}: {plan.summary}; {plan.passes} micro-batches, recompute {plan.recompute}{cuts}")
+        print(
+            f"    Predicted {1e3 * plan.step_seconds:.1f} ms ({error:+.1%}), {plan.memory.peak_bytes / MIB:.1f} MiB"
+        )
+    best = min(rivals, key=lambda name: results[name].seconds)
+    speedup = results[best].seconds / results[PLAN].seconds
+    print(f"  The plan is {speedup:.3f} times as fast as {best}", flush=True)
+    return speedup, misses + wrong_losses(results, plain_losses(job))

@@ -5,11 +5,15 @@ import sys
 from functools import partial
 
 import pytest
+from torch.distributed.device_mesh import init_device_mesh
 
 import shardplan
+from benchmarks.slow_network.contenders import Kind, Setting
 from benchmarks.slow_network.link import UnavailableError, slow_link
-from benchmarks.slow_network.models import Case, decoder
-from benchmarks.slow_network.race import race, unsharded_loss
+from benchmarks.slow_network.link_ranks import LinkRanks
+from benchmarks.slow_network.models import Job, decoder
+from benchmarks.slow_network.sharded_rivals import fsdp
+from benchmarks.slow_network.turns import in_turns, plain_losses
 from shardplan.cluster import load_cluster
 from tests.calibration.printed import nccl_log
 from tests.service.asking import quick
@@ -36,16 +40,22 @@ def link():
         yield made
 
 
+def hsdp(model, inputs):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    return fsdp(Setting(Kind.FSDP), model, inputs, mesh)
+
+
 def test_the_plan_sends_fewer_bytes_over_the_slow_link_than_any_of_torchs_ways(link):
-    case = Case(partial(decoder, vocab=4096, layers=2), 16)
-    graph = shardplan.capture(*case.build())
+    job = Job(partial(decoder, batch=16, vocab=4096, layers=2))
+    graph = shardplan.capture(*job.build())
     plans = {
         "planner": shardplan.plan(graph, SLOW, precision="fp32"),
         "flat": shardplan.plan(graph, SLOW, precision="fp32", stages=1),
         "ours": shardplan.estimate(graph, SLOW, precision="fp32", recipe="replicate=2,shard=2,zero=1"),
     }
-    baselines = ["DDP", "HSDP"]  # FSDP2 and tensor parallelism send more
-    results = race(link, case, plans | dict.fromkeys(baselines), steps=1)
+    baselines = {"DDP": Setting(Kind.DDP), "HSDP": hsdp}  # FSDP2 and tensor parallelism send more
+    with LinkRanks(link, per_host=2) as ranks:
+        results = ranks.call(in_turns, job, plans | baselines, 1, timeout=900)
     crossed = {name: result.crossed_bytes for name, result in results.items()}
 
     # Each host must get the other's sum once. A ring of four crosses with one and a half times that.
@@ -59,9 +69,9 @@ def test_the_plan_sends_fewer_bytes_over_the_slow_link_than_any_of_torchs_ways(l
     assert len(plans["planner"].stages) == 2 and len(plans["flat"].stages) == 1
     assert hidden_states <= crossed["planner"] <= 1.12 * hidden_states, crossed
     assert crossed["planner"] < crossed["flat"], crossed
-    assert [result.loss for result in results.values()] == pytest.approx(
-        [unsharded_loss(case, 1)] * len(results), rel=1e-5
-    )
+    expected = plain_losses(job, 2)
+    for name, result in results.items():
+        assert result.losses[:2] == pytest.approx(expected, rel=1e-5), name
 
 
 def test_workers_calibrate_from_logs_a_step_and_their_own_ranks(tmp_path):
