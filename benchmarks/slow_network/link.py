@@ -14,6 +14,10 @@ from pathlib import Path
 
 CABLE, PORT = "cable", 29500
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, and known only inside the namespaces
+LEAST_BURST_BYTES, BURST_SECONDS = (
+    16_384,
+    2e-4,
+)  # with the least burst, a link of 10 Gbit/s carries under half that
 
 
 class UnavailableError(Exception):
@@ -113,7 +117,8 @@ def slow_link(bits_per_second=None):
             _run(f"ip -n {name} route replace 192.0.2.0/24 dev {CABLE} congctl reno")
             if bits_per_second:
                 # The queue is long enough to lose no packet, as on a cluster's network.
-                shape = f"rate {bits_per_second:.0f}bit burst 16kb limit 16mb"
+                burst = max(LEAST_BURST_BYTES, round(bits_per_second / 8 * BURST_SECONDS))
+                shape = f"rate {bits_per_second:.0f}bit burst {burst}b limit 16mb"
                 _run(f"tc -n {name} qdisc add dev {CABLE} root tbf {shape}")
         yield Link((first, second))
 
