@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardplan.cluster import Cluster, Mesh, load_cluster
+from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.frontend.models import Config, preset
 from shardplan.graph.graph import Graph
@@ -110,7 +111,19 @@ def _check_stages(cluster: Cluster, options: Options, estimate: bool) -> None:
         )
     if stages == 1 and (options.interleave or 1) > 1:
         raise InputError("--interleave needs a pipeline of two or more stages, as with pp=2.")
-    if options.inference and max(stages or 1, options.interleave or 1) > 1:
+    if stages == 1 and options.splits_backward:
+        raise InputError(
+            f"--schedule {options.schedule} needs a pipeline of two or more stages, as with pp=2."
+        )
+    if options.schedule == "dualpipe-v" and options.chunks_a_stage != 2:
+        raise InputError(
+            f"dualpipe-v gives each stage 2 chunks, so --interleave cannot be {options.interleave}."
+        )
+    if options.schedule not in ("auto", *(known := profile_of(options.launcher).schedules)):
+        raise InputError(
+            f"The export for {options.launcher} has no {options.schedule}, but only {', '.join(known)}."
+        )
+    if options.inference and (max(stages or 1, options.interleave or 1) > 1 or options.splits_backward):
         raise InputError(
             "A pipeline's schedule alternates forward and backward, so with --inference pp must be 1."
         )

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from shardplan.runtime.comm import edges
 from shardplan.runtime.comm.stage_links import StageLinks
-from shardplan.runtime.executor import micro_batch as executor
 from shardplan.runtime.executor import step_run
+from shardplan.runtime.executor.layers import operator_run as executor
 from shardplan.runtime.ops import expert_dispatch, local_opaque
 from shardplan.validation import ties
 
@@ -42,9 +42,9 @@ def install(fault):
     edges.run_steps = faulty
 
 
-def _reordered(send, links, tensors, key, *, backward, when):
+def _reordered(send, links, tensors, *rest, backward, when):
     sent = [tensor.roll(1, 1) if backward == when and tensor.dim() > 1 else tensor for tensor in tensors]
-    send(links, sent, key, backward=backward)
+    send(links, sent, *rest, backward=backward)
 
 
 def _unsummed(all_reduce, tensor, *args, **kwargs):

@@ -19,8 +19,8 @@ from shardplan.pricing.prices import Prices, Tables
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.runtime import Groups
+from shardplan.runtime.executor.layers.micro_batch import MicroBatch
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
-from shardplan.runtime.executor.micro_batch import MicroBatch
 from shardplan.runtime.executor.state import State, StepState
 from shardplan.runtime.ops.interpreter import run_graph
 from shardplan.sharding.config import ParallelConfig, Sharding

@@ -1,7 +1,7 @@
 """How each launcher runs a recipe, where that changes the time or the memory."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardplan.cluster.fitted import FITTED
@@ -10,8 +10,22 @@ from shardplan.errors import InputError, suggestion
 
 @dataclass(frozen=True, slots=True)
 class LauncherProfile:
-    """The defaults are those of shardplan's own runtime, which are also FSDP2's."""
+    """The defaults are those of FSDP2."""
 
+    is_own: bool = False
+    """It runs experts and recompute as shardplan's runtime does."""
+    adds_in_place: bool = False
+    """The product that gives a weight's gradient adds it to the sum of earlier micro-batches."""
+    schedules: tuple[str, ...] = ("1f1b",)
+    """Those of pipelines that it runs."""
+    overlaps_stages: bool = False
+    """A pipeline's transfers, and a stage's gathers and reductions of once a step, run beside compute."""
+    overlaps_products: bool = False
+    """A linear layer's collectives run beside its products: in pieces forward, and beside the weight's gradient."""
+    overlaps_dispatch: bool = False
+    """Tokens travel to their experts and back while other tokens are computed."""
+    ring_attention: bool = False
+    """Context parallelism may pass keys and values round a ring, beside attention, instead of gathering them."""
     fused_kernels: bool = False
     """Norms, activations, rotary embeddings and dropout have kernels of their own, without compiling."""
     in_place_loss: bool = False
@@ -46,9 +60,17 @@ class LauncherProfile:
     """The share of reserved memory that its published runs had beyond the predicted tensors."""
 
 
-OWN = LauncherProfile()
+OWN = LauncherProfile(
+    is_own=True,
+    adds_in_place=True,
+    schedules=("1f1b", "zero-bubble", "dualpipe-v"),
+    overlaps_stages=True,
+    overlaps_products=True,
+    overlaps_dispatch=True,
+    ring_attention=True,
+)
 LAUNCHER_PROFILES = {
-    "torch": OWN,
+    "torch": LauncherProfile(is_own=True),
     "torchtitan": LauncherProfile(shards_over_sequence=True, **FITTED["launchers"]["torchtitan"]),
     "accelerate": LauncherProfile(
         shards_over_sequence=True, half_reductions="sharded", splits_loss=False, autocast=True, ddp=True
@@ -78,5 +100,10 @@ def parse_launcher(given: Any) -> str:
     return text
 
 
-def profile_of(launcher: str | None) -> LauncherProfile:
-    return OWN if launcher is None else LAUNCHER_PROFILES[re.split(r"\W", launcher)[0]]
+def profile_of(launcher: str | None, overlap: str = "auto") -> LauncherProfile:
+    profile = OWN if launcher is None else LAUNCHER_PROFILES[re.split(r"\W", launcher)[0]]
+    if overlap == "auto":
+        return profile
+    return replace(
+        profile, overlaps_stages=False, overlaps_products=False, overlaps_dispatch=False, ring_attention=False
+    )

@@ -28,6 +28,15 @@ class Baseline(Part):
     recompute: str | None = None
     note: str | None = None
     interleave: int = unless(1, "The chunks in each stage of its pipeline")
+    schedule: str = unless("1f1b", "Of its pipeline")
+
+
+class Gain(Part):
+    """One step from the best plain recipe to the plan. Each keeps the techniques before it."""
+
+    technique: str
+    step_seconds: float = Field(description="With it")
+    speedup: float = Field(description="The step before it, over this one")
 
 
 class Alternative(Part):
@@ -42,3 +51,4 @@ class Alternative(Part):
     recompute: str
     stages: int = unless(1, "Of its pipeline; to be asked for too")
     interleave: int = unless(1, "The chunks in each stage")
+    schedule: str = unless("1f1b", "Of its pipeline")

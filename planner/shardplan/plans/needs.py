@@ -18,7 +18,7 @@ FLAGS = {"compile": "--compile", "fused-loss": "--fused-loss", "float8": "--prec
 
 
 def asked_for(options: Options) -> list[str]:
-    asked = options.compile, options.fused_loss, options.precision == "fp8"
+    asked = options.compile, bool(options.fused_loss), options.precision == "fp8"
     return [name for name, wanted in zip(FLAGS, asked, strict=True) if wanted]
 
 
@@ -49,7 +49,7 @@ def priced_routes(plan: Plan) -> Routes:
     """The routes that give a plan's own figures. A plain Reading gives those of shardplan's runtime."""
     options = options_of(plan)
     plain = Reading(plan, _marked(Graph.from_dict(plan.graph), options)).routes()
-    workload = replace(plain.config.workload, profile=profile_of(options.launcher))
+    workload = replace(plain.config.workload, profile=profile_of(options.launcher, options.overlap))
     recipe = Recipe(**parse_recipe(plan.recipe)) if plan.recipe else None
     config = replace(plain.config, workload=workload, priced_recipe=recipe)
     return Routes(Prices(config, plain.prices.tables), replace(plain.sharding, config=config))

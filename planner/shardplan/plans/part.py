@@ -13,6 +13,8 @@ class Part(BaseModel):
         return self.model_dump(mode="json")
 
 
-def unless(default: Any, description: str) -> Any:
+def unless(default: Any, description: str, **limits: Any) -> Any:
     """A field that a document leaves out while it has its default."""
-    return Field(default=default, description=description, exclude_if=lambda value: value == default)
+    return Field(
+        default=default, description=description, exclude_if=lambda value: value == default, **limits
+    )

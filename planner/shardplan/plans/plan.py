@@ -12,12 +12,24 @@ from shardplan.errors import InputError
 from shardplan.graph.format import save_document
 from shardplan.graph.schema import first_problem
 from shardplan.inputs.documents import read_json
-from shardplan.plans.findings import Alternative, Baseline, SolverReport
+from shardplan.plans.findings import Alternative, Baseline, Gain, SolverReport
 from shardplan.plans.part import Part, unless
 from shardplan.resharding import coordinates
 
 FORMAT = 1
-KNOWN_REQUIREMENTS: frozenset[str] = frozenset({"compile", "fused-loss", "float8", "experts", "pipeline"})
+KNOWN_REQUIREMENTS = frozenset(
+    {
+        "compile",
+        "fused-loss",
+        "float8",
+        "experts",
+        "pipeline",
+        "zero-bubble",
+        "dualpipe-v",
+        "saved-tensors",
+        "ring",
+    }
+)
 
 
 DataShard = namedtuple("DataShard", ["index", "count"])
@@ -66,7 +78,15 @@ class MemoryReport(Part):
     reserve_bytes: int = Field(description="What the allocator, CUDA and NCCL take on top")
     limit_bytes: int
     headroom_bytes: int = unless(0, "What the search kept free under the limit, beyond the reserve")
+    host_bytes: int = unless(0, "What the fullest device offloads to its host")
     breakdown: dict[str, int] = Field(description="The tensors alive at the peak, by kind")
+
+
+class SavedTensorsPlan(Part):
+    """Nodes whose results backward needs and the device does not keep, beyond the blocks that `recompute` names."""
+
+    recomputed: list[str]
+    offloaded: list[str] = Field(description="They wait in the host's memory")
 
 
 class ParameterPlan(Part):
@@ -106,9 +126,9 @@ class StageReport(Part):
 
 
 class PipelineReport(Part):
-    """Its axis is the mesh's first. Chunks go to the stages in turn."""
+    """Its axis is the mesh's first. Chunks go to the stages in turn, or under dualpipe-v down the stages and back."""
 
-    schedule: Literal["1f1b", "interleaved-1f1b"]
+    schedule: Literal["1f1b", "interleaved-1f1b", "zero-bubble", "dualpipe-v"]
     interleave: int = Field(ge=1, description="The chunks in each stage")
     cuts: list[int] = Field(description="The first block of each chunk but the first")
     stages: list[StageReport]
@@ -162,9 +182,15 @@ class Plan(Part):
     micro_batch: int
     passes: int
     recompute: str = Field(description="none, selective, full, or the first so many: 12 blocks")
+    saved_tensors: SavedTensorsPlan | None = unless(
+        None, "Only if some are recomputed or offloaded one by one"
+    )
+    prefetch: int = unless(1, "How many FSDP groups ahead a gather starts", ge=0, le=64)
+    reducing: int = unless(1, "How many FSDP groups' gradients may be travelling at once", ge=1, le=64)
     recipe: dict[str, int] | None
     solver: SolverReport
     baselines: list[Baseline]
+    gains: list[Gain] = unless([], "What each technique gained, from the best plain recipe to this plan")
     alternatives: list[Alternative] = Field(
         default=[], description="The fastest other ways to shard that were found"
     )
@@ -196,6 +222,11 @@ class Plan(Part):
     def interleave(self) -> int:
         """The chunks in each stage."""
         return self.pipeline.interleave if self.pipeline else 1
+
+    @property
+    def schedule(self) -> str:
+        """As the option of that name spells it."""
+        return self.pipeline.schedule.removeprefix("interleaved-") if self.pipeline else "1f1b"
 
     def data_shard(self, rank: int) -> DataShard:
         """Which part of each batch this rank loads. Ranks that differ only on other axes load the same."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from shardplan.cluster import Mesh, load_cluster
+from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.structure import structure
@@ -16,9 +17,10 @@ from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.options import Options
-from shardplan.sharding.pipeline import Pipeline, can_run
+from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import AxisRole
+from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import IDLE, Strategy, derive, possible_uses, single_axis
 from shardplan.sharding.workload import Workload
@@ -64,11 +66,22 @@ class Reading:
     def _routes(self, sizes: Mapping[str, int]) -> Routes:
         plan, asked, blocks = self.plan, self.plan.workload, len(self.structure.blocks)
         options = options_of(plan).model_copy(update={"memory_limit": plan.memory.limit_bytes})
-        workload = Workload(self.analysis, self.structure, options, asked.batch, asked.seq, {})
+        profile = profile_of(None, options.overlap)
+        workload = Workload(self.analysis, self.structure, options, asked.batch, asked.seq, {}, profile)
         roles = tuple(_role(plan, axis) for axis in range(len(self.mesh.shape)))
         recompute = Recompute() if self.pipeline else Recompute.read(plan.recompute, blocks)
         fixed = workload, self.mesh, roles, None, plan.micro_batch, plan.passes, recompute
-        config = ParallelConfig(*fixed, symbols=tuple(sizes.items()), pipeline=self.pipeline)
+        given = plan.saved_tensors
+        config = ParallelConfig(
+            *fixed,
+            symbols=tuple(sizes.items()),
+            pipeline=self.pipeline,
+            prefetch=plan.prefetch,
+            reducing=plan.reducing,
+            saved=SavedTensors(frozenset(given.recomputed), frozenset(given.offloaded))
+            if given
+            else SavedTensors(),
+        )
         prices = Prices(config, self._tables)
         choices = [self._choice(prices, index) for index in self.structure.decisions]
         return Routes(prices, Sharding(config, choices))
@@ -154,8 +167,14 @@ def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:
 
 def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
     stages, interleave = len(plan.stages), len(plan.stages[0].chunks)
-    chunks = [chunk for turn in zip(*(stage.chunks for stage in plan.stages), strict=False) for chunk in turn]
-    pipeline = Pipeline(stages, tuple(chunk.blocks[0] for chunk in chunks[1:]), blocks)
+    schedule = Schedule(plan.schedule)
+    numbered = {
+        number: chunk
+        for place, stage in enumerate(plan.stages)
+        for number, chunk in zip(schedule.chunks_of(stages, interleave, place), stage.chunks, strict=False)
+    }
+    chunks = [numbered[number] for number in sorted(numbered)]
+    pipeline = Pipeline(stages, tuple(chunk.blocks[0] for chunk in chunks[1:]), blocks, schedule=schedule)
     if (
         plan.mesh.shape[0] != stages
         or 0 in plan.mesh.data_axes
@@ -163,7 +182,7 @@ def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
         or [chunk.blocks for chunk in chunks] != [(span.start, span.stop) for span in pipeline.spans]
         or not all(pipeline.spans[:-1])
         or pipeline.cuts[-1] > blocks
-        or not can_run(stages, interleave, plan.passes)
+        or not schedule.can_run(stages, interleave, plan.passes)
     ):
         raise InputError(
             f"The plan is damaged: its stages are no pipeline through the model's {blocks} blocks."

@@ -21,16 +21,27 @@ from shardplan.plans.summary import summary
 from shardplan.pricing.chunking import holding_stages
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
+from shardplan.sharding.pipeline import Schedule
+from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.strategy import Strategy
 from shardplan.simulator.simulation import Simulation
 from shardplan.simulator.time import Timing
 from shardplan.simulator.traffic_counts import HIDDEN, Traffic
 from shardplan.step.ir import SEND
-from shardplan.step.schedules import held_at_first_backward, schedule_name
 
 MAX_COLLECTIVES = 20
-DECISIONS = ("mesh", "micro_batch", "passes", "recompute", "parameters", "stages")
-"""With the graph and the precision, these fields make a plan's digest."""
+DECISIONS = (
+    "mesh",
+    "micro_batch",
+    "passes",
+    "recompute",
+    "saved_tensors",
+    "prefetch",
+    "reducing",
+    "parameters",
+    "stages",
+)
+"""With the graph, the precision and the schedule, these fields make a plan's digest."""
 Holders = Mapping[str, tuple[int, ...]]
 """By node, the stages that hold or run it."""
 
@@ -53,7 +64,7 @@ def write_plan(
         id=identity,
         digest="",
         format=1,
-        requires=requires + ["experts"] * bool(workload.expert_counts) + ["pipeline"] * bool(config.pipeline),
+        requires=[*requires, *_features(routes)],
         summary=summary(routes),
         fits=simulation.fits,
         step_seconds=timing.step_seconds,
@@ -66,6 +77,7 @@ def write_plan(
             reserve_bytes=mesh.cluster.device.reserve_bytes,
             limit_bytes=config.limit_bytes,
             headroom_bytes=headroom_bytes,
+            host_bytes=simulation.host_bytes,
             breakdown=simulation.peak.breakdown,
         ),
         workload=parts.WorkloadReport(
@@ -84,6 +96,9 @@ def write_plan(
         micro_batch=config.micro_batch,
         passes=config.passes,
         recompute=config.recompute_text,
+        saved_tensors=_saved_tensors(config.saved),
+        prefetch=config.prefetch,
+        reducing=config.reducing,
         recipe=config.recipe.to_dict() if config.recipe and _pins_keep_the_recipe(routes) else None,
         solver=solver,
         baselines=list(baselines),
@@ -98,6 +113,25 @@ def write_plan(
     return plan.model_copy(update={"digest": decisions_digest(plan)})
 
 
+def _features(routes: Routes) -> list[str]:
+    """What a reader of the plan must know of, beside kernels."""
+    config, pipeline, analysis = routes.config, routes.config.pipeline, routes.analysis
+    attention = (i for i in routes.structure.decisions if analysis.rows[i].kernel == "attention")
+    used = {
+        "experts": config.workload.expert_counts,
+        "pipeline": pipeline,
+        "saved-tensors": config.saved,
+        "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
+    }
+    split = [pipeline.schedule.value] if pipeline and pipeline.schedule.splits_backward else []
+    return [*filter(used.__getitem__, used), *split]
+
+
+def _saved_tensors(saved: SavedTensors) -> parts.SavedTensorsPlan | None:
+    names = {"recomputed": sorted(saved.recomputed), "offloaded": sorted(saved.offloaded)}
+    return parts.SavedTensorsPlan(**names) if saved else None
+
+
 def _pins_keep_the_recipe(routes: Routes) -> bool:
     pinned = map(routes.analysis.index.__getitem__, routes.config.workload.pins)
     return all(
@@ -108,7 +142,8 @@ def _pins_keep_the_recipe(routes: Routes) -> bool:
 
 def decisions_digest(plan: Plan) -> str:
     decisions = plan.model_dump(mode="json", include=set(DECISIONS)) | {"graph": plan.graph}
-    return digest_of([decisions, plan.workload.precision])
+    schedule = [plan.schedule] if Schedule(plan.schedule).splits_backward else []
+    return digest_of([decisions, plan.workload.precision, *schedule])
 
 
 def digest_of(document: Any) -> str:
@@ -230,7 +265,11 @@ def _stages(routes: Routes, holders: Holders) -> list[parts.Stage]:
         for span, recompute in (zip(pipeline.spans, pipeline.recomputes, strict=True) if pipeline else ())
     ]
     return [
-        parts.Stage(strategies=list(map(_written, own)), operators=operators[s], chunks=chunks[s::count])
+        parts.Stage(
+            strategies=list(map(_written, own)),
+            operators=operators[s],
+            chunks=[chunks[number] for number in pipeline.chunks_of(s)] if pipeline else [],
+        )
         for s, own in enumerate(numbers)
     ]
 
@@ -259,11 +298,11 @@ def _pipeline_report(simulation: Simulation, holders: Holders) -> parts.Pipeline
     stages = [
         parts.StageReport(
             parameter_count=counts[stage],
-            in_flight=sum(held_at_first_backward(pipeline.stages, pipeline.interleave, config.passes, stage)),
+            in_flight=sum(pipeline.held_at_first_backward(config.passes, stage)),
             peak_bytes=simulation.peaks[stage].nbytes,
             time=_time_report(simulation.timings[stage]),
         )
         for stage in range(pipeline.stages)
     ]
-    schedule, cuts = schedule_name(pipeline.interleave), list(pipeline.cuts)
-    return parts.PipelineReport(schedule=schedule, interleave=pipeline.interleave, cuts=cuts, stages=stages)
+    shape = {"schedule": pipeline.schedule_name, "interleave": pipeline.interleave, "cuts": pipeline.cuts}
+    return parts.PipelineReport.model_validate(shape | {"stages": stages})

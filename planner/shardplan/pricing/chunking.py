@@ -17,6 +17,8 @@ from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
 
+Links = tuple[Mesh | None, Mesh | None]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ChunkWorkload(Workload):
@@ -57,7 +59,7 @@ def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) ->
     workload, pipeline = config.workload, config.pipeline
     assert pipeline is not None
     blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
-    if alike:
+    if alike and not config.saved:  # which names its own nodes
         blocks = _first_alike(workload, blocks.start, blocks.stop, last)
     return replace(
         config,
@@ -83,14 +85,14 @@ def holding_stages(config: ParallelConfig) -> dict[str, tuple[int, ...]]:
     for number, chunk in enumerate(all_chunks(config)):
         for index, node in enumerate(chunk.nodes):
             if chunk.is_own(index):
-                found[node.name].add(number % config.mesh.stages)
+                found[node.name].add(config.pipeline.stage_of(number) if config.pipeline else 0)
     return {name: tuple(sorted(stages or {0})) for name, stages in found.items()}
 
 
 class ChunkRoutes(Routes):
     """Operators cost, and parameters move, as in the whole model."""
 
-    def __init__(self, whole: Routes, config: ParallelConfig, links: tuple[Mesh, Mesh]) -> None:
+    def __init__(self, whole: Routes, config: ParallelConfig, links: Links) -> None:
         assert isinstance(config.workload, ChunkWorkload)
         self.links = links
         self.whole, self.chunk = whole, config.workload.chunk
@@ -107,6 +109,10 @@ class ChunkRoutes(Routes):
 
     def cost(self, index: int) -> OperatorCost:
         return self.whole.cost(self.chunk.whole[index]) if self.chunk.is_own(index) else super().cost(index)
+
+    @property
+    def splits_backward(self) -> bool:
+        return self.whole.splits_backward
 
     def movement(self, index: int) -> Movement:
         return self.whole.movement(self.chunk.whole[index])
@@ -142,13 +148,16 @@ def shared_parameters(config: ParallelConfig) -> dict[int, list[int]]:
     return found
 
 
-def links_of(config: ParallelConfig, number: int) -> tuple[Mesh, Mesh]:
-    """The links over which a chunk is sent its activations, and its gradients."""
-    mesh, stages = config.mesh, config.mesh.stages
-    before, stage, after = (chunk % stages for chunk in (number - 1, number, number + 1))
-    return mesh.link(before, stage), mesh.link(stage, after)
+def links_of(config: ParallelConfig, number: int) -> Links:
+    """The links over which a chunk is sent its activations, and its gradients. There is none within a stage."""
+    assert config.pipeline is not None
+    places, mesh = config.pipeline.places, config.mesh
+    before, stage, after = (places[chunk % len(places)] for chunk in (number - 1, number, number + 1))
+    return mesh.link(before, stage) if before != stage else None, mesh.link(
+        stage, after
+    ) if after != stage else None
 
 
-def transfer_seconds(link: Mesh, nbytes: float, *, latency: bool = True) -> float:
+def transfer_seconds(link: Mesh | None, nbytes: float, *, latency: bool = True) -> float:
     """The time in which every device of a stage sends so many bytes to its peer in another stage."""
-    return collective_seconds(link, "permute", (0,), float(nbytes), latency=latency)
+    return collective_seconds(link, "permute", (0,), float(nbytes), latency=latency) if link else 0.0

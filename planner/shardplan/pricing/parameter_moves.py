@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from shardplan.graph.analysis.layer_weights import own_weight
 from shardplan.pricing.prices import Prices
 from shardplan.resharding import LOCAL_KINDS, Layout, PathTable, Step
 from shardplan.sharding.caching import cached
@@ -47,6 +48,34 @@ def _has_all_to_all(steps: tuple[Step, ...]) -> bool:
     return any(step.kind == "all_to_all" for step in steps)
 
 
+def is_own_weight(prices: Prices, index: int) -> bool:
+    return own_weight(prices.analysis, prices.analysis.readers[index][0][0]) == index
+
+
+def may_add_in_place(prices: Prices, index: int) -> bool:
+    """Whether its layer adds the gradient to the sum over micro-batches, if that lies where the gradient arises."""
+    return prices.workload.profile.adds_in_place and prices.config.passes > 1 and is_own_weight(prices, index)
+
+
+def gradient_traffic(prices: Prices, index: int, in_place: bool) -> tuple[float, float]:
+    """The bytes that a micro-batch moves for each element of a gradient as it arises, and of its accumulator."""
+    master, itemsize, profile = (
+        prices.workload.master_itemsize(index),
+        prices.itemsize(index),
+        prices.workload.profile,
+    )
+    if profile.flat_buffers:  # the product reads the sum so far, and adds to it
+        return 0, master
+    reader, later = prices.analysis.readers[index][0][0], 1 - 1 / prices.config.passes
+    is_table = profile.adds_in_place and prices.analysis.nodes[reader].kind == "embedding"
+    zeroed = itemsize if is_table and is_own_weight(prices, index) else 0
+    if not in_place:
+        return zeroed + prices.cast_bytes(index), 3 * master * later
+    if zeroed:
+        return 0, master * (1 - later)
+    return (0, master * later) if master == itemsize else (itemsize, master * (1 + later))
+
+
 @dataclass(frozen=True, slots=True)
 class Movement:
     """How one used parameter moves. Bytes are the fullest device's."""
@@ -72,6 +101,8 @@ class Movement:
     """Converting the gradient of one micro-batch, and adding it to the others."""
     in_place: bool
     """Its copy and its gradient lie in a launcher's flat buffers, so nothing is packed or converted."""
+    adds_in_place: bool = False
+    """Its layer adds each micro-batch's gradient to their sum, so no bucket sees them one by one."""
 
 
 def movement(prices: Prices, sharding: Sharding, index: int) -> Movement:
@@ -95,10 +126,13 @@ def movement(prices: Prices, sharding: Sharding, index: int) -> Movement:
     accumulator = storage.accumulator(gradient)
     first, second = prices.reduce_itemsizes(index)
     arising, adding = prices.elements(index, gradient), prices.elements(index, accumulator)
-    per_arising, per_adding = prices.gradient_traffic(index)
+    each_pass = _steps(prices, index, first, gradient, accumulator)
+    adds_in_place = not each_pass and may_add_in_place(prices, index)
+    per_arising, per_adding = gradient_traffic(prices, index, adds_in_place)
     return replace(
         frozen,
-        each_pass=_steps(prices, index, first, gradient, accumulator),
+        each_pass=each_pass,
+        adds_in_place=adds_in_place,
         each_step=_steps(prices, index, second, accumulator, storage.layout),
         gradient_bytes=arising * master,
         accumulator_bytes=adding * master,

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from shardplan.costs.collective_time import collective_seconds
-from shardplan.costs.launcher_profiles import OWN
 from shardplan.graph.analysis.fanout import FAN_OUT
+from shardplan.graph.analysis.layer_weights import own_weight
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
@@ -118,13 +118,6 @@ class Prices:
         master = self.workload.master_itemsize(index)
         return 0 if master == self.itemsize(index) else master + self.itemsize(index)
 
-    def gradient_traffic(self, index: int) -> tuple[float, float]:
-        """The bytes that a micro-batch moves for each element of a gradient as it arises, and of its accumulator."""
-        master = self.workload.master_itemsize(index)
-        if self.workload.profile.flat_buffers:  # the product reads the sum so far, and adds to it
-            return 0, master
-        return self.cast_bytes(index), 3 * master * (1 - 1 / self.config.passes)
-
     def reduce_itemsizes(self, index: int) -> tuple[int, int]:
         """Of a gradient on its way to the accumulator, and from there to the master."""
         master, half = self.workload.master_itemsize(index), self.workload.profile.half_reductions
@@ -161,7 +154,14 @@ class Prices:
         if node.op == FAN_OUT:
             forward, backward = NOTHING, self._summing(index, output)
         else:
-            forward, backward = self.kernels.of(row, call, facts, gradients)
+            # An embedding adds only the rows that it read. What else a table's gradient takes is the parameter's cost.
+            adds_rows = node.kind == "embedding" and self.workload.profile.adds_in_place
+            forward, backward = self.kernels.of(
+                row,
+                call,
+                facts,
+                (2 * output,) if adds_rows and own_weight(self.analysis, index) is not None else gradients,
+            )
         counted_early = self.config.passes > 1 and index in self.workload.pooling.shares
         there, back = [], []
         for exchange in list(row.exchanges(call)) or self._inner_reduction(index, output):
@@ -194,7 +194,7 @@ class Prices:
             for sizes in load.exchanged(needs)
         )
         stash = load.stash_bytes(needs)
-        if any(needs) and (fused or self.workload.profile != OWN):
+        if any(needs) and (fused or not self.workload.profile.is_own):
             # Autograd keeps the hidden rows, and between separate kernels also the activation's and the results.
             stash += load.inner_bytes if fused else load.entering * load.inner_bytes + load.sent_bytes
         return OperatorCost(

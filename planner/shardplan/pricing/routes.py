@@ -1,12 +1,22 @@
 """A sharding with the steps of every edge worked out, once for each pair of decision nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 
 from shardplan.graph.analysis.fanout import FAN_OUT
+from shardplan.graph.analysis.layer_weights import is_linear, own_weight
 from shardplan.pricing.outline import outline_of
 from shardplan.pricing.parameter_moves import Movement, movement
 from shardplan.pricing.prices import OperatorCost, Prices
+from shardplan.pricing.products import (
+    REDUCTIONS,
+    Pieces,
+    best_pieces,
+    hidden_seconds,
+    neighbours,
+    weight_cover_seconds,
+)
 from shardplan.resharding import Layout, Step
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.workload import Workload
@@ -21,6 +31,17 @@ class Route:
     forward: tuple[Step, ...]
     backward: tuple[Step, ...]
     regathered: bool
+    pieces: Pieces | None = None
+    """If it is cut into pieces forward, to overlap with a linear layer."""
+    hidden_seconds: float = 0.0
+    """What the gradients of its readers' weights hide of its first step backward."""
+
+
+class WeightGradientTime(Enum):
+    AT_ONCE = auto()
+    BESIDE_COLLECTIVE = auto()
+    """While the gradient of the layer's input is reduced."""
+    OWN_ACTION = auto()
 
 
 class Routes:
@@ -68,8 +89,72 @@ class Routes:
             for slot, source in self.analysis.edges(index):
                 forward, backward = self._paths(index, slot)
                 again = bool(forward) and self._regathers(index, slot) and self._is_read_back(index, slot)
-                found.append(Route(slot, source, forward, backward, again and not self._is_remade(source)))
+                route = Route(slot, source, forward, backward, again and not self._is_remade(source))
+                overlaps = self.prices.workload.profile.overlaps_products and bool(forward or backward)
+                found.append(self._overlapped(index, route) if overlaps else route)
         return self._routes[index]
+
+    @property
+    def splits_backward(self) -> bool:
+        return self.config.pipeline is not None and self.config.pipeline.schedule.splits_backward
+
+    def weight_apart(self, index: int) -> WeightGradientTime | None:
+        """When this operator's weight gets its gradient, if that is not left to autograd."""
+        if (weight := own_weight(self.analysis, index)) is None:
+            return None
+        if self.splits_backward:
+            return WeightGradientTime.OWN_ACTION
+        if (
+            self.prices.workload.profile.overlaps_products
+            and is_linear(self.analysis, index)
+            and any(route.hidden_seconds for route in self._towards(index))
+        ):
+            return WeightGradientTime.BESIDE_COLLECTIVE
+        return WeightGradientTime.AT_ONCE if self.movement(weight).adds_in_place else None
+
+    def _gathers_in_pieces(self, linear: int) -> bool:
+        return any(route.pieces and route.pieces.linear == linear for route in self._towards(linear))
+
+    def _towards(self, linear: int) -> list[Route]:
+        """The routes of a linear layer's input: to the layer, and to a fan-out before it."""
+        source = self.analysis.sources[linear][0]
+        return [
+            self.into(linear)[0],
+            *(self.into(source) if self.analysis.nodes[source].op == FAN_OUT else ()),
+        ]
+
+    def _overlapped(self, index: int, route: Route) -> Route:
+        prices, beside, hidden = self.prices, neighbours(self.analysis, index, route.slot), 0.0
+        if route.backward and route.backward[0].kind in REDUCTIONS and not self.splits_backward:
+            group_of = self.structure.group_of
+            readers = [
+                each
+                for each in beside.readers
+                if each == index or (group_of[each] == group_of[index] and not self._paths(each, 0)[1])
+            ]
+            hidden = float(
+                hidden_seconds(prices, route.backward[0].seconds, weight_cover_seconds(prices, readers))
+            )
+        if len(route.forward) != 1 or self.analysis.facts[route.source].is_weight:
+            return replace(route, hidden_seconds=hidden)
+        step, linear, copied = route.forward[0], None, 0
+        before = self.sharding.strategy(route.source).output
+        if step.kind in REDUCTIONS and not step.layout.pending:
+            linear = (
+                beside.maker
+                if beside.maker is not None and not self._gathers_in_pieces(beside.maker)
+                else None
+            )
+        elif step.kind == "all_gather" and not before.pending and (first := beside.first) is not None:
+            linear = first if first == index or not self._paths(first, 0)[0] else None
+            copied = self.cost(first).output_bytes
+        # The layer and the reshard must run, and run again, together.
+        ends, replayed = {index, linear or 0}, self.config.replayed
+        is_whole = len({(end in replayed, self.structure.group_of.get(end)) for end in ends}) == 1
+        if linear is None or not is_whole or linear in self.config.replays.spared:
+            return replace(route, hidden_seconds=hidden)
+        pieces = best_pieces(prices, route.source, before, step, linear, copied)
+        return replace(route, pieces=pieces, hidden_seconds=hidden)
 
     def _paths(self, index: int, slot: int) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
         source, decision_of = self.analysis.operands[index][slot], self.structure.decision_of

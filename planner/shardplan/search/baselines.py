@@ -14,6 +14,7 @@ from shardplan.search.leaner import LEANER_BY
 from shardplan.search.outcomes import SearchLimits
 from shardplan.search.search_family import ROUGH_GAP
 from shardplan.search.searcher import Found, Searcher
+from shardplan.sharding.pipeline import Schedule
 from shardplan.sharding.workload import Workload
 
 MAX_ALTERNATIVES = 3
@@ -119,4 +120,5 @@ def _figures(found: Found) -> dict[str, Any]:
         "micro_batch": config.micro_batch,
         "recompute": config.recompute_text,
         "interleave": config.pipeline.interleave if config.pipeline else 1,
+        "schedule": (config.pipeline.schedule if config.pipeline else Schedule.ONE_F_ONE_B).value,
     }

@@ -10,6 +10,7 @@ from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.recompute import Recompute, Replays
 from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
+from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
@@ -32,6 +33,11 @@ class ParallelConfig:
     """Of a plan that was read back, whose layouts are given: it says how the launcher wraps the model."""
     pipeline: Pipeline | None = None
     """With one, `mesh` is a stage's, and only the pipeline says what is recomputed."""
+    prefetch: int = 1
+    """How many FSDP groups ahead a gather starts."""
+    reducing: int = 1
+    """How many FSDP groups' gradients may be travelling at once."""
+    saved: SavedTensors = field(default_factory=SavedTensors)
 
     @property
     def cluster(self) -> Cluster:

@@ -76,9 +76,13 @@ def _optional(parse: Callable[[Any], Any], kinds: Any) -> BeforeValidator:
 Precision = Literal["bf16-mixed", "bf16", "fp32", "fp8"]
 Optimizer = Literal["adamw", "adamw8bit", "sgd"]
 Attention = Literal["fused", "unfused"]
+ScheduleName = Literal["auto", "1f1b", "zero-bubble", "dualpipe-v"]
+Overlap = Literal["auto", "none"]
+Offload = Literal["auto", "none", "activations"]
 Count = Annotated[int, _typed(parse_count), Field(ge=1, le=MAX_BATCH)]
 _GLOBS = BeforeValidator(lambda v: (v,) if isinstance(v, str) else v, json_schema_input_type=str | list[str])
 _CHOICES = {"precision": Precision, "optimizer": Optimizer, "attention": Attention}
+_CHOICES |= {"schedule": ScheduleName, "overlap": Overlap, "offload": Offload}
 
 
 class Options(BaseModel):
@@ -99,7 +103,9 @@ class Options(BaseModel):
     optimizer: Annotated[Optimizer, BeforeValidator(_word)] = "adamw"
     attention: Annotated[Attention, BeforeValidator(_word)] = "fused"
     compile: StrictBool = Field(False, description="Chains of pointwise operators are fused")
-    fused_loss: StrictBool = Field(False, description="The loss never holds all the logits")
+    fused_loss: StrictBool | None = Field(
+        None, description="The loss never holds all the logits. By default `plan` takes that where it helps"
+    )
     launcher: Annotated[str | None, _optional(parse_launcher, str)] = Field(
         None, description="What will run the plan, if not shardplan's own runtime"
     )
@@ -119,6 +125,16 @@ class Options(BaseModel):
         None, description="Of a pipeline, whose sharding stays free; 1 for no pipeline"
     )
     interleave: Count | None = Field(None, description="The chunks of layers in each stage of a pipeline")
+    schedule: Annotated[ScheduleName, BeforeValidator(_word)] = Field(
+        "auto", description="Of a pipeline. `auto` is searched, and is 1F1B in an estimate"
+    )
+    overlap: Annotated[Overlap, BeforeValidator(_word)] = Field(
+        "auto", description="`auto` hides all the communication that the runtime or the launcher can"
+    )
+    offload: Annotated[Offload, BeforeValidator(_word)] = Field(
+        "auto",
+        description="What may wait in the host's memory. `auto` is searched, and is none in an estimate",
+    )
     imbalance: Annotated[float, _typed(parse_ratio)] = Field(
         DEFAULT_IMBALANCE,
         ge=1,
@@ -133,6 +149,9 @@ class Options(BaseModel):
     memory_limit: Annotated[
         int | None, _optional(lambda v: parse_bytes(v, "the memory limit"), str | int)
     ] = None
+    host_memory: Annotated[
+        int | None, _optional(lambda v: parse_bytes(v, "the host's memory"), str | int)
+    ] = Field(None, description="Of one node, in place of the cluster's own figure")
     time_limit: Annotated[float, _typed(partial(parse_seconds, example="60 s"))] = Field(
         DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search"
     )
@@ -153,6 +172,16 @@ class Options(BaseModel):
     @property
     def asked_stages(self) -> int | None:
         return (self.recipe or {}).get("pp", self.stages)
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the schedule that was asked for is one that only a pipeline has."""
+        return self.schedule not in ("auto", "1f1b")
+
+    @property
+    def chunks_a_stage(self) -> int:
+        """The fewest that there can be."""
+        return self.interleave or (2 if self.schedule == "dualpipe-v" else 1)
 
     @property
     def degrees(self) -> dict[str, int]:

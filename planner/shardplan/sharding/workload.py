@@ -150,7 +150,9 @@ def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workl
             f"a multiple of that, not {batch}."
         )
     folded = structure(analysis, pins, fold=fold)
-    return Workload(analysis, folded, options, batch, seq, pins, profile_of(options.launcher))
+    return Workload(
+        analysis, folded, options, batch, seq, pins, profile_of(options.launcher, options.overlap)
+    )
 
 
 def _in_samples(options: Options, batch: int) -> Options:

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from shardplan.step.ir import Body, Category, Compute, Instruction, Layer, Repeat
 from shardplan.step.lower import StageProgram
-from shardplan.step.schedules import Action, filling_micro_batches
+from shardplan.step.schedules import Action, early_receives, filling_micro_batches
 
 KINDS = tuple(category.name.lower() for category in Category)
 
@@ -20,6 +21,8 @@ _NESTED = (Layer, Repeat)
 class Peak:
     breakdown: dict[str, int]
     """What is alive at the peak, by kind."""
+    host_bytes: int = 0
+    """The most that is in the host's memory at any time."""
 
     @property
     def nbytes(self) -> int:
@@ -50,17 +53,21 @@ class MemorySweep:
         self, stage: StageProgram, micro_batches: int, among: Iterable[str] | None = None
     ) -> tuple[Action, Bytes]:
         """The action in which a stage holds most, of any phase or of one `among` these, and what it holds before."""
-        count = filling_micro_batches(stage.stages, len(stage.chunks), micro_batches, stage.stage)
+        count = filling_micro_batches(stage.table, micro_batches, stage.stage)
         actions = stage.actions(count)
         bodies = [stage.body(action) for action in actions]
         total, most, place = 0, -1, 0
+        early = early_receives(stage.table, count)
+        ahead = [stage.body(early[action])[0].writes if action in early else () for action in actions]
+        """By action, the buffers of a later one that it allocates, to receive in them."""
         for number, body in enumerate(bodies):
             _, _, peak, change = self.profile(body)
+            peak += sum(buffer.nbytes for buffer in ahead[number])
             if total + peak >= most and (among is None or actions[number].phase in among):
                 most, place = total + peak, number
             total += change
         held = [0] * len(KINDS)
-        for buffer in (buffer for chunk in stage.chunks.values() for buffer in chunk.resident):
+        for buffer in chain(ahead[place], *(chunk.resident for chunk in stage.chunks.values())):
             held[buffer.category] += buffer.nbytes
         for body_id, times in Counter(map(id, bodies[:place])).items():
             held = _plus(held, self._known[body_id][1].change, times)
@@ -98,7 +105,7 @@ class MemorySweep:
         flat = (each for outer in body for each in (outer.body if isinstance(outer, Layer) else [outer]))
         for instruction in flat:
             since.append(instruction)
-            if isinstance(instruction, Compute) and not instruction.is_recompute:
+            if type(instruction) is Compute and not instruction.is_recompute:
                 profile, since = self._sweep(since), []
                 yield instruction.node, _plus(held, profile.peak)
                 held = _plus(held, profile.change)

@@ -9,8 +9,8 @@ from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.simulator.memory import MemorySweep, Peak
-from shardplan.simulator.time import Lane, Streams, Timing
-from shardplan.simulator.timeline import Seconds, pipeline_seconds
+from shardplan.simulator.time import Elapsed, Lane, Streams, Timing
+from shardplan.simulator.timeline import Durations, run_pipeline
 from shardplan.simulator.traffic_counts import Traffic, TrafficKey, stage_traffic
 from shardplan.step.lower import ChunkProgram, StepProgram, lower
 from shardplan.step.schedules import Action, Phase
@@ -36,6 +36,10 @@ class Simulation:
     @property
     def peak(self) -> Peak:
         return max(self.peaks, key=lambda peak: peak.nbytes)
+
+    @property
+    def host_bytes(self) -> int:
+        return max(peak.host_bytes for peak in self.peaks)
 
     @property
     def config(self) -> ParallelConfig:
@@ -87,22 +91,29 @@ def step_seconds_of(routes: Routes) -> float:
     return time_program(lower(routes))[0][0].step_seconds
 
 
-def time_program(program: StepProgram) -> tuple[list[Timing], Seconds]:
+def time_program(program: StepProgram) -> tuple[list[Timing], Durations]:
     """Each stage's step, and each action's length. A body is timed once, however many actions and stages run it."""
-    stages, count = program.stages, program.micro_batches
-    seconds = {phase: [0.0] * len(stages) * len(stages[0].chunks) for phase in Phase}
+    stages, count, table = program.stages, program.micro_batches, program.stages[0].table
+    busy, background, own_traffic = ({phase: [0.0] * table.chunk_count for phase in Phase} for _ in range(3))
     streams: dict[ChunkProgram, Streams] = {}
-    known: dict[int, dict[Lane, float]] = {}
-    busy = []
-    for stage in stages:
-        totals = Counter[Lane]()
+    known: dict[int, Elapsed] = {}
+    totals = [Counter[Lane]() for _ in stages]
+    for stage, total in zip(stages, totals, strict=True):
         for (phase, number), times in stage.phase_counts(count).items():
             chunk, body = stage.chunks[number], stage.body(Action(phase, number, count - 1))
             if id(body) not in known:
                 streams[chunk] = streams.get(chunk) or Streams(chunk.routes)
                 known[id(body)] = streams[chunk].time(body)
-            seconds[phase][number] = sum(known[id(body)].values())
-            totals.update({lane: times * spent for lane, spent in known[id(body)].items()})
-        busy.append({f"{lane}_seconds": spent for lane, spent in totals.items()})
-    step = pipeline_seconds(len(stages), count, seconds) if len(stages) > 1 else 0.0
-    return [Timing(**lanes, bubble_seconds=max(step - sum(lanes.values()), 0.0)) for lanes in busy], seconds
+            lanes, background[phase][number], own_traffic[phase][number] = known[id(body)]
+            busy[phase][number] = sum(lanes.values())
+            total.update({lane: times * spent for lane, spent in lanes.items()})
+    durations = Durations(
+        busy, background, own_traffic, stages[0].chunks[0].routes.prices.device.overlap_slowdown
+    )
+    step, waits = run_pipeline(table, count, durations) if len(stages) > 1 else (0.0, [0.0])
+    timings = []
+    for total, waiting in zip(totals, waits, strict=True):
+        total.update({Lane.EXPOSED: waiting})
+        seconds = {f"{lane}_seconds": spent for lane, spent in total.items()}
+        timings.append(Timing(**seconds, bubble_seconds=max(step - sum(seconds.values()), 0.0)))
+    return timings, durations

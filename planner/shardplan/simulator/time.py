@@ -2,7 +2,7 @@
 
 A collective between operators blocks both streams. A bucket's collectives queue on the network and advance while the
 device computes, which they slow. The host issues a Layer's kernels while the device runs earlier ones, and the device
-waits when it has caught up. Nothing overlaps across the ends of an action.
+waits when it has caught up. What outlasts an action is left to timeline.py.
 """
 
 from dataclasses import dataclass
@@ -24,8 +24,10 @@ from shardplan.step.ir import (
     Repeat,
     RunCollective,
     StartCollective,
+    StartHostCopy,
     SumTied,
     Wait,
+    WaitHostCopy,
 )
 
 
@@ -74,6 +76,15 @@ class Span(NamedTuple):
     call: CollectiveCall | None = None
 
 
+class Elapsed(NamedTuple):
+    """One action."""
+
+    lanes: dict[Lane, float]
+    background: float
+    """The transfer that it waits for, if that may start earlier, or else the traffic that it leaves queued."""
+    own_traffic: float
+
+
 class Streams:
     """The clocks of one device. It times the actions of one chunk, each from zero."""
 
@@ -83,18 +94,26 @@ class Streams:
         # Starting a collective is torch's own work, under any launcher. Some also hold their host up while it runs.
         self._starting = COLLECTIVE_CALLS * device.host_seconds * device.correction
         self._held = routes.config.workload.profile.held
+        self._overlaps_stages = routes.config.workload.profile.overlaps_stages
         self._sums: dict[Layer, tuple[float, float, float]] = {}
 
-    def time(self, body: Body, spans: list[Span] | None = None) -> dict[Lane, float]:
-        """The seconds in each lane. Given a list of `spans`, it also appends every event to that."""
+    def time(self, body: Body, spans: list[Span] | None = None) -> Elapsed:
+        """Given a list of `spans`, it also appends every event to that."""
         self._lanes, self._spans = dict.fromkeys((COMPUTE, BLOCKING, EXPOSED, OPTIMIZER, HOST), 0.0), spans
         self._clock = self._issued = 0.0  # the device's time and the host's
         self._queued = self._sent = 0.0  # seconds of background traffic
         self._ends: list[float] = []  # for each start, the point of that queue at which its collectives end
         self._under_way: list[tuple[float, CollectiveCall, int]] = []
-        self._since = 0.0
+        self._is_waited_for = False
+        self._since = self._arriving = 0.0
+        self._copied = [0.0]  # when each copy to or from the host ends
         self._run(body)
-        return self._lanes
+        own = self._sent + self._lanes[BLOCKING]
+        if spans is not None:
+            self._send(self._queued - (sent := self._sent))
+            self._sent = sent
+        left = 0.0 if self._is_waited_for else self._queued - self._sent
+        return Elapsed(self._lanes, self._arriving + left, own)
 
     def _run(self, body: Body) -> None:
         for instruction in body:
@@ -107,12 +126,26 @@ class Streams:
                 case StartCollective():
                     self._start(instruction)
                 case Wait():
+                    self._is_waited_for = True
+                    if instruction.behind is None:
+                        continue
                     if (waiting := self._ends[-1 - instruction.behind] - self._sent) > 0:
                         self._send(waiting)
                         self._spend(EXPOSED, waiting, *self._label(instruction.bucket))
                 case Repeat():
                     for _ in range(instruction.count):
                         self._run(instruction.body)
+                case StartHostCopy():
+                    self._copied.append(max(self._copied[-1], self._clock) + instruction.seconds)
+                case WaitHostCopy():
+                    if (
+                        waiting := self._copied[max(len(self._copied) - 1 - instruction.behind, 0)]
+                        - self._clock
+                    ) > 0:
+                        self._send(min(waiting, self._queued - self._sent))
+                        self._spend(EXPOSED, waiting, -1, "offloaded activations")
+                case Receive() if self._overlaps_stages:
+                    self._arriving = sum(call.seconds for call in instruction.calls)
                 case Receive():
                     for call in instruction.calls:
                         self._spend(BLOCKING, call.seconds, call.node, call.payload, call)
@@ -136,7 +169,13 @@ class Streams:
                 if isinstance(each, Compute):
                     self._compute(each.seconds, each.node, "recompute" if each.is_recompute else "")
                 elif isinstance(each, RunCollective):
-                    self._spend(BLOCKING, each.call.seconds, each.call.node, each.call.payload, each.call)
+                    self._spend(
+                        BLOCKING,
+                        each.call.seconds - each.hidden_seconds,
+                        each.call.node,
+                        each.call.payload,
+                        each.call,
+                    )
         self._issued += host
         if (waiting := self._issued - self._clock) > 0:
             self._send(min(waiting, self._queued - self._sent))
@@ -150,8 +189,8 @@ class Streams:
                 compute += instruction.seconds
                 host += instruction.host_seconds
             elif isinstance(instruction, RunCollective):
-                network += instruction.call.seconds
-                host += self._starting + self._held * instruction.call.seconds
+                network += (exposed := instruction.call.seconds - instruction.hidden_seconds)
+                host += self._starting + self._held * exposed
         return compute, network, host
 
     def _compute(self, seconds: float, node: int, what: str = "") -> None:

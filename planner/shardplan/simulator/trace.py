@@ -47,17 +47,17 @@ class Trace:
 
 def trace(routes: Routes) -> Trace:
     program, phases, starts = lower(routes, folded=False), [], list[tuple[Action, float]]()
-    timings, seconds = time_program(program)
+    timings, durations = time_program(program)
     for stage in program.stages:
         for (phase, chunk), repeats in stage.phase_counts(program.micro_batches).items():
             own = stage.chunks[chunk].routes
             spans: list[Span] = []
             Streams(own).time(stage.body(Action(phase, chunk)), spans)
             phases += [PhaseTrace(phase, chunk, repeats, own, spans)] if spans else []
-    stages, timed = len(program.stages), program.micro_batches
-    if stages > 1:
-        timed = timed_micro_batches(stages, len(seconds[Phase.FORWARD]), timed, MAX_RUNS, MIN_ROUNDS)
-        run_actions(stages, timed, seconds, starts)
+    table, timed = program.stages[0].table, program.micro_batches
+    if table.stages > 1:
+        timed = timed_micro_batches(table, timed, MAX_RUNS, MIN_ROUNDS)
+        run_actions(table, timed, durations, starts)
     memory = [_memory(stage, program.micro_batches) for stage in program.stages]
     return Trace(timings[0].step_seconds, phases, memory, timed, starts)
 
@@ -65,7 +65,7 @@ def trace(routes: Routes) -> Trace:
 def _memory(stage: StageProgram, micro_batches: int) -> list[MemoryPoint]:
     sweep, points = MemorySweep(), []
     others = [phase for phase in Phase if phase not in FORWARDS + BACKWARDS]
-    last = Phase.REDUCTION if stage.stages > 1 else Phase.OPTIMIZER
+    last = Phase.REDUCTION if stage.table.stages > 1 else Phase.OPTIMIZER
     for name, phases in ((Phase.FORWARD, FORWARDS), (Phase.BACKWARD, BACKWARDS), (last, others)):
         action, held = sweep.fullest(stage, micro_batches, phases)
         routes = stage.chunks[action.chunk].routes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardplan.pricing.chunking import ChunkRoutes
 from shardplan.step.ir import collective_calls
 from shardplan.step.lower import StageProgram
-from shardplan.step.schedules import BACKWARDS, FORWARDS, Action
+from shardplan.step.schedules import MICRO_BATCH_PHASES, Action
 
 HIDDEN, ONCE_A_STEP = -1, -2
 """In place of a decision node: for a bucket that runs beside compute, and for one that has none to hide behind."""
@@ -26,8 +26,8 @@ def stage_traffic(stage: StageProgram, micro_batches: int) -> dict[TrafficKey, T
     for (phase, chunk), times in stage.phase_counts(micro_batches).items():
         routes = stage.chunks[chunk].routes
         for call, count in collective_calls(stage.body(Action(phase, chunk)), times):
-            if phase not in FORWARDS + BACKWARDS:
-                decision = ONCE_A_STEP
+            if phase not in MICRO_BATCH_PHASES:
+                decision = HIDDEN if stage.table.overlaps and call.node < 0 else ONCE_A_STEP
             elif call.node < 0:
                 decision = HIDDEN
             elif isinstance(routes, ChunkRoutes):

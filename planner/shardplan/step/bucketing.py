@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 from itertools import zip_longest
 
 from shardplan.costs.collective_time import collective_seconds
-from shardplan.pricing.parameter_moves import Movement
+from shardplan.pricing.parameter_moves import Movement, is_own_weight
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import autocasts
@@ -27,6 +27,7 @@ from shardplan.step.ir import (
     StartCollective,
     Unpack,
     Wait,
+    WeightGradient,
 )
 from shardplan.step.lower_operators import LoweredOperators
 
@@ -49,7 +50,8 @@ def path_of(move: Movement, purpose: BucketPurpose) -> tuple[Step, ...]:
 class Bucketing:
     """For one chunk. `earlier` and `later` are the parameters that such chunks of its stage read too.
 
-    Of those chunks, the first gathers the copy that lasts for the step, and the last holds the gradient's sum.
+    Of those chunks, the first gathers the copy that lasts for the step and reduces the gradient's sum, which the last
+    has begun.
     """
 
     def __init__(
@@ -64,6 +66,9 @@ class Bucketing:
             if routes.analysis.facts[index].needs_gradient
         }
         self._rounds: dict[Hashable, Rounds] = {}
+        self._late = {
+            i.parameter for layer in operators.weights for i in layer.body if isinstance(i, WeightGradient)
+        }
 
     def forward(self, *, first: bool) -> Body:
         """Copies below ZeRO-3 last for the step, so only its `first` forward gathers them."""
@@ -90,11 +95,34 @@ class Bucketing:
                 if (move := self._moves[index]).zero == 3 and move.copy_bytes
             }
             copies |= wanted
-            body += (*self._gather(layer.group, wanted), layer)
+            body += (*self._gather(layer.group, wanted), self._starting_sums(layer, accumulated))
             if done := [index for index in self._parameters[layer.group] if index in copies]:
                 body.append(Release(done, frees=[copies.pop(index) for index in done]))
-            body += self._reduce(layer.group, purpose, accumulated)
+            early = [index for index in self._parameters[layer.group] if index not in self._late]
+            body += self._reduce(layer.group, early, purpose, accumulated, layer)
         return body
+
+    def weights(self, *, accumulated: bool) -> Body:
+        """The gradients that a split backward has left."""
+        body: Body = []
+        for layer in self._operators.weights:
+            late = [index for index in self._parameters[layer.group] if index in self._late]
+            body.append(self._starting_sums(layer, accumulated))
+            body += self._reduce(layer.group, late, BucketPurpose.ACCUMULATE, accumulated, layer)
+        return body
+
+    def _starting_sums(self, layer: Layer, accumulated: bool) -> Layer:
+        """In the first micro-batch, a layer that adds its weight's gradient in place allocates the sum."""
+        if accumulated or not any(
+            self._moves[index].adds_in_place for index in self._parameters[layer.group]
+        ):
+            return layer
+        body: Body = []
+        for each in layer.body:
+            if isinstance(each, WeightGradient) and self._moves[each.parameter].adds_in_place:
+                body.append(Copy(writes=(self._accumulators[each.parameter],)))
+            body.append(each)
+        return Layer(layer.group, body)
 
     def gather_for_step(self, group: int) -> Body:
         return self._gather(group, self._lasting_copies(group))
@@ -104,7 +132,13 @@ class Bucketing:
         return [Release(list(copies), frees=list(copies.values()))]
 
     def reduce_for_step(self, group: int) -> Body:
-        return self._reduce(group, BucketPurpose.FINISH, accumulated=True)
+        return self._reduce(
+            group,
+            [i for i in self._parameters[group] if i not in self._earlier],
+            BucketPurpose.FINISH,
+            True,
+            None,
+        )
 
     def _lasting_copies(self, group: int) -> dict[int, Buffer]:
         own = (index for index in self._parameters[group] if index not in self._earlier)
@@ -153,29 +187,36 @@ class Bucketing:
             body += StartCollective(bucket, calls), Wait(bucket)
         return [*body, Unpack(bucket, writes=(inbox,), frees=(inbox, outbox))]
 
-    def _reduce(self, group: int, purpose: BucketPurpose, accumulated: bool) -> Body:
+    def _reduce(
+        self,
+        group: int,
+        parameters: list[int],
+        purpose: BucketPurpose,
+        accumulated: bool,
+        layer: Layer | None,
+    ) -> Body:
         """Each gradient is converted, and then added to an earlier sum, sent, or both.
 
-        The gradients are *fresh* from autograd, which holds them until they are packed. FINISH has only the sums.
+        The gradients are *fresh* from `layer`, which holds them until they are packed. FINISH has only the sums, and
+        so has a weight whose layer adds in place.
         """
-        fresh = purpose is not BucketPurpose.FINISH
-        trained = [index for index in self._parameters[group] if index in self._accumulators]
-        if not fresh:
-            trained = [index for index in trained if index not in self._later]
-        if not trained:
+        if not (trained := [index for index in parameters if index in self._accumulators]):
             return []
         bucket, rounds = self._bucket(purpose, group, trained)
         # Converted gradients are either added to their sums at once, or held until the outbox is packed.
         added, held, outbox = Buffer(0), Buffer(0), Buffer(0)
-        sources = [held, *self._operators.gradients[group].frees] if fresh else [held]
+        sources = [held, *self._operators.gradients[layer].frees] if layer else [held]
         paths, arrivals = [], defaultdict[int, list[Buffer]](list)
         for index in trained:
             move, accumulator = self._moves[index], self._accumulators[index]
             if move.in_place:
                 continue
-            path, has_sum = path_of(move, purpose), accumulated or index in self._later
+            fresh = layer is not None and not move.adds_in_place
+            path, has_sum = path_of(move, purpose), accumulated or index in self._later or not fresh
             adds_first = has_sum and not (fresh and move.each_pass)  # the sum lies where the gradient does
-            if fresh and (move.converts or not path):
+            if fresh and (
+                move.converts or not (path or adds_first or is_own_weight(self._routes.prices, index))
+            ):
                 (added if adds_first else held).nbytes += move.gradient_bytes
             if path:
                 paths.append(path)
@@ -186,7 +227,7 @@ class Bucketing:
                 finished = Buffer(move.master_gradient_bytes, Category.GRADIENTS)
                 result = accumulator if purpose is BucketPurpose.ACCUMULATE else finished
                 arrivals[len(collectives_of(path))].append(result)
-        seconds = sum(self._moves[index].gradient_seconds for index in trained) if fresh else 0.0
+        seconds = sum(self._moves[index].gradient_seconds for index in trained) if layer else 0.0
         pack = Pack(bucket, seconds, writes=(added, held), frees=(added,))
         return [pack, *_send_gradients(bucket, rounds, paths, sources, outbox, arrivals)]
 

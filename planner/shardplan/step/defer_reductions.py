@@ -1,18 +1,25 @@
 """The pass that lets gradients travel beside the backward of the next FSDP group."""
 
+from collections import Counter
+
 from shardplan.step.ir import Body, BucketInstruction, Pack, ParameterBucket, Send, Wait
 
 
-def defer_reductions(body: Body) -> Body:
-    """Moves each Wait of a reduction, with the instruction that follows it, to just before the next reduction.
+def defer_reductions(body: Body, distance: int) -> Body:
+    """Moves each Wait of a reduction, with the instruction that follows it, to just before a later reduction.
 
-    So a reduction gets one collective further at each group's edge. Those that are left end before the Send.
+    So a reduction gets one collective further at every `distance`-th group's edge. Those that are left end before the
+    Send, or with the body.
     """
     moved: Body = []
     deferred: dict[ParameterBucket, Body] = {}
+    ages = Counter[ParameterBucket]()
 
     def advance() -> None:
         for bucket, rest in list(deferred.items()):
+            ages[bucket] += 1
+            if ages[bucket] % distance:
+                continue
             moved.extend(rest[:2])
             del rest[:2]
             if not rest:
@@ -29,4 +36,6 @@ def defer_reductions(body: Body) -> Body:
         while isinstance(instruction, Send) and deferred:
             advance()
         moved.append(instruction)
+    while deferred:
+        advance()
     return moved

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from shardplan.pricing.outline import Gap, wiring_of
 from shardplan.pricing.routes import Routes
-from shardplan.step import prefetch
 from shardplan.step.bucketing import collectives_of, path_of
 from shardplan.step.ir import Body, BucketPurpose, Layer, ParameterBucket, Repeat, StartCollective, Wait
 
@@ -16,10 +15,10 @@ def skippable_gaps(routes: Routes) -> list[Gap]:
     used = (routes.structure.decisions[d] for d in wiring_of(routes.config.workload).parameter_decisions)
     moves = (routes.movement(index) for index in used if routes.analysis.readers[index])
     rounds = max((len(collectives_of(path_of(move, BucketPurpose.REDUCE))) for move in moves), default=0)
-    before, gaps = max(prefetch.PREFETCH_DISTANCE - 1, 0), []
+    before, gaps = max(routes.config.prefetch - 1, 0), []
     for gap in routes.outline.gaps:
         # A reduction advances only at groups with gradients. The outline's margin has one, unless a period has several.
-        after = before + max(rounds - (gap.period == 1), 0)
+        after = before + max(rounds * routes.config.reducing - (gap.period == 1), 0)
         start, stop = gap.groups.start + before * gap.period, gap.groups.stop - after * gap.period
         gaps.append(Gap(range(start, stop), gap.period))
     return [gap for gap in gaps if gap.groups]
@@ -64,4 +63,6 @@ def _count_starts(groups: Mapping[int, Body]) -> None:
             if isinstance(instruction, StartCollective):
                 started[instruction.bucket] = count = count + 1
             elif isinstance(instruction, Wait):
-                instruction.behind = count - started[instruction.bucket]
+                instruction.behind = (
+                    count - started[instruction.bucket] if instruction.bucket in started else None
+                )

@@ -99,6 +99,13 @@ class Compute(Instruction):
 
 
 @dataclass(slots=True, eq=False)
+class WeightGradient(Compute):
+    """The part of a layer's backward that gives its weight's gradient, where that runs apart."""
+
+    parameter: int = -1
+
+
+@dataclass(slots=True, eq=False)
 class Copy(Instruction):
     """Local work that takes memory but no time of its own, such as a slice or the sum of two gradients."""
 
@@ -108,6 +115,24 @@ class RunCollective(Instruction):
     """A collective between or inside operators, for which compute waits."""
 
     call: CollectiveCall
+    hidden_seconds: float = 0.0
+    """The part for which it does not, since a product runs meanwhile."""
+
+
+@dataclass(slots=True, eq=False)
+class StartHostCopy(Instruction):
+    """Queues saved tensors on the link to the host, or back from it. It stands between Layers."""
+
+    seconds: float
+    group: int
+    to_host: bool
+
+
+@dataclass(slots=True, eq=False)
+class WaitHostCopy(Instruction):
+    """Blocks compute until this action's copies have ended, but for the last so many."""
+
+    behind: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -141,8 +166,11 @@ class StartCollective(BucketInstruction):
 class Wait(BucketInstruction):
     """Blocks compute until the collectives that a bucket last started have ended."""
 
-    behind: int = 0
-    """How many other starts lie between those and this. Unlike the bucket, it holds in every iteration of a Repeat."""
+    behind: int | None = 0
+    """How many other starts lie between those and this, or None if an earlier action started them.
+
+    Unlike the bucket, it holds in every iteration of a Repeat.
+    """
 
 
 @dataclass(slots=True, eq=False)
@@ -161,6 +189,7 @@ class Release(Instruction):
 class Receive(Instruction):
     """Waits for a micro-batch's tensors from the neighbouring chunk. At a model's ends there are none."""
 
+    nodes: list[int]
     calls: list[CollectiveCall]
 
 

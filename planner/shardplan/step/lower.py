@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from shardplan.pricing.chunking import (
     ChunkRoutes,
@@ -28,10 +28,21 @@ from shardplan.step.ir import (
     OptimizerStep,
     Payload,
     SumTied,
+    Wait,
 )
 from shardplan.step.lower_operators import lower_operators
 from shardplan.step.prefetch import prefetch
-from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase, phase_counts, schedule
+from shardplan.step.schedules import (
+    BACKWARDS,
+    FORWARDS,
+    GATHERS,
+    REDUCTIONS,
+    Action,
+    Phase,
+    Timetable,
+    phase_counts,
+    schedule,
+)
 
 Holders = Mapping[int, tuple[int, ...]]
 """By parameter, the stages that hold it, if there are several."""
@@ -46,6 +57,7 @@ class ChunkProgram:
         operators = lower_operators(routes, self._gaps)
         self._groups = [layer.group for layer in operators.forward if isinstance(layer, Layer)]
         self._bucketing = Bucketing(routes, operators, earlier, later)
+        self._starts_early = routes.config.workload.profile.overlaps_stages
         self._bodies: dict[tuple[Phase, bool], Body] = {}
         self._parameters = wiring_of(routes.config.workload).parameter_decisions - Counter(
             routes.structure.decision_of[index] for index in earlier
@@ -55,30 +67,49 @@ class ChunkProgram:
 
     def body(self, phase: Phase, *, accumulated: bool) -> Body:
         """With `accumulated`, earlier micro-batches have left their gradients, which changes only memory."""
-        key = phase, accumulated and phase in BACKWARDS
+        key = phase, accumulated and (phase in BACKWARDS or phase is Phase.WEIGHT)
         if key not in self._bodies:
             self._bodies[key] = self._lower(*key)
         return self._bodies[key]
 
     def _lower(self, phase: Phase, accumulated: bool) -> Body:
-        buckets, gaps, groups = self._bucketing, self._gaps, self._groups
+        buckets, gaps, config = self._bucketing, self._gaps, self.routes.config
         if phase in FORWARDS:
-            body = prefetch(buckets.forward(first=phase is Phase.FIRST_FORWARD))
+            body = prefetch(buckets.forward(first=phase is Phase.FIRST_FORWARD), config.prefetch)
             return fold(by_layer(body), gaps, backward=False)
         if phase in BACKWARDS:
             purpose = BucketPurpose.REDUCE if phase is Phase.LAST_BACKWARD else BucketPurpose.ACCUMULATE
-            body = defer_reductions(prefetch(buckets.backward(purpose, accumulated=accumulated)))
+            body = prefetch(buckets.backward(purpose, accumulated=accumulated), config.prefetch)
+            return fold(by_layer(defer_reductions(body, config.reducing)), gaps, backward=True)
+        if phase is Phase.WEIGHT:
+            body = defer_reductions(buckets.weights(accumulated=accumulated), config.reducing)
             return fold(by_layer(body), gaps, backward=True)
-        if phase is Phase.GATHER:
-            return fold({group: buckets.gather_for_step(group) for group in groups}, gaps, backward=False)
-        if phase is Phase.REDUCTION:
-            return [
-                *fold({group: buckets.release_for_step(group) for group in groups}, gaps, backward=False),
-                *fold({group: buckets.reduce_for_step(group) for group in groups[::-1]}, gaps, backward=True),
-            ]
+        if phase in GATHERS:
+            return fold(self._part(self._gathers, phase is Phase.START_GATHER), gaps, backward=False)
+        if phase in REDUCTIONS:
+            is_start = phase is Phase.START_REDUCTION
+            releases = {group: buckets.release_for_step(group) for group in self._groups}
+            first = fold(releases, gaps, backward=False) if is_start == self._starts_early else []
+            return [*first, *fold(self._part(self._reductions, is_start), gaps, backward=True)]
         prices = self.routes.prices
         nbytes = sum(count * elements * prices.update_bytes(i) for i, count, elements in self._shards())
         return [OptimizerStep(prices.streaming_seconds(nbytes))]
+
+    @cached_property
+    def _gathers(self) -> dict[int, Body]:
+        return {group: self._bucketing.gather_for_step(group) for group in self._groups}
+
+    @cached_property
+    def _reductions(self) -> dict[int, Body]:
+        return {group: self._bucketing.reduce_for_step(group) for group in self._groups[::-1]}
+
+    def _part(self, bodies: Mapping[int, Body], is_start: bool) -> Mapping[int, Body]:
+        """Where stages overlap, an earlier action starts each bucket's first collective, and a later has the rest."""
+        parts = {}
+        for group, body in bodies.items():
+            wait = next((place for place, each in enumerate(body) if isinstance(each, Wait)), len(body))
+            parts[group] = body[:wait] if is_start else body[wait:]
+        return parts if self._starts_early else bodies
 
     def _shards(self) -> Iterator[tuple[int, int, int]]:
         """One parameter of each kind, how many there are, and the elements of its master copy on a device."""
@@ -106,15 +137,15 @@ class StageProgram:
     """What every rank of one stage does in a step: a table of actions, and the instructions of each."""
 
     stage: int
-    stages: int
+    table: Timetable
     chunks: Mapping[int, ChunkProgram]
     tied: Body
 
     def actions(self, micro_batches: int) -> Sequence[Action]:
-        return schedule(self.stages, len(self.chunks), micro_batches, self.stage)
+        return schedule(self.table, micro_batches, self.stage)
 
     def phase_counts(self, micro_batches: int) -> Counter[tuple[Phase, int]]:
-        return phase_counts(self.stages, len(self.chunks), micro_batches, self.stage)
+        return phase_counts(self.table, micro_batches, self.stage)
 
     def body(self, action: Action) -> Body:
         if action.phase is Phase.TIED:
@@ -145,7 +176,7 @@ def lower_stage(
 ) -> StageProgram:
     """By default every FSDP group is spelled out, and `holders` are the stages that read each parameter."""
     if (pipeline := routes.config.pipeline) is None:
-        return StageProgram(0, 1, {0: program_of(routes, frozenset(), frozenset())}, [])
+        return StageProgram(0, Timetable(), {0: program_of(routes, frozenset(), frozenset())}, [])
     shared, numbers = shared_parameters(routes.config), set(pipeline.chunks_of(stage))
     nodes, chunks = routes.analysis.nodes, {}
     for number in sorted(numbers):
@@ -156,8 +187,8 @@ def lower_stage(
         places = (frozenset(own.chunk.index[name] for name in names) for names in (earlier, later))
         chunks[number] = program_of(own, *places)
     if holders is None:
-        holders = {i: tuple(sorted({n % pipeline.stages for n in readers})) for i, readers in shared.items()}
-    return StageProgram(stage, pipeline.stages, chunks, list(_sum_tied(routes, stage, holders)))
+        holders = {i: tuple(sorted({pipeline.stage_of(n) for n in readers})) for i, readers in shared.items()}
+    return StageProgram(stage, Timetable.of(routes.config), chunks, list(_sum_tied(routes, stage, holders)))
 
 
 def _sum_tied(routes: Routes, stage: int, holders: Holders) -> Iterator[SumTied]:

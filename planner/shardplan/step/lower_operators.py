@@ -6,10 +6,12 @@ The order is autograd's, and an instruction reads every buffer that PyTorch hold
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from shardplan.graph.analysis.layer_weights import is_linear, own_weight
 from shardplan.pricing.chunking import ChunkRoutes, transfer_seconds
 from shardplan.pricing.outline import Gap, replay_at, wiring_of
 from shardplan.pricing.prices import PricedCollective
-from shardplan.pricing.routes import Route, Routes
+from shardplan.pricing.products import Pieces
+from shardplan.pricing.routes import Route, Routes, WeightGradientTime
 from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import CASTING_KERNELS, autocasts, widened
 from shardplan.step.ir import (
@@ -25,6 +27,7 @@ from shardplan.step.ir import (
     Receive,
     RunCollective,
     Send,
+    WeightGradient,
 )
 from shardplan.step.liveness import free_dead_buffers
 
@@ -36,12 +39,14 @@ class LoweredOperators:
     forward: Body
     backward: Body
     """Each is a Receive, a Layer for each FSDP group, and a Send."""
+    weights: list[Layer]
+    """If the schedule splits backward: the weights' gradients that it leaves out, by FSDP group."""
     sources: list[Buffer]
     """The inputs, the module's buffers and the constants, which are there throughout."""
     copies: dict[int, Buffer]
     """By parameter, what forward reads. Gathers allocate these."""
-    gradients: dict[int, Copy]
-    """By FSDP group: its `frees` are the parameters' gradients, which go once they are packed."""
+    gradients: dict[Layer, Copy]
+    """By backward Layer: its `frees` are the parameters' gradients, which go once they are packed."""
 
 
 def lower_operators(routes: Routes, gaps: Sequence[Gap]) -> LoweredOperators:
@@ -73,7 +78,9 @@ class _Lowering:
         self._remade: dict[Buffer, Buffer] = {}
         self._held: list[Buffer] = []
         """What crosses the chunk's edges, which a stage holds until the micro-batch's backward ends."""
-        self._packing: dict[int, Copy] = {}
+        self._packing: dict[Layer, Copy] = {}
+        self._pending: list[WeightGradient] = []
+        """Those that wait for a collective to run beside, or for an action of their own."""
 
     def lower(self) -> LoweredOperators:
         routes, sources, copies = self._routes, [], {}
@@ -92,8 +99,9 @@ class _Lowering:
             elif not self._autocasts:
                 self._unsaved_copies.add(copies[index])
         forward, backward = self._forward(), self._backward()
+        weights = self._weights()
         free_dead_buffers(self._emitted, lasting)
-        return LoweredOperators(forward, backward, sources, copies, self._packing)
+        return LoweredOperators(forward, backward, weights, sources, copies, self._packing)
 
     def _forward(self) -> Body:
         body: Body = [self._receive(self._received, self._values, Payload.ACTIVATIONS)]
@@ -124,29 +132,56 @@ class _Lowering:
                 if block := replay_at(self._config, index):
                     self._recompute(block)
                 self._differentiate(index)
-            body.append(Layer(group, self._emitted[start:]))
-            parameters = self._routes.structure.group_parameters[group]
-            self._packing[group] = Copy(reads=[gradients.pop(i) for i in parameters if i in gradients])
-            self._emitted.append(self._packing[group])
+            if not self._routes.splits_backward:
+                self._run_pending()
+            body.append(self._with_gradients(group, start))
             if gap := gaps.get(group):
                 self._jump(gradients, gap.groups[-1], gap.groups.start - 1)
         flowing = [index for index in self._received if facts[index].needs_gradient]
         self._emitted.append(send := Send(flowing, reads=[*self._held, *gradients.values()]))
         return [*body, send]
 
-    def _receive(self, nodes: Iterable[int], tensors: dict[int, Buffer], payload: Payload) -> Receive:
+    def _weights(self) -> list[Layer]:
+        layers, group_of, late = [], self._routes.structure.group_of, self._pending
+        for group in reversed(self._order) if self._routes.splits_backward else ():
+            start, self._pending = len(self._emitted), [each for each in late if group_of[each.node] == group]
+            self._run_pending()
+            layers.append(self._with_gradients(group, start))
+        return layers
+
+    def _with_gradients(self, group: int, start: int) -> Layer:
+        """The Layer of all that was emitted since `start`. Its parameters' gradients last until they are packed."""
+        layer, parameters = (
+            Layer(group, self._emitted[start:]),
+            self._routes.structure.group_parameters[group],
+        )
+        self._packing[layer] = Copy(
+            reads=[self._gradients.pop(i) for i in parameters if i in self._gradients]
+        )
+        self._emitted.append(self._packing[layer])
+        return layer
+
+    def _run_pending(self) -> None:
+        for instruction in self._pending:
+            self._emitted.append(instruction)
+            if not self._routes.movement(instruction.parameter).adds_in_place:
+                self._add_gradient(instruction.parameter, next(iter(instruction.writes)), ())
+        self._pending = []
+
+    def _receive(self, nodes: Sequence[int], tensors: dict[int, Buffer], payload: Payload) -> Receive:
         routes, calls, buffers = self._routes, list[CollectiveCall](), []
         forward = payload is Payload.ACTIVATIONS
         for index in nodes:
             assert isinstance(routes, ChunkRoutes)
             nbytes = routes.cost(index).output_bytes
             # They start together, so only the first has latency.
-            seconds = transfer_seconds(routes.links[not forward], nbytes, latency=not calls)
-            calls.append(CollectiveCall(payload, index, SEND, (0,), nbytes, seconds))
+            if link := routes.links[not forward]:
+                seconds = transfer_seconds(link, nbytes, latency=not calls)
+                calls.append(CollectiveCall(payload, index, SEND, (0,), nbytes, seconds))
             tensors[index] = Buffer(nbytes, Category.ACTIVATIONS if forward else Category.TRANSIENTS)
             buffers.append(tensors[index])
         self._held += buffers
-        return Receive(calls, writes=buffers)
+        return Receive(list(nodes), calls, writes=buffers)
 
     def _jump(self, tensors: dict[int, Buffer], old: int, new: int) -> None:
         """Over a gap: the tensors of one FSDP group stand for those of another."""
@@ -159,7 +194,9 @@ class _Lowering:
         operands, reads = {}, list[Buffer]()
         for route in routes.into(index):
             operand = source = values[route.source]
-            if route.forward:
+            if route.pieces:
+                operand = self._reshard_in_pieces(source, route, route.pieces)
+            elif route.forward:
                 operand = self._reshard(source, route.forward, Payload.ACTIVATIONS, route.source)
             if route.regathered:
                 self._unsaved_operands[operand] = source, route
@@ -221,6 +258,22 @@ class _Lowering:
                 self._emitted.append(RunCollective(call, reads=reads, writes=writes))
         return buffer
 
+    def _reshard_in_pieces(self, source: Buffer, route: Route, pieces: Pieces) -> Buffer:
+        """The pieces arrive in buffers of their own, and are then joined."""
+        (step,) = route.forward
+        call = CollectiveCall(
+            Payload.ACTIVATIONS,
+            route.source,
+            step.kind,
+            step.axes,
+            step.nbytes // pieces.number,
+            pieces.seconds,
+        )
+        arriving, joined = Buffer(step.output_bytes), Buffer(step.output_bytes)
+        self._emitted += (RunCollective(call, pieces.hidden_seconds) for _ in range(pieces.number))
+        self._emitted.append(Copy(reads=(source,), writes=(arriving, joined)))
+        return joined
+
     def _collectives(self, steps: Iterable[Step | PricedCollective], payload: Payload, node: int) -> None:
         """Collectives with no buffers of their own: an operator's workspace covers those inside it."""
         self._emitted += (
@@ -265,12 +318,13 @@ class _Lowering:
         """One operator backward. Autograd then takes its operands' gradients home, the last operand's first."""
         cost, into = self._routes.cost(index), self._routes.into(index)
         gradient = self._gradients.pop(index, None)
-        reads = [buffer for saved in self._saved.pop(index, ()) for buffer in self._restore(saved)]
+        restored = [self._restore(saved) for saved in self._saved.pop(index, ())]
+        reads = [buffer for buffers in restored for buffer in buffers]
         if cost.backward_collectives:
             self._collectives(cost.backward_collectives, Payload.ACTIVATION_GRADIENTS, index)
         writes: list[Buffer] = []
         seconds, host_seconds = cost.backward_seconds, cost.backward_host_seconds
-        self._emitted.append(Compute(index, seconds, host_seconds, reads=reads, writes=writes))
+        self._emitted.append(compute := Compute(index, seconds, host_seconds, reads=reads, writes=writes))
         if gradient is None:  # it leads to no loss, but is priced in case backward starts from another output
             for route in reversed(into):
                 if route.backward:
@@ -279,8 +333,12 @@ class _Lowering:
         reads.append(gradient)
         if cost.workspace_bytes:
             writes.append(Buffer(cost.workspace_bytes))
-        flowing = []
+        flowing, time = [], self._routes.weight_apart(index)
         for route in into:
+            if time and route.source == own_weight(self._analysis, index):
+                operand = restored[self._analysis.facts[index].saved.index(1 - route.slot)][0]
+                self._split_off_weight(compute, route, (gradient, operand), time)
+                continue
             if nbytes := cost.gradient_bytes[route.slot]:
                 writes.append(Buffer(nbytes * self._width(route.source)))
             if nbytes is not None:
@@ -291,7 +349,51 @@ class _Lowering:
             if route.backward:
                 arrived = self._reshard(made, route.backward, Payload.ACTIVATION_GRADIENTS, route.source)
                 self._emitted[-1].reads = (*self._emitted[-1].reads, made)
+                if route.hidden_seconds:
+                    self._beside_weights(len(self._emitted) - len(route.backward), route)
             self._add_gradient(route.source, arrived, flowing)
+
+    def _split_off_weight(
+        self, backward: Compute, route: Route, reads: tuple[Buffer, Buffer], time: WeightGradientTime
+    ) -> None:
+        """A linear layer's product for its weight is as large as that of its forward. An embedding has no other."""
+        index, move, cost = (
+            backward.node,
+            self._routes.movement(route.source),
+            self._routes.cost(backward.node),
+        )
+        seconds, host_seconds, nbytes = (
+            backward.seconds,
+            backward.host_seconds,
+            cost.gradient_bytes[route.slot] or 0,
+        )
+        if linear := is_linear(self._analysis, index):
+            seconds, host_seconds = (
+                min(seconds, cost.forward_seconds),
+                min(host_seconds, cost.forward_host_seconds),
+            )
+        backward.seconds, backward.host_seconds = (
+            backward.seconds - seconds,
+            backward.host_seconds - host_seconds,
+        )
+        # In place, only a product in another type than the sum's needs a buffer.
+        made = Buffer(0 if move.adds_in_place and not (linear and move.converts) else nbytes)
+        late = WeightGradient(
+            index, seconds, host_seconds, parameter=route.source, reads=reads, writes=(made,)
+        )
+        self._pending, waiting = [late], self._pending
+        if time is WeightGradientTime.AT_ONCE:
+            self._run_pending()
+        self._pending[:0] = waiting
+
+    def _beside_weights(self, place: int, route: Route) -> None:
+        """The weights' gradients that are pending run during the collective at this place."""
+        collective, *later = self._emitted[place:]
+        assert isinstance(collective, RunCollective)
+        collective.hidden_seconds = route.hidden_seconds
+        del self._emitted[place + 1 :]
+        self._run_pending()
+        self._emitted += Copy(reads=(*collective.reads, *collective.writes)), *later
 
     def _add_gradient(self, index: int, arrived: Buffer, waiting: Iterable[tuple[Route, Buffer]]) -> None:
         """Autograd adds in place when nothing else holds the earlier gradient."""

@@ -2,12 +2,9 @@
 
 from shardplan.step.ir import Body, Layer, Pack, StartCollective
 
-PREFETCH_DISTANCE = 1
-"""How many FSDP groups ahead a gather starts. The simulator, the executor and the solver's objective all follow it."""
 
-
-def prefetch(body: Body) -> Body:
-    """Moves each gather's Pack and first collectives to just before an earlier Layer. Its Wait stays."""
+def prefetch(body: Body, distance: int) -> Body:
+    """Moves each gather's Pack and first collectives to just before the Layer so many earlier. Its Wait stays."""
     before: list[Body] = [[]]
     """What comes before each Layer, and after the last."""
     layers, ahead = [], False
@@ -20,6 +17,6 @@ def prefetch(body: Body) -> Body:
             ahead = instruction.bucket.is_gather and instruction.bucket.overlaps
         elif not isinstance(instruction, StartCollective):
             ahead = False
-        before[max(len(layers) - PREFETCH_DISTANCE, 0) if ahead else -1].append(instruction)
+        before[max(len(layers) - distance, 0) if ahead else -1].append(instruction)
     moved = [each for earlier, layer in zip(before, layers, strict=False) for each in (*earlier, layer)]
     return moved + before[-1]

@@ -16,7 +16,7 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.dtensors import own_slice
-from shardplan.runtime.executor.micro_batch import Observer
+from shardplan.runtime.executor.layers.layer_run import Observer
 from shardplan.runtime.module.parallelized import parallelize, runner_of
 from shardplan.runtime.weights.tensor_names import named_tensors
 from shardplan.validation.locating import first_difference, relative_error

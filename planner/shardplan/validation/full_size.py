@@ -17,7 +17,7 @@ from shardplan.compat import pytree
 from shardplan.compat.dispatch import FakeTensorMode, TorchDispatchMode
 from shardplan.compat.distributed import fake_process_group
 from shardplan.compat.tensors import storage_id
-from shardplan.costs.launcher_profiles import OWN, profile_of
+from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.ops.experts_op import expert_nodes
@@ -37,9 +37,10 @@ from shardplan.runtime.executor.state import State
 from shardplan.runtime.module.agreement import agree
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.randomness import seeded
+from shardplan.sharding.pipeline import Schedule
 from shardplan.sharding.workload import master_dtype, optimizer_itemsize
 from shardplan.simulator.simulation import simulate_routes
-from shardplan.step.schedules import filling_micro_batches
+from shardplan.step.schedules import Timetable, filling_micro_batches
 from shardplan.validation.routing import RouterObserver
 from shardplan.validation.stand_ins import expert_matrices, random_inputs, random_tensor
 
@@ -180,7 +181,8 @@ def _maybe_fullest(plan: Plan, predicted: Sequence[int]) -> list[int]:
 
 
 def _dry_micro_batches(plan: Plan, stage: int) -> int:
-    return filling_micro_batches(len(plan.stages), len(plan.stages[stage].chunks) or 1, plan.passes, stage)
+    table = Timetable(len(plan.stages), plan.interleave, Schedule(plan.schedule), overlaps=True)
+    return filling_micro_batches(table, plan.passes, stage)
 
 
 def _dry_peak(reading: Reading, stage: int, micro_batches: int) -> int:
@@ -208,7 +210,7 @@ def _peaks_at(reading: Reading, imbalance: float) -> list[int]:
 def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
     """Returns the step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
     plan, launcher = reading.plan, reading.plan.options.get("launcher")
-    if profile_of(launcher) == OWN:
+    if profile_of(launcher).is_own:
         stages = plan.pipeline.stages if plan.pipeline else [plan.memory]
         return plan.step_seconds, [stage.peak_bytes for stage in stages], []
     simulation = simulate_routes(reading.routes())

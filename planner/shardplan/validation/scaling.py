@@ -18,6 +18,7 @@ from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import write_plan
 from shardplan.resharding import Layout
+from shardplan.sharding.pipeline import Schedule
 from shardplan.sharding.recompute import WORDS
 from shardplan.simulator.simulation import simulate_routes
 from shardplan.validation.rebuilding import SMALL_SEQ, small_model
@@ -124,7 +125,8 @@ def _small_stages(plan: Plan, stages: int, blocks: int) -> list[list[ChunkPlan]]
     """Returns each stage's chunks. A last one with only the head stays so, as does a mix of recomputed blocks."""
     if not plan.pipeline:
         return [[]]
-    large = [chunk for stage in plan.stages for chunk in stage.chunks]
+    large = sorted((chunk for stage in plan.stages for chunk in stage.chunks), key=lambda chunk: chunk.blocks)
+    schedule = Schedule(plan.schedule)
     count, (head_start, end) = _chunk_count(plan, stages), large[-1].blocks
     if (count, blocks) == (len(large), end):
         return [stage.chunks for stage in plan.stages]
@@ -137,7 +139,7 @@ def _small_stages(plan: Plan, stages: int, blocks: int) -> list[list[ChunkPlan]]
         ChunkPlan(blocks=span, recompute=alike or (some if number % 2 == 0 and span[0] < span[1] else "none"))
         for number, span in enumerate(pairwise(edges))
     ]
-    return [chunks[stage::stages] for stage in range(stages)]
+    return [[chunks[n] for n in schedule.chunks_of(stages, len(chunks) // stages, s)] for s in range(stages)]
 
 
 def _chunk_count(plan: Plan, stages: int) -> int:

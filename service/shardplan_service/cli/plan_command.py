@@ -50,7 +50,12 @@ def _command(name: str, description: str) -> Callable[..., None]:
         optimizer: Annotated[str, Option(help="adamw, adamw8bit or sgd.")] = "adamw",
         attention: Annotated[str, Option(help="fused or unfused.")] = "fused",
         compile: Annotated[bool, Option("--compile", help="Pointwise operators are fused.")] = False,
-        fused_loss: Annotated[bool, Option("--fused-loss", help="The logits are never all held.")] = False,
+        fused_loss: Annotated[
+            bool | None,
+            Option(
+                "--fused-loss/--no-fused-loss", help="The logits are never all held. Default: if it helps."
+            ),
+        ] = None,
         launcher: Annotated[
             str | None,
             Option("--for", help="torch, torchtitan, accelerate, transformers, megatron or deepspeed."),
@@ -70,6 +75,13 @@ def _command(name: str, description: str) -> Callable[..., None]:
             int | None, Option(help="Pipeline stages, with the sharding left free; 1 for no pipeline.")
         ] = None,
         interleave: Annotated[int | None, Option(help="Chunks of layers in each pipeline stage.")] = None,
+        schedule: Annotated[
+            str, Option(help="Of a pipeline: auto, 1f1b, zero-bubble or dualpipe-v.")
+        ] = "auto",
+        overlap: Annotated[
+            str, Option(help="auto hides communication behind compute; none does not.")
+        ] = "auto",
+        offload: Annotated[str, Option(help="To the host's memory: auto, none or activations.")] = "auto",
         imbalance: Annotated[
             str | None,
             Option(
@@ -81,6 +93,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
             list[str] | None, Option("--pin", metavar="GLOB=LAYOUT", help="Where these weights are stored.")
         ] = None,
         memory_limit: Annotated[str | None, Option(help="For each device, like 70GiB.")] = None,
+        host_memory: Annotated[str | None, Option(help="Of one node, like 256GiB.")] = None,
         time_limit: Annotated[
             str | None, Option(metavar="S", help="Seconds for the search. Default: 60.")
         ] = None,

@@ -1,6 +1,6 @@
 """Collectives that autograd can go through. Each stands beside its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardplan.resharding import Layout, Step
-from shardplan.runtime.comm.collectives import run_steps, start_all_to_all
+from shardplan.runtime.comm.collectives import Move, run_steps, start_all_to_all, start_step
 from shardplan.runtime.comm.groups import Collective, Groups
 
 
@@ -32,21 +32,37 @@ class Reshard:
     def move(self, local: Tensor) -> Tensor:
         return run_steps(local, self.shape, self.source, self.forward, self.groups)
 
-    def cross(self, local: Tensor) -> Tensor:
-        crossed: Tensor = apply(_Crossing, local, self)
+    def cross(
+        self,
+        local: Tensor,
+        move: Callable[[Tensor], Tensor] | None = None,
+        beside: Callable[[], None] | None = None,
+    ) -> Tensor:
+        """`move` takes the place of the path forward. `beside` runs during the first step backward."""
+        crossed: Tensor = apply(_Crossing, local, self, move or self.move, beside)
         return crossed
 
 
 class _Crossing(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, local: Tensor, edge: Reshard) -> Tensor:
-        context.edge = edge
-        return edge.move(local)
+    def forward(
+        context: Any,
+        local: Tensor,
+        edge: Reshard,
+        move: Callable[[Tensor], Tensor],
+        beside: Callable[[], None] | None,
+    ) -> Tensor:
+        context.edge, context.beside = edge, beside
+        return move(local)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        edge = context.edge
-        return run_steps(gradient, edge.shape, edge.gradient_source, edge.backward, edge.groups), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        edge, layout, steps = context.edge, context.edge.gradient_source, context.edge.backward
+        if context.beside:
+            transfer = start_step([Move(gradient, edge.shape, layout, steps[0])], edge.groups)
+            context.beside()
+            (gradient,), layout, steps = transfer.wait(), steps[0].layout, steps[1:]
+        return run_steps(gradient, edge.shape, layout, steps, edge.groups), None, None, None
 
 
 def all_reduce(local: Tensor, kind: str, axes: tuple[int, ...], groups: Groups) -> Tensor:

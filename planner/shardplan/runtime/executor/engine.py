@@ -19,9 +19,9 @@ from shardplan.runtime.executor.batch_parts import (
     read_sizes,
     split_micro_batches,
 )
+from shardplan.runtime.executor.layers.layer_run import Observer
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
-from shardplan.runtime.executor.micro_batch import Observer
 from shardplan.runtime.executor.outputs import LocalOutput
 from shardplan.runtime.executor.state import State
 from shardplan.runtime.executor.step_run import MicroBatchInputs, StepRun
@@ -114,7 +114,7 @@ class Engine:
     def _result(self, routes: Routes, name: str, local: Tensor) -> LocalOutput:
         index = self.analysis.index[name]
         strategy = routes.sharding.strategy(index)
-        stage = self._stage.maker(name) % self.groups.stages if self.groups.stages > 1 else None
+        stage = self._stage.places[self._stage.maker(name)] if self.groups.stages > 1 else None
         shape, paths = routes.prices.call(index).shape, routes.prices.paths(index)
         reads = partial(read_in_backward, self.analysis, routes.config.recomputed, name)
         return LocalOutput(

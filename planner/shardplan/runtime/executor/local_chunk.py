@@ -1,6 +1,6 @@
 """One rank's share of a plan, for one set of sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,7 +10,7 @@ from shardplan.pricing.chunking import ChunkRoutes
 from shardplan.resharding import Layout, shard_shape
 from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
-from shardplan.runtime.ops.interpreter import torch_dtype
+from shardplan.runtime.ops.interpreter import Operands, torch_dtype
 from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.step.lower import ChunkProgram
 
@@ -38,6 +38,17 @@ class LocalChunk:
         self.edges = {*chunk.received, *chunk.sent} if chunk else set()
         """The nodes that only receive or send another's value."""
         self.works = {index: self._work(index) for index in routes.of}
+        self.weights_apart = {i: time for i in self.analysis.operators if (time := routes.weight_apart(i))}
+        """By layer, when its weight gets the gradient that autograd does not compute."""
+        self.piecewise = {
+            route.pieces.linear: (edge, route.pieces)
+            for work in self.works.values()
+            for route, edge in work.operands
+            if route.pieces and edge
+        }
+        """By linear layer, the reshard beside it that is cut into pieces. A layer has one at most."""
+        self.bound: dict[int, Callable[[Operands], Tensor] | None] = {}
+        """By operator, its kernel with its attributes, or None if there is more to it than that."""
 
     def read_as(self, index: int) -> tuple[Layout, Layout]:
         """The layouts of a parameter's copy and of its gradient."""

@@ -14,7 +14,7 @@ from shardplan.pricing.chunking import all_chunks, holding_stages
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.stage_links import StageLinks
 from shardplan.runtime.executor.batch_parts import InputPart
-from shardplan.runtime.executor.micro_batch import MicroBatch
+from shardplan.runtime.executor.layers.micro_batch import MicroBatch
 from shardplan.runtime.executor.state import State
 from shardplan.runtime.ops.interpreter import source_value
 
@@ -34,6 +34,8 @@ class LocalStage:
         with torch.inference_mode(False):  # they outlive the call that makes the engine
             self._constants = {node.name: source_value(node, device) for node in constants}
         self._chunks: list[Chunk] = []
+        self.places = reading.pipeline.places if reading.pipeline else [0]
+        """The stage of each chunk."""
         self.tied: dict[int, tuple[int, ...]] = {}
         """By trained parameter, the stages that hold it, if there are several."""
         if groups.stages > 1:
@@ -46,10 +48,10 @@ class LocalStage:
             for name in _written_buffers(chunk):
                 if name in self._writers:
                     raise InputError(f"Several stages would update '{name}'. Plan with --stages 1.")
-                self._writers[name] = number % groups.stages
+                self._writers[name] = self.places[number]
         for stages in self.tied.values():
             groups.connect(stages)
-        self.links = StageLinks(groups, len(self._chunks), device)
+        self.links = StageLinks(groups, self.places, device)
 
     def maker(self, name: str) -> int:
         """The chunk that computes a node."""

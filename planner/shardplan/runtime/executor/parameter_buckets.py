@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shardplan.pricing.parameter_moves import is_own_weight
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout, Step
 from shardplan.runtime.comm.collective_bucket import CollectiveBucket, Stop
@@ -26,7 +27,7 @@ from shardplan.step.ir import (
 
 
 class BucketRunner:
-    """For one action."""
+    """For one action, or for those that share their buckets."""
 
     def __init__(self, chunk: LocalChunk, step: StepState) -> None:
         self._chunk, self._step, self._routes = chunk, step, chunk.routes
@@ -79,20 +80,23 @@ class BucketRunner:
         return shard, chunk.shape(index), routes.sharding.storage(index).layout, routes.movement(index).gather
 
     def _add_gradient(self, tensors: CollectiveBucket, index: int, purpose: BucketPurpose) -> None:
-        """A parameter has none if it leads only to outputs that backward did not start from."""
+        """A parameter has none if it was added in place, or leads only to outputs that backward did not start from."""
         chunk, move, arising = self._chunk, self._routes.movement(index), self._chunk.read_as(index)[1]
         key = chunk.name(index), self._routes.sharding.storage(index).accumulator(arising)
-        if purpose is BucketPurpose.FINISH:
-            if key in self._step.sums:
-                tensors.add(index, self._step.sums.pop(key), chunk.shape(index), key[1], move.each_step)
-        elif index in self.gradients:
-            rest = move.each_step if purpose is BucketPurpose.REDUCE else ()
-            # A gradient that stays as it is may be shared with another parameter, or be one number expanded.
-            local = self.gradients.pop(index).to(
-                self._step.model.shards[key[0]].dtype,
-                copy=not move.each_pass and not rest,
-                memory_format=torch.contiguous_format,
+        if index not in self.gradients:
+            is_last = purpose is BucketPurpose.FINISH or (
+                purpose is BucketPurpose.REDUCE and not move.each_pass
             )
+            if is_last and key in self._step.sums:
+                tensors.add(index, self._step.sums.pop(key), chunk.shape(index), key[1], move.each_step)
+        else:
+            rest = move.each_step if purpose is BucketPurpose.REDUCE else ()
+            # A gradient that is kept as it is may be shared with another parameter, or be one number expanded.
+            is_kept = not (move.each_pass or rest or key in self._step.sums)
+            copy = is_kept and not is_own_weight(self._routes.prices, index)
+            dtype = self._step.model.shards[key[0]].dtype
+            local = self.gradients.pop(index).to(dtype, copy=copy, memory_format=torch.contiguous_format)
+            local = local.contiguous() if is_kept else local
             stops: list[Stop] = [*move.each_pass, partial(_add_up, self._step, key, purpose), *rest]
             tensors.add(index, local, chunk.shape(index), arising, stops)
 

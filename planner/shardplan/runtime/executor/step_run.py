@@ -11,18 +11,23 @@ from torch import Tensor
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import shard_shape
 from shardplan.runtime.comm.groups import Collective
+from shardplan.runtime.comm.stage_links import Works
 from shardplan.runtime.comm.together import raise_together
 from shardplan.runtime.executor.batch_parts import InputPart
+from shardplan.runtime.executor.layers.layer_run import Observer
+from shardplan.runtime.executor.layers.micro_batch import MicroBatch
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
-from shardplan.runtime.executor.micro_batch import MicroBatch, Observer
 from shardplan.runtime.executor.parameter_buckets import BucketRunner, deliver_rest
 from shardplan.runtime.executor.pipeline_backward import with_backward
 from shardplan.runtime.executor.state import State, StepState
 from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.step.ir import Receive, Send, SumTied
 from shardplan.step.lower import StageProgram
-from shardplan.step.schedules import BACKWARDS, FORWARDS, Action, Phase
+from shardplan.step.schedules import BACKWARDS, FORWARDS, GATHERS, REDUCTIONS, Action, Phase, early_receives
+
+_FORWARD_PHASES = (*GATHERS, *FORWARDS)
+_BACKWARD_PHASES = (*BACKWARDS, Phase.WEIGHT, *REDUCTIONS)
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,12 @@ class StepRun:
         self._backwards = {action[1:]: action for action in self._actions if action.phase in BACKWARDS}
         self._training, self._seeds = torch.is_grad_enabled(), _Seeds()
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._unfinished: dict[tuple[int, int], MicroBatch] = {}
+        """Between their backward and their weights' gradients."""
+        self._early = early_receives(batches[0].program.table, len(batches))
+        self._arriving: dict[Action, tuple[dict[int, Tensor], Works]] = {}
+        self._buckets: dict[int, BucketRunner] = {}
+        """By chunk, for the gathers and reductions of once a step."""
         self._outputs: list[dict[str, Tensor]] = [{} for _ in batches]
         """By micro-batch, apart from autograd."""
         # In a larger stage the other ranks would be waiting in a collective, so there an error is raised at once.
@@ -89,9 +100,9 @@ class StepRun:
         loss, groups = self._analysis.graph.loss, self._groups
         self._seeds = _Seeds([{loss: weight} for weight in weights])
         with self._stage.updating_buffers(self._state):
-            self._run_phases(Phase.GATHER, *FORWARDS, *BACKWARDS)
+            self._run_phases(*_FORWARD_PHASES, *(_BACKWARD_PHASES if self._training else ()))
         if self._training and self._analysis.facts[self._analysis.index[loss]].needs_gradient:
-            self._reduce_gradients()
+            self._finish_gradients()
         self._state.done()
         found = [self._with_placeholders(number) for number in range(len(self._batches))]
         total = torch.stack([each[loss] * weight for each, weight in zip(found, weights, strict=True)]).sum(0)
@@ -100,7 +111,7 @@ class StepRun:
     def forward(self) -> dict[str, Tensor]:
         """The outputs of a single micro-batch. The user's backward from them takes the rest of the table."""
         with self._stage.updating_buffers(self._state):
-            self._run_phases(Phase.GATHER, *FORWARDS)
+            self._run_phases(*_FORWARD_PHASES)
         found, analysis = self._with_placeholders(0), self._analysis
         # The outputs keep this run alive, even after their backward, and it must not keep the inputs.
         self._batches, self._outputs = [replace(self._batches[0], parts={})], []
@@ -114,56 +125,82 @@ class StepRun:
 
     def _backward_from(self, gradients: Mapping[str, Tensor], reached: Set[str], retain: bool) -> None:
         self._seeds, self._gradients.reached = _Seeds([gradients], retain), reached
-        self._run_phases(*BACKWARDS)
+        self._run_phases(*_BACKWARD_PHASES)
         self._seeds = _Seeds()
         self._end_backward()
 
     def _end_backward(self) -> None:
-        self._reduce_gradients()
+        self._finish_gradients()
         self._state.done()
 
     def _run_phases(self, *phases: Phase) -> None:
         """The table's actions of these phases."""
+        links = self._stage.links
         for action in self._actions:
             if action.phase in phases:
-                self._run_action(action)
-        self._stage.links.wait_for_sends()
+                later = self._early.get(action)
+                self._run_action(action, later if later and later.phase in phases else None)
+            elif action.phase in BACKWARDS and not self._training:
+                links.wait_for_sends(action[1:])
+        links.wait_for_sends()
         if self._defers_errors:
             error, self._error = self._error, None
             raise_together(error, self._stage.device)
 
-    def _reduce_gradients(self) -> None:
-        for action in self._actions:
-            if action.phase is Phase.REDUCTION:
-                self._run_action(action)
+    def _finish_gradients(self) -> None:
         deliver_rest(self._batches[0].routes, self._step, self._groups)
         for instruction in self._batches[0].program.tied:
             assert isinstance(instruction, SumTied)
             self._gradients.sum_tied(instruction)
+        self._gradients.release()
 
-    def _run_action(self, action: Action) -> None:
+    def _run_action(self, action: Action, later: Action | None) -> None:
+        """`later` is one whose receive begins with this."""
         batch, links = self._batches[action.micro_batch], self._stage.links
-        backward = action.phase in BACKWARDS
-        if backward and not self._training:
-            links.wait_for_sends(action[1:])
-            return
         chunk, body = batch.chunks[action.chunk], batch.program.body(action)
-        if not backward and action.phase not in FORWARDS:
-            buckets = BucketRunner(chunk, self._step)
+        flows, backward = action.phase in FORWARDS + BACKWARDS, action.phase in BACKWARDS
+        self._start_receives([each for each in (action if flows else None, later) if each])
+        if action.phase is Phase.WEIGHT:
+            if run := self._unfinished.pop(action[1:], None):
+                self._guarded(partial(run.weight_gradients, body))
+        elif not flows:
+            if action.chunk not in self._buckets:
+                self._buckets[action.chunk] = BucketRunner(chunk, self._step)
             for instruction in body:
-                buckets.run(instruction)
-            return
-        receive, send = body[0], body[-1]
-        assert isinstance(receive, Receive) and isinstance(send, Send)
-        received = {call.node: chunk.empty(call.node) for call in receive.calls}
-        links.receive(list(received.values()), backward=backward)
-        if backward:  # this micro-batch's activations, and the previous gradients, have long been taken
-            links.wait_for_sends(action[1:], Phase.BACKWARD)
-        made = self._guarded(partial(self._backward if backward else self._forward, action, received, send))
-        made = made or [chunk.empty(index).zero_() for index in send.nodes]
-        links.send(made, Phase.BACKWARD if backward else action[1:], backward=backward)
+                self._buckets[action.chunk].run(instruction)
+        else:
+            (received, works), send = self._arriving.pop(action), body[-1]
+            assert isinstance(send, Send)
+            links.finish_receive(list(received.values()), works, action.chunk, backward=backward)
+            if backward:  # this micro-batch's activations, and the previous gradients, have long been taken
+                links.wait_for_sends(action[1:], (Phase.BACKWARD, action.chunk))
+            made = self._guarded(
+                partial(self._backward if backward else self._forward, action, received, send)
+            )
+            made = made or [chunk.empty(index).zero_() for index in send.nodes]
+            links.send(
+                made,
+                action.chunk,
+                (Phase.BACKWARD, action.chunk) if backward else action[1:],
+                backward=backward,
+            )
 
-    def _guarded(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def _start_receives(self, actions: Sequence[Action]) -> None:
+        """All buffers are allocated before the waiting sends, or any receive, start."""
+        buffers = {}
+        for action in actions:
+            if action not in self._arriving:
+                batch = self._batches[action.micro_batch]
+                receive = batch.program.body(action)[0]
+                assert isinstance(receive, Receive)
+                buffers[action] = {index: batch.chunks[action.chunk].empty(index) for index in receive.nodes}
+        self._stage.links.start_sends()
+        for action, tensors in buffers.items():
+            backward = action.phase in BACKWARDS
+            works = self._stage.links.start_receive(list(tensors.values()), action.chunk, backward=backward)
+            self._arriving[action] = tensors, works
+
+    def _guarded(self, work: Callable[[], list[Tensor] | None]) -> list[Tensor] | None:
         """A stage of one rank that fails, as on a token beyond the vocabulary, sends zeros until all can raise."""
         try:
             if self._error is None:
@@ -173,7 +210,8 @@ class StepRun:
                 raise
             self._error = error
         self._in_flight.clear()
-        return []
+        self._unfinished.clear()
+        return None
 
     def _forward(self, action: Action, received: dict[int, Tensor], send: Send) -> list[Tensor]:
         batch = self._batches[action.micro_batch]
@@ -206,6 +244,8 @@ class StepRun:
                 pairs.append((end, seed if isinstance(seed, Tensor) else torch.full_like(end, seed)))
         if pairs := [(end, gradient) for end, gradient in pairs if end.requires_grad]:
             flight.run.backward(*zip(*pairs, strict=True), retain=seeds.retain)
+            if flight.run.chunk.routes.splits_backward:
+                self._unfinished[action[1:]] = flight.run
         arrived = [flight.received[index] for index in send.nodes]
         made = [torch.zeros_like(each) if each.grad is None else each.grad.contiguous() for each in arrived]
         for tensor in arrived:
@@ -225,11 +265,14 @@ class StepRun:
 
 
 class _Gradients:
-    """Passes finished gradients on to the model. Those of tied weights first wait for the other stages' parts."""
+    """Passes finished gradients on to the model.
+
+    A pipeline's first wait until no stage can fail, and those of tied weights for the other stages' parts.
+    """
 
     def __init__(self, stage: LocalStage, state: State) -> None:
         self._stage, self._state = stage, state
-        self._tied: dict[str, Tensor] = {}
+        self._held: dict[str, Tensor] = {}
         self.reached: Set[str] | None = None
         """The nodes that backward reaches, unless it starts from the loss. Stages send zeros for the others."""
 
@@ -237,14 +280,18 @@ class _Gradients:
         return self.reached is None or name in self.reached
 
     def deliver(self, name: str, gradient: Tensor) -> None:
-        if self._stage.analysis.index[name] in self._stage.tied:
-            self._tied[name] = self._tied[name].add_(gradient) if name in self._tied else gradient
+        if self._stage.groups.stages > 1:
+            self._held[name] = self._held[name].add_(gradient) if name in self._held else gradient
         else:
             self._pass_on(name, gradient)
 
+    def release(self) -> None:
+        for name in list(self._held):
+            self._pass_on(name, self._held.pop(name))
+
     def sum_tied(self, instruction: SumTied) -> None:
         name, groups = self._stage.analysis.nodes[instruction.call.node].name, self._stage.groups
-        own, members = self._tied.pop(name, None), len(instruction.stages)
+        own, members = self._held.pop(name, None), len(instruction.stages)
         total = torch.zeros_like(self._state.shards[name]) if own is None else own.contiguous()
         if total.numel():
             dist.all_reduce(total, group=groups.across(instruction.stages))

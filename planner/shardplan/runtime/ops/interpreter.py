@@ -82,24 +82,38 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
 
 
 def run_operator(node: Node, call: Call, operands: Operands, device: torch.device) -> Tensor:
+    return bind_operator(node, call, device, len(operands))(operands)
+
+
+def bind_operator(
+    node: Node, call: Call, device: torch.device, count: int | None = None
+) -> Callable[[Operands], Tensor]:
+    """The operator as a function of its operands alone, which are by default as many as the node has."""
     if node.kind in _BY_SHAPE and "output" not in call.attrs:
-        return _BY_SHAPE[node.kind](call, operands, device)
+        function = _BY_SHAPE[node.kind]
+        return lambda operands: function(call, operands, device)
     attrs = {key: value for key, value in call.attrs.items() if key not in ("output", "rule", "flops")}
-    lists = tuple(attrs.pop("list_sizes", ()))
-    overload, slots = _overload(node.op, len(operands), lists, frozenset(attrs))
-    arguments = {
-        name: operands[slot] if isinstance(slot, int | slice) else None for name, slot in slots.items()
-    }
+    lists, dtype = tuple(attrs.pop("list_sizes", ())), torch_dtype(call.dtype)
+    count = len(node.inputs) if count is None else count
+    overload, slots = _overload(node.op, count, lists, frozenset(attrs))
+    fixed: dict[str, Any] = {name: None for name, slot in slots.items() if slot is None}
     for name, value in attrs.items():
-        arguments[name] = getattr(torch, value) if name in ("dtype", "memory_format") and value else value
+        fixed[name] = getattr(torch, value) if name in ("dtype", "memory_format") and value else value
     if "device" in slots:
-        arguments["device"] = device
-    if "dtype" in slots and not operands:
-        arguments["dtype"] = torch_dtype(call.dtype)
-    result = overload(**arguments)
-    if not isinstance(result, Tensor):
-        result = result[call.attrs.get("output", 0)]
-    return result.to(torch_dtype(call.dtype))  # type: ignore[no-any-return]
+        fixed["device"] = device
+    if "dtype" in slots and not count:
+        fixed["dtype"] = dtype
+    places, output = (
+        [(name, slot) for name, slot in slots.items() if slot is not None],
+        call.attrs.get("output", 0),
+    )
+
+    def run(operands: Operands) -> Tensor:
+        result = overload(**{name: operands[slot] for name, slot in places}, **fixed)
+        tensor: Tensor = result if isinstance(result, Tensor) else result[output]
+        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+    return run
 
 
 @cache

@@ -16,6 +16,7 @@ from shardplan.cluster import MAX_AXES, Mesh
 from shardplan.costs.collective_time import collective_seconds
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
+from shardplan.pricing.products import PIECE_COUNTS, cover_seconds, neighbours, weight_cover_seconds
 from shardplan.pricing.routes import is_stored_as_read
 from shardplan.resharding import Layout
 from shardplan.search.candidates.families import Family
@@ -31,6 +32,8 @@ from shardplan.solver import Edge, Problem, relax
 from shardplan.solver.problem import Floats
 
 FREE, GATHER, SCATTER, REDUCE, SWAP = range(5)
+HIDDEN_SHARES = np.array([1 - 1 / max(PIECE_COUNTS), 1]).reshape(2, 1, 1, 1)
+"""Of a reshard forward, of which one piece is always exposed, and backward."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,10 @@ class _Sketch(CacheOwner):
     """By decision node and use: the work, if that use does not split it."""
     most_parts: list[Floats]
     edges: list[tuple[int, int, Floats]]
-    """By the two decision nodes' uses and the kind of change: the bytes of the tensors that undergo it."""
+    """By direction, the two decision nodes' uses and the kind of change: the bytes of the tensors that undergo it."""
+    covers: list[Floats]
+    """By edge and direction: the most seconds that linear layers hide of it, as `repeated_seconds` counts work."""
+    slowdown: float
 
 
 def communication_bound(family: Family) -> float:
@@ -74,7 +80,11 @@ def _least_seconds(sketch: _Sketch, size: int, rates: tuple[float, ...]) -> floa
         np.where(size > most, np.inf, (size - 1) * repeated)[:, None]
         for repeated, most in zip(sketch.repeated_seconds, sketch.most_parts, strict=True)
     ]
-    edges = [Edge(first, second, nbytes @ np.array(rates)[:, None]) for first, second, nbytes in sketch.edges]
+    edges = []
+    for (first, second, nbytes), covers in zip(sketch.edges, sketch.covers, strict=True):
+        seconds = nbytes @ np.array(rates)[:, None]
+        hidden = np.minimum(seconds * HIDDEN_SHARES * (1 - sketch.slowdown), covers * HIDDEN_SHARES)
+        edges.append(Edge(first, second, (seconds - hidden).sum(axis=0)))
     return max(relax(Problem(nodes, edges, [(0,)], {})).best.lower_bound, 0.0)
 
 
@@ -123,18 +133,23 @@ def _sketch(config: ParallelConfig) -> _Sketch:
         limits = {factor: size for factor, size in factoring.sizes.items() if factor not in factoring.loose}
         parts = [min((limits.get(f, np.inf) for f in split_by(use)), default=np.inf) for use in uses]
         most.append(np.array(parts))
-    edges = []
+    edges, covers = [], []
     for (maker, taker, slot), copies in zip(census.edges, census.edge_copies, strict=True):
         if analysis.is_parameter(decisions[maker]) or is_stored_as_read(prices.workload, decisions[maker]):
             continue
         taken = [each.input(slot) for each in options[taker]]
-        changes = _changes([each.output for each in options[maker]], taken)
+        there = _changes([each.output for each in options[maker]], taken)
+        changes = np.stack([there, np.zeros(there.shape)])
         if analysis.facts[decisions[taker]].operand_gradients[slot]:
             given = [each.input_gradient(slot) for each in options[taker]]
-            changes += _changes(given, [each.output_gradient for each in options[maker]]).swapaxes(0, 1)
+            changes[1] = _changes(given, [each.output_gradient for each in options[maker]]).swapaxes(0, 1)
         nbytes = math.prod(prices.call(decisions[maker]).shape) * prices.itemsize(decisions[maker])
         edges.append((maker, taker, changes * (copies * nbytes)))
-    return _Sketch(repeated, most, edges)
+        beside = neighbours(analysis, decisions[taker], slot)
+        forward = max(cover_seconds(prices, [linear]) for linear in (beside.maker, beside.first))
+        both = np.array([forward, weight_cover_seconds(prices, beside.readers)]).reshape(HIDDEN_SHARES.shape)
+        covers.append(both * copies * config.mesh.devices * prices.workload.profile.overlaps_products)
+    return _Sketch(repeated, most, edges, covers, prices.device.overlap_slowdown)
 
 
 def _changes(sources: list[Layout], targets: list[Layout]) -> Floats:

@@ -47,11 +47,13 @@ def with_experts(family: Family, row: int, paths: Floats, axis_seconds: float) -
     layer, (micro_batch, passes) = _layer_costs(family), family.micro_batches[row]
     pipeline = family.pipeline or Pipeline(1, (), family.blocks)
     runs, stages = _runs(family, pipeline), pipeline.stages
-    counts = runs @ path_weights(stages, pipeline.interleave, passes).T * (micro_batch / layer.micro_batch)
+    counts = runs @ path_weights(pipeline, passes)[0].T * (micro_batch / layer.micro_batch)
     paths = paths + np.tensordot(layer.extra_seconds, counts, 1)
     least = np.maximum(paths.max(axis=2), paths.mean(axis=2) + axis_seconds)
-    moving = layer.weight_seconds[:, None] * runs[1, 0, ::stages].sum()  # those of the first stage
-    if family.pipeline and family.recipe and family.recipe.zero == 1:
+    overlaps = family.workload.profile.overlaps_stages
+    moving = layer.weight_seconds[:, None] * runs[1, 0, [0] if overlaps else pipeline.chunks_of(0)].sum()
+    is_exposed = not (overlaps or pipeline.schedule.splits_backward)
+    if family.pipeline and family.recipe and family.recipe.zero == 1 and is_exposed:
         least += moving
     else:  # only one micro-batch's compute can hide them
         first = paths[..., 0] + (axis_seconds if stages == 1 else 0)

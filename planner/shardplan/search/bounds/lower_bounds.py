@@ -81,13 +81,12 @@ def compute_bound(family: Family, row: int) -> LowerBound:
     samples = micro_batch if "batch" in workload.graph.symbols else workload.analysis.example_batch
     share = micro_batch / samples * ranks / devices
     options = range(len(family.recompute_options))
-    seconds, saved = sums.of_chunks([each for column in options if (each := family.pipeline_at(column))])
-    paths = loads.path_weights(pipeline.stages, pipeline.interleave, passes).T
+    pipelines = [each for column in options if (each := family.pipeline_at(column))]
+    seconds, saved = sums.along_paths(pipelines, passes), sums.of_chunks(pipelines)[1]
     states = loads.by_chunk(sums.state_bytes @ [1, passes > 2 * pipeline.stages], pipeline)
     nbytes = loads.by_stage(states / devices + share * saved * loads.in_flight(pipeline, passes), pipeline)
-    nbytes[:, -1] += share * sums.head_bytes
-    host_seconds = (seconds[..., HOST] @ paths).max(axis=1)
-    return LowerBound(share * seconds[..., DEVICE] @ paths, host_seconds, nbytes.max(axis=1))
+    nbytes[:, pipeline.places[-1]] += share * sums.head_bytes
+    return LowerBound(share * seconds[:, DEVICE], seconds[:, HOST].max(axis=1), nbytes.max(axis=1))
 
 
 def rounded(number: float) -> float:

@@ -1,11 +1,12 @@
 """Where a pipeline is cut, so that its busiest stage has as little work as it can."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan.cluster import Device
 from shardplan.search.objective.loads import DEVICE, loads_alone
 from shardplan.sharding.caching import cached
-from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
 
@@ -13,10 +14,13 @@ LEAST_PASSES = 2
 
 
 @cached
-def balanced_pipeline(workload: Workload, device: Device, stages: int, interleave: int) -> Pipeline:
+def balanced_pipeline(
+    workload: Workload, device: Device, stages: int, interleave: int, schedule: Schedule
+) -> Pipeline:
     # For a large micro-batch, whichever is used, so that a plan that is asked for again has the same cuts.
     sums = loads_alone(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, DEVICE]
-    return Pipeline(stages, balanced_cuts(sums, stages, interleave), len(workload.structure.blocks))
+    cuts = balanced_cuts(sums, stages, interleave, schedule)
+    return Pipeline(stages, cuts, len(workload.structure.blocks), schedule=schedule)
 
 
 def even_cuts(blocks: int, chunks: int) -> tuple[int, ...]:
@@ -26,13 +30,16 @@ def even_cuts(blocks: int, chunks: int) -> tuple[int, ...]:
     return tuple(lengths.cumsum()[:-1].tolist())
 
 
-def balanced_cuts(sums: Floats, stages: int, interleave: int) -> tuple[int, ...]:
+def balanced_cuts(
+    sums: Floats, stages: int, interleave: int, schedule: Schedule = Schedule.ONE_F_ONE_B
+) -> tuple[int, ...]:
     """Entry `n` of `sums` is the work before block `n`, and the last is all work.
 
     The heaviest chunk is made as light as it can be. If stages have several, blocks then move between stages.
     """
     cuts = _lightest_chunks(np.concatenate([[0], sums[1:]]) / sums[-1], stages * interleave)
-    return tuple((_evened(cuts, sums / sums[-1], stages) if interleave > 1 else cuts).tolist())
+    by_stage = np.array([schedule.chunks_of(stages, interleave, stage) for stage in range(stages)])
+    return tuple((_evened(cuts, sums / sums[-1], by_stage) if interleave > 1 else cuts).tolist())
 
 
 def _lightest_chunks(sums: Floats, chunks: int) -> Floats:
@@ -54,19 +61,19 @@ def _lightest_chunks(sums: Floats, chunks: int) -> Floats:
     return np.array(cuts[:0:-1])
 
 
-def _evened(cuts: Floats, sums: Floats, stages: int) -> Floats:
+def _evened(cuts: Floats, sums: Floats, by_stage: NDArray[np.intp]) -> Floats:
     """Moves a block from a chunk of the busiest stage to another chunk for as long as that evens the stages."""
     chunks, last = len(cuts) + 1, len(sums) - 1
     place, taker = np.arange(chunks - 1), np.arange(chunks)[:, None]
     while True:
-        loads = np.diff(sums[[*cuts, last]], prepend=0).reshape(-1, stages).sum(axis=0)
-        givers = np.arange(loads.argmax(), chunks, stages)[:, None, None]
+        loads = np.diff(sums[[*cuts, last]], prepend=0)[by_stage].sum(axis=1)
+        givers = by_stage[loads.argmax(), :, None, None]
         moves = ((taker <= place) & (place < givers)).astype(int) - ((givers <= place) & (place < taker))
         tried = np.vstack([cuts, (cuts + moves).reshape(-1, chunks - 1)])
         tried = np.pad(tried, [(0, 0), (0, 1)], constant_values=last)
         tried = tried[(np.diff(tried, prepend=0) > 0).all(axis=1)]
         work = np.diff(sums[tried], prepend=0)
-        staged = work.reshape(len(tried), -1, stages).sum(axis=1)
+        staged = work[:, by_stage].sum(axis=2)
         measures = [(work**2).sum(axis=1), (staged**2).sum(axis=1), staged.max(axis=1)]
         if not (best := np.lexsort(np.round(measures, 10))[0]):
             return cuts

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from shardplan.cluster import Cluster, Mesh
-from shardplan.costs.launcher_profiles import OWN
 from shardplan.errors import spell_choices
 from shardplan.launchers import Launcher
 from shardplan.search.candidates.meshes import all_meshes, level_sizes, likeness
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
-from shardplan.sharding.pipeline import Pipeline, can_run
+from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recipe import Recipe, divisors
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import DATA_ROLES, AxisRole
@@ -56,7 +55,7 @@ class Family:
         sizes, pipeline = micro_batch_sizes(self.workload, self.data_ranks), self.pipeline
         if pipeline is None:
             return sizes
-        sizes = [(size, n) for size, n in sizes if can_run(pipeline.stages, pipeline.interleave, n)]
+        sizes = [(size, n) for size, n in sizes if pipeline.can_run(n)]
         filling = [(size, count) for size, count in sizes if count >= pipeline.stages]
         return filling or (sizes if self.workload.options.asked_stages else [])
 
@@ -70,7 +69,7 @@ class Family:
         return self.pipeline.longest if self.pipeline else len(self.workload.structure.blocks)
 
     def pipeline_at(self, column: int) -> Pipeline | None:
-        tapered = self.workload.profile == OWN  # other launchers take one number for all stages
+        tapered = self.workload.profile.is_own  # other launchers take one number for all stages
         return self.pipeline and _recomputing(self.pipeline, self.recompute_options[column], tapered)
 
     def config(self, row: int, column: int) -> ParallelConfig:
@@ -157,6 +156,8 @@ def why_no_micro_batches(workload: Workload, ranks: int, stages: int = 1) -> str
     batch, micro_batch, interleave = workload.batch, workload.options.micro_batch, workload.options.interleave
     if stages > 1 and (counts := [passes for _, passes in micro_batch_sizes(workload, ranks)]):
         passes = f"a multiple of {stages} passes to interleave" if interleave else f"{stages} passes"
+        if workload.options.schedule == "dualpipe-v":
+            passes = f"{2 * stages} passes for dualpipe-v"
         need = f"{stages} stages need {passes}"
         if workload.pooling.obstacle and not micro_batch:
             return f"{need}, but the model's samples affect each other; give --micro-batch"

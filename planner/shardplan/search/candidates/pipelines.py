@@ -9,7 +9,7 @@ from shardplan.inputs.shapes import format_shape
 from shardplan.search.candidates.cuts import balanced_pipeline, even_cuts
 from shardplan.search.candidates.families import Family, all_families, distinct, free_families
 from shardplan.search.candidates.meshes import level_sizes, respects_levels
-from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.recipe import divisors
 from shardplan.sharding.recompute import WORDS
 from shardplan.sharding.roles import AxisRole
@@ -21,7 +21,8 @@ MOST_CHUNKS = 64
 
 
 def needs_pipeline(workload: Workload) -> bool:
-    return max(workload.options.asked_stages or 1, workload.options.interleave or 1) > 1
+    options = workload.options
+    return max(options.asked_stages or 1, options.chunks_a_stage) > 1 or options.splits_backward
 
 
 def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> list[int]:
@@ -35,19 +36,20 @@ def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> lis
     is_settled = mesh or workload.pins or options.inference or options.recompute not in WORDS
     if not needed and (is_settled or cluster.name.startswith("cpu:") or workload.seams.obstacle):
         return [1]
-    most = min(len(workload.structure.blocks) // (options.interleave or 1), MOST_CHUNKS)
+    most = min(len(workload.structure.blocks) // options.chunks_a_stage, MOST_CHUNKS)
     counts = [n for n in divisors(cluster.devices)[1:] if n <= most]
     aligned = [n for n in counts if respects_levels([n, cluster.devices // n], cluster)]
     if needed and not counts:
+        flag = "--schedule" if options.splits_backward else "--interleave"
         raise InputError(
-            f"--interleave needs a pipeline, and {cluster.name} has no stages for {workload.graph.name}."
+            f"{flag} needs a pipeline, and {cluster.name} has no stages for {workload.graph.name}."
         )
     return aligned or counts if needed else [1, *aligned]
 
 
 def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int | None) -> None:
     name, blocks = workload.graph.name, len(workload.structure.blocks)
-    interleave = workload.options.interleave or 1
+    interleave = workload.options.chunks_a_stage
     if reason := workload.seams.obstacle:
         raise InputError(f"{name} has no place to cut: {reason}. Only pp=1 works for it.")
     working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
@@ -72,20 +74,28 @@ def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int 
         )
 
 
-def staged(family: Family, as_given: bool = False) -> list[Family]:
+def staged(family: Family, as_given: bool = False, schedule: Schedule | None = None) -> list[Family]:
     """A family on a stage's mesh, for each interleaving that can run, or `as_given` for just one.
 
-    A launcher that deals out layers evenly does so unless it is told other cuts.
+    The schedule is by default the one that was asked for, or else 1F1B. A launcher that deals out layers evenly does
+    so unless it is told other cuts.
     """
     workload, stages, device = family.workload, family.mesh.stages, family.cluster.device
-    blocks, even = len(workload.structure.blocks), workload.profile.even_stages
+    blocks, even, options = len(workload.structure.blocks), workload.profile.even_stages, workload.options
+    schedule = schedule or Schedule(options.schedule.replace("auto", Schedule.ONE_F_ONE_B))
+    given = options.interleave or (2 if schedule is Schedule.DUAL_PIPE_V else int(as_given))
     pipelines = []
-    for interleave in [given] if (given := workload.options.interleave or int(as_given)) else INTERLEAVES:
-        if stages * interleave <= (blocks if given else min(blocks, max(stages, MOST_CHUNKS))):
+    for interleave in [given] if given else INTERLEAVES:
+        is_possible = schedule.can_run(stages, interleave, 2 * stages)
+        if is_possible and stages * interleave <= (
+            blocks if given else min(blocks, max(stages, MOST_CHUNKS))
+        ):
             if even:
-                pipelines.append(Pipeline(stages, even_cuts(blocks, stages * interleave), blocks))
+                pipelines.append(
+                    Pipeline(stages, even_cuts(blocks, stages * interleave), blocks, schedule=schedule)
+                )
             if not (even and as_given):
-                pipelines.append(balanced_pipeline(workload, device, stages, interleave))
+                pipelines.append(balanced_pipeline(workload, device, stages, interleave, schedule))
     families = (replace(family, pipeline=pipeline) for pipeline in dict.fromkeys(pipelines))
     return [each for each in families if each.micro_batches]
 

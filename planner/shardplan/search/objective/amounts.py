@@ -10,8 +10,16 @@ from numpy.typing import NDArray
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT
-from shardplan.pricing.parameter_moves import parameter_paths
+from shardplan.pricing.parameter_moves import gradient_traffic, may_add_in_place, parameter_paths
 from shardplan.pricing.prices import Prices
+from shardplan.pricing.products import (
+    PIECE_COUNTS,
+    cover_seconds,
+    hidden_seconds,
+    neighbours,
+    piece_gain,
+    weight_cover_seconds,
+)
 from shardplan.pricing.routes import is_stored_as_read, same_share
 from shardplan.resharding import Layout
 from shardplan.search.objective.census import REGATHERS, census_of
@@ -136,7 +144,33 @@ class Amounts:
         key = id(self.options[maker]), id(self.options[taker]), slot, bool(self._regathers[number])
         if key not in self._known:
             self._known[key] = self._moved(maker, taker, slot, regathers=key[-1])
-        return self._known[key]
+        table = self._known[key]
+        return (
+            self._overlapped(table, maker, taker, slot)
+            if self.prices.workload.profile.overlaps_products
+            else table
+        )
+
+    def _overlapped(self, table: Floats, maker: int, taker: int, slot: int) -> Floats:
+        """Less the most that the linear layers beside this edge can hide of its collectives."""
+        prices, beside = self.prices, neighbours(self._analysis, self._decisions[taker], slot)
+        if (beside.maker is None and not beside.readers) or not table[..., :KEPT_BYTES].any():
+            return table
+        table, taken = table.copy(), self._spread(taker, slot)
+        reduces, arrives = _is_pending(self._spread(maker, None))[:, None], ~_is_pending(taken)
+        covers = np.where(
+            reduces, cover_seconds(prices, [beside.maker]), cover_seconds(prices, [beside.first])
+        )
+        gains = [
+            piece_gain(prices, table[..., RESHARD], covers, n, table[..., OWN_BYTES]) for n in PIECE_COUNTS
+        ]
+        table[..., RESHARD] -= np.maximum(np.max(gains, axis=0), 0) * arrives
+        if cover := weight_cover_seconds(prices, beside.readers):
+            pending = _is_pending(self._spread(taker, slot, gradient=True))
+            table[..., RESHARD_GRADIENT] -= (
+                hidden_seconds(prices, table[..., RESHARD_GRADIENT], cover) * pending
+            )
+        return table
 
     def _moved(self, maker: int, taker: int, slot: int, *, regathers: bool) -> Floats:
         source, paths = self._decisions[maker], self.prices.paths(self._decisions[maker])
@@ -197,12 +231,22 @@ class Amounts:
             middle = between.places[:, gradients.places]
             arising = self._elements(index, gradients)
             adding = self._elements(index, _Spread(between.layouts, middle))
-            per_arising, per_adding = prices.gradient_traffic(index)
+            codes = {layout: code for code, layout in enumerate(between.layouts)}
+            stays = (
+                middle == np.array([codes.get(layout, -1) for layout in gradients.layouts])[gradients.places]
+            )
+            in_place = stays & may_add_in_place(prices, index)
+            per_arising, per_adding = (
+                np.where(in_place, *pair)
+                for pair in zip(
+                    *(gradient_traffic(prices, index, each) for each in (True, False)), strict=True
+                )
+            )
             passing = each_use | (not prices.workload.profile.flat_buffers)
             amounts[..., REDUCE_EACH] = each_pass[gradients.places, middle]
             amounts[..., REDUCE_ONCE] = each_step[middle, stored.places[:, None]]
             amounts[..., ADDING] = (arising * per_arising + adding * per_adding) * self._per_byte
-            amounts[..., GRADIENT_BYTES] = arising * itemsize * passing
+            amounts[..., GRADIENT_BYTES] = arising * itemsize * passing * ~in_place
             # A gradient that adds up where it arises is sent in its accumulator's place.
             amounts[..., REDUCING_BYTES] = arising * first * passing * (adding < arising)
             # With one micro-batch nothing adds up: a gradient is reduced to its master's shard at once.
@@ -264,6 +308,10 @@ def _accumulators(storages: tuple[Storage, ...], gradients: tuple[Layout, ...]) 
 
 def _widened(matrix: Floats, rows: _Spread, columns: _Spread) -> Floats:
     return matrix.take(rows.places, axis=0).take(columns.places, axis=1)
+
+
+def _is_pending(spread: _Spread) -> Any:
+    return np.array([bool(layout.pending) for layout in spread.layouts])[spread.places]
 
 
 def _differ(first: _Spread, second: _Spread) -> Any:

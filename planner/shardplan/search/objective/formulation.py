@@ -30,7 +30,6 @@ from shardplan.sharding.recompute import Recompute
 from shardplan.simulator.simulation import Simulation
 from shardplan.solver import Edge, Problem, Solution
 from shardplan.solver.problem import Floats
-from shardplan.step import prefetch
 
 CLOCKS = ((0, 1), (2, 3), (4, 5), (6, 7), (8,))
 TIME_ROWS = 9
@@ -139,14 +138,14 @@ class _Rates:
             column.BACKWARD: self._time(backward, network=0),
             column.FORWARD_COMM: self._time(forward),
             column.BACKWARD_COMM: self._time(backward),
-            column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving),
+            column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving, network=0),
             column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
             column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
         }
 
     def parameters(self) -> dict[int, Floats]:
         update = np.zeros((len(self.held.copies), self.rows))
-        update[:, CLOCKS[-1][0]] = self.times.runs.copies @ self.times.last.sum(axis=1)
+        update[:, CLOCKS[-1][0]] = self.times.runs.copies @ self.times.updates
         return {column.STATE_BYTES: self._memory(self.held.copies), column.UPDATE: update}
 
     def activations(self) -> dict[int, Floats]:
@@ -172,11 +171,12 @@ class _Rates:
         again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
         each_use = copies @ times.forward + again @ times.backward
         # Without prefetch, every gather is waited for.
-        waits = (first, at_once, once) if prefetch.PREFETCH_DISTANCE else (copies, again, copies)
+        waits = (first, at_once, once) if self.prices.config.prefetch else (copies, again, copies)
         return {
             column.GATHER_EACH: self._background(times.forward, copies, waits[0])
             + self._background(times.backward, again, waits[1]),
-            column.GATHER_ONCE: self._background(times.first, copies, waits[2]),
+            column.GATHER_ONCE: self._background(times.first, copies, waits[2])
+            + self._time(copies @ times.hidden[0], compute=0),
             column.LATE_EACH: self._time(each_use),
             column.LATE_ONCE: self._time(copies @ times.first),
             column.CAST_EACH: self._time(each_use, network=0),
@@ -184,7 +184,8 @@ class _Rates:
             column.COPY_EACH_BYTES: self._memory(holds[:, held.COPY]),
             column.COPY_ONCE_BYTES: self._memory(holds[:, held.KEPT_COPY]),
             column.REDUCE_EACH: self._background(times.backward, copies, first),
-            column.REDUCE_ONCE: self._background(times.last, copies, once),
+            column.REDUCE_ONCE: self._background(times.last, copies, once)
+            + self._time(copies @ times.hidden[1], compute=0),
             column.ADDING: self._time(copies @ times.backward, network=0),
             column.GRADIENT_BYTES: self._memory(holds[:, held.GRADIENT]),
             column.REDUCING_BYTES: self._memory(holds[:, held.REDUCING]),

@@ -12,7 +12,6 @@ from shardplan.graph.analysis.chunks import Chunk
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.pricing.outline import outline_of
 from shardplan.pricing.prices import Prices
-from shardplan.step import prefetch
 
 # What a decision node holds: its result, what only its backward needs, and the buffers of its backward.
 OUTPUT, STASH, AT_WORK = DECISION_HOLDINGS = range(3)
@@ -123,7 +122,7 @@ def parameter_holds(prices: Prices) -> Iterator[Hold]:
     """What parameters hold in a step of one micro-batch. With more, every accumulator is always there."""
     analysis, structure = prices.analysis, prices.workload.structure
     needed, groups = outline_of(prices.config).backward_groups, structure.groups
-    ahead = prefetch.PREFETCH_DISTANCE
+    ahead = min(prices.config.prefetch, 1)  # a longer one is tried only on a finished plan
 
     def start(group: int) -> float:
         return groups[max(group, 0)].start if group < len(groups) else math.inf

@@ -18,13 +18,12 @@ from shardplan.search.objective.lifetimes import AT_WORK
 from shardplan.search.objective.space import expert_factor, role_uses
 from shardplan.sharding.caching import cached_by
 from shardplan.sharding.config import ParallelConfig
-from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.strategy import IDLE, derive, strategies
 from shardplan.sharding.workload import Workload
 from shardplan.solver.problem import Floats
-from shardplan.step.schedules import held_at_first_backward
 
 DEVICE, HOST = range(2)
 """The last dimension of all seconds."""
@@ -37,6 +36,7 @@ class Loads:
 
     seconds: Floats
     """By entry: forward and backward, without the masks and positions that every stage makes for itself."""
+    forward_seconds: Floats
     total_seconds: Floats
     """Forward and backward of the whole model, with those."""
     state_bytes: Floats
@@ -65,6 +65,13 @@ class Loads:
             saved[kinds, middles] - saved[kinds, starts] + saved[NONE, stops] - saved[NONE, middles],
         )
 
+    def along_paths(self, pipelines: Sequence[Pipeline], passes: int) -> Floats:
+        """The seconds of the critical path through each stage, by pipeline, DEVICE or HOST, and stage."""
+        whole, forwards = path_weights(pipelines[0], passes)
+        seconds, ramp = self.of_chunks(pipelines)[0], by_chunk(self.forward_seconds, pipelines[0])
+        found: Floats = seconds.swapaxes(1, 2) @ whole.T + ramp.T @ forwards.T
+        return found
+
     @property
     def head_bytes(self) -> float:
         """The gradients of the largest operator after the blocks."""
@@ -77,30 +84,40 @@ def by_chunk(sums: Floats, pipeline: Pipeline) -> Floats:
 
 def by_stage(amounts: Floats, pipeline: Pipeline) -> Floats:
     """Sums amounts whose last dimension is the chunk."""
-    summed: Floats = amounts.reshape(*amounts.shape[:-1], -1, pipeline.stages).sum(axis=-2)
+    summed: Floats = amounts @ np.eye(pipeline.stages)[pipeline.places]
     return summed
 
 
 def in_flight(pipeline: Pipeline, passes: int) -> Floats:
-    """By chunk, the micro-batches that it holds when its stage is fullest."""
-    stages, interleave = pipeline.stages, pipeline.interleave
-    return np.ravel([held_at_first_backward(stages, interleave, passes, s) for s in range(stages)], "F")
+    """By chunk, the micro-batches that it holds when its stage's first backward starts."""
+    counts = np.zeros(pipeline.chunk_count)
+    for stage in range(pipeline.stages):
+        counts[pipeline.chunks_of(stage)] = pipeline.held_at_first_backward(passes, stage)
+    return counts
 
 
-@lru_cache(maxsize=1024)
-def path_weights(stages: int, interleave: int, passes: int) -> Floats:
-    """For each stage, a critical path through it, as the number of micro-batches that it has in each chunk.
+def path_weights(pipeline: Pipeline, passes: int) -> tuple[Floats, Floats]:
+    """For each stage a critical path through it: the micro-batches that it has in each chunk, and further forwards.
 
     The first micro-batch must reach the stage, and the last go back from it. Under 1F1B a stage also waits while the
     first goes on to the end and back, and so for the last, with only a few actions of its own to fill those times.
+    Where weights' gradients can fill those, only the first micro-batch's way to the stage is left.
     """
+    return _path_weights(pipeline.stages, pipeline.interleave, pipeline.schedule, passes)
+
+
+@lru_cache(maxsize=1024)
+def _path_weights(stages: int, interleave: int, schedule: Schedule, passes: int) -> tuple[Floats, Floats]:
     own, chunk = np.arange(stages)[:, None], np.arange(stages * interleave)
-    weights = np.where(chunk % stages == own, passes, chunk < own).astype(np.float64)
+    places = np.array([schedule.stage_of(stages, number) for number in range(len(chunk))])
+    if schedule.splits_backward:
+        return (places == own) * float(passes), (chunk < own).astype(np.float64)
+    weights = np.where(places == own, passes, chunk < own).astype(np.float64)
     if interleave == 1:
         later = stages - 1 - own
         waits = np.where(chunk == own, passes - later, 1 + (chunk > own))
         weights = np.where(passes > later + 1, waits, weights)
-    return weights
+    return weights, np.zeros(weights.shape)
 
 
 @cached_by(lambda workload, device, samples: (workload, device, *workload.sizes(samples).values()))
@@ -117,7 +134,9 @@ def loads_on(workload: Workload, mesh: Mesh, micro_batch: int, passes: int) -> L
     forward, backward, nbytes = np.split(shares, [2, 4], axis=1)
     nodes, state, replays, holds = _running_counts(prices)
     both, held = forward + backward, np.einsum("kedhm,dh->kehm", holds, nbytes)
-    return Loads(nodes @ both, census_of(prices).copies @ both, state, replays @ forward, held)
+    return Loads(
+        nodes @ both, nodes @ forward, census_of(prices).copies @ both, state, replays @ forward, held
+    )
 
 
 @cached_by(lambda prices: (prices.workload,))

@@ -14,6 +14,7 @@ from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recompute import Recompute
 from shardplan.solver.problem import Floats
+from shardplan.step.schedules import Timetable
 
 EVEN_SHARE = 0.1
 """The weight of the stages' mean time beside the critical path's, so that no stage's choices are free."""
@@ -33,6 +34,10 @@ class TimeCounts:
     """By part and phase of the step: how often its forward, its backward, and its once-a-step work run there."""
     sending: Floats
     """As `forward` and `backward`, times the seconds for each byte that the part is sent."""
+    hidden: Floats
+    """As `first` and `last`, for the traffic of once a step that runs beside other actions."""
+    updates: Floats
+    """By part: how often its optimizer step counts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,23 +57,43 @@ def time_counts(prices: Prices) -> TimeCounts:
     if pipeline is None:
         runs, others = _stacked([census_of(prices).counts(config.recompute)]), config.passes - 1
         forwards, backwards = first + others * forward, others * backward + last
-        return TimeCounts(runs, forwards, backwards, first, last, np.zeros((2, 1, 4)))
-    stages, chunks = pipeline.stages, pipeline.chunk_count
-    seconds, _ = loads_alone(config.workload, prices.device, config.micro_batch).of_chunks([pipeline])
-    paths = path_weights(stages, pipeline.interleave, config.passes)
-    longest = paths[(paths @ seconds[0, :, DEVICE]).argmax()]
-    passes = (1 - EVEN_SHARE) * longest + EVEN_SHARE * config.passes / stages
-    once = (1 - EVEN_SHARE) * (np.arange(chunks) % stages == 0) + EVEN_SHARE / stages
+        return TimeCounts(
+            runs, forwards, backwards, first, last, np.zeros((2, 1, 4)), np.zeros((2, 1, 4)), np.ones(1)
+        )
+    loads = loads_alone(config.workload, prices.device, config.micro_batch)
+    stage = int(loads.along_paths([pipeline], config.passes)[0, DEVICE].argmax())
+    whole, ramp = (weights[stage] for weights in path_weights(pipeline, config.passes))
+    table, places = Timetable.of(config), np.array(pipeline.places)
+    splits = pipeline.schedule.splits_backward
+    ending = stage if splits else 0
+    each = (1 - EVEN_SHARE) * whole + EVEN_SHARE * config.passes / pipeline.stages
+    starts, ends = ((1 - EVEN_SHARE) * (places == s) + EVEN_SHARE / pipeline.stages for s in (0, ending))
     found: dict[int, tuple[Counts, Floats]] = {}
-    for number in range(chunks):
-        counts = _chunk(prices, pipeline, number)
+    for number in range(pipeline.chunk_count):
+        counts, phases = _chunk(prices, pipeline, number), np.zeros((9, 4))
+        phases[0], phases[1] = (
+            (each[number] + (1 - EVEN_SHARE) * ramp[number]) * forward,
+            each[number] * backward,
+        )
         rates = [transfer_seconds(link, 1, latency=False) for link in links_of(config, number)]
-        _, weight = found.setdefault(id(counts), (counts, np.zeros(4)))
-        weight += once[number], *passes[number] * np.array([1, *rates])
-    single, each, values, gradients = np.array([weight for _, weight in found.values()]).T[..., None]
+        phases[4:6] = phases[:2] * np.array(rates)[:, None]
+        if table.overlaps and number >= pipeline.stages:
+            phases[6], phases[7] = starts[number] * forward, ends[number] * backward
+        else:
+            phases[2], phases[3] = starts[number] * first, ends[number] * last
+        if table.overlaps and number == 0:  # its first forward, and perhaps its last backward, hide traffic
+            phases[0] += (starts[0] * (first - forward))[0]
+            phases[1] += (ends[0] * (last - backward))[0] * (pipeline.interleave == 1 and not splits)
+        phases[8] = ends[number]
+        found[id(counts)] = counts, phases + (found[id(counts)][1] if id(counts) in found else 0)
+    by_part = np.stack([phases for _, phases in found.values()], axis=1)
     runs = _stacked([counts for counts, _ in found.values()])
-    sending = np.array([values * forward, gradients * backward])
-    return TimeCounts(runs, each * forward, each * backward, single * first, single * last, sending)
+    if table.overlaps:
+        runs = runs._replace(exposed_once=runs.in_first_group)
+    sending = by_part[4:6] * (prices.device.overlap_slowdown if table.overlaps else 1)
+    return TimeCounts(
+        runs, by_part[0], by_part[1], by_part[2], by_part[3], sending, by_part[6:8], by_part[8, :, 0]
+    )
 
 
 def _stacked(parts: list[Counts]) -> Runs:
@@ -87,7 +112,7 @@ def memory_counts(prices: Prices, recompute: Recompute, pipeline: Pipeline | Non
     state = by_chunk(loads.state_bytes.sum(axis=1), pipeline) / config.mesh.size(config.data_axes)
     needs = by_stage(loads.of_chunks([pipeline])[1][0] * flying + state, pipeline)
     chosen = dict.fromkeys([0, 1 + int(needs[1:-1].argmax()) if stages > 2 else 0, stages - 1])
-    rows = [_stage(prices, pipeline, stage, flying[stage::stages]) for stage in chosen]
+    rows = [_stage(prices, pipeline, stage, flying[pipeline.chunks_of(stage)]) for stage in chosen]
     return MemoryCounts(*(np.stack(each, axis=-1) for each in zip(*rows, strict=True)))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardplan.runtime.executor.layers.weight_gradients import WeightGradients
 from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.executor.parameter_buckets import BucketRunner
 from shardplan.runtime.executor.state import StepState
@@ -15,8 +16,8 @@ from shardplan.step.ir import Body, BucketInstruction, Layer, Pack, ParameterBuc
 
 
 class BackwardCursor:
-    def __init__(self, body: Body, chunk: LocalChunk, step: StepState) -> None:
-        self._body, self._chunk, self._step = body, chunk, step
+    def __init__(self, body: Body, chunk: LocalChunk, step: StepState, weights: WeightGradients) -> None:
+        self._body, self._chunk, self._step, self._weights = body, chunk, step, weights
         self._buckets, self._position = BucketRunner(chunk, step), 0
         self._layers: dict[int, int] = {}
         """By FSDP group, its Layer's position."""
@@ -48,6 +49,10 @@ class BackwardCursor:
         self.reach(group)
         pairs = zip(indices, gradients, strict=True)
         self._buckets.gradients = {index: gradient for index, gradient in pairs if gradient is not None}
+        if not self._chunk.routes.splits_backward:
+            self._buckets.gradients |= self._weights.take(group)
+        elif group not in self._reductions:  # all its gradients come later
+            return
         bucket, under_way = self._reductions[group]
         if self._position < under_way:
             self._run_to(under_way)

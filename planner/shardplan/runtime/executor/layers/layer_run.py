@@ -1,0 +1,131 @@
+"""Runs the forward of a micro-batch's Layers, and decides what autograd keeps of each operator."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardplan.runtime.executor.layers.backward_cursor import BackwardCursor
+from shardplan.runtime.executor.layers.operator_run import OperatorRun
+from shardplan.runtime.executor.layers.saved_tensor_hooks import RecomputedBlock, Remake, keep, remaking
+from shardplan.runtime.executor.local_chunk import LocalChunk
+from shardplan.runtime.ops.local_operator import LocalOperator
+
+Observer = Callable[[LocalOperator, Tensor], None]
+_NOTHING: AbstractContextManager[None] = nullcontext()
+
+
+class LayerRun:
+    def __init__(
+        self, chunk: LocalChunk, operators: OperatorRun, cursor: BackwardCursor, observer: Observer | None
+    ) -> None:
+        self._chunk, self._operators, self._cursor, self._observer = chunk, operators, cursor, observer
+        self._remakes: dict[int, Remake] = {}
+
+    def gathered_again(self, index: int, copy: Tensor) -> None:
+        """Autograd is not to keep this copy of a parameter."""
+        self._remakes[index] = Remake(copy, partial(self._cursor.copy_of, index), once=False)
+
+    def finish(self) -> None:
+        self._remakes.clear()
+        self._operators.forget()
+
+    def run(self, group: int, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
+        """Each operator runs with the reshards of its operands, which autograd undoes in backward."""
+        chunk, cursor, training = self._chunk, self._cursor, torch.is_grad_enabled()
+        recomputed, replayed = chunk.config.recomputed, chunk.config.replayed if training else ()
+        results, replay, last = {}, None, None
+        for index in chunk.structure.groups[group]:
+            if index in replayed and index == recomputed[index].start:
+                replay = self._replay([i for i in recomputed[index] if i in replayed], values)
+            if replay is None or index not in replayed:
+                value = self._run(chunk.works[index], values, saving=training)
+            else:
+                with replay.forgetting():
+                    value = self._run(chunk.works[index], values, saving=False, replay=replay)
+            last = value.grad_fn or last
+            if index in wanted:
+                results[index] = value
+            if self._observer and index not in chunk.edges:
+                self._observer(chunk.works[index], value)
+            del value
+        if last is not None:
+            last.register_prehook(lambda gradients: cursor.reach(group))
+        return results
+
+    def _run(
+        self,
+        work: LocalOperator,
+        values: dict[int, Tensor],
+        *,
+        saving: bool,
+        replay: RecomputedBlock | None = None,
+        again: bool = False,
+    ) -> Tensor:
+        analysis, index = self._chunk.analysis, work.index
+        operands: list[Tensor | None] = [None] * len(work.call.shapes)
+        remakes: dict[int, Remake] = {}
+        for route, edge in work.operands:
+            source = values[route.source]
+            operands[route.slot] = operand = (
+                source if edge is None else self._operators.reshard(work, route, edge, source)
+            )
+            if not again and not route.forward and route.source in self._remakes:
+                remakes[route.slot] = self._remakes[route.source]
+            elif saving and route.regathered and edge:
+                remakes[route.slot] = Remake(operand, partial(edge.move, source.detach()), once=True)
+        if again and work.node.kind == "batch_norm":  # its running statistics have had this batch
+            operands[3:] = [None if statistic is None else statistic.clone() for statistic in operands[3:]]
+        facts = analysis.facts[index]
+        dropped = [remakes[slot] for slot in facts.saved if slot in remakes] if saving else []
+        hooks = remaking(dropped) if dropped else _NOTHING
+        with hooks, _NOTHING if facts.needs_gradient else torch.no_grad():
+            if replay is not None and index in self._chunk.config.replays.spared:
+                value = values[index] = self._spare(work, operands, replay, again)
+            else:
+                value = values[index] = self._operators.compute(work, operands)
+        if not facts.needs_gradient and value.requires_grad:
+            value = values[index] = value.detach()
+        if 0 in remakes and analysis.rows[index].kernel == "view" and remakes[0].holds(value):
+            self._remakes[index] = remakes[0]
+        for finished in work.finished:
+            del values[finished]
+            self._remakes.pop(finished, None)
+        return value
+
+    def _spare(
+        self, work: LocalOperator, operands: list[Tensor | None], replay: RecomputedBlock, again: bool
+    ) -> Tensor:
+        """Selective recompute: the first run's result serves the second, whose operands serve backward."""
+        index, facts = work.index, self._chunk.analysis.facts[work.index]
+        saved = {slot: operand for slot in facts.saved if (operand := operands[slot]) is not None}
+        if again:
+            replay.operands |= {(index, slot): operand.detach() for slot, operand in saved.items()}
+            result = replay.results.pop(index, None)
+            return torch.empty(0) if result is None else result.requires_grad_(facts.needs_gradient)
+        with replay.sparing(index, saved):
+            value = self._operators.compute(work, operands)
+        if index in self._chunk.config.replays.held:
+            replay.results[index] = value.detach()
+        return value
+
+    def _replay(self, indices: list[int], values: Mapping[int, Tensor]) -> RecomputedBlock:
+        works = [self._chunk.works[index] for index in indices]
+        sources = {route.source for work in works for route, _ in work.operands} - set(indices)
+        inputs = {}
+        for source in sorted(sources):
+            remakes = [self._remakes[source]] if source in self._remakes else []
+            inputs[source] = keep(values[source], remakes), values[source].requires_grad
+        group = self._chunk.structure.group_of[indices[0]]
+
+        def run_again(replay: RecomputedBlock) -> None:
+            self._cursor.reach(group)
+            local = {i: kept().detach().requires_grad_(trained) for i, (kept, trained) in inputs.items()}
+            inputs.clear()
+            for work in works:
+                self._run(work, local, saving=False, replay=replay, again=True)
+            self._operators.forget()
+
+        return RecomputedBlock(run_again)

@@ -1,0 +1,150 @@
+"""Computes one operator at a time for a micro-batch, with the step's counts, numbers and random streams."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardplan.graph.analysis.pooling import reads_batch_size
+from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
+from shardplan.pricing.routes import Route
+from shardplan.resharding import Layout
+from shardplan.runtime.comm.collectives import run_steps
+from shardplan.runtime.comm.edges import Reshard
+from shardplan.runtime.executor.layers.piecewise import PiecewiseReshard
+from shardplan.runtime.executor.layers.weight_gradients import WeightGradients, as_linear
+from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
+from shardplan.runtime.executor.state import State
+from shardplan.runtime.ops.interpreter import Operands, bind_operator, torch_dtype
+from shardplan.runtime.ops.local_code import local_code, plain
+from shardplan.runtime.ops.local_opaque import run_opaque, stand_in
+from shardplan.runtime.ops.local_operator import LocalOperator
+from shardplan.runtime.ops.randomness import is_random, seeded
+
+_NOTHING: AbstractContextManager[None] = nullcontext()
+
+
+class OperatorRun:
+    def __init__(
+        self,
+        chunk: LocalChunk,
+        model: State,
+        totals: Totals,
+        seed: tuple[int, ...],
+        weights: WeightGradients,
+        watched: bool,
+    ) -> None:
+        """If `watched`, an observer reads every value as soon as it is made."""
+        self._chunk, self._model, self._totals, self._seed = chunk, model, totals, seed
+        self._weights, self._watched = weights, watched
+        self._pooling = None if totals.sizes is None else chunk.config.workload.pooling
+        self._opaque: dict[tuple[str, int], list[Tensor]] = {}
+        """The results of the calls that have several."""
+        self._travelling: dict[int, PiecewiseReshard] = {}
+        """By linear layer."""
+
+    def forget(self) -> None:
+        """At the end of a forward, or of a block's second run."""
+        self._opaque.clear()
+
+    def reshard(self, work: LocalOperator, route: Route, edge: Reshard, source: Tensor) -> Tensor:
+        """Takes one of an operator's operands along its route."""
+        move, beside = None, None
+        if route.pieces and route.pieces.linear == route.source:
+            move = self._travelling.pop(route.source).join
+        elif route.pieces:
+            move = partial(self._start_gather, PiecewiseReshard(edge, route.pieces), route.pieces.linear)
+        if route.hidden_seconds:
+            beside = partial(self._weights.run_pending, self._chunk.structure.group_of[work.index])
+        return edge.cross(source, move, beside)
+
+    def compute(self, work: LocalOperator, operands: list[Tensor | None]) -> Tensor:
+        chunk, index = self._chunk, work.index
+        run = self._in_pieces if index in chunk.piecewise else self._compute
+        if index in chunk.weights_apart and torch.is_grad_enabled():
+            return self._weights.layer(work, partial(run, work, operands), operands)
+        if index in chunk.piecewise and torch.is_grad_enabled():
+            return as_linear(work, partial(run, work, operands), operands)
+        return run(work, operands)
+
+    def _start_gather(self, pieces: PiecewiseReshard, linear: int, local: Tensor) -> Tensor:
+        gathered = pieces.start_gather(local)
+        if self._watched:
+            return pieces.join(local)
+        self._travelling[linear] = pieces
+        return gathered
+
+    def _in_pieces(self, work: LocalOperator, operands: list[Any]) -> Tensor:
+        given, (edge, pieces) = operands[0], self._chunk.piecewise[work.index]
+
+        def multiply(piece: Tensor) -> Tensor:
+            call = replace(work.call, shape=(*piece.shape[:-1], work.call.shape[-1]))
+            return local_code(work.node)(replace(work, call=call), [piece, *operands[1:]], None)
+
+        if edge.forward[0].kind != "all_gather":
+            self._travelling[work.index] = reducing = PiecewiseReshard(edge, pieces)
+            return reducing.multiply_and_start(given, multiply, fill=self._watched)
+        if gathering := self._travelling.pop(work.index, None):
+            return gathering.wait_and_multiply(given, multiply, work.call.shape[-1])
+        return self._compute(work, operands)
+
+    def _compute(self, work: LocalOperator, operands: list[Tensor | None]) -> Tensor:
+        pooling, totals, index = self._pooling, self._totals, work.index
+        if index not in self._chunk.bound:
+            self._chunk.bound[index] = self._bind(work)
+        if (kernel := self._chunk.bound[index]) and work.node.name not in self._model.numbers:
+            return kernel(operands)
+        place = self._chunk.whole[index]
+        if pooling and index in pooling.totals:
+            whole = Layout.replicated(len(work.whole.shape))
+            steps = self._chunk.routes.prices.paths(index).steps(whole, work.strategy.output)
+            return run_steps(totals.values[place], work.whole.shape, whole, steps, work.groups)
+        if totals.sizes and reads_batch_size(work.node):
+            attrs = self._chunk.analysis.graph.call(work.node, totals.sizes).attrs
+            work = replace(work, call=replace(work.call, attrs=attrs))
+        if numbers := self._model.numbers.get(work.node.name):
+            work = replace(work, call=replace(work.call, attrs={**work.call.attrs, **numbers}))
+        with self._stream(work) if is_random(work.node) else _NOTHING:
+            if work.node.op in (OPAQUE, OPAQUE_RESULT):
+                value = self._run_opaque(work, operands)
+            else:
+                value = local_code(work.node)(work, operands, totals.values.get(place))
+        # The step's loss is the mean of its micro-batches', so that a term that no sample affects counts once.
+        return value * totals.micro_batches if pooling and index in pooling.shares else value
+
+    def _bind(self, work: LocalOperator) -> Callable[[Operands], Tensor] | None:
+        node, pooling = work.node, self._chunk.config.workload.pooling
+        is_plain = local_code(node) is plain or (node.kind == "linear" and not work.summed_axes)
+        is_pooled = work.index in pooling.totals or work.index in pooling.shares or reads_batch_size(node)
+        if (
+            not is_plain
+            or is_pooled
+            or is_random(node)
+            or node.op in (OPAQUE, OPAQUE_RESULT)
+            or 0 in work.call.shape
+        ):
+            return None
+        return bind_operator(node, work.call, work.device)
+
+    def _run_opaque(self, work: LocalOperator, operands: list[Any]) -> Tensor:
+        analysis, attrs, calls = self._chunk.analysis, work.call.attrs, self._model.calls
+        if calls is None:
+            return stand_in(work, operands)
+        if 0 in work.call.shape and 0 not in work.whole.shape:  # this rank has no samples
+            return plain(work, operands)
+        key = work.node.module, attrs["call"]
+        if work.node.op == OPAQUE:
+            names = [analysis.nodes[analysis.roots[source]].name for source in analysis.sources[work.index]]
+            results = run_opaque(work, operands, calls[key], lambda slot: self._model.used(names[slot]))
+            self._opaque |= {key: results} if len(results) > 1 else {}
+        else:
+            results = self._opaque[key]
+        return results[attrs["index"]].to(torch_dtype(work.call.dtype))  # type: ignore[no-any-return]
+
+    def _stream(self, work: LocalOperator) -> AbstractContextManager[None]:
+        shard = (work.groups.coords[axis] for axis in work.strategy.output.sharded)
+        return seeded(work.device, *self._seed, self._chunk.whole[work.index], *shard)
