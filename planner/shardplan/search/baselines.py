@@ -14,6 +14,7 @@ from shardplan.search.leaner import LEANER_BY
 from shardplan.search.outcomes import SearchLimits
 from shardplan.search.search_family import ROUGH_GAP
 from shardplan.search.searcher import Found, Searcher
+from shardplan.search.tuning.split_schedules import with_split_schedules
 from shardplan.sharding.pipeline import Schedule
 from shardplan.sharding.workload import Workload
 
@@ -39,7 +40,10 @@ def baselines(
             yield Baseline(name=name, step_seconds=None, fits=False, note=note)
             continue
         limits = SearchLimits(math.inf, ROUGH_GAP, searcher.deadline) if families[0].pipeline else None
-        found = searcher.fastest(families, name, counts=counts, limits=limits) or searcher.smallest(families)
+        plain = searcher.fastest(families, name, counts=counts, limits=limits)
+        searcher.plain += [plain] if plain else []
+        found = with_split_schedules(searcher, families, plain, counts=counts, limits=limits)
+        found = found or searcher.smallest(families)
         fits = found.peak_bytes <= searcher.budget(found.family)
         is_close = not fits and found.peak_bytes <= found.config.tensor_limit_bytes
         note = "it leaves less memory free than the plan must" if is_close else None

@@ -24,6 +24,10 @@ from shardplan.search.leaner import fastest_baseline, leanest_near
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import Found, Searcher
 from shardplan.search.simplifying import simplified
+from shardplan.search.stages.tune_stages import tune_stages
+from shardplan.search.tuning.background import tune_background
+from shardplan.search.tuning.gains import gains
+from shardplan.search.tuning.split_schedules import with_split_schedules
 from shardplan.sharding.headroom import usual_headroom
 from shardplan.sharding.workload import Workload
 
@@ -57,9 +61,9 @@ def find_plan(
     _check_pins(workload, families)
     baselines: list[Baseline] = []
     shown: dict[str, Any] = {}
-    best, leaner, interrupted = None, None, False
+    best, leaner, tuned, interrupted = None, None, None, False
     try:
-        best = _safest(searcher, families, mesh, baselines) or _leanest(searcher, families, scope)
+        best = _safest(searcher, families, mesh, baselines, scope) or _leanest(searcher, families, scope)
         if not _is_open(workload):
             pinned_mesh = Mesh(families[0].mesh.full_shape, cluster) if workload.pins else mesh
             baselines += comparisons.baselines(searcher, workload, cluster, pinned_mesh, counts=False)
@@ -69,6 +73,9 @@ def find_plan(
         best = _not_behind(searcher, best, baselines) if _is_open(workload) else best
         if scope is Scope.EVERYTHING and options.memory_limit is None:
             leaner = leanest_near(searcher, best, baselines if _is_open(workload) else [])
+        if scope is Scope.EVERYTHING:
+            tuned = _tuned(searcher, searcher.credit("sharding", leaner or best))
+            shown["gains"] = gains(searcher, baselines)
         if unrestricted is not None and not searcher.is_late():
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
     except KeyboardInterrupt:
@@ -81,9 +88,16 @@ def find_plan(
         shown["alternatives"] = comparisons.alternatives(found, best, fastest)
         shown["tradeoff"] = comparisons.tradeoff(found, best)
     report = _report(searcher, fastest, started, interrupted)
+    best = tuned or best
+    report = report.model_copy(update={"bound_seconds": min(report.bound_seconds, best.step_seconds)})
     plan = write_plan(best.simulation, identity, baselines, report, searcher.headroom)
     shown["warnings"] = [*plan.warnings, *export_warnings(best.config), *_caveats(searcher, best)]
     return plan.model_copy(update=shown)
+
+
+def _tuned(searcher: Searcher, best: Found) -> Found:
+    best = tune_stages(searcher, best)
+    return searcher.credit("prefetch and buckets", tune_background(searcher, best))
 
 
 def _check_pins(workload: Workload, families: Sequence[Family]) -> None:
@@ -150,10 +164,10 @@ def _not_behind(searcher: Searcher, best: Found, baselines: Sequence[Baseline]) 
 
 
 def _safest(
-    searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline]
+    searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline], scope: Scope
 ) -> Found | None:
     """The fastest plan that leaves the headroom; failing that, the fastest that leaves about as much as any can."""
-    best = _fastest(searcher, families, mesh, baselines)
+    best = _fastest(searcher, families, mesh, baselines, scope)
     if best is None and searcher.headroom:
         leanest = searcher.smallest(families)
         # The solver sees only a lower bound of memory, so a baseline may be leaner than its leanest.
@@ -162,12 +176,12 @@ def _safest(
         if spare < searcher.headroom:
             searcher.go_closer(max(spare - int(ABOVE_THE_LEANEST * leanest.config.limit_bytes), 0))
             baselines.clear()
-            best = _fastest(searcher, families, mesh, baselines)
+            best = _fastest(searcher, families, mesh, baselines, scope)
     return best
 
 
 def _fastest(
-    searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline]
+    searcher: Searcher, families: Sequence[Family], mesh: Mesh | None, baselines: list[Baseline], scope: Scope
 ) -> Found | None:
     """With no recipe given, it begins from the baselines, which it adds to the list as they come."""
     workload, cluster = families[0].workload, families[0].cluster
@@ -184,7 +198,10 @@ def _fastest(
         before, best = best, searcher.fastest(near, "Searching near the best", best)
         if best is before:
             break
-    return best and simplified(searcher, best)
+    best = best and simplified(searcher, best)
+    if scope is Scope.ESTIMATE:
+        return best
+    return with_split_schedules(searcher, [each for each in families if each in searcher.outcomes], best)
 
 
 def _leanest(searcher: Searcher, families: Sequence[Family], scope: Scope) -> Found:
@@ -200,7 +217,9 @@ def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Al
     earlier.say("Searching without the launcher's limits")
     searcher = _searcher(workload, cluster, earlier.deadline - time.monotonic(), silent)
     mesh = given_mesh(workload, cluster)
-    best = _safest(searcher, _asked_for(workload, cluster, mesh, Scope.EVERYTHING), mesh, [])
+    best = _safest(
+        searcher, _asked_for(workload, cluster, mesh, Scope.EVERYTHING), mesh, [], Scope.EVERYTHING
+    )
     return comparisons.described(best) if best else None
 
 

@@ -44,6 +44,19 @@ class Found:
     family: Family
     finding: Finding
     searcher: "Searcher"
+    tuned: Simulation | None = None
+    """Where tuning has changed more than the finding can say: the config, or the workload's decision nodes."""
+
+    def improved(self, run: Simulation) -> "Found":
+        if run is self.simulation:
+            return self
+        old = self.finding
+        return Found(
+            self.family,
+            Finding.of(run, old.row, old.column, old.solver_seconds, old.multipliers),
+            self.searcher,
+            run,
+        )
 
     @property
     def step_seconds(self) -> float:
@@ -60,11 +73,13 @@ class Found:
 
     @cached_property
     def config(self) -> ParallelConfig:
-        return self.family.config(self.finding.row, self.finding.column)
+        return self.tuned.config if self.tuned else self.family.config(self.finding.row, self.finding.column)
 
     @cached_property
     def simulation(self) -> Simulation:
-        return simulate(self.searcher.prices(self.config), Sharding(self.config, self.finding.choices))
+        return self.tuned or simulate(
+            self.searcher.prices(self.config), Sharding(self.config, self.finding.choices)
+        )
 
     @cached_property
     def summary(self) -> str:
@@ -83,6 +98,10 @@ class Searcher:
         self.best: Found | None = None
         """Of the plans that count as an answer."""
         self.bound_seconds: float | None = None
+        self.plain: list[Found] = []
+        """Each baseline that fits, under 1F1B."""
+        self.credits: list[tuple[str, float]] = []
+        """The techniques that were tried on the best plan, in order, each with the step after it."""
         self._tables = lru_cache(maxsize=MESHES_KEPT)(Tables)
         self._leanest: dict[tuple[Family, int, int], Found] = {}
 
@@ -93,13 +112,17 @@ class Searcher:
         """The bytes that a plan's tensors may take."""
         return family.config(0, 0).tensor_limit_bytes - self.headroom
 
+    def credit(self, technique: str, found: Found) -> Found:
+        self.credits.append((technique, found.step_seconds))
+        return found
+
     def counted(self) -> list[Found]:
         """Of the plans found, those that may be the answer."""
         return [found for found in self.found if found.family in self.outcomes]
 
     def go_closer(self, headroom: int) -> None:
         """Starts again with less headroom, after nothing fitted."""
-        self.headroom, self.outcomes, self.bound_seconds = headroom, {}, None
+        self.headroom, self.outcomes, self.bound_seconds, self.plain = headroom, {}, None, []
 
     def say(self, stage: str) -> None:
         best = self.best
