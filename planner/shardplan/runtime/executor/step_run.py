@@ -106,7 +106,7 @@ class StepRun:
         self._state.done()
         found = [self._with_placeholders(number) for number in range(len(self._batches))]
         total = torch.stack([each[loss] * weight for each, weight in zip(found, weights, strict=True)]).sum(0)
-        return groups.from_stage(total, groups.stages - 1), found
+        return groups.from_stage(total, self._stage.places[self._makers[loss]]), found
 
     def forward(self) -> dict[str, Tensor]:
         """The outputs of a single micro-batch. The user's backward from them takes the rest of the table."""
