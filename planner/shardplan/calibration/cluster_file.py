@@ -14,7 +14,7 @@ from shardplan.cluster.presets import find_preset
 
 _EARLIER = "Earlier: "
 _UNITS = {
-    "B/s": ("bandwidth", "memory_bandwidth"),
+    "B/s": ("bandwidth", "memory_bandwidth", "host_bandwidth"),
     "FLOP/s": ("compute",),
     "us": ("latency", "launch", "host"),
 }

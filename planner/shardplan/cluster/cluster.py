@@ -31,6 +31,15 @@ class Cluster:
     def devices(self) -> int:
         return math.prod(level.size for level in self.levels)
 
+    def host_share_bytes(self, node_bytes: int | None = None) -> int:
+        """One device's share of its node's memory. A preset's figure is that of a full node, even if part is used."""
+        sharing = self.levels[-1].size if self.levels else 1
+        if node_bytes is None:
+            node_bytes, known = self.device.host_memory_bytes, all_presets().get(self.device.name)
+            if known and known.device.host_memory_bytes == node_bytes:
+                sharing = max(sharing, known.node.size)
+        return node_bytes // sharing
+
     @property
     def spelling(self) -> str | None:
         """The short name that loads as this very cluster, such as `h100:8x8`, if there is one."""

@@ -20,7 +20,7 @@ from shardplan.errors import InputError, suggestion
 from shardplan.inputs import units
 
 DEVICE_KEYS: tuple[str, ...] = ("name", "memory", "compute", "memory_bandwidth", "reserve", "launch")
-DEVICE_KEYS += ("host", "efficiency", "overlap", "correction")
+DEVICE_KEYS += ("host", "efficiency", "overlap", "correction", "host_bandwidth", "host_memory")
 LEVEL_KEYS = ("name", "size", "bandwidth", "latency", "kind", "efficiency", "crowding")
 
 _SYNONYMS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8"}
@@ -85,6 +85,12 @@ def device_from(value: object, where: str) -> Device:
         host_seconds=_amount(fields.get("host", 0), "s", f"the host time of {where}", zero=True),
         overlap_slowdown=_ratio(fields.get("overlap", USUAL_OVERLAP), f"the overlap of {where}", 0, 1),
         correction=_ratio(fields.get("correction", 1), f"the correction of {where}", 0.01, 100),
+        host_bytes_per_second=_amount(
+            fields.get("host_bandwidth", 0), "B/s", f"the host bandwidth of {where}", zero=True
+        ),
+        host_memory_bytes=int(
+            _amount(fields.get("host_memory", 0), "B", f"the host memory of {where}", zero=True)
+        ),
     )
 
 

@@ -62,6 +62,10 @@ class Device:
     """The seconds of compute lost to each second of communication that runs beside it."""
     correction: float = 1.0
     """A factor on every time, from a step that was observed."""
+    host_bytes_per_second: float = 0.0
+    """What it achieves to or from its host's memory while all devices of its node copy. 0 rules offload out."""
+    host_memory_bytes: int = 0
+    """Of one node."""
 
     def peak_flops(self, dtype: str) -> float:
         """The dense peak for a dtype's name. Types with no peak of their own run at float32's."""
@@ -80,6 +84,8 @@ class Device:
             "host": _written(self.host_seconds, "s"),
             "overlap": self.overlap_slowdown,
             "correction": self.correction,
+            "host_bandwidth": _written(self.host_bytes_per_second, "B/s"),
+            "host_memory": _written(self.host_memory_bytes, "B"),
         }
 
 

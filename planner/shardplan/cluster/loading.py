@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,12 @@ def _device(value: object, where: str) -> tuple[Device, str | None]:
         known = preset(name).device
         efficiency = efficiency_from(fields.get("efficiency", {}), where, known.efficiency)
         fields = known.to_dict() | fields | {"efficiency": efficiency._asdict()}
-    return device_from(fields, where), name
+    device = device_from(fields, where)
+    # Plans that were saved before clusters had hosts spell a preset out without its host.
+    same = None if fields.keys() & {"host_bandwidth", "host_memory"} else find_preset(device.name)
+    if same and device == replace(same.device, host_bytes_per_second=0.0, host_memory_bytes=0):
+        return same.device, name
+    return device, name
 
 
 def parse_cluster_file(text: str, path: str) -> Any:

@@ -15,6 +15,9 @@ from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
 
+HOST_MARGIN = 0.2
+"""The share of a host's memory that is left to the system, the data loaders and checkpoints."""
+
 
 @dataclass(frozen=True)
 class ParallelConfig:
@@ -100,6 +103,13 @@ class ParallelConfig:
     @property
     def tensor_limit_bytes(self) -> int:
         return self.limit_bytes - self.mesh.cluster.device.reserve_bytes
+
+    @property
+    def host_limit_bytes(self) -> int:
+        """What one device may offload to its host: nothing if it has no link to it."""
+        if not self.mesh.cluster.device.host_bytes_per_second:
+            return 0
+        return int((1 - HOST_MARGIN) * self.cluster.host_share_bytes(self.workload.options.host_memory))
 
 
 @dataclass(frozen=True)
