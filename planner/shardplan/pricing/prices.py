@@ -1,9 +1,8 @@
 """What operators, tensors and parameters cost in one config. The solver and the simulator both read these."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from shardplan.costs.collective_time import collective_seconds
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.graph.analysis.layer_weights import own_weight
 from shardplan.graph.dtypes import ITEMSIZE
@@ -14,6 +13,8 @@ from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.ops.operators import factoring_of
 from shardplan.pricing.expert_kernels import expert_kernels
 from shardplan.pricing.mesh_tables import Tables
+from shardplan.pricing.operator_cost import OperatorCost as OperatorCost
+from shardplan.pricing.operator_cost import PricedCollective as PricedCollective
 from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run
 from shardplan.resharding import Layout, PathTable
 from shardplan.sharding.caching import cached_by
@@ -22,39 +23,6 @@ from shardplan.sharding.strategy import Strategy, Uses
 
 COLLECTIVE_CALLS = 2
 """The host's time to start a collective, in kernels: it also makes a buffer, and orders two streams."""
-
-
-@dataclass(frozen=True, slots=True)
-class PricedCollective:
-    kind: str
-    axes: tuple[int, ...]
-    nbytes: int
-    seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class OperatorCost:
-    """On the fullest device, for one micro-batch."""
-
-    forward_seconds: float
-    backward_seconds: float
-    forward_collectives: tuple[PricedCollective, ...]
-    backward_collectives: tuple[PricedCollective, ...]
-    output_bytes: int
-    stash_bytes: int
-    workspace_bytes: int
-    gradient_bytes: tuple[int | None, ...]
-    """What backward allocates for each operand: None for no gradient, 0 for a view of the result's."""
-    forward_host_seconds: float = 0.0
-    backward_host_seconds: float = 0.0
-    """The host's time to issue its kernels, which passes while the device runs earlier ones."""
-    forward_workspace_bytes: int = 0
-
-    @property
-    def comm_seconds(self) -> list[float]:
-        """The time of its own collectives, forward and backward."""
-        both = self.forward_collectives, self.backward_collectives
-        return [sum(each.seconds for each in collectives) for collectives in both]
 
 
 @cached_by(lambda config: (config.workload, *config.sizes.items()))
@@ -167,9 +135,13 @@ class Prices:
         for exchange in list(row.exchanges(call)) or self._inner_reduction(index, output):
             if axes := self._live_axes(index, strategy, exchange):
                 if not (exchange.single_pass and counted_early):
-                    there.append(self._collective(exchange.kind, axes, exchange.forward_bytes))
+                    there.append(
+                        PricedCollective.on(self.config.mesh, exchange.kind, axes, exchange.forward_bytes)
+                    )
                 if exchange.backward_bytes and facts.needs_gradient:
-                    back.append(self._collective(exchange.kind, axes, exchange.backward_bytes))
+                    back.append(
+                        PricedCollective.on(self.config.mesh, exchange.kind, axes, exchange.backward_bytes)
+                    )
         return OperatorCost(
             forward.seconds,
             backward.seconds,
@@ -190,7 +162,7 @@ class Prices:
         fused = bool(self.analysis.rows[index].fusion)
         forward, backward = expert_kernels(self.kernels, load, needs, fused=fused)
         there, back = (
-            tuple(self._collective("all_to_all", axes, nbytes) for nbytes in sizes)
+            tuple(PricedCollective.on(self.config.mesh, "all_to_all", axes, nbytes) for nbytes in sizes)
             for sizes in load.exchanged(needs)
         )
         stash = load.stash_bytes(needs)
@@ -246,7 +218,3 @@ class Prices:
         """A max, min or product finishes by itself: once for the value, and once to count ties or zeros."""
         inner, elements = tuple(self.factoring(index).inner), nbytes // self.itemsize(index)
         return [work.InnerCollective(inner, "all_reduce", size) for size in (nbytes, 8 * elements)]
-
-    def _collective(self, kind: str, axes: tuple[int, ...], nbytes: int) -> PricedCollective:
-        seconds = collective_seconds(self.config.mesh, kind, axes, float(nbytes))
-        return PricedCollective(kind, axes, nbytes, seconds)

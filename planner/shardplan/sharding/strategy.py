@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from shardplan.graph.nodes import Call
-from shardplan.graph.ops.factors import Dims, Factoring
+from shardplan.graph.ops.factors import KEYS, QUERIES, Dims, Factoring
 from shardplan.graph.ops.operators import Operator
 from shardplan.resharding import Layout, chunk_sizes
 
@@ -20,6 +20,8 @@ PENDING_ALL = "+"
 """Every operand is a pending sum, and so is the result. `+0` and `+1` say that of one operand."""
 ROUTES = ">"
 """`t>e` splits both the factor t and the routed factor e. Nothing is pending, since the operator sends rows around."""
+RING = f"{QUERIES}{ROUTES}{KEYS}"
+"""Attention splits its queries and its keys, and passes the keys and values round a ring."""
 
 Uses = tuple[str, ...]
 
@@ -80,6 +82,11 @@ def routing_uses(factoring: Factoring, factors: Sequence[str]) -> list[str]:
         return []
     rows = {factor for dim in factoring.result for factor in dim}
     return [f"{factor}{ROUTES}{factoring.routed}" for factor in factors if factor in rows]
+
+
+def without_ring(uses: Sequence[str]) -> list[str]:
+    """The same split of attention's queries, with the keys and values gathered."""
+    return [QUERIES if use == RING else use for use in uses]
 
 
 def pending_uses(row: Operator, call: Call) -> list[str]:

@@ -14,6 +14,8 @@ from shardplan.graph.sizes import Shape
 
 Dims = tuple[tuple[str, ...], ...]
 """For each dimension of a tensor its factors, outermost first. One that is broadcast or whole has none."""
+QUERIES, KEYS = "s", "t"
+"""Attention's factors for the positions of its queries and of its keys."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,8 @@ class LocalOperator:
     """The nodes whose last reader this is."""
     groups: Groups
     device: torch.device
+    pieces: int = 1
+    """As `OperatorCost.pieces`: priced for the fullest device, and so the same on every rank."""
 
     def axes_of(self, *factors: str) -> tuple[int, ...]:
         return tuple(axis for axis in self.strategy.axes_of(*factors) if self.groups.mesh_shape[axis] > 1)
@@ -44,5 +46,5 @@ class LocalOperator:
 
     @property
     def routing_axes(self) -> tuple[int, ...]:
-        """Those over which rows really travel to their experts."""
+        """Those over which rows really travel to their experts, or keys and values round a ring."""
         return tuple(axis for axis in self.strategy.routing_axes if self.groups.mesh_shape[axis] > 1)

@@ -1,0 +1,60 @@
+"""What one operator costs under one strategy, with the collectives inside it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from shardplan.cluster import Mesh
+from shardplan.costs.collective_time import collective_seconds
+
+
+@dataclass(frozen=True, slots=True)
+class PricedCollective:
+    kind: str
+    axes: tuple[int, ...]
+    nbytes: int
+    seconds: float
+    hidden_seconds: float = 0.0
+    """The part of those for which compute does not wait."""
+
+    @classmethod
+    def on(cls, mesh: Mesh, kind: str, axes: tuple[int, ...], nbytes: int) -> Self:
+        return cls(kind, axes, nbytes, collective_seconds(mesh, kind, axes, float(nbytes)))
+
+
+def beside(
+    collectives: Sequence[PricedCollective], compute_seconds: float, mesh: Mesh
+) -> list[PricedCollective]:
+    """The same collectives, run one after another beside so much compute, which they slow."""
+    speed, found = 1 - mesh.cluster.device.overlap_slowdown, []
+    for each in collectives:
+        found.append(replace(each, hidden_seconds=min(each.seconds * speed, compute_seconds)))
+        compute_seconds -= found[-1].hidden_seconds
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class OperatorCost:
+    """On the fullest device, for one micro-batch."""
+
+    forward_seconds: float
+    backward_seconds: float
+    forward_collectives: tuple[PricedCollective, ...]
+    backward_collectives: tuple[PricedCollective, ...]
+    output_bytes: int
+    stash_bytes: int
+    workspace_bytes: int
+    gradient_bytes: tuple[int | None, ...]
+    """What backward allocates for each operand: None for no gradient, 0 for a view of the result's."""
+    forward_host_seconds: float = 0.0
+    backward_host_seconds: float = 0.0
+    """The host's time to issue its kernels, which passes while the device runs earlier ones."""
+    forward_workspace_bytes: int = 0
+    pieces: int = 1
+    """The runs of tokens that take turns in an experts operator, so that one travels while another computes."""
+
+    @property
+    def comm_seconds(self) -> list[float]:
+        """The time for which compute waits on its own collectives, forward and backward."""
+        both = self.forward_collectives, self.backward_collectives
+        return [sum(each.seconds - each.hidden_seconds for each in collectives) for collectives in both]
