@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from shardplan.cluster.fitted import FITTED
 from shardplan.errors import InputError, suggestion
@@ -10,8 +10,9 @@ from shardplan.errors import InputError, suggestion
 
 @dataclass(frozen=True, slots=True)
 class LauncherProfile:
-    """The defaults are those of FSDP2."""
+    """The defaults are those of FSDP2. It overlaps at most this much: sharding/launch.py has the conditions."""
 
+    name: str = ""
     is_own: bool = False
     """It runs experts and recompute as shardplan's runtime does."""
     adds_in_place: bool = False
@@ -26,6 +27,10 @@ class LauncherProfile:
     """Tokens travel to their experts and back while other tokens are computed."""
     ring_attention: bool = False
     """Context parallelism may pass keys and values round a ring, beside attention, instead of gathering them."""
+    staging_buffers: int = 0
+    """How many buffers, each of a micro-batch's hidden states, it keeps in order to overlap products."""
+    retains_graph: bool = False
+    """A split backward keeps all that forward saved until the weights' gradients are computed."""
     fused_kernels: bool = False
     """Norms, activations, rotary embeddings and dropout have kernels of their own, without compiling."""
     in_place_loss: bool = False
@@ -58,6 +63,15 @@ class LauncherProfile:
     """The share of a blocking collective's time in which its host issues nothing."""
     cache: float = 0.0
     """The share of reserved memory that its published runs had beyond the predicted tensors."""
+
+    def without_overlap(self) -> Self:
+        return replace(
+            self,
+            overlaps_stages=False,
+            overlaps_products=False,
+            overlaps_dispatch=False,
+            ring_attention=False,
+        )
 
 
 OWN = LauncherProfile(
@@ -102,8 +116,4 @@ def parse_launcher(given: Any) -> str:
 
 def profile_of(launcher: str | None, overlap: str = "auto") -> LauncherProfile:
     profile = OWN if launcher is None else LAUNCHER_PROFILES[re.split(r"\W", launcher)[0]]
-    if overlap == "auto":
-        return profile
-    return replace(
-        profile, overlaps_stages=False, overlaps_products=False, overlaps_dispatch=False, ring_attention=False
-    )
+    return profile if overlap == "auto" else profile.without_overlap()

@@ -1,0 +1,137 @@
+"""What a launcher overlaps in one run, under the conditions that its own source sets.
+
+The simulator and the exports both read this, so that a flag is priced only where it is turned on.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardplan.cluster import Cluster
+from shardplan.costs.launcher_profiles import LauncherProfile
+from shardplan.graph.graph import Graph
+from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.options import Options
+from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.recipe import Recipe
+
+_WITHOUT_PEER_MEMORY = ("pcie", "gloo")
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """All that the conditions depend on."""
+
+    graph: Graph
+    expert_counts: Sequence[int]
+    options: Options
+    cluster: Cluster
+    recipe: Recipe
+    pipeline: Pipeline | None
+    seq: int | None
+    micro_batches: int
+
+    def narrowed(self, profile: LauncherProfile) -> LauncherProfile:
+        """The profile without what this run does not meet the conditions for."""
+        narrow = _CONDITIONS.get(profile.name)
+        return narrow(self, profile) if narrow else profile
+
+    @property
+    def is_interleaved(self) -> bool:
+        return self.pipeline is not None and self.pipeline.interleave > 1
+
+    @property
+    def needs_runtime(self) -> bool:
+        """Whether plain FSDP2 and DTensor cannot run it: they neither cut a model nor split or pad its experts."""
+        recipe = self.recipe
+        ways = recipe.shard * (recipe.cp * recipe.ulysses if recipe.shard > 1 or recipe.zero < 3 else 1)
+        return recipe.pp * recipe.ep > 1 or any(recipe.tp > 1 or count % ways for count in self.expert_counts)
+
+    @property
+    def may_fuse_collectives(self) -> bool:
+        """Kernels that overlap a product with its gather or scatter write to their peers' memory, in half precision."""
+        recipe, levels = self.recipe, self.cluster.levels
+        if recipe.tp == 1 or not recipe.sp or self.options.precision == "fp32":
+            return False
+        return levels[-1].size % recipe.tp == 0 and levels[-1].kind not in _WITHOUT_PEER_MEMORY
+
+    @property
+    def may_pair_micro_batches(self) -> bool:
+        """Whether Megatron can hide one micro-batch's dispatch, forward, behind another's backward.
+
+        Its recompute then replays neither dropout nor float8's scales. Tensor parallelism wants a single queue of
+        kernels, and this several.
+        """
+        recipe, options = self.recipe, self.options
+        is_replayable = options.precision != "fp8" and not _settings(self.graph).get("attention_dropout")
+        return (
+            recipe.ep > 1
+            and recipe.tp == 1
+            and self.micro_batches > 1
+            and options.precision != "fp32"
+            and (self.pipeline is None or self.is_interleaved)
+            and (is_replayable or options.recompute == "none")
+        )
+
+    @property
+    def has_window(self) -> bool:
+        window = _settings(self.graph).get("sliding_window")
+        return isinstance(window, int) and window < (self.seq or 0)
+
+
+def _megatron(launch: Launch, most: LauncherProfile) -> LauncherProfile:
+    """Transformer Engine overlaps no expert's products and no latent attention, and its ring takes no window.
+
+    In a pipeline, paired micro-batches keep one more in flight, so the export pairs them only where memory is spare.
+    """
+    is_dense = not launch.expert_counts
+    return replace(
+        most,
+        overlaps_stages=most.overlaps_stages and launch.is_interleaved,
+        overlaps_products=most.overlaps_products and is_dense and launch.may_fuse_collectives,
+        overlaps_dispatch=most.overlaps_dispatch and not launch.pipeline and launch.may_pair_micro_batches,
+        ring_attention=most.ring_attention and not launch.has_window,
+    )
+
+
+def _torchtitan(launch: Launch, most: LauncherProfile) -> LauncherProfile:
+    """Its asynchronous layers compute both gradients at once, so a split backward would run them twice."""
+    is_split = launch.pipeline is not None and launch.pipeline.schedule.splits_backward
+    fuses = launch.may_fuse_collectives and not is_split
+    return replace(most, overlaps_products=most.overlaps_products and fuses)
+
+
+def _torch(launch: Launch, most: LauncherProfile) -> LauncherProfile:
+    return most if launch.needs_runtime else replace(most.without_overlap(), adds_in_place=False)
+
+
+_CONDITIONS: Mapping[str, Callable[[Launch, LauncherProfile], LauncherProfile]] = {
+    "megatron": _megatron,
+    "torchtitan": _torchtitan,
+    "torch": _torch,
+}
+
+
+def profile_for(config: ParallelConfig) -> LauncherProfile:
+    """The workload's profile as it holds for a config of the whole model."""
+    workload, recipe = config.workload, config.recipe or config.priced_recipe
+    if recipe is None or workload.profile.name not in _CONDITIONS:
+        return workload.profile
+    model = workload.graph, workload.expert_counts, workload.options
+    launch = Launch(*model, config.cluster, recipe, config.pipeline, workload.seq, config.passes)
+    return launch.narrowed(workload.profile)
+
+
+def staging_bytes(profile: LauncherProfile, graph: Graph, tokens: int) -> int:
+    """The buffers that a launcher keeps to overlap products, for a tensor-parallel group with so many tokens."""
+    if not (profile.overlaps_products and profile.staging_buffers):
+        return 0
+    settings = _settings(graph)
+    hidden = settings.get("hidden_size", settings.get("n_embd"))
+    return profile.staging_buffers * tokens * hidden * 2 if isinstance(hidden, int) else 0
+
+
+def _settings(graph: Graph) -> Mapping[str, Any]:
+    """Hugging Face's config; empty for a model of one's own."""
+    config = graph.origin.get("config")
+    return config if isinstance(config, Mapping) else {}
