@@ -18,6 +18,7 @@ from benchmarks.slow_network.live_bytes import counting_bytes
 from benchmarks.slow_network.pipeline_rivals import SCHEDULES, pipeline
 from benchmarks.slow_network.sharded_rivals import ddp, fsdp, tensor_parallel
 from shardplan import Plan
+from shardplan.compat.distributed import keep_gloo_from_preempting
 
 RIVALS = {Kind.DDP: ddp, Kind.FSDP: fsdp, Kind.TP: tensor_parallel, Kind.HYBRID: tensor_parallel}
 RIVALS |= dict.fromkeys(SCHEDULES, pipeline)
@@ -72,6 +73,7 @@ def _step(trainer, result):
 
 def _warmed(job, contender):
     trainer, result = make_trainer(contender, *job.build()), Result()
+    keep_gloo_from_preempting()  # as shardplan does for its own groups, so that the rivals gain from it too
     for _ in range(trainer.warm_steps):
         _step(trainer, result)
     return trainer, Result(losses=result.losses)

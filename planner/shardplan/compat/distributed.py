@@ -1,8 +1,11 @@
-"""DTensor's insides, and the process group that moves nothing."""
+"""DTensor's insides, gloo's threads, and the process group that moves nothing."""
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -99,3 +102,17 @@ def fake_process_group(rank: int, ranks: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def keep_gloo_from_preempting() -> None:
+    """On a rank that has one core, makes the socket threads of the groups so far wait their turn.
+
+    Such a thread spins on a connection's lock. If it wakes while the rank's own thread holds that, and takes the core
+    from it, a whole time slice is lost: milliseconds, for a message that takes a tenth of one.
+    """
+    if sys.platform != "linux" or len(os.sched_getaffinity(0)) > 1:
+        return
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # the thread has ended, or a sandbox forbids this
+            if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

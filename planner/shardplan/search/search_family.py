@@ -104,7 +104,6 @@ class _FamilySearch:
         self.hosts = np.array([each.host_seconds for each in least])
         self.first_bounds = np.array([each.seconds for each in least])
         self.bounds = self.first_bounds.copy()
-        """Of the solver's time, which leaves the host out."""
         self.bounds[self.needs > self.limit] = math.inf
         self.settled = np.zeros(self.bounds.shape, bool)
         for row in rows:

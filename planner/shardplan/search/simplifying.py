@@ -1,6 +1,6 @@
 """Gives plain recipes their chance against the plans that the solver found.
 
-The solver's time is a lower bound: it leaves out the host's work and the latency of odd buckets. So a recipe,
+The solver's time is a lower bound: it leaves out part of the host's work, and the latency of odd buckets. So a recipe,
 whose options are among the solver's, may still simulate faster. And launchers can run a recipe.
 """
 

@@ -40,7 +40,7 @@ class Lane(StrEnum):
     OPTIMIZER = "optimizer"
     HOST = "host"
     BACKGROUND = "background"
-    """A gather or a reduction, from its start to its end."""
+    """A gather, a reduction, or a copy to or from the host, from its start to its end."""
 
 
 COMPUTE, BLOCKING, EXPOSED, OPTIMIZER, HOST, BACKGROUND = Lane
@@ -136,7 +136,7 @@ class Streams:
                     for _ in range(instruction.count):
                         self._run(instruction.body)
                 case StartHostCopy():
-                    self._copied.append(max(self._copied[-1], self._clock) + instruction.seconds)
+                    self._copy(instruction)
                 case WaitHostCopy():
                     if (
                         waiting := self._copied[max(len(self._copied) - 1 - instruction.behind, 0)]
@@ -211,6 +211,13 @@ class Streams:
                 self._since = self._since if self._under_way else self._clock
                 self._under_way.append((self._queued, call, self._groups[start.bucket.group].start))
         self._ends.append(self._queued)
+
+    def _copy(self, copy: StartHostCopy) -> None:
+        start = max(self._copied[-1], self._clock)
+        self._copied.append(start + copy.seconds)
+        if self._spans is not None:
+            what = "to the host" if copy.to_host else "from the host"
+            self._spans.append(Span(BACKGROUND, start, copy.seconds, self._groups[copy.group].start, what))
 
     def _send(self, seconds: float) -> None:
         """The network works through so much of its queue, from now on."""

@@ -58,11 +58,13 @@ def run_actions(
     micro_batches: int,
     durations: Durations,
     starts: list[tuple[Action, float]] | None = None,
+    arrivals: dict[Action, float] | None = None,
 ) -> Ending:
     """An action starts once its stage is free, and its micro-batch has arrived from the chunk before.
 
     A transfer needs both its sender and its receiver to have begun it, and its link to be free. Stages that share a
-    weight sum its gradient when all of them are ready.
+    weight sum its gradient when all of them are ready. `arrivals` gets the end of the background traffic that each
+    action needs.
     """
     (busy, background, own_traffic, slowdown), stages = durations, table.stages
     clocks, began, networks, exposed = ([0.0] * stages for _ in range(4))
@@ -77,6 +79,8 @@ def run_actions(
                 arrival = links[link] = (
                     max(arrival, links[link], began[stage] if is_early else start) + traffic
                 )
+                if arrivals is not None:
+                    arrivals[action] = arrival
             began[stage], start = start, start + slowdown * traffic
             start = start if start > arrival else arrival
             left[number] = start + length
@@ -85,6 +89,8 @@ def run_actions(
         elif traffic:
             ends[stage][phase, chunk] = networks[stage] = max(networks[stage], start + length) + traffic
         elif (started := _STARTS.get(phase)) and (started, chunk) in ends[stage]:
+            if arrivals is not None:
+                arrivals[action] = ends[stage][started, chunk]
             start = max(start + slowdown * background[started][chunk], ends[stage].pop((started, chunk)))
             exposed[stage] += start - clocks[stage]
         elif phase is Phase.TIED and length:

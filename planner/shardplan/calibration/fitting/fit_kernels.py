@@ -13,6 +13,8 @@ from shardplan.cluster.hardware import PRECISIONS
 from shardplan.costs.kernel_time import kernel_seconds
 
 _KINDS = ("memory", "matmul", "attention", "attention_backward")  # each is also its efficiency's name
+THIN = 20
+"""FLOPs for each byte, below which a product shows what its traffic costs."""
 
 
 def fit_device(start: Device, measured: Measurements, *, has_datasheet: bool) -> tuple[Device, list[Fit]]:
@@ -27,9 +29,12 @@ def fit_device(start: Device, measured: Measurements, *, has_datasheet: bool) ->
         timings = [t for t in measured.kernels if t.kind == kind and (kind != "matmul" or t.dtype in trained)]
         if timings:
             seconds = np.array([timing.seconds for timing in timings])
-            weights = np.sqrt([timing.flops or timing.moved_bytes for timing in timings])
-            (factor,) = fit_factors(partial(_predicted, device, timings), 1, seconds, weights)
-            device = _scaled(device, kind, factor.value)
+            weights, count = np.sqrt([timing.flops or timing.moved_bytes for timing in timings]), 1
+            if kind == "matmul" and any(timing.flops < THIN * timing.moved_bytes for timing in timings):
+                efficiency = device.efficiency._replace(matmul_traffic=1)
+                device, weights, count = replace(device, efficiency=efficiency), np.ones(len(timings)), 2
+            factors = fit_factors(partial(_predicted, device, timings), count, seconds, weights)
+            device = _scaled(device, kind, [factor.value for factor in factors])
             before, after = (median_error(_predicted(each, timings), seconds) for each in (start, device))
             fits.append(Fit(f"{kind.replace('_', ' ')} kernels", len(timings), before, after))
     return device, fits
@@ -47,14 +52,16 @@ def _with_peaks(device: Device, timings: Sequence[KernelTiming]) -> Device:
     return replace(device, flops=tuple(peaks), memory_bytes_per_second=bandwidth)
 
 
-def _scaled(device: Device, kind: str, factor: float) -> Device:
-    share = min(max(getattr(device.efficiency, kind) * factor, 0.001), 4)
-    return replace(device, efficiency=device.efficiency._replace(**{kind: share}))
+def _scaled(device: Device, kind: str, factors: Sequence[float]) -> Device:
+    """The first factor is on the kernel's efficiency, and a second on the share of its traffic that it cannot hide."""
+    names = zip((kind, f"{kind}_traffic"), factors, strict=False)
+    shares = {name: min(max(getattr(device.efficiency, name) * factor, 0.001), 4) for name, factor in names}
+    return replace(device, efficiency=device.efficiency._replace(**shares))
 
 
 def _predicted(device: Device, timings: Sequence[KernelTiming], factors: Sequence[float] = (1,)) -> Times:
     """The kernels ran in bursts too short to meet the power limit."""
-    device = _scaled(device, timings[0].kind, factors[0])
+    device = _scaled(device, timings[0].kind, factors)
     device = replace(device, efficiency=device.efficiency._replace(sustained=1))
     seconds = partial(kernel_seconds, device)
     times = [seconds(flops=t.flops, moved_bytes=t.moved_bytes, dtype=t.dtype, kind=t.kind) for t in timings]

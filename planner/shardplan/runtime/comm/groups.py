@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardplan.cluster import group_ranks
+from shardplan.compat.distributed import keep_gloo_from_preempting
 from shardplan.errors import InputError
 from shardplan.inputs.shapes import format_shape
 from shardplan.resharding import coordinates
@@ -58,6 +59,7 @@ class Groups:
         self.backend = str(dist.get_backend())
         if "gloo" in dist.get_backend_config():
             _let_gloo_finish_at_exit()
+            keep_gloo_from_preempting()
         self.native_reduce_scatter = native_reduce_scatter
         self.logs: list[list[Collective]] = []
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
@@ -125,6 +127,7 @@ class Groups:
         for ranks in rows:
             if rank in ranks:
                 own = dist.new_group(ranks)
+                keep_gloo_from_preempting()
             elif self.backend != "fake":  # whose other ranks do not exist
                 dist.new_group(ranks)
         return own

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from shardplan.calibration.timings import KernelTiming
 from shardplan.runtime.measuring.stopwatch import Stopwatch
 from shardplan.runtime.ops.interpreter import torch_dtype
 
+_UNCACHED_BYTES = 1 << 27
 _KERNELS_IN_A_LAYER = 10  # a norm, a product and an activation, and one for each of their seven gradients
 
 
@@ -21,8 +23,9 @@ def time_kernels(watch: Stopwatch) -> Iterator[KernelTiming]:
     if gpu:
         yield from _attention(watch, "bfloat16", (4, 16, 128), (1024, 2048, 4096, 8192))
     else:
+        yield from _thin_products(watch, 512, (32, 64, 128, 256))
         yield from _attention(watch, "float32", (2, 4, 64), (128, 256, 512))
-    yield from _streams(watch, (2**22, 2**24, 2**26) if gpu else (2**20, 2**21, 2**22))
+    yield from _streams(watch, (2**22, 2**24, 2**26) if gpu else (2**22, 2**23, 2**24))
 
 
 def _products(watch: Stopwatch, dtype: str, widths: tuple[int, ...]) -> Iterator[KernelTiming]:
@@ -35,6 +38,15 @@ def _products(watch: Stopwatch, dtype: str, widths: tuple[int, ...]) -> Iterator
             yield KernelTiming("matmul", dtype, 2 * rows * inner * columns, moved, seconds)
         if watch.is_long(4 * seconds):
             return
+
+
+def _thin_products(watch: Stopwatch, width: int, lengths: tuple[int, ...]) -> Iterator[KernelTiming]:
+    """A small micro-batch's: so few rows that reading the weight counts, and no weight is in a cache."""
+    weights = cycle(torch.ones(_UNCACHED_BYTES // (4 * width**2), width, width, device=watch.device))
+    for rows in lengths:
+        left = torch.randn(rows, width, device=watch.device)
+        seconds = watch.seconds(partial(lambda left: functional.linear(left, next(weights)), left))
+        yield KernelTiming("matmul", "float32", 2 * rows * width**2, 4 * width * (width + 2 * rows), seconds)
 
 
 def _attention(

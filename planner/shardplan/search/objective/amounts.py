@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.pricing.parameter_moves import gradient_traffic, may_add_in_place, parameter_paths
-from shardplan.pricing.prices import Prices
+from shardplan.pricing.prices import COLLECTIVE_CALLS, Prices
 from shardplan.pricing.products import (
     PIECE_COUNTS,
     cover_seconds,
@@ -35,12 +35,13 @@ from shardplan.solver.problem import Floats
 
 # The amounts, which are the last dimension of each table. Those not named BYTES are seconds. An operator has:
 FORWARD, BACKWARD, FORWARD_COMM, BACKWARD_COMM, RESULT_BYTES, STASH_BYTES, WORKING_BYTES = range(7)
+FORWARD_HOST, BACKWARD_HOST = range(7, 9)
 # A parameter:
 STATE_BYTES, UPDATE = range(2)
-# An edge between operators, where the last three hold if the reader may gather its operand again in backward:
-ACTIVATION = range(8)
+# An edge between operators, where those about it AGAIN hold if the reader may gather its operand again in backward:
+ACTIVATION = range(10)
 RESHARD, RESHARD_GRADIENT, KEPT_BYTES, OWN_BYTES, SHARED_BYTES = ACTIVATION[:5]
-REGATHER, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES = ACTIVATION[5:]
+REGATHER, KEPT_AGAIN_BYTES, OWN_AGAIN_BYTES, RESHARD_HOST, RESHARD_GRADIENT_HOST = ACTIVATION[5:]
 # An edge from a parameter, whose copy is made for each use or once a step:
 WEIGHT = range(14)
 GATHER_EACH, GATHER_ONCE, LATE_EACH, LATE_ONCE, CAST_EACH, CAST_ONCE = WEIGHT[:6]
@@ -94,6 +95,7 @@ class Amounts:
         self.options = options or decision_options(prices)
         self._regathers = self.census.counts(Recompute()).runs.edge_repeats[:, REGATHERS] > 0
         self._per_byte = prices.streaming_seconds(1e9) / 1e9
+        self._starting = COLLECTIVE_CALLS * prices.device.host_seconds * prices.device.correction
         self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}
         self._known: dict[Hashable, Floats] = {}
         self._kinds, self._kernels = _operator_kinds(prices.workload), _kernel_amounts(config)
@@ -129,6 +131,8 @@ class Amounts:
             cost.output_bytes,
             cost.stash_bytes,
             working + cost.workspace_bytes + sum(filter(None, cost.gradient_bytes)),
+            cost.forward_host_seconds + self._starting * len(cost.forward_collectives),
+            cost.backward_host_seconds + self._starting * len(cost.backward_collectives),
         )
         if not (cost.forward_collectives or cost.backward_collectives):
             self._kernels[key] = found
@@ -188,6 +192,7 @@ class Amounts:
         if differ.any():
             amounts[..., RESHARD] = _widened(paths.seconds(made.layouts, taken.layouts), made, taken) * differ
             amounts[..., OWN_BYTES] = after * differ
+        amounts[..., RESHARD_HOST:] = self._starting * (amounts[..., :KEPT_BYTES] > 0)
         before, is_shared = self._elements(source, made)[:, None] * itemsize, self._is_fan_out(maker)
         if regathers or is_shared:
             # What a fan-out does not keep, its reader cannot gather again.

@@ -1,9 +1,9 @@
 """One config as a Problem for the solver: each amount, times how often it counts in each row.
 
 A step has four phases: the first micro-batch's forward, the other forwards, the other backwards and the last one.
-Each is a clock with two rows, since it lasts at least as long as its compute with the collectives that block it, and
-at least as long as all its network traffic. In a pipeline the first and the last phase are the once-a-step gathers
-and reductions. The rows after those are memory.
+Each is a clock with three rows, since it lasts at least as long as its compute with the collectives that block it, as
+all its network traffic, and as the host takes to issue its kernels. In a pipeline the first and the last phase have the
+once-a-step gathers and reductions. The rows after those are memory.
 
 The objective is a relaxation: for any sharding, the simulator finds at least this time and this memory. A choice may
 also tell a fan-out to regather a copy that no reader keeps. That is charged for, but it is the same sharding as the
@@ -31,8 +31,8 @@ from shardplan.simulator.simulation import Simulation
 from shardplan.solver import Edge, Problem, Solution
 from shardplan.solver.problem import Floats
 
-CLOCKS = ((0, 1), (2, 3), (4, 5), (6, 7), (8,))
-TIME_ROWS = 9
+CLOCKS = ((0, 1, 9), (2, 3, 10), (4, 5, 11), (6, 7, 12), (8,))
+HOST_ROWS, TIME_ROWS = 9, 13
 TIGHTENINGS = 3
 TIE_BREAK = 1e-3
 """The weight of network time beside the step time: of two equal plans the quieter wins."""
@@ -127,8 +127,11 @@ class _Rates:
 
     def operators(self) -> dict[int, Floats]:
         copies, holds, times = self.times.runs.copies, self.held.decisions, self.times
-        forward = self.part * (copies @ times.forward + self.times.runs.replays @ times.backward)
-        backward = self.part * copies @ times.backward
+        forwards, backwards = (
+            copies @ times.forward + times.runs.replays @ times.backward,
+            copies @ times.backward,
+        )
+        forward, backward = self.part * forwards, self.part * backwards
         arriving = self.part * (self.times.runs.arriving @ times.sending).sum(axis=0)
         nodes, decisions = self.prices.analysis.nodes, self.prices.workload.structure.decisions
         is_source = np.array([nodes[index].is_source for index in decisions])[:, None]
@@ -141,6 +144,8 @@ class _Rates:
             column.RESULT_BYTES: self._memory(results * self.share) + self._time(arriving, network=0),
             column.STASH_BYTES: self._memory(holds[:, held.STASH] * self.share),
             column.WORKING_BYTES: self._memory(holds[:, held.AT_WORK] * self.share),
+            column.FORWARD_HOST: self._host(forwards),
+            column.BACKWARD_HOST: self._host(backwards),
         }
 
     def parameters(self) -> dict[int, Floats]:
@@ -162,6 +167,10 @@ class _Rates:
             column.REGATHER: self._time(repeats[:, REGATHERS] @ backward),
             column.KEPT_AGAIN_BYTES: kept * may,
             column.OWN_AGAIN_BYTES: own * may,
+            column.RESHARD_HOST: self._host(
+                copies @ self.times.forward + repeats[:, REPLAYS] @ self.times.backward
+            ),
+            column.RESHARD_GRADIENT_HOST: self._host(copies @ self.times.backward),
         }
 
     def weights(self) -> dict[int, Floats]:
@@ -196,6 +205,12 @@ class _Rates:
         rates = np.zeros((len(phases), self.rows))
         rates[:, 0:8:2], rates[:, 1:8:2] = phases * compute, phases * network
         rates[:, 8] = TIE_BREAK * network * phases.sum(axis=1)
+        return rates
+
+    def _host(self, phases: Floats) -> Floats:
+        """It takes as long for a small micro-batch as for a large one."""
+        rates = np.zeros((len(phases), self.rows))
+        rates[:, HOST_ROWS:TIME_ROWS] = phases
         return rates
 
     def _background(self, phases: Any, total: Floats, exposed: Floats) -> Floats:
