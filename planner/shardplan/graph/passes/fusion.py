@@ -1,8 +1,8 @@
 """Marks the nodes that share a kernel, or multiply in float8. Marks change what a graph costs, and nothing else."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import Literal
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal
 
 from shardplan.graph.dtypes import DIFFERENTIABLE, HALF
 from shardplan.graph.graph import Graph
@@ -18,11 +18,15 @@ MARKS = ("fusion", "float8")
 Loss = Literal["plain", "in place", "chunked"]
 
 
+def plain_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attrs.items() if key not in MARKS}
+
+
 def without_marks(graph: Graph) -> Graph:
     def plain(node: Node) -> Node:
         if node.attrs.keys().isdisjoint(MARKS):
             return node
-        attrs = {key: value for key, value in node.attrs.items() if key not in MARKS}
+        attrs = plain_attrs(node.attrs)
         return Node(node.name, node.op, node.inputs, node.shape, node.dtype, attrs, node.module)
 
     return graph.mapped(plain)

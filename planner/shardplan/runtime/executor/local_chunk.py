@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from shardplan.graph.passes.fusion import plain_attrs
 from shardplan.pricing.chunking import ChunkRoutes
+from shardplan.pricing.fused_kernels import fused_kernels
 from shardplan.resharding import Layout, shard_shape
 from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
@@ -47,6 +49,10 @@ class LocalChunk:
             if route.pieces and edge
         }
         """By linear layer, the reshard beside it that is cut into pieces. A layer has one at most."""
+        self.fused = fused_kernels(routes)
+        """By the last operator of each fused kernel, the earlier ones that it computes too."""
+        self.deferred = {index for members in self.fused.values() for index in members}
+        """Those earlier operators. Their values are only placeholders."""
         self.bound: dict[int, Callable[[Operands], Tensor] | None] = {}
         """By operator, its kernel with its attributes, or None if there is more to it than that."""
 
@@ -75,6 +81,7 @@ class LocalChunk:
     def _work(self, index: int) -> LocalOperator:
         routes, analysis = self.routes, self.analysis
         whole, strategy = routes.prices.call(index), routes.sharding.strategy(index)
+        whole = replace(whole, attrs=plain_attrs(whole.attrs))
         shapes = tuple(
             None if shape is None or layout is None else self._local(shape, layout)
             for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)

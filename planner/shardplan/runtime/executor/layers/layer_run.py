@@ -23,6 +23,8 @@ class LayerRun:
     ) -> None:
         self._chunk, self._operators, self._cursor, self._observer = chunk, operators, cursor, observer
         self._remakes: dict[int, Remake] = {}
+        self._deferred: dict[int, list[Remake]] = {}
+        """By deferred operator, the operands that its fused kernel is not to keep."""
 
     def gathered_again(self, index: int, copy: Tensor) -> None:
         """Autograd is not to keep this copy of a parameter."""
@@ -30,6 +32,7 @@ class LayerRun:
 
     def finish(self) -> None:
         self._remakes.clear()
+        self._deferred.clear()
         self._operators.forget()
 
     def run(self, group: int, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
@@ -48,7 +51,7 @@ class LayerRun:
             last = value.grad_fn or last
             if index in wanted:
                 results[index] = value
-            if self._observer and index not in chunk.edges:
+            if self._observer and index not in chunk.edges and index not in chunk.deferred:
                 self._observer(chunk.works[index], value)
             del value
         if last is not None:
@@ -80,6 +83,10 @@ class LayerRun:
             operands[3:] = [None if statistic is None else statistic.clone() for statistic in operands[3:]]
         facts = analysis.facts[index]
         dropped = [remakes[slot] for slot in facts.saved if slot in remakes] if saving else []
+        if saving and index in self._chunk.deferred:
+            self._deferred[index] = dropped
+        elif saving and index in self._chunk.fused:
+            dropped += [remake for member in self._chunk.fused[index] for remake in self._deferred[member]]
         hooks = remaking(dropped) if dropped else _NOTHING
         with hooks, _NOTHING if facts.needs_gradient else torch.no_grad():
             if replay is not None and index in self._chunk.config.replays.spared:
