@@ -106,4 +106,5 @@ class LocalChunk:
             tuple(s for s in touched if not analysis.readers[s] or analysis.readers[s][-1][0] == index),
             self.groups,
             self.device,
+            routes.cost(index).pieces,
         )
