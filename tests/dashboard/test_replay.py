@@ -61,12 +61,17 @@ def random_pipeline(seed):
     rng = random.Random(seed)
     stages, interleave = rng.choice([(2, 1), (2, 2), (2, 4), (4, 1), (4, 2)])
     passes = stages * rng.choice([1, 2, 5]) if interleave > 1 else rng.choice([1, 2, 3, 7, 19])
+    schedule = ["1f1b", "zero-bubble", "dualpipe-v"][seed % 3]
+    if schedule == "dualpipe-v":
+        interleave, passes = 2, 2 * stages + rng.choice([0, 1, 5])
     inner, data = rng.choice([("tp=2,sp=1", 1), ("shard=2,zero=1", 2), ("shard=2,zero=2", 2), ("shard=2", 2)])
     return shardplan.estimate(
         tied(),
         cluster(stages, 2),
         recipe=f"pp={stages},{inner}",
         interleave=interleave,
+        schedule=schedule,
+        overlap="none" if seed % 4 == 3 else "auto",
         batch=passes * data,
         micro_batch=1,
         seq=rng.choice([32, 1024]),
@@ -78,7 +83,37 @@ def end_of(replay, run):
     return run[2] / 1e9 + replay.phases[run[0]].seconds
 
 
-@pytest.mark.parametrize("seed", range(10))
+def plain(name):
+    return name.removeprefix("first ").removeprefix("last ")
+
+
+def check_the_background(plan, replay, turns):
+    """A transfer lies between the turn that sends it and the one that needs it, and no link carries two at once."""
+    count, chunks = len(plan.stages), len(plan.pipeline.cuts) + 1
+    places = (
+        [*range(count), *reversed(range(count))] if plan.schedule == "dualpipe-v" else [*range(count)] * 4
+    )
+    assert all(phase.stage == places[phase.chunk] for phase in replay.phases)
+    crossings = sum(before != after for before, after in pairwise(places[:chunks]))
+    expected = 0 if plan.options.get("overlap") == "none" else 2 * crossings * plan.passes
+    assert sum(len(stage.transfers) for stage in replay.pipeline.stages) == expected
+    for stage in replay.pipeline.stages:
+        free = Counter()
+        for index, number, start, end in stage.transfers:
+            phase = replay.phases[index]
+            name = plain(phase.name)
+            sent = turns[name, phase.chunk + (1 if name == "backward" else -1), number]
+            assert phase.sender == replay.phases[sent[0]].stage and phase.received_bytes > 0
+            assert max(1e9 * end_of(replay, sent), free[phase.sender]) - 2 <= start < end
+            assert end <= turns[name, phase.chunk, number][2]
+            free[phase.sender] = end
+        assert all(before.end <= after.start for before, after in pairwise(stage.collectives))
+        for each in stage.collectives:
+            assert turns[f"start of {each.name}", each.chunk, 0][2] <= each.start < each.end
+            assert each.name == "reduction" or each.end <= turns["forward", each.chunk, 0][2]
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
     plan = random_pipeline(seed)
     replay = replaying.replay(plan)
@@ -90,17 +125,20 @@ def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
         plan.step_seconds, abs=1e-8
     )
     turns = {}
-    for stage, report in zip(replay.pipeline.stages, plan.pipeline.stages, strict=True):
+    for number, (stage, report) in enumerate(zip(replay.pipeline.stages, plan.pipeline.stages, strict=True)):
         assert max(sum(sample.bytes) for sample in stage.memory.samples) == report.peak_bytes
         lanes, clock = Counter(), 0
         for run in stage.runs:
             phase = replay.phases[run[0]]
             assert run[2] / 1e9 >= clock - 1e-8
             lanes["bubble_seconds"] += run[2] / 1e9 - clock
-            clock, turns[phase.name, phase.chunk, run[1]] = end_of(replay, run), run
+            assert phase.stage == number
+            clock, turns[plain(phase.name), phase.chunk, run[1]] = end_of(replay, run), run
             for activity, _, _, nanoseconds, _ in phase.spans:
                 lanes[f"{replay.activities[activity].lane}_seconds"] += nanoseconds / 1e9
         lanes["bubble_seconds"] += plan.step_seconds - clock
+        waiting = sum(wait.end - wait.start for wait in stage.waits) / 1e9
+        lanes.update(exposed_seconds=waiting, bubble_seconds=-waiting)
         assert {key: lanes[key] for key, _ in report.time} == pytest.approx(dict(report.time), abs=2e-6)
     chunks = range(len(plan.pipeline.cuts) + 1)
     for number in range(plan.passes):
@@ -108,12 +146,16 @@ def test_a_pipelines_replay_adds_up_to_each_stage_of_its_plan(seed):
             turns["backward", c, number] for c in chunks[::-1]
         ]
         assert all(end_of(replay, before) <= after[2] / 1e9 + 1e-8 for before, after in pairwise(way))
-    blocks = [
-        {replay.operators[span[1]].layer for span in phase.spans} - {None}
+        for chunk in chunks[:-1] if plan.schedule != "1f1b" else ():  # the last may have only the tied head
+            backward, weights = (turns[name, chunk, number] for name in ("backward", "weight gradients"))
+            assert end_of(replay, backward) <= weights[2] / 1e9 + 1e-8
+    check_the_background(plan, replay, turns)
+    blocks = {
+        phase.chunk: {replay.operators[span[1]].layer for span in phase.spans} - {None}
         for phase in replay.phases
-        if phase.name == "forward"
-    ]
-    for layers, (start, stop) in zip(blocks, pairwise([0, *plan.pipeline.cuts, 8]), strict=True):
+        if plain(phase.name) == "forward"
+    }
+    for layers, (start, stop) in zip(blocks.values(), pairwise([0, *plan.pipeline.cuts, 8]), strict=True):
         assert layers - {f"model.layers.{start - 1}"} == {f"model.layers.{n}" for n in range(start, stop)}
 
 
@@ -124,7 +166,7 @@ def test_a_stage_that_is_all_frozen_has_no_backward_and_still_adds_up():
     )
     replay = replaying.replay(plan)
     stages = replay.pipeline.stages
-    assert {replay.phases[run[0]].name for run in stages[0].runs} <= {"gather", "forward"}
+    assert {replay.phases[run[0]].name for run in stages[0].runs} <= {"first forward", "forward"}
     assert max(end_of(replay, stage.runs[-1]) for stage in stages) == pytest.approx(plan.step_seconds)
     peaks = [max(sum(sample.bytes) for sample in stage.memory.samples) for stage in stages]
     assert peaks == [stage.peak_bytes for stage in plan.pipeline.stages]

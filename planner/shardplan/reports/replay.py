@@ -14,9 +14,12 @@ from shardplan.plans.placement import ExpertSplit, expert_split
 from shardplan.plans.plan import Plan
 from shardplan.plans.writing import place_of
 from shardplan.pricing.routes import Routes
+from shardplan.reports.saved_groups import SavedGroup, saved_groups
 from shardplan.resharding import Layout, Step
 from shardplan.simulator.memory import KINDS
-from shardplan.simulator.trace import MemoryPoint, PhaseTrace, Trace, trace
+from shardplan.simulator.time import Lane
+from shardplan.simulator.trace import Interval, MemoryPoint, PhaseTrace, Trace, trace
+from shardplan.step.schedules import Action, Timetable, sender
 from shardplan.step.schedules import Phase as StepPhase
 
 MAX_SAMPLES = 500
@@ -45,16 +48,20 @@ class Activity(BaseModel):
     what: str
     kind: str = Field(description="Of a collective; else empty")
     axes: tuple[int, ...]
+    overlapped: bool = unless(False, "A product hides part of this collective, and its spans are the rest")
 
 
 class Phase(BaseModel):
     name: str
     repeats: int
-    seconds: float
+    seconds: float = Field(description="How long the device is busy. Spans in the background may end later")
     spans: list[tuple[int, int, int, int, int]] = Field(
         description="The activity's and the operator's index, the start and length in nanoseconds, and bytes"
     )
-    chunk: int | None = unless(None, "In a pipeline, whose it is. Chunks go to the stages in turn")
+    chunk: int | None = unless(None, "In a pipeline, whose it is")
+    stage: int | None = unless(None, "That of the chunk")
+    sender: int | None = unless(None, "The stage from which it receives, if any")
+    received_bytes: int = unless(0, "From that stage")
 
 
 class MemorySample(BaseModel):
@@ -69,12 +76,24 @@ class MemoryCurve(BaseModel):
     samples: list[MemorySample]
 
 
+class Stretch(BaseModel):
+    name: str = Field(description="gather or reduction")
+    chunk: int
+    start: int = Field(description="In nanoseconds, as is the end")
+    end: int
+
+
 class StageReplay(BaseModel):
     runs: list[tuple[int, int, int]] = Field(
         description="The phase's index, the pass, and the start in nanoseconds. Between them it waits"
     )
+    transfers: list[tuple[int, int, int, int]] = Field(
+        description="What arrives in the background: for which phase and pass, its start and its end"
+    )
+    collectives: list[Stretch] = Field(description="Those of once a step that run in the background")
+    waits: list[Stretch] = Field(description="The time lost to those. Other time between runs is the bubble")
     memory: MemoryCurve = Field(
-        description="Over its fullest forward, its fullest backward, and the reduction"
+        description="Over its fullest forward, its fullest backward, and the fullest of its other actions"
     )
 
 
@@ -106,6 +125,7 @@ class Replay(BaseModel):
     cluster: str | None = Field(description="The cluster's short name, if it has one")
     pipeline: PipelineReplay | None = unless(None, "Only if there are several stages")
     experts: ExpertSplit | None = unless(None, "Only if the model has experts")
+    saved_tensors: list[SavedGroup] = unless([], "Those that are recomputed or offloaded one by one")
 
 
 class _Catalogue:
@@ -120,15 +140,20 @@ class _Catalogue:
         key = (node.kind, node.module) if index >= 0 else ("", "")
         return self.operators.setdefault(key, len(self.operators))
 
-    def phase(self, traced: PhaseTrace, *, staged: bool) -> Phase:
+    def phase(self, traced: PhaseTrace, table: Timetable) -> Phase:
         spans = []
         for lane, start, seconds, node, what, call in traced.spans:
             kind, axes, nbytes = (call.kind, call.axes, call.nbytes) if call else ("", (), 0)
-            first, last = round(start * 1e9), round((start + seconds) * 1e9)
-            activity = self.activities.setdefault((lane, what, kind, axes), len(self.activities))
+            first, last = _nanoseconds(start), _nanoseconds(start + seconds)
+            overlapped = lane is Lane.BLOCKING and call is not None and seconds < call.seconds
+            activity = self.activities.setdefault((lane, what, kind, axes, overlapped), len(self.activities))
             spans.append((activity, self.operator(traced.routes, node), first, last - first, nbytes))
-        end, chunk = max(span.start + span.seconds for span in traced.spans), traced.chunk if staged else None
-        return Phase(name=traced.phase, repeats=traced.repeats, seconds=end, spans=spans, chunk=chunk)
+        phase = Phase(name=traced.phase, repeats=traced.repeats, seconds=traced.seconds, spans=spans)
+        if table.stages > 1:
+            phase.chunk, phase.stage = traced.chunk, table.stage_of(traced.chunk)
+        if traced.received_bytes and (source := sender(table, Action(*traced[:2]))) != phase.stage:
+            phase.sender, phase.received_bytes = source, traced.received_bytes
+        return phase
 
     def curve(self, points: list[MemoryPoint], most: int) -> MemoryCurve:
         """The fullest of each run of points, so that no peak is lost."""
@@ -146,7 +171,7 @@ def replay(plan: Plan) -> Replay:
     traced, staged = trace(routes), routes.config.pipeline is not None
     order = tuple(StepPhase) if staged else _LONE_STAGE
     ordered = sorted(traced.phases, key=lambda each: (each.chunk, order.index(each.phase)))
-    phases = [catalogue.phase(each, staged=staged) for each in ordered]
+    phases = [catalogue.phase(each, traced.table) for each in ordered]
     most = min(MAX_SAMPLES, max(MAX_STAGE_SAMPLES // len(traced.memory), 50))
     curves = [catalogue.curve(points, most) for points in traced.memory]
     memory = max(curves, key=_peak_bytes)
@@ -163,18 +188,40 @@ def replay(plan: Plan) -> Replay:
         cluster=routes.config.cluster.spelling,
         pipeline=_pipeline(traced, phases, curves, plan.passes) if staged else None,
         experts=expert_split(plan),
+        saved_tensors=saved_groups(plan),
     )
 
 
 def _pipeline(traced: Trace, phases: list[Phase], curves: list[MemoryCurve], passes: int) -> PipelineReplay:
     numbers = {(phase.name, phase.chunk): number for number, phase in enumerate(phases)}
-    stages, shown = [StageReplay(runs=[], memory=curve) for curve in curves], 0.0
-    for (phase, chunk, micro_batch), start in traced.starts:
-        if (number := numbers.get((phase, chunk))) is not None:
-            stages[chunk % len(stages)].runs.append((number, micro_batch, round(start * 1e9)))
-            shown = max(shown, start + phases[number].seconds)
+
+    def numbered(intervals: list[Interval]) -> Iterator[tuple[int, int, int, int]]:
+        for (phase, chunk, micro_batch), start, end in intervals:
+            if (phase, chunk) in numbers:
+                yield numbers[phase, chunk], micro_batch, _nanoseconds(start), _nanoseconds(end)
+
+    stages = [
+        StageReplay(
+            runs=[run[:3] for run in numbered(stage.runs)],
+            transfers=list(numbered(stage.transfers)),
+            collectives=list(map(_stretch, stage.collectives)),
+            waits=list(map(_stretch, stage.waits)),
+            memory=curve,
+        )
+        for stage, curve in zip(traced.stages, curves, strict=True)
+    ]
+    shown = max(stage.runs[-1].end for stage in traced.stages)
     skipped = traced.step_seconds - shown if traced.micro_batches < passes else 0
     return PipelineReplay(passes=traced.micro_batches, skipped_seconds=skipped, stages=stages)
+
+
+def _stretch(interval: Interval) -> Stretch:
+    (phase, chunk, _), start, end = interval
+    return Stretch(name=phase, chunk=chunk, start=_nanoseconds(start), end=_nanoseconds(end))
+
+
+def _nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
 
 
 def _peak_bytes(curve: MemoryCurve) -> int:
