@@ -20,7 +20,11 @@ MAX_FILE_BYTES = 32 << 20
 
 _FIELDS = tuple(RowRequest.model_fields)
 _ALIASES = {"pin": "pins", "batch_size": "batch", "seq_len": "seq", "microbatch": "micro_batch"}
-_FLAGS = {name for name, field in RowRequest.model_fields.items() if field.annotation is bool}
+_SEARCHED_FLAGS = {"fused_loss"}
+"""Left out, or as `auto`, they are the search's to choose."""
+_FLAGS = {
+    name for name, field in RowRequest.model_fields.items() if field.annotation is bool
+} | _SEARCHED_FLAGS
 _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 _NUMBERS = {"batch", "batch_tokens", "seq", "micro_batch", "stages", "interleave", "imbalance", "time_limit"}
 
@@ -179,9 +183,12 @@ class _BatchReader:
     def _value(self, key: str, value: Any) -> Any:
         if key in ("model", "cluster"):
             return self._named(key, value) if isinstance(value, str) else self._resolved(key, value)
+        if key in _SEARCHED_FLAGS and str(value).lower() == "auto":
+            return None
         if key in _FLAGS:
             if str(value).lower() not in _TRUE + _FALSE:
-                raise InputError(f"'{key}' must be true or false, not '{str(value)[:60]}'.")
+                choices = "true, false or auto" if key in _SEARCHED_FLAGS else "true or false"
+                raise InputError(f"'{key}' must be {choices}, not '{str(value)[:60]}'.")
             return str(value).lower() in _TRUE
         if key in ("freeze", "pins") and isinstance(value, str):
             return re.split(r"[;\s]+", value)

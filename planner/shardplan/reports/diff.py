@@ -12,7 +12,9 @@ from shardplan.plans.placement import block_count, expert_split
 from shardplan.plans.plan import TIME_PARTS, ParameterPlan, Plan
 from shardplan.sharding.recipe import Recipe
 
-_OPTIONS = ("attention", "compile", "fused_loss", "inference", "freeze", "lora", "padded", "pins")
+_OPTIONS = ("attention", "compile", "overlap", "inference", "freeze", "lora", "padded", "pins")
+_USUAL = {"prefetch": 1, "reductions at once": 1}
+"""A row is left out if both plans have this value."""
 
 Unit = Literal["text", "seconds", "bytes", "count", "share"]
 Figures = dict[tuple[str, Unit], str | float]
@@ -52,7 +54,7 @@ def compare(first: Plan, second: Plan) -> Comparison:
     for name, unit in names:
         absent = "-" if unit == "text" else 0
         values = ours.get((name, unit), absent), theirs.get((name, unit), absent)
-        if any(values):
+        if any(values) and values != (_USUAL.get(name),) * 2:
             rows.append(Row(name=name, unit=unit, first=values[0], second=values[1]))
     changes = Counter(
         (re.sub(r"\b\d+\b", "*", name), _held(first.parameters.get(name)), _held(second.parameters.get(name)))
@@ -101,6 +103,20 @@ def _placement(plan: Plan) -> Figures:
     return found
 
 
+def _techniques(plan: Plan) -> Figures:
+    """Those that the plan uses, whether it was asked to or not."""
+    used = {"fused loss": "fused-loss", "ring attention": "ring"}
+    found: Figures = {(words, "text"): "yes" for words, name in used.items() if name in plan.requires}
+    if saved := plan.saved_tensors:
+        found["single tensors recomputed", "count"] = len(saved.recomputed)
+        found["tensors offloaded", "count"] = len(saved.offloaded)
+    return found
+
+
+def _gains(plan: Plan) -> Figures:
+    return {(f"gain from {gain.technique}", "text"): f"× {gain.speedup:.3f}" for gain in plan.gains[1:]}
+
+
 def _figures(plan: Plan) -> Figures:
     workload, memory = plan.workload, plan.memory
     given = [name for name in _OPTIONS if name in plan.options]
@@ -121,12 +137,17 @@ def _figures(plan: Plan) -> Figures:
         ("micro-batch", "count"): plan.micro_batch,
         ("passes", "count"): plan.passes,
         ("recompute", "text"): plan.recompute,
+        **_techniques(plan),
+        ("prefetch", "count"): plan.prefetch,
+        ("reductions at once", "count"): plan.reducing,
         ("fits", "text"): "yes" if plan.fits else "no",
         ("step", "seconds"): plan.step_seconds,
     }
     for name, words in TIME_PARTS.items():
         figures[f"step: {words}", "seconds"] = getattr(plan.time, name)
     figures["tokens a second", "count"], figures["MFU", "share"] = plan.tokens_per_second, plan.mfu
+    figures |= _gains(plan)
+    figures["offloaded to the host", "bytes"] = memory.host_bytes
     figures["peak memory", "bytes"] = memory.peak_bytes
     for kind, nbytes in memory.breakdown.items():
         figures[f"peak: {kind.replace('_', ' ')}", "bytes"] = nbytes

@@ -15,6 +15,7 @@ from shardplan.inputs.units import format_breakdown, format_bytes, format_second
 from shardplan.plans.findings import Alternative, Baseline
 from shardplan.plans.placement import block_count, expert_split, recomputed
 from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan, Stage
+from shardplan.reports.saved_groups import Fate, saved_groups
 from shardplan.search.leaner import is_passed_over
 from shardplan.sharding.recipe import Recipe
 from shardplan_service.cli.terminal import print_table, print_warnings, printable, short_count
@@ -22,7 +23,14 @@ from shardplan_service.cli.terminal import print_table, print_warnings, printabl
 MAX_MODULES = 10
 MAX_COLLECTIVES = 3
 MAX_OTHERS = 2
+MAX_SAVED_GROUPS = 3
 STAGE_COLUMNS = ("Stage", "Blocks", "Parameters", "Recompute", "In flight", "Peak", "Busy", "Waiting")
+_SCHEDULES = {
+    "1f1b": "1F1B",
+    "interleaved-1f1b": "interleaved 1F1B",
+    "zero-bubble": "zero-bubble",
+    "dualpipe-v": "DualPipeV",
+}
 
 
 def print_plan(screen: Console, plan: Plan) -> None:
@@ -35,6 +43,7 @@ def print_plan(screen: Console, plan: Plan) -> None:
         ("Plan", _decisions(plan)),
         ("Stages", _schedule(plan)),
         ("Experts", _experts(plan)),
+        ("Uses", _techniques(plan)),
         ("Fits", _memory(plan)),
         ("Step", _speed(plan)),
         ("Search", _search(plan)),
@@ -45,6 +54,7 @@ def print_plan(screen: Console, plan: Plan) -> None:
     screen.print(facts)
     print_table(screen, STAGE_COLUMNS, stage_rows(plan))
     print_table(screen, ["Compared with", "Step", "Against plan", "Peak", "How"], _comparison_rows(plan))
+    print_table(screen, ["Gains, in turn", "Step", "Speedup"], _gain_rows(plan))
     block = plan.block
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
     print_table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
@@ -68,6 +78,32 @@ def _decisions(plan: Plan) -> list[str]:
     return [plan.summary, f"{mesh}, {settings}"]
 
 
+def _techniques(plan: Plan) -> list[str]:
+    used = {
+        "the fused loss": "fused-loss" in plan.requires,
+        "compiled blocks": "compile" in plan.requires,
+        "ring attention": "ring" in plan.requires,
+        f"a prefetch of {plan.prefetch} FSDP groups": plan.prefetch != 1,
+        f"{plan.reducing} reductions at once": plan.reducing != 1,
+    }
+    lines, groups = [", ".join(filter(used.__getitem__, used))], saved_groups(plan)
+    for fate in Fate:
+        own = [group for group in groups if group.fate is fate]
+        named = [f"{g.op}{f' in {g.module}' * bool(g.module)} (× {g.count})" for g in own[:MAX_SAVED_GROUPS]]
+        more = sum(group.count for group in own[MAX_SAVED_GROUPS:])
+        lines += [f"{fate} tensors: {', '.join(named)}{f' and {more} more' * bool(more)}"] if own else []
+    return list(filter(None, lines))
+
+
+def _gain_rows(plan: Plan) -> list[list[str]]:
+    """None if the best plain recipe gained from nothing."""
+    if len(plan.gains) < 2:
+        return []
+    start, *steps = plan.gains
+    rows = [[f"+ {g.technique}", format_seconds(g.step_seconds), f"× {g.speedup:.3f}"] for g in steps]
+    return [[start.technique, format_seconds(start.step_seconds), ""], *rows]
+
+
 def _memory(plan: Plan) -> list[str]:
     memory = plan.memory
     reserve = f" + {format_bytes(memory.reserve_bytes)} reserve" if memory.reserve_bytes else ""
@@ -82,6 +118,7 @@ def _memory(plan: Plan) -> list[str]:
         f"{'yes' if plan.fits else 'NO'}: {format_bytes(memory.peak_bytes)} at the peak{fullest}{reserve}, "
         f"of {format_bytes(memory.limit_bytes)} a device" + spare * plan.fits,
         format_breakdown(memory.breakdown),
+        *[f"a device offloads up to {format_bytes(memory.host_bytes)} to its host"] * bool(memory.host_bytes),
     ]
 
 
@@ -145,7 +182,8 @@ def _step_against(plan: Plan, seconds: float) -> list[str]:
 
 def _settings(how: str, interleave: int, other: Alternative | Baseline) -> str:
     chunks = f", interleave {interleave}" * (interleave > 1)
-    return f"{how}{chunks}, micro-batch {other.micro_batch}, recompute {other.recompute}"
+    schedule = f", {other.schedule}" * (other.schedule != "1f1b" and other.schedule not in how.lower())
+    return f"{how}{chunks}{schedule}, micro-batch {other.micro_batch}, recompute {other.recompute}"
 
 
 def _workload(plan: Plan) -> list[str]:
@@ -155,7 +193,8 @@ def _workload(plan: Plan) -> list[str]:
     assumed = f" (assumed; set {flags})" if flags else ""
     launcher = f", on {plan.options['launcher']}" if plan.options.get("launcher") else ""
     training = "forward only" if plan.inference else workload.optimizer
-    return [f"{sizes}{assumed}, {workload.precision}, {training}{launcher}"]
+    overlap = ", without overlap" * (plan.options.get("overlap") == "none")
+    return [f"{sizes}{assumed}, {workload.precision}, {training}{launcher}{overlap}"]
 
 
 def _baseline(plan: Plan, baseline: Baseline) -> list[str]:
@@ -187,7 +226,7 @@ def _schedule(plan: Plan) -> list[str]:
     if plan.pipeline is None:
         return []
     interleave = plan.pipeline.interleave
-    schedule = f"interleaved 1F1B, {interleave} chunks a stage" if interleave > 1 else "1F1B"
+    schedule = _SCHEDULES[plan.pipeline.schedule] + f", {interleave} chunks a stage" * (interleave > 1)
     share = plan.time.bubble_seconds / plan.step_seconds
     bubble = f"the busiest waits for others for {share:.1%} of the step"
     return [f"{len(plan.stages)} on axis 0, {schedule}; {bubble}"]

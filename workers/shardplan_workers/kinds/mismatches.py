@@ -14,6 +14,7 @@ from shardplan.inputs.shapes import format_shape
 from shardplan.plans.plan import Plan
 from shardplan.request import Request
 from shardplan.search.candidates.recipes import exact_recipe
+from shardplan.sharding.config import HOST_MARGIN
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import Recipe, spell
 from shardplan_workers.store.payloads import unpack_plan, unpack_request
@@ -26,6 +27,9 @@ _SEARCHED = {
     "recipe",
     "stages",
     "interleave",
+    "schedule",
+    "fused_loss",
+    "offload",
     "pins",
     "memory_limit",
 }
@@ -98,6 +102,9 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
         "mesh": plan.mesh.shape,
         "stages": len(plan.stages),
         "interleave": plan.interleave,
+        "schedule": plan.schedule,
+        "fused_loss": "fused-loss" in plan.requires,
+        "offload": "activations" if plan.memory.host_bytes else "none",
         "recipe": plan.recipe or saved["recipe"],
     }
     for name, value in given.items():
@@ -111,6 +118,9 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
                 is_met = Recipe(**plan.recipe | value) == degrees or value == saved[name]
         elif name == "memory_limit":
             is_met = value == saved[name] or plan.memory.peak_bytes + plan.memory.reserve_bytes <= value
+        elif name == "host_memory":
+            room = (1 - HOST_MARGIN) * asked.cluster.host_share_bytes(value)
+            is_met = value == saved[name] or plan.memory.host_bytes <= room
         else:
             is_met = value in (saved[name], chosen.get(name, saved[name]))
         if not is_met:

@@ -53,6 +53,9 @@ class Figures(BaseModel):
     recompute: str
     stages: int = Field(default=1, description="Of its pipeline")
     interleave: int = Field(default=1, description="The chunks in each stage")
+    schedule: str = unless("1f1b", "Of its pipeline")
+    fused_loss: bool = unless(False, "Its loss never holds all the logits")
+    host_bytes: int = unless(0, "What the fullest device offloads to its host")
     timed_out: bool = Field(default=False, description="The time limit cut its search short")
     tight: str | None = unless(None, "Its warning, if it lacks the usual headroom")
 
@@ -69,6 +72,9 @@ class Figures(BaseModel):
             "mesh": plan.mesh.shape,
             "stages": len(plan.stages),
             "interleave": plan.interleave,
+            "schedule": plan.schedule,
+            "fused_loss": "fused-loss" in plan.requires,
+            "host_bytes": plan.memory.host_bytes,
         }
         return cls.model_validate(same | derived)
 

@@ -74,6 +74,8 @@ const FIXED_WORDS = {
   mesh: (sizes) => `mesh ${sizes.join("x")}`,
   stages: (count) => plural(count, "stage"),
   interleave: (count) => `interleave ${count}`,
+  schedule: (name) => `schedule ${name}`,
+  offload: (what) => `offload ${what}`,
   pins: (pins) => plural(Object.keys(pins).length, "pin"),
   micro_batch: (size) => `micro-batch ${size}`,
   recompute: (which) => `recompute ${which}`,
@@ -84,6 +86,6 @@ const FIXED_WORDS = {
 export const fixedWords = (options) =>
   new Intl.ListFormat("en-GB").format(
     Object.keys(FIXED_WORDS)
-      .filter((name) => options[name])
+      .filter((name) => options[name] && options[name] !== "auto")
       .map((name) => FIXED_WORDS[name](options[name])),
   );

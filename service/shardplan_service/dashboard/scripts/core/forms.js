@@ -11,6 +11,9 @@ const HINTS = [
   ["lora", /\blora\b/i],
   ["imbalance", /imbalance/i],
   ["interleave", /interleav/i],
+  ["schedule", /--schedule|zero-bubble|dualpipe-v/i],
+  ["host_memory", /host's memory|--host-memory/i],
+  ["offload", /offload/i],
   ["recipe", /recipe|degrees/i],
   ["mesh", /^the mesh|(size in|read|given for) the mesh/i],
   ["stages", /--stages|\bstages\b/i],
@@ -24,6 +27,7 @@ const HINTS = [
   ["dtype", /dtype/i],
   ["shape", /tensor's shape|^the tensor|1 PiB/i],
 ];
+const SWITCH = new Map(Object.entries({ on: true, true: true, off: false, false: false }));
 
 export const fieldProblem = (field, detail) => new Problem({ status: 422, detail: `${field}: ${detail}` });
 
@@ -36,6 +40,7 @@ export function readOptions(form) {
     const text = input.value.trim();
     if (input.type === "checkbox") return input.checked;
     if (!text) return null;
+    if (input.dataset.option === "switch") return SWITCH.get(text.toLowerCase()) ?? text;
     if (input.type === "textarea") return text.split(/\s*\n\s*/);
     return ["batch", "seq", "micro_batch"].includes(input.name) ? withoutSeparators(text) : text;
   };
@@ -45,7 +50,7 @@ export function readOptions(form) {
 }
 
 export const givenOnly = (options) =>
-  Object.fromEntries(Object.entries(options).filter(([, value]) => value));
+  Object.fromEntries(Object.entries(options).filter(([, value]) => value !== null));
 
 const typed = (form) => [...form.elements].filter((input) => input.name && input.type !== "file");
 

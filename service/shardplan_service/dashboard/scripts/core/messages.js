@@ -8,6 +8,7 @@ const LABELS = {
   "--for": "Launcher",
   "--freeze": "Frozen parameters",
   "--fused-loss": "Fused loss",
+  "--host-memory": "Host memory",
   "--imbalance": "Imbalance",
   "--inference": "Forward pass only",
   "--interleave": "Interleave",
@@ -15,12 +16,15 @@ const LABELS = {
   "--memory-limit": "Memory limit",
   "--mesh": "Mesh",
   "--micro-batch": "Micro-batch",
+  "--offload": "Offload",
   "--optimizer": "Optimizer",
+  "--overlap": "Overlap",
   "--padded": "Padded batches",
   "--pin": "Pins",
   "--precision": "Precision",
   "--recipe": "Recipe",
   "--recompute": "Recompute",
+  "--schedule": "Schedule",
   "--seq": "Sequence length",
   "--stages": "Pipeline stages",
   "--time-limit": "Time limit",
@@ -31,6 +35,7 @@ function labelled(text) {
   return text
     .replace("--recompute auto", "--recompute left to the search")
     .replace('{"config": {...}} or {"graph": {...}}', "upload a file")
+    .replace("--no-fused-loss", "--fused-loss set to never")
     .replace("use --batch-tokens", "write it like 4M tokens")
     .replace(/(?<=^|\s)--[a-z-]+/g, (flag) => (LABELS[flag] ? `“${LABELS[flag]}”` : flag));
 }

@@ -12,7 +12,7 @@ const recomputed = (chunk) =>
   ["full", "selective"].includes(chunk.recompute) ? blocksOf(chunk).length : parseInt(chunk.recompute) || 0;
 
 export function blocksPicture(plan, choose) {
-  const last = plan.stages.length - 1;
+  const last = plan.pipeline.schedule === "dualpipe-v" ? 0 : plan.stages.length - 1; // the head's stage
   const total = plan.stages[last].chunks.at(-1).blocks[1];
   const share = (blocks) => `${(100 * blocks) / (total + 2)}%`;
   const piece = (look, first, length) =>

@@ -3,7 +3,7 @@ import { el } from "../core/dom.js";
 import { axes, bytes, capital, collective, seconds } from "../core/format.js";
 import { timeKind } from "./bars.js";
 
-const ROWS = ["Compute", "Blocking", "Exposed", "Network"];
+const ROWS = ["Compute", "Blocking", "Exposed", "Network", "Host link"];
 const LOOKS = {
   compute: { row: 0, ...timeKind("compute_seconds") },
   recompute: { row: 0, name: "Recompute", colour: "yellow" },
@@ -13,12 +13,17 @@ const LOOKS = {
   host: { row: 0, ...timeKind("host_seconds"), hatched: false },
   weights: { row: 3, name: "Gathering weights", colour: "green" },
   gradients: { row: 3, name: "Reducing gradients", colour: "sky" },
+  "to the host": { row: 4, name: "Copying to the host", colour: "pink" },
+  "from the host": { row: 4, name: "Copying from the host", colour: "yellow" },
 };
 const PURPOSES = {
   "compute weights": "converting weights",
   "compute gradients": "converting and adding gradients",
   "exposed weights": "waiting for weights",
   "exposed gradients": "waiting for gradients",
+  "exposed offloaded activations": "waiting for a copy to or from the host",
+  "background to the host": "saved activations",
+  "background from the host": "saved activations",
   "exposed slowdown": "compute slowed by the traffic beside it",
 };
 
@@ -27,13 +32,17 @@ function lookOf({ lane, what }) {
   return known ?? { row: lane === "background" ? 3 : 0, ...timeKind(`${lane}_seconds`) };
 }
 
+/** The start of a gather or of a reduction leaves traffic running, which is drawn to its end. */
+const extent = ({ seconds: busy, spans, chunk }) =>
+  chunk === undefined ? busy : spans.reduce((most, span) => Math.max(most, (span[2] + span[3]) / 1e9), busy);
+
 /** The phases end to end, each once, and their spans on that clock. In a pipeline, those of one `chunk`. */
 export function laidOut({ phases: all, activities, operators, step_seconds }, chunk) {
-  const phases = all.filter((phase) => phase.chunk === chunk);
+  const phases = all.filter((phase) => phase.chunk === chunk && phase.spans.length);
   const named = new Map(activities.map(lookOf).map((look) => [look.name, look]));
   const looks = activities.map((activity) => named.get(lookOf(activity).name));
   let clock = 0;
-  const placed = phases.map((phase) => ({ ...phase, start: clock, end: (clock += phase.seconds) }));
+  const placed = phases.map((phase) => ({ ...phase, start: clock, end: (clock += extent(phase)) }));
   const spans = placed.flatMap((phase) =>
     phase.spans.map(([activity, operator, start, length, size]) => ({
       ...activities[activity],
@@ -50,7 +59,7 @@ export function laidOut({ phases: all, activities, operators, step_seconds }, ch
   const isPart = repeats || chunk !== undefined;
   return {
     label: "Timeline of compute, exposed communication and the network",
-    rows: ROWS,
+    rows: spans.some((span) => span.row === ROWS.length - 1) ? ROWS : ROWS.slice(0, -1),
     rowHeight: 43,
     phases: placed,
     spans,
@@ -91,6 +100,7 @@ function spanWords(span) {
     what,
     span.module && `${span.lane === "background" ? "for" : "in"} ${span.module}`,
     `(${span.phase.name})`,
+    span.overlapped && "· the rest of it runs beside a product",
   ];
   return [
     el("strong", {}, `${span.look.name}, ${seconds(span.end - span.start)}`),

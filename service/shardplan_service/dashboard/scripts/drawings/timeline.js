@@ -9,19 +9,24 @@ const MARGIN = { l: 64, r: 8, t: 24, b: 44 };
 const LETTER = 7;
 const HINT = "Drag across the chart to zoom, and double-click to go back. Point at a span to see what it is.";
 
+/** A look with a `side` of -1 or 1 is a strip above or below its row's other spans, which it may overlap in time. */
+const STRIP = { offset: 0.42, half: 0.045 };
+const halfHeight = (look) => (look.side ? STRIP.half : look.thin ? 0.07 : 0.36);
+
 /** Spans as corners of rectangles, row by row. Those that touch are joined, but wide labelled ones stay apart. */
-function outline(spans, half, pixel, unit) {
+function outline(spans, look, pixel, unit) {
   const [x, y] = [[], []];
+  const [top, bottom] = [-1, 1].map((edge) => (look.side ?? 0) * STRIP.offset + edge * halfHeight(look));
   for (const [row, own] of Map.groupBy(spans, (span) => span.row)) {
     const runs = [];
-    for (const { start, end, label } of own) {
+    for (const { start, end, label } of own.sort((a, b) => a.start - b.start)) {
       const stop = label && end - start > 5 * pixel ? end - pixel : end;
-      if (runs.length && Math.abs(start - runs.at(-1)[1]) < pixel / 50) runs.at(-1)[1] = stop;
+      if (runs.length && start - runs.at(-1)[1] < pixel / 50) runs.at(-1)[1] = Math.max(runs.at(-1)[1], stop);
       else runs.push([start, stop]);
     }
     for (const [start, end] of runs) {
       x.push(start / unit, start / unit, end / unit, end / unit);
-      y.push(row + half, row - half, row - half, row + half);
+      y.push(row + bottom, row + top, row + top, row + bottom);
     }
     x.push(null);
     y.push(null);
@@ -41,7 +46,7 @@ export function timeline(step, trace) {
     const visible = step.spans.filter(({ start, end }) => end >= range[0] && start <= range[1]);
     const byLook = Map.groupBy(visible, (span) => span.look);
     const data = step.looks.map((look) => ({
-      ...outline(byLook.get(look) ?? [], look.thin ? 0.07 : 0.36, pixel, unit),
+      ...outline(byLook.get(look) ?? [], look, pixel, unit),
       opacity: look.pale ? 0.6 : 1,
       type: "scatter",
       mode: "lines",
@@ -58,7 +63,7 @@ export function timeline(step, trace) {
       y: labelled.map(({ row }) => row),
       text: labelled.map(({ label }) => label),
       mode: "text",
-      textfont: { size: 11, color: labelled.map(({ look }) => (look.pale ? colour("ink") : "#fff")) },
+      textfont: { size: 11, color: labelled.map(({ look }) => (look.pale ? colour("ink") : look.light ? "#000" : "#fff")) },
       hoverinfo: "skip",
     };
     const inView = step.phases.map((phase) => ({
@@ -129,10 +134,15 @@ export function timeline(step, trace) {
     const box = node.getBoundingClientRect();
     const pixel = (range[1] - range[0]) / (box.width - MARGIN.l - MARGIN.r);
     const time = range[0] + (clientX - box.left - MARGIN.l) * pixel;
-    const row = Math.floor((clientY - box.top - MARGIN.t) / step.rowHeight);
-    const within = (slack) =>
-      step.spans.find((span) => span.row === row && span.start - slack <= time && time <= span.end + slack);
-    const span = within(0) ?? within(2 * pixel);
+    const height = (clientY - box.top - MARGIN.t) / step.rowHeight - 0.5;
+    const row = Math.round(height);
+    const side = Math.abs(height - row) > 0.33 ? Math.sign(height - row) : undefined;
+    const within = (slack, strip) =>
+      step.spans.find(
+        (span) =>
+          span.row === row && span.look.side === strip && span.start - slack <= time && time <= span.end + slack,
+      );
+    const span = (side && within(2 * pixel, side)) ?? within(0) ?? within(2 * pixel);
     fill(ui.readout, span ? step.words(span) : el("span", { class: "muted" }, HINT));
   });
 

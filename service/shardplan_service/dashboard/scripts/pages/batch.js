@@ -22,7 +22,7 @@ function optionWords(options) {
       : value;
   };
   return Object.entries(options)
-    .map(([name, value]) => `${spaced(name)} ${name === "memory_limit" ? bytes(value) : spell(value)}`)
+    .map(([name, value]) => `${spaced(name)} ${["memory_limit", "host_memory"].includes(name) ? bytes(value) : spell(value)}`)
     .join(" · ");
 }
 

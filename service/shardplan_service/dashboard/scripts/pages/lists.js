@@ -36,6 +36,7 @@ export function plansPage() {
       "small",
       {},
       `${row.summary} · mesh ${shape(row.mesh)} · micro-batch ${row.micro_batch} · recompute ${row.recompute}`,
+      row.schedule && ` · ${row.schedule}`,
     ),
   ];
   return listPage({

@@ -1,6 +1,7 @@
 // Does it fit?
-import { aside, el, figure, fill, load, view } from "../core/dom.js";
-import { byteUnit, bytes, plural, sum } from "../core/format.js";
+import { aside, code, el, figure, fill, load, view } from "../core/dom.js";
+import { byteUnit, bytes, capital, plural, sum } from "../core/format.js";
+import { table } from "../core/table.js";
 import { bar, legend, memoryKind, memoryParts } from "../drawings/bars.js";
 import { axis, chart, colour, plain, rule } from "../drawings/charts.js";
 import { replayOf, staleNote } from "./findings.js";
@@ -25,7 +26,12 @@ export function fitSection(plan) {
     ],
     reserve > 0 && [" and a reserve of ", shown("reserve"), " for the runtime"],
     [", against a limit of ", shown("limit"), "."],
+    plan.memory.host_bytes > 0 && [" A device offloads up to ", shown("host"), " to its host."],
   );
+  if (plan.saved_tensors) {
+    ui.saved.hidden = false;
+    load(ui.saved, "Looking at the saved tensors", async (say) => savedTensors(await replayOf(plan, say)));
+  }
   fill(ui.bar, bar(memoryParts(plan), Math.max(limit, peak + reserve), { limit }), legend(memoryParts(plan)));
   load(ui.curve, "Replaying the step", async (say) => {
     const replay = await replayOf(plan, say);
@@ -37,6 +43,18 @@ export function fitSection(plan) {
   });
   if (plan.pipeline) fill(ui.curveTitle, "Memory by stage");
   return ui.root;
+}
+
+function savedTensors(replay) {
+  const columns = [
+    { name: "Result of", cell: ({ op, module }) => [op, module && [" in ", code(module)]] },
+    { name: "For backward", cell: ({ fate }) => capital(fate) },
+    { name: "Tensors", kind: "number", cell: ({ count }) => count },
+  ];
+  return [
+    el("h3", {}, "Tensors that the device does not keep"),
+    table(columns, replay.saved_tensors, { narrow: true }),
+  ];
 }
 
 const fullestStage = (plan) => stageWithMost(plan, (stage) => stage.peak_bytes);

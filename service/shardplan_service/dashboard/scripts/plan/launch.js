@@ -8,9 +8,16 @@ import { worded } from "../core/messages.js";
 import { product } from "../drawings/geometry.js";
 import { exportsOf, replayOf } from "./findings.js";
 
-const NARROWING = ["recipe", "mesh", "stages", "interleave", "pins"];
-const RUN_BY_SHARDPLAN = ["experts", "pipeline"];
-const lacking = (plan) => plan.requires.filter((name) => !RUN_BY_SHARDPLAN.includes(name));
+/** The options that narrow a search, each with the value that frees it. */
+const FREED = {
+  recipe: null,
+  mesh: null,
+  stages: null,
+  interleave: null,
+  schedule: "auto",
+  offload: "auto",
+  pins: null,
+};
 
 export function launchSection(plan) {
   const ui = view("launch");
@@ -18,7 +25,7 @@ export function launchSection(plan) {
     await Promise.allSettled([replayOf(plan, say)]); // a worker answers one at a time, and the charts come first
     const exports = await exportsOf(plan, say);
     const options = [
-      [null, lacking(plan).length ? "shardplan ✕" : "shardplan"],
+      [null, "shardplan"],
       ...exports.map((each) => [each, each.refusal ? `${each.launcher} ✕` : each.launcher]),
     ];
     const show = (chosen) => {
@@ -45,12 +52,6 @@ export function launchSection(plan) {
 }
 
 function ownRuntime(plan) {
-  if (lacking(plan).length)
-    return note(
-      "warn",
-      null,
-      `This plan counts on ${lacking(plan).join(" and ")}, which shardplan's own runtime does not do.`,
-    );
   const ui = view("runtime");
   fill(ui.ranks, plural(product(plan.mesh.shape), "rank"));
   (plan.options.inference ? ui.training : ui.inference).remove();
@@ -97,13 +98,12 @@ function files({ launcher, version, config_name, files, notes }) {
 }
 
 function planFor(plan, launcher) {
-  const freed = (value) => Object.fromEntries(NARROWING.map((name) => [name, value(name)]));
   const outcome = el("div");
   const replan = async () => {
     try {
       const id = await planned(
         at`v1/plans/${plan.id}/variants`,
-        { launcher, batch: plan.workload.batch, ...freed(() => null) },
+        { launcher, batch: plan.workload.batch, ...FREED },
         outcome,
       );
       location.assign(`${at`plans/${id}`}#launch`);
@@ -111,7 +111,7 @@ function planFor(plan, launcher) {
       fill(outcome, failure(error));
     }
   };
-  const dropped = fixedWords(freed((name) => plan.options[name]));
+  const dropped = fixedWords(Object.fromEntries(Object.keys(FREED).map((name) => [name, plan.options[name]])));
   const offer = button(`Find the best plan for ${launcher}`, replan);
   return [
     el("div", { class: "row" }, offer, dropped && aside(`That search drops this plan's ${dropped}.`)),

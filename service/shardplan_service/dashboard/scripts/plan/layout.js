@@ -23,10 +23,22 @@ function matches(name, pieces) {
   });
 }
 
-function recomputeWords({ pipeline, recompute }) {
+function recomputeWords({ pipeline, recompute, saved_tensors }) {
+  if (recompute === "none" && saved_tensors?.recomputed.length)
+    return `Backward recomputes ${plural(saved_tensors.recomputed.length, "tensor")}, but no whole block.`;
   if (pipeline && !["none", "selective"].includes(recompute))
     return `Backward recomputes up to ${recompute === "full" ? "every block" : recompute} of a chunk.`;
   return RECOMPUTE[recompute] ?? `Backward recomputes ${recompute}.`;
+}
+
+function techniqueWords({ requires, prefetch = 1, reducing = 1 }) {
+  return [
+    requires.includes("fused-loss") && " The loss is fused, so it never holds all the logits.",
+    requires.includes("compile") && " Blocks are compiled.",
+    requires.includes("ring") && " Attention passes keys and values round a ring.",
+    prefetch !== 1 && ` Gathers start ${plural(prefetch, "FSDP group")} ahead.`,
+    reducing !== 1 && ` The gradients of up to ${reducing} FSDP groups travel at once.`,
+  ];
 }
 
 function expertWords({ options }, split) {
@@ -53,6 +65,7 @@ export function layoutSection(plan, pin) {
     ],
     [", in ", figure(plan, "passes", (n) => plural(n, "pass", "passes")), " a step. "],
     recomputeWords(plan),
+    techniqueWords(plan),
   );
   const mesh = meshPicture(plan);
   fill(ui.mesh, mesh);

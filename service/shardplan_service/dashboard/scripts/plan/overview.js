@@ -20,7 +20,11 @@ function workloadWords({ workload, options }) {
   const size = (name, key) =>
     workload[key] && `${name} ${whole(workload[key])}${workload.assumed.includes(key) ? " (assumed)" : ""}`;
   const update = options.inference ? "forward only" : workload.optimizer;
-  const extras = [options.lora && "LoRA", options.launcher && `for ${options.launcher}`];
+  const extras = [
+    options.lora && "LoRA",
+    options.launcher && `for ${options.launcher}`,
+    options.overlap === "none" && "no overlap",
+  ];
   return [size("batch", "batch"), size("sequence", "seq"), workload.precision, update, ...extras]
     .filter(Boolean)
     .join(" · ");

@@ -1,6 +1,6 @@
 // How fast?
-import { badge, button, el, figure, fill, view } from "../core/dom.js";
-import { bytes, change, percent, plural, recipe, seconds, whole } from "../core/format.js";
+import { aside, badge, button, el, figure, fill, view } from "../core/dom.js";
+import { bytes, capital, change, percent, plural, recipe, seconds, whole } from "../core/format.js";
 import { offline } from "../core/given.js";
 import { focusRow, table } from "../core/table.js";
 import { bar } from "../drawings/bars.js";
@@ -11,6 +11,7 @@ const settings = (row) =>
   [
     row.recipe && recipe(row.recipe),
     row.interleave > 1 && `interleave ${row.interleave}`,
+    row.schedule?.endsWith("1f1b") === false && row.schedule,
     `micro-batch ${row.micro_batch}`,
     `recompute ${row.recompute}`,
   ]
@@ -38,6 +39,7 @@ export function speedSection(plan, open) {
     recompute,
     recipe: plan.recipe,
     interleave: plan.pipeline?.interleave,
+    schedule: plan.pipeline?.schedule,
     peak_bytes: plan.memory.peak_bytes,
   };
   const baselines = listed("baselines", { kind: "baseline" });
@@ -75,6 +77,10 @@ export function speedSection(plan, open) {
     rowsTable(plan, [own, ...others], open),
     more.length > 0 && button(`Show ${plural(more.length, "leaner plan")}`, showLeaner, "quiet"),
   );
+  if (plan.gains?.length > 1) {
+    ui.gains.hidden = false;
+    fill(ui.gains, gains(plan));
+  }
   const room = plan.memory.limit_bytes - plan.memory.reserve_bytes;
   // One that is far over the limit would squeeze the others into a corner.
   const priced = baselines.filter(
@@ -108,6 +114,21 @@ export function speedSection(plan, open) {
   ];
   fill(ui.chart, memoryAgainstTime(series, { limit: room }));
   return ui.root;
+}
+
+function gains(plan) {
+  const shown = (key, format) => (n) => figure(plan, `gains.${n}.${key}`, format);
+  const speedup = shown("speedup", (factor) => `× ${factor.toFixed(3)}`);
+  const columns = [
+    { name: "Technique", cell: (n) => `${n ? "+ " : ""}${capital(plan.gains[n].technique)}` },
+    { name: "Step", kind: "number", cell: shown("step_seconds", seconds) },
+    { name: "Speedup", kind: "number", cell: (n) => n > 0 && speedup(n) },
+  ];
+  return [
+    el("h3", {}, "What each technique gained"),
+    table(columns, [...plan.gains.keys()], { narrow: true }),
+    aside("Each row keeps the techniques above it. The first is the best baseline under 1F1B, with the overlap set to none."),
+  ];
 }
 
 function againstBaselines(plan, best) {

@@ -13,9 +13,17 @@ export function blockWords(chunks) {
   return blocks.length ? `${blocks.length > 1 ? "blocks" : "block"} ${numbering(blocks)}` : "only the head";
 }
 
+const SCHEDULES = { "1f1b": "1F1B", "interleaved-1f1b": "interleaved 1F1B", "dualpipe-v": "DualPipeV" };
+
+/** The number of a stage's `n`th chunk. Chunks go to the stages in turn, or in a V down the stages and back. */
+export function chunkNumber({ pipeline }, stage, n) {
+  const count = pipeline.stages.length;
+  return n * count + (pipeline.schedule === "dualpipe-v" && n ? count - 1 - stage : stage);
+}
+
 export function scheduleWords({ pipeline }) {
   const chunks = pipeline.interleave > 1 ? ` of ${pipeline.interleave} chunks each` : "";
-  const name = pipeline.interleave > 1 ? "interleaved 1F1B" : "1F1B";
+  const name = SCHEDULES[pipeline.schedule] ?? pipeline.schedule;
   return `${plural(pipeline.stages.length, "stage")}${chunks}, in the ${name} schedule`;
 }
 

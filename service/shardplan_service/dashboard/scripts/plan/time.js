@@ -9,7 +9,7 @@ import { laidOut } from "../drawings/spans.js";
 import { timeline } from "../drawings/timeline.js";
 import { perfettoTrace } from "../drawings/trace.js";
 import { replayOf, staleNote } from "./findings.js";
-import { blockWords, scheduleWords, stageWithMost } from "./stages.js";
+import { blockWords, chunkNumber, scheduleWords, stageWithMost } from "./stages.js";
 
 const ROWS_AT_FIRST = 6;
 
@@ -66,7 +66,7 @@ export function timeSection(plan) {
 function chunkTimeline(plan, replay, first) {
   const ui = view("chunk");
   const option = (stage) => (chunk, n) => {
-    const number = stage + n * plan.stages.length;
+    const number = chunkNumber(plan, stage, n);
     const name = plan.pipeline.interleave > 1 ? `Stage ${stage}, chunk ${number}` : `Stage ${stage}`;
     return el("option", { value: number }, `${name}: ${blockWords([chunk])}`);
   };

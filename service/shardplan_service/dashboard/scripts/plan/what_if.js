@@ -44,7 +44,10 @@ export function whatIfSection(plan) {
     form[name].value = [options[name] ?? []].flat().join("x");
   }
   form.imbalance.closest("label").hidden = !hasExperts;
-  if (options.memory_limit) form.memory_limit.value = exactBytes(options.memory_limit);
+  for (const name of ["memory_limit", "host_memory"])
+    if (options[name]) form[name].value = exactBytes(options[name]);
+  for (const name of ["schedule", "overlap", "offload"]) form[name].value = options[name] ?? "auto";
+  form.fused_loss.value = { true: "on", false: "off" }[options.fused_loss] ?? "";
   form.pins.value = Object.entries(options.pins ?? {})
     .map((pin) => pin.join("="))
     .join("\n");
@@ -94,11 +97,13 @@ export function whatIfSection(plan) {
     const { recipe, micro_batch, recompute } = row;
     // A micro-batch can be asked for only where the batch splits evenly.
     const isEven = plan.workload.batch % (micro_batch * (recipe ? recipe.replicate * recipe.shard : 1)) === 0;
+    const isStaged = (recipe?.pp ?? row.stages) > 1;
     const changes = {
       mesh: row.mesh ?? options.mesh ?? null,
       recipe: recipe && hasExperts ? { ep: 1, ...recipe } : recipe,
       stages: recipe ? null : (row.stages ?? null),
-      interleave: (recipe?.pp ?? row.stages) > 1 ? (row.interleave ?? 1) : null,
+      interleave: isStaged ? (row.interleave ?? 1) : null,
+      schedule: isStaged ? (row.schedule ?? "1f1b") : "auto",
       micro_batch: isEven ? micro_batch : null,
       recompute,
     };

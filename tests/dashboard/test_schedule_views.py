@@ -1,0 +1,82 @@
+"""A DualPipeV plan in Chromium: from the form to its charts, its trace and a what-if."""
+
+import json
+import re
+from collections import defaultdict
+from itertools import pairwise
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.test_browser import (  # noqa: F401
+    button,
+    check_figures,
+    context,
+    downloaded,
+    page,
+    plan_shown,
+    pytestmark,
+    server,
+)
+from tests.models import llama
+
+ASKED = {"recipe": "pp=2,shard=2,zero=1", "batch": 12, "micro_batch": 1, "seq": 2048, "recompute": "none"}
+
+
+def check_the_trace(shown, plan):
+    """Each stage's lanes add up to the plan's figures, and no thread has two slices at once."""
+    lanes, threads, names = defaultdict(float), defaultdict(list), {}
+    for event in json.loads(downloaded(shown, "Download the trace for Perfetto"))["traceEvents"]:
+        if event["ph"] == "X":
+            lane = "bubble" if event["name"] == "bubble" else event.get("cat")
+            lanes[event["pid"], f"{lane}_seconds"] += event["dur"] / 1e6
+            threads[event["pid"], event["tid"]].append((event["ts"], event["ts"] + event["dur"]))
+        elif event["name"] == "thread_name":
+            names[event["pid"], event["args"]["name"]] = event["tid"]
+    for number, stage in enumerate(plan["pipeline"]["stages"]):
+        assert {key: lanes[number, key] for key in stage["time"]} == pytest.approx(stage["time"], abs=2e-6)
+        assert len(threads[number, names[number, f"From stage {1 - number}"]]) == 2 * plan["passes"]
+        assert threads[number, names[number, "Network, once a step"]]
+    assert all(a[1] <= b[0] + 0.003 for slices in threads.values() for a, b in pairwise(sorted(slices)))
+
+
+def test_a_dualpipe_plan_from_the_form_to_its_views_and_a_what_if(server, page, tmp_path):  # noqa: F811
+    llama(8).save(tmp_path / "model.json")
+    page.goto(f"/?model=file&nodes=2&per_node=2&{urlencode(ASKED)}&schedule=gpipe&host_memory=512GiB")
+    page.get_by_label("A config.json").set_input_files(tmp_path / "model.json")
+    button(page, "Find the plan").click()
+    expect(page.locator("label", has_text="Schedule").get_by_role("alert")).to_contain_text("zero-bubble")
+    page.get_by_label("Schedule").select_option("dualpipe-v")
+    button(page, "Find the plan").click()
+    plan = plan_shown(server, page)
+    assert (plan["options"]["schedule"], plan["options"]["host_memory"]) == ("dualpipe-v", 512 << 30)
+    assert "fused_loss" not in plan["options"]
+    check_figures(page, plan)
+    expect(page.locator('[data-figure^="gains."][data-figure$="step_seconds"]')).to_have_count(
+        len(plan["gains"])
+    )
+
+    expect(page.locator("#time .answer")).to_contain_text("2 chunks each, in the DualPipeV schedule")
+    chunks = page.get_by_label("Stage and chunk").locator("option")
+    expect(chunks).to_have_text([re.compile(f"Stage {s}, chunk {c}:") for s, c in ("00", "03", "11", "12")])
+    expect(page.locator("#time .legend").nth(1)).to_contain_text("Weight gradients")
+    drawn = page.locator("#time .chart").first.evaluate("({layout}) => layout.xaxis.range[1]")
+    assert drawn == pytest.approx(1000 * plan["step_seconds"], rel=1e-5)
+    check_the_trace(page, plan)
+
+    page.get_by_label("Schedule", exact=False).and_(page.locator("select")).select_option("zero-bubble")
+    page.get_by_label("Fused loss").select_option("never")
+    button(page, "Plan again and compare").click()
+    schedules = page.locator("#what-if tr", has_text=re.compile("^Schedule")).locator("td")
+    expect(schedules).to_have_text(["Schedule", "dualpipe-v", "zero-bubble", ""])
+    other = page.get_by_role("link", name="Open the what-if plan").get_attribute("href").rpartition("/")[2]
+    options = server.http.get(f"/v1/plans/{other}").json()["options"]
+    assert (options["fused_loss"], options["host_memory"]) == (False, 512 << 30)
+
+    number, baseline = next((n, b) for n, b in enumerate(plan["baselines"]) if "pp" in (b["recipe"] or {}))
+    page.locator(
+        "#speed tr", has=page.locator(f'[data-figure="baselines.{number}.step_seconds"]')
+    ).get_by_role("button").click()
+    step = page.locator("#what-if tr", has_text=re.compile("^Step")).first.locator("data").last
+    expect(step).to_have_attribute("value", repr(baseline["step_seconds"]))

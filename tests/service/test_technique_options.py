@@ -1,0 +1,152 @@
+"""Schedules, overlap, offload and the fused loss in the commands, in batches and in named plans."""
+
+import csv
+import json
+
+import pytest
+
+import shardplan
+from shardplan.api import make_request
+from shardplan.errors import InputError
+from shardplan.inputs.units import format_bytes, format_seconds
+from shardplan.plans.findings import Gain
+from shardplan.plans.plan import SavedTensorsPlan
+from shardplan_service.batch_files import read_batch_file
+from shardplan_service.forms import BatchRequest
+from shardplan_workers.kinds import mismatches
+from shardplan_workers.store.job_model import Figures
+from shardplan_workers.store.payloads import pack
+from tests.models import llama
+from tests.service.test_cli import run  # noqa: F401
+
+ASKED = {"recipe": "pp=2,shard=2,zero=1", "batch": 16, "micro_batch": 1, "seq": 256, "recompute": "none"}
+
+
+def request(**changes):
+    return make_request(llama(4), "h100:4", ASKED | changes, estimate=True)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return request(schedule="dualpipe-v").run()
+
+
+@pytest.fixture
+def model(tmp_path):
+    llama(4).save(tmp_path / "model.json")
+    return tmp_path / "model.json"
+
+
+def flags(**changes):
+    return [
+        word for name, value in (ASKED | changes).items() for word in (f"--{name.replace('_', '-')}", value)
+    ]
+
+
+def test_the_command_plans_as_python_does_and_a_diff_names_what_differs(run, model, plan):  # noqa: F811
+    first, second = model.with_name("a.json"), model.with_name("b.json")
+    asked = ["estimate", model, "--cluster", "h100:4"]
+    status, out, _ = run(*asked, *flags(schedule="DualPipe_V"), "-o", first)
+    assert status == 0 and "DualPipeV, 2 chunks a stage" in out and "fused loss" not in out
+    assert shardplan.Plan.load(first).id == plan.id
+    out = run(*asked, *flags(schedule="zero-bubble", overlap="none"), "--fused-loss", "-o", second)[1]
+    assert [
+        each for each in ("0, zero-bubble;", "without overlap", "the fused loss") if each not in out
+    ] == []
+    rows = json.loads(run("diff", first, second, "--json")[1])["rows"]
+    sides = {row["name"]: (row["first"], row["second"]) for row in rows}
+    assert sides["schedule"] == ("dualpipe-v", "zero-bubble")
+    assert (sides["overlap"], sides["fused loss"]) == (("-", "none"), ("-", "yes"))
+
+
+def test_the_screen_shows_gains_single_tensors_and_the_host(run, plan, monkeypatch):  # noqa: F811
+    nodes = shardplan.Graph.from_dict(plan.graph).nodes
+    offloaded = [node.name for node in nodes if node.kind == "linear" and node.module.endswith("up_proj")]
+    saved = SavedTensorsPlan(
+        recomputed=[node.name for node in nodes if node.kind == "silu"], offloaded=offloaded
+    )
+    gains = [
+        Gain(technique="best plain recipe", step_seconds=1.5, speedup=1),
+        Gain(technique="schedule", step_seconds=1.2, speedup=1.25),
+    ]
+    memory = plan.memory.model_copy(update={"host_bytes": 3 << 30})
+    shown = plan.model_copy(update={"saved_tensors": saved, "gains": gains, "memory": memory})
+    monkeypatch.setattr("shardplan.request.Request.run", lambda *_: shown)
+    text = " ".join(run("plan", "gpt2", "--cluster", "h100:4")[1].split())
+    expected = [
+        "recomputed tensors: silu in model.layers.*.mlp.act_fn (× 4)",
+        "offloaded tensors: linear in model.layers.*.mlp.up_proj (× 4)",
+        f"offloads up to {format_bytes(3 << 30)} to its host",
+        f"best plain recipe {format_seconds(1.5)} + schedule {format_seconds(1.2)} × 1.250",
+    ]
+    assert [each for each in expected if each not in text] == []
+    assert Figures.of(shown).host_bytes == 3 << 30
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("schedule", "gpipe", "must be one of auto, 1f1b, zero-bubble, dualpipe-v, not 'gpipe'"),
+        ("overlap", "some", "must be one of auto, none, not 'some'"),
+        ("offload", "disk", "offload must be one of"),
+        ("host_memory", "much", "host's memory"),
+    ],
+)
+def test_a_bad_value_gets_its_cause_from_each_command_and_from_a_batch(run, model, name, value, message):  # noqa: F811
+    for command in (["plan", model, "--cluster", "h100:4"], ["size", model, "--device", "h100"]):
+        status, _, error = run(*command, f"--{name.replace('_', '-')}", value)
+        assert status == 2 and message in " ".join(error.split())
+    (file := model.with_name("rows.csv")).write_text(f"model,cluster,{name}\ngpt2,h100:4,{value}\n")
+    with pytest.raises(InputError, match=f"Line 2 .*{message}"):
+        read_batch_file(file)
+
+
+def test_a_cell_forbids_the_fused_loss_only_if_it_says_no(tmp_path):
+    cells = {"": None, "auto": None, "yes": True, "No": False, "0": False}
+    (file := tmp_path / "rows.csv").write_text(
+        "model,cluster,fused loss\n" + "".join(f"gpt2,h100:4,{c}\n" for c in cells)
+    )
+    rows = BatchRequest.model_validate(read_batch_file(file)).rows()
+    assert [row.get("fused_loss") for row in rows] == list(cells.values())
+    file.write_text("model,cluster,fused_loss\ngpt2,h100:4,maybe\n")
+    with pytest.raises(InputError, match="true, false or auto, not 'maybe'"):
+        read_batch_file(file)
+
+
+def test_a_sweep_gives_each_rows_schedule(run, model, plan):  # noqa: F811
+    options = [{"schedule": "dualpipe-v"}, {"overlap": "none", "fused_loss": True, "host_memory": "1TiB"}]
+    sweep = {"models": [model.name], "clusters": ["h100:4"], "options": options}
+    (file := model.with_name("sweep.json")).write_text(
+        json.dumps(sweep | {"defaults": ASKED | {"estimate": True}})
+    )
+    status, out, _ = run("batch", file, "--jobs", 1)
+    first, second = csv.DictReader(out.splitlines())
+    assert status == 0 and (first["plan_id"], first["plan_schedule"]) == (plan.id, "dualpipe-v")
+    assert second["plan_id"] == request(**options[1]).id
+    assert (second["plan_schedule"], second["plan_fused_loss"], second["host_bytes"]) == ("1f1b", "True", "0")
+
+
+@pytest.mark.parametrize(
+    ("changes", "differences"),
+    [
+        ({}, []),
+        ({"schedule": "dualpipe-v", "offload": "none", "fused_loss": False, "host_memory": "64GiB"}, []),
+        ({"schedule": "1f1b"}, ["its schedule is dualpipe-v, and this one's is 1f1b"]),
+        ({"overlap": "none"}, ["its overlap is auto, and this one's is none"]),
+        ({"fused_loss": True}, ["its fused_loss is False, and this one's is True"]),
+    ],
+)
+def test_a_named_plan_answers_the_options_that_it_meets(plan, changes, differences):
+    assert mismatches.between(request(**changes), plan.id, pack(plan.to_dict()), None) == differences
+
+
+def test_a_named_plan_that_offloads_needs_a_host_that_holds_it(plan):
+    document = plan.to_dict()
+    document["memory"]["host_bytes"] = 20 << 30  # on each of four devices
+
+    def differences(**changes):
+        return " ".join(mismatches.between(request(**changes), plan.id, pack(document), None))
+
+    assert differences() == differences(host_memory="256GiB") == differences(offload="activations") == ""
+    assert "its host_memory" in differences(host_memory="64GiB")
+    assert "its offload is activations" in differences(offload="none")
