@@ -21,6 +21,13 @@ CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 GROUPED_MM = torch.ops.aten._grouped_mm
 CDIST = torch.ops.aten._cdist_forward
 TRILINEAR = torch.ops.aten._trilinear
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
+FLASH_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_backward
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention
+EFFICIENT_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+"""The fused kernels behind `scaled_dot_product_attention`, which also give each query's log-sum-exp."""
 OPERATORS_HOME = OpOverload.__module__
 """How the `__module__` of each of `torch.ops` begins."""
 BOOKKEEPING_CALLS = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit")

@@ -7,6 +7,7 @@ from shardplan.pricing.prices import Prices
 from shardplan.resharding import LOCAL_KINDS, Layout, PathTable, Step
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import Sharding
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.workload import Workload
 
 
@@ -54,7 +55,9 @@ def is_own_weight(prices: Prices, index: int) -> bool:
 
 def may_add_in_place(prices: Prices, index: int) -> bool:
     """Whether its layer adds the gradient to the sum over micro-batches, if that lies where the gradient arises."""
-    return prices.workload.profile.adds_in_place and prices.config.passes > 1 and is_own_weight(prices, index)
+    return (
+        prices.config.passes > 1 and is_own_weight(prices, index) and profile_for(prices.config).adds_in_place
+    )
 
 
 def gradient_traffic(prices: Prices, index: int, in_place: bool) -> tuple[float, float]:

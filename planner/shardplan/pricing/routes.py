@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
+from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.graph.analysis.layer_weights import is_linear, own_weight
 from shardplan.pricing.outline import outline_of
@@ -19,6 +20,7 @@ from shardplan.pricing.products import (
 )
 from shardplan.resharding import Layout, Step
 from shardplan.sharding.config import ParallelConfig, Sharding
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.workload import Workload
 
 
@@ -58,6 +60,10 @@ class Routes:
         self._steps: dict[tuple[int, int, int], tuple[tuple[Step, ...], tuple[Step, ...]]] = {}
 
     @cached_property
+    def profile(self) -> LauncherProfile:
+        return profile_for(self.config)
+
+    @cached_property
     def of(self) -> dict[int, list[Route]]:
         """For every node but the parameters."""
         return {i: self.into(i) for i in range(len(self.analysis.nodes)) if not self.analysis.is_parameter(i)}
@@ -90,7 +96,7 @@ class Routes:
                 forward, backward = self._paths(index, slot)
                 again = bool(forward) and self._regathers(index, slot) and self._is_read_back(index, slot)
                 route = Route(slot, source, forward, backward, again and not self._is_remade(source))
-                overlaps = self.prices.workload.profile.overlaps_products and bool(forward or backward)
+                overlaps = self.profile.overlaps_products and bool(forward or backward)
                 found.append(self._overlapped(index, route) if overlaps else route)
         return self._routes[index]
 
@@ -105,7 +111,7 @@ class Routes:
         if self.splits_backward:
             return WeightGradientTime.OWN_ACTION
         if (
-            self.prices.workload.profile.overlaps_products
+            self.profile.overlaps_products
             and is_linear(self.analysis, index)
             and any(route.hidden_seconds for route in self._towards(index))
         ):

@@ -94,7 +94,7 @@ class Streams:
         # Starting a collective is torch's own work, under any launcher. Some also hold their host up while it runs.
         self._starting = COLLECTIVE_CALLS * device.host_seconds * device.correction
         self._held = routes.config.workload.profile.held
-        self._overlaps_stages = routes.config.workload.profile.overlaps_stages
+        self._overlaps_stages = routes.profile.overlaps_stages
         self._sums: dict[Layer, tuple[float, float, float]] = {}
 
     def time(self, body: Body, spans: list[Span] | None = None) -> Elapsed:

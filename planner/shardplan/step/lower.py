@@ -30,6 +30,7 @@ from shardplan.step.ir import (
     SumTied,
     Wait,
 )
+from shardplan.step.launcher_buffers import retain_graph, staging_buffer
 from shardplan.step.lower_operators import lower_operators
 from shardplan.step.prefetch import prefetch
 from shardplan.step.schedules import (
@@ -55,14 +56,16 @@ class ChunkProgram:
         """`earlier` and `later` are the parameters that other chunks of its stage read too."""
         self.routes, self._gaps = routes, skippable_gaps(routes) if folded else []
         operators = lower_operators(routes, self._gaps)
+        if routes.profile.retains_graph:
+            retain_graph(operators)
         self._groups = [layer.group for layer in operators.forward if isinstance(layer, Layer)]
         self._bucketing = Bucketing(routes, operators, earlier, later)
-        self._starts_early = routes.config.workload.profile.overlaps_stages
+        self._starts_early = routes.profile.overlaps_stages
         self._bodies: dict[tuple[Phase, bool], Body] = {}
         self._parameters = wiring_of(routes.config.workload).parameter_decisions - Counter(
             routes.structure.decision_of[index] for index in earlier
         )
-        self.resident = [*operators.sources, *self._parameter_state()]
+        self.resident = [*operators.sources, *self._parameter_state(), staging_buffer(routes, routes.profile)]
         """What is in memory before the step starts."""
 
     def body(self, phase: Phase, *, accumulated: bool) -> Body:

@@ -8,6 +8,7 @@ from itertools import count
 from typing import NamedTuple, Self
 
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.pipeline import Schedule
 
 
@@ -57,7 +58,7 @@ class Timetable(NamedTuple):
         if (pipeline := config.pipeline) is None:
             return cls()
         return cls(
-            pipeline.stages, pipeline.interleave, pipeline.schedule, config.workload.profile.overlaps_stages
+            pipeline.stages, pipeline.interleave, pipeline.schedule, profile_for(config).overlaps_stages
         )
 
     @property

@@ -25,6 +25,7 @@ from shardplan.search.objective.loads import unsplit_cost
 from shardplan.search.objective.space import role_uses
 from shardplan.sharding.caching import CacheOwner, cached, cached_by
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.strategy import IDLE, Strategy, idle_uses, single_axis, split_by
@@ -134,6 +135,7 @@ def _sketch(config: ParallelConfig) -> _Sketch:
         parts = [min((limits.get(f, np.inf) for f in split_by(use)), default=np.inf) for use in uses]
         most.append(np.array(parts))
     edges, covers = [], []
+    overlaps = profile_for(replace(config, pipeline=None)).overlaps_products
     for (maker, taker, slot), copies in zip(census.edges, census.edge_copies, strict=True):
         if analysis.is_parameter(decisions[maker]) or is_stored_as_read(prices.workload, decisions[maker]):
             continue
@@ -148,7 +150,7 @@ def _sketch(config: ParallelConfig) -> _Sketch:
         beside = neighbours(analysis, decisions[taker], slot)
         forward = max(cover_seconds(prices, [linear]) for linear in (beside.maker, beside.first))
         both = np.array([forward, weight_cover_seconds(prices, beside.readers)]).reshape(HIDDEN_SHARES.shape)
-        covers.append(both * copies * config.mesh.devices * prices.workload.profile.overlaps_products)
+        covers.append(both * copies * config.mesh.devices * overlaps)
     return _Sketch(repeated, most, edges, covers, prices.device.overlap_slowdown)
 
 

@@ -26,6 +26,7 @@ from shardplan.search.objective.census import REGATHERS, census_of
 from shardplan.search.objective.space import Choices, decision_options
 from shardplan.sharding.caching import cached, cached_by
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
@@ -94,6 +95,7 @@ class Amounts:
         self._analysis, self._decisions = prices.analysis, prices.workload.structure.decisions
         self.options = options or decision_options(prices)
         self._regathers = self.census.counts(Recompute()).runs.edge_repeats[:, REGATHERS] > 0
+        self._overlaps = profile_for(replace(config, pipeline=None)).overlaps_products
         self._per_byte = prices.streaming_seconds(1e9) / 1e9
         self._starting = COLLECTIVE_CALLS * prices.device.host_seconds * prices.device.correction
         self._spreads: dict[tuple[int, int | None, bool], _Spread] = {}
@@ -149,11 +151,7 @@ class Amounts:
         if key not in self._known:
             self._known[key] = self._moved(maker, taker, slot, regathers=key[-1])
         table = self._known[key]
-        return (
-            self._overlapped(table, maker, taker, slot)
-            if self.prices.workload.profile.overlaps_products
-            else table
-        )
+        return self._overlapped(table, maker, taker, slot) if self._overlaps else table
 
     def _overlapped(self, table: Floats, maker: int, taker: int, slot: int) -> Floats:
         """Less the most that the linear layers beside this edge can hide of its collectives."""
