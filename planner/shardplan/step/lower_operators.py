@@ -212,8 +212,8 @@ class _Lowering:
             is_spared, stash_bytes = index in replays.spared, cost.stash_bytes
             if cost.forward_collectives:
                 self._collectives(cost.forward_collectives, Payload.ACTIVATIONS, index)
-                if is_spared and kernel == "attention":  # it keeps its swapped queries, which no replay makes
-                    stash_bytes += operands[0].nbytes
+                if is_spared and kernel == "attention" and not routes.sharding.strategy(index).routing_axes:
+                    stash_bytes += operands[0].nbytes  # it keeps its swapped queries, which no replay makes
             stash = Buffer(stash_bytes) if stash_bytes else _NOTHING
             writes = [stash]
             if cost.forward_workspace_bytes:
@@ -277,7 +277,10 @@ class _Lowering:
     def _collectives(self, steps: Iterable[Step | PricedCollective], payload: Payload, node: int) -> None:
         """Collectives with no buffers of their own: an operator's workspace covers those inside it."""
         self._emitted += (
-            RunCollective(CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds))
+            RunCollective(
+                CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds),
+                step.hidden_seconds if isinstance(step, PricedCollective) else 0.0,
+            )
             for step in steps
             if step.kind not in LOCAL_KINDS
         )
