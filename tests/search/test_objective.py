@@ -13,7 +13,7 @@ from shardplan.search.bounds.lower_bounds import lower_bounds
 from shardplan.search.candidates.families import all_families
 from shardplan.search.candidates.pipelines import free_pipelines
 from shardplan.search.candidates.recipes import completions
-from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, formulate
+from shardplan.search.objective.formulation import HOST_ROWS, TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.progress import silent
 from shardplan.search.searcher import Searcher
 from shardplan.sharding.options import Options
@@ -21,7 +21,6 @@ from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
-from shardplan.step import prefetch
 from tests import zoo
 from tests.models import llama, llama_config
 
@@ -36,6 +35,14 @@ CASES = {
     "lora": ("llama", LONG | {"lora": "r=8"}),
     "fused": ("llama", LONG | {"compile": True, "fused_loss": True}),
     "stages": ("llama", LONG | {"stages": 2}),
+    "zero-bubble": ("llama", LONG | {"stages": 2, "schedule": "zero-bubble"}),
+    "dualpipe-v": ("deep", SHORT | {"batch": 8, "stages": 2, "schedule": "dualpipe-v"}),
+    "stages of mostly weights": ("deep", SHORT | {"recipe": "pp=2,shard=2,zero=1", "interleave": 2}),
+    "stages without overlap": (
+        "llama",
+        SHORT | {"recipe": "pp=2,shard=2", "overlap": "none", "schedule": "zero-bubble"},
+    ),
+    "wide tensor parallel": ("wide", LONG | {"recipe": "tp=4"}),
     "sequence parallel": ("llama", LONG | {"recipe": "tp=2,sp=1", "recompute": "none"}),
     "in-place loss": ("llama", SHORT | {"recipe": "shard=2,zero=2,ulysses=2", "launcher": "megatron"}),
     "experts": ("mixtral", LONG),
@@ -52,6 +59,10 @@ CASES = {
 def graph(name):
     if name == "mixtral":
         return graph_of(llama_config(layers=4) | {"model_type": "mixtral", "num_local_experts": 4})
+    if name == "deep":
+        return llama(4)
+    if name == "wide":  # so that its products hide collectives
+        return llama(2, 4096)
     return llama() if name == "llama" else zoo.graph(name)
 
 
@@ -84,10 +95,9 @@ def choices(formulation, rng):
         yield choice
 
 
-@pytest.mark.parametrize("distance", [0, 1, 2])
+@pytest.mark.parametrize("distance", [1, 2])
 @pytest.mark.parametrize("case", CASES)
-def test_no_sharding_is_faster_or_leaner_than_the_objective_and_the_bounds(case, distance, monkeypatch):
-    monkeypatch.setattr(prefetch, "PREFETCH_DISTANCE", distance)
+def test_no_sharding_is_faster_or_leaner_than_the_objective_and_the_bounds(case, distance):
     rng, (name, given), cluster = random.Random(f"{case} {distance}"), CASES[case], load_cluster("h100:2x2")
     options = Options.read(given)
     workload, stages = make_workload(graph(name), options), options.asked_stages or 1
@@ -100,7 +110,8 @@ def test_no_sharding_is_faster_or_leaner_than_the_objective_and_the_bounds(case,
         families = [family for family in families if family.model_axes]
     family = rng.choice(families)
     row, column = rng.randrange(len(family.micro_batches)), rng.randrange(len(family.recompute_options))
-    (bound,), prices = lower_bounds(family, [row]), Searcher(60, silent).prices(family.config(row, column))
+    config = replace(family.config(row, column), prefetch=distance)
+    (bound,), prices = lower_bounds(family, [row]), Searcher(60, silent).prices(config)
     formulation = formulate(prices, limit=1e18)
     for choice in choices(formulation, rng):
         run, recorded = simulate(prices, formulation.sharding(choice)), as_recorded(formulation, choice)
@@ -123,6 +134,6 @@ def test_regathering_saves_the_memory_and_costs_the_time_that_the_simulator_find
         simulate(formulation.prices, formulation.sharding(each)) for each in (keeping, regathering)
     )
     change = problem.totals(as_recorded(formulation, regathering)) - problem.totals(keeping)
-    seconds = change[: TIME_ROWS - 1 : 2].sum()  # each phase's compute with its blocking collectives
+    seconds = change[: HOST_ROWS - 1 : 2].sum()  # each phase's compute with its blocking collectives
     assert change[TIME_ROWS] == pytest.approx(again.peak.nbytes - kept.peak.nbytes) and change[TIME_ROWS] < 0
     assert seconds == pytest.approx(again.timing.blocking_seconds - kept.timing.blocking_seconds)

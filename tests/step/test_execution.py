@@ -5,7 +5,6 @@ import random
 import weakref
 from functools import cache
 from itertools import count
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -25,7 +24,6 @@ from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate, simulate_routes
-from shardplan.step import prefetch
 from shardplan.validation.full_size import dry_run
 from shardplan.validation.traffic import program_collectives
 from tests import zoo
@@ -136,15 +134,15 @@ def test_a_weight_that_two_chunks_of_a_stage_read_is_gathered_and_reduced_once()
 
 
 def gathers_before_the_first_operator(plan, distance):
-    with patch.object(prefetch, "PREFETCH_DISTANCE", distance):
-        make, inputs = even_llama, zoo.inputs("llama", 8)
-        ran, program = step(make, plan, inputs)
-        assert ran == program, first_difference(ran, program)
-        sharded = shardplan.parallelize(fused(make()), plan)
+    plan = plan.model_copy(update={"prefetch": distance})
+    make, inputs = even_llama, zoo.inputs("llama", 8)
+    ran, program = step(make, plan, inputs)
+    assert ran == program, first_difference(ran, program)
+    sharded = shardplan.parallelize(fused(make()), plan)
+    shardplan.accumulate(sharded, inputs)
+    with sharded._runner.groups.recording() as log:
+        sharded._runner.live.engine.observer = lambda work, value: log.append(work)
         shardplan.accumulate(sharded, inputs)
-        with sharded._runner.groups.recording() as log:
-            sharded._runner.live.engine.observer = lambda work, value: log.append(work)
-            shardplan.accumulate(sharded, inputs)
     first = next(
         n for n, each in enumerate(log) if not isinstance(each, Collective) and not each.node.is_source
     )
@@ -160,11 +158,11 @@ def test_real_ranks_follow_the_prefetch_distance():
     assert on_ranks(at_each_distance, 2, plan) == [[1, 2, 4]] * 2
 
 
-def test_the_prediction_and_the_measured_peak_follow_the_prefetch_distance(monkeypatch):
+def test_the_prediction_and_the_measured_peak_follow_the_prefetch_distance():
     plan = shardplan.estimate(llama(8, 1024), "h100:8", recipe="shard=8", batch=8, seq=1024, recompute="none")
     runs, peaks = [], []
     for distance in (0, 1, 3):
-        monkeypatch.setattr(prefetch, "PREFETCH_DISTANCE", distance)
+        plan = plan.model_copy(update={"prefetch": distance})
         runs.append(simulate_routes(priced_routes(plan)))
         peaks.append(dry_run(plan)["peak_bytes"])
     assert runs[0].timing.exposed_seconds > runs[1].timing.exposed_seconds

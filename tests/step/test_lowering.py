@@ -22,7 +22,6 @@ from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate_program
 from shardplan.simulator.trace import trace
 from shardplan.simulator.traffic_counts import stage_traffic
-from shardplan.step import prefetch
 from shardplan.step.ir import Category, Layer, Repeat
 from shardplan.step.lower import lower
 from tests.models import llama, llama_config
@@ -49,7 +48,7 @@ def graph(name):
     return graph_of(CONFIGS[name] | wide)
 
 
-def random_routes(model, options, seed, recomputes=None):
+def random_routes(model, options, seed, recomputes=None, **tuned):
     rng, mesh = random.Random(seed), Mesh((2, 2), load_cluster("h100:2x2"))
     workload = make_workload(model, Options.read({"batch": 8, "seq": 512} | options))
     blocks, tables = len(workload.structure.blocks), Tables(mesh)
@@ -61,7 +60,9 @@ def random_routes(model, options, seed, recomputes=None):
     ):
         passes = rng.choice([1, 2, 4])
         roles = AxisRole.DATA, AxisRole.MODEL
-        prices = Prices(ParallelConfig(workload, mesh, roles, None, 4 // passes, passes, recompute), tables)
+        prices = Prices(
+            ParallelConfig(workload, mesh, roles, None, 4 // passes, passes, recompute, **tuned), tables
+        )
         yield Routes(prices, Sharding(prices.config, [rng.choice(o) for o in decision_options(prices)]))
 
 
@@ -88,9 +89,11 @@ def assert_folding_changes_nothing(routes):
         *(("llama", {}, d) for d in (0, 2, 3)),
     ],
 )
-def test_folding_like_layers_changes_no_figure(name, options, distance, monkeypatch):
-    monkeypatch.setattr(prefetch, "PREFETCH_DISTANCE", distance)
-    assert sum(map(assert_folding_changes_nothing, random_routes(graph(name), options, distance))) > 0
+def test_folding_like_layers_changes_no_figure(name, options, distance):
+    tuned = {"prefetch": distance, "reducing": 2 if distance == 2 else 1}
+    assert (
+        sum(map(assert_folding_changes_nothing, random_routes(graph(name), options, distance, **tuned))) > 0
+    )
 
 
 def test_folding_changes_no_figure_where_every_second_layer_is_frozen():
@@ -151,15 +154,17 @@ def test_every_buffer_is_written_before_it_is_read_and_freed_once(name):
         assert_buffers_balance(routes)
 
 
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_same_laws_hold_in_pipelines(seed):
-    options = {"batch": 4, "seq": 64, "stages": 2, "interleave": 1 + seed % 2}
+def test_the_same_laws_hold_in_pipelines(seed, schedule):
+    options = {"batch": 4, "seq": 64, "stages": 2, "interleave": 1 + seed % 2, "schedule": schedule}
     routes = priced_routes(random_plan(llama(4), (2, 2), seed, **options))
     assert_buffers_balance(routes)
     assert_folding_changes_nothing(routes)
 
 
 @pytest.mark.parametrize("recipe", ["pp=2,shard=2", "pp=2,shard=2,zero=1"])
-def test_a_pipelines_chunks_fold_too(recipe):
-    plan = recipe_plan(graph("llama"), recipe, batch=16, seq=64, micro_batch=1, recompute="none")
+@pytest.mark.parametrize("more", [{}, {"overlap": "none"}, {"schedule": "zero-bubble"}])
+def test_a_pipelines_chunks_fold_too(recipe, more):
+    plan = recipe_plan(graph("llama"), recipe, batch=16, seq=64, micro_batch=1, recompute="none", **more)
     assert assert_folding_changes_nothing(priced_routes(plan))

@@ -15,7 +15,7 @@ from shardplan import InputError, ShardplanError
 from shardplan.frontend.cache import cached_graph
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.executor.step_run import StepRun
-from shardplan.step.schedules import schedule
+from shardplan.step.schedules import Timetable, schedule
 from shardplan.validation.full_size import LiveBytes
 from tests import zoo
 from tests.ranks import on_ranks
@@ -242,15 +242,17 @@ def actions_and_memory(plan):
     stages, interleave = len(plan.stages), plan.pipeline.interleave
     stage, step = plan.stage_of(dist.get_rank()), plan.workload.batch // plan.passes
 
-    def noted(run, action):
+    def noted(run, action, later):
         taken.append(action)
-        take(run, action)
+        take(run, action, later)
 
     for passes in (1, 2 * stages + 1):
         taken.clear()
         with patch.object(StepRun, "_run_action", noted):
             shardplan.accumulate(model, tokens(passes * step))
-        assert taken == list(schedule(stages, interleave, passes, stage)[: -1 - interleave])
+        assert taken == list(
+            schedule(Timetable(stages, interleave, overlaps=True), passes, stage)[: -1 - interleave]
+        )
 
     def peak(passes):
         """Long samples, beside which the passes' losses are nothing."""

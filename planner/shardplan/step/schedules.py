@@ -52,14 +52,15 @@ class Timetable(NamedTuple):
     schedule: Schedule = Schedule.ONE_F_ONE_B
     overlaps: bool = False
     """Transfers, and the gathers and reductions of once a step, start ahead of the action that waits for them."""
+    synchronizes: bool = True
+    """An action may synchronize its device, as a GPU's allocator does, and so wait for every receive that has begun."""
 
     @classmethod
     def of(cls, config: ParallelConfig) -> Self:
         if (pipeline := config.pipeline) is None:
             return cls()
-        return cls(
-            pipeline.stages, pipeline.interleave, pipeline.schedule, profile_for(config).overlaps_stages
-        )
+        overlaps, on_cpu = profile_for(config).overlaps_stages, config.mesh.cluster.device.name == "cpu"
+        return cls(pipeline.stages, pipeline.interleave, pipeline.schedule, overlaps, not on_cpu)
 
     @property
     def chunk_count(self) -> int:
@@ -174,8 +175,8 @@ _ORDERS: dict[Schedule, Callable[[Timetable, int, int], Iterator[Action] | list[
 def in_order(table: Timetable, micro_batches: int) -> dict[Action, Action | None]:
     """All stages' actions, each after those that it waits for, and with the action at whose start its receive begins.
 
-    That is the stage's action before it if the tensors do not depend on that one, so that nothing can wait for ever.
-    It is None for a receive that begins with its own action.
+    That is the stage's action before it, unless stages could then wait for each other for ever. They cannot if the
+    sender comes first by tick, and then by stage. It is None for a receive that begins with its own action.
     """
     left = [list(schedule(table, micro_batches, stage))[::-1] for stage in range(table.stages)]
     done: dict[Action, Action | None] = {}
@@ -204,7 +205,11 @@ def in_order(table: Timetable, micro_batches: int) -> dict[Action, Action | None
                     continue
                 flow = flows[action.micro_batch]
                 if action.phase is not Phase.WEIGHT and flow:
-                    done[action] = previous[stage] if table.overlaps and flow[-1] <= ticks[stage] else None
+                    is_safe = (flow[-1], sender(table, action)) < (
+                        ticks[stage],
+                        stage,
+                    ) or not table.synchronizes
+                    done[action] = previous[stage] if table.overlaps and is_safe else None
                     ticks[stage] = max(ticks[stage], flow[-1])
                 ticks[stage], previous[stage] = ticks[stage] + 1, action
                 if action.phase is not Phase.WEIGHT:

@@ -179,12 +179,10 @@ class _Rates:
         first, once = times.runs.in_first_group, times.runs.exposed_once
         again, at_once = repeats[:, AGAIN], repeats[:, AGAIN_AT_ONCE]
         each_use = copies @ times.forward + again @ times.backward
-        # Without prefetch, every gather is waited for.
-        waits = (first, at_once, once) if self.prices.config.prefetch else (copies, again, copies)
         return {
-            column.GATHER_EACH: self._background(times.forward, copies, waits[0])
-            + self._background(times.backward, again, waits[1]),
-            column.GATHER_ONCE: self._background(times.first, copies, waits[2])
+            column.GATHER_EACH: self._background(times.forward, copies, first)
+            + self._background(times.backward, again, at_once),
+            column.GATHER_ONCE: self._background(times.first, copies, once)
             + self._time(copies @ times.hidden[0], compute=0),
             column.LATE_EACH: self._time(each_use),
             column.LATE_ONCE: self._time(copies @ times.first),

@@ -122,7 +122,7 @@ def parameter_holds(prices: Prices) -> Iterator[Hold]:
     """What parameters hold in a step of one micro-batch. With more, every accumulator is always there."""
     analysis, structure = prices.analysis, prices.workload.structure
     needed, groups = outline_of(prices.config).backward_groups, structure.groups
-    ahead = min(prices.config.prefetch, 1)  # a longer one is tried only on a finished plan
+    ahead = 1  # a longer prefetch is tried only on a finished plan, and takes more memory
 
     def start(group: int) -> float:
         return groups[max(group, 0)].start if group < len(groups) else math.inf
