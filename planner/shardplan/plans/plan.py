@@ -28,6 +28,7 @@ KNOWN_REQUIREMENTS = frozenset(
         "dualpipe-v",
         "saved-tensors",
         "ring",
+        "block-parts",
     }
 )
 
@@ -105,9 +106,18 @@ class OperatorPlan(Part):
     regather: bool = False
 
 
+class ChunkParts(Part):
+    """A chunk in parts of blocks, such as attention and the MLP. These decide, and its `blocks` are those begun."""
+
+    span: tuple[int, int] = Field(description="The first part, and the one after the last")
+    recompute: str = Field(description="A number counts parts")
+    begins_at: str = Field(description="The module of its first weight")
+
+
 class ChunkPlan(Part):
     blocks: tuple[int, int] = Field(description="The first block, and the one after the last")
     recompute: str
+    parts: ChunkParts | None = unless(None, "Only in a pipeline whose cuts may fall inside blocks")
 
 
 class Stage(Part):
@@ -222,6 +232,10 @@ class Plan(Part):
     def interleave(self) -> int:
         """The chunks in each stage."""
         return self.pipeline.interleave if self.pipeline else 1
+
+    @property
+    def cuts_inside_blocks(self) -> bool:
+        return any(chunk.parts for stage in self.stages for chunk in stage.chunks)
 
     @property
     def schedule(self) -> str:

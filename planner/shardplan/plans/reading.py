@@ -8,9 +8,10 @@ from shardplan.cluster import Mesh, load_cluster
 from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.block_parts import in_parts
 from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph
-from shardplan.plans.plan import OperatorPlan, Plan
+from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import Routes
@@ -22,7 +23,7 @@ from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.storage import Storage
-from shardplan.sharding.strategy import IDLE, Strategy, derive, possible_uses, single_axis
+from shardplan.sharding.strategy import IDLE, Strategy, derive, possible_uses, single_axis, without_ring
 from shardplan.sharding.workload import Workload
 
 _parse = lru_cache(maxsize=4096)(Layout.parse)
@@ -51,7 +52,9 @@ class Reading:
             self._decisions[found.decisions[decision]] != made
             for decision, made in zip(found.decision_of, self._decisions, strict=True)
         ):
-            self.structure = structure(analysis, fold=False)
+            self.structure = structure(analysis, dict(zip(analysis.index, self._decisions, strict=True)))
+        if plan.cuts_inside_blocks:
+            self.structure = in_parts(analysis, self.structure)
         self.pipeline = pipeline_of(plan, len(self.structure.blocks)) if len(plan.stages) > 1 else None
         self._tables = Tables(self.mesh)
         self._planned: Routes | None = None
@@ -117,6 +120,8 @@ class Reading:
         candidates = possible_uses(factoring, self.analysis.rows[index], prices.call(index))
         by_layouts = {_on_axis(_layouts(single_axis(factoring, use)), 0): use for use in reversed(candidates)}
         uses = [by_layouts.get(_on_axis(wanted, axis), IDLE) for axis in range(len(self.mesh.shape))]
+        if not derive(factoring, tuple(uses), self.mesh.shape):
+            uses = without_ring(uses)
         for axis in sorted(range(len(uses)), key=lambda axis: (axis in self.plan.mesh.data_axes, -axis)):
             if derive(factoring, tuple(uses), self.mesh.shape):
                 break
@@ -166,10 +171,11 @@ def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:
 
 
 def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
+    """If it is cut inside blocks, `blocks` and the result count their parts."""
     stages, interleave = len(plan.stages), len(plan.stages[0].chunks)
     schedule = Schedule(plan.schedule)
     numbered = {
-        number: chunk
+        number: ChunkPlan(blocks=chunk.parts.span, recompute=chunk.parts.recompute) if chunk.parts else chunk
         for place, stage in enumerate(plan.stages)
         for number, chunk in zip(schedule.chunks_of(stages, interleave, place), stage.chunks, strict=False)
     }

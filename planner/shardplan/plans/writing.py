@@ -22,6 +22,7 @@ from shardplan.pricing.chunking import holding_stages
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.sharding.pipeline import Schedule
+from shardplan.sharding.recompute import WORDS, Recompute
 from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.strategy import Strategy
 from shardplan.simulator.simulation import Simulation
@@ -95,11 +96,11 @@ def write_plan(
         mesh=parts.MeshReport(shape=list(mesh.full_shape), names=names, data_axes=list(config.data_axes)),
         micro_batch=config.micro_batch,
         passes=config.passes,
-        recompute=config.recompute_text,
+        recompute=_recompute_text(routes),
         saved_tensors=_saved_tensors(config.saved),
         prefetch=config.prefetch,
         reducing=config.reducing,
-        recipe=config.recipe.to_dict() if config.recipe and _pins_keep_the_recipe(routes) else None,
+        recipe=config.recipe.to_dict() if config.recipe and _keeps_the_recipe(routes) else None,
         solver=solver,
         baselines=list(baselines),
         warnings=list(cautions(simulation, baselines, solver)),
@@ -120,6 +121,7 @@ def _features(routes: Routes) -> list[str]:
     used = {
         "experts": config.workload.expert_counts,
         "pipeline": pipeline,
+        "block-parts": routes.structure.whole_blocks,
         "saved-tensors": config.saved,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
     }
@@ -132,9 +134,10 @@ def _saved_tensors(saved: SavedTensors) -> parts.SavedTensorsPlan | None:
     return parts.SavedTensorsPlan(**names) if saved else None
 
 
-def _pins_keep_the_recipe(routes: Routes) -> bool:
+def _keeps_the_recipe(routes: Routes) -> bool:
+    """No launcher's recipe cuts inside a block, or has other layouts than its own for pinned weights."""
     pinned = map(routes.analysis.index.__getitem__, routes.config.workload.pins)
-    return all(
+    return routes.structure.whole_blocks is None and all(
         routes.sharding.storage(index).layout == routes.config.recipe_layout(_compute_layout(routes, index))
         for index in pinned
     )
@@ -179,7 +182,7 @@ def _compute_layout(routes: Routes, index: int) -> Layout:
 def _block(routes: Routes) -> parts.BlockReport:
     """The commonest block, or the whole model if it has none: each module with a weight or attention."""
     analysis, structure = routes.analysis, routes.structure
-    spans = structure.blocks or [range(analysis.operators[0], len(analysis.nodes))]
+    spans = structure.whole_blocks or structure.blocks or [range(analysis.operators[0], len(analysis.nodes))]
     patterns = [tuple(structure.decision_of[index] for index in span) for span in spans]
     pattern, count = Counter(patterns).most_common(1)[0]
     span = spans[patterns.index(pattern)]
@@ -260,10 +263,7 @@ def _stages(routes: Routes, holders: Holders) -> list[parts.Stage]:
                 layouts = replace(chosen, uses=(), regather=regather)
                 known[key] = numbers[stage].setdefault(layouts, len(numbers[stage]))
             operators[stage][node.name] = known[key]
-    chunks = [
-        parts.ChunkPlan(blocks=(span.start, span.stop), recompute=recompute.spell(len(span)))
-        for span, recompute in (zip(pipeline.spans, pipeline.recomputes, strict=True) if pipeline else ())
-    ]
+    chunks = _chunks(routes)
     return [
         parts.Stage(
             strategies=list(map(_written, own)),
@@ -272,6 +272,32 @@ def _stages(routes: Routes, holders: Holders) -> list[parts.Stage]:
         )
         for s, own in enumerate(numbers)
     ]
+
+
+def _chunks(routes: Routes) -> list[parts.ChunkPlan]:
+    pipeline, structure, analysis, chunks = routes.config.pipeline, routes.structure, routes.analysis, []
+    for span, recompute in zip(pipeline.spans, pipeline.recomputes, strict=True) if pipeline else ():
+        edges = span.start, span.start + recompute.blocks, span.stop
+        start, kept, stop = map(structure.whole_before, edges)
+        text = Recompute(kept - start, recompute.selective and kept > start).spell(stop - start)
+        in_parts = None
+        if structure.whole_blocks is not None:
+            nodes = routes.config.workload.seams.span(span, last=True)
+            weighted = (analysis.nodes[i].module for i in nodes if any(analysis.facts[i].weight_operands))
+            in_parts = parts.ChunkParts(
+                span=(span.start, span.stop),
+                recompute=recompute.spell(len(span)),
+                begins_at=next(weighted, ""),
+            )
+        chunks.append(parts.ChunkPlan(blocks=(start, stop), recompute=text, parts=in_parts))
+    return chunks
+
+
+def _recompute_text(routes: Routes) -> str:
+    """In whole blocks, even where a pipeline recomputes parts of them."""
+    if (text := routes.config.recompute_text) in WORDS or routes.structure.whole_blocks is None:
+        return text
+    return max(Recompute.read(each.recompute, len(range(*each.blocks))) for each in _chunks(routes)).spell(0)
 
 
 def _written(strategy: Strategy) -> parts.OperatorPlan:
@@ -304,5 +330,6 @@ def _pipeline_report(simulation: Simulation, holders: Holders) -> parts.Pipeline
         )
         for stage in range(pipeline.stages)
     ]
-    shape = {"schedule": pipeline.schedule_name, "interleave": pipeline.interleave, "cuts": pipeline.cuts}
+    cuts = list(map(config.workload.structure.whole_before, pipeline.cuts))
+    shape = {"schedule": pipeline.schedule_name, "interleave": pipeline.interleave, "cuts": cuts}
     return parts.PipelineReport.model_validate(shape | {"stages": stages})

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from shardplan.cluster import Mesh
 from shardplan.costs.collective_time import collective_seconds
+from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.analysis.chunks import Chunk
 from shardplan.graph.analysis.pooling import Pooling
 from shardplan.pricing.parameter_moves import Movement
@@ -13,6 +14,7 @@ from shardplan.pricing.prices import OperatorCost, Prices
 from shardplan.pricing.routes import Routes
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig, Sharding
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
@@ -109,6 +111,10 @@ class ChunkRoutes(Routes):
 
     def cost(self, index: int) -> OperatorCost:
         return self.whole.cost(self.chunk.whole[index]) if self.chunk.is_own(index) else super().cost(index)
+
+    @cached_property
+    def profile(self) -> LauncherProfile:
+        return profile_for(self.whole.config)
 
     @property
     def splits_backward(self) -> bool:

@@ -9,6 +9,7 @@ from functools import partial
 
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.block_parts import in_parts
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, structure
 from shardplan.graph.graph import Graph
@@ -62,8 +63,11 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
     folded = structure(analysis, storages)
     by_decision = _by_decision(folded, carried)
     if any(len(found) > 1 for found in by_decision.values()):
-        folded = structure(analysis, storages, fold=False)
+        labels: dict[str, Hashable] = dict(zip(analysis.index, carried, strict=True))
+        folded = structure(analysis, {**labels, **storages})
         by_decision = _by_decision(folded, carried)
+    if reading.plan.cuts_inside_blocks:
+        folded = in_parts(analysis, folded)
     config = _config(reading, analysis, folded)
     prices = Prices(config, Tables(config.mesh))
     options: list[Choices] = [
@@ -78,7 +82,7 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
     for nbytes in dict.fromkeys([limit - plan.memory.headroom_bytes, limit, math.inf]):
         problem = with_limit(formulation.problem, nbytes)
         run = simulated_within(problem, nbytes, solved, lambda c: simulate(prices, formulation.sharding(c)))
-        if run and run.peak.nbytes <= nbytes:
+        if run and run.charged_bytes <= nbytes:
             return write_plan(run, plan.id, [], plan.solver)
     raise AssertionError("without a limit there is always a choice")
 

@@ -35,6 +35,23 @@ class Structure:
     group_of: dict[int, int]
     """Also of each parameter that is used: the group of its first reader."""
     group_parameters: list[list[int]]
+    whole_blocks: list[range] | None = None
+    """The model's layers, if `blocks` are parts of them: see block_parts.py."""
+
+    def whole_before(self, block: int) -> int:
+        """How many of the model's layers begin before one of `blocks`, or before the head."""
+        if self.whole_blocks is None:
+            return block
+        start = self.blocks[block].start if block < len(self.blocks) else self.blocks[-1].stop
+        return sum(whole.start < start for whole in self.whole_blocks)
+
+    def is_inside(self, cut: int) -> bool:
+        """Whether a cut before one of `blocks`, or before the head, is one that whole layers do not allow."""
+        if self.whole_blocks is None:
+            return False
+        if cut == len(self.blocks):
+            return self.blocks[-1].stop != self.whole_blocks[-1].stop
+        return all(whole.start != self.blocks[cut].start for whole in self.whole_blocks[1:])
 
     @cached_property
     def copies(self) -> list[int]:
@@ -46,10 +63,10 @@ class Structure:
 def structure(
     analysis: AnalyzedGraph, labels: Mapping[str, Hashable] | None = None, *, fold: bool = True
 ) -> Structure:
-    """Parameters with different `labels` never share a decision node."""
+    """Nodes with different `labels` never share a decision node."""
     copies = _copies(analysis)
     spans = _module_blocks(analysis) or [range(copy[0], copy[-1] + 1) for run in copies for copy in run]
-    blocks = [block for block in (_trimmed(analysis, span) for span in spans) if _is_layer(analysis, block)]
+    blocks = [block for block in (trimmed(analysis, span) for span in spans) if _is_layer(analysis, block)]
     return grouped(analysis, _decisions(analysis, copies if fold else [], labels or {}), blocks)
 
 
@@ -97,7 +114,7 @@ def _decisions(
     decision_of = [0] * len(analysis.nodes)
     for index in reversed(range(len(analysis.nodes))):
         node = analysis.nodes[index]
-        key: Hashable = leader.get(index, index)
+        key: Hashable = leader.get(index, index), labels.get(node.name)
         if node.op in (FAN_OUT, "parameter", "buffer"):
             readers = tuple((decision_of[reader], slot) for reader, slot in analysis.readers[index])
             key = (id(analysis.facts[index]), readers, labels.get(node.name))
@@ -120,7 +137,7 @@ def _module_blocks(analysis: AnalyzedGraph) -> list[range]:
     return [range(run[0], run[-1] + 1) for run in weighted if _is_layer(analysis, run)]
 
 
-def _trimmed(analysis: AnalyzedGraph, span: range) -> range:
+def trimmed(analysis: AnalyzedGraph, span: range) -> range:
     """A fan-out of a block's result prepares the next block's input, so it is kept and not run again."""
     while span and analysis.nodes[span[-1]].op in (FAN_OUT, RESULT):
         span = span[:-1]

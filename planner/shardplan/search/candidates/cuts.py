@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.cluster import Device
-from shardplan.search.objective.loads import DEVICE, loads_alone
+from shardplan.cluster import Device, Mesh
+from shardplan.search.objective.loads import DEVICE, by_chunk, by_stage, loads_alone
 from shardplan.sharding.caching import cached
 from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.workload import Workload
@@ -17,10 +17,18 @@ LEAST_PASSES = 2
 def balanced_pipeline(
     workload: Workload, device: Device, stages: int, interleave: int, schedule: Schedule
 ) -> Pipeline:
-    # For a large micro-batch, whichever is used, so that a plan that is asked for again has the same cuts.
-    sums = loads_alone(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, DEVICE]
-    cuts = balanced_cuts(sums, stages, interleave, schedule)
+    cuts = balanced_cuts(_work_sums(workload, device), stages, interleave, schedule)
     return Pipeline(stages, cuts, len(workload.structure.blocks), schedule=schedule)
+
+
+def stage_work(workload: Workload, mesh: Mesh, pipeline: Pipeline) -> Floats:
+    """By stage, the seconds of forward and backward that `balanced_pipeline` evens out."""
+    return by_stage(by_chunk(_work_sums(workload, mesh.cluster.device), pipeline), pipeline)
+
+
+def _work_sums(workload: Workload, device: Device) -> Floats:
+    # For a large micro-batch, whichever is used, so that a plan that is asked for again has the same cuts.
+    return loads_alone(workload, device, max(workload.batch // LEAST_PASSES, 1)).seconds[:, DEVICE]
 
 
 def even_cuts(blocks: int, chunks: int) -> tuple[int, ...]:
@@ -38,8 +46,8 @@ def balanced_cuts(
     The heaviest chunk is made as light as it can be. If stages have several, blocks then move between stages.
     """
     cuts = _lightest_chunks(np.concatenate([[0], sums[1:]]) / sums[-1], stages * interleave)
-    by_stage = np.array([schedule.chunks_of(stages, interleave, stage) for stage in range(stages)])
-    return tuple((_evened(cuts, sums / sums[-1], by_stage) if interleave > 1 else cuts).tolist())
+    chunks_of = np.array([schedule.chunks_of(stages, interleave, stage) for stage in range(stages)])
+    return tuple((_evened(cuts, sums / sums[-1], chunks_of) if interleave > 1 else cuts).tolist())
 
 
 def _lightest_chunks(sums: Floats, chunks: int) -> Floats:
@@ -61,19 +69,19 @@ def _lightest_chunks(sums: Floats, chunks: int) -> Floats:
     return np.array(cuts[:0:-1])
 
 
-def _evened(cuts: Floats, sums: Floats, by_stage: NDArray[np.intp]) -> Floats:
+def _evened(cuts: Floats, sums: Floats, chunks_of: NDArray[np.intp]) -> Floats:
     """Moves a block from a chunk of the busiest stage to another chunk for as long as that evens the stages."""
     chunks, last = len(cuts) + 1, len(sums) - 1
     place, taker = np.arange(chunks - 1), np.arange(chunks)[:, None]
     while True:
-        loads = np.diff(sums[[*cuts, last]], prepend=0)[by_stage].sum(axis=1)
-        givers = by_stage[loads.argmax(), :, None, None]
+        loads = np.diff(sums[[*cuts, last]], prepend=0)[chunks_of].sum(axis=1)
+        givers = chunks_of[loads.argmax(), :, None, None]
         moves = ((taker <= place) & (place < givers)).astype(int) - ((givers <= place) & (place < taker))
         tried = np.vstack([cuts, (cuts + moves).reshape(-1, chunks - 1)])
         tried = np.pad(tried, [(0, 0), (0, 1)], constant_values=last)
         tried = tried[(np.diff(tried, prepend=0) > 0).all(axis=1)]
         work = np.diff(sums[tried], prepend=0)
-        staged = work[:, by_stage].sum(axis=2)
+        staged = work[:, chunks_of].sum(axis=2)
         measures = [(work**2).sum(axis=1), (staged**2).sum(axis=1), staged.max(axis=1)]
         if not (best := np.lexsort(np.round(measures, 10))[0]):
             return cuts
