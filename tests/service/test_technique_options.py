@@ -77,7 +77,7 @@ def test_the_screen_shows_gains_single_tensors_and_the_host(run, plan, monkeypat
         "recomputed tensors: silu in model.layers.*.mlp.act_fn (× 4)",
         "offloaded tensors: linear in model.layers.*.mlp.up_proj (× 4)",
         f"offloads up to {format_bytes(3 << 30)} to its host",
-        f"best plain recipe {format_seconds(1.5)} + schedule {format_seconds(1.2)} × 1.250",
+        f"best plain recipe ({format_seconds(1.5)}), in turn: schedule × 1.250",
     ]
     assert [each for each in expected if each not in text] == []
     assert Figures.of(shown).host_bytes == 3 << 30

@@ -46,6 +46,7 @@ def print_plan(screen: Console, plan: Plan) -> None:
         ("Uses", _techniques(plan)),
         ("Fits", _memory(plan)),
         ("Step", _speed(plan)),
+        ("Gains", _gains(plan)),
         ("Search", _search(plan)),
         ("For", _workload(plan)),
     ):
@@ -54,7 +55,6 @@ def print_plan(screen: Console, plan: Plan) -> None:
     screen.print(facts)
     print_table(screen, STAGE_COLUMNS, stage_rows(plan))
     print_table(screen, ["Compared with", "Step", "Against plan", "Peak", "How"], _comparison_rows(plan))
-    print_table(screen, ["Gains, in turn", "Step", "Speedup"], _gain_rows(plan))
     block = plan.block
     name = f"{block.name or 'Block'} (× {block.count})" if block.count > 1 else block.name or "Module"
     print_table(screen, [name, "Weight stored", "Weight used", "Input", "Output"], _modules(block.modules))
@@ -95,13 +95,12 @@ def _techniques(plan: Plan) -> list[str]:
     return list(filter(None, lines))
 
 
-def _gain_rows(plan: Plan) -> list[list[str]]:
-    """None if the best plain recipe gained from nothing."""
+def _gains(plan: Plan) -> list[str]:
     if len(plan.gains) < 2:
         return []
     start, *steps = plan.gains
-    rows = [[f"+ {g.technique}", format_seconds(g.step_seconds), f"× {g.speedup:.3f}"] for g in steps]
-    return [[start.technique, format_seconds(start.step_seconds), ""], *rows]
+    each = ", ".join(f"{gain.technique} × {gain.speedup:.3f}" for gain in steps)
+    return [f"over the {start.technique} ({format_seconds(start.step_seconds)}), in turn: {each}"]
 
 
 def _memory(plan: Plan) -> list[str]:
