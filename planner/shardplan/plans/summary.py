@@ -30,9 +30,12 @@ class AxisUse(NamedTuple):
     technique: Technique
     weights: Technique | None = None
     """How a model axis shards the weights, if it splits none of their features."""
+    is_ring: bool = False
+    """Attention passes its keys and values round the axis."""
 
     def __str__(self) -> str:
-        return f"{self.technique} with {self.weights}" if self.weights else self.technique.value
+        name = f"{self.technique} (ring attention)" if self.is_ring else self.technique.value
+        return f"{name} with {self.weights}" if self.weights else name
 
 
 class _Split(Enum):
@@ -134,7 +137,15 @@ def _model_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
     stored = next((use.technique for use, _ in _data_uses(routes, axis).most_common(1)), Technique.DDP)
     if products and products is not _Split.FEATURES and stored is not Technique.DDP:
         amounts[AxisUse(techniques[products], stored)] = amounts.pop(AxisUse(techniques[products]))
+    if _is_ring(routes, axis):
+        return Counter({use._replace(is_ring=use.technique is Technique.CP): n for use, n in amounts.items()})
     return amounts
+
+
+def _is_ring(routes: Routes, axis: int) -> bool:
+    """Whether any layer's attention is a ring over this axis. One with a window, say, gathers its keys instead."""
+    attention = (i for i in routes.structure.decisions if routes.analysis.rows[i].kernel == "attention")
+    return any(axis in routes.sharding.strategy(index).routing_axes for index in attention)
 
 
 def _split(routes: Routes, index: int, axis: int) -> _Split:

@@ -11,11 +11,13 @@ from shardplan.graph.ops import work
 from shardplan.graph.ops.expert_loads import Load
 from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.ops.operators import factoring_of
+from shardplan.graph.ops.ring_steps import Ring, RingLoad
 from shardplan.pricing.expert_kernels import expert_kernels
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.operator_cost import OperatorCost as OperatorCost
 from shardplan.pricing.operator_cost import PricedCollective as PricedCollective
 from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run
+from shardplan.pricing.ring_costs import ring_cost
 from shardplan.resharding import Layout, PathTable
 from shardplan.sharding.caching import cached_by
 from shardplan.sharding.config import ParallelConfig
@@ -113,6 +115,14 @@ class Prices:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
         if row.is_routed:
             return self._experts(index, strategy, call)
+        if axes := self.routing_axes(strategy):
+            ring = Ring(self.config.mesh.size(axes), bool(call.attrs.get("is_causal")))
+            keys = (*call.operand(1)[:2], *whole.operand(1)[2:])
+            gathered = self.kernels.of(
+                row, replace(call, shapes=(shapes[0], keys, keys, *shapes[3:])), facts, ()
+            )
+            load = RingLoad(call, ring)
+            return ring_cost(self.kernels, self.config.mesh, axes, load, gathered, facts.operand_gradients)
 
         stash = row.stash_bytes(call)
         workspace = row.workspace_bytes(call, facts.operand_gradients) if facts.needs_gradient else 0
@@ -182,6 +192,10 @@ class Prices:
             backward.calls * self.kernels.host_seconds,
             load.forward_workspace_bytes(),
         )
+
+    def routing_axes(self, strategy: Strategy) -> tuple[int, ...]:
+        """Those over which rows really travel to their experts, or keys and values round a ring."""
+        return tuple(axis for axis in strategy.routing_axes if self.config.mesh.shape[axis] > 1)
 
     def _summing(self, index: int, nbytes: int) -> Run:
         """Adding up the gradients of a tensor's readers. A fused kernel reads them all, and adds as it goes."""

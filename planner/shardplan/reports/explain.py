@@ -20,7 +20,7 @@ from shardplan.search.objective.formulation import formulate, simulated_within
 from shardplan.search.search_family import leaves_an_axis_idle
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
 from shardplan.sharding.storage import Storage
-from shardplan.sharding.strategy import Strategy
+from shardplan.sharding.strategy import RING, Strategy
 from shardplan.sharding.workload import matching_parameters
 from shardplan.simulator.simulation import Simulation, simulate
 from shardplan.solver import Problem, Solution, best_with, regrets_of
@@ -194,7 +194,9 @@ class _Explainer:
         if isinstance(option, Storage):
             return f"stored as {option.layout}" + f", {_STAGES[option.zero]}" * bool(option.layout.sharded)
         operands = [str(option.input(slot)) or "R" for slot, _ in self.analysis.edges(index)]
-        return f"{' and '.join(operands)} → {str(option.output) or 'R'}"
+        return f"{' and '.join(operands)} → {str(option.output) or 'R'}" + ", as a ring" * (
+            RING in option.uses
+        )
 
     def _reason(self, decision: int, others: list[Other]) -> str:
         seconds, fitting = self.own.step_seconds, [other for other in others if other.fits]

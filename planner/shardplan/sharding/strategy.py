@@ -77,7 +77,9 @@ def factor_uses(factoring: Factoring) -> list[str]:
 
 
 def routing_uses(factoring: Factoring, factors: Sequence[str]) -> list[str]:
-    """For those of these factors that count rows, the use that splits the routed factor with it."""
+    """For those of these factors that count rows, the use that also splits the routed factor, or attention's keys."""
+    if factoring.ring_length:
+        return [RING] * (QUERIES in factors)
     if factoring.routed is None or factoring.sizes[factoring.routed] < 2:
         return []
     rows = {factor for dim in factoring.result for factor in dim}
@@ -114,8 +116,10 @@ def strategies(
 
 
 def derive(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> Strategy | None:
-    """The layouts that these uses mean, or None if some tensor's shards would not be plain chunks."""
+    """The layouts that these uses mean, or None if some shards would not be plain chunks, or a ring cannot run."""
     if not _chunks_agree(factoring, _axes_by_factor(uses), mesh):
+        return None
+    if RING in uses and not _is_whole_ring(factoring, uses, mesh):
         return None
     return _layouts(factoring.operands, factoring.result, factoring.inner, uses)
 
@@ -158,6 +162,14 @@ def _layouts(operands: tuple[Dims | None, ...], result: Dims, inner: frozenset[s
     return Strategy(
         uses, tuple(inputs), tuple(gradients), output.with_sum([*summed, *passing]), output.with_sum(late)
     )
+
+
+def _is_whole_ring(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> bool:
+    """A ring takes all axes that split the queries, in even blocks, and each query head with all of its group."""
+    live = [(use, size) for use, size in zip(uses, mesh, strict=True) if size > 1]
+    if any(use == QUERIES or use in factoring.loose for use, _ in live):
+        return False
+    return factoring.ring_length % math.prod(size for use, size in live if use == RING) == 0
 
 
 def _keeps_devices_busy(factoring: Factoring, uses: Uses, mesh: Sequence[int]) -> bool:

@@ -31,6 +31,8 @@ class Factoring:
     """Factors that may cut their dimension anywhere, because the operator's local code copes."""
     routed: str | None = None
     """The factor of which each row needs only a few values, so that it can be sent to where those lie."""
+    ring_length: int = 0
+    """Attention's keys may be split with its queries, over a ring whose size divides this. With 0, never."""
 
 
 Rule = Callable[[Call], Factoring]

@@ -4,7 +4,18 @@ import math
 from dataclasses import replace
 
 from shardplan.graph.nodes import Call
-from shardplan.graph.ops.factors import Dims, Factoring, chosen_dims, except_dims, measure, opaque, pattern
+from shardplan.graph.ops.factors import (
+    KEYS,
+    QUERIES,
+    Dims,
+    Factoring,
+    chosen_dims,
+    except_dims,
+    measure,
+    opaque,
+    pattern,
+)
+from shardplan.graph.ops.ring_steps import ring_length
 
 
 def _named(rank: int) -> Dims:
@@ -125,13 +136,14 @@ def convolution(call: Call, *, transposed: bool = False) -> Factoring:
 
 
 def attention(call: Call) -> Factoring:
-    """Queries have `g` heads for each of the `h` heads of the keys; keys and the head width stay whole."""
+    """Queries have `g` heads for each of the `h` heads of the keys; only a ring splits the keys' positions."""
     if any(len(call.operand(index)) != 4 for index in range(3)):
         return pattern("... s d, ... t d, ... t e, ... s t -> ... s e", whole="t d e")(call)
-    query = (("b",), ("h", "g"), ("s",), ())
-    key = (("b",), ("h",), (), ())
+    query = (("b",), ("h", "g"), (QUERIES,), ())
+    key = (("b",), ("h",), (KEYS,), ())
     masks = [None if shape is None else query[4 - len(shape) :] for shape in call.shapes[3:]]
-    return replace(measure(call, [query, key, key, *masks], query), loose=frozenset("g"))
+    factoring = measure(call, [query, key, key, *masks], query, whole=[KEYS])
+    return replace(factoring, loose=frozenset("g"), ring_length=ring_length(call))
 
 
 def class_loss(call: Call) -> Factoring:

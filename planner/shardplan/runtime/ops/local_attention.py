@@ -14,6 +14,7 @@ from shardplan.runtime.comm.edges import apply, mirror
 from shardplan.runtime.ops.interpreter import Operands
 from shardplan.runtime.ops.local_operator import LocalOperator
 from shardplan.runtime.ops.randomness import current_state, restored
+from shardplan.runtime.ops.ring_attention import ring_attention
 
 BLOCK = 512
 """Queries at a time, where no fused kernel applies and the whole score matrix would be too large."""
@@ -25,6 +26,8 @@ Spans = list[tuple[int, int]]
 def attention(
     work: LocalOperator, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
 ) -> Tensor:
+    if work.routing_axes:
+        return ring_attention(work, query, key, value)
     attrs = {name: item for name, item in work.call.attrs.items() if name != "enable_gqa"}
     if work.axes_of("g"):
         key, value = _heads_for(work, query, key, value)

@@ -12,10 +12,12 @@ from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import may_regather
 from shardplan.resharding import Layout
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
 from shardplan.sharding.storage import Storage, master_layouts
 from shardplan.sharding.strategy import (
     IDLE,
+    RING,
     Strategy,
     factor_uses,
     idle_uses,
@@ -52,6 +54,8 @@ def node_strategies(prices: Prices, index: int) -> list[Strategy]:
         role_uses(prices, index, role) if size > 1 else [IDLE]
         for role, size in zip(config.roles, config.mesh.shape, strict=True)
     ]
+    if factoring.ring_length and not profile_for(config).ring_attention:
+        wanted = [[use for use in uses if use != RING] for uses in wanted]
     # Where the sizes rule out what a role asks for, its axis idles: first a model axis, then any.
     for relaxed in ((), set(config.roles) - set(DATA_ROLES), config.roles):
         options = [
@@ -89,15 +93,19 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
         return sharing if sharing and role in EXPERT_ROLES else plain
     if facts.is_table or node.op in ("input", OPAQUE, OPAQUE_RESULT):
         return [IDLE]
+    travels = row.is_routed or prices.workload.profile.ring_attention
+    routing = routing_uses(factoring, sequence) if travels else []
     if role is AxisRole.MODEL and prices.config.busy:
         # Links this slow reward data parallelism in some layers and tensor parallelism in others.
-        splits = [*batch, *sequence, *features, *routing_uses(factoring, batch + sequence)]
+        splits = [*batch, *sequence, *features, *routing_uses(factoring, batch), *routing]
         return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
     if role is AxisRole.MODEL:
-        return [*sequence, *features, *routing_uses(factoring, sequence), *idle, *pending]
+        return [*sequence, *features, *routing, *idle, *pending]
     if role is AxisRole.ULYSSES and row.kernel == "attention":
         return features
     if role in SEQUENCE_ROLES:
+        if sequence and row.kernel == "attention":
+            return sequence + routing
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.config.recipe is not None
     split = sequence if prices.config.recipe.sp else []
