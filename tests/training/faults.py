@@ -53,18 +53,16 @@ def _unsummed(all_reduce, tensor, *args, **kwargs):
 
 
 def _misdelivered(exchange, rows, *rest):
-    arrived = exchange(rows, *rest)
+    arrived = yield from exchange(rows, *rest)
     return (
         arrived.roll(1, 0) if rows.is_floating_point() and rows.shape[1] > 1 and dist.get_rank() else arrived
     )
 
 
 def _padded(exchange, rows, *rest):
-    return (
-        exchange(torch.nn.functional.pad(rows, (0, 1)), *rest)[:, :-1].contiguous()
-        if rows.is_floating_point()
-        else exchange(rows, *rest)
-    )
+    if not rows.is_floating_point():
+        return (yield from exchange(rows, *rest))
+    return (yield from exchange(torch.nn.functional.pad(rows, (0, 1)), *rest))[:, :-1].contiguous()
 
 
 def _with_reordered_scores(local_code, node):

@@ -12,7 +12,7 @@ from shardplan.graph.ops.expert_loads import Load
 from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.ops.operators import factoring_of
 from shardplan.graph.ops.ring_steps import Ring, RingLoad
-from shardplan.pricing.expert_kernels import expert_kernels
+from shardplan.pricing.expert_costs import busy_seconds, experts_cost
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.operator_cost import OperatorCost as OperatorCost
 from shardplan.pricing.operator_cost import PricedCollective as PricedCollective
@@ -21,6 +21,7 @@ from shardplan.pricing.ring_costs import ring_cost
 from shardplan.resharding import Layout, PathTable
 from shardplan.sharding.caching import cached_by
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.launch import profile_for
 from shardplan.sharding.strategy import Strategy, Uses
 
 COLLECTIVE_CALLS = 2
@@ -33,8 +34,19 @@ def _shared_calls(config: ParallelConfig) -> dict[int, tuple[Call, Factoring]]:
     return {}
 
 
+def _overlaps_dispatch(config: ParallelConfig) -> bool:
+    return bool(config.workload.expert_counts) and profile_for(config).overlaps_dispatch
+
+
 @cached_by(
-    lambda config, tables: (tables, config.workload, config.mesh, config.passes > 1, *config.sizes.items())
+    lambda config, tables: (
+        tables,
+        config.workload,
+        config.mesh,
+        config.passes > 1,
+        _overlaps_dispatch(config),
+        *config.sizes.items(),
+    )
 )
 def _shared_costs(config: ParallelConfig, tables: Tables) -> dict[tuple[int, Uses], OperatorCost]:
     """By decision node and strategy. Configs that differ only in roles, recipe or recompute fill one table."""
@@ -104,31 +116,23 @@ class Prices:
 
     def _operator(self, index: int, strategy: Strategy) -> OperatorCost:
         node, row, facts = self.analysis.nodes[index], self.analysis.rows[index], self.analysis.facts[index]
-        whole = self.call(index)
-        shapes = tuple(
-            None if shape is None or layout is None else self.tables.shard(shape, layout)
-            for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
-        )
-        call = replace(whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output))
+        if row.is_routed:
+            return min(
+                self.ways_of_experts(index, strategy, in_halves=_overlaps_dispatch(self.config)),
+                key=busy_seconds,
+            )
+        call = self._local_call(index, strategy)
         output = work.result_bytes(call)
         if node.is_source:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
-        if row.is_routed:
-            return self._experts(index, strategy, call)
         if axes := self.routing_axes(strategy):
-            ring = Ring(self.config.mesh.size(axes), bool(call.attrs.get("is_causal")))
-            keys = (*call.operand(1)[:2], *whole.operand(1)[2:])
-            gathered = self.kernels.of(
-                row, replace(call, shapes=(shapes[0], keys, keys, *shapes[3:])), facts, ()
-            )
-            load = RingLoad(call, ring)
-            return ring_cost(self.kernels, self.config.mesh, axes, load, gathered, facts.operand_gradients)
+            return self._ring(index, call, axes)
 
         stash = row.stash_bytes(call)
         workspace = row.workspace_bytes(call, facts.operand_gradients) if facts.needs_gradient else 0
         if strategy.axes_of(*self.factoring(index).inner):
             workspace = 0  # the code for split classes makes the gradient in one go
-        gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(shapes)))
+        gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(call.shapes)))
         if node.op == FAN_OUT:
             forward, backward = NOTHING, self._summing(index, output)
         else:
@@ -165,33 +169,33 @@ class Prices:
             backward.calls * self.kernels.host_seconds,
         )
 
-    def _experts(self, index: int, strategy: Strategy, call: Call) -> OperatorCost:
-        mesh, needs = self.config.mesh, self.analysis.facts[index].operand_gradients
-        axes = tuple(axis for axis in strategy.routing_axes if mesh.shape[axis] > 1)
-        load = Load.fullest(self.call(index), call, mesh.size(axes))
-        fused = bool(self.analysis.rows[index].fusion)
-        forward, backward = expert_kernels(self.kernels, load, needs, fused=fused)
-        there, back = (
-            tuple(PricedCollective.on(self.config.mesh, "all_to_all", axes, nbytes) for nbytes in sizes)
-            for sizes in load.exchanged(needs)
+    def ways_of_experts(self, index: int, strategy: Strategy, *, in_halves: bool) -> list[OperatorCost]:
+        """With all tokens together and, if allowed and rows travel, in halves."""
+        mesh, axes, call = self.config.mesh, self.routing_axes(strategy), self._local_call(index, strategy)
+        needs, fused = self.analysis.facts[index].operand_gradients, bool(self.analysis.rows[index].fusion)
+        is_own = self.workload.profile.is_own
+        counts = (1, 2) if in_halves and axes else (1,)
+        loads = (Load.fullest(self.call(index), call, mesh.size(axes), pieces) for pieces in counts)
+        return [
+            experts_cost(self.kernels, mesh, axes, load, needs, fused=fused, is_own=is_own) for load in loads
+        ]
+
+    def _ring(self, index: int, call: Call, axes: tuple[int, ...]) -> OperatorCost:
+        mesh, row, facts = self.config.mesh, self.analysis.rows[index], self.analysis.facts[index]
+        keys = (*call.operand(1)[:2], *self.call(index).operand(1)[2:])
+        gathered = replace(call, shapes=(call.shapes[0], keys, keys, *call.shapes[3:]))
+        load = RingLoad(call, Ring(mesh.size(axes), bool(call.attrs.get("is_causal"))))
+        runs = self.kernels.of(row, gathered, facts, ())
+        return ring_cost(self.kernels, mesh, axes, load, runs, facts.operand_gradients)
+
+    def _local_call(self, index: int, strategy: Strategy) -> Call:
+        """With the fullest device's shapes."""
+        whole = self.call(index)
+        shapes = tuple(
+            None if shape is None or layout is None else self.tables.shard(shape, layout)
+            for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
         )
-        stash = load.stash_bytes(needs)
-        if any(needs) and (fused or not self.workload.profile.is_own):
-            # Autograd keeps the hidden rows, and between separate kernels also the activation's and the results.
-            stash += load.inner_bytes if fused else load.entering * load.inner_bytes + load.sent_bytes
-        return OperatorCost(
-            forward.seconds,
-            backward.seconds,
-            there,
-            back,
-            work.result_bytes(call),
-            stash,
-            load.backward_workspace_bytes(needs) if any(needs) else 0,
-            tuple(work.operand_bytes(call, slot) if need else None for slot, need in enumerate(needs)),
-            forward.calls * self.kernels.host_seconds,
-            backward.calls * self.kernels.host_seconds,
-            load.forward_workspace_bytes(),
-        )
+        return replace(whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output))
 
     def routing_axes(self, strategy: Strategy) -> tuple[int, ...]:
         """Those over which rows really travel to their experts, or keys and values round a ring."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from shardplan.graph.graph import Graph
@@ -15,8 +16,8 @@ class Rows:
     """The rows of one micro-batch in one experts operator, on this rank."""
 
     work: LocalOperator
-    sent: int
-    received: int
+    pieces: list[tuple[int, int]]
+    """For each piece of the tokens that is dispatched apart, the rows sent and the rows received."""
     imbalance: float
     """The received rows, as a multiple of the even share."""
 
@@ -44,10 +45,14 @@ def _rows(work: LocalOperator, chosen: Tensor) -> Rows:
     groups, experts = work.groups, work.whole.operand(UP)[0]
     if edge := next(edge for route, edge in work.operands if route.slot == CHOSEN):
         chosen = edge.move(chosen.to(work.device))
-    counts = chosen.flatten().bincount(minlength=experts).tolist()
+    pieces = chosen.reshape(-1, chosen.shape[-1]).tensor_split(work.pieces)
+    counts = np.array([piece.flatten().bincount(minlength=experts).tolist() for piece in pieces])
     own = slice(first := work.start(UP, 0), first + work.call.operand(UP)[0])
     axes = work.routing_axes
     members = gathered((counts, own), groups.group(axes)) if axes else [(counts, own)]
-    received = sum(sum(theirs[own]) for theirs, _ in members)
-    even = sum(sum(theirs) for theirs, _ in members) * (own.stop - own.start) / experts
-    return Rows(work, sum(sum(counts[held]) for _, held in members), received, received / (even or 1))
+    pooled = np.sum([theirs for theirs, _ in members], axis=0)
+    sent = np.sum([counts[:, held].sum(1) for _, held in members], axis=0)
+    received, even = pooled[:, own].sum(1), pooled.sum() * (own.stop - own.start) / experts
+    return Rows(
+        work, list(zip(sent.tolist(), received.tolist(), strict=True)), float(received.sum() / (even or 1))
+    )

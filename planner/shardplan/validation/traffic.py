@@ -65,12 +65,12 @@ def _beyond_the_plan(routes: Routes, stage: int, routed: Sequence[Rows]) -> Iter
         if not (axes := rows.work.routing_axes):
             continue
         name, index = rows.work.node.name, routes.analysis.index[rows.work.node.name]
-        cost = routes.cost(index)
-        load = Load(rows.work.call, routes.config.mesh.size(axes), rows.sent, rows.received)
-        forward, backward = load.exchanged(routes.analysis.facts[index].operand_gradients)
+        cost, needs = routes.cost(index), routes.analysis.facts[index].operand_gradients
+        loads = [Load(rows.work.call, routes.config.mesh.size(axes), *piece) for piece in rows.pieces]
+        forward, backward = map(sum, zip(*(load.exchanged_bytes(needs) for load in loads), strict=True))
         # The first exchange is of the counts, whose size no routing changes.
-        more = sum(forward[1:]) - sum(each.nbytes for each in cost.forward_collectives[1:])
-        back = sum(backward) - sum(each.nbytes for each in cost.backward_collectives)
+        more = forward - sum(each.nbytes for each in cost.forward_collectives[1:])
+        back = backward - sum(each.nbytes for each in cost.backward_collectives)
         yield axes, more * (1 + (name in twice)) + back
 
 

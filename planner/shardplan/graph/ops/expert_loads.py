@@ -22,19 +22,21 @@ class Load:
     """The rows of its tokens whose experts lie on those devices."""
     received: int
     """The rows that its own experts work on."""
+    pieces: int = 1
+    """One, or two halves of its tokens that take turns. The rows above, and their bytes, are those of one piece."""
 
     @staticmethod
-    def fullest(whole: Call, call: Call, members: int) -> "Load":
+    def fullest(whole: Call, call: Call, members: int, pieces: int = 1) -> "Load":
         """At the stated imbalance, or with all tokens picking this device's experts if that gives fewer rows."""
         experts, own, choices = whole.operand(UP)[0], call.operand(UP)[0], whole.operand(CHOSEN)[-1]
-        tokens = math.prod(call.shape[:-1])
+        tokens = math.ceil(math.prod(call.shape[:-1]) / pieces)
 
         def rows(tokens: int, among: int) -> int:
             stated: float = whole.attrs.get("imbalance", 1) * tokens * choices * among / max(experts, 1)
             return min(math.ceil(round(stated, 6)), tokens * most_chosen(choices, among, experts))
 
         pooled = min(tokens * members, math.prod(whole.shape[:-1]))
-        return Load(call, members, rows(tokens, min(own * members, experts)), rows(pooled, own))
+        return Load(call, members, rows(tokens, min(own * members, experts)), rows(pooled, own), pieces)
 
     @property
     def experts(self) -> int:
@@ -71,43 +73,73 @@ class Load:
     def _weight_itemsize(self) -> int:
         return ITEMSIZE[self.call.dtypes[WEIGHTS] or self.call.dtype]
 
-    def exchanged(self, needs: Sequence[bool]) -> tuple[list[int], list[int]]:
-        """The bytes of each all-to-all. Forward: counts, weights, rows and results. Backward: their gradients."""
-        if self.members == 1:
-            return [], []
-        rows = max(self.sent_bytes, self.rows_bytes)
-        weights = max(self.sent, self.received) * self._weight_itemsize
-        return (
-            [self.members * self.experts * INDEX_BYTES, weights, rows, rows],
-            [rows] * any(needs) + [weights] * needs[WEIGHTS] + [rows] * needs[TOKENS],
-        )
+    @property
+    def count_bytes(self) -> int:
+        """Of the all-to-all that tells each member how many rows to expect, once for all pieces."""
+        return self.pieces * self.members * self.experts * INDEX_BYTES
+
+    @property
+    def exchanged_row_bytes(self) -> int:
+        """Of an all-to-all of a piece's rows, their results, or the gradients of either."""
+        return max(self.sent_bytes, self.rows_bytes)
+
+    @property
+    def exchanged_weight_bytes(self) -> int:
+        return max(self.sent, self.received) * self._weight_itemsize
+
+    def exchanged_bytes(self, needs: Sequence[bool]) -> tuple[int, int]:
+        """Of all of one piece's all-to-alls: forward its weights, rows and results, and backward their gradients."""
+        rows, weights = self.exchanged_row_bytes, self.exchanged_weight_bytes
+        return weights + 2 * rows, rows * (any(needs) + needs[TOKENS]) + weights * needs[WEIGHTS]
 
     def stash_bytes(self, needs: Sequence[bool]) -> int:
         """The rows, what the activation reads, each row's weight, and the orders of the rows."""
-        orders = (math.prod(self.call.operand(CHOSEN)) + self.received * self.regroups) * INDEX_BYTES
-        rows = self.rows_bytes * keeps_rows(needs)
-        return rows + self.entering * self.inner_bytes + self.received * self._weight_itemsize + orders
+        each = self.rows_bytes * keeps_rows(needs) + self.entering * self.inner_bytes
+        each += self.received * (self._weight_itemsize + self.regroups * INDEX_BYTES)
+        return self.pieces * each + math.prod(self.call.operand(CHOSEN)) * INDEX_BYTES
 
     def forward_workspace_bytes(self) -> int:
         """What forward holds at its fullest moment, beyond the result and the stash."""
         result = work.result_bytes(self.call)
-        moments = [self.inner_bytes + self.rows_bytes, self._moving_bytes, self.sent_bytes + result]
+        moments = [
+            self.inner_bytes + self.rows_bytes,
+            self._moving_bytes,
+            self.sent_bytes + result // self.pieces,
+        ]
+        if self.pieces > 1:  # the other half is on its way meanwhile, and then the two are joined
+            moments = [*(moment + self.sent_bytes + self.rows_bytes for moment in moments), 2 * result]
         return max(moments) - result
 
     def backward_workspace_bytes(self, needs: Sequence[bool]) -> int:
         """What backward holds at its fullest moment, beyond the operands' gradients."""
         made = [work.operand_bytes(self.call, slot) * need for slot, need in enumerate(needs)] + [0]
-        inner, rows, entering = self.inner_bytes, self.rows_bytes, self.entering
-        returning = max(entering * rows, self._moving_bytes, self.sent_bytes + made[TOKENS]) * needs[TOKENS]
-        moments = [
-            self._moving_bytes,
+        inner, rows, entering, total = self.inner_bytes, self.rows_bytes, self.entering, sum(made)
+        tokens = made[TOKENS] // self.pieces
+        # Up to the start of the rows' way back, and from its end.
+        computing = [
             made[DOWN] + rows + inner,
             made[DOWN] + (entering + 1) * inner,
-            made[DOWN] + entering * inner + returning,
-            sum(made) - made[GATE] + entering * inner,
-            sum(made) + inner,
+            made[DOWN] + entering * inner + max(entering * rows, self._moving_bytes) * needs[TOKENS],
         ]
-        return max(moments) - sum(made)
+        finishing = [
+            made[DOWN] + entering * inner + self.sent_bytes * needs[TOKENS] + tokens,
+            total - made[TOKENS] + tokens - made[GATE] + entering * inner,
+            total - made[TOKENS] + tokens + inner,
+        ]
+        if self.pieces == 1:
+            return max(self._moving_bytes, *computing, *finishing) - total
+        travelling = self.sent_bytes + rows
+        waiting = entering * inner + travelling * needs[TOKENS]
+        # The second half's gradient of a matrix is made whole, and then added to the first's.
+        second = [self._moving_bytes, made[DOWN] + rows + inner, *(each - made[DOWN] for each in computing)]
+        moments = [
+            travelling + max(self._moving_bytes, *computing),
+            waiting + made[DOWN] + max(second),
+            waiting + max(finishing),
+            total + entering * inner + max(self.sent_bytes * needs[TOKENS], made[UP]),
+            total + made[TOKENS],
+        ]
+        return max(moments) - total
 
     @property
     def _moving_bytes(self) -> int:

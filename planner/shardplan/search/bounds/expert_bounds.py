@@ -38,7 +38,7 @@ class _LayerCosts:
     extra_seconds: Floats
     """Forward and backward: beyond what the compute bound has already."""
     comm_seconds: Floats
-    """Forward and backward: the part of that in collectives."""
+    """Forward and backward: the part of that in which compute waits for collectives."""
     weight_seconds: Floats
 
 
@@ -99,12 +99,15 @@ def _layer_costs(family: Family) -> _LayerCosts:
     micro_batch, passes = micro_batch_sizes(family.workload, family.data_ranks)[0]
     config = replace(family.config(0, 0), micro_batch=micro_batch, passes=passes)
     prices, index = Prices(config, Tables(family.mesh)), _layers(family.workload)[0]
-    strategies = node_strategies(prices, index)
-    costs = [prices.operator(index, strategy) for strategy in strategies]
+    # Whether halves pay depends on the micro-batch, so each way counts as a strategy of its own.
+    in_halves = family.workload.profile.overlaps_dispatch
+    costs, moving = [], []
+    for strategy in node_strategies(prices, index):
+        costs += (ways := prices.ways_of_experts(index, strategy, in_halves=in_halves))
+        moving += [_weight_seconds(prices, index, strategy)] * len(ways)
     work = np.array([(cost.forward_seconds, cost.backward_seconds) for cost in costs])
     comm = np.array([cost.comm_seconds for cost in costs])
     extra = np.maximum(work - np.array(experts_at_best(prices, index)) / family.mesh.devices, 0)
-    moving = [_weight_seconds(prices, index, strategy) for strategy in strategies]
     return _LayerCosts(micro_batch, extra + comm, comm, np.array(moving))
 
 
