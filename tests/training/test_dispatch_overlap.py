@@ -88,7 +88,7 @@ def test_halves_equal_plain_pytorch_and_travel_while_the_other_computes():
         ]
     ]
     with patch.object(oracle, "load_cluster", slow_cluster):
-        plan, inputs = dealt_case(1, range(8))
+        plan, inputs = dealt_case(2, range(8))
     for events in on_ranks(run_in_halves, 4, operators, plans, (in_halves(plan), inputs)):
         assert events == ">><**><**><<" + ">><***><***><*<*"
 

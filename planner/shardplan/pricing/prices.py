@@ -1,6 +1,7 @@
 """What operators, tensors and parameters cost in one config. The solver and the simulator both read these."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 from shardplan.graph.analysis.fanout import FAN_OUT
@@ -38,16 +39,12 @@ def _overlaps_dispatch(config: ParallelConfig) -> bool:
     return bool(config.workload.expert_counts) and profile_for(config).overlaps_dispatch
 
 
-@cached_by(
-    lambda config, tables: (
-        tables,
-        config.workload,
-        config.mesh,
-        config.passes > 1,
-        _overlaps_dispatch(config),
-        *config.sizes.items(),
-    )
-)
+def _cost_key(config: ParallelConfig, tables: Tables) -> tuple[Tables, *tuple[Hashable, ...]]:
+    ways = config.passes > 1, _overlaps_dispatch(config)
+    return tables, config.workload, config.mesh, ways, *config.sizes.items()
+
+
+@cached_by(_cost_key)
 def _shared_costs(config: ParallelConfig, tables: Tables) -> dict[tuple[int, Uses], OperatorCost]:
     """By decision node and strategy. Configs that differ only in roles, recipe or recompute fill one table."""
     return {}

@@ -4,8 +4,9 @@ from itertools import pairwise
 
 from shardplan.cluster import Mesh
 from shardplan.costs.kernel_time import ATTENTION_LAUNCHES
+from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
-from shardplan.graph.ops.ring_steps import RingLoad
+from shardplan.graph.ops.ring_steps import Ring, RingLoad
 from shardplan.pricing.operator_cost import OperatorCost, PricedCollective, beside
 from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run, Runs, total
 
@@ -42,6 +43,19 @@ def ring_cost(
         backward.calls * kernels.host_seconds,
         load.forward_workspace_bytes(),
     )
+
+
+def least_exposed_bytes(call: Call, trains: bool, slowdown: float) -> tuple[float, float]:
+    """The bytes of permutes for which a ring of any size waits, and the further ones for each member after the first.
+
+    However much compute runs beside a transfer, it loses a share `slowdown` of the transfer's time.
+    """
+    load = RingLoad(call, Ring(2, bool(call.attrs.get("is_causal"))))
+    swaps = [load.forward_swaps, load.backward_swaps][: 1 + trains] if load.ring.is_causal else []
+    fixed = (
+        sum(slowdown * before + after for before, after in swaps) + (1 - slowdown) * load.key_bytes * trains
+    )
+    return fixed, slowdown * load.key_bytes * (1 + 2 * trains)
 
 
 def _times(count: int, run: Run) -> Run:

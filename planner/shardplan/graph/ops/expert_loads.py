@@ -129,16 +129,15 @@ class Load:
         if self.pieces == 1:
             return max(self._moving_bytes, *computing, *finishing) - total
         travelling = self.sent_bytes + rows
-        waiting = entering * inner + travelling * needs[TOKENS]
         # The second half's gradient of a matrix is made whole, and then added to the first's.
-        second = [self._moving_bytes, made[DOWN] + rows + inner, *(each - made[DOWN] for each in computing)]
-        moments = [
-            travelling + max(self._moving_bytes, *computing),
-            waiting + made[DOWN] + max(second),
-            waiting + max(finishing),
-            total + entering * inner + max(self.sent_bytes * needs[TOKENS], made[UP]),
-            total + made[TOKENS],
-        ]
+        second = max(self._moving_bytes, computing[0], *(each - made[DOWN] for each in computing))
+        moments = [travelling + max(self._moving_bytes, *computing), total + entering * inner + made[UP]]
+        if needs[TOKENS]:  # each half finishes while the other's rows go back
+            waiting = entering * inner + travelling
+            moments += waiting + made[DOWN] + second, waiting + max(finishing)
+            moments += total + entering * inner + self.sent_bytes, total + made[TOKENS]
+        else:
+            moments += travelling + max(finishing), total + second
         return max(moments) - total
 
     @property
