@@ -31,6 +31,10 @@ class Fusion:
     in_place: bool = False
     """Its operand's gradient is written over the operand, which the product that made it keeps."""
 
+    def adjusted(self, row: "Operator") -> "Operator":
+        """The marked node's row, with whatever else a special kernel changes."""
+        return row
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
@@ -77,10 +81,14 @@ def operator_of(node: Node) -> Operator:
         return NO_RULE
     row = _users_row(node.attrs["rule"]) if "rule" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
     fusion = node.attrs.get("fusion")
-    return _fused_row(row, fusion) if isinstance(fusion, Fusion) else row
+    return _marked_row(row, fusion) if isinstance(fusion, Fusion) else row
 
 
 @lru_cache(maxsize=1024)
+def _marked_row(row: Operator, fusion: Fusion) -> Operator:
+    return fusion.adjusted(_fused_row(row, fusion))
+
+
 def _fused_row(row: Operator, fusion: Fusion) -> Operator:
     if row.kernel == "matmul":
         return replace(row, saves=lambda needs: (*row.saves(needs), *fusion.saved), fusion=fusion)
