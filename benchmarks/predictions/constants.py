@@ -106,7 +106,7 @@ def tables(c: Constants) -> dict:
 @contextmanager
 def launchers_with(fitted: Mapping) -> Iterator[None]:
     """`torch` stands for LLM Foundry, which is FSDP with a fused cross-entropy kernel."""
-    changes = {**fitted["launchers"], "torch": {"in_place_loss": True}}
+    changes = {**fitted["launchers"], "torch": {"in_place_loss": True, "adds_in_place": False}}
     with patch.dict(
         LAUNCHER_PROFILES, {name: replace(LAUNCHER_PROFILES[name], **own) for name, own in changes.items()}
     ):

@@ -78,10 +78,15 @@ class Run:
         return self.count("global_batch") // self.count("dp") // self.micro_batch
 
     @property
+    def overlap(self) -> str:
+        """SimuMax states that it had none, and torchtitan where it had. Of the silent, only NVIDIA's runs are tuned."""
+        return "auto" if self.source == "nemo" or "async tp" in self.row["notes"] else "none"
+
+    @property
     def is_expressed(self) -> bool:
-        """Whether the request says all that the run did, and its source all that the request needs."""
+        """Whether its source says all that the request needs, and the request all that the run did. Overlap is not fitted."""
         unsaid = "" in (self.row["recompute"], self.row["compiled"])
-        return not unsaid and "async tp" not in self.row["notes"] and "rowwise" not in self.row["notes"]
+        return not unsaid and self.overlap == "none" and "rowwise" not in self.row["notes"]
 
     @property
     def graph(self) -> Graph:
@@ -130,6 +135,7 @@ class Run:
             "precision": "fp8" if row["precision"] == "fp8" else "bf16-mixed",
             "attention": "fused" if row["attention"] == "flash" else "unfused",
             "compile": row["compiled"] != "false" and self.source == "torchtitan",
+            "overlap": self.overlap,
             "launcher": _LAUNCHERS.get(row["framework"].partition("-")[0], "megatron"),
         }
 

@@ -63,7 +63,12 @@ def workload_for(graph: Graph, options: Options) -> Workload:
     """What `make_workload` gives for a run's options. Runs with the same model and kernels share its program."""
     kernels = tuple((key, getattr(options, key)) for key in ("precision", "attention", "compile", "launcher"))
     sizes = {"batch": options.batch, "seq": options.seq}
-    return replace(_workload(graph, kernels), options=options, profile=profile_of(options.launcher), **sizes)
+    return replace(
+        _workload(graph, kernels),
+        options=options,
+        profile=profile_of(options.launcher, options.overlap),
+        **sizes,
+    )
 
 
 def simulated(run: Run, constants: Constants) -> Simulation:
@@ -88,7 +93,8 @@ def log_seconds(
     presets = presets_with(fitted)
     with launchers_with(fitted):
         for run, old in zip(runs, routes, strict=True):
-            key = run, run.cluster(presets, constants["slow_h100.peak"]), profile_of(run.options["launcher"])
+            profile = profile_of(run.options["launcher"], run.overlap)
+            key = run, run.cluster(presets, constants["slow_h100.peak"]), profile
             if key not in known:
                 workload = copy.copy(old.config.workload)  # which keeps what it has worked out
                 object.__setattr__(workload, "profile", key[2])

@@ -39,6 +39,8 @@ class LauncherProfile:
     """Weights' copies and gradients live in buffers that last, which products and collectives use in place."""
     overlaps: bool = True
     """Below ZeRO-3, gathers and reductions run beside compute. At ZeRO-3 they always do."""
+    may_block: bool = False
+    """It has a switch that turns `overlaps` off."""
     regathers: bool = False
     """An activation that was gathered is never kept for backward, but gathered again."""
     half_reductions: Literal["none", "sharded", "all"] = "none"
@@ -67,6 +69,7 @@ class LauncherProfile:
     def without_overlap(self) -> Self:
         return replace(
             self,
+            overlaps=not self.may_block,
             overlaps_stages=False,
             overlaps_products=False,
             overlaps_dispatch=False,
@@ -84,23 +87,41 @@ OWN = LauncherProfile(
     ring_attention=True,
 )
 LAUNCHER_PROFILES = {
-    "torch": LauncherProfile(is_own=True),
-    "torchtitan": LauncherProfile(shards_over_sequence=True, **FITTED["launchers"]["torchtitan"]),
-    "accelerate": LauncherProfile(
-        shards_over_sequence=True, half_reductions="sharded", splits_loss=False, autocast=True, ddp=True
+    "torch": replace(OWN, name="torch"),
+    "torchtitan": LauncherProfile(
+        "torchtitan",
+        schedules=OWN.schedules,
+        retains_graph=True,
+        overlaps_products=True,
+        shards_over_sequence=True,
+        **FITTED["launchers"]["torchtitan"],
     ),
-    "transformers": LauncherProfile(splits_loss=False, autocast=True),
+    "accelerate": LauncherProfile(
+        "accelerate",
+        shards_over_sequence=True,
+        half_reductions="sharded",
+        splits_loss=False,
+        autocast=True,
+        ddp=True,
+    ),
+    "transformers": LauncherProfile("transformers", splits_loss=False, autocast=True),
     "megatron": LauncherProfile(
+        "megatron",
+        overlaps_stages=True,
+        overlaps_products=True,
+        overlaps_dispatch=True,
+        ring_attention=True,
+        staging_buffers=12,  # Transformer Engine's: forward and two backward, for each of a layer's four products
         fused_kernels=True,
         in_place_loss=True,
         flat_buffers=True,
-        overlaps=False,
+        may_block=True,
         regathers=True,
         even_stages=True,
         tuned_attention=1.0,
         **FITTED["launchers"]["megatron"],
     ),
-    "deepspeed": LauncherProfile(half_reductions="all", splits_loss=False),
+    "deepspeed": LauncherProfile("deepspeed", may_block=True, half_reductions="all", splits_loss=False),
 }
 
 

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +15,11 @@ from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
 from shardplan.inputs.documents import write_text
 from shardplan.inputs.units import format_bytes
+from shardplan.launchers.adapting import Adapted, adapt
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.inexpressible import refusal_text
 from shardplan.launchers.job import TrainingJob
-from shardplan.launchers.launcher import NO_RECIPE, Launcher
+from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
 from shardplan.launchers.script_templates import as_json
 from shardplan.launchers.shell import launch_script, sbatch_script, slug
@@ -71,10 +73,20 @@ def export(plan: Plan, launcher: str) -> Export:
     """Raises InputError, with the command that plans for the launcher, if it cannot express the plan."""
     target = launcher_named(launcher)
     model = Architecture(Graph.from_dict(plan.graph))
-    if reason := _objection(plan, model, target):
-        others = [name for name, other in LAUNCHERS.items() if not _objection(plan, model, other)]
-        raise InputError(refusal_text(plan, model, target, reason, others))
-    job = TrainingJob.of_plan(plan, model)
+    return _export(plan, model, target, partial(adapt, plan, model))
+
+
+def _export(
+    plan: Plan, model: Architecture, target: Launcher, adapted: Callable[[Launcher], Adapted | str]
+) -> Export:
+    if isinstance(found := adapted(target), str):
+        others = [
+            name
+            for name, other in LAUNCHERS.items()
+            if other is not target and isinstance(adapted(other), Adapted)
+        ]
+        raise InputError(refusal_text(plan, model, target, found, others))
+    job = found.job
     devices = f"{job.nodes} x {job.per_node} devices"
     title = f"{slug(model.name)} on {devices}, for {target.package} {target.version}."
     try:
@@ -83,7 +95,7 @@ def export(plan: Plan, launcher: str) -> Export:
         raise InputError(f"The plan's model has a setting that is not what it should be: {error}.") from error
     files["launch.sh"] = launch_script(title, target.preparation(job), target.command(job))
     files["train.sbatch"] = sbatch_script(title, job)
-    notes = tuple(_notes(plan, job, target))
+    notes = (*found.notes, *_notes(plan, job, target))
     manifest = {
         "launcher": target.name,
         "package": target.package,
@@ -100,20 +112,14 @@ def export(plan: Plan, launcher: str) -> Export:
 def exports_of(plan: Plan) -> list[dict[str, Any]]:
     """Each launcher's export or `refusal`. `plannable`: it can run the model and workload, if not this plan."""
     model, options = Architecture(Graph.from_dict(plan.graph)), options_of(plan)
-    found = []
+    found, adapted = [], cache(partial(adapt, plan, model))
     for name, launcher in LAUNCHERS.items():
         try:
-            answer = export(plan, name).model_dump(mode="json")
+            answer = _export(plan, model, launcher, adapted).model_dump(mode="json")
         except InputError as error:
             answer = {"launcher": name, "refusal": str(error)}
         found.append(answer | {"plannable": not launcher.refusal(model, options, plan.workload.seq)})
     return found
-
-
-def _objection(plan: Plan, model: Architecture, launcher: Launcher) -> str | None:
-    if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
-        return reason
-    return NO_RECIPE if plan.recipe is None else launcher.objection_to(TrainingJob.of_plan(plan, model))
 
 
 def _notes(plan: Plan, job: TrainingJob, launcher: Launcher) -> Iterator[str]:

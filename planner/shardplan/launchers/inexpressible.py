@@ -61,6 +61,8 @@ def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str
             words += [f"--{key}", plan.options[key]]
     for flag, spelled in features_of(model, options).items():
         words += spelled if flag in launcher.features else []
+    if options.overlap != "auto":
+        words += ["--overlap", options.overlap]
     if options.padded:
         words.append("--padded")
     if options.memory_limit:

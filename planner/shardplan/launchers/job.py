@@ -1,22 +1,28 @@
 """A training job in a launcher's terms, from a candidate of the search or from a finished plan."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from shardplan.cluster import Cluster, load_cluster
-from shardplan.costs.launcher_profiles import profile_of
+from shardplan.costs.launcher_profiles import LauncherProfile, profile_of
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import options_of, pipeline_of
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.launch import Launch
 from shardplan.sharding.options import Options
-from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import Workload
+
+SAVED_TENSORS = "recomputing or offloading single tensors"
+MIXED_ZERO = "a ZeRO stage for each layer"
+_JUDGED_ELSEWHERE = {"compile", "fused-loss", "float8", "experts", "pipeline", "ring", *Schedule}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +40,8 @@ class TrainingJob:
     recompute: str
     """In a pipeline, a number of blocks counts in each chunk."""
     pipeline: Pipeline | None
+    runtime_only: tuple[str, ...]
+    """What it counts on that only shardplan's runtime does."""
     plan: Plan | None = None
     """None during the search."""
 
@@ -52,6 +60,7 @@ class TrainingJob:
             config.passes,
             config.recompute_text,
             config.pipeline,
+            (SAVED_TENSORS,) * bool(config.saved),
         )
 
     @classmethod
@@ -62,8 +71,8 @@ class TrainingJob:
         axes = list(zip(names, plan.mesh.shape, strict=False))
         degrees = degrees_of([name for name, _ in axes], [size for _, size in axes])
         roles = tuple(name for name, size in axes if size > 1)
-        last = plan.stages[-1].chunks
-        pipeline = pipeline_of(plan, last[-1].blocks[1]) if last else None
+        ends = [chunk.blocks[1] for stage in plan.stages for chunk in stage.chunks]
+        pipeline = pipeline_of(plan, max(ends)) if ends else None
         if (
             recipe.devices != cluster.devices
             or recipe.pp != (pipeline.stages if pipeline else 1)
@@ -86,8 +95,32 @@ class TrainingJob:
             plan.passes,
             plan.recompute,
             pipeline,
+            tuple(_runtime_only(plan)),
             plan,
         )
+
+    @property
+    def launch(self) -> Launch:
+        model = self.model.graph, self.model.expert_counts, self.options
+        return Launch(*model, self.cluster, self.recipe, self.pipeline, self.seq, self.micro_batches)
+
+    def profile(self, launcher: str) -> LauncherProfile:
+        """What that launcher's export turns on, which is what a plan for it is priced with."""
+        return self.launch.narrowed(profile_of(launcher, self.options.overlap))
+
+    def requires(self, name: str) -> bool:
+        return self.plan is not None and name in self.plan.requires
+
+    @property
+    def fuses_loss(self) -> bool:
+        """Whether that was asked for, or the search took it."""
+        return bool(self.options.fused_loss) or self.requires("fused-loss")
+
+    @property
+    def spare_bytes(self) -> int:
+        assert self.plan is not None
+        memory = self.plan.memory
+        return memory.limit_bytes - memory.reserve_bytes - memory.peak_bytes
 
     @property
     def data_ranks(self) -> int:
@@ -121,6 +154,14 @@ class TrainingJob:
     def names(self, key: str) -> bool:
         """Whether the user gave this key of the recipe."""
         return key in (self.options.recipe or {})
+
+
+def _runtime_only(plan: Plan) -> Iterator[str]:
+    for name in plan.requires:
+        if name not in _JUDGED_ELSEWHERE:
+            yield SAVED_TENSORS if name == "saved-tensors" else name
+    if len({each.zero for each in plan.parameters.values()}) > 1:
+        yield MIXED_ZERO
 
 
 @cached

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import ClassVar
 
 from shardplan.cluster import Cluster
+from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
 from shardplan.errors import InputError
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
 from shardplan.launchers.job import TrainingJob, architecture_of
@@ -87,6 +88,15 @@ class Launcher(ABC):
         unasked = (departure.text for departure in self.departures(job) if not departure.asked)
         return next(chain(self._common_limits(job), self.limits(job), unasked), None)
 
+    def runs_plan_itself(self, job: TrainingJob) -> bool:
+        """Whether its export hands the whole plan to shardplan's runtime."""
+        return False
+
+    def schedule_limits(self, job: TrainingJob) -> Iterator[str]:
+        """Its reasons against the pipeline's schedule, which 1F1B would remove."""
+        if job.pipeline and job.pipeline.schedule not in (known := LAUNCHER_PROFILES[self.name].schedules):
+            yield f"its export has no {job.pipeline.schedule} schedule, only {', '.join(known)}"
+
     def model_limits(self, model: Architecture, seq: int | None) -> Iterator[str]:
         """Why it cannot build this model."""
         yield from ()
@@ -120,6 +130,8 @@ class Launcher(ABC):
         for key, kind in _KINDS.items():
             if used[key] and key not in self.parallelisms:
                 yield self.lacks.get(key, f"its export has no {kind}")
+        yield from self.schedule_limits(job)
+        yield from (f"it counts on {each}, which only shardplan's runtime does" for each in job.runtime_only)
         if recipe.cp > 1 and recipe.ulysses > 1:
             yield "it takes either cp or ulysses, not both"
         if list(job.roles) != (ordered := sorted(job.roles, key=ROLES.index)):

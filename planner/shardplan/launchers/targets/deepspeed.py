@@ -35,13 +35,14 @@ class DeepSpeed(TrainerLauncher):
 
     def files(self, job: TrainingJob) -> dict[str, str]:
         mixed = job.options.precision == "bf16-mixed"
+        overlaps = job.stage == 3 or job.profile(self.name).overlaps
         config: dict[str, Any] = {
             "train_batch_size": job.batch,
             "train_micro_batch_size_per_gpu": job.micro_batch,
             "gradient_accumulation_steps": job.micro_batches,
             "gradient_clipping": 1.0,  # Trainer's default, which it requires to be the same here
             "bf16": {"enabled": mixed},
-            "zero_optimization": {"stage": job.stage} | ({"overlap_comm": True} if job.stage else {}),
+            "zero_optimization": {"stage": job.stage} | ({"overlap_comm": overlaps} if job.stage else {}),
         }
         if job.stage == 3 or job.recipe.tp > 1:  # or Trainer saves only DeepSpeed's own shards
             config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True

@@ -16,6 +16,9 @@ Flags = dict[str, int | float | str | bool | None]
 
 _ALIGNMENT = 8
 """Tensor cores need each rank's part of the vocabulary to be a multiple of this."""
+_MOST_LATE_GATHERS = 4
+"""Without interleaving, an overlapped gather starts only when a stage's first input arrives, so the stages gather one
+after another. Up to this many, that takes no longer than the blocking gather and reduction that are priced."""
 _LLAMA3_SCALING = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
@@ -87,7 +90,8 @@ class Megatron(Launcher):
 
     def files(self, job: TrainingJob) -> dict[str, str]:
         assert job.model.decoder is not None
-        flags = _parallelism(job) | _sharding(job) | _training(job) | _model(job, job.model.decoder)
+        flags = _parallelism(job) | _sharding(job) | _overlap(job) | _training(job)
+        flags |= _model(job, job.model.decoder)
         if mixture := job.model.mixture:
             flags |= _experts(job, mixture)
         if latent := job.model.decoder.latent:
@@ -100,11 +104,15 @@ class Megatron(Launcher):
         return torchrun(job, '"${MEGATRON_DIR:?set it to your clone of Megatron-LM}/pretrain_gpt.py"')
 
     def preparation(self, job: TrainingJob) -> Iterator[str]:
-        """One queue orders tensor-parallel collectives before their products; its FSDP needs several."""
-        if job.stage > 1:
+        """One queue orders tensor-parallel collectives before their products. FSDP and expert overlap need more."""
+        if _pairs_micro_batches(job):
+            yield "export CUDA_DEVICE_MAX_CONNECTIONS=32"
+        elif job.stage > 1:
             yield "unset CUDA_DEVICE_MAX_CONNECTIONS"
         elif job.recipe.devices > job.data_ranks:
             yield "export CUDA_DEVICE_MAX_CONNECTIONS=1"
+        if job.profile(self.name).overlaps_products and job.cluster.levels[-1].kind != "nvls":
+            yield "export UB_SKIPMC=1  # these links have no multicast, which --tp-comm-overlap would otherwise use"
         yield from script_text("megatron_saving.sh").splitlines()
 
     def notes(self, job: TrainingJob) -> Iterator[str]:
@@ -119,18 +127,24 @@ class Megatron(Launcher):
             "The plan counts on Transformer Engine's in-place cross-entropy, which Megatron deems unstable before "
             "Transformer Engine 2.19. Without the two --cross-entropy flags, the loss also holds the logits in float32."
         )
+        if job.pipeline and _pairs_micro_batches(job):
+            yield (
+                "--overlap-moe-expert-parallel-comm keeps one more micro-batch in flight, for which the plan has "
+                "room. The prediction counts neither that nor the time that it gains."
+            )
         if mixture := job.model.mixture:
             yield from mixture.notes("--moe-router-load-balancing-type aux_loss and --moe-aux-loss-coeff")
 
 
 def _parallelism(job: TrainingJob) -> Flags:
     recipe = job.recipe
+    keys_and_values = "p2p" if job.requires("ring") else "all_gather"
     return {
         "tensor-model-parallel-size": recipe.tp,
         "pipeline-model-parallel-size": recipe.pp,
         **(_stages(job.pipeline) if job.pipeline else {}),
         "context-parallel-size": recipe.cp * recipe.ulysses,
-        "cp-comm-type": "all_gather" if recipe.cp > 1 else "a2a" if recipe.ulysses > 1 else None,
+        "cp-comm-type": keys_and_values if recipe.cp > 1 else "a2a" if recipe.ulysses > 1 else None,
         "sequence-parallel": job.sequence_parallel,
     }
 
@@ -158,6 +172,29 @@ def _sharding(job: TrainingJob) -> Flags:
             "init-model-with-meta-device": not _has_learned_positions(job),
         }
     return flags
+
+
+def _overlap(job: TrainingJob) -> Flags:
+    """It overlaps an interleaved pipeline's transfers unless told not to, and with two stages it must."""
+    recipe, profile, is_interleaved = job.recipe, job.profile(Megatron.name), job.launch.is_interleaved
+    gathers_in_time = is_interleaved or recipe.pp <= _MOST_LATE_GATHERS
+    return {
+        "overlap-grad-reduce": profile.overlaps and recipe.devices > recipe.tp * recipe.pp,
+        "overlap-param-gather": profile.overlaps and job.stage > 0 and gathers_in_time,
+        "tp-comm-overlap": profile.overlaps_products,
+        "overlap-moe-expert-parallel-comm": _pairs_micro_batches(job),
+        "no-overlap-p2p-communication": is_interleaved and recipe.pp > 2 and not profile.overlaps_stages,
+    }
+
+
+def _pairs_micro_batches(job: TrainingJob) -> bool:
+    """In a pipeline that takes room for one more forward through a chunk, perhaps the one with the logits."""
+    if job.plan is None or job.plan.pipeline is None or job.model.decoder is None:
+        return job.profile(Megatron.name).overlaps_dispatch
+    fullest = max(job.plan.pipeline.stages, key=lambda stage: stage.peak_bytes)
+    logits = 2 * job.micro_batch * (job.seq or 0) * job.model.decoder.vocab
+    needed = job.plan.memory.breakdown.get("activations", 0) / max(fullest.in_flight, 1) + logits
+    return job.options.overlap == "auto" and job.launch.may_pair_micro_batches and needed <= job.spare_bytes
 
 
 def _has_learned_positions(job: TrainingJob) -> bool:

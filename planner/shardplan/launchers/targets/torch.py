@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.script_templates import NO_CHECKPOINTS, SAVES_AT_END, training_script
-from shardplan.launchers.targets.fsdp import expert_limits
 from shardplan.version import __version__
 
 
@@ -21,8 +20,11 @@ class Torch(Launcher):
     features = ("--lora", "--freeze", "--attention unfused", "--compile")
     recomputes = ("none", "selective", "full", "blocks")
 
+    def runs_plan_itself(self, job: TrainingJob) -> bool:
+        return job.launch.needs_runtime
+
     def objection_to(self, job: TrainingJob) -> str | None:
-        if not _needs_runtime(job):
+        if not self.runs_plan_itself(job):
             return super().objection_to(job)
         if job.options.compile:
             return "its script for pipelines and split experts has no counterpart of --compile"
@@ -35,7 +37,7 @@ class Torch(Launcher):
             yield "the script chooses the attention kernel only for Hugging Face models"
 
     def notes(self, job: TrainingJob) -> Iterator[str]:
-        if _needs_runtime(job):
+        if self.runs_plan_itself(job):
             yield f"train.py runs plan.json with shardplan {__version__}, which every node needs."
             yield SAVES_AT_END
             yield "It keeps no checkpoints unless you give it --checkpoints FOLDER, which all nodes must share."
@@ -44,7 +46,7 @@ class Torch(Launcher):
 
     def files(self, job: TrainingJob) -> dict[str, str]:
         recipe, model, optimizer = job.recipe, job.model, job.options.optimizer
-        if _needs_runtime(job):
+        if self.runs_plan_itself(job):
             assert job.plan is not None
             script = training_script("runtime", job, {"optimizer": optimizer}, version=self.version)
             return {"train.py": script, "plan.json": json.dumps(job.plan.to_dict())}
@@ -63,9 +65,3 @@ class Torch(Launcher):
             "other_units": ["model.embed_tokens", "lm_head"] if has_own_head else [],
         }
         return {"train.py": training_script("torch", job, settings, version=self.version)}
-
-
-def _needs_runtime(job: TrainingJob) -> bool:
-    recipe = job.recipe
-    splits_experts = any(expert_limits(job)) or (recipe.tp > 1 and bool(job.model.expert_counts))
-    return recipe.pp * recipe.ep > 1 or splits_experts

@@ -11,9 +11,10 @@ from shardplan.launchers.script_templates import filled
 from shardplan.launchers.shell import torchrun
 from shardplan.launchers.targets.fsdp import regathering, sequence_limits
 from shardplan.launchers.targets.torchtitan_models import call, imports, is_llama, kernel, model_parts
-from shardplan.sharding.pipeline import Pipeline
+from shardplan.sharding.pipeline import Pipeline, Schedule
 
 FAMILIES = ("llama", "mistral", "qwen3", *MIXTURES)
+_SPLIT_SCHEDULES = {Schedule.ZERO_BUBBLE: "InterleavedZeroBubble", Schedule.DUAL_PIPE_V: "DualPipeV"}
 _REMAT = {
     "none": "None",
     "selective": 'ActivationRematConfig(save_regions=["attention.*"])',
@@ -63,6 +64,18 @@ class Torchtitan(Launcher):
         if job.micro_batches < recipe.pp:
             yield f"its schedule needs a pass for each of the {recipe.pp} stages, and a step has {job.micro_batches}"
 
+    def schedule_limits(self, job: TrainingJob) -> Iterator[str]:
+        """torch splits a backward by running autograd twice over one graph."""
+        if job.pipeline is None or not (schedule := job.pipeline.schedule).splits_backward:
+            return
+        if job.recompute != "none":
+            yield f"its export has {schedule} only with --recompute none, since backward then runs twice"
+        if job.options.compile or job.fuses_loss or kernel(job) == "Flex":
+            yield f"its export has {schedule} only for eager code: without --compile, --fused-loss, cp or fp32"
+        rounds = max(job.micro_batches // job.recipe.pp, 1)
+        if schedule is Schedule.ZERO_BUBBLE and job.micro_batches % rounds:
+            yield f"its {schedule} takes {job.micro_batches} passes in {rounds} equal rounds"
+
     def departures(self, job: TrainingJob) -> Iterator[Departure]:
         if job.recipe.pp == 1:
             yield from regathering(job, (2,))
@@ -86,7 +99,7 @@ class Torchtitan(Launcher):
             "parallelism": call("ParallelismConfig", _parallelism(job), 1),
             "training": call("TrainingConfig", _training(job), 1),
             "remat": _REMAT[job.recompute],
-            "loss": f"ChunkedLossWrapper.Config(loss_fn={loss})" if job.options.fused_loss else loss,
+            "loss": f"ChunkedLossWrapper.Config(loss_fn={loss})" if job.fuses_loss else loss,
             "model": _model_expression(job),
             "compiled": json.dumps(_compiled_regions(decoder) if job.options.compile else []),
             **model_parts(job, decoder),
@@ -142,9 +155,10 @@ def _parallelism(job: TrainingJob) -> dict[str, object]:
     if recipe.ep > 1:
         arguments["expert_parallel_degree"] = recipe.ep
     if job.pipeline:
+        plain = "Interleaved1F1B" if job.pipeline.interleave > 1 else "1F1B"
         arguments |= {
             "pipeline_parallel_degree": recipe.pp,
-            "pipeline_parallel_schedule": '"Interleaved1F1B"' if job.pipeline.interleave > 1 else '"1F1B"',
+            "pipeline_parallel_schedule": json.dumps(_SPLIT_SCHEDULES.get(job.pipeline.schedule, plain)),
             "num_pp_microbatches": job.micro_batches,
             "pipeline_parallel_module_fqns_per_model_part": _chunks(job.pipeline),
         }
@@ -176,8 +190,16 @@ def _training(job: TrainingJob) -> dict[str, object]:
 
 
 def _model_expression(job: TrainingJob) -> str:
-    if job.recipe.cp * job.recipe.ulysses == 1:
+    transforms = []
+    if job.recipe.cp * job.recipe.ulysses > 1:
+        kind, plain = "AllGatherKV" if job.recipe.cp > 1 else "Ulysses", f"{kernel(job)}InnerAttention"
+        transforms.append(f"ContextParallelTransform(inner_attention_map={{{plain}: {kind}{plain}}})")
+    if job.profile(Torchtitan.name).overlaps_products:
+        transforms.append(
+            "AsyncTensorParallelTransform(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)"
+        )
+    if not transforms:
         return "model(parallelism)"
-    kind, plain = "AllGatherKV" if job.recipe.cp > 1 else "Ulysses", f"{kernel(job)}InnerAttention"
-    transform = f"ContextParallelTransform(inner_attention_map={{{plain}: {kind}{plain}}})"
-    return f"transform_model_config_(\n            model(parallelism),\n            [{transform}],\n        )"
+    listed = "".join(f"                {each},\n" for each in transforms)
+    arguments = f"            model(parallelism),\n            [\n{listed}            ],\n"
+    return f"transform_model_config_(\n{arguments}        )"

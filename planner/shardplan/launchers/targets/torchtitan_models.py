@@ -12,7 +12,11 @@ from shardplan.launchers.mixture import Latent, Mixture
 
 _HOMES = {
     "components.loss": ("ChunkedLossWrapper", "CrossEntropyLoss"),
-    "config.transform": ("ContextParallelTransform", "transform_model_config_"),
+    "config.transform": (
+        "AsyncTensorParallelTransform",
+        "ContextParallelTransform",
+        "transform_model_config_",
+    ),
     "distributed.activation_remat": ("ActivationRematConfig", "FullActivationRematConfig"),
     "distributed.context_parallel": ("HeadTailCPLoadBalancer",),
     "models.common": ("ComplexRoPE", "CosSinRoPE"),

@@ -1,0 +1,129 @@
+"""A plan as one launcher can run it: without the techniques that the search took unasked and that it lacks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from shardplan.inputs.units import format_bytes, format_seconds
+from shardplan.launchers.architecture import Architecture
+from shardplan.launchers.job import MIXED_ZERO, SAVED_TENSORS, TrainingJob
+from shardplan.launchers.launcher import NO_RECIPE, Launcher
+from shardplan.plans.needs import priced_routes
+from shardplan.plans.plan import ChunkPlan, Plan
+from shardplan.plans.reading import options_of
+from shardplan.sharding.launch import staging_bytes
+from shardplan.sharding.pipeline import Schedule
+from shardplan.simulator.simulation import Simulation, simulate_routes
+
+Omission = tuple[str, Plan] | None
+"""A technique's name, and the plan without it; None if it can stay, or was asked for by name and so must."""
+
+
+@dataclass(frozen=True, slots=True)
+class Adapted:
+    job: TrainingJob
+    notes: tuple[str, ...] = ()
+
+
+def adapt(plan: Plan, model: Architecture, launcher: Launcher) -> Adapted | str:
+    """The job to export, or why there is none. What loses a technique is priced again, and must still fit."""
+    if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
+        return reason
+    if plan.recipe is None:
+        return NO_RECIPE
+    job, omitted = TrainingJob.of_plan(plan, model), []
+    for omit in () if launcher.runs_plan_itself(job) else _OMISSIONS:
+        if omission := omit(plan, job, launcher):
+            omitted.append(omission[0])
+            job = TrainingJob.of_plan(plan := omission[1], model)
+    if reason := launcher.objection_to(job):
+        return reason
+    tokens = job.micro_batch * (job.seq or 0) // (job.recipe.cp * job.recipe.ulysses)
+    staging = staging_bytes(job.profile(launcher.name), model.graph, tokens)
+    if not omitted and not 0 <= job.spare_bytes < staging:
+        return Adapted(job)
+    run, notes = _priced(plan, launcher), []
+    if staging and plan.fits and not run.fits:
+        plan = plan.model_copy(update={"options": plan.options | {"overlap": "none"}})
+        job, run = TrainingJob.of_plan(plan, model), _priced(plan, launcher)
+        notes.append(
+            f"Overlap is left off: its buffers would take {format_bytes(staging)}, for which there is no room."
+        )
+    if omitted:
+        names, needed = " and ".join(omitted), format_bytes(run.peak.nbytes + plan.memory.reserve_bytes)
+        if plan.fits and not run.fits:
+            limit = format_bytes(plan.memory.limit_bytes)
+            return f"it counts on {names}, without which it would need {needed} of {limit}"
+        notes.append(
+            f"The plan counts on {names}, which this export leaves out. As {launcher.name} runs it, a step takes "
+            f"{format_seconds(run.step_seconds)} and {needed}, where the plan says {format_seconds(plan.step_seconds)} "
+            f"and {format_bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes)}."
+        )
+    return Adapted(job, tuple(notes))
+
+
+def _priced(plan: Plan, launcher: Launcher) -> Simulation:
+    changes = {"options": plan.options | {"launcher": launcher.name}, "prefetch": 1, "reducing": 1}
+    return simulate_routes(priced_routes(plan.model_copy(update=changes)))
+
+
+def _without(plan: Plan, requirement: str, **changes: object) -> Plan:
+    return plan.model_copy(
+        update={"requires": [each for each in plan.requires if each != requirement], **changes}
+    )
+
+
+def _saved_tensors(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    saved = plan.saved_tensors
+    if saved is None or (saved.offloaded and job.options.offload != "auto"):
+        return None
+    return SAVED_TENSORS, _without(plan, "saved-tensors", saved_tensors=None)
+
+
+def _mixed_zero(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    if MIXED_ZERO not in job.runtime_only:
+        return None
+    alike = {
+        name: each.model_copy(update={"zero": job.recipe.zero}) for name, each in plan.parameters.items()
+    }
+    return MIXED_ZERO, plan.model_copy(update={"parameters": alike})
+
+
+def _fused_loss(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    if not job.fuses_loss or "--fused-loss" in launcher.features:
+        return None
+    return "the fused loss", _without(plan, "fused-loss")
+
+
+def _schedule(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    """1F1B takes the same chunks or, if the micro-batches do not suit interleaving, a V's chunks two by two."""
+    if job.options.schedule != "auto" or not any(launcher.schedule_limits(job)):
+        return None
+    assert job.pipeline is not None and plan.pipeline is not None
+    pipeline = replace(job.pipeline, schedule=Schedule.ONE_F_ONE_B)
+    if not pipeline.can_run(plan.passes):
+        doubled = replace(pipeline.recompute, blocks=2 * pipeline.recompute.blocks)
+        pipeline = replace(pipeline, cuts=pipeline.cuts[1::2]).recomputing(doubled, tapered=False)
+    chunks = [
+        ChunkPlan(blocks=(span.start, span.stop), recompute=recompute.spell(len(span)))
+        for span, recompute in zip(pipeline.spans, pipeline.recomputes, strict=True)
+    ]
+    stages = [
+        stage.model_copy(update={"chunks": [chunks[number] for number in pipeline.chunks_of(place)]})
+        for place, stage in enumerate(plan.stages)
+    ]
+    shape = {
+        "schedule": pipeline.schedule_name,
+        "interleave": pipeline.interleave,
+        "cuts": list(pipeline.cuts),
+    }
+    report, recompute = plan.pipeline.model_copy(update=shape), pipeline.recompute.spell(pipeline.longest)
+    plain = _without(plan, plan.schedule, stages=stages, pipeline=report, recompute=recompute)
+    return f"the {plan.schedule} schedule", plain
+
+
+_OMISSIONS: tuple[Callable[[Plan, TrainingJob, Launcher], Omission], ...] = (
+    _saved_tensors,
+    _mixed_zero,
+    _fused_loss,
+    _schedule,
+)

@@ -1,0 +1,212 @@
+"""Each export turns on the overlap and the schedule that its plan was priced with, and no others."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from torch.distributed.pipelining import schedules as torch_schedules
+
+import shardplan
+from shardplan import InputError
+from shardplan.sharding.pipeline import Schedule
+from shardplan.step.schedules import Phase, Timetable, schedule
+from tests.launchers.jobs import CONFIGS, launch, planned
+from tests.launchers.test_export import objections
+from tests.launchers.test_stages_and_experts import flags, titan
+
+EIGHT = {"cluster": "h100:1x8"}
+DATA = {"overlap-grad-reduce", "overlap-param-gather"}
+EXPERTS = "overlap-moe-expert-parallel-comm"
+CONFIGS["llama-wide"] = CONFIGS["llama-8"] | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "vocab_size": 32768,
+}
+LARGE = {"family": "llama-wide", "batch": 16, "seq": 2048}
+
+
+def turned_on(plan):
+    return {name for name in flags(plan) if "overlap" in name}
+
+
+def variables(plan, folder):
+    shardplan.export(plan, "megatron").save(folder)
+    return launch(folder).stdout.splitlines()[0], "UB_SKIPMC=1" in (folder / "launch.sh").read_text()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "options", "expected"),
+    [
+        ("shard=4,tp=2,sp=1,zero=1", "llama", {}, {*DATA, "tp-comm-overlap"}),
+        ("shard=4,tp=2,sp=0,zero=1", "llama", {}, DATA),
+        ("shard=4,tp=2,sp=1,zero=1", "llama", {"precision": "fp32"}, DATA),
+        ("shard=4,tp=2,sp=1,zero=1", "llama", {"cluster": "l40s:1x8"}, DATA),
+        ("shard=2,tp=4,sp=1,zero=1", "llama", {"cluster": "h100:4x2"}, DATA),
+        ("replicate=8", "llama", {}, {"overlap-grad-reduce"}),
+        ("pp=2,tp=4", "llama", {}, set()),
+        ("pp=8,shard=2,zero=1", "llama-8", {"cluster": "h100:2x8"}, {"overlap-grad-reduce"}),
+        ("shard=8,ep=4,zero=1", "mixtral", {"batch": 16}, {*DATA, EXPERTS}),
+        ("shard=8,ep=4,zero=1", "mixtral", {}, DATA),
+        ("shard=8,ep=4,zero=1", "mixtral", {"batch": 16, "precision": "fp8", "recompute": "full"}, DATA),
+        ("shard=4,ep=4,tp=2,sp=1,zero=1", "mixtral", {}, DATA),
+        ("pp=2,shard=4,ep=4,zero=1", "mixtral", {}, DATA),
+    ],
+)
+def test_megatron_gets_the_flags_whose_conditions_hold(recipe, family, options, expected):
+    given = EIGHT | options | {"launcher": "megatron"}
+    assert turned_on(planned(recipe, family, **given)) == expected
+    assert not turned_on(planned(recipe, family, **given, overlap="none"))
+
+
+def test_megatron_overlaps_transfers_unless_told_not_to():
+    options = EIGHT | {"launcher": "megatron", "interleave": 2}
+    fast, slow = (
+        planned("pp=4,replicate=2", "llama-8", overlap=each, **options) for each in ("auto", "none")
+    )
+    assert (turned_on(fast), turned_on(slow)) == ({"overlap-grad-reduce"}, {"no-overlap-p2p-communication"})
+    assert fast.time.blocking_seconds < slow.time.blocking_seconds
+    plain = [
+        planned("pp=4,replicate=2", "llama-8", launcher="megatron", overlap=each, **EIGHT)
+        for each in ("auto", "none")
+    ]
+    assert plain[0].time.blocking_seconds == plain[1].time.blocking_seconds
+
+
+def test_megatrons_variables_suit_its_flags(tmp_path):
+    split = "shard=4,tp=2,sp=1,zero=1"
+    assert variables(planned(split, **EIGHT), tmp_path) == ("1", False)
+    assert variables(planned(split, cluster="a100-80gb:1x8"), tmp_path) == ("1", True)
+    assert variables(planned("shard=8,ep=4,zero=1", "mixtral", batch=16, **EIGHT), tmp_path) == ("32", False)
+
+
+def test_a_pipeline_pairs_micro_batches_only_with_memory_to_spare():
+    CONFIGS["mixtral-4"] = CONFIGS["mixtral"] | {"num_hidden_layers": 4}
+    plan = planned("pp=2,shard=4,ep=4,zero=1", "mixtral-4", interleave=2, launcher="megatron", **EIGHT)
+    assert EXPERTS in turned_on(plan) and EXPERTS not in turned_on(without_room(plan))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "mark"), [("megatron", "--tp-comm-overlap"), ("torchtitan", "AsyncTensorP")]
+)
+@pytest.mark.parametrize("sp", [0, 1])
+def test_products_hide_collectives_just_where_the_export_says_so(launcher, mark, sp):
+    on, off = (
+        planned(f"tp=4,sp={sp}", cluster="h100:4", launcher=launcher, overlap=each, **LARGE)
+        for each in ("auto", "none")
+    )
+    assert (mark in shardplan.export(on, launcher).config) == bool(sp)
+    assert mark not in shardplan.export(off, launcher).config
+    assert (on.time.blocking_seconds < off.time.blocking_seconds) == bool(sp)
+
+
+def test_transformer_engines_buffers_are_counted_and_left_out_without_room():
+    options = LARGE | {"cluster": "h100:4", "launcher": "megatron"}
+    on, off = (planned("tp=4,sp=1", overlap=each, **options) for each in ("auto", "none"))
+    assert on.memory.peak_bytes - off.memory.peak_bytes == pytest.approx(12 * 2048 * 4096 * 2, rel=0.2)
+    assert "tp-comm-overlap" in turned_on(without_room(on))
+    released = without_room(off).model_copy(update={"options": on.options})
+    assert not turned_on(released)
+    assert "Overlap is left off" in shardplan.export(released, "megatron").notes[0]
+
+
+def test_deepspeed_overlaps_as_it_is_priced():
+    options = LARGE | {"cluster": "h100:4", "launcher": "deepspeed"}
+    plans = [planned("shard=4,zero=2", overlap=each, **options) for each in ("auto", "none")]
+    given = [json.loads(shardplan.export(plan, "deepspeed").config)["zero_optimization"] for plan in plans]
+    assert [each["overlap_comm"] for each in given] == [True, False]
+    assert plans[0].time.exposed_seconds < plans[1].time.exposed_seconds
+
+
+def test_torch_is_priced_as_the_runtime_only_where_its_script_runs_that():
+    def seconds(recipe, **options):
+        return planned(recipe, cluster="h100:4", **LARGE, **options).step_seconds
+
+    staged = {"schedule": "zero-bubble"}
+    assert seconds("pp=2,tp=2,sp=1", launcher="torch", **staged) == seconds("pp=2,tp=2,sp=1", **staged)
+    plain = seconds("tp=4,sp=1", launcher="torch")
+    assert seconds("tp=4,sp=1") < plain == seconds("tp=4,sp=1", launcher="torch", overlap="none")
+
+
+@pytest.mark.parametrize(
+    ("name", "stages", "interleave", "passes"),
+    [("zero-bubble", 4, 1, 8), ("zero-bubble", 2, 1, 3), ("zero-bubble", 4, 2, 8), ("dualpipe-v", 3, 2, 7)],
+)
+def test_torchtitans_schedule_has_the_order_that_was_priced(name, stages, interleave, passes):
+    options = {"schedule": name, "interleave": interleave, "batch": passes, "launcher": "torchtitan"}
+    degrees = titan(planned(f"pp={stages}", "llama-8", f"h100:{stages}", **options))
+    assert len(degrees["pipeline_parallel_module_fqns_per_model_part"]) == stages * interleave
+    table = Timetable(stages, interleave, Schedule(name))
+    local = [
+        SimpleNamespace(
+            stage_index=chunk, num_stages=table.chunk_count, group_size=stages, group_rank=0, submod=None
+        )
+        for chunk in table.chunks_of(0)
+    ]
+    theirs = torch_schedules.get_schedule_class(degrees["pipeline_parallel_schedule"])(local, passes)
+    letters = {Phase.FORWARD: "F", Phase.BACKWARD: "I", Phase.WEIGHT: "W"}
+    for stage in range(stages):
+        actions = [
+            part for each in theirs.pipeline_order[stage] if each for part in each.sub_actions or [each]
+        ]
+        expected = [
+            (letter, each.stage_index, each.microbatch_index)
+            for each in actions
+            for letter in each.computation_type.value.replace("B", "IW")
+        ]
+        ours = [
+            (letters[each.phase], *each[1:])
+            for each in schedule(table, passes, stage)
+            if each.phase in letters
+        ]
+        assert ours == expected
+
+
+def test_torchtitans_split_backward_keeps_all_activations_until_the_weights_gradients():
+    options = LARGE | {"cluster": "h100:4", "launcher": "torchtitan"}
+    plain, split = (planned("pp=4", schedule=each, **options) for each in ("1f1b", "zero-bubble"))
+    assert split.step_seconds < plain.step_seconds
+    # The last stage is three backwards late, and each of those holds its log-probabilities in float32.
+    grown = split.pipeline.stages[-1].peak_bytes - plain.pipeline.stages[-1].peak_bytes
+    assert grown > 3 * (4 + 2) * 2048 * 32768
+
+
+def without_room(plan):
+    limit = plan.memory.peak_bytes + plan.memory.reserve_bytes
+    return plan.model_copy(update={"memory": plan.memory.model_copy(update={"limit_bytes": limit})})
+
+
+def unasked(plan):
+    """As if the search had chosen the schedule."""
+    return plan.model_copy(update={"options": {k: v for k, v in plan.options.items() if k != "schedule"}})
+
+
+def test_a_schedule_that_was_asked_for_is_exported_or_refused():
+    found = objections(planned("pp=2,replicate=2", "llama-8", schedule="zero-bubble", recompute="full"))
+    assert found["torch"] is None and "no zero-bubble schedule, only 1f1b" in found["megatron"]
+    assert "only with --recompute none" in found["torchtitan"]
+
+
+@pytest.mark.parametrize(("batch", "chunks"), [(8, 4), (10, 2)])
+def test_a_schedule_that_was_not_asked_for_gives_way_to_1f1b_with_a_note(batch, chunks):
+    plan = unasked(planned("pp=2,replicate=2", "llama-8", schedule="dualpipe-v", batch=batch))
+    assert titan(plan)["pipeline_parallel_schedule"] == "DualPipeV"
+    given, (note, *_) = flags(plan), shardplan.export(plan, "megatron").notes
+    layout = given.get("pipeline-model-parallel-layout")
+    count = layout.count("|") + 1 if layout else 2 * int(given.get("num-virtual-stages-per-pipeline-rank", 1))
+    assert count == chunks and "counts on the dualpipe-v schedule, which this export leaves out" in note
+
+
+def test_saved_tensors_are_left_out_if_the_plan_still_fits_and_refused_if_not():
+    plan = planned("shard=4", cluster="h100:4", **LARGE)
+    saved = shardplan.plans.plan.SavedTensorsPlan(recomputed=[plan.graph["nodes"][-2]["name"]], offloaded=[])
+    lean = plan.model_copy(update={"saved_tensors": saved, "requires": ["saved-tensors"]})
+    exported = shardplan.export(lean, "torch")
+    assert exported.config == shardplan.export(plan, "torch").config and "single tensors" in exported.notes[0]
+    smaller = lean.memory.model_copy(update={"peak_bytes": lean.memory.peak_bytes // 2})
+    with pytest.raises(InputError, match=r"single tensors, without which it would need(.|\n)*--for torch"):
+        shardplan.export(without_room(lean.model_copy(update={"memory": smaller})), "torch")
+
+
+def test_a_requirement_that_no_export_knows_is_refused():
+    plan = planned("shard=4").model_copy(update={"requires": ["new-pass"]})
+    assert all("counts on new-pass" in reason for reason in objections(plan).values())
