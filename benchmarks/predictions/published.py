@@ -84,9 +84,9 @@ class Run:
 
     @property
     def is_expressed(self) -> bool:
-        """Whether its source says all that the request needs, and the request all that the run did. Overlap is not fitted."""
+        """Whether the request says all that the run did, and its source all that the request needs."""
         unsaid = "" in (self.row["recompute"], self.row["compiled"])
-        return not unsaid and self.overlap == "none" and "rowwise" not in self.row["notes"]
+        return not unsaid and "async tp" not in self.row["notes"] and "rowwise" not in self.row["notes"]
 
     @property
     def graph(self) -> Graph:

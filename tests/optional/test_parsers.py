@@ -158,6 +158,7 @@ def test_torchtitan_loads_the_config_and_builds_the_planned_model(tmp_path):
     reports = read_by("torchtitan", [[folder, ranks, ranks == 8] for folder, ranks in jobs])
     agree(plans, reports)
     has_the_planned_parameters(plans, reports)
+    assert [report["asynchronous"] for report in reports] == [True, True, False, False, False]
     assert [report["kept"] for report in reports[:3]] == [
         ["attention.wo", "attention.qkv_linear.wqkv"],
         [],
@@ -195,6 +196,22 @@ def test_megatron_validates_the_flags_of_the_planned_model(tmp_path):
     assert [report["on_meta"] for report in reports[:2]] == [False, True]
     assert reports[2]["rope_factor"] == 32
     assert all(not report["makes_mask"] and report["saves"] == ["output/n0-1", 500] for report in reports)
+
+
+def test_megatron_keeps_the_overlap_that_it_is_given(tmp_path):
+    cases = [
+        ("shard=4,tp=2,sp=1,zero=1", "llama", {}),
+        ("shard=4,tp=2,sp=1,zero=2", "llama", {}),
+        ("pp=4,shard=2,zero=1", "llama-8", {"interleave": 2}),
+        ("pp=4,shard=2,zero=1", "llama-8", {"interleave": 2, "overlap": "none"}),
+        ("shard=8,ep=4,zero=1", "mixtral", {"batch": 16, "recompute": "1"}),
+        ("shard=8,ep=4", "deepseek_v3", {"batch": 16, "recompute": "full"}),
+    ]
+    _, jobs = exported(tmp_path, "megatron", cases)
+    reports = read_by("megatron", [[*through_launch_sh(*job), False] for job in jobs])
+    kept = [{name for name, is_on in report["overlaps"].items() if is_on} for report in reports]
+    data = {"gradients", "weights"}
+    assert kept == [*[{*data, "products"}] * 2, {*data, "transfers"}, set(), *[{*data, "experts"}] * 2]
 
 
 def test_megatron_builds_its_fsdp_with_a_value_in_every_tensor(tmp_path):

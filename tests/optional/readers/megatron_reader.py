@@ -137,6 +137,7 @@ def read(words, ranks, environment, builds, logits=None):
     join_absent_ranks(ranks)
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    initialize._initialize_tp_communicators = lambda *_, **__: None  # Transformer Engine's buffers
     groups = initialize.initialize_megatron(
         allow_no_cuda=True, training=True, skip_dependency_compilation=True
     )
@@ -152,6 +153,13 @@ def read(words, ranks, environment, builds, logits=None):
             "matrices": matrices(run.model),
             "vocab": run.model.vocab_size,
             "rope_factor": run.model.rope_scaling and run.model.rope_scaling_factor,
+            "overlaps": {
+                "gradients": run.ddp.overlap_grad_reduce,
+                "weights": run.ddp.overlap_param_gather,
+                "products": config.tp_comm_overlap,
+                "experts": config.overlap_moe_expert_parallel_comm,
+                "transfers": config.overlap_p2p_comm,
+            },
             "on_meta": config.init_model_with_meta_device,
             "makes_mask": run.data.dataset.create_attention_mask,
             "saves": [run.checkpoint.save, run.checkpoint.save_interval],

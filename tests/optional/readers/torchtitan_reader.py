@@ -128,6 +128,7 @@ def read(folder, ranks, builds, logits=None):
         "parameters": sum(weight.numel() for weight in model.parameters()),
         "vocab": config.model.vocab_size,
         "kept": kept,
+        "asynchronous": any(type(module).__name__.startswith("Async") for module in model.modules()),
         "compiled": sorted(config.model.local_compile_regions),
         "usually_compiled": sorted(
             type(config.model).__dataclass_fields__["local_compile_regions"].default_factory()
