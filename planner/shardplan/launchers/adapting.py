@@ -8,8 +8,9 @@ from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.job import MIXED_ZERO, SAVED_TENSORS, TrainingJob
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.plans.needs import priced_routes
-from shardplan.plans.plan import ChunkPlan, Plan
+from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan
 from shardplan.plans.reading import options_of
+from shardplan.resharding import Layout
 from shardplan.sharding.launch import staging_bytes
 from shardplan.sharding.pipeline import Schedule
 from shardplan.simulator.simulation import Simulation, simulate_routes
@@ -94,6 +95,32 @@ def _fused_loss(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
     return "the fused loss", _without(plan, "fused-loss")
 
 
+def _ring(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    if not job.requires("ring") or job.profile(launcher.name).ring_attention:
+        return None
+    attention = {node.name for node in job.model.graph.nodes if node.kind == "scaled_dot_product_attention"}
+    stages = []
+    for stage in plan.stages:
+        strategies, operators = list(stage.strategies), dict(stage.operators)
+        for name in sorted(attention & operators.keys()):
+            strategies.append(_gathering(strategies[operators[name]], len(plan.mesh.shape)))
+            operators[name] = len(strategies) - 1
+        stages.append(stage.model_copy(update={"strategies": strategies, "operators": operators}))
+    return "ring attention", _without(plan, "ring", stages=stages)
+
+
+def _gathering(attention: OperatorPlan, axes: int) -> OperatorPlan:
+    """Keys and values are whole where a ring would split their positions, so their gradients are pending sums."""
+    inputs, gradients = list(attention.inputs), list(attention.input_gradients)
+    for slot in (1, 2):
+        split, gradient = (Layout.parse(texts[slot] or "", 4, axes) for texts in (inputs, gradients))
+        if ring := split.dims[2]:
+            whole = (*split.dims[:2], (), split.dims[3])
+            inputs[slot] = str(Layout(whole))
+            gradients[slot] = str(Layout(whole, (*gradient.pending, ("sum", ring))))
+    return attention.model_copy(update={"inputs": inputs, "input_gradients": gradients})
+
+
 def _schedule(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
     """1F1B takes the same chunks or, if the micro-batches do not suit interleaving, a V's chunks two by two."""
     if job.options.schedule != "auto" or not any(launcher.schedule_limits(job)):
@@ -125,5 +152,6 @@ _OMISSIONS: tuple[Callable[[Plan, TrainingJob, Launcher], Omission], ...] = (
     _saved_tensors,
     _mixed_zero,
     _fused_loss,
+    _ring,
     _schedule,
 )
