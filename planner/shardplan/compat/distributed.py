@@ -30,6 +30,11 @@ def local_shard(tensor: Any) -> Tensor:
     return shard
 
 
+def sharded_like(other: DTensor, local: Tensor) -> DTensor:
+    """Returns a DTensor of the other's shape, type and placements. `from_local` takes twenty times as long."""
+    return DTensor(local, other._spec, requires_grad=False)
+
+
 class DTensorWrapper(Tensor):
     """A tensor that holds a DTensor, and has the attributes by which torch takes it for one."""
 

@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardplan.compat.functions import unpatched_apply
 from shardplan.resharding import Layout, Step
 from shardplan.runtime.comm.collectives import Move, run_steps, start_all_to_all, start_step
 from shardplan.runtime.comm.groups import Collective, Groups
 
 
 def apply(function: Any, *arguments: Any) -> Any:
-    """`torch.autograd.Function.apply`, which has no type annotations."""
-    return function.apply(*arguments)
+    """`torch.autograd.Function.apply`, without what it does for torch.func."""
+    return unpatched_apply(function, *arguments)
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,7 +45,7 @@ class BucketRunner:
                 for index in bucket.parameters:
                     if bucket.is_gather:
                         tensors.add(index, *self._gathering(index))
-                    else:
+                    elif index in self.gradients or bucket.purpose is not BucketPurpose.ACCUMULATE:
                         self._add_gradient(tensors, index, bucket.purpose)
                 tensors.run_local_steps()
             case StartCollective(bucket=bucket):

@@ -242,13 +242,14 @@ class LiveCalls:
             step = tape.steps[place]
             calls[key] = partial(step.opaque.results, profile=step.entry.template, mode=step.entry.mode)
         copies = {n: t.clone() for n, t in call.local.items() if id(shards.parameters[n]) in back.copied}
-        local, done = {**call.local, **copies}, shards.show_gradients
+        delays_hooks = call.is_step and shards.shows_all  # so that all ranks run them; it shows the gradients first
+        local, done = {**call.local, **copies}, (lambda: None) if delays_hooks else shards.show_gradients
         state = State(local, buffers, shards.deliver, call.seed, calls, found.numbers, done=done)
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
                 self._check_checkpoints(recorder)
                 recorder.checkpoints.calls.clear()
-                with shards.hooks.delayed() if shards.shows_all else nullcontext():  # so all ranks run them
+                with shards.hooks.delayed() if delays_hooks else nullcontext():
                     loss, *kept = self.engine.step(state, inputs, whole_batch=found.takes_whole_batch)
                 back.after_step(loss, kept)
                 return loss

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from shardplan.compat.distributed import local_shard
+from shardplan.compat.distributed import local_shard, sharded_like
 from shardplan.errors import InputError
 from shardplan.frontend.recording.handles import become
 from shardplan.graph.dtypes import HALF
@@ -58,6 +59,8 @@ class Shards:
         """The type that each shows to the model's Python."""
         self._stored = {name: self._stored_dtype(name, p) for name, p in self.parameters.items()}
         self.hooks = DelayedHooks(self.parameters, self.show_gradients)
+        self._blanks: dict[tuple[str, torch.dtype], DTensor] = {}
+        """By parameter and type, a gradient with no memory."""
         self.old_views = OldViews(self.parameters)
 
     def _must_show_all(self) -> bool:
@@ -151,7 +154,10 @@ class Shards:
             marks = [self.is_held(name) and p.grad is not None for name, p in self.parameters.items()]
             for name in itertools.compress(self.parameters, on_any_rank(marks, self.device)):
                 if not self.is_held(name) and self.parameters[name].grad is None:
-                    self.parameters[name].grad = torch.empty_like(self.parameters[name])
+                    parameter, holders = self.parameters[name], self._seen_from(name)
+                    assert holders is not None
+                    blank = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+                    parameter.grad = Staged.of(blank, holders)
 
     def local(self) -> dict[str, Tensor]:
         """Returns this stage's shards, checked against the model, which must list the parameters of all stages."""
@@ -172,7 +178,10 @@ class Shards:
         parameter, holders = self.parameters[name], self._seen_from(name)
         if not parameter.requires_grad:
             return
-        sharded = as_dtensor(gradient, parameter.shape, self.layouts[name], self.mesh)
+        if (key := (name, gradient.dtype)) not in self._blanks:
+            blank = gradient.new_empty(gradient.shape, device="meta")
+            self._blanks[key] = as_dtensor(blank, parameter.shape, self.layouts[name], self.mesh)
+        sharded = sharded_like(self._blanks[key], gradient.contiguous())
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
     def deliver_whole(self, name: str, gradient: Tensor) -> None:

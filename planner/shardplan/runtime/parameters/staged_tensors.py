@@ -176,10 +176,31 @@ def _by_holders(function: Any, args: Any, kwargs: Any) -> Any:
         holders = next((each._holders for each in members if is_staged(each)), None)
         places.setdefault(holders, []).append(place)
     results: dict[int, Any] = {}
-    for own in places.values():
+    for holders, own in places.items():
         part = [[arg[place] for place in own] if any(arg is each for each in lists) else arg for arg in args]
+        if holders and _updates_only(holders, function, part, kwargs):
+            if holders.holds:
+                with implicit_replication():
+                    function(*map(_unwrapped, part), **kwargs)
+            continue
         results.update(zip(own, _call(function, part, kwargs) or (), strict=False))
     return [results[place] for place in range(count)] if results else None
+
+
+def _updates_only(holders: Holders, function: Any, args: list[Any], kwargs: Any) -> bool:
+    """Whether it writes in place and needs no other stage's tensors, as an optimizer's step."""
+    schema = schema_of(function)
+    if not schema.is_mutable or schema.returns or not is_staged(args[0][0]):
+        return False
+    members = (each for arg in args for each in (arg if isinstance(arg, list) else [arg]))
+    is_own = all(each._holders.stages == holders.stages for each in members if is_staged(each))
+    return is_own and not any(map(is_staged, kwargs.values()))
+
+
+def _unwrapped(arg: Any) -> Any:
+    if isinstance(arg, list):
+        return list(map(_unwrapped, arg))
+    return arg._sharded if is_staged(arg) else arg
 
 
 def _one_draw(function: Any, kwargs: dict[str, Any], device: torch.device) -> AbstractContextManager[None]:
