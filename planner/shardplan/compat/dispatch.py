@@ -19,6 +19,8 @@ in_functorch_transform = torch._C._are_functorch_transforms_active
 CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 """`operator.redispatch` with these keys runs the operator's own CPU kernel."""
 GROUPED_MM = torch.ops.aten._grouped_mm
+SCALED_MM = torch.ops.aten._scaled_mm.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 CDIST = torch.ops.aten._cdist_forward
 TRILINEAR = torch.ops.aten._trilinear
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -242,7 +242,9 @@ class LiveCalls:
             step = tape.steps[place]
             calls[key] = partial(step.opaque.results, profile=step.entry.template, mode=step.entry.mode)
         copies = {n: t.clone() for n, t in call.local.items() if id(shards.parameters[n]) in back.copied}
-        delays_hooks = call.is_step and shards.shows_all  # so that all ranks run them; it shows the gradients first
+        delays_hooks = (
+            call.is_step and shards.shows_all
+        )  # so that all ranks run them; it shows the gradients first
         local, done = {**call.local, **copies}, (lambda: None) if delays_hooks else shards.show_gradients
         state = State(local, buffers, shards.deliver, call.seed, calls, found.numbers, done=done)
         with torch.autocast(self._device.type, enabled=False):

@@ -1,6 +1,7 @@
 """Runs a graph's operators in plain PyTorch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from shardplan.frontend.attention import attend
 from shardplan.frontend.experts import plain_experts
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Call, Node
+from shardplan.graph.passes.fusion import plain_attrs
 
 Operands = Sequence[Any]
 """Tensors, with None for an optional one that is left out."""
@@ -174,5 +176,8 @@ def run_graph(
             values[node.name] = tensors[node.name].to(torch_dtype(node.dtype))
         else:
             operands = [None if name is None else values[name] for name in node.inputs]
-            values[node.name] = run_operator(node, graph.call(node, sizes or graph.symbols), operands, device)
+            call = graph.call(node, sizes or graph.symbols)
+            values[node.name] = run_operator(
+                node, replace(call, attrs=plain_attrs(call.attrs)), operands, device
+            )
     return values

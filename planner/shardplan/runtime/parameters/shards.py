@@ -167,7 +167,7 @@ class Shards:
                 raise InputError(
                     f"'{name}' was added, removed or replaced after parallelize. Do that before."
                 )
-            if precision == "bf16-mixed" and now[name].requires_grad and now[name].itemsize < 4:
+            if precision in ("bf16-mixed", "fp8") and now[name].requires_grad and now[name].itemsize < 4:
                 raise InputError(
                     f"'{name}' requires a gradient, but the plan has it frozen in half precision."
                 )
