@@ -127,3 +127,16 @@ def test_the_bounds_stay_below_rings_halves_and_split_schedules(recipe, schedule
         formulation = formulate(prices, limit=1e15)
         run = simulate(prices, formulation.sharding(solve(formulation.problem, gap=0.01).choice))
         assert 0.1 * run.step_seconds < bound.seconds[0] <= run.step_seconds
+
+
+@pytest.mark.parametrize(("members", "seq"), list(itertools.product((4, 8), (384, 49152))))
+def test_the_solver_lies_between_the_bound_and_the_simulator_of_a_ring(members, seq):
+    workload = make_workload(llama(), Options.read({"batch": 1, "seq": seq, "recompute": "none"}))
+    hardware = load_cluster(cluster(members, bandwidths=("5 GB/s",), latency="0 s"))
+    (family,) = recipe_families(workload, hardware, Recipe(cp=members), None)
+    (bound,), prices = lower_bounds(family, [0]), Searcher(60, silent).prices(family.config(0, 0))
+    formulation = formulate(prices, limit=1e15)
+    solution = solve(formulation.problem, gap=0.001)
+    run = simulate(prices, formulation.sharding(solution.choice))
+    assert seq < 1000 or any(RING in run.routes.sharding.strategy(i).uses for i in prices.analysis.operators)
+    assert bound.seconds[0] <= solution.cost <= run.step_seconds * 1.001

@@ -14,7 +14,9 @@ from shardplan.simulator.trace import trace
 from shardplan.validation.full_size import dry_run
 from shardplan.validation.traffic import traffic
 from tests import zoo
+from tests.models import llama
 from tests.ranks import on_ranks
+from tests.training import forked
 from tests.training.oracle import assert_gradients_match, assert_step_matches, fused
 from tests.training.rings import Attending, ring_plan
 from tests.training.test_rules import run_strategies, weighed
@@ -115,3 +117,11 @@ def test_the_rings_peak_is_the_dry_runs(members, causal, key_heads, precision, i
     fullest = max(trace(routes).memory[0], key=lambda at: sum(at.held))
     assert routes.analysis.rows[fullest.node].kernel == "attention"
     assert dry_run(plan)["peak_bytes"] == pytest.approx(plan.memory.peak_bytes, rel=0.03)
+
+
+def test_a_large_ring_is_validated_as_a_small_ring():
+    plan = ring_plan(llama(2, 256), "cp=8", batch=1, seq=8192, precision="fp32", recompute="none")
+    report = forked.validate(plan, ranks=2)
+    (row,) = (row for row in report["collectives"] if row["kind"] == "permute")
+    assert report["ok"] and report["scaled"] and row["bytes"] == row["predicted_bytes"], report
+    assert row["calls"] == 2 * (3 + 4)  # gathering would swap twice each way in a layer

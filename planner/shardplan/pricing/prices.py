@@ -39,9 +39,9 @@ def _overlaps_dispatch(config: ParallelConfig) -> bool:
     return bool(config.workload.expert_counts) and profile_for(config).overlaps_dispatch
 
 
-def _cost_key(config: ParallelConfig, tables: Tables) -> tuple[Tables, *tuple[Hashable, ...]]:
+def _cost_key(config: ParallelConfig, tables: Tables) -> tuple[Tables, Hashable]:
     ways = config.passes > 1, _overlaps_dispatch(config)
-    return tables, config.workload, config.mesh, ways, *config.sizes.items()
+    return tables, (config.workload, config.mesh, ways, *config.sizes.items())
 
 
 @cached_by(_cost_key)
