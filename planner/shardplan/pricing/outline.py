@@ -1,11 +1,12 @@
 """Which of a step's groups are alike, so that the simulator works each kind out once and not each group."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from shardplan.sharding.caching import cached, cached_by
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.saved_tensors import Fates, fates_of
 from shardplan.sharding.workload import Workload
 
 MAX_PERIOD = 8
@@ -27,6 +28,7 @@ class Outline:
     kinds: list[int]
     """For each group, the first that has the same decision nodes, wired and recomputed in the same way."""
     gaps: list[Gap]
+    fates: Fates
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,13 @@ def replay_at(config: ParallelConfig, index: int) -> range:
     return range(0)
 
 
-@cached_by(lambda config: (config.workload, config.recompute))
+@cached_by(lambda config: (config.workload, config.recompute, config.saved))
 def outline_of(config: ParallelConfig) -> Outline:
     structure, wiring, replayed = config.workload.structure, wiring_of(config.workload), config.replayed
     group_of, count = structure.group_of, len(structure.groups)
-    last = {root: group_of[index] for index, root, saved in wiring.weight_reads if saved or index in replayed}
+    fates = fates_of(config.workload, config.recompute, config.saved)
+    again = replayed | fates.remade if fates.remade else replayed
+    last = {root: group_of[index] for index, root, saved in wiring.weight_reads if saved or index in again}
     needed: list[list[int]] = [[] for _ in range(count)]
     shared = set()
     for index, group in last.items():
@@ -99,12 +103,21 @@ def outline_of(config: ParallelConfig) -> Outline:
     blocks: Counter[int] = Counter()
     for block in structure.blocks:
         blocks[group_of[block.start]] += block.start in config.recomputed
+    marks = defaultdict[int, list[tuple[int, bool, bool]]](list)
+    for index in sorted({*fates.remade, *fates.offloaded}):
+        group = group_of[index]
+        marks[group].append(
+            (index - structure.groups[group].start, index in fates.remade, index in fates.offloaded)
+        )
+
+    def likeness(n: int) -> Hashable:
+        """A group's host copies carry tensors of the group before it, and run beside both its neighbours."""
+        near = (n - 1, n, n + 1) if fates.offloaded else (n,)
+        return wiring.kinds[n], blocks[n + 1], *((blocks[each], *marks[each]) for each in near)
+
     firsts: dict[Hashable, int] = {}
-    kinds = [
-        n if n in shared else firsts.setdefault((wiring.kinds[n], blocks[n], blocks[n + 1]), n)
-        for n in range(count)
-    ]
-    return Outline(last, needed, kinds, list(_gaps(kinds)))
+    kinds = [n if n in shared else firsts.setdefault(likeness(n), n) for n in range(count)]
+    return Outline(last, needed, kinds, list(_gaps(kinds)), fates)
 
 
 def _gaps(kinds: list[int]) -> Iterator[Gap]:

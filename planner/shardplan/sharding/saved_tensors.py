@@ -1,6 +1,13 @@
 """What becomes of single tensors that backward needs, beyond the blocks that a Recompute runs again."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+from shardplan.graph.analysis.fanout import RESULT
+from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
+from shardplan.sharding.caching import cached
+from shardplan.sharding.recompute import Recompute
+from shardplan.sharding.workload import Workload
 
 
 @dataclass(frozen=True, slots=True)
@@ -8,7 +15,87 @@ class SavedTensors:
     """By the name of the node that makes each, so that it holds for a model and for its chunks."""
 
     recomputed: frozenset[str] = frozenset()
+    """Backward makes these nodes' results again. A view's result is the operand that it has gathered."""
     offloaded: frozenset[str] = frozenset()
+    """What these nodes make and backward needs waits on the host: result, stash and resharded operands."""
 
     def __bool__(self) -> bool:
         return bool(self.recomputed or self.offloaded)
+
+    def renamed(self, pairs: Iterable[tuple[str, str]]) -> "SavedTensors":
+        """For another graph. Each pair is the name of a node here, and that of one there which it stands for."""
+        pairs = list(pairs)
+        return SavedTensors(
+            frozenset(new for old, new in pairs if old in self.recomputed),
+            frozenset(new for old, new in pairs if old in self.offloaded),
+        )
+
+
+@dataclass(frozen=True)
+class Fates:
+    """The nodes of one graph whose tensors are not simply kept."""
+
+    remade: frozenset[int]
+    offloaded: Mapping[int, int]
+    """Each with the last FSDP group that reads it: it leaves after that forward, and is back for that backward."""
+
+
+KEEP_ALL = Fates(frozenset(), {})
+
+
+def fates_of(workload: Workload, recompute: Recompute, saved: SavedTensors) -> Fates:
+    """A name counts only if the graph has the node and allows it. Any other tensor is kept."""
+    if not saved or workload.options.inference:
+        return KEEP_ALL
+    index, may, replays = workload.analysis.index, possible_fates(workload), workload.replays(recompute)
+    remade = {index[name] for name in saved.recomputed if name in index} & may.remade
+    named = {index[name] for name in saved.offloaded if name in index} - replays.spared
+    return Fates(
+        frozenset(remade - replays.recomputed.keys()),
+        {node: may.offloaded[node] for node in named & may.offloaded.keys()},
+    )
+
+
+@cached
+def possible_fates(workload: Workload) -> Fates:
+    """The activations that may be recomputed, and those that may be offloaded."""
+    analysis, group_of = workload.analysis, workload.structure.group_of
+    nodes, facts, rows = analysis.nodes, analysis.facts, analysis.rows
+    last = {index: group_of[index] for index in analysis.operators}
+    # Others hold these too, and may write to them: the caller, the next stage, or a module's own Python.
+    exposed = {
+        analysis.roots[analysis.index[name]] for name in (*analysis.graph.results, *analysis.graph.updates)
+    }
+    detached: set[int] = set()
+    for index in reversed(analysis.operators):
+        is_view = rows[index].kernel == "view"
+        if nodes[index].op in (RESULT, OPAQUE, OPAQUE_RESULT):
+            exposed.update(analysis.roots[each] for each in (index, *analysis.sources[index]))
+        if is_view and not facts[index].needs_gradient:
+            detached.add(analysis.roots[index])
+        for source in filter(last.__contains__, analysis.sources[index]):
+            last[source] = max(last[source], last[index] if is_view else group_of[index])
+    free = [
+        index
+        for index in analysis.operators
+        if not (facts[index].is_table or facts[index].is_weight or analysis.roots[index] in exposed)
+        and not ((fusion := rows[index].fusion) and (fusion.chunks > 1 or fusion.in_place))
+    ]
+    remade = frozenset(
+        index
+        for index in free
+        if last[index] == group_of[index]  # a later group's backward would not have its weights
+        and facts[index].needs_gradient
+        and index not in detached
+        and _is_repeatable(workload, index)
+        and exposed.isdisjoint(analysis.roots[source] for source in analysis.sources[index])
+    )
+    return Fates(remade, {index: last[index] for index in free if last[index] <= group_of[index] + 1})
+
+
+def _is_repeatable(workload: Workload, index: int) -> bool:
+    """Not an operator that may have an effect, keeps what backward needs by itself, or is part of a fused kernel."""
+    row, kind = workload.analysis.rows[index], workload.analysis.nodes[index].kind
+    is_special = row.kernel == "attention" or row.is_routed or row.is_loss or row.is_counted
+    is_special = is_special or (row.fusion is not None and row.kernel != "view")
+    return not is_special and kind not in ("batch_norm", "embedding")

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
-from shardplan.step.ir import Body, Category, Compute, Instruction, Layer, Repeat
+from shardplan.step.ir import Body, Category, Compute, Instruction, Layer, Repeat, StartHostCopy
 from shardplan.step.lower import StageProgram
 from shardplan.step.schedules import Action, early_receives, filling_micro_batches
 
@@ -47,7 +47,8 @@ class MemorySweep:
 
     def peak(self, stage: StageProgram, micro_batches: int) -> Peak:
         action, before = self.fullest(stage, micro_batches)
-        return Peak(dict(zip(KINDS, _plus(before, self.profile(stage.body(action)).peak), strict=True)))
+        breakdown = dict(zip(KINDS, _plus(before, self.profile(stage.body(action)).peak), strict=True))
+        return Peak(breakdown, _host_peak(stage, micro_batches))
 
     def fullest(
         self, stage: StageProgram, micro_batches: int, among: Iterable[str] | None = None
@@ -110,6 +111,28 @@ class MemorySweep:
                 yield instruction.node, _plus(held, profile.peak)
                 held = _plus(held, profile.change)
         yield -1, _plus(held, self._sweep(since).peak)
+
+
+def _host_peak(stage: StageProgram, micro_batches: int) -> int:
+    """A forward only adds to the host's memory, and a backward only takes from it."""
+    if not any(chunk.routes.outline.fates.offloaded for chunk in stage.chunks.values()):
+        return 0
+    actions = stage.actions(filling_micro_batches(stage.table, micro_batches, stage.stage))
+    bodies = [stage.body(action) for action in actions]
+    changes = {key: _host_change(body) for key, body in {id(body): body for body in bodies}.items()}
+    return max(accumulate(changes[id(body)] for body in bodies))
+
+
+def _host_change(body: Body) -> int:
+    change = 0
+    for each in body:
+        if isinstance(each, Repeat):
+            change += each.count * _host_change(each.body)
+        elif isinstance(each, StartHostCopy):
+            change += sum(buffer.nbytes for buffer in each.reads) - sum(
+                buffer.nbytes for buffer in each.writes
+            )
+    return change
 
 
 def _plus(first: Bytes, second: Bytes, times: int = 1) -> Bytes:

@@ -5,12 +5,14 @@ The order is autograd's, and an instruction reads every buffer that PyTorch hold
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from shardplan.graph.analysis.layer_weights import is_linear, own_weight
 from shardplan.pricing.chunking import ChunkRoutes, transfer_seconds
 from shardplan.pricing.outline import Gap, replay_at, wiring_of
 from shardplan.pricing.prices import PricedCollective
 from shardplan.pricing.products import Pieces
+from shardplan.pricing.remaking import is_computed_again, is_resharded_again
 from shardplan.pricing.routes import Route, Routes, WeightGradientTime
 from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import CASTING_KERNELS, autocasts, widened
@@ -30,6 +32,7 @@ from shardplan.step.ir import (
     WeightGradient,
 )
 from shardplan.step.liveness import free_dead_buffers
+from shardplan.step.offload import Offloading
 
 _NOTHING = Buffer(0)
 
@@ -38,7 +41,7 @@ _NOTHING = Buffer(0)
 class LoweredOperators:
     forward: Body
     backward: Body
-    """Each is a Receive, a Layer for each FSDP group, and a Send."""
+    """Each is a Receive, a Layer for each FSDP group with any host copies between them, and a Send."""
     weights: list[Layer]
     """If the schedule splits backward: the weights' gradients that it leaves out, by FSDP group."""
     sources: list[Buffer]
@@ -75,7 +78,12 @@ class _Lowering:
         """The parameters' copies that backward gathers again."""
         self._unsaved_operands: dict[Buffer, tuple[Buffer, Route]] = {}
         """The resharded operands that backward makes again, each with its source and its route."""
+        self._unsaved_results: dict[Buffer, tuple[int, list[Buffer]]] = {}
+        """The results that backward computes again, each with its operator and its operands."""
+        self._wanted_again: set[Buffer] = set()
         self._remade: dict[Buffer, Buffer] = {}
+        self._fates = routes.outline.fates
+        self._offloading = Offloading(routes.prices.device.host_bytes_per_second)
         self._held: list[Buffer] = []
         """What crosses the chunk's edges, which a stage holds until the micro-batch's backward ends."""
         self._packing: dict[Layer, Copy] = {}
@@ -114,10 +122,11 @@ class _Lowering:
                     self._save_inputs(block)
                 self._run(index, self._values, saving=block is None)
             body.append(Layer(group, self._emitted[start:]))
+            body += self._emit(self._offloading.after_forward(group))
             if gap := gaps.get(group):
                 self._jump(self._values, group, gap.groups[-1])
         self._held += [self._save(self._values[index]) for index in self._sent]
-        return [*body, Send(list(self._sent))]
+        return [*body, *self._emit(self._offloading.wait()), Send(list(self._sent))]
 
     def _backward(self) -> Body:
         facts, gradients = self._analysis.facts, self._gradients
@@ -126,7 +135,8 @@ class _Lowering:
         if not self._sent:
             gradients[self._analysis.index[self._analysis.graph.loss]] = Buffer(0)
         gaps = {gap.groups.stop: gap for gap in self._gaps}
-        for group in reversed(self._order):
+        for group, following in pairwise([*reversed(self._order), -1]):
+            body += self._emit(self._offloading.before_backward(group, following))
             start = len(self._emitted)
             for index in reversed(self._groups[group]):
                 if block := replay_at(self._config, index):
@@ -140,6 +150,10 @@ class _Lowering:
         flowing = [index for index in self._received if facts[index].needs_gradient]
         self._emitted.append(send := Send(flowing, reads=[*self._held, *gradients.values()]))
         return [*body, send]
+
+    def _emit(self, instructions: Body) -> Body:
+        self._emitted += instructions
+        return instructions
 
     def _weights(self) -> list[Layer]:
         layers, group_of, late = [], self._routes.structure.group_of, self._pending
@@ -198,7 +212,7 @@ class _Lowering:
                 operand = self._reshard_in_pieces(source, route, route.pieces)
             elif route.forward:
                 operand = self._reshard(source, route.forward, Payload.ACTIVATIONS, route.source)
-            if route.regathered:
+            if is_resharded_again(routes, index, route):
                 self._unsaved_operands[operand] = source, route
             elif route.source in self._wide and kernel in CASTING_KERNELS:
                 operand = self._autocast(operand, index, route)
@@ -229,6 +243,11 @@ class _Lowering:
             if is_spared:
                 result = self._save(values[index]) if index in replays.held else _NOTHING
                 self._spared[index] = result, self._save(stash)
+            if is_computed_again(routes, index):
+                self._unsaved_results[values[index]] = index, list(operands.values())
+            if index in self._fates.offloaded and not again:
+                resharded = (operands[route.slot] for route in routes.into(index) if route.forward)
+                self._offloading.add((*resharded, *writes), self._fates.offloaded[index])
         if saving and facts.needs_gradient:
             saved = [operands[slot] for slot in facts.saved]
             if facts.saves_output:
@@ -287,21 +306,46 @@ class _Lowering:
 
     def _save(self, buffer: Buffer) -> Buffer:
         """Counts what backward needs in order to have this buffer as an activation."""
-        kept = self._unsaved_operands[buffer][0] if buffer in self._unsaved_operands else buffer
-        if kept.category is Category.TRANSIENTS:
-            kept.category = Category.ACTIVATIONS
+        if buffer in self._unsaved_operands:
+            self._save(self._unsaved_operands[buffer][0])
+        elif buffer in self._unsaved_results:
+            if buffer not in self._wanted_again:
+                self._wanted_again.add(buffer)
+                for operand in self._unsaved_results[buffer][1]:
+                    self._save(operand)
+        elif buffer.category is Category.TRANSIENTS:
+            buffer.category = Category.ACTIVATIONS
         return buffer
 
     def _restore(self, buffer: Buffer) -> tuple[Buffer, ...]:
         """A saved tensor as backward has it, and then what it is made from."""
         if buffer in self._unsaved_copies:
             return (_NOTHING,)  # backward's own gathers count it
+        if buffer in self._unsaved_results:
+            if buffer not in self._remade:
+                self._remade[buffer] = self._compute_again(buffer, *self._unsaved_results[buffer])
+            return (self._remade[buffer],)
         if buffer not in self._unsaved_operands:
-            return (buffer,)
+            return (self._offloading.back.get(buffer, buffer),)
         source, route = self._unsaved_operands[buffer]
+        sources = self._restore(source)
         if buffer not in self._remade:
-            self._remade[buffer] = self._reshard(source, route.forward, Payload.ACTIVATIONS, route.source)
-        return self._remade[buffer], source
+            self._remade[buffer] = self._reshard(sources[0], route.forward, Payload.ACTIVATIONS, route.source)
+        return self._remade[buffer], *sources
+
+    def _compute_again(self, result: Buffer, index: int, operands: Iterable[Buffer]) -> Buffer:
+        reads, cost = (
+            [each for operand in operands for each in self._restore(operand)],
+            self._routes.cost(index),
+        )
+        writes = (
+            Buffer(result.nbytes, Category.ACTIVATIONS),
+            Buffer(cost.stash_bytes + cost.forward_workspace_bytes),
+        )
+        self._emitted.append(
+            Compute(index, cost.forward_seconds, cost.forward_host_seconds, True, reads=reads, writes=writes)
+        )
+        return writes[0]
 
     def _save_inputs(self, block: range) -> None:
         replayed = (index for index in block if index in self._config.replayed)

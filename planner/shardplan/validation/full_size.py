@@ -23,7 +23,7 @@ from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.ops.experts_op import expert_nodes
 from shardplan.graph.passes.routers import has_experts
 from shardplan.graph.sizes import bind_shape
-from shardplan.plans.needs import refuse_unrunnable
+from shardplan.plans.needs import priced_routes, refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import decisions_digest
@@ -33,6 +33,7 @@ from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.devices import local_device
 from shardplan.runtime.executor.engine import Engine
+from shardplan.runtime.executor.layers.host_copies import allocating_on_host
 from shardplan.runtime.executor.state import State
 from shardplan.runtime.module.agreement import agree
 from shardplan.runtime.ops.interpreter import torch_dtype
@@ -48,24 +49,25 @@ PEAK_TOLERANCE = 0.1
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts every storage that an operator returns, until it is freed."""
+    """Counts every storage that an operator returns, until it is freed. Offloaded copies are counted apart."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = 0
+        self.live = self.peak = self.host_live = self.host_peak = 0
         self._known: set[int] = set()
 
     def add(self, tensor: Tensor) -> None:
         if (key := storage_id(tensor)) not in self._known:
             storage = tensor.untyped_storage()
             self._known.add(key)
-            self.live += storage.nbytes()
-            self.peak = max(self.peak, self.live)
-            weakref.finalize(storage, self._free, key, storage.nbytes())
+            on_device, on_host = (0, storage.nbytes()) if allocating_on_host.get() else (storage.nbytes(), 0)
+            self.live, self.host_live = self.live + on_device, self.host_live + on_host
+            self.peak, self.host_peak = max(self.peak, self.live), max(self.host_peak, self.host_live)
+            weakref.finalize(storage, self._free, key, on_device, on_host)
 
-    def _free(self, key: int, nbytes: int) -> None:
+    def _free(self, key: int, on_device: int, on_host: int) -> None:
         self._known.discard(key)
-        self.live -= nbytes
+        self.live, self.host_live = self.live - on_device, self.host_live - on_host
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -113,8 +115,8 @@ class _Training:
         self.steps += 1
         return self.engine.step(State(self.shards, self.buffers, deliver, (self.steps,)), self.inputs)[0]
 
-    def peak(self, others: Sequence[Tensor]) -> int:
-        """Returns a step's peak bytes. The batch stays on the host, so only one micro-batch's share of it counts."""
+    def peak(self, others: Sequence[Tensor]) -> tuple[int, int]:
+        """Returns a step's peak bytes and its offloaded ones. Of the batch, only one micro-batch's share counts."""
         tracker = LiveBytes()
         tracker._known.update(map(storage_id, self.inputs.values()))
         for tensor in (*self.shards.values(), *self.buffers.values(), *others):
@@ -122,7 +124,7 @@ class _Training:
         with tracker:
             self.step()
         costs, index = self.engine.reading.routes().costs, self.engine.analysis.index
-        return tracker.peak + sum(costs[index[name]].output_bytes for name in self.inputs)
+        return tracker.peak + sum(costs[index[name]].output_bytes for name in self.inputs), tracker.host_peak
 
 
 def import_operators(modules: Sequence[str]) -> None:
@@ -142,7 +144,8 @@ def dry_run(plan: Plan) -> dict[str, Any]:
     reading, devices = _runnable(plan), math.prod(plan.mesh.shape)
     _, predicted, notes = _predicted(reading)
     counts = {stage: _dry_micro_batches(plan, stage) for stage in _maybe_fullest(plan, predicted)}
-    peaks = {stage: _dry_peak(reading, stage, count) for stage, count in counts.items()}
+    found = {stage: _dry_peak(reading, stage, count) for stage, count in counts.items()}
+    peaks = {stage: peak for stage, (peak, _) in found.items()}
     runs = [
         f"{count} pass{'es' if count > 1 else ''} as rank {stage * devices // len(plan.stages):,}"
         + (f" (stage {stage})" if plan.pipeline else "")
@@ -153,7 +156,15 @@ def dry_run(plan: Plan) -> dict[str, Any]:
             f"The routing was assumed: the plan's imbalance of {_imbalance(reading):g} times the even share of "
             "rows fell on this rank's experts in every layer and pass."
         )
-    return _memory_report(plan, peaks, predicted, predicted) | {
+    report = _memory_report(plan, peaks, predicted, predicted)
+    if host_bytes := max(offloaded for _, offloaded in found.values()):
+        report |= {"host_bytes": host_bytes, "predicted_host_bytes": plan.memory.host_bytes}
+    if host_bytes > plan.memory.host_bytes * (1 + PEAK_TOLERANCE) + (1 << 20):
+        report["failures"].append(
+            f"What is offloaded is more than {PEAK_TOLERANCE:.0%} above the prediction."
+        )
+    return report | {
+        "ok": not report["failures"],
         "ran": f"a full-size step of {' and of '.join(runs)} of {devices:,}, on fake tensors",
         "notes": ["No values were computed, and attention and the optimizer were taken to be fused.", *notes],
     }
@@ -185,7 +196,7 @@ def _dry_micro_batches(plan: Plan, stage: int) -> int:
     return filling_micro_batches(table, plan.passes, stage)
 
 
-def _dry_peak(reading: Reading, stage: int, micro_batches: int) -> int:
+def _dry_peak(reading: Reading, stage: int, micro_batches: int) -> tuple[int, int]:
     plan, devices = reading.plan, math.prod(reading.plan.mesh.shape)
     rank, kind = stage * devices // len(plan.stages), plan.workload.optimizer
     with fake_process_group(rank, devices), FakeTensorMode(allow_non_fake_inputs=True):
@@ -210,7 +221,7 @@ def _peaks_at(reading: Reading, imbalance: float) -> list[int]:
 def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
     """Returns the step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
     plan, launcher = reading.plan, reading.plan.options.get("launcher")
-    if profile_of(launcher).is_own:
+    if launcher is None or (profile_of(launcher).is_own and priced_routes(plan).profile.adds_in_place):
         stages = plan.pipeline.stages if plan.pipeline else [plan.memory]
         return plan.step_seconds, [stage.peak_bytes for stage in stages], []
     simulation = simulate_routes(reading.routes())
@@ -278,7 +289,7 @@ def _measure(plan: Plan, steps: int) -> dict[str, Any]:
         peak = torch.cuda.max_memory_allocated()
     else:
         state = pytree.tree_leaves(list(optimizer.state.values()))
-        peak = training.peak([tensor for tensor in state if isinstance(tensor, Tensor)])
+        peak, _ = training.peak([tensor for tensor in state if isinstance(tensor, Tensor)])
     imbalance = max((rows.imbalance for rows in routing.rows()), default=1.0)
     own = statistics.median(times[1:]), training.engine.groups.stage, peak, imbalance
     medians, stages, by_rank, imbalances = zip(*gathered(own), strict=True)

@@ -8,17 +8,28 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardplan.runtime.executor.layers.host_copies import HostCopies
 from shardplan.runtime.executor.layers.weight_gradients import WeightGradients
 from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.executor.parameter_buckets import BucketRunner
 from shardplan.runtime.executor.state import StepState
-from shardplan.step.ir import Body, BucketInstruction, Layer, Pack, ParameterBucket, StartCollective
+from shardplan.step.ir import (
+    Body,
+    BucketInstruction,
+    Layer,
+    Pack,
+    ParameterBucket,
+    StartCollective,
+    StartHostCopy,
+    WaitHostCopy,
+)
 
 
 class BackwardCursor:
     def __init__(self, body: Body, chunk: LocalChunk, step: StepState, weights: WeightGradients) -> None:
         self._body, self._chunk, self._step, self._weights = body, chunk, step, weights
         self._buckets, self._position = BucketRunner(chunk, step), 0
+        self.host_copies = HostCopies(chunk.device)
         self._layers: dict[int, int] = {}
         """By FSDP group, its Layer's position."""
         self._reductions: dict[int, tuple[ParameterBucket, int]] = {}
@@ -80,5 +91,10 @@ class BackwardCursor:
 
     def _run_to(self, position: int) -> None:
         while self._position < position:
-            self._position += 1
-            self._buckets.run(self._body[self._position - 1])
+            instruction, self._position = self._body[self._position], self._position + 1
+            if isinstance(instruction, StartHostCopy):
+                self.host_copies.fetch(instruction.group)
+            elif isinstance(instruction, WaitHostCopy):
+                self.host_copies.wait()
+            else:
+                self._buckets.run(instruction)

@@ -1,15 +1,24 @@
 """Runs the forward of a micro-batch's Layers, and decides what autograd keeps of each operator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from shardplan.compat.tensors import storage_id
+from shardplan.pricing.remaking import is_computed_again, is_resharded_again
+from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.executor.layers.backward_cursor import BackwardCursor
 from shardplan.runtime.executor.layers.operator_run import OperatorRun
-from shardplan.runtime.executor.layers.saved_tensor_hooks import RecomputedBlock, Remake, keep, remaking
+from shardplan.runtime.executor.layers.saved_tensor_hooks import (
+    OwnSaving,
+    RecomputedBlock,
+    Remake,
+    keep,
+    remaking,
+)
 from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.ops.local_operator import LocalOperator
 
@@ -22,7 +31,9 @@ class LayerRun:
         self, chunk: LocalChunk, operators: OperatorRun, cursor: BackwardCursor, observer: Observer | None
     ) -> None:
         self._chunk, self._operators, self._cursor, self._observer = chunk, operators, cursor, observer
+        self._fates, self._host_copies = chunk.routes.outline.fates, cursor.host_copies
         self._remakes: dict[int, Remake] = {}
+        """By node, for the values that autograd is not to keep on the device."""
         self._deferred: dict[int, list[Remake]] = {}
         """By deferred operator, the operands that its fused kernel is not to keep."""
 
@@ -31,6 +42,7 @@ class LayerRun:
         self._remakes[index] = Remake(copy, partial(self._cursor.copy_of, index), once=False)
 
     def finish(self) -> None:
+        self._host_copies.wait()
         self._remakes.clear()
         self._deferred.clear()
         self._operators.forget()
@@ -56,6 +68,8 @@ class LayerRun:
             del value
         if last is not None:
             last.register_prehook(lambda gradients: cursor.reach(group))
+        self._host_copies.wait()
+        self._host_copies.send(group)
         return results
 
     def _run(
@@ -68,6 +82,7 @@ class LayerRun:
         again: bool = False,
     ) -> Tensor:
         analysis, index = self._chunk.analysis, work.index
+        home = self._fates.offloaded.get(index) if not again and (saving or replay) else None
         operands: list[Tensor | None] = [None] * len(work.call.shapes)
         remakes: dict[int, Remake] = {}
         for route, edge in work.operands:
@@ -77,8 +92,11 @@ class LayerRun:
             )
             if not again and not route.forward and route.source in self._remakes:
                 remakes[route.slot] = self._remakes[route.source]
-            elif saving and route.regathered and edge:
-                remakes[route.slot] = Remake(operand, partial(edge.move, source.detach()), once=True)
+            elif saving and edge and is_resharded_again(self._chunk.routes, index, route):
+                kept = keep(source, [self._remakes[route.source]] if route.source in self._remakes else [])
+                remakes[route.slot] = Remake(operand, partial(_moved, edge, kept), once=True)
+            elif home is not None and route.forward and storage_id(operand) != storage_id(source):
+                remakes[route.slot] = self._host_copies.add(operand, home)
         if again and work.node.kind == "batch_norm":  # its running statistics have had this batch
             operands[3:] = [None if statistic is None else statistic.clone() for statistic in operands[3:]]
         facts = analysis.facts[index]
@@ -87,7 +105,9 @@ class LayerRun:
             self._deferred[index] = dropped
         elif saving and index in self._chunk.fused:
             dropped += [remake for member in self._chunk.fused[index] for remake in self._deferred[member]]
-        hooks = remaking(dropped) if dropped else _NOTHING
+        is_remade = saving and is_computed_again(self._chunk.routes, index)
+        own = OwnSaving(dropped) if is_remade or (saving and home is not None) else None
+        hooks = own.hooks() if own else remaking(dropped) if dropped else _NOTHING
         with hooks, _NOTHING if facts.needs_gradient else torch.no_grad():
             if replay is not None and index in self._chunk.config.replays.spared:
                 value = values[index] = self._spare(work, operands, replay, again)
@@ -95,12 +115,74 @@ class LayerRun:
                 value = values[index] = self._operators.compute(work, operands)
         if not facts.needs_gradient and value.requires_grad:
             value = values[index] = value.detach()
-        if 0 in remakes and analysis.rows[index].kernel == "view" and remakes[0].holds(value):
-            self._remakes[index] = remakes[0]
+        if analysis.rows[index].kernel == "view":
+            if 0 in remakes and (index in self._chunk.deferred or remakes[0].holds(value)):
+                self._remakes[index] = remakes[0]
+        elif is_remade:
+            self._remakes[index] = self._computed_again(work, value, operands, remakes)
+        elif home is not None and index not in self._chunk.deferred:
+            self._offload_result(index, value, operands, remakes, home)
+        if own:
+            self._settle(own, index, [*operands, value], home)
         for finished in work.finished:
             del values[finished]
             self._remakes.pop(finished, None)
         return value
+
+    def _computed_again(
+        self,
+        work: LocalOperator,
+        value: Tensor,
+        operands: Sequence[Tensor | None],
+        remakes: Mapping[int, Remake],
+    ) -> Remake:
+        """It holds the operands only until it has run. A random operator draws from the same stream again."""
+        kept = [
+            None if operand is None else keep(operand, [remakes[slot]] if slot in remakes else [])
+            for slot, operand in enumerate(operands)
+        ]
+        operators, shape, strides = self._operators, value.shape, value.stride()
+
+        def make() -> Tensor:
+            with torch.no_grad():
+                made = operators.compute(work, [each and each() for each in kept])
+                kept.clear()
+                # Saved views are taken by strides, which some kernels choose by what requires gradients.
+                return (
+                    made if made.stride() == strides else made.new_empty_strided(shape, strides).copy_(made)
+                )
+
+        return Remake(value, make, once=True)
+
+    def _offload_result(
+        self,
+        index: int,
+        value: Tensor,
+        operands: Sequence[Tensor | None],
+        remakes: Mapping[int, Remake],
+        home: int,
+    ) -> None:
+        """A result that is an operand's own memory, as that of a conversion to the same type is, shares its fate."""
+        if all(operand is None or storage_id(operand) != storage_id(value) for operand in operands):
+            self._remakes[index] = self._host_copies.add(value, home)
+        elif shared := [remake for remake in remakes.values() if remake.holds(value)]:
+            self._remakes[index] = shared[0]
+
+    def _settle(self, own: OwnSaving, index: int, known: Sequence[Tensor | None], home: int | None) -> None:
+        """What an operator has saved beside its operands and its result is its stash."""
+        analysis = self._chunk.analysis
+        remakes = (
+            [self._remakes[index]] if analysis.facts[index].saves_output and index in self._remakes else []
+        )
+        if home is not None and not analysis.rows[index].fusion:  # which also saves other operators' operands
+            seen = {storage_id(tensor) for tensor in known if tensor is not None}
+            stash = {
+                storage_id(tensor): tensor
+                for tensor in own.saved
+                if tensor.device.type == self._chunk.device.type
+            }
+            remakes += (self._host_copies.add(stash[key], home) for key in stash if key not in seen)
+        own.settle(remakes)
 
     def _spare(
         self, work: LocalOperator, operands: list[Tensor | None], replay: RecomputedBlock, again: bool
@@ -136,3 +218,7 @@ class LayerRun:
             self._operators.forget()
 
         return RecomputedBlock(run_again)
+
+
+def _moved(edge: Reshard, source: Callable[[], Tensor]) -> Tensor:
+    return edge.move(source())

@@ -17,13 +17,13 @@ class Remake:
 
     def __init__(self, tensor: Tensor, make: Callable[[], Tensor], *, once: bool) -> None:
         self._storage, self._start, self._size = storage_id(tensor), tensor.storage_offset(), tensor.numel()
-        self._make, self._once = make, once
+        self._make, self._once, self._dtype = make, once, tensor.dtype
         self._made: Tensor | None = None
 
     def holds(self, tensor: Tensor) -> bool:
         """Only to be asked while the original is alive."""
         inside = self._start <= tensor.storage_offset() < self._start + max(self._size, 1)
-        return inside and storage_id(tensor) == self._storage
+        return inside and tensor.dtype == self._dtype and storage_id(tensor) == self._storage
 
     def get(self) -> Tensor:
         made = self._make() if self._made is None else self._made
@@ -58,6 +58,37 @@ def remaking(remakes: Sequence[Remake]) -> Any:
         return kept()
 
     return saved_tensors_hooks(lambda tensor: keep(tensor, remakes), unpack)
+
+
+class OwnSaving:
+    """Like `remaking`, for an operator that saves tensors of its own, whose Remakes exist only once it has run."""
+
+    def __init__(self, remakes: Sequence[Remake]) -> None:
+        self._remakes = list(remakes)
+        self._unsettled: list[tuple[Tensor, list[Callable[[], Tensor]]]] = []
+
+    def hooks(self) -> Any:
+        return saved_tensors_hooks(self._pack, self._unpack)
+
+    @property
+    def saved(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._unsettled]
+
+    def settle(self, own: Sequence[Remake]) -> None:
+        self._remakes += own
+        while self._unsettled:
+            tensor, place = self._unsettled.pop()
+            place.append(keep(tensor, self._remakes))
+
+    def _pack(self, tensor: Tensor) -> list[Callable[[], Tensor]]:
+        place: list[Callable[[], Tensor]] = []
+        self._unsettled.append((tensor.detach(), place))
+        return place
+
+    def _unpack(self, place: list[Callable[[], Tensor]]) -> Tensor:
+        for remake in self._remakes:
+            remake.get()
+        return place[0]()
 
 
 class RecomputedBlock:
