@@ -16,11 +16,13 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.writing import write_plan
 from shardplan.search import baselines as comparisons
 from shardplan.search.advice import no_fit_message
+from shardplan.search.bounds.lower_bounds import lower_bounds
 from shardplan.search.candidates import families as candidates
 from shardplan.search.candidates import narrowing, pipelines, recipes
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.meshes import given_mesh
 from shardplan.search.leaner import fastest_baseline, leanest_near
+from shardplan.search.memory.tune_memory import check_offload, tune_memory
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import Found, Searcher
 from shardplan.search.simplifying import simplified
@@ -59,6 +61,7 @@ def find_plan(
     searcher, mesh = _searcher(workload, cluster, options.time_limit, progress), given_mesh(workload, cluster)
     families = _asked_for(workload, cluster, mesh, scope)
     _check_pins(workload, families)
+    check_offload(workload, cluster)
     baselines: list[Baseline] = []
     shown: dict[str, Any] = {}
     best, leaner, tuned, interrupted = None, None, None, False
@@ -74,8 +77,10 @@ def find_plan(
         if scope is Scope.EVERYTHING and options.memory_limit is None:
             leaner = leanest_near(searcher, best, baselines if _is_open(workload) else [])
         if scope is Scope.EVERYTHING:
-            tuned = _tuned(searcher, searcher.credit("sharding", leaner or best))
+            tuned = _tuned(searcher, searcher.credit("sharding", leaner or best), best)
             shown["gains"] = gains(searcher, baselines)
+        elif scope is Scope.ESTIMATE and options.offload == "activations":
+            tuned = tune_memory(searcher, best, widely=False)
         if unrestricted is not None and not searcher.is_late():
             shown["unrestricted"] = _unrestricted(unrestricted, cluster, searcher)
     except KeyboardInterrupt:
@@ -85,19 +90,40 @@ def find_plan(
     fastest, best = best, leaner or best
     if scope is Scope.EVERYTHING:
         found = searcher.counted()
-        shown["alternatives"] = comparisons.alternatives(found, best, fastest)
-        shown["tradeoff"] = comparisons.tradeoff(found, best)
+        shown["alternatives"] = comparisons.alternatives(
+            found, tuned if tuned and tuned.summary != best.summary else best, fastest
+        )
+        shown["tradeoff"] = comparisons.tradeoff(found, tuned or best)
     report = _report(searcher, fastest, started, interrupted)
     best = tuned or best
-    report = report.model_copy(update={"bound_seconds": min(report.bound_seconds, best.step_seconds)})
+    bound = min(report.bound_seconds, best.step_seconds, _bound_without_recompute(searcher, best))
+    report = report.model_copy(update={"bound_seconds": bound})
     plan = write_plan(best.simulation, identity, baselines, report, searcher.headroom)
     shown["warnings"] = [*plan.warnings, *export_warnings(best.config), *_caveats(searcher, best)]
     return plan.model_copy(update=shown)
 
 
-def _tuned(searcher: Searcher, best: Found) -> Found:
-    best = tune_stages(searcher, best)
+def _tuned(searcher: Searcher, chosen: Found, fastest: Found) -> Found:
+    """`chosen` may be a leaner plan than `fastest`, and a little slower."""
+    best = chosen
+    if best.tuned is None:  # or else it was tuned already, in order to fit
+        best = tune_stages(searcher, best)
+        start = min(best, fastest, key=lambda each: each.step_seconds)
+        if (tuned := tune_memory(searcher, start)) is not start:
+            best = searcher.credit("saved tensors and ZeRO by layer", tuned)
     return searcher.credit("prefetch and buckets", tune_background(searcher, best))
+
+
+def _bound_without_recompute(searcher: Searcher, best: Found) -> float:
+    """The search's bounds charge for whole blocks, so they do not hold where single tensors are chosen."""
+    if not best.config.saved:
+        return math.inf
+    bounds = (
+        bound
+        for each in searcher.outcomes
+        for bound in lower_bounds(each, range(len(each.micro_batches)), communication=not searcher.is_late())
+    )
+    return min(float(max(bound.seconds[0], bound.host_seconds[0])) for bound in bounds)
 
 
 def _check_pins(workload: Workload, families: Sequence[Family]) -> None:
@@ -207,9 +233,22 @@ def _fastest(
 def _leanest(searcher: Searcher, families: Sequence[Family], scope: Scope) -> Found:
     searcher.say("Nothing fits; looking for what would")
     found = searcher.smallest(families)
+    if scope is Scope.EVERYTHING and not found.simulation.fits:
+        found = _rescued(searcher, found)
     if scope is not Scope.ESTIMATE and not found.simulation.fits:
         raise NoFitError(no_fit_message(found.simulation))
     return found
+
+
+def _rescued(searcher: Searcher, leanest: Found) -> Found:
+    """Offloading may make a plan fit, with the usual headroom or else without."""
+    config = leanest.config
+    usual = _searcher(config.workload, config.cluster, 0, silent).headroom
+    for headroom in dict.fromkeys([usual, searcher.headroom]):
+        searcher.headroom = headroom
+        if (found := tune_memory(searcher, leanest)) is not leanest:
+            return found
+    return leanest
 
 
 def _unrestricted(workload: Workload, cluster: Cluster, earlier: Searcher) -> Alternative | None:

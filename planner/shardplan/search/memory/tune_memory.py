@@ -1,0 +1,96 @@
+"""Where memory binds, tries single saved tensors and each layer's ZeRO stage on the most hopeful shardings."""
+
+import math
+from collections.abc import Sequence
+
+from shardplan.cluster import Cluster
+from shardplan.errors import InputError
+from shardplan.search.memory.block_options import may_offload
+from shardplan.search.memory.fit_blocks import BlockFit
+from shardplan.search.memory.starts import (
+    Cell,
+    hopeful_cells,
+    solved_leanly,
+    under_other_schedules,
+    without_recompute,
+)
+from shardplan.search.search_family import SLACK_SHARE
+from shardplan.search.searcher import GAP, Found, Searcher
+from shardplan.sharding.config import Sharding
+from shardplan.sharding.workload import Workload
+
+MARGIN = 0.02
+"""No launcher can run such a plan, so it must be faster by this."""
+DROPPED_SHARES = (0.55, 0.8, 1.0)
+"""A start is solved as if this share of the blocks kept nothing, for free: the first share at which it fits."""
+CAUTIOUS_SHARES = (0.3,)
+"""The best is solved once more, so that the solver leaves more of the memory to activations."""
+
+
+def check_offload(workload: Workload, cluster: Cluster) -> None:
+    if workload.options.offload != "activations":
+        return
+    if launcher := workload.options.launcher:
+        raise InputError(
+            f"Only shardplan's own runtime offloads activations, so a plan for {launcher} cannot."
+        )
+    if not cluster.device.host_bytes_per_second:
+        raise InputError(
+            f"{cluster.name} has no link to its hosts' memory, so nothing can be offloaded. "
+            "Give `host_bandwidth` and `host_memory` for the device in a cluster file."
+        )
+
+
+def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Found:
+    """A faster plan that fits, or else `best`, which need not fit. Unless `widely`, its sharding is the only start."""
+    workload, options = best.config.workload, best.config.workload.options
+    has_choices = options.recompute == "auto" or may_offload(best.config)
+    if options.launcher or options.inference or not (workload.structure.blocks and has_choices):
+        return best
+    tuning = _Tuning(searcher, best)
+    if tuning.is_late() or best.peak_bytes <= SLACK_SHARE * searcher.budget(best.family):
+        return best
+    cells = hopeful_cells(searcher, best, tuning.cutoff) if widely else []
+    if widely and not cells and tuning.cutoff < math.inf:
+        return best
+    searcher.say("Choosing what to keep, recompute and offload")
+    tuning.start_from(without_recompute(best))
+    for cell in cells:
+        tuning.solve_and_start(cell, DROPPED_SHARES)
+    if widely and (leader := tuning.leader):
+        tuning.solve_and_start((leader.family, leader.finding.row), CAUTIOUS_SHARES)
+    if widely and (leader := tuning.leader):
+        for start in under_other_schedules(leader):
+            tuning.start_from(start)
+    return tuning.best
+
+
+class _Tuning:
+    def __init__(self, searcher: Searcher, best: Found) -> None:
+        self._searcher, self.best = searcher, best
+        fits = best.simulation.charged_bytes <= searcher.budget(best.family)
+        self.cutoff = best.ranking_seconds * (1 - MARGIN) if fits else math.inf
+        self.leader: Found | None = None
+        """The start that gave the best plan so far."""
+        self._tried: list[Sharding] = []
+
+    def is_late(self) -> bool:
+        """Haste never says that nothing fits."""
+        return self.cutoff < math.inf and self._searcher.is_late()
+
+    def solve_and_start(self, cell: Cell, shares: Sequence[float]) -> None:
+        if not self.is_late() and (start := solved_leanly(self._searcher, cell, self.cutoff, shares)):
+            self.start_from(without_recompute(start))
+
+    def start_from(self, start: Found) -> None:
+        sharding, cutoff = (
+            start.simulation.routes.sharding,
+            self.cutoff * start.step_seconds / start.ranking_seconds,
+        )
+        if sharding in self._tried or self.is_late():
+            return
+        self._tried.append(sharding)
+        run = BlockFit(start.simulation, self._searcher.budget(start.family)).fastest(cutoff)
+        if run is not None:
+            self.best, self.leader = start.improved(run), start
+            self.cutoff = self.best.ranking_seconds * (1 - GAP)
