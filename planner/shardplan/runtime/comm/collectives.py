@@ -202,22 +202,6 @@ def start_all_to_all(
     return dist.all_to_all_single(_wire(inbox), _wire(outbox), incoming, outgoing, group, async_op=True)
 
 
-def exchange_rows(
-    rows: Tensor, leaving: list[int], arriving: list[int], axes: tuple[int, ...], groups: Groups
-) -> Tensor:
-    """An all-to-all of a matrix's rows, of which each member gets and gives any number."""
-    if not axes:
-        return rows
-    group, width = groups.group(axes), rows.shape[1]
-    inbox = rows.new_empty(sum(arriving), width)
-    incoming, outgoing = ([count * width for count in counts] for counts in (arriving, leaving))
-    start_all_to_all(inbox.view(-1), rows.reshape(-1), incoming, outgoing, group).wait()
-    nbytes, foreign = max(inbox.numel(), rows.numel()), inbox.numel() - incoming[dist.get_rank(group)]
-    for log in groups.logs:
-        log.append(Collective("all_to_all", axes, nbytes * rows.itemsize, foreign * rows.itemsize))
-    return inbox
-
-
 def _is_gloo(buffer: Tensor, group: dist.ProcessGroup) -> bool:
     return buffer.device.type == "cpu" and "gloo" in dist.get_backend(group)
 

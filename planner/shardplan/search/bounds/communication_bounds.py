@@ -17,6 +17,7 @@ from shardplan.costs.collective_time import collective_seconds
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.products import PIECE_COUNTS, cover_seconds, neighbours, weight_cover_seconds
+from shardplan.pricing.ring_costs import least_exposed_bytes
 from shardplan.pricing.routes import is_stored_as_read
 from shardplan.resharding import Layout
 from shardplan.search.candidates.families import Family
@@ -28,7 +29,7 @@ from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.launch import profile_for
 from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.roles import AxisRole
-from shardplan.sharding.strategy import IDLE, Strategy, idle_uses, single_axis, split_by
+from shardplan.sharding.strategy import IDLE, RING, Strategy, idle_uses, single_axis, split_by
 from shardplan.solver import Edge, Problem, relax
 from shardplan.solver.problem import Floats
 
@@ -49,6 +50,8 @@ class _Sketch(CacheOwner):
     covers: list[Floats]
     """By edge and direction: the most seconds that linear layers hide of it, as `repeated_seconds` counts work."""
     slowdown: float
+    ring_bytes: dict[int, Floats]
+    """By decision node of attention, and use: the two `least_exposed_bytes` of a ring."""
 
 
 def communication_bound(family: Family) -> float:
@@ -81,6 +84,8 @@ def _least_seconds(sketch: _Sketch, size: int, rates: tuple[float, ...]) -> floa
         np.where(size > most, np.inf, (size - 1) * repeated)[:, None]
         for repeated, most in zip(sketch.repeated_seconds, sketch.most_parts, strict=True)
     ]
+    for decision, nbytes in sketch.ring_bytes.items():
+        nodes[decision] += nbytes @ np.array([[1], [size - 1]]) * rates[SWAP]
     edges = []
     for (first, second, nbytes), covers in zip(sketch.edges, sketch.covers, strict=True):
         seconds = nbytes @ np.array(rates)[:, None]
@@ -119,7 +124,7 @@ def _sketch(config: ParallelConfig) -> _Sketch:
     prices = Prices(config, Tables(config.mesh))
     analysis, census, decisions = prices.analysis, census_of(prices), prices.workload.structure.decisions
     options: list[list[Strategy]] = []
-    repeated, most = [], []
+    repeated, most, rings = [], [], {}
     for decision, index in enumerate(decisions):
         factoring, facts = prices.factoring(index), analysis.facts[index]
         uses, seconds = [IDLE], 0.0
@@ -129,6 +134,11 @@ def _sketch(config: ParallelConfig) -> _Sketch:
             if not analysis.rows[index].is_routed:  # experts have a bound of their own
                 cost = unsplit_cost(prices, index)
                 seconds = census.copies[decision] * (cost.forward_seconds + cost.backward_seconds)
+        if RING in uses:
+            least = least_exposed_bytes(
+                prices.call(index), facts.needs_gradient, prices.device.overlap_slowdown
+            )
+            rings[decision] = np.outer([use == RING for use in uses], least) * census.copies[decision]
         options.append([single_axis(factoring, use) for use in uses])
         repeated.append(np.array([seconds * (not split_by(use)) for use in uses]))
         limits = {factor: size for factor, size in factoring.sizes.items() if factor not in factoring.loose}
@@ -151,7 +161,7 @@ def _sketch(config: ParallelConfig) -> _Sketch:
         forward = max(cover_seconds(prices, [linear]) for linear in (beside.maker, beside.first))
         both = np.array([forward, weight_cover_seconds(prices, beside.readers)]).reshape(HIDDEN_SHARES.shape)
         covers.append(both * copies * config.mesh.devices * overlaps)
-    return _Sketch(repeated, most, edges, covers, prices.device.overlap_slowdown)
+    return _Sketch(repeated, most, edges, covers, prices.device.overlap_slowdown, rings)
 
 
 def _changes(sources: list[Layout], targets: list[Layout]) -> Floats:
