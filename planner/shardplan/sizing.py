@@ -55,6 +55,7 @@ class Size(Part):
     micro_batch: int
     recompute: str
     interleave: int = unless(1, "The chunks in each stage of its pipeline")
+    schedule: str = unless("1f1b", "Of its pipeline")
     peak_bytes: int
     mfu: float
     tokens_per_second: float
@@ -187,6 +188,7 @@ class _Goal:
             devices=cluster.devices,
             cluster=cluster.name,
             interleave=plan.interleave,
+            schedule=plan.schedule,
             peak_bytes=plan.memory.peak_bytes,
             step_seconds_range=(low, high),
             seconds=steps * plan.step_seconds or None,
