@@ -194,8 +194,8 @@ def test_traffic_that_hides_behind_compute_still_costs_its_share():
 
 
 def test_launchers_differ_as_their_table_says():
-    def estimate(launcher):
-        options = {"batch": 8, "micro_batch": 4, "seq": 512, "recompute": "none"}
+    def estimate(launcher, overlap="auto"):
+        options = {"batch": 8, "micro_batch": 4, "seq": 512, "recompute": "none", "overlap": overlap}
         return shardplan.estimate(llama(), cluster(2), recipe="shard=2,zero=1", launcher=launcher, **options)
 
     def reduced(plan):
@@ -211,8 +211,8 @@ def test_launchers_differ_as_their_table_says():
         4 * count,
     )
     background = sum(c.seconds for c in megatron.collectives if not c.blocking)
-    assert megatron.time.exposed_seconds == pytest.approx(background)
-    assert own.time.exposed_seconds < 0.8 * background
+    assert estimate("megatron", "none").time.exposed_seconds == pytest.approx(background)
+    assert max(own.time.exposed_seconds, megatron.time.exposed_seconds) < 0.8 * background
     with pytest.raises(shardplan.InputError, match="Did you mean 'megatron'"):
         estimate("megatorn")
 

@@ -9,8 +9,9 @@ from shardplan.graph.dtypes import HALF
 from shardplan.graph.ops.operators import NO_RULE
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Baseline, SolverReport
-from shardplan.plans.needs import asked_for, requirements, spell
+from shardplan.plans.needs import requirements, spell
 from shardplan.sharding.headroom import FREE_SHARE, usual_headroom
+from shardplan.sharding.workload import asked_for
 from shardplan.simulator.simulation import Simulation
 
 NOTABLE_WASTE = 0.05
@@ -102,6 +103,10 @@ def _kernels(simulation: Simulation) -> Iterator[str]:
         yield f"The model has no operators for {spell(idle)} to act on, so nothing is gained."
     if "float8" in required and device.peak_flops("float8") <= device.peak_flops("bfloat16"):
         yield f"The device {device.name} is no faster in float8, so fp8 only adds conversions."
+        if workload.profile.is_own:
+            yield "shardplan's runtime emulates float8 on it, which is slower and larger than predicted."
+    if workload.options.precision == "fp8" and workload.profile.is_own and workload.expert_counts:
+        yield "shardplan's runtime multiplies experts in bfloat16, so fp8 acts only on the other linear layers."
 
 
 def _without_rules(simulation: Simulation) -> Iterator[str]:

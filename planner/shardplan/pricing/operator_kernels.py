@@ -1,5 +1,6 @@
 """The kernels that one operator runs on one device, forward and backward, and how long they take."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -13,6 +14,8 @@ from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.operators import Fusion, Operator
+from shardplan.graph.passes.fusion import suits_float8
+from shardplan.graph.passes.loss_heads import FusedLossPart
 
 ATTENTION_BACKWARD = 2.5
 """A fused backward makes five products to forward's two, since it computes the scores again."""
@@ -20,6 +23,9 @@ BEST_STREAMING = 0.93
 """About the share of the memory bandwidth that a plain copy reaches."""
 VIEW_CALLS = 0.25
 """A view starts no kernel, but the host still dispatches it and tells autograd."""
+LOSS_KERNELS = 16
+"""For each chunk of the fused loss, beside its products. Most are on one number a token."""
+CPU_REWRITES = 4
 
 
 class Run(NamedTuple):
@@ -32,6 +38,14 @@ class Run(NamedTuple):
 NOTHING = Run(0.0, 0.0)
 Runs = tuple[Run, Run]
 """Forward and backward."""
+
+
+class ExtraBytes(NamedTuple):
+    """What the runtime's kernel for an operator takes beyond the operator's row."""
+
+    stash: int = 0
+    forward_workspace: int = 0
+    backward_workspace: int = 0
 
 
 def total(runs: Sequence[Run]) -> Run:
@@ -59,6 +73,7 @@ class Kernels:
         )
         self.streaming = self._rates("memory", "float32")
         self.host_seconds = device.host_seconds * device.correction * profile.host
+        self._is_own = profile.is_own
         self._is_gpu = device.name != "cpu"
         self._has_float8 = device.peak_flops("float8") > device.peak_flops("bfloat16")
 
@@ -73,6 +88,8 @@ class Kernels:
         """`gradients` is the bytes that backward makes for each operand."""
         if row.kernel == "attention":
             both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
+        elif row.kernel == "matmul" and isinstance(row.fusion, FusedLossPart):
+            both = self._fused_head(row, row.fusion, call, facts)
         elif row.kernel == "matmul":
             both = self._product(row, call, gradients)
         elif row.is_counted and row.flops(call):
@@ -82,6 +99,45 @@ class Kernels:
         else:
             both = self._fused(row, row.fusion, call, facts)
         return both[0], both[1] if facts.needs_gradient else NOTHING
+
+    def extra_bytes(self, row: Operator, call: Call, facts: Facts) -> ExtraBytes:
+        needs = facts.operand_gradients
+        if row.kernel == "matmul" and isinstance(mark := row.fusion, FusedLossPart):
+            made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
+            itemsize, rows = ITEMSIZE[call.dtype], mark.chunk_rows(math.prod(call.shape[:-1]))[0]
+            wide = max(itemsize, 4) * ((itemsize < 4) + mark.is_capped)
+            # The gradients that backward is taken to allocate are the stash itself.
+            return ExtraBytes(made, rows * call.shape[-1] * (itemsize + wide), -made)
+        if self._is_own and self._is_float8(call):  # each product has its own copies of its factors
+            given, weight = (work.operand_bytes(call, slot) // 2 for slot in (0, 1))
+            gradient = work.result_bytes(call) // 2
+            return ExtraBytes(
+                0, given + weight, needs[0] * (gradient + weight) + needs[1] * (gradient + given)
+            )
+        return ExtraBytes()
+
+    def _is_float8(self, call: Call) -> bool:
+        """The runtime multiplies a shard whose sizes the float8 kernel does not take in half precision."""
+        return bool(call.attrs.get("float8")) and (not self._is_own or suits_float8(call.operand(1)))
+
+    def _fused_head(self, row: Operator, mark: FusedLossPart, call: Call, facts: Facts) -> Runs:
+        """The head bears the whole kernel, whose forward also makes the gradients. Backward only scales them."""
+        needs, chunks = facts.operand_gradients, len(mark.chunk_rows(math.prod(call.shape[:-1])))
+        weight, logits = work.operand_bytes(call, 1), work.result_bytes(call)
+        moved = row.moved_bytes(call) + (chunks - 1) * weight
+        product = self.product(row.flops(call), moved, call.dtype, float8=False, calls=chunks)
+        wide = math.prod(call.shape) * max(ITEMSIZE[call.dtype], 4)
+        # The maximum, its subtraction, the exponential and the sum; then the gradient; then any scaling and cap.
+        softmax = 2 * logits + 4 * wide + any(needs) * (wide + logits)
+        softmax += wide * (4 * mark.is_scaled + 9 * mark.is_capped) + 3 * logits * (len(call.shapes) > 2)
+        made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
+        scaling = 2 * made
+        if (
+            not self._is_gpu
+        ):  # a CPU rewrites a buffer in its cache several times faster than it fills a new one
+            softmax, scaling = softmax // CPU_REWRITES, scaling // CPU_REWRITES
+        passes = self.moving(softmax + needs[1] * (chunks - 1) * weight, chunks * LOSS_KERNELS)
+        return total([passes, *[product] * (1 + sum(needs[:2]))]), self.moving(scaling, sum(needs))
 
     def _attention(self, row: Operator, call: Call) -> Runs:
         flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
@@ -108,10 +164,13 @@ class Kernels:
         chunks = row.fusion.chunks if row.fusion else 1
         result, moved = work.result_bytes(call), row.moved_bytes(call)
         casts: tuple[list[Run], list[Run]] = [], []
-        if float8 := bool(call.attrs.get("float8")):
+        if float8 := self._is_float8(call):
             operands = [work.operand_bytes(call, slot) for slot in (0, 1)]
             *forward, gradient = (self.moving(float8_cast_bytes(nbytes)) for nbytes in (*operands, result))
             casts = forward, [gradient]
+            if self._is_own:  # it finds each tensor's largest entry first, and converts again in backward
+                scans = [self.moving(nbytes) for nbytes in (*operands, result)]
+                casts = [*forward, *scans[:2]], [gradient, *forward, *scans]
             moved -= sum(operands) // 2
         if chunks > 1:  # each chunk reads the weight, and adds to its gradient
             moved += (chunks - 1) * work.operand_bytes(call, 1)

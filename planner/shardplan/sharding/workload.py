@@ -1,8 +1,9 @@
 """One training step of one model: the graph as it will run, with the batch, precision and optimizer settled."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 
@@ -18,7 +19,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import expert_counts
-from shardplan.graph.passes.fusion import with_float8, with_fusion
+from shardplan.graph.passes.fusion import Chains, LossKernel, with_float8, with_fusion
 from shardplan.graph.passes.lora import with_lora
 from shardplan.graph.passes.modes import for_inference
 from shardplan.graph.passes.precision import at_precision
@@ -127,10 +128,16 @@ def master_dtype(parameter: Node, precision: str) -> str:
     return "float32" if mixed and parameter.dtype in HALF else parameter.dtype
 
 
-def make_workload(graph: Graph, options: Options, *, fold: bool = True) -> Workload:
+def make_workload(
+    graph: Graph, options: Options, *, fold: bool = True, fuses_loss: Callable[[Graph], bool] | None = None
+) -> Workload:
+    """`fuses_loss` decides on the prepared graph, where the options leave that open."""
     if "eager" in graph.origin and options.recompute == "auto":  # an eager call recomputes nothing
         options = options.model_copy(update={"recompute": "none"})
-    graph = with_kernels(prepared(graph, options), options)
+    graph, kernels = prepared(graph, options), asked_for(options)
+    if options.fused_loss is None and fuses_loss and fuses_loss(graph):
+        kernels.append(KernelName.FUSED_LOSS)
+    graph = with_kernels(graph, kernels, profile_of(options.launcher))
     analysis = AnalyzedGraph(graph)
     if not options.inference and not any(analysis.facts[i].needs_gradient for i in analysis.parameters):
         raise InputError(
@@ -200,17 +207,30 @@ def prepared(graph: Graph, options: Options) -> Graph:
     return at_precision(graph, options.precision)
 
 
-def with_kernels(graph: Graph, options: Options) -> Graph:
-    """Marked with the kernels that the options and the launcher bring."""
-    if options.precision == "fp8":
-        graph = with_float8(graph)
-    profile = profile_of(options.launcher)
-    return with_fusion(
-        graph,
-        chains=options.compile or profile.fused_kernels,
-        loss="chunked" if options.fused_loss else "in place" if profile.in_place_loss else "plain",
-        block_of=layer_of,
-    )
+class KernelName(StrEnum):
+    """The kernels that a plan may count on, as its `requires` spells them."""
+
+    COMPILE = "compile"
+    FUSED_LOSS = "fused-loss"
+    FLOAT8 = "float8"
+
+
+def asked_for(options: Options) -> list[str]:
+    asked = options.compile, options.fused_loss, options.precision == "fp8"
+    return [name.value for name, wanted in zip(KernelName, asked, strict=True) if wanted]
+
+
+def with_kernels(graph: Graph, names: Collection[str], profile: LauncherProfile) -> Graph:
+    """Marked with the named kernels, in the form that this launcher has, and with those that it always brings."""
+    if KernelName.FLOAT8 in names:
+        graph = with_float8(graph, experts=not profile.is_own)
+    chains = Chains.FUSED if profile.fused_kernels else Chains.EAGER
+    if KernelName.COMPILE in names:
+        chains = Chains.COMPILED if profile.is_own else Chains.FUSED
+    loss = LossKernel.IN_PLACE if profile.in_place_loss else LossKernel.PLAIN
+    if KernelName.FUSED_LOSS in names:
+        loss = LossKernel.FUSED if profile.is_own else LossKernel.CHUNKED
+    return with_fusion(graph, chains=chains, loss=loss, block_of=layer_of)
 
 
 def _sequence_length(analysis: AnalyzedGraph, seq: int | None) -> int | None:

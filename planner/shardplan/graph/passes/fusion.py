@@ -1,21 +1,54 @@
-"""Marks the nodes that share a kernel, or multiply in float8. Marks change what a graph costs, and nothing else."""
+"""Marks the nodes that share a kernel, or multiply in float8. The pricing and the runtime both go by the marks."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
 
-from shardplan.graph.dtypes import DIFFERENTIABLE, HALF
+from shardplan.graph.dtypes import DIFFERENTIABLE, HALF, ITEMSIZE
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP
-from shardplan.graph.ops.operators import Fusion, operator_of
-from shardplan.graph.ops.work import OUTPUT
+from shardplan.graph.ops.operators import Fusion, Operator, operator_of
+from shardplan.graph.ops.work import OUTPUT, elements
+from shardplan.graph.passes.loss_heads import fused_loss_marks
+from shardplan.graph.sizes import Dim
 
 LOSS_CHUNKS = 8
 FLOAT8_MULTIPLE = 16
 MARKS = ("fusion", "float8")
 
-Loss = Literal["plain", "in place", "chunked"]
+
+class LossKernel(Enum):
+    PLAIN = auto()
+    IN_PLACE = auto()
+    """One kernel on all the logits, in their own type, which turns them into their gradient."""
+    CHUNKED = auto()
+    """A launcher runs the head and the loss, forward and backward, on a fixed part of the tokens at a time."""
+    FUSED = auto()
+    """That of shardplan's runtime."""
+
+
+class Chains(Enum):
+    """What becomes of the cheap operators between a block's products."""
+
+    EAGER = auto()
+    FUSED = auto()
+    """A launcher's kernels, which may have several results. They include those between experts' products."""
+    COMPILED = auto()
+    """shardplan's runtime compiles a kernel for each result that reaches memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class ChainEnd(Fusion):
+    """The last operator of a compiled kernel, whose backward makes the gradients of all its operands at once."""
+
+    gradient_itemsize: int = 0
+    """The bytes of those that earlier operators read, for each element of the result."""
+
+    def adjusted(self, row: Operator) -> Operator:
+        return replace(row, workspace_bytes=lambda call, needs: self.gradient_itemsize * elements(call))
 
 
 def plain_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,29 +65,38 @@ def without_marks(graph: Graph) -> Graph:
     return graph.mapped(plain)
 
 
-def with_float8(graph: Graph) -> Graph:
+def suits_float8(weight: Sequence[Dim]) -> bool:
+    return all(isinstance(size, int) and size > 0 and size % FLOAT8_MULTIPLE == 0 for size in weight)
+
+
+def with_float8(graph: Graph, *, experts: bool) -> Graph:
     """As torchao and Transformer Engine do: products with sizes that the kernels take, but not the head."""
     heads = {chain[0].name for chain in _heads(graph)}
+    kinds = ("linear", "experts") if experts else ("linear",)
 
     def narrows(node: Node) -> bool:
-        if node.kind not in ("linear", "experts") or node.dtype not in HALF or node.name in heads:
+        if node.kind not in kinds or node.dtype not in HALF or node.name in heads or "rule" in node.attrs:
             return False
         weight = graph.by_name[node.operands[1 if node.kind == "linear" else UP]].shape[-2:]
-        return all(isinstance(size, int) and size % FLOAT8_MULTIPLE == 0 for size in weight)
+        return len(weight) == 2 and suits_float8(weight)
 
     return graph.mapped(lambda node: node.with_attrs(float8=True) if narrows(node) else node)
 
 
-def with_fusion(graph: Graph, *, chains: bool, loss: Loss, block_of: Callable[[str], Hashable]) -> Graph:
-    """Fuses the `chains` of cheap operators between a block's products.
-
-    A `chunked` loss runs together with the last product, on a part of the tokens at a time. One that is `in place`
-    is one kernel on all the logits, in their own type, and turns them into their gradient.
-    """
-    marks = {} if loss == "plain" else _losses(graph, in_place=loss == "in place")
-    if chains:
-        marks |= _fused(graph, _kernels(graph, block_of, set(marks)))
+def with_fusion(
+    graph: Graph, *, chains: Chains, loss: LossKernel, block_of: Callable[[str], Hashable]
+) -> Graph:
+    marks: dict[str, Fusion] = {}
+    if loss is LossKernel.FUSED:
+        marks = fused_loss_marks(graph)
+    elif loss is not LossKernel.PLAIN:
+        marks = _losses(graph, in_place=loss is LossKernel.IN_PLACE)
+    if chains is Chains.FUSED:
+        marks |= _fused(graph, _kernels(graph, block_of, marks.keys()), one_result=False)
         marks |= {node.name: Fusion(True, (), ()) for node in graph.nodes if operator_of(node).is_routed}
+    elif chains is Chains.COMPILED:  # a random operator runs alone, on its own stream
+        alone = {node.name for node in graph.nodes if operator_of(node).random}
+        marks |= _fused(graph, _kernels(graph, block_of, alone | marks.keys()), one_result=True)
     if not marks:
         return graph
     return graph.mapped(lambda node: node.with_attrs(fusion=marks[node.name]) if node.name in marks else node)
@@ -87,7 +129,7 @@ def _losses(graph: Graph, *, in_place: bool) -> dict[str, Fusion]:
     return marks
 
 
-def _kernels(graph: Graph, block_of: Callable[[str], Hashable], taken: set[str]) -> dict[str, Hashable]:
+def _kernels(graph: Graph, block_of: Callable[[str], Hashable], taken: Set[str]) -> dict[str, Hashable]:
     """Operators can share a kernel if they are in one block, and come after equally many that cannot."""
     depth: dict[str, int] = {}
     kernels: dict[str, Hashable] = {}
@@ -100,7 +142,7 @@ def _kernels(graph: Graph, block_of: Callable[[str], Hashable], taken: set[str])
     return kernels
 
 
-def _fused(graph: Graph, kernels: dict[str, Hashable]) -> dict[str, Fusion]:
+def _fused(graph: Graph, kernels: dict[str, Hashable], *, one_result: bool) -> dict[str, Fusion]:
     roots: dict[str, str] = {}
     for node in graph.nodes:
         roots[node.name] = roots[node.operands[0]] if operator_of(node).kernel == "view" else node.name
@@ -125,6 +167,8 @@ def _fused(graph: Graph, kernels: dict[str, Hashable]) -> dict[str, Fusion]:
         in_memory = tuple(slot for slot, root in read_again.items() if root in written)
         saved[node.name] = () if row.kernel == "view" else in_memory
 
+    if one_result:
+        kernels = _by_result(graph, members, written)
     marks = {}
     held: dict[Hashable, set[str]] = defaultdict(set)
     for node in members:
@@ -133,4 +177,30 @@ def _fused(graph: Graph, kernels: dict[str, Hashable]) -> dict[str, Fusion]:
         marks[node.name] = Fusion(node.name in written, ready, saved[node.name])
         if operator_of(node).kernel != "view":
             at_hand.update([node.name, *(roots[name] for name in node.operands)])
+    return _with_ends(graph, marks, kernels, trained) if one_result else marks
+
+
+def _with_ends(
+    graph: Graph, marks: dict[str, Fusion], results: Mapping[str, Hashable], trained: Set[str]
+) -> dict[str, Fusion]:
+    itemsizes: Counter[str] = Counter()
+    for name, mark in marks.items():
+        node, end = graph.by_name[name], graph.by_name[str(results[name])]
+        if node is not end and operator_of(node).kernel != "view":
+            read = [each for slot, each in enumerate(node.inputs) if each and slot not in mark.at_hand]
+            large = [each for each in read if each in trained and graph.by_name[each].shape == end.shape]
+            itemsizes[end.name] += sum(ITEMSIZE[graph.by_name[each].dtype] for each in large)
+    for name, size in itemsizes.items():
+        marks[name] = ChainEnd(
+            marks[name].written, marks[name].at_hand, marks[name].saved, gradient_itemsize=size
+        )
     return marks
+
+
+def _by_result(graph: Graph, members: Sequence[Node], written: Set[str]) -> dict[str, Hashable]:
+    """Each member's kernel, named by the first result in memory to which it leads."""
+    results: dict[str, Hashable] = {}
+    for node in reversed(members):
+        later = (results[user.name] for user in graph.users[node.name] if user.name in results)
+        results[node.name] = node.name if node.name in written else next(later, node.name)
+    return results

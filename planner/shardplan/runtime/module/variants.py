@@ -19,6 +19,7 @@ from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Graph
 from shardplan.graph.sizes import bind_shape
 from shardplan.inputs.units import format_bytes
+from shardplan.plans.kernel_marks import marked
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.runtime.executor.batch_parts import sizes_of
@@ -117,7 +118,8 @@ class Variants:
         options = self._reading.routes().config.workload.options
         live = options.model_copy(update={"lora": None, "freeze": (), "padded": False, "inference": False})
         graph = prepared(replace(graph, origin=origin), live)
-        return without_masks(graph, self._reading.analysis) if purpose.ignores_padding else graph
+        graph = without_masks(graph, self._reading.analysis) if purpose.ignores_padding else graph
+        return marked(graph, self._reading.plan.requires)
 
     def _engine(self, plan: Plan | Obstacle) -> Engine | Obstacle:
         if isinstance(plan, Obstacle):

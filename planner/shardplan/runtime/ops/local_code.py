@@ -37,10 +37,15 @@ def plain(work: LocalOperator, operands: Operands, count: Tensor | None = None, 
     return run_operator(work.node, call, operands, work.device)
 
 
-def _biased(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
+def with_bias_once(work: LocalOperator, operands: Operands) -> Operands:
     """Under a pending sum only the first rank adds the bias. The others add zeros, so all have a gradient."""
     if len(operands) > 2 and any(work.groups.coords[axis] for axis in work.summed_axes):
-        operands = [*operands[:2], operands[2] * 0]
+        return [*operands[:2], operands[2] * 0]
+    return operands
+
+
+def _biased(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
+    operands = with_bias_once(work, operands)
     if work.node.kind != "linear" and not operands[1].numel():  # torch has no convolution over no channels
         return _zeros_from(work, operands)
     return plain(work, operands)
@@ -118,18 +123,29 @@ def _class_loss(work: LocalOperator, operands: Operands, count: Tensor | None) -
         total = losses if reduction == NONE else losses.sum()
     else:
         total = plain(work, operands, reduction=SUM)
-    if reduction != MEAN:
+    return reduced_loss(work, total, operands[1:], count)
+
+
+def reduced_loss(work: LocalOperator, total: Tensor, labels: Operands, count: Tensor | None) -> Tensor:
+    """From this rank's sum of losses, its term of their mean if the operator asks for that."""
+    if work.call.attrs.get("reduction", MEAN) != MEAN:
         return total
     if count is None:
-        count = label_count(work.call, *operands[1:])
+        count = label_count(work.call, *labels)
         count = all_reduce(count, "sum", work.summed_axes, work.groups) if work.summed_axes else count
     return total / count.to(total.dtype)
 
 
-def _split_classes(work: LocalOperator, logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> Tensor:
-    counted = target != work.call.attrs.get("ignore_index", -100)
+def counted_labels(work: LocalOperator, target: Tensor) -> Tensor:
+    """Which labels are not ignored. Those must be among the classes."""
+    counted: Tensor = target != work.call.attrs.get("ignore_index", -100)
     known = (target >= 0) & (target < work.whole.operand(0)[1])
     _require(known | ~counted, work, "A label is outside the classes")
+    return counted
+
+
+def _split_classes(work: LocalOperator, logits: Tensor, target: Tensor, axes: tuple[int, ...]) -> Tensor:
+    counted = counted_labels(work, target)
     losses: Tensor = apply(_SplitCrossEntropy, logits, target - work.start(0, 1), counted, axes, work.groups)
     return losses
 
