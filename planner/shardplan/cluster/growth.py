@@ -8,12 +8,18 @@ from shardplan.cluster.cluster import Cluster
 from shardplan.cluster.hardware import MAX_DEVICES, Level
 from shardplan.cluster.loading import ClusterSpec, load_cluster
 from shardplan.cluster.presets import find_preset
+from shardplan.errors import InputError
 
 
 def growing(device: ClusterSpec) -> Cluster:
     """A preset stands for full nodes on its usual network; any other cluster for itself."""
     preset = find_preset(device) if isinstance(device, str) else None
-    return Cluster.of_preset(preset, (1, preset.node.size)) if preset else load_cluster(device)
+    pattern = Cluster.of_preset(preset, (1, preset.node.size)) if preset else load_cluster(device)
+    if pattern.pools:
+        raise InputError(
+            f"Sizing grows one kind of device, and {pattern.name} is mixed. Give one of its pools."
+        )
+    return pattern
 
 
 def sizes_of(pattern: Cluster, most: int) -> Iterator[tuple[int, bool]]:

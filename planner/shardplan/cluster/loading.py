@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardplan.cluster.cluster import Cluster
-from shardplan.cluster.fields import DEVICE_KEYS, device_from, efficiency_from, keyed, level_from
+from shardplan.cluster.fields import DEVICE_KEYS, LEVEL_KEYS, device_from, efficiency_from, keyed, level_from
 from shardplan.cluster.hardware import Device
 from shardplan.cluster.presets import find_preset, preset
 from shardplan.errors import InputError
@@ -17,6 +17,9 @@ from shardplan.inputs.shapes import parse_shape
 
 ClusterSpec = str | Path | Mapping[str, Any] | Cluster
 MAX_CLUSTER_FILE_BYTES = 2**20
+MAX_POOLS = 16
+_PLUS = re.compile(r"(?<!\d[eE])\+")
+_FILE_NAME = re.compile(r"[/\\]|\.(ya?ml|json)$", re.IGNORECASE)
 
 
 def load_cluster(spec: ClusterSpec, *, allow_files: bool = True) -> Cluster:
@@ -32,7 +35,7 @@ def load_cluster(spec: ClusterSpec, *, allow_files: bool = True) -> Cluster:
     text = os.fspath(spec)
     if names_preset(spec):
         return _from_name(text)
-    named_like_a_file = not isinstance(spec, str) or re.search(r"[/\\]|\.(ya?ml|json)$", text, re.IGNORECASE)
+    named_like_a_file = not isinstance(spec, str) or _FILE_NAME.search(text)
     if allow_files and (named_like_a_file or os.path.exists(text)):
         return _from_mapping(parse_cluster_file(read_text(text, MAX_CLUSTER_FILE_BYTES), text), text)
     if named_like_a_file:
@@ -46,11 +49,19 @@ def load_cluster(spec: ClusterSpec, *, allow_files: bool = True) -> Cluster:
 
 
 def names_preset(spec: ClusterSpec) -> bool:
-    return isinstance(spec, str) and find_preset(spec.partition(":")[0]) is not None
+    if not isinstance(spec, str) or ("+" in spec and _FILE_NAME.search(spec)):
+        return False
+    return find_preset(re.split("[:+]", spec, maxsplit=1)[0]) is not None
 
 
 def _from_name(spec: str) -> Cluster:
     """`h100` is one device, `h100:4` one node, `h100:8x8` eight nodes, and `h100:16` two full nodes."""
+    if len(names := [name.strip() for name in _PLUS.split(spec)]) > 1:
+        if not all(names):
+            raise InputError(
+                f"'{spec[:80]}' lacks a pool beside a plus. Write it like h100:4x8+a100-80gb:4x8."
+            )
+        return _from_pools({"pools": names}, "the cluster")
     name, colon, counts = spec.partition(":")
     chosen = preset(name)
     name, full = chosen.device.name, chosen.node.size
@@ -71,6 +82,50 @@ def _from_name(spec: str) -> Cluster:
 
 
 def _from_mapping(value: object, where: str) -> Cluster:
+    if not isinstance(value, Mapping):
+        return _from_levels(value, where)
+    fields = keyed(value, where, ("device", "levels", "pools", "network"))
+    if "pools" in fields:
+        return _from_pools(fields, where)
+    if "network" in fields:
+        raise InputError(
+            f"'network' in {where} is the link between pools, and there are none. Make it a level."
+        )
+    return _from_levels(fields, where)
+
+
+def _from_pools(fields: Mapping[str, Any], where: str) -> Cluster:
+    listed = fields["pools"]
+    if not isinstance(listed, list | tuple) or not 2 <= len(listed) <= MAX_POOLS:
+        raise InputError(
+            f"The pools in {where} must be a list of 2 to {MAX_POOLS}, each a name like h100:4x8 or a device "
+            "with its levels."
+        )
+    pools = []
+    for number, item in enumerate(listed, 1):
+        place = f"pool {number} in {where}"
+        pools.append(pool := _from_name(item) if isinstance(item, str) else _from_levels(item, place))
+        if pool.pools or not pool.levels:
+            raise InputError(f"P{place[1:]} must be one kind of device, with one or more levels.")
+    network = None
+    if "network" in fields:
+        place, known = f"the network in {where}", find_preset(pools[0].device.name)
+        given = {"size": len(pools)} | keyed(fields["network"], place, LEVEL_KEYS)
+        network = level_from(given, place, "nodes", [known.network] if known else [])
+        if network.size != len(pools):
+            raise InputError(
+                f"The size of {place} is {network.size}, but it joins {len(pools)} pools. Leave it out."
+            )
+    mixed = Cluster.of_pools(pools, network)
+    # A saved cluster also has the device and the levels that follow from its pools.
+    if any(fields.get(key, value) != value for key, value in replace(mixed).to_dict().items()):
+        raise InputError(
+            f"There are pools in {where}, so each has its own device and levels. Move them into one."
+        )
+    return mixed
+
+
+def _from_levels(value: object, where: str) -> Cluster:
     fields = keyed(value, where, ("device", "levels"), required=("device", "levels"))
     device, preset_name = _device(fields["device"], f"the device in {where}")
     listed = fields["levels"]

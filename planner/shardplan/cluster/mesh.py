@@ -1,16 +1,19 @@
 """A mesh factors a cluster's devices into axes, row-major, so the last axis is the nearest."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.cluster.blending import fastest_device, fastest_level
 from shardplan.cluster.cluster import Cluster
-from shardplan.cluster.hardware import Level
+from shardplan.cluster.hardware import Device, Level
 from shardplan.cluster.presets import preset
 from shardplan.errors import InputError
 from shardplan.inputs.shapes import format_shape, parse_shape
@@ -73,6 +76,21 @@ class Mesh:
         return self.whole or self.cluster
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether its stages differ. `cluster` is then at least as fast as each of them, and serves for bounds."""
+        return bool(self.full_cluster.pools) and len(set(stage_clusters(self.full_cluster, self.stages))) > 1
+
+    @property
+    def stage_devices(self) -> tuple[Device, ...]:
+        if not self.full_cluster.pools:
+            return (self.cluster.device,) * self.stages
+        return tuple(each.device for each in stage_clusters(self.full_cluster, self.stages))
+
+    def on_stage(self, stage: int) -> "Mesh":
+        """With the device and the links of one of its stages."""
+        return replace(self, cluster=stage_clusters(self.full_cluster, self.stages)[stage])
+
+    @property
     def full_shape(self) -> tuple[int, ...]:
         """With all of a pipeline's stages."""
         return (self.stages, *self.shape[1:]) if self.whole else self.shape
@@ -96,6 +114,12 @@ class Mesh:
 
 @lru_cache(maxsize=4096)
 def _link(cluster: Cluster, devices: int, first: int, second: int) -> Mesh:
+    if cluster.network and fits_pools(cluster, cluster.devices // devices):
+        starts = [0, *accumulate(pool.devices // devices for pool in cluster.pools)]
+        number = bisect_right(starts, first) - 1
+        if second < starts[number + 1]:
+            return _link(cluster.pools[number], devices, first - starts[number], second - starts[number])
+        return Mesh((2,), Cluster(cluster.device, (replace(cluster.network, size=2),)))
     senders, receivers = (stage * devices + np.arange(devices) for stage in (first, second))
     unit, apart, used = cluster.devices, np.zeros(devices, bool), []
     for level in cluster.levels:
@@ -108,9 +132,37 @@ def _link(cluster: Cluster, devices: int, first: int, second: int) -> Mesh:
     return Mesh((2,), replace(cluster, levels=(replace(slowest, size=2),)))
 
 
+def fits_pools(cluster: Cluster, stages: int) -> bool:
+    """Whether each of so many stages lies within one pool."""
+    return all(pool.devices * stages % cluster.devices == 0 for pool in cluster.pools)
+
+
+@lru_cache(maxsize=256)
+def stage_clusters(cluster: Cluster, stages: int) -> tuple[Cluster, ...]:
+    """The devices of each stage. If one would straddle pools, all devices count as the slowest and smallest."""
+    pools = cluster.pools if cluster.pools and fits_pools(cluster, stages) else [cluster]
+    counts = [pool.devices * stages // cluster.devices for pool in pools]
+    return tuple(part for pool, n in zip(pools, counts, strict=True) for part in [_part(pool, n)] * n)
+
+
 @lru_cache(maxsize=256)
 def stage_cluster(cluster: Cluster, stages: int) -> Cluster:
-    """The devices of one pipeline stage. A stage that straddles nodes is modelled as several smaller nodes."""
+    """The devices of one pipeline stage. Where stages differ, it has the best device, links and nodes of any."""
+    kinds = (
+        list(dict.fromkeys(stage_clusters(cluster, stages))) if cluster.pools else [_part(cluster, stages)]
+    )
+    if len(kinds) == 1:
+        return kinds[0]
+    *outer, inner = max(kinds, key=lambda each: each.levels[-1].size).levels
+    networks = [level for each in kinds for level in each.levels[:-1]]
+    levels = [replace(fastest_level(networks), name=level.name, size=level.size) for level in outer]
+    node = fastest_level([each.levels[-1] for each in kinds])
+    levels.append(replace(node, name=inner.name, size=inner.size))
+    return Cluster(fastest_device([each.device for each in kinds]), tuple(levels))
+
+
+def _part(cluster: Cluster, stages: int) -> Cluster:
+    """A stage that straddles nodes is modelled as several smaller nodes."""
     left, levels = cluster.devices // stages, []
     for level in reversed(cluster.levels):
         levels.append(replace(level, size=math.gcd(level.size, left)))

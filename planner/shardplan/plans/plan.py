@@ -29,6 +29,7 @@ KNOWN_REQUIREMENTS = frozenset(
         "saved-tensors",
         "ring",
         "block-parts",
+        "mixed-cluster",
     }
 )
 
@@ -133,6 +134,9 @@ class StageReport(Part):
     in_flight: int = Field(description="The most passes through its chunks that wait for their backward")
     peak_bytes: int
     time: TimeReport
+    device: str | None = unless(None, "This and the next two only where the stages' devices differ")
+    limit_bytes: int | None = unless(None, "Of one of its devices")
+    reserve_bytes: int | None = unless(None, "Of one of its devices")
 
 
 class PipelineReport(Part):
@@ -256,6 +260,13 @@ class Plan(Part):
         """The stage of a pipeline to which this rank belongs; 0 without a pipeline."""
         self.data_shard(rank)
         return rank * len(self.stages) // math.prod(self.mesh.shape)
+
+    def tensor_limit_bytes(self, stage: int) -> int:
+        """What the tensors on one of a stage's devices may take."""
+        own = self.pipeline.stages[stage] if self.pipeline else None
+        if own and own.limit_bytes is not None:
+            return own.limit_bytes - (own.reserve_bytes or 0)
+        return self.memory.limit_bytes - self.memory.reserve_bytes
 
     def save(self, file: str | Path) -> None:
         save_document(file, self.to_dict())

@@ -68,7 +68,9 @@ class Reading:
 
     def _routes(self, sizes: Mapping[str, int]) -> Routes:
         plan, asked, blocks = self.plan, self.plan.workload, len(self.structure.blocks)
-        options = options_of(plan).model_copy(update={"memory_limit": plan.memory.limit_bytes})
+        options = options_of(plan)
+        if not self.mesh.is_mixed:  # where the plan's limit is that of only one stage
+            options = options.model_copy(update={"memory_limit": plan.memory.limit_bytes})
         profile = profile_of(None, options.overlap)
         workload = Workload(self.analysis, self.structure, options, asked.batch, asked.seq, {}, profile)
         roles = tuple(_role(plan, axis) for axis in range(len(self.mesh.shape)))

@@ -59,7 +59,7 @@ def write_plan(
     graph = replace(workload.graph, symbols=config.sizes)
     requires, holders = requirements(workload), holding_stages(config)
     dtype = "float8" if "float8" in requires else native_dtype(graph)
-    peak_flops, roles = config.devices * mesh.cluster.device.peak_flops(dtype), config.roles
+    peak_flops, roles = config.cluster.peak_flops(dtype), config.roles
     names = [f"{role}{axis}" if roles.count(role) > 1 else role.value for axis, role in enumerate(roles)]
     plan = Plan(
         id=identity,
@@ -75,8 +75,8 @@ def write_plan(
         time=_time_report(timing),
         memory=parts.MemoryReport(
             peak_bytes=simulation.peak.nbytes,
-            reserve_bytes=mesh.cluster.device.reserve_bytes,
-            limit_bytes=config.limit_bytes,
+            reserve_bytes=simulation.fullest_device.reserve_bytes,
+            limit_bytes=config.limit_on(simulation.fullest_device),
             headroom_bytes=headroom_bytes,
             host_bytes=simulation.host_bytes,
             breakdown=simulation.peak.breakdown,
@@ -122,6 +122,7 @@ def _features(routes: Routes) -> list[str]:
         "experts": config.workload.expert_counts,
         "pipeline": pipeline,
         "block-parts": routes.structure.whole_blocks,
+        "mixed-cluster": config.cluster.pools,
         "saved-tensors": config.saved,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
     }
@@ -317,7 +318,7 @@ def _pipeline_report(simulation: Simulation, holders: Holders) -> parts.Pipeline
     config, analysis = simulation.config, simulation.routes.analysis
     if (pipeline := config.pipeline) is None:
         return None
-    counts = [0] * pipeline.stages
+    counts, is_mixed = [0] * pipeline.stages, config.mesh.is_mixed
     for index in analysis.parameters:
         for stage in holders[analysis.nodes[index].name]:
             counts[stage] += config.workload.elements(index)
@@ -327,8 +328,11 @@ def _pipeline_report(simulation: Simulation, holders: Holders) -> parts.Pipeline
             in_flight=sum(pipeline.held_at_first_backward(config.passes, stage)),
             peak_bytes=simulation.peaks[stage].nbytes,
             time=_time_report(simulation.timings[stage]),
+            device=device.name if is_mixed else None,
+            limit_bytes=config.limit_on(device) if is_mixed else None,
+            reserve_bytes=device.reserve_bytes if is_mixed else None,
         )
-        for stage in range(pipeline.stages)
+        for stage, device in enumerate(config.mesh.stage_devices)
     ]
     cuts = list(map(config.workload.structure.whole_before, pipeline.cuts))
     shape = {"schedule": pipeline.schedule_name, "interleave": pipeline.interleave, "cuts": cuts}

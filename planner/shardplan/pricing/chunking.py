@@ -9,6 +9,7 @@ from shardplan.costs.collective_time import collective_seconds
 from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.analysis.chunks import Chunk
 from shardplan.graph.analysis.pooling import Pooling
+from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.parameter_moves import Movement
 from shardplan.pricing.prices import OperatorCost, Prices
 from shardplan.pricing.routes import Routes
@@ -125,19 +126,37 @@ class ChunkRoutes(Routes):
 
 
 def chunk_routes(routes: Routes, number: int) -> ChunkRoutes:
-    return ChunkRoutes(routes, chunk_config(routes.config, number), links_of(routes.config, number))
+    own = _on_stage_of(routes, number)
+    return ChunkRoutes(own, chunk_config(own.config, number), links_of(routes.config, number))
+
+
+def _on_stage_of(routes: Routes, number: int) -> Routes:
+    """The whole model's routes, priced with the device and the links of this chunk's stage."""
+    config = routes.config
+    if config.pipeline is None or not config.mesh.is_mixed:
+        return routes
+    config = replace(config, mesh=config.mesh.on_stage(config.pipeline.stage_of(number)))
+    prices = Prices(config, _tables_on(routes.prices.tables, config.mesh))
+    return Routes(prices, replace(routes.sharding, config=config))
+
+
+@cached
+def _tables_on(owner: Tables, mesh: Mesh) -> Tables:
+    return Tables(mesh)
 
 
 def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
     """For each chunk, routes that cost what its own do. Those that are alike are one object."""
     assert routes.config.pipeline is not None
     known: dict[Hashable, ChunkRoutes] = {}
-    found = []
+    found, by_mesh = [], dict[Mesh, Routes]()
     for number in range(routes.config.pipeline.chunk_count):
-        config = chunk_config(routes.config, number, alike=True)
+        own = _on_stage_of(routes, number)
+        own = by_mesh.setdefault(own.config.mesh, own)
+        config = chunk_config(own.config, number, alike=True)
         links = links_of(routes.config, number)
-        if (key := (config.workload, config.recompute, links)) not in known:
-            known[key] = ChunkRoutes(routes, config, links)
+        if (key := (config.workload, config.recompute, config.mesh, links)) not in known:
+            known[key] = ChunkRoutes(own, config, links)
         found.append(known[key])
     return found
 

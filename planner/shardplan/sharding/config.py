@@ -1,11 +1,13 @@
 """What the outer search fixes, and the decisions that the solver then makes."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardplan.cluster import Cluster, Mesh
+from shardplan.cluster import Cluster, Device, Mesh
 from shardplan.resharding import Layout
+from shardplan.sharding.headroom import usual_headroom
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.recompute import Recompute, Replays
@@ -95,19 +97,47 @@ class ParallelConfig:
         outer = tuple(axis for axis in self.axes_with(*sharding) if not any(axis in dim for dim in dims))
         return Layout((dims[0] + outer, *dims[1:]) if dims else ())
 
+    def limit_on(self, device: Device) -> int:
+        """On a mixed cluster, a limit that is given leaves smaller devices their own."""
+        if (limit := self.workload.options.memory_limit) is None:
+            return device.memory_bytes
+        return min(limit, device.memory_bytes) if self.cluster.pools else limit
+
+    def tensor_limit_on(self, device: Device) -> int:
+        return self.limit_on(device) - device.reserve_bytes
+
+    @cached_property
+    def smallest_device(self) -> Device:
+        """Of the stages' devices, that with least room for tensors."""
+        if not self.cluster.pools:
+            return self.cluster.device
+        return min(self.mesh.stage_devices, key=self.tensor_limit_on)
+
     @property
     def limit_bytes(self) -> int:
-        limit = self.workload.options.memory_limit
-        return self.mesh.cluster.device.memory_bytes if limit is None else limit
+        return self.limit_on(self.smallest_device)
 
     @property
     def tensor_limit_bytes(self) -> int:
-        return self.limit_bytes - self.mesh.cluster.device.reserve_bytes
+        return self.tensor_limit_on(self.smallest_device)
+
+    @cached_property
+    def memory_weights(self) -> tuple[float, ...]:
+        """By stage, what one of its bytes counts against the smallest device's budget, with headroom or without."""
+        if not self.mesh.is_mixed:
+            return (1.0,) * self.mesh.stages
+
+        def rooms(device: Device) -> tuple[int, int]:
+            is_exact, limit = self.workload.options.memory_limit is not None, self.tensor_limit_on(device)
+            return max(limit, 1), max(limit - (0 if is_exact else usual_headroom(self.workload, device)), 1)
+
+        least = rooms(self.smallest_device)
+        return tuple(max(map(operator.truediv, least, rooms(each))) for each in self.mesh.stage_devices)
 
     @property
     def host_limit_bytes(self) -> int:
         """What one device may offload to its host: nothing if it has no link to it."""
-        if not self.mesh.cluster.device.host_bytes_per_second:
+        if not self.cluster.device.host_bytes_per_second:
             return 0
         return int((1 - HOST_MARGIN) * self.cluster.host_share_bytes(self.workload.options.host_memory))
 

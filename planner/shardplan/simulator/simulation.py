@@ -1,8 +1,10 @@
 """Every figure that a user sees comes from here."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
+from shardplan.cluster import Device
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.ops.experts_op import backward_flops
 from shardplan.pricing.prices import Prices
@@ -34,13 +36,23 @@ class Simulation:
         return stage_traffic(lower(self.routes).stages[self.timings.index(self.timing)], self.config.passes)
 
     @property
+    def fullest(self) -> int:
+        """The stage that is nearest to its device's limit."""
+        weights = self.config.memory_weights
+        return max(range(len(self.peaks)), key=lambda stage: self.peaks[stage].nbytes * weights[stage])
+
+    @property
     def peak(self) -> Peak:
-        return max(self.peaks, key=lambda peak: peak.nbytes)
+        return self.peaks[self.fullest]
+
+    @property
+    def fullest_device(self) -> Device:
+        return self.config.mesh.stage_devices[self.fullest]
 
     @property
     def charged_bytes(self) -> int:
         """What to hold against one budget for all stages: the peak, scaled down on a device with more memory."""
-        return self.peak.nbytes
+        return math.ceil(self.peak.nbytes * self.config.memory_weights[self.fullest])
 
     @property
     def host_bytes(self) -> int:
@@ -56,7 +68,8 @@ class Simulation:
 
     @property
     def fits(self) -> bool:
-        return self.peak.nbytes <= self.config.tensor_limit_bytes
+        limits = map(self.config.tensor_limit_on, self.config.mesh.stage_devices)
+        return all(peak.nbytes <= limit for peak, limit in zip(self.peaks, limits, strict=True))
 
     @property
     def model_flops(self) -> float:
@@ -112,9 +125,8 @@ def time_program(program: StepProgram) -> tuple[list[Timing], Durations]:
             lanes, background[phase][number], own_traffic[phase][number] = known[id(body)]
             busy[phase][number] = sum(lanes.values())
             total.update({lane: times * spent for lane, spent in lanes.items()})
-    durations = Durations(
-        busy, background, own_traffic, stages[0].chunks[0].routes.prices.device.overlap_slowdown
-    )
+    slowdown = max(chunk.routes.prices.device.overlap_slowdown for chunk in streams)
+    durations = Durations(busy, background, own_traffic, slowdown)
     step, waits = run_pipeline(table, count, durations) if len(stages) > 1 else (0.0, [0.0])
     timings = []
     for total, waiting in zip(totals, waits, strict=True):

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from shardplan.cluster import Cluster, Mesh
-from shardplan.cluster.mesh import stage_cluster
+from shardplan.cluster.mesh import fits_pools, stage_cluster
 from shardplan.errors import InputError, spell_choices
 from shardplan.inputs.shapes import format_shape
 from shardplan.search.candidates.cuts import balanced_pipeline, even_cuts
 from shardplan.search.candidates.families import Family, all_families, distinct, free_families
+from shardplan.search.candidates.memory_cuts import leanest_pipeline
 from shardplan.search.candidates.meshes import level_sizes, respects_levels
 from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.recipe import divisors
@@ -34,10 +35,12 @@ def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> lis
     if asked:
         return [asked]
     is_settled = mesh or workload.pins or options.inference or options.recompute not in WORDS
-    if not needed and (is_settled or cluster.name.startswith("cpu:") or workload.seams.obstacle):
+    is_local = cluster.name.startswith("cpu:") and not cluster.pools
+    if not needed and (is_settled or is_local or workload.seams.obstacle):
         return [1]
     most = min(len(workload.structure.blocks) // options.chunks_a_stage, MOST_CHUNKS)
     counts = [n for n in divisors(cluster.devices)[1:] if n <= most]
+    counts = [n for n in counts if fits_pools(cluster, n)] or counts
     aligned = [n for n in counts if respects_levels([n, cluster.devices // n], cluster)]
     if needed and not counts:
         flag = "--schedule" if options.splits_backward else "--interleave"
@@ -80,7 +83,7 @@ def staged(family: Family, as_given: bool = False, schedule: Schedule | None = N
     The schedule is by default the one that was asked for, or else 1F1B. A launcher that deals out layers evenly does
     so unless it is told other cuts.
     """
-    workload, stages, device = family.workload, family.mesh.stages, family.cluster.device
+    workload, stages, devices = family.workload, family.mesh.stages, family.mesh.stage_devices
     blocks, even, options = len(workload.structure.blocks), workload.profile.even_stages, workload.options
     schedule = schedule or Schedule(options.schedule.replace("auto", Schedule.ONE_F_ONE_B))
     given = options.interleave or (2 if schedule is Schedule.DUAL_PIPE_V else int(as_given))
@@ -95,17 +98,21 @@ def staged(family: Family, as_given: bool = False, schedule: Schedule | None = N
                     Pipeline(stages, even_cuts(blocks, stages * interleave), blocks, schedule=schedule)
                 )
             if not (even and as_given):
-                pipelines.append(balanced_pipeline(workload, device, stages, interleave, schedule))
+                pipelines.append(balanced_pipeline(workload, devices, interleave, schedule))
     families = (replace(family, pipeline=pipeline) for pipeline in dict.fromkeys(pipelines))
-    return [each for each in families if each.micro_batches]
+    found = [each for each in families if each.micro_batches]
+    leaner = [] if as_given else [lean for each in found if (lean := leanest_pipeline(each))]
+    return found + [replace(family, pipeline=lean) for lean in dict.fromkeys(leaner) if lean not in pipelines]
 
 
 def has_default_cuts(family: Family) -> bool:
     """Whether they are those that an estimate takes."""
-    pipeline = family.pipeline
-    if pipeline is None or not family.workload.profile.even_stages:
+    if (pipeline := family.pipeline) is None:
         return True
-    return pipeline.cuts == even_cuts(pipeline.blocks, pipeline.chunk_count)
+    if family.workload.profile.even_stages:
+        return pipeline.cuts == even_cuts(pipeline.blocks, pipeline.chunk_count)
+    devices = family.mesh.stage_devices
+    return pipeline == balanced_pipeline(family.workload, devices, pipeline.interleave, pipeline.schedule)
 
 
 def free_pipelines(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) -> list[Family]:

@@ -65,9 +65,14 @@ class Loads:
             saved[kinds, middles] - saved[kinds, starts] + saved[NONE, stops] - saved[NONE, middles],
         )
 
-    def along_paths(self, pipelines: Sequence[Pipeline], passes: int) -> Floats:
-        """The seconds of the critical path through each stage, by pipeline, DEVICE or HOST, and stage."""
-        whole, forwards = path_weights(pipelines[0], passes)
+    def along_paths(
+        self, pipelines: Sequence[Pipeline], passes: int, counted: Sequence[bool] = (True,)
+    ) -> Floats:
+        """The seconds of the critical path through each stage, by pipeline, DEVICE or HOST, and stage.
+
+        By default every chunk is `counted`.
+        """
+        whole, forwards = (weights * counted for weights in path_weights(pipelines[0], passes))
         seconds, ramp = self.of_chunks(pipelines)[0], by_chunk(self.forward_seconds, pipelines[0])
         found: Floats = seconds.swapaxes(1, 2) @ whole.T + ramp.T @ forwards.T
         return found

@@ -101,7 +101,9 @@ def _stacked(parts: list[Counts]) -> Runs:
 
 
 def memory_counts(prices: Prices, recompute: Recompute, pipeline: Pipeline | None) -> MemoryCounts:
-    """A row for each moment at which the peak can be; in a pipeline, for its first, fullest and last stage."""
+    """A row for each moment at which the peak can be; in a pipeline, for its first stage, its last, and the
+    fullest of the others on each size of device.
+    """
     config = prices.config
     if pipeline is None:
         runs, decisions, edges = census_of(prices).counts(recompute)
@@ -111,9 +113,13 @@ def memory_counts(prices: Prices, recompute: Recompute, pipeline: Pipeline | Non
     loads = loads_alone(config.workload, prices.device, config.micro_batch)
     state = by_chunk(loads.state_bytes.sum(axis=1), pipeline) / config.mesh.size(config.data_axes)
     needs = by_stage(loads.of_chunks([pipeline])[1][0] * flying + state, pipeline)
-    chosen = dict.fromkeys([0, 1 + int(needs[1:-1].argmax()) if stages > 2 else 0, stages - 1])
+    weights, fullest = config.memory_weights, dict[float, int]()
+    for stage in sorted(range(1, stages - 1), key=lambda stage: -needs[stage]):
+        fullest.setdefault(weights[stage], stage)
+    chosen = [0, *fullest.values(), stages - 1]
     rows = [_stage(prices, pipeline, stage, flying[pipeline.chunks_of(stage)]) for stage in chosen]
-    return MemoryCounts(*(np.stack(each, axis=-1) for each in zip(*rows, strict=True)))
+    scale = [weights[stage] for stage in chosen]
+    return MemoryCounts(*(np.stack(each, axis=-1) * scale for each in zip(*rows, strict=True)))
 
 
 def _stage(prices: Prices, pipeline: Pipeline, stage: int, flying: Floats) -> tuple[Floats, ...]:
@@ -130,7 +136,9 @@ def _stage(prices: Prices, pipeline: Pipeline, stage: int, flying: Floats) -> tu
     copies = np.minimum(sum(chunk.runs.copies for chunk in chunks), census.copies)
     readers = np.minimum(sum(chunk.runs.edge_copies for chunk in chunks), census.edge_copies)
     edges[:, held.KEPT_COPY] = np.minimum(edges[:, held.KEPT_COPY], readers)
-    return copies, decisions, edges, readers if prices.config.passes > flying.max() else np.zeros(len(edges))
+    # Under a split schedule the gradients' sums appear only with the first weights' gradients.
+    has_sums = prices.config.passes > flying.max() + pipeline.stages * pipeline.schedule.splits_backward
+    return copies, decisions, edges, readers if has_sums else np.zeros(len(edges))
 
 
 def _chunk(prices: Prices, pipeline: Pipeline, number: int) -> Counts:

@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 
+from shardplan.cluster import Mesh
 from shardplan.graph.analysis.block_parts import in_parts
 from shardplan.search.bounds.lower_bounds import family_bound, rounded
-from shardplan.search.candidates.cuts import stage_work
+from shardplan.search.candidates.cuts import balanced_pipeline, stage_work
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.pipelines import staged
 from shardplan.search.outcomes import SearchLimits
@@ -18,6 +19,8 @@ from shardplan.sharding.workload import Workload
 PARTS_MARGIN = 0.01
 """Only shardplan's runtime runs such a plan, so it must be faster by this."""
 MESHES_TRIED = 2
+FEW_BLOCKS = 16
+"""For a deeper model only one pipeline is searched again, unless much is to gain."""
 FAMILIES_TRIED, MOST_FAMILIES = 3, 8
 PROMISING = 0.1
 """Beyond the first few, a family is searched only if its bound is this far below the best step."""
@@ -32,17 +35,15 @@ def with_finer_cuts(searcher: Searcher, best: Found) -> Found:
     if options.launcher or options.compile or options.recipe is not None or options.recompute not in WORDS:
         return best
     cutoff = best.ranking_seconds * (1 - PARTS_MARGIN)
-    if not (meshes := _hopeful_meshes(searcher, best)) or (finer := parted(workload)).seams.obstacle:
+    if not (promises := _promises(searcher, best)) or (finer := parted(workload)).seams.obstacle:
         return best
-    asked = [Schedule(options.schedule)] if options.schedule != "auto" else []
-    schedules = asked or [each for each in Schedule if each in workload.profile.schedules]
-    families = [
-        family
-        for bare in meshes
-        for schedule in schedules
-        for family in staged(replace(bare, workload=finer), schedule=schedule)
-        if _is_new(family)
-    ]
+    hopeful = sorted(promises, key=lambda family: (family != best.family, promises[family]))
+    is_cheap = len(workload.structure.blocks) <= FEW_BLOCKS
+    if is_cheap or min(promises.values()) < cutoff * (1 - PROMISING):
+        families = _every_schedule(finer, hopeful)
+    else:
+        families = [_recut(finer, hopeful[0])]
+    families = list(filter(_is_new, families))
     bounds = {family: rounded(family_bound(family, searcher.deadline)) for family in families}
     count = max(FAMILIES_TRIED, sum(bound < cutoff * (1 - PROMISING) for bound in bounds.values()))
     tried = sorted(bounds, key=bounds.__getitem__)[: min(count, MOST_FAMILIES)]
@@ -57,20 +58,35 @@ def parted(workload: Workload) -> Workload:
     return replace(workload, structure=in_parts(workload.analysis, workload.structure))
 
 
-def _hopeful_meshes(searcher: Searcher, best: Found) -> list[Family]:
-    """The searched pipelines, less their cuts, that would win if their stages had equal work. The best's is first."""
+def _promises(searcher: Searcher, best: Found) -> dict[Family, float]:
+    """The searched pipelines that would win if their stages had equal work, each with the step that it would take."""
     least = {family: min(outcome.bounds) for family, outcome in searcher.outcomes.items()}
-    promises: dict[Family, float] = {}
+    promises = {}
     for family, seconds in (least | {best.family: best.step_seconds}).items():
         if family.pipeline and seconds < math.inf:
             work = stage_work(family.workload, family.mesh, family.pipeline)
             evenness = float(work.mean() / work.max())
             if evenness < 1 - PARTS_MARGIN and seconds * evenness < best.step_seconds * (1 - PARTS_MARGIN):
-                bare = replace(family, workload=best.family.workload, pipeline=None)
-                promises[bare] = min(promises.get(bare, math.inf), rounded(seconds * evenness))
-    leading = replace(best.family, pipeline=None)
-    ordered = sorted(promises, key=lambda bare: (bare != leading, promises[bare]))
-    return list({bare.mesh: bare for bare in ordered[:MESHES_TRIED][::-1]}.values())
+                promises[family] = rounded(seconds * evenness)
+    return promises
+
+
+def _every_schedule(finer: Workload, hopeful: list[Family]) -> list[Family]:
+    """On the meshes of the first few."""
+    by_mesh: dict[Mesh, Family] = {}
+    for family in hopeful:
+        by_mesh.setdefault(family.mesh, replace(family, workload=finer, pipeline=None))
+    asked = [Schedule(finer.options.schedule)] if finer.options.schedule != "auto" else []
+    schedules = asked or [each for each in Schedule if each in finer.profile.schedules]
+    bare = list(by_mesh.values())[:MESHES_TRIED]
+    return [family for each in bare for schedule in schedules for family in staged(each, schedule=schedule)]
+
+
+def _recut(finer: Workload, family: Family) -> Family:
+    pipeline = family.pipeline
+    assert pipeline is not None
+    cut = balanced_pipeline(finer, family.mesh.stage_devices, pipeline.interleave, pipeline.schedule)
+    return replace(family, workload=finer, pipeline=cut)
 
 
 def _is_new(family: Family) -> bool:
