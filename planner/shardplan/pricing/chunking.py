@@ -62,14 +62,22 @@ def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) ->
     workload, pipeline = config.workload, config.pipeline
     assert pipeline is not None
     blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
-    if alike and not config.saved:  # which names its own nodes
+    own, saved = blocks, config.saved
+    if alike:
         blocks = _first_alike(workload, blocks.start, blocks.stop, last)
+    if alike and saved:
+        nodes, spans = (
+            workload.analysis.nodes,
+            (workload.seams.span(each, last=last) for each in (own, blocks)),
+        )
+        saved = saved.renamed((nodes[old].name, nodes[new].name) for old, new in zip(*spans, strict=True))
     return replace(
         config,
         workload=_chunk_workload(workload, blocks.start, blocks.stop, last),
         recompute=pipeline.recomputes[number],
         symbols=tuple(config.sizes.items()),
         pipeline=None,
+        saved=saved,
     )
 
 
@@ -155,7 +163,7 @@ def priced_chunks(routes: Routes) -> list[ChunkRoutes]:
         own = by_mesh.setdefault(own.config.mesh, own)
         config = chunk_config(own.config, number, alike=True)
         links = links_of(routes.config, number)
-        if (key := (config.workload, config.recompute, config.mesh, links)) not in known:
+        if (key := (config.workload, config.recompute, config.saved, config.mesh, links)) not in known:
             known[key] = ChunkRoutes(own, config, links)
         found.append(known[key])
     return found

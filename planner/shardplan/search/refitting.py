@@ -109,8 +109,11 @@ def _config(reading: Reading, analysis: AnalyzedGraph, folded: Structure) -> Par
     planned = reading.routes().config
     workload = replace(planned.workload, analysis=analysis, structure=folded)
     blocks = len(planned.workload.structure.blocks)
+    names = dict(zip(places(reading.analysis), reading.analysis.index, strict=True)) if planned.saved else {}
+    pairs = zip(places(analysis), analysis.index, strict=True) if names else ()
     return replace(
         planned,
+        saved=planned.saved.renamed((names[place], name) for place, name in pairs if place in names),
         workload=workload,
         symbols=tuple(analysis.graph.symbols.items()),
         recompute=_resized(planned.recompute, blocks, len(folded.blocks)),

@@ -85,7 +85,10 @@ class Seams:
         if last or not blocks.start:
             return blocks, last
         span, decision_of = self.span(blocks, last=last), self.structure.decision_of
-        parts = self.crossing[blocks.start], self.crossing[blocks.stop], span
+        # Like operators may read parameters that are stored in different ways.
+        sources, first = self.analysis.sources, self.analysis.operators[0]
+        stored = [source for index in span for source in sources[index] if source < first]
+        parts = self.crossing[blocks.start], self.crossing[blocks.stop], span, stored
         return tuple(tuple([decision_of[index] for index in part]) for part in parts)
 
 
