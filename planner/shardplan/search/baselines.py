@@ -119,7 +119,7 @@ def _figures(found: Found) -> dict[str, Any]:
     config = found.config
     return {
         "step_seconds": found.step_seconds,
-        "peak_bytes": found.peak_bytes,
+        "peak_bytes": found.finding.peak_bytes,
         "recipe": config.recipe.to_dict() if config.recipe else None,
         "micro_batch": config.micro_batch,
         "recompute": config.recompute_text,

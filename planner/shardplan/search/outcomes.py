@@ -38,11 +38,23 @@ class Finding:
     multipliers: Floats | None
     host_seconds: float
     """The part of the step in which the device waits for its host."""
+    charged_bytes: int
+    """As in Simulation."""
 
     @classmethod
     def of(cls, run: Simulation, row: int, column: int, cost: float, multipliers: Floats | None) -> Self:
         choices, host = run.routes.sharding.choices, run.timing.host_seconds
-        return cls(row, column, choices, run.step_seconds, run.peak.nbytes, cost, multipliers, host)
+        return cls(
+            row,
+            column,
+            choices,
+            run.step_seconds,
+            run.peak.nbytes,
+            cost,
+            multipliers,
+            host,
+            run.charged_bytes,
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ from shardplan.search.memory.tune_memory import check_offload, tune_memory
 from shardplan.search.progress import Progress, silent
 from shardplan.search.searcher import Found, Searcher
 from shardplan.search.simplifying import simplified
+from shardplan.search.stages.lone_pools import pool_warnings
 from shardplan.search.stages.tune_stages import tune_stages
 from shardplan.search.tuning.background import tune_background
 from shardplan.search.tuning.gains import gains
@@ -269,6 +270,7 @@ def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:
             f"Fewer devices would be faster: a step takes about {format_seconds(seconds)} if some only repeat the "
             "work of others."
         )
+    yield from pool_warnings(searcher, best)
     if (share := best.simulation.timing.host_seconds / best.step_seconds) > HOST_BOUND:
         yield (
             f"For {share:.0%} of the step the device waits for the host to issue kernels. The solver does not weigh "

@@ -69,7 +69,8 @@ class Found:
 
     @property
     def peak_bytes(self) -> int:
-        return self.finding.peak_bytes
+        """As it counts against the budget. On a mixed cluster, show the finding's instead."""
+        return self.finding.charged_bytes
 
     @cached_property
     def config(self) -> ParallelConfig:

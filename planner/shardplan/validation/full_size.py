@@ -23,7 +23,7 @@ from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.ops.experts_op import expert_nodes
 from shardplan.graph.passes.routers import has_experts
 from shardplan.graph.sizes import bind_shape
-from shardplan.plans.needs import priced_routes, refuse_unrunnable
+from shardplan.plans.needs import priced_routes
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import decisions_digest
@@ -171,7 +171,6 @@ def dry_run(plan: Plan) -> dict[str, Any]:
 
 
 def _runnable(plan: Plan) -> Reading:
-    refuse_unrunnable(plan)
     reading = Reading(plan)
     reading.check()
     if "eager" in reading.graph.origin:
@@ -236,10 +235,10 @@ def _memory_report(
     plan: Plan, peaks: Mapping[int, int], predicted: Sequence[int], allowed: Sequence[int]
 ) -> dict[str, Any]:
     """Holds each stage's peak against the limit, and against `allowed`: the prediction for the actual routing."""
-    memory, failures = plan.memory, []
+    failures = []
     for stage, peak in peaks.items():
         subject = f"Stage {stage}'s peak" if plan.pipeline else "The peak"
-        if peak + memory.reserve_bytes > memory.limit_bytes:
+        if peak > plan.tensor_limit_bytes(stage):
             failures.append(f"{subject} and the reserve are over the memory limit.")
         if peak > allowed[stage] * (1 + PEAK_TOLERANCE) + (1 << 20):
             failures.append(f"{subject} is more than {PEAK_TOLERANCE:.0%} above the prediction.")
