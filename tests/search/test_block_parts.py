@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardplan
-from shardplan.api import graph_of
+from shardplan.api import find_model, graph_of
 from shardplan.cluster import Mesh, load_cluster
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import write_plan
@@ -16,6 +16,7 @@ from shardplan.pricing.chunking import holding_stages
 from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.pipelines import free_pipelines
 from shardplan.search.progress import silent
+from shardplan.search.refitting import refit
 from shardplan.search.searcher import GAP, Searcher
 from shardplan.search.stages.finer_cuts import parted, with_finer_cuts
 from shardplan.search.stages.move_cuts import recut, with_moved_cuts
@@ -24,6 +25,7 @@ from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate_routes
+from shardplan.validation.scaling import scaled
 from tests.models import cluster, llama, llama_config
 
 PAIR = cluster(2)
@@ -96,7 +98,7 @@ def test_a_cut_inside_a_block_beats_every_cut_between_blocks_and_is_read_back():
     }
     graph = graph_of(llama_config() | {"vocab_size": 32_768})  # a head that weighs two blocks
     plan = shardplan.plan(graph, cluster=PAIR, **options)
-    assert "block-parts" in plan.requires and plan.recipe is None
+    assert "block-parts" in plan.requires
     assert plan.stages[1].chunks[0].parts.begins_at == "model.layers.2.post_attention_layernorm"
     assert [stage.chunks[0].blocks for stage in plan.stages] == [(0, 3), (3, 3)]
 
@@ -110,6 +112,17 @@ def test_a_cut_inside_a_block_beats_every_cut_between_blocks_and_is_read_back():
     reading.check()
     again = write_plan(simulate_routes(reading.routes()), plan.id, [], plan.solver)
     assert again.stages == plan.stages and again.step_seconds == pytest.approx(plan.step_seconds)
+
+    padded = find_model(llama_config() | {"vocab_size": 32_768}).graph(None, padded=True)
+    refitted = refit(reading, padded, {name: reading.storage(name) for name in plan.parameters})
+    assert len(padded.nodes) != len(graph.nodes)
+    assert [stage.chunks for stage in refitted.stages] == [stage.chunks for stage in plan.stages]
+    Reading(scaled(plan, reading, 2, may_shrink_model=True).plan).check()
+
+    damaged = plan.to_dict()
+    damaged["stages"][1]["chunks"][0]["parts"]["span"] = [5, 7]
+    with pytest.raises(shardplan.InputError, match="damaged"):
+        Reading(shardplan.Plan.from_dict(damaged))
 
 
 def test_a_pipeline_that_lost_wins_once_it_is_cut_among_the_layers_after_the_blocks():

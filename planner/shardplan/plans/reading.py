@@ -11,6 +11,7 @@ from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.block_parts import in_parts
 from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph
+from shardplan.plans.kernel_marks import marked
 from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import Prices
@@ -37,7 +38,7 @@ class Reading:
         self.graph = graph or Graph.from_dict(plan.graph)
         shape, cluster = tuple(plan.mesh.shape), load_cluster(plan.cluster, allow_files=False)
         self.mesh = Mesh.of_stage(shape, cluster) if len(plan.stages) > 1 else Mesh(shape, cluster)
-        self.analysis = analysis = AnalyzedGraph(self.graph)
+        self.analysis = analysis = AnalyzedGraph(marked(self.graph, plan.requires))
         numbers, self._written = _operators(plan)
         self._decisions: list[Hashable] = []
         for node in analysis.nodes:
@@ -56,6 +57,10 @@ class Reading:
         if plan.cuts_inside_blocks:
             self.structure = in_parts(analysis, self.structure)
         self.pipeline = pipeline_of(plan, len(self.structure.blocks)) if len(plan.stages) > 1 else None
+        if self.pipeline and self.pipeline.blocks != len(self.structure.blocks):
+            raise InputError(
+                f"The plan is damaged: its model's blocks have {len(self.structure.blocks)} parts."
+            )
         self._tables = Tables(self.mesh)
         self._planned: Routes | None = None
 
@@ -173,7 +178,7 @@ def _operators(plan: Plan) -> tuple[dict[str, int], dict[str, OperatorPlan]]:
 
 
 def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
-    """If it is cut inside blocks, `blocks` and the result count their parts."""
+    """`blocks` is the model's number of them. If it is cut inside blocks, the result counts their parts."""
     stages, interleave = len(plan.stages), len(plan.stages[0].chunks)
     schedule = Schedule(plan.schedule)
     numbered = {
@@ -182,6 +187,8 @@ def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
         for number, chunk in zip(schedule.chunks_of(stages, interleave, place), stage.chunks, strict=False)
     }
     chunks = [numbered[number] for number in sorted(numbered)]
+    if chunks and plan.cuts_inside_blocks:
+        blocks = chunks[-1].blocks[1]
     pipeline = Pipeline(stages, tuple(chunk.blocks[0] for chunk in chunks[1:]), blocks, schedule=schedule)
     if (
         plan.mesh.shape[0] != stages

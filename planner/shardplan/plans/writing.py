@@ -100,7 +100,7 @@ def write_plan(
         saved_tensors=_saved_tensors(config.saved),
         prefetch=config.prefetch,
         reducing=config.reducing,
-        recipe=config.recipe.to_dict() if config.recipe and _keeps_the_recipe(routes) else None,
+        recipe=config.recipe.to_dict() if config.recipe and _pins_keep_the_recipe(routes) else None,
         solver=solver,
         baselines=list(baselines),
         warnings=list(cautions(simulation, baselines, solver)),
@@ -135,10 +135,9 @@ def _saved_tensors(saved: SavedTensors) -> parts.SavedTensorsPlan | None:
     return parts.SavedTensorsPlan(**names) if saved else None
 
 
-def _keeps_the_recipe(routes: Routes) -> bool:
-    """No launcher's recipe cuts inside a block, or has other layouts than its own for pinned weights."""
+def _pins_keep_the_recipe(routes: Routes) -> bool:
     pinned = map(routes.analysis.index.__getitem__, routes.config.workload.pins)
-    return routes.structure.whole_blocks is None and all(
+    return all(
         routes.sharding.storage(index).layout == routes.config.recipe_layout(_compute_layout(routes, index))
         for index in pinned
     )
