@@ -10,10 +10,12 @@ import pytest
 
 import shardplan
 from shardplan.api import graph_of
+from shardplan.cluster import load_cluster
 from shardplan.plans.plan import Plan
 from shardplan.reports import replay as replaying
 from shardplan.resharding import Layout, neighbours
 from shardplan.simulator import trace
+from tests.dashboard.staged import offloading
 from tests.models import cluster, llama, llama_config
 
 
@@ -183,3 +185,22 @@ def test_a_replay_of_very_many_passes_stays_small_and_says_what_it_leaves_out():
     drawn = max(end_of(replay, stage.runs[-1]) for stage in stages)
     pace = replay.pipeline.skipped_seconds / (plan.passes - replay.pipeline.passes)
     assert pace == pytest.approx(drawn / replay.pipeline.passes, rel=0.01)
+
+
+def test_a_replay_has_the_copies_of_all_that_is_offloaded():
+    model, asked = offloading()
+    plan = shardplan.estimate(model, **asked)
+    replay, seconds = replaying.replay(plan), Counter()
+    assert (replay.step_seconds, replay.peak_bytes) == (
+        pytest.approx(plan.step_seconds),
+        plan.memory.peak_bytes,
+    )
+    for phase in replay.phases:
+        for activity, _, _, nanoseconds, _ in phase.spans:
+            seconds[replay.activities[activity].what] += nanoseconds / 1e9
+    copying = plan.memory.host_bytes / load_cluster(plan.cluster).device.host_bytes_per_second
+    assert copying > 0 and [seconds["to the host"], seconds["from the host"]] == pytest.approx(
+        [copying] * 2, rel=1e-4
+    )
+    counted = sum(group.count for group in replay.saved_tensors if group.fate == "offloaded")
+    assert counted == len(plan.saved_tensors.offloaded)

@@ -1,4 +1,4 @@
-"""A DualPipeV plan in Chromium: from the form to its charts, its trace and a what-if."""
+"""A DualPipeV plan on a mixed cluster, in Chromium: from the form to its charts, its trace and a what-if."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
+from tests.dashboard.staged import offloading
 from tests.dashboard.test_browser import (  # noqa: F401
     button,
     check_figures,
@@ -43,7 +44,11 @@ def check_the_trace(shown, plan):
 
 def test_a_dualpipe_plan_from_the_form_to_its_views_and_a_what_if(server, page, tmp_path):  # noqa: F811
     llama(8).save(tmp_path / "model.json")
-    page.goto(f"/?model=file&nodes=2&per_node=2&{urlencode(ASKED)}&schedule=gpipe&host_memory=512GiB")
+    page.goto("/?pools=h200:2+l40s:2")
+    expect(page.get_by_label("Further pools")).to_have_value("h200:2+l40s:2")
+    page.goto(
+        f"/?model=file&nodes=1&per_node=2&pools=a100-40gb:2&{urlencode(ASKED)}&schedule=gpipe&host_memory=512GiB"
+    )
     page.get_by_label("A config.json").set_input_files(tmp_path / "model.json")
     button(page, "Find the plan").click()
     expect(page.locator("label", has_text="Schedule").get_by_role("alert")).to_contain_text("zero-bubble")
@@ -53,6 +58,9 @@ def test_a_dualpipe_plan_from_the_form_to_its_views_and_a_what_if(server, page, 
     assert (plan["options"]["schedule"], plan["options"]["host_memory"]) == ("dualpipe-v", 512 << 30)
     assert "fused_loss" not in plan["options"]
     check_figures(page, plan)
+    expect(page.locator("h1")).to_contain_text("on 2 × h100 + 2 × a100-40gb")
+    expect(page.locator("#fit .stages button")).to_contain_text(["h100", "a100-40gb"])
+    expect(page.locator("#fit .answer")).to_contain_text("in stage 1,")
     expect(page.locator('[data-figure^="gains."][data-figure$="step_seconds"]')).to_have_count(
         len(plan["gains"])
     )
@@ -74,9 +82,20 @@ def test_a_dualpipe_plan_from_the_form_to_its_views_and_a_what_if(server, page, 
     options = server.http.get(f"/v1/plans/{other}").json()["options"]
     assert (options["fused_loss"], options["host_memory"]) == (False, 512 << 30)
 
-    number, baseline = next((n, b) for n, b in enumerate(plan["baselines"]) if "pp" in (b["recipe"] or {}))
-    page.locator(
-        "#speed tr", has=page.locator(f'[data-figure="baselines.{number}.step_seconds"]')
-    ).get_by_role("button").click()
-    step = page.locator("#what-if tr", has_text=re.compile("^Step")).first.locator("data").last
-    expect(step).to_have_attribute("value", repr(baseline["step_seconds"]))
+    for name, schedule in (("PP", "dualpipe-v"), ("DDP", "auto")):
+        with page.expect_request(re.compile("/variants")) as asked:
+            page.locator("#speed tr", has_text=re.compile(f"^{name}")).get_by_role("button").click()
+        assert asked.value.post_data_json["schedule"] == schedule
+        expect(page.locator("#what-if .comparison")).to_contain_text("Peak tensors")
+
+
+def test_a_plan_that_offloads_shows_what_its_host_holds_and_the_copies(server, page):  # noqa: F811
+    model, asked = offloading()
+    body = asked | {"model": {"graph": model.to_dict()}}
+    plan = server.http.post("/v1/estimates?wait=120", json=body).raise_for_status().json()
+    page.goto(f"/plans/{plan['id']}")
+    check_figures(page, plan_shown(server, page))
+    expect(page.locator('[data-figure="memory.host_bytes"]')).to_be_visible()
+    expect(page.locator("#fit table")).to_contain_text("Offloaded")
+    expect(page.locator("#time .chart")).to_contain_text("Host link")
+    expect(page.get_by_label("Offload")).to_have_value("activations")

@@ -11,7 +11,10 @@ from shardplan.errors import InputError
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Gain
 from shardplan.plans.plan import SavedTensorsPlan
+from shardplan.reports.diff import compare
+from shardplan.reports.replay import replay
 from shardplan_service.batch_files import read_batch_file
+from shardplan_service.client import cluster_spec
 from shardplan_service.forms import BatchRequest
 from shardplan_workers.kinds import mismatches
 from shardplan_workers.store.job_model import Figures
@@ -130,6 +133,7 @@ def test_a_sweep_gives_each_rows_schedule(run, model, plan):  # noqa: F811
     ("changes", "differences"),
     [
         ({}, []),
+        ({"offload": "activations"}, []),
         ({"schedule": "dualpipe-v", "offload": "none", "fused_loss": False, "host_memory": "64GiB"}, []),
         ({"schedule": "1f1b"}, ["its schedule is dualpipe-v, and this one's is 1f1b"]),
         ({"overlap": "none"}, ["its overlap is auto, and this one's is none"]),
@@ -150,3 +154,30 @@ def test_a_named_plan_that_offloads_needs_a_host_that_holds_it(plan):
     assert differences() == differences(host_memory="256GiB") == differences(offload="activations") == ""
     assert "its host_memory" in differences(host_memory="64GiB")
     assert "its offload is activations" in differences(offload="none")
+
+
+def test_a_mixed_cluster_keeps_its_pools_in_a_batch_on_the_screen_and_in_a_replay(run, model, plan):  # noqa: F811
+    mixed, saved = "h200:2+a100-40gb:2", model.with_name("plan.json")
+    (file := model.with_name("rows.csv")).write_text(f"model,cluster\ngpt2,{mixed}\n")
+    assert read_batch_file(file)["requests"] == [{"cluster": mixed}] and cluster_spec(mixed) == mixed
+    text = " ".join(run("estimate", model, "--cluster", mixed, *flags(), "-o", saved)[1].split())
+    found = shardplan.Plan.load(saved)
+    expected = [f"on {mixed}", "0 (h200)", "1 (a100-40gb)", "at the peak (stage 1)"]
+    expected += [
+        f"{format_bytes(s.peak_bytes)} of {format_bytes(s.limit_bytes)}" for s in found.pipeline.stages
+    ]
+    assert [each for each in expected if each not in text] == []
+    assert found.pipeline.stages[0].peak_bytes > found.memory.peak_bytes == replay(found).peak_bytes
+    assert replay(found).step_seconds == pytest.approx(found.step_seconds)
+    assert [row.first for row in compare(found, plan).rows if row.name == "devices by stage"] == [
+        "h200, a100-40gb"
+    ]
+    for name, is_same in ((mixed, True), ("a100-40gb:2+h200:2", False), ("a100-40gb:2x2", False)):
+        asked = make_request(llama(4), name, ASKED, estimate=True)
+        assert (mismatches.between(asked, "an earlier id", pack(found.to_dict()), None) == []) == is_same
+
+
+def test_a_size_names_its_schedule(run, model):  # noqa: F811
+    asked = flags(schedule="zero-bubble", recipe="pp=2")
+    status, out, _ = run("size", model, "--device", "h100", "--max-devices", 2, *asked)
+    assert status == 0 and "pp=2, zero-bubble, micro-batch 1" in out

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, Literal
 
@@ -89,14 +90,23 @@ def _held(parameter: ParameterPlan | None) -> str | None:
     return f"{parameter.layout} used as {parameter.compute_layout}, ZeRO-{parameter.zero}"
 
 
+def _in_runs(values: Iterable[object]) -> str:
+    runs = [(value, len(list(same))) for value, same in groupby(values)]
+    return ", ".join(f"{value}{f' (× {count})' * (count > 1)}" for value, count in runs)
+
+
 def _placement(plan: Plan) -> Figures:
     found: Figures = {}
     if plan.pipeline:
         found["pipeline stages", "text"] = str(len(plan.stages))
         found["chunks in a stage", "text"] = str(plan.pipeline.interleave)
         found["schedule", "text"] = plan.pipeline.schedule
-        runs = [(count, len(list(same))) for count, same in groupby(map(block_count, plan.stages))]
-        found["blocks by stage", "text"] = ", ".join(f"{count}{f' (× {n})' * (n > 1)}" for count, n in runs)
+        found["blocks by stage", "text"] = _in_runs(map(block_count, plan.stages))
+        if plan.cuts_inside_blocks:
+            counts = (sum(len(range(*c.parts.span)) for c in each.chunks if c.parts) for each in plan.stages)
+            found["parts of blocks by stage", "text"] = _in_runs(counts)
+        if plan.pipeline.stages[0].device:
+            found["devices by stage", "text"] = _in_runs(stage.device for stage in plan.pipeline.stages)
     if split := expert_split(plan):
         found["experts on a device", "text"] = f"{split.held} of {split.experts}"
         found["imbalance", "text"] = f"{split.imbalance:g}"

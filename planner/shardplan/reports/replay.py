@@ -116,7 +116,7 @@ class Replay(BaseModel):
     step_seconds: float
     peak_bytes: int
     phases: list[Phase]
-    memory: MemoryCurve = Field(description="In a pipeline, that of the fullest stage")
+    memory: MemoryCurve = Field(description="In a pipeline, that of the stage nearest its limit")
     activities: list[Activity]
     operators: list[Operator]
     paths: list[list[TensorPath]] = Field(
@@ -174,7 +174,8 @@ def replay(plan: Plan) -> Replay:
     phases = [catalogue.phase(each, traced.table) for each in ordered]
     most = min(MAX_SAMPLES, max(MAX_STAGE_SAMPLES // len(traced.memory), 50))
     curves = [catalogue.curve(points, most) for points in traced.memory]
-    memory = max(curves, key=_peak_bytes)
+    weighted = zip(curves, routes.config.memory_weights, strict=True)
+    memory, _ = max(weighted, key=lambda each: _peak_bytes(each[0]) * each[1])
     return Replay(
         step_seconds=traced.step_seconds,
         peak_bytes=_peak_bytes(memory),

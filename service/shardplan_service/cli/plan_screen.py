@@ -23,6 +23,7 @@ from shardplan_service.cli.terminal import print_table, print_warnings, printabl
 MAX_MODULES = 10
 MAX_COLLECTIVES = 3
 MAX_OTHERS = 2
+MAX_CUTS = 3
 MAX_SAVED_GROUPS = 3
 STAGE_COLUMNS = ("Stage", "Blocks", "Parameters", "Recompute", "In flight", "Peak", "Busy", "Waiting")
 _SCHEDULES = {
@@ -108,8 +109,11 @@ def _memory(plan: Plan) -> list[str]:
     reserve = f" + {format_bytes(memory.reserve_bytes)} reserve" if memory.reserve_bytes else ""
     fullest = ""
     if plan.pipeline:
-        peaks = [stage.peak_bytes for stage in plan.pipeline.stages]
-        fullest = f" (stage {peaks.index(max(peaks))})"
+        is_meant = [
+            stage.peak_bytes == memory.peak_bytes and stage.limit_bytes in (None, memory.limit_bytes)
+            for stage in plan.pipeline.stages
+        ]
+        fullest = f" (stage {is_meant.index(max(is_meant))})"
     spare = f"; {format_bytes(abs(memory.limit_bytes - memory.reserve_bytes - memory.peak_bytes))} spare"
     if memory.headroom_bytes:
         spare += f", of which {format_bytes(memory.headroom_bytes)} is kept as headroom"
@@ -228,7 +232,15 @@ def _schedule(plan: Plan) -> list[str]:
     schedule = _SCHEDULES[plan.pipeline.schedule] + f", {interleave} chunks a stage" * (interleave > 1)
     share = plan.time.bubble_seconds / plan.step_seconds
     bubble = f"the busiest waits for others for {share:.1%} of the step"
-    return [f"{len(plan.stages)} on axis 0, {schedule}; {bubble}"]
+    return [f"{len(plan.stages)} on axis 0, {schedule}; {bubble}", *_inner_cuts(plan)]
+
+
+def _inner_cuts(plan: Plan) -> list[str]:
+    parts = [chunk.parts for stage in plan.stages for chunk in stage.chunks if chunk.parts]
+    if not (names := [each.begins_at for each in sorted(parts, key=lambda each: each.span)[1:]]):
+        return []
+    more = f" and {len(names) - MAX_CUTS} more" * (len(names) > MAX_CUTS)
+    return [f"cut before {', '.join(names[:MAX_CUTS])}{more}; a block counts where it begins"]
 
 
 def _experts(plan: Plan) -> list[str]:
@@ -246,24 +258,25 @@ def _experts(plan: Plan) -> list[str]:
 
 
 def stage_rows(plan: Plan) -> list[list[str]]:
-    """Stages with as many blocks and parameters share a row, which gives the range of their figures."""
+    """Stages with one device and as many blocks and parameters share a row, which gives the range of their figures."""
     if plan.pipeline is None:
         return []
-    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+    alike: dict[tuple[int, int, str | None], list[int]] = defaultdict(list)
     for number, (stage, report) in enumerate(zip(plan.stages, plan.pipeline.stages, strict=True)):
-        alike[block_count(stage), report.parameter_count].append(number)
+        alike[block_count(stage), report.parameter_count, report.device].append(number)
     rows = []
-    for (blocks, parameters), numbers in alike.items():
+    for (blocks, parameters, device), numbers in alike.items():
         stages, reports = [plan.stages[n] for n in numbers], [plan.pipeline.stages[n] for n in numbers]
         waiting = [report.time.bubble_seconds for report in reports]
+        of_limit = f" of {format_bytes(limit)}" if (limit := reports[0].limit_bytes) else ""
         rows.append(
             [
-                _runs(numbers),
+                _runs(numbers) + f" ({device})" * bool(device),
                 f"{blocks}{' each' * (len(numbers) > 1)}{_which_blocks(stages)}",
                 short_count(parameters),
                 _recompute(stages),
                 _range([report.in_flight for report in reports], "{:.0f}".format),
-                _range([report.peak_bytes for report in reports], format_bytes),
+                _range([report.peak_bytes for report in reports], format_bytes) + of_limit,
                 _range([plan.step_seconds - seconds for seconds in waiting], format_seconds),
                 _range(waiting, format_seconds),
             ]

@@ -76,9 +76,10 @@ def _title(found: sizing.Sizing) -> str:
 def _cells(row: sizing.Size) -> dict[str, str]:
     recompute = "" if row.recompute == "none" else f", recompute {row.recompute}"
     chunks = f", interleave {row.interleave}" * (row.interleave > 1)
+    schedule = f", {row.schedule}" * (row.schedule != "1f1b")
     cells = {
         "Devices": f"{row.devices:,}",
-        "Plan": f"{Recipe(**row.recipe or {})}{chunks}, micro-batch {row.micro_batch}{recompute}",
+        "Plan": f"{Recipe(**row.recipe or {})}{chunks}{schedule}, micro-batch {row.micro_batch}{recompute}",
         "Peak": format_bytes(row.peak_bytes),
         "MFU": f"{row.mfu:.0%}",
     }

@@ -78,6 +78,11 @@ def _outline(graph: Graph) -> object:
 def _is_same_cluster(asked: Cluster, saved: Cluster, is_upgraded: bool) -> bool:
     if not is_upgraded:
         return asked.to_dict() == saved.to_dict()
+    if asked.pools or saved.pools:
+        pairs = zip(asked.pools, saved.pools, strict=True)
+        networks = [each.network and each.network.bytes_per_second for each in (asked, saved)]
+        is_alike = len(asked.pools) == len(saved.pools) and networks[0] == networks[1]
+        return is_alike and all(_is_same_cluster(*pair, is_upgraded) for pair in pairs)
     links = [[(level.size, level.bytes_per_second) for level in each.levels] for each in (asked, saved)]
     preset = find_preset(asked.device.name)
     own, usual = asked.device.to_dict(), preset.device.to_dict() if preset else {}
@@ -118,6 +123,8 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
                 is_met = Recipe(**plan.recipe | value) == degrees or value == saved[name]
         elif name == "memory_limit":
             is_met = value == saved[name] or plan.memory.peak_bytes + plan.memory.reserve_bytes <= value
+        elif name == "offload":  # any other value only allows it
+            is_met = value != "none" or not plan.memory.host_bytes
         elif name == "host_memory":
             room = (1 - HOST_MARGIN) * asked.cluster.host_share_bytes(value)
             is_met = value == saved[name] or plan.memory.host_bytes <= room

@@ -27,6 +27,8 @@ const HINTS = [
   ["dtype", /dtype/i],
   ["shape", /tensor's shape|^the tensor|1 PiB/i],
 ];
+/** The fields in which a plus joins a cluster's pools. An address that was typed by hand has made it a space. */
+const JOINED = ["device", "pools", "cluster"];
 const SWITCH = new Map(Object.entries({ on: true, true: true, off: false, false: false }));
 
 export const fieldProblem = (field, detail) => new Problem({ status: 422, detail: `${field}: ${detail}` });
@@ -66,7 +68,7 @@ export function keepInAddress(form) {
 export function restoreFromAddress(form) {
   const query = new URLSearchParams(location.search);
   for (const input of typed(form).filter((each) => query.has(each.name))) {
-    const value = query.get(input.name);
+    const value = query.get(input.name).replace(/(?<=\S) (?=\S)/g, JOINED.includes(input.name) ? "+" : " ");
     // A value that a list lacks joins it, so that the server judges it and nothing takes its place unseen.
     if (input.options && value && ![...input.options].some((option) => option.value === value))
       input.append(el("option", { value }, value));

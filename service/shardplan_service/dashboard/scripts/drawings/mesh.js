@@ -11,11 +11,30 @@ const axisColour = (axis) => AXIS_COLOURS[axis % AXIS_COLOURS.length];
 const MOST_NODES = 10;
 const MOST_IN_A_NODE = 16;
 
+const sizesOf = (cluster) => cluster.levels.map((level) => level.size);
+
+/** The pool that has a rank, and that pool's first rank. A cluster of one kind of device is its own pool. */
+function poolOf(cluster, rank) {
+  let first = 0;
+  for (const pool of cluster.pools ?? [cluster]) {
+    if (rank < first + product(sizesOf(pool))) return [pool, first];
+    first += product(sizesOf(pool));
+  }
+}
+
+/** The levels of links that join a group of ranks, which are in order. */
+function linksOf(cluster, group) {
+  const [pool, first] = poolOf(cluster, group[0]);
+  if (poolOf(cluster, group.at(-1))[0] !== pool) return [{ ...cluster.network, name: "pools" }];
+  const places = group.map((rank) => coordinates(sizesOf(pool), rank - first));
+  return pool.levels.filter((_, n) => places.some((place) => place[n] !== places[0][n]));
+}
+
 /** `showExperts(split)` adds what each axis does to the experts. */
 export function meshPicture(plan) {
   const { mesh, cluster, pipeline } = plan;
   const ui = view("mesh");
-  const sizes = cluster.levels.map((level) => level.size);
+  const sizes = sizesOf(cluster);
   const [devices, inNode] = [product(sizes), sizes.at(-1)];
   const picker = rankPicker(devices, draw);
   const inStage = pipeline ? devices / mesh.shape[0] : devices;
@@ -58,7 +77,13 @@ export function meshPicture(plan) {
     }
 
     const row = (node) => [
-      el("span", {}, `node ${node}`, pipeline && el("b", {}, stagesIn(node))),
+      el(
+        "span",
+        {},
+        `node ${node}`,
+        cluster.pools && ` (${poolOf(cluster, node * inNode)[0].device.name})`,
+        pipeline && el("b", {}, stagesIn(node)),
+      ),
       el(
         "div",
         { class: "node" },
@@ -85,9 +110,7 @@ export function meshPicture(plan) {
   }
 
   function axisWords(group, axis) {
-    const places = group.map((rank) => coordinates(sizes, rank));
-    const crossed = cluster.levels.filter((_, n) => places.some((place) => place[n] !== places[0][n]));
-    const links = crossed.map((level) => `${level.name} (${bandwidth(level.bandwidth)})`);
+    const links = linksOf(cluster, group).map((level) => `${level.name} (${bandwidth(level.bandwidth)})`);
     const ranks = group.length > 4 ? [...group.slice(0, 3), "…", group.at(-1)] : group;
     return el(
       "li",

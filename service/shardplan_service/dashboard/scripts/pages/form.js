@@ -38,7 +38,7 @@ export async function formPage() {
   function showFields() {
     ui.modelFile.hidden = form.model.value !== FILE;
     ui.clusterFile.hidden = form.device.value !== FILE;
-    ui.nodes.hidden = ui.perNode.hidden = !Object.hasOwn(given.devices, form.device.value);
+    ui.nodes.hidden = ui.perNode.hidden = ui.pools.hidden = !Object.hasOwn(given.devices, form.device.value);
   }
   showFields();
   form.addEventListener("change", showFields);
@@ -80,7 +80,9 @@ function clusterName(form) {
     throw fieldProblem("cluster", "The nodes and the devices a node must be whole numbers, 1 or more.");
   }
   const isOneNode = Number(nodes) === 1 && Number(perNode) <= given.devices[form.device.value];
-  return `${form.device.value}:${isOneNode ? perNode : `${nodes}x${perNode}`}`;
+  const first = `${form.device.value}:${isOneNode ? perNode : `${nodes}x${perNode}`}`;
+  const others = form.pools.value.trim().replace(/^\+/, "");
+  return others ? `${first}+${others}` : first;
 }
 
 /** The JSON text that the server reads out of a file. */

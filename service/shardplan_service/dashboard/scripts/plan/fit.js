@@ -5,7 +5,7 @@ import { table } from "../core/table.js";
 import { bar, legend, memoryKind, memoryParts } from "../drawings/bars.js";
 import { axis, chart, colour, plain, rule } from "../drawings/charts.js";
 import { replayOf, staleNote } from "./findings.js";
-import { stageRows, stageWithMost } from "./stages.js";
+import { roomOf, stageRows, stageWithMost } from "./stages.js";
 
 export function fitSection(plan) {
   const ui = view("fit");
@@ -37,7 +37,7 @@ export function fitSection(plan) {
     const replay = await replayOf(plan, say);
     const which = plan.passes > 1 ? "The step's last pass" : "The step";
     const drawn = plan.pipeline
-      ? byStage(plan, replay, limit - reserve)
+      ? byStage(plan, replay)
       : described(which, replay.memory, replay, limit - reserve);
     return [staleNote(plan, replay), drawn];
   });
@@ -57,11 +57,16 @@ function savedTensors(replay) {
   ];
 }
 
-const fullestStage = (plan) => stageWithMost(plan, (stage) => stage.peak_bytes);
+/** The stage that `plan.memory` is about: the one nearest its own limit. */
+function fullestStage(plan) {
+  const { peak_bytes: peak, limit_bytes: limit } = plan.memory;
+  return stageWithMost(plan, (stage) => Number(stage.peak_bytes === peak && (stage.limit_bytes ?? limit) === limit));
+}
 
-function byStage(plan, replay, room) {
+function byStage(plan, replay) {
   const place = el("div");
   const curves = replay.pipeline.stages.map(({ memory }) => memory);
+  const most = Math.max(...curves.flatMap(({ samples }) => samples.map((sample) => sum(sample.bytes))));
   function cells(stage) {
     const { kinds, samples } = curves[stage];
     const peak = samples.reduce((a, b) => (sum(b.bytes) > sum(a.bytes) ? b : a));
@@ -70,13 +75,16 @@ function byStage(plan, replay, room) {
     const unit =
       plan.pipeline.interleave > 1 ? ["pass through a chunk", "passes through chunks"] : ["pass", "passes"];
     return [
-      bar(parts, replay.peak_bytes),
-      [shown("peak_bytes", bytes), " · ", shown("in_flight", (n) => plural(n, ...unit)), " in flight"],
+      bar(parts, most),
+      shown("peak_bytes", bytes),
+      plan.pipeline.stages[stage].limit_bytes && [" of ", shown("limit_bytes", bytes)],
+      [" · ", shown("in_flight", (n) => plural(n, ...unit)), " in flight"],
     ];
   }
   function choose(stage) {
     rows.mark(stage);
-    fill(place, described(`Stage ${stage} in its fullest forward and backward`, curves[stage], replay, room));
+    const which = `Stage ${stage} in its fullest forward and backward`;
+    fill(place, described(which, curves[stage], replay, roomOf(plan, stage)));
   }
   const rows = stageRows(plan, "Memory by stage", cells, choose);
   choose(fullestStage(plan));

@@ -10,7 +10,8 @@ import { product } from "../drawings/geometry.js";
 
 export const unitOf = (plan) => (plan.workload.seq ? "tokens" : "samples");
 
-function clusterWords({ cluster }) {
+function clusterWords(cluster) {
+  if (cluster.pools) return cluster.pools.map(clusterWords).join(" + ");
   const sizes = cluster.levels.map((level) => level.size);
   const nodes = product(sizes.slice(0, -1));
   return `${whole(product(sizes))} × ${cluster.device.name}${nodes > 1 ? ` in ${plural(nodes, "node")}` : ""}`;
@@ -42,7 +43,7 @@ export function stepRange(plan) {
 
 export function overview(plan) {
   const ui = view("plan");
-  const title = `${plan.workload.model} on ${clusterWords(plan)}`;
+  const title = `${plan.workload.model} on ${clusterWords(plan.cluster)}`;
   document.title = `${title} · shardplan`;
   fill(ui.title, title);
   fill(ui.workload, figure(plan, "workload.parameter_count", count), ` parameters · ${workloadWords(plan)}`);

@@ -10,7 +10,11 @@ export const blocksOf = ({ blocks: [first, end] }) =>
 
 export function blockWords(chunks) {
   const blocks = chunks.flatMap(blocksOf);
-  return blocks.length ? `${blocks.length > 1 ? "blocks" : "block"} ${numbering(blocks)}` : "only the head";
+  const begun = blocks.length > 0 && `${blocks.length > 1 ? "blocks" : "block"} ${numbering(blocks)}`;
+  // Where cuts fall inside blocks, a block counts for the chunk in which it begins.
+  const cuts = chunks.filter(({ parts }) => parts?.span[0]).map(({ parts }) => parts.begins_at);
+  const from = cuts.length > 0 && `from ${cuts.slice(0, 2).join(" and ")}${cuts.length > 2 ? " …" : ""}`;
+  return [begun, from].filter(Boolean).join(", ") || "only the head";
 }
 
 const SCHEDULES = { "1f1b": "1F1B", "interleaved-1f1b": "interleaved 1F1B", "dualpipe-v": "DualPipeV" };
@@ -27,6 +31,12 @@ export function scheduleWords({ pipeline }) {
   return `${plural(pipeline.stages.length, "stage")}${chunks}, in the ${name} schedule`;
 }
 
+/** What the tensors on one of a stage's devices may take. On a mixed cluster each stage has its own limit. */
+export function roomOf({ pipeline, memory }, stage) {
+  const own = pipeline.stages[stage].limit_bytes ? pipeline.stages[stage] : memory;
+  return own.limit_bytes - (own.reserve_bytes ?? 0);
+}
+
 /** The stage whose `value(report)` is the largest. */
 export function stageWithMost({ pipeline }, value) {
   const values = pipeline.stages.map(value);
@@ -35,7 +45,7 @@ export function stageWithMost({ pipeline }, value) {
 
 /** A button for each stage, with the picture and the words that `cells(stage)` gives. `mark(stage)` presses one. */
 export function stageRows(plan, label, cells, choose) {
-  const rows = plan.pipeline.stages.map((_, stage) => {
+  const rows = plan.pipeline.stages.map(({ device }, stage) => {
     const [picture, ...words] = cells(stage);
     const onclick = () => choose(stage);
     return el(
@@ -43,7 +53,7 @@ export function stageRows(plan, label, cells, choose) {
       { type: "button", onclick },
       el("span", {}, `Stage ${stage}`),
       picture,
-      el("small", {}, words),
+      el("small", {}, device && `${device} · `, words),
     );
   });
   const mark = (stage) => rows.forEach((row, n) => (row.ariaPressed = n === stage));
