@@ -9,6 +9,7 @@ from tests.models import cluster, llama, llama_config
 OPTIONS = {
     "recipe": "pp=2,shard=2,ep=2,tp=2,zero=1,sp=0",
     "interleave": 2,
+    "schedule": "1f1b",
     "imbalance": 1.5,
     "batch": 8,
     "micro_batch": 1,
