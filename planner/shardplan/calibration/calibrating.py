@@ -41,8 +41,13 @@ class Evidence:
             raise InputError("An observed step needs both its time and the plan that ran.")
         if step_seconds is not None and step_seconds <= 0:
             raise InputError("The observed step time must be more than zero.")
-        if plan and not (cluster or device or nodes):
-            cluster = load_cluster(plan.cluster, allow_files=False)
+        planned = load_cluster(plan.cluster, allow_files=False) if plan else None
+        if not (cluster or device or nodes):
+            cluster = planned
+        if mixed := next((each for each in (cluster, planned) if each and each.pools), None):
+            raise InputError(
+                f"{mixed.name} is mixed. Calibrate each pool alone, and list the results under 'pools'."
+            )
         self.cluster, self.preset, self.nodes = cluster, preset(device) if device else None, nodes
         self.plan, self.step_seconds = plan, step_seconds
         self.notes: list[str] = []

@@ -125,7 +125,7 @@ class Prices:
         if axes := self.routing_axes(strategy):
             return self._ring(index, call, axes)
 
-        stash = row.stash_bytes(call)
+        stash, extra = row.stash_bytes(call), self.kernels.extra_bytes(row, call, facts)
         workspace = row.workspace_bytes(call, facts.operand_gradients) if facts.needs_gradient else 0
         if strategy.axes_of(*self.factoring(index).inner):
             workspace = 0  # the code for split classes makes the gradient in one go
@@ -159,11 +159,12 @@ class Prices:
             tuple(there),
             tuple(back),
             output if row.fusion is None else output * row.fusion.written // row.fusion.chunks,
-            stash,
-            workspace,
+            stash + extra.stash,
+            workspace + extra.backward_workspace,
             gradients,
             forward.calls * self.kernels.host_seconds,
             backward.calls * self.kernels.host_seconds,
+            extra.forward_workspace,
         )
 
     def ways_of_experts(self, index: int, strategy: Strategy, *, in_halves: bool) -> list[OperatorCost]:

@@ -179,7 +179,7 @@ class _Explainer:
             choice=choice,
             step_seconds=run.step_seconds,
             peak_bytes=run.peak.nbytes,
-            fits=run.peak.nbytes <= self.budget,
+            fits=run.charged_bytes <= self.budget,
             idles=leaves_an_axis_idle(run),
             extra_seconds=parts,
         )

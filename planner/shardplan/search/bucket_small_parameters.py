@@ -34,7 +34,7 @@ def simulated(
     runs = [simulate(formulation.prices, Sharding(plain.config, mixed))]
     if not hasty and mixed != plain.choices:
         runs.append(simulate(formulation.prices, plain))
-    return min(runs, key=lambda run: (max(run.peak.nbytes, limit), run.step_seconds))
+    return min(runs, key=lambda run: (max(run.charged_bytes, limit), run.step_seconds))
 
 
 def _bucketed(formulation: Formulation, choice: Sequence[int]) -> Sharding:

@@ -195,10 +195,10 @@ class _FamilySearch:
             formulation, choice = answer.formulation, answer.solution.choice
             assert choice is not None
             simulation = simulated(formulation, choice, self.limit, hasty=self.limits.gap > ROUGH_GAP)
-            if simulation.peak.nbytes <= self.limit:
+            if simulation.charged_bytes <= self.limit:
                 self._record(row, answer, simulation)
                 break
-            limit = tightened(formulation.problem, choice, simulation.peak.nbytes, self.limit, attempt)
+            limit = tightened(formulation.problem, choice, simulation.charged_bytes, self.limit, attempt)
             bounds = np.where(self.needs[row] > limit, math.inf, bounds)  # no longer true bounds, so a copy
         self.settled[row] |= not self._is_late()
 

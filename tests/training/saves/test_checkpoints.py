@@ -310,7 +310,6 @@ def refusals(folder, plans, model, optimizer):
     partly = shardplan.parallelize(hollow(), plan, weights=folder / "lacking.safetensors", fresh=["*.norm.*"])
     assert_equal(partly.model.norm.weight.full_tensor(), torch.ones(32))
     for given, other, words in [
-        (plan.model_copy(update={"requires": ["compile"]}), hollow(), "counts on --compile"),
         (plans["four"][0], hollow(), "has 4 devices, but the process group has 2"),
         (folder / "absent.json" if odd else plan, hollow(), "absent.json"),
         (plan, hollow(intermediate_size=40) if odd else hollow(), "not for this model"),

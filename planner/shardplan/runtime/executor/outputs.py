@@ -17,6 +17,7 @@ from shardplan.runtime.comm.collectives import run_steps
 from shardplan.runtime.comm.edges import Reshard, apply
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.dtensors import own_slice
+from shardplan.runtime.kernels.deferred import Deferred, with_values
 
 _WATCH_GRADIENT = (Tensor.register_hook, Tensor.retain_grad)
 _ASK_FOR_A_GRADIENT = (*_WATCH_GRADIENT, Tensor.backward, torch.autograd.grad, torch.autograd.backward)
@@ -44,7 +45,7 @@ class LocalOutput:
         if self.stage not in (None, groups.stage):
             return groups.from_stage(self.local.new_empty(self.shape), self.stage)
         steps = self.paths.steps(self.layout, whole)
-        value = run_steps(self.local.detach(), self.shape, self.layout, steps, groups)
+        value = run_steps(with_values(self.local).detach(), self.shape, self.layout, steps, groups)
         return value if self.stage is None else groups.from_stage(value.contiguous(), self.stage)
 
     def scatter(self, gradient: Tensor) -> Tensor:
@@ -124,7 +125,12 @@ class Output(Whole):
         """Returns this rank's shard."""
         result, groups = self._result, self._result.groups
         is_written = not self.is_inference() and version_of(self)
-        if result.stage is not None or result.layout.pending or is_written:
+        if (
+            result.stage is not None
+            or result.layout.pending
+            or is_written
+            or isinstance(result.local, Deferred)
+        ):
             return own_slice(self, result.layout, groups)
         back = result.paths.steps(result.layout, result.gradient_layout)
         return Reshard(result.shape, result.layout, (), result.layout, back, groups).cross(result.local)

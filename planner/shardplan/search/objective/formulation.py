@@ -108,9 +108,9 @@ def simulated_within(
         if (choice := solve(problem).choice) is None:
             break
         run = simulate(choice)
-        if run.peak.nbytes <= limit or not problem.limits:
+        if run.charged_bytes <= limit or not problem.limits:
             break
-        problem = with_limit(problem, tightened(problem, choice, run.peak.nbytes, limit, attempt))
+        problem = with_limit(problem, tightened(problem, choice, run.charged_bytes, limit, attempt))
     return run
 
 

@@ -19,7 +19,7 @@ def tune_background(searcher: Searcher, best: Found) -> Found:
             if run.timing.exposed_seconds < GAP * run.step_seconds or searcher.is_late():
                 break
             tried = _with(run, name, distance)
-            if tried.peak.nbytes > budget:
+            if tried.charged_bytes > budget:
                 break
             if tried.step_seconds < run.step_seconds * (1 - GAP):
                 run = tried

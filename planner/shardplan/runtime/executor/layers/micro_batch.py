@@ -10,8 +10,8 @@ from torch import Tensor
 from shardplan.compat.autograd import after_backward, current_backward_id
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.layers.backward_cursor import BackwardCursor
+from shardplan.runtime.executor.layers.kernel_run import KernelRun
 from shardplan.runtime.executor.layers.layer_run import LayerRun, Observer
-from shardplan.runtime.executor.layers.operator_run import OperatorRun
 from shardplan.runtime.executor.layers.weight_gradients import WeightGradients
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.outputs import refuse_partial_backward
@@ -35,12 +35,13 @@ class MicroBatch:
         self._body, self._buckets = forward, BucketRunner(chunk, step)
         self._weights = WeightGradients(chunk, step)
         self._cursor = BackwardCursor(backward, chunk, step, self._weights)
-        operators = OperatorRun(chunk, step.model, totals, seed, self._weights, observer is not None)
-        self._layers = LayerRun(chunk, operators, self._cursor, observer)
+        self._operators = KernelRun(chunk, step.model, totals, seed, self._weights, observer is not None)
+        self._layers = LayerRun(chunk, self._operators, self._cursor, observer)
         self._backward_id = -1
 
     def forward(self, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
         """From the local inputs, buffers and constants, to the `wanted` nodes."""
+        self._operators.wanted = wanted
         results = {index: values[index] for index in wanted & values.keys()}
         if self._observer:
             for index in values:
