@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from shardplan.pricing.chunking import ChunkRoutes
-from shardplan.step.ir import collective_calls
+from shardplan.step.ir import SEND, collective_calls
 from shardplan.step.lower import StageProgram
 from shardplan.step.schedules import MICRO_BATCH_PHASES, Action
 
 HIDDEN, ONCE_A_STEP = -1, -2
-"""In place of a decision node: for a bucket that runs beside compute, and for one that has none to hide behind."""
+"""In place of a decision node: for a bucket or a transfer that runs beside compute, and for a bucket that cannot."""
 
 TrafficKey = tuple[str, int, str, tuple[int, ...]]
 """What moves, the decision node that it moves for, the kind of collective, and its axes."""
@@ -28,7 +28,7 @@ def stage_traffic(stage: StageProgram, micro_batches: int) -> dict[TrafficKey, T
         for call, count in collective_calls(stage.body(Action(phase, chunk)), times):
             if phase not in MICRO_BATCH_PHASES:
                 decision = HIDDEN if stage.table.overlaps and call.node < 0 else ONCE_A_STEP
-            elif call.node < 0:
+            elif call.node < 0 or (call.kind == SEND and stage.table.overlaps):
                 decision = HIDDEN
             elif isinstance(routes, ChunkRoutes):
                 decision = routes.whole.structure.decision_of[routes.chunk.whole[call.node]]
