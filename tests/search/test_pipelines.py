@@ -19,7 +19,7 @@ from shardplan.search.candidates.cuts import balanced_cuts, even_cuts
 from shardplan.search.candidates.pipelines import free_pipelines
 from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, formulate
 from shardplan.search.progress import silent
-from shardplan.search.searcher import RECIPE_MARGIN, Searcher
+from shardplan.search.searcher import GAP, RECIPE_MARGIN, Searcher
 from shardplan.sharding.options import Options
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate, simulate_program, simulate_routes
@@ -108,7 +108,13 @@ def test_no_bound_exceeds_a_pipeline_that_it_covers(seed):
 def test_a_cut_is_priced_by_its_own_links(stages, slow):
     hardware = cluster(2, 4, bandwidths=("1 GB/s", "100 GB/s"))
     recipe = {"pp": stages, "replicate": 8 // stages}
-    plan = shardplan.estimate(llama(layers=8), hardware, recipe=recipe, batch=64, micro_batch=1, seq=1024)
+    asked = {
+        "batch": 64,
+        "micro_batch": 1,
+        "seq": 1024,
+        "overlap": "none",
+    }  # so that every transfer is waited for
+    plan = shardplan.estimate(llama(layers=8), hardware, recipe=recipe, **asked)
     across = plan.passes * 1024 * 1024 * 2 / 1e9
     waits = [round(stage.time.blocking_seconds / across) for stage in plan.pipeline.stages]
     assert waits == np.convolve(slow, [1, 1]).tolist()
@@ -119,7 +125,7 @@ def test_a_pipelined_baseline_is_what_estimate_gives():
         asked = {"batch": 16, "seq": 512, "launcher": launcher}
         model, hardware = llama(layers=8), "h100:2x2"
         last = shardplan.estimate(model, hardware, recipe="replicate=4", **asked).baselines[-1]
-        fixed = last.model_dump(include={"recipe", "micro_batch", "recompute", "interleave"})
+        fixed = last.model_dump(include={"recipe", "micro_batch", "recompute", "interleave", "schedule"})
         assert last.recipe["pp"] == 2
         assert shardplan.estimate(model, hardware, **asked, **fixed).step_seconds == pytest.approx(
             last.step_seconds
@@ -127,10 +133,11 @@ def test_a_pipelined_baseline_is_what_estimate_gives():
 
 
 def test_the_search_equals_simulating_every_pipeline():
-    options = {"batch": 8, "seq": 4096, "stages": 2, "memory_limit": "2 GiB"}
+    options = {"batch": 8, "seq": 4096, "stages": 2, "memory_limit": "2 GiB", "schedule": "1f1b"}
     hardware, searcher, steps = cluster(2, bandwidths=("20 GB/s",)), Searcher(60, silent), []
     workload = make_workload(llama(layers=8), Options.read(options))
-    for family in free_pipelines(workload, load_cluster(hardware), None, 2):
+    families = free_pipelines(workload, load_cluster(hardware), None, 2)
+    for family in families:
         for config in family.settings():
             formulation = formulate(searcher.prices(config))
             if choice := solve(formulation.problem, gap=0.001).choice:
@@ -138,15 +145,18 @@ def test_the_search_equals_simulating_every_pipeline():
                 steps += [run.step_seconds] * run.fits
     plan = shardplan.plan(llama(layers=8), hardware, **options)
     assert len(set(steps)) > 3
-    assert plan.recompute != "none"
-    assert plan.step_seconds == pytest.approx(min(steps), rel=RECIPE_MARGIN + 0.002)
+    found = searcher.fastest(families, "")
+    assert found.config.recompute_text != "none"
+    assert found.step_seconds == pytest.approx(min(steps), rel=GAP + 0.002)
+    # Tuning goes on to other cuts and single tensors.
+    assert plan.step_seconds <= min(steps) * (1 + RECIPE_MARGIN + 0.002)
     assert plan.solver.bound_seconds <= min(steps)
 
 
 def test_unasked_it_crosses_slow_links_and_stays_out_of_a_fast_node():
     options = {"batch": 64, "seq": 1024}
     plan, without = (shardplan.plan(llama(layers=8), SLOW, **options, **more) for more in ({}, {"stages": 1}))
-    assert (plan.mesh.names[0], plan.mesh.shape[0], plan.requires) == ("pp", 2, ["pipeline"])
+    assert (plan.mesh.names[0], plan.mesh.shape[0], plan.requires[0]) == ("pp", 2, "pipeline")
     assert plan.step_seconds < 0.9 * without.step_seconds
     assert plan.step_seconds <= 1.01 * min(each.step_seconds for each in plan.baselines if each.fits)
     assert [plan.stage_of(rank) for rank in range(4)] == [0, 0, 1, 1]
@@ -162,7 +172,7 @@ def test_unasked_it_crosses_slow_links_and_stays_out_of_a_fast_node():
 def tied():
     graph = zoo.graph("gpt2")
     return shardplan.estimate(
-        graph, SLOW, recipe="pp=2,shard=2,zero=1", batch=16, micro_batch=2, recompute="full"
+        graph, SLOW, recipe="pp=2,shard=2,zero=1", batch=16, micro_batch=2, recompute="full", overlap="none"
     )
 
 

@@ -99,6 +99,27 @@ def test_bounds_and_the_objective_stay_below_the_simulator_on_mixed_clusters(see
         assert formulation.problem.totals(choice)[TIME_ROWS:].max() <= run.charged_bytes
 
 
+def test_a_stage_may_fill_a_larger_device_and_no_stage_overfills_its_own():
+    hardware = {"pools": [pool(1, "4 GiB"), pool(1, "1.25 GiB", 3)]}
+    plan = shardplan.plan(llama(12), cluster=hardware, batch=16, seq=1024, **ONE_F_ONE_B)
+    first, last = plan.pipeline.stages
+    assert (
+        plan.fits
+        and last.peak_bytes <= 0.95 * last.limit_bytes < first.peak_bytes <= 0.95 * first.limit_bytes
+    )
+    swapped = plan.model_copy(update={"cluster": {"pools": hardware["pools"][::-1]}})
+    assert not simulate_routes(Reading(swapped).routes()).fits
+
+
+def test_a_pool_that_is_faster_alone_is_named():
+    def warnings(slower):
+        hardware = {"pools": [pool(1), pool(1, slower=slower)]}
+        return " ".join(shardplan.plan(llama(), cluster=hardware, batch=16, seq=512).warnings)
+
+    assert "1 × 1 times slower alone would be faster" in warnings(100)
+    assert "alone" not in warnings(2)
+
+
 def balanced_and_peaks(**options):
     """The plan with balanced cuts and no limit, and its stages' peaks."""
     hardware = cluster(options["stages"] * options.pop("ranks", 1), bandwidths=("10 GB/s",))

@@ -20,7 +20,7 @@ PARTS_MARGIN = 0.01
 """Only shardplan's runtime runs such a plan, so it must be faster by this."""
 MESHES_TRIED = 2
 FEW_BLOCKS = 16
-"""For a deeper model only one pipeline is searched again, unless much is to gain."""
+"""For a deeper model a search takes longer, and only one pipeline is searched again."""
 FAMILIES_TRIED, MOST_FAMILIES = 3, 8
 PROMISING = 0.1
 """Beyond the first few, a family is searched only if its bound is this far below the best step."""
@@ -38,8 +38,7 @@ def with_finer_cuts(searcher: Searcher, best: Found) -> Found:
     if not (promises := _promises(searcher, best)) or (finer := parted(workload)).seams.obstacle:
         return best
     hopeful = sorted(promises, key=lambda family: (family != best.family, promises[family]))
-    is_cheap = len(workload.structure.blocks) <= FEW_BLOCKS
-    if is_cheap or min(promises.values()) < cutoff * (1 - PROMISING):
+    if len(workload.structure.blocks) <= FEW_BLOCKS:
         families = _every_schedule(finer, hopeful)
     else:
         families = [_recut(finer, hopeful[0])]
