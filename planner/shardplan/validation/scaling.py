@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import CHOSEN, UP, expert_nodes
 from shardplan.inputs.shapes import format_shape
-from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, Stage
+from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan, SavedTensorsPlan, Stage
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import write_plan
 from shardplan.resharding import Layout
@@ -167,6 +167,17 @@ def _places(graph: Graph) -> dict[str, Hashable]:
     return places
 
 
+def _saved_alike(
+    saved: SavedTensorsPlan, large: Mapping[str, Hashable], small: Mapping[str, Hashable]
+) -> SavedTensorsPlan:
+    names = {place: name for name, place in small.items()}
+
+    def carried(given: list[str]) -> list[str]:
+        return [names[large[name]] for name in given if large.get(name) in names]
+
+    return SavedTensorsPlan(recomputed=carried(saved.recomputed), offloaded=carried(saved.offloaded))
+
+
 def _operators(plan: Plan) -> dict[str, OperatorPlan]:
     return {name: stage.strategies[at] for stage in plan.stages for name, at in stage.operators.items()}
 
@@ -193,6 +204,7 @@ def _transferred(
     sizes = {"batch": samples * micro_batches, "seq": graph.symbols.get("seq")}
     draft = plan.model_copy(
         update={
+            "saved_tensors": plan.saved_tensors and _saved_alike(plan.saved_tensors, _places(large), places),
             "cluster": load_cluster(f"cpu:{math.prod(mesh)}").to_dict(),
             "mesh": plan.mesh.model_copy(update={"shape": list(mesh)}),
             "micro_batch": math.ceil(samples / data_ranks),
