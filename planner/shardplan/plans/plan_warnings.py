@@ -77,9 +77,10 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
 
 def _memory(simulation: Simulation) -> Iterator[str]:
     config, peak = simulation.config, simulation.peak.nbytes
-    workload, device = config.workload, config.mesh.cluster.device
+    workload, device = config.workload, simulation.fullest_device
     if not simulation.fits:
-        yield f"It does not fit: each device needs {format_bytes(peak - config.tensor_limit_bytes)} more."
+        which = f"{device.name} of stage {simulation.fullest}" if config.mesh.is_mixed else "device"
+        yield f"It does not fit: each {which} needs {format_bytes(peak - config.tensor_limit_on(device))} more."
         return
     spare, wanted = device.memory_bytes - device.reserve_bytes - peak, usual_headroom(workload, device)
     if 0 <= spare < wanted:
@@ -97,7 +98,7 @@ def _memory(simulation: Simulation) -> Iterator[str]:
 
 
 def _kernels(simulation: Simulation) -> Iterator[str]:
-    workload, device = simulation.config.workload, simulation.config.mesh.cluster.device
+    workload, device = simulation.config.workload, simulation.config.cluster.device
     required = requirements(workload)
     if idle := [name for name in asked_for(workload.options) if name not in required]:
         yield f"The model has no operators for {spell(idle)} to act on, so nothing is gained."

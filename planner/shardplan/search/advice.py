@@ -26,16 +26,17 @@ ANY_GAP = 0.5
 def no_fit_message(leanest: Simulation) -> str:
     config = leanest.config
     workload, cluster = config.workload, config.cluster
-    reserve = cluster.device.reserve_bytes
+    reserve, limit = leanest.fullest_device.reserve_bytes, config.limit_on(leanest.fullest_device)
+    each = f"on the fullest {leanest.fullest_device.name}" if config.mesh.is_mixed else "each"
     lines = [
-        f"No plan fits {workload.graph.name} on {cluster.name} ({format_bytes(config.limit_bytes)} each"
+        f"No plan fits {workload.graph.name} on {cluster.name} ({format_bytes(limit)} {each}"
         + (f", of which {format_bytes(reserve)} is reserved for the runtime)." if reserve else ")."),
         f"The leanest plan found takes {format_bytes(leanest.peak.nbytes)} a device: "
         f"{format_breakdown(leanest.peak.breakdown)}.",
     ]
     if config.tensor_limit_bytes <= 0:
         lines.append("The reserve alone is more than the limit.")
-    elif workload.state_bytes / cluster.devices > config.tensor_limit_bytes:
+    elif not cluster.pools and workload.state_bytes / cluster.devices > config.tensor_limit_bytes:
         even = format_bytes(workload.state_bytes / cluster.devices)
         lines.append(
             f"Weights, gradients and optimizer state alone take {even} a device, even when split evenly."
