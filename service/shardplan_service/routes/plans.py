@@ -49,17 +49,22 @@ def read_plan(call: Call, id: str) -> Response:
 
 
 @router.post("/v1/plans/{id}/variants", response_model=Plan, responses=_REPLIES)
-async def create_variant(call: Call, id: str, body: OptionsRequest, wait: Wait = 0) -> Response:
-    """Plans this plan's model and cluster again. The options given replace its own; null clears one."""
-    return await _planned(call, lambda: _varied(call, id, body), wait)
+async def create_variant(
+    call: Call, id: str, body: OptionsRequest, wait: Wait = 0, estimate: bool = False
+) -> Response:
+    """Plans this plan's model and cluster again. The options given replace its own; null clears one.
+
+    With `estimate` it prices the recipe, as /v1/estimates does.
+    """
+    return await _planned(call, lambda: _varied(call, id, body, estimate), wait)
 
 
-def _varied(call: Call, plan_id: str, changes: OptionsRequest) -> Request:
+def _varied(call: Call, plan_id: str, changes: OptionsRequest, estimate: bool) -> Request:
     earlier = unpack(found(call.store.request(plan_id), "plan"))
     fields = {"model": earlier["model"], "cluster": earlier["cluster"], **earlier["options"]}
     if changes.model_fields_set & {"batch", "batch_tokens"}:
         fields |= {"batch": None, "batch_tokens": None}  # two spellings of one option
-    return Checker(call.store).request(fields | changes.given(), estimate=False)
+    return Checker(call.store).request(fields | changes.given(), estimate=estimate)
 
 
 async def _planned(call: Call, read: Callable[[], Request], wait: float) -> Response:

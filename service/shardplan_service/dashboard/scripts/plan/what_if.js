@@ -56,10 +56,10 @@ export function whatIfSection(plan) {
     `One a line, like *.q_proj.weight=S${plan.pipeline ? 1 : 0},R. With no other mesh or degrees, their axes are this plan's (${mesh}).`,
   );
 
-  async function compareWith(changes, remark) {
+  async function compareWith(changes, remark, estimate = false) {
     // A batch that was assumed could change with the micro-batch, and the two steps would not be the same work.
     const id = await planned(
-      at`v1/plans/${plan.id}/variants`,
+      at`v1/plans/${plan.id}/variants?estimate=${estimate}`,
       { batch: plan.workload.batch, ...changes },
       ui.outcome,
     );
@@ -107,6 +107,9 @@ export function whatIfSection(plan) {
       micro_batch: isEven ? micro_batch : null,
       recompute,
     };
+    // A search would tune a baseline's cuts and memory further, so a baseline is priced as it is.
+    const isBaseline = row.kind === "baseline";
+    if (isBaseline) Object.assign(changes, { offload: "auto", fused_loss: plan.requires.includes("fused-loss") });
     const remark = (found) =>
       (Math.abs(found.step_seconds / row.step_seconds - 1) > 1e-6 ||
         found.memory.peak_bytes !== row.peak_bytes) &&
@@ -117,7 +120,7 @@ export function whatIfSection(plan) {
       );
     fill(ui.outcome, el("p", { class: "loading", role: "status" }, "Asking the server…"));
     showOutcome();
-    compareWith(changes, remark).catch((error) => fill(ui.outcome, failure(error)));
+    compareWith(changes, remark, isBaseline).catch((error) => fill(ui.outcome, failure(error)));
   }
 
   function showOutcome() {
