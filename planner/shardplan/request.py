@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from shardplan.cluster import Cluster, Mesh, load_cluster
 from shardplan.costs.launcher_profiles import profile_of
@@ -15,9 +15,10 @@ from shardplan.plans.writing import digest_of
 from shardplan.search.candidates.recipes import exact_recipe
 from shardplan.search.planning import Scope, find_plan
 from shardplan.search.progress import Progress, Update, silent
+from shardplan.search.tuning.fused_loss import fused_loss_helps, parts_head_from_loss
 from shardplan.sharding.options import MAX_BATCH, Options
 from shardplan.sharding.recipe import Recipe
-from shardplan.sharding.workload import make_workload
+from shardplan.sharding.workload import Workload, make_workload
 from shardplan.version import __version__
 
 TOKENS_PER_DEVICE = 8192
@@ -52,10 +53,26 @@ class Request:
     def run(self, progress: Progress = silent) -> Plan:
         graph = graph_for(self.model, self.options, progress, self._usual_batch)
         progress(Update("Folding the graph"))
-        workload, unrestricted = make_workload(graph, self.options), None
+        unrestricted = None
         if self.options.launcher and self._scope is Scope.EVERYTHING:
-            unrestricted = make_workload(graph, self.options.model_copy(update={"launcher": None}))
-        return find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
+            unrestricted = self._workload(graph, self.options.model_copy(update={"launcher": None}))
+        workload = self._workload(graph, self.options)
+        plan = find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
+        if not parts_head_from_loss(workload, plan):
+            return plan
+        plain = make_workload(graph, self.options.model_copy(update={"fused_loss": False}))
+        plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted)
+        warning = "The loss is not fused, since the logits are resharded or leave their layer before it."
+        return (
+            plan.model_copy(update={"warnings": [*plan.warnings, warning]})
+            if self.options.fused_loss
+            else plan
+        )
+
+    def _workload(self, graph: Graph, options: Options) -> Workload:
+        """An estimate takes only the kernels that it is asked for."""
+        helps = None if self.estimate else partial(fused_loss_helps, options, self.cluster)
+        return make_workload(graph, options, fuses_loss=helps)
 
     def _usual_batch(self, seq: int | None) -> int:
         samples = -(-TOKENS_PER_DEVICE // seq) if seq else SAMPLES_PER_DEVICE

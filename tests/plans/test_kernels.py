@@ -10,7 +10,7 @@ from shardplan.api import graph_of
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import preset
 from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
-from shardplan.plans.needs import priced_routes, refuse_unrunnable
+from shardplan.plans.needs import priced_routes
 from shardplan.plans.reading import Reading
 from shardplan.resharding.steps import LOCAL_KINDS
 from shardplan.simulator.simulation import simulate_routes
@@ -130,9 +130,12 @@ def test_a_plan_says_which_kernels_it_counts_on(tmp_path):
     plan.save(tmp_path / "plan.json")
     assert shardplan.Plan.load(tmp_path / "plan.json").requires == ["compile", "fused-loss", "float8"]
     assert plan.graph == one_device().graph
-    assert any("for a launcher that does --compile and --fused-loss" in warning for warning in plan.warnings)
-    with pytest.raises(shardplan.InputError, match="counts on --compile"):
-        refuse_unrunnable(plan)
+    rows = Reading(plan).analysis.rows
+    assert {type(row.fusion).__name__ for row in rows if row.fusion} == {
+        "Fusion",
+        "ChainEnd",
+        "FusedLossPart",
+    }
     idle = shardplan.estimate(mlp(), "h100", recipe="tp=1", fused_loss=True)
     assert idle.requires == []
     assert any("no operators for --fused-loss" in warning for warning in idle.warnings)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from shardplan.costs.launcher_profiles import profile_of
-from shardplan.errors import InputError
 from shardplan.graph.graph import Graph
 from shardplan.graph.passes.loss_heads import FusedLossPart
 from shardplan.plans.kernel_marks import marked
@@ -30,14 +29,6 @@ def requirements(workload: Workload) -> list[str]:
 
 def spell(names: list[str]) -> str:
     return " and ".join(FLAGS[name] for name in names)
-
-
-def refuse_unrunnable(plan: Plan) -> None:
-    if names := [name for name in plan.requires if name in FLAGS]:
-        raise InputError(
-            f"This plan counts on {spell(names)}, which shardplan's runtime does not do: it would be slower and "
-            "might not fit. Export it for a launcher, or plan again without."
-        )
 
 
 def priced_routes(plan: Plan) -> Routes:

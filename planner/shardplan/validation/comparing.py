@@ -34,6 +34,8 @@ TOLERANCE = 1e-3
 """In float32, of a tensor's largest entry. Rounding stays far below it, and a wrong shard far above."""
 HALF_TOLERANCE = 0.15
 """In bfloat16, of the norm of all gradients together."""
+FLOAT8_TOLERANCE = 0.3
+"""Likewise. Gradients are rounded to two bits of mantissa before each product."""
 NOISE_FLOOR = 1e-2
 """A gradient that should be zero is compared with this share of the largest gradient instead."""
 
@@ -106,7 +108,7 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     if half:
         trainee = _Trainee(half[0], case)
         first, kind = case["steps"][0], f"in_{half[0].workload.precision}"
-        with following(first, HALF_TOLERANCE):
+        with following(first, _tolerance(kind)):
             loss = trainee.step(None)
         if exact.inference:
             measure(kind, "the loss", loss.reshape(()), first["loss"], 1e-6)
@@ -119,6 +121,10 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     report = _report(exact, case, errors, furthest([rows for _, rows, _ in everyone]))
     ties = "Some tokens' experts tied within rounding, and the ranks took the reference's choice for those."
     return report | {"notes": [ties] if any(overruled for _, _, overruled in everyone) else []}
+
+
+def _tolerance(kind: str) -> float:
+    return FLOAT8_TOLERANCE if kind == "in_fp8" else HALF_TOLERANCE if kind.startswith("in_") else TOLERANCE
 
 
 def _largest(by_rank: list[dict[Key, float]]) -> dict[Key, float]:
@@ -141,11 +147,7 @@ def _half_error(model: Any, expected: Mapping[str, Tensor]) -> float:
 def _report(
     plan: Plan, case: Mapping[str, Any], errors: dict[tuple[str, str], float], collectives: list[Row]
 ) -> dict[str, Any]:
-    wrong = [
-        (kind, name, error)
-        for (kind, name), error in errors.items()
-        if error > (HALF_TOLERANCE if kind.startswith("in_") else TOLERANCE)
-    ]
+    wrong = [(kind, name, error) for (kind, name), error in errors.items() if error > _tolerance(kind)]
     failures, operator = [], None
     if wrong:
         kind, name, error = wrong[0]

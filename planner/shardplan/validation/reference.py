@@ -114,7 +114,7 @@ def _real_model(graph: Graph, users_model: str | None) -> tuple[str, tuple[Modul
 def _for_ranks(plan: Plan, graph: Graph, precision: str, *, is_live: bool) -> str:
     workload = plan.workload.model_copy(update={"precision": precision})
     graph = graph if is_live else replace(graph, origin={}, outputs=())
-    changed = plan.model_copy(update={"requires": [], "workload": workload, "graph": graph.to_dict()})
+    changed = plan.model_copy(update={"workload": workload, "graph": graph.to_dict()})
     return json.dumps(changed.to_dict())
 
 

@@ -56,7 +56,10 @@ def validate(
         raise InputError(f"The plan runs on {world} ranks here, which {hosts} hosts cannot share evenly.")
     case, oracle, notes = make_case(small.plan, steps, model)
     if kernels := [name for name in plan.requires if name in FLAGS]:
-        notes.append(f"The sharding was checked with plain kernels, without {spell(kernels)}.")
+        ran_with = [name for name in kernels if name in small.plan.requires]
+        notes += [f"The ranks ran {spell(ran_with)}, and the reference plain PyTorch."] if ran_with else []
+        if idle := [name for name in kernels if name not in ran_with]:
+            notes.append(f"The model that ran has no operators for {spell(idle)}, so that was not checked.")
     try:
         report = run_case(case, world // hosts, backend, imports, timeout, rendezvous)
     except RankError as error:

@@ -21,7 +21,6 @@ from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.tracebacks import model_line
-from shardplan.plans.needs import refuse_unrunnable
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import decisions_digest
@@ -30,11 +29,14 @@ from shardplan.runtime.consensus import first_differing
 from shardplan.runtime.devices import local_device
 from shardplan.runtime.dtensors import as_dtensor
 from shardplan.runtime.executor.batch_parts import batch_layout, has_batch
+from shardplan.runtime.kernels.compiling import require_compiler
+from shardplan.runtime.kernels.float8_products import has_float8_kernel, require_torchao
 from shardplan.runtime.module.agreement import agree, mismatch
 from shardplan.runtime.module.clipping import clip, span_stages
 from shardplan.runtime.module.live_calls import LiveCalls, ModelCall
 from shardplan.runtime.parameters.shards import Shards
 from shardplan.runtime.weights.weight_files import Weights
+from shardplan.sharding.workload import KernelName
 
 
 def parallelize(
@@ -97,6 +99,16 @@ def runner_of(model: object, caller: str) -> "Runner":
     return model._runner
 
 
+def _require_tools(plan: Plan, device: torch.device) -> None:
+    """Refuses at once a plan whose kernels this machine cannot build."""
+    if KernelName.COMPILE in plan.requires:
+        require_compiler(device, "--compile")
+    if KernelName.FLOAT8 in plan.requires:
+        require_torchao()
+        if has_float8_kernel(device):
+            require_compiler(device, "--precision fp8")
+
+
 class Parallelized:
     """The base that `parallelize` puts in front of a model's own class."""
 
@@ -126,7 +138,7 @@ class Runner:
         self.model, self.signature, self.device = model, model.forward, local_device()
         with together():
             self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
-            refuse_unrunnable(plan)
+            _require_tools(plan, self.device)
             if (devices := math.prod(plan.mesh.shape)) != (ranks := dist.get_world_size()):
                 raise InputError(
                     f"The plan's mesh has {devices} devices, but the process group has {ranks} ranks. "

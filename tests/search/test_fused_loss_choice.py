@@ -1,0 +1,79 @@
+"""When a search takes the fused loss unasked."""
+
+import pytest
+from torch import nn
+
+import shardplan
+from shardplan.api import graph_of
+from shardplan.cluster import load_cluster
+from shardplan.graph.passes.loss_heads import loss_heads
+from shardplan.plans.needs import priced_routes
+from shardplan.plans.reading import Reading
+from shardplan.search.tuning.fused_loss import fused_loss_helps
+from shardplan.sharding.options import Options
+from shardplan.simulator.simulation import simulate_routes
+from tests.models import llama_config
+from tests.training.kernels.decoders import Head, HeadedDecoder, batch
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return graph_of(llama_config(2, 256) | {"vocab_size": 8192})
+
+
+def test_a_plan_takes_it_unasked_and_an_estimate_does_not(wide):
+    options = {"batch": 8, "seq": 512, "precision": "fp32", "recompute": "none", "recipe": "replicate=1"}
+    plan, forbidden = (shardplan.plan(wide, "cpu:1", fused_loss=flag, **options) for flag in (None, False))
+    assert (plan.requires, forbidden.requires) == (["fused-loss"], [])
+    assert plan.step_seconds < forbidden.step_seconds and "fused_loss" not in plan.options
+    for routes in (priced_routes(plan), Reading(plan).routes()):
+        assert simulate_routes(routes).step_seconds == pytest.approx(plan.step_seconds)
+    assert shardplan.estimate(wide, "cpu:1", **options).requires == []
+
+
+@pytest.mark.parametrize(
+    ("cluster", "options", "helps"),
+    [
+        ("cpu:2", {"batch": 16, "seq": 64, "precision": "fp32"}, True),
+        (
+            "cpu:2",
+            {"batch": 4, "seq": 64, "precision": "fp32"},
+            False,
+        ),  # its weight's gradient outweighs the logits
+        ("h100:2", {"batch": 2, "seq": 2048, "memory_limit": "2GiB"}, True),
+        ("h100:2", {"batch": 2, "seq": 2048, "memory_limit": "2GiB", "launcher": "torchtitan"}, False),
+    ],
+)
+def test_it_is_taken_where_it_helps_our_own_runtime(wide, cluster, options, helps):
+    assert fused_loss_helps(Options.read(options), load_cluster(cluster), wide) is helps
+
+
+class CutsClasses(HeadedDecoder):
+    def forward(self, tokens, labels):
+        return nn.functional.cross_entropy(self.logits(tokens)[..., :30].transpose(1, 2), labels)
+
+
+class OverPositions(HeadedDecoder):
+    def forward(self, tokens, labels):
+        logits = self.logits(tokens)
+        return nn.functional.cross_entropy(logits, logits.new_zeros(len(labels), 37, dtype=labels.dtype))
+
+
+class Penalised(HeadedDecoder):
+    def forward(self, tokens, labels):
+        logits = self.logits(tokens)
+        return self.loss(logits, labels) + logits.logsumexp(-1).square().mean()
+
+
+@pytest.mark.parametrize(
+    "model", [HeadedDecoder(Head(smoothing=0.1)), CutsClasses(), OverPositions(), Penalised()]
+)
+def test_a_loss_that_the_kernel_would_change_is_left_alone(model):
+    assert not list(loss_heads(shardplan.capture(model, batch())))
+
+
+def test_a_plan_that_must_reshard_its_logits_does_not_count_on_it():
+    model = HeadedDecoder(Head(shift=True))
+    graph = shardplan.capture(model, batch())
+    plan = shardplan.estimate(graph, "cpu:2", recipe="cp=2", fused_loss=True, recompute="none")
+    assert plan.requires == [] and any("The loss is not fused" in warning for warning in plan.warnings)
