@@ -22,24 +22,20 @@ def wide():
 
 
 def test_a_plan_takes_it_unasked_and_an_estimate_does_not(wide):
-    options = {"batch": 8, "seq": 512, "precision": "fp32", "recompute": "none", "recipe": "replicate=1"}
-    plan, forbidden = (shardplan.plan(wide, "cpu:1", fused_loss=flag, **options) for flag in (None, False))
+    options = {"batch": 8, "seq": 4096, "recompute": "none", "recipe": "replicate=1", "micro_batch": 8}
+    plan, forbidden = (shardplan.plan(wide, "h100", fused_loss=flag, **options) for flag in (None, False))
     assert (plan.requires, forbidden.requires) == (["fused-loss"], [])
-    assert plan.step_seconds < forbidden.step_seconds and "fused_loss" not in plan.options
+    assert plan.memory.peak_bytes < forbidden.memory.peak_bytes and "fused_loss" not in plan.options
     for routes in (priced_routes(plan), Reading(plan).routes()):
         assert simulate_routes(routes).step_seconds == pytest.approx(plan.step_seconds)
-    assert shardplan.estimate(wide, "cpu:1", **options).requires == []
+    assert shardplan.estimate(wide, "h100", **options).requires == []
 
 
 @pytest.mark.parametrize(
     ("cluster", "options", "helps"),
     [
-        ("cpu:2", {"batch": 16, "seq": 64, "precision": "fp32"}, True),
-        (
-            "cpu:2",
-            {"batch": 4, "seq": 64, "precision": "fp32"},
-            False,
-        ),  # its weight's gradient outweighs the logits
+        ("cpu:2", {"batch": 16, "seq": 64, "precision": "fp32"}, False),
+        ("cpu:2", {"batch": 16, "seq": 1024, "precision": "fp32", "memory_limit": "1GiB"}, True),
         ("h100:2", {"batch": 2, "seq": 2048, "memory_limit": "2GiB"}, True),
         ("h100:2", {"batch": 2, "seq": 2048, "memory_limit": "2GiB", "launcher": "torchtitan"}, False),
     ],

@@ -25,7 +25,8 @@ VIEW_CALLS = 0.25
 """A view starts no kernel, but the host still dispatches it and tells autograd."""
 LOSS_KERNELS = 16
 """For each chunk of the fused loss, beside its products. Most are on one number a token."""
-CPU_REWRITES = 4
+CPU_REWRITING = 0.7
+"""On a CPU, the time of a pass in place as a share of one into another buffer: fitted to whole steps."""
 
 
 class Run(NamedTuple):
@@ -131,13 +132,9 @@ class Kernels:
         softmax = 2 * logits + 4 * wide + any(needs) * (wide + logits)
         softmax += wide * (4 * mark.is_scaled + 9 * mark.is_capped) + 3 * logits * (len(call.shapes) > 2)
         made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
-        scaling = 2 * made
-        if (
-            not self._is_gpu
-        ):  # a CPU rewrites a buffer in its cache several times faster than it fills a new one
-            softmax, scaling = softmax // CPU_REWRITES, scaling // CPU_REWRITES
-        passes = self.moving(softmax + needs[1] * (chunks - 1) * weight, chunks * LOSS_KERNELS)
-        return total([passes, *[product] * (1 + sum(needs[:2]))]), self.moving(scaling, sum(needs))
+        share = 1 if self._is_gpu else CPU_REWRITING
+        passes = self.moving(share * softmax + needs[1] * (chunks - 1) * weight, chunks * LOSS_KERNELS)
+        return total([passes, *[product] * (1 + sum(needs[:2]))]), self.moving(share * 2 * made, sum(needs))
 
     def _attention(self, row: Operator, call: Call) -> Runs:
         flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)

@@ -24,6 +24,8 @@ class Head:
 
 
 class GatedBlock(nn.Module):
+    damping = 0.5
+
     def __init__(self, width, dropout):
         super().__init__()
         self.gain = nn.Parameter(1 + torch.randn(width) / 10)
@@ -33,7 +35,7 @@ class GatedBlock(nn.Module):
     def forward(self, x):
         normal = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gain
         inner = functional.silu(self.gate(normal)) * self.up(normal)
-        return x + self.dropout(torch.tanh(self.down(inner) * 0.5))
+        return x + self.dropout(torch.tanh(self.down(inner) * self.damping))
 
 
 class HeadedDecoder(nn.Module):

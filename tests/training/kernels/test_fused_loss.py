@@ -8,7 +8,7 @@ import torch
 
 import shardplan
 from shardplan.runtime.executor.layers import kernel_run
-from shardplan.runtime.kernels import lazy_logits
+from shardplan.runtime.kernels import compiling, lazy_logits
 from tests import zoo
 from tests.models import llama_config
 from tests.ranks import on_ranks
@@ -146,3 +146,21 @@ def test_the_peak_is_the_dry_runs(recipe, options):
     assert fused.memory.peak_bytes < 0.8 * plain.memory.peak_bytes
     peak = shardplan.validate(fused, dry_run=True)["peak_bytes"]
     assert fused.memory.peak_bytes == pytest.approx(peak, rel=0.03)
+
+
+def change_the_scale(model, plan, inputs):
+    plain, sharded = copy.deepcopy(model), shardplan.parallelize(model, plan)
+    with patch.object(compiling, "_compile", side_effect=lambda module: module.forward):
+        for scale in (2.0, 3.0, 0.25, 5.0):
+            for each in (plain, sharded):
+                each.way = Head(tied=True, scale=scale)
+                each.layers[0].damping = 1 / scale
+                each.zero_grad()
+                each(**inputs).backward()
+            assert_gradients_match(sharded, plain, label=str(scale))
+    assert sharded._runner.live.variants.traces < 4
+
+
+def test_no_kernel_keeps_a_number_that_changes_between_calls():
+    model, inputs = HeadedDecoder(Head(tied=True, scale=2.0)), batch()
+    on_ranks(change_the_scale, 2, model, fused_plan(model, inputs, "shard=2", compile=True), inputs)
