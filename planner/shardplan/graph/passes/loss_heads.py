@@ -16,7 +16,7 @@ from shardplan.graph.ops.operators import Fusion, Operator, operator_of
 _EXACT_TYPES = ("bfloat16", "float32", "float64")
 """In float16, gradients would underflow before backward brings the loss scale."""
 _USUAL_CHUNKS = 16
-_LEAST_ROWS, _EFFICIENT_ROWS, _MOST_ROWS = 256, 1024, 4096
+_LEAST_ROWS, _MOST_ROWS = 256, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class FusedLossPart(Fusion):
 
     def chunk_rows(self, tokens: int) -> list[int]:
         """Each chunk reads the weight and adds to its gradient, so a chunk of few tokens is slow."""
-        least = min(max(self.features, _LEAST_ROWS), _EFFICIENT_ROWS)
+        least = max(min(self.features, _MOST_ROWS // 2), _LEAST_ROWS)
         count = max(min(round(tokens / least), _USUAL_CHUNKS), math.ceil(tokens / _MOST_ROWS), 1)
         return even_parts(tokens, count)
 

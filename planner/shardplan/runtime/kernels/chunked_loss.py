@@ -88,7 +88,8 @@ class _ChunkedLoss(torch.autograd.Function):
 def _suits_torch(spec: _LossSpec, given: Tensor, weight: Tensor) -> bool:
     """torch's kernel needs all classes and unscaled logits.
 
-    In half precision its buffers depend on the device, and include float32 copies of the weight. On fake tensors it
+    In half precision its buffers depend on the device: on the CPU they include float32 copies of the weight.
+    On fake tensors it
     hides its chunk of logits, which a dry run must count.
     """
     is_plain = not spec.work.axes_of("v") and spec.inner == 1 and spec.outer is None
