@@ -11,6 +11,7 @@ from shardplan.plans.needs import priced_routes
 from shardplan.plans.reading import Reading
 from shardplan.search.tuning.fused_loss import fused_loss_helps
 from shardplan.sharding.options import Options
+from shardplan.sharding.workload import prepared
 from shardplan.simulator.simulation import simulate_routes
 from tests.models import llama_config
 from tests.training.kernels.decoders import Head, HeadedDecoder, batch
@@ -41,7 +42,8 @@ def test_a_plan_takes_it_unasked_and_an_estimate_does_not(wide):
     ],
 )
 def test_it_is_taken_where_it_helps_our_own_runtime(wide, cluster, options, helps):
-    assert fused_loss_helps(Options.read(options), load_cluster(cluster), wide) is helps
+    given = Options.read(options)
+    assert fused_loss_helps(given, load_cluster(cluster), prepared(wide, given)) is helps
 
 
 class CutsClasses(HeadedDecoder):
