@@ -4,6 +4,7 @@ import csv
 import json
 
 import pytest
+from rich.console import Console
 
 import shardplan
 from shardplan.api import make_request
@@ -14,6 +15,7 @@ from shardplan.plans.plan import SavedTensorsPlan
 from shardplan.reports.diff import compare
 from shardplan.reports.replay import replay
 from shardplan_service.batch_files import read_batch_file
+from shardplan_service.cli.plan_screen import print_plan
 from shardplan_service.client import cluster_spec
 from shardplan_service.forms import BatchRequest
 from shardplan_workers.kinds import mismatches
@@ -21,6 +23,7 @@ from shardplan_workers.store.job_model import Figures
 from shardplan_workers.store.payloads import pack
 from tests.models import llama
 from tests.service.test_cli import run  # noqa: F401
+from tests.training.test_stages import cut_at
 
 ASKED = {"recipe": "pp=2,shard=2,zero=1", "batch": 16, "micro_batch": 1, "seq": 256, "recompute": "none"}
 
@@ -181,3 +184,16 @@ def test_a_size_names_its_schedule(run, model):  # noqa: F811
     asked = flags(schedule="zero-bubble", recipe="pp=2")
     status, out, _ = run("size", model, "--device", "h100", "--max-devices", 2, *asked)
     assert status == 0 and "pp=2, zero-bubble, micro-batch 1" in out
+
+
+def test_a_cut_inside_a_block_is_named_compared_and_replayed(plan):
+    cut = cut_at(llama(), (3,), batch=4, seq=64)
+    with (screen := Console(width=200)).capture() as printed:
+        print_plan(screen, cut)
+    assert "cut before model.layers.1.post_attention_layernorm;" in printed.get()
+    assert [row.first for row in compare(cut, plan).rows if row.name.startswith("parts of")] == ["3 (× 2)"]
+    replayed = replay(cut)
+    assert (replayed.step_seconds, replayed.peak_bytes) == (
+        pytest.approx(cut.step_seconds),
+        cut.memory.peak_bytes,
+    )
