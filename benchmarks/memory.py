@@ -28,6 +28,11 @@ CASES = [
     ("llama3-405b", "h100:1024x8", None, {}),
     ("mixtral-8x7b", "h100:16x8", "pp=4,shard=32,ep=8,zero=1", {"interleave": 8}),
     ("deepseek-v3", "h100:256x8", "pp=16,shard=128,ep=8,zero=1", {"interleave": 2}),
+    # Short of memory, so that single tensors are recomputed and offloaded
+    ("llama3-8b", "h100:8", "shard=8", LLAMA | {"batch": 32, "micro_batch": 4, "offload": "activations"}),
+    ("llama3-8b", "l40s:4", None, LLAMA | {"batch": 32}),
+    ("llama3-8b", "h100:8", None, {"batch": 8, "seq": 131072}),
+    ("llama3-70b", "h100:2x8", None, {"batch": 64, "seq": 4096, "offload": "none"}),
 ]
 
 
@@ -46,6 +51,12 @@ def main() -> int:
         failed |= abs(error) > TOLERANCE
         line = f"{model:12} {cluster:11} {recipe or 'searched':22} recompute {plan.recompute:5}"
         line += f" dry run {peak / 2**30:6.2f} GiB in {seconds:.0f} s, simulator {error:+.2%}"
+        if saved := plan.saved_tensors:
+            line += f", {len(saved.recomputed)} tensors recomputed and {len(saved.offloaded)} offloaded"
+        if "host_bytes" in dry:
+            error = dry["predicted_host_bytes"] / dry["host_bytes"] - 1
+            failed |= abs(error) > TOLERANCE
+            line += f", host {dry['host_bytes'] / 2**30:.2f} GiB, simulator {error:+.2%}"
         for row in dry.get("stages", []):
             error = row["predicted_peak_bytes"] / row["peak_bytes"] - 1
             failed |= abs(error) > TOLERANCE
