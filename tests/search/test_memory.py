@@ -213,3 +213,12 @@ def test_offloading_needs_a_link_and_shardplans_runtime():
         shardplan.plan(llama(2), "cpu:2", offload="activations")
     with pytest.raises(shardplan.InputError, match="a plan for torchtitan cannot"):
         shardplan.plan(llama(2), "h100:2", offload="activations", launcher="torchtitan")
+
+
+def test_chunks_that_differ_only_in_a_zero_stage_are_priced_apart():
+    plan = shardplan.estimate(llama(8), "h100:8", recipe="pp=4,shard=2", batch=16, seq=1024, micro_batch=1)
+    written = plan.to_dict()
+    for name, parameter in written["parameters"].items():
+        parameter["zero"] = 1 if ".layers.4." in name else 3
+    routes = Reading(shardplan.Plan.from_dict(written)).routes()
+    assert simulate_routes(routes).peaks == simulate_program(lower(routes, folded=False))[1]

@@ -108,9 +108,12 @@ def _tuned(searcher: Searcher, chosen: Found, fastest: Found) -> Found:
     """`chosen` may be a leaner plan than `fastest`, and a little slower."""
     best = chosen
     if best.tuned is None:  # or else it was tuned already, in order to fit
-        best = tune_stages(searcher, best)
+        credited, best = len(searcher.credits), tune_stages(searcher, best)
         start = min(best, fastest, key=lambda each: each.step_seconds)
         if (tuned := tune_memory(searcher, start)) is not start:
+            ours, theirs = tuned.config.pipeline, best.config.pipeline
+            if not (ours and theirs and (ours.cuts, ours.blocks) == (theirs.cuts, theirs.blocks)):
+                del searcher.credits[credited:]  # it began anew, and keeps nothing of the tuned stages
             best = searcher.credit("saved tensors and ZeRO by layer", tuned)
     return searcher.credit("prefetch and buckets", tune_background(searcher, best))
 

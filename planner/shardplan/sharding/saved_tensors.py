@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from shardplan.graph.analysis.fanout import RESULT
+from shardplan.graph.nodes import reachable
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.sharding.caching import cached
 from shardplan.sharding.recompute import Recompute
@@ -48,12 +50,21 @@ def fates_of(workload: Workload, recompute: Recompute, saved: SavedTensors) -> F
     if not saved or workload.options.inference:
         return KEEP_ALL
     index, may, replays = workload.analysis.index, possible_fates(workload), workload.replays(recompute)
-    remade = {index[name] for name in saved.recomputed if name in index} & may.remade
+    named = {index[name] for name in saved.recomputed if name in index} & may.remade
+    remade = reachable(named - replays.recomputed.keys(), partial(_unwritten_operands, workload))
     named = {index[name] for name in saved.offloaded if name in index} - replays.spared
-    return Fates(
-        frozenset(remade - replays.recomputed.keys()),
-        {node: may.offloaded[node] for node in named & may.offloaded.keys()},
-    )
+    return Fates(frozenset(remade), {node: may.offloaded[node] for node in named & may.offloaded.keys()})
+
+
+def is_written(workload: Workload, index: int) -> bool:
+    """A result inside a fused kernel never reaches memory. It cannot be kept, and is made again with its reader."""
+    fusion = workload.analysis.rows[index].fusion
+    return fusion is None or fusion.written
+
+
+def _unwritten_operands(workload: Workload, index: int) -> list[int]:
+    roots = (workload.analysis.roots[source] for source in workload.analysis.sources[index])
+    return [root for root in roots if not is_written(workload, root)]
 
 
 @cached
@@ -81,21 +92,24 @@ def possible_fates(workload: Workload) -> Fates:
         if not (facts[index].is_table or facts[index].is_weight or analysis.roots[index] in exposed)
         and not ((fusion := rows[index].fusion) and (fusion.chunks > 1 or fusion.in_place))
     ]
-    remade = frozenset(
-        index
-        for index in free
-        if last[index] == group_of[index]  # a later group's backward would not have its weights
-        and facts[index].needs_gradient
-        and index not in detached
-        and _is_repeatable(workload, index)
-        and exposed.isdisjoint(analysis.roots[source] for source in analysis.sources[index])
+    remade: set[int] = set()
+    for index in free:
+        if (
+            last[index] == group_of[index]  # a later group's backward would not have its weights
+            and facts[index].needs_gradient
+            and index not in detached
+            and _is_repeatable(workload, index)
+            and exposed.isdisjoint(analysis.roots[source] for source in analysis.sources[index])
+            and remade.issuperset(_unwritten_operands(workload, index))
+        ):
+            remade.add(index)
+    return Fates(
+        frozenset(remade), {index: last[index] for index in free if last[index] <= group_of[index] + 1}
     )
-    return Fates(remade, {index: last[index] for index in free if last[index] <= group_of[index] + 1})
 
 
 def _is_repeatable(workload: Workload, index: int) -> bool:
-    """Not an operator that may have an effect, keeps what backward needs by itself, or is part of a fused kernel."""
+    """Not an operator that may have an effect, or that keeps what its backward needs by itself."""
     row, kind = workload.analysis.rows[index], workload.analysis.nodes[index].kind
     is_special = row.kernel == "attention" or row.is_routed or row.is_loss or row.is_counted
-    is_special = is_special or (row.fusion is not None and row.kernel != "view")
     return not is_special and kind not in ("batch_norm", "embedding")

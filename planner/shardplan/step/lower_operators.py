@@ -15,6 +15,7 @@ from shardplan.pricing.products import Pieces
 from shardplan.pricing.remaking import is_computed_again, is_resharded_again
 from shardplan.pricing.routes import Route, Routes, WeightGradientTime
 from shardplan.resharding import LOCAL_KINDS, Step
+from shardplan.sharding.saved_tensors import is_written
 from shardplan.step.autocast import CASTING_KERNELS, autocasts, widened
 from shardplan.step.ir import (
     SEND,
@@ -322,9 +323,13 @@ class _Lowering:
         if buffer in self._unsaved_copies:
             return (_NOTHING,)  # backward's own gathers count it
         if buffer in self._unsaved_results:
+            index, operands = self._unsaved_results[buffer]
             if buffer not in self._remade:
-                self._remade[buffer] = self._compute_again(buffer, *self._unsaved_results[buffer])
-            return (self._remade[buffer],)
+                self._remade[buffer] = self._compute_again(buffer, index, operands)
+            inside = (
+                () if is_written(self._config.workload, index) else operands
+            )  # the kernel's end reads them
+            return self._remade[buffer], *(each for operand in inside for each in self._restore(operand))
         if buffer not in self._unsaved_operands:
             return (self._offloading.back.get(buffer, buffer),)
         source, route = self._unsaved_operands[buffer]

@@ -158,11 +158,11 @@ def dry_run(plan: Plan) -> dict[str, Any]:
         )
     report = _memory_report(plan, peaks, predicted, predicted)
     if host_bytes := max(offloaded for _, offloaded in found.values()):
-        report |= {"host_bytes": host_bytes, "predicted_host_bytes": plan.memory.host_bytes}
-    if host_bytes > plan.memory.host_bytes * (1 + PEAK_TOLERANCE) + (1 << 20):
-        report["failures"].append(
-            f"What is offloaded is more than {PEAK_TOLERANCE:.0%} above the prediction."
-        )
+        stages = simulate_routes(reading.routes()).peaks
+        expected = max(stages[stage].host_bytes for stage in found)
+        report |= {"host_bytes": host_bytes, "predicted_host_bytes": expected}
+        if host_bytes > expected * (1 + PEAK_TOLERANCE) + (1 << 20):
+            report["failures"].append(f"The host holds more than {PEAK_TOLERANCE:.0%} above the prediction.")
     return report | {
         "ok": not report["failures"],
         "ran": f"a full-size step of {' and of '.join(runs)} of {devices:,}, on fake tensors",

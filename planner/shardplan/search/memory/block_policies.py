@@ -15,7 +15,7 @@ import numpy as np
 from shardplan.pricing.remaking import can_compute_again, can_gather_again
 from shardplan.pricing.routes import Route, Routes
 from shardplan.sharding.recompute import Recompute
-from shardplan.sharding.saved_tensors import possible_fates
+from shardplan.sharding.saved_tensors import is_written, possible_fates
 
 RESULT = -1
 Key = tuple[int, int]
@@ -166,8 +166,9 @@ class BlockTensors:
             tensor = _Tensor(cost.output_bytes)
             if self._may_remake(index) and can_compute_again(routes, index):
                 operands = tuple(filter(None, (self._operand(index, route) for route in routes.into(index))))
+                seconds = max(cost.forward_seconds, cost.forward_host_seconds)
                 tensor = _Tensor(
-                    cost.output_bytes, max(cost.forward_seconds, cost.forward_host_seconds), operands
+                    cost.output_bytes, seconds, operands, is_written(routes.config.workload, index)
                 )
             self._tensors[key] = tensor
         return key

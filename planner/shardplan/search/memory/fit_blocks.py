@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardplan.graph.analysis.structure import grouped
+from shardplan.cluster import Mesh
+from shardplan.pricing.chunking import chunk_routes
 from shardplan.pricing.prices import Prices
 from shardplan.search.memory.block_options import BlockOptions, Option, own_parameters
 from shardplan.search.memory.knapsack import Item, Knapsack
+from shardplan.search.searcher import GAP
 from shardplan.sharding.config import ParallelConfig, Sharding
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.saved_tensors import SavedTensors
@@ -37,9 +39,17 @@ class BlockFit:
     """`base` recomputes only what the request fixes, and need not fit."""
 
     def __init__(self, base: Simulation, budget: int) -> None:
-        self.base, self._budget, options = base, budget, BlockOptions(base.routes)
-        self._stages = [_slots(base.config, options, stage) for stage in range(len(base.peaks))]
-        self._knapsacks = [Knapsack([slot.item for slot in slots], budget) for slots in self._stages]
+        self.base, config, by_mesh = base, base.config, dict[Mesh, BlockOptions]()
+        self._budgets = [int(budget / weight) for weight in config.memory_weights]
+        self._stages: list[list[_Slot]] = []
+        for stage in range(len(base.peaks)):
+            routes = base.routes
+            if config.pipeline and config.mesh.is_mixed:
+                routes = chunk_routes(routes, config.pipeline.chunks_of(stage)[0]).whole
+            by_mesh[routes.config.mesh] = by_mesh.get(routes.config.mesh) or BlockOptions(routes)
+            self._stages.append(_slots(config, by_mesh[routes.config.mesh], stage))
+        each = zip(self._stages, self._budgets, strict=True)
+        self._knapsacks = [Knapsack([slot.item for slot in slots], most) for slots, most in each]
         self._workloads: dict[tuple[int, ...], Workload] = {}
 
     def fastest(self, cutoff: float = math.inf) -> Simulation | None:
@@ -64,7 +74,13 @@ class BlockFit:
             taken = [float(knapsack.nbytes[n]) for knapsack, n in zip(self._knapsacks, points, strict=True)]
             # Near the last try, a misfit is corrected by more than it measured, since the peak may lie elsewhere.
             boldness = 1 if best else 2 ** max(len(tried) - 2, 0)
-            points = list(map(min, self._points(run, taken, boldness), ceilings))
+            before, points = points, list(map(min, self._points(run, taken, boldness), ceilings))
+            gains = (
+                each.seconds[a] - each.seconds[b]
+                for each, a, b in zip(self._knapsacks, before, points, strict=True)
+            )
+            if run is best and max(gains) < GAP * run.step_seconds:
+                break
         return best
 
     def _estimate(self, points: Sequence[int]) -> float:
@@ -77,7 +93,7 @@ class BlockFit:
         return self.base.step_seconds + max(added)
 
     def _spare(self, run: Simulation, stage: int) -> float:
-        return self._budget - run.peaks[stage].nbytes
+        return self._budgets[stage] - run.peaks[stage].nbytes
 
     def _points(self, run: Simulation, taken: Sequence[float], boldness: int = 1) -> list[int]:
         spares = (self._spare(run, stage) for stage in range(len(taken)))
@@ -108,7 +124,8 @@ class BlockFit:
             numbers = dict.fromkeys(sorted(numbers, key=lambda key: key[0]), 0)
         else:
             if decision_of not in self._workloads:
-                split = grouped(config.workload.analysis, list(decision_of), structure.blocks)
+                firsts = np.unique(decision_of, return_index=True)[1].tolist()
+                split = replace(structure, decision_of=list(decision_of), decisions=firsts)
                 self._workloads[decision_of] = replace(config.workload, structure=split)
             config = replace(config, workload=self._workloads[decision_of])
         choices = [

@@ -1,8 +1,9 @@
 """The shardings from which the choice of saved tensors starts: the plans found, and some that plain recompute lost."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +28,6 @@ from shardplan.sharding.strategy import Strategy
 from shardplan.simulator.simulation import simulate
 from shardplan.solver import close_gap, relax
 
-FOUND_TRIED, UNSOLVED_TRIED = 3, 4
 COST_LEFT = 0.3
 """A guess, used only to order the starts: the share of whole blocks' recompute that single tensors still cost."""
 OFFLOADED_SHARES = (0.4, 0.7)
@@ -35,6 +35,16 @@ OFFLOADED_SHARES = (0.4, 0.7)
 
 Cell = tuple[Family, int]
 """A family, and the row of a micro-batch."""
+
+
+class HopefulCells(NamedTuple):
+    """Those in which memory binds and a faster plan may lie, the most hopeful first."""
+
+    own: list[Cell]
+    """The best plan's, and the micro-batches beside it."""
+    found: list[Cell]
+    """Those of the other plans that the search found."""
+    every: list[Cell]
 
 
 def without_recompute(found: Found) -> Found:
@@ -58,6 +68,8 @@ def under_other_schedules(start: Found) -> Iterator[Found]:
     family, size = start.family, (start.config.micro_batch, start.config.passes)
     if not (pipeline := family.pipeline) or family.workload.options.schedule != "auto":
         return
+    if start.config.workload is not family.workload:  # its stages are sharded for their own blocks
+        return
     for schedule in (each for each in Schedule if each in family.workload.profile.schedules):
         every = staged(replace(family, pipeline=None), schedule=schedule)
         distances = {each: abs(math.log2(_interleave(each) / pipeline.interleave)) for each in every}
@@ -79,8 +91,7 @@ def _resimulated(found: Found, config: ParallelConfig, choices: Sequence[Strateg
     return found.improved(simulate(Prices(config, old.prices.tables), sharding))
 
 
-def hopeful_cells(searcher: Searcher, best: Found, cutoff: float) -> list[Cell]:
-    """The best plan's and the micro-batches beside it, those of other plans found, and some that were ruled out."""
+def hopeful_cells(searcher: Searcher, best: Found, cutoff: float) -> HopefulCells:
     promises: dict[Cell, float] = {}
     known = {
         family: outcome.bounds for family, outcome in searcher.outcomes.items() if len(family.model_axes) < 2
@@ -100,19 +111,7 @@ def hopeful_cells(searcher: Searcher, best: Found, cutoff: float) -> list[Cell]:
     near = sorted(
         (cell for cell in found if found[cell] < cutoff and cell in promises), key=found.__getitem__
     )
-    cells, kinds = own, {_kind(cell) for cell in own}
-    for ordered, most in ((near, FOUND_TRIED), (sorted(promises, key=promises.__getitem__), UNSOLVED_TRIED)):
-        stop = len(cells) + most
-        for cell in ordered:
-            if len(cells) < stop and _kind(cell) not in kinds:
-                cells.append(cell)
-                kinds.add(_kind(cell))
-    return cells
-
-
-def _kind(cell: Cell) -> Hashable:
-    family = cell[0]
-    return family.mesh.stages, family.data_ranks
+    return HopefulCells(own, near, sorted(promises, key=promises.__getitem__))
 
 
 def _saving(family: Family, row: int, column: int) -> float:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from shardplan.cluster import Cluster
 from shardplan.errors import InputError
+from shardplan.search.candidates.families import Family
 from shardplan.search.memory.block_options import may_offload
 from shardplan.search.memory.fit_blocks import BlockFit
 from shardplan.search.memory.starts import (
     Cell,
+    HopefulCells,
     hopeful_cells,
     solved_leanly,
     under_other_schedules,
@@ -21,6 +23,7 @@ from shardplan.sharding.workload import Workload
 
 MARGIN = 0.02
 """No launcher can run such a plan, so it must be faster by this."""
+FOUND_TRIED, OTHERS_TRIED, MOST_FAILURES = 2, 3, 8
 DROPPED_SHARES = (0.55, 0.8, 1.0)
 """A start is solved as if this share of the blocks kept nothing, for free: the first share at which it fits."""
 CAUTIOUS_SHARES = (0.3,)
@@ -50,13 +53,15 @@ def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Foun
     tuning = _Tuning(searcher, best)
     if tuning.is_late() or best.peak_bytes <= SLACK_SHARE * searcher.budget(best.family):
         return best
-    cells = hopeful_cells(searcher, best, tuning.cutoff) if widely else []
-    if widely and not cells and tuning.cutoff < math.inf:
+    cells = hopeful_cells(searcher, best, tuning.cutoff) if widely else HopefulCells([], [], [])
+    if widely and not cells.every and tuning.cutoff < math.inf:
         return best
     searcher.say("Choosing what to keep, recompute and offload")
     tuning.start_from(without_recompute(best))
-    for cell in cells:
+    for cell in cells.own:
         tuning.solve_and_start(cell, DROPPED_SHARES)
+    tuning.start_from_others(cells.found, FOUND_TRIED)
+    tuning.start_from_others(cells.every, OTHERS_TRIED)
     if widely and (leader := tuning.leader):
         tuning.solve_and_start((leader.family, leader.finding.row), CAUTIOUS_SHARES)
     if widely and (leader := tuning.leader):
@@ -68,19 +73,36 @@ def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Foun
 class _Tuning:
     def __init__(self, searcher: Searcher, best: Found) -> None:
         self._searcher, self.best = searcher, best
-        fits = best.simulation.charged_bytes <= searcher.budget(best.family)
+        fits = best.peak_bytes <= searcher.budget(best.family)
         self.cutoff = best.ranking_seconds * (1 - MARGIN) if fits else math.inf
         self.leader: Found | None = None
         """The start that gave the best plan so far."""
         self._tried: list[Sharding] = []
+        self._kinds: set[tuple[int, int]] = set()
 
     def is_late(self) -> bool:
         """Haste never says that nothing fits."""
         return self.cutoff < math.inf and self._searcher.is_late()
 
-    def solve_and_start(self, cell: Cell, shares: Sequence[float]) -> None:
-        if not self.is_late() and (start := solved_leanly(self._searcher, cell, self.cutoff, shares)):
-            self.start_from(without_recompute(start))
+    def start_from_others(self, cells: Sequence[Cell], most: int) -> None:
+        """So many of these, each with other numbers of stages and data ranks than any before."""
+        solved, failed = 0, set[Family]()
+        for family, row in cells:
+            if solved == most or len(failed) == MOST_FAILURES:
+                return
+            if family in failed or (family.mesh.stages, family.data_ranks) in self._kinds:
+                continue
+            if self.solve_and_start((family, row), DROPPED_SHARES):
+                solved += 1
+            else:
+                failed.add(family)
+
+    def solve_and_start(self, cell: Cell, shares: Sequence[float]) -> bool:
+        if self.is_late() or not (start := solved_leanly(self._searcher, cell, self.cutoff, shares)):
+            return False
+        self._kinds.add((start.family.mesh.stages, start.family.data_ranks))
+        self.start_from(without_recompute(start))
+        return True
 
     def start_from(self, start: Found) -> None:
         sharding, cutoff = (

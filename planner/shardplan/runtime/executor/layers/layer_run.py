@@ -23,6 +23,8 @@ from shardplan.runtime.executor.local_chunk import LocalChunk
 from shardplan.runtime.ops.local_operator import LocalOperator
 
 Observer = Callable[[LocalOperator, Tensor], None]
+Kept = list[Callable[[], Tensor] | None]
+"""A way to have each of an operator's operands in backward."""
 _NOTHING: AbstractContextManager[None] = nullcontext()
 
 
@@ -36,6 +38,8 @@ class LayerRun:
         """By node, for the values that autograd is not to keep on the device."""
         self._deferred: dict[int, list[Remake]] = {}
         """By deferred operator, the operands that its fused kernel is not to keep."""
+        self._deferring: dict[int, Callable[[], Tensor]] = {}
+        """By deferred operator, a way to have its placeholder again, for a kernel that runs again."""
 
     def gathered_again(self, index: int, copy: Tensor) -> None:
         """Autograd is not to keep this copy of a parameter."""
@@ -45,6 +49,7 @@ class LayerRun:
         self._host_copies.wait()
         self._remakes.clear()
         self._deferred.clear()
+        self._deferring.clear()
         self._operators.forget()
 
     def run(self, group: int, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
@@ -105,7 +110,12 @@ class LayerRun:
             self._deferred[index] = dropped
         elif saving and index in self._chunk.fused:
             dropped += [remake for member in self._chunk.fused[index] for remake in self._deferred[member]]
-        is_remade = saving and is_computed_again(self._chunk.routes, index)
+        is_deferred = index in self._chunk.deferred
+        if saving and is_deferred and self._fates.remade:
+            self._deferring[index] = partial(
+                _computed, self._operators, work, self._kept(work, operands, remakes)
+            )
+        is_remade = saving and not is_deferred and is_computed_again(self._chunk.routes, index)
         own = OwnSaving(dropped) if is_remade or (saving and home is not None) else None
         hooks = own.hooks() if own else remaking(dropped) if dropped else _NOTHING
         with hooks, _NOTHING if facts.needs_gradient else torch.no_grad():
@@ -116,18 +126,29 @@ class LayerRun:
         if not facts.needs_gradient and value.requires_grad:
             value = values[index] = value.detach()
         if analysis.rows[index].kernel == "view":
-            if 0 in remakes and (index in self._chunk.deferred or remakes[0].holds(value)):
+            if 0 in remakes and (is_deferred or remakes[0].holds(value)):
                 self._remakes[index] = remakes[0]
         elif is_remade:
             self._remakes[index] = self._computed_again(work, value, operands, remakes)
-        elif home is not None and index not in self._chunk.deferred:
+        elif home is not None and not is_deferred:
             self._offload_result(index, value, operands, remakes, home)
         if own:
             self._settle(own, index, [*operands, value], home)
         for finished in work.finished:
             del values[finished]
             self._remakes.pop(finished, None)
+            self._deferring.pop(finished, None)
         return value
+
+    def _kept(
+        self, work: LocalOperator, operands: Sequence[Tensor | None], remakes: Mapping[int, Remake]
+    ) -> Kept:
+        kept: Kept = [None] * len(operands)
+        for route, _ in work.operands:
+            operand, own = operands[route.slot], [remakes[route.slot]] if route.slot in remakes else []
+            assert operand is not None
+            kept[route.slot] = self._deferring.get(route.source) or keep(operand, own)
+        return kept
 
     def _computed_again(
         self,
@@ -137,15 +158,12 @@ class LayerRun:
         remakes: Mapping[int, Remake],
     ) -> Remake:
         """It holds the operands only until it has run. A random operator draws from the same stream again."""
-        kept = [
-            None if operand is None else keep(operand, [remakes[slot]] if slot in remakes else [])
-            for slot, operand in enumerate(operands)
-        ]
+        kept = self._kept(work, operands, remakes)
         operators, shape, strides = self._operators, value.shape, value.stride()
 
         def make() -> Tensor:
             with torch.no_grad():
-                made = operators.compute(work, [each and each() for each in kept])
+                made = _computed(operators, work, kept)
                 kept.clear()
                 # Saved views are taken by strides, which some kernels choose by what requires gradients.
                 return (
@@ -171,9 +189,9 @@ class LayerRun:
     def _settle(self, own: OwnSaving, index: int, known: Sequence[Tensor | None], home: int | None) -> None:
         """What an operator has saved beside its operands and its result is its stash."""
         analysis = self._chunk.analysis
-        remakes = (
-            [self._remakes[index]] if analysis.facts[index].saves_output and index in self._remakes else []
-        )
+        remakes = [self._remakes[index]] if index in self._remakes else []
+        if not analysis.facts[index].saves_output:  # or else every rank makes it, even one that saved nothing
+            remakes = [remake for remake in remakes if any(map(remake.holds, own.saved))]
         if home is not None and not analysis.rows[index].fusion:  # which also saves other operators' operands
             seen = {storage_id(tensor) for tensor in known if tensor is not None}
             stash = {
@@ -218,6 +236,10 @@ class LayerRun:
             self._operators.forget()
 
         return RecomputedBlock(run_again)
+
+
+def _computed(operators: OperatorRun, work: LocalOperator, kept: Kept) -> Tensor:
+    return operators.compute(work, [None if each is None else each() for each in kept])
 
 
 def _moved(edge: Reshard, source: Callable[[], Tensor]) -> Tensor:
