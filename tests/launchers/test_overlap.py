@@ -8,9 +8,11 @@ from torch.distributed.pipelining import schedules as torch_schedules
 
 import shardplan
 from shardplan import InputError
+from shardplan.inputs.units import format_seconds
+from shardplan.plans.plan import ChunkParts, ChunkPlan, SavedTensorsPlan
 from shardplan.sharding.pipeline import Schedule
 from shardplan.step.schedules import Phase, Timetable, schedule
-from tests.launchers.jobs import CONFIGS, launch, planned
+from tests.launchers.jobs import CONFIGS, graph, launch, planned
 from tests.launchers.test_export import objections
 from tests.launchers.test_stages_and_experts import flags, titan
 
@@ -198,7 +200,7 @@ def test_a_schedule_that_was_not_asked_for_gives_way_to_1f1b_with_a_note(batch, 
 
 def test_saved_tensors_are_left_out_if_the_plan_still_fits_and_refused_if_not():
     plan = planned("shard=4", cluster="h100:4", **LARGE)
-    saved = shardplan.plans.plan.SavedTensorsPlan(recomputed=[plan.graph["nodes"][-2]["name"]], offloaded=[])
+    saved = SavedTensorsPlan(recomputed=[plan.graph["nodes"][-2]["name"]], offloaded=[])
     lean = plan.model_copy(update={"saved_tensors": saved, "requires": ["saved-tensors"]})
     exported = shardplan.export(lean, "torch")
     assert exported.config == shardplan.export(plan, "torch").config and "single tensors" in exported.notes[0]
@@ -210,3 +212,67 @@ def test_saved_tensors_are_left_out_if_the_plan_still_fits_and_refused_if_not():
 def test_a_requirement_that_no_export_knows_is_refused():
     plan = planned("shard=4").model_copy(update={"requires": ["new-pass"]})
     assert all("counts on new-pass" in reason for reason in objections(plan).values())
+
+
+def test_a_zero_stage_for_each_layer_gives_way_to_the_baseline_behind_it():
+    plan = planned("shard=2,tp=2,sp=1", cluster="h100:4", **LARGE)
+    parameters = {
+        name: each.model_copy(update={"zero": 1 if ".layers.0." in name else 3})
+        for name, each in plan.parameters.items()
+    }
+    options = {key: value for key, value in plan.options.items() if key != "recipe"}
+    mixed = plan.model_copy(update={"parameters": parameters, "recipe": None, "options": options})
+    exported = shardplan.export(mixed, "torchtitan")
+    assert exported.config == shardplan.export(plan, "torchtitan").config
+    assert "counts on a ZeRO stage for each layer" in exported.notes[0]
+
+
+def test_cuts_inside_blocks_move_to_the_blocks_ends():
+    plan = planned("pp=2", "llama-8", "h100:2", recompute="full")
+    stages = [
+        stage.model_copy(update={"chunks": [ChunkPlan(blocks=blocks, recompute="full", parts=parts)]})
+        for stage, blocks, span in zip(plan.stages, [(0, 5), (5, 8)], [(0, 9), (9, 16)], strict=True)
+        for parts in [ChunkParts(span=span, recompute="full", begins_at="")]
+    ]
+    finer = plan.model_copy(update={"stages": stages, "requires": ["pipeline", "block-parts"]})
+    given = flags(finer)
+    assert (given["pipeline-model-parallel-layout"], given["recompute-method"]) == ("Et*5|t*3L", "uniform")
+    assert "counts on cuts inside blocks" in shardplan.export(finer, "megatron").notes[0]
+    assert json.loads(shardplan.export(finer, "torch").files["plan.json"]) == finer.to_dict()
+
+
+def test_a_ring_is_megatrons_p2p_and_gathers_where_a_launcher_has_none():
+    options = {"family": "llama-wide", "cluster": "l40s:2", "batch": 1, "seq": 65536}
+    ring, gathering = (planned("cp=2,zero=1", overlap=each, **options) for each in ("auto", "none"))
+    assert (flags(ring)["cp-comm-type"], flags(gathering)["cp-comm-type"]) == ("p2p", "all_gather")
+    priced = planned("cp=2,zero=1", launcher="torchtitan", **options)
+    note = shardplan.export(ring, "torchtitan").notes[0]
+    assert "counts on ring attention" in note and f"takes {format_seconds(priced.step_seconds)} and" in note
+
+
+def test_a_fused_loss_that_was_not_asked_for_is_exported_where_there_is_one():
+    CONFIGS["llama-vocabulary"] = CONFIGS["llama"] | {"vocab_size": 32768}
+    asked = planned("shard=4", "llama-vocabulary", "h100:4", fused_loss=True, seq=2048)
+    options = {key: value for key, value in asked.options.items() if key != "fused_loss"}
+    taken = asked.model_copy(update={"options": options})
+    assert "ChunkedLossWrapper" in shardplan.export(taken, "torchtitan").config
+    assert "counts on the fused loss" in shardplan.export(taken, "deepspeed").notes[0]
+    assert "no counterpart of --fused-loss" in objections(asked)["deepspeed"]
+    with pytest.raises(InputError, match="the fused loss, without which it would need"):
+        shardplan.export(without_room(taken), "torch")
+
+
+def test_a_mixed_cluster_is_started_by_hand_and_needs_nodes_of_one_size():
+    exported = shardplan.export(planned("pp=2,replicate=2", "llama-8", "h100:2+a100-80gb:2"), "megatron")
+    assert "train.sbatch" not in exported.files and "order of the pools" in " ".join(exported.notes)
+    uneven = objections(planned("pp=3,replicate=2", "llama-8", "h100:4+a100-80gb:2"))
+    assert all("differ in size" in reason for reason in uneven.values())
+
+
+@pytest.mark.parametrize("launcher", ["megatron", "torchtitan", "torch"])
+def test_the_search_for_a_launcher_takes_nothing_that_its_export_leaves_out(launcher):
+    sizes = {"batch": 16, "seq": 4096, "memory_limit": "17GiB", "launcher": launcher}
+    plan = shardplan.plan(graph("llama-wide"), "h100:2x2", **sizes)
+    assert not any(
+        "left off" in note or "leaves out" in note for note in shardplan.export(plan, launcher).notes
+    )

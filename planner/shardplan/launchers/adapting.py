@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.launchers.architecture import Architecture
-from shardplan.launchers.job import MIXED_ZERO, SAVED_TENSORS, TrainingJob
+from shardplan.launchers.job import BLOCK_PARTS, SAVED_TENSORS, TrainingJob
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan
 from shardplan.plans.reading import options_of
 from shardplan.resharding import Layout
 from shardplan.sharding.launch import staging_bytes
-from shardplan.sharding.pipeline import Schedule
+from shardplan.sharding.pipeline import Pipeline, Schedule
+from shardplan.sharding.recipe import ROLES, Recipe, degrees_of
+from shardplan.sharding.recompute import Recompute
 from shardplan.simulator.simulation import Simulation, simulate_routes
 
 Omission = tuple[str, Plan] | None
@@ -29,10 +31,18 @@ def adapt(plan: Plan, model: Architecture, launcher: Launcher) -> Adapted | str:
     """The job to export, or why there is none. What loses a technique is priced again, and must still fit."""
     if reason := launcher.refusal(model, options_of(plan), plan.workload.seq):
         return reason
-    if plan.recipe is None:
+    if (recipe := plan.recipe or _recipe_behind(plan)) is None:
         return NO_RECIPE
-    job, omitted = TrainingJob.of_plan(plan, model), []
-    for omit in () if launcher.runs_plan_itself(job) else _OMISSIONS:
+    job, omitted = TrainingJob.of_plan(plan.model_copy(update={"recipe": recipe}), model), []
+    if launcher.runs_plan_itself(job):
+        return launcher.objection_to(job) or Adapted(replace(job, plan=plan))
+    if plan.recipe is None:
+        alike = {
+            name: each.model_copy(update={"zero": job.recipe.zero}) for name, each in plan.parameters.items()
+        }
+        plan = plan.model_copy(update={"recipe": recipe, "parameters": alike})
+        job, omitted = replace(job, plan=plan), ["a ZeRO stage for each layer"]
+    for omit in _OMISSIONS:
         if omission := omit(plan, job, launcher):
             omitted.append(omission[0])
             job = TrainingJob.of_plan(plan := omission[1], model)
@@ -62,6 +72,18 @@ def adapt(plan: Plan, model: Architecture, launcher: Launcher) -> Adapted | str:
     return Adapted(job, tuple(notes))
 
 
+def _recipe_behind(plan: Plan) -> dict[str, int] | None:
+    """A baseline whose layers were given ZeRO stages of their own is no recipe any more, but its axes keep their roles.
+
+    Every baseline has sequence parallelism with `tp`, and ZeRO-1 just if it shards the stages of a pipeline.
+    """
+    roles = [name.rstrip("0123456789") for name in plan.mesh.names]
+    if plan.options.keys() & {"recipe", "launcher", "pins"} or any(role not in ROLES for role in roles):
+        return None
+    recipe = Recipe(**degrees_of(roles, plan.mesh.shape))
+    return replace(recipe, sp=int(recipe.tp > 1), zero=1 if min(recipe.pp, recipe.shard) > 1 else 3).to_dict()
+
+
 def _priced(plan: Plan, launcher: Launcher) -> Simulation:
     changes = {"options": plan.options | {"launcher": launcher.name}, "prefetch": 1, "reducing": 1}
     return simulate_routes(priced_routes(plan.model_copy(update=changes)))
@@ -78,15 +100,6 @@ def _saved_tensors(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission
     if saved is None or (saved.offloaded and job.options.offload != "auto"):
         return None
     return SAVED_TENSORS, _without(plan, "saved-tensors", saved_tensors=None)
-
-
-def _mixed_zero(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
-    if MIXED_ZERO not in job.runtime_only:
-        return None
-    alike = {
-        name: each.model_copy(update={"zero": job.recipe.zero}) for name, each in plan.parameters.items()
-    }
-    return MIXED_ZERO, plan.model_copy(update={"parameters": alike})
 
 
 def _fused_loss(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
@@ -121,15 +134,38 @@ def _gathering(attention: OperatorPlan, axes: int) -> OperatorPlan:
     return attention.model_copy(update={"inputs": inputs, "input_gradients": gradients})
 
 
+def _block_parts(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    """Each block goes to the chunk in which it begins, and every chunk recomputes as many as any did."""
+    if job.pipeline is None or not plan.cuts_inside_blocks:
+        return None
+    chunks = sorted(
+        (chunk for stage in plan.stages for chunk in stage.chunks), key=lambda chunk: chunk.blocks
+    )
+    cuts, blocks = tuple(chunk.blocks[0] for chunk in chunks[1:]), chunks[-1].blocks[1]
+    pipeline = replace(job.pipeline, cuts=cuts, blocks=blocks)
+    if not all(pipeline.spans[:-1]):
+        return None
+    each = (
+        Recompute.read(chunk.recompute, len(span)) for chunk, span in zip(chunks, pipeline.spans, strict=True)
+    )
+    most = max(each, key=lambda recompute: recompute.blocks)
+    return BLOCK_PARTS, _with_pipeline(plan, "block-parts", pipeline.recomputing(most, tapered=False))
+
+
 def _schedule(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
     """1F1B takes the same chunks or, if the micro-batches do not suit interleaving, a V's chunks two by two."""
     if job.options.schedule != "auto" or not any(launcher.schedule_limits(job)):
         return None
-    assert job.pipeline is not None and plan.pipeline is not None
+    assert job.pipeline is not None
     pipeline = replace(job.pipeline, schedule=Schedule.ONE_F_ONE_B)
     if not pipeline.can_run(plan.passes):
         doubled = replace(pipeline.recompute, blocks=2 * pipeline.recompute.blocks)
         pipeline = replace(pipeline, cuts=pipeline.cuts[1::2]).recomputing(doubled, tapered=False)
+    return f"the {plan.schedule} schedule", _with_pipeline(plan, plan.schedule, pipeline)
+
+
+def _with_pipeline(plan: Plan, dropped: str, pipeline: Pipeline) -> Plan:
+    assert plan.pipeline is not None
     chunks = [
         ChunkPlan(blocks=(span.start, span.stop), recompute=recompute.spell(len(span)))
         for span, recompute in zip(pipeline.spans, pipeline.recomputes, strict=True)
@@ -144,13 +180,12 @@ def _schedule(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
         "cuts": list(pipeline.cuts),
     }
     report, recompute = plan.pipeline.model_copy(update=shape), pipeline.recompute.spell(pipeline.longest)
-    plain = _without(plan, plan.schedule, stages=stages, pipeline=report, recompute=recompute)
-    return f"the {plan.schedule} schedule", plain
+    return _without(plan, dropped, stages=stages, pipeline=report, recompute=recompute)
 
 
 _OMISSIONS: tuple[Callable[[Plan, TrainingJob, Launcher], Omission], ...] = (
     _saved_tensors,
-    _mixed_zero,
+    _block_parts,
     _fused_loss,
     _ring,
     _schedule,

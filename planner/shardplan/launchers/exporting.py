@@ -94,7 +94,10 @@ def _export(
     except (TypeError, ValueError) as error:
         raise InputError(f"The plan's model has a setting that is not what it should be: {error}.") from error
     files["launch.sh"] = launch_script(title, target.preparation(job), target.command(job))
-    files["train.sbatch"] = sbatch_script(title, job)
+    if (
+        not job.cluster.pools
+    ):  # Slurm numbers a job's nodes itself, which could put a stage on the wrong devices
+        files["train.sbatch"] = sbatch_script(title, job)
     notes = (*found.notes, *_notes(plan, job, target))
     manifest = {
         "launcher": target.name,
@@ -131,6 +134,11 @@ def _notes(plan: Plan, job: TrainingJob, launcher: Launcher) -> Iterator[str]:
         yield (
             f"The plan's time and memory are those of {job.options.launcher or 'the shardplan runtime'}. "
             f"For those of {launcher.name}, plan with --for {launcher.name}."
+        )
+    if job.cluster.pools:
+        yield (
+            f"Run launch.sh on each node with NODE_RANK in the order of the pools: {job.cluster.name}. "
+            "There is no train.sbatch, since Slurm would number the nodes itself."
         )
     if (lora := job.model.lora) and lora.alpha is None:
         yield (

@@ -9,7 +9,6 @@ from shardplan.errors import InputError
 from shardplan.launchers.architecture import Architecture
 from shardplan.launchers.launcher import Launcher, features_of
 from shardplan.launchers.registry import LAUNCHERS, launcher_named
-from shardplan.plans.needs import FLAGS, requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import options_of
 from shardplan.sharding.config import ParallelConfig
@@ -27,14 +26,6 @@ def export_warnings(config: ParallelConfig) -> Iterator[str]:
         else:
             if reason := launcher.objection(config):
                 yield f"There is no export of this estimate to {launcher}: {reason}."
-    elif needs := [need for need in requirements(workload) if need in FLAGS]:
-        able = [name for name, launcher in LAUNCHERS.items() if all(_meets(launcher, need) for need in needs)]
-        ending = f". Exports that do: {', '.join(able)}." if able else ", and no export does all of that."
-        yield f"This plan is for a launcher that does {spell(needs)}. shardplan.parallelize does not{ending}"
-
-
-def _meets(launcher: Launcher, need: str) -> bool:
-    return "fp8" in launcher.precisions if need == "float8" else FLAGS[need] in launcher.features
 
 
 def refusal_text(plan: Plan, model: Architecture, launcher: Launcher, reason: str, others: list[str]) -> str:

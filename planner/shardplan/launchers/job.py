@@ -1,7 +1,6 @@
 """A training job in a launcher's terms, from a candidate of the search or from a finished plan."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,8 +20,18 @@ from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import Workload
 
 SAVED_TENSORS = "recomputing or offloading single tensors"
-MIXED_ZERO = "a ZeRO stage for each layer"
-_JUDGED_ELSEWHERE = {"compile", "fused-loss", "float8", "experts", "pipeline", "ring", *Schedule}
+BLOCK_PARTS = "cuts inside blocks"
+_WORDS = {"saved-tensors": SAVED_TENSORS, "block-parts": BLOCK_PARTS}
+_JUDGED_ELSEWHERE = {
+    "compile",
+    "fused-loss",
+    "float8",
+    "experts",
+    "pipeline",
+    "ring",
+    "mixed-cluster",
+    *Schedule,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +104,14 @@ class TrainingJob:
             plan.passes,
             plan.recompute,
             pipeline,
-            tuple(_runtime_only(plan)),
+            tuple(_WORDS.get(name, name) for name in plan.requires if name not in _JUDGED_ELSEWHERE),
             plan,
         )
 
     @property
     def launch(self) -> Launch:
         model = self.model.graph, self.model.expert_counts, self.options
-        return Launch(*model, self.cluster, self.recipe, self.pipeline, self.seq, self.micro_batches)
+        return Launch(*model, self.cluster, self.recipe, self.pipeline, self.micro_batches)
 
     def profile(self, launcher: str) -> LauncherProfile:
         """What that launcher's export turns on, which is what a plan for it is priced with."""
@@ -154,14 +163,6 @@ class TrainingJob:
     def names(self, key: str) -> bool:
         """Whether the user gave this key of the recipe."""
         return key in (self.options.recipe or {})
-
-
-def _runtime_only(plan: Plan) -> Iterator[str]:
-    for name in plan.requires:
-        if name not in _JUDGED_ELSEWHERE:
-            yield SAVED_TENSORS if name == "saved-tensors" else name
-    if len({each.zero for each in plan.parameters.values()}) > 1:
-        yield MIXED_ZERO
 
 
 @cached

@@ -85,6 +85,10 @@ class Launcher(ABC):
         return next(self.model_limits(model, seq), None)
 
     def objection_to(self, job: TrainingJob) -> str | None:
+        if len({pool.levels[-1].size for pool in job.cluster.pools}) > 1:
+            return "its command starts as many ranks on every node, and the pools' nodes differ in size"
+        if self.runs_plan_itself(job):
+            return None
         unasked = (departure.text for departure in self.departures(job) if not departure.asked)
         return next(chain(self._common_limits(job), self.limits(job), unasked), None)
 

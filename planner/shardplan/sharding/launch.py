@@ -28,7 +28,6 @@ class Launch:
     cluster: Cluster
     recipe: Recipe
     pipeline: Pipeline | None
-    seq: int | None
     micro_batches: int
 
     def narrowed(self, profile: LauncherProfile) -> LauncherProfile:
@@ -73,14 +72,9 @@ class Launch:
             and (is_replayable or options.recompute == "none")
         )
 
-    @property
-    def has_window(self) -> bool:
-        window = _settings(self.graph).get("sliding_window")
-        return isinstance(window, int) and window < (self.seq or 0)
-
 
 def _megatron(launch: Launch, most: LauncherProfile) -> LauncherProfile:
-    """Transformer Engine overlaps no expert's products and no latent attention, and its ring takes no window.
+    """Transformer Engine overlaps no expert's products and no latent attention.
 
     In a pipeline, paired micro-batches keep one more in flight, so the export pairs them only where memory is spare.
     """
@@ -90,7 +84,6 @@ def _megatron(launch: Launch, most: LauncherProfile) -> LauncherProfile:
         overlaps_stages=most.overlaps_stages and launch.is_interleaved,
         overlaps_products=most.overlaps_products and is_dense and launch.may_fuse_collectives,
         overlaps_dispatch=most.overlaps_dispatch and not launch.pipeline and launch.may_pair_micro_batches,
-        ring_attention=most.ring_attention and not launch.has_window,
     )
 
 
@@ -118,7 +111,7 @@ def profile_for(config: ParallelConfig) -> LauncherProfile:
     if recipe is None or workload.profile.name not in _CONDITIONS:
         return workload.profile
     model = workload.graph, workload.expert_counts, workload.options
-    launch = Launch(*model, config.cluster, recipe, config.pipeline, workload.seq, config.passes)
+    launch = Launch(*model, config.cluster, recipe, config.pipeline, config.passes)
     return launch.narrowed(workload.profile)
 
 

@@ -23,13 +23,6 @@ class Torch(Launcher):
     def runs_plan_itself(self, job: TrainingJob) -> bool:
         return job.launch.needs_runtime
 
-    def objection_to(self, job: TrainingJob) -> str | None:
-        if not self.runs_plan_itself(job):
-            return super().objection_to(job)
-        if job.options.compile:
-            return "its script for pipelines and split experts has no counterpart of --compile"
-        return None
-
     def limits(self, job: TrainingJob) -> Iterator[str]:
         if job.model.has_scalar_weight:
             yield "fully_shard takes no parameter without dimensions"
