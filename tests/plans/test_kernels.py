@@ -72,16 +72,11 @@ def test_megatrons_loss_holds_the_logits_once_and_its_export_asks_for_that():
     assert "--cross-entropy-fusion-impl te" in shardplan.export(wide, "megatron").files["megatron.args"]
 
 
-@pytest.mark.parametrize(
-    ("options", "ending"),
-    [
-        ({"precision": "fp8"}, "Exports that do: megatron."),
-        ({"compile": True, "fused_loss": True}, "Exports that do: torchtitan."),
-        ({"compile": True, "precision": "fp8"}, "no export does all of that."),
-    ],
-)
-def test_a_plan_names_the_exports_that_have_its_kernels(options, ending):
-    assert any(warning.endswith(ending) for warning in one_device(**options).warnings)
+@pytest.mark.parametrize("options", [{"precision": "fp8"}, {"compile": True, "fused_loss": True}])
+def test_only_a_plan_for_a_launcher_without_its_kernels_warns_of_its_export(options):
+    assert not any("export" in warning for warning in one_device(**options).warnings)
+    warnings = one_device(**options, launcher="deepspeed").warnings
+    assert any(warning.startswith("There is no export of this estimate") for warning in warnings)
 
 
 def test_torchtitan_warns_where_its_cache_would_not_fit():
