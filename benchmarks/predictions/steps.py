@@ -59,7 +59,7 @@ def _workload(graph, kernels: tuple) -> Workload:
     return make_workload(graph, Options.read(dict(kernels)))
 
 
-def workload_for(graph: Graph, options: Options) -> Workload:
+def workload_for(graph: Graph, options: Options, fuses_loss: None = None) -> Workload:
     """What `make_workload` gives for a run's options. Runs with the same model and kernels share its program."""
     kernels = tuple((key, getattr(options, key)) for key in ("precision", "attention", "compile", "launcher"))
     sizes = {"batch": options.batch, "seq": options.seq}
