@@ -23,7 +23,7 @@ from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.ops.experts_op import expert_nodes
 from shardplan.graph.passes.routers import has_experts
 from shardplan.graph.sizes import bind_shape
-from shardplan.plans.needs import priced_routes
+from shardplan.plans.needs import FLAGS, priced_routes
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import decisions_digest
@@ -220,6 +220,10 @@ def _peaks_at(reading: Reading, imbalance: float) -> list[int]:
 def _predicted(reading: Reading) -> tuple[float, list[int], list[str]]:
     """Returns the step's seconds and each stage's peak in shardplan's runtime, which is what runs here, and notes."""
     plan, launcher = reading.plan, reading.plan.options.get("launcher")
+    if launcher is None and any(name in FLAGS for name in plan.requires):
+        # An earlier version's plan has the figures of a launcher's kernels, and not of the runtime's.
+        simulation = simulate_routes(reading.routes())
+        return simulation.step_seconds, [peak.nbytes for peak in simulation.peaks], []
     if launcher is None or (profile_of(launcher).is_own and priced_routes(plan).profile.adds_in_place):
         stages = plan.pipeline.stages if plan.pipeline else [plan.memory]
         return plan.step_seconds, [stage.peak_bytes for stage in stages], []
