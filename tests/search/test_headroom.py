@@ -1,6 +1,7 @@
 """A default plan leaves memory free, and is lean where that costs next to nothing. The oracle is --memory-limit."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from shardplan import Graph
 from shardplan.cluster import load_cluster
 from shardplan.costs.launcher_profiles import profile_of
 from shardplan.plans.reading import Reading
+from shardplan.search import planning
 from shardplan.search.bounds import lower_bounds as bounds
 from shardplan.search.refitting import refit
 from shardplan_service.batch_results import as_csv
@@ -46,9 +48,10 @@ def test_a_twentieth_of_the_device_stays_free_and_the_rest_is_well_used(mebibyte
 
 
 def test_a_limit_is_exact_and_a_plan_at_the_brim_says_so():
-    fastest = plan_in(16 * 2**30, memory_limit="16 GiB")
+    same_loss = partial(plan_in, fused_loss=True)  # unasked, it would depend on the device's memory
+    fastest = same_loss(16 * 2**30, memory_limit="16 GiB")
     brim = fastest.memory.peak_bytes + MIB
-    exact, default = plan_in(brim, memory_limit=brim), plan_in(brim)
+    exact, default = same_loss(brim, memory_limit=brim), same_loss(brim)
     assert exact.step_seconds == pytest.approx(fastest.step_seconds, rel=0.003)
     assert exact.memory.peak_bytes > 0.95 * brim >= default.memory.peak_bytes
     assert (is_near(exact), is_near(default)) == (True, False)
@@ -76,13 +79,15 @@ def test_a_launcher_s_allocator_cache_stays_free_too():
     assert plan.memory.peak_bytes / (1 - cache) + device.reserve_bytes <= 0.95 * device.memory_bytes
 
 
-def test_the_leaner_plan_is_taken_where_the_times_are_within_a_hundredth():
+def test_the_leaner_plan_is_taken_where_the_times_are_within_a_hundredth(monkeypatch):
     """Keeping the weights gathered for a whole step gains little on fast links."""
     request = {"cluster": "h100:8x8", "mesh": "64"}
     plan, fastest = (shardplan.plan("llama3-8b", **request, memory_limit=most) for most in (None, "75.1 GiB"))
     assert fastest.step_seconds < plan.step_seconds <= 1.01 * fastest.step_seconds
     assert plan.memory.peak_bytes <= 0.95 * fastest.memory.peak_bytes
     assert plan.alternatives[0].step_seconds == fastest.step_seconds
+    # A limit also sets off the choice of saved tensors and of ZeRO by layer, which the leaner plan is not sought among.
+    monkeypatch.setattr(planning, "tune_memory", lambda searcher, best: best)
     less = int(0.9 * plan.memory.peak_bytes) + plan.memory.reserve_bytes
     assert (
         shardplan.plan("llama3-8b", **request, memory_limit=less).step_seconds > 1.01 * fastest.step_seconds

@@ -112,7 +112,9 @@ def _tuned(searcher: Searcher, chosen: Found, fastest: Found) -> Found:
         start = min(best, fastest, key=lambda each: each.step_seconds)
         if (tuned := tune_memory(searcher, start)) is not start:
             ours, theirs = tuned.config.pipeline, best.config.pipeline
-            if not (ours and theirs and (ours.cuts, ours.blocks) == (theirs.cuts, theirs.blocks)):
+            if not (
+                ours and theirs and (tuned.config.mesh, ours.blocks) == (best.config.mesh, theirs.blocks)
+            ):
                 del searcher.credits[credited:]  # it began anew, and keeps nothing of the tuned stages
             best = searcher.credit("saved tensors and ZeRO by layer", tuned)
     return searcher.credit("prefetch and buckets", tune_background(searcher, best))
