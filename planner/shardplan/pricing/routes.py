@@ -145,7 +145,8 @@ class Routes:
             return replace(route, hidden_seconds=hidden)
         step, linear, copied = route.forward[0], None, 0
         before = self.sharding.strategy(route.source).output
-        if step.kind in REDUCTIONS and not step.layout.pending:
+        # A sum that is made again in backward needs its terms, which pieces never hold whole.
+        if step.kind in REDUCTIONS and not step.layout.pending and not route.regathered:
             linear = (
                 beside.maker
                 if beside.maker is not None and not self._gathers_in_pieces(beside.maker)
