@@ -79,7 +79,7 @@ def find_plan(
             leaner = leanest_near(searcher, best, baselines if _is_open(workload) else [])
         if scope is Scope.EVERYTHING:
             tuned = _tuned(searcher, searcher.credit("sharding", leaner or best), best)
-            shown["gains"] = gains(searcher, baselines)
+            shown["gains"] = gains(searcher, baselines) if _is_open(workload) else []
         elif scope is Scope.ESTIMATE and options.offload == "activations":
             tuned = tune_memory(searcher, best, widely=False)
         if unrestricted is not None and not searcher.is_late():
@@ -278,7 +278,7 @@ def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:
     yield from pool_warnings(searcher, best)
     if (share := best.simulation.timing.host_seconds / best.step_seconds) > HOST_BOUND:
         yield (
-            f"For {share:.0%} of the step the device waits for the host to issue kernels. The solver does not weigh "
+            f"For {share:.0%} of the step the device waits for the host to issue kernels. The solver weighs only part of "
             "that, so a plan that is a few percent faster may exist. A larger batch would gain more."
         )
 

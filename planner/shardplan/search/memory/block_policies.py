@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import highspy
 import numpy as np
 
 from shardplan.pricing.remaking import can_compute_again, can_gather_again
@@ -192,6 +191,8 @@ class _MinimumCut:
     """As a linear program, whose corners are whole numbers. A tensor has a column for keeping and one for remaking."""
 
     def __init__(self, tensors: Mapping[Key, _Tensor], saved: list[Key], unit_seconds: float) -> None:
+        import highspy  # slow to import, and most searches have memory to spare
+
         self._keys, self._unit_seconds = list(tensors), unit_seconds
         self._amounts = np.array([(each.nbytes, each.seconds or 0.0) for each in tensors.values()], float)
         self._highs = highs = highspy.Highs()
