@@ -60,13 +60,13 @@ class Request:
         plan = find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
         if not parts_head_from_loss(workload, plan):
             return plan
-        plain = make_workload(graph, self.options.model_copy(update={"fused_loss": False}))
+        plain = make_workload(graph, self.options.model_copy(update={"fused_loss": None}))
         plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted)
+        if not self.options.fused_loss:
+            return plan
         warning = "The loss is not fused, since the logits are resharded or leave their layer before it."
-        return (
-            plan.model_copy(update={"warnings": [*plan.warnings, warning]})
-            if self.options.fused_loss
-            else plan
+        return plan.model_copy(
+            update={"options": plan.options | {"fused_loss": True}, "warnings": [*plan.warnings, warning]}
         )
 
     def _workload(self, graph: Graph, options: Options) -> Workload:

@@ -25,6 +25,7 @@ from shardplan.sharding.pipeline import Schedule
 from shardplan.sharding.recompute import WORDS, Recompute
 from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.strategy import Strategy
+from shardplan.sharding.workload import KernelName
 from shardplan.simulator.simulation import Simulation
 from shardplan.simulator.time import Timing
 from shardplan.simulator.traffic_counts import HIDDEN, Traffic
@@ -147,6 +148,13 @@ def decisions_digest(plan: Plan) -> str:
     decisions = plan.model_dump(mode="json", include=set(DECISIONS)) | {"graph": plan.graph}
     schedule = [plan.schedule] if Schedule(plan.schedule).splits_backward else []
     return digest_of([decisions, plan.workload.precision, *schedule])
+
+
+def run_digest(plan: Plan) -> str:
+    """Also tells apart plans that differ only in kernels or overlap, which a plan's own digest has never held."""
+    others = [name.value for name in KernelName if name in plan.requires]
+    others += ["no overlap"] * (plan.options.get("overlap") == "none")
+    return digest_of([decisions_digest(plan), *others]) if others else decisions_digest(plan)
 
 
 def digest_of(document: Any) -> str:

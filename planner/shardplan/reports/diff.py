@@ -11,6 +11,7 @@ from shardplan.inputs.shapes import format_shape
 from shardplan.plans.part import Part
 from shardplan.plans.placement import block_count, expert_split
 from shardplan.plans.plan import TIME_PARTS, ParameterPlan, Plan
+from shardplan.plans.writing import run_digest
 from shardplan.sharding.recipe import Recipe
 
 _OPTIONS = ("attention", "compile", "overlap", "inference", "freeze", "lora", "padded", "pins")
@@ -62,7 +63,7 @@ def compare(first: Plan, second: Plan) -> Comparison:
         for name in dict.fromkeys([*first.parameters, *second.parameters])
     )
     return Comparison(
-        same_decisions=first.digest == second.digest,
+        same_decisions=run_digest(first) == run_digest(second),
         same_work=_work(first) == _work(second),
         rows=rows,
         weights=[

@@ -278,8 +278,8 @@ def _caveats(searcher: Searcher, best: Found) -> Iterator[str]:
     yield from pool_warnings(searcher, best)
     if (share := best.simulation.timing.host_seconds / best.step_seconds) > HOST_BOUND:
         yield (
-            f"For {share:.0%} of the step the device waits for the host to issue kernels. The solver weighs only part of "
-            "that, so a plan that is a few percent faster may exist. A larger batch would gain more."
+            f"For {share:.0%} of the step the device waits for the host to issue kernels. The solver weighs only "
+            "part of that, so a plan that is a few percent faster may exist. A larger batch would gain more."
         )
 
 

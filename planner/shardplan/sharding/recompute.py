@@ -71,7 +71,9 @@ def replays(analysis: AnalyzedGraph, blocks: list[range], recompute: Recompute) 
         again = range(block.start, next(filter(keeps, reversed(block)), -1) + 1)
         replayed.update(again)
         if recompute.selective:
-            spared.update([i for i in again if rows[i].kernel == "matmul" and not rows[i].is_routed][::2])
+            products = [i for i in again if rows[i].kernel == "matmul" and not rows[i].is_routed]
+            # A head that is fused with its loss has no result to keep.
+            spared.update(i for i in products[::2] if not (fusion := rows[i].fusion) or fusion.written)
             spared.update(i for i in again if rows[i].kernel == "attention" or rows[i].is_routed)
     recomputed = {index: block for block in blocks[: recompute.blocks] for index in block}
     held = {

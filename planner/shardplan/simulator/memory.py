@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple
 
-from shardplan.step.ir import Body, Category, Compute, Instruction, Layer, Repeat, StartHostCopy
+from shardplan.step.ir import Body, Buffer, Category, Compute, Instruction, Layer, Repeat, StartHostCopy
 from shardplan.step.lower import StageProgram
 from shardplan.step.schedules import Action, early_receives, filling_micro_batches
+from shardplan.step.unblocking import unblocking_receives
 
 KINDS = tuple(category.name.lower() for category in Category)
 
@@ -58,9 +59,7 @@ class MemorySweep:
         actions = stage.actions(count)
         bodies = [stage.body(action) for action in actions]
         total, most, place = 0, -1, 0
-        early = early_receives(stage.table, count)
-        ahead = [stage.body(early[action])[0].writes if action in early else () for action in actions]
-        """By action, the buffers of a later one that it allocates, to receive in them."""
+        ahead = list(_receive_buffers(stage, count))
         for number, body in enumerate(bodies):
             _, _, peak, change = self.profile(body)
             peak += sum(buffer.nbytes for buffer in ahead[number])
@@ -111,6 +110,18 @@ class MemorySweep:
                 yield instruction.node, _plus(held, profile.peak)
                 held = _plus(held, profile.change)
         yield -1, _plus(held, self._sweep(since).peak)
+
+
+def _receive_buffers(stage: StageProgram, micro_batches: int) -> Iterator[list[Buffer]]:
+    """For each action, the buffers in which later ones have begun to receive."""
+    early, begun = early_receives(stage.table, micro_batches), set[Action]()
+    has_launcher = any(chunk.routes.config.workload.options.launcher for chunk in stage.chunks.values())
+    unblocking = {} if has_launcher else unblocking_receives(stage.table, micro_batches)
+    for action in stage.actions(micro_batches):
+        begun.discard(action)
+        begun.update(unblocking.get(action, ()))
+        later = begun | {early[action]} if action in early else begun
+        yield [buffer for each in later for buffer in stage.body(each)[0].writes]
 
 
 def _host_peak(stage: StageProgram, micro_batches: int) -> int:

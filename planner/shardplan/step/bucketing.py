@@ -66,8 +66,9 @@ class Bucketing:
             if routes.analysis.facts[index].needs_gradient
         }
         self._rounds: dict[Hashable, Rounds] = {}
+        # Also those that lead to no loss, since backward may start from another output.
         self._late = {
-            i.parameter for layer in operators.weights for i in layer.body if isinstance(i, WeightGradient)
+            i for i in self._accumulators if routes.splits_backward and is_own_weight(routes.prices, i)
         }
 
     def forward(self, *, first: bool) -> Body:

@@ -26,7 +26,7 @@ from shardplan.graph.sizes import bind_shape
 from shardplan.plans.needs import FLAGS, priced_routes
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.plans.writing import decisions_digest
+from shardplan.plans.writing import run_digest
 from shardplan.pricing.chunking import holding_stages
 from shardplan.resharding import shard_shape
 from shardplan.runtime.comm.groups import Groups
@@ -274,7 +274,7 @@ def measure(plan: Plan, *, steps: int = 2, imports: Sequence[str] = ()) -> dict[
 
 def _measure(plan: Plan, steps: int) -> dict[str, Any]:
     device = local_device()
-    agree(decisions_digest(plan), torch.nn.Module())
+    agree(run_digest(plan), torch.nn.Module())
     reading = _runnable(plan)
     training, routing = _Training(reading, device, plan.passes), RouterObserver(reading.graph)
     kind = torch.optim.SGD if plan.workload.optimizer == "sgd" else torch.optim.AdamW

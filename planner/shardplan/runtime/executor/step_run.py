@@ -25,6 +25,7 @@ from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.step.ir import Receive, Send, SumTied
 from shardplan.step.lower import StageProgram
 from shardplan.step.schedules import BACKWARDS, FORWARDS, GATHERS, REDUCTIONS, Action, Phase, early_receives
+from shardplan.step.unblocking import unblocking_receives
 
 _FORWARD_PHASES = (*GATHERS, *FORWARDS)
 _BACKWARD_PHASES = (*BACKWARDS, Phase.WEIGHT, *REDUCTIONS)
@@ -85,7 +86,8 @@ class StepRun:
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._unfinished: dict[tuple[int, int], MicroBatch] = {}
         """Between their backward and their weights' gradients."""
-        self._early = early_receives(batches[0].program.table, len(batches))
+        table = batches[0].program.table  # a plan for CPUs may run on GPUs
+        self._table = table if stage.device.type == "cpu" else table._replace(synchronizes=True)
         self._arriving: dict[Action, tuple[dict[int, Tensor], Works]] = {}
         self._buckets: dict[int, BucketRunner] = {}
         """By chunk, for the gathers and reductions of once a step."""
@@ -135,13 +137,16 @@ class StepRun:
 
     def _run_phases(self, *phases: Phase) -> None:
         """The table's actions of these phases."""
-        links = self._stage.links
+        links, early = self._stage.links, early_receives(self._table, len(self._batches))
+        unblocking = unblocking_receives(self._table, len(self._batches), phases)
         for action in self._actions:
+            later, others = early.get(action), unblocking.get(action, [])
             if action.phase in phases:
-                later = self._early.get(action)
-                self._run_action(action, later if later and later.phase in phases else None)
-            elif action.phase in BACKWARDS and not self._training:
-                links.wait_for_sends(action[1:])
+                self._run_action(action, [later, *others] if later and later.phase in phases else others)
+            elif action.phase in BACKWARDS:
+                self._start_receives(others)
+                if not self._training:
+                    links.wait_for_sends(action[1:])
         links.wait_for_sends()
         if self._defers_errors:
             error, self._error = self._error, None
@@ -154,12 +159,12 @@ class StepRun:
             self._gradients.sum_tied(instruction)
         self._gradients.release()
 
-    def _run_action(self, action: Action, later: Action | None) -> None:
-        """`later` is one whose receive begins with this."""
+    def _run_action(self, action: Action, later: Sequence[Action]) -> None:
+        """The receives of the `later` actions begin with this one."""
         batch, links = self._batches[action.micro_batch], self._stage.links
         chunk, body = batch.chunks[action.chunk], batch.program.body(action)
         flows, backward = action.phase in FORWARDS + BACKWARDS, action.phase in BACKWARDS
-        self._start_receives([each for each in (action if flows else None, later) if each])
+        self._start_receives([action, *later] if flows else later)
         if action.phase is Phase.WEIGHT:
             if run := self._unfinished.pop(action[1:], None):
                 self._guarded(partial(run.weight_gradients, body))

@@ -67,7 +67,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(context: Any, spec: _LossSpec, training: bool, labels: Tensor, *head: Any) -> Tensor:
         needs = [training and need for need in context.needs_input_grad[3:]]
         counted = counted_labels(spec.work, labels)
-        if _suits_torch(spec, *head[:2]):
+        if _suits_torch(spec, *head):
             total, gradients = _by_torch(spec, labels, head, needs)
         else:
             total, gradients = _by_chunks(spec, labels, counted, head, needs)
@@ -85,14 +85,14 @@ class _ChunkedLoss(torch.autograd.Function):
         return None, None, None, *(None if each is None else multiply(each, scale) for each in gradients)
 
 
-def _suits_torch(spec: _LossSpec, given: Tensor, weight: Tensor) -> bool:
+def _suits_torch(spec: _LossSpec, given: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """torch's kernel needs all classes and unscaled logits.
 
+    It multiplies one logit of each ignored token by 0, which gives NaN if a bias of -inf forbids that class.
     In half precision its buffers depend on the device: on the CPU they include float32 copies of the weight.
-    On fake tensors it
-    hides its chunk of logits, which a dry run must count.
+    On fake tensors it hides its chunk of logits, which a dry run must count.
     """
-    is_plain = not spec.work.axes_of("v") and spec.inner == 1 and spec.outer is None
+    is_plain = not spec.work.axes_of("v") and spec.inner == 1 and spec.outer is None and bias is None
     return is_plain and weight.itemsize >= 4 and bool(given.numel()) and not isinstance(given, FakeTensor)
 
 
@@ -107,7 +107,6 @@ def _by_torch(
             leaves[0],
             leaves[1],
             labels,
-            linear_bias=leaves[2],
             reduction="sum",
             ignore_index=spec.work.call.attrs.get("ignore_index", -100),
             options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=spec.rows[0], acc_policy="compact"),

@@ -14,9 +14,9 @@ from shardplan.runtime.ops.local_code import local_code
 from shardplan.runtime.ops.local_operator import LocalOperator
 
 
-def lazy_logits(way: Sequence[LocalOperator], head: Sequence[Any], masters: Set[int]) -> Deferred:
-    """The result of `way`, which begins with the head. `masters` are the storages that an optimizer writes."""
-    logits: Deferred = apply(_LazyLogits, way, masters, *head)
+def lazy_logits(way: Sequence[LocalOperator], head: Sequence[Any], exposed: Set[int]) -> Deferred:
+    """The result of `way`, which begins with the head. `exposed` are the storages that the loop may write."""
+    logits: Deferred = apply(_LazyLogits, way, exposed, *head)
     return logits
 
 
@@ -30,13 +30,13 @@ def _compute(way: Sequence[LocalOperator], operands: Sequence[Any]) -> Tensor:
 
 class _LazyLogits(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, way: Sequence[LocalOperator], masters: Set[int], *head: Any) -> Tensor:
+    def forward(context: Any, way: Sequence[LocalOperator], exposed: Set[int], *head: Any) -> Tensor:
         # The logits may be read after the optimizer's step, or after the loop has refilled an input.
         kept = [
             each
             if each is None
             else each.clone()
-            if not slot or storage_id(each) in masters
+            if not slot or storage_id(each) in exposed
             else each.detach()
             for slot, each in enumerate(head)
         ]

@@ -39,7 +39,7 @@ from shardplan.runtime.executor.state import State
 from shardplan.runtime.module.agreement import agree_on_call, bytes_of, frozen_in_any_stage
 from shardplan.runtime.module.handing_back import HandBack
 from shardplan.runtime.module.in_step import OtherRankError, OutOfStepError, Point, first_ranks_draws, meet
-from shardplan.runtime.module.memory_checks import fits_eagerly, needs_whole_batch
+from shardplan.runtime.module.memory_checks import fits_eagerly, needs_whole_batch, require_room
 from shardplan.runtime.module.padding import is_padded_on_the_right, needs_no_mask
 from shardplan.runtime.module.variants import Purpose, Variants
 from shardplan.runtime.module.whole_weights import WholeWeights
@@ -223,6 +223,7 @@ class LiveCalls:
         if isinstance(variant.engine, Obstacle):
             return variant.engine
         shapes = [tuple(tensor.shape) for tensor in script.inputs(tape)]
+        require_room(self._reading.plan, variant, shapes, is_step=call.is_step)
         at_once = call.is_step and not call.whole and needs_whole_batch(self._reading, variant, shapes)
         return _Runnable(variant.engine, numbers, at_once)
 

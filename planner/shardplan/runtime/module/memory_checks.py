@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from shardplan.errors import InputError
 from shardplan.graph.passes.routers import find_routers
 from shardplan.inputs.units import format_bytes
+from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.runtime.executor.batch_parts import micro_batch_size, sizes_of
+from shardplan.runtime.executor.batch_parts import micro_batch_size
 from shardplan.runtime.executor.engine import Engine
 from shardplan.runtime.module.variants import Variant
-from shardplan.simulator.simulation import simulate_routes
+from shardplan.sharding.workload import KernelName
 
 _STATE = ("weights", "gradients", "optimizer")
 
@@ -25,6 +28,35 @@ def fits_eagerly(reading: Reading) -> bool:
     return memory.peak_bytes + (shares - 1) * activations + memory.reserve_bytes <= memory.limit_bytes
 
 
+def require_room(
+    planned: Plan, variant: Variant, shapes: Sequence[tuple[int, ...]], *, is_step: bool
+) -> None:
+    """Refuses a call whose graph needs more memory than the plan's limit."""
+    assert isinstance(variant.engine, Engine)
+    live = variant.engine.reading.plan
+    # The figure is that of training, and without gradients nothing is saved.
+    if not planned.fits or not (torch.is_grad_enabled() or planned.inference):
+        return
+    peak = live.memory.peak_bytes
+    room = live.memory.limit_bytes - live.memory.reserve_bytes - variant.unplanned_bytes
+    if peak > room and not is_step:  # it may be much smaller than a planned micro-batch
+        peak = variant.peak_bytes(variant.sizes(shapes))
+    if peak <= room:
+        return
+    advice = ""
+    if variant.unplanned_bytes:
+        advice += " Its frozen weights are float32; build it in bfloat16 to store them so."
+    if KernelName.FUSED_LOSS in planned.requires and KernelName.FUSED_LOSS not in live.requires:
+        advice += (
+            " The plan counts on a fused loss, which this call cannot use; --no-fused-loss leaves it out."
+        )
+    raise InputError(
+        f"As it is called here, the model no longer fits its plan: it needs "
+        f"{format_bytes(peak + variant.unplanned_bytes)} on a device, where {format_bytes(planned.memory.peak_bytes)} "
+        f"was planned. Capture it with these arguments and plan again.{advice}"
+    )
+
+
 def mixes_in_micro_batches(planned: Reading) -> bool:
     """Whether `--micro-batch` asked for micro-batches that each normalise, or balance experts, by themselves."""
     node = planned.routes().config.workload.pooling.obstacle
@@ -38,7 +70,7 @@ def needs_whole_batch(planned: Reading, variant: Variant, shapes: Sequence[tuple
     engine, plan = variant.engine, planned.plan
     assert isinstance(engine, Engine)
     graph, mixing = engine.graph, engine.pooling.obstacle
-    sizes = sizes_of(graph, {node.name: s for node, s in zip(graph.sources("input"), shapes, strict=True)})
+    sizes = variant.sizes(shapes)
     total, size = next((shape[0] for shape in shapes if shape), 0), micro_batch_size(planned)
     if total <= size:
         return True
@@ -46,9 +78,7 @@ def needs_whole_batch(planned: Reading, variant: Variant, shapes: Sequence[tuple
     splits = "batch" in sizes and not any(graph.broken_guard(sizes | {"batch": count}) for count in counts)
     if splits and (mixing is None or mixes_in_micro_batches(planned)):
         return False
-    if (key := tuple(sizes.items())) not in variant.peaks:
-        variant.peaks[key] = simulate_routes(engine.reading.routes(sizes)).peak.nbytes
-    peak = variant.peaks[key]
+    peak = variant.peak_bytes(sizes)
     if peak + plan.memory.reserve_bytes <= plan.memory.limit_bytes or not plan.fits:
         return True
     if splits and plan.passes > 1 and planned.routes().config.workload.pooling.obstacle is not None:

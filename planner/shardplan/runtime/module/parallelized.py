@@ -23,7 +23,7 @@ from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.tracebacks import model_line
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
-from shardplan.plans.writing import decisions_digest
+from shardplan.plans.writing import run_digest
 from shardplan.runtime.comm.together import gathered, together
 from shardplan.runtime.consensus import first_differing
 from shardplan.runtime.devices import local_device
@@ -149,7 +149,7 @@ class Runner:
             if check and (problem := mismatch(model, self.reading.graph, exact=False)):
                 raise InputError(problem)
         replace_aliases()
-        shared = agree(decisions_digest(plan), model)
+        shared = agree(run_digest(plan), model)
         self.seed: int = gathered(shared if seed is None else seed)[0]
         self.shards = shards = Shards(model, self.reading, self.device)
         self.origins = shards.fill(weights, fresh, self.seed)

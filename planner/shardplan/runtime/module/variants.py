@@ -18,7 +18,6 @@ from shardplan.frontend.tracebacks import describe_failure
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.graph import Graph
 from shardplan.graph.sizes import bind_shape
-from shardplan.inputs.units import format_bytes
 from shardplan.plans.kernel_marks import marked
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -29,6 +28,7 @@ from shardplan.runtime.module.padding import without_masks
 from shardplan.runtime.parameters.shards import Shards
 from shardplan.search.refitting import refit
 from shardplan.sharding.workload import master_dtype, prepared
+from shardplan.simulator.simulation import simulate_routes
 
 KEPT = 32
 """The number of scripts that are kept, and of variants of each."""
@@ -49,8 +49,21 @@ class Variant:
     """The inputs' shapes when it was traced."""
     sized: Hashable
     engine: Engine | Obstacle
-    peaks: dict[Hashable, int] = field(default_factory=dict)
-    """For each set of sizes, the peak memory of running them as one micro-batch."""
+    unplanned_bytes: int
+    """What weights take by being stored in a wider type than was planned."""
+    _peaks: dict[Hashable, int] = field(default_factory=dict)
+
+    def sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+        assert isinstance(self.engine, Engine)
+        names = (node.name for node in self.engine.graph.sources("input"))
+        return sizes_of(self.engine.graph, dict(zip(names, shapes, strict=True)))
+
+    def peak_bytes(self, sizes: Mapping[str, int]) -> int:
+        """Of running these sizes as one micro-batch."""
+        assert isinstance(self.engine, Engine)
+        if (key := tuple(sizes.items())) not in self._peaks:
+            self._peaks[key] = simulate_routes(self.engine.reading.routes(sizes)).peak.nbytes
+        return self._peaks[key]
 
 
 class Variants:
@@ -85,7 +98,9 @@ class Variants:
         dist.broadcast_object_list(made, 0)
         plan, traced = made[0]
         self.traces += 1
-        variant = Variant(traced, shapes, script.shapes(tape, traced.sizing), self._engine(plan))
+        engine = self._engine(plan)
+        unplanned = self._unplanned_bytes(engine.graph) if isinstance(engine, Engine) else 0
+        variant = Variant(traced, shapes, script.shapes(tape, traced.sizing), engine, unplanned)
         known[:] = [*known[1 - KEPT :], variant]
         if len(self._known) > KEPT:
             del self._known[next(iter(self._known))]
@@ -129,33 +144,25 @@ class Variants:
             is_read = reading.analysis.readers[reading.analysis.index[name]]
             if is_read and not set(each.stages) <= set(shards.holders[name]):
                 return Obstacle("", f"reads '{name}' on a stage that does not hold it", lasts=False)
-        self._check_memory(plan, reading.graph)
         try:
             return Engine(reading, shards.groups, shards.device, shards.holders)
         except InputError as error:
             return Obstacle("", f"cannot run in stages: {error}", lasts=False)
 
-    def _check_memory(self, plan: Plan, graph: Graph) -> None:
-        planned, precision, shards = self._reading.plan, plan.workload.precision, self._shards
+    def _unplanned_bytes(self, graph: Graph) -> int:
+        precision, shards = self._reading.plan.workload.precision, self._shards
         itemsizes = {n.name: ITEMSIZE[master_dtype(n, precision)] for n in graph.sources("parameter")}
         held = {name: p for name, p in shards.parameters.items() if shards.is_held(name)}
         unplanned = sum(local_shard(p).numel() * max(p.itemsize - itemsizes[n], 0) for n, p in held.items())
         wider = torch.tensor(unplanned, device=shards.device)
         dist.all_reduce(wider, dist.ReduceOp.MAX)
-        peak = plan.memory.peak_bytes + int(wider)
-        if planned.fits and peak > planned.memory.limit_bytes - planned.memory.reserve_bytes:
-            advice = " Its frozen weights are float32; build it in bfloat16 to store them so."
-            raise InputError(
-                f"As it is called here, the model no longer fits its plan: it needs {format_bytes(peak)} on a device, "
-                f"where {format_bytes(planned.memory.peak_bytes)} was planned. Capture it with these arguments and "
-                f"plan again.{advice if wider else ''}"
-            )
+        return int(wider)
 
 
 def _takes(variant: Variant, shapes: Sequence[tuple[int, ...]]) -> bool:
     if shapes == variant.shapes or isinstance(variant.engine, Obstacle):
         return shapes == variant.shapes
     graph, inputs = variant.engine.graph, variant.engine.graph.sources("input")
-    sizes = sizes_of(graph, {node.name: shape for node, shape in zip(inputs, shapes, strict=True)})
+    sizes = variant.sizes(shapes)
     same = all(bind_shape(node.shape, sizes) == shape for node, shape in zip(inputs, shapes, strict=True))
     return same and 0 not in sizes.values() and not graph.broken_guard(sizes)

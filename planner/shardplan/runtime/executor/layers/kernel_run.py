@@ -26,8 +26,8 @@ SMALL_LOGITS_BYTES = 16 << 20
 
 
 class KernelRun(OperatorRun):
-    wanted: Set[int] = frozenset()
-    """The nodes that the micro-batch returns."""
+    given: Set[int] = frozenset()
+    """The storages of its inputs and buffers."""
 
     def compute(self, work: LocalOperator, operands: list[Tensor | None]) -> Tensor:
         chunk, index = self._chunk, work.index
@@ -68,8 +68,7 @@ class KernelRun(OperatorRun):
         if work.index not in self.wanted:
             value = Deferred.of(work)
         elif result_bytes(work.whole) > SMALL_LOGITS_BYTES and (found := self._from_head(application)):
-            masters = set(map(storage_id, self._model.shards.values()))
-            value = lazy_logits(*found, masters)
+            value = lazy_logits(*found, {*self.given, *map(storage_id, self._model.shards.values())})
         else:
             return self._one_by_one(application)
         value.application = application

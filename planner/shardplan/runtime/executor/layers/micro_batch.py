@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardplan.compat.autograd import after_backward, current_backward_id
+from shardplan.compat.tensors import storage_id
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.layers.backward_cursor import BackwardCursor
 from shardplan.runtime.executor.layers.kernel_run import KernelRun
@@ -42,6 +43,8 @@ class MicroBatch:
     def forward(self, values: dict[int, Tensor], wanted: set[int]) -> dict[int, Tensor]:
         """From the local inputs, buffers and constants, to the `wanted` nodes."""
         self._operators.wanted = wanted
+        if not wanted.isdisjoint(self.chunk.deferred):
+            self._operators.given = set(map(storage_id, values.values()))
         results = {index: values[index] for index in wanted & values.keys()}
         if self._observer:
             for index in values:

@@ -1,6 +1,6 @@
 """Computes one operator at a time for a micro-batch, with the step's counts, numbers and random streams."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -29,6 +29,9 @@ _NOTHING: AbstractContextManager[None] = nullcontext()
 
 
 class OperatorRun:
+    wanted: Set[int] = frozenset()
+    """The nodes that the micro-batch returns."""
+
     def __init__(
         self,
         chunk: LocalChunk,
@@ -87,7 +90,9 @@ class OperatorRun:
 
         if edge.forward[0].kind != "all_gather":
             self._travelling[work.index] = reducing = PiecewiseReshard(edge, pieces)
-            return reducing.multiply_and_start(given, multiply, fill=self._watched)
+            return reducing.multiply_and_start(
+                given, multiply, fill=self._watched or work.index in self.wanted
+            )
         if gathering := self._travelling.pop(work.index, None):
             return gathering.wait_and_multiply(given, multiply, work.call.shape[-1])
         return self._compute(work, operands)
