@@ -36,6 +36,8 @@ from shardplan.sharding.workload import Workload
 
 NOTABLY_FASTER = 0.02
 HOST_BOUND = 0.1
+TUNING_SHARE = 0.15
+"""Of the time limit. Tuning the best plan gains more than the last candidates do."""
 ABOVE_THE_LEANEST = 0.01
 """Where no plan leaves the usual headroom, the share of the device that is spent on speed."""
 
@@ -60,6 +62,8 @@ def find_plan(
     """`unrestricted` is the workload without its launcher. On Ctrl-C the best plan so far is the answer."""
     started, options = time.monotonic(), workload.options
     searcher, mesh = _searcher(workload, cluster, options.time_limit, progress), given_mesh(workload, cluster)
+    reserved = TUNING_SHARE * options.time_limit if scope is Scope.EVERYTHING else 0
+    searcher.deadline -= reserved
     families = _asked_for(workload, cluster, mesh, scope)
     _check_pins(workload, families)
     check_offload(workload, cluster)
@@ -77,6 +81,7 @@ def find_plan(
         best = _not_behind(searcher, best, baselines) if _is_open(workload) else best
         if scope is Scope.EVERYTHING and options.memory_limit is None:
             leaner = leanest_near(searcher, best, baselines if _is_open(workload) else [])
+        searcher.deadline += reserved
         if scope is Scope.EVERYTHING:
             tuned = _tuned(searcher, searcher.credit("sharding", leaner or best), best)
             shown["gains"] = gains(searcher, baselines) if _is_open(workload) else []
