@@ -160,6 +160,9 @@ class Routes:
         is_whole = len({(end in replayed, self.structure.group_of.get(end)) for end in ends}) == 1
         if linear is None or not is_whole or linear in self.config.replays.spared:
             return replace(route, hidden_seconds=hidden)
+        pooling = prices.workload.pooling
+        if linear in pooling.shares or linear in pooling.totals:  # its result is more than the product
+            return replace(route, hidden_seconds=hidden)
         pieces = best_pieces(prices, route.source, before, step, linear, copied)
         return replace(route, pieces=pieces, hidden_seconds=hidden)
 

@@ -85,7 +85,7 @@ def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
     """Returns the sizes that a report names if they have changed."""
     sizes = {"batch": plan.workload.batch, "sequence": plan.workload.seq}
     if plan.pipeline:
-        blocks = plan.stages[-1].chunks[-1].blocks[1]
+        blocks = max(chunk.blocks[1] for stage in plan.stages for chunk in stage.chunks)
         sizes |= {"blocks": blocks, "stages": len(plan.stages), "chunks a stage": plan.pipeline.interleave}
         sizes["passes"] = plan.passes
     if node := next(iter(expert_nodes(graph)), None):
