@@ -109,6 +109,10 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
         raise InputError(
             f"The memory limit of {options.memory_limit} bytes seems to lack a unit, as in 70GiB."
         )
+    if options.host_memory and options.host_memory < 2**20:
+        raise InputError(
+            f"The host's memory of {options.host_memory} bytes seems to lack a unit, as in 256GiB."
+        )
     if options.inference and options.recompute not in ("auto", "none"):
         raise InputError("With --inference there is no backward pass, so there is nothing to recompute.")
     if estimate and options.recipe is None:

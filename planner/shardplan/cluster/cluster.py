@@ -39,9 +39,10 @@ class Cluster:
         """By default the pools are joined by the slowest of their own networks."""
         network = replace(network or usual_network(pools), size=len(pools))
         node = math.gcd(*(pool.levels[-1].size for pool in pools))
-        outer = slowest_level(
-            [network, *(each for pool in pools for each in pool.levels[:-1] if each.size > 1)]
-        )
+        between = [each for pool in pools for each in pool.levels[:-1] if each.size > 1]
+        # A larger node counts as several, which its own link joins.
+        between += [pool.levels[-1] for pool in pools if pool.levels[-1].size > node]
+        outer = slowest_level([network, *between])
         inner = slowest_level([pool.levels[-1] for pool in pools])
         levels = (
             replace(outer, name="nodes", size=sum(pool.devices for pool in pools) // node),
@@ -98,11 +99,14 @@ class Cluster:
 
 
 def usual_network(pools: Sequence[Cluster]) -> Level:
-    """The slowest link between nodes of any pool. A lone node of a preset's devices has the preset's."""
+    """The slowest link between nodes of any pool. A lone level of a preset's devices has the preset's too."""
     networks: list[Level] = []
     for pool in pools:
         known = all_presets().get(pool.device.name)
-        networks += pool.levels[:-1] or ([known.network] if known else [])
+        networks += pool.levels[:-1]
+        if known and len(pool.levels) == 1:
+            own = [each for each in pool.levels if each.kind == "network" and each.size > 1]
+            networks += [known.network, *own]
     if not networks:
         raise InputError(
             "No pool has a network that could join them. Add one beside the pools, like "

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ def load_cluster(spec: ClusterSpec, *, allow_files: bool = True) -> Cluster:
     if names_preset(spec):
         return _from_name(text)
     named_like_a_file = not isinstance(spec, str) or _FILE_NAME.search(text)
+    if allow_files and isinstance(spec, str) and "+" in text and not os.path.exists(text):
+        _refuse_files(text.split("+"), f"There is no file {text}, and a")
     if allow_files and (named_like_a_file or os.path.exists(text)):
         return _from_mapping(parse_cluster_file(read_text(text, MAX_CLUSTER_FILE_BYTES), text), text)
     if named_like_a_file:
@@ -101,6 +103,7 @@ def _from_pools(fields: Mapping[str, Any], where: str) -> Cluster:
             f"The pools in {where} must be a list of 2 to {MAX_POOLS}, each a name like h100:4x8 or a device "
             "with its levels."
         )
+    _refuse_files(listed, f"In {where}, a")
     pools = []
     for number, item in enumerate(listed, 1):
         place = f"pool {number} in {where}"
@@ -123,6 +126,14 @@ def _from_pools(fields: Mapping[str, Any], where: str) -> Cluster:
             f"There are pools in {where}, so each has its own device and levels. Move them into one."
         )
     return mixed
+
+
+def _refuse_files(pools: Sequence[object], opening: str) -> None:
+    if any(isinstance(pool, str) and _FILE_NAME.search(pool) for pool in pools):
+        raise InputError(
+            f"{opening} pool cannot be a file. List each pool's name, or its device and levels, under 'pools' in "
+            "one file."
+        )
 
 
 def _from_levels(value: object, where: str) -> Cluster:

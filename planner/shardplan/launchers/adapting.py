@@ -60,14 +60,19 @@ def adapt(plan: Plan, model: Architecture, launcher: Launcher) -> Adapted | str:
             f"Overlap is left off: its buffers would take {format_bytes(staging)}, for which there is no room."
         )
     if omitted:
-        names, needed = " and ".join(omitted), format_bytes(run.peak.nbytes + plan.memory.reserve_bytes)
+        names, device = " and ".join(omitted), run.fullest_device
+        needed, limit = map(
+            format_bytes, (run.peak.nbytes + device.reserve_bytes, run.config.limit_on(device))
+        )
         if plan.fits and not run.fits:
-            limit = format_bytes(plan.memory.limit_bytes)
             return f"it counts on {names}, without which it would need {needed} of {limit}"
+        planned = format_bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes)
+        if run.config.mesh.is_mixed:  # another stage may be the fullest now
+            needed, planned = f"{needed} of {limit}", f"{planned} of {format_bytes(plan.memory.limit_bytes)}"
         notes.append(
             f"The plan counts on {names}, which this export leaves out. As {launcher.name} runs it, a step takes "
             f"{format_seconds(run.step_seconds)} and {needed}, where the plan says {format_seconds(plan.step_seconds)} "
-            f"and {format_bytes(plan.memory.peak_bytes + plan.memory.reserve_bytes)}."
+            f"and {planned}."
         )
     return Adapted(job, tuple(notes))
 

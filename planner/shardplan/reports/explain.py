@@ -14,11 +14,14 @@ from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.part import Part
 from shardplan.plans.plan import TIME_PARTS, Plan
+from shardplan.pricing.prices import Prices
 from shardplan.search.bucket_small_parameters import SMALL_SHARE, simulated
 from shardplan.search.leaner import is_passed_over
 from shardplan.search.objective.formulation import formulate, simulated_within
 from shardplan.search.search_family import leaves_an_axis_idle
 from shardplan.search.searcher import GAP, RECIPE_MARGIN
+from shardplan.sharding.config import Sharding
+from shardplan.sharding.saved_tensors import SavedTensors
 from shardplan.sharding.storage import Storage
 from shardplan.sharding.strategy import RING, Strategy
 from shardplan.sharding.workload import matching_parameters
@@ -39,6 +42,7 @@ class Other(Part):
     step_seconds: float
     peak_bytes: int
     fits: bool
+    lacking_bytes: int = Field(0, description="On the fullest device, if the headroom is to stay free")
     idles: bool = Field(description="Whether most of its products are repeated along an axis")
     extra_seconds: dict[str, float] = Field(description="What each part of the step's time gains")
 
@@ -66,6 +70,8 @@ def explain(plan: Plan, module: str) -> Explanation:
     notes = ["The mesh, micro-batch and recompute stay as they are."]
     if explainer.is_bound:
         notes.append("The other weights and products keep the recipe's layouts.")
+    elif plan.saved_tensors:
+        notes.append("The other weights and products keep the layouts for which single tensors were chosen.")
     if len(nodes) > MAX_DECISIONS:
         notes.append(f"{len(nodes) - MAX_DECISIONS} more decisions are not shown. Name a smaller module.")
     return Explanation(
@@ -84,13 +90,21 @@ class _Explainer:
         self.structure, self.chosen = routes.structure, routes.sharding.choices
         self.own = simulate(routes.prices, routes.sharding)
         self.budget = routes.config.tensor_limit_bytes - plan.memory.headroom_bytes
-        self.formulation = formulate(routes.prices, limit=self.budget)
+        self.formulation = formulate(routes.prices, limit=self.budget + self._saved_bytes())
         self.is_bound = any(plan.options.get(name) is not None for name in ("recipe", "launcher"))
         self.pins = {
             self.structure.decision_of[self.analysis.index[name]]: glob
             for glob in plan.options.get("pins") or {}
             for name in matching_parameters(self.analysis.graph, glob, "pin")
         }
+
+    def _saved_bytes(self) -> int:
+        """What recomputing and offloading single tensors takes off the peak. The solver counts them as kept."""
+        if not self.own.config.saved:
+            return 0
+        config = replace(self.own.config, saved=SavedTensors())
+        kept = simulate(Prices(config, self.prices.tables), Sharding(config, self.chosen))
+        return max(kept.charged_bytes - self.own.charged_bytes, 0)
 
     def nodes_of(self, module: str) -> list[int]:
         """One node for each decision node: the large weights and the products, or failing those whatever there is."""
@@ -154,15 +168,18 @@ class _Explainer:
                         yield self._other(self._spelled(index, options[option]), run)
 
     def _with_the_rest_held(self, index: int) -> Problem:
-        """Pins hold elsewhere. So do a given recipe's weights and products, but for this node's own partner."""
+        """Pins hold elsewhere. So do a given recipe's weights and products, but for this node's own partner.
+
+        Single tensors were chosen for the plan's layouts, so with them these are held as a recipe's are.
+        """
         analysis, decision_of, problem = self.analysis, self.structure.decision_of, self.formulation.problem
         partners = [reader for reader, _ in analysis.readers[index]] if analysis.is_parameter(index) else []
         partners += [analysis.roots[source] for _, source in analysis.edges(index)]
         free = {decision_of[i] for i in partners if analysis.is_parameter(i) != analysis.is_parameter(index)}
-        nodes = list(problem.nodes)
+        nodes, holds_heavy = list(problem.nodes), self.is_bound or bool(self.own.config.saved)
         for decision, first in enumerate(self.structure.decisions):
             heavy = analysis.is_parameter(first) or analysis.rows[first].kernel in ("matmul", "attention")
-            is_held = decision in self.pins or (self.is_bound and heavy and decision not in free)
+            is_held = decision in self.pins or (holds_heavy and heavy and decision not in free)
             if is_held and decision != decision_of[index]:
                 same = [_same(option, self.chosen[decision]) for option in self.formulation.options[decision]]
                 if any(same):
@@ -175,11 +192,13 @@ class _Explainer:
 
     def _other(self, choice: str, run: Simulation) -> Other:
         parts = {name: getattr(run.timing, name) - getattr(self.own.timing, name) for name in TIME_PARTS}
+        room = self.budget / run.config.memory_weights[run.fullest]
         return Other(
             choice=choice,
             step_seconds=run.step_seconds,
             peak_bytes=run.peak.nbytes,
             fits=run.charged_bytes <= self.budget,
+            lacking_bytes=max(math.ceil(run.peak.nbytes - room), 0),
             idles=leaves_an_axis_idle(run),
             extra_seconds=parts,
         )
@@ -224,7 +243,7 @@ class _Explainer:
         too_large = [other for other in others if not other.fits]
         if too_large and (not fitting or too_large[0].step_seconds < seconds * (1 - TIE)):
             other = too_large[0]
-            excess = format_bytes(other.peak_bytes - self.budget)
+            excess = format_bytes(other.lacking_bytes)
             text += f"Another, {other.choice}, is {_change(other.step_seconds, seconds)} and lacks {excess} a device"
             text += ", if the headroom is to stay free." if self.plan.memory.headroom_bytes else "."
         return text.strip()

@@ -37,11 +37,11 @@ def require_room(
     # The figure is that of training, and without gradients nothing is saved.
     if not planned.fits or not (torch.is_grad_enabled() or planned.inference):
         return
-    peak = live.memory.peak_bytes
-    room = live.memory.limit_bytes - live.memory.reserve_bytes - variant.unplanned_bytes
-    if peak > room and not is_step:  # it may be much smaller than a planned micro-batch
-        peak = variant.peak_bytes(variant.sizes(shapes))
-    if peak <= room:
+    peak, limit = live.memory.peak_bytes, live.memory.limit_bytes - live.memory.reserve_bytes
+    if peak + variant.unplanned_bytes > limit and not is_step:
+        # It may be much smaller than a planned micro-batch.
+        peak, limit = variant.peak_and_limit(variant.sizes(shapes))
+    if peak + variant.unplanned_bytes <= limit:
         return
     advice = ""
     if variant.unplanned_bytes:
@@ -78,8 +78,8 @@ def needs_whole_batch(planned: Reading, variant: Variant, shapes: Sequence[tuple
     splits = "batch" in sizes and not any(graph.broken_guard(sizes | {"batch": count}) for count in counts)
     if splits and (mixing is None or mixes_in_micro_batches(planned)):
         return False
-    peak = variant.peak_bytes(sizes)
-    if peak + plan.memory.reserve_bytes <= plan.memory.limit_bytes or not plan.fits:
+    peak, limit = variant.peak_and_limit(sizes)
+    if peak <= limit or not plan.fits:
         return True
     if splits and plan.passes > 1 and planned.routes().config.workload.pooling.obstacle is not None:
         return False  # the plan has warned of this

@@ -51,18 +51,19 @@ class Variant:
     engine: Engine | Obstacle
     unplanned_bytes: int
     """What weights take by being stored in a wider type than was planned."""
-    _peaks: dict[Hashable, int] = field(default_factory=dict)
+    _peaks: dict[Hashable, tuple[int, int]] = field(default_factory=dict)
 
     def sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
         assert isinstance(self.engine, Engine)
         names = (node.name for node in self.engine.graph.sources("input"))
         return sizes_of(self.engine.graph, dict(zip(names, shapes, strict=True)))
 
-    def peak_bytes(self, sizes: Mapping[str, int]) -> int:
-        """Of running these sizes as one micro-batch."""
+    def peak_and_limit(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        """The bytes of running these sizes as one micro-batch, and those that the fullest stage's tensors may take."""
         assert isinstance(self.engine, Engine)
         if (key := tuple(sizes.items())) not in self._peaks:
-            self._peaks[key] = simulate_routes(self.engine.reading.routes(sizes)).peak.nbytes
+            run = simulate_routes(self.engine.reading.routes(sizes))
+            self._peaks[key] = run.peak.nbytes, run.config.tensor_limit_on(run.fullest_device)
         return self._peaks[key]
 
 

@@ -65,9 +65,11 @@ def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int 
             f"{stages} stages cannot share {cluster.name}'s devices evenly. pp can be {working}."
         )
     if (stages or 2) * interleave > blocks:
+        advice = f"--interleave can be at most {blocks // (stages or 2)}."
+        if workload.options.schedule == "dualpipe-v":
+            advice = "dualpipe-v needs two blocks for each stage."
         raise InputError(
-            f"{name} has {blocks} blocks, too few for {stages or 2} stages of {interleave} chunks. "
-            f"--interleave can be at most {blocks // (stages or 2)}."
+            f"{name} has {blocks} blocks, too few for {stages or 2} stages of {interleave} chunks. {advice}"
         )
     if mesh and stages and (mesh.shape[0] != stages or stages == 1):
         raise InputError(

@@ -42,6 +42,10 @@ def check_offload(workload: Workload, cluster: Cluster) -> None:
             f"{cluster.name} has no link to its hosts' memory, so nothing can be offloaded. "
             "Give `host_bandwidth` and `host_memory` for the device in a cluster file."
         )
+    if not cluster.host_share_bytes(workload.options.host_memory):
+        raise InputError(
+            f"The hosts of {cluster.name} have no memory to offload to. Give --host-memory, as in 256GiB."
+        )
 
 
 def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Found:
