@@ -16,7 +16,7 @@ from shardplan.sharding.pipeline import Schedule
 from shardplan.sharding.recompute import WORDS
 from shardplan.sharding.workload import Workload
 
-PARTS_MARGIN = 0.01
+PARTS_MARGIN = 0.02
 """Only shardplan's runtime runs such a plan, so it must be faster by this."""
 MESHES_TRIED = 2
 FEW_BLOCKS = 16

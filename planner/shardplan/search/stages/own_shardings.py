@@ -8,8 +8,11 @@ from shardplan.graph.analysis.structure import grouped, structure
 from shardplan.search.candidates.families import Family
 from shardplan.search.outcomes import SearchLimits
 from shardplan.search.search_family import ROUGH_GAP
-from shardplan.search.searcher import RECIPE_MARGIN, Found, Searcher
+from shardplan.search.searcher import Found, Searcher
 from shardplan.sharding.roles import DATA_ROLES, AxisRole
+
+OWN_MARGIN = 0.02
+"""Only shardplan's runtime runs such a plan, so it must be faster by this."""
 
 
 def with_own_shardings(searcher: Searcher, best: Found) -> Found:
@@ -17,7 +20,7 @@ def with_own_shardings(searcher: Searcher, best: Found) -> Found:
     family, options = best.family, best.family.workload.options
     if options.launcher or options.recipe is not None or len(family.model_axes) > 1:
         return best
-    limits = SearchLimits(best.ranking_seconds * (1 - RECIPE_MARGIN), ROUGH_GAP / 2, searcher.deadline)
+    limits = SearchLimits(best.ranking_seconds * (1 - OWN_MARGIN), ROUGH_GAP / 2, searcher.deadline)
     return (
         searcher.fastest([by_stage_kind(family)], "Sharding each stage", best, counts=False, limits=limits)
         or best
