@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardplan.frontend.recording.handles import RecordedSize
+from shardplan.frontend.recording.handles import Handle, RecordedSize
 
 _CONSTANTS = frozenset({type(None), bool, type(...), complex, torch.dtype, torch.memory_format, torch.layout})
+_NO_KEYWORDS = dict, ()
 _DEVICE = re.compile(r"(cpu|cuda|meta)(:\d+)?")
 
 
@@ -28,9 +29,16 @@ class Parts:
     sizes: list[RecordedSize] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
 
+    def encode_call(self, args: Any, kwargs: dict[str, Any]) -> Hashable:
+        """As `encode((args, kwargs))`."""
+        return tuple, (tuple, *map(self.encode, args)), self.encode(kwargs) if kwargs else _NO_KEYWORDS
+
     def encode(self, value: Any) -> Hashable:
         kind: Any = type(value)
-        if kind is tuple:  # the usual kinds come first
+        if kind is Handle:  # the usual kinds come first
+            self.tensors.append(value)
+            return Tensor
+        if kind is tuple:
             return tuple, *map(self.encode, value)
         if kind is int or kind is float:
             self.numbers.append(value)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -25,6 +26,7 @@ class Meta(NamedTuple):
         return Meta(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.requires_grad)
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def dense(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> "Meta":
         stride, step = [], 1
         for size in reversed(shape):

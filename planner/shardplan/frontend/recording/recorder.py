@@ -53,9 +53,17 @@ def recording() -> "Recorder | None":
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, model: torch.nn.Module, host: Host, probes: Probes, dtypes: Mapping[str, torch.dtype]
+        self,
+        model: torch.nn.Module,
+        host: Host,
+        probes: Probes,
+        dtypes: Mapping[str, torch.dtype],
+        parameters: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """`dtypes` has the type in which each parameter computes, which is the type that the model's code sees."""
+        """`dtypes` has the type in which each parameter computes, which is the type that the model's code sees.
+
+        A caller that has just listed the model's `parameters` may pass them.
+        """
         super().__init__()
         self.model, self.tape, self.device, self.is_paused = model, Tape(), probes.device, False
         self.eager: Eager | None = None
@@ -75,7 +83,8 @@ class Recorder(TorchFunctionMode):
         self.trains = torch.is_grad_enabled()
         self._host, self._probes, self._dtypes = host, probes, dtypes
         self._names = {id(tensor): (Kind.BUFFER, name) for name, tensor in model.named_buffers()}
-        self._names |= {id(tensor): (Kind.PARAMETER, name) for name, tensor in model.named_parameters()}
+        named = parameters.items() if parameters else model.named_parameters()
+        self._names |= {id(tensor): (Kind.PARAMETER, name) for name, tensor in named}
         self._device_type, self._reads_outside_gradients = self.device.type, False
         self._sources: dict[int, int] = {}
         self._handles: dict[int, weakref.ref[Handle]] = {}
@@ -255,7 +264,7 @@ class Recorder(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         tape, parts = self.tape, Parts(self.tape.identity)
-        template = parts.encode((args, kwargs))
+        template = parts.encode_call(args, kwargs)
         operands, mode = tuple(map(self.value_of, parts.tensors)), self.mode()
         if name in READS:
             return read_values(self, function, name, template, parts, None)
@@ -313,11 +322,14 @@ class Recorder(TorchFunctionMode):
                 returned.append(self.handle(results[-1]))
                 if base in self.writes.hidden:
                     self.writes.hidden.add(results[-1])
-        self.writes.note_saved([operands[slot] for slot in found.saves], [*results, *written])
+        if found.saves:
+            self.writes.note_saved([operands[slot] for slot in found.saves], [*results, *written])
         return tuple(results), written, returned
 
     def evaluate(self, values: Sequence[int]) -> list[Tensor]:
         """Computes values that need no plan."""
+        if not values:
+            return []
         tape, whole = self.tape, self._host.whole
         with torch.autocast(self.device.type, enabled=False):
             return tape.evaluate(values, lambda v: whole(tape.sources[v], tape.metas[v]), self.device)

@@ -6,14 +6,20 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from shardplan.graph.analysis.layer_weights import own_weight
+from shardplan.graph.analysis.pooling import reads_batch_size
+from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.graph.passes.fusion import plain_attrs
 from shardplan.pricing.chunking import ChunkRoutes
 from shardplan.pricing.fused_kernels import fused_kernels
 from shardplan.resharding import Layout, shard_shape
 from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
-from shardplan.runtime.ops.interpreter import Operands, torch_dtype
+from shardplan.runtime.executor.local_parameter import LocalParameter
+from shardplan.runtime.ops.interpreter import Operands, bind_operator, torch_dtype
+from shardplan.runtime.ops.local_code import local_code, plain
 from shardplan.runtime.ops.local_operator import LocalOperator
+from shardplan.runtime.ops.randomness import is_random
 from shardplan.step.lower import ChunkProgram
 
 
@@ -53,14 +59,20 @@ class LocalChunk:
         """By the last operator of each fused kernel, the earlier ones that it computes too."""
         self.deferred = {index for members in self.fused.values() for index in members}
         """Those earlier operators. Their values are only placeholders."""
-        self.bound: dict[int, Callable[[Operands], Tensor] | None] = {}
-        """By operator, its kernel with its attributes, or None if there is more to it than that."""
-
-    def read_as(self, index: int) -> tuple[Layout, Layout]:
-        """The layouts of a parameter's copy and of its gradient."""
-        reader, slot = self.analysis.readers[index][0]
-        strategy = self.routes.sharding.strategy(reader)
-        return strategy.input(slot), strategy.input_gradient(slot)
+        self.parameters = {
+            i: LocalParameter.of(routes, i) for group in self.structure.group_parameters for i in group
+        }
+        self.own_weights = {i: own_weight(self.analysis, i) for i in self.weights_apart}
+        self.bound = {
+            index: kernel for index in self.analysis.operators if (kernel := self._bind(self.works[index]))
+        }
+        """The operators that are just a kernel with its attributes."""
+        self.direct = {
+            index: (kernel, tuple(route.source for route, _ in self.works[index].operands))
+            for index, kernel in self.bound.items()
+            if self._is_direct(self.works[index])
+        }
+        """Of those, with their operands' nodes, the ones that the plan leaves to autograd as they are."""
 
     def shape(self, index: int) -> tuple[int, ...]:
         return self.routes.prices.call(index).shape
@@ -74,6 +86,26 @@ class LocalChunk:
     def empty(self, index: int) -> Tensor:
         """For this rank's shard of a node."""
         return torch.empty(self.works[index].call.shape, dtype=self.dtype(index), device=self.device)
+
+    def _bind(self, work: LocalOperator) -> Callable[[Operands], Tensor] | None:
+        node, pooling = work.node, self.config.workload.pooling
+        is_plain = local_code(node) is plain or (node.kind == "linear" and not work.summed_axes)
+        is_pooled = work.index in pooling.totals or work.index in pooling.shares or reads_batch_size(node)
+        is_special = is_pooled or is_random(node) or node.op in (OPAQUE, OPAQUE_RESULT)
+        if not is_plain or is_special or 0 in work.call.shape:
+            return None
+        return bind_operator(node, work.call, self.device)
+
+    def _is_direct(self, work: LocalOperator) -> bool:
+        index, fates = work.index, self.routes.outline.fates
+        planned = self.weights_apart, self.piecewise, self.fused, self.deferred, fates.remade, fates.offloaded
+        return (
+            self.analysis.facts[index].needs_gradient
+            and not any(index in each for each in (*planned, self.config.replays.spared))
+            and not work.node.attrs.get("float8")
+            and [(route.slot, edge) for route, edge in work.operands]
+            == [(slot, None) for slot in range(len(work.call.shapes))]
+        )
 
     def _local(self, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
         return shard_shape(shape, layout, self.groups.mesh_shape, self.groups.rank)

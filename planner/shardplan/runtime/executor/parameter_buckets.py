@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardplan.pricing.parameter_moves import is_own_weight
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout, Step
 from shardplan.runtime.comm.collective_bucket import CollectiveBucket, Stop
@@ -30,7 +29,7 @@ class BucketRunner:
     """For one action, or for those that share their buckets."""
 
     def __init__(self, chunk: LocalChunk, step: StepState) -> None:
-        self._chunk, self._step, self._routes = chunk, step, chunk.routes
+        self._chunk, self._step, self._parameters = chunk, step, chunk.parameters
         self._under_way: dict[ParameterBucket, CollectiveBucket] = {}
         self.copies: dict[int, Tensor] = {}
         """The gathered parameters that do not last for the step."""
@@ -59,55 +58,55 @@ class BucketRunner:
             case Release():
                 for index in instruction.parameters:
                     self.copies.pop(index, None)
-                    self._step.kept.pop(self._kept_as(index), None)
+                    self._step.kept.pop(self._parameters[index].copy_key, None)
 
     def take(self, index: int) -> Tensor:
         """A parameter's copy, for forward."""
         if index in self.copies:
             return self.copies.pop(index)
-        key = self._kept_as(index)
+        key = self._parameters[index].copy_key
         if key not in self._step.kept:  # a micro-batch of another size has other layouts
             self._step.kept[key] = run_steps(*self._gathering(index), self._chunk.groups)
         return self._step.kept[key]
 
-    def _kept_as(self, index: int) -> tuple[str, Layout]:
-        return self._chunk.name(index), self._chunk.read_as(index)[0]
-
     def _gathering(self, index: int) -> tuple[Tensor, tuple[int, ...], Layout, tuple[Step, ...]]:
         """A parameter's shard in the computing type, its whole shape, its layout, and the steps that gather it."""
-        chunk, routes = self._chunk, self._routes
-        shard = self._step.model.shards[chunk.name(index)].to(chunk.dtype(index))
-        return shard, chunk.shape(index), routes.sharding.storage(index).layout, routes.movement(index).gather
+        parameter = self._parameters[index]
+        shard = self._step.model.shards[parameter.name]
+        shard = shard if shard.dtype == parameter.dtype else shard.to(parameter.dtype)
+        return shard, parameter.shape, parameter.stored, parameter.move.gather
 
     def _add_gradient(self, tensors: CollectiveBucket, index: int, purpose: BucketPurpose) -> None:
         """A parameter has none if it was added in place, or leads only to outputs that backward did not start from."""
-        chunk, move, arising = self._chunk, self._routes.movement(index), self._chunk.read_as(index)[1]
-        key = chunk.name(index), self._routes.sharding.storage(index).accumulator(arising)
+        parameter = self._parameters[index]
+        move, key = parameter.move, parameter.sum_key
         if index not in self.gradients:
             is_last = purpose is BucketPurpose.FINISH or (
                 purpose is BucketPurpose.REDUCE and not move.each_pass
             )
             if is_last and key in self._step.sums:
-                tensors.add(index, self._step.sums.pop(key), chunk.shape(index), key[1], move.each_step)
+                tensors.add(index, self._step.sums.pop(key), parameter.shape, key[1], move.each_step)
         else:
             rest = move.each_step if purpose is BucketPurpose.REDUCE else ()
             # A gradient that is kept as it is may be shared with another parameter, or be one number expanded.
             is_kept = not (move.each_pass or rest or key in self._step.sums)
-            copy = is_kept and not is_own_weight(self._routes.prices, index)
-            dtype = self._step.model.shards[key[0]].dtype
-            local = self.gradients.pop(index).to(dtype, copy=copy, memory_format=torch.contiguous_format)
+            copy = is_kept and not parameter.is_own_weight
+            local, dtype = self.gradients.pop(index), self._step.model.shards[parameter.name].dtype
+            if copy or local.dtype != dtype:
+                local = local.to(dtype, copy=copy, memory_format=torch.contiguous_format)
             local = local.contiguous() if is_kept else local
             stops: list[Stop] = [*move.each_pass, partial(_add_up, self._step, key, purpose), *rest]
-            tensors.add(index, local, chunk.shape(index), arising, stops)
+            tensors.add(index, local, parameter.shape, parameter.arising, stops)
 
     def _unpack(self, bucket: ParameterBucket, tensors: Mapping[int, Tensor]) -> None:
         for index in filter(tensors.__contains__, bucket.parameters):
-            if bucket.is_gather and self._routes.movement(index).zero < 3:
-                self._step.kept[self._kept_as(index)] = tensors[index]
+            parameter = self._parameters[index]
+            if bucket.is_gather and parameter.move.zero < 3:
+                self._step.kept[parameter.copy_key] = tensors[index]
             elif bucket.is_gather:
                 self.copies[index] = tensors[index]
             elif bucket.purpose is not BucketPurpose.ACCUMULATE:
-                self._step.model.deliver(self._chunk.name(index), tensors[index])
+                self._step.model.deliver(parameter.name, tensors[index])
 
 
 def _add_up(step: StepState, key: tuple[str, Layout], purpose: BucketPurpose, gradient: Tensor) -> Tensor:

@@ -99,10 +99,11 @@ class LiveCalls:
         shards, tensors = self._shards, call.arguments.tensors
         kind = tuple(tensors), self._model.training, call.is_step
         if shards.groups.stages > 1:
-            held = dict(self._model.named_parameters())
+            held = {n: p for n, p in shards.parameters.items() if shards.shows_all or shards.is_held(n)}
             frozen = frozen_in_any_stage(list(shards.parameters), held, self._device)
             for name, parameter in shards.parameters.items():
-                parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
+                if parameter.requires_grad == (name in frozen):
+                    parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
         with shards.absent.listed():
             call.local, before = shards.local(), None
             if kind not in self._kinds:
@@ -135,7 +136,9 @@ class LiveCalls:
             if device.type == "cuda":
                 stack.enter_context(seeded(device, *call.seed))
             host = WholeWeights(self._shards, stack, fits_eagerly=self._fits_eagerly)
-            recorder = Recorder(self._model, host, self._probes, self._shards.computing)
+            recorder = Recorder(
+                self._model, host, self._probes, self._shards.computing, self._shards.parameters
+            )
             try:
                 result = record(recorder, self._model, call.function, call.arguments, opaque)
                 result = required_loss(result) if call.is_step else result

@@ -105,13 +105,18 @@ def bind_operator(
         fixed["device"] = device
     if "dtype" in slots and not count:
         fixed["dtype"] = dtype
-    places, output = (
-        [(name, slot) for name, slot in slots.items() if slot is not None],
-        call.attrs.get("output", 0),
+    places = [(name, slot) for name, slot in slots.items() if slot is not None]
+    leading = [(each.name, slot) for slot, each in enumerate(schema_of(overload).arguments[:count])]
+    in_order = places == leading and not any(
+        each.kwarg_only for each in schema_of(overload).arguments[:count]
     )
+    output = call.attrs.get("output", 0)
 
     def run(operands: Operands) -> Tensor:
-        result = overload(**{name: operands[slot] for name, slot in places}, **fixed)
+        if in_order:  # which is quicker
+            result = overload(*operands, **fixed)
+        else:
+            result = overload(**{name: operands[slot] for name, slot in places}, **fixed)
         tensor: Tensor = result if isinstance(result, Tensor) else result[output]
         return tensor if tensor.dtype == dtype else tensor.to(dtype)
 

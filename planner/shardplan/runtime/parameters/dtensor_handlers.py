@@ -29,6 +29,7 @@ def install_handlers() -> None:
         (_draw, RANDOM_OPERATORS - {aten.native_dropout.default}),
         (_fill, [aten.fill_.Tensor]),
         (_accumulate, [aten.add_.Tensor, aten.sub_.Tensor]),
+        (_fused_step, [aten._fused_adamw_.default, aten._fused_adam_.default]),
     ):
         for operator in operators:
             handle_operator(operator, handler)
@@ -62,6 +63,28 @@ def _accumulate(op_call: Any, args: Any, kwargs: Any) -> Any:
     if term.grad_fn:
         term.register_hook(partial(_adopt, term.device_mesh))
     return op_call(total, _wholes(term), **kwargs)
+
+
+def _fused_step(op_call: Any, args: Any, kwargs: Any) -> Any:
+    """Updates the shards at once where each parameter's tensors lie alike. DTensor takes milliseconds to see that."""
+    *lists, steps = args
+    others = (*steps, *kwargs.values())
+    if any(isinstance(each, DTensor) for each in others) or not _lie_alike([each for each in lists if each]):
+        return run_unhandled(op_call, args, kwargs)
+    return op_call(*([local_shard(tensor) for tensor in each] for each in lists), steps, **kwargs)
+
+
+def _lie_alike(lists: list[list[Any]]) -> bool:
+    first = lists[0][0]
+    if type(first) is not DTensor or not is_ours(first):
+        return False
+    return all(
+        type(tensor) is DTensor
+        and tensor.device_mesh is first.device_mesh
+        and tensor.placements == members[0].placements
+        for members in zip(*lists, strict=True)
+        for tensor in members
+    )
 
 
 def _adopt(mesh: DeviceMesh, gradient: Tensor) -> Tensor:

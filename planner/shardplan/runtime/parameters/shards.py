@@ -50,6 +50,7 @@ class Shards:
         self.absent = Absent(model, (p for name, p in self.parameters.items() if not self.is_held(name)))
         self.shows_all = len(plan.stages) > 1 and self._must_show_all()
         """Whether every rank lists every parameter, so that the loop does not notice the pipeline."""
+        self._stages = {each: Holders(each, self.groups, self.mesh, device) for each in self.holders.values()}
         self.storages = {name: self._storage(name, tuple(p.shape)) for name, p in self.parameters.items()}
         self.layouts = {name: storage.layout for name, storage in self.storages.items()}
         self.first_copies = frozenset(filter(self._is_first_copy, self.parameters))
@@ -146,7 +147,7 @@ class Shards:
             return persistent_state(self.model)
 
     def _seen_from(self, name: str) -> Holders | None:
-        return Holders(self.holders[name], self.groups, self.mesh, self.device) if self.shows_all else None
+        return self._stages[self.holders[name]] if self.shows_all else None
 
     def show_gradients(self) -> None:
         """A collective, after backward: gives another stage's parameter a gradient here if it has one there."""
@@ -162,7 +163,7 @@ class Shards:
     def local(self) -> dict[str, Tensor]:
         """Returns this stage's shards, checked against the model, which must list the parameters of all stages."""
         now, precision = dict(self.model.named_parameters()), self._reading.plan.workload.precision
-        for name in sorted(now.keys() | self.parameters.keys()):
+        for name in self.parameters | now:
             if now.get(name) is not self.parameters.get(name):
                 raise InputError(
                     f"'{name}' was added, removed or replaced after parallelize. Do that before."

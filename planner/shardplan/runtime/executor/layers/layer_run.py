@@ -87,6 +87,11 @@ class LayerRun:
         again: bool = False,
     ) -> Tensor:
         analysis, index = self._chunk.analysis, work.index
+        if (direct := self._operators.direct.get(index)) and self._remakes.keys().isdisjoint(direct[1]):
+            value = values[index] = direct[0]([values[source] for source in direct[1]])
+            for finished in work.finished:
+                del values[finished]
+            return value
         home = self._fates.offloaded.get(index) if not again and (saving or replay) else None
         operands: list[Tensor | None] = [None] * len(work.call.shapes)
         remakes: dict[int, Remake] = {}

@@ -1,6 +1,6 @@
 """Computes one operator at a time for a micro-batch, with the step's counts, numbers and random streams."""
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from shardplan.runtime.executor.layers.piecewise import PiecewiseReshard
 from shardplan.runtime.executor.layers.weight_gradients import WeightGradients, as_linear
 from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.state import State
-from shardplan.runtime.ops.interpreter import Operands, bind_operator, torch_dtype
+from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain
 from shardplan.runtime.ops.local_opaque import run_opaque, stand_in
 from shardplan.runtime.ops.local_operator import LocalOperator
@@ -49,6 +49,9 @@ class OperatorRun:
         """The results of the calls that have several."""
         self._travelling: dict[int, PiecewiseReshard] = {}
         """By linear layer."""
+        changed = {chunk.analysis.index.get(name) for name in model.numbers}
+        self.direct = {i: v for i, v in chunk.direct.items() if i not in changed} if changed else chunk.direct
+        """As the chunk's, less the operators that have other numbers in this call."""
 
     def forget(self) -> None:
         """At the end of a forward, or of a block's second run."""
@@ -99,9 +102,7 @@ class OperatorRun:
 
     def _compute(self, work: LocalOperator, operands: list[Tensor | None]) -> Tensor:
         pooling, totals, index = self._pooling, self._totals, work.index
-        if index not in self._chunk.bound:
-            self._chunk.bound[index] = self._bind(work)
-        if (kernel := self._chunk.bound[index]) and work.node.name not in self._model.numbers:
+        if (kernel := self._chunk.bound.get(index)) and work.node.name not in self._model.numbers:
             return kernel(operands)
         place = self._chunk.whole[index]
         if pooling and index in pooling.totals:
@@ -120,20 +121,6 @@ class OperatorRun:
                 value = local_code(work.node)(work, operands, totals.values.get(place))
         # The step's loss is the mean of its micro-batches', so that a term that no sample affects counts once.
         return value * totals.micro_batches if pooling and index in pooling.shares else value
-
-    def _bind(self, work: LocalOperator) -> Callable[[Operands], Tensor] | None:
-        node, pooling = work.node, self._chunk.config.workload.pooling
-        is_plain = local_code(node) is plain or (node.kind == "linear" and not work.summed_axes)
-        is_pooled = work.index in pooling.totals or work.index in pooling.shares or reads_batch_size(node)
-        if (
-            not is_plain
-            or is_pooled
-            or is_random(node)
-            or node.op in (OPAQUE, OPAQUE_RESULT)
-            or 0 in work.call.shape
-        ):
-            return None
-        return bind_operator(node, work.call, work.device)
 
     def _run_opaque(self, work: LocalOperator, operands: list[Any]) -> Tensor:
         analysis, attrs, calls = self._chunk.analysis, work.call.attrs, self._model.calls

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.graph.analysis.layer_weights import own_weight
 from shardplan.pricing.routes import WeightGradientTime
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.local_chunk import LocalChunk
@@ -57,14 +56,14 @@ class WeightGradients:
             self._pending[self._chunk.structure.group_of[work.index]].append((work, gradient, given.detach()))
 
     def _compute(self, work: LocalOperator, gradient: Tensor, given: Tensor) -> None:
-        chunk, index = self._chunk, own_weight(self._chunk.analysis, work.index)
+        index = self._chunk.own_weights[work.index]
         assert index is not None
-        add = _add_product if work.node.kind == "linear" else _add_rows
-        if not chunk.routes.movement(index).adds_in_place:
+        add, weight = _add_product if work.node.kind == "linear" else _add_rows, self._chunk.parameters[index]
+        if not weight.move.adds_in_place:
             self._fresh[index] = add(work, self._fresh.get(index), gradient, given, gradient.dtype)
             return
-        key = chunk.name(index), chunk.read_as(index)[1]
-        self._sums[key] = add(work, self._sums.get(key), gradient, given, self._shards[key[0]].dtype)
+        key = weight.name, weight.arising
+        self._sums[key] = add(work, self._sums.get(key), gradient, given, self._shards[weight.name].dtype)
 
 
 def as_linear(work: LocalOperator, compute: Callable[[], Tensor], operands: list[Any]) -> Tensor:
