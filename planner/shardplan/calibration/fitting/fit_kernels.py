@@ -19,8 +19,6 @@ THIN = 20
 
 def fit_device(start: Device, measured: Measurements, *, has_datasheet: bool) -> tuple[Device, list[Fit]]:
     device, fits = start if has_datasheet else _with_peaks(start, measured.kernels), []
-    if measured.launch_seconds is not None:
-        device = replace(device, launch_seconds=measured.launch_seconds)
     if measured.overlap_slowdown is not None:
         device = replace(device, overlap_slowdown=measured.overlap_slowdown)
     # One efficiency serves all types. That of attention's type, in which the device trains, decides it.
@@ -37,6 +35,8 @@ def fit_device(start: Device, measured: Measurements, *, has_datasheet: bool) ->
             device = _scaled(device, kind, [factor.value for factor in factors])
             before, after = (median_error(_predicted(each, timings), seconds) for each in (start, device))
             fits.append(Fit(f"{kind.replace('_', ' ')} kernels", len(timings), before, after))
+    if measured.launch_seconds is not None:  # only now, since the kernels were timed without autograd's work
+        device = replace(device, launch_seconds=measured.launch_seconds)
     return device, fits
 
 

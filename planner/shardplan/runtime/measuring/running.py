@@ -1,14 +1,20 @@
 """A calibration on the ranks of the user's torchrun, or on ranks that are started for it."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
+from statistics import median_low
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from shardplan.calibration import Calibration, Evidence, calibrate
 from shardplan.calibration.levels import units_of
-from shardplan.calibration.timings import Machine, Measurements
+from shardplan.calibration.timings import CollectiveTiming, KernelTiming, Machine, Measurements
 from shardplan.errors import InputError
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
@@ -22,6 +28,9 @@ from shardplan.runtime.measuring.time_links import time_collectives, time_overla
 ROUND_SECONDS = 0.04
 QUICK_ROUND_SECONDS = 0.004
 CPU_RANKS = 2
+SWEEPS = 3
+"""Everything is timed so many times, seconds apart, since whatever disturbs a timing often lasts that long."""
+Timing = TypeVar("Timing", KernelTiming, CollectiveTiming)
 
 
 def calibrate_here(evidence: Evidence, *, quick: bool = False) -> Calibration | None:
@@ -71,18 +80,45 @@ def _on_rank(evidence: Evidence, quick: bool) -> Calibration | None:
     start = evidence.start(machine, [])
     evidence.timings(start, [])  # whatever is wrong with the logs is said before the measuring
     groups = Groups.of(units_of(start, machine.nodes, machine.per_node))
+    measured = _medians([_measure(watch, machine, groups) for _ in range(1 if quick else SWEEPS)])
+    try:
+        return calibrate(evidence, measured) if groups.rank == 0 else None
+    finally:
+        dist.barrier()
+
+
+def _measure(watch: Stopwatch, machine: Machine, groups: Groups) -> Measurements:
     kernels, collectives = tuple(time_kernels(watch)), list(time_collectives(watch, groups))
-    measured = Measurements(
+    return Measurements(
         machine,
         kernels,
         tuple(collectives),
         launch_seconds=time_launch(watch) if machine.device == "cpu" else None,
         overlap_slowdown=time_overlap(watch, groups, collectives) if collectives else None,
     )
-    try:
-        return calibrate(evidence, measured) if groups.rank == 0 else None
-    finally:
-        dist.barrier()
+
+
+def _medians(sweeps: Sequence[Measurements]) -> Measurements:
+    def median(values: Iterable[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return median_low(known) if known else None
+
+    return Measurements(
+        sweeps[0].machine,
+        _median_timings([each.kernels for each in sweeps]),
+        _median_timings([each.collectives for each in sweeps]),
+        launch_seconds=median(each.launch_seconds for each in sweeps),
+        overlap_slowdown=median(each.overlap_slowdown for each in sweeps),
+    )
+
+
+def _median_timings(sweeps: Sequence[Sequence[Timing]]) -> tuple[Timing, ...]:
+    """Of the sizes that most sweeps reached."""
+    alike = defaultdict[Timing, list[float]](list)
+    for timing in chain.from_iterable(sweeps):
+        alike[replace(timing, seconds=0)].append(timing.seconds)
+    usual = (each for each in alike if 2 * len(alike[each]) > len(sweeps))
+    return tuple(replace(each, seconds=median_low(alike[each])) for each in usual)
 
 
 def _machine(device: torch.device) -> Machine:

@@ -82,5 +82,12 @@ def time_launch(watch: Stopwatch) -> float:
     layers = [nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()) for _ in range(8)]
     model, given = nn.Sequential(*layers).to(watch.device), torch.randn(4, 8, device=watch.device)
     parameters = list(model.parameters())
+
+    def after_product(module: nn.Module, given: object, result: torch.Tensor) -> None:
+        watch.cool()
+        result.register_hook(watch.cool)
+
+    for layer in layers:
+        layer[1].register_forward_hook(after_product)
     seconds = watch.seconds(lambda: torch.autograd.grad(model(given).sum(), parameters))
     return seconds / len(layers) / _KERNELS_IN_A_LAYER

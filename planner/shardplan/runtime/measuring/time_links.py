@@ -29,7 +29,7 @@ def time_collectives(watch: Stopwatch, groups: Groups) -> Iterator[CollectiveTim
             nbytes, times = _LEAST_BYTES, []
             while nbytes <= _MOST_BYTES[watch.device.type]:
                 move = _move(kind, axes, nbytes, groups, watch.device)
-                times.append(watch.seconds(partial(_run, move, groups)))
+                times.append(watch.seconds(partial(_run, watch, move, groups)))
                 yield CollectiveTiming(kind, units, move.step.nbytes, times[-1])
                 if watch.is_long(times[-1]) and times[-1] > _STREAMING * times[0]:
                     break
@@ -58,7 +58,8 @@ def time_overlap(watch: Stopwatch, groups: Groups, timings: list[CollectiveTimin
     return min(max((watch.seconds(both) - watch.seconds(compute)) / alone.seconds, 0), 1)
 
 
-def _run(move: Move, groups: Groups) -> None:
+def _run(watch: Stopwatch, move: Move, groups: Groups) -> None:
+    watch.cool()
     start_step([move], groups).wait()
 
 
