@@ -1,12 +1,14 @@
 """A request for a plan, checked and normalised, so that equal requests have equal ids."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from shardplan.cluster import Cluster, Mesh, load_cluster
 from shardplan.costs.launcher_profiles import profile_of
-from shardplan.errors import InputError
+from shardplan.errors import InputError, NoFitError
 from shardplan.frontend.models import Config, preset
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
@@ -15,7 +17,12 @@ from shardplan.plans.writing import digest_of
 from shardplan.search.candidates.recipes import exact_recipe
 from shardplan.search.planning import Scope, find_plan
 from shardplan.search.progress import Progress, Update, silent
-from shardplan.search.tuning.fused_loss import fused_loss_helps, parts_head_from_loss
+from shardplan.search.tuning.fused_loss import (
+    fused_loss_helps,
+    is_faster,
+    may_hinder_pipeline,
+    parts_head_from_loss,
+)
 from shardplan.sharding.options import MAX_BATCH, Options
 from shardplan.sharding.recipe import Recipe
 from shardplan.sharding.workload import Workload, make_workload
@@ -56,18 +63,39 @@ class Request:
         unrestricted = None
         if self.options.launcher and self._scope is Scope.EVERYTHING:
             unrestricted = self._workload(graph, self.options.model_copy(update={"launcher": None}))
-        workload = self._workload(graph, self.options)
-        plan = find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted)
+        workload, limit = self._workload(graph, self.options), self.options.time_limit
+        deadline = time.monotonic() + limit
+        plan = find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted, limit)
         if not parts_head_from_loss(workload, plan):
+            if self._scope is Scope.EVERYTHING and may_hinder_pipeline(plan, self.options):
+                progress(
+                    Update(
+                        "Trying the plain loss", plan.step_seconds, plan.summary, plan.solver.bound_seconds
+                    )
+                )
+                with suppress(InputError, NoFitError, KeyboardInterrupt):
+                    return self._with_plain_loss(graph, plan, deadline)
             return plan
         plain = make_workload(graph, self.options.model_copy(update={"fused_loss": None}))
-        plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted)
+        plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted, limit)
         if not self.options.fused_loss:
             return plan
         warning = "The loss is not fused, since the logits are resharded or leave their layer before it."
         return plan.model_copy(
             update={"options": plan.options | {"fused_loss": True}, "warnings": [*plan.warnings, warning]}
         )
+
+    def _with_plain_loss(self, graph: Graph, fused: Plan, deadline: float) -> Plan:
+        """The faster of the two. All meshes are searched again only if the plain loss wins on the plan's own."""
+        plan, own_mesh = fused, {"mesh": tuple(fused.mesh.shape), "stages": len(fused.stages)}
+        for options in (self.options.model_copy(update=own_mesh), self.options):
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return fused
+            workload = make_workload(graph, options)
+            plan = find_plan(workload, self.cluster, self.id, silent, self._scope, None, seconds)
+            if not is_faster(plan, fused):
+                return fused
+        return plan
 
     def _workload(self, graph: Graph, options: Options) -> Workload:
         """An estimate takes only the kernels that it is asked for."""

@@ -58,11 +58,12 @@ def find_plan(
     progress: Progress,
     scope: Scope,
     unrestricted: Workload | None,
+    seconds: float,
 ) -> Plan:
-    """`unrestricted` is the workload without its launcher. On Ctrl-C the best plan so far is the answer."""
+    """`unrestricted` is the workload without its launcher. After `seconds`, or on Ctrl-C, the best so far is it."""
     started, options = time.monotonic(), workload.options
-    searcher, mesh = _searcher(workload, cluster, options.time_limit, progress), given_mesh(workload, cluster)
-    reserved = TUNING_SHARE * options.time_limit if scope is Scope.EVERYTHING else 0
+    searcher, mesh = _searcher(workload, cluster, seconds, progress), given_mesh(workload, cluster)
+    reserved = TUNING_SHARE * seconds if scope is Scope.EVERYTHING else 0
     searcher.deadline -= reserved
     families = _asked_for(workload, cluster, mesh, scope)
     _check_pins(workload, families)

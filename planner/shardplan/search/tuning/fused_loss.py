@@ -1,4 +1,4 @@
-"""Whether a search takes the fused loss unasked. That is decided from the priced head, before any search."""
+"""Whether a search takes the fused loss unasked. The priced head decides, and for a pipeline a second search."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,8 @@ NOTABLE_TIME = 0.005
 """Of the model's products."""
 NOTABLE_MEMORY = 0.02
 """Of the limit."""
+PLAIN_MARGIN = 0.01
+"""The fused loss is leaner, so a pipeline gives it up only to be faster by this."""
 
 
 def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
@@ -52,6 +54,19 @@ def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
     extra = kernels.extra_bytes(both[1].rows[head], graph.call(way[0], smallest), both[1].facts[head])
     limit = options.memory_limit or cluster.device.memory_bytes
     return plain_bytes - extra.stash - extra.forward_workspace > NOTABLE_MEMORY * limit
+
+
+def may_hinder_pipeline(plan: Plan, options: Options) -> bool:
+    """Whether a search without the loss that was fused unasked is worth its time.
+
+    The kernel does the head's backward in forward. The other stages wait for that, and it fills no bubble.
+    """
+    is_unasked = KernelName.FUSED_LOSS in plan.requires and not options.fused_loss
+    return is_unasked and plan.pipeline is not None and not (plan.solver.interrupted or plan.solver.timed_out)
+
+
+def is_faster(plan: Plan, than: Plan) -> bool:
+    return plan.fits and plan.step_seconds < than.step_seconds * (1 - PLAIN_MARGIN)
 
 
 def parts_head_from_loss(workload: Workload, plan: Plan) -> bool:
