@@ -39,6 +39,7 @@ class AxisUse(NamedTuple):
 
 
 class _Split(Enum):
+    SAMPLES = auto()
     SEQUENCE = auto()
     FEATURES = auto()
     NOTHING = auto()
@@ -128,14 +129,15 @@ def _model_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
             splits[row.kernel][_split(routes, index, axis)] += copies * work
     products, attention, pointwise = (max(c, key=c.__getitem__, default=None) for c in splits.values())
     by_attention = {_Split.FEATURES: Technique.ULYSSES, _Split.SEQUENCE: Technique.CP, None: Technique.SP}
+    stored = next((use.technique for use, _ in _data_uses(routes, axis).most_common(1)), Technique.DDP)
     techniques = {
+        _Split.SAMPLES: stored,
         _Split.FEATURES: Technique.TP_SP if pointwise is _Split.SEQUENCE else Technique.TP,
         _Split.SEQUENCE: by_attention.get(attention, Technique.SP),
         _Split.NOTHING: Technique.REPEATED,
     }
     amounts = Counter({AxisUse(techniques[split]): amount for split, amount in splits["matmul"].items()})
-    stored = next((use.technique for use, _ in _data_uses(routes, axis).most_common(1)), Technique.DDP)
-    if products and products is not _Split.FEATURES and stored is not Technique.DDP:
+    if products in (_Split.SEQUENCE, _Split.NOTHING) and stored is not Technique.DDP:
         amounts[AxisUse(techniques[products], stored)] = amounts.pop(AxisUse(techniques[products]))
     if _is_ring(routes, axis):
         return Counter({use._replace(is_ring=use.technique is Technique.CP): n for use, n in amounts.items()})
@@ -150,6 +152,9 @@ def _is_ring(routes: Routes, axis: int) -> bool:
 
 def _split(routes: Routes, index: int, axis: int) -> _Split:
     factor = routes.sharding.strategy(index).split(axis)
-    if factor in routes.analysis.facts[index].sequence_factors(routes.prices.factoring(index)):
+    facts, factoring = routes.analysis.facts[index], routes.prices.factoring(index)
+    if factor in facts.batch_factors(factoring):
+        return _Split.SAMPLES
+    if factor in facts.sequence_factors(factoring):
         return _Split.SEQUENCE
     return _Split.FEATURES if factor else _Split.NOTHING

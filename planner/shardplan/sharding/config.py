@@ -53,6 +53,12 @@ class ParallelConfig:
         return self.cluster.devices
 
     @cached_property
+    def has_lone_model_axis(self) -> bool:
+        """Such an axis may also split the samples in some layers, as in a narrow trunk under a wide top."""
+        live = [role for role, size in zip(self.roles, self.mesh.shape, strict=True) if size > 1]
+        return self.pipeline is None and live == [AxisRole.MODEL]
+
+    @cached_property
     def data_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, role in enumerate(self.roles) if role in DATA_ROLES)
 

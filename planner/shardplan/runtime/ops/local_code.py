@@ -163,24 +163,25 @@ class _SplitCrossEntropy(torch.autograd.Function):
         own = rows.amax(1, keepdim=True) if classes else rows.new_full((len(rows), 1), -math.inf)
         largest = all_reduce(own.to(wide), "max", axes, groups)
         picked = logits.gather(-1, place).reshape(-1, 1) - largest if classes else largest
+        exponentials, sums = torch.empty_like(rows), torch.empty_like(largest)
         # A few rows at a time, so that half-precision logits are never all in float32.
         size = max(math.ceil(len(rows) / _ROW_PIECES), 1)
-        pieces = [slice(start, start + size) for start in range(0, max(len(rows), 1), size)]
-        sums = torch.cat([(rows[piece] - largest[piece]).exp_().sum(1, keepdim=True) for piece in pieces])
+        for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
+            exact = (rows[piece] - largest[piece]).exp_()
+            exponentials[piece], sums[piece] = exact, exact.sum(1, keepdim=True)
         picked = picked.masked_fill(~here.reshape(-1, 1), 0)
         total, picked = all_reduce(torch.stack([sums, picked]), "sum", axes, groups)
-        probabilities = torch.empty_like(rows)
-        for piece in pieces:
-            probabilities[piece] = (rows[piece] - largest[piece]).exp_().div_(total[piece])
-        context.save_for_backward(probabilities.reshape(logits.shape), place, here, counted)
+        context.save_for_backward(
+            exponentials.reshape(logits.shape), total.view_as(place), place, here, counted
+        )
         losses: Tensor = (total.log() - picked).reshape(target.shape).masked_fill(~counted, 0)
         return losses.to(logits.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        probabilities, place, here, counted = context.saved_tensors
-        weights = gradient.masked_fill(~counted, 0).unsqueeze(-1).to(probabilities.dtype)
-        result = probabilities * weights
+        exponentials, total, place, here, counted = context.saved_tensors
+        weights = gradient.masked_fill(~counted, 0).unsqueeze(-1).to(exponentials.dtype)
+        result = exponentials * (weights / total).to(weights.dtype)
         if result.shape[-1]:
             result.scatter_add_(-1, place, -weights * here.unsqueeze(-1))
         return result.to(gradient.dtype), None, None, None, None

@@ -28,7 +28,7 @@ PLAIN_MARGIN = 0.01
 
 
 def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
-    """Whether it makes a likely micro-batch notably faster, or the smallest one notably leaner."""
+    """Whether it makes a likely micro-batch notably faster or leaner."""
     if (
         options.launcher
         or options.inference
@@ -37,7 +37,6 @@ def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
     ):
         return False
     kernels, way = Kernels(cluster.device, OWN), ways[0]
-    smallest = with_sizes(graph, batch=options.micro_batch or 1, seq=options.seq)
     likely = with_sizes(
         graph, batch=options.micro_batch or _samples(options, cluster, graph), seq=options.seq
     )
@@ -49,9 +48,9 @@ def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
     if before - after > NOTABLE_TIME * products.seconds:
         return True
     # The plain loss peaks with the log-probabilities, their gradient and that of the logits.
-    plain_bytes = 3 * work.first_operand_bytes(graph.call(way[-1], smallest))
+    plain_bytes = 3 * work.first_operand_bytes(graph.call(way[-1], likely))
     head = both[1].index[way[0].name]
-    extra = kernels.extra_bytes(both[1].rows[head], graph.call(way[0], smallest), both[1].facts[head])
+    extra = kernels.extra_bytes(both[1].rows[head], graph.call(way[0], likely), both[1].facts[head])
     limit = options.memory_limit or cluster.device.memory_bytes
     return plain_bytes - extra.stash - extra.forward_workspace > NOTABLE_MEMORY * limit
 
