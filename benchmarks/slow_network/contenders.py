@@ -98,6 +98,18 @@ def recompute(blocks):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
+def half_alone(model, inputs):
+    """No way to train, but a yardstick: half the batch and every other weight's update, with nothing sent."""
+    half, by_size = [t.chunk(2)[dist.get_rank()] for t in inputs], sorted(model.parameters(), key=torch.numel)
+
+    def accumulate():
+        model.zero_grad()
+        (loss := model(*half)).backward()
+        return loss.item() / 2
+
+    return Trainer(accumulate, [adamw(by_size[::2])])
+
+
 def planned(plan, model, inputs):
     model = shardplan.parallelize(model, plan, check=False)
     ranks = dist.get_world_size()

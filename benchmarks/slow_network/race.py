@@ -5,7 +5,7 @@ import statistics
 from functools import partial
 
 import shardplan
-from benchmarks.slow_network.contenders import Setting
+from benchmarks.slow_network.contenders import Setting, half_alone
 from benchmarks.slow_network.link_ranks import calibrated
 from benchmarks.slow_network.models import Job, llama, vision_transformer, wide_top
 from benchmarks.slow_network.tuning import tune
@@ -13,7 +13,7 @@ from benchmarks.slow_network.turns import in_turns, plain_losses, trial, wrong_l
 
 LEAST_MEAN, LEAST = 1.15, 0.97
 SLOW, FAST, MIB = 500, 10_000, 2**20
-PLAN = "The plan"
+PLAN, YARDSTICK = "The plan", "Half the work, alone"
 JOBS = {
     "llama4-slow": Job(partial(llama, batch=4), SLOW),
     "llama16-slow": Job(partial(llama, batch=16), SLOW),
@@ -28,25 +28,30 @@ JOBS = {
 
 def race(names, clusters, rounds, tuned_file, tuning_seconds, hints):
     """Returns the misses. `hints` maps the labels of further plans to their options."""
-    misses, speedups = [], {}
+    misses, speedups, ceilings = [], {}, {}
     for megabits in dict.fromkeys(JOBS[name].megabits for name in names):
         with calibrated(megabits, clusters) as (ranks, cluster):
             for name in (name for name in names if JOBS[name].megabits == megabits):
                 print(f"\n{name}: {JOBS[name]}", flush=True)
                 try:
                     rivals = _tuned(ranks, JOBS[name], tuned_file, tuning_seconds)
-                    speedups[name], found = final(ranks, JOBS[name], cluster, rivals, rounds, hints)
+                    speedups[name], ceilings[name], found = final(
+                        ranks, JOBS[name], cluster, rivals, rounds, hints
+                    )
                 except shardplan.ShardplanError as error:
                     found = [str(error)]
                 misses += [f"{name}: {miss}" for miss in found]
-    print("\nThe best rival's time over the plan's:")
+    print("\nThe best rival's time over the plan's, and over that of half the work alone:")
     for name, speedup in speedups.items():
-        print(f"  {name:16} {speedup:.3f}")
+        print(f"  {name:16} {speedup:.3f} {ceilings[name]:.3f}")
         if speedup < LEAST:
             misses.append(f"{name}: the plan is {speedup:.3f} times as fast as the best rival, under {LEAST}")
     if speedups:
-        mean = statistics.geometric_mean(speedups.values())
-        print(f"  Geometric mean of {len(speedups)} of the {len(JOBS)} jobs: {mean:.3f}", flush=True)
+        mean, ceiling = (statistics.geometric_mean(each.values()) for each in (speedups, ceilings))
+        print(
+            f"  Geometric mean of {len(speedups)} of the {len(JOBS)} jobs: {mean:.3f} {ceiling:.3f}",
+            flush=True,
+        )
         if set(names) == set(JOBS) and mean < LEAST_MEAN:
             misses.append(f"The geometric mean is {mean:.3f}, under {LEAST_MEAN}")
     return misses
@@ -75,7 +80,7 @@ def _plans(job, cluster, hints):
 
 
 def final(ranks, job, cluster, settings, rounds, hints):
-    """How many times as fast the plan is as the best rival, and the misses."""
+    """How many times as fast the plan and the yardstick are as the best rival, and the misses."""
     plans, rivals = _plans(job, cluster, hints), {str(setting.kind): setting for setting in settings}
     peaks, misses = {}, []
     if job.memory_limit:
@@ -86,9 +91,10 @@ def final(ranks, job, cluster, settings, rounds, hints):
             misses.append(f"the plan's peak of {peaks[PLAN] / MIB:.2f} MiB is over the limit")
     if not rivals:
         raise shardplan.ShardplanError("no rival can run this job")
-    results = ranks.call(partial(in_turns, may_drop=list(rivals)), job, plans | rivals, rounds, timeout=600)
+    everyone = plans | rivals | {YARDSTICK: half_alone}
+    results = ranks.call(partial(in_turns, may_drop=list(rivals)), job, everyone, rounds, timeout=600)
     for name, result in sorted(results.items(), key=lambda item: item[1].seconds):
-        peak = f" {peaks[name] / MIB:6.1f} MiB" if peaks else ""
+        peak = f" {peaks[name] / MIB:6.1f} MiB" if name in peaks else ""
         print(f"  {name:24} {result}{peak}  {rivals.get(name, '')}")
     for name, plan in plans.items():
         error = plan.step_seconds / results[name].seconds - 1
@@ -100,4 +106,5 @@ def final(ranks, job, cluster, settings, rounds, hints):
     best = min(rivals, key=lambda name: results[name].seconds)
     speedup = results[best].seconds / results[PLAN].seconds
     print(f"  The plan is {speedup:.3f} times as fast as {best}", flush=True)
-    return speedup, misses + wrong_losses(results, plain_losses(job))
+    ceiling = results[best].seconds / results.pop(YARDSTICK).seconds
+    return speedup, ceiling, misses + wrong_losses(results, plain_losses(job))

@@ -4,6 +4,7 @@ import pytest
 from torch import nn
 
 import shardplan
+from benchmarks.slow_network.models import llama
 from shardplan.api import graph_of
 from shardplan.cluster import load_cluster
 from shardplan.graph.passes.loss_heads import loss_heads
@@ -75,3 +76,18 @@ def test_a_plan_that_must_reshard_its_logits_does_not_count_on_it():
     graph = shardplan.capture(model, batch())
     plan = shardplan.estimate(graph, "cpu:2", recipe="cp=2", fused_loss=True, recompute="none")
     assert plan.requires == [] and any("The loss is not fused" in warning for warning in plan.warnings)
+
+
+def test_a_pipeline_gives_it_up_where_the_plain_loss_is_faster():
+    graph = shardplan.capture(*llama(batch=4, seq=256))
+    slow = {
+        "device": "cpu",
+        "levels": [{"name": "nodes", "size": 2, "bandwidth": "500 Mb/s", "latency": "300 us"}],
+    }
+    options = {"precision": "fp32", "memory_limit": "112MiB"}
+    plan, fused, plain = (
+        shardplan.plan(graph, slow, fused_loss=flag, **options) for flag in (None, True, False)
+    )
+    assert fused_loss_helps(Options.read(options), load_cluster(slow), graph)
+    assert plan.step_seconds == plain.step_seconds < 0.99 * fused.step_seconds
+    assert "fused-loss" in fused.requires and "fused-loss" not in plan.requires and "mesh" not in plan.options

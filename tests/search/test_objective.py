@@ -123,7 +123,9 @@ def test_no_sharding_is_faster_or_leaner_than_the_objective_and_the_bounds(case,
 
 def test_regathering_saves_the_memory_and_costs_the_time_that_the_simulator_finds():
     """So the objective does not stay below the simulator by leaving regathers out."""
-    options = Options.read(LONG | {"recipe": "tp=4,sp=1", "recompute": "none", "micro_batch": 4})
+    options = Options.read(
+        LONG | {"recipe": "tp=4,sp=1", "recompute": "none", "micro_batch": 4, "overlap": "none"}
+    )
     (family,) = completions(
         options.recipe, make_workload(llama(), options), load_cluster("h100:4"), None, [1]
     )

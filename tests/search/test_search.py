@@ -95,8 +95,10 @@ def test_no_plan_is_slower_than_a_baseline_that_fits_or_faster_than_its_bound(se
 
 def test_a_baseline_is_what_estimate_gives_for_its_recipe():
     options = {"batch": 8, "seq": 256}
-    for baseline in shardplan.plan(llama(), cluster(2, 2), **options).baselines:
-        estimate = shardplan.estimate(llama(), cluster(2, 2), recipe=baseline.recipe, **options)
+    plan = shardplan.plan(llama(), cluster(2, 2), **options)
+    for baseline in plan.baselines:
+        ways = {"schedule": baseline.schedule, "fused_loss": "fused-loss" in plan.requires}
+        estimate = shardplan.estimate(llama(), cluster(2, 2), recipe=baseline.recipe, **options | ways)
         assert estimate.step_seconds == pytest.approx(baseline.step_seconds)
         assert estimate.recipe == baseline.recipe
 

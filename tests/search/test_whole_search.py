@@ -25,7 +25,7 @@ from shardplan.search.candidates.recipes import completions
 from shardplan.search.objective.amounts import Amounts
 from shardplan.search.objective.formulation import TIE_BREAK, TIME_ROWS, Leanest, formulate
 from shardplan.search.progress import silent
-from shardplan.search.searcher import RECIPE_MARGIN, Searcher
+from shardplan.search.searcher import HOST_DOUBT, RECIPE_MARGIN, Searcher
 from shardplan.sharding.options import Options
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate
@@ -59,7 +59,7 @@ def without_clock(plan):
     ],
 )
 def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, options):
-    hardware = cluster(*sizes, bandwidths=("100 GB/s", "400 GB/s"))
+    hardware, options = cluster(*sizes, bandwidths=("100 GB/s", "400 GB/s")), options | {"fused_loss": False}
     workload, searcher, runs = workload_of(graph(), **options), Searcher(60, silent), []
     families = [
         f for mesh in all_meshes(workload, load_cluster(hardware)) for f in free_families(workload, mesh)
@@ -72,7 +72,11 @@ def test_the_search_equals_solving_and_simulating_every_setting(graph, sizes, op
         min(run.step_seconds for run in runs if run.fits),
     )
     assert len({run.step_seconds for run in runs}) > 3
-    assert plan.step_seconds == pytest.approx(best, rel=RECIPE_MARGIN + 0.002)
+    *_, untuned = (
+        each for each in plan.gains if each.technique in ("best plain recipe", "overlap", "sharding")
+    )
+    assert untuned.step_seconds == pytest.approx(best, rel=RECIPE_MARGIN + 0.002)
+    assert plan.step_seconds <= untuned.step_seconds * 1.001
     assert plan.solver.bound_seconds < best
     assert (plan.solver.undecided, plan.fits) == (0, True)
 
@@ -193,7 +197,8 @@ def test_progress_gives_a_falling_best_above_a_rising_bound():
     known = [update for update in updates if update.best_seconds]
     assert all(update.bound_seconds <= plan.step_seconds and update.best_summary for update in known)
     assert all(a.best_seconds >= b.best_seconds for a, b in itertools.pairwise(known))
-    assert all(a.bound_seconds <= b.bound_seconds for a, b in itertools.pairwise(known))
+    falls = {b.stage.split(":")[0] for a, b in itertools.pairwise(known) if b.bound_seconds < a.bound_seconds}
+    assert falls <= {"Filling the pipeline's bubbles"}
     assert known[0].bound_seconds < known[-1].bound_seconds
 
 
@@ -275,6 +280,6 @@ def test_a_plan_for_a_launcher_is_one_of_its_recipes_and_says_what_freedom_would
 def test_where_the_host_sets_the_pace_no_recipe_is_faster_and_the_plan_says_so(graph, hardware, options):
     plan, plain = (shardplan.plan(graph(), hardware, recipe=recipe, **options) for recipe in (None, {}))
     assert plan.step_seconds <= plain.step_seconds * 1.003
-    assert plan.solver.gap <= 0.02
+    assert plan.solver.gap <= max(0.02, HOST_DOUBT * plan.time.host_seconds / plan.step_seconds)
     is_waiting = plan.time.host_seconds > 0.1 * plan.step_seconds
     assert any("waits for the host" in warning for warning in plan.warnings) == is_waiting

@@ -159,7 +159,13 @@ def test_a_named_plan_that_offloads_needs_a_host_that_holds_it(plan):
     assert "its offload is activations" in differences(offload="none")
 
 
-def test_a_mixed_cluster_keeps_its_pools_in_a_batch_on_the_screen_and_in_a_replay(run, model, plan):  # noqa: F811
+def test_a_mixed_cluster_keeps_its_pools_in_a_batch_on_the_screen_and_in_a_replay(
+    run,  # noqa: F811
+    model,
+    plan,
+    monkeypatch,
+):
+    monkeypatch.setenv("COLUMNS", "200")
     mixed, saved = "h200:2+a100-40gb:2", model.with_name("plan.json")
     (file := model.with_name("rows.csv")).write_text(f"model,cluster\ngpt2,{mixed}\n")
     assert read_batch_file(file)["requests"] == [{"cluster": mixed}] and cluster_spec(mixed) == mixed

@@ -6,6 +6,7 @@ from functools import cache, partial
 from inspect import unwrap
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn import utils
@@ -15,6 +16,8 @@ from shardplan.compat.patches import VersionError, original
 
 LIST_OPERATOR_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
 """These operators take lists of tensors, and work on them member by member."""
+FUSED_ADAM_STEPS = (torch.ops.aten._fused_adamw_.default, torch.ops.aten._fused_adam_.default)
+"""They take lists of tensors that are alike member by member, and then a list of step counts."""
 LIST_REDUCTIONS = ("_foreach_norm", "_foreach_max")
 
 

@@ -11,7 +11,7 @@ class Update:
     """The step time of the best plan so far that fits."""
     best_summary: str | None = None
     bound_seconds: float | None = None
-    """No candidate, seen or not, is faster."""
+    """No candidate that is listed so far, solved or not, is faster. Listing the split schedules may lower it."""
 
 
 Progress = Callable[[Update], None]

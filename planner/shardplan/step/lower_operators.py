@@ -370,10 +370,13 @@ class _Lowering:
         """One operator backward. Autograd then takes its operands' gradients home, the last operand's first."""
         cost, into = self._routes.cost(index), self._routes.into(index)
         gradient = self._gradients.pop(index, None)
+        # Zigzag attention swaps its result's gradient before it needs what it saved.
+        inner, is_ring = cost.backward_collectives, self._routes.sharding.strategy(index).routing_axes
+        early = int(bool(inner) and inner[0].kind == "permute" and not is_ring)
+        self._collectives(inner[:early], Payload.ACTIVATION_GRADIENTS, index)
         restored = [self._restore(saved) for saved in self._saved.pop(index, ())]
         reads = [buffer for buffers in restored for buffer in buffers]
-        if cost.backward_collectives:
-            self._collectives(cost.backward_collectives, Payload.ACTIVATION_GRADIENTS, index)
+        self._collectives(inner[early:], Payload.ACTIVATION_GRADIENTS, index)
         writes: list[Buffer] = []
         seconds, host_seconds = cost.backward_seconds, cost.backward_host_seconds
         self._emitted.append(compute := Compute(index, seconds, host_seconds, reads=reads, writes=writes))

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.compat import pytree
 from shardplan.compat.dispatch import schema_of
 from shardplan.compat.distributed import ITEM, RANDOM_OPERATORS, handle_operator, local_shard, run_unhandled
+from shardplan.compat.optimizers import FUSED_ADAM_STEPS
 from shardplan.compat.patches import original
 from shardplan.runtime.dtensors import is_ours, replicated
 from shardplan.runtime.parameters.sharded_parameter import ShardedParameter, like
@@ -29,7 +30,7 @@ def install_handlers() -> None:
         (_draw, RANDOM_OPERATORS - {aten.native_dropout.default}),
         (_fill, [aten.fill_.Tensor]),
         (_accumulate, [aten.add_.Tensor, aten.sub_.Tensor]),
-        (_fused_step, [aten._fused_adamw_.default, aten._fused_adam_.default]),
+        (_fused_step, FUSED_ADAM_STEPS),
     ):
         for operator in operators:
             handle_operator(operator, handler)

@@ -1,0 +1,43 @@
+"""A mesh's only axis may split the samples in some layers and the features in others."""
+
+import re
+from functools import partial
+
+import pytest
+
+import shardplan
+from benchmarks.slow_network.models import Job, wide_top
+from tests import zoo
+from tests.ranks import on_ranks
+from tests.training.oracle import assert_step_matches, random_plan
+
+LINKED = {
+    "device": "cpu",
+    "levels": [{"name": "nodes", "size": 2, "bandwidth": "10 Gb/s", "latency": "300 us"}],
+}
+
+
+def run_plans(model, inputs, plans):
+    for plan in plans:
+        assert_step_matches(model, plan, inputs)
+
+
+def test_a_narrow_trunk_is_data_parallel_under_a_tensor_parallel_head():
+    model, (x, labels) = Job(partial(wide_top, batch=16, seq=32, vocab=8192, width=64)).build()
+    graph = shardplan.capture(model, inputs := {"x": x, "labels": labels})
+    plan, recipe = (
+        shardplan.plan(graph, LINKED, precision="fp32", stages=1, recipe=asked) for asked in (None, {})
+    )
+    assert plan.step_seconds < 0.97 * recipe.step_seconds and plan.recipe is None
+    assert plan.parameters["top.head.weight"].compute_layout == "S0,R"
+    assert plan.parameters["blocks.0.feed.1.up.weight"].compute_layout == "R,R"
+    assert re.fullmatch(r"Tensor parallel .*% (data parallel|ZeRO-.|FSDP)\)", plan.summary)
+    on_ranks(run_plans, 2, model, inputs, [plan])
+
+
+@pytest.mark.parametrize("name", zoo.NAMES[::3])
+def test_random_plans_equal_plain_pytorch(name):
+    graph = zoo.graph(name, 8)
+    plans = [plan for seed in range(6) if not (plan := random_plan(graph, (2,), seed)).mesh.data_axes]
+    assert plans
+    on_ranks(run_plans, 2, zoo.model(name), zoo.inputs(name, batch=8), plans[:2])
