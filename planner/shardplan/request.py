@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -13,6 +12,7 @@ from shardplan.frontend.models import Config, preset
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
 from shardplan.plans.plan import Plan
+from shardplan.plans.plan_warnings import cut_short
 from shardplan.plans.writing import digest_of
 from shardplan.search.candidates.recipes import exact_recipe
 from shardplan.search.planning import Scope, find_plan
@@ -64,7 +64,7 @@ class Request:
         if self.options.launcher and self._scope is Scope.EVERYTHING:
             unrestricted = self._workload(graph, self.options.model_copy(update={"launcher": None}))
         workload, limit = self._workload(graph, self.options), self.options.time_limit
-        deadline = time.monotonic() + limit
+        started = time.monotonic()
         plan = find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted, limit)
         if not parts_head_from_loss(workload, plan):
             if self._scope is Scope.EVERYTHING and may_hinder_pipeline(plan, self.options):
@@ -73,8 +73,9 @@ class Request:
                         "Trying the plain loss", plan.step_seconds, plan.summary, plan.solver.bound_seconds
                     )
                 )
-                with suppress(InputError, NoFitError, KeyboardInterrupt):
-                    return self._with_plain_loss(graph, plan, deadline)
+                plan = self._with_plain_loss(graph, plan, started + limit)
+                solver = plan.solver.model_copy(update={"seconds": time.monotonic() - started})
+                return plan.model_copy(update={"solver": solver})
             return plan
         plain = make_workload(graph, self.options.model_copy(update={"fused_loss": None}))
         plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted, limit)
@@ -90,9 +91,18 @@ class Request:
         plan, own_mesh = fused, {"mesh": tuple(fused.mesh.shape), "stages": len(fused.stages)}
         for options in (self.options.model_copy(update=own_mesh), self.options):
             if (seconds := deadline - time.monotonic()) <= 0:
+                return cut_short(fused, interrupted=False)
+            try:
+                workload = make_workload(graph, options)
+                plan = find_plan(workload, self.cluster, self.id, silent, self._scope, None, seconds)
+            except (InputError, NoFitError):
                 return fused
-            workload = make_workload(graph, options)
-            plan = find_plan(workload, self.cluster, self.id, silent, self._scope, None, seconds)
+            except KeyboardInterrupt:
+                return cut_short(fused, interrupted=True)
+            if options is self.options and is_faster(plan, fused):
+                break
+            if plan.solver.interrupted or plan.solver.timed_out:
+                return cut_short(fused, interrupted=plan.solver.interrupted)
             if not is_faster(plan, fused):
                 return fused
         return plan

@@ -1,10 +1,14 @@
 """When a search takes the fused loss unasked."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 from torch import nn
 
 import shardplan
 from benchmarks.slow_network.models import llama
+from shardplan import request
 from shardplan.api import graph_of
 from shardplan.cluster import load_cluster
 from shardplan.graph.passes.loss_heads import loss_heads
@@ -78,16 +82,48 @@ def test_a_plan_that_must_reshard_its_logits_does_not_count_on_it():
     assert plan.requires == [] and any("The loss is not fused" in warning for warning in plan.warnings)
 
 
-def test_a_pipeline_gives_it_up_where_the_plain_loss_is_faster():
+@pytest.fixture(scope="module")
+def pipelined():
+    """A request's graph, cluster and options, and its plans with the fused loss and without."""
     graph = shardplan.capture(*llama(batch=4, seq=256))
     slow = {
         "device": "cpu",
         "levels": [{"name": "nodes", "size": 2, "bandwidth": "500 Mb/s", "latency": "300 us"}],
     }
     options = {"precision": "fp32", "memory_limit": "112MiB"}
-    plan, fused, plain = (
-        shardplan.plan(graph, slow, fused_loss=flag, **options) for flag in (None, True, False)
-    )
+    fused, plain = (shardplan.plan(graph, slow, fused_loss=flag, **options) for flag in (True, False))
+    return graph, slow, options, fused, plain
+
+
+def test_a_pipeline_gives_it_up_where_the_plain_loss_is_faster(pipelined):
+    graph, slow, options, fused, plain = pipelined
+    plan = shardplan.plan(graph, slow, **options)
     assert fused_loss_helps(Options.read(options), load_cluster(slow), graph)
     assert plan.step_seconds == plain.step_seconds < 0.99 * fused.step_seconds
     assert "fused-loss" in fused.requires and "fused-loss" not in plan.requires and "mesh" not in plan.options
+
+
+@pytest.mark.parametrize("search", [2, 3])
+@pytest.mark.parametrize("ending", ["raised", "interrupted", "timed_out", "late"])
+def test_a_plan_says_that_the_search_for_the_plain_loss_was_cut_short(pipelined, monkeypatch, search, ending):
+    graph, slow, options, fused, plain = pipelined
+    searches, clock = [], SimpleNamespace(monotonic=time.monotonic)
+
+    def find_plan(*given):
+        searches.append(given)
+        if ending == "late" and len(searches) == search - 1:
+            clock.monotonic = lambda: time.monotonic() + 1000
+        if len(searches) < search:
+            return fused if len(searches) == 1 else plain
+        if ending == "raised":
+            raise KeyboardInterrupt
+        unfinished = plain if search == 2 else fused
+        return unfinished.model_copy(update={"solver": plain.solver.model_copy(update={ending: True})})
+
+    monkeypatch.setattr(request, "find_plan", find_plan)
+    monkeypatch.setattr(request, "time", clock)
+    plan = shardplan.plan(graph, slow, **options)
+    by_user = ending in ("raised", "interrupted")
+    assert (plan.solver.interrupted, plan.solver.timed_out) == (by_user, not by_user)
+    assert len(searches) == search - (ending == "late") and plan.digest == fused.digest
+    assert "a faster plan may exist" in plan.warnings[-1]

@@ -10,6 +10,7 @@ from shardplan.graph.ops.operators import NO_RULE
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements, spell
+from shardplan.plans.plan import Plan
 from shardplan.sharding.headroom import FREE_SHARE, usual_headroom
 from shardplan.sharding.workload import asked_for
 from shardplan.simulator.simulation import Simulation
@@ -17,6 +18,15 @@ from shardplan.simulator.simulation import Simulation
 NOTABLE_WASTE = 0.05
 MOST_WAITING = 0.5
 NEAR_THE_LIMIT = "It is near the limit"
+
+_TIMED_OUT = "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
+
+
+def cut_short(plan: Plan, *, interrupted: bool) -> Plan:
+    """For a plan whose own search finished, but not a later one that might have beaten it."""
+    solver = plan.solver.model_copy(update={"interrupted": interrupted, "timed_out": not interrupted})
+    warning = "The search was interrupted, so a faster plan may exist." if interrupted else _TIMED_OUT
+    return plan.model_copy(update={"solver": solver, "warnings": [*plan.warnings, warning]})
 
 
 def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: SolverReport) -> Iterator[str]:
@@ -66,7 +76,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         ending = ", so a faster plan may exist." if solver.undecided else " after its answer was known."
         yield f"The search was interrupted{ending}"
     elif solver.timed_out:
-        yield "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
+        yield _TIMED_OUT
     fitting = [(each.step_seconds, each.name) for each in baselines if each.fits and each.step_seconds]
     if fitting and min(fitting)[0] < 0.99 * simulation.step_seconds:
         asked = "this recipe" if workload.options.recipe is not None else "what was asked for"
