@@ -73,6 +73,8 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
     errors: dict[tuple[str, str], float] = {}
 
     def measure(kind: str, name: str, got: Tensor | None, want: Tensor | None, floor: float) -> None:
+        if name in layouts and not runner.shards.is_held(name):  # a pipeline that the search chose lists all
+            return
         error = 0.0 if got is None and want is None else math.inf
         if got is not None and want is not None:
             scale = float(want.abs().max()) + floor if want.numel() else 1.0
@@ -134,6 +136,7 @@ def _largest(by_rank: list[dict[Key, float]]) -> dict[Key, float]:
 
 
 def _half_error(model: Any, expected: Mapping[str, Tensor]) -> float:
+    runner_of(model, "validate").shards.show_gradients()  # or only some ranks would ask for a whole one
     own = {
         name: float((parameter.grad.full_tensor().cpu() - expected[name]).square().sum().nan_to_num(math.inf))
         for name, parameter in model.named_parameters()

@@ -51,9 +51,12 @@ def reports():
     options = {"batch": 4, "micro_batch": 1, "recompute": "1"}
     undecided = shardplan.capture(Undecided(), (torch.ones(4, 8, 16),))
     fixed = shardplan.capture(Fixed(), (torch.ones(2, 2, 4),))
+    asked = recipe_plan(zoo.graph("gpt2"), "pp=2", **options)
+    unasked = asked.model_copy(update={"options": {k: v for k, v in asked.options.items() if k != "recipe"}})
     runs = {
+        "unasked": (unasked, [None]),
         "fixed": (recipe_plan(fixed, "pp=2", batch=8, interleave=2, precision="fp32"), [None]),
-        "stages": (recipe_plan(zoo.graph("gpt2"), "pp=2", **options), [None]),
+        "stages": (asked, [None]),
         "broken stages": (
             recipe_plan(zoo.graph("gpt2"), "pp=2", precision="fp32", **options),
             ["activations reordered", "gradients reordered", "tied gradient not summed"],
@@ -80,6 +83,11 @@ def test_each_stages_sends_and_tied_gradients_are_counted(reports):
     calls = {(row["stage"], row["kind"]): row["calls"] for row in report["collectives"]}
     assert calls == {(0, "send"): 4, (1, "send"): 4, (0, "all_reduce"): 1, (1, "all_reduce"): 1}
     assert report["errors"]["in_bf16-mixed"] > 1e-4
+
+
+def test_stages_that_the_search_chose_pass_though_every_rank_lists_all_parameters(reports):
+    assert_exact(report := reports["unasked"][None])
+    assert report["errors"] == pytest.approx(reports["stages"][None]["errors"])
 
 
 def test_interleaved_stages_of_a_fixed_batch_are_checked_on_one_pass(reports):
