@@ -4,6 +4,8 @@ import re
 from functools import partial
 
 import pytest
+import torch
+from torch import nn
 
 import shardplan
 from benchmarks.slow_network.models import Job, wide_top
@@ -33,6 +35,23 @@ def test_a_narrow_trunk_is_data_parallel_under_a_tensor_parallel_head():
     assert plan.parameters["blocks.0.feed.1.up.weight"].compute_layout == "R,R"
     assert re.fullmatch(r"Tensor parallel .*% (data parallel|ZeRO-.|FSDP)\)", plan.summary)
     on_ranks(run_plans, 2, model, inputs, [plan])
+
+
+class ConvolutionsUnderAHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 64, 3))
+        self.head = nn.Linear(64, 20000)
+
+    def forward(self, images, labels):
+        return nn.functional.cross_entropy(self.head(self.trunk(images).mean((2, 3))), labels)
+
+
+def test_the_summary_does_not_take_a_tensor_parallel_weight_for_fsdp():
+    graph = shardplan.capture(ConvolutionsUnderAHead(), (torch.ones(32, 3, 32, 32), torch.ones(32).long()))
+    plan = shardplan.plan(graph, LINKED, precision="fp32", stages=1, pins={"trunk.*.weight": "R,R,R,R"})
+    assert plan.parameters["head.weight"].compute_layout == "S0,R"
+    assert re.fullmatch(r"Data parallel .*% tensor parallel\)", plan.summary)
 
 
 @pytest.mark.parametrize("name", zoo.NAMES[::3])

@@ -1,6 +1,7 @@
 """A plan in the words that training engineers use."""
 
 from collections import Counter
+from collections.abc import Container
 from enum import Enum, StrEnum, auto
 from itertools import groupby
 from typing import NamedTuple
@@ -98,17 +99,34 @@ def _mixture(routes: Routes, axis: int) -> tuple[AxisUse, str]:
     return main, f" ({', '.join(notes)})" if notes else ""
 
 
-def _data_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
+def _data_uses(routes: Routes, axis: int, among: Container[int] | None = None) -> Counter[AxisUse]:
     """The elements of the weights that are stored in each way, but for those of experts that the axis splits."""
     amounts: Counter[AxisUse] = Counter()
     analysis, split = routes.analysis, axis in expert_axes(routes)
     for index, copies in _decisions(routes):
+        if among is not None and index not in among:
+            continue
         is_split_expert = split and len(analysis.nodes[index].shape) == 3
         if analysis.is_parameter(index) and analysis.readers[index] and not is_split_expert:
             storage = routes.sharding.storage(index)
             technique = _BY_ZERO_STAGE[storage.zero] if axis in storage.layout.sharded else Technique.DDP
             amounts[AxisUse(technique)] += copies * routes.config.workload.elements(index)
     return amounts
+
+
+def _usual_storage(routes: Routes, axis: int, among: Container[int] | None = None) -> Technique:
+    return next((use.technique for use, _ in _data_uses(routes, axis, among).most_common(1)), Technique.DDP)
+
+
+def _data_parallel_operands(routes: Routes, axis: int) -> set[int]:
+    """What the operators that split their samples read. A tensor-parallel layer's weight says nothing of FSDP."""
+    analysis, structure = routes.analysis, routes.structure
+    return {
+        structure.decisions[structure.decision_of[analysis.roots[source]]]
+        for index in structure.decisions
+        if not analysis.nodes[index].is_source and _split(routes, index, axis) is _Split.SAMPLES
+        for source in analysis.sources[index]
+    }
 
 
 def _decisions(routes: Routes) -> list[tuple[int, int]]:
@@ -129,9 +147,9 @@ def _model_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
             splits[row.kernel][_split(routes, index, axis)] += copies * work
     products, attention, pointwise = (max(c, key=c.__getitem__, default=None) for c in splits.values())
     by_attention = {_Split.FEATURES: Technique.ULYSSES, _Split.SEQUENCE: Technique.CP, None: Technique.SP}
-    stored = next((use.technique for use, _ in _data_uses(routes, axis).most_common(1)), Technique.DDP)
+    stored = _usual_storage(routes, axis)
     techniques = {
-        _Split.SAMPLES: stored,
+        _Split.SAMPLES: _usual_storage(routes, axis, _data_parallel_operands(routes, axis)),
         _Split.FEATURES: Technique.TP_SP if pointwise is _Split.SEQUENCE else Technique.TP,
         _Split.SEQUENCE: by_attention.get(attention, Technique.SP),
         _Split.NOTHING: Technique.REPEATED,
