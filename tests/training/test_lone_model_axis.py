@@ -9,6 +9,8 @@ from torch import nn
 
 import shardplan
 from benchmarks.slow_network.models import Job, wide_top
+from shardplan.plans.reading import Reading
+from shardplan.validation.scaling import scaled
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_step_matches, random_plan
@@ -52,6 +54,15 @@ def test_the_summary_does_not_take_a_tensor_parallel_weight_for_fsdp():
     plan = shardplan.plan(graph, LINKED, precision="fp32", stages=1, pins={"trunk.*.weight": "R,R,R,R"})
     assert plan.parameters["head.weight"].compute_layout == "S0,R"
     assert re.fullmatch(r"Data parallel .*% tensor parallel\)", plan.summary)
+
+
+def test_a_scaled_validation_leaves_each_rank_two_samples():
+    graph = shardplan.capture(ConvolutionsUnderAHead(), (torch.ones(32, 3, 32, 32), torch.ones(32).long()))
+    eight = {"device": "cpu", "levels": [{"size": 8, "bandwidth": "10 Gb/s", "latency": "30 us"}]}
+    plan = shardplan.plan(graph, eight, precision="fp32", stages=1, mesh=(8,))
+    assert not plan.mesh.data_axes
+    small = scaled(plan, Reading(plan), 4, may_shrink_model=False)
+    assert small.changes == ["mesh 8 to 4", "batch 32 to 8"] and not small.notes
 
 
 @pytest.mark.parametrize("name", zoo.NAMES[::3])

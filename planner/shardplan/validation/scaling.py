@@ -63,10 +63,11 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
         graph = small_model(plan, graph, _chunk_count(plan, stages), math.prod(small) // stages)
         changes.append(f"{reading.graph.parameter_count:,} parameters to {graph.parameter_count:,}")
     data_ranks = math.prod(small[axis] for axis in plan.mesh.data_axes)
+    micro_batch = min(plan.micro_batch, 2 * (math.prod(small) if _splits_samples_alone(reading) else 1))
     sizes, micro_batches = dict(graph.symbols), _micro_batch_count(plan, stages)
     for symbol in sizes:
         length = min(reading.graph.symbols.get(symbol, SMALL_SEQ), SMALL_SEQ)
-        wanted = min(plan.micro_batch, 2) * data_ranks if symbol == "batch" else length
+        wanted = micro_batch * data_ranks if symbol == "batch" else length
         sizes[symbol] = sizes[symbol] if graph.broken_guard({**sizes, symbol: wanted}) else wanted
     samples = sizes.get("batch", reading.analysis.example_batch)
     result, lost = _transferred(
@@ -79,6 +80,18 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
     if lost:
         notes.append(f"{lost} operators could not keep their strategy at the smaller size.")
     return Scaled(result, changes, notes)
+
+
+def _splits_samples_alone(reading: Reading) -> bool:
+    """Whether a lone model axis splits the samples in some layer. Its ranks then need as many as a data axis's."""
+    routes = reading.routes()
+    return routes.config.has_lone_model_axis and any(
+        routes.sharding.strategy(index).split(axis)
+        in routes.analysis.facts[index].batch_factors(routes.prices.factoring(index))
+        for index in routes.analysis.operators
+        for axis, size in enumerate(routes.config.mesh.shape)
+        if size > 1
+    )
 
 
 def _sizes(plan: Plan, graph: Graph) -> dict[str, int | None]:
