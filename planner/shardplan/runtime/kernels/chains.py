@@ -7,7 +7,7 @@ from torch import Tensor
 from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.runtime.kernels.compiling import run_kernel
 from shardplan.runtime.kernels.deferred import Application, Deferred
-from shardplan.runtime.ops.local_code import local_code
+from shardplan.runtime.ops.local_code import local_code, plain
 
 
 def run_chain(chain: Sequence[Application]) -> Tensor:
@@ -30,7 +30,10 @@ def run_chain(chain: Sequence[Application]) -> Tensor:
     def compute(*operands: Tensor) -> Tensor:
         values = {-1 - slot: operand for slot, operand in enumerate(operands)}
         for number, (work, places, needs_gradient) in enumerate(steps):
-            value = local_code(work.node)(work, [None if p is None else values[p] for p in places], None)
+            code = (
+                plain if work.node.kind == "rms_norm" else local_code(work.node)
+            )  # the compiler fuses torch's
+            value = code(work, [None if p is None else values[p] for p in places], None)
             values[number] = value if needs_gradient else value.detach()
         return values[len(steps) - 1]
 

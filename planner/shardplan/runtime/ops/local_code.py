@@ -18,7 +18,7 @@ from shardplan.runtime.comm.reducing import reduce_local
 from shardplan.runtime.ops.interpreter import Operands, run_operator, torch_dtype
 from shardplan.runtime.ops.local_attention import attention
 from shardplan.runtime.ops.local_experts import experts
-from shardplan.runtime.ops.local_norm import batch_norm
+from shardplan.runtime.ops.local_norm import batch_norm, rms_norm
 from shardplan.runtime.ops.local_operator import LocalOperator
 
 NONE, MEAN, SUM = 0, 1, 2
@@ -222,6 +222,12 @@ def _dropout(work: LocalOperator, operands: Operands, count: Tensor | None) -> T
     return torch.native_dropout(operands[0], work.call.attrs["p"], work.call.attrs["train"])[0]
 
 
+def _rms_norm(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
+    values = operands[0]
+    is_ours = values.is_cpu and values.is_floating_point() and values.numel()
+    return rms_norm(work, *operands) if is_ours else plain(work, operands)
+
+
 _ROWS: dict[str, LocalCode] = {
     "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": _biased,
     "mean": _mean,
@@ -235,6 +241,7 @@ _ROWS: dict[str, LocalCode] = {
     "scaled_dot_product_attention": lambda work, operands, count: attention(work, *operands),
     "experts": experts,
     "batch_norm": lambda work, operands, count: batch_norm(work, *operands),
+    "rms_norm": _rms_norm,
 }
 _LOCAL_CODE = {kind: code for kinds, code in _ROWS.items() for kind in kinds.split()}
 

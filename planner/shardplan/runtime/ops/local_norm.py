@@ -1,4 +1,4 @@
-"""Batch norm with the statistics of the whole batch."""
+"""Batch norm with the statistics of the whole batch, and an RMS norm that saves what a GPU's kernel does."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardplan.runtime.comm.edges import all_reduce, apply
+from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_operator import LocalOperator
 
 
@@ -77,3 +78,45 @@ class _Normalise(torch.autograd.Function):
         result = result * _by_channel(scale if weight is None else scale * weight, values)
         wanted = zip((result, sums[1], sums[0]), context.needs_input_grad[2:], strict=False)
         return None, None, *(part.to(values.dtype) if needed else None for part, needed in wanted), None, None
+
+
+def rms_norm(work: LocalOperator, values: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Off CUDA, torch's is several operators, which also save the normalised values, in float32."""
+    dims, eps = len(work.call.attrs["normalized_shape"]), work.call.attrs.get("eps")
+    wide = torch.promote_types(values.dtype, torch.float32)
+    scale = values.new_ones(values.shape[-dims:]) if weight is None else weight
+    result: Tensor = apply(_RmsNorm, values, scale, torch.finfo(wide).eps if eps is None else eps)
+    return result.to(torch_dtype(work.call.dtype))
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
+        dims, wide = list(range(-weight.dim(), 0)), torch.promote_types(values.dtype, torch.float32)
+        lengths = torch.linalg.vector_norm(values, dim=dims, keepdim=True, dtype=wide)
+        scale = lengths.square_().div_(weight.numel()).add_(eps).rsqrt_()
+        context.set_materialize_grads(False)
+        context.save_for_backward(values, weight, scale)
+        return torch.mul(values, scale, out=values.new_empty(values.shape)).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        """A layer norm's, about a mean of 0. That also takes off each row's mean gradient, which is put back."""
+        if gradient is None:
+            return None, None, None
+        values, weight, scale = context.saved_tensors
+        wanted, gradient = [*context.needs_input_grad[:2], False], gradient.contiguous()
+        of_values, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient,
+            values,
+            weight.shape,
+            torch.zeros_like(scale),
+            scale,
+            weight.to(scale.dtype),
+            None,
+            wanted,
+        )
+        if wanted[0]:
+            sums = gradient.flatten(-weight.dim()) @ weight.flatten().to(gradient.dtype)
+            of_values.add_((sums.view_as(scale) * scale / weight.numel()).to(values.dtype))
+        return of_values if wanted[0] else None, of_weight.to(weight.dtype) if wanted[1] else None, None
