@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardplan
+from benchmarks.slow_network.models import llama as small_llama
 from shardplan.plans.needs import priced_routes
 from shardplan.validation.full_size import dry_run
 from tests import zoo
@@ -167,3 +168,12 @@ def test_the_peak_is_the_dry_runs_under_each_schedule_and_overlap(recipe, option
     assert measured["peak_bytes"] == pytest.approx(plan.memory.peak_bytes, rel=0.03)
     for stage in measured["stages"] if plan.pipeline else ():
         assert stage["peak_bytes"] == pytest.approx(stage["predicted_peak_bytes"], rel=0.03)
+
+
+def test_a_residuals_gradient_stays_until_the_weights_gradient_has_read_it():
+    """Autograd then cannot add to it in place. The last stage holds two micro-batches' at its peak."""
+    graph = shardplan.capture(*small_llama(batch=4, seq=256, vocab=256, layers=8))
+    options = {"precision": "fp32", "recompute": "none", "micro_batch": 1, "schedule": "zero-bubble"}
+    plan = shardplan.estimate(graph, "cpu:2", recipe="pp=2", **options)
+    measured = [stage["peak_bytes"] for stage in shardplan.validate(plan, dry_run=True)["stages"]]
+    assert measured == pytest.approx([stage.peak_bytes for stage in plan.pipeline.stages], rel=0.005)

@@ -41,7 +41,7 @@ DataShard = namedtuple("DataShard", ["index", "count"])
 class MeshReport(Part):
     shape: list[int]
     names: list[str]
-    data_axes: list[int] = Field(description="The axes that split the batch")
+    data_axes: list[int] = Field(description="The axes along which ranks load different samples")
 
 
 class WorkloadReport(Part):

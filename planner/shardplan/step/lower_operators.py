@@ -458,5 +458,6 @@ class _Lowering:
             self._gradients[index] = arrived
         else:
             others = (arrived, *self._gradients.values(), *self._held, *(buffer for _, buffer in waiting))
-            self._gradients[index] = total = Buffer(arrived.nbytes) if earlier in others else earlier
+            is_held = earlier in others or any(earlier in each.reads for each in reversed(self._pending))
+            self._gradients[index] = total = Buffer(arrived.nbytes) if is_held else earlier
             self._emitted.append(Copy(reads=(earlier, arrived), writes=() if total is earlier else (total,)))

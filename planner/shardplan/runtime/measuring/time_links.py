@@ -15,22 +15,24 @@ from shardplan.runtime.measuring.stopwatch import Stopwatch
 
 KINDS: tuple[StepKind, ...] = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 _MOST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 24}
+_TENSORS = {"cuda": 1, "cpu": 4}
+"""In a collective. On a CPU, packing a bucket takes a notable share of its time."""
 _LEAST_BYTES = 1 << 8
 _STREAMING = 16  # a message that takes this many times as long as the smallest shows the bandwidth
 
 
 def time_collectives(watch: Stopwatch, groups: Groups) -> Iterator[CollectiveTiming]:
     """Times each kind at rising sizes. The mesh must have an axis for each level."""
-    shape = groups.mesh_shape
+    shape, count = groups.mesh_shape, _TENSORS[watch.device.type]
     live = tuple(axis for axis, size in enumerate(shape) if size > 1)
     for axes in [(axis,) for axis in live] + ([live] if len(live) > 1 else []):
         units = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         for kind in KINDS:
             nbytes, times = _LEAST_BYTES, []
             while nbytes <= _MOST_BYTES[watch.device.type]:
-                move = _move(kind, axes, nbytes, groups, watch.device)
-                times.append(watch.seconds(partial(_run, watch, move, groups)))
-                yield CollectiveTiming(kind, units, move.step.nbytes, times[-1])
+                moves = [_move(kind, axes, nbytes // count, groups, watch.device) for _ in range(count)]
+                times.append(watch.seconds(partial(_run, watch, moves, groups)))
+                yield CollectiveTiming(kind, units, count * moves[0].step.nbytes, times[-1])
                 if watch.is_long(times[-1]) and times[-1] > _STREAMING * times[0]:
                     break
                 nbytes *= 16 if nbytes < 1 << 16 else 4
@@ -58,9 +60,9 @@ def time_overlap(watch: Stopwatch, groups: Groups, timings: list[CollectiveTimin
     return min(max((watch.seconds(both) - watch.seconds(compute)) / alone.seconds, 0), 1)
 
 
-def _run(watch: Stopwatch, move: Move, groups: Groups) -> None:
+def _run(watch: Stopwatch, moves: list[Move], groups: Groups) -> None:
     watch.cool()
-    start_step([move], groups).wait()
+    start_step(moves, groups).wait()
 
 
 def _move(kind: StepKind, axes: tuple[int, ...], nbytes: int, groups: Groups, device: torch.device) -> Move:

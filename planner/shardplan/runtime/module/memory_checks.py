@@ -44,6 +44,8 @@ def require_room(
     if peak + variant.unplanned_bytes <= limit:
         return
     advice = ""
+    if not is_step and planned.passes > 1:
+        advice += " One call is one micro-batch, so give a whole batch to shardplan.accumulate."
     if variant.unplanned_bytes:
         advice += " Its frozen weights are float32; build it in bfloat16 to store them so."
     if KernelName.FUSED_LOSS in planned.requires and KernelName.FUSED_LOSS not in live.requires:

@@ -23,6 +23,8 @@ from shardplan.sharding.workload import Workload
 
 MARGIN = 0.02
 """No launcher can run such a plan, so it must be faster by this."""
+LEFT_FREE = 0.005
+"""Of a limit with no headroom. Single tensors would fill it to the brim, and small buffers are not priced."""
 FOUND_TRIED, OTHERS_TRIED, MOST_FAILURES = 2, 3, 8
 DROPPED_SHARES = (0.55, 0.8, 1.0)
 """A start is solved as if this share of the blocks kept nothing, for free: the first share at which it fits."""
@@ -116,7 +118,9 @@ class _Tuning:
         if sharding in self._tried or self.is_late():
             return
         self._tried.append(sharding)
-        run = BlockFit(start.simulation, self._searcher.budget(start.family)).fastest(cutoff)
+        budget = self._searcher.budget(start.family)
+        budget = budget if self._searcher.headroom else int(budget * (1 - LEFT_FREE))
+        run = BlockFit(start.simulation, budget).fastest(cutoff)
         if run is not None:
             self.best, self.leader = start.improved(run), start
             self.cutoff = self.best.ranking_seconds * (1 - GAP)
