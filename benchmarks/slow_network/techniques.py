@@ -1,6 +1,7 @@
 """One recipe with a technique and without it: the measured gain beside the predicted.
 
-Where a technique hides communication, the model is sized so that the link takes about as long as the compute.
+Overlap is measured on a slower link than the race's. At 500 Mbit/s, shaping the link takes all of a rank's one core, so
+that nothing can hide behind compute.
 """
 
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from functools import partial
 
 import shardplan
 from benchmarks.slow_network.link_ranks import calibrated
-from benchmarks.slow_network.models import Job, llama, mixture
-from benchmarks.slow_network.race import FAST, SLOW
+from benchmarks.slow_network.models import Job, llama, mixture, vision_transformer
+from benchmarks.slow_network.race import FAST
 from benchmarks.slow_network.turns import in_turns, plain_losses, wrong_losses
 
 MOST_ERROR = 0.15
+SLOWEST = 125
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Technique:
 
 
 def _overlap(make, **options):
-    return Technique(Job(make, SLOW), options, "overlap", "auto", "none")
+    return Technique(Job(make, SLOWEST), options, "overlap", "auto", "none")
 
 
 def _schedule(name):
@@ -45,7 +47,10 @@ TECHNIQUES = {
     "tp-overlap": _overlap(
         partial(llama, batch=8, vocab=2048, width=512, layers=2), recipe="tp=2", micro_batch=8
     ),
-    "cp-overlap": _overlap(partial(llama, batch=1, seq=2048, vocab=256, width=128, layers=4), recipe="cp=2"),
+    # On two ranks, the search takes a ring only for attention that is not causal.
+    "cp-overlap": _overlap(
+        partial(vision_transformer, batch=1, patches=8192, width=64, layers=1), recipe="cp=2"
+    ),
     "ep-overlap": _overlap(partial(mixture, batch=16), recipe="replicate=2,ep=2", micro_batch=4),
     "zero-bubble": _schedule("zero-bubble"),
     "dualpipe-v": _schedule("dualpipe-v"),

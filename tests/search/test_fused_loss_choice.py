@@ -41,6 +41,11 @@ def test_a_plan_takes_it_unasked_and_an_estimate_does_not(wide):
     ("cluster", "options", "helps"),
     [
         ("cpu:2", {"batch": 16, "seq": 64, "precision": "fp32"}, False),
+        (
+            "cpu:2",
+            {"batch": 16, "seq": 128, "precision": "fp32"},
+            True,
+        ),  # logits of 32 MiB are faulted in anew
         ("cpu:2", {"batch": 16, "seq": 1024, "precision": "fp32", "memory_limit": "1GiB"}, True),
         ("h100:2", {"batch": 2, "seq": 2048, "memory_limit": "2GiB"}, True),
         ("h100:2", {"batch": 2, "seq": 2048, "memory_limit": "2GiB", "launcher": "torchtitan"}, False),

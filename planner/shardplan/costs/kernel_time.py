@@ -1,5 +1,6 @@
 """What a kernel costs on the device. The host's time to issue it is counted apart, since the two overlap."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from shardplan.cluster.hardware import Device
@@ -8,6 +9,17 @@ KernelKind = Literal["matmul", "attention", "attention_backward", "memory"]
 
 ATTENTION_LAUNCHES = 4
 """A fused attention call is several kernels, and its last tiles leave most of the device idle."""
+MAPPED_BYTES = 32 << 20
+"""On a CPU, glibc maps each allocation of this size or more anew, whatever it is told."""
+FAULTING_BYTES_PER_SECOND = 2.3e9
+"""How fast such memory is first written, as measured on one core of an AMD EPYC."""
+
+
+def page_fault_seconds(device: Device, allocations: Iterable[int]) -> float:
+    """What new buffers of these sizes add to the kernel that fills them."""
+    if device.name != "cpu":
+        return 0.0
+    return sum(n for n in allocations if n >= MAPPED_BYTES) * device.correction / FAULTING_BYTES_PER_SECOND
 
 
 class KernelRates(NamedTuple):

@@ -7,6 +7,8 @@ import platform
 import torch
 import torch.distributed as dist
 
+from shardplan.costs.kernel_time import MAPPED_BYTES
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these settings
 
 
@@ -28,4 +30,4 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         libc = ctypes.CDLL(None)
         libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_MMAP_THRESHOLD, MAPPED_BYTES)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from shardplan.costs.kernel_time import page_fault_seconds
 from shardplan.pricing.prices import COLLECTIVE_CALLS
 from shardplan.pricing.routes import Routes
 from shardplan.step.ir import (
@@ -89,7 +90,7 @@ class Streams:
     """The clocks of one device. It times the actions of one chunk, each from zero."""
 
     def __init__(self, routes: Routes) -> None:
-        device = routes.prices.device
+        device = self._device = routes.prices.device
         self._groups, self._slowdown = routes.structure.groups, device.overlap_slowdown
         # Starting a collective is torch's own work, under any launcher. Some also hold their host up while it runs.
         self._starting = COLLECTIVE_CALLS * device.host_seconds * device.correction
@@ -167,7 +168,9 @@ class Streams:
         else:
             for each in layer.body:
                 if isinstance(each, Compute):
-                    self._compute(each.seconds, each.node, "recompute" if each.is_recompute else "")
+                    self._compute(
+                        self._kernel_seconds(each), each.node, "recompute" if each.is_recompute else ""
+                    )
                 elif isinstance(each, RunCollective):
                     self._spend(
                         BLOCKING,
@@ -186,12 +189,18 @@ class Streams:
         compute = network = host = 0.0
         for instruction in body:
             if isinstance(instruction, Compute):
-                compute += instruction.seconds
+                compute += self._kernel_seconds(instruction)
                 host += instruction.host_seconds
             elif isinstance(instruction, RunCollective):
                 network += (exposed := instruction.call.seconds - instruction.hidden_seconds)
                 host += self._starting + self._held * exposed
         return compute, network, host
+
+    def _kernel_seconds(self, compute: Compute) -> float:
+        """Page faults depend on a buffer's size and not on its operator, so only the simulator counts them."""
+        if self._device.name != "cpu":
+            return compute.seconds
+        return compute.seconds + page_fault_seconds(self._device, (each.nbytes for each in compute.writes))
 
     def _compute(self, seconds: float, node: int, what: str = "") -> None:
         """While traffic runs, compute keeps only a share of its speed."""

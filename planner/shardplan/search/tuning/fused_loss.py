@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shardplan.cluster import Cluster
+from shardplan.costs.kernel_time import page_fault_seconds
 from shardplan.costs.launcher_profiles import OWN
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, with_sizes
 from shardplan.graph.graph import Graph
@@ -45,14 +46,16 @@ def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
     before, after = (_seconds(kernels, each, likely) for each in both)
     calls = (graph.call(node, likely) for node in graph.nodes if node.kind == "linear")
     products = kernels.product(3 * sum(map(work.matmul_flops, calls)), 0, way[0].dtype, float8=False)
+    logits = work.first_operand_bytes(graph.call(way[-1], likely))
+    # The logits, the log-probabilities and their gradients, were the device's whole share one micro-batch.
+    before += page_fault_seconds(cluster.device, [logits * (1 if options.micro_batch else 2)] * 4)
     if before - after > NOTABLE_TIME * products.seconds:
         return True
-    # The plain loss peaks with the log-probabilities, their gradient and that of the logits.
-    plain_bytes = 3 * work.first_operand_bytes(graph.call(way[-1], likely))
     head = both[1].index[way[0].name]
     extra = kernels.extra_bytes(both[1].rows[head], graph.call(way[0], likely), both[1].facts[head])
     limit = options.memory_limit or cluster.device.memory_bytes
-    return plain_bytes - extra.stash - extra.forward_workspace > NOTABLE_MEMORY * limit
+    # The plain loss peaks with the log-probabilities, their gradient and that of the logits.
+    return 3 * logits - extra.stash - extra.forward_workspace > NOTABLE_MEMORY * limit
 
 
 def may_hinder_pipeline(plan: Plan, options: Options) -> bool:
