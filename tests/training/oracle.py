@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import torch
 
@@ -26,7 +27,7 @@ from shardplan.validation.traffic import program_collectives, traffic
 NO_SOLVER = SolverReport(gap=0, bound_seconds=0, seconds=0, candidates=0, timed_out=False)
 
 
-def random_plan(graph, mesh, seed, **options):
+def random_plan(graph, mesh, seed, *, busy=False, **options):
     """Any setting, and at each site any option: what the solver may pick, however rarely."""
     rng, hardware = random.Random(seed), load_cluster(f"cpu:{torch.Size(mesh).numel()}")
     workload = make_workload(graph, Options.read({"precision": "fp32"} | options), fold=False)
@@ -35,6 +36,7 @@ def random_plan(graph, mesh, seed, **options):
     settings = [s for family in families for s in family.settings() if s.passes <= 2]
     roles = sorted({config.roles for config in settings})
     config = rng.choice([s for s in settings if s.roles == roles[::-1][seed % len(roles)]])
+    config = replace(config, busy=busy)
     prices = Searcher(1, silent).prices(config)
     choices = [rng.choice(options) for options in decision_options(prices)]
     return write_plan(simulate(prices, Sharding(config, choices)), f"random {seed}", [], NO_SOLVER)

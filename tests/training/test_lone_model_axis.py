@@ -68,6 +68,13 @@ def test_a_scaled_validation_leaves_each_rank_two_samples():
 @pytest.mark.parametrize("name", zoo.NAMES[::3])
 def test_random_plans_equal_plain_pytorch(name):
     graph = zoo.graph(name, 8)
-    plans = [plan for seed in range(6) if not (plan := random_plan(graph, (2,), seed)).mesh.data_axes]
+    plans = [
+        plan for seed in range(6) if not (plan := random_plan(graph, (2,), seed, busy=True)).mesh.data_axes
+    ]
     assert plans
     on_ranks(run_plans, 2, zoo.model(name), zoo.inputs(name, batch=8), plans[:2])
+
+
+def test_where_it_gains_little_the_plan_stays_data_parallel():
+    plan = shardplan.plan("llama3-8b", "h100:2x8", stages=1)
+    assert plan.data_shard(0).count == 16

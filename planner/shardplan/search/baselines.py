@@ -61,7 +61,7 @@ def look_around(searcher: Searcher, families: Sequence[Family], best: Found) -> 
     runners_up: dict[Hashable, Family] = {}
     bounds = {family: rounded(family_bound(family, searcher.deadline)) for family in families}
     for family in sorted(families, key=lambda family: (bounds[family], len(family.roles))):
-        if (family.recipe or len(family.model_axes) < 2) and _kind(family) not in seen:
+        if (family.recipe or len(family.model_axes) < 2) and not family.busy and _kind(family) not in seen:
             runners_up.setdefault(_kind(family), family)
     budget, multipliers = searcher.budget(best.family), best.finding.multipliers
     limits = SearchLimits(best.step_seconds * WITHIN, COARSE_GAP, searcher.deadline, budget, multipliers)

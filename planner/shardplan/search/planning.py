@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
@@ -184,7 +185,8 @@ def _free(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int) 
     if stages > 1:
         return pipelines.free_pipelines(workload, cluster, mesh, stages)
     free = candidates.free_families(workload, mesh) if mesh else candidates.all_families(workload, cluster)
-    return free if workload.pins else candidates.distinct(free)
+    free = free if workload.pins else candidates.distinct(free)
+    return free + [replace(each, busy=True) for each in free if each.config(0, 0).has_lone_model_axis][:1]
 
 
 def _is_open(workload: Workload) -> bool:

@@ -30,7 +30,10 @@ GAP = 0.002
 RECIPE_MARGIN = 0.005
 """A plain recipe, which launchers can run, is kept unless another plan is faster by more than this."""
 PIPELINE_MARGIN = 0.02
-"""A pipeline asks more of the user's code, so it must be faster by this."""
+"""A pipeline asks more of the user's code, so it must be faster by this.
+
+So must a plan that splits samples over a model axis: every rank then loads the whole batch, and no launcher runs it.
+"""
 HOST_DOUBT = 0.1
 """The share by which the host's time may be off."""
 FIRST_LAG = 3
@@ -254,7 +257,7 @@ def recipe_margin(finding: Finding) -> float:
 
 
 def _allowance(family: Family) -> float:
-    return 1 - PIPELINE_MARGIN if family.pipeline else 1
+    return 1 - PIPELINE_MARGIN if family.pipeline or family.busy else 1
 
 
 def _cutoff(best: Found | None, family: Family, gap: float, ranking_seconds: float = math.inf) -> float:

@@ -54,7 +54,7 @@ class ParallelConfig:
 
     @cached_property
     def has_lone_model_axis(self) -> bool:
-        """Such an axis may also split the samples in some layers, as in a narrow trunk under a wide top."""
+        """The search also tries such an axis as `busy`, so that a narrow trunk may split samples under a wide top."""
         live = [role for role, size in zip(self.roles, self.mesh.shape, strict=True) if size > 1]
         return self.pipeline is None and live == [AxisRole.MODEL]
 

@@ -56,8 +56,6 @@ class _Sketch(CacheOwner):
 
 def communication_bound(family: Family) -> float:
     """The seconds that any plan of the family takes beyond its compute bound, for its dearest model axis."""
-    if family.model_axes and family.config(0, 0).has_lone_model_axis:  # it may act as a data axis
-        return 0.0
     if family.pipeline and family.model_axes:  # as on the same mesh, were its stages replicas
         shape, roles = family.mesh.full_shape, (AxisRole.DATA, *family.roles[1:])
         if len(shape) > MAX_AXES:

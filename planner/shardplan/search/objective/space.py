@@ -51,7 +51,7 @@ def node_strategies(prices: Prices, index: int) -> list[Strategy]:
     config, factoring = prices.config, prices.factoring(index)
     idle = idle_uses(prices.analysis.facts[index].needs_gradient)
     wanted = [
-        role_uses(prices, index, role, is_alone=config.has_lone_model_axis) if size > 1 else [IDLE]
+        role_uses(prices, index, role) if size > 1 else [IDLE]
         for role, size in zip(config.roles, config.mesh.shape, strict=True)
     ]
     if factoring.ring_length and not profile_for(config).ring_attention:
@@ -73,8 +73,8 @@ def expert_factor(prices: Prices, index: int) -> str | None:
     return factoring.routed if dims is None else next(iter(factoring.result[dims.experts]), None)
 
 
-def role_uses(prices: Prices, index: int, role: AxisRole, *, is_alone: bool = False) -> list[str]:
-    """What an axis with this role may do in this node. See `ParallelConfig.has_lone_model_axis`."""
+def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
+    """What an axis with this role may do in this node."""
     analysis, factoring = prices.analysis, prices.factoring(index)
     node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
     factors, idle = factor_uses(factoring), idle_uses(facts.needs_gradient)
@@ -100,7 +100,7 @@ def role_uses(prices: Prices, index: int, role: AxisRole, *, is_alone: bool = Fa
         splits = [*batch, *sequence, *features, *routing_uses(factoring, batch), *routing]
         return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
     if role is AxisRole.MODEL:
-        return [*batch * is_alone, *sequence, *features, *routing, *idle, *pending]
+        return [*sequence, *features, *routing, *idle, *pending]
     if role is AxisRole.ULYSSES and row.kernel == "attention":
         return features
     if role in SEQUENCE_ROLES:
