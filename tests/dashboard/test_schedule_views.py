@@ -23,6 +23,7 @@ from tests.dashboard.test_browser import (  # noqa: F401
 from tests.models import llama
 
 ASKED = {"recipe": "pp=2,shard=2,zero=1", "batch": 12, "micro_batch": 1, "seq": 2048, "recompute": "none"}
+GAINS = '[data-figure^="gains."][data-figure$="step_seconds"]'
 
 
 def check_the_trace(shown, plan):
@@ -61,9 +62,7 @@ def test_a_dualpipe_plan_from_the_form_to_its_views_and_a_what_if(server, page, 
     expect(page.locator("h1")).to_contain_text("on 2 × h100 + 2 × a100-40gb")
     expect(page.locator("#fit .stages button")).to_contain_text(["h100", "a100-40gb"])
     expect(page.locator("#fit .answer")).to_contain_text("in stage 1,")
-    expect(page.locator('[data-figure^="gains."][data-figure$="step_seconds"]')).to_have_count(
-        len(plan["gains"])
-    )
+    expect(page.locator(GAINS)).to_have_count(0)  # the baselines are no answer to a recipe
 
     expect(page.locator("#time .answer")).to_contain_text("2 chunks each, in the DualPipeV schedule")
     chunks = page.get_by_label("Stage and chunk").locator("option")
@@ -87,6 +86,15 @@ def test_a_dualpipe_plan_from_the_form_to_its_views_and_a_what_if(server, page, 
             page.locator("#speed tr", has_text=re.compile(f"^{name}")).get_by_role("button").click()
         assert asked.value.post_data_json["schedule"] == schedule
         expect(page.locator("#what-if .comparison")).to_contain_text("Peak tensors")
+
+
+def test_an_unhinted_plan_shows_what_each_technique_gained(server, page):  # noqa: F811
+    body = {"model": {"graph": llama().to_dict()}, "cluster": "l40s:2", "batch": 4, "seq": 1024}
+    plan = server.http.post("/v1/plans?wait=120", json=body).raise_for_status().json()
+    page.goto(f"/plans/{plan['id']}")
+    check_figures(page, plan_shown(server, page))
+    assert len(plan["gains"]) > 1
+    expect(page.locator(GAINS)).to_have_count(len(plan["gains"]))
 
 
 def test_a_plan_that_offloads_shows_what_its_host_holds_and_the_copies(server, page):  # noqa: F811

@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from shardplan.runtime.comm import edges
 from shardplan.runtime.comm.stage_links import StageLinks
-from shardplan.runtime.executor import step_run
-from shardplan.runtime.executor.layers import operator_run as executor
+from shardplan.runtime.executor import local_chunk, step_run
 from shardplan.runtime.ops import expert_dispatch, local_opaque
 from shardplan.validation import ties
 
@@ -65,11 +64,9 @@ def _padded(exchange, rows, *rest):
     return (yield from exchange(torch.nn.functional.pad(rows, (0, 1)), *rest))[:, :-1].contiguous()
 
 
-def _with_reordered_scores(local_code, node):
-    code = local_code(node)
-    if node.kind != "ranking":
-        return code
-    return lambda work, operands, total: code(work, [operands[0].roll(1, 1)], total)
+def _with_reordered_scores(bind, node, *rest):
+    kernel = bind(node, *rest)
+    return (lambda operands: kernel([operands[0].roll(1, 1)])) if node.kind == "ranking" else kernel
 
 
 PATCHES = {
@@ -78,7 +75,7 @@ PATCHES = {
     "tied gradient not summed": (step_run.dist, "all_reduce", _unsummed),
     "rows misdelivered": (expert_dispatch, "exchange_rows", _misdelivered),
     "rows padded": (expert_dispatch, "exchange_rows", _padded),
-    "scores reordered": (executor, "local_code", _with_reordered_scores),
+    "scores reordered": (local_chunk, "bind_operator", _with_reordered_scores),
     "ties left alone": (ties.Following, "settle", lambda settle, mode, kind, scores, places: places),
 }
 """What to replace, and a function of the original and its arguments."""

@@ -169,6 +169,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
         for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
             exact = (rows[piece] - largest[piece]).exp_()
             exponentials[piece], sums[piece] = exact, exact.sum(1, keepdim=True)
+            del exact  # or it would live beside the next piece
         picked = picked.masked_fill(~here.reshape(-1, 1), 0)
         total, picked = all_reduce(torch.stack([sums, picked]), "sum", axes, groups)
         context.save_for_backward(

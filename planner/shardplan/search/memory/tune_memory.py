@@ -17,12 +17,12 @@ from shardplan.search.memory.starts import (
     without_recompute,
 )
 from shardplan.search.search_family import SLACK_SHARE
-from shardplan.search.searcher import GAP, Found, Searcher
+from shardplan.search.searcher import GAP, RECIPE_MARGIN, Found, Searcher
 from shardplan.sharding.config import Sharding
 from shardplan.sharding.workload import Workload
 
 MARGIN = 0.02
-"""No launcher can run such a plan, so it must be faster by this."""
+"""No launcher can run such a plan, so it must be faster by this than every recipe that was found."""
 LEFT_FREE = 0.005
 """Of a limit with no headroom. Single tensors would fill it to the brim, and small buffers are not priced."""
 FOUND_TRIED, OTHERS_TRIED, MOST_FAILURES = 2, 3, 8
@@ -76,11 +76,18 @@ def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Foun
     return tuning.best
 
 
+def _worthwhile_seconds(searcher: Searcher, best: Found) -> float:
+    """If no launcher can run `best` either, there is little to give up."""
+    recipes = (each.ranking_seconds for each in (best, *searcher.counted()) if each.family.recipe)
+    plain = max(min(recipes, default=0), best.ranking_seconds)
+    return min(plain * (1 - MARGIN), best.ranking_seconds * (1 - RECIPE_MARGIN))
+
+
 class _Tuning:
     def __init__(self, searcher: Searcher, best: Found) -> None:
         self._searcher, self.best = searcher, best
         fits = best.peak_bytes <= searcher.budget(best.family)
-        self.cutoff = best.ranking_seconds * (1 - MARGIN) if fits else math.inf
+        self.cutoff = _worthwhile_seconds(searcher, best) if fits else math.inf
         self.leader: Found | None = None
         """The start that gave the best plan so far."""
         self._tried: list[Sharding] = []

@@ -25,7 +25,7 @@ NOTABLE_TIME = 0.005
 NOTABLE_MEMORY = 0.02
 """Of the limit."""
 PLAIN_MARGIN = 0.01
-"""The fused loss is leaner, so a pipeline gives it up only to be faster by this."""
+"""Where the fused loss is leaner, a pipeline gives it up only to be faster by this."""
 
 
 def fused_loss_helps(options: Options, cluster: Cluster, graph: Graph) -> bool:
@@ -68,7 +68,8 @@ def may_hinder_pipeline(plan: Plan, options: Options) -> bool:
 
 
 def is_faster(plan: Plan, than: Plan) -> bool:
-    return plan.fits and plan.step_seconds < than.step_seconds * (1 - PLAIN_MARGIN)
+    margin = PLAIN_MARGIN if plan.memory.peak_bytes > than.memory.peak_bytes else 0
+    return plan.fits and plan.step_seconds < than.step_seconds * (1 - margin)
 
 
 def parts_head_from_loss(workload: Workload, plan: Plan) -> bool:
