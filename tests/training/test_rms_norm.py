@@ -35,6 +35,23 @@ def test_values_and_gradients_are_torchs(dtype, shape, eps, size, trained):
         torch.testing.assert_close(got, want, atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "loss_scale"),
+    [("bfloat16", 8192, 32, 1), ("float16", 8192, 32, 1), ("float16", 8, 4096, 256)],
+)
+def test_half_precision_sums_neither_stall_nor_overflow(dtype, rows, width, loss_scale):
+    torch.manual_seed(0)
+    kind, attrs = getattr(torch, dtype), {"normalized_shape": (width,), "eps": 1e-6}
+    values, gradient = ((torch.randn(rows, width) + 0.5).to(kind) * size for size in (1, loss_scale))
+    half = [each.requires_grad_() for each in (values, torch.ones(width, dtype=kind))]
+    exact = [each.detach().double().requires_grad_() for each in half]
+    work = SimpleNamespace(call=SimpleNamespace(attrs=attrs, dtype=dtype))
+    ours = torch.autograd.grad(rms_norm(work, *half), half, gradient)
+    result = functional.rms_norm(exact[0], (width,), exact[1], 1e-6)
+    for got, want in zip(ours, torch.autograd.grad(result, exact, gradient.double()), strict=True):
+        assert (got - want).norm() < torch.finfo(kind).eps * want.norm()
+
+
 @pytest.mark.parametrize(("cluster", "precision"), [("cpu:2", "fp32"), ("h100:2", "bf16-mixed")])
 def test_a_dry_run_saves_no_more_than_is_predicted(cluster, precision):
     graph = shardplan.capture(*llama(batch=16, seq=256, vocab=256, width=128, layers=4))

@@ -19,12 +19,10 @@ from shardplan.runtime.ops.interpreter import Operands, run_operator, torch_dtyp
 from shardplan.runtime.ops.local_attention import attention
 from shardplan.runtime.ops.local_experts import experts
 from shardplan.runtime.ops.local_norm import batch_norm, rms_norm
-from shardplan.runtime.ops.local_operator import LocalOperator
+from shardplan.runtime.ops.local_operator import ROW_PIECES, LocalOperator
 
 NONE, MEAN, SUM = 0, 1, 2
 """A loss's `reduction`, as ATen numbers it."""
-
-_ROW_PIECES = 16
 
 LocalCode = Callable[[LocalOperator, Operands, Tensor | None], Tensor]
 """The last argument is the count by which a mean divides, if that is the whole step's and not this micro-batch's."""
@@ -164,8 +162,7 @@ class _SplitCrossEntropy(torch.autograd.Function):
         largest = all_reduce(own.to(wide), "max", axes, groups)
         picked = logits.gather(-1, place).reshape(-1, 1) - largest if classes else largest
         exponentials, sums = torch.empty_like(rows), torch.empty_like(largest)
-        # A few rows at a time, so that half-precision logits are never all in float32.
-        size = max(math.ceil(len(rows) / _ROW_PIECES), 1)
+        size = max(math.ceil(len(rows) / ROW_PIECES), 1)
         for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
             exact = (rows[piece] - largest[piece]).exp_()
             exponentials[piece], sums[piece] = exact, exact.sum(1, keepdim=True)

@@ -1,6 +1,7 @@
 """Batch norm with the statistics of the whole batch, and an RMS norm that saves what a GPU's kernel does."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from shardplan.runtime.comm.edges import all_reduce, apply
 from shardplan.runtime.ops.interpreter import torch_dtype
-from shardplan.runtime.ops.local_operator import LocalOperator
+from shardplan.runtime.ops.local_operator import ROW_PIECES, LocalOperator
 
 
 def batch_norm(
@@ -101,22 +102,37 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        """A layer norm's, about a mean of 0. That also takes off each row's mean gradient, which is put back."""
         if gradient is None:
             return None, None, None
         values, weight, scale = context.saved_tensors
-        wanted, gradient = [*context.needs_input_grad[:2], False], gradient.contiguous()
-        of_values, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient,
-            values,
-            weight.shape,
-            torch.zeros_like(scale),
-            scale,
-            weight.to(scale.dtype),
+        wanted, wide = context.needs_input_grad[:2], weight.flatten().to(scale.dtype)
+        rows = values.reshape(-1, len(wide))
+        operands = gradient.reshape(rows.shape), rows, scale.reshape(-1, 1)
+        if values.dtype == scale.dtype:
+            of_rows, of_weight = _rms_norm_gradients(*operands, wide, wanted)
+        else:  # the CPU's kernel would sum in half precision
+            of_rows, of_weight = rows.new_empty(rows.shape), torch.zeros_like(wide)
+            for into, *piece in zip(*(each.chunk(ROW_PIECES) for each in (of_rows, *operands)), strict=True):
+                parts = _rms_norm_gradients(piece[0].float(), piece[1].float(), piece[2], wide, wanted)
+                if wanted[0]:
+                    into.copy_(parts[0])
+                if wanted[1]:
+                    of_weight += parts[1]
+        return (
+            of_rows.view(values.shape) if wanted[0] else None,
+            of_weight.view(weight.shape).to(weight.dtype) if wanted[1] else None,
             None,
-            wanted,
         )
-        if wanted[0]:
-            sums = gradient.flatten(-weight.dim()) @ weight.flatten().to(gradient.dtype)
-            of_values.add_((sums.view_as(scale) * scale / weight.numel()).to(values.dtype))
-        return of_values if wanted[0] else None, of_weight.to(weight.dtype) if wanted[1] else None, None
+
+
+def _rms_norm_gradients(
+    gradient: Tensor, rows: Tensor, scale: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> tuple[Tensor, Tensor]:
+    """A layer norm's, about a mean of 0. That also takes off each row's mean gradient, which is put back."""
+    gradient = gradient.contiguous()
+    of_rows, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        gradient, rows, weight.shape, torch.zeros_like(scale), scale, weight, None, [*wanted, False]
+    )
+    if wanted[0]:
+        of_rows.add_((gradient @ weight).unsqueeze(1) * scale / len(weight))
+    return of_rows, of_weight

@@ -12,6 +12,9 @@ from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
 from shardplan.sharding.strategy import Strategy
 
+ROW_PIECES = 16
+"""Half-precision rows are widened in so many pieces, so that they are never all in float32."""
+
 
 @dataclass(frozen=True, slots=True)
 class LocalOperator:
