@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardplan
+from benchmarks.slow_network.models import llama as small_llama
 from shardplan.cluster import load_cluster
 from shardplan.plans.reading import Reading
 from shardplan.search.memory.block_policies import BlockTensors
@@ -222,3 +223,19 @@ def test_chunks_that_differ_only_in_a_zero_stage_are_priced_apart():
         parameter["zero"] = 1 if ".layers.4." in name else 3
     routes = Reading(shardplan.Plan.from_dict(written)).routes()
     assert simulate_routes(routes).peaks == simulate_program(lower(routes, folded=False))[1]
+
+
+def test_a_limit_that_equals_the_leanest_plans_peak_is_not_refused():
+    graph = shardplan.capture(*small_llama(batch=16, seq=256, vocab=256, width=128, layers=4))
+    asked = {"cluster": "h100:2", "recipe": "shard=2", "micro_batch": 8}
+    whole = shardplan.estimate(graph, recompute="full", **asked).memory
+    first = shardplan.plan(graph, memory_limit=int(0.99 * whole.peak_bytes) + whole.reserve_bytes, **asked)
+    again = shardplan.plan(graph, memory_limit=first.memory.peak_bytes + whole.reserve_bytes, **asked)
+    assert again.fits and again.saved_tensors
+
+
+def test_the_plan_takes_single_tensors_where_a_recipe_with_them_would_beat_it():
+    limit = int(0.95 * load_cluster("h100:8x8").device.memory_bytes)
+    asked = {"batch": 128, "seq": 8192, "memory_limit": limit, "mesh": "64"}
+    free, recipe = (shardplan.plan("llama3-8b", "h100:8x8", recipe=each, **asked) for each in (None, {}))
+    assert recipe.saved_tensors and free.step_seconds <= 1.005 * recipe.step_seconds

@@ -48,7 +48,7 @@ def search_family(family: Family, limits: SearchLimits, prices_of: PricesOf) -> 
     """Searches a family. If its best plan leaves an axis idle, also searches for the best that uses every axis."""
     search = _FamilySearch(family, limits, prices_of)
     outcome = search.run()
-    if outcome.idle_seconds == math.inf:
+    if outcome.idle_seconds == math.inf or family.busy:
         return outcome
     busy = _FamilySearch(replace(family, busy=True), replace(limits, cutoff=search.cutoff), prices_of).run()
     return replace(

@@ -67,7 +67,7 @@ class Found:
 
     @property
     def ranking_seconds(self) -> float:
-        """Its step time, raised by a pipeline's margin."""
+        """Its step time, raised by its family's margin."""
         return self.step_seconds / _allowance(self.family)
 
     @property

@@ -77,9 +77,9 @@ def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Foun
 
 
 def _worthwhile_seconds(searcher: Searcher, best: Found) -> float:
-    """If no launcher can run `best` either, there is little to give up."""
-    recipes = (each.ranking_seconds for each in (best, *searcher.counted()) if each.family.recipe)
-    plain = max(min(recipes, default=0), best.ranking_seconds)
+    """The step to beat. The whole margin is held against recipes only, since no launcher runs the other plans."""
+    recipes = [each.ranking_seconds for each in (best, *searcher.counted()) if each.family.recipe]
+    plain = max(min(recipes), best.ranking_seconds) if recipes else best.ranking_seconds
     return min(plain * (1 - MARGIN), best.ranking_seconds * (1 - RECIPE_MARGIN))
 
 
@@ -126,8 +126,10 @@ class _Tuning:
             return
         self._tried.append(sharding)
         budget = self._searcher.budget(start.family)
-        budget = budget if self._searcher.headroom else int(budget * (1 - LEFT_FREE))
-        run = BlockFit(start.simulation, budget).fastest(cutoff)
+        usual = budget if self._searcher.headroom else int(budget * (1 - LEFT_FREE))
+        run = BlockFit(start.simulation, usual).fastest(cutoff)
+        if run is None and cutoff == math.inf and usual < budget:
+            run = BlockFit(start.simulation, budget).fastest(cutoff)
         if run is not None:
             self.best, self.leader = start.improved(run), start
             self.cutoff = self.best.ranking_seconds * (1 - GAP)
