@@ -5,6 +5,7 @@ The order is autograd's, and an instruction reads every buffer that PyTorch hold
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from shardplan.graph.analysis.layer_weights import is_linear, own_weight
@@ -15,7 +16,6 @@ from shardplan.pricing.products import Pieces
 from shardplan.pricing.remaking import is_computed_again, is_resharded_again
 from shardplan.pricing.routes import Route, Routes, WeightGradientTime
 from shardplan.resharding import LOCAL_KINDS, Step
-from shardplan.sharding.saved_tensors import is_written
 from shardplan.step.autocast import CASTING_KERNELS, autocasts, widened
 from shardplan.step.ir import (
     SEND,
@@ -34,8 +34,7 @@ from shardplan.step.ir import (
 )
 from shardplan.step.liveness import free_dead_buffers
 from shardplan.step.offload import Offloading
-
-_NOTHING = Buffer(0)
+from shardplan.step.saved_buffers import NOTHING, SavedBuffers
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,18 @@ def lower_operators(routes: Routes, gaps: Sequence[Gap]) -> LoweredOperators:
     return _Lowering(routes, gaps).lower()
 
 
+def _reshard(emitted: Body, buffer: Buffer, steps: Iterable[Step], payload: Payload, node: int) -> Buffer:
+    for step in steps:
+        reads, buffer = (buffer,), Buffer(step.output_bytes)
+        writes = (buffer, Buffer(step.temporary_bytes)) if step.temporary_bytes else (buffer,)
+        if step.kind in LOCAL_KINDS:
+            emitted.append(Copy(reads=reads, writes=writes))
+        else:
+            call = CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds)
+            emitted.append(RunCollective(call, reads=reads, writes=writes))
+    return buffer
+
+
 class _Lowering:
     def __init__(self, routes: Routes, gaps: Sequence[Gap]) -> None:
         self._routes, self._gaps = routes, gaps
@@ -69,22 +80,16 @@ class _Lowering:
         self._autocasts = autocasts(routes.config)
         self._wide = widened(routes.config.workload) if self._autocasts else frozenset()
         self._emitted: Body = []
+        self._reshard = partial(_reshard, self._emitted)
         self._values: dict[int, Buffer] = {}
         self._gradients: dict[int, Buffer] = {}
         self._saved: dict[int, list[Buffer]] = {}
         self._block_inputs: dict[range, dict[int, Buffer]] = {}
         self._spared: dict[int, tuple[Buffer, Buffer]] = {}
         """The result and the stash of each operator that selective recompute does not run again."""
-        self._unsaved_copies: set[Buffer] = set()
-        """The parameters' copies that backward gathers again."""
-        self._unsaved_operands: dict[Buffer, tuple[Buffer, Route]] = {}
-        """The resharded operands that backward makes again, each with its source and its route."""
-        self._unsaved_results: dict[Buffer, tuple[int, list[Buffer]]] = {}
-        """The results that backward computes again, each with its operator and its operands."""
-        self._wanted_again: set[Buffer] = set()
-        self._remade: dict[Buffer, Buffer] = {}
         self._fates = routes.outline.fates
         self._offloading = Offloading(routes.prices.device.host_bytes_per_second)
+        self._buffers = SavedBuffers(routes, self._emitted, self._offloading, self._reshard)
         self._held: list[Buffer] = []
         """What crosses the chunk's edges, which a stage holds until the micro-batch's backward ends."""
         self._packing: dict[Layer, Copy] = {}
@@ -99,14 +104,14 @@ class _Lowering:
                 category = Category.TRANSIENTS if is_input else Category.WEIGHTS
                 self._values[index] = Buffer(routes.cost(index).output_bytes, category)
                 sources.append(self._values[index])
-        lasting = [_NOTHING, *sources]
+        lasting = [NOTHING, *sources]
         for index in (index for group in self._order for index in routes.structure.group_parameters[group]):
             move = routes.movement(index)
             copies[index] = self._values[index] = Buffer(move.copy_bytes, Category.GATHERED_WEIGHTS)
             if move.zero < 3:
                 lasting.append(copies[index])
             elif not self._autocasts:
-                self._unsaved_copies.add(copies[index])
+                self._buffers.unsaved_copies.add(copies[index])
         forward, backward = self._forward(), self._backward()
         weights = self._weights()
         free_dead_buffers(self._emitted, lasting)
@@ -126,7 +131,7 @@ class _Lowering:
             body += self._emit(self._offloading.after_forward(group))
             if gap := gaps.get(group):
                 self._jump(self._values, group, gap.groups[-1])
-        self._held += [self._save(self._values[index]) for index in self._sent]
+        self._held += [self._buffers.save(self._values[index]) for index in self._sent]
         return [*body, *self._emit(self._offloading.wait()), Send(list(self._sent))]
 
     def _backward(self) -> Body:
@@ -214,7 +219,7 @@ class _Lowering:
             elif route.forward:
                 operand = self._reshard(source, route.forward, Payload.ACTIVATIONS, route.source)
             if is_resharded_again(routes, index, route):
-                self._unsaved_operands[operand] = source, route
+                self._buffers.unsaved_operands[operand] = source, route
             elif route.source in self._wide and kernel in CASTING_KERNELS:
                 operand = self._autocast(operand, index, route)
             operands[route.slot] = operand
@@ -229,7 +234,7 @@ class _Lowering:
                 self._collectives(cost.forward_collectives, Payload.ACTIVATIONS, index)
                 if is_spared and kernel == "attention" and not routes.sharding.strategy(index).routing_axes:
                     stash_bytes += operands[0].nbytes  # it keeps its swapped queries, which no replay makes
-            stash = Buffer(stash_bytes) if stash_bytes else _NOTHING
+            stash = Buffer(stash_bytes) if stash_bytes else NOTHING
             writes = [stash]
             if cost.forward_workspace_bytes:
                 writes.append(Buffer(cost.forward_workspace_bytes))
@@ -242,10 +247,10 @@ class _Lowering:
             seconds, host_seconds = cost.forward_seconds, cost.forward_host_seconds
             self._emitted.append(Compute(index, seconds, host_seconds, again, reads=reads, writes=writes))
             if is_spared:
-                result = self._save(values[index]) if index in replays.held else _NOTHING
-                self._spared[index] = result, self._save(stash)
+                result = self._buffers.save(values[index]) if index in replays.held else NOTHING
+                self._spared[index] = result, self._buffers.save(stash)
             if is_computed_again(routes, index):
-                self._unsaved_results[values[index]] = index, list(operands.values())
+                self._buffers.unsaved_results[values[index]] = index, list(operands.values())
             if index in self._fates.offloaded and not again:
                 resharded = (operands[route.slot] for route in routes.into(index) if route.forward)
                 self._offloading.add((*resharded, *writes), self._fates.offloaded[index])
@@ -253,9 +258,9 @@ class _Lowering:
             saved = [operands[slot] for slot in facts.saved]
             if facts.saves_output:
                 saved.append(values[index])
-            if stash is not _NOTHING:
+            if stash is not NOTHING:
                 saved.append(stash)
-            self._saved[index] = [self._save(buffer) for buffer in saved]
+            self._saved[index] = [self._buffers.save(buffer) for buffer in saved]
 
     def _autocast(self, wide: Buffer, index: int, route: Route) -> Buffer:
         prices, layout = self._routes.prices, self._routes.sharding.strategy(index).input(route.slot)
@@ -266,17 +271,6 @@ class _Lowering:
     def _width(self, index: int) -> int:
         """A value's bytes, or its gradient's, as a multiple of those in the graph."""
         return 2 if index in self._wide else 1
-
-    def _reshard(self, buffer: Buffer, steps: Iterable[Step], payload: Payload, node: int) -> Buffer:
-        for step in steps:
-            reads, buffer = (buffer,), Buffer(step.output_bytes)
-            writes = (buffer, Buffer(step.temporary_bytes)) if step.temporary_bytes else (buffer,)
-            if step.kind in LOCAL_KINDS:
-                self._emitted.append(Copy(reads=reads, writes=writes))
-            else:
-                call = CollectiveCall(payload, node, step.kind, step.axes, step.nbytes, step.seconds)
-                self._emitted.append(RunCollective(call, reads=reads, writes=writes))
-        return buffer
 
     def _reshard_in_pieces(self, source: Buffer, route: Route, pieces: Pieces) -> Buffer:
         """The pieces arrive in buffers of their own, and are then joined."""
@@ -305,61 +299,16 @@ class _Lowering:
             if step.kind not in LOCAL_KINDS
         )
 
-    def _save(self, buffer: Buffer) -> Buffer:
-        """Counts what backward needs in order to have this buffer as an activation."""
-        if buffer in self._unsaved_operands:
-            self._save(self._unsaved_operands[buffer][0])
-        elif buffer in self._unsaved_results:
-            if buffer not in self._wanted_again:
-                self._wanted_again.add(buffer)
-                for operand in self._unsaved_results[buffer][1]:
-                    self._save(operand)
-        elif buffer.category is Category.TRANSIENTS:
-            buffer.category = Category.ACTIVATIONS
-        return buffer
-
-    def _restore(self, buffer: Buffer) -> tuple[Buffer, ...]:
-        """A saved tensor as backward has it, and then what it is made from."""
-        if buffer in self._unsaved_copies:
-            return (_NOTHING,)  # backward's own gathers count it
-        if buffer in self._unsaved_results:
-            index, operands = self._unsaved_results[buffer]
-            if buffer not in self._remade:
-                self._remade[buffer] = self._compute_again(buffer, index, operands)
-            inside = (
-                () if is_written(self._config.workload, index) else operands
-            )  # the kernel's end reads them
-            return self._remade[buffer], *(each for operand in inside for each in self._restore(operand))
-        if buffer not in self._unsaved_operands:
-            return (self._offloading.back.get(buffer, buffer),)
-        source, route = self._unsaved_operands[buffer]
-        sources = self._restore(source)
-        if buffer not in self._remade:
-            self._remade[buffer] = self._reshard(sources[0], route.forward, Payload.ACTIVATIONS, route.source)
-        return self._remade[buffer], *sources
-
-    def _compute_again(self, result: Buffer, index: int, operands: Iterable[Buffer]) -> Buffer:
-        reads, cost = (
-            [each for operand in operands for each in self._restore(operand)],
-            self._routes.cost(index),
-        )
-        writes = (
-            Buffer(result.nbytes, Category.ACTIVATIONS),
-            Buffer(cost.stash_bytes + cost.forward_workspace_bytes),
-        )
-        self._emitted.append(
-            Compute(index, cost.forward_seconds, cost.forward_host_seconds, True, reads=reads, writes=writes)
-        )
-        return writes[0]
-
     def _save_inputs(self, block: range) -> None:
         replayed = (index for index in block if index in self._config.replayed)
         sources = {route.source for index in replayed for route in self._routes.into(index)}
         inputs = sorted(source for source in sources if source not in block)
-        self._block_inputs[block] = {source: self._save(self._values[source]) for source in inputs}
+        self._block_inputs[block] = {source: self._buffers.save(self._values[source]) for source in inputs}
 
     def _recompute(self, block: range) -> None:
-        inputs = {source: self._restore(buffer) for source, buffer in self._block_inputs.pop(block).items()}
+        inputs = {
+            source: self._buffers.restore(buffer) for source, buffer in self._block_inputs.pop(block).items()
+        }
         values = {source: buffers[0] for source, buffers in inputs.items()}
         for index in block:
             if index in self._config.replayed:
@@ -374,7 +323,7 @@ class _Lowering:
         inner, is_ring = cost.backward_collectives, self._routes.sharding.strategy(index).routing_axes
         early = int(bool(inner) and inner[0].kind == "permute" and not is_ring)
         self._collectives(inner[:early], Payload.ACTIVATION_GRADIENTS, index)
-        restored = [self._restore(saved) for saved in self._saved.pop(index, ())]
+        restored = [self._buffers.restore(saved) for saved in self._saved.pop(index, ())]
         reads = [buffer for buffers in restored for buffer in buffers]
         self._collectives(inner[early:], Payload.ACTIVATION_GRADIENTS, index)
         writes: list[Buffer] = []
