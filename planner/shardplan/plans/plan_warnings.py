@@ -19,13 +19,14 @@ NOTABLE_WASTE = 0.05
 MOST_WAITING = 0.5
 NEAR_THE_LIMIT = "It is near the limit"
 
+_INTERRUPTED = "The search was interrupted, so a faster plan may exist."
 _TIMED_OUT = "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
 
 
 def cut_short(plan: Plan, *, interrupted: bool) -> Plan:
     """For a plan whose own search finished, but not a later one that might have beaten it."""
     solver = plan.solver.model_copy(update={"interrupted": interrupted, "timed_out": not interrupted})
-    warning = "The search was interrupted, so a faster plan may exist." if interrupted else _TIMED_OUT
+    warning = _INTERRUPTED if interrupted else _TIMED_OUT
     return plan.model_copy(update={"solver": solver, "warnings": [*plan.warnings, warning]})
 
 
@@ -73,8 +74,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     if workload.options.recompute in ("selective", "full") and not workload.structure.blocks:
         yield "The model has no layers to recompute, so recompute changes nothing."
     if solver.interrupted:
-        ending = ", so a faster plan may exist." if solver.undecided else " after its answer was known."
-        yield f"The search was interrupted{ending}"
+        yield _INTERRUPTED if solver.undecided else "The search was interrupted after its answer was known."
     elif solver.timed_out:
         yield _TIMED_OUT
     fitting = [(each.step_seconds, each.name) for each in baselines if each.fits and each.step_seconds]

@@ -124,7 +124,7 @@ def _data_parallel_operands(routes: Routes, axis: int) -> set[int]:
     return {
         structure.decisions[structure.decision_of[analysis.roots[source]]]
         for index in structure.decisions
-        if not analysis.nodes[index].is_source and _split(routes, index, axis) is _Split.SAMPLES
+        if not analysis.nodes[index].is_source and routes.splits_samples(index, axis)
         for source in analysis.sources[index]
     }
 
@@ -169,10 +169,9 @@ def _is_ring(routes: Routes, axis: int) -> bool:
 
 
 def _split(routes: Routes, index: int, axis: int) -> _Split:
-    factor = routes.sharding.strategy(index).split(axis)
-    facts, factoring = routes.analysis.facts[index], routes.prices.factoring(index)
-    if factor in facts.batch_factors(factoring):
+    if routes.splits_samples(index, axis):
         return _Split.SAMPLES
-    if factor in facts.sequence_factors(factoring):
+    factor = routes.sharding.strategy(index).split(axis)
+    if factor in routes.analysis.facts[index].sequence_factors(routes.prices.factoring(index)):
         return _Split.SEQUENCE
     return _Split.FEATURES if factor else _Split.NOTHING

@@ -104,6 +104,10 @@ class Routes:
     def splits_backward(self) -> bool:
         return self.config.pipeline is not None and self.config.pipeline.schedule.splits_backward
 
+    def splits_samples(self, index: int, axis: int) -> bool:
+        factors = self.analysis.facts[index].batch_factors(self.prices.factoring(index))
+        return self.sharding.strategy(index).split(axis) in factors
+
     def weight_apart(self, index: int) -> WeightGradientTime | None:
         """When this operator's weight gets its gradient, if that is not left to autograd."""
         if (weight := own_weight(self.analysis, index)) is None:

@@ -198,8 +198,6 @@ class Streams:
 
     def _kernel_seconds(self, compute: Compute) -> float:
         """Page faults depend on a buffer's size and not on its operator, so only the simulator counts them."""
-        if self._device.name != "cpu":
-            return compute.seconds
         return compute.seconds + page_fault_seconds(self._device, (each.nbytes for each in compute.writes))
 
     def _compute(self, seconds: float, node: int, what: str = "") -> None:

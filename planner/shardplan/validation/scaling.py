@@ -86,8 +86,7 @@ def _splits_samples_alone(reading: Reading) -> bool:
     """Whether a lone model axis splits the samples in some layer. Its ranks then need as many as a data axis's."""
     routes = reading.routes()
     return routes.config.has_lone_model_axis and any(
-        routes.sharding.strategy(index).split(axis)
-        in routes.analysis.facts[index].batch_factors(routes.prices.factoring(index))
+        routes.splits_samples(index, axis)
         for index in routes.analysis.operators
         for axis, size in enumerate(routes.config.mesh.shape)
         if size > 1

@@ -30,9 +30,8 @@ def run_chain(chain: Sequence[Application]) -> Tensor:
     def compute(*operands: Tensor) -> Tensor:
         values = {-1 - slot: operand for slot, operand in enumerate(operands)}
         for number, (work, places, needs_gradient) in enumerate(steps):
-            code = (
-                plain if work.node.kind == "rms_norm" else local_code(work.node)
-            )  # the compiler fuses torch's
+            # The compiler fuses torch's own RMS norm.
+            code = plain if work.node.kind == "rms_norm" else local_code(work.node)
             value = code(work, [None if p is None else values[p] for p in places], None)
             values[number] = value if needs_gradient else value.detach()
         return values[len(steps) - 1]
