@@ -156,13 +156,14 @@ def test_the_search_equals_simulating_every_pipeline():
 def test_unasked_it_crosses_slow_links_and_stays_out_of_a_fast_node():
     options = {"batch": 64, "seq": 1024}
     plan, without = (shardplan.plan(llama(layers=8), SLOW, **options, **more) for more in ({}, {"stages": 1}))
-    assert (plan.mesh.names[0], plan.mesh.shape[0]) == ("pp", 2) and "pipeline" in plan.requires
+    assert (plan.mesh.names[0], plan.mesh.shape[0], plan.requires[0]) == ("pp", 2, "pipeline")
     assert plan.step_seconds < 0.9 * without.step_seconds
     assert plan.step_seconds <= 1.01 * min(each.step_seconds for each in plan.baselines if each.fits)
     assert [plan.stage_of(rank) for rank in range(4)] == [0, 0, 1, 1]
-    for other in (without, shardplan.plan(llama(layers=8), "h100:4", **options)):
+    in_a_node = shardplan.plan(llama(layers=8), "h100:4", **options)
+    for other, requires in ((without, ["fused-loss"]), (in_a_node, [])):
         document = other.to_dict()
-        assert set(document["requires"]) <= {"fused-loss"} and len(document["stages"]) == 1
+        assert (document["requires"], len(document["stages"])) == (requires, 1)
         assert "pipeline" not in document
         assert document["stages"][0].keys() == {"strategies", "operators"}
         assert "bubble_seconds" not in document["time"]
