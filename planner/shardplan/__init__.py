@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardplan.api import capture, estimate, plan
 from shardplan.errors import InputError, NoFitError, ShardplanError
-from shardplan.frontend.rules import register_rule
+from shardplan.frontend.ops.rules import register_rule
 from shardplan.graph.graph import Graph
 from shardplan.launchers import Export, export
 from shardplan.plans.plan import Plan
@@ -14,7 +14,7 @@ from shardplan.sizing import Sizing, size
 from shardplan.version import __version__
 
 if TYPE_CHECKING:
-    from shardplan.frontend.experts import apply_experts
+    from shardplan.frontend.ops.experts import apply_experts
     from shardplan.runtime import Sharded, gather_whole, redistribute, shard_of
     from shardplan.runtime.checkpoint.checkpoints import load, save
     from shardplan.runtime.checkpoint.weight_export import save_weights
@@ -55,7 +55,7 @@ __all__ = [
 ]
 _HOMES = {
     "accumulate": "runtime.module.parallelized",
-    "apply_experts": "frontend.experts",
+    "apply_experts": "frontend.ops.experts",
     "clip_grad_norm_": "runtime.module.parallelized",
     "parallelize": "runtime.module.parallelized",
     "validate": "validation",

@@ -125,7 +125,7 @@ def graph_for(
     if not isinstance(model, Config):
         return model
     progress(Update(f"Capturing {model.name}"))
-    graph = model.graph(options.seq, padded=options.padded)
+    graph = model.graph(options.seq, options.sample)
     if "batch" not in graph.symbols:
         return graph
     seq = (options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None

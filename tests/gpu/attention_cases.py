@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardplan.frontend.attention import attend
+from shardplan.frontend.ops.attention import attend
 from shardplan.runtime.ops.local_attention import _attend
 
 BATCH, HEADS, WIDTH = 2, 8, 64

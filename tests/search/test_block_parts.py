@@ -23,6 +23,7 @@ from shardplan.search.stages.move_cuts import recut, with_moved_cuts
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline
 from shardplan.sharding.roles import AxisRole
+from shardplan.sharding.sample import Sample
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate_routes
 from shardplan.validation.scaling import scaled
@@ -113,7 +114,7 @@ def test_a_cut_inside_a_block_beats_every_cut_between_blocks_and_is_read_back():
     again = write_plan(simulate_routes(reading.routes()), plan.id, [], plan.solver)
     assert again.stages == plan.stages and again.step_seconds == pytest.approx(plan.step_seconds)
 
-    padded = find_model(llama_config() | {"vocab_size": 32_768}).graph(None, padded=True)
+    padded = find_model(llama_config() | {"vocab_size": 32_768}).graph(None, Sample(padded=True))
     refitted = refit(reading, padded, {name: reading.storage(name) for name in plan.parameters})
     assert len(padded.nodes) != len(graph.nodes)
     assert [stage.chunks for stage in refitted.stages] == [stage.chunks for stage in plan.stages]

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 import shardplan
-from shardplan.frontend import attention
+from shardplan.frontend.ops import attention
 from shardplan.runtime.ops import local_attention
 from shardplan.validation.full_size import LiveBytes
 from tests.gpu.attention_cases import CASES, compare_with_math, operands, run

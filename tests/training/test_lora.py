@@ -15,6 +15,7 @@ from shardplan.frontend.models import from_config
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.passes.lora import with_lora
 from shardplan.runtime.module.agreement import mismatch
+from shardplan.sharding.sample import Sample
 from shardplan.validation.stand_ins import GraphModule
 from tests import zoo
 from tests.models import mlp_document
@@ -201,7 +202,9 @@ def test_peft_models_equal_plain_pytorch_on_four_ranks(llama):
     config = from_config(llama[0].config.to_diff_dict())
     plans = [
         recipe_plan(shardplan.capture(wrapped, zoo.inputs("llama", 8)), "shard=2,tp=2,sp=1", **FP32),
-        random_plan(config.graph(12, padded=True), (2, 2), 1, lora="r=4", padded=True, batch=8, seq=12),
+        random_plan(
+            config.graph(12, Sample(padded=True)), (2, 2), 1, lora="r=4", padded=True, batch=8, seq=12
+        ),
     ]
     unmasked = recipe_plan(config.graph(12), "shard=4", lora="r=4", batch=8, seq=12, micro_batch=2, **FP32)
     on_ranks(tune, 4, wrapped, plans, unmasked)

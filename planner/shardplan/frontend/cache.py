@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any, Protocol
 
 from shardplan.errors import InputError
-from shardplan.frontend.rules import registered_rules
+from shardplan.frontend.ops.rules import registered_rules
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest, home
 

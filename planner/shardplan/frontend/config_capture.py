@@ -13,6 +13,7 @@ from shardplan.frontend.huggingface.hf_experts import check_routing
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
+from shardplan.sharding.sample import USUAL_SAMPLE, Sample
 
 EXAMPLE_BATCH = 2
 USUAL_SEQ = 4096
@@ -23,9 +24,9 @@ def capture_config(
     settings: Mapping[str, Any],
     name: str,
     seq: int | None,
+    sample: Sample = USUAL_SAMPLE,
     *,
     skip_repeats: bool = True,
-    padded: bool = False,
 ) -> Graph:
     """Captures a config's model in bfloat16, so that the model's own conversions to float32 show in the graph."""
     config_warnings = check_config(settings)
@@ -40,7 +41,7 @@ def capture_config(
         context = _context_length(model.config)
         length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
         inputs = example_inputs(model, EXAMPLE_BATCH, length)
-        if padded and "input_ids" in inputs:
+        if sample.padded and "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         try:
             graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)

@@ -13,6 +13,7 @@ from shardplan.frontend.huggingface.configs import clean_config, hub_config, mod
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.inputs.documents import read_json
+from shardplan.sharding.sample import USUAL_SAMPLE, Sample
 
 FILE_AND_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _OTHER_FORMS = (
@@ -27,21 +28,21 @@ class Config:
     name: str
     settings: Mapping[str, Any]
 
-    def graph(self, seq: int | None, *, padded: bool = False) -> Graph:
+    def graph(self, seq: int | None, sample: Sample = USUAL_SAMPLE) -> Graph:
         """Returns the model's graph. One capture serves every length for which its trace holds."""
-        graph = self._captured(None, padded)
+        graph = self._captured(None, sample)
         if seq is None or ("seq" in graph.symbols and not graph.broken_guard({**graph.symbols, "seq": seq})):
             return graph
-        return self._captured(seq, padded)
+        return self._captured(seq, sample)
 
     @seldom_collected()
-    def _captured(self, seq: int | None, padded: bool) -> Graph:
+    def _captured(self, seq: int | None, sample: Sample) -> Graph:
         def capture() -> Graph:
             from shardplan.frontend.config_capture import capture_config
 
-            return capture_config(self.settings, self.name, seq, padded=padded)
+            return capture_config(self.settings, self.name, seq, sample)
 
-        request = {"name": self.name, "config": self.settings, "seq": seq, "padded": padded}
+        request = {"name": self.name, "config": self.settings, "seq": seq, "sample": sample.given()}
         return cached_graph(request, capture)
 
 

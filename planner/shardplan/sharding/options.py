@@ -1,6 +1,7 @@
 """Everything that a user can say about a plan, besides the model and the cluster."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -25,9 +26,13 @@ from shardplan.inputs.token_counts import names_tokens, parse_tokens
 from shardplan.inputs.units import has_unit, parse_bytes, parse_count, parse_ratio, parse_seconds
 from shardplan.sharding.recipe import parse_recipe
 from shardplan.sharding.recompute import parse_recompute
+from shardplan.sharding.sample import Sample
 
 MAX_BATCH = 1 << 24
 MAX_SEQ = 1 << 24
+MAX_IMAGES = 1024
+MAX_SIDE = 16_384
+MAX_AUDIO_SECONDS = 36_000
 DEFAULT_TIME_LIMIT = 60.0
 DEFAULT_IMBALANCE = 1.2
 
@@ -65,6 +70,16 @@ def _pins(value: Any) -> Any:
         if pins.setdefault(glob.strip(), layout.strip()) != layout.strip():
             raise InputError(f"'{glob.strip()}' is pinned twice, to different layouts.")
     return pins
+
+
+def _sides(what: str, most: int, value: Any) -> tuple[int, ...]:
+    """One number is a square's side."""
+    sides = parse_shape(value, what)
+    if len(sides) > most:
+        raise InputError(f"There are {len(sides)} numbers in {what}, which has at most {most}, as in 64x64.")
+    if max(sides) > MAX_SIDE:
+        raise InputError(f"A side in {what} is {max(sides):,}, and the limit is {MAX_SIDE:,}.")
+    return sides * 2 if len(sides) == 1 else sides
 
 
 def _optional(parse: Callable[[Any], Any], kinds: Any) -> BeforeValidator:
@@ -117,6 +132,24 @@ class Options(BaseModel):
         None, description="Train only LoRA adapters, as in r=16,targets=all-linear"
     )
     padded: StrictBool = Field(False, description="A Hugging Face model is traced with an attention_mask")
+    document_length: Annotated[Count, Field(le=MAX_SEQ)] | None = Field(
+        None, description="Sequences are packed from documents of this many tokens"
+    )
+    images: Annotated[int, _typed(parse_count), Field(ge=0, le=MAX_IMAGES)] | None = Field(
+        None, description="Images in one sample of a vision-language model"
+    )
+    image_size: Annotated[
+        tuple[int, int] | None, _optional(partial(_sides, "the image size", 2), str | int | list[int])
+    ] = Field(None, description="Height and width in pixels, as in 448x448")
+    audio_seconds: (
+        Annotated[float, _typed(partial(parse_seconds, example="30 s")), Field(ge=0, le=MAX_AUDIO_SECONDS)]
+        | None
+    ) = Field(None, description="Seconds of audio in one sample of an audio-language model")
+    latent_size: Annotated[
+        tuple[int, ...] | None, _optional(partial(_sides, "the latent size", 3), str | int | list[int])
+    ] = Field(
+        None, description="A diffusion model's latent: height and width, after any frames, as in 21x60x104"
+    )
     mesh: Annotated[
         tuple[int, ...] | None, _optional(lambda v: parse_shape(v, "the mesh"), str | list[int])
     ] = None
@@ -168,6 +201,10 @@ class Options(BaseModel):
             others = {key: value for key, value in given.items() if key != "batch"}
             return others | {"batch_tokens": given["batch"]}
         return given
+
+    @property
+    def sample(self) -> Sample:
+        return Sample(**{field.name: getattr(self, field.name) for field in fields(Sample)})
 
     @property
     def asked_stages(self) -> int | None:

@@ -27,6 +27,15 @@ Model = Annotated[
     Argument(help="A preset, a Hugging Face id, folder or config.json, a saved graph, or file.py:function."),
 ]
 Seq = Annotated[str | None, Option(metavar="N", help="The sequence length, in tokens.")]
+DocumentLength = Annotated[
+    str | None, Option(metavar="N", help="Sequences are packed from documents of this many tokens.")
+]
+Images = Annotated[str | None, Option(metavar="N", help="Images in a sample. Default: 1.")]
+ImageSize = Annotated[str | None, Option(metavar="HxW", help="In pixels, like 448x448.")]
+AudioSeconds = Annotated[str | None, Option(metavar="S", help="Audio in a sample. Default: 30.")]
+LatentSize = Annotated[
+    str | None, Option(metavar="[Fx]HxW", help="A diffusion model's latent, like 128x128 or 21x60x104.")
+]
 
 
 def _command(name: str, description: str) -> Callable[..., None]:
@@ -66,6 +75,11 @@ def _command(name: str, description: str) -> Callable[..., None]:
         ] = None,
         lora: Annotated[str | None, Option(help="Train adapters, like r=16,targets=all-linear.")] = None,
         padded: Annotated[bool, Option("--padded", help="Batches need an attention_mask.")] = False,
+        document_length: DocumentLength = None,
+        images: Images = None,
+        image_size: ImageSize = None,
+        audio_seconds: AudioSeconds = None,
+        latent_size: LatentSize = None,
         mesh: Annotated[str | None, Option(help="Like 8x8; the last axis is the nearest.")] = None,
         recipe: Annotated[
             str | None,

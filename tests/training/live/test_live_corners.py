@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardplan
-from shardplan.frontend.attention import fused_attention
+from shardplan.frontend.ops.attention import fused_attention
 from shardplan.runtime.comm.together import gathered
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, recipe_plan, unasked

@@ -11,7 +11,7 @@ import shardplan
 from examples.small_transformer import Transformer
 from shardplan import InputError, Plan, processes
 from shardplan.api import graph_of
-from shardplan.frontend import rules
+from shardplan.frontend.ops import rules
 from shardplan.runtime.local_ranks import collect_results
 from shardplan.validation import launching
 from tests.models import ROOT, llama, llama_config, mlp

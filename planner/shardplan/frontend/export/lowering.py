@@ -20,8 +20,8 @@ from shardplan.frontend.export.repeats import MARKER, ModuleCall
 from shardplan.frontend.export.skipped_layers import LayerReplay
 from shardplan.frontend.export.symbols import Symbols, UnknownSizeError
 from shardplan.frontend.export.tracing import PREFIX
+from shardplan.frontend.ops.rules import registered_rule
 from shardplan.frontend.refusal import NoGraphError
-from shardplan.frontend.rules import registered_rule
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT

@@ -20,7 +20,7 @@ from shardplan.compat.huggingface import (
     using_attention,
 )
 from shardplan.compat.patches import replaced
-from shardplan.frontend.attention import fused_attention, restrict
+from shardplan.frontend.ops.attention import fused_attention, restrict
 
 NAME = "shardplan"
 _KNOWN_NAMES = """

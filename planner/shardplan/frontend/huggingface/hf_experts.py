@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardplan.compat.huggingface import apply_gate, collected_outputs, is_collecting_hook, using_experts
 from shardplan.errors import InputError
-from shardplan.frontend.experts import ACTIVATIONS, apply_experts
+from shardplan.frontend.ops.experts import ACTIVATIONS, apply_experts
 from shardplan.frontend.refusal import NoGraphError
 
 NAME = "shardplan"

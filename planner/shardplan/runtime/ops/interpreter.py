@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
-from shardplan.frontend.attention import attend
-from shardplan.frontend.experts import plain_experts
+from shardplan.frontend.ops.attention import attend
+from shardplan.frontend.ops.experts import plain_experts
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Call, Node
 from shardplan.graph.passes.fusion import plain_attrs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardplan.compat.dispatch import FakeTensor
-from shardplan.frontend.attention import attend, lacks_grouped_kernel
+from shardplan.frontend.ops.attention import attend, lacks_grouped_kernel
 from shardplan.graph.ops.work import is_zigzag
 from shardplan.resharding import chunk_sizes
 from shardplan.runtime.comm.edges import apply, mirror

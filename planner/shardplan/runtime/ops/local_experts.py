@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.frontend.experts import ACTIVATIONS
+from shardplan.frontend.ops.experts import ACTIVATIONS
 from shardplan.graph.ops.expert_loads import keeps_rows
 from shardplan.graph.ops.experts_op import CHOSEN, DOWN, GATE, TOKENS, UP, WEIGHTS
 from shardplan.runtime.comm.edges import apply

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardplan.errors import InputError
-from shardplan.frontend.attention import is_traced
+from shardplan.frontend.ops.attention import is_traced
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
