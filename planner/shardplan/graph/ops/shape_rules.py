@@ -141,8 +141,10 @@ def attention(call: Call) -> Factoring:
         return pattern("... s d, ... t d, ... t e, ... s t -> ... s e", whole="t d e")(call)
     query = (("b",), ("h", "g"), (QUERIES,), ())
     key = (("b",), ("h",), (KEYS,), ())
-    masks = [None if shape is None else query[4 - len(shape) :] for shape in call.shapes[3:]]
-    factoring = measure(call, [query, key, key, *masks], query, whole=[KEYS])
+    mask = [query[4 - len(shape or ()) :] for shape in call.shapes[3:4]]
+    sinks, by_token = (query[1],), (query[0], ())
+    operands = [query, key, key, *mask, sinks, by_token, by_token]
+    factoring = measure(call, operands[: len(call.shapes)], query, whole=[KEYS])
     return replace(factoring, loose=frozenset("g"), ring_length=ring_length(call))
 
 
