@@ -54,11 +54,11 @@ def make_request(
     return Request(find_model(model), hardware, settings, estimate)
 
 
-def graph_of(model: Model, *, batch: int | str | None = None, seq: int | str | None = None) -> Graph:
-    """The graph of any MODEL, with these sizes as its example."""
-    options = Options.read({"batch": batch, "seq": seq})
+def graph_of(model: Model, **sizes_given: Any) -> Graph:
+    """The graph of any MODEL, with this `batch`, `seq` and fields of a `Sample` as its example."""
+    options = Options.read(sizes_given)
     found = find_model(model)
-    graph = found.graph(options.seq) if isinstance(found, Config) else found
+    graph = found.graph(options.seq, options.sample) if isinstance(found, Config) else found
     workload = make_workload(graph, options)  # refuses sizes that the graph cannot take
     if "batch" not in graph.symbols and workload.batch != workload.analysis.example_batch:
         raise InputError(

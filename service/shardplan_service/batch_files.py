@@ -27,6 +27,7 @@ _FLAGS = {
 } | _SEARCHED_FLAGS
 _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 _NUMBERS = {"batch", "batch_tokens", "seq", "micro_batch", "stages", "interleave", "imbalance", "time_limit"}
+_NUMBERS |= {"document_length", "images", "audio_seconds"}
 
 
 def read_batch_file(path: Path, check_input: Callable[[str], None] = lambda _: None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from shardplan.frontend import config_capture
 from shardplan.frontend.huggingface import building as huggingface
 from shardplan.frontend.huggingface.configs import model_presets, preset_config
 from shardplan.frontend.models import find_model
+from tests.frontend.test_presets import PUBLISHED
 from tests.models import ROOT, SHARED, llama_config
 
 CONFIG = llama_config(1, 64)
@@ -108,11 +109,51 @@ def test_a_function_in_a_file_is_built_without_weights(tmp_path, capsys):
 
 def test_a_hub_id_is_read_through_the_hub_client(monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text(TEXT)
-    files = {("someone/tiny", "config.json"): str(tmp_path / "config.json")}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
+    (tmp_path / "old.json").write_text(json.dumps(CONFIG | {"vocab_size": 99}))
+    files = {None: tmp_path / "config.json", "refs/pr/1": tmp_path / "old.json"}
+    hub = {("someone/tiny", "config.json", revision): file for revision, file in files.items()}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key, revision: hub[*key, revision])
     assert find_model("someone/tiny").settings == CONFIG
+    old = find_model("someone/tiny@refs/pr/1")
+    assert (old.name, old.settings["vocab_size"]) == ("someone/tiny@refs/pr/1", 99)
+    with pytest.raises(InputError, match="'someone/tiny@v9' is not a file"):
+        find_model("someone/tiny@v9")
     with pytest.raises(InputError, match="Did you mean 'llama3-8b'"):
         find_model("someone/llama-3-8b")
+
+
+@pytest.mark.parametrize(
+    ("saved_from", "name"),
+    [
+        (None, "llama-1x64"),
+        ("someone/tiny", "someone/tiny"),
+        ("/data/me/runs/tiny-sft/", "tiny-sft"),
+        ("C:\\runs\\tiny-sft", "tiny-sft"),
+        ("/cache/hub/models--someone--tiny/snapshots/0a1b", "someone/tiny"),
+    ],
+)
+def test_a_config_is_named_after_its_model(saved_from, name):
+    assert find_model(CONFIG | {"_name_or_path": saved_from}).name == name
+
+
+def test_a_folder_in_the_hubs_cache_is_named_after_its_model(tmp_path):
+    snapshot = tmp_path / "models--someone--tiny" / "snapshots" / "0a1b"
+    snapshot.mkdir(parents=True)
+    (tmp_path / "blob").write_text(TEXT)
+    (snapshot / "config.json").symlink_to(tmp_path / "blob")
+    assert find_model(snapshot).name == find_model(snapshot / "config.json").name == "someone/tiny"
+
+
+def test_a_makers_own_model_type_is_read_as_that_of_the_class_it_names():
+    graph = graph_of(CONFIG | {"model_type": "acme", "architectures": ["LlamaForCausalLM"]})
+    assert graph.nodes == graph_of(CONFIG).nodes
+    assert graph.warnings == ("transformers has no model type 'acme'. The config was read as llama's.",)
+
+
+@pytest.mark.parametrize("option", [{"images": 2}, {"image_size": "64x48"}, {"latent_size": 32}])
+def test_a_sample_that_the_model_cannot_read_is_refused(option):
+    with pytest.raises(InputError, match=rf"no such input, so --{next(iter(option)).replace('_', '-')} \d"):
+        graph_of(CONFIG, **option)
 
 
 def test_the_presets_are_listed_in_the_docs():
@@ -125,11 +166,9 @@ def test_the_presets_have_the_published_parameter_counts():
 
     table = (SHARED / "model-configs" / "ORIGINS.md").read_text()
     published = {int(count.replace(",", "")) for count in re.findall(r"json` \| ([\d,]+)", table)}
-    published |= {
-        30_532_122_624,
-        671_026_404_352,
-    }  # Qwen3-30B-A3B, and DeepSeek-V3 without its extra prediction layer
-    for name in set(model_presets()) - {"gpt2", "gpt2-large", "bert-base"}:
+    published |= {30_532_122_624, 671_026_404_352}  # Qwen3-30B-A3B, and DeepSeek-V3's main layers
+    published |= {20_914_757_184, 116_829_156_672}  # GPT-OSS
+    for name in PUBLISHED.keys() - {"deepseek-v4-flash", "nemotron3-nano"}:
         with torch.device("meta"):
             model = huggingface.build_model(preset_config(name)[1], torch.bfloat16)
         assert sum(parameter.numel() for parameter in model.parameters()) in published, name

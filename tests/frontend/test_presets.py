@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 import transformers
 
-from shardplan.frontend.huggingface.building import check_config
+from shardplan.frontend.huggingface.building import build_model, check_config
 from shardplan.frontend.huggingface.configs import model_presets, preset_config
 from tests.models import SHARED
 
@@ -21,7 +22,13 @@ PUBLISHED = {
     "mixtral-8x7b": ("mixtral-8x7b", {}),
     "qwen3-30b-a3b": ("qwen3-30b-a3b", {}),
     "deepseek-v3": ("deepseek-v3", {}),
+    "deepseek-v4-flash": ("deepseek-v4-flash", {}),
+    "gpt-oss-20b": ("gpt-oss-20b", {}),
+    "gpt-oss-120b": ("gpt-oss-120b", {}),
+    "nemotron3-nano": ("nemotron-3-nano", {}),
 }
+COUNTS = {"qwen3-vl-8b": 8_767_123_696, "qwen2-audio-7b": 8_397_094_912, "qwen3.5-35b-a3b": 35_107_181_936}
+"""Of the makers' weights, as the Hub shows them; Qwen3.5's without its multi-token prediction layer."""
 
 
 def read(settings):
@@ -29,7 +36,7 @@ def read(settings):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published configs in ../shared")
-@pytest.mark.parametrize("name", sorted(set(model_presets()) - {"gpt2", "gpt2-large", "bert-base"}))
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_a_preset_equals_its_published_config(name):
     file, changes = PUBLISHED[name]
     published = json.loads((SHARED / "model-configs" / f"{file}.json").read_text()) | changes
@@ -48,3 +55,9 @@ def test_the_presets_hold_what_transformers_defaults_get_wrong():
     rope = deepseek.rope_parameters
     assert (rope["rope_type"], rope["factor"], rope["mscale_all_dim"]) == ("yarn", 40, 1)
     assert deepseek.max_position_embeddings == 40 * rope["original_max_position_embeddings"] == 163840
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_preset_with_a_tower_has_its_published_parameter_count(name):
+    with torch.device("meta"):
+        assert build_model(preset_config(name)[1], torch.bfloat16).num_parameters() == COUNTS[name]

@@ -9,6 +9,7 @@ import torch
 from shardplan.errors import InputError
 from shardplan.frontend.export.capture import capture_module
 from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs
+from shardplan.frontend.huggingface.config_reading import with_known_type
 from shardplan.frontend.huggingface.hf_experts import check_routing
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
@@ -29,7 +30,8 @@ def capture_config(
     skip_repeats: bool = True,
 ) -> Graph:
     """Captures a config's model in bfloat16, so that the model's own conversions to float32 show in the graph."""
-    config_warnings = check_config(settings)
+    settings, config_warnings = with_known_type(settings)
+    config_warnings += check_config(settings)
 
     def captured(dtype: torch.dtype) -> Graph:
         with torch.device("meta"):

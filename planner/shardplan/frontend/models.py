@@ -9,10 +9,18 @@ from typing import Any
 
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.cache import cached_graph
-from shardplan.frontend.huggingface.configs import clean_config, hub_config, model_presets, preset_config
+from shardplan.frontend.huggingface.configs import (
+    clean_config,
+    folder_name,
+    hub_config,
+    model_presets,
+    name_in,
+    preset_config,
+)
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.inputs.documents import read_json
+from shardplan.inputs.hub_ids import HubId
 from shardplan.sharding.sample import USUAL_SAMPLE, Sample
 
 FILE_AND_FUNCTION = re.compile(r"(.+\.py):(\w+)")
@@ -82,7 +90,7 @@ def preset(name: str, otherwise: str = _OTHER_FORMS) -> Config:
 
 def from_config(document: Any, name: str | None = None) -> Config:
     settings = clean_config(document)
-    return Config(name or settings["model_type"], settings)
+    return Config(name or name_in(settings) or settings["model_type"], settings)
 
 
 def _from_place(text: str) -> Graph | Config:
@@ -94,10 +102,12 @@ def _from_place(text: str) -> Graph | Config:
     if is_folder and text:
         path = path / "config.json"
     elif not exists and not text.lower().endswith(".json"):
-        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not Path(text).parent.is_dir():
-            return from_config(hub_config(text), text)
+        hub_id = HubId.parse(text)
+        # A bare word is a misspelt preset, and a path in a folder that exists is a missing file.
+        if hub_id and (hub_id.revision or not Path(text).parent.is_dir()):
+            return from_config(hub_config(hub_id), text)
         return preset(text)
-    name = path.resolve().parent.name if path.name == "config.json" else path.stem
+    name = folder_name(Path(os.path.abspath(path)).parent) if path.name == "config.json" else path.stem
     return from_document(read_json(path, "model"), name)
 
 

@@ -52,6 +52,7 @@ class WorkloadReport(Part):
     precision: str
     optimizer: str
     assumed: list[str] = Field(description="Which of batch and seq were not given")
+    sample: dict[str, Any] = unless({}, "What a sample holds besides tokens, by the names of the options")
 
 
 class TimeReport(Part):

@@ -91,6 +91,7 @@ def write_plan(
             optimizer=options.optimizer,
             assumed=["batch"] * (options.batch is None)
             + ["seq"] * (options.seq is None and "seq" in graph.symbols and bool(workload.tokens_per_sample)),
+            sample=json.loads(json.dumps(graph.origin.get("sample") or {})),
         ),
         options=options.model_dump(mode="json", exclude_defaults=True),
         cluster=config.cluster.to_dict(),

@@ -13,6 +13,7 @@ from shardplan.plans.placement import block_count, expert_split
 from shardplan.plans.plan import TIME_PARTS, ParameterPlan, Plan
 from shardplan.plans.writing import run_digest
 from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.sample import spell_sample
 
 _OPTIONS = ("attention", "compile", "overlap", "inference", "freeze", "lora", "padded", "pins")
 _USUAL = {"prefetch": 1, "reductions at once": 1}
@@ -76,7 +77,7 @@ def compare(first: Plan, second: Plan) -> Comparison:
 
 def _work(plan: Plan) -> tuple[object, ...]:
     workload, trained = plan.workload, [plan.options.get(name) for name in ("inference", "freeze", "lora")]
-    return workload.parameter_count, workload.batch, workload.seq, *trained
+    return workload.parameter_count, workload.batch, workload.seq, workload.sample, *trained
 
 
 def _option(value: Any) -> str:
@@ -136,6 +137,7 @@ def _figures(plan: Plan) -> Figures:
         ("cluster", "text"): load_cluster(plan.cluster, allow_files=False).name,
         ("batch", "count"): workload.batch,
         ("sequence length", "count"): workload.seq or 0,
+        ("sample", "text"): " ".join(spell_sample(workload.sample)),
         ("precision", "text"): workload.precision,
         ("optimizer", "text"): workload.optimizer,
         **{(name.replace("_", " "), "text"): _option(plan.options[name]) for name in given},

@@ -1,7 +1,10 @@
 """What one sample holds besides its tokens. A config is captured with example inputs of this form."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from shardplan.inputs.shapes import format_shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +28,13 @@ class Sample:
 
 
 USUAL_SAMPLE = Sample()
+
+
+def spell_sample(fields: Mapping[str, Any]) -> list[str]:
+    """The command line's words for these fields."""
+    words = []
+    for name, value in fields.items():
+        words.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            words.append(format_shape(value) if isinstance(value, list | tuple) else f"{value:.10g}")
+    return words

@@ -30,6 +30,7 @@ from shardplan.resharding import Layout
 from shardplan.sharding.caching import CacheOwner
 from shardplan.sharding.options import MAX_BATCH, Options
 from shardplan.sharding.recompute import Recompute, Replays, replays
+from shardplan.sharding.sample import Sample, spell_sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,9 +185,23 @@ def matching_parameters(graph: Graph, glob: str, what: str) -> list[str]:
     return found
 
 
+def _check_sample(graph: Graph, sample: Sample) -> None:
+    """A graph holds only for the sample that it was captured with."""
+    captured = graph.origin.get("sample") or {}
+    for name, value in sample.given().items():
+        asked = " ".join(spell_sample({name: value}))
+        if name == "padded":
+            if not any("mask" in node.name for node in graph.sources("input")):
+                raise InputError(
+                    f"{graph.name} was traced with no attention_mask, so {asked} cannot hold for it."
+                )
+        elif name not in captured and value:
+            why = "takes no such input" if "config" in graph.origin else "has its own example inputs"
+            raise InputError(f"{graph.name} {why}, so {asked} cannot hold for it.")
+
+
 def prepared(graph: Graph, options: Options) -> Graph:
-    if options.padded and not any("mask" in node.name for node in graph.sources("input")):
-        raise InputError(f"{graph.name} was traced with no attention_mask, so --padded cannot hold for it.")
+    _check_sample(graph, options.sample)
     if options.lora:
         graph = with_lora(graph, Lora.read(options.lora))
     frozen = {name for glob in options.freeze for name in matching_parameters(graph, glob, "freeze pattern")}

@@ -10,7 +10,17 @@ from typer import Option, echo
 from shardplan.api import graph_of
 from shardplan.graph.format import dump_document
 from shardplan.graph.ops.operators import has_rule
-from shardplan_service.cli.plan_command import Model, Seq
+from shardplan_service.cli.plan_command import (
+    AudioSeconds,
+    DocumentLength,
+    Images,
+    ImageSize,
+    LatentSize,
+    Model,
+    Padded,
+    Seq,
+    options_among,
+)
 from shardplan_service.cli.terminal import AsJson, check_output, console, print_warnings, printable, progress
 
 
@@ -19,12 +29,19 @@ def capture(
     output: Annotated[Path, Option("--output", "-o", help="Where to save the graph.")],
     batch: Annotated[str | None, Option(metavar="N", help="The global batch, in samples.")] = None,
     seq: Seq = None,
+    padded: Padded = False,
+    document_length: DocumentLength = None,
+    images: Images = None,
+    image_size: ImageSize = None,
+    audio_seconds: AudioSeconds = None,
+    latent_size: LatentSize = None,
     as_json: AsJson = False,
 ) -> None:
     """Trace a model into a graph file, from which planning needs no torch."""
+    options = options_among(locals())
     check_output(output, model)
     with progress(f"Capturing {model}"):
-        graph = graph_of(model, batch=batch, seq=seq)
+        graph = graph_of(model, **options)
     graph.save(output)
     nodes = sum(not node.is_source for node in graph.nodes)
     no_rule = Counter(node.op for node in graph.nodes if not has_rule(node))

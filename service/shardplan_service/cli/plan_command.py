@@ -1,8 +1,8 @@
 """`shardplan plan` and `shardplan estimate`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, echo
 
@@ -27,6 +27,7 @@ Model = Annotated[
     Argument(help="A preset, a Hugging Face id, folder or config.json, a saved graph, or file.py:function."),
 ]
 Seq = Annotated[str | None, Option(metavar="N", help="The sequence length, in tokens.")]
+Padded = Annotated[bool, Option("--padded", help="Batches need an attention_mask.")]
 DocumentLength = Annotated[
     str | None, Option(metavar="N", help="Sequences are packed from documents of this many tokens.")
 ]
@@ -36,6 +37,11 @@ AudioSeconds = Annotated[str | None, Option(metavar="S", help="Audio in a sample
 LatentSize = Annotated[
     str | None, Option(metavar="[Fx]HxW", help="A diffusion model's latent, like 128x128 or 21x60x104.")
 ]
+
+
+def options_among(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's parameters that are options of a request. They have the names of `Options`."""
+    return {key: value for key, value in parameters.items() if key in Options.model_fields}
 
 
 def _command(name: str, description: str) -> Callable[..., None]:
@@ -74,7 +80,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
             list[str] | None, Option(metavar="GLOB", help="Parameters that are not trained.")
         ] = None,
         lora: Annotated[str | None, Option(help="Train adapters, like r=16,targets=all-linear.")] = None,
-        padded: Annotated[bool, Option("--padded", help="Batches need an attention_mask.")] = False,
+        padded: Padded = False,
         document_length: DocumentLength = None,
         images: Images = None,
         image_size: ImageSize = None,
@@ -122,8 +128,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
         output: Annotated[Path | None, Option("--output", "-o", help="Also save the plan here.")] = None,
         as_json: AsJson = False,
     ) -> None:
-        # The parameters that are options of a request have the names of `Options`.
-        options = {key: value for key, value in locals().items() if key in Options.model_fields}
+        options = options_among(locals())
         check_output(output, model, cluster)
         if saved_as is not None and server is None:
             raise InputError("--name needs --server, which keeps the names. To keep a plan here, use -o.")

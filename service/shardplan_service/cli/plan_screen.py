@@ -18,6 +18,7 @@ from shardplan.plans.plan import TIME_PARTS, ModuleLayouts, Plan, Stage
 from shardplan.reports.saved_groups import Fate, saved_groups
 from shardplan.search.leaner import is_passed_over
 from shardplan.sharding.recipe import Recipe
+from shardplan.sharding.sample import spell_sample
 from shardplan_service.cli.terminal import print_table, print_warnings, printable, short_count
 
 MAX_MODULES = 10
@@ -197,7 +198,8 @@ def _workload(plan: Plan) -> list[str]:
     launcher = f", on {plan.options['launcher']}" if plan.options.get("launcher") else ""
     training = "forward only" if plan.inference else workload.optimizer
     overlap = ", without overlap" * (plan.options.get("overlap") == "none")
-    return [f"{sizes}{assumed}, {workload.precision}, {training}{launcher}{overlap}"]
+    sample = [f"samples as with {' '.join(spell_sample(workload.sample))}"] if workload.sample else []
+    return [f"{sizes}{assumed}, {workload.precision}, {training}{launcher}{overlap}", *sample]
 
 
 def _baseline(plan: Plan, baseline: Baseline) -> list[str]:

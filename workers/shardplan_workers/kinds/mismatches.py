@@ -111,6 +111,7 @@ def _options(asked: Request, plan: Plan) -> Iterator[str]:
         "fused_loss": "fused-loss" in plan.requires,
         "offload": "activations" if plan.memory.host_bytes else "none",
         "recipe": plan.recipe or saved["recipe"],
+        **plan.workload.sample,
     }
     for name, value in given.items():
         if name in ("time_limit", "batch_tokens") or (name in _SEARCHED and value == defaults[name]):
@@ -140,7 +141,7 @@ def _shown(name: str, value: Any) -> str:
     if isinstance(value, dict):
         return spell(value)
     if isinstance(value, list):
-        return format_shape(value) if name == "mesh" else " ".join(value)
+        return format_shape(value) if isinstance(value[0], int) else " ".join(value)
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 

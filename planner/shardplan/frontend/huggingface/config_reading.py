@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto import modeling_auto
 
 from shardplan.errors import InputError
 
@@ -22,6 +23,22 @@ _NAMES_CODE = (
 )
 _STORAGE_ONLY = ("fp8", "mxfp4")
 """Makers publish full models in these formats, and transformers unpacks them for training."""
+_LANGUAGE_MODELS = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+
+def with_known_type(settings: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[str]]:
+    """A maker's own model type, such as `kimi_k2`, becomes that of the class it names. Also gives the warnings."""
+    given = settings["model_type"]
+    if given not in transformers.CONFIG_MAPPING:
+        for name in settings.get("architectures") or ():
+            if any(name in table.values() for table in _LANGUAGE_MODELS):
+                known = getattr(transformers, name).config_class.model_type
+                warning = f"transformers has no model type '{given[:100]}'. The config was read as {known}'s."
+                return {**settings, "model_type": known}, [warning]
+    return settings, []
 
 
 def read_config(settings: Mapping[str, Any]) -> Any:

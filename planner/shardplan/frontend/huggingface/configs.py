@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from importlib import resources
-from pathlib import Path
+from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 from shardplan.errors import InputError, suggestion
 from shardplan.inputs.documents import read_json
+from shardplan.inputs.hub_ids import HubId
 
 MAX_LAYERS = 1024
 MAX_DEPTH = 32
@@ -48,19 +49,36 @@ def preset_config(name: str) -> tuple[str, dict[str, Any]] | None:
     return None if key is None else (key, dict(_presets()[key]))
 
 
-def hub_config(name: str) -> Any:
-    from huggingface_hub import hf_hub_download
-
+def hub_config(name: HubId) -> Any:
     try:
-        file = hf_hub_download(name, "config.json")
+        file = name.download("config.json")
     except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
         raise InputError(
             f"'{name}' is not a file or a preset, and the Hugging Face Hub did not give its config.json "
-            f"({reason}).{suggestion(name.rpartition('/')[2], model_presets())} "
+            f"({reason}).{suggestion(name.repository.rpartition('/')[2], model_presets())} "
             "For a gated model, log in or pass its config.json."
         ) from error
-    return read_json(Path(file), "config")
+    return read_json(file, "config")
+
+
+def name_in(settings: Mapping[str, Any]) -> str:
+    """The name for a config that came without one: that of the model it was saved from, or its type and size."""
+    if saved_from := str(settings.get("_name_or_path") or "").strip():
+        return saved_from[:200] if HubId.parse(saved_from) else folder_name(PureWindowsPath(saved_from))[:200]
+    sizes = settings.get("text_config")
+    sizes = sizes if isinstance(sizes, Mapping) else settings
+    found = [
+        next((sizes[key] for key in keys if isinstance(sizes.get(key), int)), None)
+        for keys in (("num_hidden_layers", "n_layer", "num_layers"), ("hidden_size", "n_embd", "d_model"))
+    ]
+    return "{}-{}x{}".format(settings["model_type"], *found) if all(found) else str(settings["model_type"])
+
+
+def folder_name(folder: PurePath) -> str:
+    """The model that a folder holds. In the Hub's cache, the folder's own name is only a commit."""
+    cached = re.search(r"(?:^|/)models--([^/]+)/snapshots/[^/]+", folder.as_posix())
+    return cached[1].replace("--", "/") if cached else folder.name
 
 
 def clean_config(document: Any) -> dict[str, Any]:

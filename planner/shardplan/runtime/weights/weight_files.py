@@ -1,7 +1,6 @@
 """Safetensors files, from which a rank reads just its slices."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.inputs.documents import read_json
+from shardplan.inputs.hub_ids import HubId
 from shardplan.runtime.dtensors import as_index
 
 Weights = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -87,8 +87,8 @@ def _files(place: str) -> list[Path]:
         if absent := next((file for file in files if not file.is_file()), None):
             raise InputError(f"{path} lists {absent.name}, which is not there.")
         return files
-    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", place) and path.suffix not in (".safetensors", ".json"):
-        return _downloaded(place)
+    if (hub_id := HubId.parse(place)) and path.suffix not in (".safetensors", ".json"):
+        return _downloaded(hub_id)
     raise InputError(f"There is no file or folder '{place}' to read weights from.")
 
 
@@ -102,18 +102,15 @@ def _listed(index: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
-def _downloaded(name: str) -> list[Path]:
+def _downloaded(name: HubId) -> list[Path]:
     """Fetches from the Hub. A host's ranks share its cache, whose locks let one of them download."""
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     reason = ""
     for wanted in (SINGLE, INDEX, ADAPTER):
         try:
-            path = Path(hf_hub_download(name, wanted))
-            return (
-                [Path(hf_hub_download(name, file)) for file in _listed(path)] if wanted == INDEX else [path]
-            )
+            path = name.download(wanted)
+            return [name.download(file) for file in _listed(path)] if wanted == INDEX else [path]
         except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
             reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
             if not isinstance(error, EntryNotFoundError):

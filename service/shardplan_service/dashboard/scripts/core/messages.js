@@ -3,15 +3,20 @@ import { el } from "./dom.js";
 import { offline } from "./given.js";
 
 const LABELS = {
+  "--audio-seconds": "Audio length",
   "--batch": "Global batch",
   "--compile": "torch.compile",
+  "--document-length": "Document length",
   "--for": "Launcher",
   "--freeze": "Frozen parameters",
   "--fused-loss": "Fused loss",
   "--host-memory": "Host memory",
+  "--image-size": "Image size",
+  "--images": "Images",
   "--imbalance": "Imbalance",
   "--inference": "Forward pass only",
   "--interleave": "Interleave",
+  "--latent-size": "Latent size",
   "--lora": "LoRA",
   "--memory-limit": "Memory limit",
   "--mesh": "Mesh",

@@ -22,6 +22,9 @@ function workloadWords({ workload, options }) {
     workload[key] && `${name} ${whole(workload[key])}${workload.assumed.includes(key) ? " (assumed)" : ""}`;
   const update = options.inference ? "forward only" : workload.optimizer;
   const extras = [
+    ...Object.entries(workload.sample ?? {}).map(
+      ([name, value]) => `${name.replace("_", " ")} ${[value].flat().join("×")}`,
+    ),
     options.lora && "LoRA",
     options.launcher && `for ${options.launcher}`,
     options.overlap === "none" && "no overlap",
