@@ -12,6 +12,7 @@ from shardplan.launchers.registry import LAUNCHERS, launcher_named
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import options_of
 from shardplan.sharding.config import ParallelConfig
+from shardplan.sharding.sample import spell_sample
 
 
 def export_warnings(config: ParallelConfig) -> Iterator[str]:
@@ -54,8 +55,7 @@ def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str
         words += spelled if flag in launcher.features else []
     if options.overlap != "auto":
         words += ["--overlap", options.overlap]
-    if options.padded:
-        words.append("--padded")
+    words += spell_sample(options.sample.given())
     if options.memory_limit:
         words += ["--memory-limit", f"{options.memory_limit}B"]
     return shlex.join([*words, "--for", launcher.name, "-o", f"plan-{launcher.name}.json"])
