@@ -1,6 +1,7 @@
 """Builds a Hugging Face model from its config, and example inputs for one training step."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -13,11 +14,14 @@ from shardplan.compat.huggingface import model_from_config
 from shardplan.errors import InputError, ShardplanError, suggestion
 from shardplan.frontend.huggingface.config_reading import check_code, check_quantization, read_config
 from shardplan.frontend.huggingface.config_sizes import check_sizes
+from shardplan.frontend.huggingface.media.misfits import give_placeholders, limit_pooling, pad_features
+from shardplan.frontend.huggingface.media.sample_media import NO_MEDIA, Media, media_inputs
 from shardplan.frontend.silence import without_logs
 from shardplan.frontend.tracebacks import describe_failure
 
 # The training objectives that we can make inputs for, in the order in which a bare model type takes them.
 _TASKS = {
+    "multimodal": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
     "speech": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -44,7 +48,19 @@ def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
     with _building(class_name):
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
             config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
-        return model_from_config(getattr(transformers, class_name), config, dtype=dtype).train()
+        give_placeholders(config)
+        limit_pooling(config)
+        kind = getattr(transformers, class_name)
+        if type(text := config.get_text_config()) is kind.config_class:  # the language model alone was named
+            config = text
+        return model_from_config(kind, config, dtype=dtype).train()
+
+
+def fit_towers(model: Any, settings: Mapping[str, Any], media: Media) -> list[str]:
+    """Lets a model run whose towers do not fit its language model. Returns the warnings."""
+    if not media.attachments:
+        return []
+    return limit_pooling(_config_and_class(settings)[0]) + pad_features(model, media)
 
 
 def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
@@ -83,12 +99,17 @@ def _model_class(model_type: str, architectures: list[str]) -> str:
     for name in filter(_tasks_by_class().get, map(str, architectures)):
         if getattr(getattr(transformers, name).config_class, "model_type", "") == model_type:
             known.append(name)
+    known = [name for name in known if _tasks_by_class()[name] != "multimodal" or _takes_labels(name)]
     if not known:
         raise InputError(
             f"There is no known training loss for the model type '{model_type}'. "
             "Give the model and its inputs as file.py:function."
         )
     return next((name for name in known if name in architectures), known[0])
+
+
+def _takes_labels(class_name: str) -> bool:
+    return "labels" in inspect.signature(getattr(transformers, class_name).forward).parameters
 
 
 def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -102,7 +123,8 @@ def _tasks_by_class() -> dict[str, str]:
     return {name: task for task, table in tables for entry in table.values() for name in _names(entry)}
 
 
-def example_inputs(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
+def example_inputs(model: Any, batch: int, seq: int, media: Media = NO_MEDIA) -> dict[str, torch.Tensor]:
+    """Returns a batch on the meta device, or with `media` a made-up one that the model can run where it lies."""
     config = model.config
     # By its name, as a class may keep only a part of its config, with another `model_type`.
     task = _tasks_by_class()[type(model).__name__]
@@ -113,12 +135,15 @@ def example_inputs(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
     def floats(*shape: int) -> torch.Tensor:
         return torch.zeros(batch, *shape, dtype=model.dtype, device="meta")
 
+    if media.attachments:
+        inputs = media_inputs(model, media, batch, seq, model.device)
+        return inputs | {"labels": torch.zeros(batch, dtype=torch.int64)} if task == "text" else inputs
     if task == "image":
         size = getattr(config, "image_size", 224)
         height, width = (size, size) if isinstance(size, int) else size
         pixels = floats(getattr(config, "num_channels", 3), height, width)
         return {"pixel_values": pixels, "labels": integers()}
-    if task == "speech":
+    if task == "speech" and not media.used:
         if not hasattr(config, "num_mel_bins"):
             raise InputError(f"Give {type(model).__name__} and its inputs as file.py:function.")
         features = floats(config.num_mel_bins, 2 * config.max_source_positions)
