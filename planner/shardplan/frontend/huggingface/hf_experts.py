@@ -1,8 +1,9 @@
 """Makes transformers trace each block of experts as one operator."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -105,6 +106,15 @@ def _probe() -> tuple[Tensor, Tensor]:
     sizes = torch.logspace(-2, 6, 81, dtype=torch.float64, device="cpu")
     gate = torch.cat([-sizes, sizes]).expand(2, -1)
     return gate, torch.stack([gate[0].roll(7), torch.ones_like(gate[0])])
+
+
+def experts_or_stock(stock: Callable[..., Tensor], block: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """The block's call as one operator or, if its experts have no such form, by transformers' `stock` function."""
+    with ThreadPoolExecutor(1) as unobserved:
+        activation = unobserved.submit(activation_of, block).result()
+    if activation is None:
+        return stock(block, *args, **kwargs)
+    return partial(experts, activation=activation)(block, *args, **kwargs)
 
 
 def experts(

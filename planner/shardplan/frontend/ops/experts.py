@@ -1,6 +1,6 @@
 """A mixture of experts as one operator, and the plain computation that it stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from shardplan.errors import InputError
 from shardplan.frontend.ops.attention import is_traced
+from shardplan.graph.nodes import Call
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -95,6 +96,10 @@ def plain_experts(
         results.append((act(inner) if own_gate is None else act(group @ own_gate.T) * inner) @ own_down.T)
     by_choice = torch.cat(results)[order.argsort()].view(*chosen.shape, x.shape[-1])
     return (by_choice * weights.unsqueeze(-1)).sum(-2).to(x.dtype)
+
+
+def unsharded_experts(call: Call, operands: Sequence[Tensor]) -> Tensor:
+    return plain_experts(*operands, activation=call.attrs["activation"])
 
 
 _marker = torch.library.custom_op("shardplan::experts", plain_experts, mutates_args=())
