@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardplan.compat.huggingface import (
@@ -55,7 +54,10 @@ class Transformers:
                 if "flash" in self._implementations[key] or "flex" in self._implementations[key]:
                     stack.enter_context(using_attention(config, "eager"))
             if self._parts:
-                attention, experts = partial(_wrap, self._attention), partial(_wrap, _experts)
+                attention, experts = (
+                    partial(_wrap, self._attention),
+                    partial(_wrap, hf_experts.experts_or_stock),
+                )
                 stack.enter_context(intercepting_interfaces(attention, experts, _wrap_mask))
                 stack.enter_context(intercepting_packing(self._packing))
             yield
@@ -129,13 +131,3 @@ def _sees_a_key(mask: Any) -> bool:
     if mask.window and mask.window < seen.shape[-1]:
         seen = seen - nn.functional.pad(seen, (mask.window, -mask.window))
     return bool((seen if mask.causal else seen[:, -1]).all())
-
-
-def _experts(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder = recording()
-    assert recorder is not None
-    with recorder.paused(), torch.no_grad():
-        activation = hf_experts.activation_of(block)
-    if activation is None:
-        return stock(block, *args, **kwargs)
-    return partial(hf_experts.experts, activation=activation)(block, *args, **kwargs)

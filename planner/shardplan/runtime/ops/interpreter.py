@@ -11,7 +11,7 @@ from torch import Tensor
 from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
 from shardplan.frontend.ops.attention import attend
-from shardplan.frontend.ops.experts import plain_experts
+from shardplan.frontend.ops.experts import unsharded_experts
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Call, Node
 from shardplan.graph.passes.fusion import plain_attrs
@@ -77,7 +77,7 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
     "randn": _made(torch.randn),
     "scaled_dot_product_attention": _attention,
     "cross_entropy_loss": _cross_entropy,
-    "experts": lambda call, operands, device: plain_experts(*operands, activation=call.attrs["activation"]),
+    "experts": lambda call, operands, device: unsharded_experts(call, operands),
     "ranking": _ranking,
     "put_along": _put_along,
 }
