@@ -1,5 +1,7 @@
 """Captures one training step of the model that a Hugging Face config describes."""
 
+import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,9 +10,11 @@ import torch
 
 from shardplan.errors import InputError
 from shardplan.frontend.export.capture import capture_module
-from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs
+from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs, fit_towers
 from shardplan.frontend.huggingface.config_reading import with_known_type
+from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
 from shardplan.frontend.huggingface.hf_experts import check_routing
+from shardplan.frontend.huggingface.media.sample_media import sample_media
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
@@ -41,8 +45,11 @@ def capture_config(
         if limit and seq and seq > limit:
             raise InputError(f"{name} has learned positions for at most {limit} tokens, not {seq}.")
         context = _context_length(model.config)
-        length = max(seq or min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ), 2)
-        inputs = example_inputs(model, EXAMPLE_BATCH, length)
+        media = sample_media(model, sample)
+        misfits = fit_towers(model, settings, media)
+        usual = min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ)
+        length = max(seq or min(usual * math.ceil(media.least_seq / usual), limit or sys.maxsize), 2)
+        inputs = example_inputs(model, EXAMPLE_BATCH, length, media)
         if sample.padded and "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         try:
@@ -52,10 +59,13 @@ def capture_config(
         guards, warnings = graph.guards, graph.warnings
         if limit and "seq" in graph.symbols:
             guards += (f"seq <= {limit}",)
+        if media.tokens and "seq" in graph.symbols:
+            guards += (f"seq >= {media.least_seq}",)
         asked, planned = settings.get("architectures"), type(model).__name__
         if asked and planned not in asked:
             warnings += (f"The config names {asked[0]}; {planned} was planned, which has a known loss.",)
-        return replace(graph, guards=guards, warnings=(*warnings, *config_warnings))
+        origin = {**graph.origin, "sample": dict(media.used)} if media.used else graph.origin
+        return replace(graph, guards=guards, origin=origin, warnings=(*warnings, *config_warnings, *misfits))
 
     try:
         return captured(torch.bfloat16)
@@ -64,6 +74,7 @@ def capture_config(
 
 
 def _context_length(config: Any) -> int | None:
+    config = getattr(config, "text_config", config)
     return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
 
 
@@ -72,7 +83,9 @@ def _position_limit(model: Any) -> int | None:
     if not (positions := _context_length(model.config)):
         return None
     words = model.get_input_embeddings().weight
-    for module in model.modules():
+    text = getattr(model.config, "text_config", None)
+    language_model = next((part for part in hugging_face_parts(model) if part.config is text), model)
+    for module in language_model.modules():
         learned = isinstance(module, torch.nn.Embedding) and module.weight is not words
         if learned and 0 <= module.num_embeddings - positions <= 2:
             return int(positions - (0 if module.padding_idx is None else module.padding_idx + 1))
