@@ -41,6 +41,12 @@ def apply_gate(block: Any, gate_and_up: Tensor) -> Tensor:
     return gated
 
 
+def apply_post_expert_norm(block: Any, results: Tensor, experts: Tensor) -> Tensor:
+    """Returns the rows' results after the norm that follows each row's expert."""
+    normalized: Tensor = original(block, "_apply_post_expert_norm")(results, experts)
+    return normalized
+
+
 def intercepting_packing(find: Callable[[Any, Tensor], Any]) -> AbstractContextManager[None]:
     """On this thread, `find(transformers_own, positions)` says where packed documents lie. None means no packing."""
     from transformers import masking_utils
