@@ -1,9 +1,12 @@
 """The insides of transformers' models. transformers is imported only once there is such a model."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -76,6 +79,55 @@ def intercepting_interfaces(
             stack.enter_context(patched(table, "get_interface", partial(choose, table, wrap)))
         stack.enter_context(patched(AttentionMaskInterface, "__getitem__", choose_mask))
         yield
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFunction:
+    """One of transformers' functions that runs a package's kernel if it can, and otherwise plain PyTorch."""
+
+    function: Callable[..., Any]
+    fallback: Callable[..., Any]
+    kernel: str
+    package: str
+    parameters: tuple[str, ...]
+    """Those of the kernel, if that is installed. Other keywords never reach it."""
+    devices: tuple[str, ...] | None
+    """The types of device on which the kernel runs here. None is all."""
+
+    def has_kernel(self, device_type: str) -> bool:
+        return self.devices is None or device_type in self.devices
+
+
+def kernel_functions(module: ModuleType) -> dict[str, KernelFunction]:
+    """Those among a Python module's globals, by name."""
+    if "transformers.integrations.hub_kernels" not in sys.modules:
+        return {}
+    found = {}
+    for name in [
+        name for name, value in vars(module).items() if callable(value) and not isinstance(value, type)
+    ]:
+        function = inner = original(module, name)
+        if issubclass(type(function), nn.Module) and type(function).__name__ == "Func":
+            inner = type(function).forward  # the `kernels` package wraps a function in a module
+        elif type(function) is not FunctionType or not function.__closure__:
+            continue
+        if own := _kernel_function(function, inner):
+            found[name] = own
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _kernel_function(function: Any, inner: Any) -> KernelFunction | None:
+    if inner is not function:
+        inner = inspect.getclosurevars(inner).nonlocals.get("func")
+    if type(inner) is not FunctionType or not {"torch_function", "func_name"} <= {
+        *inner.__code__.co_freevars
+    }:
+        return None
+    held = inspect.getclosurevars(inner).nonlocals
+    devices = held["supported_devices"] if held["is_new_implementation"] else ()
+    fallback, parameters = held["torch_function"], held["applicable_params"]
+    return KernelFunction(function, fallback, held["func_name"], held["package"], parameters, devices)
 
 
 def collected_outputs() -> dict[str, Any]:

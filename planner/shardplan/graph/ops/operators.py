@@ -13,6 +13,7 @@ from shardplan.graph.ops import opaque_op as calls
 from shardplan.graph.ops import shape_rules as shapes
 from shardplan.graph.ops import work
 from shardplan.graph.ops.factors import Factoring, Rule, along, broadcast, elementwise, opaque, pattern
+from shardplan.graph.ops.scan_ops import SCANS, Scan
 from shardplan.graph.ops.work import OUTPUT, everything, inputs, only, other_factor
 
 
@@ -63,6 +64,9 @@ class Operator:
     fusion: Fusion | None = None
     is_counted: bool = False
     """Nothing is known of its kernels but a count of their arithmetic, which is priced as products."""
+    has_results: bool = False
+    """The row holds for each of several results. A node makes the one that its attribute `output` numbers."""
+    scan: Scan | None = None
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -76,10 +80,9 @@ def rule(names: str, factors: Rule | str, **columns: Any) -> None:
 
 
 def operator_of(node: Node) -> Operator:
-    # No row describes one of several results, such as the indices of `max`.
-    if "output" in node.attrs:
-        return NO_RULE
     row = _users_row(node.attrs["rule"]) if "rule" in node.attrs else OPERATORS.get(node.kind, NO_RULE)
+    if "output" in node.attrs and not row.has_results:
+        return NO_RULE
     fusion = node.attrs.get("fusion")
     return _marked_row(row, fusion) if isinstance(fusion, Fusion) else row
 
@@ -107,7 +110,7 @@ def _users_row(written: Any) -> Operator:
     flops = partial(work.pattern_flops, factors)
     *operands, result = (set(re.findall(r"\w+", part)) for part in re.split(",|->", text))
     is_product = len(operands) > 1 and bool(set().union(*operands) - result)
-    return Operator(factors, saves=inputs, kernel="matmul" if is_product else "memory", flops=flops)
+    return Operator(factors, inputs, "matmul" if is_product else "memory", flops, has_results=True)
 
 
 def has_rule(node: Node) -> bool:
@@ -154,6 +157,21 @@ rule(
     exchanges=work.attention_exchanges,
     promotes=slice(3),
 )
+
+# State-space and linear-attention layers. Their scans are sharded and recomputed as attention is.
+for _kind, _scan in SCANS.items():
+    rule(
+        _kind,
+        _scan.factors,
+        kernel="attention" if _scan.has_heads else "memory",
+        flops=_scan.flops,
+        moved_bytes=_scan.moved_bytes,
+        saves=everything if _scan.saves_result else inputs,
+        stash_bytes=_scan.stash_bytes,
+        workspace_bytes=_scan.workspace_bytes,
+        has_results=True,
+        scan=_scan,
+    )
 
 # Calls that run the model's own Python
 rule(
@@ -228,7 +246,9 @@ rule("amax amin prod", partial(shapes.reduction, inner=True), saves=everything)
 unsplit_reduction = partial(rule, factors=partial(shapes.reduction, whole=True), saves=everything)
 unsplit_reduction("var std logsumexp linalg_vector_norm", fuses=True)
 unsplit_reduction("argmax argmin any all")
+unsplit_reduction("var_mean std_mean aminmax kthvalue median nanmedian mode", has_results=True)
 rule("cumsum", along())
+rule("cummax cummin", along(), saves=everything, has_results=True)
 rule("diff", along(default=-1))
 rule("softmax log_softmax _softmax _log_softmax", along(), saves=only(OUTPUT), fuses=True)
 
