@@ -1,22 +1,19 @@
 """Runs `torch.export` on a model without weights, with batch and sequence left open where it allows."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from shardplan.compat import pytree
-from shardplan.compat.dispatch import FakeTensorMode
 from shardplan.compat.functions import checking_functions
-from shardplan.compat.modules import tensor_tables
 from shardplan.errors import InputError, ShardplanError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.likeness import LayerState
+from shardplan.frontend.export.plain_run import check_runs, without_weights
 from shardplan.frontend.export.repeats import ModuleCall, Repeats
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts, training_attention
 from shardplan.frontend.huggingface.hf_experts import whole_experts
@@ -92,17 +89,19 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[LayerState]
     symbols = {path: opened.get(path, {}) for path in tensors}
     batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
     attempts: list[OpenDims] = [symbols, batch_only, {path: {} for path in symbols}]
-    first_error = None
+    first_error, check = None, cache(partial(check_runs, model, arguments))
     for compact in (True, False) if hugging_face_parts(model) else (False,):
         for index, attempt in enumerate(attempts):
             if attempt in attempts[:index]:
                 continue
             try:
-                return _export_skipping(partial(_export, model, arguments, attempt, compact), layers)
+                return _export_skipping(partial(_export, model, arguments, attempt, compact), layers, check)
             except ShardplanError:
                 raise
             except Exception as error:  # the model's own code can raise anything
                 first_error = error if not any(attempt.values()) or first_error is None else first_error
+                if _reads_values(error):
+                    break
     assert first_error is not None
     raise NoGraphError(innermost_module(model, first_error), describe_failure(first_error)) from first_error
 
@@ -123,15 +122,26 @@ def open_dims(tensors: Mapping[str, Tensor]) -> OpenDims:
     return symbols
 
 
-def _export_skipping(export: Callable[[Repeats], ExportTrace], layers: list[LayerState]) -> ExportTrace:
+def _export_skipping(
+    export: Callable[[Repeats], ExportTrace], layers: list[LayerState], check: Callable[[], None]
+) -> ExportTrace:
     """A failure counts only if it comes with nothing skipped, or skipping could change which attempt succeeds."""
     for hide_weights in (True, False) if layers else ():
         repeats = Repeats(layers, hide_weights=hide_weights)
-        with contextlib.suppress(Exception):
+        try:
             return export(repeats)
+        except Exception as error:  # the model's own code can raise anything
+            if _reads_values(error):
+                raise
+        check()  # before the slow traces of all layers
         if not repeats.missed_weights:
             break
     return export(Repeats([], hide_weights=False))
+
+
+def _reads_values(error: Exception) -> bool:
+    """No choice of open sizes or skipped layers gets past such an error."""
+    return "DataDependent" in type(error).__name__
 
 
 def _export(
@@ -144,7 +154,7 @@ def _export(
         training_attention(model, compact=compact, packed=arguments.packed),
         whole_experts(model),
         repeats.skipping(),
-        _without_weights(model) as mode,
+        without_weights(model) as mode,
         checking_functions(_refuse_custom_gradient),
         torch.enable_grad(),
     ):
@@ -157,26 +167,6 @@ def _export(
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in symbols.values()]
         program = torch.export.export(flat, (tensors,), dynamic_shapes=(dynamic,), strict=False)
     return ExportTrace(program, symbols, loss_places[-1], repeats.calls)
-
-
-@contextlib.contextmanager
-def _without_weights(model: torch.nn.Module) -> Iterator[FakeTensorMode]:
-    """Puts fake CPU tensors in for the weights. On the meta device, constants made in forward lose their values."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    stand_ins: dict[int, Tensor] = {}
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            for table in tensor_tables(module):
-                real = {name: tensor for name, tensor in table.items() if tensor is not None}
-                for tensor in real.values():
-                    with mode:
-                        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                        if isinstance(tensor, torch.nn.Parameter):
-                            fake = torch.nn.Parameter(fake, tensor.requires_grad)
-                    stand_ins.setdefault(id(tensor), fake)
-                stack.enter_context(patch.dict(table))  # forward may also fill one that is None, or add one
-                table.update({name: stand_ins[id(tensor)] for name, tensor in real.items()})
-        yield mode
 
 
 def _refuse_custom_gradient(function: type) -> None:

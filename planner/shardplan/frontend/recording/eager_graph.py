@@ -40,7 +40,10 @@ def eager_graph(model: nn.Module, arguments: Arguments, name: str, obstacle: Obs
             break
         except Exception as error:  # the model's own code can raise anything
             if sizes is tries[-1]:
-                failure = CannotRunError(f"Cannot run {name}: {describe_failure(error)}")
+                failure = CannotRunError(
+                    f"Cannot run {name}: {describe_failure(error)}\nIt ran on made-up weights and a few short samples. "
+                    "If it needs real values, build it on the CPU, and give shardplan.capture a real batch."
+                )
                 raise (error if isinstance(error, ShardplanError) else failure) from error
     symbols = {symbol: size for symbol, size in symbols.items() if len({each[symbol] for each in sizes}) > 1}
     sources = {}

@@ -7,6 +7,7 @@ other, the tape so far is computed unsharded and the pass goes on *eagerly*. Eit
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
@@ -40,6 +41,8 @@ get_device result_type is_inference __hash__ is_signed shape size numel nelement
 """
 _METADATA = frozenset({*_METADATA_NAMES.split(), *BOOKKEEPING_CALLS})
 _SIZES = frozenset({"shape", "size", "numel", "nelement"})
+_CUTS = frozenset({"__getitem__", "select", "narrow"})
+MAX_PIECES = 512
 _mode = cache(Mode)
 _DEPENDS = {Kind.INPUT: INPUTS, Kind.PARAMETER: WEIGHTS, Kind.BUFFER: 0, Kind.OUTSIDE: 0}
 _THREAD = threading.local()
@@ -88,6 +91,7 @@ class Recorder(TorchFunctionMode):
         self._device_type, self._reads_outside_gradients = self.device.type, False
         self._sources: dict[int, int] = {}
         self._handles: dict[int, weakref.ref[Handle]] = {}
+        self._pieces: Counter[tuple[str, int]] = Counter()
         self._autocasts = _autocast_depth()
 
     @cached_property
@@ -264,6 +268,8 @@ class Recorder(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         tape, parts = self.tape, Parts(self.tape.identity)
+        if name in _CUTS:
+            self._count_pieces(args[0] if args else None)
         template = parts.encode_call(args, kwargs)
         operands, mode = tuple(map(self.value_of, parts.tensors)), self.mode()
         if name in READS:
@@ -290,6 +296,13 @@ class Recorder(TorchFunctionMode):
         entry = Entry(function, template, operands, expressions, results, written, module, found.mode)
         tape.steps.append(TapeStep(entry, parts.numbers, sizes))
         return returned[0] if found.structure is None else pytree.tree_unflatten(returned, found.structure)
+
+    def _count_pieces(self, whole: Any) -> None:
+        """A graph would hold a loop over tokens unrolled, for one length only."""
+        if type(whole) is Handle and self.tape.depends_of([whole.value]) & (INPUTS | PLAN):
+            self._pieces[key := (self.modules[-1], whole.value)] += 1
+            if self._pieces[key] > MAX_PIECES:
+                raise UnrecordableError(f"loops in Python over more than {MAX_PIECES} pieces of a tensor")
 
     def _refuse_outside_gradients(self, operands: Sequence[int]) -> None:
         for value in operands if self.trains else ():
