@@ -29,6 +29,9 @@ KNOWN_REQUIREMENTS = frozenset(
         "saved-tensors",
         "ring",
         "block-parts",
+        "empty-chunks",
+        "counting-forward",
+        "multi-token-prediction",
         "mixed-cluster",
     }
 )

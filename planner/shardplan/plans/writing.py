@@ -124,6 +124,7 @@ def _features(routes: Routes) -> list[str]:
         "experts": config.workload.expert_counts,
         "pipeline": pipeline,
         "block-parts": routes.structure.whole_blocks,
+        "empty-chunks": pipeline and not all(pipeline.spans[:-1]),
         "mixed-cluster": config.cluster.pools,
         "saved-tensors": config.saved,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
@@ -291,7 +292,9 @@ def _chunks(routes: Routes) -> list[parts.ChunkPlan]:
         text = Recompute(kept - start, recompute.selective and kept > start).spell(stop - start)
         in_parts = None
         if structure.whole_blocks is not None:
-            nodes = routes.config.workload.seams.span(span, last=True)
+            nodes = range(
+                routes.config.workload.seams.places[span.start] if chunks else 0, len(analysis.nodes)
+            )
             weighted = (analysis.nodes[i].module for i in nodes if any(analysis.facts[i].weight_operands))
             in_parts = parts.ChunkParts(
                 span=(span.start, span.stop),

@@ -89,7 +89,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
         mesh: Annotated[str | None, Option(help="Like 8x8; the last axis is the nearest.")] = None,
         recipe: Annotated[
             str | None,
-            Option(help="Like shard=8,tp=8,sp=1. The other keys: replicate, zero, cp, ulysses, ep, pp."),
+            Option(help="Like shard=8,tp=8,sp=1. The other keys: replicate, zero, cp, ulysses, ep, etp, pp."),
         ] = None,
         stages: Annotated[
             int | None, Option(help="Pipeline stages, with the sharding left free; 1 for no pipeline.")
