@@ -110,7 +110,7 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     assert prices.config.recipe is not None
     split = sequence if prices.config.recipe.sp else []
     if row.is_routed:
-        return [WIDTH]
+        return [WIDTH] if WIDTH not in factoring.whole else split or [IDLE]
     if facts.is_narrow:  # with no sequence to split, its result may be gathered instead
         columns = [factor for factor in features if (factor,) in factoring.result]
         return split or columns + idle
