@@ -85,7 +85,10 @@ def test_ep_is_a_part_of_the_data_ranks_or_fills_what_is_left():
     ("recipe", "message"),
     [
         ("shard=8,ep=8", "ep=8 must divide both the 4 experts in a layer of .* It can be 1, 2 or 4"),
-        ("shard=2,tp=4,ep=4", "ep=4 must divide the 2 data-parallel ranks.* it can be 1 or 2"),
+        ("pp=4,tp=2,ep=4", "ep=4 must divide the 2 ranks of a stage.* it can be 1 or 2"),
+        ("shard=2,tp=4,ep=2,etp=1", "ep spans 4 ranks of tp=4, and must be a multiple of that"),
+        ("shard=2,tp=4,ep=2,etp=3", "etp=3 must divide tp=4"),
+        ("shard=2,tp=4,ep=4,etp=4", "ep=4 must divide the 2 ranks that etp=4 leaves"),
     ],
 )
 @pytest.mark.parametrize("ask", [shardplan.plan, shardplan.estimate])

@@ -213,9 +213,9 @@ def test_a_damaged_pipeline_is_refused(tied, damage):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"recipe": "pp=4"}, "has 3 blocks, too few for 4 stages. On h100:8, pp can be 1 or 2."),
-        ({"stages": 3}, "3 stages cannot share h100:8's devices evenly. pp can be 1 or 2."),
-        ({"stages": 2, "interleave": 2}, "too few for 2 stages of 2 chunks. --interleave can be at most 1."),
+        ({"recipe": "pp=8"}, "has 3 blocks, too few for 8 stages. On h100:8, pp can be 1, 2 or 4."),
+        ({"stages": 3}, "3 stages cannot share h100:8's devices evenly. pp can be 1, 2 or 4."),
+        ({"stages": 2, "interleave": 3}, "too few for 2 stages of 3 chunks. --interleave can be at most 2."),
         ({"stages": 2, "recipe": "pp=1"}, "--stages is 2, but the recipe has pp=1"),
         ({"stages": 1, "interleave": 2}, "--interleave needs a pipeline"),
         ({"stages": 2, "inference": True}, "with --inference pp must be 1"),

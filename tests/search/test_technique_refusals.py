@@ -15,7 +15,10 @@ NO_MEMORY = cluster(2) | {"device": cluster(2)["device"] | {"host_bandwidth": "2
         ({"host_memory": "2048"}, "seems to lack a unit"),
         ({"host_memory": 0, "offload": "activations"}, "no memory"),
         ({"cluster": NO_MEMORY, "offload": "activations"}, "no memory"),
-        ({"schedule": "dualpipe-v"}, "dualpipe-v needs two blocks for each stage"),
+        (
+            {"schedule": "dualpipe-v", "cluster": "h100:4", "stages": 4},
+            "dualpipe-v needs two chunks for each stage",
+        ),
     ],
 )
 def test_the_cause_is_named(options, cause):

@@ -22,8 +22,10 @@ def test_chunks_run_in_turn_give_the_models_loss_and_gradients(name):
     assert seams.obstacle is None
     state = dict(model.named_parameters()) | {key: buffer.clone() for key, buffer in model.named_buffers()}
     arriving, updated = [], []
-    for start in range(blocks + 1):  # the last chunk has only the head
-        chunk = Chunk(seams, range(start, min(start + 1, blocks)), last=start == blocks)
+    assert seams.most_chunks == blocks + 2
+    for start in range(-1, blocks + 1):  # the first chunk has only the embedding, and the last only the head
+        span = range(max(start, 0), min(start + 1, blocks))
+        chunk = Chunk(seams, span, first=start < 0, last=start == blocks)
         given = (
             state | inputs | {chunk.nodes[i].name: x for i, x in zip(chunk.received, arriving, strict=True)}
         )

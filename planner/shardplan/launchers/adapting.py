@@ -13,7 +13,7 @@ from shardplan.plans.reading import options_of
 from shardplan.resharding import Layout
 from shardplan.sharding.launch import staging_bytes
 from shardplan.sharding.pipeline import Pipeline, Schedule
-from shardplan.sharding.recipe import ROLES, Recipe, degrees_of
+from shardplan.sharding.recipe import Recipe, roles_named
 from shardplan.sharding.recompute import Recompute
 from shardplan.simulator.simulation import Simulation, simulate_routes
 
@@ -82,10 +82,10 @@ def _recipe_behind(plan: Plan) -> dict[str, int] | None:
 
     Every baseline has sequence parallelism with `tp`, and ZeRO-1 just if it shards the stages of a pipeline.
     """
-    roles = [name.rstrip("0123456789") for name in plan.mesh.names]
-    if plan.options.keys() & {"recipe", "launcher", "pins"} or any(role not in ROLES for role in roles):
+    roles = roles_named(plan.mesh.names)
+    if plan.options.keys() & {"recipe", "launcher", "pins"} or roles is None:
         return None
-    recipe = Recipe(**degrees_of(roles, plan.mesh.shape))
+    recipe = Recipe.of_axes(roles, plan.mesh.shape)
     return replace(recipe, sp=int(recipe.tp > 1), zero=1 if min(recipe.pp, recipe.shard) > 1 else 3).to_dict()
 
 

@@ -15,7 +15,7 @@ from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.launch import Launch
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline, Schedule
-from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, parse_recipe
+from shardplan.sharding.recipe import Recipe, parse_recipe, roles_named
 from shardplan.sharding.roles import AxisRole
 from shardplan.sharding.workload import Workload
 
@@ -29,6 +29,7 @@ _JUDGED_ELSEWHERE = {
     "experts",
     "pipeline",
     "ring",
+    "empty-chunks",
     "mixed-cluster",
     *Schedule,
 }
@@ -40,7 +41,7 @@ class TrainingJob:
     cluster: Cluster
     options: Options
     recipe: Recipe
-    roles: tuple[str, ...]
+    roles: tuple[AxisRole, ...]
     """Of the mesh's axes that are longer than one, outermost first."""
     batch: int
     seq: int | None
@@ -76,17 +77,15 @@ class TrainingJob:
     def of_plan(cls, plan: Plan, model: Architecture) -> Self:
         recipe = Recipe(**parse_recipe(plan.recipe or {}))
         cluster = load_cluster(plan.cluster, allow_files=False)
-        names = (name.rstrip("0123456789") for name in plan.mesh.names)
-        axes = list(zip(names, plan.mesh.shape, strict=False))
-        degrees = degrees_of([name for name, _ in axes], [size for _, size in axes])
-        roles = tuple(name for name, size in axes if size > 1)
+        named = roles_named(plan.mesh.names) or []
+        roles = tuple(role for role, size in zip(named, plan.mesh.shape, strict=False) if size > 1)
         ends = [chunk.blocks[1] for stage in plan.stages for chunk in stage.chunks]
         pipeline = pipeline_of(plan, max(ends)) if ends else None
         if (
             recipe.devices != cluster.devices
             or recipe.pp != (pipeline.stages if pipeline else 1)
-            or any(getattr(recipe, key) != degrees.get(key, 1) for key in (*DEGREES, "ep"))
-            or any(role not in ROLES for role in roles)
+            or len(named) != len(plan.mesh.shape)
+            or not (recipe.has_axes(named, plan.mesh.shape) and recipe.has_ranks_for_experts)
         ):
             raise InputError(
                 f"The plan is damaged: its recipe {recipe} is not that of its mesh on {cluster.name}. "

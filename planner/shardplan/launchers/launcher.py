@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import ClassVar
 
 from shardplan.cluster import Cluster
@@ -16,6 +16,7 @@ from shardplan.launchers.shell import torchrun
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.options import Options
 from shardplan.sharding.recipe import ROLES
+from shardplan.sharding.roles import EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
 from shardplan.sharding.workload import Workload
 
 NO_RECIPE = "its layouts were chosen operator by operator, and follow no recipe of degrees"
@@ -140,8 +141,8 @@ class Launcher(ABC):
             yield "it takes either cp or ulysses, not both"
         if list(job.roles) != (ordered := sorted(job.roles, key=ROLES.index)):
             yield f"it orders a mesh as {', '.join(ordered)}, not as {', '.join(job.roles)}"
-        if recipe.ep > 1 and recipe.cp * recipe.ulysses > 1:
-            yield "it would spread the experts over the sequence's ranks first, and the plan over data ranks alone"
+        if any(role in SEQUENCE_ROLES for role in dropwhile(lambda role: role not in EXPERT_ROLES, ordered)):
+            yield "it would spread the experts over the sequence's ranks first, as a recipe with etp does"
         if job.pipeline and job.pipeline.blocks != len(job.model.layers):
             yield "it cuts a pipeline between numbered layers, and the plan's blocks are not those"
         if job.batch != job.micro_batch * job.micro_batches * job.data_ranks:
@@ -161,13 +162,18 @@ class Launcher(ABC):
             for count, what in ((decoder.heads, "heads"), (decoder.kv_heads, "KV heads")):
                 if count % ways:
                     yield f"{count} {what} do not split {ways} ways"
-            for width in (decoder.ffn, decoder.mixture.width if decoder.mixture else 0):
-                if width % recipe.tp:
-                    yield f"an MLP of width {width} does not split {recipe.tp} ways"
+            widths = [(decoder.ffn, recipe.tp)]
+            if mixture := decoder.mixture:
+                widths *= not all(mixture.routed)
+                widths += (mixture.width, recipe.expert_tp), (mixture.shared_width, recipe.tp)
+            for width, parts in widths:
+                if width % parts:
+                    yield f"an MLP of width {width} does not split {parts} ways"
         if decoder and decoder.latent and recipe.cp * recipe.ulysses > 1:
             yield "its export does not split the sequence under latent attention"
         # Balanced context parallelism gives each rank two pieces of the sequence.
-        pieces = (2 * recipe.cp if recipe.cp > 1 else recipe.ulysses) * (recipe.tp if used["sp"] else 1)
+        pieces = 2 * recipe.cp if recipe.cp > 1 else recipe.ulysses
+        pieces *= recipe.tp if used["sp"] else recipe.tp // recipe.expert_tp
         if pieces > 1 and (job.seq or 1) % pieces:
             yield f"a sequence of {job.seq} does not split into {pieces} equal pieces"
 
@@ -180,8 +186,9 @@ def known_mixture(job: TrainingJob) -> Iterator[str]:
 
 def experts_within_shard(job: TrainingJob) -> Iterator[str]:
     """The limit of every launcher that keeps `replicate` outside the experts' mesh."""
-    if job.recipe.shard % job.recipe.ep:
-        yield f"it takes ep={job.recipe.ep} out of shard={job.recipe.shard} alone, which it must divide"
+    if AxisRole.REPLICATE_EP in job.roles:
+        ranks = f"shard={job.recipe.shard}{' with cp and tp' * job.recipe.is_folded}"
+        yield f"it takes ep={job.recipe.ep} out of {ranks} alone, which it must divide"
 
 
 def features_of(model: Architecture, options: Options) -> dict[str, list[str]]:

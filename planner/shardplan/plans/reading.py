@@ -9,6 +9,7 @@ from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.block_parts import in_parts
+from shardplan.graph.analysis.chunks import Seams
 from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph
 from shardplan.plans.kernel_marks import marked
@@ -61,6 +62,8 @@ class Reading:
             raise InputError(
                 f"The plan is damaged: its model's blocks have {len(self.structure.blocks)} parts."
             )
+        if self.pipeline and not self.pipeline.cuts[0] and not Seams(analysis, self.structure).has_embedding:
+            raise InputError("The plan is damaged: its first chunk is empty.")
         self._tables = Tables(self.mesh)
         self._planned: Routes | None = None
 
@@ -195,7 +198,8 @@ def pipeline_of(plan: Plan, blocks: int) -> Pipeline:
         or 0 in plan.mesh.data_axes
         or any(len(stage.chunks) != interleave for stage in plan.stages)
         or [chunk.blocks for chunk in chunks] != [(span.start, span.stop) for span in pipeline.spans]
-        or not all(pipeline.spans[:-1])
+        or any(span.start > span.stop for span in pipeline.spans)
+        or (not all(pipeline.spans[:-1]) and "empty-chunks" not in plan.requires)
         or pipeline.cuts[-1] > blocks
         or not schedule.can_run(stages, interleave, plan.passes)
     ):

@@ -142,6 +142,8 @@ def _model_uses(routes: Routes, axis: int) -> Counter[AxisUse]:
         row, facts = analysis.rows[index], analysis.facts[index]
         if row.kernel == "view" or analysis.nodes[index].is_source or facts.is_table or facts.is_weight:
             continue
+        if row.is_routed and axis in routes.sharding.strategy(index).routing_axes:
+            continue  # the summary has a phrase of its own for that
         if row.kernel != "memory" or not facts.is_inner:
             work = int(row.flops(prices.call(index))) or row.moved_bytes(prices.call(index))
             splits[row.kernel][_split(routes, index, axis)] += copies * work

@@ -39,17 +39,17 @@ class ChunkWorkload(Workload):
 
 
 @cached
-def _chunk_workload(workload: Workload, start: int, stop: int, last: bool) -> ChunkWorkload:
-    chunk = Chunk(workload.seams, range(start, stop), last=last)
+def _chunk_workload(workload: Workload, start: int, stop: int, first: bool, last: bool) -> ChunkWorkload:
+    chunk = Chunk(workload.seams, range(start, stop), first=first, last=last)
     settled = workload.options, workload.batch, workload.seq, workload.pins, workload.profile
     return ChunkWorkload(chunk, chunk.structure, *settled, chunk=chunk, whole=workload)
 
 
 @cached
-def _first_alike(workload: Workload, start: int, stop: int, last: bool) -> range:
+def _first_alike(workload: Workload, start: int, stop: int, first: bool, last: bool) -> range:
     """The blocks of the first chunk asked for that costs the same as this one."""
     blocks = range(start, stop)
-    return _by_likeness(workload).setdefault(workload.seams.likeness(blocks, last=last), blocks)
+    return _by_likeness(workload).setdefault(workload.seams.likeness(blocks, first=first, last=last), blocks)
 
 
 @cached
@@ -61,19 +61,19 @@ def chunk_config(config: ParallelConfig, number: int, *, alike: bool = False) ->
     """The config of one chunk. With `alike`, that of any chunk that costs the same, whose tables may exist already."""
     workload, pipeline = config.workload, config.pipeline
     assert pipeline is not None
-    blocks, last = pipeline.spans[number], number == len(pipeline.cuts)
+    blocks, first, last = pipeline.spans[number], number == 0, number == len(pipeline.cuts)
     own, saved = blocks, config.saved
     if alike:
-        blocks = _first_alike(workload, blocks.start, blocks.stop, last)
+        blocks = _first_alike(workload, blocks.start, blocks.stop, first, last)
     if alike and saved:
         nodes, spans = (
             workload.analysis.nodes,
-            (workload.seams.span(each, last=last) for each in (own, blocks)),
+            (workload.seams.span(each, first=first, last=last) for each in (own, blocks)),
         )
         saved = saved.renamed((nodes[old].name, nodes[new].name) for old, new in zip(*spans, strict=True))
     return replace(
         config,
-        workload=_chunk_workload(workload, blocks.start, blocks.stop, last),
+        workload=_chunk_workload(workload, blocks.start, blocks.stop, first, last),
         recompute=pipeline.recomputes[number],
         symbols=tuple(config.sizes.items()),
         pipeline=None,
@@ -85,7 +85,7 @@ def all_chunks(config: ParallelConfig) -> list[Chunk]:
     """A pipeline's chunks in order; none without a pipeline."""
     spans = config.pipeline.spans if config.pipeline else []
     return [
-        _chunk_workload(config.workload, blocks.start, blocks.stop, number == len(spans)).chunk
+        _chunk_workload(config.workload, blocks.start, blocks.stop, number == 1, number == len(spans)).chunk
         for number, blocks in enumerate(spans, 1)
     ]
 

@@ -10,6 +10,7 @@ from functools import partial
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.block_parts import in_parts
+from shardplan.graph.analysis.chunks import Seams
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, structure
 from shardplan.graph.graph import Graph
@@ -117,7 +118,7 @@ def _config(reading: Reading, analysis: AnalyzedGraph, folded: Structure) -> Par
         workload=workload,
         symbols=tuple(analysis.graph.symbols.items()),
         recompute=_resized(planned.recompute, blocks, len(folded.blocks)),
-        pipeline=planned.pipeline and _pipeline(planned, analysis, folded, workload.seams.obstacle),
+        pipeline=planned.pipeline and _pipeline(planned, workload.seams),
     )
 
 
@@ -125,11 +126,10 @@ def _resized(recompute: Recompute, before: int, now: int) -> Recompute:
     return replace(recompute, blocks=now if recompute.blocks == before > 0 else min(recompute.blocks, now))
 
 
-def _pipeline(
-    planned: ParallelConfig, analysis: AnalyzedGraph, folded: Structure, obstacle: str | None
-) -> Pipeline:
+def _pipeline(planned: ParallelConfig, seams: Seams) -> Pipeline:
     """Cut so that each block is with its weights."""
     assert planned.pipeline is not None
+    analysis, folded = seams.analysis, seams.structure
     first_chunk: dict[str, int] = {}
     for number, chunk in enumerate(all_chunks(planned)):
         for index in chunk.parameters:
@@ -140,8 +140,10 @@ def _pipeline(
         chunk_of.append(max([chunk_of[-1], *(first_chunk.get(name, 0) for name in weights)]))
     cuts = tuple(bisect_left(chunk_of[1:], number) for number in range(1, planned.pipeline.chunk_count))
     pipeline = replace(planned.pipeline, cuts=cuts, blocks=len(folded.blocks))
-    if obstacle or not all(pipeline.spans[:-1]):
-        raise InputError(f"it cannot be cut into the plan's stages: {obstacle or 'one would have no layer'}")
+    if seams.obstacle or not (cuts[0] or seams.has_embedding):
+        raise InputError(
+            f"it cannot be cut into the plan's stages: {seams.obstacle or 'one would have no layer'}"
+        )
     each = zip(pipeline.recomputes, planned.pipeline.spans, pipeline.spans, strict=True)
     return replace(
         pipeline,

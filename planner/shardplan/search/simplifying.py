@@ -14,8 +14,8 @@ from shardplan.search.candidates.families import Family
 from shardplan.search.candidates.recipes import expert_degrees, variants
 from shardplan.search.outcomes import SearchLimits
 from shardplan.search.searcher import GAP, Found, Searcher, recipe_margin
-from shardplan.sharding.recipe import ROLES, Recipe, degrees_of
-from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
+from shardplan.sharding.recipe import ROLES, Recipe
+from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, WITH_EXPERTS, AxisRole
 
 LOOSE = 0.03
 """A step this far above its bound gives reason to try more recipes than those near the best free plan."""
@@ -30,7 +30,6 @@ _AS_RECIPE: dict[Technique, tuple[AxisRole, dict[str, int]]] = {
     Technique.CP: (AxisRole.CP, {}),
     Technique.ULYSSES: (AxisRole.ULYSSES, {}),
 }
-_WITH_EXPERTS = {AxisRole.REPLICATE: AxisRole.REPLICATE_EP, AxisRole.SHARD: AxisRole.SHARD_EP}
 
 
 def simplified(searcher: Searcher, best: Found) -> Found:
@@ -64,27 +63,31 @@ def _nearest_recipes(found: Found) -> list[Family]:
         role, more = _AS_RECIPE[technique]
         if config.roles[axis] is AxisRole.PP:
             role = AxisRole.PP
-        elif axis in experts and axis in config.data_axes:
-            role = _WITH_EXPERTS[role]
+        elif axis in experts:
+            role = WITH_EXPERTS[role]
         roles.append(role)
         keys |= more
+    if not _splits_experts(_with_roles(found.family, roles)):
+        roles = [role if role in DATA_ROLES else role.plain for role in roles]
     return [_with_roles(found.family, roles, **keys), *variants(_with_roles(found.family, roles), {})]
 
 
 def _roles(family: Family) -> Iterator[tuple[AxisRole, ...]]:
     """Each way to read a family's axes as those of a recipe, in a recipe's order."""
-    splits = (*SEQUENCE_ROLES, AxisRole.TP) if family.workload.tokens_per_sample else (AxisRole.TP,)
+    splits = [*SEQUENCE_ROLES, AxisRole.TP] if family.workload.tokens_per_sample else [AxisRole.TP]
     data = [role for role in ROLES if role in DATA_ROLES]
-    if not family.workload.expert_counts:
+    if family.workload.expert_counts:
+        splits.append(AxisRole.TP_EP)
+    else:
         data = [role for role in data if role not in EXPERT_ROLES]
-    ways = {AxisRole.DATA: tuple(data), AxisRole.MODEL: splits, AxisRole.PP: (AxisRole.PP,)}
+    ways = {AxisRole.DATA: data, AxisRole.MODEL: splits, AxisRole.PP: [AxisRole.PP]}
     for roles in itertools.product(*(ways[role] for role in family.roles)):
         if list(roles) == sorted(roles, key=ROLES.index) and not set(SEQUENCE_ROLES) <= set(roles):
             yield roles
 
 
 def _with_roles(family: Family, roles: Sequence[AxisRole], **keys: int) -> Family:
-    recipe = Recipe(**degrees_of(roles, family.mesh.full_shape), **keys)
+    recipe = Recipe.of_axes(roles, family.mesh.full_shape, **keys)
     return replace(family, roles=tuple(roles), recipe=recipe)
 
 
@@ -92,5 +95,5 @@ def _splits_experts(family: Family) -> bool:
     """Whether its `ep` divides the experts, and lies on the axes on which its recipe would put it."""
     recipe = family.recipe
     assert recipe is not None
-    in_order = AxisRole.REPLICATE_EP not in family.roles or AxisRole.SHARD not in family.roles
+    in_order = recipe.has_axes(family.roles, family.mesh.full_shape)
     return in_order and recipe.ep in expert_degrees(family.workload, recipe.ep)

@@ -81,8 +81,9 @@ class ParallelConfig:
         return self.replays.replayed
 
     def axes_with(self, *roles: AxisRole) -> tuple[int, ...]:
-        """The axes that have one of these roles and more than one device."""
-        return tuple(a for a, role in enumerate(self.roles) if role in roles and self.mesh.shape[a] > 1)
+        """The axes of more than one device that have one of these roles, or have it outside the experts."""
+        live = ((axis, role) for axis, role in enumerate(self.roles) if self.mesh.shape[axis] > 1)
+        return tuple(axis for axis, role in live if role in roles or role.plain in roles)
 
     @property
     def recompute_text(self) -> str:
@@ -97,7 +98,7 @@ class ParallelConfig:
         """
         recipe, profile = self.recipe, self.workload.profile
         sharded = recipe and (recipe.shard > 1 or recipe.zero < 3 or profile.shards_over_sequence)
-        sharding = (AxisRole.SHARD, AxisRole.SHARD_EP, *SEQUENCE_ROLES) if sharded else ()
+        sharding = (AxisRole.SHARD, *SEQUENCE_ROLES) if sharded else ()
         computing = (AxisRole.TP, *EXPERT_ROLES)
         dims = tuple(tuple(axis for axis in dim if self.roles[axis] in computing) for dim in parallel.dims)
         outer = tuple(axis for axis in self.axes_with(*sharding) if not any(axis in dim for dim in dims))

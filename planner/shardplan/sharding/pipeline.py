@@ -59,7 +59,7 @@ class Schedule(StrEnum):
 class Pipeline:
     stages: int
     cuts: tuple[int, ...]
-    """The first block of each chunk but the first. The last chunk may have only the head."""
+    """The first block of each chunk but the first. A chunk may have only the embedding, or the head."""
     blocks: int
     recompute: Recompute = field(default_factory=Recompute)
     """As it is asked for: see `recomputing` for what a number means."""

@@ -3,20 +3,16 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
 
 from shardplan.errors import InputError, suggestion
-from shardplan.sharding.roles import AxisRole
+from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, WITH_EXPERTS, AxisRole
 
 DEGREES = ("pp", "replicate", "shard", "cp", "ulysses", "tp")
-"""They multiply to the number of devices. `ep` is a part of the data degrees."""
+"""They multiply to the number of devices. `ep` takes its ranks from among theirs."""
 ROLES = tuple(role for role in AxisRole if role not in (AxisRole.DATA, AxisRole.MODEL))
 """The roles of a recipe's axes, from the outermost to the nearest."""
-_PLAIN_ROLES: dict[str, AxisRole] = {
-    AxisRole.REPLICATE_EP: AxisRole.REPLICATE,
-    AxisRole.SHARD_EP: AxisRole.SHARD,
-}
 _ALIASES = {"dp": "replicate", "ddp": "replicate", "fsdp": "shard"}
 
 
@@ -31,38 +27,79 @@ class Recipe:
     ulysses: int = 1
     ep: int = 1
     pp: int = 1
+    etp: int = 0
+    """Megatron's expert tensor parallel size: the `tp` ranks that split each expert's width. 0 if it is not given."""
+
+    @classmethod
+    def of_axes(cls, roles: Sequence[AxisRole], shape: Sequence[int], **keys: int) -> Self:
+        """The recipe with these axes' degrees. It has an `etp` only if it needs one to split the experts so."""
+        sizes, degrees = role_sizes(roles, shape), dict[str, int]()
+        for role, size in sizes.items():
+            for key in (role.plain.value, "ep") if role in EXPERT_ROLES else (role.value,):
+                degrees[key] = degrees.get(key, 1) * size
+        recipe = cls(**degrees, **keys)
+        return recipe if recipe.has_axes(roles, shape) else replace(recipe, etp=sizes.get(AxisRole.TP, 1))
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether `ep` takes the nearest ranks of any kind, as in Megatron's parallel folding, or only data ranks."""
+        return bool(self.etp or (self.replicate * self.shard) % self.ep)
+
+    @property
+    def expert_tp(self) -> int:
+        """The ranks that split each expert's width."""
+        return self.etp or (self.tp // math.gcd(self.tp, self.ep) if self.is_folded else self.tp)
+
+    @property
+    def has_ranks_for_experts(self) -> bool:
+        """Whether `ep` finds its ranks, and among them all of `tp` that do not split the experts' width."""
+        sizes = dict(self.axes)
+        found = math.prod(sizes.get(role, 1) for role in EXPERT_ROLES)
+        return found == self.ep and sizes.get(AxisRole.TP, 1) == self.expert_tp
 
     @property
     def axes(self) -> tuple[tuple[AxisRole, int], ...]:
-        """The role and size of each axis of the recipe's own mesh. `ep` takes the nearest data ranks."""
-        sizes = {key: getattr(self, key) for key in DEGREES}
-        sizes[AxisRole.SHARD_EP] = math.gcd(self.ep, self.shard)
-        sizes[AxisRole.REPLICATE_EP] = math.gcd(self.ep // sizes[AxisRole.SHARD_EP], self.replicate)
-        for expert, plain in _PLAIN_ROLES.items():
-            sizes[plain] //= sizes[expert]
-        found = tuple((role, sizes[role]) for role in ROLES if sizes[role] > 1)
+        """The role and size of each axis of the recipe's own mesh."""
+        sizes, left, is_folded = {key: getattr(self, key) for key in DEGREES}, self.ep, self.is_folded
+        for plain, role in WITH_EXPERTS.items() if left > 1 else ():
+            if is_folded or role in DATA_ROLES:
+                free = max(self.tp // self.expert_tp, 1) if plain is AxisRole.TP else sizes[plain]
+                sizes[role] = taken = math.gcd(left, free, sizes[plain])
+                sizes[plain], left = sizes[plain] // taken, left // taken
+        found = tuple((role, sizes[role]) for role in ROLES if sizes.get(role, 1) > 1)
         return found if self.devices > self.pp else (*found, (AxisRole.REPLICATE, 1))
+
+    def has_axes(self, roles: Sequence[AxisRole], shape: Sequence[int]) -> bool:
+        """Whether these axes give each role as many ranks as its own do."""
+        return role_sizes(roles, shape) == {role: size for role, size in self.axes if size > 1}
 
     @property
     def devices(self) -> int:
         return math.prod(getattr(self, key) for key in DEGREES)
 
     def to_dict(self) -> dict[str, int]:
-        """`ep` and `pp` are left out where they are 1."""
-        return {key: value for key, value in asdict(self).items() if key not in ("ep", "pp") or value > 1}
+        """`ep` and `pp` are left out where they are 1, and `etp` where it is not given."""
+        unsaid = {"ep": 1, "pp": 1, "etp": 0}
+        return {key: value for key, value in asdict(self).items() if value != unsaid.get(key)}
 
     def __str__(self) -> str:
         usual = asdict(Recipe())
         return spell({key: value for key, value in asdict(self).items() if value != usual[key]})
 
 
-def degrees_of(roles: Sequence[str], shape: Sequence[int]) -> dict[str, int]:
-    """For each degree that some axis adds to, the product of those axes' sizes."""
-    degrees: dict[str, int] = {}
+def role_sizes(roles: Sequence[AxisRole], shape: Sequence[int]) -> dict[AxisRole, int]:
+    """For each role that has several ranks, the product of its axes' sizes."""
+    sizes: dict[AxisRole, int] = {}
     for role, size in zip(roles, shape, strict=True):
-        for key in (_PLAIN_ROLES[role], "ep") if role in _PLAIN_ROLES else (role,):
-            degrees[str(key)] = degrees.get(key, 1) * size
-    return degrees
+        if size > 1:
+            sizes[role] = sizes.get(role, 1) * size
+    return sizes
+
+
+def roles_named(names: Sequence[str]) -> list[AxisRole] | None:
+    """The roles of a saved plan's axes, if all are a recipe's. Axes with one role are numbered."""
+    bare = [name.rstrip("0123456789") for name in names]
+    return list(map(AxisRole, bare)) if all(name in ROLES for name in bare) else None
 
 
 def spell(degrees: Mapping[str, int]) -> str:

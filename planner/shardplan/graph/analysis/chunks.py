@@ -67,27 +67,45 @@ class Seams:
         """Why there is no place to cut."""
         if len(self.structure.blocks) < 2:
             return "it does not have two or more numbered or repeated layers with weights and three or more operators"
-        analysis = self.analysis
-        for target, name in analysis.graph.updates.items():
-            touching = [reader for reader, _ in analysis.readers[analysis.index[target]]]
-            touching.append(self.updates.get(analysis.index[name], analysis.index[name]))
-            if len({min(max(self.segment(index), 1), len(self.places)) for index in touching}) > 1:
+        for target, segments in self._updating.items():
+            if len({min(max(segment, 1), len(self.places)) for segment in segments}) > 1:
                 return f"it updates '{target}', which several of its layers use"
         return None
 
-    def span(self, blocks: range, *, last: bool) -> range:
+    @cached_property
+    def _updating(self) -> dict[str, set[int]]:
+        """For each buffer that is updated, the segments that read or write it."""
+        analysis, found = self.analysis, {}
+        for target, name in analysis.graph.updates.items():
+            touching = [reader for reader, _ in analysis.readers[analysis.index[target]]]
+            touching.append(self.updates.get(analysis.index[name], analysis.index[name]))
+            found[target] = set(map(self.segment, touching))
+        return found
+
+    @cached_property
+    def has_embedding(self) -> bool:
+        """Whether what comes before the first block can be a chunk by itself."""
+        is_shared = any(0 in segments and len(segments) > 1 for segments in self._updating.values())
+        return bool(self.places and self.crossing[0]) and not is_shared
+
+    @property
+    def most_chunks(self) -> int:
+        """One for each block, one for the head, and perhaps one for the embedding."""
+        return len(self.places) + self.has_embedding
+
+    def span(self, blocks: range, *, first: bool, last: bool) -> range:
         """The nodes of a chunk with these blocks."""
-        start = self.places[blocks.start] if blocks.start else self.analysis.operators[0]
+        start = self.analysis.operators[0] if first else self.places[blocks.start]
         return range(start, len(self.analysis.nodes) if last else self.places[blocks.stop])
 
-    def likeness(self, blocks: range, *, last: bool) -> Hashable:
+    def likeness(self, blocks: range, *, first: bool, last: bool) -> Hashable:
         """A key that is equal for chunks that cost the same."""
-        if last or not blocks.start:
-            return blocks, last
-        span, decision_of = self.span(blocks, last=last), self.structure.decision_of
+        if first or last:
+            return blocks.start, blocks.stop, first, last
+        span, decision_of = self.span(blocks, first=False, last=False), self.structure.decision_of
         # Like operators may read parameters that are stored in different ways.
-        sources, first = self.analysis.sources, self.analysis.operators[0]
-        stored = [source for index in span for source in sources[index] if source < first]
+        sources, start = self.analysis.sources, self.analysis.operators[0]
+        stored = [source for index in span for source in sources[index] if source < start]
         parts = self.crossing[blocks.start], self.crossing[blocks.stop], span, stored
         return tuple(tuple([decision_of[index] for index in part]) for part in parts)
 
@@ -95,11 +113,11 @@ class Seams:
 class Chunk(AnalyzedGraph):
     """The analyzed graph of a run of blocks, with the whole graph's names. All but the last output what they send."""
 
-    def __init__(self, seams: Seams, blocks: range, *, last: bool) -> None:
-        whole, span = seams.analysis, seams.span(blocks, last=last)
-        arriving = seams.crossing[blocks.start] if blocks.start else []
+    def __init__(self, seams: Seams, blocks: range, *, first: bool, last: bool) -> None:
+        whole, span = seams.analysis, seams.span(blocks, first=first, last=last)
+        arriving = [] if first else seams.crossing[blocks.start]
         leaving = [] if last else seams.crossing[blocks.stop]
-        own = sorted(_needed(seams, span, first=not blocks.start) - set(arriving))
+        own = sorted(_needed(seams, span, first=first) - set(arriving))
         sources = [index for index in own if whole.nodes[index].is_source]
         self.whole = [*sources, *arriving, *own[len(sources) :], *leaving]
         """For each node, its index in the whole graph; for a sent one, that of the tensor that it sends."""

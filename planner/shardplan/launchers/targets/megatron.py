@@ -275,12 +275,12 @@ def _model(job: TrainingJob, decoder: Decoder) -> Flags:
 
 
 def _experts(job: TrainingJob, mixture: Mixture) -> Flags:
-    """With the experts' tensor degree equal to the others', its expert groups are the nearest data ranks."""
+    """Its expert groups are the nearest ranks beyond those that split an expert's width."""
     groups, chosen_groups = mixture.groups or (None, None)
     runs = [f"[{int(routed)}]*{len(list(run))}" for routed, run in groupby(mixture.routed)]
     return {
         "expert-model-parallel-size": job.recipe.ep,
-        "expert-tensor-parallel-size": job.recipe.tp,
+        "expert-tensor-parallel-size": job.recipe.expert_tp,
         "moe-token-dispatcher-type": "alltoall",
         "moe-grouped-gemm": True,
         "num-experts": mixture.experts,

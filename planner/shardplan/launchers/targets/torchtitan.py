@@ -54,8 +54,8 @@ class Torchtitan(Launcher):
     def limits(self, job: TrainingJob) -> Iterator[str]:
         recipe, decoder = job.recipe, job.model.decoder
         yield from sequence_limits(job)
-        if job.model.mixture and recipe.tp > 1:
-            yield "it never splits an expert's width, as the plan's tp does"
+        if job.model.mixture and recipe.expert_tp > 1:
+            yield "it never splits an expert's width, as the plan's tp does without etp=1"
         if job.model.mixture and job.options.precision == "fp32":
             yield "its experts always compute in bfloat16"
         yield from experts_within_shard(job)

@@ -72,7 +72,7 @@ def _axis_bound(family: Family, axis: int) -> float:
         config,
         mesh=Mesh((mesh.devices,), mesh.cluster),
         roles=(role,),
-        recipe=family.recipe and Recipe(sp=family.recipe.sp if role is AxisRole.TP else 0),
+        recipe=family.recipe and Recipe(sp=family.recipe.sp if role.plain is AxisRole.TP else 0),
         symbols=tuple(config.sizes.items()),
     )
     return _least_seconds(_sketch(alone), mesh.shape[axis], _rates(mesh, axis)) * config.passes / mesh.devices

@@ -56,7 +56,7 @@ def balanced_cuts(
     sums[:, 0] = 0
     works = [between(row) for row in sums]
     cuts = lightest_chunks([works[stage] for stage in places])
-    if interleave == 1:
+    if interleave == 1 or not cuts[0]:
         return cuts
     chunks_of = np.array([schedule.chunks_of(stages, interleave, stage) for stage in range(stages)])
     return tuple(_evened(np.array(cuts), sums[places], chunks_of).tolist())
@@ -72,8 +72,10 @@ def between(sums: Floats) -> Floats:
 def lightest_chunks(weights: Sequence[Floats]) -> tuple[int, ...]:
     """Of the cuts with the lightest heaviest chunk, the most even. Early chunks hold most, so they get less.
 
-    Each chunk has a table of weights, as `between` makes them.
+    Each chunk has a table of weights, as `between` makes them. The embedding is alone only if every block is.
     """
+    if len(weights) == len(weights[0]):
+        return tuple(range(len(weights) - 1))
     heaviest = weights[0][0]
     for weight in weights[1:]:
         heaviest = np.maximum(heaviest[:, None], weight).min(axis=0)

@@ -26,7 +26,7 @@ def plainest(families: Sequence[Family]) -> list[Family]:
 def _is_plain(family: Family) -> bool:
     """Two axes, of which a model axis is the nearer. In a stage they are the nodes and their devices."""
     live = [(role, size) for role, size in zip(family.roles, family.mesh.shape, strict=True) if size > 1]
-    if len(live) > 2 or any(role in (AxisRole.MODEL, AxisRole.CP) for role, _ in live[:-1]):
+    if len(live) > 2 or any(role.plain in (AxisRole.MODEL, AxisRole.CP) for role, _ in live[:-1]):
         return False
     levels = level_sizes(family.mesh.cluster)
     return not family.pipeline or len(levels) == 1 or (len(live) == 2 and live[-1][1] == levels[-1])

@@ -19,6 +19,8 @@ from shardplan.sharding.workload import Workload
 INTERLEAVES = (1, 2, 4, 8)
 MOST_CHUNKS = 64
 """In all stages together, unless more are asked for."""
+MANY_BLOCKS = 8
+"""From here on, the search also tries more chunks than blocks unasked. In a shallower model they lose too much."""
 
 
 def needs_pipeline(workload: Workload) -> bool:
@@ -38,7 +40,8 @@ def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> lis
     is_local = cluster.name.startswith("cpu:") and not cluster.pools
     if not needed and (is_settled or is_local or workload.seams.obstacle):
         return [1]
-    most = min(len(workload.structure.blocks) // options.chunks_a_stage, MOST_CHUNKS)
+    most = min(_most_chunks(workload, asked=False) // options.chunks_a_stage, MOST_CHUNKS)
+    most = max(most, 2) if needed else most
     counts = [n for n in divisors(cluster.devices)[1:] if n <= most]
     counts = [n for n in counts if fits_pools(cluster, n)] or counts
     aligned = [n for n in counts if respects_levels([n, cluster.devices // n], cluster)]
@@ -50,13 +53,18 @@ def stage_counts(workload: Workload, cluster: Cluster, mesh: Mesh | None) -> lis
     return aligned or counts if needed else [1, *aligned]
 
 
+def _most_chunks(workload: Workload, *, asked: bool) -> int:
+    blocks = len(workload.structure.blocks)
+    return workload.seams.most_chunks if asked or blocks >= MANY_BLOCKS else blocks
+
+
 def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int | None) -> None:
     name, blocks = workload.graph.name, len(workload.structure.blocks)
-    interleave = workload.options.chunks_a_stage
+    interleave, most = workload.options.chunks_a_stage, _most_chunks(workload, asked=True)
     if reason := workload.seams.obstacle:
         raise InputError(f"{name} has no place to cut: {reason}. Only pp=1 works for it.")
-    working = spell_choices(n for n in divisors(cluster.devices) if n <= blocks)
-    if (stages or 2) > blocks:
+    working = spell_choices(n for n in divisors(cluster.devices) if n <= most)
+    if (stages or 2) > most:
         raise InputError(
             f"{name} has {blocks} blocks, too few for {stages} stages. On {cluster.name}, pp can be {working}."
         )
@@ -64,10 +72,10 @@ def _check(workload: Workload, cluster: Cluster, mesh: Mesh | None, stages: int 
         raise InputError(
             f"{stages} stages cannot share {cluster.name}'s devices evenly. pp can be {working}."
         )
-    if (stages or 2) * interleave > blocks:
-        advice = f"--interleave can be at most {blocks // (stages or 2)}."
+    if (stages or 2) * interleave > most:
+        advice = f"--interleave can be at most {most // (stages or 2)}."
         if workload.options.schedule == "dualpipe-v":
-            advice = "dualpipe-v needs two blocks for each stage."
+            advice = "dualpipe-v needs two chunks for each stage."
         raise InputError(
             f"{name} has {blocks} blocks, too few for {stages or 2} stages of {interleave} chunks. {advice}"
         )
@@ -92,9 +100,9 @@ def staged(family: Family, as_given: bool = False, schedule: Schedule | None = N
     pipelines = []
     for interleave in [given] if given else INTERLEAVES:
         is_possible = schedule.can_run(stages, interleave, 2 * stages)
-        if is_possible and stages * interleave <= (
-            blocks if given else min(blocks, max(stages, MOST_CHUNKS))
-        ):
+        is_asked = bool(options.interleave or options.splits_backward) or interleave == 1
+        most = _most_chunks(workload, asked=is_asked)
+        if is_possible and stages * interleave <= (most if given else min(most, max(stages, MOST_CHUNKS))):
             if even:
                 pipelines.append(
                     Pipeline(stages, even_cuts(blocks, stages * interleave), blocks, schedule=schedule)

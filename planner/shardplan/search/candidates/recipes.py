@@ -13,7 +13,7 @@ from shardplan.launchers.job import architecture_of
 from shardplan.search.candidates.families import Family, why_no_micro_batches
 from shardplan.search.candidates.meshes import group_sizes, level_sizes, respects_levels
 from shardplan.search.candidates.pipelines import stage_counts, staged
-from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, degrees_of, divisors, factorings, spell
+from shardplan.sharding.recipe import DEGREES, ROLES, Recipe, divisors, factorings, spell
 from shardplan.sharding.roles import SEQUENCE_ROLES, AxisRole
 from shardplan.sharding.workload import Workload
 
@@ -33,13 +33,15 @@ def baseline_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) ->
         parallel = sorted({*(size for size in divisors(inner[0]) if size <= 16), least_tp})
     else:
         hybrid, parallel = inner[:-1], inner
+    megatron = _megatron_recipes(workload, cluster, mesh)
     recipes = {
         "DDP": [Recipe(replicate=devices)],
         "FSDP": [Recipe(shard=devices)] * (devices > 1),
         "HSDP": [Recipe(replicate=devices // size, shard=size) for size in hybrid if size > 1],
         "FSDP+TP+SP": [Recipe(shard=devices // size, tp=size, sp=1) for size in parallel if size > 1],
         "FSDP+EP": [Recipe(shard=devices, ep=ep) for ep in expert_degrees(workload, devices)[1:]],
-        f"PP+{'EP' if workload.expert_counts else 'TP'}+ZeRO-1": _megatron_recipes(workload, cluster, mesh),
+        f"PP+{'EP' if workload.expert_counts else 'TP'}+ZeRO-1": megatron,
+        "PP+TP+EP+ZeRO-1": _folded_recipes(workload, cluster, megatron),
     }
     return {name: found for name, found in recipes.items() if found}
 
@@ -58,14 +60,31 @@ def _megatron_recipes(workload: Workload, cluster: Cluster, mesh: Mesh | None) -
     return recipes
 
 
-def expert_degrees(workload: Workload, data_ranks: int) -> list[int]:
-    return divisors(math.gcd(data_ranks, *workload.expert_counts)) if workload.expert_counts else [1]
+def _folded_recipes(workload: Workload, cluster: Cluster, unfolded: Sequence[Recipe]) -> list[Recipe]:
+    """Megatron's way with a large mixture: pairs of ranks split attention, and `ep` is as wide as it can be."""
+    recipes = []
+    for pp in dict.fromkeys(recipe.pp for recipe in unfolded):
+        shard, ep = cluster.devices // pp // 2, expert_degrees(workload, cluster.devices // pp)[-1]
+        if ep % 2 == 0 and shard > 1:
+            recipes.append(_folded(Recipe(shard=shard, zero=1, tp=2, sp=1, ep=ep, pp=pp)))
+    return recipes
+
+
+def _folded(recipe: Recipe) -> Recipe:
+    """With `ep` over the nearest ranks, all of `tp` among them. It has an `etp` only if it needs one to say so."""
+    return Recipe.of_axes(*zip(*replace(recipe, etp=1).axes, strict=True), zero=recipe.zero, sp=recipe.sp)
+
+
+def expert_degrees(workload: Workload, ranks: int) -> list[int]:
+    return divisors(math.gcd(ranks, *workload.expert_counts)) if workload.expert_counts else [1]
 
 
 def check_experts(workload: Workload, cluster: Cluster) -> None:
     ep, name, counts = workload.options.degrees.get("ep", 1), workload.graph.name, workload.expert_counts
     if ep > 1 and not counts:
         raise InputError(f"{name} has no experts for ep={ep} to split. Only ep=1 works for it.")
+    if "etp" in workload.options.degrees and not counts:
+        raise InputError(f"{name} has no experts, so its recipe takes no etp.")
     if ep not in (degrees := expert_degrees(workload, cluster.devices)):
         raise InputError(
             f"ep={ep} must divide both the {' and '.join(map(str, counts))} experts in a layer of {name} and the "
@@ -79,7 +98,7 @@ def recipe_families(
     """One, or for a pipeline one for each interleaving. None if it cannot run on this mesh or with this batch."""
     roles = _roles(recipe, mesh) if mesh else tuple(role for role, _ in recipe.axes)
     shape = mesh.shape if mesh else tuple(size for _, size in recipe.axes)
-    if roles is None or (recipe.replicate * recipe.shard) % recipe.ep:
+    if roles is None or not recipe.has_ranks_for_experts:
         return []
     if recipe.pp > 1:
         return staged(Family(workload, Mesh.of_stage(shape, cluster), roles, recipe), as_given)
@@ -93,8 +112,7 @@ def _roles(recipe: Recipe, mesh: Mesh) -> tuple[AxisRole, ...] | None:
     usable = [role for role in ROLES[1:] if role in wanted or role is AxisRole.REPLICATE]
     outermost = [AxisRole.PP] if recipe.pp > 1 else usable
     for roles in itertools.product(outermost, *[usable] * (len(mesh.shape) - 1)):
-        sizes = degrees_of(roles, mesh.shape)
-        if all(sizes.get(key, 1) == getattr(recipe, key) for key in (*DEGREES, "ep")):
+        if recipe.has_axes(roles, mesh.shape):
             return roles
     return None
 
@@ -102,10 +120,16 @@ def _roles(recipe: Recipe, mesh: Mesh) -> tuple[AxisRole, ...] | None:
 def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
     """Why a recipe has no config at all."""
     ranks = recipe.replicate * recipe.shard
-    if ranks % recipe.ep:
+    if recipe.tp % recipe.expert_tp:
+        return f"etp={recipe.etp} must divide tp={recipe.tp}, of which it is a part"
+    if recipe.ep % (spanned := recipe.tp // recipe.expert_tp):
+        return f"with etp={recipe.etp}, ep spans {spanned} ranks of tp={recipe.tp}, and must be a multiple of that"
+    if not recipe.has_ranks_for_experts:
+        free = recipe.devices // recipe.pp // (recipe.etp or 1)
         return (
-            f"ep={recipe.ep} must divide the {ranks} data-parallel rank{'s' * (ranks > 1)}, of which it is a part; "
-            f"with them it can be {spell_choices(expert_degrees(workload, ranks))}"
+            f"ep={recipe.ep} must divide the {free} rank{'s' * (free > 1)}{' of a stage' * (recipe.pp > 1)}"
+            f"{f' that etp={recipe.etp} leaves' * (recipe.etp > 1)}; "
+            f"with them it can be {spell_choices(expert_degrees(workload, free))}"
         )
     if mesh is not None and _roles(recipe, mesh) is None:
         return f"its degrees are not products of the axes of the mesh {format_shape(mesh.shape)}"
@@ -113,15 +137,16 @@ def why_not(workload: Workload, recipe: Recipe, mesh: Mesh | None) -> str:
 
 
 def exact_recipe(degrees: Mapping[str, int], cluster: Cluster) -> Recipe:
-    """An `ep` that the other degrees leave devices for is taken as that many more shards."""
+    """An `ep` that the other degrees leave devices for is taken as more shards, less the model's ranks in it."""
     recipe = Recipe(**degrees)
-    if recipe.devices * recipe.ep == cluster.devices:
-        return replace(recipe, shard=recipe.shard * recipe.ep)
+    rest, left = divmod(cluster.devices, recipe.devices)
+    spans = divisors(recipe.tp * recipe.cp * recipe.ulysses)
+    if not left and any(recipe.ep == rest * spanned for spanned in spans):
+        return replace(recipe, shard=recipe.shard * rest)
     if recipe.devices != cluster.devices:
-        rest, left = divmod(cluster.devices, recipe.devices)
         mended = {**degrees, "shard": recipe.shard * rest}
         if recipe.ep > 1:
-            mended["ep"] = math.gcd(recipe.ep, recipe.replicate * mended["shard"])
+            mended["ep"] = math.gcd(recipe.ep, cluster.devices // recipe.pp)
         raise InputError(
             f"The recipe {spell(degrees)} takes {recipe.devices} device{'s' * (recipe.devices > 1)}, but "
             f"{cluster.name} has {cluster.devices}. "
@@ -180,8 +205,7 @@ def _completions(
     for sizes in factorings(rest, len(open_keys)):
         if sum(size > 1 for size in sizes) <= MAX_AXES:
             recipe = Recipe(**degrees, **dict(zip(open_keys, sizes, strict=True)))
-            eps = expert_degrees(workload, recipe.replicate * recipe.shard)
-            every += [recipe] if "ep" in degrees else [replace(recipe, ep=ep) for ep in eps]
+            every += _with_experts(recipe, degrees, workload, cluster)
     sensible = [
         recipe
         for recipe in sorted(every, key=lambda recipe: (len(recipe.axes), recipe.replicate))
@@ -196,6 +220,25 @@ def _completions(
         raise InputError(f"No recipe with {spell(degrees)} can run: {why_not(workload, every[-1], mesh)}.")
     aligned = [family for family in runnable if respects_levels(family.mesh.full_shape, cluster)]
     return [each for family in aligned or runnable for each in variants(family, degrees)]
+
+
+def _with_experts(
+    recipe: Recipe, degrees: Mapping[str, int], workload: Workload, cluster: Cluster
+) -> list[Recipe]:
+    """With each `ep` over data ranks, and folded with the widest of all and the widest within a node.
+
+    An `ep` that is given keeps its meaning, unless the plan is for a launcher, which may have only the folded one.
+    """
+    if not workload.expert_counts or ("ep" in degrees and not workload.options.launcher):
+        return [recipe]
+    eps = [recipe.ep] if "ep" in degrees else expert_degrees(workload, recipe.devices // recipe.pp)
+    every = [replace(recipe, ep=ep) for ep in eps]
+    if recipe.etp:
+        return every
+    near = [each for each in every if each.ep <= level_sizes(cluster)[-1]]
+    widest = (each for each in near[-1:] + every[-1:] if replace(each, etp=1).has_ranks_for_experts)
+    folded = list(map(_folded, widest))
+    return list(dict.fromkeys([each for each in every if "ep" in degrees or not each.is_folded] + folded))
 
 
 def variants(family: Family, fixed: Mapping[str, int]) -> list[Family]:

@@ -93,6 +93,9 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
         return sharing if sharing and role in EXPERT_ROLES else plain
     if facts.is_table or node.op in ("input", OPAQUE, OPAQUE_RESULT):
         return [IDLE]
+    if role in EXPERT_ROLES and experts:  # with no sequence to share out, each rank's experts get all tokens
+        return (routing_uses(factoring, sequence) if row.is_routed else []) or experts
+    role = role.plain
     travels = row.is_routed or prices.workload.profile.ring_attention
     routing = routing_uses(factoring, sequence) if travels else []
     if role is AxisRole.MODEL and prices.config.busy:
@@ -149,7 +152,10 @@ def _storages(prices: Prices, index: int) -> list[Storage]:
     parallel = master_layouts(shape, config.axes_with(AxisRole.TP), None)
     if dims is None:
         return [Storage(config.recipe_layout(layout), zero) for layout in parallel]
-    whole_experts = (layout for layout in parallel if not layout.dims[dims.experts])
+    spread = set(config.axes_with(*EXPERT_ROLES))
+    whole_experts = (
+        each for each in parallel if not each.dims[dims.experts] and spread.isdisjoint(each.sharded)
+    )
     return [Storage(_expert_layout(config, shape, layout, dims.experts), zero) for layout in whole_experts]
 
 

@@ -60,6 +60,8 @@ def _moves(found: Found) -> list[Pipeline]:
     rates = busy / stage_work(family.workload, family.mesh, pipeline)
     ranks = {}
     for moved in _neighbours(pipeline, int(busy.argmax())):
+        if not (moved.cuts[0] or family.workload.seams.has_embedding):
+            continue
         times = rates * stage_work(family.workload, family.mesh, moved) / busy.max()
         if times.max() < min(1 + BUSIER_BY, run.step_seconds / busy.max()):
             ranks[moved] = round(times.max(), 6), round((times**2).sum(), 6)
@@ -74,5 +76,5 @@ def _neighbours(pipeline: Pipeline, busiest: int) -> Iterator[Pipeline]:
                 cut + (taker <= n < giver) - (giver <= n < taker) for n, cut in enumerate(pipeline.cuts)
             )
             moved = replace(pipeline, cuts=cuts)
-            if all(moved.spans[:-1]) and cuts[-1] <= pipeline.blocks:
+            if all(moved.spans[1:-1]) and cuts[0] >= 0 and cuts[-1] <= pipeline.blocks:
                 yield moved
