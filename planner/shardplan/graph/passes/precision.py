@@ -18,7 +18,7 @@ from shardplan.graph.sizes import bind_shape
 NARROW = "bfloat16"
 _WIDE_NAMES = """
 exp exp2 expm1 log log2 log10 log1p pow square reciprocal rsqrt softplus tan sum mean prod cumsum var std logsumexp
-linalg_vector_norm softmax log_softmax _softmax _log_softmax layer_norm rms_norm group_norm
+var_mean std_mean linalg_vector_norm softmax log_softmax _softmax _log_softmax layer_norm rms_norm group_norm
 """
 _WIDE = frozenset(_WIDE_NAMES.split())
 """The operators that compute in float32 whatever they are given, as under autocast on a GPU."""
@@ -64,7 +64,8 @@ def _narrowed(graph: Graph, *, all_weights: bool) -> Graph:
     def feeds_products(node: Node) -> bool:
         """Whether a weight can be narrowed before it is gathered."""
         return node.name not in graph.results and all(
-            user.name in products or (operator_of(user).kernel == "view" and feeds_products(user))
+            (user.name in products and node.name in _narrowed_operands(user).values())
+            or (operator_of(user).kernel == "view" and feeds_products(user))
             for user in graph.users[node.name]
         )
 
@@ -84,8 +85,8 @@ def _narrowed(graph: Graph, *, all_weights: bool) -> Graph:
         # What the model itself has in another type stays so.
         operands = {
             slot: editor[name]
-            for slot, name in enumerate(node.inputs[: 1 if node.kind == "batch_norm" else None])
-            if name is not None and graph.by_name[name].dtype == wide
+            for slot, name in _narrowed_operands(node).items()
+            if graph.by_name[name].dtype == wide
         }
         is_product = node.name in products
         if node.op == OPAQUE:
@@ -97,16 +98,26 @@ def _narrowed(graph: Graph, *, all_weights: bool) -> Graph:
         wanted = NARROW if is_product or follows else wide
         slots = [slot for slot, each in operands.items() if each.shape or wanted != NARROW or is_product]
         node = editor.cast_operands(node, slots, wanted)
-        return _retyped(node, wanted) if node.dtype == wide else node
+        is_state = operator_of(node).scan and node.attrs.get("output")
+        return _retyped(node, wanted) if node.dtype == wide and not is_state else node
 
     return tidy(rewrite(graph.mapped(narrow_weight), "change precision", convert))
 
 
+def _narrowed_operands(node: Node) -> dict[int, str]:
+    """By slot, all but a batch norm's statistics and weights, and a scan's decays and state."""
+    slots = range(1 if node.kind == "batch_norm" else len(node.inputs))
+    scan = operator_of(node).scan
+    return {
+        slot: name for slot in slots if (name := node.inputs[slot]) and (not scan or slot in scan.narrowed)
+    }
+
+
 def _is_autocast_product(graph: Graph, product: Node) -> bool:
     """False too where the model converts all the operands to float32 itself, or has turned autocast off."""
-    if operator_of(product).kernel not in ("matmul", "attention"):
+    if (row := operator_of(product)).kernel not in ("matmul", "attention") and not row.scan:
         return False
-    for name in product.operands:
+    for name in _narrowed_operands(product).values():
         node = graph.by_name[name]
         while operator_of(node).kernel == "view":
             node = graph.by_name[node.operands[0]]

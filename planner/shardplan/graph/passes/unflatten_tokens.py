@@ -1,9 +1,9 @@
-"""Gives batch and sequence back to the tensors around experts, which models flatten into one list of tokens.
+"""Gives batch and sequence back to the tensors around experts and after scans, which models flatten into one list.
 
 A flatten moves down past each operator that treats the tokens alike, until it meets the view that undoes it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,14 +26,22 @@ _ALONG = frozenset(_WITH_A_DIM.split())
 
 
 def unflatten_tokens(graph: Graph) -> Graph:
-    counts = {node.shape[0] for node in graph.nodes if operator_of(node).is_routed and len(node.shape) == 2}
+    routed = (node for node in graph.nodes if operator_of(node).is_routed and len(node.shape) == 2)
+    counts: dict[Dim, Dims | None] = {node.shape[0]: None for node in routed}
+    for scan in (node for node in graph.nodes if operator_of(node).scan):
+        flat = (n for n in graph.users[scan.name] if n.kind == "view" and n.shape[1:] == scan.shape[-1:])
+        counts |= {node.shape[0]: scan.shape[:-1] for node in flat}
     return rewrite(graph, "unflatten tokens", partial(_unflatten, counts))
 
 
-def _unflatten(counts: set[Dim], editor: Editor, node: Node) -> Node | None:
+def _unflatten(counts: Mapping[Dim, Dims | None], editor: Editor, node: Node) -> Node | None:
+    """`counts` has the lengths of the flat lists, each with the dimensions that it stands for if those are known."""
     operands = [None if name is None else editor[name] for name in node.inputs]
     flat = [operand for operand in operands if operand and operand.shape and operand.shape[0] in counts]
-    found = next(((one, dims) for one in flat if (dims := _merged(editor, one))), None)
+    views = (one for one in flat if one.kind == "view" and "output" not in one.attrs)
+    found = next(
+        ((one, dims) for one in views if (dims := counts[one.shape[0]] or _merged(editor, one))), None
+    )
     if found is None or node.kind == "view" or {"output", "rule"} & node.attrs.keys():
         return None
     first, leading = found
