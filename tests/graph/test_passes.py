@@ -117,10 +117,10 @@ def test_operators_without_a_rule_are_decomposed_and_those_with_one_stay_whole()
 
 
 def test_an_operator_with_no_rule_and_no_decomposition_is_kept_and_named_in_the_plan():
-    found, graph = kinds(lambda m, x: x.sort(-1).values * x)
-    assert found == ["sort", "mul"]
+    found, graph = kinds(lambda m, x: x.logcumsumexp(-1) * x)
+    assert found == ["logcumsumexp", "mul"]
     assert any(
-        "aten.sort" in warning and "replicated" in warning
+        "aten.logcumsumexp" in warning and "replicated" in warning
         for warning in shardplan.plan(graph, "cpu:2").warnings
     )
 

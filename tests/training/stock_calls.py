@@ -7,6 +7,7 @@ import torch
 from shardplan import InputError
 from shardplan.graph.nodes import Call, Node
 from shardplan.graph.ops.operators import OPERATORS, factoring_of
+from shardplan.graph.ops.scan_ops import SCANS
 from shardplan.runtime.ops.interpreter import _overload, run_operator
 
 CPU = torch.device("cpu")
@@ -84,13 +85,30 @@ def variants(op, operands):
         yield attrs
 
 
+def scan_calls(scan, a, b, c, d):
+    """One with all its data and packed documents, and one that gives the final state from an initial one."""
+    sizes = {"b": a, "s": 5, "g": b, "h": 3 * b, "p": 2, "n": d, "w": d - 1}
+    *data, initial, _ = (torch.rand([sizes[dim] for dim in dims]).double() - 0.7 for dims in scan.operands)
+    result, documents = tuple(sizes[dim] for dim in scan.result), torch.randint(2, (a, 5)).cumsum(1)
+    return [([*data, None, documents], {}, result), ([*data, initial], {"output": 1}, tuple(initial.shape))]
+
+
 def shaped(a, b, c, d):
     """The operators whose result is whatever shape or type their node says."""
     x, same = torch.rand(a, b, c).double(), (a, b, c)
     views = [([x], {}, (a * b, c)), ([x.view(a, b * c)], {}, same), ([x], {}, (c, 1, b * a))]
     chosen, weights = torch.rand(a, b, c).topk(2).indices, torch.rand(a, b, 2).double()
     up, down = torch.rand(c, d, c).double(), torch.rand(c, c, d).double()
+    each = {"dim": 1, "output": 0}
     return {
+        **{kind: scan_calls(scan, a, b, c, d) for kind, scan in SCANS.items()},
+        **{kind: [([x], each, (a, c))] for kind in ("median", "nanmedian", "mode", "aminmax")},
+        **{kind: [([x], each, same)] for kind in ("cummax", "cummin")},
+        **{
+            kind: [([x], {"dim": (1,), "output": n}, (a, c)) for n in (0, 1)]
+            for kind in ("var_mean", "std_mean")
+        },
+        "kthvalue": [([x], each | {"k": 2}, (a, c))],
         "experts": [([x, chosen, weights, up, down], {"activation": "silu"}, same)],
         "ranking": [([x], {"dim": 2, "k": 2}, (a, b, 2)), ([x], {"dim": 1}, same)],
         "put_along": [
@@ -108,7 +126,7 @@ def shaped(a, b, c, d):
 def examples(kind, sizes, most):
     """Each is a node, its operands and what plain PyTorch gives."""
     torch.manual_seed(0)
-    own = kind in ("scaled_dot_product_attention", "experts", "ranking", "put_along")
+    own = kind in ("scaled_dot_product_attention", "experts", "ranking", "put_along", *SCANS)
     op = f"{'shardplan' if own else 'aten'}.{kind}"
     tries = shaped(*sizes).get(kind) or (
         (operands, attrs, None) for operands in stock_operands(*sizes) for attrs in variants(op, operands)

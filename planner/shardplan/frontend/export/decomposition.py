@@ -19,7 +19,8 @@ def is_known(target: OpOverload, fake: Any) -> bool:
     """Whether the operator has a rule, or will after the passes."""
     kind = Node("", str(target), (), (), "").kind
     if not isinstance(fake, Tensor):
-        return kind in ("split", "split_with_sizes")
+        has_rule = kind in OPERATORS and OPERATORS[kind].has_results
+        return has_rule or kind in ("split", "split_with_sizes", "topk", "sort", "max", "min")
     return kind in OPERATORS or kind in SPELLINGS or schema_of(target).is_mutable
 
 

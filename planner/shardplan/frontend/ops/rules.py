@@ -15,7 +15,8 @@ def register_rule(op: Any, factors: str, *, whole: str = "") -> None:
 
     `op` is a `torch.library.custom_op`, one of `torch.ops`, or a name such as `"mylib::scale"`. `factors` names
     the dimensions of each tensor argument and of the result, as in `"... k, n k -> ... n"`. A factor that the
-    result lacks is summed over, unless it is among the `whole` ones, which are never split.
+    result lacks is summed over, unless it is among the `whole` ones, which are never split. Several
+    results are separated by commas, as in `"... d -> ... d, ..."`.
     """
     name = qualified_name(op).replace("::", ".")
     if name.count(".") not in (1, 2) or not name.replace(".", "_").isidentifier():
@@ -23,7 +24,8 @@ def register_rule(op: Any, factors: str, *, whole: str = "") -> None:
             f"'{name}' is not an operator. Define it with torch.library.custom_op, so that a trace keeps it whole."
         )
     try:
-        pattern(factors, whole=whole)
+        for text in _by_result(factors):
+            pattern(text, whole=whole)
     except ValueError as error:
         raise InputError(f"Bad rule for {name}: {error}.") from error
     _REGISTERED[_kind(name)] = factors, whole
@@ -31,6 +33,23 @@ def register_rule(op: Any, factors: str, *, whole: str = "") -> None:
 
 def registered_rule(op: str) -> tuple[str, str] | None:
     return _REGISTERED.get(_kind(op))
+
+
+def rule_attrs(op: str, results: int) -> list[dict[str, Any]]:
+    """For each result of a call, the attribute in which its node carries a registered rule."""
+    if (rule := registered_rule(op)) is None:
+        return [{}] * results
+    if len(texts := _by_result(rule[0])) != results:
+        raise InputError(
+            f"The rule for {op} describes {len(texts)} of its results, but it has {results}. "
+            "Name the dimensions of each after the '->', with commas between."
+        )
+    return [{"rule": (text, rule[1])} for text in texts]
+
+
+def _by_result(factors: str) -> list[str]:
+    operands, arrow, results = factors.partition("->")
+    return [operands + arrow + result for result in results.split(",")]
 
 
 def registered_rules() -> dict[str, tuple[str, str]]:

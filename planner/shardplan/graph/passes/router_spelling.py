@@ -1,4 +1,4 @@
-"""Respells what routers do, in graphs with experts, so that each token's part of it can run where the token is."""
+"""Respells rankings, and what else routers do, so that each token's part of it can run where the token is."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -11,14 +11,30 @@ RANKING = "shardplan.ranking"
 PUT_ALONG = "shardplan.put_along"
 
 
+def _is_ranking(node: Node) -> bool:
+    is_extreme = node.kind in ("max", "min") and "output" in node.attrs
+    return "rule" not in node.attrs and (is_extreme or node.kind in ("topk", "sort", "argsort"))
+
+
+def respell_rankings(graph: Graph) -> Graph:
+    """`topk`, `sort`, and `max` along a dimension become one search for the places, and a gather of the values."""
+    if not any(map(_is_ranking, graph.nodes)):
+        return graph
+    rankings: dict[Hashable, Node] = {}
+    return rewrite(
+        graph,
+        "respell rankings",
+        lambda editor, node: _ranked(editor, node, rankings) if _is_ranking(node) else None,
+    )
+
+
 def respell_routers(graph: Graph) -> Graph:
     rankings: dict[Hashable, Node] = {}
 
     def change(editor: Editor, node: Node) -> Node | None:
         if "rule" in node.attrs:
             return None
-        is_extreme = node.kind in ("max", "min") and "output" in node.attrs
-        if is_extreme or node.kind in ("topk", "sort", "argsort"):
+        if _is_ranking(node):
             return _ranked(editor, node, rankings)
         if node.kind in ("scatter", "scatter_add") and "reduce" not in node.attrs:
             return replace(node, op=PUT_ALONG, attrs={**node.attrs, "add": node.kind == "scatter_add"})
@@ -30,7 +46,7 @@ def respell_routers(graph: Graph) -> Graph:
 def _ranked(editor: Editor, node: Node, rankings: dict[Hashable, Node]) -> Node | None:
     """The places are found once and the values picked from them, so that the two agree where scores tie."""
     scores = editor[node.inputs[0]]
-    if not scores.shape:
+    if not scores.shape or scores.dtype == "bool":  # torch has no argmax of flags
         return None
     attrs = {name: value for name, value in node.attrs.items() if name not in ("output", "keepdim")}
     attrs["dim"] = dim = attrs.get("dim", -1) % len(scores.shape)
