@@ -16,6 +16,7 @@ from shardplan.compat.patches import VersionError
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.export.capture import capture_module, origin_of
+from shardplan.frontend.export.plain_run import check_runs
 from shardplan.frontend.export.tracing import NoLossError, required_loss
 from shardplan.frontend.recording.eager_graph import eager_graph
 from shardplan.frontend.recording.forward_pass import Owed, record
@@ -28,7 +29,7 @@ from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
 from shardplan.frontend.recording.tape import Kind, Source
-from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.graph.graph import Graph
@@ -85,12 +86,15 @@ def _discover(model: nn.Module, example_inputs: Any, name: str | None) -> Graph:
             return _attempt(model, arguments, name, probes, opaque)
         except StoppedPass as stop:
             obstacle = stop.obstacle
-        except (NoLossError, VersionError):
+        except (NoLossError, CannotRunError, VersionError):
             raise
         except NoGraphError as error:
             obstacle = Obstacle(error.module, f"has no form in a graph: {error.cause}")
         except Exception as error:  # the model's own code can raise anything, and may do so only on handles
             obstacle = Obstacle(innermost_module(model, error), f"fails on a tape: {describe_failure(error)}")
+        if not opaque:
+            with leaving_no_trace(model):
+                check_runs(model, arguments)
         note_obstacle(opaque, obstacle)
     with leaving_no_trace(model):
         return eager_graph(model, arguments, name, opaque[""], _NoValues())
