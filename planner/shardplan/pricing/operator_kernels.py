@@ -14,6 +14,7 @@ from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.operators import Fusion, Operator
+from shardplan.graph.ops.scan_ops import Scan
 from shardplan.graph.passes.fusion import suits_float8
 from shardplan.graph.passes.loss_heads import FusedLossPart
 
@@ -87,7 +88,9 @@ class Kernels:
 
     def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> Runs:
         """`gradients` is the bytes that backward makes for each operand."""
-        if row.kernel == "attention":
+        if row.scan:
+            both = self._scan(row.scan, call)
+        elif row.kernel == "attention":
             both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
         elif row.kernel == "matmul" and isinstance(row.fusion, FusedLossPart):
             both = self._fused_head(row, row.fusion, call, facts)
@@ -103,6 +106,8 @@ class Kernels:
 
     def extra_bytes(self, row: Operator, call: Call, facts: Facts) -> ExtraBytes:
         needs = facts.operand_gradients
+        if row.scan:
+            return ExtraBytes(forward_workspace=row.scan.work(call).forward_workspace)
         if row.kernel == "matmul" and isinstance(mark := row.fusion, FusedLossPart):
             made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
             itemsize, rows = ITEMSIZE[call.dtype], mark.chunk_rows(math.prod(call.shape[:-1]))[0]
@@ -135,6 +140,13 @@ class Kernels:
         share = 1 if self._is_gpu else CPU_REWRITING
         passes = self.moving(share * softmax + needs[1] * (chunks - 1) * weight, chunks * LOSS_KERNELS)
         return total([passes, *[product] * (1 + sum(needs[:2]))]), self.moving(share * 2 * made, sum(needs))
+
+    def _scan(self, scan: Scan, call: Call) -> Runs:
+        """A scan's backward makes the states again, and then does twice the work. A convolution's is one pass."""
+        rates = self._rates("attention", call.dtype) if scan.has_products else self.streaming
+        flops, moved, times = scan.flops(call), scan.moved_bytes(call), 3 if scan.has_heads else 1.5
+        forward, backward = (rates.seconds(n * flops, n * moved) for n in (1, times))
+        return Run(forward, scan.kernels), Run(backward, 2 * scan.kernels)
 
     def _attention(self, row: Operator, call: Call) -> Runs:
         flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
