@@ -163,7 +163,7 @@ def unchecked(simulation: Simulation) -> list[str]:
     known = find_preset(device.name)
     decisions = workload.structure.decisions
     is_language_model = any(analysis.rows[index].kernel == "attention" for index in decisions) and not any(
-        analysis.nodes[index].kind.startswith("conv") for index in decisions
+        analysis.nodes[index].kind.startswith("conv") or analysis.rows[index].scan for index in decisions
     )
     weights = {index: workload.elements(index) for index in decisions if analysis.is_parameter(index)}
     trained = sum(count for index, count in weights.items() if analysis.facts[index].needs_gradient)

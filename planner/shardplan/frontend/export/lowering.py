@@ -20,7 +20,7 @@ from shardplan.frontend.export.repeats import MARKER, ModuleCall
 from shardplan.frontend.export.skipped_layers import LayerReplay
 from shardplan.frontend.export.symbols import Symbols, UnknownSizeError
 from shardplan.frontend.export.tracing import PREFIX
-from shardplan.frontend.ops.rules import registered_rule
+from shardplan.frontend.ops.rules import registered_rule, rule_attrs
 from shardplan.frontend.refusal import NoGraphError
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Node
@@ -47,6 +47,11 @@ class Value:
 
     name: str
     fake: Tensor
+
+
+def _is_plain_tensor_split(target: OpOverload, named: dict[str, Any]) -> bool:
+    """At one index, its two pieces follow each other. At several, they may overlap."""
+    return name_of(target) == "tensor_split" and len(named.get("indices", ())) == 1
 
 
 class Lowering:
@@ -134,7 +139,7 @@ class Lowering:
         named = named_arguments(target, args, kwargs)
         if target is torch.ops.aten.cat.default and fake.dim() > 1:  # type: ignore[union-attr]
             named["tensors"] = [each for each in named["tensors"] if each.fake.dim() > 1]  # torch skips a [0]
-        if name_of(target) in _SPLITS:
+        if name_of(target) in _SPLITS or _is_plain_tensor_split(target, named):
             return self._slices(named["self"], named.get("dim", 0), list(fake))
         if not is_known(target, fake) and not registered_rule(str(target)):
             leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -194,13 +199,14 @@ class Lowering:
         if self._is_exact and not schema.is_mutable and not target.is_view:
             inputs = list(map(self._exact, inputs))
         if isinstance(fake, Tensor):
-            rule = registered_rule(op)
-            return self._add(op, inputs, attrs | ({"rule": rule} if rule else {}), fake)
+            return self._add(op, inputs, attrs | rule_attrs(op, 1)[0], fake)
         if torch.Tag.nondeterministic_seeded in target.tags and attrs.get("dropout") != 0:
             raise self._refusal(f"{target} is random and has several results")
         return [
-            self._add(op, inputs, attrs | {"output": index}, part) if isinstance(part, Tensor) else part
-            for index, part in enumerate(fake)
+            self._add(op, inputs, attrs | rule | {"output": index}, part)
+            if isinstance(part, Tensor)
+            else part
+            for index, (part, rule) in enumerate(zip(fake, rule_attrs(op, len(fake)), strict=True))
         ]
 
     def _slices(self, source: Value, dim: int, pieces: Sequence[Tensor]) -> list[Value]:

@@ -18,6 +18,7 @@ from shardplan.frontend.export.repeats import ModuleCall, Repeats
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts, training_attention
 from shardplan.frontend.huggingface.hf_experts import whole_experts
 from shardplan.frontend.refusal import NoGraphError
+from shardplan.frontend.scans.hf_scans import whole_scans
 from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 
@@ -153,6 +154,7 @@ def _export(
         quiet(),
         training_attention(model, compact=compact, packed=arguments.packed),
         whole_experts(model),
+        whole_scans(model),
         repeats.skipping(),
         without_weights(model) as mode,
         checking_functions(_refuse_custom_gradient),

@@ -24,6 +24,7 @@ from shardplan.frontend.huggingface import hf_attention, hf_experts
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.recording.tape import INPUTS
+from shardplan.frontend.scans.hf_scans import whole_scans
 
 
 class Transformers:
@@ -34,6 +35,7 @@ class Transformers:
         self._compact = {id(part.config) for part in self._parts.values() if takes_attention_function(part)}
         self._implementations: dict[int, str] = {}
         self._hides_packing = False
+        self._scans = partial(whole_scans, model, _is_on_tape)
 
     def call(self, module: Any, args: Any, kwargs: Any) -> Any:
         """Training keeps no key-value cache unless asked: with one, transformers does not look for packing."""
@@ -60,6 +62,7 @@ class Transformers:
                 )
                 stack.enter_context(intercepting_interfaces(attention, experts, _wrap_mask))
                 stack.enter_context(intercepting_packing(self._packing))
+            stack.enter_context(self._scans())
             yield
 
     def _packing(self, find: Callable[[Tensor], Any], positions: Tensor) -> Any:

@@ -9,9 +9,11 @@ from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node, reachable
 from shardplan.graph.ops.operators import operator_of
+from shardplan.graph.ops.scan_ops import has_scans
+from shardplan.graph.passes.mixer_channels import cut_mixer_channels
 from shardplan.graph.passes.projections import cut_fused_projection, undo_flatten
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite
-from shardplan.graph.passes.router_spelling import count_by_token, respell_routers
+from shardplan.graph.passes.router_spelling import count_by_token, respell_rankings, respell_routers
 from shardplan.graph.passes.routers import beside_routers, has_experts
 from shardplan.graph.passes.spelling import respell
 from shardplan.graph.passes.unflatten_tokens import unflatten_tokens
@@ -31,6 +33,9 @@ def simplify(graph: Graph) -> Graph:
     if has_experts(graph):
         graph = tidy(rewrite(tidy(respell_routers(graph)), "count by token", count_by_token))
         graph = beside_routers(tidy(unflatten_tokens(graph)))
+    graph = respell_rankings(graph)
+    if has_scans(graph):
+        graph = tidy(cut_mixer_channels(tidy(unflatten_tokens(graph))))
     graph = tidy(rewrite(graph, "undo flattens", undo_flatten))
     return tidy(rewrite(graph, "cut fused projections", cut_fused_projection))
 

@@ -12,8 +12,10 @@ from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
 from shardplan.frontend.ops.attention import attend
 from shardplan.frontend.ops.experts import unsharded_experts
+from shardplan.frontend.scans.scan_kernels import run_scan
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Call, Node
+from shardplan.graph.ops.scan_ops import SCANS
 from shardplan.graph.passes.fusion import plain_attrs
 
 Operands = Sequence[Any]
@@ -91,6 +93,8 @@ def bind_operator(
     node: Node, call: Call, device: torch.device, count: int | None = None
 ) -> Callable[[Operands], Tensor]:
     """The operator as a function of its operands alone, which are by default as many as the node has."""
+    if node.kind in SCANS:
+        return lambda operands: run_scan(node.kind, operands, call.attrs).to(torch_dtype(call.dtype))
     if node.kind in _BY_SHAPE and "output" not in call.attrs:
         function = _BY_SHAPE[node.kind]
         return lambda operands: function(call, operands, device)

@@ -20,6 +20,7 @@ from shardplan.runtime.ops.local_attention import attention
 from shardplan.runtime.ops.local_experts import experts
 from shardplan.runtime.ops.local_norm import batch_norm, rms_norm
 from shardplan.runtime.ops.local_operator import ROW_PIECES, LocalOperator
+from shardplan.runtime.ops.local_scan import with_own_groups
 
 NONE, MEAN, SUM = 0, 1, 2
 """A loss's `reduction`, as ATen numbers it."""
@@ -226,6 +227,10 @@ def _rms_norm(work: LocalOperator, operands: Operands, count: Tensor | None) -> 
     return rms_norm(work, *operands) if is_ours else plain(work, operands)
 
 
+def _scan(work: LocalOperator, operands: Operands, count: Tensor | None) -> Tensor:
+    return plain(work, with_own_groups(work, operands))
+
+
 _ROWS: dict[str, LocalCode] = {
     "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d": _biased,
     "mean": _mean,
@@ -245,4 +250,6 @@ _LOCAL_CODE = {kind: code for kinds, code in _ROWS.items() for kind in kinds.spl
 
 
 def local_code(node: Node) -> LocalCode:
+    if operator_of(node).scan:
+        return _scan
     return plain if "output" in node.attrs or "rule" in node.attrs else _LOCAL_CODE.get(node.kind, plain)
