@@ -145,7 +145,7 @@ def _layouts(operands: tuple[Dims | None, ...], result: Dims, inner: frozenset[s
         return Layout(tuple(tuple(axis for factor in dim for axis in axes.get(factor, ())) for dim in dims))
 
     def lacking(layout: Layout) -> list[int]:
-        return [axis for used in axes.values() for axis in used if axis not in layout.sharded]
+        return sorted({axis for used in axes.values() for axis in used if axis not in layout.sharded})
 
     late = [axis for axis, use in enumerate(uses) if use == IDLE_PENDING_GRADIENT]
     passing = [axis for axis, use in enumerate(uses) if use.startswith(PENDING_ALL)]
