@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +31,8 @@ class Arguments:
     """The tensors that have no batch, whatever their sizes suggest."""
     packed: bool = False
     """Whether attention's positions come from the arguments, so that a sample may hold several documents."""
+    opened: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """For tensors whose sizes would mislead: the symbol that each of their open dimensions stands for."""
 
     @staticmethod
     def bind(

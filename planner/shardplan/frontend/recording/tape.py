@@ -84,6 +84,10 @@ class Tape:
     """The storages that were changed in place."""
     identity: object = field(default_factory=object)
     """Stands for the tape in sizes, which a model may keep for ever."""
+    open_dims: dict[str, dict[int, str]] = field(default_factory=dict)
+    """Of a tape whose towers are in slots: by input, the symbols of its dimensions."""
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Of such a tape: by index among its inputs, values that are valid at any size."""
 
     def add(self, meta: Meta, depends: int, view_of: int | None = None) -> int:
         value = len(self.metas)

@@ -1,6 +1,6 @@
 """A call's tensors: checked against the graph, and cut into micro-batches and shards."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -91,9 +91,15 @@ def micro_batch_size(reading: Reading) -> int:
 
 
 def split_micro_batches(
-    reading: Reading, parts: Mapping[str, InputPart], groups: Groups
+    reading: Reading,
+    parts: Mapping[str, InputPart],
+    groups: Groups,
+    filled: Mapping[str, Sequence[int]] | None = None,
 ) -> list[dict[str, InputPart]]:
-    """Cuts a batch into micro-batches of the plan's size. The last may be short."""
+    """Cuts a batch into micro-batches of the plan's size. The last may be short.
+
+    `filled` has, by symbol and sample, the slots that are in use. A micro-batch keeps those of its fullest sample.
+    """
     batched = [name for name in parts if has_batch(reading, name)]
     lengths = {name: parts[name].shape[0] if parts[name].shape else 0 for name in batched}
     if len(set(lengths.values())) > 1:
@@ -105,13 +111,20 @@ def split_micro_batches(
     if size % ranks or not all(parts[name].layout.sharded for name in batched):  # all must be cut alike
         parts = {name: whole_part(part, reading, groups) for name, part in parts.items()}
 
-    def piece(part: InputPart, start: int) -> InputPart:
+    def piece(name: str, start: int) -> InputPart:
+        part = parts[name]
         count, among = min(size, total - start), ranks if part.layout.sharded else 1
         local = part.local[start // among : (start + count) // among]
-        return InputPart(local, (count, *part.shape[1:]), part.layout)
+        shape = [count, *part.shape[1:]]
+        for symbol, slots in (filled or {}).items():
+            if reading.graph.by_name[name].shape[1:2] == (symbol,):
+                firsts = [(rank * total + start) // among for rank in range(among)]
+                shape[1] = max(1, *(max(slots[first : first + len(local)]) for first in firsts))
+                local = local[:, : shape[1]]
+        return InputPart(local, tuple(shape), part.layout)
 
     return [
-        {name: piece(part, start) if name in batched else part for name, part in parts.items()}
+        {name: piece(name, start) if name in batched else part for name, part in parts.items()}
         for start in range(0, total, size)
     ]
 

@@ -1,6 +1,6 @@
 """What a step is given, which is the model's tensors on this rank, and what its micro-batches share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -26,6 +26,8 @@ class State:
     """Hears of the weights to which an opaque call gives a gradient."""
     done: Callable[[], None] = lambda: None
     """To be called once all gradients are delivered."""
+    filled: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each tower's symbol and each sample, how many slots are in use."""
 
 
 @dataclass(frozen=True)
