@@ -13,7 +13,14 @@ import pytest
 import torch
 
 from shardplan import ShardplanError
-from shardplan.compat.patches import VersionError, current_patches, original, patched, replaced, watching
+from shardplan.compat.patches import (
+    VersionError,
+    current_patches,
+    intercepting_reads,
+    original,
+    patched,
+    replaced,
+)
 from tests.compat.threads import elsewhere
 
 
@@ -115,10 +122,10 @@ def test_only_this_threads_reads_are_watched():
         index = 0
 
     own, plain, reads = Layer(), Layer(), []
-    with watching(Layer, "index", lambda: reads.append(1)):
+    with intercepting_reads(Layer, "index", lambda value: reads.append(value) or -value):
         own.index = 3
         assert elsewhere(lambda: (own.index, plain.index)) == (3, 0) and not reads
-        assert own.index == 3 and reads == [1]
+        assert own.index == -3 and reads == [3]
     assert (Layer.index, own.index) == (0, 3)
 
 

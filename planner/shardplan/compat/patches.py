@@ -138,14 +138,15 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def watching(kind: type, name: str, on_read: Callable[[], None]) -> Iterator[None]:
-    """Calls `on_read` whenever this thread reads that attribute of an instance. For one thread at a time."""
+def intercepting_reads(kind: type, name: str, on_read: Callable[[Any], Any]) -> Iterator[None]:
+    """This thread gets `on_read(value)` when it reads that attribute of an instance. For one thread at a time."""
     thread, before = threading.get_ident(), vars(kind).get(name, _MISSING)
     default = inspect.getattr_static(kind, name, _MISSING)
 
     def read(instance: Any) -> Any:
-        if threading.get_ident() == thread:
-            on_read()
+        return on_read(stored(instance)) if threading.get_ident() == thread else stored(instance)
+
+    def stored(instance: Any) -> Any:
         if name in vars(instance):
             return vars(instance)[name]
         if default is _MISSING:
@@ -164,3 +165,11 @@ def _put_back(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name)
     else:
         setattr(owner, name, value)
+
+
+def watching(kind: type, name: str, on_read: Callable[[], None]) -> AbstractContextManager[None]:
+    def read(value: Any) -> Any:
+        on_read()
+        return value
+
+    return intercepting_reads(kind, name, read)
