@@ -35,13 +35,21 @@ MAX_CONSTANT_ELEMENTS = 1 << 20
 
 @seldom_collected()
 def capture_module(
-    model: torch.nn.Module, example_inputs: Any, name: str | None = None, *, skip_repeats: bool = False
+    model: torch.nn.Module,
+    example_inputs: Any,
+    name: str | None = None,
+    *,
+    skip_repeats: bool = False,
+    layers: Sequence[LayerState] = (),
 ) -> Graph:
-    """Captures a module. `skip_repeats` copies equal layers, for code that keeps no state outside its modules."""
+    """Captures a module. `skip_repeats` copies equal layers, for code that keeps no state outside its modules.
+
+    Giving `layers` does so too, for a module that knows its own.
+    """
     graph = None
-    if skip_repeats:
+    if skip_repeats or layers:
         with contextlib.suppress(DoubtError):
-            graph = raw_graph(model, example_inputs, name, find_layers(model))
+            graph = raw_graph(model, example_inputs, name, layers or find_layers(model))
     return _renumbered(_with_ranges(simplify(graph or raw_graph(model, example_inputs, name))))
 
 

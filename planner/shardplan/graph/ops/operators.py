@@ -191,6 +191,7 @@ lookup("embedding", "v d, ... -> ... d")
 lookup("gather", shapes.gather)
 lookup("index_select", shapes.index_select)
 lookup("index", shapes.index)
+lookup("take_rows", pattern("b m d, b k -> b k d", whole="m"))
 
 # Routers
 rule("ranking", along())

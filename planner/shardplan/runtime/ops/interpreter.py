@@ -12,6 +12,7 @@ from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
 from shardplan.frontend.ops.attention import attend
 from shardplan.frontend.ops.experts import unsharded_experts
+from shardplan.frontend.ops.rows import plain_take_rows
 from shardplan.frontend.scans.scan_kernels import run_scan
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Call, Node
@@ -82,6 +83,7 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
     "experts": lambda call, operands, device: unsharded_experts(call, operands),
     "ranking": _ranking,
     "put_along": _put_along,
+    "take_rows": lambda call, operands, device: plain_take_rows(*operands),
 }
 
 
