@@ -6,11 +6,13 @@ from functools import lru_cache
 
 from shardplan.graph.analysis.expert_weights import ExpertDims
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
+from shardplan.graph.analysis.scan_spans import scan_spans
 from shardplan.graph.ops.experts_op import WIDTH
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import may_regather
 from shardplan.resharding import Layout
+from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.launch import profile_for
 from shardplan.sharding.roles import DATA_ROLES, EXPERT_ROLES, SEQUENCE_ROLES, AxisRole
@@ -25,6 +27,7 @@ from shardplan.sharding.strategy import (
     routing_uses,
     strategies,
 )
+from shardplan.sharding.workload import Workload
 
 Choices = list[Strategy] | list[Storage]
 
@@ -40,7 +43,13 @@ def decision_options(prices: Prices) -> list[Choices]:
             options.append(_storages(prices, index))
             continue
         again = regathers and any(may_regather(config, index, slot) for slot, _ in analysis.edges(index))
-        if (key := (id(analysis.facts[index]), again, expert_factor(prices, index))) not in known:
+        key = (
+            id(analysis.facts[index]),
+            again,
+            expert_factor(prices, index),
+            index in _by_heads(prices.workload),
+        )
+        if key not in known:
             found = node_strategies(prices, index)
             known[key] = found + [replace(strategy, regather=True) for strategy in found] if again else found
         options.append(known[key])
@@ -65,6 +74,11 @@ def node_strategies(prices: Prices, index: int) -> list[Strategy]:
         if found := list(strategies(factoring, options, config.mesh.shape)):
             break
     return found
+
+
+@cached
+def _by_heads(workload: Workload) -> frozenset[int]:
+    return scan_spans(workload.analysis)
 
 
 def expert_factor(prices: Prices, index: int) -> str | None:
@@ -104,6 +118,8 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
         return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
     if role is AxisRole.MODEL:
         return [*sequence, *features, *routing, *idle, *pending]
+    if role in SEQUENCE_ROLES and features and index in _by_heads(prices.workload):
+        return sequence + features
     if role is AxisRole.ULYSSES and row.kernel == "attention":
         return features
     if role in SEQUENCE_ROLES:
