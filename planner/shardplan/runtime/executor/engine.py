@@ -61,7 +61,9 @@ class Engine:
     def step(self, state: State, inputs: Mapping[str, Tensor], *, whole_batch: bool = False) -> list[Tensor]:
         """Forward and backward over all micro-batches. Gives the batch's loss, and then the graph's kept outputs."""
         whole, state = read_parts(self.reading, inputs, self.device), self._holding_back(state)
-        micro_batches = [whole] if whole_batch else split_micro_batches(self.reading, whole, self.groups)
+        micro_batches = (
+            [whole] if whole_batch else split_micro_batches(self.reading, whole, self.groups, state.filled)
+        )
         batches = [self._batch(parts, (*state.seed, number)) for number, parts in enumerate(micro_batches)]
         totals = step_totals(self.reading, self.pooling, self.groups, state, whole, micro_batches)
         samples = [
