@@ -80,8 +80,8 @@ def _roles(family: Family) -> Iterator[tuple[AxisRole, ...]]:
         splits.append(AxisRole.TP_EP)
     else:
         data = [role for role in data if role not in EXPERT_ROLES]
-    ways = {AxisRole.DATA: data, AxisRole.MODEL: splits, AxisRole.PP: [AxisRole.PP]}
-    for roles in itertools.product(*(ways[role] for role in family.roles)):
+    ways: dict[AxisRole, Sequence[AxisRole]] = {AxisRole.DATA: data, AxisRole.MODEL: splits}
+    for roles in itertools.product(*(ways.get(role, [role]) for role in family.roles)):
         if list(roles) == sorted(roles, key=ROLES.index) and not set(SEQUENCE_ROLES) <= set(roles):
             yield roles
 
