@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from shardplan.frontend.ops.attention import attend
-from shardplan.runtime.ops.local_attention import _attend
+from shardplan.runtime.ops.local_attention import attend_locally
 
 BATCH, HEADS, WIDTH = 2, 8, 64
 
@@ -21,6 +21,8 @@ class Case:
     later_half: bool = False
     """The queries are those of the second of two context-parallel ranks."""
     has_batch: bool = True
+    sinks: bool = False
+    packed: bool = False
 
 
 CASES = {
@@ -36,11 +38,18 @@ CASES = {
     "grouped, with a bias": Case(mask="bias"),
     "T5's bias": Case(key_heads=HEADS, mask="bias"),
     "three dimensions": Case(key_heads=HEADS, is_causal=True, has_batch=False),
+    "packed": Case(is_causal=True, packed=True),
+    "packed, both ways": Case(packed=True),
+    "packed, with a window and sinks": Case(is_causal=True, packed=True, window=7, sinks=True),
+    "packed and context parallel": Case(is_causal=True, packed=True, later_half=True),
+    "window both ways, context parallel": Case(window=9, later_half=True),
+    "sinks": Case(is_causal=True, sinks=True),
+    "sinks and padding": Case(is_causal=True, mask="padding", sinks=True),
 }
 
 
 def operands(case, length, dtype, device):
-    """Query, key, value and mask, laid out as projections give them."""
+    """Query, key, value, mask, sinks, segments and blocks, laid out as projections give them."""
     torch.manual_seed(0)
     rows = length // 2 if case.later_half else length
     shapes = [
@@ -50,13 +59,13 @@ def operands(case, length, dtype, device):
     ]
     tensors = [torch.randn(BATCH, *shape).to(device, dtype).transpose(1, 2) for shape in shapes]
     tensors = [(tensor if case.has_batch else tensor[0]).requires_grad_() for tensor in tensors]
-    if case.mask == "bias":
-        return [
-            *tensors,
-            torch.randn(1, rows, length, HEADS).to(device, dtype).permute(0, 3, 1, 2).requires_grad_(),
-        ]
     padding = torch.arange(length) < length - 5 * torch.arange(BATCH)[:, None]
-    return [*tensors, padding[:, None, None].to(device) if case.mask else None]
+    mask = padding[:, None, None].to(device) if case.mask else None
+    if case.mask == "bias":
+        mask = torch.randn(1, rows, length, HEADS).to(device, dtype).permute(0, 3, 1, 2).requires_grad_()
+    sinks = torch.randn(HEADS).to(device, dtype).requires_grad_() if case.sinks else None
+    segments = (torch.rand(BATCH, length) < 4 / length).cumsum(1).to(device) if case.packed else None
+    return [*tensors, mask, sinks, segments, None]
 
 
 def run(case, tensors, *, whole=False):
@@ -64,23 +73,28 @@ def run(case, tensors, *, whole=False):
     rows, length = tensors[0].shape[-2], tensors[1].shape[-2]
     attrs = {"is_causal": case.is_causal, "window": case.window}
     if not whole:
-        return _attend(*tensors, [(length - rows, rows)], attrs)
+        return attend_locally(tensors, [(length - rows, rows)], attrs)
     positions = torch.arange(length - rows, length, device=tensors[0].device) if case.later_half else None
     return attend(*tensors, **attrs, positions=positions)
 
 
-def formula(case, query, key, value, mask):
+def formula(case, query, key, value, mask, sinks, segments, blocks):
     key, value = (part.repeat_interleave(HEADS // case.key_heads, -3) for part in (key, value))
     scores = query @ key.mT / case.width**0.5
     rows, length = scores.shape[-2:]
     visible = torch.ones(rows, length, dtype=torch.bool)
-    if case.is_causal:
-        visible = visible.tril(length - rows).triu(length - rows - (case.window or length) + 1)
+    reach = (case.window or length) - 1
+    visible = visible.tril(length - rows + (0 if case.is_causal else reach)).triu(length - rows - reach)
+    if case.packed:
+        visible = visible & (segments[:, None, -rows:, None] == segments[:, None, None])
     if case.mask == "bias":
         scores = scores + mask
     elif case.mask:
         visible = visible & mask
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
+    weights = scores.masked_fill(~visible, -torch.inf).exp()
+    return (
+        weights / (weights.sum(-1, keepdim=True) + (sinks.exp()[:, None, None] if case.sinks else 0)) @ value
+    )
 
 
 def compare_with_math(case, length, dtype, device, *, whole=False):

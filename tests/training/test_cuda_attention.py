@@ -9,9 +9,10 @@ from torch.nn import functional
 
 import shardplan
 from shardplan.frontend.ops import attention
-from shardplan.runtime.ops import local_attention
+from shardplan.runtime.ops.attention import tiles
 from shardplan.validation.full_size import LiveBytes
 from tests.gpu.attention_cases import CASES, compare_with_math, operands, run
+from tests.training.varlen import varlen_on_cpu
 
 SDPA = functional.scaled_dot_product_attention
 
@@ -31,7 +32,7 @@ def as_on_cuda(query, key, value, mask, dropout, is_causal, *, scale, enable_gqa
 def cuda_path():
     with (
         patch.object(attention, "follows_cuda", lambda tensor: True, create=True),
-        patch.object(local_attention, "BLOCK", 16),
+        patch.object(tiles, "BLOCK", 16),
         patch.object(functional, "scaled_dot_product_attention", side_effect=as_on_cuda) as calls,
     ):
         yield calls
@@ -41,8 +42,17 @@ def cuda_path():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", CASES)
 def test_every_call_suits_a_fused_kernel_and_gives_the_right_values(cuda_path, name, dtype, whole):
-    compare_with_math(CASES[name], 40, dtype, torch.device("cpu"), whole=whole)
-    assert cuda_path.called
+    with varlen_on_cpu() as kernels:
+        compare_with_math(CASES[name], 40, dtype, torch.device("cpu"), whole=whole)
+    assert cuda_path.called or kernels
+
+
+@pytest.mark.parametrize("name", ["window", "packed", "packed, with a window and sinks", "context parallel"])
+def test_windows_and_documents_are_one_variable_length_call_each_way(cuda_path, name):
+    with varlen_on_cpu() as kernels:
+        compare_with_math(CASES[name], 40, torch.bfloat16, torch.device("cpu"))
+    assert kernels == ["varlen", "varlen backward"]
+    assert not cuda_path.called
 
 
 def test_flash_attention_still_gets_its_groups_in_one_call(cuda_path):

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import shardplan
 from shardplan import InputError
-from shardplan.runtime.ops import local_attention
+from shardplan.runtime.ops.attention import tiles
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, assert_step_matches, random_plan, recipe_plan
@@ -81,7 +81,7 @@ def test_steps_with_clipping_other_sizes_and_loaded_parts_follow_one_process():
 
 
 def long_attention(cases):
-    local_attention.BLOCK = 5
+    tiles.BLOCK = 5
     for model, plan, inputs in cases:
         assert_step_matches(model, plan, inputs)
 

@@ -30,6 +30,9 @@ FLASH_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_ba
 EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention
 EFFICIENT_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward
 """The fused kernels behind `scaled_dot_product_attention`, which also give each query's log-sum-exp."""
+VARLEN_ATTENTION = torch.ops.aten._flash_attention_forward
+VARLEN_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward
+"""The kernels behind `torch.nn.attention.varlen`, whose own backward takes no result merged from several calls."""
 OPERATORS_HOME = OpOverload.__module__
 """How the `__module__` of each of `torch.ops` begins."""
 BOOKKEEPING_CALLS = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit")

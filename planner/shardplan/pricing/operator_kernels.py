@@ -15,6 +15,7 @@ from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.operators import Fusion, Operator
 from shardplan.graph.ops.scan_ops import Scan
+from shardplan.graph.ops.visibility import BLOCK, BLOCKS, MASK, SEGMENTS, SINKS, Reach, has
 from shardplan.graph.passes.fusion import suits_float8
 from shardplan.graph.passes.loss_heads import FusedLossPart
 
@@ -62,7 +63,15 @@ def float8_cast_bytes(half_bytes: float, *, training: bool = True) -> float:
 def _lacks_grouped_kernel(call: Call) -> bool:
     """Flash attention takes no mask and no float32, so such grouped heads run in blocks that backward repeats."""
     is_grouped = len(call.shape) == 4 and call.operand(0)[1] > call.operand(1)[1]
-    return is_grouped and (ITEMSIZE[call.dtype] > 2 or any(shape is not None for shape in call.shapes[3:]))
+    return is_grouped and (ITEMSIZE[call.dtype] > 2 or has(call, MASK))
+
+
+def _lacks_tiled_kernel(call: Call) -> bool:
+    """So do the runtime's windows, segments and sinks, beside anything that its fused kernels do not take."""
+    reach, key = Reach.of(call), call.operand(1)
+    is_tiled = reach.window < reach.tokens or has(call, SEGMENTS) or has(call, SINKS)
+    is_awkward = call.attrs.get("softcap") or call.attrs.get("dropout_p") or key != call.operand(2)
+    return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
 
 
 class Kernels:
@@ -149,11 +158,15 @@ class Kernels:
         return Run(forward, scan.kernels), Run(backward, 2 * scan.kernels)
 
     def _attention(self, row: Operator, call: Call) -> Runs:
-        flops, moved = row.flops(call) * work.attention_density(call), row.moved_bytes(call)
+        density, in_blocks = work.attention_density(call), self._is_own and _lacks_tiled_kernel(call)
+        if in_blocks and (reach := Reach.of(call)).window < reach.tokens:
+            # A block also computes the scores that only its other queries see.
+            density = min(density + BLOCK / reach.tokens, 0.5 if reach.is_causal and density <= 0.5 else 1)
+        flops, moved = row.flops(call) * density, row.moved_bytes(call)
         forward = Run(self._rates("attention", call.dtype).seconds(flops, moved), 2)
         rates = self._rates("attention_backward", call.dtype)
         backward = Run(rates.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2)
-        repeats = self._is_gpu and _lacks_grouped_kernel(call)
+        repeats = in_blocks or (self._is_gpu and _lacks_grouped_kernel(call))
         return forward, total([forward, backward]) if repeats else backward
 
     def _unfused_attention(self, call: Call) -> Runs:

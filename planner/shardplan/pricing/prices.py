@@ -13,6 +13,7 @@ from shardplan.graph.ops.expert_loads import Load
 from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.ops.operators import factoring_of
 from shardplan.graph.ops.ring_steps import Ring, RingLoad
+from shardplan.graph.ops.visibility import SEGMENT_LENGTHS, Reach
 from shardplan.pricing.expert_costs import busy_seconds, experts_cost
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.operator_cost import OperatorCost as OperatorCost
@@ -181,10 +182,13 @@ class Prices:
     def _ring(self, index: int, call: Call, axes: tuple[int, ...]) -> OperatorCost:
         mesh, row, facts = self.config.mesh, self.analysis.rows[index], self.analysis.facts[index]
         keys = (*call.operand(1)[:2], *self.call(index).operand(1)[2:])
-        gathered = replace(call, shapes=(call.shapes[0], keys, keys, *call.shapes[3:]))
+        attrs = {name: item for name, item in call.attrs.items() if name not in SEGMENT_LENGTHS}
+        gathered = replace(call, shapes=(call.shapes[0], keys, keys), attrs=attrs)
         load = RingLoad(call, Ring(mesh.size(axes), bool(call.attrs.get("is_causal"))))
         runs = self.kernels.of(row, gathered, facts, ())
-        return ring_cost(self.kernels, mesh, axes, load, runs, facts.operand_gradients)
+        return ring_cost(
+            self.kernels, mesh, axes, load, Reach.of(self.call(index)), runs, facts.operand_gradients
+        )
 
     def _local_call(self, index: int, strategy: Strategy) -> Call:
         """With the fullest device's shapes."""

@@ -6,7 +6,8 @@ from shardplan.cluster import Mesh
 from shardplan.costs.kernel_time import ATTENTION_LAUNCHES
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
-from shardplan.graph.ops.ring_steps import Ring, RingLoad
+from shardplan.graph.ops.ring_steps import Ring, RingLoad, step_shares
+from shardplan.graph.ops.visibility import Reach
 from shardplan.pricing.operator_cost import OperatorCost, PricedCollective, beside
 from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run, Runs, total
 
@@ -23,11 +24,12 @@ def ring_cost(
     mesh: Mesh,
     axes: tuple[int, ...],
     load: RingLoad,
+    reach: Reach,
     gathered: Runs,
     needs: tuple[bool, ...],
 ) -> OperatorCost:
-    """`gathered` is what the member's queries would take against all keys at once."""
-    steps = _Steps(kernels, mesh, axes, load)
+    """`gathered` is what the member's queries would take against all keys at once, were there no segments."""
+    steps = _Steps(kernels, mesh, axes, load, reach)
     forward, there = steps.forward(gathered[0])
     backward, back = steps.backward(gathered[1]) if any(needs) else (NOTHING, ())
     return OperatorCost(
@@ -65,15 +67,18 @@ def _times(count: int, run: Run) -> Run:
 class _Steps:
     """All members wait for each other after a step, so each takes as long as on its busiest member."""
 
-    def __init__(self, kernels: Kernels, mesh: Mesh, axes: tuple[int, ...], load: RingLoad) -> None:
+    def __init__(
+        self, kernels: Kernels, mesh: Mesh, axes: tuple[int, ...], load: RingLoad, reach: Reach
+    ) -> None:
         self._kernels, self._mesh, self._axes, self._load, self._ring = kernels, mesh, axes, load, load.ring
         self._parts = 1 + load.ring.is_causal
+        self._shares = step_shares(load.ring, reach) if reach.segment < reach.tokens else None
         self._passing = self._permute(load.key_bytes)
 
     def forward(self, gathered: Run) -> _Direction:
         load, moving = self._load, self._kernels.moving
         merging = moving((4 * load.sum_bytes + load.query_bytes) / self._parts, MERGING_CALLS)
-        runs, transfers = self._steps(total([self._pair(gathered), merging]), NOTHING, gradients=False)
+        runs, transfers = self._steps(gathered, merging, NOTHING, gradients=False)
         runs.append(moving(2 * (load.key_bytes + load.sum_bytes) + load.query_bytes, PACKING_CALLS))
         if self._ring.is_causal:
             self._with_swaps(runs, transfers, gathered, load.forward_swaps, _times(3, merging))
@@ -82,25 +87,31 @@ class _Steps:
     def backward(self, gathered: Run) -> _Direction:
         load, moving = self._load, self._kernels.moving
         adding = moving((2 * load.sum_bytes + load.query_bytes + 3 * load.key_bytes) / self._parts, 3)
-        pair = total([self._pair(gathered), adding])
-        runs, transfers = self._steps(pair, moving(4 * load.key_bytes, 2), gradients=True)
+        runs, transfers = self._steps(gathered, adding, moving(4 * load.key_bytes, 2), gradients=True)
         transfers.append(self._passing)  # the last gradients go home with nothing beside them
         runs.append(moving(2 * (load.key_bytes + load.sum_bytes) + load.query_bytes, PACKING_CALLS))
         if self._ring.is_causal:
             self._with_swaps(runs, transfers, gathered, load.backward_swaps, _times(2, adding))
         return total(runs), tuple(transfers)
 
-    def _pair(self, gathered: Run) -> Run:
-        """One kernel, for one part of the queries and one of the keys."""
-        launch = ATTENTION_LAUNCHES * self._kernels.streaming.launch_seconds
-        return Run(gathered.seconds / (self._parts * self._ring.members) + launch, gathered.calls)
+    def _pairs(self, step: int, gathered: Run, adding: Run) -> Run:
+        """A kernel for each part of the queries and of the keys that meet, unless they share no segment."""
+        count = self._ring.most_pairs(step)
+        share = count if self._shares is None else self._shares.steps[step]
+        launch = Run(ATTENTION_LAUNCHES * self._kernels.streaming.launch_seconds, gathered.calls)
+        scores = Run(share * gathered.seconds / (self._parts * self._ring.members), 0)
+        return total([scores, _times(count, total([launch, adding]))]) if share else NOTHING
 
-    def _steps(self, pair: Run, each: Run, *, gradients: bool) -> tuple[list[Run], list[PricedCollective]]:
+    def _steps(
+        self, gathered: Run, adding: Run, each: Run, *, gradients: bool
+    ) -> tuple[list[Run], list[PricedCollective]]:
         """Keys travel beside every step but the last, and their gradients beside all but the first two."""
         members, runs, transfers = self._ring.members, [], list[PricedCollective]()
         changes = {0, 1, 2, members // 2, members // 2 + 1, members - 1, members}
+        if shares := self._shares:
+            changes |= {step for step in range(1, members) if shares.steps[step] != shares.steps[step - 1]}
         for step, stop in pairwise(sorted(changes)):  # the steps between are alike
-            pairs = _times(self._ring.most_pairs(step), pair)
+            pairs = self._pairs(step, gathered, adding)
             count = (step < members - 1) + (gradients and step > 1)
             runs.append(_times(stop - step, total([pairs, each])))
             transfers += beside([self._passing] * count, pairs.seconds, self._mesh) * (stop - step)
@@ -115,7 +126,8 @@ class _Steps:
         adding: Run,
     ) -> None:
         """The member's own block, as much work as two pairs, hides the first swap. Nothing hides the second."""
-        own = Run(gathered.seconds / self._ring.members, gathered.calls)
+        share = 1 if self._shares is None else self._shares.own
+        own = Run(share * gathered.seconds / self._ring.members, gathered.calls)
         runs += own, adding, self._kernels.moving(2 * sum(swaps), PACKING_CALLS)
         transfers[:0] = beside([self._permute(swaps[0])], own.seconds, self._mesh)
         transfers.append(self._permute(swaps[1]))

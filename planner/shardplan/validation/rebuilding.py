@@ -21,6 +21,7 @@ from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
 from shardplan.graph.ops.experts_op import expert_nodes
 from shardplan.graph.passes.lora import PREFIX, adapter_nodes, lora_of, with_lora
+from shardplan.graph.passes.packing import is_packed
 from shardplan.graph.passes.precision import native_dtype
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
@@ -108,7 +109,7 @@ def small_config(config: Mapping[str, Any], layers: int = 2, experts: int = FEW_
             small[key] = min(value, 256 + value % 8)
         elif key.endswith("token_id") and value >= min(vocab, 256):
             small[key] = 1
-        elif key == "sliding_window":
+        elif key in ("sliding_window", "attention_chunk_size"):
             small[key] = min(value, SMALL_SEQ // 4)
     return small | {key: kinds[:layers] for key, kinds in lists.items()}
 
@@ -141,7 +142,7 @@ def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     layers = max(2, chunks, _layers_of_both_kinds(graph))
     config = small_config(graph.origin["config"], layers, FEW_EXPERTS * math.ceil(devices / FEW_EXPERTS))
     with torch.device("meta"):
-        model = build_model(config, torch.bfloat16)
+        model = build_model(config | ({"use_cache": False} if is_packed(graph) else {}), torch.bfloat16)
         if lora and traced:
             wide = any(node.dtype != native_dtype(graph) for node in adapter_nodes(graph).values())
             model = wrapped(model, lora, wide_adapters=wide)

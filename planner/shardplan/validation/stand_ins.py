@@ -11,6 +11,7 @@ from shardplan.compat.modules import place_tensor
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP, expert_nodes
+from shardplan.graph.passes.packing import is_packed
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -88,6 +89,13 @@ def random_tensor(node: Node, shape: Sequence[int], *, flags: bool = True, stack
     return torch.randn(tuple(shape)) / math.sqrt(max(math.prod(whole[2 if stacked else 1 :]), 1))
 
 
+def _positions(shape: Sequence[int], *, packed: bool) -> Tensor:
+    """Packed samples have about four documents, of lengths that differ from sample to sample."""
+    places = torch.arange(shape[-1]).expand(*shape)
+    starts = places * (torch.rand(*shape) < 3 / shape[-1]) if packed else torch.zeros_like(places)
+    return places - starts.cummax(-1).values
+
+
 def random_inputs(reading: Reading, sizes: Mapping[str, int], repeats: int) -> dict[str, Tensor]:
     """Makes up a batch. A Hugging Face model's samples are padded unevenly, which is where means go wrong."""
     graph, inputs = reading.graph, {}
@@ -97,7 +105,7 @@ def random_inputs(reading: Reading, sizes: Mapping[str, int], repeats: int) -> d
         if dtype.is_floating_point:
             tensor = torch.rand(shape)
         elif node.name == "position_ids":
-            tensor = torch.arange(shape[-1]).expand(shape).clone()
+            tensor = _positions(shape, packed=is_packed(graph))
         elif "range" in node.attrs:
             tensor = torch.randint(node.attrs["range"][0], node.attrs["range"][1], shape)
         else:

@@ -3,11 +3,11 @@
 Whatever is not recognised here goes through transformers' own dense mask, so that no mask is dropped.
 """
 
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,23 +20,17 @@ from shardplan.compat.huggingface import (
     using_attention,
 )
 from shardplan.compat.patches import replaced
+from shardplan.frontend.huggingface.hf_masks import CompactMask
+from shardplan.frontend.huggingface.hf_masks import compact_mask as compact_mask
 from shardplan.frontend.ops.attention import fused_attention, restrict
 
 NAME = "shardplan"
 _KNOWN_NAMES = """
 dropout scaling is_causal softcap position_bias sliding_window position_ids cache_position use_cache
-num_items_in_batch return_dict output_hidden_states output_router_logits
+num_items_in_batch return_dict output_hidden_states output_router_logits s_aux
+cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx
 """
 _KNOWN = frozenset(_KNOWN_NAMES.split())
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """What a mask stands for. It is no tensor, so a model that edits its mask fails, and is then traced as it is."""
-
-    padding: Tensor | None
-    causal: bool
-    window: int | None = None
 
 
 def hugging_face_parts(model: torch.nn.Module) -> list[Any]:
@@ -69,37 +63,12 @@ def training_attention(model: torch.nn.Module, *, compact: bool, packed: bool) -
         yield
 
 
-def compact_mask(arguments: Mapping[str, Any]) -> _Mask | None:
-    """What transformers' mask with these arguments stands for, if it is one that fused attention knows."""
-    from transformers import masking_utils
-
-    function, padding = arguments["mask_function"], arguments.get("attention_mask")
-    if arguments.get("q_offset") or arguments.get("kv_offset"):
-        return None
-    if function is masking_utils.bidirectional_mask_function:
-        return _Mask(padding, causal=False)
-    if function is masking_utils.causal_mask_function:
-        return _Mask(padding, causal=True)
-    return _Mask(padding, causal=True, window=window) if (window := _causal_window(function)) else None
-
-
 def _mask(**arguments: Any) -> Any:
     from transformers import masking_utils
 
-    dense = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return compact_mask(arguments) or masking_utils.sdpa_mask(**arguments | dense)
-
-
-def _causal_window(function: Callable[..., Any]) -> int | None:
-    from transformers import masking_utils
-
-    model = masking_utils.sliding_window_causal_mask_function(1)
-    if getattr(function, "__code__", None) is not model.__code__:
-        return None
-    parts, expected = (inspect.getclosurevars(f).nonlocals["mask_functions"] for f in (function, model))
-    if [getattr(part, "__code__", None) for part in parts] != [part.__code__ for part in expected]:
-        return None
-    return int(inspect.getclosurevars(parts[0]).nonlocals["sliding_window"])
+    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    dense = partial(masking_utils.sdpa_mask, **arguments | always)
+    return replace(mask, dense=dense) if (mask := compact_mask(arguments)) else dense()
 
 
 def unknown_settings(settings: Mapping[str, Any]) -> list[str]:
@@ -113,27 +82,36 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Mask | Tensor | None,
+    attention_mask: CompactMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
     position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
     if unknown := unknown_settings(rest):
         raise NotImplementedError(f"attention with {', '.join(unknown)}")
-    mask, causal, window = None, False, None
-    if isinstance(attention_mask, _Mask):
-        causal, window = attention_mask.causal, attention_mask.window
-        mask = None if attention_mask.padding is None else attention_mask.padding[:, None, None, :]
-    elif attention_mask is None:
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if isinstance(attention_mask, CompactMask):
+        known = attention_mask
+        mask = known.extra if known.padding is None else known.padding[:, None, None, :]
     else:
-        mask = attention_mask
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        known, mask = CompactMask(causal=attention_mask is None and bool(is_causal)), attention_mask
+    if position_bias is not None and known.extra is not None:
+        raise NotImplementedError("attention with a position bias and further keys")
     if mask is None:
         mask = position_bias
     elif position_bias is not None:
         mask = position_bias + mask if mask.is_floating_point() else restrict(position_bias, mask)
-    result = fused_attention(query, key, value, mask, float(dropout), causal, scaling, window, softcap)
+    result = fused_attention(
+        *(query, key, value, mask, float(dropout), known.causal, scaling, known.window, softcap),
+        sinks=s_aux,
+        segments=known.segments,
+        blocks=known.blocks,
+        extra_keys=known.extra is not None,
+        segment_length=known.chunk,
+        document_length=0 if known.is_packed else None,
+    )
     return result.transpose(1, 2).contiguous(), None

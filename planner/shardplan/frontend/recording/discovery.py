@@ -18,6 +18,8 @@ from shardplan.frontend.arguments import Arguments, split_inputs
 from shardplan.frontend.export.capture import capture_module, origin_of
 from shardplan.frontend.export.plain_run import check_runs
 from shardplan.frontend.export.tracing import NoLossError, required_loss
+from shardplan.frontend.ops.attention import fused_attention
+from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.eager_graph import eager_graph
 from shardplan.frontend.recording.forward_pass import Owed, record
 from shardplan.frontend.recording.handles import Handle, Meta
@@ -28,11 +30,13 @@ from shardplan.frontend.recording.opaque.small_sizes import made_up
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
-from shardplan.frontend.recording.tape import Kind, Source
+from shardplan.frontend.recording.tape import PLAN, Kind, Source
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.graph.graph import Graph
+from shardplan.graph.ops.visibility import DOCUMENT_LENGTH
+from shardplan.graph.passes.packing import with_document_length
 
 _CAPTURING = threading.RLock()
 """Captures run one at a time: each resets the global generators, and may look at every object in the process."""
@@ -118,13 +122,42 @@ def _attempt(
     if not (kept or script.opaque):  # its own export also knows for which sizes its branches hold
         with contextlib.suppress(NoGraphError), leaving_no_trace(model):
             direct = capture_module(model, replace(arguments, packed=recorder.packs), name)
+    document_length = _document_length(recorder)
     if direct and "batch" in direct.symbols:
-        return direct
+        return with_document_length(direct, document_length)
     graph = script.graph(recorder.tape, script.numbers(recorder.tape), model, {}, name)
     if direct and "batch" not in graph.symbols:
-        return direct
+        return with_document_length(direct, document_length)
     origin = origin_of(model) | {"kept": len(kept), "opaque": {path: o.cause for path, o in opaque.items()}}
-    return replace(graph, origin=origin, warnings=tuple(_notes(recorder, script)))
+    graph = replace(graph, origin=origin, warnings=tuple(_notes(recorder, script)))
+    return with_document_length(graph, document_length)
+
+
+def _document_length(recorder: Recorder) -> int | None:
+    """Returns the length of equal documents that take as much attention as the example's, if those are known."""
+    tape, values = recorder.tape, set[int]()
+    for step in (step for step in tape.steps if step.entry.function is fused_attention):
+        named = decode(step.entry.template, step.entry.operands, step.sizes, step.numbers, CPU)[1]
+        if named.get(DOCUMENT_LENGTH) is not None:
+            values.add(named["segments"])
+    read = (
+        tape.sources.get(v)
+        for place in tape.needed(values, sizes=False)
+        for v in tape.steps[place].entry.operands
+    )
+    if (
+        not values
+        or tape.depends_of(values) & PLAN
+        or any(source and source.tensor.is_meta for source in read)
+    ):
+        return None
+    lengths = []
+    for segments in recorder.evaluate(sorted(values)):
+        sizes = torch.cat([row.unique_consecutive(return_counts=True)[1] for row in segments])
+        if len(sizes) == len(segments):
+            return None
+        lengths.append(round(int(sizes.square().sum()) / segments.numel()))
+    return max(lengths)
 
 
 def _notes(recorder: Recorder, script: Script) -> Iterator[str]:

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardplan.frontend.arguments import Arguments
+from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
 from shardplan.frontend.recording.checkpointing.checkpoint_watch import refuse_other_gradient
 from shardplan.frontend.recording.interception import intercepting
 from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import PLAN, WEIGHTS, Kind
+
+_DOCUMENT_ENDS = {"cu_seq_lens_q", "cu_seq_lens_k"}
+"""Their size changes with the number of documents, so as inputs they would need a new graph in most calls."""
 
 
 def record(
@@ -23,7 +27,12 @@ def record(
     opaque: Mapping[str, Obstacle],
 ) -> Any:
     """Records a model's call and returns its result, with handles for tensors unless the recorder has gone eager."""
-    args, kwargs = arguments.filled({path: recorder.input(path, t) for path, t in arguments.tensors.items()})
+    tensors = arguments.tensors
+    if tensors.keys() & _DOCUMENT_ENDS and hugging_face_parts(model):
+        tensors = {
+            path: t for path, t in tensors.items() if path not in _DOCUMENT_ENDS or type(t) is not Tensor
+        }
+    args, kwargs = arguments.filled({path: recorder.input(path, t) for path, t in tensors.items()})
     with intercepting(recorder, model, opaque), recorder:
         if "" in opaque:
             recorder.go_eager(opaque[""])

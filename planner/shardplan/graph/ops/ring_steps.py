@@ -8,10 +8,13 @@ What is left is between halves of different blocks, needs no mask, and is the sa
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
+from shardplan.graph.ops.visibility import BLOCKS, MASK, Reach, has
 
 HEAD_ALIGNMENT = 8
 """CUDA's fused kernels take only heads whose width is a multiple of this."""
@@ -20,16 +23,17 @@ HEAD_ALIGNMENT = 8
 def ring_length(call: Call) -> int:
     """A ring runs this attention exactly if its size divides this number, which is 0 if none does at any length."""
     query, key, value = (call.operand(slot) for slot in range(3))
-    if any(shape is not None for shape in call.shapes[3:]) or call.attrs.get("softcap") is not None:
+    if has(call, MASK) or has(call, BLOCKS) or call.attrs.get("softcap") is not None:
         return 0
     if call.attrs.get("dropout_p") or call.attrs.get("unfused") or key != value or key[3] % HEAD_ALIGNMENT:
         return 0
     if query[0] != key[0] or not query[2] or not key[2]:
         return 1
+    if (call.attrs.get("window") or key[2]) < key[2]:
+        return 1
     if not call.attrs.get("is_causal"):
         return math.gcd(query[2], key[2])
-    sees_all = (call.attrs.get("window") or key[2]) >= key[2]
-    return key[2] // 2 if sees_all and query[2] == key[2] and key[2] % 2 == 0 else 1
+    return key[2] // 2 if query[2] == key[2] and key[2] % 2 == 0 else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +64,53 @@ class Ring:
         queries, keys = (member, self.mirror(member)), (owner, self.mirror(owner))
         return [(row, column) for row in (0, 1) for column in (0, 1) if queries[row] > keys[column]]
 
+    def starts(self, member: int, block: int) -> list[int]:
+        """Where a member's parts begin in the sequence: its block, or its early half and its mirror's late half."""
+        late = [self.mirror(member) * block + block // 2] if self.is_causal else []
+        return [member * block, *late]
+
     def most_pairs(self, step: int) -> int:
         """Of any member."""
         return 2 if self.is_causal and step and 2 * step != self.members else 1
+
+
+class StepShares(NamedTuple):
+    """The scores that the busiest member computes under segments, as shares of those without any."""
+
+    own: float
+    """Of a causal block with itself."""
+    steps: tuple[float, ...]
+    """For each step, in whole pairs of parts."""
+
+
+@lru_cache(maxsize=256)
+def step_shares(ring: Ring, reach: Reach) -> StepShares:
+    block, members = reach.tokens // ring.members, range(ring.members)
+    part = block // (1 + ring.is_causal)
+
+    def within(start: int) -> float:
+        """Between the tokens of one block. Only its first and its last segment can reach out of it."""
+        stop = start + block
+        first, last = reach.segment_at(start), reach.segment_at(stop - 1)
+        before = (start - first.start) * (min(first.stop, stop) - start)
+        after = 0 if ring.is_causal else (last.stop - stop) * (stop - max(last.start, start))
+        return reach.scores(start, stop) - before - after
+
+    def between(queries: int, keys: int) -> float:
+        """Two parts share at most one segment."""
+        if queries == keys:
+            return within(queries)
+        early, late = sorted((queries, keys))
+        shared = reach.segment_at(late)
+        return max(early + part - max(shared.start, early), 0) * (min(shared.stop, late + part) - late)
+
+    def of_step(member: int, step: int) -> float:
+        queries, keys = ring.starts(member, block), ring.starts(ring.behind(member, step), block)
+        return sum(between(queries[row], keys[column]) for row, column in ring.pairs(member, step))
+
+    own = max(within(member * block) for member in members) / (block**2 / 2)
+    steps = (max(of_step(member, step) for member in members) / part**2 for step in members)
+    return StepShares(own, tuple(steps))
 
 
 @dataclass(frozen=True, slots=True)

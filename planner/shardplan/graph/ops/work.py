@@ -7,6 +7,7 @@ from typing import Any
 
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
+from shardplan.graph.ops.visibility import MASK, SEGMENTS, Reach, extra_keys, has
 
 OUTPUT = -1
 Saves = Callable[[Sequence[bool]], Sequence[int]]
@@ -115,12 +116,33 @@ def attention_flops(call: Call) -> float:
 
 
 def attention_density(call: Call) -> float:
-    """The share of the scores that a fused kernel computes under a causal mask or a window."""
-    if call.attrs.get("unfused") or not call.attrs.get("is_causal"):
+    """The share of the scores that a fused kernel computes. Of ranks that split segments, it is the busiest one's."""
+    reach, queries, keys = Reach.of(call), call.shape[-2], call.operand(1)[-2]
+    if call.attrs.get("unfused") or not queries or not keys:
         return 1.0
-    keys = max(call.operand(1)[-2], 1)
-    reach: float = min(call.attrs.get("window") or keys, keys) / keys
-    return reach - reach * reach / 2
+    tokens = reach.tokens
+    if not has(call, SEGMENTS) or queries >= tokens:
+        seen = reach.scores(0, tokens) / tokens
+    elif is_zigzag(call):
+        half = queries // 2
+        starts = range(0, tokens // 2, half)
+        seen = max(
+            reach.scores(at, at + half) + reach.scores(tokens - at - half, tokens - at) for at in starts
+        )
+        seen /= queries
+    else:
+        seen = max(reach.scores(at, min(at + queries, tokens)) for at in range(0, tokens, queries)) / queries
+    return (seen + extra_keys(call)) / keys
+
+
+def skipped_share(call: Call) -> float:
+    """Of the scores that MFU counts, the share that windows and segments leave out. Causal masks count as whole."""
+    reach = Reach.of(call)
+    return (
+        max(1 - attention_density(call) * (2 if reach.is_causal else 1), 0)
+        if reach.window < reach.tokens
+        else 0
+    )
 
 
 def attention_stash(call: Call) -> int:
@@ -184,9 +206,17 @@ def is_zigzag(call: Call) -> bool:
     """Whether split queries can be balanced: they split evenly, and no mask has a row for each of them."""
     if not call.attrs.get("is_causal") or call.attrs.get("unfused") or len(call.shape) != 4:
         return False
-    rows = any(shape is not None and len(shape) > 1 and shape[-2] > 1 for shape in call.shapes[3:])
+    rows = any(
+        shape is not None and len(shape) > 1 and shape[-2] > 1 for shape in call.shapes[MASK : MASK + 1]
+    )
     queries = call.shape[2]
-    return not rows and queries > 0 and queries % 2 == 0 and call.operand(1)[2] % queries == 0
+    return (
+        not rows
+        and not extra_keys(call)
+        and queries > 0
+        and queries % 2 == 0
+        and call.operand(1)[2] % queries == 0
+    )
 
 
 def attention_exchanges(call: Call) -> list[InnerCollective]:

@@ -5,7 +5,7 @@ The operator is one autograd node. It keeps what attention on one device would k
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,21 +17,39 @@ from shardplan.errors import InputError
 from shardplan.graph.ops.ring_steps import Ring, ring_length
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.comm.row_exchange import RowExchange
-from shardplan.runtime.ops.attention_kernels import attend_with_sums, attention_gradients
+from shardplan.runtime.ops.attention.attention_kernels import has_flash
+from shardplan.runtime.ops.attention.sight import Sight
+from shardplan.runtime.ops.attention.tiled import (
+    absorb_sinks,
+    add_gradients,
+    dense_rows,
+    merge,
+    sinks_gradient,
+    tile_result,
+    tiled_gradients,
+)
+from shardplan.runtime.ops.attention.tiles import Tile, tiles_of
 from shardplan.runtime.ops.local_operator import LocalOperator
 
 Tensors = Sequence[Tensor]
 """Each by sample, head and position, and all but the log-sum-exps by feature."""
 
 
-def ring_attention(work: LocalOperator, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def ring_attention(
+    work: LocalOperator,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    segments: Tensor | None,
+) -> Tensor:
     length = ring_length(replace(work.whole, attrs=work.call.attrs))
     if not length or length % work.groups.size(work.routing_axes):
         raise InputError(
             f"The plan runs the attention of '{work.node.module}' as a ring, but the model has since given it "
             "dropout, a window or a soft cap. Plan with those in place, or with --overlap none."
         )
-    result: Tensor = apply(_RingAttention, _Member(work), query, key, value)
+    result: Tensor = apply(_RingAttention, _Member(work, query, segments), query, key, value, sinks)
     return result
 
 
@@ -75,11 +93,33 @@ class _Delivery:
 class _Member:
     """This rank's place in the ring."""
 
-    def __init__(self, work: LocalOperator) -> None:
+    def __init__(self, work: LocalOperator, query: Tensor, segments: Tensor | None) -> None:
         self._axes, self._groups, attrs = work.routing_axes, work.groups, work.call.attrs
         self.ring = Ring(work.groups.size(self._axes), bool(attrs.get("is_causal")))
         self.number = dist.get_rank(work.groups.group(self._axes))
         self.scale: float | None = attrs.get("scale")
+        self._sight = Sight.of(work.whole.operand(1)[2], self.ring.is_causal, None, segments)
+        self._blocks, self._has_flash = (query.shape[2], work.call.operand(1)[2]), has_flash(query)
+        self._samples = len(query) if query.numel() else 0
+
+    def own_tiles(self) -> list[Tile]:
+        """Of this member's causal block with itself."""
+        block = range(self.number * self._blocks[0], (self.number + 1) * self._blocks[0])
+        return tiles_of(self._sight, self._samples, block, block, self._has_flash)
+
+    def pairs(self, step: int) -> Iterator[tuple[int, int, list[Tile]]]:
+        """Yields each part of the queries and of the keys that meet in this step, and their tiles."""
+        ring, owners = self.ring, (self.number, self.ring.behind(self.number, step))
+        queries, keys = (
+            [range(start, start + block // (1 + ring.is_causal)) for start in ring.starts(owner, block)]
+            for owner, block in zip(owners, self._blocks, strict=True)
+        )
+        for row, column in ring.pairs(self.number, step):
+            yield (
+                row,
+                column,
+                tiles_of(self._sight, self._samples, queries[row], keys[column], self._has_flash),
+            )
 
     def pass_on(self, parcel: _Parcel) -> _Delivery:
         return self._send(parcel, self.ring.behind(self.number, -1), self.ring.behind(self.number, 1))
@@ -94,11 +134,6 @@ class _Member:
         )
         exchange = RowExchange(parcel.buffer[None], leaving, arriving, self._axes, self._groups, "permute")
         return _Delivery(exchange, parcel)
-
-
-def _dense(*tensors: Tensor) -> list[Tensor]:
-    """Fused kernels take the last dimension to be dense."""
-    return [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
 
 
 def _early(*tensors: Tensor) -> list[Tensor]:
@@ -122,12 +157,9 @@ def _seen_nothing(query: Tensor) -> list[Tensor]:
     return [result, result.new_full(query.shape[:-1], -math.inf)]
 
 
-def _merge(total: Tensors, more: Tensors) -> None:
-    """Weighs two results over different keys by their shares of the softmax's denominator, in place."""
-    (result, sums), (other, other_sums) = total, more
-    share = torch.sigmoid(other_sums - sums).unsqueeze(-1)
-    result.mul_(1 - share).addcmul_(other, share)
-    sums.copy_(torch.logaddexp(sums, other_sums))
+def _merge_tiles(total: Tensors, operands: Tensors, tiles: Sequence[Tile], scale: float | None) -> None:
+    for tile in tiles:
+        merge([each[tile.queries] for each in total], tile_result(operands, tile, scale))
 
 
 def _add(totals: Tensors, terms: Tensors) -> None:
@@ -137,42 +169,47 @@ def _add(totals: Tensors, terms: Tensors) -> None:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, member: _Member, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(
+        context: Any, member: _Member, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         operands = query, key, value
-        query, key, value = _dense(*operands)
+        query, key, value = dense_rows(*operands)
         total, dtype = _seen_nothing(query), query.dtype
         if member.ring.is_causal:
             swapping = member.swap(_late(query, key, value), dtype)
-            _merge(total, attend_with_sums(query, key, value, True, member.scale))
+            _merge_tiles(total, (query, key, value), member.own_tiles(), member.scale)
             guest, *guest_keys = swapping.wait().tensors()
             totals = [_early(*total), _seen_nothing(guest)]
             _attend_round(member, [*_early(query), guest], [*_early(key, value), *guest_keys], totals)
             del guest, guest_keys
-            _merge(_late(*total), member.swap(totals.pop(), dtype).wait().tensors())
+            merge(_late(*total), member.swap(totals.pop(), dtype).wait().tensors())
         else:
             _attend_round(member, [query], [key, value], [total])
+        if sinks is not None:
+            absorb_sinks(total, sinks)
         result = total[0].to(dtype)
         context.member = member
-        context.save_for_backward(*operands, result, total[1])
+        context.save_for_backward(*operands, result, total[1], sinks)
         return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        member, (query, key, value, result, sums) = context.member, context.saved_tensors
-        rows, dtype = [*_dense(query, gradient), result, sums], query.dtype
-        key, value = _dense(key, value)
+        member, (query, key, value, result, sums, sinks) = context.member, context.saved_tensors
+        rows, dtype = [*dense_rows(query, gradient), result, sums], query.dtype
+        key, value = dense_rows(key, value)
+        of_sinks = sinks_gradient(rows, sinks) if context.needs_input_grad[-1] else None
         if not member.ring.is_causal:
             of_query, *of_keys = _differentiate_round(member, [rows], [key, value])
-            return None, of_query.to(dtype), *of_keys
+            return None, of_query.to(dtype), *of_keys, of_sinks
         swapping = member.swap(_late(key, value, *rows), dtype)
-        made = attention_gradients(rows, key, value, True, member.scale)
+        made = tiled_gradients(rows, key, value, member.own_tiles(), member.scale)
         guest = swapping.wait().tensors()
         terms = _differentiate_round(member, [_early(*rows), guest[2:]], [*_early(key, value), *guest[:2]])
         del guest
         returning = member.swap([terms[1], *terms[4:]], dtype)
         _add(_early(*made), [terms[0], *terms[2:4]])
         _add(_late(*made), returning.wait().tensors())
-        return None, *made
+        return None, *made, of_sinks
 
 
 def _attend_round(member: _Member, queries: Tensors, own: Tensors, totals: Sequence[Tensors]) -> None:
@@ -180,10 +217,8 @@ def _attend_round(member: _Member, queries: Tensors, own: Tensors, totals: Seque
     ring, keys = member.ring, _Parcel.of(own, own[0].dtype)
     for step in range(ring.members):
         passing = member.pass_on(keys) if step < ring.members - 1 else None
-        for row, column in ring.pairs(member.number, step):
-            key, value = keys.pair(column)
-            _merge(totals[row], attend_with_sums(queries[row], key, value, False, member.scale))
-            del key, value
+        for row, column, tiles in member.pairs(step):
+            _merge_tiles(totals[row], (queries[row], *keys.pair(column)), tiles, member.scale)
         if passing:
             keys = passing.wait()
 
@@ -199,11 +234,10 @@ def _differentiate_round(member: _Member, parts: Sequence[Tensors], own: Tensors
     for step in range(ring.members):
         passing = member.pass_on(keys) if step < ring.members - 1 else None
         made = _Parcel(torch.zeros_like(keys.buffer), keys.contents)
-        for row, column in ring.pairs(member.number, step):
-            key, value = keys.pair(column)
-            terms = attention_gradients(parts[row], key, value, False, member.scale)
-            _add([of_queries[row], *made.pair(column)], terms)
-            del key, value, terms
+        for row, column, tiles in member.pairs(step):
+            totals = [of_queries[row], *made.pair(column)]
+            add_gradients(totals, parts[row], keys.pair(column), tiles, member.scale)
+            del totals
         if passing:
             keys = passing.wait()
         if following:

@@ -1,0 +1,1 @@
+"""Attention on one device that skips what its queries cannot see."""
