@@ -164,7 +164,7 @@ def followed_by(mask: Tensor | None, visible: Tensor) -> Tensor:
     """Returns the mask for the keys of `visible` and then those of `mask`."""
     assert mask is not None
     own = visible if mask.dtype == torch.bool else restrict(mask.new_zeros(()), visible)
-    rows = torch.broadcast_shapes(own.shape[:-1], mask.shape[:-1])  # type: ignore[no-untyped-call]
+    rows = torch.broadcast_shapes(own.shape[:-1], mask.shape[:-1])
     return torch.cat([own.expand(*rows, -1), mask.expand(*rows, -1)], -1)
 
 

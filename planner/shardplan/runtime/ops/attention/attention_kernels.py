@@ -105,7 +105,7 @@ def _by_token(tensor: Tensor) -> Tensor:
 
 
 def _by_head(tensor: Tensor, samples: int) -> Tensor:
-    return tensor.unflatten(0, (samples, -1)).transpose(1, 2)
+    return torch.unflatten(tensor, 0, (samples, -1)).transpose(1, 2)
 
 
 def _bias(band: Band | None, query: Tensor, key: Tensor) -> Tensor | None:

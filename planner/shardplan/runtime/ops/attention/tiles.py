@@ -72,7 +72,8 @@ def tiles_of(
     ):
         runs = [tile.runs for tile in tiles if tile.runs]
         if len({each[2:] for each in runs}) == 1:
-            queries, seen = (tuple(size for each in runs for size in each[side]) for side in (0, 1))
+            queries = tuple(size for each in runs for size in each.queries)
+            seen = tuple(size for each in runs for size in each.keys)
             tiles = [replace(tiles[0], samples=range(samples), runs=Runs(queries, seen, *runs[0][2:]))]
     return [
         replace(
