@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardplan.errors import InputError
+from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.capture import capture_module
 from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs, fit_towers
 from shardplan.frontend.huggingface.config_reading import with_known_type
@@ -18,6 +19,7 @@ from shardplan.frontend.huggingface.media.sample_media import sample_media
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
+from shardplan.graph.passes.packing import with_document_length
 from shardplan.sharding.sample import USUAL_SAMPLE, Sample
 
 EXAMPLE_BATCH = 2
@@ -34,6 +36,10 @@ def capture_config(
     skip_repeats: bool = True,
 ) -> Graph:
     """Captures a config's model in bfloat16, so that the model's own conversions to float32 show in the graph."""
+    if sample.padded and sample.document_length:
+        raise InputError(
+            "transformers finds no documents under an attention_mask, so --document-length excludes --padded."
+        )
     settings, config_warnings = with_known_type(settings)
     config_warnings += check_config(settings)
 
@@ -49,11 +55,14 @@ def capture_config(
         misfits = fit_towers(model, settings, media)
         usual = min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ)
         length = max(seq or min(usual * math.ceil(media.least_seq / usual), limit or sys.maxsize), 2)
-        inputs = example_inputs(model, EXAMPLE_BATCH, length, media)
+        inputs: dict[str, Any] = example_inputs(model, EXAMPLE_BATCH, length, media)
         if sample.padded and "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if packed := bool(sample.document_length) and "input_ids" in inputs:
+            inputs |= {"position_ids": torch.zeros_like(inputs["input_ids"]), "use_cache": False}
         try:
-            graph = capture_module(model, inputs, name, skip_repeats=skip_repeats)
+            arguments = replace(Arguments.bind(model.forward, (), inputs), packed=packed)
+            graph = capture_module(model, arguments, name, skip_repeats=skip_repeats)
         except NoGraphError:
             graph = capture_any(model, inputs, name)
         guards, warnings = graph.guards, graph.warnings
@@ -65,7 +74,8 @@ def capture_config(
         if asked and planned not in asked:
             warnings += (f"The config names {asked[0]}; {planned} was planned, which has a known loss.",)
         origin = {**graph.origin, "sample": dict(media.used)} if media.used else graph.origin
-        return replace(graph, guards=guards, origin=origin, warnings=(*warnings, *config_warnings, *misfits))
+        graph = replace(graph, guards=guards, origin=origin, warnings=(*warnings, *config_warnings, *misfits))
+        return with_document_length(graph, sample.document_length)
 
     try:
         return captured(torch.bfloat16)

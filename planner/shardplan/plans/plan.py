@@ -27,6 +27,7 @@ KNOWN_REQUIREMENTS = frozenset(
         "zero-bubble",
         "dualpipe-v",
         "saved-tensors",
+        "attention-patterns",
         "ring",
         "block-parts",
         "empty-chunks",

@@ -7,6 +7,7 @@ from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import find_preset
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.ops.operators import NO_RULE
+from shardplan.graph.ops.work import skipped_share
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements, spell
@@ -16,6 +17,7 @@ from shardplan.sharding.workload import asked_for
 from shardplan.simulator.simulation import Simulation
 
 NOTABLE_WASTE = 0.05
+NOTABLE_SKIPPING = 0.1
 MOST_WAITING = 0.5
 NEAR_THE_LIMIT = "It is near the limit"
 
@@ -51,6 +53,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     yield from _without_rules(simulation)
     yield from _repeated_products(simulation)
     yield from _memory(simulation)
+    yield from _skipped_attention(simulation)
     ranks = config.mesh.size(config.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
@@ -134,6 +137,20 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
         yield (
             f"{op} has no sharding rule, so it runs replicated ({len(indices)} in the graph"
             f"{f', first in {module}' if module else ''}): {format_seconds(seconds * routes.config.passes)} a step."
+        )
+
+
+def _skipped_attention(simulation: Simulation) -> Iterator[str]:
+    routes, config, skipped = simulation.routes, simulation.config, 0.0
+    for index, count in zip(routes.structure.decisions, routes.structure.copies, strict=True):
+        if (row := routes.analysis.rows[index]).kernel == "attention":
+            call, trains = routes.prices.call(index), routes.analysis.facts[index].needs_gradient
+            skipped += count * (3 if trains else 1) * row.flops(call) * skipped_share(call)
+    skipped *= config.workload.batch / config.sizes.get("batch", routes.analysis.example_batch)
+    if skipped and (share := skipped / simulation.model_flops) > NOTABLE_SKIPPING:
+        yield (
+            f"MFU counts attention over whole sequences, so {share:.0%} of its FLOPs lie outside the windows or "
+            "documents and are never computed. Compare tokens a second instead."
         )
 
 

@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from shardplan.graph.analysis.structure import layer_of
+from shardplan.graph.ops.visibility import has_patterns
 from shardplan.graph.passes.fusion import without_marks
 from shardplan.graph.passes.precision import native_dtype
 from shardplan.plans import plan as parts
@@ -91,7 +92,9 @@ def write_plan(
             optimizer=options.optimizer,
             assumed=["batch"] * (options.batch is None)
             + ["seq"] * (options.seq is None and "seq" in graph.symbols and bool(workload.tokens_per_sample)),
-            sample=json.loads(json.dumps(graph.origin.get("sample") or {})),
+            sample=json.loads(
+                json.dumps({k: v for k, v in graph.origin.get("sample", {}).items() if v is not None})
+            ),
         ),
         options=options.model_dump(mode="json", exclude_defaults=True),
         cluster=config.cluster.to_dict(),
@@ -119,7 +122,7 @@ def write_plan(
 def _features(routes: Routes) -> list[str]:
     """What a reader of the plan must know of, beside kernels."""
     config, pipeline, analysis = routes.config, routes.config.pipeline, routes.analysis
-    attention = (i for i in routes.structure.decisions if analysis.rows[i].kernel == "attention")
+    attention = [i for i in routes.structure.decisions if analysis.rows[i].kernel == "attention"]
     used = {
         "experts": config.workload.expert_counts,
         "pipeline": pipeline,
@@ -128,6 +131,7 @@ def _features(routes: Routes) -> list[str]:
         "mixed-cluster": config.cluster.pools,
         "saved-tensors": config.saved,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
+        "attention-patterns": any(has_patterns(routes.prices.call(index)) for index in attention),
     }
     split = [pipeline.schedule.value] if pipeline and pipeline.schedule.splits_backward else []
     return [*filter(used.__getitem__, used), *split]

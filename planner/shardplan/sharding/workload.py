@@ -22,6 +22,7 @@ from shardplan.graph.ops.experts_op import expert_counts
 from shardplan.graph.passes.fusion import Chains, LossKernel, with_float8, with_fusion
 from shardplan.graph.passes.lora import with_lora
 from shardplan.graph.passes.modes import for_inference
+from shardplan.graph.passes.packing import with_document_length
 from shardplan.graph.passes.precision import at_precision
 from shardplan.graph.passes.simplify import simplify
 from shardplan.graph.sizes import bind_shape
@@ -202,6 +203,8 @@ def _check_sample(graph: Graph, sample: Sample) -> None:
 
 def prepared(graph: Graph, options: Options) -> Graph:
     _check_sample(graph, options.sample)
+    if options.document_length:
+        graph = with_document_length(graph, options.document_length)
     if options.lora:
         graph = with_lora(graph, Lora.read(options.lora))
     frozen = {name for glob in options.freeze for name in matching_parameters(graph, glob, "freeze pattern")}
