@@ -4,6 +4,7 @@ The model's own loop over its layers runs in full, so which mask or table goes t
 Markers in the trace say where the traced calls lie, and where a copy of one belongs; `LayerReplay` makes the copies.
 """
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 
 from shardplan.compat import pytree
 from shardplan.compat.modules import TABLE_NAMES, forward_hooks, forward_pre_hooks
-from shardplan.compat.patches import patched, watching
+from shardplan.compat.patches import intercepting_reads, patched
 from shardplan.frontend.export.likeness import INDEX, LayerState, describe
+from shardplan.frontend.export.unread_index import UnreadIndex
 from shardplan.frontend.huggingface.hf_experts import only_collects_scores, router_scores
 
 SPARE_LAYERS = 4
@@ -72,6 +74,7 @@ class Repeats:
                 self._hollow.add(layer.path)
         self._results: dict[Hashable, list[_Result]] = defaultdict(list)
         self._inside = self._read_index = False
+        self._handed_out: list[weakref.ref[UnreadIndex]] = []
 
     @contextmanager
     def skipping(self) -> Iterator[None]:
@@ -87,7 +90,7 @@ class Repeats:
                     for part in layer.module.modules():
                         indices |= {(type(part), name) for name in vars(part) if INDEX.fullmatch(name)}
             for kind, name in indices:
-                stack.enter_context(watching(kind, name, self._note_index))
+                stack.enter_context(intercepting_reads(kind, name, self._watched_index))
             for kind in {type(layer.module) for layer in self._layers.values()}:
                 stack.enter_context(patched(kind, "forward", self._wrapped(kind.forward)))
             yield
@@ -97,6 +100,13 @@ class Repeats:
     def _miss(self) -> None:
         self.missed_weights = True
         raise DoubtError
+
+    def _watched_index(self, value: Any) -> Any:
+        if type(value) is not int or not self._inside:
+            self._note_index()
+            return value
+        self._handed_out.append(weakref.ref(index := UnreadIndex(value, self._note_index)))
+        return index
 
     def _note_index(self) -> None:
         self._read_index = True
@@ -133,6 +143,8 @@ class Repeats:
             result = run()
         finally:
             self._inside = False
+        self._read_index |= any(index() is not None for index in self._handed_out)  # it was kept for later
+        self._handed_out.clear()
         leaves, structure = pytree.tree_flatten((result, scores[earlier:]))
         tensors = {id(leaf): leaf for leaf in (*given, *leaves) if isinstance(leaf, Tensor)}
         made = list(tensors.values())[len(given) :]
