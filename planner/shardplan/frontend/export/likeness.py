@@ -30,6 +30,15 @@ class LayerState:
     """The graph's names for its parameters and buffers, in the same order in all layers of a kind."""
 
 
+class _Bare:
+    """A class that is written in Python and has no slots."""
+
+
+def _is_bare(value: Any) -> bool:
+    """Whether it has no room for state outside its `__dict__`, as diffusers' attention processors have none."""
+    return hasattr(value, "__dict__") and type(value).__basicsize__ == _Bare.__basicsize__
+
+
 def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -> Hashable:
     """Returns a key that is equal only for values that act alike. A value that hides its contents equals no other."""
     kind: Any = type(value)
@@ -50,7 +59,7 @@ def describe(value: Any, tensor: Callable[[Tensor], Hashable], depth: int = 0) -
         parts = value
     elif isinstance(value, functools.partial):
         parts = value.func, value.args, value.keywords
-    elif isinstance(value, types.MethodType) or not getattr(value, "__dict__", None):
+    elif isinstance(value, types.MethodType) or not (getattr(value, "__dict__", None) or _is_bare(value)):
         return object()
     else:
         parts = [part for pair in vars(value).items() for part in pair]

@@ -31,7 +31,15 @@ MARKER = torch.ops.shardplan.layer_marker.default
 
 
 def _fake_marker(tensors: list[Tensor], like: list[Tensor], call: int) -> list[Tensor]:
-    return [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in like]
+    return list(map(_laid_out_like, like))
+
+
+def _laid_out_like(tensor: Tensor) -> Tensor:
+    """A layer's result may be the later part of a tensor, as an image's tokens after a text's are."""
+    if not (offset := tensor.storage_offset()):
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.new_empty(offset + span + 1).as_strided(tensor.shape, tensor.stride(), offset)
 
 
 torch.library.register_fake("shardplan::layer_marker", _fake_marker, lib=_library)
@@ -155,7 +163,7 @@ class Repeats:
             and (after, [*map(id, still_given)]) == (description, [*map(id, given)])
             and not _has_inner_hooks(layer.module)
             and all(isinstance(leaf, Tensor | None) for leaf in leaves)
-            and all(isinstance(offset := tensor.storage_offset(), int) and not offset for tensor in made)
+            and all(isinstance(tensor.storage_offset(), int) for tensor in made)
         ):
             equals.append(_Result(number, leaves, structure, given, made, _described(made)[0]))
         return result
