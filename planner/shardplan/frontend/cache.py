@@ -44,8 +44,14 @@ def graphs_kept_in(cache: GraphCache) -> Iterator[None]:
         _chosen.reset(token)
 
 
+def _version(package: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
 def cached_graph(request: Mapping[str, Any], capture: Callable[[], Graph]) -> Graph:
-    versions = [metadata.version(package) for package in ("torch", "transformers")]
+    versions = [_version(package) for package in ("torch", "transformers", "diffusers")]
     text = json.dumps([request, versions, registered_rules(), code_digest()], sort_keys=True, default=str)
     key, cache = hashlib.sha256(text.encode()).hexdigest()[:32], _chosen.get(_Files())
     if (graph := cache.load(key)) is not None:

@@ -52,6 +52,8 @@ def cut_fused_projection(editor: Editor, node: Node) -> Node | None:
     if linear.kind != "linear" or not _only_cut_apart(editor, linear, whole):
         return None
     dim = len(linear.shape) - 1
+    if _modulates(editor, linear, whole):
+        return None
     size, width = whole.shape[dim], fixed_product(whole.shape[dim + 1 :])
     bounds = node.attrs.get("start"), node.attrs.get("end")
     if not isinstance(size, int) or width is None or not all(isinstance(end, int | None) for end in bounds):
@@ -69,6 +71,34 @@ def cut_fused_projection(editor: Editor, node: Node) -> Node | None:
     operands = editor[linear.inputs[0]], *(piece(name) for name in linear.inputs[1:])
     result = editor.add(linear, linear.op, *operands, shape=(*linear.shape[:-1], rows))
     return editor.view(replace(node, module=linear.module), result, node.shape)
+
+
+def _modulates(editor: Editor, linear: Node, whole: Node) -> bool:
+    """Whether the pieces are one vector for all of a sample's tokens, and so far smaller than the weight's pieces."""
+    if len(linear.shape) != 2:
+        return linear.shape[1:-1] == (1,)
+    users = editor.graph.users
+    near = [user for piece in users[whole.name] for user in users[piece.name]]
+    near += [further for user in near for further in users[user.name]]
+    return any(user.kind == "view" and user.shape[:-1] == (linear.shape[0], 1) for user in near)
+
+
+def rejoin_slices(editor: Editor, node: Node) -> Node | None:
+    """A tensor that is cut apart and put together again is a copy, which can stay split along that dimension."""
+    if node.kind != "cat" or len(node.inputs) < 2:
+        return None
+    end: object = 0
+    dim, whole = node.attrs.get("dim", 0) % len(node.shape), editor[node.inputs[0]].inputs[:1]
+    for piece in (editor[name] for name in node.inputs):
+        attrs = piece.attrs
+        if piece.kind != "slice" or piece.inputs != whole or attrs.get("step", 1) != 1:
+            return None
+        if attrs.get("dim", 0) % len(piece.shape) != dim or end is None or (attrs.get("start") or 0) != end:
+            return None
+        end = attrs.get("end")
+    source = editor[whole[0]]
+    is_whole = (source.shape, source.dtype) == (node.shape, node.dtype)
+    return editor.add(node, "aten.clone", source) if is_whole else None
 
 
 def _only_cut_apart(editor: Editor, linear: Node, whole: Node) -> bool:
