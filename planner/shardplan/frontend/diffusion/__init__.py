@@ -1,0 +1,1 @@
+"""Diffusion transformers from diffusers: their configs, their example inputs, and their capture."""
