@@ -86,9 +86,10 @@ def required_loss(result: Any) -> Tensor:
 def trace(model: torch.nn.Module, arguments: Arguments, layers: list[LayerState]) -> ExportTrace:
     """Exports the model with as many open sizes as it allows, skipping those `layers` that repeat others."""
     tensors = arguments.tensors
-    opened = open_dims({path: tensor for path, tensor in tensors.items() if path not in arguments.fixed})
+    stated = {path: dict(dims) for path, dims in arguments.opened.items()}
+    opened = open_dims({p: t for p, t in tensors.items() if p not in {*arguments.fixed, *stated}}) | stated
     symbols = {path: opened.get(path, {}) for path in tensors}
-    batch_only = {path: {0: "batch"} if 0 in dims else {} for path, dims in symbols.items()}
+    batch_only = {path: {0: dims[0]} if 0 in dims else {} for path, dims in symbols.items()}
     attempts: list[OpenDims] = [symbols, batch_only, {path: {} for path in symbols}]
     first_error, check = None, cache(partial(check_runs, model, arguments))
     for compact in (True, False) if hugging_face_parts(model) else (False,):
