@@ -9,6 +9,7 @@ from shardplan.cluster import Cluster, Mesh, load_cluster
 from shardplan.costs.launcher_profiles import profile_of
 from shardplan.errors import InputError, NoFitError
 from shardplan.frontend.models import Config, preset
+from shardplan.graph.analysis.denoising import denoised_tokens
 from shardplan.graph.graph import Graph
 from shardplan.home import code_digest
 from shardplan.plans.plan import Plan
@@ -129,7 +130,7 @@ def graph_for(
     if "batch" not in graph.symbols:
         return graph
     seq = (options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
-    return replace(graph, symbols={**graph.symbols, "batch": usual_batch(seq)})
+    return replace(graph, symbols={**graph.symbols, "batch": usual_batch(denoised_tokens(graph) or seq)})
 
 
 def planner_fingerprint() -> str:

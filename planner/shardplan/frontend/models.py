@@ -10,9 +10,11 @@ from typing import Any
 from shardplan.errors import InputError, suggestion
 from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.huggingface.configs import (
+    PIPELINES_CONFIG,
     clean_config,
     folder_name,
     hub_config,
+    is_diffusers,
     model_presets,
     name_in,
     preset_config,
@@ -38,6 +40,8 @@ class Config:
 
     def graph(self, seq: int | None, sample: Sample = USUAL_SAMPLE) -> Graph:
         """Returns the model's graph. One capture serves every length for which its trace holds."""
+        if is_diffusers(self.settings):  # whose `seq` is the text's length
+            return self._captured(seq, sample)
         graph = self._captured(None, sample)
         if seq is None or ("seq" in graph.symbols and not graph.broken_guard({**graph.symbols, "seq": seq})):
             return graph
@@ -46,6 +50,10 @@ class Config:
     @seldom_collected()
     def _captured(self, seq: int | None, sample: Sample) -> Graph:
         def capture() -> Graph:
+            if is_diffusers(self.settings):
+                from shardplan.frontend.diffusion.denoiser_capture import capture_denoiser
+
+                return capture_denoiser(self.settings, self.name, seq, sample)
             from shardplan.frontend.config_capture import capture_config
 
             return capture_config(self.settings, self.name, seq, sample)
@@ -90,7 +98,7 @@ def preset(name: str, otherwise: str = _OTHER_FORMS) -> Config:
 
 def from_config(document: Any, name: str | None = None) -> Config:
     settings = clean_config(document)
-    return Config(name or name_in(settings) or settings["model_type"], settings)
+    return Config(name or name_in(settings) or settings.get("model_type", "model"), settings)
 
 
 def _from_place(text: str) -> Graph | Config:
@@ -100,7 +108,8 @@ def _from_place(text: str) -> Graph | Config:
     except (OSError, ValueError):
         is_folder = exists = False
     if is_folder and text:
-        path = path / "config.json"
+        is_pipeline = not (path / "config.json").exists() and (path / PIPELINES_CONFIG).exists()
+        path = path / (PIPELINES_CONFIG if is_pipeline else "config.json")
     elif not exists and not text.lower().endswith(".json"):
         hub_id = HubId.parse(text)
         # A bare word is a misspelt preset, and a path in a folder that exists is a missing file.

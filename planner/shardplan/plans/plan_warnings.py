@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from shardplan.cluster.fitted import FITTED
 from shardplan.cluster.presets import find_preset
-from shardplan.graph.dtypes import HALF
+from shardplan.graph.analysis.pooling import COUNTED_LOSSES
+from shardplan.graph.dtypes import FLOATING, HALF
 from shardplan.graph.ops.operators import NO_RULE
 from shardplan.graph.ops.work import skipped_share
 from shardplan.inputs.units import format_bytes, format_seconds
@@ -13,7 +14,7 @@ from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.sharding.headroom import FREE_SHARE, usual_headroom
-from shardplan.sharding.workload import asked_for
+from shardplan.sharding.workload import Workload, asked_for
 from shardplan.simulator.simulation import Simulation
 
 NOTABLE_WASTE = 0.05
@@ -21,6 +22,7 @@ NOTABLE_SKIPPING = 0.1
 MOST_WAITING = 0.5
 NEAR_THE_LIMIT = "It is near the limit"
 
+_LANGUAGE_PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "experts"})
 _INTERRUPTED = "The search was interrupted, so a faster plan may exist."
 _TIMED_OUT = "The time limit ended the search, so a faster plan may exist. Raise --time-limit."
 
@@ -172,6 +174,26 @@ def _repeated_products(simulation: Simulation) -> Iterator[str]:
         )
 
 
+def _is_language_transformer(workload: Workload) -> bool:
+    """Whether it is like the models of the published runs: from tokens alone, through attention, to classes."""
+    analysis, decisions = workload.analysis, workload.structure.decisions
+    nodes, rows = [analysis.nodes[i] for i in decisions], [analysis.rows[i] for i in decisions]
+    kinds = {node.kind for node in nodes}
+    products = {node.kind for node, row in zip(nodes, rows, strict=True) if row.kernel == "matmul"}
+    losses = {node.kind for node, row in zip(nodes, rows, strict=True) if row.is_loss}
+    return (
+        {"embedding", "scaled_dot_product_attention"} <= kinds
+        and not any(row.scan for row in rows)
+        and products <= _LANGUAGE_PRODUCTS
+        and losses <= {*COUNTED_LOSSES}
+        and not any(node.op == "input" and node.dtype in FLOATING and len(node.shape) > 2 for node in nodes)
+        and not any(
+            row.is_counted and any(analysis.facts[i].weight_operands)
+            for i, row in zip(decisions, rows, strict=True)
+        )
+    )
+
+
 def unchecked(simulation: Simulation) -> list[str]:
     """What about a prediction was never compared with a measured run."""
     config, timing, checked = simulation.config, simulation.timing, FITTED["checked"]
@@ -179,9 +201,6 @@ def unchecked(simulation: Simulation) -> list[str]:
     options, analysis = workload.options, workload.analysis
     known = find_preset(device.name)
     decisions = workload.structure.decisions
-    is_language_model = any(analysis.rows[index].kernel == "attention" for index in decisions) and not any(
-        analysis.nodes[index].kind.startswith("conv") or analysis.rows[index].scan for index in decisions
-    )
     weights = {index: workload.elements(index) for index in decisions if analysis.is_parameter(index)}
     trained = sum(count for index, count in weights.items() if analysis.facts[index].needs_gradient)
     waiting = (timing.blocking_seconds + timing.exposed_seconds) / timing.step_seconds
@@ -191,7 +210,7 @@ def unchecked(simulation: Simulation) -> list[str]:
         f"more than {checked['most_stages']} stages": config.mesh.stages > checked["most_stages"],
         f"sequences over {checked['longest']:,} tokens": (workload.tokens_per_sample or 0)
         > checked["longest"],
-        "models other than language transformers": not is_language_model,
+        "models other than language transformers": not _is_language_transformer(workload),
         "float32": options.precision == "fp32",
         "mixtures of experts": bool(workload.expert_counts),
         "inference": options.inference,

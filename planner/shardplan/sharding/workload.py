@@ -11,6 +11,7 @@ from shardplan.costs.launcher_profiles import OWN, LauncherProfile, profile_of
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, with_sizes
 from shardplan.graph.analysis.chunks import Seams
+from shardplan.graph.analysis.denoising import PROMPTING, denoised_tokens
 from shardplan.graph.analysis.expert_weights import ExpertDims, expert_dims
 from shardplan.graph.analysis.pooling import Pooling, pooling
 from shardplan.graph.analysis.structure import Structure, layer_of, structure
@@ -71,7 +72,7 @@ class Workload(CacheOwner):
 
     @cached_property
     def tokens_per_sample(self) -> int | None:
-        return _tokens(self.analysis, self.sizes(self.batch))
+        return denoised_tokens(self.graph) or _tokens(self.analysis, self.sizes(self.batch))
 
     def sizes(self, samples: int) -> dict[str, int]:
         """The graph's symbols for a micro-batch of this many samples."""
@@ -151,7 +152,9 @@ def make_workload(
         pins |= dict.fromkeys(matching_parameters(graph, glob, "pin"), (glob, layout))
     seq = _sequence_length(analysis, options.seq)
     if options.batch_tokens:
-        options = _in_samples(options, samples_in(options.batch_tokens, seq, graph.name))
+        options = _in_samples(
+            options, samples_in(options.batch_tokens, denoised_tokens(graph) or seq, graph.name)
+        )
     batch = options.batch or analysis.example_batch
     if "batch" not in graph.symbols and batch % analysis.example_batch:
         raise InputError(
@@ -257,6 +260,8 @@ def _sequence_length(analysis: AnalyzedGraph, seq: int | None) -> int | None:
         graph.check_sizes(with_sizes(graph, seq=seq))
         return seq or graph.symbols["seq"]
     fixed = _tokens(analysis, graph.symbols)
+    if PROMPTING in graph.origin:
+        fixed = graph.origin[PROMPTING].get("text_length")
     if seq is not None and seq != fixed:
         cause = f"is fixed to sequences of {fixed}" if fixed else "has no sequence"
         raise InputError(f"The graph of {graph.name} {cause}, so it cannot be planned for a length of {seq}.")

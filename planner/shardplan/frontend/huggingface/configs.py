@@ -15,6 +15,8 @@ from shardplan.inputs.hub_ids import HubId
 
 MAX_LAYERS = 1024
 MAX_DEPTH = 32
+PIPELINES_CONFIG = "transformer/config.json"
+"""Where a diffusers pipeline keeps the config of its transformer."""
 
 _LAYERS = re.compile(r"(num|n)_(\w+_)?layers?|\w+coder_layers")
 _COUNTS = re.compile(
@@ -50,8 +52,13 @@ def preset_config(name: str) -> tuple[str, dict[str, Any]] | None:
 
 
 def hub_config(name: HubId) -> Any:
+    from huggingface_hub.errors import EntryNotFoundError
+
     try:
-        file = name.download("config.json")
+        try:
+            file = name.download("config.json")
+        except EntryNotFoundError:
+            file = name.download(PIPELINES_CONFIG)
     except Exception as error:  # the Hub's client raises its own errors, and those of its HTTP library
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
         raise InputError(
@@ -64,7 +71,7 @@ def hub_config(name: HubId) -> Any:
 
 def name_in(settings: Mapping[str, Any]) -> str:
     """The name for a config that came without one: that of the model it was saved from, or its type and size."""
-    if saved_from := str(settings.get("_name_or_path") or "").strip():
+    if saved_from := str(settings.get("_name_or_path") or "").strip().removesuffix("/transformer"):
         return saved_from[:200] if HubId.parse(saved_from) else folder_name(PureWindowsPath(saved_from))[:200]
     sizes = settings.get("text_config")
     sizes = sizes if isinstance(sizes, Mapping) else settings
@@ -72,13 +79,22 @@ def name_in(settings: Mapping[str, Any]) -> str:
         next((sizes[key] for key in keys if isinstance(sizes.get(key), int)), None)
         for keys in (("num_hidden_layers", "n_layer", "num_layers"), ("hidden_size", "n_embd", "d_model"))
     ]
+    if is_diffusers(settings):
+        return str(settings["_class_name"])[:200]
     return "{}-{}x{}".format(settings["model_type"], *found) if all(found) else str(settings["model_type"])
+
+
+def is_diffusers(settings: Mapping[str, Any]) -> bool:
+    is_its_own = "_diffusers_version" in settings or "model_type" not in settings
+    return is_its_own and isinstance(settings.get("_class_name"), str)
 
 
 def folder_name(folder: PurePath) -> str:
     """The model that a folder holds. In the Hub's cache, the folder's own name is only a commit."""
     cached = re.search(r"(?:^|/)models--([^/]+)/snapshots/[^/]+", folder.as_posix())
-    return cached[1].replace("--", "/") if cached else folder.name
+    if cached:
+        return cached[1].replace("--", "/")
+    return folder.parent.name if folder.name == "transformer" else folder.name
 
 
 def clean_config(document: Any) -> dict[str, Any]:
@@ -86,8 +102,12 @@ def clean_config(document: Any) -> dict[str, Any]:
     if not isinstance(document, Mapping):
         raise InputError(f"A model config is a JSON object, not {type(document).__name__}.")
     config = _cleaned(strict_json(document))
+    if is_diffusers(config):
+        return config
     if not isinstance(config.get("model_type"), str):
-        raise InputError("The config has no 'model_type', such as \"llama\", so its model is unknown.")
+        raise InputError(
+            "The config has no 'model_type', such as \"llama\", nor diffusers' '_class_name', so its model is unknown."
+        )
     config["model_type"] = config["model_type"].strip().lower()
     heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:

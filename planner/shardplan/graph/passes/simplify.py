@@ -11,7 +11,7 @@ from shardplan.graph.nodes import Node, reachable
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.ops.scan_ops import has_scans
 from shardplan.graph.passes.mixer_channels import cut_mixer_channels
-from shardplan.graph.passes.projections import cut_fused_projection, undo_flatten
+from shardplan.graph.passes.projections import cut_fused_projection, rejoin_slices, undo_flatten
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite
 from shardplan.graph.passes.router_spelling import count_by_token, respell_rankings, respell_routers
 from shardplan.graph.passes.routers import beside_routers, has_experts
@@ -36,7 +36,7 @@ def simplify(graph: Graph) -> Graph:
     graph = respell_rankings(graph)
     if has_scans(graph):
         graph = tidy(cut_mixer_channels(tidy(unflatten_tokens(graph))))
-    graph = tidy(rewrite(graph, "undo flattens", undo_flatten))
+    graph = tidy(rewrite(rewrite(graph, "rejoin slices", rejoin_slices), "undo flattens", undo_flatten))
     return tidy(rewrite(graph, "cut fused projections", cut_fused_projection))
 
 
