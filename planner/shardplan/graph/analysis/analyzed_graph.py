@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from shardplan.graph.analysis.denoising import is_per_sample
 from shardplan.graph.analysis.dimensions import Marks, batch_dims, marked_factors, sequence_dims
 from shardplan.graph.analysis.fanout import with_fan_outs
 from shardplan.graph.analysis.narrow_products import narrow_products
@@ -120,7 +121,7 @@ class AnalyzedGraph:
         batch = batch_dims(self.nodes, self.operands, self.factorings, self.example_batch)
         sequence = sequence_dims(self.nodes, self.operands, self.factorings, batch)
         adapters = set(adapter_nodes(self.graph))
-        inner, narrow = self._inner(weights, adapters)
+        inner, narrow = self._inner(weights, adapters, sequence)
         none: Marks = frozenset()
 
         def facts_of(index: int) -> Facts:
@@ -167,7 +168,9 @@ class AnalyzedGraph:
         needed = reachable(ends & reached, lambda name: reached.intersection(graph.by_name[name].inputs))
         return [node.name in needed for node in self.nodes]
 
-    def _inner(self, weights: list[bool], adapters: set[str]) -> tuple[list[bool], set[int]]:
+    def _inner(
+        self, weights: list[bool], adapters: set[str], sequence: list[Marks]
+    ) -> tuple[list[bool], set[int]]:
         """Products with a weight alternate: one enters the inner region, and the next leaves it.
 
         Experts are a pair in themselves. The set has the narrow products, which do neither.
@@ -184,6 +187,10 @@ class AnalyzedGraph:
         for index, node in enumerate(self.nodes):
             sources = self.sources[index]
             within = any(map(inner.__getitem__, sources)) or index in broadcasts
+            if within and node.kind in ("add", "mul"):
+                within = any(
+                    inner[s] and not is_per_sample(self.nodes[s], node, sequence[index]) for s in sources
+                )
             if node.name in adapters:
                 within = node.kind == "add" and inner[sources[0]]
             elif index in weight_of:

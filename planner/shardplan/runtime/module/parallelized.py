@@ -21,6 +21,7 @@ from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.tracebacks import model_line
+from shardplan.plans.nesting import fitted_to
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
 from shardplan.plans.writing import run_digest
@@ -137,7 +138,10 @@ class Runner:
             )
         self.model, self.signature, self.device = model, model.forward, local_device()
         with together():
-            self.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            self.plan = plan = fitted_to(
+                plan, [name for name, p in model.named_parameters() if p.requires_grad]
+            )
             _require_tools(plan, self.device)
             if (devices := math.prod(plan.mesh.shape)) != (ranks := dist.get_world_size()):
                 raise InputError(
