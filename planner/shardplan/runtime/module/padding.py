@@ -6,13 +6,14 @@ neither the loss nor any gradient, so a step leaves it out, and attention keeps 
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from torch import Tensor
 
 from shardplan.compat.distributed import local_shard
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.graph import Graph
+from shardplan.graph.nodes import Node
+from shardplan.graph.ops.visibility import SINKS
 from shardplan.graph.passes.simplify import tidy
 from shardplan.search.refitting import places
 
@@ -29,8 +30,19 @@ def needs_no_mask(graph: Graph) -> bool:
         and bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
         and not config.get("output_router_logits")  # that loss counts tokens by the mask
         and bool(attentions)
-        and all(node.attrs.get("is_causal") and len(node.inputs) == 3 for node in attentions)
+        and all(_is_causal(node) and _unmasked(node).inputs == node.inputs for node in attentions)
     )
+
+
+def _is_causal(node: Node) -> bool:
+    """Whether this is causal attention, with at most sinks beside its mask."""
+    is_plain = not any(node.inputs[SINKS + 1 :]) and not node.attrs.get("extra_keys")
+    return node.kind == ATTENTION and bool(node.attrs.get("is_causal")) and is_plain
+
+
+def _unmasked(node: Node) -> Node:
+    sinks = node.inputs[SINKS:]
+    return node.reading((*node.inputs[:3], *((None, *sinks) if sinks else ())))
 
 
 def is_padded_on_the_right(tensors: Mapping[str, Tensor]) -> bool:
@@ -46,9 +58,7 @@ def is_padded_on_the_right(tensors: Mapping[str, Tensor]) -> bool:
 
 def without_masks(graph: Graph, planned: AnalyzedGraph) -> Graph:
     """Returns the graph with plain causal attention if it then has only the plan's operators, and else as it is."""
-    causal = {node.name for node in graph.nodes if node.kind == ATTENTION and node.attrs.get("is_causal")}
-    nodes = (replace(node, inputs=node.inputs[:3]) if node.name in causal else node for node in graph.nodes)
-    bare = tidy(replace(graph, nodes=tuple(nodes)))
+    bare = tidy(graph.mapped(lambda node: _unmasked(node) if _is_causal(node) else node))
     analysis, known = AnalyzedGraph(bare), set(places(planned))
     is_planned = all(
         place in known or facts.is_table or row.kernel == "view" or not node.shape or node.kind == "to"

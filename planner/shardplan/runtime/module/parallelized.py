@@ -215,6 +215,14 @@ class Runner:
         return {path: tensor for path, tensor in tensors.items() if seen.get(path, len(tensor) == rows)}
 
     def shard_inputs(self, part: Any) -> Any:
+        if isinstance(part, Mapping) and part.get("cu_seq_lens_q") is not None:
+            if part.get("position_ids") is None:
+                raise InputError(
+                    "cu_seq_lens_q counts one rank's tokens, so shard_inputs needs position_ids too."
+                )
+            part = {
+                key: item for key, item in part.items() if not key.startswith(("cu_seq_lens_", "max_length_"))
+            }
         arguments = self._bind(*split_inputs(part))
         batched = {path: tensor.to(self.device) for path, tensor in self._batched(arguments).items()}
         args, kwargs = arguments.filled(self._joined(batched))

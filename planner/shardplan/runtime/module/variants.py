@@ -132,7 +132,8 @@ class Variants:
         origin: dict[str, Any] = {key: planned.origin[key] for key in ("lora",) if key in planned.origin}
         origin |= {"kept": count} if purpose.is_step else {"differentiable": list(range(1, 1 + count))}
         options = self._reading.routes().config.workload.options
-        live = options.model_copy(update={"lora": None, "freeze": (), "padded": False, "inference": False})
+        unset = dict.fromkeys(options.sample.given()) | {"lora": None, "freeze": (), "padded": False}
+        live = options.model_copy(update=unset | {"inference": False})
         graph = prepared(replace(graph, origin=origin), live)
         graph = without_masks(graph, self._reading.analysis) if purpose.ignores_padding else graph
         return marked(graph, self._reading.plan.requires)
