@@ -64,7 +64,7 @@ def structure(
     analysis: AnalyzedGraph, labels: Mapping[str, Hashable] | None = None, *, fold: bool = True
 ) -> Structure:
     """Nodes with different `labels` never share a decision node."""
-    copies = _copies(analysis)
+    copies = _equal_layers(analysis) or _copies(analysis)
     spans = _module_blocks(analysis) or [range(copy[0], copy[-1] + 1) for run in copies for copy in run]
     blocks = [block for block in (trimmed(analysis, span) for span in spans) if _is_layer(analysis, block)]
     return grouped(analysis, _decisions(analysis, copies if fold else [], labels or {}), blocks)
@@ -85,6 +85,17 @@ def grouped(analysis: AnalyzedGraph, decision_of: list[int], blocks: list[range]
             group_parameters[group_of[index]].append(index)
     block_of = {index: number for number, block in enumerate(blocks) for index in block}
     return Structure(decision_of, decisions, blocks, block_of, groups, group_of, group_parameters)
+
+
+def _equal_layers(analysis: AnalyzedGraph) -> list[list[list[int]]]:
+    """For each kind of layer in a hybrid, the nodes of each such layer. Their order need not have a period."""
+    if not any(row.scan for row in analysis.rows):
+        return []
+    kinds: dict[Hashable, list[list[int]]] = {}
+    for block in _module_blocks(analysis):
+        nodes = [index for index in block if analysis.nodes[index].op != FAN_OUT]
+        kinds.setdefault(tuple(id(analysis.facts[index]) for index in nodes), []).append(nodes)
+    return [layers for layers in kinds.values() if len(layers) > 1]
 
 
 def _copies(analysis: AnalyzedGraph) -> list[list[list[int]]]:
