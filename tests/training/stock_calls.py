@@ -111,6 +111,7 @@ def shaped(a, b, c, d):
         "kthvalue": [([x], each | {"k": 2}, (a, c))],
         "experts": [([x, chosen, weights, up, down], {"activation": "silu"}, same)],
         "ranking": [([x], {"dim": 2, "k": 2}, (a, b, 2)), ([x], {"dim": 1}, same)],
+        "take_rows": [([x, torch.randint(b, (a, d))], {}, (a, d, c))],
         "put_along": [
             ([x, chosen, weights], {"dim": 2, "add": True}, same),
             ([x, chosen], {"dim": 2, "value": 1}, same),
@@ -126,7 +127,7 @@ def shaped(a, b, c, d):
 def examples(kind, sizes, most):
     """Each is a node, its operands and what plain PyTorch gives."""
     torch.manual_seed(0)
-    own = kind in ("scaled_dot_product_attention", "experts", "ranking", "put_along", *SCANS)
+    own = kind in ("scaled_dot_product_attention", "experts", "ranking", "put_along", "take_rows", *SCANS)
     op = f"{'shardplan' if own else 'aten'}.{kind}"
     tries = shaped(*sizes).get(kind) or (
         (operands, attrs, None) for operands in stock_operands(*sizes) for attrs in variants(op, operands)
