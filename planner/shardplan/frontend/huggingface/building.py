@@ -14,10 +14,16 @@ from shardplan.compat.huggingface import model_from_config
 from shardplan.errors import InputError, ShardplanError, suggestion
 from shardplan.frontend.huggingface.config_reading import check_code, check_quantization, read_config
 from shardplan.frontend.huggingface.config_sizes import check_sizes
-from shardplan.frontend.huggingface.media.misfits import give_placeholders, limit_pooling, pad_features
+from shardplan.frontend.huggingface.media.misfits import (
+    give_placeholders,
+    idle_towers,
+    limit_pooling,
+    padded_media,
+)
 from shardplan.frontend.huggingface.media.sample_media import NO_MEDIA, Media, media_inputs
 from shardplan.frontend.silence import without_logs
 from shardplan.frontend.tracebacks import describe_failure
+from shardplan.sharding.sample import Sample
 
 # The training objectives that we can make inputs for, in the order in which a bare model type takes them.
 _TASKS = {
@@ -56,11 +62,17 @@ def build_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
         return model_from_config(kind, config, dtype=dtype).train()
 
 
+def fitted_media(model: Any, settings: Mapping[str, Any], sample: Sample) -> tuple[Media, list[str]]:
+    """Returns what a sample gives the model's towers, which are made to fit if they do not, and the warnings."""
+    media, warnings = padded_media(model, sample)
+    if media.used.get("images"):
+        warnings += limit_pooling(_config_and_class(settings)[0])
+    return media, warnings + idle_towers(model, media)
+
+
 def fit_towers(model: Any, settings: Mapping[str, Any], media: Media) -> list[str]:
-    """Lets a model run whose towers do not fit its language model. Returns the warnings."""
-    if not media.attachments:
-        return []
-    return limit_pooling(_config_and_class(settings)[0]) + pad_features(model, media)
+    sizes: Any = dict(media.used)
+    return fitted_media(model, settings, Sample(**sizes))[1]
 
 
 def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:

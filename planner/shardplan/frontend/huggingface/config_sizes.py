@@ -20,7 +20,7 @@ from shardplan.frontend.huggingface.configs import EXPERT_COUNT
 _SPELLINGS = {
     "width": r"hidden_size|d_model|n_embe?d|model_dim|dim",
     "MLP": r"intermediate_(size|dim)|(ffn?|mlp)_(hidden_)?(dim|size)|d_(ffn?|mlp)|n_inner|dim_feedforward",
-    "layers": r"(num|n)_(hidden_)?layers?|layers",
+    "layers": r"(num|n)_(hidden_)?layers?|layers|depth",
     "heads": r"(num|n)_(attention_|attn_|q_|query_)?heads?|(attention_)?heads",
     "KV heads": r"(num_|n_)?(key_value|kv)_heads?|n_heads?_kv|num_query_groups|multi_query_group_num",
     "head width": r"(attention_)?head_(dim|size)|d_(kv|head)|dim_head|kv_channels",
@@ -56,23 +56,30 @@ def check_sizes(given: Mapping[str, Any], config: Any, path: str = "") -> list[s
     kept = {*vars(config), "top_k"}  # transformers drops that one as a setting for generation
     unread = {key: value for key, value in given.items() if key in kept and not _is_read(key, kind)}
     _check_given_once(given, unread, config, subject)
-    defaults, assumed = _defaults_used(given, config), []
+    defaults, assumed, in_parts = _defaults_used(given, config), [], dict[str, _Default]()
+    moved = {
+        key: value for key, value in given.items() if key not in vars(config)
+    }  # from a flat config to a part
     for name in kind.sub_configs:
         part = getattr(config, name, None)
         if isinstance(given.get(name), Mapping) and part is not None:
             assumed += check_sizes(given[name], part, f"{path}{name}.")
+            left = _defaults_used(given[name], part)
+            in_parts |= {f"{name}.{key}": default for key, default in left.items() if default.is_fixed}
         elif part is not None:
-            defaults |= {f"{name}.{key}": value for key, value in _defaults_used({}, part).items()}
+            its_own = moved if name == "text_config" else {}
+            defaults |= {f"{name}.{key}": value for key, value in _defaults_used(its_own, part).items()}
+    _check_sections(given, unread, kind, subject)
     candidates = _left_open(given, unread, defaults)
     for key, value in unread.items():
         if _repeats(key, value, config, unread):
             continue
-        if left_out := _meant_for(key, value, candidates):
+        if left_out := _meant_for(key, value, candidates | in_parts):
             raise InputError(
                 f"{subject} has no key '{key[:60]}'. Did you mean '{left_out}'? That is left out, so transformers "
                 f"would take its default. Give it, or remove '{key[:60]}'."
             )
-        if doubtful := _may_be_meant(key, value, candidates):
+        if not _respells(key, value, config, unread) and (doubtful := _may_be_meant(key, value, candidates)):
             raise InputError(
                 f"{subject} has no key '{key[:60]}', and leaves sizes such as '{doubtful}' to transformers' "
                 f"defaults. Use the model's own name for what you mean, or remove '{key[:60]}'."
@@ -114,6 +121,16 @@ def _left_open(
         for name, default in defaults.items()
         if (_size_named(name), default.used) not in agreed and not (is_dense and _OF_EXPERTS.search(name))
     }
+
+
+def _check_sections(given: Mapping[str, Any], unread: Mapping[str, Any], kind: Any, subject: str) -> None:
+    left_out = [name for name in kind.sub_configs if name not in given]
+    for key, value in unread.items():
+        if isinstance(value, Mapping) and (meant := get_close_matches(key, left_out, 1, 0.8)):
+            raise InputError(
+                f"{subject} has no section '{key[:60]}'. Did you mean '{meant[0]}'? That is left out, so "
+                "transformers would take its defaults."
+            )
 
 
 def _check_given_once(given: Mapping[str, Any], unread: Mapping[str, Any], config: Any, subject: str) -> None:
@@ -225,9 +242,18 @@ def _repeats(key: str, value: Any, config: Any, unread: Mapping[str, Any]) -> bo
     )
 
 
+def _respells(key: str, value: Any, config: Any, unread: Mapping[str, Any]) -> bool:
+    """Whether a size of a similar name has this value, as `in_channels` has that of `in_chans`."""
+    similar = get_close_matches(key, vars(config).keys() - unread.keys(), cutoff=0.7)
+    return not _size_named(key) and any(vars(config)[name] == value for name in similar)
+
+
 def _is_read(key: str, kind: Any) -> bool:
     if kind.sub_configs and _size_named(key):  # its source reads these, but from the configs of its parts
         return key in _names_declared(kind)
+    is_tower = kind.base_config_key in ("vision_config", "audio_config")
+    if is_tower and _size_named(key) in ("width", "MLP", "layers", "heads"):  # its source reads the text's
+        return key in _names_declared(kind) or key in kind.attribute_map.values()
     return key in _names_read(kind)
 
 

@@ -36,7 +36,14 @@ class AudioTower:
             for shape in ((1, length), (1, 1, length)):
                 yield self._masked(shape, length, length)
             return
+        if frame := self._setting("audio_embed_dim"):  # the sound itself, in frames that become a token each
+            frames = math.ceil(seconds * USUAL_SAMPLING_RATE / frame)
+            yield self._masked((1, frames, frame), frames, frames)
         frames, bins = math.ceil(seconds * FRAMES_A_SECOND), self._setting(*_BINS) or 128
+        if stacked := self._setting("num_stacked_frames"):  # neighbouring stacks share a frame
+            frames, bins = math.ceil(frames / max(stacked - 1, 1)), bins * stacked
+        if self._setting("input_dim"):  # pairs of frames; the mask is of tokens, and may be left out
+            yield {self.features: torch.empty(1, frames // 2, bins, device="meta")}
         # Whisper's encoder takes whole windows only, and halves their frames.
         window = 2 * (self._setting("n_window", "max_source_positions") or 0)
         if window and not self._setting("n_window"):
@@ -49,5 +56,11 @@ class AudioTower:
         """Returns features with rows of `length` frames, and a mask of the `heard` frames that are not padding."""
         tensors = {self.features: torch.empty(shape, device="meta")}
         if mask := next((name for name in _MASKS if name in self._arguments), None):
-            tensors[mask] = (torch.arange(shape[0] * length) < heard).view(-1, length).long()
+            tensors[mask] = (torch.arange(shape[0] * length) < heard).view(-1, length)
+        if "chunk_sample_lengths" in self._arguments:
+            tensors["chunk_sample_lengths"] = torch.tensor([heard * USUAL_SAMPLING_RATE // FRAMES_A_SECOND])
+        if "audio_embed_sizes" in self._arguments:
+            tensors["audio_embed_sizes"] = torch.tensor(
+                [math.ceil(heard / (self._setting("time_reduction") or 1))]
+            )
         return tensors

@@ -61,7 +61,7 @@ class VisionTower:
     @property
     def merge(self) -> int:
         """How many patches, along each side, become one token."""
-        return self.number(*_MERGES)
+        return self.number(*_MERGES) * self.number("window_kernel_size")
 
 
 def _vision_configs(config: Any) -> Iterator[Any]:
@@ -95,11 +95,13 @@ class ImageForm:
     """What `forward` takes besides the pixels."""
     resize: Callable[[VisionTower, Size], Size]
     tensors: Callable[[Images], Iterator[Tensors]]
-    """One sample's tensors, in each shape that models of this form use. A batch joins them along dimension 0."""
+    """One sample's tensors, in each shape that models of this form use."""
     setting: str = ""
     """What the config must have."""
     has_placeholders: bool = True
     """Whether the features take the place of tokens. Otherwise the text attends to them."""
+    joined_along: int = 0
+    """The dimension of the pixels in which a batch's samples follow each other."""
 
 
 def _pixels(*shape: int) -> Tensor:
@@ -131,13 +133,8 @@ def _own_size_only(tower: VisionTower, size: Size) -> Size:
     return size
 
 
-def _whole(images: Images) -> Iterator[Tensors]:
-    tower = images.tower
-    yield {tower.pixels: _pixels(images.count, tower.channels, *images.size)}
-    frames = tower.number("temporal_patch_size")
-    if not tower.own_size:
-        patches = images.count * math.prod(images.grid)
-        yield {tower.pixels: _pixels(patches, frames, tower.patch, tower.patch, tower.channels)}
+def _whole(images: Images) -> Tensors:
+    return {images.tower.pixels: _pixels(images.count, images.tower.channels, *images.size)}
 
 
 def _by_sample(images: Images) -> Iterator[Tensors]:
@@ -145,20 +142,53 @@ def _by_sample(images: Images) -> Iterator[Tensors]:
 
 
 def _fixed(images: Images) -> Iterator[Tensors]:
-    yield from _whole(images)
+    """Whole images, in one list or by sample; or else their patches."""
+    tower, patches = images.tower, math.prod(images.grid)
+    yield _whole(images)
+    if "image_sizes" in tower.arguments:
+        yield from _sized(images)
     yield from _by_sample(images)
-    tower = images.tower
-    yield {tower.pixels: _pixels(images.count, math.prod(images.grid), tower.channels * tower.patch**2)}
+    if "pixel_attention_mask" in tower.arguments:
+        yield next(_by_sample(images)) | {"pixel_attention_mask": images.rows(True).T}
+    yield {tower.pixels: _pixels(images.count, patches, tower.channels * tower.patch**2)}
+    frames = tower.number("temporal_patch_size")
+    yield {tower.pixels: _pixels(images.count * patches, frames, tower.patch, tower.patch, tower.channels)}
+
+
+def _strip(images: Images) -> Iterator[Tensors]:
+    """All patches of all images side by side, as one picture."""
+    tower, patches = images.tower, images.count * math.prod(images.grid)
+    pixels = _pixels(1, tower.channels, tower.patch, patches * tower.patch)
+    yield {tower.pixels: pixels, "target_sizes": images.rows(*images.grid)}
+
+
+def _pooled_crops(images: Images) -> Iterator[Tensors]:
+    """The whole picture and one crop, with the patches that each token pools. A place of -1 is padding."""
+    tower, (height, width), crops = images.tower, images.grid, 2
+    side = math.isqrt(getattr(tower.config.adapter_config, "num_pooling_positions", 4))
+    places = torch.arange(crops * height * width).view(crops, height, width)
+    places = torch.nn.functional.pad(places, (0, -width % side, 0, -height % side), value=-1)
+    pools = places.unfold(1, side, side).unfold(2, side, side)
+    tensors = {
+        tower.pixels: _pixels(images.count * crops, height * width, tower.channels * tower.patch**2),
+        "image_token_pooling": pools.reshape(-1, side**2).repeat(images.count, 1),
+        "image_grids": images.rows(*pools.shape[1:3], *pools.shape[1:3]),
+        "image_num_crops": images.rows(crops)[:, 0],
+    }
+    if "image_position_ids" in tower.arguments:
+        positions = torch.cartesian_prod(torch.arange(1), torch.arange(height), torch.arange(width))
+        tensors["image_position_ids"] = positions.repeat(images.count * crops, 1, 1)
+    yield tensors
 
 
 def _two_resolutions(images: Images) -> Iterator[Tensors]:
     side = images.tower.config.high_res_vision_config.image_size
     fine = _pixels(images.count, images.tower.channels, side, side)
-    yield next(_whole(images)) | {"high_res_pixel_values": fine}
+    yield _whole(images) | {"high_res_pixel_values": fine}
 
 
 def _sized(images: Images) -> Iterator[Tensors]:
-    yield next(_whole(images)) | {"image_sizes": images.rows(*images.size)}
+    yield _whole(images) | {"image_sizes": images.rows(*images.size)}
 
 
 def _patch_rows(images: Images) -> Iterator[Tensors]:
@@ -181,17 +211,19 @@ def _patch_rows(images: Images) -> Iterator[Tensors]:
     }
 
 
-def _padded_patches(images: Images) -> Iterator[Tensors]:
-    """A row of patches for each image, with their positions or the image's grid."""
-    tower, (height, width) = images.tower, images.grid
-    positions = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(-1)
-    more = {
-        "image_position_ids": positions.repeat(images.count, 1, 1),
-        "spatial_shapes": images.rows(height, width),
-        "pixel_attention_mask": torch.ones(images.count, height * width, dtype=torch.int64),
-    }
-    more = {name: tensor for name, tensor in more.items() if name in tower.arguments}
-    yield more | {tower.pixels: _pixels(images.count, height * width, tower.channels * tower.patch**2)}
+def _placed_patches(images: Images) -> Iterator[Tensors]:
+    """A row of patches for each image, with their positions or the image's grid. They may come merged already."""
+    tower = images.tower
+    for side in (tower.patch, tower.patch * tower.merge):
+        height, width = images.size[0] // side, images.size[1] // side
+        positions = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(-1)
+        tensors = {
+            tower.pixels: _pixels(images.count, height * width, tower.channels * side**2),
+            "image_position_ids": positions.repeat(images.count, 1, 1),
+            "spatial_shapes": images.rows(height, width),
+            "pixel_attention_mask": torch.ones(images.count, height * width, dtype=torch.int64),
+        }
+        yield {name: tensor for name, tensor in tensors.items() if name in tower.arguments}
 
 
 def _numbered_patches(images: Images) -> Iterator[Tensors]:
@@ -230,12 +262,28 @@ def _padded_tiles(images: Images) -> Iterator[Tensors]:
     }
 
 
+def _masked_crops(images: Images) -> Iterator[Tensors]:
+    """The whole picture and as many crops as cover it, with a mask of their patches."""
+    tower = images.tower
+    side = tower.number("crop_size")
+    rows, columns = (math.ceil(length / side) for length in images.size)
+    crops, patches = (images.count, 1 + rows * columns), side // tower.patch
+    yield {
+        tower.pixels: _pixels(*crops, tower.channels, side, side),
+        "image_sizes": images.rows(rows * side, columns * side),
+        "image_attention_mask": torch.ones(*crops, patches, patches, dtype=torch.bool),
+    }
+
+
 _FORMS = (
     ImageForm(("image_grid_thw",), _to_whole_tokens, _patch_rows),
     ImageForm(("image_grid_hw",), _to_whole_tokens, _patch_rows),
-    ImageForm(("spatial_shapes",), _to_whole_tokens, _padded_patches),
-    ImageForm(("image_position_ids",), _to_whole_tokens, _padded_patches),
+    ImageForm(("target_sizes",), _to_whole_tokens, _strip, joined_along=-1),
+    ImageForm(("image_token_pooling",), _own_size_only, _pooled_crops),
+    ImageForm(("spatial_shapes",), _to_whole_tokens, _placed_patches),
+    ImageForm(("image_position_ids",), _to_whole_tokens, _placed_patches),
     ImageForm(("flattened_patches",), _to_whole_tokens, _numbered_patches),
+    ImageForm(("image_sizes", "image_attention_mask"), _as_given, _masked_crops, "crop_size"),
     ImageForm(("image_sizes",), _as_given, _best_tiling, "image_grid_pinpoints"),
     ImageForm(("image_sizes",), _within_own_size, _sized, "rope_parameters"),
     ImageForm(("aspect_ratio_ids",), _as_given, _padded_tiles, has_placeholders=False),

@@ -10,16 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.errors import InputError, ShardplanError
+from shardplan.errors import InputError
 from shardplan.frontend.huggingface.media.audio import USUAL_SECONDS, AudioTower
 from shardplan.frontend.huggingface.media.images import VisionTower, image_form, sized_images
-from shardplan.frontend.huggingface.media.placeholders import PROBE_TOKENS, merged_features
-from shardplan.frontend.tracebacks import describe_failure
+from shardplan.frontend.huggingface.media.placeholders import PROBE_TOKENS, Features, Stopped, merged_features
 from shardplan.sharding.sample import Sample
 
 IGNORED = -100
 LEAST_TEXT = 2
 SPECIAL_TOKEN = re.compile(r"\w+_(token|patch|start|end)_(ids?|index)")
+
+
+class TowerError(InputError):
+    """A tower fails on each form of input that its model may take."""
 
 
 class Modality(Enum):
@@ -29,10 +32,17 @@ class Modality(Enum):
     AUDIO = 3
 
 
-PLACEHOLDERS = {Modality.IMAGE: ("image_token_id", "image_patch_id"), Modality.AUDIO: ("audio_token_id",)}
+PLACEHOLDERS = {
+    Modality.IMAGE: ("image_token_id", "image_patch_id", "video_token_id"),
+    Modality.AUDIO: ("audio_token_id",),
+}
 _OPENERS = {
     Modality.IMAGE: ("vision_start_token_id", "image_start_token_id", "boi_token_id"),
     Modality.AUDIO: ("audio_start_token_id", "boa_token_id"),
+}
+_CLOSERS = {
+    Modality.IMAGE: ("vision_end_token_id", "image_end_token_id", "eoi_token_id"),
+    Modality.AUDIO: ("audio_end_token_id", "eoa_token_id", "eoa_token_index"),
 }
 _LEAVING_OUT = {Modality.IMAGE: "--images 0", Modality.AUDIO: "--audio-seconds 0"}
 _POSITION_MASK = "image_embeds_position_mask"
@@ -46,6 +56,8 @@ class Attachment:
     tensors: Mapping[str, Tensor]
     """Pixels and sound are on the meta device. Grids, sizes and masks have their values."""
     count: int
+    joined_along: int = 0
+    """The dimension of the pixels in which a batch's samples follow each other. That of the rest is 0."""
     placeholders: int = 0
     """Of each of the `count`. A model whose text attends to the features has none."""
     width: int = 0
@@ -65,8 +77,10 @@ class Media:
 
     @property
     def least_seq(self) -> int:
-        """The placeholders, a token that opens each run of them, and some text."""
-        return self.tokens + sum(part.count for part in self.attachments if part.placeholders) + LEAST_TEXT
+        """The placeholders, a token on each side of each run of them, and some text."""
+        return (
+            self.tokens + sum(2 * part.count for part in self.attachments if part.placeholders) + LEAST_TEXT
+        )
 
 
 NO_MEDIA = Media()
@@ -82,7 +96,10 @@ def sample_media(model: Any, sample: Sample) -> Media:
         if used["images"]:
             images, form = sized_images(vision, used["images"], sample.image_size), image_form(vision)
             used["image_size"] = list(images.size)
-            shapes = (Attachment(Modality.IMAGE, tensors, images.count) for tensors in form.tensors(images))
+            shapes = (
+                Attachment(Modality.IMAGE, each, images.count, form.joined_along)
+                for each in form.tensors(images)
+            )
             is_marked = token_of(model.config, *PLACEHOLDERS[Modality.IMAGE]) is not None
             merges = form.has_placeholders and (is_marked or _POSITION_MASK in vision.arguments)
             attachments.append(_first_that_runs(model, shapes) if merges else _attended(model, next(shapes)))
@@ -118,26 +135,22 @@ def _attended(model: Any, part: Attachment) -> Attachment:
 
 def _first_that_runs(model: Any, shapes: Iterable[Attachment]) -> Attachment:
     """Returns the first of these that the model's tower takes, with its count of placeholders."""
-    failures = []
+    name, failures = type(model).__name__, []
     for part in shapes:
-        probe = Media((replace(part, count=1, placeholders=2),))
+        kind, probe = part.modality.name.lower(), Media((replace(part, count=1, placeholders=2),))
         inputs = _text_inputs(model, probe, 1, PROBE_TOKENS, torch.Generator()) | dict(part.tensors)
-        try:
-            features = merged_features(model, inputs)
-        except ShardplanError:
-            raise
-        except Exception as error:  # the model's own code can raise anything
-            failures.append(describe_failure(error))
-            continue
-        if features is None:
-            return part
-        if features.tokens:
-            return replace(part, placeholders=features.tokens // part.count, width=features.width)
-        failures.append("it makes no token of so little")
-    raise InputError(
-        f"{type(model).__name__} does not take the {part.modality.name.lower()} input that shardplan made for it: "
-        f"{failures[0]}. Check its config, give the model and a batch as file.py:function, or leave that input out "
-        f"with {_LEAVING_OUT[part.modality]}."
+        match merged_features(model, inputs):
+            case None:
+                return part
+            case Features(0, _):
+                raise InputError(f"{name} makes no token of so little {kind} input.")
+            case Features(tokens, width):
+                return replace(part, placeholders=tokens // part.count, width=width)
+            case Stopped() as failure:
+                failures.append(failure)
+    raise TowerError(
+        f"{name} cannot run on {kind} input. Check the tower's sizes in the config, leave that input out with "
+        f"{_LEAVING_OUT[part.modality]}, or give the model and a batch as file.py:function. {max(failures).cause}"
     )
 
 
@@ -151,11 +164,12 @@ def media_inputs(model: Any, media: Media, batch: int, seq: int, device: torch.d
         )
     generator = torch.Generator().manual_seed(0)
     inputs = _text_inputs(model, media, batch, seq, generator)
-    for name, tensor in (item for part in media.attachments for item in part.tensors.items()):
-        inputs[name] = torch.cat([tensor] * batch)
-        if tensor.is_meta:
-            pixels = torch.empty(inputs[name].shape, dtype=model.dtype, device=device)
-            inputs[name] = pixels if pixels.is_meta else pixels.uniform_(generator=generator)
+    for part in media.attachments:
+        for name, tensor in part.tensors.items():
+            inputs[name] = torch.cat([tensor] * batch, part.joined_along if tensor.is_meta else 0)
+            if tensor.is_meta:
+                pixels = torch.empty(inputs[name].shape, dtype=model.dtype, device=device)
+                inputs[name] = pixels if pixels.is_meta else pixels.uniform_(generator=generator)
     return inputs
 
 
@@ -167,14 +181,13 @@ def _text_inputs(
     tokens = text[torch.randint(len(text), (batch, seq), generator=generator)]
     labels, kinds, at = tokens.clone(), torch.zeros_like(tokens), 0
     for part in media.attachments:
-        opener, marker = (token_of(config, *names[part.modality]) for names in (_OPENERS, PLACEHOLDERS))
+        marks = [token_of(config, *names[part.modality]) for names in (_OPENERS, PLACEHOLDERS, _CLOSERS)]
         for _ in range(part.count if part.placeholders else 0):
-            start, at = at + 1, at + 1 + part.placeholders
-            kinds[:, start:at] = part.modality.value
-            if opener is not None:
-                tokens[:, start - 1] = opener
-            if marker is not None:
-                tokens[:, start:at] = marker
+            kinds[:, at + 1 : at + 1 + part.placeholders] = part.modality.value
+            for mark, length in zip(marks, (1, part.placeholders, 1), strict=True):
+                if mark is not None:
+                    tokens[:, at : at + length] = mark
+                at += length
     if not config.is_encoder_decoder:
         labels[:, :at] = IGNORED
     is_image = (kinds == Modality.IMAGE.value).long()
@@ -185,6 +198,7 @@ def _text_inputs(
         marks_images = token_of(config, *_OPENERS[Modality.IMAGE]) is not None
         inputs["token_type_ids"] = is_image if marks_images else (labels != IGNORED).long()
         inputs["qformer_input_ids"] = tokens[:, -LEAST_TEXT:].clamp(max=1)
+        inputs["bbox"] = torch.zeros(batch, seq, 4)
         if (tiles := images.tensors.get("aspect_ratio_mask")) is not None:
             inputs["cross_attention_mask"] = tiles.repeat(batch, seq, 1, 1)
         if not images.placeholders:
