@@ -1,31 +1,20 @@
-"""Every causal language model class of transformers, built tiny, under a plan from its config beside plain PyTorch.
+"""Finds, for a class of transformers, a tiny config with which plain PyTorch can take a step."""
 
-    python -m benchmarks.families [CLASS ...]
-
-Each takes one step under `shard=2` on two gloo ranks, with every random draw fixed on both sides. It is `right` if
-the loss and all gradients agree. The verdict fails if any is `wrong` or `crashed`.
-"""
-
-import copy
 import re
-import sys
-import warnings
-from collections import Counter
+from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import shardplan
-from shardplan.frontend.config_capture import capture_config
-from shardplan.frontend.huggingface.building import build_model
+from benchmarks.families import image_text_sizes as towers
+from shardplan.frontend.huggingface.building import build_model, example_inputs
+from shardplan.frontend.huggingface.configs import strict_json
+from shardplan.frontend.huggingface.media.images import VisionTower
+from shardplan.frontend.huggingface.media.sample_media import SPECIAL_TOKEN, sample_media
 from shardplan.frontend.noise import FixedNoise
-from shardplan.runtime import run_on_ranks
-from shardplan.runtime.local_ranks import RankError
-from tests.training.oracle import assert_gradients_match, recipe_plan
+from shardplan.sharding.sample import Sample
 
-BATCH, SEQ, VOCAB, MOST_PARAMETERS, TIMEOUT = 4, 8, 96, 30_000_000, 240
+BATCH, SEQ, VOCAB, MOST_PARAMETERS = 4, 8, 96, 30_000_000
 SIZES = {
     r"(text_)?vocab_size(_per_layer_input)?|encoder_hash_byte_group_vocab": VOCAB,
     r"hidden_size|n_embd|d_model|emb_dim|d_embed|word_embed_proj_dim|embedding_(size|dim)|attention_hidden_size"
@@ -98,14 +87,32 @@ OWN_SETTINGS = {
 }
 
 
-def shrunk(settings):
+@dataclass(frozen=True)
+class Tiny:
+    settings: dict
+    sample: Sample
+
+    def build(self):
+        """The model and a batch, the same in every process."""
+        torch.manual_seed(0)
+        model = build_model(self.settings, torch.float32)
+        media = sample_media(model, self.sample)
+        if media.attachments:
+            return model, example_inputs(model, BATCH, media.least_seq + SEQ, media)
+        tokens = torch.randint(3, VOCAB, (BATCH, SEQ), generator=torch.Generator().manual_seed(0))
+        return model, {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def shrunk(settings, more_sizes):
     small = {}
     for key, value in settings.items():
-        sizes = [size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(key))]
+        sizes = [size for pattern, size in (more_sizes | SIZES).items() if re.fullmatch(pattern, str(key))]
         if key == "per_layer_config":
             continue
         if isinstance(value, dict):
-            value = shrunk(value)
+            value = shrunk(value, more_sizes)
+        elif sizes and isinstance(sizes[0], list):
+            value = sizes[0] if value and isinstance(value, list | tuple) else value
         elif sizes and type(value) is int:
             value = min(value, 5 if key == "sliding_window" else 1 if sizes[0] is None else sizes[0])
         elif value is None and re.fullmatch(SIZES_IF_NONE, str(key)):
@@ -113,91 +120,70 @@ def shrunk(settings):
         elif value and isinstance(value, list) and re.search(BY_LAYER, key):
             value = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
             value = [sizes[0]] * 2 if sizes and sizes[0] else value
+        elif sizes and key in ("image_size", "patch_size") and value:
+            value = [sizes[0]] * len(value)
         small[key] = value
     return small
 
 
-def tiny(name):
-    """Settings with which plain PyTorch can take a step, with that model and its loss."""
-    kind = getattr(transformers, name).config_class
-    settings = shrunk(kind().to_dict()) | OWN_SETTINGS.get(kind.model_type, {})
-    settings |= {"model_type": kind.model_type, "architectures": [name], "is_decoder": True}
-    derived = {
-        key: value for key, value in settings.items() if value is not None and not isinstance(value, list)
+def with_special_tokens(small, large, tokens):
+    """Gives the tokens that mark images and audio ids of their own, at the end of the small vocabulary."""
+    for key, value in large.items():
+        if isinstance(value, dict) and key in small:
+            with_special_tokens(small[key], value, tokens)
+        elif SPECIAL_TOKEN.fullmatch(str(key)) and not re.match("bos|eos|pad|decoder", key):
+            if type(value) is int:
+                small[key] = tokens.setdefault(value, VOCAB - 3 - len(tokens))
+            elif value:
+                small[key] = [tokens.setdefault(each, VOCAB - 3 - len(tokens)) for each in value]
+
+
+def merged(settings, changes):
+    return settings | {
+        key: merged(settings[key], value) if key.endswith("config") and settings.get(key) and value else value
+        for key, value in changes.items()
     }
-    for attempt in (base | more for more in RETRIES for base in (settings, derived)):
+
+
+def without_derived(settings):
+    return {
+        key: without_derived(value) if key == "text_config" else value
+        for key, value in settings.items()
+        if value is not None and not isinstance(value, list)
+    }
+
+
+def attempts(name):
+    kind = getattr(transformers, name).config_class
+    own = {"model_type": kind.model_type, "architectures": [name]}
+    large = strict_json(kind(**towers.STATED.get(kind.model_type, {})).to_dict())
+    if not towers.has_tower(name):
+        settings = shrunk(large, {}) | OWN_SETTINGS.get(kind.model_type, {}) | own | {"is_decoder": True}
+        return [base | more for more in RETRIES for base in (settings, without_derived(settings))]
+    settings = shrunk(large, towers.SIZES)
+    with_special_tokens(settings, large, {})
+    settings = merged(settings, towers.OWN_SETTINGS.get(kind.model_type, {})) | own
+    return [merged(settings, more) for more in towers.RETRIES if more.keys() <= settings.keys()]
+
+
+def tiny(name):
+    """Raises the first attempt's error if none gives a finite loss."""
+    errors = []
+    for settings in attempts(name):
         try:
             with torch.device("meta"):
-                if build_model(attempt, torch.float32).num_parameters() > MOST_PARAMETERS:
-                    continue
-            torch.manual_seed(0)
-            model = build_model(attempt, torch.float32)
-            plain = copy.deepcopy(model)
+                model = build_model(settings, torch.float32)
+            if model.num_parameters() > MOST_PARAMETERS:
+                raise ValueError(f"{model.num_parameters():,} parameters are left")
+            size = None if VisionTower(model).own_size else towers.IMAGE_SIZE
+            seconds = 0 if settings["model_type"] in towers.WITHOUT_AUDIO else towers.AUDIO_SECONDS
+            found = Tiny(settings, Sample(image_size=size, audio_seconds=seconds))
+            model, inputs = found.build()
             with FixedNoise():
-                (loss := plain(**inputs()).loss).backward()
-            if loss.isfinite():
-                return attempt, model, plain, loss.detach()
-        except Exception:
-            continue
-    return None
-
-
-def inputs():
-    tokens = torch.randint(3, VOCAB, (BATCH, SEQ), generator=torch.Generator().manual_seed(0))
-    return {"input_ids": tokens, "labels": tokens.clone()}
-
-
-def outcome(name):
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        built = tiny(name)
-    except Exception:
-        built = None
-    if built is None:
-        return "not tiny", ""
-    settings, model, plain, expected = built
-    plans = [None]
-    if dist.get_rank() == 0:
-        try:
-            graph = capture_config(settings, name, SEQ)
-            plans[0] = recipe_plan(graph, "shard=2", batch=BATCH, precision="fp32", recompute="none")
-        except shardplan.ShardplanError as error:
-            plans[0] = str(error)
-    dist.broadcast_object_list(plans)
-    if isinstance(plans[0], str):
-        return "refused", plans[0]
-    try:
-        shardplan.parallelize(model, plans[0])
-        with FixedNoise():
-            loss = shardplan.accumulate(model, inputs())
-    except shardplan.ShardplanError as error:
-        return "refused", str(error)
-    try:
-        torch.testing.assert_close(loss, expected, atol=1e-5, rtol=1e-4)
-        assert_gradients_match(model, plain, 1e-3)
-    except AssertionError as error:
-        return "wrong", str(error)
-    live = model._runner.live
-    if live.engine is None:
-        return "right, eagerly", str(live.obstacle)
-    return "right, with opaque parts" if any(
-        n.kind == "opaque" for n in live.engine.graph.nodes
-    ) else "right", ""
-
-
-def main(names):
-    counts = Counter()
-    for name in names or sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())):
-        try:
-            verdict, detail = run_on_ranks(outcome, 2, name, timeout=TIMEOUT, preload=["tests.warm"])[0]
-        except RankError as error:
-            verdict, detail = "too slow" if "did not finish" in str(error) else "crashed", str(error)
-        counts[verdict] += 1
-        print(f"{name}: {verdict}", " ".join(detail.split())[:400], flush=True)
-    print(dict(counts))
-    return bool(counts["wrong"] or counts["crashed"])
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+                (loss := model(**inputs).loss).backward()
+            if not loss.isfinite():
+                raise ValueError("the loss is not finite")
+            return found
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
