@@ -11,11 +11,10 @@ import torch
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.export.capture import capture_module
-from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs, fit_towers
+from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs, fitted_media
 from shardplan.frontend.huggingface.config_reading import with_known_type
 from shardplan.frontend.huggingface.hf_attention import hugging_face_parts
 from shardplan.frontend.huggingface.hf_experts import check_routing
-from shardplan.frontend.huggingface.media.sample_media import sample_media
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
@@ -51,8 +50,7 @@ def capture_config(
         if limit and seq and seq > limit:
             raise InputError(f"{name} has learned positions for at most {limit} tokens, not {seq}.")
         context = _context_length(model.config)
-        media = sample_media(model, sample)
-        misfits = fit_towers(model, settings, media)
+        media, misfits = fitted_media(model, settings, sample)
         usual = min(limit or context or SEQ_WITHOUT_A_LIMIT, USUAL_SEQ)
         length = max(seq or min(usual * math.ceil(media.least_seq / usual), limit or sys.maxsize), 2)
         inputs: dict[str, Any] = example_inputs(model, EXAMPLE_BATCH, length, media)

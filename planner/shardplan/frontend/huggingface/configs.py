@@ -18,7 +18,7 @@ MAX_DEPTH = 32
 PIPELINES_CONFIG = "transformer/config.json"
 """Where a diffusers pipeline keeps the config of its transformer."""
 
-_LAYERS = re.compile(r"(num|n)_(\w+_)?layers?|\w+coder_layers")
+_LAYERS = re.compile(r"(num|n)_(\w+_)?layers?|\w+coder_layers|depth")
 _COUNTS = re.compile(
     rf"{_LAYERS.pattern}|\w*(hidden|intermediate|vocab)_size|num_\w*heads|n_(embd|head|inner|positions)"
     r"|head_dim|d_(model|ff|kv)|max_position_embeddings|sliding_window"
@@ -109,11 +109,12 @@ def clean_config(document: Any) -> dict[str, Any]:
             "The config has no 'model_type', such as \"llama\", nor diffusers' '_class_name', so its model is unknown."
         )
     config["model_type"] = config["model_type"].strip().lower()
-    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
-    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
-        raise InputError(
-            f"The config's num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})."
-        )
+    for part in (config, *(part for part in config.values() if isinstance(part, Mapping))):
+        heads, kv_heads = part.get("num_attention_heads"), part.get("num_key_value_heads")
+        if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+            raise InputError(
+                f"The config's num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})."
+            )
     if isinstance(config.get("architectures"), str):
         config["architectures"] = [config["architectures"]]
     if not isinstance(config.get("architectures") or [], list):
@@ -143,7 +144,7 @@ def _cleaned(document: Mapping[Any, Any]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for given, value in document.items():
         key = re.sub(r"[\s-]+", "_", str(given).strip())
-        if key not in ("id2label", "label2id"):
+        if key not in ("id2label", "label2id", "vocabulary_map"):
             key = key.lower() if len(key) > 3 else key
             is_section = isinstance(value, Mapping) and "__float__" not in value
             value = _cleaned(value) if is_section else _meant(key, value)
