@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.launchers.architecture import Architecture
-from shardplan.launchers.job import BLOCK_PARTS, SAVED_TENSORS, TrainingJob
+from shardplan.launchers.job import BLOCK_PARTS, COUNTING, SAVED_TENSORS, TrainingJob
 from shardplan.launchers.launcher import NO_RECIPE, Launcher
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.plan import ChunkPlan, OperatorPlan, Plan
@@ -107,6 +107,10 @@ def _saved_tensors(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission
     return SAVED_TENSORS, _without(plan, "saved-tensors", saved_tensors=None)
 
 
+def _counting(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
+    return (COUNTING, _without(plan, "counting-forward")) if job.requires("counting-forward") else None
+
+
 def _fused_loss(plan: Plan, job: TrainingJob, launcher: Launcher) -> Omission:
     if not job.fuses_loss or "--fused-loss" in launcher.features:
         return None
@@ -190,6 +194,7 @@ def _with_pipeline(plan: Plan, dropped: str, pipeline: Pipeline) -> Plan:
 
 _OMISSIONS: tuple[Callable[[Plan, TrainingJob, Launcher], Omission], ...] = (
     _saved_tensors,
+    _counting,
     _block_parts,
     _fused_loss,
     _ring,

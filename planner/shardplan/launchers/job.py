@@ -21,7 +21,8 @@ from shardplan.sharding.workload import Workload
 
 SAVED_TENSORS = "recomputing or offloading single tensors"
 BLOCK_PARTS = "cuts inside blocks"
-_WORDS = {"saved-tensors": SAVED_TENSORS, "block-parts": BLOCK_PARTS}
+COUNTING = "counting forwards for a balancing loss over the whole batch"
+_WORDS = {"saved-tensors": SAVED_TENSORS, "block-parts": BLOCK_PARTS, "counting-forward": COUNTING}
 _JUDGED_ELSEWHERE = {
     "compile",
     "fused-loss",

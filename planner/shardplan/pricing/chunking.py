@@ -31,11 +31,11 @@ class ChunkWorkload(Workload):
     @cached_property
     def pooling(self) -> Pooling:
         found, chunk = self.whole.pooling, self.chunk
-        shares, totals = (
+        shares, totals, counts = (
             frozenset(i for i, origin in enumerate(chunk.whole) if origin in nodes and chunk.is_own(i))
-            for nodes in (found.shares, found.totals)
+            for nodes in (found.shares, found.totals, found.counts)
         )
-        return Pooling(shares, totals, found.obstacle)
+        return replace(found, shares=shares, totals=totals, counts=counts)
 
 
 @cached

@@ -28,13 +28,14 @@ MAX_STAGE_SAMPLES = 4000
 MAX_PATHS = 2
 """For each of the plan's collectives."""
 _LONE_STAGE = (
+    StepPhase.COUNTING,
     StepPhase.FIRST_FORWARD,
     StepPhase.BACKWARD,
     StepPhase.FORWARD,
     StepPhase.LAST_BACKWARD,
     StepPhase.OPTIMIZER,
 )
-"""Its phases as they run. The second and third alternate."""
+"""Its phases as they run. The backward and the forward in the middle alternate."""
 
 
 class Operator(BaseModel):

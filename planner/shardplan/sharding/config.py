@@ -68,6 +68,11 @@ class ParallelConfig:
         samples = min(self.micro_batch * self.mesh.size(self.data_axes), self.workload.batch)
         return dict(self.symbols) or self.workload.sizes(samples)
 
+    @property
+    def counting_passes(self) -> int:
+        """The micro-batches that run forward beforehand, to count each expert's tokens. The first counts its own."""
+        return self.passes - 1 if self.workload.pooling.counts else 0
+
     @cached_property
     def replays(self) -> Replays:
         return self.workload.replays(self.recompute)

@@ -1,8 +1,9 @@
 """Every figure that a user sees comes from here."""
 
 import math
+import operator
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from shardplan.cluster import Device
 from shardplan.graph.garbage import seldom_collected
@@ -33,7 +34,13 @@ class Simulation:
     @property
     def traffic(self) -> dict[TrafficKey, Traffic]:
         """Of the busiest stage. A search keeps many simulations, so these do not keep their programs."""
-        return stage_traffic(lower(self.routes).stages[self.timings.index(self.timing)], self.config.passes)
+        return stage_traffic(lower(self.routes), self.timings.index(self.timing))
+
+    @property
+    def counting_seconds(self) -> float:
+        """The part of the step that the counting forwards take."""
+        counting = lower(self.routes).counting
+        return time_program(counting)[0][0].step_seconds if counting else 0.0
 
     @property
     def fullest(self) -> int:
@@ -133,4 +140,7 @@ def time_program(program: StepProgram) -> tuple[list[Timing], Durations]:
         total.update({Lane.EXPOSED: waiting})
         seconds = {f"{lane}_seconds": spent for lane, spent in total.items()}
         timings.append(Timing(**seconds, bubble_seconds=max(step - sum(seconds.values()), 0.0)))
+    if program.counting:
+        pairs = zip(timings, time_program(program.counting)[0], strict=True)
+        timings = [Timing(*map(operator.add, astuple(own), astuple(before))) for own, before in pairs]
     return timings, durations

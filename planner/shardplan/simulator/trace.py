@@ -7,10 +7,10 @@ from typing import NamedTuple
 from shardplan.pricing.routes import Routes
 from shardplan.simulator.memory import Bytes, MemorySweep
 from shardplan.simulator.simulation import time_program
-from shardplan.simulator.time import Span, Streams
+from shardplan.simulator.time import Lane, Span, Streams
 from shardplan.simulator.timeline import Durations, run_actions, timed_micro_batches
 from shardplan.step.ir import Receive
-from shardplan.step.lower import StageProgram, lower
+from shardplan.step.lower import StageProgram, StepProgram, lower
 from shardplan.step.schedules import BACKWARDS, FORWARDS, GATHERS, REDUCTIONS, Action, Phase, Timetable
 
 MAX_RUNS = 20_000
@@ -77,7 +77,31 @@ def trace(routes: Routes) -> Trace:
     if table.stages > 1:
         timed = timed_micro_batches(table, timed, MAX_RUNS, MIN_ROUNDS)
         stages = _stages(table, timed, durations)
+    if program.counting:
+        counting, seconds = _counting(program.counting)
+        phases += counting
+        stages = [_after(first, seconds, stage) for first, stage in zip(counting, stages, strict=False)]
     return Trace(timings[0].step_seconds, table, phases, memory, timed, stages)
+
+
+def _counting(program: StepProgram) -> tuple[list[PhaseTrace], float]:
+    """Each stage's counting forwards as one phase, with a span for each lane; and when all stages have ended them."""
+    timings, phases = time_program(program)[0], []
+    for stage, timing in zip(program.stages, timings, strict=True):
+        clock, spans, chunk = 0.0, [], min(stage.chunks)
+        for lane in (Lane.COMPUTE, Lane.BLOCKING, Lane.EXPOSED, Lane.HOST):
+            if seconds := getattr(timing, f"{lane}_seconds"):
+                spans.append(Span(lane, clock, seconds, -1, "counting"))
+                clock += seconds
+        phases.append(PhaseTrace(Phase.COUNTING, chunk, 1, stage.chunks[chunk].routes, clock, spans, 0))
+    return phases, timings[0].step_seconds
+
+
+def _after(counting: PhaseTrace, seconds: float, stage: StageTrace) -> StageTrace:
+    runs, *others = (
+        [Interval(each, start + seconds, end + seconds) for each, start, end in kind] for kind in stage
+    )
+    return StageTrace([Interval(Action(Phase.COUNTING, counting.chunk), 0, counting.seconds), *runs], *others)
 
 
 def _phases(stage: StageProgram, micro_batches: int, durations: Durations) -> Iterator[PhaseTrace]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shardplan.pricing.chunking import ChunkRoutes
 from shardplan.step.ir import SEND, collective_calls
-from shardplan.step.lower import StageProgram
+from shardplan.step.lower import StageProgram, StepProgram
 from shardplan.step.schedules import MICRO_BATCH_PHASES, Action
 
 HIDDEN, ONCE_A_STEP = -1, -2
@@ -21,8 +21,14 @@ class Traffic:
     seconds: float = 0.0
 
 
-def stage_traffic(stage: StageProgram, micro_batches: int) -> dict[TrafficKey, Traffic]:
+def stage_traffic(program: StepProgram, stage: int) -> dict[TrafficKey, Traffic]:
     found: dict[TrafficKey, Traffic] = {}
+    for part in filter(None, (program, program.counting)):
+        _add_traffic(found, part.stages[stage], part.micro_batches)
+    return found
+
+
+def _add_traffic(found: dict[TrafficKey, Traffic], stage: StageProgram, micro_batches: int) -> None:
     for (phase, chunk), times in stage.phase_counts(micro_batches).items():
         routes = stage.chunks[chunk].routes
         for call, count in collective_calls(stage.body(Action(phase, chunk)), times):
@@ -38,4 +44,3 @@ def stage_traffic(stage: StageProgram, micro_batches: int) -> dict[TrafficKey, T
             traffic.calls += count
             traffic.nbytes += count * call.nbytes
             traffic.seconds += count * call.seconds
-    return found

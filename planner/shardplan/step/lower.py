@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 from shardplan.pricing.chunking import (
@@ -20,13 +20,18 @@ from shardplan.step.defer_reductions import defer_reductions
 from shardplan.step.fold_layers import by_layer, fold, skippable_gaps
 from shardplan.step.ir import (
     Body,
+    BucketInstruction,
     BucketPurpose,
     Buffer,
     Category,
     CollectiveCall,
+    Instruction,
     Layer,
     OptimizerStep,
+    ParameterBucket,
     Payload,
+    Receive,
+    Send,
     SumTied,
     Wait,
 )
@@ -62,6 +67,7 @@ class ChunkProgram:
         self._bucketing = Bucketing(routes, operators, earlier, later)
         self._starts_early = routes.profile.overlaps_stages
         self._bodies: dict[tuple[Phase, bool], Body] = {}
+        self._counting_bodies: dict[Phase, Body] = {}
         self._parameters = wiring_of(routes.config.workload).parameter_decisions - Counter(
             routes.structure.decision_of[index] for index in earlier
         )
@@ -74,6 +80,19 @@ class ChunkProgram:
         if key not in self._bodies:
             self._bodies[key] = self._lower(*key)
         return self._bodies[key]
+
+    def counting_body(self, phase: Phase) -> Body:
+        """For the counting forwards, which save nothing and so never hold more than the step's own forwards do."""
+        if phase not in self._counting_bodies:
+            body = self.body(phase, accumulated=False) if phase in GATHERS else []
+            if phase in FORWARDS:
+                whole = self._bucketing.forward(first=phase is Phase.FIRST_FORWARD)
+                body = prefetch(
+                    list(_before(whole, counted_groups(self.routes))), self.routes.config.prefetch
+                )
+                body = fold(by_layer(body), self._gaps, backward=False)
+            self._counting_bodies[phase] = body
+        return self._counting_bodies[phase]
 
     def _lower(self, phase: Phase, accumulated: bool) -> Body:
         buckets, gaps, config = self._bucketing, self._gaps, self.routes.config
@@ -135,6 +154,25 @@ class ChunkProgram:
                 yield Buffer(count * move.copy_bytes, Category.GATHERED_WEIGHTS)
 
 
+def counted_groups(routes: Routes) -> int:
+    """How many of a chunk's FSDP groups a counting forward runs. It ends with the model's last count."""
+    if isinstance(routes, ChunkRoutes) and not routes.chunk.is_last:
+        return len(routes.structure.groups)
+    return max(
+        (routes.structure.group_of[index] + 1 for index in routes.config.workload.pooling.counts), default=0
+    )
+
+
+def _before(forward: Body, stop: int) -> Iterator[Instruction]:
+    """The first so many FSDP groups of a forward, without its copies to the host."""
+    for each in forward:
+        match each:
+            case Layer(group=group) | BucketInstruction(bucket=ParameterBucket(group=group)) if group < stop:
+                yield each
+            case Receive() | Send():
+                yield each
+
+
 @dataclass(frozen=True)
 class StageProgram:
     """What every rank of one stage does in a step: a table of actions, and the instructions of each."""
@@ -143,6 +181,12 @@ class StageProgram:
     table: Timetable
     chunks: Mapping[int, ChunkProgram]
     tied: Body
+    only_counts: bool = False
+
+    @property
+    def counting(self) -> "StageProgram":
+        """The same table with only its gathers and forwards. It runs first, without gradients: see `Pooling.counts`."""
+        return replace(self, tied=[], only_counts=True)
 
     def actions(self, micro_batches: int) -> Sequence[Action]:
         return schedule(self.table, micro_batches, self.stage)
@@ -153,6 +197,8 @@ class StageProgram:
     def body(self, action: Action) -> Body:
         if action.phase is Phase.TIED:
             return self.tied
+        if self.only_counts:
+            return self.chunks[action.chunk].counting_body(action.phase)
         return self.chunks[action.chunk].body(action.phase, accumulated=action.micro_batch > 0)
 
 
@@ -160,6 +206,8 @@ class StageProgram:
 class StepProgram:
     stages: list[StageProgram]
     micro_batches: int
+    counting: "StepProgram | None" = None
+    """What runs before it, if the loss needs each expert's tokens in the whole batch."""
 
 
 def lower(routes: Routes, *, folded: bool = True) -> StepProgram:
@@ -167,7 +215,8 @@ def lower(routes: Routes, *, folded: bool = True) -> StepProgram:
     config, program_of = routes.config, cache(partial(ChunkProgram, folded=folded))
     alike = priced_chunks(routes) if folded and config.pipeline else None
     stages = [lower_stage(routes, stage, None, alike, program_of) for stage in range(config.mesh.stages)]
-    return StepProgram(stages, config.passes)
+    counting = StepProgram([stage.counting for stage in stages], config.counting_passes)
+    return StepProgram(stages, config.passes, counting if counting.micro_batches else None)
 
 
 def lower_stage(

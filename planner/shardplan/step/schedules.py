@@ -15,6 +15,8 @@ from shardplan.sharding.pipeline import Schedule
 class Phase(StrEnum):
     """The first chunk may gather and reduce behind its first and last micro-batch. Others have phases for that."""
 
+    COUNTING = "counting forwards"
+    """In a trace, all of the program that runs before the table. No table has it."""
     START_GATHER = "start of gather"
     GATHER = "gather"
     FIRST_FORWARD = "first forward"

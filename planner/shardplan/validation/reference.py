@@ -14,7 +14,6 @@ from shardplan.errors import InputError
 from shardplan.frontend.export.tracing import required_loss
 from shardplan.frontend.huggingface.adapters import base_model, is_peft
 from shardplan.frontend.noise import FixedNoise
-from shardplan.graph.analysis.pooling import pooling
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
@@ -82,7 +81,7 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
     case["weights"] = {name: tensor.detach().clone() for name, tensor in named_tensors(model)}
     parts = [(inputs, 1.0)]
     if plan.passes > 1 and (
-        mixes_in_micro_batches(reading) if is_live else pooling(reading.analysis).obstacle
+        mixes_in_micro_batches(reading) if is_live else reading.routes().config.workload.pooling.obstacle
     ):
         parts = micro_batches(inputs, reading)
         notes.append("The model mixes samples, so it was compared pass by pass.")

@@ -9,7 +9,7 @@ from shardplan.pricing.chunking import chunk_routes
 from shardplan.pricing.routes import Routes
 from shardplan.runtime.comm.groups import Collective
 from shardplan.step.ir import CollectiveCall, collective_calls
-from shardplan.step.lower import lower_stage
+from shardplan.step.lower import counted_groups, lower_stage
 from shardplan.validation.routing import Rows
 
 Row = dict[str, Any]
@@ -47,8 +47,10 @@ def program_collectives(
 ) -> list[CollectiveCall]:
     """Those that each rank of a stage starts in one step, in order."""
     program, shape = lower_stage(routes, stage), routes.config.mesh.full_shape
-    actions = program.actions(micro_batches or routes.config.passes)
-    calls = (call for action in actions for call, _ in collective_calls(program.body(action)))
+    count = micro_batches or routes.config.passes
+    parts = [(program.counting, count - 1)] if count > 1 and routes.config.counting_passes else []
+    bodies = (part.body(action) for part, n in (*parts, (program, count)) for action in part.actions(n))
+    calls = (call for body in bodies for call, _ in collective_calls(body))
     return [call for call in calls if any(shape[axis] > 1 for axis in call.axes)]
 
 
@@ -61,6 +63,13 @@ def _beyond_the_plan(routes: Routes, stage: int, routed: Sequence[Rows]) -> Iter
         for part in parts
         for index in part.config.replays.replayed - part.config.replays.spared
     }
+    counted = {
+        part.analysis.nodes[index].name
+        for part in (parts if routes.config.counting_passes else ())
+        for group in part.structure.groups[: counted_groups(part)]
+        for index in group
+    }
+    seen = set[str]()  # the first micro-batch has no counting forward
     for rows in routed:
         if not (axes := rows.work.routing_axes):
             continue
@@ -71,7 +80,8 @@ def _beyond_the_plan(routes: Routes, stage: int, routed: Sequence[Rows]) -> Iter
         # The first exchange is of the counts, whose size no routing changes.
         more = forward - sum(each.nbytes for each in cost.forward_collectives[1:])
         back = backward - sum(each.nbytes for each in cost.backward_collectives)
-        yield axes, more * (1 + (name in twice)) + back
+        yield axes, more * (1 + (name in twice) + (name in counted and name in seen)) + back
+        seen.add(name)
 
 
 def furthest(by_rank: Sequence[Sequence[Row]]) -> list[Row]:

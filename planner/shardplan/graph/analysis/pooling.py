@@ -1,6 +1,6 @@
 """Where a loss pools its samples, and whether micro-batches can add up to the whole batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
@@ -23,24 +23,37 @@ class Pooling:
     """Reductions of the inputs alone, such as a mask's sum. They are worked out for the whole step first."""
     obstacle: Node | None
     """A node that makes one sample's loss depend on others, so that micro-batches compute something else."""
+    counts: frozenset[int] = frozenset()
+    """The shares that count each expert's tokens. A counting forward adds them up for the whole step first."""
+    only_balances: bool = False
+    """The obstacle is a balancing loss, which each micro-batch then computes from its own tokens."""
 
 
 @seldom_collected()
-def pooling(analysis: AnalyzedGraph) -> Pooling:
-    """A router's auxiliary loss is an obstacle, but the cross-entropy beside it still has its shares."""
-    found = _pooling(analysis, set())
+def pooling(analysis: AnalyzedGraph, *, may_count: bool = False) -> Pooling:
+    """A balancing loss is linear in the routers' probabilities once the counts, which have no gradient, are known.
+
+    Without a counting forward it is an obstacle, but the cross-entropy beside it still has its shares.
+    """
+    found = _pooling(analysis, set(), set())
     if found.obstacle is None:
         return found
-    statistics = find_routers(analysis.graph).statistics
-    if found.obstacle.name not in statistics:
+    names = find_routers(analysis.graph).statistics
+    if found.obstacle.name not in names:
         return found
-    rest = _pooling(analysis, {analysis.index[name] for name in statistics})
+    statistics = {analysis.index[name] for name in names}
+    if may_count and "batch" in analysis.graph.symbols:
+        countable = {i for i in statistics if not analysis.facts[i].needs_gradient}
+        if (exact := _pooling(analysis, set(), countable)).obstacle is None:
+            return exact
+    rest = _pooling(analysis, statistics, set())
     nodes = [analysis.nodes[index] for index in rest.shares]
     counted = all(node.kind in COUNTED_LOSSES and node.attrs.get("reduction", 1) == 1 for node in nodes)
-    return Pooling(rest.shares if counted and not rest.totals else frozenset(), frozenset(), found.obstacle)
+    shares = rest.shares if counted and not rest.totals else frozenset()
+    return replace(found, shares=shares, only_balances=rest.obstacle is None)
 
 
-def _pooling(analysis: AnalyzedGraph, left_out: set[int]) -> Pooling:
+def _pooling(analysis: AnalyzedGraph, left_out: set[int], countable: set[int]) -> Pooling:
     graph = analysis.graph
     ends = {analysis.index[name] for name in (graph.loss, *graph.kept)}
     matters = reachable(ends - left_out, lambda index: set(analysis.sources[index]) - left_out)
@@ -49,11 +62,14 @@ def _pooling(analysis: AnalyzedGraph, left_out: set[int]) -> Pooling:
             return Pooling(frozenset(), frozenset(), analysis.nodes[analysis.roots[analysis.index[value]]])
     learned, pooled = set(analysis.parameters), set[int]()
     shares, totals, apart = set[int](), set[int](), set[int]()
+    counts, counted = set[int](), set[int]()
     for index in analysis.operators:
         node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
         sources = analysis.sources[index]
         if row.random or learned.intersection(sources):
             learned.add(index)
+        if not counted.isdisjoint(sources):
+            counted.add(index)
         if index not in matters:
             continue
         from_pool = [source in pooled for source in sources]
@@ -72,11 +88,17 @@ def _pooling(analysis: AnalyzedGraph, left_out: set[int]) -> Pooling:
             (shares if index in learned else totals).add(index)
         else:
             separable = not any(from_pool) or _is_affine(analysis, index, from_pool)
-        if not separable:
+        if not separable or (index in counted and any(facts.batch)):  # the counting forward has no counts yet
             return Pooling(frozenset(), frozenset(), node)
-        if index in shares or any(from_pool):
+        if index in shares and index in countable and node.kind in ("sum", "mean"):
+            counts.add(index)
+            counted.add(index)
+        elif index in shares or any(from_pool):
             pooled.add(index)
-    return Pooling(frozenset(shares), frozenset(totals), None)
+    for name in graph.updates.values():  # each micro-batch would add the whole step's counts to the buffer
+        if analysis.index[name] in counted:
+            return Pooling(frozenset(), frozenset(), graph.by_name[name])
+    return Pooling(frozenset(shares), frozenset(totals), None, frozenset(counts))
 
 
 def reads_batch_size(node: Node) -> bool:

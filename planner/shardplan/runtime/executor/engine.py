@@ -1,13 +1,12 @@
 """Runs a plan's step, or one micro-batch, on plain tensors. It knows nothing of modules or DTensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from shardplan.graph.analysis.pooling import pooling
 from shardplan.graph.sizes import mentions
 from shardplan.plans.reading import Reading
 from shardplan.pricing.routes import Routes
@@ -24,6 +23,7 @@ from shardplan.runtime.executor.local_chunk import LocalChunk, Totals
 from shardplan.runtime.executor.local_stage import LocalStage
 from shardplan.runtime.executor.outputs import LocalOutput
 from shardplan.runtime.executor.state import State
+from shardplan.runtime.executor.step_counts import StepCounts
 from shardplan.runtime.executor.step_run import MicroBatchInputs, StepRun
 from shardplan.runtime.executor.totals import step_totals
 from shardplan.runtime.executor.upstream import read_in_backward
@@ -45,7 +45,7 @@ class Engine:
         self.reading, self.groups, self.device = reading, groups, device
         self.graph, self.analysis = reading.analysis.graph, reading.analysis
         self.observer: Observer | None = None
-        self.pooling = pooling(self.analysis)
+        self.pooling = reading.routes().config.workload.pooling
         self._programs = lru_cache(maxsize=16)(self._make_program)
         self._maybe_unused = only_opaque_weights(self.analysis)
         self._stage = LocalStage(reading, groups, device, holders)
@@ -66,6 +66,8 @@ class Engine:
         )
         batches = [self._batch(parts, (*state.seed, number)) for number, parts in enumerate(micro_batches)]
         totals = step_totals(self.reading, self.pooling, self.groups, state, whole, micro_batches)
+        if self.pooling.counts and len(batches) > 1:
+            totals = replace(totals, counts=self._count(state, batches[1:], totals))
         samples = [
             next((part.shape[0] for name, part in parts.items() if has_batch(self.reading, name)), 1)
             for parts in micro_batches
@@ -90,6 +92,20 @@ class Engine:
             return torch.stack([part * weight for part, weight in zip(parts, weights, strict=True)]).sum(0)
 
         return [loss, *map(joined, kept)]
+
+    @torch.no_grad()
+    def _count(self, state: State, batches: Sequence[MicroBatchInputs], totals: Totals) -> StepCounts:
+        """Runs the counting forwards. Each has its micro-batch's seed, and so draws what that will draw again."""
+        indices = {self.analysis.nodes[index].name: index for index in sorted(self.pooling.counts)}
+        counting = [replace(batch, program=batch.program.counting) for batch in batches]
+        run = StepRun(
+            self._stage, self._stage.with_spare_buffers(state), counting, totals, list(indices), None
+        )
+        counts = StepCounts()
+        for batch, found in zip(batches, run.count(), strict=True):
+            for name, local in found.items():
+                counts.add(indices[name], local, batch.routes.sharding.strategy(indices[name]).output)
+        return counts
 
     def _holding_back(self, state: State) -> State:
         if not self._maybe_unused or state.calls is None or not torch.is_grad_enabled():

@@ -16,6 +16,7 @@ from shardplan.resharding import Layout, shard_shape
 from shardplan.runtime.comm.edges import Reshard
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.executor.local_parameter import LocalParameter
+from shardplan.runtime.executor.step_counts import StepCounts
 from shardplan.runtime.ops.interpreter import Operands, bind_operator, torch_dtype
 from shardplan.runtime.ops.local_code import local_code, plain
 from shardplan.runtime.ops.local_operator import LocalOperator
@@ -31,6 +32,8 @@ class Totals:
     sizes: Mapping[str, int] | None = None
     values: Mapping[int, Tensor] = field(default_factory=dict)
     """By node of the whole model: the value of a reduction of the inputs, or the count by which a mean divides."""
+    counts: StepCounts | None = None
+    """None during the counting forwards."""
 
 
 class LocalChunk:

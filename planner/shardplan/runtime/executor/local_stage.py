@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -85,9 +86,14 @@ class LocalStage:
         needed = wanted | {analysis.index[name] for name in (analysis.graph.loss, *updates.values())}
         results = run.forward(values, needed)
         for name, value in updates.items():
-            if name in state.buffers:
+            if name in state.buffers and analysis.index[value] in results:  # a counting forward ends early
                 state.buffers[name].copy_(results[analysis.index[value]].detach())
         return results | {i: state.shards[chunk.name(i)] for i in wanted if analysis.is_parameter(i)}
+
+    def with_spare_buffers(self, state: State) -> State:
+        """For a forward that must leave no trace: it writes to copies."""
+        spares = {name: state.buffers[name].clone() for name in _written_buffers(self.analysis)}
+        return replace(state, buffers={**state.buffers, **spares})
 
     @contextmanager
     def updating_buffers(self, state: State) -> Iterator[None]:
@@ -109,7 +115,7 @@ def _is_statistic(analysis: AnalyzedGraph, index: int) -> bool:
     return any(analysis.nodes[reader].kind == "batch_norm" for reader, _ in analysis.readers[index])
 
 
-def _written_buffers(chunk: Chunk) -> Iterator[str]:
+def _written_buffers(chunk: AnalyzedGraph) -> Iterator[str]:
     for node in chunk.graph.sources("buffer"):
         index = chunk.index[node.name]
         is_training = any(chunk.nodes[reader].attrs.get("training") for reader, _ in chunk.readers[index])

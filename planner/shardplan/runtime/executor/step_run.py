@@ -110,6 +110,12 @@ class StepRun:
         total = torch.stack([each[loss] * weight for each, weight in zip(found, weights, strict=True)]).sum(0)
         return groups.from_stage(total, self._stage.places[self._makers[loss]]), found
 
+    def count(self) -> list[dict[str, Tensor]]:
+        """Runs counting forwards, which end before the loss. Gives each one's outputs that this stage makes."""
+        del self._makers[self._analysis.graph.loss]
+        self._run_phases(*_FORWARD_PHASES)
+        return self._outputs
+
     def forward(self) -> dict[str, Tensor]:
         """The outputs of a single micro-batch. The user's backward from them takes the rest of the table."""
         with self._stage.updating_buffers(self._state):

@@ -114,16 +114,29 @@ def compute_bound(family: Family, row: int) -> LowerBound:
         sums = loads.loads_on(workload, Mesh((ranks, devices // ranks), family.cluster), micro_batch, passes)
         seconds, held = sums.of_model(family.recompute_options)
         state = workload.state_bytes - (workload.gradient_bytes if passes == 1 else 0)
-        return LowerBound(passes * seconds[:, [DEVICE]], passes * seconds[:, HOST], state / devices + held)
+        seconds = passes * seconds + _counting_seconds(family, row, sums)
+        return LowerBound(seconds[:, [DEVICE]], seconds[:, HOST], state / devices + held)
     sums = loads.loads_alone(workload, family.mesh.cluster.device, micro_batch)
     share, pipelines = _share(family, micro_batch), _pipelines(family)
     seconds, saved = sums.along_paths(pipelines, passes), sums.of_chunks(pipelines)[1]
+    seconds = seconds + _counting_seconds(family, row, sums)[:, None]
     states = loads.by_chunk(sums.state_bytes @ [1, passes > 2 * pipeline.stages], pipeline)
     nbytes = loads.by_stage(states / devices + share * saved * loads.in_flight(pipeline, passes), pipeline)
     nbytes[:, pipeline.places[-1]] += share * sums.head_bytes
     if family.mesh.is_mixed:
         nbytes *= family.config(row, 0).memory_weights
     return LowerBound(share * seconds[:, DEVICE], seconds[:, HOST].max(axis=1), nbytes.max(axis=1))
+
+
+def _counting_seconds(family: Family, row: int, sums: loads.Loads) -> Floats:
+    """By DEVICE or HOST: a stage's mean share of the counting forwards, in the blocks before the last count's."""
+    workload = family.workload
+    if not workload.pooling.counts:
+        return np.zeros(2)
+    blocks = workload.seams.segment(max(workload.pooling.counts)) - 1
+    share = family.config(row, 0).counting_passes / family.mesh.stages * (blocks >= 0)
+    seconds: Floats = share * sums.forward_seconds[blocks]
+    return seconds
 
 
 def rounded(number: float) -> float:

@@ -147,9 +147,15 @@ def micro_batch_sizes(workload: Workload, ranks: int) -> list[tuple[int, int]]:
     if given is not None:
         sizes = [given] * (batch % (given * ranks) == 0)
     else:
-        sizes = [] if ranks > batch else [share] if workload.pooling.obstacle else divisors(share)[::-1]
+        sizes = [] if ranks > batch else divisors(share)[::-1] if _may_split(workload) else [share]
     valid = [size for size in sizes if not graph.broken_guard(workload.sizes(min(size * ranks, batch)))]
     return [(size, share // size) for size in valid]
+
+
+def _may_split(workload: Workload) -> bool:
+    """Whether micro-batches add up to the batch, or are what the launcher makes of a balancing loss anyway."""
+    pooling = workload.pooling
+    return pooling.obstacle is None or (pooling.only_balances and workload.options.launcher is not None)
 
 
 def why_no_micro_batches(workload: Workload, ranks: int, stages: int = 1) -> str:
@@ -159,7 +165,7 @@ def why_no_micro_batches(workload: Workload, ranks: int, stages: int = 1) -> str
         if workload.options.schedule == "dualpipe-v":
             passes = f"{2 * stages} passes for dualpipe-v"
         need = f"{stages} stages need {passes}"
-        if workload.pooling.obstacle and not micro_batch:
+        if not (micro_batch or _may_split(workload)):
             return f"{need}, but the model's samples affect each other; give --micro-batch"
         return f"{need}, and the batch gives {spell_choices(counts)}"
     if micro_batch and batch % micro_batch:

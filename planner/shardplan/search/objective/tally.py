@@ -51,6 +51,34 @@ class MemoryCounts:
 
 
 def time_counts(prices: Prices) -> TimeCounts:
+    """Counting forwards are one more part. They last at least as long as a stage's mean share of them."""
+    config, step = prices.config, _step_counts(prices)
+    if not config.counting_passes:
+        return step
+
+    def with_part(counts: Floats, axis: int, added: Floats | float = 0) -> Floats:
+        return np.insert(counts, counts.shape[axis], added, axis)
+
+    copies, edge_copies = _counted(prices)
+    runs = Runs(*(with_part(counts, -1) for counts in step.runs))
+    runs.copies[:, -1], runs.edge_copies[:, -1] = copies, edge_copies
+    forward = with_part(step.forward, 0, np.eye(4)[1] * config.counting_passes / config.mesh.stages)
+    backward, first, last = (with_part(each, 0) for each in (step.backward, step.first, step.last))
+    sending, hidden = with_part(step.sending, 1), with_part(step.hidden, 1)
+    return TimeCounts(runs, forward, backward, first, last, sending, hidden, with_part(step.updates, 0))
+
+
+@cached_by(lambda prices: (prices.workload,))
+def _counted(prices: Prices) -> tuple[Floats, Floats]:
+    """The copies of each decision node and edge, up to the last count."""
+    workload, census = prices.workload, census_of(prices)
+    last = max(workload.pooling.counts)
+    decisions = workload.structure.decision_of[prices.analysis.operators[0] : last + 1]
+    edges = [sum(reader <= last for reader in readers) for readers in census.readers.values()]
+    return np.bincount(decisions, minlength=len(census.copies)).astype(float), np.array(edges, float)
+
+
+def _step_counts(prices: Prices) -> TimeCounts:
     """For a pipeline, a weighted mean of paths through its schedule, none of which is longer than the step."""
     config, pipeline = prices.config, prices.config.pipeline
     first, forward, backward, last = np.eye(4)[:, None]

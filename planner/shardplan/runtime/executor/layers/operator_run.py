@@ -107,8 +107,7 @@ class OperatorRun:
         place = self._chunk.whole[index]
         if pooling and index in pooling.totals:
             whole = Layout.replicated(len(work.whole.shape))
-            steps = self._chunk.routes.prices.paths(index).steps(whole, work.strategy.output)
-            return run_steps(totals.values[place], work.whole.shape, whole, steps, work.groups)
+            return self._move(work, totals.values[place], whole, work.strategy.output)
         if totals.sizes and reads_batch_size(work.node):
             attrs = self._chunk.analysis.graph.call(work.node, totals.sizes).attrs
             work = replace(work, call=replace(work.call, attrs=attrs))
@@ -119,8 +118,15 @@ class OperatorRun:
                 value = self._run_opaque(work, operands)
             else:
                 value = local_code(work.node)(work, operands, totals.values.get(place))
+        if pooling and index in pooling.counts:
+            counts, layout = totals.counts, work.strategy.output
+            return counts.total(place, value, layout, partial(self._move, work)) if counts else value
         # The step's loss is the mean of its micro-batches', so that a term that no sample affects counts once.
         return value * totals.micro_batches if pooling and index in pooling.shares else value
+
+    def _move(self, work: LocalOperator, local: Tensor, source: Layout, target: Layout) -> Tensor:
+        steps = self._chunk.routes.prices.paths(work.index).steps(source, target)
+        return run_steps(local, work.whole.shape, source, steps, work.groups)
 
     def _run_opaque(self, work: LocalOperator, operands: list[Any]) -> Tensor:
         analysis, attrs, calls = self._chunk.analysis, work.call.attrs, self._model.calls
