@@ -11,6 +11,7 @@ from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.block_parts import in_parts
 from shardplan.graph.analysis.chunks import Seams
+from shardplan.graph.analysis.denoising import PROMPTING
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, structure
 from shardplan.graph.graph import Graph
@@ -36,7 +37,7 @@ SOLVER_SECONDS = 30
 GAP = 0.005
 
 
-def places(analysis: AnalyzedGraph) -> list[Hashable]:
+def places(analysis: AnalyzedGraph, *, shaped: bool = True) -> list[Hashable]:
     """Each node by its module, operator and shape, and how many like it came before: alike in similar graphs."""
     seen: Counter[Hashable] = Counter()
     found: list[Hashable] = []
@@ -44,10 +45,16 @@ def places(analysis: AnalyzedGraph) -> list[Hashable]:
         if node.op in (FAN_OUT, RESULT):
             found.append((node.op, found[sources[0]]))
             continue
-        kind = node.name if node.is_source else (node.module, node.kind, node.shape)
+        shape = node.shape if shaped else len(node.shape)
+        kind = node.name if node.is_source else (node.module, node.kind, shape)
         seen[kind] += 1
         found.append((kind, seen[kind]))
     return found
+
+
+def _places(reading: Reading, analysis: AnalyzedGraph) -> list[Hashable]:
+    """A diffusion model's plan was made for one latent and one text, and serves any others."""
+    return places(analysis, shaped=PROMPTING not in reading.graph.origin)
 
 
 def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Plan:
@@ -57,10 +64,10 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
     routes = reading.routes()
     planned = {
         place: routes.sharding.strategy(index)
-        for index, place in enumerate(places(reading.analysis))
+        for index, place in enumerate(_places(reading, reading.analysis))
         if reading.analysis.nodes[index].op not in ("parameter", OPAQUE, OPAQUE_RESULT)
     }
-    carried = [planned.get(place) for place in places(analysis)]
+    carried = [planned.get(place) for place in _places(reading, analysis)]
     folded = structure(analysis, storages)
     by_decision = _by_decision(folded, carried)
     if any(len(found) > 1 for found in by_decision.values()):
@@ -108,10 +115,15 @@ def _carried(prices: Prices, index: int, found: set[tuple[Uses, bool]]) -> list[
 
 def _config(reading: Reading, analysis: AnalyzedGraph, folded: Structure) -> ParallelConfig:
     planned = reading.routes().config
-    workload = replace(planned.workload, analysis=analysis, structure=folded)
+    seq = None if PROMPTING in reading.graph.origin else planned.workload.seq
+    workload = replace(planned.workload, analysis=analysis, structure=folded, seq=seq)
     blocks = len(planned.workload.structure.blocks)
-    names = dict(zip(places(reading.analysis), reading.analysis.index, strict=True)) if planned.saved else {}
-    pairs = zip(places(analysis), analysis.index, strict=True) if names else ()
+    names = (
+        dict(zip(_places(reading, reading.analysis), reading.analysis.index, strict=True))
+        if planned.saved
+        else {}
+    )
+    pairs = zip(_places(reading, analysis), analysis.index, strict=True) if names else ()
     return replace(
         planned,
         saved=planned.saved.renamed((names[place], name) for place, name in pairs if place in names),

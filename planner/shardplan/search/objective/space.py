@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
+from shardplan.graph.analysis.denoising import joins_sequences
 from shardplan.graph.analysis.expert_weights import ExpertDims
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.scan_spans import scan_spans
@@ -125,6 +126,10 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     if role in SEQUENCE_ROLES:
         if sequence and row.kernel == "attention":
             return sequence + routing
+        # Tokens are joined and cut apart while the features are split, so that they are never gathered.
+        may_swap = any(facts.sequence) and (not sequence or (facts.is_inner and role is AxisRole.ULYSSES))
+        if may_swap and row.kernel != "matmul" and _joins_sequences(prices.workload):
+            return sequence + features + idle
         return sequence + idle * (node.op == FAN_OUT) if sequence else idle + pending
     assert prices.config.recipe is not None
     split = sequence if prices.config.recipe.sp else []
@@ -146,8 +151,16 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
         in_result = {factor for dim in factoring.result for factor in dim}
         return [factor for factor in features if (factor in in_result) == facts.is_inner]
     if facts.is_inner:
-        return features + idle
+        is_joined = node.kind == "cat" and not features and _joins_sequences(prices.workload)
+        return (sequence if is_joined else features) + idle
     return split + idle if node.op == FAN_OUT else split or [IDLE]
+
+
+@cached
+def _joins_sequences(workload: Workload) -> bool:
+    nodes, facts = workload.analysis.nodes, workload.analysis.facts
+    learned = (index for index in workload.structure.decisions if not facts[index].is_table)
+    return any(joins_sequences(nodes[index], facts[index].sequence[-1]) for index in learned)
 
 
 def _storages(prices: Prices, index: int) -> list[Storage]:
