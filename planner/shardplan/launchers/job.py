@@ -28,6 +28,7 @@ _JUDGED_ELSEWHERE = {
     "fused-loss",
     "float8",
     "experts",
+    "attention-patterns",
     "pipeline",
     "ring",
     "empty-chunks",
