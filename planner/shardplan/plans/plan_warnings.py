@@ -59,7 +59,15 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     ranks = config.mesh.size(config.data_axes)
     if workload.batch % ranks:
         yield f"The batch of {workload.batch} splits unevenly over {ranks} data-parallel ranks, so some wait."
-    if config.passes > 1 and workload.pooling.obstacle and workload.pooling.shares:
+    if config.counting_passes:
+        seconds = simulation.counting_seconds
+        yield (
+            f"The balancing loss needs each expert's tokens in the whole batch, so {config.counting_passes} of the "
+            f"{config.passes} passes first run forward to count them. That takes {format_seconds(seconds)}, or "
+            f"{seconds / simulation.step_seconds:.0%} of the step. With --micro-batch {config.micro_batch} they do "
+            "not, and each pass balances its own tokens, as under gradient accumulation."
+        )
+    elif config.passes > 1 and workload.pooling.obstacle and workload.pooling.shares:
         yield (
             f"The auxiliary loss is the mean of {config.passes} passes', each of which balances its own tokens. "
             "The rest of the loss is that of the whole batch."

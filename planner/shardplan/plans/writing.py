@@ -129,6 +129,7 @@ def _features(routes: Routes) -> list[str]:
         "block-parts": routes.structure.whole_blocks,
         "empty-chunks": pipeline and not all(pipeline.spans[:-1]),
         "mixed-cluster": config.cluster.pools,
+        "counting-forward": config.counting_passes,
         "saved-tensors": config.saved,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
         "attention-patterns": any(has_patterns(routes.prices.call(index)) for index in attention),
@@ -289,7 +290,8 @@ def _stages(routes: Routes, holders: Holders) -> list[parts.Stage]:
 
 
 def _chunks(routes: Routes) -> list[parts.ChunkPlan]:
-    pipeline, structure, analysis, chunks = routes.config.pipeline, routes.structure, routes.analysis, []
+    pipeline, structure, analysis = routes.config.pipeline, routes.structure, routes.analysis
+    chunks: list[parts.ChunkPlan] = []
     for span, recompute in zip(pipeline.spans, pipeline.recomputes, strict=True) if pipeline else ():
         edges = span.start, span.start + recompute.blocks, span.stop
         start, kept, stop = map(structure.whole_before, edges)

@@ -52,7 +52,8 @@ class Workload(CacheOwner):
 
     @cached_property
     def pooling(self) -> Pooling:
-        return pooling(self.analysis)
+        """With `--micro-batch`, or for a launcher, each micro-batch balances its own tokens."""
+        return pooling(self.analysis, may_count=not (self.options.micro_batch or self.options.launcher))
 
     @cached_property
     def seams(self) -> Seams:

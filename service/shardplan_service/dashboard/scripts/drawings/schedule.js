@@ -6,6 +6,7 @@ import { timeKind } from "./bars.js";
 const WAITING = { ...timeKind("exposed_seconds"), hatched: false };
 const STARTING = { name: "Converting weights and gradients", colour: "grey" };
 const LOOKS = {
+  "counting forwards": { name: "Counting forwards", colour: "sky" },
   forward: { name: "Forward", colour: "blue" },
   backward: { name: "Backward", colour: "green" },
   "weight gradients": { name: "Weight gradients", colour: "yellow", light: true },
@@ -24,6 +25,7 @@ const PALE = Object.fromEntries(
   ["forward", "backward", "weight gradients"].map((name) => [name, { ...LOOKS[name], pale: true }]),
 );
 const ONCE_A_STEP = {
+  "counting forwards": "counting each expert's tokens for the balancing loss",
   "start of gather": "starting to gather the weights that stay for the step",
   gather: "gathering the weights that stay for the step",
   "start of reduction": "starting to reduce the step's gradients",
