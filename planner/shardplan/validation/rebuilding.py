@@ -12,10 +12,12 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments, split_inputs
+from shardplan.frontend.diffusion.small_denoiser import rebuilt_denoiser, small_denoiser
 from shardplan.frontend.huggingface.adapters import wrapped
 from shardplan.frontend.models import FILE_AND_FUNCTION
 from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.user_code import build_function
+from shardplan.graph.analysis.denoising import PROMPTING
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
@@ -68,6 +70,8 @@ def _from_config(graph: Graph) -> tuple[torch.nn.Module, Filling]:
     from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
 
     config = graph.origin["config"]
+    if PROMPTING in graph.origin:
+        return rebuilt_denoiser(graph), lambda tensors: ((), dict(tensors))
     model = build_model(config | {"use_cache": False}, torch.float32)
     if [type(model).__name__] != config.get("architectures"):
         raise InputError(f"The config does not build a {config.get('architectures')}.")
@@ -138,6 +142,8 @@ def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     """Captures a small model, with a layer for each of a pipeline's `chunks` and an expert for each of `devices`."""
     from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
 
+    if PROMPTING in graph.origin:
+        return small_denoiser(plan, graph, max(2, chunks))
     lora, traced = lora_of(graph), bool(graph.origin.get("peft"))
     layers = max(2, chunks, _layers_of_both_kinds(graph))
     config = small_config(graph.origin["config"], layers, FEW_EXPERTS * math.ceil(devices / FEW_EXPERTS))
