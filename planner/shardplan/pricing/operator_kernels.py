@@ -74,6 +74,29 @@ def _lacks_tiled_kernel(call: Call) -> bool:
     return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
 
 
+def _block_workspace(call: Call) -> ExtraBytes:
+    """What `runtime/ops/attention/blockwise.py` holds for one block of queries, were its segment the whole sequence."""
+    reach, is_capped, has_sinks = Reach.of(call), bool(call.attrs.get("softcap")), has(call, SINKS)
+    in_blocks = is_capped or _lacks_tiled_kernel(call) or (reach.is_causal and has(call, MASK))
+    if not in_blocks or call.attrs.get("unfused") or len(call.shape) != 4 or reach.tokens <= BLOCK:
+        return ExtraBytes()
+    (samples, heads, queries, _), (_, key_heads, length, _) = call.shape, call.operand(1)
+    window = (call.attrs.get("window") or reach.tokens) * (1 if reach.is_causal else 2)
+    keys, itemsize = min(window + BLOCK - 1, reach.tokens) + length - reach.tokens, ITEMSIZE[call.dtype]
+    entries, group = min(queries, BLOCK) * keys, max(heads // max(key_heads, 1), 1)
+    mask = entries * (samples if any(has(call, slot) for slot in (MASK, SEGMENTS, BLOCKS)) else 1)
+    seen = (work.operand_bytes(call, 1) + work.operand_bytes(call, 2)) * keys // length
+    if (
+        is_capped
+    ):  # the capped scores, the masked ones and their softmax; in backward, two gradients and two of those
+        scores = samples * heads * entries * itemsize
+        forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
+        return ExtraBytes(0, forward, forward + scores)
+    bias = mask * group * itemsize  # a group's heads are rows of one head, each with its copy of the mask
+    forward = mask + mask * group * (group > 1) + bias + has_sinks * (mask + seen)
+    return ExtraBytes(0, forward, max(forward, bias + (1 + has_sinks) * seen))
+
+
 class Kernels:
     def __init__(self, device: Device, profile: LauncherProfile) -> None:
         usual = device.efficiency.memory
@@ -117,6 +140,8 @@ class Kernels:
         needs = facts.operand_gradients
         if row.scan:
             return ExtraBytes(forward_workspace=row.scan.work(call).forward_workspace)
+        if row.kernel == "attention" and self._is_own:
+            return _block_workspace(call)
         if row.kernel == "matmul" and isinstance(mark := row.fusion, FusedLossPart):
             made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
             itemsize, rows = ITEMSIZE[call.dtype], mark.chunk_rows(math.prod(call.shape[:-1]))[0]

@@ -20,8 +20,7 @@ from shardplan.compat.huggingface import (
     using_attention,
 )
 from shardplan.compat.patches import replaced
-from shardplan.frontend.huggingface.hf_masks import CompactMask
-from shardplan.frontend.huggingface.hf_masks import compact_mask as compact_mask
+from shardplan.frontend.huggingface.hf_masks import CompactMask, compact_mask
 from shardplan.frontend.ops.attention import fused_attention, restrict
 
 NAME = "shardplan"

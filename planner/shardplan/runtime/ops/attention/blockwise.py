@@ -73,6 +73,8 @@ class Blockwise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, sight: Sight, spans: Spans, attrs: dict[str, Any], *tensors: Any) -> Any:
         query, _, value, *_ = tensors
+        if isinstance(query, FakeTensor) and not attrs.get("softcap"):
+            attrs = attrs | {"dropout_p": 0.0}  # only on the CPU does it make torch build the scores
         context.sight, context.spans, context.attrs = sight, spans, attrs
         context.random = current_state(query.device) if attrs.get("dropout_p") else None
         shape = [*query.shape[:-1], value.shape[-1]]
@@ -98,4 +100,5 @@ class Blockwise(torch.autograd.Function):
                 gradients = torch.autograd.grad(result, leaves, gradient[places[0]])
                 for slot, part in zip(wanted, gradients, strict=True):
                     totals[slot][places[slot]] += part
+                del result, gradients, part
         return None, None, None, *(totals.get(slot) for slot in range(len(tensors)))
