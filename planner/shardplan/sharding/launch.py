@@ -10,6 +10,7 @@ from typing import Any
 from shardplan.cluster import Cluster
 from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.graph import Graph
+from shardplan.graph.passes.packing import document_length_of
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline
@@ -41,7 +42,12 @@ class Launch:
 
     @property
     def needs_runtime(self) -> bool:
-        """Whether plain FSDP2 and DTensor cannot run it: they neither cut a model nor split or pad its experts."""
+        """Whether plain FSDP2 and DTensor cannot run it: they neither cut a model nor split or pad its experts.
+
+        Nor does transformers' own attention skip the scores between packed documents.
+        """
+        if document_length_of(self.graph):
+            return True
         recipe = self.recipe
         ways = recipe.shard * (recipe.cp * recipe.ulysses if recipe.shard > 1 or recipe.zero < 3 else 1)
         return recipe.pp * recipe.ep > 1 or any(recipe.tp > 1 or count % ways for count in self.expert_counts)
