@@ -153,7 +153,7 @@ def _without_rules(simulation: Simulation) -> Iterator[str]:
 def _skipped_attention(simulation: Simulation) -> Iterator[str]:
     routes, config, skipped = simulation.routes, simulation.config, 0.0
     for index, count in zip(routes.structure.decisions, routes.structure.copies, strict=True):
-        if (row := routes.analysis.rows[index]).kernel == "attention":
+        if (row := routes.analysis.rows[index]).kernel == "attention" and not row.scan:
             call, trains = routes.prices.call(index), routes.analysis.facts[index].needs_gradient
             skipped += count * (3 if trains else 1) * row.flops(call) * skipped_share(call)
     skipped *= config.workload.batch / config.sizes.get("batch", routes.analysis.example_batch)

@@ -122,7 +122,9 @@ def write_plan(
 def _features(routes: Routes) -> list[str]:
     """What a reader of the plan must know of, beside kernels."""
     config, pipeline, analysis = routes.config, routes.config.pipeline, routes.analysis
-    attention = [i for i in routes.structure.decisions if analysis.rows[i].kernel == "attention"]
+    attention = [
+        i for i in routes.structure.decisions if analysis.nodes[i].kind == "scaled_dot_product_attention"
+    ]
     used = {
         "experts": config.workload.expert_counts,
         "pipeline": pipeline,
