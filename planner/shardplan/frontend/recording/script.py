@@ -20,12 +20,17 @@ from shardplan.errors import InputError
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.export.capture import capture_module
+from shardplan.frontend.export.likeness import LayerState
 from shardplan.frontend.export.lowering import MODULE, OPAQUE_MARKER
 from shardplan.frontend.recording.handles import Meta, size_of
 from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.opaque.opaque_call import Profile
 from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
+from shardplan.frontend.recording.towers.replayed_layers import replayed_layers
+from shardplan.frontend.refusal import NoGraphError
+from shardplan.graph.analysis.slot_dims import slot_mixer, slot_symbols
 from shardplan.graph.graph import Graph
+from shardplan.graph.sizes import mentions
 
 OUTSIDE = "outside:"
 """How the name begins of an input that is no argument of the call."""
@@ -117,7 +122,7 @@ class Script:
         weights = [(n, p.shape, dtypes.get(n, p.dtype), p.requires_grad) for n, p in state.named_parameters()]
         costs = [entry.template.costs for entry in self.entries if entry.function is None]
         shapes = [tape.metas[value].shape for _, _, value in self.sources]
-        key = self.digest, list(numbers), shapes, weights, costs, name
+        key = self.digest, list(numbers), shapes, weights, costs, name, tape.open_dims
         return cached_graph({"script": repr(key)}, trace)
 
     def _traced(self, module: "_Replay", tape: Tape, name: str) -> Graph:
@@ -131,9 +136,12 @@ class Script:
         outside = frozenset(its for its, (kind, _) in given.items() if kind is Kind.OUTSIDE)
 
         def captured(fixed: frozenset[str]) -> Graph:
+            traced = replace(arguments, fixed=fixed, opened=tape.open_dims)
             with tracing_alone(), traceback.preserve_node_meta():
-                return capture_module(module, replace(arguments, fixed=fixed), name)
+                return capture_module(module, traced, name, layers=module.layers())
 
+        if tape.open_dims:
+            return _checked_slots(captured(outside), tape)
         try:
             graph = captured(outside)
         except InputError as error:
@@ -148,6 +156,18 @@ class Script:
         """Returns the input tensors, in the order of the graph's inputs."""
         found = [(name, tape.sources[v].tensor) for kind, name, v in self.sources if kind in _GRAPH_INPUTS]
         return [(instead or {}).get(name, tensor) for name, tensor in found]
+
+
+def _checked_slots(graph: Graph, tape: Tape) -> Graph:
+    """Returns the graph with the ranges of its indices, if it holds for any number of slots and in any order."""
+    symbols = {symbol for dims in tape.open_dims.values() for symbol in dims.values()} - {"seq"}
+    if not symbols <= graph.symbols.keys() or any(
+        mentions(g, s) for g in graph.guards for s in slot_symbols(graph)
+    ):
+        raise NoGraphError("", "its code fixes the number or the size of its images")
+    if node := slot_mixer(graph):
+        raise NoGraphError(node.module, f"{node.kind} mixes images")
+    return graph.mapped(lambda n: n.with_attrs(range=tape.ranges[n.name]) if n.name in tape.ranges else n)
 
 
 def _is_stock(function: Any) -> bool:
@@ -168,9 +188,22 @@ class _Replay(nn.Module):
         self, script: Script, numbers: Sequence[float], tape: Tape, state: nn.Module, dtypes: Any
     ) -> None:
         super().__init__()
-        counts = [len(tape.steps[place].numbers) for place in script.places]
+        given = iter(numbers)
+        by_entry = [[next(given) for _ in tape.steps[place].numbers] for place in script.places]
+        layers = {}
+        if tape.open_dims:
+            weights = {
+                value: (name, tape.metas[on_tape])
+                for value, (kind, name, on_tape) in enumerate(script.sources)
+                if kind not in _GRAPH_INPUTS
+            }
+            wanted = {*script.results, *([] if script.loss is None else [script.loss])}
+            layers = {
+                each.entries.start: each
+                for each in replayed_layers(script.entries, by_entry, weights, wanted)
+            }
         # In a closure, because export would walk through an attribute.
-        self._given: Callable[[], Any] = lambda: (script, numbers, counts)
+        self._given: Callable[[], Any] = lambda: (script, by_entry, layers, tape.open_dims)
         tensors: dict[str, Tensor] = {
             name: nn.Parameter(_blank(Meta.of(p)._replace(dtype=dtypes.get(name, p.dtype))), p.requires_grad)
             for name, p in state.named_parameters()
@@ -180,21 +213,42 @@ class _Replay(nn.Module):
         for name, tensor in tensors.items():
             place_tensor(self, name, tensor)
 
+    def layers(self) -> list[LayerState]:
+        return [layer.state for layer in self._given()[2].values()]
+
     def forward(self, /, **inputs: Tensor) -> dict[str, Any]:
-        (script, numbers, counts), given = self._given(), iter(inputs.values())
+        (script, numbers, layers, open_dims), given = self._given(), iter(inputs.values())
+        first_sizes: dict[str, int] = {}
+        for name, dims in open_dims.items():
+            for (
+                dim,
+                symbol,
+            ) in dims.items():  # comparing them gives them one symbol, before they are multiplied
+                if name in inputs and first_sizes.setdefault(symbol, size := inputs[name].shape[dim]) != size:
+                    raise AssertionError(f"the inputs differ in {symbol}")
         state = dict(self.named_parameters()) | dict(self.named_buffers())
         values: dict[int, Tensor] = {}
         for value, (kind, name, _) in enumerate(script.sources):
             source = next(given) if kind in _GRAPH_INPUTS else state[name]
             values[value] = source.clone() if value in script.written else source
-        calls, start = Counter[str](), 0
-        for entry, count in zip(script.entries, counts, strict=True):
-            sizes = [size_of(expression, lambda value: values[value].shape) for expression in entry.sizes]
-            opaque = None if entry.function else partial(_opaque, entry.template, calls[entry.module])
-            calls[entry.module] += entry.function is None
-            with traceback.annotate({MODULE: entry.module}):
-                run_step(entry, values, sizes, numbers[start : start + count], CPU, opaque)
-            start += count
+        calls = Counter[str]()
+
+        def run(places: range, values: dict[int, Tensor]) -> None:
+            for place in places:
+                entry = script.entries[place]
+                sizes = [size_of(expression, lambda value: values[value].shape) for expression in entry.sizes]
+                opaque = None if entry.function else partial(_opaque, entry.template, calls[entry.module])
+                calls[entry.module] += entry.function is None
+                with traceback.annotate({MODULE: entry.module}):
+                    run_step(entry, values, sizes, numbers[place], CPU, opaque)
+
+        place = 0
+        while place < len(script.entries):
+            if place in layers:
+                layers[place].call(values, run)
+                place = layers[place].entries.stop
+            else:
+                run(range(place, place := place + 1), values)
         loss = torch.zeros(()) if script.loss is None else values[script.loss]
         return {"loss": loss, "results": [values[value] for value in script.results]}
 

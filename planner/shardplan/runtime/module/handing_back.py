@@ -16,6 +16,7 @@ from shardplan.frontend.recording.forward_pass import Owed
 from shardplan.frontend.recording.handles import Handle, become
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.tape import Kind, Tape
+from shardplan.frontend.recording.towers.slotted_tape import SlottedTape
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.runtime.executor.outputs import (
     LocalOutput,
@@ -25,6 +26,7 @@ from shardplan.runtime.executor.outputs import (
     mark_read_inside,
     whole_tensor,
 )
+from shardplan.runtime.module.tower_outputs import tower_outputs
 from shardplan.runtime.parameters.sharded_parameter import like
 from shardplan.runtime.parameters.shards import Shards
 from shardplan.runtime.parameters.stale_weights import WeightWatch
@@ -37,9 +39,17 @@ class HandBack:
     """One recorded call, from before its graph runs until its Python has the results."""
 
     def __init__(
-        self, recorder: Recorder, owed: Owed, returned: Any, shards: Shards, *, is_step: bool
+        self,
+        recorder: Recorder,
+        owed: Owed,
+        returned: Any,
+        shards: Shards,
+        *,
+        is_step: bool,
+        slotted: SlottedTape | None,
     ) -> None:
         self.recorder, self.returned, self._owed, self._shards = recorder, returned, owed, shards
+        self._slotted, self._planned = slotted, slotted.direct if slotted else owed.planned
         self.copied = _sources_to_copy(recorder, owed, is_step=is_step)
         """The graph must run on copies of these, by `id`."""
         self._values = dict(zip(owed.known, recorder.evaluate(owed.known), strict=True))
@@ -49,7 +59,7 @@ class HandBack:
         recorder, shards, values = self.recorder, self._shards, dict(self._values)
         alive, guard = recorder.alive(), guard_of([p for p in shards.parameters.values() if p.requires_grad])
         leaves = {leaf.value for leaf in pytree.tree_leaves(self.returned) if type(leaf) is Handle}
-        found = dict(zip(self._owed.planned, results[1:], strict=True))
+        found = dict(zip(self._planned, results[1:], strict=False))
         if type(loss := loss_of(self.returned)) is Handle:
             found[loss.value] = results[0]
         buffers = (tensor for module in recorder.model.modules() for tensor in buffer_table(module).values())
@@ -79,6 +89,17 @@ class HandBack:
                 # No pre-hook, so that the check of checkpointed functions, which names the line, comes first.
                 tensor.grad_fn.register_hook(partial(before_backward, value, result.backward_reads))
                 if value in inner:
+                    mark_read_inside(tensor)
+        if slotted := self._slotted:
+            bases = {}
+            for value, result in zip(slotted.bases, results[1 + len(self._planned) :], strict=True):
+                budget -= math.prod(result.shape) * result.local.itemsize
+                bases[value] = tensor = whole_tensor(result, guard, lazy=budget < 0)
+                if tensor.grad_fn:
+                    tensor.grad_fn.register_hook(partial(before_backward, value, result.backward_reads))
+            for value, tensor in tower_outputs(recorder, slotted, bases, sorted(slotted.moved)).items():
+                values[value] = tensor
+                if tensor.grad_fn and value in inner:
                     mark_read_inside(tensor)
         self._write(values)
         self._fill(alive, values, leaves)

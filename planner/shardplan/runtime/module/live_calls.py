@@ -30,9 +30,13 @@ from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
 from shardplan.frontend.recording.tape import Kind, Tape
+from shardplan.frontend.recording.towers.slotted_tape import Share, SlottedTape, slotted
+from shardplan.frontend.recording.towers.tower_recorder import TowerRecorder, recorder_class
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.together import gathered, raise_together
+from shardplan.runtime.dtensors import as_dtensor
+from shardplan.runtime.executor.batch_parts import batch_layout
 from shardplan.runtime.executor.engine import Engine
 from shardplan.runtime.executor.outputs import as_whole
 from shardplan.runtime.executor.state import State
@@ -63,6 +67,14 @@ class ModelCall:
     local: Mapping[str, Tensor] = field(default_factory=dict)
 
 
+class _Recorded(NamedTuple):
+    script: Script
+    tape: Tape
+    """The tape that the script is of: the recorder's, or that with its towers in slots."""
+    owed: Owed
+    slotted: SlottedTape | None = None
+
+
 class _Runnable(NamedTuple):
     engine: Engine
     numbers: Mapping[str, Mapping[str, float]]
@@ -88,6 +100,9 @@ class LiveCalls:
         self._probes = Probes(self._device, next(iter(halves), None))
         self._scripts: dict[Hashable, Script] = {}
         self._seeds: dict[int, tuple[int, ...]] = {}
+        self._recorder_class = recorder_class(model)
+        self._without_slots: set[str] = set()
+        """The digests of the scripts in slots that have no graph."""
         self._kinds: set[Hashable] = set()
         self._warned: set[Obstacle] = set()
         self._data_index = reading.plan.data_shard(torch.distributed.get_rank()).index
@@ -136,7 +151,7 @@ class LiveCalls:
             if device.type == "cuda":
                 stack.enter_context(seeded(device, *call.seed))
             host = WholeWeights(self._shards, stack, fits_eagerly=self._fits_eagerly)
-            recorder = Recorder(
+            recorder = self._recorder_class(
                 self._model, host, self._probes, self._shards.computing, self._shards.parameters
             )
             try:
@@ -144,7 +159,7 @@ class LiveCalls:
                 result = required_loss(result) if call.is_step else result
                 if recorder.eager is None:
                     with recorder.paused():
-                        script, owed = self._script(recorder, result, call.is_step)
+                        recorded = self._recorded(call, recorder, result)
             except (OtherRankError, OutOfStepError):
                 raise
             except Exception as error:  # the model's own code can raise anything
@@ -157,13 +172,24 @@ class LiveCalls:
                     raise _TapeError(error) from error
                 raise
             if recorder.eager is None:
-                found = self._engine(call, recorder, host, script)
+                found = self._engine(call, recorder, host, recorded)
+                if isinstance(found, Obstacle) and recorded.slotted:
+                    self._without_slots.update([recorded.script.digest] * found.lasts)
+                    recorded = self._as_it_is(recorder, result)
+                    found = self._engine(call, recorder, host, recorded)
                 if not isinstance(found, Obstacle):
                     if recorder.draws.deferred:
                         self._note_draws(generator, call.seed)
                     stack.close()
-                    back = HandBack(recorder, owed, result, self._shards, is_step=call.is_step)
-                    return self._planned(call, script, back, found)
+                    back = HandBack(
+                        recorder,
+                        recorded.owed,
+                        result,
+                        self._shards,
+                        is_step=call.is_step,
+                        slotted=recorded.slotted,
+                    )
+                    return self._planned(call, recorded, back, found)
                 with recorder.paused():
                     recorder.go_eager(found)
         assert host.obstacle is not None
@@ -177,10 +203,37 @@ class LiveCalls:
         if len(self._seeds) > KEPT_SEEDS:
             del self._seeds[next(iter(self._seeds))]
 
-    def _script(self, recorder: Recorder, result: Any, is_step: bool) -> tuple[Script, Owed]:
+    def _recorded(self, call: ModelCall, recorder: Recorder, result: Any) -> _Recorded:
+        """With the towers in slots, if the call has any and they can be."""
+        self._shards.old_views.refuse(source.tensor for source in recorder.tape.sources.values())
+        if isinstance(recorder, TowerRecorder) and not call.whole:
+            value = loss.value if type(loss := loss_of(result)) is Handle else None
+            if (owed := Owed.of(recorder, value)).planned and call.is_step:
+                gc.collect()  # a handle that only garbage holds is owed nothing
+                owed = Owed.of(recorder, value)
+            found = slotted(recorder, value, owed.planned, self._share(call))
+            if found and not (found.bases and (call.is_step or set(owed.writes.values()) & found.moved)):
+                script = Script.of(found.tape, value, found.results, recorder.writes.statistics)
+                if script.digest not in self._without_slots:
+                    return _Recorded(script, found.tape, owed, found)
+        return self._as_it_is(recorder, result)
+
+    def _share(self, call: ModelCall) -> Share:
+        """If the text is split over the data-parallel ranks, each makes only its own samples' slots and tables."""
+        reading, ranks = self._reading, self._reading.plan.data_shard(0).count
+        texts = (tensor for path, tensor in call.arguments.tensors.items() if path.endswith("input_ids"))
+        if not any(isinstance(tensor, DTensor) and len(tensor) % ranks == 0 for tensor in texts):
+            return Share()
+
+        def joined(part: Tensor) -> Tensor:
+            shape, layout = (len(part) * ranks, *part.shape[1:]), batch_layout(reading, part.dim())
+            return as_dtensor(part.to(self._device), shape, layout, self._shards.mesh)
+
+        return Share(self._data_index, ranks, joined)
+
+    def _as_it_is(self, recorder: Recorder, result: Any) -> _Recorded:
         tape, loss = recorder.tape, loss_of(result)
         value, key = loss.value if type(loss) is Handle else None, tape.key
-        self._shards.old_views.refuse(source.tensor for source in tape.sources.values())
         owed = Owed.of(recorder, value)
         if (script := self._scripts.get((key, value, owed.planned))) is None and owed.planned:
             gc.collect()  # a handle that only garbage holds is owed nothing
@@ -191,13 +244,13 @@ class LiveCalls:
                 self._scripts.clear()
             script = Script.of(tape, value, owed.planned, recorder.writes.statistics)
             self._scripts[key, value, owed.planned] = script
-        return script, owed
+        return _Recorded(script, tape, owed)
 
     def _engine(
-        self, call: ModelCall, recorder: Recorder, host: WholeWeights, script: Script
+        self, call: ModelCall, recorder: Recorder, host: WholeWeights, recorded: _Recorded
     ) -> _Runnable | Obstacle:
         """A collective: finds what runs the script, or the reason why the call must go on eagerly."""
-        tape = recorder.tape
+        script, tape = recorded.script, recorded.tape
         padded = call.is_step and self._needs_no_mask and not script.results
         padded = padded and is_padded_on_the_right(call.arguments.tensors)
         trains = call.is_step and torch.is_grad_enabled()
@@ -230,9 +283,9 @@ class LiveCalls:
         at_once = call.is_step and not call.whole and needs_whole_batch(self._reading, variant, shapes)
         return _Runnable(variant.engine, numbers, at_once)
 
-    def _planned(self, call: ModelCall, script: Script, back: HandBack, found: _Runnable) -> Any:
+    def _planned(self, call: ModelCall, recorded: _Recorded, back: HandBack, found: _Runnable) -> Any:
         recorder, shards, self.engine = back.recorder, self._shards, found.engine
-        tape = recorder.tape
+        script, tape = recorded.script, recorded.tape
 
         def read(tensor: Tensor) -> Tensor:
             return tensor.clone() if id(tensor) in back.copied else tensor
@@ -250,7 +303,16 @@ class LiveCalls:
             call.is_step and shards.shows_all
         )  # so that all ranks run them; it shows the gradients first
         local, done = {**call.local, **copies}, (lambda: None) if delays_hooks else shards.show_gradients
-        state = State(local, buffers, shards.deliver, call.seed, calls, found.numbers, done=done)
+        state = State(
+            local,
+            buffers,
+            shards.deliver,
+            call.seed,
+            calls,
+            found.numbers,
+            done=done,
+            filled=recorded.slotted.filled if recorded.slotted else {},
+        )
         with torch.autocast(self._device.type, enabled=False):
             if call.is_step:
                 self._check_checkpoints(recorder)

@@ -20,6 +20,7 @@ from shardplan.frontend.export.capture import input_name
 from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import recording
+from shardplan.frontend.recording.towers.tower_recorder import has_towers
 from shardplan.frontend.tracebacks import model_line
 from shardplan.plans.nesting import fitted_to
 from shardplan.plans.plan import Plan
@@ -35,6 +36,7 @@ from shardplan.runtime.kernels.float8_products import has_float8_kernel, require
 from shardplan.runtime.module.agreement import agree, mismatch
 from shardplan.runtime.module.clipping import clip, span_stages
 from shardplan.runtime.module.live_calls import LiveCalls, ModelCall
+from shardplan.runtime.module.tower_inputs import all_gather_rows, joined_tower_inputs
 from shardplan.runtime.parameters.shards import Shards
 from shardplan.runtime.weights.weight_files import Weights
 from shardplan.sharding.workload import KernelName
@@ -224,8 +226,16 @@ class Runner:
                 key: item for key, item in part.items() if not key.startswith(("cu_seq_lens_", "max_length_"))
             }
         arguments = self._bind(*split_inputs(part))
-        batched = {path: tensor.to(self.device) for path, tensor in self._batched(arguments).items()}
-        args, kwargs = arguments.filled(self._joined(batched))
+        media = {}
+        if has_towers(self.model):
+            media = joined_tower_inputs(self.reading, self.groups, self.device, arguments.tensors)
+            if isinstance(part, Mapping):  # in one order on all ranks, whichever of them each was given
+                arguments = self._bind((), {name: each for name, each in part.items() if name not in media})
+        text = replace(arguments, leaves={p: leaf for p, leaf in arguments.leaves.items() if p not in media})
+        batched = {path: tensor.to(self.device) for path, tensor in self._batched(text).items()}
+        placed = {path: tensor for path, tensor in media.items() if path in arguments.leaves}
+        args, kwargs = arguments.filled(self._joined(batched) | placed)
+        kwargs |= {path: tensor for path, tensor in media.items() if path not in placed}
         return args[0] if isinstance(part, Tensor) else kwargs if isinstance(part, Mapping) else args
 
     def _joined(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -253,8 +263,5 @@ class Runner:
                 layout = batch_layout(self.reading, local.dim())
                 whole[path] = as_dtensor(local, (sum(counts), *local.shape[1:]), layout, self.shards.mesh)
             else:
-                padded = torch.cat([local, local.new_zeros(max(counts) - len(local), *local.shape[1:])])
-                pieces = [torch.empty_like(padded) for _ in counts]
-                dist.all_gather(pieces, padded, self.groups.group(plan.mesh.data_axes))
-                whole[path] = torch.cat([part[:count] for part, count in zip(pieces, counts, strict=True)])
+                whole[path] = all_gather_rows(local, counts, self.groups.group(plan.mesh.data_axes))
         return whole

@@ -1,0 +1,78 @@
+"""`shard_inputs` for images and audio, of which each rank has its own number, or none."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardplan.errors import InputError
+from shardplan.frontend.recording.towers.split_rows import SplitRows
+from shardplan.graph.analysis.slot_dims import has_slots
+from shardplan.plans.reading import Reading
+from shardplan.runtime.comm.groups import Groups
+from shardplan.runtime.comm.together import gathered
+
+_NOT_BY_IMAGE = re.compile(r"logits_to_keep|cache_position|cu_seq_lens_[qk]")
+_POSITIONS = "position_ids"
+
+
+def all_gather_rows(local: Tensor, counts: Sequence[int], group: dist.ProcessGroup) -> Tensor:
+    """Joins parts with these numbers of rows."""
+    padded = torch.cat([local, local.new_zeros(max(counts) - len(local), *local.shape[1:])])
+    pieces = [torch.empty_like(padded) for _ in counts]
+    dist.all_gather(pieces, padded, group)
+    return torch.cat([part[:count] for part, count in zip(pieces, counts, strict=True)])
+
+
+def joined_tower_inputs(
+    reading: Reading, groups: Groups, device: torch.device, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A collective: returns the whole batch's inputs that are not by token, in one order on all ranks."""
+    plan, graph = reading.plan, reading.graph
+    everyone = gathered({path: (tuple(tensor.shape), tensor.dtype) for path, tensor in tensors.items()})
+    indices = [plan.data_shard(rank).index for rank in range(len(everyone))]
+    holders = [indices.index(index) for index in range(max(indices) + 1)]
+    tokens = next((path for path in everyone[0] if path.endswith(("input_ids", "inputs_embeds"))), None)
+    if tokens is None or any(tokens not in theirs for theirs in everyone):
+        return {}
+
+    def is_by_token(path: str, start: int = 0) -> bool:
+        shapes = ((theirs[path][0], theirs[tokens][0]) for theirs in everyone if path in theirs)
+        return all(own[start : start + 2] == text[:2] for own, text in shapes)
+
+    whole: dict[str, Tensor] = {}
+    for path in sorted({path for theirs in everyone for path, (shape, _) in theirs.items() if shape}):
+        is_planned = path in graph.by_name and not has_slots(graph.by_name[path], graph)
+        dim = int(path.endswith(_POSITIONS) and is_by_token(path, 1) and not is_by_token(path))
+        if not dim and (is_planned or is_by_token(path) or _NOT_BY_IMAGE.search(path)):
+            continue
+        parts = [theirs.get(path, ((0,), None)) for theirs in everyone]
+        counts = [shape[dim] if shape[0] else 0 for shape, _ in parts]
+        first = next((rank for rank, count in enumerate(counts) if count), None)
+        if first is None:  # as a collator gives that has met no image
+            first = next(rank for rank, theirs in enumerate(everyone) if path in theirs)
+        shape, dtype = parts[first]
+        for rank, (own, kind) in enumerate(parts):
+            twin = holders[indices[rank]]
+            is_odd = counts[rank] and (own[dim + 1 :], kind) != (shape[dim + 1 :], dtype)
+            if is_odd or counts[rank] != counts[twin]:
+                other = first if is_odd else twin
+                raise InputError(
+                    f"'{path}' is {kind} {list(own)} on rank {rank}, and {parts[other][1]} {list(parts[other][0])} on "
+                    f"rank {other}. Only its number of rows may differ, and only between ranks of another data_shard."
+                )
+        if counts[dist.get_rank()]:
+            local = tensors[path].to(device).movedim(dim, 0)
+        else:
+            local = torch.empty(0, *shape[1:], dtype=dtype, device=device)
+        counts = [counts[rank] for rank in holders]
+        if len(counts) == 1 or not any(counts):
+            whole[path] = local.movedim(0, dim)
+            continue
+        gather = partial(all_gather_rows, local, counts, groups.group(plan.mesh.data_axes))
+        is_large = local.is_floating_point() and local.dim() > 1 and not dim
+        whole[path] = SplitRows.make(local, counts, gather) if is_large else gather().movedim(0, dim)
+    return whole
