@@ -1,5 +1,6 @@
 """Captures one training step of the model that a Hugging Face config describes."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Mapping
@@ -58,11 +59,11 @@ def capture_config(
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if packed := bool(sample.document_length) and "input_ids" in inputs:
             inputs |= {"position_ids": torch.zeros_like(inputs["input_ids"]), "use_cache": False}
-        try:
-            arguments = replace(Arguments.bind(model.forward, (), inputs), packed=packed)
-            graph = capture_module(model, arguments, name, skip_repeats=skip_repeats)
-        except NoGraphError:
-            graph = capture_any(model, inputs, name)
+        graph, arguments = None, replace(Arguments.bind(model.forward, (), inputs), packed=packed)
+        if not media.tokens:  # only a recording sees which sample each image belongs to
+            with contextlib.suppress(NoGraphError):
+                graph = capture_module(model, arguments, name, skip_repeats=skip_repeats)
+        graph = graph or capture_any(model, inputs, name)
         guards, warnings = graph.guards, graph.warnings
         if limit and "seq" in graph.symbols:
             guards += (f"seq <= {limit}",)

@@ -26,6 +26,7 @@ from shardplan.frontend.huggingface.hf_masks import CompactMask, compact_mask
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.recorder import Recorder, recording
 from shardplan.frontend.recording.tape import INPUTS
+from shardplan.frontend.recording.towers.patch_attention import attending_by_segments
 from shardplan.frontend.scans.hf_scans import whole_scans
 
 
@@ -33,6 +34,7 @@ class Transformers:
     """The patches of transformers for one forward pass of a model."""
 
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._parts = {id(part): part for part in hf_attention.hugging_face_parts(model)}
         self._compact = {id(part.config) for part in self._parts.values() if takes_attention_function(part)}
         self._implementations: dict[int, str] = {}
@@ -67,6 +69,7 @@ class Transformers:
                 if "flash" in self._implementations[key] or "flex" in self._implementations[key]:
                     stack.enter_context(using_attention(config, "eager"))
             if self._parts:
+                stack.enter_context(attending_by_segments(self._model))
                 attention, experts = (
                     partial(_wrap, self._attention),
                     partial(_wrap, hf_experts.experts_or_stock),
