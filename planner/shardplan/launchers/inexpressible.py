@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shardplan.cluster import load_cluster
 from shardplan.errors import InputError
@@ -55,7 +56,7 @@ def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str
         words += spelled if flag in launcher.features else []
     if options.overlap != "auto":
         words += ["--overlap", options.overlap]
-    words += spell_sample(options.sample.given())
+    words += spell_sample(replace(options.sample, document_length=None).given())  # that one is a feature
     if options.memory_limit:
         words += ["--memory-limit", f"{options.memory_limit}B"]
     return shlex.join([*words, "--for", launcher.name, "-o", f"plan-{launcher.name}.json"])

@@ -9,6 +9,7 @@ from typing import ClassVar
 from shardplan.cluster import Cluster
 from shardplan.costs.launcher_profiles import LAUNCHER_PROFILES
 from shardplan.errors import InputError
+from shardplan.graph.passes.packing import document_length_of
 from shardplan.launchers.architecture import LLAMA_LIKE, Architecture
 from shardplan.launchers.job import TrainingJob, architecture_of
 from shardplan.launchers.mixture import MIXTURES
@@ -203,6 +204,8 @@ def features_of(model: Architecture, options: Options) -> dict[str, list[str]]:
     used = {flag: flag.split() for flag, value in switches.items() if value}
     if model.lora:
         used["--lora"] = ["--lora", options.lora] if options.lora else []
+    if length := document_length_of(model.graph):
+        used["--document-length"] = ["--document-length", str(length)]
     if options.freeze:
         used["--freeze"] = [f"--freeze={glob}" for glob in options.freeze]
     return used

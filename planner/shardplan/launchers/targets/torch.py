@@ -1,11 +1,13 @@
 """PyTorch: a plain script of `init_device_mesh`, `parallelize_module` and `fully_shard`.
 
-These cannot cut a model or spread its experts, so such a plan gets a script that runs it with shardplan's runtime.
+These cannot cut a model, spread its experts or skip the scores between packed documents, so such a plan gets a script
+that runs it with shardplan's runtime.
 """
 
 import json
 from collections.abc import Iterator
 
+from shardplan.graph.passes.packing import document_length_of
 from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Launcher
 from shardplan.launchers.script_templates import NO_CHECKPOINTS, SAVES_AT_END, training_script
@@ -17,7 +19,7 @@ class Torch(Launcher):
     version = "2.13.0"
     parallelisms = ("tp", "sp")
     optimizers = ("adamw", "sgd")
-    features = ("--lora", "--freeze", "--attention unfused", "--compile")
+    features = ("--lora", "--freeze", "--attention unfused", "--compile", "--document-length")
     recomputes = ("none", "selective", "full", "blocks")
 
     def runs_plan_itself(self, job: TrainingJob) -> bool:
@@ -32,6 +34,8 @@ class Torch(Launcher):
     def notes(self, job: TrainingJob) -> Iterator[str]:
         if self.runs_plan_itself(job):
             yield f"train.py runs plan.json with shardplan {__version__}, which every node needs."
+            if document_length_of(job.model.graph):
+                yield "In --data, a document ends with the config's eos_token_id, and sees no other document."
             yield SAVES_AT_END
             yield "It keeps no checkpoints unless you give it --checkpoints FOLDER, which all nodes must share."
         else:
@@ -41,7 +45,8 @@ class Torch(Launcher):
         recipe, model, optimizer = job.recipe, job.model, job.options.optimizer
         if self.runs_plan_itself(job):
             assert job.plan is not None
-            script = training_script("runtime", job, {"optimizer": optimizer}, version=self.version)
+            own = {"optimizer": optimizer, "document_length": document_length_of(model.graph)}
+            script = training_script("runtime", job, own, version=self.version)
             return {"train.py": script, "plan.json": json.dumps(job.plan.to_dict())}
         has_own_head = model.is_llama_like and model.decoder is not None and not model.decoder.tied
         settings = {

@@ -26,7 +26,7 @@ class Torchtitan(Launcher):
     name = package = "torchtitan"
     version = "0.4.0"
     parallelisms = ("tp", "sp", "cp", "ulysses", "ep", "pp")
-    features = ("--compile", "--fused-loss")
+    features = ("--compile", "--fused-loss", "--document-length")
     recomputes = ("none", "selective", "full")
     split_families = FAMILIES
 
