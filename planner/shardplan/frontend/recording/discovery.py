@@ -30,7 +30,9 @@ from shardplan.frontend.recording.opaque.small_sizes import made_up
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
-from shardplan.frontend.recording.tape import PLAN, Kind, Source
+from shardplan.frontend.recording.tape import PLAN, Kind, Source, Tape
+from shardplan.frontend.recording.towers.slotted_tape import slotted
+from shardplan.frontend.recording.towers.tower_recorder import recorder_class
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
@@ -108,7 +110,7 @@ def _attempt(
     model: nn.Module, arguments: Arguments, name: str, probes: Probes, opaque: Mapping[str, Obstacle]
 ) -> Graph:
     with leaving_no_trace(model), torch.enable_grad():
-        recorder = Recorder(model, _NoValues(), probes, {})
+        recorder = recorder_class(model)(model, _NoValues(), probes, {})
         result = record(recorder, model, model, arguments, opaque)
         loss = recorder.value_of(required_loss(result))
         returned = [leaf.value for leaf in pytree.tree_leaves(result) if type(leaf) is Handle]
@@ -117,6 +119,13 @@ def _attempt(
             gc.collect()
         kept = Owed.of(recorder, loss).planned
     others = [value for value in dict.fromkeys(returned) if value != loss and value not in kept]
+    if towers := slotted(recorder, loss, [*kept, *others]):
+        script = Script.of(towers.tape, loss, towers.results, recorder.writes.statistics)
+        with contextlib.suppress(NoGraphError):
+            graph = script.graph(towers.tape, script.numbers(towers.tape), model, {}, name)
+            notes = _notes(recorder, towers.tape, script)
+            graph = _described(graph, model, len(set(kept) - towers.moved), opaque, notes)
+            return with_document_length(graph, _document_length(recorder))
     script = Script.of(recorder.tape, loss, [*kept, *others], recorder.writes.statistics)
     direct = None
     if not (kept or script.opaque):  # its own export also knows for which sizes its branches hold
@@ -128,8 +137,7 @@ def _attempt(
     graph = script.graph(recorder.tape, script.numbers(recorder.tape), model, {}, name)
     if direct and "batch" not in graph.symbols:
         return with_document_length(direct, document_length)
-    origin = origin_of(model) | {"kept": len(kept), "opaque": {path: o.cause for path, o in opaque.items()}}
-    graph = replace(graph, origin=origin, warnings=tuple(_notes(recorder, script)))
+    graph = _described(graph, model, len(kept), opaque, _notes(recorder, recorder.tape, script))
     return with_document_length(graph, document_length)
 
 
@@ -160,11 +168,18 @@ def _document_length(recorder: Recorder) -> int | None:
     return max(lengths)
 
 
-def _notes(recorder: Recorder, script: Script) -> Iterator[str]:
+def _described(
+    graph: Graph, model: nn.Module, kept: int, opaque: Mapping[str, Obstacle], notes: Iterator[str]
+) -> Graph:
+    origin = origin_of(model) | {"kept": kept, "opaque": {path: o.cause for path, o in opaque.items()}}
+    return replace(graph, origin=origin, warnings=tuple(notes))
+
+
+def _notes(recorder: Recorder, tape: Tape, script: Script) -> Iterator[str]:
     """Yields one warning for each kind of opaque call, which names all the modules that make it."""
     alike: dict[tuple[str, str], dict[str, None]] = {}
     for (module, _), place in script.opaque.items():
-        profile = recorder.tape.steps[place].entry.template
+        profile = tape.steps[place].entry.template
         how = "on each rank's own samples" if profile.split else "unsplit"
         text = recorder.reasons[profile.what].replace(f"'{module or 'forward'}'", "{}", 1)
         alike.setdefault((text, how), {})[f"'{module or 'forward'}'"] = None
