@@ -13,7 +13,6 @@ import shardplan
 from examples import own_experts
 from shardplan import Graph, InputError
 from shardplan.api import graph_of
-from shardplan.frontend.huggingface.hf_experts import activation_of
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.pooling import pooling
 from shardplan.graph.lora_settings import Lora
@@ -81,7 +80,9 @@ def test_a_float32_router_stays_wide_at_half_precision():
     graph = at_precision(zoo.graph("deepseek_v3"), "bf16-mixed")
     assert {graph.by_name[n.operands[0]].dtype for n in graph.nodes if n.kind == "ranking"} == {"float32"}
     for node in (node for node in graph.nodes if node.kind == "experts"):
-        assert {graph.by_name[node.operands[slot]].dtype for slot in (0, *experts.MATRICES)} == {"bfloat16"}
+        assert {graph.by_name[name].dtype for name in (node.inputs[0], *node.inputs[experts.UP :])} == {
+            "bfloat16"
+        }
     model, inputs = zoo.model("deepseek_v3"), zoo.inputs("deepseek_v3")
     assert graph_loss(graph, model, inputs).item() == pytest.approx(model(**inputs).loss.item(), rel=0.02)
 
@@ -119,22 +120,6 @@ def test_other_families(name, monkeypatch):
     assert count_of_experts(graph)
     assert_tokens_can_be_split(graph)
     assert_equals_model(graph, model, zoo.inputs(name, 3, 9), batch=3, seq=9)
-
-
-def test_experts_of_another_form_run_their_own_code():
-    products = [n for n in graph_of(small_config("gpt_oss"), seq=8).nodes if n.kind == "_grouped_mm"]
-    assert products and all(node.attrs["flops"] for node in products)
-    gates = [
-        lambda both: functional.silu(both.chunk(2, -1)[0].clamp(max=100)) * both.chunk(2, -1)[1],
-        lambda both: functional.silu(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1].clamp(min=-100),
-        lambda both: functional.silu(both[..., ::2]) * both[..., 1::2],
-        lambda both: functional.mish(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1],
-    ]
-    model = zoo.model("mixtral")
-    for gate in gates:
-        model.model.layers[1].mlp.experts._apply_gate = gate
-        assert activation_of(model.model.layers[1].mlp.experts) is None
-    assert activation_of(model.model.layers[0].mlp.experts) == "silu"
 
 
 @pytest.mark.parametrize(

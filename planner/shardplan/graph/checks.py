@@ -7,6 +7,8 @@ from collections.abc import Hashable, Mapping
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.dtypes import FLOATING, ITEMSIZE
 from shardplan.graph.nodes import Dataflow, Node
+from shardplan.graph.ops.expert_program import check_steps
+from shardplan.graph.ops.experts_op import body_of
 from shardplan.graph.ops.operators import factoring_of
 from shardplan.graph.schema import GraphFile
 from shardplan.graph.sizes import bind_shape
@@ -27,6 +29,8 @@ def checked_nodes(nodes: tuple[Node, ...], file: GraphFile) -> tuple[Node, ...]:
     for node in unlike.values():
         if not node.is_source:
             factoring_of(node, graph.call(node, file.symbols))
+        if node.kind == "experts":
+            _check_body(node)
     loss = graph.by_name[file.loss]
     if any(dim != 1 for dim in loss.shape) or loss.dtype not in FLOATING:
         raise InputError(
@@ -61,6 +65,13 @@ def _ordered(nodes: tuple[Node, ...], file: GraphFile) -> tuple[Node, ...]:
         shown = names if len(names) <= 8 else [*names[:7], "..."]
         raise InputError(f"The graph has a cycle: {' -> '.join([*shown, names[0]])}.")
     return tuple(nodes[index] for index in networkx.lexicographical_topological_sort(flow))
+
+
+def _check_body(node: Node) -> None:
+    try:
+        check_steps(body_of(node))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise InputError(f"Node '{node.name}' ({node.op}) is not valid: {error}.") from error
 
 
 def _check_tensor(node: Node, symbols: Mapping[str, int]) -> None:

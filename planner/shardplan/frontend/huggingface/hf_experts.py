@@ -1,22 +1,37 @@
 """Makes transformers trace each block of experts as one operator."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplan.compat.huggingface import apply_gate, collected_outputs, is_collecting_hook, using_experts
+from shardplan.compat.huggingface import (
+    apply_gate,
+    apply_post_expert_norm,
+    collected_outputs,
+    is_collecting_hook,
+    using_experts,
+)
 from shardplan.errors import InputError
-from shardplan.frontend.ops.experts import ACTIVATIONS, apply_experts
+from shardplan.frontend.ops.expert_tracing import (
+    BOTH,
+    INPUT,
+    NUMBERS,
+    WEIGHT,
+    Formula,
+    NoBodyError,
+    trace_rows,
+)
+from shardplan.frontend.ops.experts import Projection, routed_experts
 from shardplan.frontend.refusal import NoGraphError
 
 NAME = "shardplan"
 _FLAGS = ("config", "has_gate", "has_bias", "is_transposed")
-_ACTIVATION = "_shardplan_activation"
+_PATH = "_shardplan_path"
 
 
 def expert_blocks(model: torch.nn.Module) -> dict[str, Any]:
@@ -71,59 +86,63 @@ def whole_experts(model: torch.nn.Module) -> Iterator[None]:
         if blocks:
             from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-            ALL_EXPERTS_FUNCTIONS.register(NAME, experts)
+            ALL_EXPERTS_FUNCTIONS.register(NAME, _traced_experts)
         for path, block in blocks.items():
-            if (activation := activation_of(block)) is None:
-                raise NoGraphError(path, "its experts are not of a form that shardplan has an operator for")
-            setattr(block, _ACTIVATION, activation)
-            stack.callback(delattr, block, _ACTIVATION)
+            setattr(block, _PATH, path)
+            stack.callback(delattr, block, _PATH)
         for config in {id(block.config): block.config for block in blocks.values()}.values():
             stack.enter_context(using_experts(config, NAME))
         yield
 
 
-def activation_of(block: Any) -> str | None:
-    """Identifies a block's activation by running it, since a class may replace or clamp the configured one.
-
-    None for experts with biases, norms, further parameters or a gate of their own.
-    """
-    own = {name for name, _ in block.named_parameters()} - {"gate_up_proj", "up_proj", "down_proj"}
-    if block.has_bias or own or getattr(block, "has_post_expert_norm", False):
-        return None
-    return next((name for name, act in ACTIVATIONS.items() if _computes(block, act)), None)
-
-
-def _computes(block: Any, act: Callable[[Tensor], Tensor]) -> bool:
-    gate, up = _probe()
-    found = apply_gate(block, torch.cat([gate, up], -1)) if block.has_gate else block.act_fn(gate.clone())
-    wanted = act(gate) * up if block.has_gate else act(gate)
-    return found.shape == wanted.shape and torch.allclose(found.double(), wanted, rtol=1e-5, atol=1e-6)
-
-
-@cache
-def _probe() -> tuple[Tensor, Tensor]:
-    """Values of both signs, from far below to far above any limit that a gate may clamp at."""
-    sizes = torch.logspace(-2, 6, 81, dtype=torch.float64, device="cpu")
-    gate = torch.cat([-sizes, sizes]).expand(2, -1)
-    return gate, torch.stack([gate[0].roll(7), torch.ones_like(gate[0])])
+def _traced_experts(block: Any, *args: Any, **kwargs: Any) -> Tensor:
+    try:
+        return _experts(block, *args, **kwargs)
+    except NoBodyError as error:
+        raise NoGraphError(getattr(block, _PATH), f"each of its experts {error}") from error
 
 
 def experts_or_stock(stock: Callable[..., Tensor], block: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """The block's call as one operator or, if its experts have no such form, by transformers' `stock` function."""
-    with ThreadPoolExecutor(1) as unobserved:
-        activation = unobserved.submit(activation_of, block).result()
-    if activation is None:
-        return stock(block, *args, **kwargs)
-    return partial(experts, activation=activation)(block, *args, **kwargs)
+    """The block's call as one operator or, if no body can hold its experts, by transformers' `stock` function."""
+    with suppress(NoBodyError):
+        return _experts(block, *args, **kwargs)
+    return stock(block, *args, **kwargs)
 
 
-def experts(
-    block: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, activation: str = ""
-) -> Tensor:
-    up, down, gate = block.gate_up_proj if block.has_gate else block.up_proj, block.down_proj, None
+def _experts(block: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Takes the tokens, their experts and their weights, whatever a class calls them."""
+    x, chosen, weights = inspect.signature(block.forward).bind(*args, **kwargs).arguments.values()
+    fused = "gate_up_proj" if block.has_gate else "up_proj"
+    up, down = (_projection(block, name) for name in (fused, "down_proj"))
+    _, features, width = map(int, down.matrices.shape)
     if block.has_gate:
-        gate, up = up.chunk(2, 2 if block.is_transposed else 1)
-    if block.is_transposed:
-        up, down, gate = up.mT, down.mT, None if gate is None else gate.mT
-    activation = activation or getattr(block, _ACTIVATION)
-    return apply_experts(hidden_states, top_k_index, top_k_weights, up, down, gate, activation=activation)
+        inner = trace_rows(partial(apply_gate, block), {BOTH: 2 * width}, width, x.dtype, block)
+    else:
+        inner = trace_rows(block.act_fn, {"up": width}, width, x.dtype, block)
+    after = None
+    if getattr(block, "has_post_expert_norm", False):
+        given = {"down": features, NUMBERS: 1}
+        after = trace_rows(partial(apply_post_expert_norm, block), given, features, x.dtype, block)
+    _check_all_weights_are_read(block, [fused, "down_proj"], [inner, after])
+    layers, read = {"up": up, "down": down}, set(inner.leaves(INPUT))
+    if block.has_gate and BOTH not in read:
+        halves = (part.chunk(2, 1) if part is not None else (None, None) for part in up)
+        layers["gate"], layers["up"] = map(Projection, *halves)
+    elif len(read) > 1:
+        raise NoBodyError("takes its gate and its up both as halves and as alternating")
+    return routed_experts(x, chosen, weights, layers, inner, after)
+
+
+def _projection(block: Any, name: str) -> Projection:
+    matrices = getattr(block, name)
+    biases = getattr(block, f"{name}_bias") if block.has_bias else None
+    return Projection(matrices.mT if block.is_transposed else matrices, biases)
+
+
+def _check_all_weights_are_read(block: Any, layers: list[str], formulas: list[Formula | None]) -> None:
+    """A class with further parameters must use them in a forward of its own."""
+    known = {*layers, *(f"{name}_bias" for name in layers if block.has_bias)}
+    read = {id(weight) for formula in formulas if formula for weight in formula.leaves(WEIGHT)}
+    for name, weight in block.named_parameters():
+        if id(weight) not in read and name.removeprefix("parametrizations.").partition(".")[0] not in known:
+            raise NoBodyError(f"has the further parameter {name}")

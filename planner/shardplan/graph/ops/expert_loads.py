@@ -1,13 +1,17 @@
 """One device's part of an experts operator: its rows, and the bytes that they take at each moment."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
-from shardplan.graph.ops.experts_op import CHOSEN, DOWN, GATE, TOKENS, UP, WEIGHTS, is_gated
+from shardplan.graph.ops.expert_body import FEATURES, ROWS, SCORE
+from shardplan.graph.ops.expert_program import ARRIVED, VIEWS, BackwardOp, ExpertProgram, RowKernel
+from shardplan.graph.ops.experts_op import CHOSEN, TOKENS, UP, WEIGHTS, slots_of
+from shardplan.graph.ops.operators import OPERATORS
 
 INDEX_BYTES = ITEMSIZE["int64"]
 
@@ -43,11 +47,6 @@ class Load:
         return self.call.operand(UP)[0]
 
     @property
-    def entering(self) -> int:
-        """The products that read the rows: up, and perhaps the gate."""
-        return 1 + is_gated(self.call)
-
-    @property
     def regroups(self) -> bool:
         """Rows arrive by sender, and the products need them by expert."""
         return self.members > 1 and self.experts > 1
@@ -59,15 +58,6 @@ class Load:
     @property
     def rows_bytes(self) -> int:
         return self.received * self.call.shape[-1] * ITEMSIZE[self.call.dtype]
-
-    @property
-    def inner_bytes(self) -> int:
-        """Of the rows at the experts' inner width."""
-        return self.received * self.call.operand(UP)[1] * ITEMSIZE[self.call.dtype]
-
-    @property
-    def product_flops(self) -> float:
-        return 2.0 * self.received * math.prod(self.call.operand(UP)[1:])
 
     @property
     def _weight_itemsize(self) -> int:
@@ -92,66 +82,132 @@ class Load:
         rows, weights = self.exchanged_row_bytes, self.exchanged_weight_bytes
         return weights + 2 * rows, rows * (any(needs) + needs[TOKENS]) + weights * needs[WEIGHTS]
 
-    def stash_bytes(self, needs: Sequence[bool]) -> int:
-        """The rows, what the activation reads, each row's weight, and the orders of the rows."""
-        each = self.rows_bytes * keeps_rows(needs) + self.entering * self.inner_bytes
-        each += self.received * (self._weight_itemsize + self.regroups * INDEX_BYTES)
-        return self.pieces * each + math.prod(self.call.operand(CHOSEN)) * INDEX_BYTES
-
-    def forward_workspace_bytes(self) -> int:
-        """What forward holds at its fullest moment, beyond the result and the stash."""
-        result = work.result_bytes(self.call)
-        moments = [
-            self.inner_bytes + self.rows_bytes,
-            self._moving_bytes,
-            self.sent_bytes + result // self.pieces,
-        ]
-        if self.pieces > 1:  # the other half is on its way meanwhile, and then the two are joined
-            moments = [*(moment + self.sent_bytes + self.rows_bytes for moment in moments), 2 * result]
-        return max(moments) - result
-
-    def backward_workspace_bytes(self, needs: Sequence[bool]) -> int:
-        """What backward holds at its fullest moment, beyond the operands' gradients."""
-        made = [work.operand_bytes(self.call, slot) * need for slot, need in enumerate(needs)] + [0]
-        inner, rows, entering, total = self.inner_bytes, self.rows_bytes, self.entering, sum(made)
-        tokens = made[TOKENS] // self.pieces
-        # Up to the start of the rows' way back, and from its end.
-        computing = [
-            made[DOWN] + rows + inner,
-            made[DOWN] + (entering + 1) * inner,
-            made[DOWN] + entering * inner + max(entering * rows, self._moving_bytes) * needs[TOKENS],
-        ]
-        finishing = [
-            made[DOWN] + entering * inner + self.sent_bytes * needs[TOKENS] + tokens,
-            total - made[TOKENS] + tokens - made[GATE] + entering * inner,
-            total - made[TOKENS] + tokens + inner,
-        ]
-        if self.pieces == 1:
-            return max(self._moving_bytes, *computing, *finishing) - total
-        travelling = self.sent_bytes + rows
-        # The second half's gradient of a matrix is made whole, and then added to the first's.
-        second = max(self._moving_bytes, computing[0], *(each - made[DOWN] for each in computing))
-        moments = [travelling + max(self._moving_bytes, *computing), total + entering * inner + made[UP]]
-        if needs[TOKENS]:  # each half finishes while the other's rows go back
-            waiting = entering * inner + travelling
-            moments += waiting + made[DOWN] + second, waiting + max(finishing)
-            moments += total + entering * inner + self.sent_bytes, total + made[TOKENS]
-        else:
-            moments += travelling + max(finishing), total + second
-        return max(moments) - total
-
-    @property
-    def _moving_bytes(self) -> int:
-        """Rows on their way between tokens and experts are in two buffers at once."""
-        dispatching = self.sent_bytes + self.rows_bytes * (self.members > 1)
-        return max(dispatching, 2 * self.rows_bytes * self.regroups)
-
 
 def most_chosen(choices: int, among: int, experts: int) -> int:
     """How many of a token's choices can fall `among` so many of the experts, which caps any imbalance."""
     return choices if among == experts else min(choices, among)
 
 
-def keeps_rows(needs: Sequence[bool]) -> bool:
-    """Only the gradients of the matrices that read the rows need them."""
-    return needs[UP] or any(needs[GATE:])
+class RowTensors:
+    """The sizes of a program's tensors under a load, and what they add up to."""
+
+    def __init__(self, load: Load, program: ExpertProgram) -> None:
+        self.load, self.program, call = load, program, load.call
+        self.widths = {"": 1, FEATURES: call.shape[-1]}
+        for terms, shape in zip(program.body.weights.values(), call.shapes[UP:], strict=True):
+            self.widths.update(zip(terms, shape or (), strict=True))
+        whole = {name: work.operand_bytes(call, slot) for name, slot in slots_of(program.body).items()}
+        self.nbytes = {
+            name: whole[weight]
+            if weight
+            else self.widths[width] * ITEMSIZE[dtype] * (load.received if by_row else 1)
+            for name, (width, by_row, dtype, weight) in program.tensors.items()
+        }
+
+    def call(self, name: str, operands: Sequence[str]) -> Call:
+        """An elementwise step, as the operator table reads it."""
+        tensors = [self.program.tensors[each] for each in (*operands, name)]
+        *shapes, shape = ((self.load.received if t.by_row else 1, self.widths[t.width]) for t in tensors)
+        return Call(tuple(shapes), tuple(t.dtype for t in tensors[:-1]), shape, tensors[-1].dtype, {})
+
+    def scratch_bytes(self, kernel: RowKernel) -> int:
+        """A SLOPE makes its operator's result again, and then takes what that one's backward does."""
+        if kernel.step.op != BackwardOp.SLOPE:
+            return 0
+        attrs = dict(kernel.step.attrs)
+        step, wanted = attrs["of"], attrs["of"].args[attrs["slot"]]
+        needs = [name == wanted for name in step.operands]
+        workspace = OPERATORS[step.op].workspace_bytes(self.call(step.name, step.operands), needs)
+        return self.nbytes[step.name] + workspace
+
+    def stash_bytes(self) -> int:
+        """What the program keeps, and the orders of the rows."""
+        return self.load.pieces * sum(self.nbytes[name] for name in self.program.kept) + self._order_bytes
+
+    @property
+    def _order_bytes(self) -> int:
+        load = self.load
+        return (
+            load.pieces * load.received * load.regroups + math.prod(load.call.operand(CHOSEN))
+        ) * INDEX_BYTES
+
+    def forward_workspace_bytes(self) -> int:
+        """What forward holds at its fullest moment, beyond the result and the stash."""
+        return _Sweep(self).forward()
+
+    def backward_workspace_bytes(self) -> int:
+        """What backward holds at its fullest moment, beyond the operands' gradients."""
+        return _Sweep(self).backward()
+
+
+class _Sweep:
+    """Makes and frees bytes as the runtime does. A piece's generator yields where the runtime's does."""
+
+    def __init__(self, tensors: RowTensors) -> None:
+        self._tensors, self._load, self._program = tensors, tensors.load, tensors.program
+        self._held = self._peak = self._combined = 0
+        self._collected: set[str] = set()
+
+    def forward(self) -> int:
+        return self._in_turns([self._forward() for _ in range(self._load.pieces)])
+
+    def backward(self) -> int:
+        return self._in_turns([self._backward() for _ in range(self._load.pieces)])
+
+    def _in_turns(self, pieces: list[Iterator[None]]) -> int:
+        list(zip_longest(*pieces))
+        if len(pieces) > 1:  # their tokens are joined
+            self._swap(self._combined, self._combined)
+        return self._peak - self._held
+
+    def _swap(self, made: int, freed: int = 0) -> None:
+        self._peak = max(self._peak, self._held + made)
+        self._held += made - freed
+
+    def _forward(self) -> Iterator[None]:
+        self._swap(self._tensors.nbytes[SCORE])
+        yield from [None] * (self._load.members > 1)
+        yield from self._spread(ROWS)
+        yield from self._run(self._program.forward)
+        yield from self._combine()
+
+    def _backward(self) -> Iterator[None]:
+        yield from self._spread(ARRIVED)
+        yield from self._run(self._program.backward)
+
+    def _spread(self, name: str) -> Iterator[None]:
+        load, rows = self._load, self._tensors.nbytes[name]
+        self._swap(load.sent_bytes)
+        if load.members > 1:
+            self._swap(rows)
+            yield
+            self._swap(0, load.sent_bytes)
+        self._swap(rows * load.regroups, rows * load.regroups)
+
+    def _combine(self) -> Iterator[None]:
+        load, result = self._load, work.result_bytes(self._load.call) // self._load.pieces
+        self._swap(load.rows_bytes * load.regroups, load.rows_bytes * load.regroups)
+        if load.members > 1:
+            self._swap(load.sent_bytes)
+            yield
+            self._swap(0, load.rows_bytes)
+        self._swap(result, load.sent_bytes)
+        self._combined += result
+
+    def _run(self, kernels: Sequence[RowKernel]) -> Iterator[None]:
+        nbytes, views = self._tensors.nbytes, set()
+        for kernel in kernels:
+            step, stays = kernel.step, kernel.into
+            if step.op in VIEWS:
+                views.add(step.name)
+            elif step.op == BackwardOp.RETURN:
+                stays = step.args[0]
+                yield from self._combine()
+            elif step.op == BackwardOp.COLLECT:
+                stays = None if step.args[1] in self._collected else step.args[0]
+                self._collected.add(step.args[1])
+            elif kernel.into is None:
+                scratch = self._tensors.scratch_bytes(kernel)
+                self._swap(nbytes[step.name] + scratch, scratch)
+            for name in kernel.frees:
+                self._held -= 0 if name == stays or name in views else nbytes[name]

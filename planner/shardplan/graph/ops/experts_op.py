@@ -1,22 +1,30 @@
-"""The experts of a mixture as one operator: each token's weighted sum of its chosen experts' MLPs.
+"""The experts of a mixture as one operator: for each token, the sum of what its chosen experts give.
 
-An expert gives `down @ (activation(gate @ x) * (up @ x))`, or `down @ activation(up @ x)` if there is no gate.
-A *row* is one token on its way through one expert.
+What an expert computes is the node's `body`. A *row* is one token on its way through one expert.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from shardplan.graph.nodes import Call, Dataflow, Node
-from shardplan.graph.ops.factors import Factoring, pattern
+from shardplan.graph.ops.expert_body import EXPERT as EXPERT
+from shardplan.graph.ops.expert_body import LANES, MAX_WEIGHTS, ROWS, SCORE, ExpertBody, Step, read_body
+from shardplan.graph.ops.expert_body import WIDTH as WIDTH
+from shardplan.graph.ops.factors import Factoring, Rule, pattern
 
-TOKENS, CHOSEN, WEIGHTS, UP, DOWN, GATE = range(6)
-MATRICES = (UP, DOWN, GATE)
-EXPERT, WIDTH = "e", "f"
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
-
-_RULE = pattern("... d, ... k, ... k, e f d, e d f, e f d -> ... d", whole="d k")
+TOKENS, CHOSEN, WEIGHTS, UP, DOWN = range(5)
+MATRICES = range(UP, UP + MAX_WEIGHTS)
+"""The slots of the body's weights."""
+ACTIVATIONS = {
+    "silu": "h = silu({})",
+    "gelu": "h = gelu({})",
+    "gelu_tanh": "h = gelu({}, approximate='tanh')",
+    "relu": "h = relu({})",
+    "relu2": "r = relu({}); h = square(r)",
+}
+"""What a node may give as its `activation`, in place of a body."""
 
 
 def expert_nodes(graph: Dataflow) -> list[Node]:
@@ -28,38 +36,63 @@ def expert_counts(graph: Dataflow) -> list[int]:
     return sorted({int(graph.by_name[node.operands[UP]].shape[0]) for node in expert_nodes(graph)})
 
 
-def factors(call: Call) -> Factoring:
-    tokens, chosen, weights, up, down = (call.operand(slot) for slot in range(GATE))
-    factoring = _RULE(call)
+def body_of(call: Call | Node) -> ExpertBody:
+    if "body" in call.attrs or "activation" not in call.attrs:
+        return read_body(call.attrs["body"])
     if (activation := call.attrs["activation"]) not in ACTIVATIONS:
         raise ValueError(f"its activation is {activation!r}, not one of {', '.join(ACTIVATIONS)}")
+    inner = f"u = linear(rows, up); {ACTIVATIONS[activation].format('u')}; s = mul(h, score)"
+    if len(call.shapes if isinstance(call, Call) else call.inputs) > DOWN + 1:
+        inner = f"g = linear(rows, gate); {ACTIVATIONS[activation].format('g')}; m = mul(h, u)"
+        inner = f"gate: e f d; u = linear(rows, up); {inner}; s = mul(m, score)"
+    return read_body(f"up: e f d; down: e d f; {inner}; y = linear(s, down)")
+
+
+@lru_cache(maxsize=256)
+def slots_of(body: ExpertBody) -> dict[str, int]:
+    """Which operand each of a body's inputs comes from."""
+    return {ROWS: TOKENS, SCORE: WEIGHTS} | dict(zip(body.weights, MATRICES, strict=False))
+
+
+@lru_cache(maxsize=256)
+def _rule(body: ExpertBody) -> Rule:
+    declared = [" ".join(terms) for terms in body.weights.values()]
+    factors = {factor.strip("()") for terms in declared for factor in terms.split()}
+    whole = factors - {EXPERT} - ({WIDTH} if body.added_once is not None else set())
+    return pattern(f"... d, ... k, ... k, {', '.join(declared)} -> ... d", whole=" ".join(["k", *whole]))
+
+
+def factors(call: Call) -> Factoring:
+    body, (tokens, chosen, weights) = body_of(call), (call.operand(slot) for slot in range(UP))
+    shapes = [call.operand(slot) for slot in MATRICES[: len(body.weights)]]
+    factoring = _rule(body)(call)
     if call.dtypes[CHOSEN] != "int64":
         raise ValueError(f"the chosen experts must be int64, not {call.dtypes[CHOSEN]}")
     if tokens != call.shape or chosen != weights or chosen[:-1] != tokens[:-1]:
         raise ValueError("each token needs its own chosen experts, and a weight for each of them")
-    gate = call.shapes[GATE] if is_gated(call) else up
-    if down != (up[0], tokens[-1], up[1]) or up[2] != tokens[-1] or gate != up:
-        raise ValueError(
-            "up and gate must be [experts, width, features], and down [experts, features, width]"
-        )
+    sizes = {**factoring.sizes, LANES: 2}
+    for (name, terms), shape in zip(body.weights.items(), shapes, strict=True):
+        wanted = tuple(math.prod(sizes[factor] for factor in term.strip("()").split()) for term in terms)
+        if shape != wanted:
+            raise ValueError(f"its weight '{name}' must be [{', '.join(terms)}], which is {list(wanted)}")
     return replace(factoring, routed=EXPERT)
 
 
-def is_gated(call: Call) -> bool:
-    return len(call.shapes) > GATE and call.shapes[GATE] is not None
+def _product_flops(call: Call, body: ExpertBody, product: Step) -> float:
+    matrices = call.operand(slots_of(body)[product.args[1]])
+    return 2.0 * math.prod(call.operand(CHOSEN)) * math.prod(matrices[1:])
 
 
 def flops(call: Call) -> float:
     """Of the chosen experts alone."""
-    return 2.0 * math.prod(call.operand(CHOSEN)) * math.prod(call.operand(UP)[1:]) * (2 + is_gated(call))
-
-
-def backward_products(needs: Sequence[bool], *, gated: bool) -> int:
-    """One for each trained matrix, one back through `down`, and one back through each other matrix to the tokens."""
-    through_down = any(need for slot, need in enumerate(needs) if slot != DOWN)
-    return sum(needs[UP:]) + through_down + needs[TOKENS] * (1 + gated)
+    body = body_of(call)
+    return sum(_product_flops(call, body, product) for product in body.products)
 
 
 def backward_flops(call: Call, needs: Sequence[bool]) -> float:
-    gated = is_gated(call)
-    return flops(call) * backward_products(needs, gated=gated) / (2 + gated)
+    """Each product has one in backward for each of its operands that needs a gradient."""
+    body = body_of(call)
+    trained = body.downstream({name for name, slot in slots_of(body).items() if needs[slot]})
+    return sum(
+        _product_flops(call, body, each) * len(trained.intersection(each.args)) for each in body.products
+    )

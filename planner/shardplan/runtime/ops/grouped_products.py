@@ -46,6 +46,19 @@ class Grouping:
                 torch.mm(first.T, second, out=out)
         return result
 
+    def pick(self, stacked: Tensor) -> Tensor:
+        """`[groups, a]` gives `[rows, a]`: for each row its group's vector. `[groups]` gives a column."""
+        rows = torch.arange(sum(self._sizes), dtype=torch.int32, device=stacked.device)
+        vectors = stacked if stacked.dim() > 1 else stacked[:, None]
+        return vectors.index_select(0, torch.searchsorted(self._ends, rows, right=True))
+
+    def sums(self, rows: Tensor) -> Tensor:
+        """`[rows, a]` gives `[groups, a]`. A bag adds in a fixed order, which an indexed add on a GPU does not."""
+        if not rows.numel():
+            return rows.new_zeros(len(self._sizes), rows.shape[1])
+        places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        return functional.embedding_bag(places, rows, functional.pad(self._ends[:-1], (1, 0)), mode="sum")
+
     def _has_kernel(self, *operands: Tensor) -> bool:
         first = operands[0]
         if isinstance(first, FakeTensor) or first.dtype not in _GROUPED_DTYPES:

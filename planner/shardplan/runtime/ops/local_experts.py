@@ -1,48 +1,43 @@
 """Experts on some of the tokens, some of the experts, or part of their width. No token is dropped.
 
 The operator is one autograd node, so a rank with no rows runs the same collectives as any other. Its tokens run as
-one piece, or as two that take turns. The order in which tensors are made and freed here is the one that
-`graph/ops/expert_loads.py` prices.
+one piece, or as two that take turns. Each piece runs the kernels that `graph/ops/expert_program.py` lists.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardplan.frontend.ops.experts import ACTIVATIONS
-from shardplan.graph.ops.expert_loads import keeps_rows
-from shardplan.graph.ops.experts_op import CHOSEN, DOWN, GATE, TOKENS, UP, WEIGHTS
+from shardplan.frontend.ops.experts import run_step
+from shardplan.graph.ops.expert_body import ROWS, SCORE, WIDTH, BodyOp, Step
+from shardplan.graph.ops.expert_program import (
+    ARRIVED,
+    IN_PLACE,
+    BackwardOp,
+    ExpertProgram,
+    RowKernel,
+    program_of,
+)
+from shardplan.graph.ops.experts_op import CHOSEN, TOKENS, UP, WEIGHTS, body_of, slots_of
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.ops.expert_dispatch import Dispatch, Turns, in_turns, token_pieces
 from shardplan.runtime.ops.grouped_products import Grouping
+from shardplan.runtime.ops.interpreter import torch_dtype
 from shardplan.runtime.ops.local_operator import LocalOperator
 
-_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": torch.ops.aten.silu_backward,
-    "gelu": torch.ops.aten.gelu_backward,
-    "gelu_tanh": lambda gradient, x: torch.ops.aten.gelu_backward(gradient, x, approximate="tanh"),
-    "relu": lambda gradient, x: torch.ops.aten.threshold_backward(gradient, x, 0),
-    "relu2": lambda gradient, x: x.relu().mul_(gradient).mul_(2),
-}
-"""From the gradient of an activation's result, and its input, to the input's gradient."""
-
-_SAVED_BY_PIECE = 7
-Matrices = Sequence[Any]
-"""Up, down, and the gate or None."""
+_ROUTING_TENSORS = 3
 
 
 def experts(work: LocalOperator, operands: Sequence[Tensor], count: Tensor | None) -> Tensor:
-    gate = operands[GATE] if len(operands) > GATE else None
-    result: Tensor = apply(_Experts, work, *operands[:GATE], gate)
+    """Where the width is split, only the first rank adds a bias to the result. The others add zeros."""
+    body = body_of(work.call)
+    if any(work.groups.coords[axis] for axis in work.axes_of(WIDTH)):
+        once = {slots_of(body)[name] for name in body.added_once or ()}
+        operands = [operand * 0 if slot in once else operand for slot, operand in enumerate(operands)]
+    result: Tensor = apply(_Experts, work, *operands)
     return result
-
-
-def _hidden(activation: str, lifted: Tensor, gated: Tensor | None, scales: Tensor) -> Tensor:
-    """A row's weight goes in here and not after `down`, so that its gradient does not need the row's result."""
-    act = ACTIVATIONS[activation]
-    return (act(lifted) if gated is None else act(gated).mul_(lifted)).mul_(scales)
 
 
 def _joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -52,105 +47,139 @@ def _joined(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, work: LocalOperator, *operands: Any) -> Tensor:
-        x, chosen, weights, *matrices = operands
-        context.work, keeps = work, keeps_rows(context.needs_input_grad[1:])
-        pieces = (
-            Dispatch.of_pieces(work, chosen),
-            token_pieces(x, work.pieces),
-            token_pieces(weights, work.pieces),
-        )
-        activation = work.call.attrs["activation"]
-        done = in_turns(_forward(*piece, matrices, activation, keeps) for piece in zip(*pieces, strict=True))
-        context.save_for_backward(*matrices, *(tensor for _, saved in done for tensor in saved))
-        return _joined([result for result, _ in done], work.call.shape)
+        (x, chosen, scores), weights = operands[:UP], operands[UP:]
+        context.work, context.program = work, program_of(work.call, context.needs_input_grad[1:])
+        runs = [_Piece(context.program, dispatch, weights) for dispatch in Dispatch.of_pieces(work, chosen)]
+        pieces = zip(runs, token_pieces(x, work.pieces), token_pieces(scores, work.pieces), strict=True)
+        results = in_turns(run.forward(*given) for run, *given in pieces)
+        context.save_for_backward(*weights, *(tensor for run in runs for tensor in run.saved()))
+        return _joined(results, work.call.shape)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        work, needs, (up, down, gate, *saved) = (
-            context.work,
-            context.needs_input_grad[1:],
-            context.saved_tensors,
-        )
+        work, program, saved = context.work, context.program, list(context.saved_tensors)
+        count, each = len(program.body.weights), _ROUTING_TENSORS + len(program.kept)
         made: dict[int, Tensor] = {}
-        done = in_turns(
-            _backward(
-                work,
-                piece,
-                saved[number * _SAVED_BY_PIECE :][:_SAVED_BY_PIECE],
-                (up, down, gate),
-                needs,
-                made,
-            )
-            for number, piece in enumerate(token_pieces(gradient, work.pieces))
-        )
+
+        def run(start: int, piece: Tensor) -> Turns[dict[int, Tensor]]:
+            routing, kept = saved[start:][:_ROUTING_TENSORS], saved[start:][_ROUTING_TENSORS:each]
+            return _Piece(program, Dispatch(work, *routing), saved[:count]).backward(piece, kept, made)
+
+        pieces = enumerate(token_pieces(gradient, work.pieces))
+        done = in_turns(run(count + number * each, piece) for number, piece in pieces)
         for slot, shape in ((TOKENS, work.call.shape), (WEIGHTS, work.call.operand(CHOSEN))):
-            if needs[slot]:
+            if slot in done[0]:
                 made[slot] = _joined([piece.pop(slot) for piece in done], shape)
-        return None, *(made.get(slot) for slot in range(len(needs)))
+        return None, *(made.get(slot) for slot in range(UP + count))
 
 
-def _forward(
-    dispatch: Dispatch, x: Tensor, weights: Tensor, matrices: Matrices, activation: str, keeps: bool
-) -> Turns[tuple[Tensor, list[Tensor | None]]]:
-    """Returns one piece's result, and what its backward needs: the rows too, if it `keeps` them."""
-    up, down, gate = matrices
-    scales = yield from dispatch.spread_choices(weights)
-    rows = yield from dispatch.spread(x)
-    grouping = Grouping(dispatch.sizes, x.device)
-    lifted = grouping.times(rows, up.mT)
-    gated = None if gate is None else grouping.times(rows, gate.mT)
-    saved = [rows if keeps else None, lifted, gated, scales, *dispatch.tensors]
-    del rows
-    result = yield from dispatch.combine(
-        [grouping.times(_hidden(activation, lifted, gated, scales), down.mT)]
-    )
-    return result, saved
+class _Piece:
+    """One direction of one piece of the tokens."""
 
+    def __init__(self, program: ExpertProgram, dispatch: Dispatch, weights: Sequence[Tensor]) -> None:
+        self._program, self._dispatch, self._device = program, dispatch, weights[0].device
+        self._grouping, self._rows = Grouping(dispatch.sizes, self._device), sum(dispatch.sizes)
+        self._values = dict(zip(program.body.weights, weights, strict=True))
+        self._widths = {"": 1}
+        for terms, weight in zip(program.body.weights.values(), weights, strict=True):
+            self._widths.update(zip(terms, weight.shape, strict=True))
 
-def _backward(
-    work: LocalOperator,
-    gradient: Tensor,
-    saved: Sequence[Any],
-    matrices: Matrices,
-    needs: Sequence[bool],
-    totals: dict[int, Tensor],
-) -> Turns[dict[int, Tensor]]:
-    """Returns the gradients of one piece's tokens and weights by slot, and adds the matrices' to `totals`."""
-    (up, down, gate), (rows, lifted, gated, scales, *routing) = matrices, saved
-    dispatch, activation = Dispatch(work, *routing), work.call.attrs["activation"]
-    grouping, made = Grouping(dispatch.sizes, gradient.device), dict[int, Tensor]()
+    def forward(self, x: Tensor, scores: Tensor) -> Turns[Tensor]:
+        self._values[SCORE] = yield from self._dispatch.spread_choices(scores)
+        self._values[ROWS] = yield from self._dispatch.spread(x)
+        for kernel in self._program.forward:
+            self._values[kernel.step.name] = self._run(kernel)
+            self._free(kernel)
+        result = self._program.result
+        take = self._values.get if result in self._program.kept else self._values.pop
+        return (yield from self._dispatch.combine([take(result)]))
 
-    def add(slot: int, term: Tensor) -> None:
-        totals[slot] = totals[slot].add_(term) if slot in totals else term
+    def saved(self) -> list[Tensor | None]:
+        return [*self._dispatch.tensors, *(self._values[name] for name in self._program.kept)]
 
-    arrived = yield from dispatch.spread(gradient)
-    if needs[DOWN]:
-        add(DOWN, grouping.outer(arrived, _hidden(activation, lifted, gated, scales)))
-    if not any(needs[slot] for slot in (TOKENS, WEIGHTS, UP, GATE)):
+    def backward(
+        self, gradient: Tensor, kept: list[Tensor], totals: dict[int, Tensor]
+    ) -> Turns[dict[int, Tensor]]:
+        """Returns the gradients of its tokens and scores by slot, and adds the weights' to `totals`."""
+        program, values, made = self._program, self._values, dict[int, Tensor]()
+        values.update(zip(program.kept, kept, strict=True))
+        values[ARRIVED] = yield from self._dispatch.spread(gradient)
+        for kernel in program.backward:
+            name, op, args, _ = kernel.step
+            if op == BackwardOp.RETURN:
+                held = [values[args[0]]]
+                self._free(kernel)
+                made[TOKENS] = yield from self._dispatch.combine(held)
+                continue
+            if op == BackwardOp.COLLECT:
+                _collect(totals, slots_of(program.body)[args[1]], values[args[0]])
+            else:
+                values[name] = self._run(kernel)
+            self._free(kernel)
+        if program.score_gradient:
+            made[WEIGHTS] = yield from self._dispatch.combine_choices(values[program.score_gradient])
         return made
-    of_hidden = grouping.times(arrived, down)
-    del arrived
-    of_lifted = ACTIVATIONS[activation](lifted if gated is None else gated).mul_(of_hidden)
-    if needs[WEIGHTS]:
-        of_scales = (of_lifted if gated is None else of_lifted * lifted).sum(
-            1, keepdim=True, dtype=scales.dtype
-        )
-    of_hidden.mul_(scales)
-    if gated is None:
-        del of_lifted
-        inner = {UP: _SLOPES[activation](of_hidden, lifted)}
-    else:
-        inner = {UP: of_lifted.mul_(scales), GATE: _SLOPES[activation](of_hidden.mul_(lifted), gated)}
-        del of_lifted
-    del of_hidden
-    if needs[TOKENS]:
-        held = [grouping.times(inner[UP], up)]
-        if gated is not None:
-            held[0].add_(grouping.times(inner[GATE], gate))
-        made[TOKENS] = yield from dispatch.combine(held)
-    for slot in [slot for slot in inner if needs[slot]]:
-        add(slot, grouping.outer(inner.pop(slot), rows))
-    inner.clear()
-    if needs[WEIGHTS]:
-        made[WEIGHTS] = yield from dispatch.combine_choices(of_scales)
-    return made
+
+    def _free(self, kernel: RowKernel) -> None:
+        for name in kernel.frees:
+            del self._values[name]
+
+    def _run(self, kernel: RowKernel) -> Tensor:
+        step, like = kernel.step, self._program.tensors[kernel.step.name]
+        given: list[Any] = [self._values[arg] if isinstance(arg, str) else arg for arg in step.args]
+        dtype, width = torch_dtype(like.dtype), self._widths[like.width]
+        shape = (self._rows, width) if like.by_row else (width,) if like.width else ()
+        if like.weight:
+            shape = tuple(self._values[like.weight].shape)
+        if step.op in IN_PLACE:
+            out = (
+                self._values[kernel.into]
+                if kernel.into
+                else torch.empty(shape, dtype=dtype, device=self._device)
+            )
+            result: Tensor = getattr(torch, step.op)(*given, **dict(step.attrs), out=out)
+            return result
+        result = self._kernel(step, given, shape, dtype)
+        return (result if result.dim() == len(shape) else result.view(shape)).to(dtype)
+
+    def _kernel(self, step: Step, given: list[Any], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        first: Tensor = given[0]
+        match step.op:
+            case BodyOp.LINEAR:
+                return self._grouping.times(first, given[1].mT)
+            case BackwardOp.LINEAR_BACK:
+                return self._grouping.times(first, given[1])
+            case BackwardOp.OUTER:
+                return self._grouping.outer(first, given[1])
+            case BodyOp.PICK:
+                return self._grouping.pick(first)
+            case BackwardOp.SUM_GROUPS:
+                return self._grouping.sums(first)
+            case BodyOp.SUM:
+                return first.sum(-1, keepdim=True, dtype=dtype)
+            case BackwardOp.SUM_ROWS:
+                return first.sum(0, dtype=dtype)
+            case BackwardOp.EXPAND:
+                return first.new_empty(shape, dtype=dtype).copy_(first)
+            case BackwardOp.INTERLEAVE:
+                return torch.stack(given, -1).flatten(-2)
+            case BackwardOp.SLOPE:
+                return _slope(first, given[1:], **dict(step.attrs))
+        return run_step(step, given, dtype, self._device)
+
+
+def _slope(gradient: Tensor, given: list[Any], of: Step, slot: int) -> Tensor:
+    given = [each.detach() if isinstance(each, Tensor) else each for each in given]
+    with torch.enable_grad():
+        given[slot].requires_grad_()
+        result = run_step(of, given, gradient.dtype, gradient.device)
+        (found,) = torch.autograd.grad(result, given[slot], gradient.view_as(result).to(result.dtype))
+    # A later kernel may overwrite either.
+    return found.clone() if found.untyped_storage() is gradient.untyped_storage() else found.contiguous()
+
+
+def _collect(totals: dict[int, Tensor], slot: int, term: Tensor) -> None:
+    """A vector's gradient may also be another's, so only matrices are added to in place."""
+    if slot in totals:
+        term = totals[slot].add_(term) if term.dim() == 3 else totals[slot] + term
+    totals[slot] = term
