@@ -4,6 +4,8 @@ import importlib
 
 import torch
 
+import shardplan
+from shardplan.frontend.cache import cached_graph
 from shardplan.frontend.huggingface.building import build_model
 from tests import zoo
 
@@ -46,6 +48,10 @@ def model(name, **changes):
 def inputs(batch=4, seq=12):
     tokens = torch.randint(3, zoo.VOCAB, (batch, seq), generator=torch.Generator().manual_seed(0))
     return {"input_ids": tokens, "labels": tokens.masked_fill(tokens % 5 == 0, -100)}
+
+
+def graph(name):
+    return cached_graph({"mixture zoo": name}, lambda: shardplan.capture(model(name), inputs()))
 
 
 for _name in ("gpt_oss", "deepseek_v4", "llama4", "ergo"):  # ranks are forked from a process that has these

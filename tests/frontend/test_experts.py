@@ -15,10 +15,8 @@ from shardplan import Graph, InputError
 from shardplan.api import graph_of
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.pooling import pooling
-from shardplan.graph.lora_settings import Lora
 from shardplan.graph.ops import experts_op as experts
 from shardplan.graph.ops.operators import has_rule
-from shardplan.graph.passes.lora import with_lora
 from shardplan.graph.passes.precision import at_precision
 from shardplan_workers.kinds.allowed import is_allowed
 from tests import zoo
@@ -137,14 +135,6 @@ def test_other_families(name, monkeypatch):
 def test_a_bad_config_names_the_values_that_work(name, change, message):
     with pytest.raises(InputError, match=message):
         graph_of({key: value for key, value in (zoo.MIXTURES[name] | change).items() if value is not None})
-
-
-@pytest.mark.parametrize("targets", ["all-linear", "gate", "q_proj+down_proj"])
-def test_lora_refuses_targets_that_peft_takes_for_the_experts(targets):
-    with pytest.raises(
-        InputError, match=r"Give targets=kv_a_proj_with_mqa\+kv_b_proj\+o_proj\+q_a_proj\+q_b_proj,"
-    ):
-        with_lora(zoo.graph("deepseek_v3"), Lora.read({"targets": targets}))
 
 
 @pytest.mark.parametrize("activation", experts.ACTIVATIONS)

@@ -75,13 +75,8 @@ def run(folder, plans, own):
     in_two_passes(model, plans["passes"], inputs)
     assert_step_matches(adapted(["q_proj", "v_proj"]), plans["lora"], inputs)
     assert_step_matches(own[0], plans["own"], own[1])
-    for plan in plans[
-        "all-linear"
-    ]:  # peft parametrizes the experts in each forward, which makes the call eager
-        plain, sharded = adapted("all-linear"), shardplan.parallelize(adapted("all-linear"), plan)
-        (expected := plain(**inputs).loss).backward()
-        torch.testing.assert_close(shardplan.accumulate(sharded, inputs), expected.detach())
-        assert_gradients_match(sharded, plain)
+    for plan in plans["all-linear"]:
+        assert_step_matches(adapted("all-linear"), plan, inputs)
     with torch.device("meta"):
         hollow = build_model(zoo.MIXTURES["mixtral"] | BALANCED, torch.float32)
     loaded = shardplan.parallelize(hollow, plans["balanced"][0], weights=folder / "given")

@@ -6,10 +6,13 @@ from typing import Any, cast
 
 from torch import nn
 
+from shardplan.compat.modules import parameter_table
 from shardplan.errors import InputError
 from shardplan.frontend.huggingface.configs import config_document
+from shardplan.frontend.huggingface.hf_experts import is_mixture
 from shardplan.frontend.silence import without_warnings
 from shardplan.graph.lora_settings import Lora
+from shardplan.graph.passes.forms.stacked_targets import FUSED, RENAMED, rank_of
 
 # The settings that the layers themselves show, or that change nothing in a forward pass.
 _UNDERSTOOD = re.compile(
@@ -40,9 +43,11 @@ def plain_lora(model: Any) -> Lora | str:
     config = model.peft_config["default"]
     if type(config).__name__ != "LoraConfig":
         return f"it has a {type(config).__name__}"
-    usual = type(config)().to_dict()
-    for key, value in config.to_dict().items():  # in a mixture of experts, peft makes a set of no parameters
-        if not _UNDERSTOOD.fullmatch(key) and value not in (usual.get(key), set()):
+    usual, given = type(config)().to_dict(), config.to_dict()
+    old_names = _old_names(base_model(model), given)
+    for key, value in given.items():
+        is_pefts = old_names is not None and key in ("target_parameters", "rank_pattern", "alpha_pattern")
+        if not _UNDERSTOOD.fullmatch(key) and value != usual.get(key) and not is_pefts:
             return f"its LoraConfig has {key} = {value}"
     switches = {(each.disable_adapters, each.merged, tuple(each.active_adapters)) for each in layers.values()}
     if switches != {(False, False, ("default",))}:
@@ -50,21 +55,53 @@ def plain_lora(model: Any) -> Lora | str:
     scales = {layer.scaling["default"] for layer in layers.values()}
     if len(scales) > 1:
         return "its adapters differ in scale"
+    ranks = {
+        layer.r["default"] == rank_of(getattr(layer, "parameter_name", ""), config.r)
+        for layer in layers.values()
+    }
+    if ranks != {True}:
+        return "its adapters differ in rank"
+    layers = {path: layer for path, layer in layers.items() if not hasattr(layer, "parameter_name")}
     leaves = {path.rpartition(".")[2] for path in layers}
     everywhere = all(path in layers for path in modules if path.rpartition(".")[2] in leaves)
     saved = [name for name in config.modules_to_save or () if any(path.endswith(name) for path in modules)]
     alpha = scales.pop() * config.r
     settings = {"r": config.r, "alpha": alpha, "dropout": config.lora_dropout, "save": saved}
     try:
-        return Lora.read(settings | {"targets": leaves if everywhere else set(layers)})
+        return Lora.read(
+            settings | {"targets": (leaves if everywhere else set(layers)) | (old_names or set())}
+        )
     except InputError as error:
         return str(error).rstrip(".")
 
 
+def _old_names(model: Any, settings: dict[str, Any]) -> set[str] | None:
+    """In a mixture, the targets of which peft has made its `target_parameters`, if that is how they came about."""
+    renamed = RENAMED.get(getattr(getattr(model, "config", None), "model_type", ""), {})
+    parameters = set(settings.get("target_parameters") or ())
+    patterns = {*(settings.get("rank_pattern") or ()), *(settings.get("alpha_pattern") or ())}
+    if not parameters <= set(renamed.values()) or not patterns <= {rf".*\.{FUSED}"}:
+        return None
+    return {old for old, new in renamed.items() if new in parameters}
+
+
+def _odd_layers(model: nn.Module) -> dict[str, list[str]]:
+    """What a mixture's graph does not show of its layers: which have a linear one's class, and which its code."""
+    found: dict[str, list[str]] = {"not_linear": [], "own_forward": []}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            found["own_forward"] += [path] * (type(module).forward is not nn.Linear.forward)
+        elif getattr(parameter_table(module).get("weight"), "ndim", 0) == 2:
+            found["not_linear"].append(path)
+    return found
+
+
 def peft_origin(model: nn.Module) -> dict[str, Any]:
-    """What it takes to build a wrapped Hugging Face model again, where its settings can be written down."""
+    """What it takes to wrap a mixture's graph as peft would, or to build a wrapped Hugging Face model again."""
     base = base_model(model)
-    if base is model or not hasattr(getattr(base, "config", None), "to_diff_dict"):
+    if base is model:
+        return _odd_layers(model) if is_mixture(model) else {}
+    if not hasattr(getattr(base, "config", None), "to_diff_dict"):
         return {}
     if not isinstance(lora := plain_lora(model), Lora):
         return {}

@@ -39,6 +39,15 @@ def expert_blocks(model: torch.nn.Module) -> dict[str, Any]:
     return {path: part for path, part in model.named_modules() if all(flag in vars(part) for flag in _FLAGS)}
 
 
+def _expert_classes(model: torch.nn.Module) -> list[str]:
+    classes = {type(part) for part in model.modules() if type(part).__module__.startswith("transformers.")}
+    return sorted(kind.__name__ for kind in classes if kind.__name__.endswith("Experts"))
+
+
+def is_mixture(model: torch.nn.Module) -> bool:
+    return bool(expert_blocks(model) or _expert_classes(model))
+
+
 def check_routing(model: torch.nn.Module) -> None:
     """transformers builds a model whose router asks for more experts than there are, and fails only in it."""
     for block in expert_blocks(model).values():
@@ -59,13 +68,12 @@ def check_routing(model: torch.nn.Module) -> None:
 
 
 def unmarked_experts(model: torch.nn.Module) -> list[str]:
-    """Warnings for transformers' blocks of experts that bypass its table, such as those that run every token on all."""
-    classes = {type(part) for part in model.modules() if type(part).__module__.startswith("transformers.")}
-    kinds = {kind.__name__ for kind in classes if kind.__name__.endswith("Experts")}
+    """Warnings for transformers' blocks of experts that bypass its table, for a graph that has none as an operator."""
     return [
         f"{kind} does not use transformers' experts interface, so it is planned as its code computes it, "
         "with no expert parallelism."
-        for kind in sorted(kinds if not expert_blocks(model) else ())
+        for kind in _expert_classes(model)
+        if not expert_blocks(model)
     ]
 
 

@@ -252,7 +252,7 @@ class _Tracer(TorchDispatchMode):
             and piece.shape == (self._rows, half)
             and source.is_contiguous()
         ):
-            self._parts[id(piece)] = start, piece.stride(1)
+            self._parts[id(piece)] = int(start), piece.stride(1)
             if piece.stride(1) == 1 and start in (0, half):
                 return self._note(piece, self._half(whole, start // half))
             if piece.stride(1) == 2 and start in (0, 1):
@@ -295,9 +295,9 @@ def _normalized(
     wide = input if input.dtype == torch.float64 else input.float()
     wide = wide - wide.mean(-1, keepdim=True) if centred else wide
     eps = torch.finfo(wide.dtype).eps if eps is None else eps
-    result = (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(input.dtype)
+    result: Tensor = (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(input.dtype)
     result = result if weight is None else result * weight
-    return result if bias is None else result + bias
+    return result if bias is None else result.add(bias)
 
 
 def _glu(self: Tensor, dim: int = -1) -> Tensor:

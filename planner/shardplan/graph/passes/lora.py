@@ -1,6 +1,8 @@
 """LoRA on a graph: the model that peft would make of it, under peft's names, with no torch and no new trace."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -8,15 +10,16 @@ from shardplan.errors import InputError, suggestion
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import ALL_LINEAR, Lora
 from shardplan.graph.nodes import Node
+from shardplan.graph.passes.forms.expert_adapters import adapt_in_bodies
+from shardplan.graph.passes.forms.stacked_targets import rank_of, stacked_targets
 from shardplan.graph.passes.rewriting import Editor, rewrite
-from shardplan.graph.passes.routers import find_routers, has_experts
-from shardplan.graph.passes.simplify import simplify
+from shardplan.graph.passes.routers import find_routers
+from shardplan.graph.passes.simplify import simplify, tidy
 from shardplan.graph.sizes import Dim
 
 PREFIX = "base_model.model."
 _PARTS = ("lora_A", "lora_B", "lora_dropout")
 _BRANCH = re.compile(r"(^|\.)lora_(A|B|dropout)\.")
-_STACKED = re.compile(r"((.*\.)?experts\.)?(w[123]|(gate|up|down|gate_up)_proj)")
 _OTHER_HEADS = re.compile("Classification|QuestionAnswering|MultipleChoice")
 _BETWEEN = ("to", "mul", "fan_out")
 
@@ -44,15 +47,21 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
     names.update(graph.origin.get("tied") or {})
     saved = _saved_modules(graph, names, lora.save)
     linears = _linears(graph, names)
-    _check_spares_experts(graph, linears, lora.targets)
-    targets = _targets(graph, linears, lora.targets, saved)
+    reached = _parameter_targets(graph, linears, lora)
+    wrappers = _wrappers(
+        graph, [name for each in reached.values() for name in each if not _holder(name, saved)]
+    )
+    wrapped = Counter(map(_owner, wrappers))
+    targets = _targets(graph, linears, lora.targets, saved, reached)
+    if not targets and not wrappers:
+        raise InputError(f"{graph.name} has no linear layer left for LoRA to adapt.")
     products = {name: module for module, linear in targets.items() for name in linear.products}
 
     def renamed(name: str) -> str:
         module, _, leaf = name.rpartition(".")
         if module in targets:
             return f"{PREFIX}{module}.base_layer.{leaf}"
-        return PREFIX + _inside(name, saved, "original_module")
+        return PREFIX + _inside(_unwrapped(name, wrapped), saved, "original_module")
 
     state = {node.name: renamed(node.name) for node in graph.nodes if node.op in ("parameter", "buffer")}
     copies = {alias: PREFIX + _inside(alias, saved, "modules_to_save.default") for alias in names}
@@ -62,6 +71,11 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
     for module, linear in targets.items():
         for part, shape in (("A", (lora.r, linear.inputs)), ("B", (linear.outputs, lora.r))):
             added.append(_parameter(f"{PREFIX}{module}.lora_{part}.default.weight", shape, linear.dtype))
+    for name, wrapper in wrappers.items():
+        *experts, outputs, inputs = (weight := graph.by_name[name]).shape
+        rank = rank_of(name, lora.r) * math.prod(map(int, experts))
+        for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            added.append(_parameter(f"{wrapper}.lora_{part}.default.weight", shape, weight.dtype))
 
     def frozen(node: Node) -> Node:
         if node.name not in state:
@@ -76,7 +90,7 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
         }
         inputs = tuple(name and own.get(name, state.get(name, name)) for name in node.inputs)
         path = products.get(node.name, node.module)
-        path += ".base_layer" * (path in targets)
+        path = f"{path}.base_layer" if path in targets else _unwrapped(path, wrapped)
         module = PREFIX + _inside(path, saved, "modules_to_save.default")
         return replace(node, inputs=inputs, module=module.rstrip("."))
 
@@ -90,7 +104,67 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
     outputs = tuple(state.get(name, name) for name in graph.outputs)
     updates = {state.get(name, name): value for name, value in graph.updates.items()}
     graph = replace(graph, nodes=tuple(nodes), outputs=outputs, updates=updates, origin=origin)
-    return _with_branches(graph, products, lora)
+    graph = _with_branches(graph, products, lora)
+    return (
+        _with_changes(graph, {state[name]: path for name, path in wrappers.items()}, lora)
+        if wrappers
+        else graph
+    )
+
+
+def _parameter_targets(graph: Graph, linears: dict[str, _Linear], lora: Lora) -> dict[str, list[str]]:
+    """By target, the routers' weights and the stacks of experts that peft adapts as parameters."""
+    others = [node.name for node in graph.sources("parameter") if _owner(node.name) not in linears]
+    reached = stacked_targets((graph.origin.get("config") or {}).get("model_type", ""), others, lora.targets)
+    if reached and lora.dropout:
+        raise InputError(
+            f"The LoRA target '{next(iter(reached))}' reaches the experts or the router of {graph.name}, where peft "
+            "has no dropout. Leave dropout out, or give other targets, such as q_proj+v_proj."
+        )
+    return reached
+
+
+def _wrappers(graph: Graph, adapted: list[str]) -> dict[str, str]:
+    """For each adapted parameter, the path of its wrapper. peft wraps a module once for each, the first innermost."""
+    found, outside = {}, Counter[str]()
+    for name in (node.name for node in reversed(graph.sources("parameter")) if node.name in adapted):
+        found[name] = PREFIX + _owner(name) + ".base_layer" * outside[_owner(name)]
+        outside[_owner(name)] += 1
+    return dict(reversed(found.items()))
+
+
+def _unwrapped(path: str, wrapped: Counter[str]) -> str:
+    """The path of a module, or of something in it, once it lies inside so many wrappers."""
+    holder = next((each for each in (path, *_ancestors(path)) if each in wrapped), None) if wrapped else None
+    return holder + ".base_layer" * wrapped[holder] + path.removeprefix(holder) if holder else path
+
+
+def _with_changes(graph: Graph, wrappers: dict[str, str], lora: Lora) -> Graph:
+    """Each of these parameters is read as `W + B @ A * scale`, with an A and a B for each expert of a stack."""
+    sums: dict[str | None, str] = {}
+
+    def changed(editor: Editor, reader: Node, weight: Node) -> Node:
+        like = replace(reader, module=f"{wrappers[weight.name]}.lora_B.default", dtype=weight.dtype)
+        a, b = (editor[f"{wrappers[weight.name]}.lora_{part}.default.weight"] for part in "AB")
+        *experts, outputs, inputs = shape = weight.shape
+        if experts:
+            rank = rank_of(weight.name, lora.r)
+            right = editor.view(like, a, (*experts, rank, inputs))
+            left = editor.permute(like, editor.view(like, b, (outputs, rank, *experts)), (2, 0, 1))
+            change = editor.add(like, "aten.matmul", left, right, shape=shape)
+        else:
+            change = editor.add(like, "aten.linear", b, editor.permute(like, a, (1, 0)), shape=shape)
+        if lora.scale != 1:
+            change = editor.add(like, "aten.mul.Tensor", change, shape=shape, attrs={"other": lora.scale})
+        return editor.add(like, "aten.add.Tensor", weight, change, shape=shape)
+
+    def adapt(editor: Editor, node: Node) -> Node | None:
+        if not (read := [name for name in node.operands if name in wrappers]):
+            return None
+        sums.update({name: changed(editor, node, editor[name]).name for name in read if name not in sums})
+        return node.reading(tuple(sums.get(name, name) for name in node.inputs))
+
+    return tidy(adapt_in_bodies(rewrite(graph, "add LoRA adapters", adapt)))
 
 
 def _with_branches(graph: Graph, products: Collection[str], lora: Lora) -> Graph:
@@ -138,47 +212,48 @@ def _linears(graph: Graph, names: dict[str, str]) -> dict[str, _Linear]:
     for node in graph.sources("parameter"):  # peft also adapts a layer that the loss does not use
         if node.name.endswith(".weight") and len(node.shape) == 2 and not graph.users[node.name]:
             found[_owner(node.name)] = _Linear(node.shape[0], node.shape[1], node.dtype, [])
-    return found
+    others = graph.origin.get("not_linear")
+    if (
+        others is None and "config" in graph.origin
+    ):  # a graph that does not say; few routers are linear layers
+        others = {graph.by_name[name].module for name in find_routers(graph).products}
+    return {module: linear for module, linear in found.items() if module not in (others or ())}
 
 
 def _targets(
-    graph: Graph, linears: dict[str, _Linear], wanted: tuple[str, ...], saved: list[str]
+    graph: Graph,
+    linears: dict[str, _Linear],
+    wanted: tuple[str, ...],
+    saved: list[str],
+    reached: Collection[str],
 ) -> dict[str, _Linear]:
+    """The linear layers to adapt. A target that has `reached` other parameters needs none."""
+    usual, odd = linears.keys() - _output_embedding(graph, linears), _not_products(graph, linears)
     if wanted == (ALL_LINEAR,):
-        chosen = linears.keys() - _output_embedding(graph, linears)
+        chosen = usual | set(odd)
     else:
         chosen, known = set(), _leaves(linears)
         for name in wanted:
-            if not (matched := _matching(linears, name)):
+            if not (matched := _matching([*linears, *odd], name)) and name not in reached:
                 raise InputError(
                     f"The LoRA target '{name}' is no linear layer of {graph.name}.{suggestion(name, known)} "
                     f"Its linear layers are named {', '.join(known[:20]) or 'nothing'}. To adapt other kinds "
                     "of layer, capture the model that peft makes."
                 )
             chosen.update(matched)
-    targets = {name: linears[name] for name in linears if name in chosen and not _holder(name, saved)}
-    if not targets:
-        raise InputError(f"{graph.name} has no linear layer left for LoRA to adapt.")
-    return targets
-
-
-def _check_spares_experts(graph: Graph, linears: dict[str, _Linear], wanted: tuple[str, ...]) -> None:
-    """In a Hugging Face mixture, peft takes some targets to mean the stacked experts or the router's weight."""
-    if "config" not in graph.origin or not has_experts(graph):
-        return
-    scoring = find_routers(graph).products.keys()
-    routers = [module for module, linear in linears.items() if not scoring.isdisjoint(linear.products)]
-
-    def reaches_them(name: str) -> bool:
-        return name == ALL_LINEAR or bool(_STACKED.fullmatch(name) or _matching(routers, name))
-
-    if name := next(filter(reaches_them, wanted), None):
-        others = linears.keys() - _output_embedding(graph, linears)
-        plain = [leaf for leaf in _leaves(others) if not reaches_them(leaf)]
+    if module := next((module for module in odd if module in chosen), None):
         raise InputError(
-            f"In peft, the LoRA target '{name}' can reach the experts or the router of {graph.name}, which --lora "
-            f"does not adapt. Give targets={'+'.join(plain)}, or capture the model that peft makes."
+            f"peft would adapt '{module}' as a linear layer, but its forward is another. "
+            f"Give targets={'+'.join(_leaves(usual.difference(odd)))}."
         )
+    return {name: linears[name] for name in linears if name in chosen and not _holder(name, saved)}
+
+
+def _not_products(graph: Graph, linears: dict[str, _Linear]) -> list[str]:
+    """The subclasses of a linear layer that give something else, such as a router's choices. peft fails on them."""
+    subclasses = graph.origin.get("own_forward", ())
+    choosing = {node.module for node in graph.nodes if node.dtype == "int64"} if subclasses else set()
+    return [module for module in subclasses if module not in linears or module in choosing]
 
 
 def _output_embedding(graph: Graph, linears: dict[str, _Linear]) -> set[str]:

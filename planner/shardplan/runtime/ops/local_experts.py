@@ -91,7 +91,7 @@ class _Piece:
             self._values[kernel.step.name] = self._run(kernel)
             self._free(kernel)
         result = self._program.result
-        take = self._values.get if result in self._program.kept else self._values.pop
+        take = self._values.__getitem__ if result in self._program.kept else self._values.pop
         return (yield from self._dispatch.combine([take(result)]))
 
     def saved(self) -> list[Tensor | None]:
@@ -128,7 +128,7 @@ class _Piece:
         step, like = kernel.step, self._program.tensors[kernel.step.name]
         given: list[Any] = [self._values[arg] if isinstance(arg, str) else arg for arg in step.args]
         dtype, width = torch_dtype(like.dtype), self._widths[like.width]
-        shape = (self._rows, width) if like.by_row else (width,) if like.width else ()
+        shape: tuple[int, ...] = (self._rows, width) if like.by_row else (width,) if like.width else ()
         if like.weight:
             shape = tuple(self._values[like.weight].shape)
         if step.op in IN_PLACE:
@@ -169,11 +169,12 @@ class _Piece:
 
 
 def _slope(gradient: Tensor, given: list[Any], of: Step, slot: int) -> Tensor:
+    """The gradient of one operand of an elementwise step."""
     given = [each.detach() if isinstance(each, Tensor) else each for each in given]
     with torch.enable_grad():
         given[slot].requires_grad_()
         result = run_step(of, given, gradient.dtype, gradient.device)
-        (found,) = torch.autograd.grad(result, given[slot], gradient.view_as(result).to(result.dtype))
+        found: Tensor = torch.autograd.grad(result, given[slot], gradient.view_as(result).to(result.dtype))[0]
     # A later kernel may overwrite either.
     return found.clone() if found.untyped_storage() is gradient.untyped_storage() else found.contiguous()
 
