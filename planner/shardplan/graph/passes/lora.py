@@ -72,9 +72,9 @@ def with_lora(graph: Graph, lora: Lora) -> Graph:
         for part, shape in (("A", (lora.r, linear.inputs)), ("B", (linear.outputs, lora.r))):
             added.append(_parameter(f"{PREFIX}{module}.lora_{part}.default.weight", shape, linear.dtype))
     for name, wrapper in wrappers.items():
-        *experts, outputs, inputs = (weight := graph.by_name[name]).shape
+        *experts, rows, columns = (weight := graph.by_name[name]).shape
         rank = rank_of(name, lora.r) * math.prod(map(int, experts))
-        for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+        for part, shape in (("A", (rank, columns)), ("B", (rows, rank))):
             added.append(_parameter(f"{wrapper}.lora_{part}.default.weight", shape, weight.dtype))
 
     def frozen(node: Node) -> Node:

@@ -59,9 +59,9 @@ def _with_products(editor: Editor, node: Node, operands: dict[str, str], found: 
             same[step.name] = writer.add(
                 "add", same[step.name], writer.add(BodyOp.LINEAR, narrowed, f"{args[1]}_b")
             )
-    inputs = (*node.inputs[:UP], *(operands[name] for name in writer.weights))
+    given = (*node.inputs[:UP], *(operands[name] for name in writer.weights))
     attrs = {key: value for key, value in node.attrs.items() if key != "activation"}
-    return replace(node, inputs=inputs, attrs=attrs | {"body": str(writer.body())})
+    return replace(node, inputs=given, attrs=attrs | {"body": str(writer.body())})
 
 
 def _adapted(editor: Editor, node: Node, known: dict[str, _Adapted | None]) -> _Adapted | None:
