@@ -28,6 +28,7 @@ from shardplan.frontend.silence import quiet
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import SOURCES, Node
+from shardplan.graph.passes.routers import has_experts
 from shardplan.graph.passes.simplify import simplify
 
 MAX_CONSTANT_ELEMENTS = 1 << 20
@@ -50,7 +51,8 @@ def capture_module(
     if skip_repeats or layers:
         with contextlib.suppress(DoubtError):
             graph = raw_graph(model, example_inputs, name, layers or find_layers(model))
-    return _renumbered(_with_ranges(simplify(graph or raw_graph(model, example_inputs, name))))
+    graph = _renumbered(_with_ranges(simplify(graph or raw_graph(model, example_inputs, name))))
+    return graph if has_experts(graph) else replace(graph, warnings=tuple(unmarked_experts(model)))
 
 
 @tracing_alone()
@@ -91,7 +93,6 @@ def raw_graph(
         tuple(output.name for output in outputs),
         origin=origin_of(model),
         passes=dict(lowering.passes),
-        warnings=tuple(unmarked_experts(model)),
     )
     return remove_mutation(graph, lowering.views)
 

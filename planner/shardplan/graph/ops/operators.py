@@ -228,6 +228,7 @@ view("permute", shapes.permute)
 view("expand", broadcast)
 view("slice", along(default=0))
 view("select", shapes.select)
+view("unfold", shapes.unfold, hands_back=False)
 view("alias detach fan_out result", elementwise)
 
 # Copies and new tensors

@@ -70,6 +70,13 @@ def select(call: Call) -> Factoring:
     return measure(call, [(*result[:dim], (), *result[dim:])], result)
 
 
+def unfold(call: Call) -> Factoring:
+    """Windows along one dimension, which stays whole. Their elements are a new last one."""
+    (along,) = chosen_dims(call, "dimension")
+    source = tuple(() if dim == along else name for dim, name in enumerate(_named(len(call.operand(0)))))
+    return measure(call, [source], (*source, ()))
+
+
 def pad(call: Call) -> Factoring:
     padded = {len(call.shape) - 1 - index // 2 for index, amount in enumerate(call.attrs["pad"]) if amount}
     return except_dims(call, padded)
