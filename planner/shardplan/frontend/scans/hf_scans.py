@@ -28,7 +28,7 @@ _FAMILY = re.compile(r"transformers\.models\.(\w+)\.modeling_\1")
 _PACKING = ("seq_idx", "cu_seqlens")
 _SAME_MEANING = ("chunk_size", "use_mambapy", "use_associative_scan")
 """Arguments that only choose how the result is computed."""
-_NO_LIMIT = 1e38
+NO_LIMIT = 1e38
 """Configs write such a number for infinity, which JSON lacks."""
 _PROBE_SIZES = {"b": 2, "s": 7, "h": 4, "g": 2, "p": 3, "n": 5}
 _PROBE_SETTINGS: dict[str, tuple[Any, Any]] = {
@@ -105,7 +105,7 @@ def _attributes(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "activation" in attrs:
         attrs["activation"] = "silu" if attrs["activation"] in ("silu", "swish") else None
     if "dt_limit" in attrs:
-        attrs["dt_limit"] = tuple(float(end) if end < _NO_LIMIT else math.inf for end in attrs["dt_limit"])
+        attrs["dt_limit"] = tuple(float(end) if end < NO_LIMIT else math.inf for end in attrs["dt_limit"])
     return attrs
 
 
