@@ -165,11 +165,3 @@ def _put_back(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name)
     else:
         setattr(owner, name, value)
-
-
-def watching(kind: type, name: str, on_read: Callable[[], None]) -> AbstractContextManager[None]:
-    def read(value: Any) -> Any:
-        on_read()
-        return value
-
-    return intercepting_reads(kind, name, read)
