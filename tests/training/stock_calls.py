@@ -108,6 +108,7 @@ def shaped(a, b, c, d):
             kind: [([x], {"dim": (1,), "output": n}, (a, c)) for n in (0, 1)]
             for kind in ("var_mean", "std_mean")
         },
+        "unfold": [([x], {"dimension": 1, "size": 2, "step": 1}, (a, b - 1, c, 2))],
         "kthvalue": [([x], each | {"k": 2}, (a, c))],
         "experts": [([x, chosen, weights, up, down], {"activation": "silu"}, same)],
         "ranking": [([x], {"dim": 2, "k": 2}, (a, b, 2)), ([x], {"dim": 1}, same)],
