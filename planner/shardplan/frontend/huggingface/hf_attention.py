@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +65,11 @@ def _mask(**arguments: Any) -> Any:
     from transformers import masking_utils
 
     always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    dense = partial(masking_utils.sdpa_mask, **arguments | always)
+
+    def dense() -> Any:
+        """A closure, since a layer whose arguments hold a config equals no other, and is never copied."""
+        return masking_utils.sdpa_mask(**arguments | always)
+
     return replace(mask, dense=dense) if (mask := compact_mask(arguments)) else dense()
 
 
