@@ -21,6 +21,8 @@ from shardplan.graph.passes.loss_heads import FusedLossPart
 
 ATTENTION_BACKWARD = 2.5
 """A fused backward makes five products to forward's two, since it computes the scores again."""
+SCALAR_SCAN_SLOWDOWN = 4
+"""A parallel scan does twice a recurrence's arithmetic, and little of it as fused multiply-adds. Not measured."""
 BEST_STREAMING = 0.93
 """About the share of the memory bandwidth that a plain copy reaches."""
 VIEW_CALLS = 0.25
@@ -179,6 +181,7 @@ class Kernels:
         """A scan's backward makes the states again, and then does twice the work. A convolution's is one pass."""
         rates = self._rates("attention", call.dtype) if scan.has_products else self.streaming
         flops, moved, times = scan.flops(call), scan.moved_bytes(call), 3 if scan.has_heads else 1.5
+        flops *= SCALAR_SCAN_SLOWDOWN if scan.has_heads and not scan.has_products else 1
         forward, backward = (rates.seconds(n * flops, n * moved) for n in (1, times))
         return Run(forward, scan.kernels), Run(backward, 2 * scan.kernels)
 

@@ -16,12 +16,15 @@ from shardplan.frontend.diffusion.small_denoiser import rebuilt_denoiser, small_
 from shardplan.frontend.huggingface.adapters import wrapped
 from shardplan.frontend.models import FILE_AND_FUNCTION
 from shardplan.frontend.recording.discovery import capture_any
+from shardplan.frontend.scans.small_mixers import small_mixers
 from shardplan.frontend.user_code import build_function
 from shardplan.graph.analysis.denoising import PROMPTING
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
 from shardplan.graph.ops.experts_op import expert_nodes
+from shardplan.graph.ops.operators import operator_of
+from shardplan.graph.ops.scan_ops import has_scans
 from shardplan.graph.passes.lora import PREFIX, adapter_nodes, lora_of, with_lora
 from shardplan.graph.passes.packing import is_packed
 from shardplan.graph.passes.precision import native_dtype
@@ -89,7 +92,11 @@ def _from_config(graph: Graph) -> tuple[torch.nn.Module, Filling]:
 
 def small_config(config: Mapping[str, Any], layers: int = 2, experts: int = FEW_EXPERTS) -> dict[str, Any]:
     """Returns a config with so many layers or one of each kind, a few heads, and a narrow MLP and vocabulary."""
-    lists = {key: kinds for key, kinds in config.items() if key.endswith("layer_types") and kinds}
+    lists = {
+        key: kinds
+        for key, kinds in config.items()
+        if key.endswith(("layer_types", "layers_block_type")) and kinds
+    }
     layers = max([layers, *(kinds.index(kind) + 1 for kinds in lists.values() for kind in set(kinds))])
     numbers = {key: value for key, value in config.items() if type(value) is int}
     heads = next((numbers[key] for key in numbers if _HEADS.fullmatch(key)), 1)
@@ -115,7 +122,7 @@ def small_config(config: Mapping[str, Any], layers: int = 2, experts: int = FEW_
             small[key] = 1
         elif key in ("sliding_window", "attention_chunk_size"):
             small[key] = min(value, SMALL_SEQ // 4)
-    return small | {key: kinds[:layers] for key, kinds in lists.items()}
+    return small | small_mixers(config, small, layers) | {key: kinds[:layers] for key, kinds in lists.items()}
 
 
 def _fewer_experts(numbers: Mapping[str, int], most: int) -> dict[str, int]:
@@ -138,6 +145,17 @@ def _layers_of_both_kinds(graph: Graph) -> int:
     return 1 + max(routed[:2] + dense[:1]) if routed else 0
 
 
+def _layers_with_each_mixer(graph: Graph) -> int:
+    """Counts the layers up to the first with attention and the first with a scan, if the model has scans."""
+    mixers = [node for node in reversed(graph.nodes) if operator_of(node).kernel == "attention"]
+    firsts = {node.kind: layer_of(node.module) or "0" for node in mixers}
+    return (
+        max(int(layer.rpartition(".")[2]) + 1 for layer in firsts.values())
+        if has_scans(graph) and firsts
+        else 0
+    )
+
+
 def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     """Captures a small model, with a layer for each of a pipeline's `chunks` and an expert for each of `devices`."""
     from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
@@ -145,7 +163,7 @@ def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     if PROMPTING in graph.origin:
         return small_denoiser(plan, graph, max(2, chunks))
     lora, traced = lora_of(graph), bool(graph.origin.get("peft"))
-    layers = max(2, chunks, _layers_of_both_kinds(graph))
+    layers = max(2, chunks, _layers_of_both_kinds(graph), _layers_with_each_mixer(graph))
     config = small_config(graph.origin["config"], layers, FEW_EXPERTS * math.ceil(devices / FEW_EXPERTS))
     with torch.device("meta"):
         model = build_model(config | ({"use_cache": False} if is_packed(graph) else {}), torch.bfloat16)
