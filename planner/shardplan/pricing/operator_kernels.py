@@ -190,7 +190,7 @@ class Kernels:
         if in_blocks and (reach := Reach.of(call)).window < reach.tokens:
             # A block also computes the scores that only its other queries see.
             density = min(density + BLOCK / reach.tokens, 0.5 if reach.is_causal and density <= 0.5 else 1)
-        flops, moved = row.flops(call) * density, row.moved_bytes(call)
+        flops, moved = row.flops(call) / work.counted_share(call) * density, row.moved_bytes(call)
         forward = Run(self._rates("attention", call.dtype).seconds(flops, moved), 2)
         rates = self._rates("attention_backward", call.dtype)
         backward = Run(rates.seconds(ATTENTION_BACKWARD * flops, 2 * moved), 2)

@@ -112,7 +112,15 @@ def score_count(call: Call) -> int:
 
 def attention_flops(call: Call) -> float:
     """Both products over every query and key, as MFU counts them."""
-    return 2.0 * score_count(call) * (call.operand(0)[-1] + call.shape[-1])
+    return 2.0 * score_count(call) * (call.operand(0)[-1] + call.shape[-1]) * counted_share(call)
+
+
+def counted_share(call: Call) -> float:
+    """A tower attends within each image or window, so the scores between them are no part of the model."""
+    if call.attrs.get("is_causal") or call.attrs.get("unfused") or not call.attrs.get("segment_length"):
+        return 1.0
+    reach = Reach.of(call)
+    return reach.scores(0, reach.tokens) / reach.tokens**2
 
 
 def attention_density(call: Call) -> float:
@@ -139,7 +147,7 @@ def skipped_share(call: Call) -> float:
     """Of the scores that MFU counts, the share that windows and segments leave out. Causal masks count as whole."""
     reach = Reach.of(call)
     return (
-        max(1 - attention_density(call) * (2 if reach.is_causal else 1), 0)
+        max(1 - attention_density(call) / counted_share(call) * (2 if reach.is_causal else 1), 0)
         if reach.window < reach.tokens
         else 0
     )
