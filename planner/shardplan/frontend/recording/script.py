@@ -27,10 +27,8 @@ from shardplan.frontend.recording.inference import CPU
 from shardplan.frontend.recording.opaque.opaque_call import Profile
 from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
 from shardplan.frontend.recording.towers.replayed_layers import replayed_layers
-from shardplan.frontend.refusal import NoGraphError
-from shardplan.graph.analysis.slot_dims import slot_mixer, slot_symbols
+from shardplan.frontend.recording.towers.slot_graph import slot_graph
 from shardplan.graph.graph import Graph
-from shardplan.graph.sizes import mentions
 
 OUTSIDE = "outside:"
 """How the name begins of an input that is no argument of the call."""
@@ -141,7 +139,7 @@ class Script:
                 return capture_module(module, traced, name, layers=module.layers())
 
         if tape.open_dims:
-            return _checked_slots(captured(outside), tape)
+            return slot_graph(captured(outside), tape)
         try:
             graph = captured(outside)
         except InputError as error:
@@ -156,18 +154,6 @@ class Script:
         """Returns the input tensors, in the order of the graph's inputs."""
         found = [(name, tape.sources[v].tensor) for kind, name, v in self.sources if kind in _GRAPH_INPUTS]
         return [(instead or {}).get(name, tensor) for name, tensor in found]
-
-
-def _checked_slots(graph: Graph, tape: Tape) -> Graph:
-    """Returns the graph with the ranges of its indices, if it holds for any number of slots and in any order."""
-    symbols = {symbol for dims in tape.open_dims.values() for symbol in dims.values()} - {"seq"}
-    if not symbols <= graph.symbols.keys() or any(
-        mentions(g, s) for g in graph.guards for s in slot_symbols(graph)
-    ):
-        raise NoGraphError("", "its code fixes the number or the size of its images")
-    if node := slot_mixer(graph):
-        raise NoGraphError(node.module, f"{node.kind} mixes images")
-    return graph.mapped(lambda n: n.with_attrs(range=tape.ranges[n.name]) if n.name in tape.ranges else n)
 
 
 def _is_stock(function: Any) -> bool:

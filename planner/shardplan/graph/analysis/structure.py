@@ -12,6 +12,7 @@ import numpy as np
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.folding import find_folds
+from shardplan.graph.analysis.slot_dims import slot_symbols
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.ops.opaque_op import OPAQUE
 from shardplan.graph.sizes import bind_shape
@@ -88,8 +89,8 @@ def grouped(analysis: AnalyzedGraph, decision_of: list[int], blocks: list[range]
 
 
 def _equal_layers(analysis: AnalyzedGraph) -> list[list[list[int]]]:
-    """For each kind of layer in a hybrid, the nodes of each such layer. Their order need not have a period."""
-    if not any(row.scan for row in analysis.rows):
+    """For each kind of layer in a hybrid or beside a tower, the nodes of each. Their order need not have a period."""
+    if not any(row.scan for row in analysis.rows) and not slot_symbols(analysis.graph):
         return []
     kinds: dict[Hashable, list[list[int]]] = {}
     for block in _module_blocks(analysis):
