@@ -8,6 +8,7 @@ from shardplan.graph.analysis.denoising import joins_sequences
 from shardplan.graph.analysis.expert_weights import ExpertDims
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.scan_spans import scan_spans
+from shardplan.graph.analysis.slot_dims import has_slots
 from shardplan.graph.ops.experts_op import WIDTH
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.pricing.prices import Prices
@@ -118,7 +119,9 @@ def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
         splits = [*batch, *sequence, *features, *routing_uses(factoring, batch), *routing]
         return splits if row.kernel in ("matmul", "attention") else [*splits, *idle, *pending]
     if role is AxisRole.MODEL:
-        return [*sequence, *features, *routing, *idle, *pending]
+        # A tower is narrow, so it may do better as FSDP beside the language model's tensor parallelism.
+        images = batch if has_slots(node, analysis.graph) else []
+        return [*images, *sequence, *features, *routing, *idle, *pending]
     if role in SEQUENCE_ROLES and features and index in _by_heads(prices.workload):
         return sequence + features
     if role is AxisRole.ULYSSES and row.kernel == "attention":
