@@ -4,6 +4,7 @@ import copy
 import faulthandler
 import json
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def prepared(name):
         return found, recipe_plan(graph, "shard=2", batch=BATCH, precision="fp32", recompute="none")
     except shardplan.ShardplanError as error:
         return "refused", str(error)
+    except Exception:
+        return "crashed", last_lines(traceback.format_exc())
+
+
+def last_lines(text):
+    return " ".join(
+        line for line in text.splitlines() if line.strip(" ^~") and not line.startswith("Then: ")
+    )[-400:]
 
 
 def outcome(name):
@@ -94,6 +103,6 @@ def verdicts(names):
             try:
                 run_on_ranks(note_outcomes, 2, left, log, timeout=TIMEOUT * len(left), preload=["tests.warm"])
             except RankError as error:
-                report(names[len(log.read_text().splitlines())], "crashed", str(error), log)
+                report(names[len(log.read_text().splitlines())], "crashed", last_lines(str(error)), log)
             found = dict(map(json.loads, log.read_text().splitlines()))
     return found

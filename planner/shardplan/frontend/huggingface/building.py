@@ -70,11 +70,6 @@ def fitted_media(model: Any, settings: Mapping[str, Any], sample: Sample) -> tup
     return media, warnings + idle_towers(model, media)
 
 
-def fit_towers(model: Any, settings: Mapping[str, Any], media: Media) -> list[str]:
-    sizes: Any = dict(media.used)
-    return fitted_media(model, settings, Sample(**sizes))[1]
-
-
 def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
     model_type, architectures = settings["model_type"], settings.get("architectures") or []
     if model_type not in transformers.CONFIG_MAPPING:
