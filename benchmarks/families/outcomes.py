@@ -15,8 +15,10 @@ import transformers
 import shardplan
 from benchmarks.families.tiny import BATCH, tiny
 from shardplan.frontend.config_capture import capture_config
+from shardplan.frontend.huggingface.media.sample_media import sample_media
 from shardplan.frontend.noise import FixedNoise
 from shardplan.frontend.tracebacks import describe_failure
+from shardplan.graph.analysis.slot_dims import slot_symbols
 from shardplan.runtime import run_on_ranks
 from shardplan.runtime.local_ranks import RankError
 from tests.training.oracle import assert_gradients_match, recipe_plan
@@ -71,7 +73,12 @@ def outcome(name):
     if live.engine is None:
         return "right, eagerly", str(live.obstacle)
     opaque = sorted({node.module for node in live.engine.graph.nodes if node.kind == "opaque"})
-    return "right, with opaque parts" if opaque else "right", " ".join(opaque)
+    if opaque:
+        return "right, with opaque parts", " ".join(opaque)
+    graphs = live.engine.graph, shardplan.Graph.from_dict(plan.graph)
+    if sample_media(plain, found.sample).tokens and not all(map(slot_symbols, graphs)):
+        return "right, without slots", " and ".join(str(graph.symbols) for graph in graphs)
+    return "right", ""
 
 
 def note_outcomes(names, log):
