@@ -9,6 +9,7 @@ from itertools import pairwise
 from shardplan.cluster import load_cluster
 from shardplan.errors import InputError
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
+from shardplan.graph.analysis.slot_dims import slot_symbols
 from shardplan.graph.analysis.structure import structure
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
@@ -65,7 +66,7 @@ def scaled(plan: Plan, reading: Reading, ranks: int, *, may_shrink_model: bool) 
     data_ranks = math.prod(small[axis] for axis in plan.mesh.data_axes)
     micro_batch = min(plan.micro_batch, 2 * (math.prod(small) if _splits_samples_alone(reading) else 1))
     sizes, micro_batches = dict(graph.symbols), _micro_batch_count(plan, stages)
-    for symbol in sizes:
+    for symbol in sizes.keys() & {"batch"} if slot_symbols(graph) else sizes:  # the text must hold the images
         length = min(reading.graph.symbols.get(symbol, SMALL_SEQ), SMALL_SEQ)
         wanted = micro_batch * data_ranks if symbol == "batch" else length
         sizes[symbol] = sizes[symbol] if graph.broken_guard({**sizes, symbol: wanted}) else wanted
