@@ -33,6 +33,11 @@ def batch_moved(table: Tensor, dim: int) -> Tensor:
     return table.permute(*range(1, dim + 1), 0, *range(dim + 1, table.dim()))
 
 
+def by_sample(weight: Tensor, tokens: Tensor) -> Tensor:
+    """A weight as an activation, which a graph can return from any stage."""
+    return weight.expand(tokens.shape[0], *weight.shape).flatten(0, 1).clone()
+
+
 def overwrite(target: Tensor, values: Tensor) -> None:
     target.copy_(values)
 

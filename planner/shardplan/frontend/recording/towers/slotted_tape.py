@@ -59,10 +59,8 @@ class SlottedTape:
     """The places of the steps that do so, on the recorded tape."""
     filled: dict[str, list[int]]
     """By symbol and sample, how many slots are in use."""
-
-    @property
-    def results(self) -> tuple[int, ...]:
-        return *self.direct, *self.bases
+    results: tuple[int, ...]
+    """What the new tape must give: the direct values, and then the bases."""
 
 
 def slotted(
@@ -144,12 +142,17 @@ class _Rewriter:
                 new.sources[value] = source
             elif value in read and side(value) == _TEXT:
                 steps += self._text_input(value)
-        started: set[int] = set()
+        started, copies = set[int](), dict[int, int]()
         for place in places:
             entry = new.steps[place].entry
             number = max(map(side, _reads(entry)), default=0).bit_length() - 2
             if place in self._merges:
                 steps += self._merged(self._merges[place], towers, slots)
+                for weight in (v for v in bases if v in new.sources and v not in copies):
+                    copies[weight] = new.add(old.metas[weight], PLAN)
+                    steps.append(
+                        step_like(entry, slot_steps.by_sample, [weight, entry.operands[0]], copies[weight])
+                    )
             elif place in self._losses:
                 steps.append(self._loss(self._losses[place]))
             elif number < 0:
@@ -161,8 +164,11 @@ class _Rewriter:
                 steps.append(self._tower_step(place, towers[number], number, slots[number]))
         new.steps = steps
         of_bases = {v: slots[side(v).bit_length() - 2] if side(v) > _TEXT else None for v in bases}
+        first = torch.arange(self._batch) == 0
+        of_bases |= dict.fromkeys(copies, Slots(1, first * 0, first.long()))
         filled = {slot_symbol(number): each.counts.tolist() for number, each in enumerate(slots)}
-        return SlottedTape(new, direct, frozenset(wanted) - set(direct), of_bases, moves, filled)
+        results = *direct, *(copies.get(value, value) for value in bases)
+        return SlottedTape(new, direct, frozenset(wanted) - set(direct), of_bases, moves, filled, results)
 
     def _outline(self, place: int) -> TapeStep:
         """The step, with the operands that it will have once it is rewritten, less its new tables."""
