@@ -10,7 +10,9 @@ _NAME = "unflatten grouped layers"
 
 def unflatten_grouped_layers(graph: Graph) -> Graph:
     """Models move the groups before a flat list of tokens for `bmm`, which would rule out splitting the sequence."""
-    if not any(_swaps_first_two(node) and graph.by_name[node.operands[0]].kind == "bmm" for node in graph.nodes):
+    if not any(
+        _swaps_first_two(node) and graph.by_name[node.operands[0]].kind == "bmm" for node in graph.nodes
+    ):
         return graph
     changed = rewrite(graph, _NAME, _as_einsum)
     return changed if changed.passes[_NAME] else graph
