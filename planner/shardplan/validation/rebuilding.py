@@ -71,6 +71,7 @@ def _from_function(source: str) -> tuple[torch.nn.Module, Filling]:
 
 def _from_config(graph: Graph) -> tuple[torch.nn.Module, Filling]:
     from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
+    from shardplan.validation.multimodal import media_like
 
     config = graph.origin["config"]
     if PROMPTING in graph.origin:
@@ -78,6 +79,7 @@ def _from_config(graph: Graph) -> tuple[torch.nn.Module, Filling]:
     model = build_model(config | {"use_cache": False}, torch.float32)
     if [type(model).__name__] != config.get("architectures"):
         raise InputError(f"The config does not build a {config.get('architectures')}.")
+    media_like(model, graph)
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
     model = wrapped(model, lora) if (lora := lora_of(graph)) else model
@@ -92,6 +94,12 @@ def _from_config(graph: Graph) -> tuple[torch.nn.Module, Filling]:
 
 def small_config(config: Mapping[str, Any], layers: int = 2, experts: int = FEW_EXPERTS) -> dict[str, Any]:
     """Returns a config with so many layers or one of each kind, a few heads, and a narrow MLP and vocabulary."""
+    if "text_config" in config:
+        from shardplan.validation.multimodal import small_nested_config  # slow to import
+
+        return small_nested_config(
+            config, lambda text, least: small_config(text, max(layers, least), experts)
+        )
     lists = {
         key: kinds
         for key, kinds in config.items()
@@ -159,6 +167,7 @@ def _layers_with_each_mixer(graph: Graph) -> int:
 def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     """Captures a small model, with a layer for each of a pipeline's `chunks` and an expert for each of `devices`."""
     from shardplan.frontend.huggingface.building import build_model  # slow to import, and often not needed
+    from shardplan.validation.multimodal import media_batch, smaller_media
 
     if PROMPTING in graph.origin:
         return small_denoiser(plan, graph, max(2, chunks))
@@ -181,7 +190,11 @@ def small_model(plan: Plan, graph: Graph, chunks: int, devices: int) -> Graph:
     attention = "unfused" if any(node.attrs.get("unfused") for node in graph.nodes) else "fused"
     precision = plan.workload.precision.replace("fp8", "bf16-mixed")
     options = Options.read({"precision": precision, "attention": attention, "inference": plan.inference})
+    if (media := smaller_media(model, graph)).attachments:
+        inputs = media_batch(model, graph, media, sizes["batch"])
     small = capture_any(model, inputs, graph.name)
+    if media.used:
+        small = replace(small, origin={**small.origin, "sample": dict(media.used)})
     if lora and not traced:
         small = with_lora(small, lora)
     if any(node.name not in graph.by_name for node in small.sources("parameter")):
