@@ -14,6 +14,7 @@ from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.operators import Fusion, Operator
+from shardplan.graph.ops.ring_steps import HEAD_ALIGNMENT
 from shardplan.graph.ops.scan_ops import Scan
 from shardplan.graph.ops.visibility import BLOCK, BLOCKS, MASK, SEGMENTS, SINKS, Reach, has
 from shardplan.graph.passes.fusion import suits_float8
@@ -86,7 +87,8 @@ def _block_workspace(call: Call) -> ExtraBytes:
     window = (call.attrs.get("window") or reach.tokens) * (1 if reach.is_causal else 2)
     keys, itemsize = min(window + BLOCK - 1, reach.tokens) + length - reach.tokens, ITEMSIZE[call.dtype]
     entries, group = min(queries, BLOCK) * keys, max(heads // max(key_heads, 1), 1)
-    mask = entries * (samples if any(has(call, slot) for slot in (MASK, SEGMENTS, BLOCKS)) else 1)
+    visible = entries * (samples if has(call, SEGMENTS) or has(call, BLOCKS) else 1)
+    mask = entries * samples if has(call, MASK) else visible
     seen = (work.operand_bytes(call, 1) + work.operand_bytes(call, 2)) * keys // length
     if (
         is_capped
@@ -95,8 +97,12 @@ def _block_workspace(call: Call) -> ExtraBytes:
         forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
         return ExtraBytes(0, forward, forward + scores)
     bias = mask * group * itemsize  # a group's heads are rows of one head, each with its copy of the mask
-    forward = mask + mask * group * (group > 1) + bias + has_sinks * (mask + seen)
-    return ExtraBytes(0, forward, max(forward, bias + (1 + has_sinks) * seen))
+    rows = work.result_bytes(call) * min(queries, BLOCK) // max(queries, 1)
+    widening = 1 + HEAD_ALIGNMENT * has_sinks / call.shape[-1]  # sinks are a key with a feature of its own
+    seen, rows = int(seen * widening), int(rows * widening * (1 + has_sinks + (group > 1)))
+    masks = (has(call, MASK) and (has_sinks or group == 1)) + has_sinks + group * (group > 1)
+    forward = visible + masks * mask + bias + rows + has_sinks * seen
+    return ExtraBytes(0, forward, max(forward, bias + rows + (1 + has_sinks) * seen))
 
 
 class Kernels:

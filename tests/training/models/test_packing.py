@@ -138,6 +138,7 @@ def test_a_flattening_collators_batches_share_one_graph():
         ("gemma2", PACKED, "tp=2"),
         ("granite_swa", PACKED, "pp=2"),
         ("mistral", Sample(), "tp=2"),
+        ("mistral", Sample(padded=True), "shard=2"),
         ("granite_swa", Sample(), "shard=2"),
     ],
 )
