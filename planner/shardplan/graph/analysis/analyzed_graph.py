@@ -193,7 +193,7 @@ class AnalyzedGraph:
                 )
             if node.name in adapters:
                 within = node.kind == "add" and inner[sources[0]]
-            elif index in weight_of:
+            elif index in weight_of and not (within and _has_groups(self.factorings[index])):
                 if within:
                     narrow.discard(index)
                 within = not (within or index in narrow or self.rows[index].is_routed)
@@ -203,6 +203,14 @@ class AnalyzedGraph:
                 within &= len(node.shape) > 3
             inner.append(within and not weights[index])
         return inner, narrow
+
+
+def _has_groups(product: Factoring) -> bool:
+    """Whether its input, its weight and its result share a factor, so that split features can pass through it."""
+    tensors = [
+        {factor for dim in dims for factor in dim} for dims in (*product.operands, product.result) if dims
+    ]
+    return bool(set.intersection(*tensors))
 
 
 def with_sizes(graph: Graph, **sizes: int | None) -> Mapping[str, int]:
