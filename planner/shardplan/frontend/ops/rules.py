@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardplan.compat.names import qualified_name
+from shardplan.compat.names import qualified_name, result_counts
 from shardplan.errors import InputError
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.factors import pattern
@@ -28,6 +28,12 @@ def register_rule(op: Any, factors: str, *, whole: str = "") -> None:
             pattern(text, whole=whole)
     except ValueError as error:
         raise InputError(f"Bad rule for {name}: {error}.") from error
+    described, counts = len(_by_result(factors)), result_counts(name)
+    if counts and described not in counts:
+        raise InputError(
+            f"The rule for {name} describes {described} of its results, but it has {min(counts)}. "
+            "Name the dimensions of each after the '->', with commas between."
+        )
     _REGISTERED[_kind(name)] = factors, whole
 
 
@@ -37,13 +43,8 @@ def registered_rule(op: str) -> tuple[str, str] | None:
 
 def rule_attrs(op: str, results: int) -> list[dict[str, Any]]:
     """For each result of a call, the attribute in which its node carries a registered rule."""
-    if (rule := registered_rule(op)) is None:
+    if (rule := registered_rule(op)) is None or len(texts := _by_result(rule[0])) != results:
         return [{}] * results
-    if len(texts := _by_result(rule[0])) != results:
-        raise InputError(
-            f"The rule for {op} describes {len(texts)} of its results, but it has {results}. "
-            "Name the dimensions of each after the '->', with commas between."
-        )
     return [{"rule": (text, rule[1])} for text in texts]
 
 
