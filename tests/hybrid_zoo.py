@@ -21,7 +21,13 @@ CONFIGS = {
     | {"ssm_state_size": 7, "n_groups": 2, "chunk_size": 5, "n_routed_experts": 4}
     | {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 12},
     "jamba": GROUPED
-    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "mamba_d_state": 5}
+    | {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 1,
+        "num_experts_per_tok": 1,
+        "mamba_d_state": 5,
+    }
     | {"mamba_dt_rank": 3, "mamba_proj_bias": True},
     "mamba": TOKENS | {"hidden_size": 15, "num_hidden_layers": 2, "state_size": 5, "time_step_rank": 3},
     "falcon_h1": GROUPED | SSD | {"mamba_d_ssm": 24, "ssm_multipliers": [0.5, 1.5, 2.0, 0.7, 1.2]},

@@ -1,5 +1,6 @@
 """The private names of transformers do what shardplan relies on, and its patches hold for one thread."""
 
+import importlib
 from functools import partial
 
 import pytest
@@ -88,3 +89,12 @@ def test_a_trace_collects_outputs_on_its_own_thread_and_leaves_no_hooks(model):
         model(TOKENS, output_router_logits=True)
     assert seen == [True, 2, {}] and not forward_hooks(router)
     assert len(model(TOKENS, output_router_logits=True).router_logits) == 2
+
+
+def test_a_function_with_a_kernel_is_known_by_that_kernels_name():
+    module = importlib.import_module("transformers.models.mamba2.modeling_mamba2")
+    found = huggingface.kernel_functions(module)
+    scan = found["mamba2_chunk_scan"]
+    assert (scan.kernel, scan.package) == ("mamba_chunk_scan_combined", "mamba_ssm")
+    assert scan.function is module.mamba2_chunk_scan and not scan.has_kernel("cpu")
+    assert not hasattr(scan.fallback, "__wrapped__") and "segment_sum" not in found

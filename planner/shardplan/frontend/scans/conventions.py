@@ -10,6 +10,9 @@ from torch import Tensor
 from shardplan.graph.ops import scan_ops
 from shardplan.graph.ops.scan_ops import ScanSizes
 
+BY_NUMBERS, BY_ENDS = "seq_idx", "cu_seqlens"
+"""The keywords for packed documents: each token's, or where each document ends."""
+
 
 @dataclass(frozen=True)
 class Convention:
@@ -26,6 +29,8 @@ class Convention:
     """The flag that asks for the final state."""
     row_floats: Callable[[ScanSizes], int] | None = None
     """The most that the PyTorch function and its backward hold for one token and head. None if it takes no state."""
+    always_pairs: bool = False
+    """It returns None in place of a state that was not asked for."""
 
     def call(
         self,
@@ -47,9 +52,9 @@ class Convention:
     ) -> Tensor:
         """Calls a kernel on packed documents. Those of flash-linear-attention take all samples as one."""
         starts = torch.nn.functional.pad(ids[:, 1:] != ids[:, :-1], (1, 0), value=True)
-        if self.documents == "seq_idx":
+        if self.documents == BY_NUMBERS:
             numbers = starts.cumsum(1, dtype=torch.int32) - 1
-            return self.call(function, operands, {**settings, "seq_idx": numbers}, final=False)[0]
+            return self.call(function, operands, {**settings, BY_NUMBERS: numbers}, final=False)[0]
         edges = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
         flat = [None if operand is None else operand.flatten(0, 1)[None] for operand in operands]
         result = self.call(function, flat, {**settings, self.documents: edges}, final=False)[0]
@@ -59,7 +64,7 @@ class Convention:
 def _delta_rule(kernel: str, row_floats: Callable[[ScanSizes], int]) -> Convention:
     operands, settings = (("query", "key", "value"), ("g", "beta")), {"use_qk_l2norm_in_kernel": "bool"}
     return Convention(
-        kernel, *operands, settings, "cu_seqlens", "initial_state", "output_final_state", row_floats
+        kernel, *operands, settings, BY_ENDS, "initial_state", "output_final_state", row_floats, True
     )
 
 
@@ -69,7 +74,7 @@ CONVENTIONS = {
         ("hidden_states", "weight", "bias"),
         (),
         {"activation": "str?", "dilation": "int"},
-        "seq_idx",
+        BY_NUMBERS,
     ),
     scan_ops.SELECTIVE_SCAN: Convention(
         "selective_scan_fn",
@@ -83,7 +88,7 @@ CONVENTIONS = {
         ("hidden_states", "dt", "A", "B", "C"),
         ("D", "dt_bias"),
         {"chunk_size": "int", "dt_softplus": "bool", "dt_limit": "float[]"},
-        "seq_idx",
+        BY_NUMBERS,
         "initial_states",
         "return_final_states",
         lambda at: 7 * at.chunk + 8 * (at.n + at.p) + 8 * at.p * at.n // at.chunk,

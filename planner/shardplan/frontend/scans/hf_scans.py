@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,14 +19,14 @@ from torch import Tensor, nn
 
 from shardplan.compat.huggingface import KernelFunction, kernel_functions
 from shardplan.compat.patches import patched
-from shardplan.frontend.scans.conventions import CONVENTIONS, WHOLE_MIXERS
+from shardplan.frontend.scans.conventions import BY_ENDS, BY_NUMBERS, CONVENTIONS, WHOLE_MIXERS
 from shardplan.frontend.scans.recurrences import RECURRENCES
 from shardplan.frontend.scans.scan_markers import apply_scan
 from shardplan.graph.ops.scan_ops import CAUSAL_CONV, SCANS
 
 _KINDS = {convention.kernel: kind for kind, convention in CONVENTIONS.items()}
 _FAMILY = re.compile(r"transformers\.models\.(\w+)\.modeling_\1")
-_PACKING = ("seq_idx", "cu_seqlens")
+_ONLY_IN_KERNELS = (BY_NUMBERS, BY_ENDS, "z")
 _SAME_MEANING = ("chunk_size", "use_mambapy", "use_associative_scan")
 """Arguments that only choose how the result is computed."""
 NO_LIMIT = 1e38
@@ -39,65 +40,83 @@ _PROBE_SETTINGS: dict[str, tuple[Any, Any]] = {
 }
 
 
-@contextmanager
-def whole_scans(model: nn.Module, is_wanted: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """On this thread, while `is_wanted()`, the scans of the model's classes are operators."""
+Numbering = Callable[[Tensor, Tensor], Tensor]
+"""From the ends of packed documents, and a tensor with one entry for each token, to each token's document."""
+
+
+def _numbered(ends: Tensor, tokens: Tensor) -> Tensor:
+    return (torch.arange(tokens.shape[1], device=ends.device)[:, None] >= ends[1:]).sum(-1)
+
+
+def _kernel_functions(model: nn.Module) -> Iterator[tuple[ModuleType, str, KernelFunction]]:
     homes = {base.__module__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    for module in filter(None, map(sys.modules.get, sorted(homes))):
+        yield from ((module, name, own) for name, own in kernel_functions(module).items())
+
+
+def reads_document_ends(model: nn.Module) -> bool:
+    """Whether it has a scan that `cu_seq_lens_q` keeps within documents, as `position_ids` do not."""
+    kinds = (_KINDS.get(own.kernel) for _, _, own in _kernel_functions(model))
+    return any(CONVENTIONS[kind].documents == BY_ENDS for kind in kinds if kind)
+
+
+@contextmanager
+def whole_scans(
+    model: nn.Module, is_wanted: Callable[[], bool] = lambda: True, numbering: Numbering = _numbered
+) -> Iterator[None]:
+    """On this thread, while `is_wanted()`, the scans of the model's classes are operators."""
     with ExitStack() as stack:
-        for module in filter(None, map(sys.modules.get, sorted(homes))):
-            for name, own in kernel_functions(module).items():
-                if own.kernel in WHOLE_MIXERS or (own.kernel in _KINDS and _computes_its_scan(own)):
-                    stack.enter_context(patched(module, name, partial(_intercepted, own, is_wanted)))
+        for module, name, own in _kernel_functions(model):
+            if own.kernel in WHOLE_MIXERS or (own.kernel in _KINDS and _computes_its_scan(own)):
+                stack.enter_context(patched(module, name, partial(_intercepted, own, is_wanted, numbering)))
         yield
 
 
-def _intercepted(own: KernelFunction, is_wanted: Callable[[], bool], /, *args: Any, **kwargs: Any) -> Any:
-    if not is_wanted():
-        return own.function(*args, **kwargs)
+def _intercepted(
+    own: KernelFunction, is_wanted: Callable[[], bool], numbering: Numbering, /, *args: Any, **kwargs: Any
+) -> Any:
     if own.kernel in WHOLE_MIXERS:  # PyTorch's version gives None
-        return own.fallback(*args, **kwargs)
-    result = _as_operator(_KINDS[own.kernel], own, args, kwargs)
+        return (own.fallback if is_wanted() else own.function)(*args, **kwargs)
+    # An eager call must keep documents apart as a graph does.
+    is_operator = is_wanted() or kwargs.get(BY_NUMBERS) is not None
+    result = _as_operator(_KINDS[own.kernel], own, numbering, args, kwargs) if is_operator else None
     return own.function(*args, **kwargs) if result is None else result
 
 
-def _as_operator(kind: str, own: KernelFunction, args: Any, kwargs: Any) -> Any:
+def _as_operator(kind: str, own: KernelFunction, numbering: Numbering, args: Any, kwargs: Any) -> Any:
     """Returns what the function would, or None if the call means more than the operator does."""
     scan, convention = SCANS[kind], CONVENTIONS[kind]
     bound = inspect.signature(own.fallback).bind(*args, **kwargs)
     bound.apply_defaults()
     given = dict(bound.arguments)
-    given |= {n: x for n, x in given.pop("kwargs", {}).items() if n in (*own.parameters, *_PACKING, "z")}
+    given |= {n: x for n, x in given.pop("kwargs", {}).items() if n in (*own.parameters, *_ONLY_IN_KERNELS)}
     data = [given.pop(name) for name in (*convention.leading, *convention.named)]
     settings = {name: given.pop(name) for name in convention.settings}
-    initial, final, packing = (
-        given.pop(n, None) for n in (convention.initial, convention.final, convention.documents)
-    )
-    if packing is not None:  # a kernel reads its own description of the documents, and ignores the other
-        given = {name: value for name, value in given.items() if name not in _PACKING}
+    initial, final = given.pop(convention.initial, None), given.pop(convention.final, False)
+    documents = given.pop(BY_NUMBERS, None) if convention.documents else None
+    ends = given.pop(BY_ENDS, None) if convention.documents == BY_ENDS else None
     if any(value is not None for name, value in given.items() if name not in _SAME_MEANING):
         return None
-    if any(
-        x is not None and x.dim() != len(dims)
-        for x, dims in zip((*data, initial), scan.operands, strict=False)
-    ):
+    pairs = zip((*data, initial), scan.operands, strict=False)
+    if any(operand is not None and operand.dim() != len(dims) for operand, dims in pairs):
         return None
     samples, length = data[0].shape[0], data[0].shape[scan.operands[0].index("s")]
-    by_edges = packing is not None and convention.documents == "cu_seqlens"
-    if length == 0 or (packing is not None and initial is not None) or (by_edges and (final or samples != 1)):
+    if length == 0 or (initial is not None and (documents is not None or ends is not None)):
         return None
-    if by_edges:
-        packing = (torch.arange(length, device=packing.device)[:, None] >= packing[1:]).sum(-1)
-    operands = *data, initial, None if packing is None else packing.expand(samples, length)
-    activation = settings.get("activation")
+    if ends is not None:
+        if final or samples != 1:  # the kernel has a state for each document, and takes one sample
+            return None
+        documents = numbering(ends, data[0][:, :, 0, 0])
+    operands = *data, initial, None if documents is None else documents.expand(samples, length)
     home = _FAMILY.fullmatch(own.fallback.__module__)
     run = partial(apply_scan, kind, operands, family=home[1] if home else "", **_attributes(settings))
-    if activation not in (None, "silu", "swish"):
+    if (activation := settings.get("activation")) not in (None, "silu", "swish"):
         from transformers.activations import ACT2FN
 
         return ACT2FN[activation](run())
     if final:
         return run(), run(output=1)
-    return (run(), None) if convention.documents == "cu_seqlens" else run()
+    return (run(), None) if convention.always_pairs else run()
 
 
 def _attributes(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,9 @@ def run_scan(kind: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Te
             stacklevel=1,
         )
     step, chunk, row_bytes = _step(kind, own, sizes, settings)
-    tokens = (work.stash + work.backward_workspace) // max(row_bytes * sizes.h, 1)
+    # Without autograd, a segment takes about half as much.
+    room = min(2 * (work.stash + work.forward_workspace), work.stash + work.backward_workspace)
+    tokens = room // max(row_bytes * sizes.h, 1)
     return Segments(scan, step, tokens, chunk, output).run(operands)
 
 

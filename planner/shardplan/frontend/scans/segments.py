@@ -74,6 +74,7 @@ class Segments:
                 part, state = self.step(*self.data(operands, samples, span), state)
                 if not self.output:
                     _cut(result, self.scan.result, samples, span).copy_(part)
+                del part  # or it would live beside the next segment
             if self.output:
                 result[samples] = state
         return result
