@@ -5,7 +5,7 @@ stands for, so code that reads or changes it is still right.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,8 @@ class Transformers:
         self._compact = {id(part.config) for part in self._parts.values() if takes_attention_function(part)}
         self._implementations: dict[int, str] = {}
         self._hides_packing = False
-        self._scans = partial(whole_scans, model, _is_on_tape)
+        self._scans = partial(whole_scans, model, _is_on_tape, self._documents)
+        self._numbered: dict[int, tuple[Tensor, str, Tensor]] = {}
         self._document_ends: Tensor | None = None
 
     def call(self, module: Any, args: Any, kwargs: Any) -> Any:
@@ -83,7 +84,7 @@ class Transformers:
         if self._hides_packing and recording():
             return None
         if self._document_ends is not None:
-            return _documents(self._document_ends, positions)
+            return self._documents(self._document_ends, positions)
         recorder = recording()
         if (
             not recorder
@@ -96,6 +97,21 @@ class Transformers:
         if find(positions) is None and bool(positions[:, 0].any()):
             return None
         return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(-1)
+
+    def _documents(self, ends: Tensor, tokens: Tensor) -> Tensor:
+        """Numbers each token's document. Unlike `ends`, the result has a size that does not depend on the documents."""
+
+        def numbered() -> Tensor:
+            places = torch.arange(tokens.numel(), device=ends.device, dtype=ends.dtype)
+            return torch.searchsorted(ends, places, right=True).view(tokens.shape)
+
+        recorder = recording()
+        if recorder is None or recorder.eager is not None or type(ends) is Handle:
+            return numbered().to(tokens.device)
+        with recorder.paused():
+            if id(ends) not in self._numbered:  # attention and every scan share one input
+                self._numbered[id(ends)] = ends, f"documents{len(self._numbered) or ''}", numbered()
+            return recorder.input(*self._numbered[id(ends)][1:])
 
     def _attention(
         self, stock: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
@@ -131,20 +147,6 @@ class Transformers:
         if is_eager:
             settings |= {"is_causal": False, "dropout": settings.get("dropout", 0.0) * module.training}
         return hf_attention.attention(module, query, key, value, mask, **settings)[0], weights
-
-
-def _documents(ends: Tensor, positions: Tensor) -> Tensor:
-    """Numbers each token's document. Unlike `ends`, the result has a size that does not depend on the documents."""
-    recorder = recording()
-    is_input = recorder is not None and recorder.eager is None and type(ends) is not Handle
-    with recorder.paused() if recorder and is_input else nullcontext():
-        places = torch.arange(positions.numel(), device=ends.device, dtype=ends.dtype)
-        documents = torch.searchsorted(ends, places, right=True).view(positions.shape)
-        return (
-            recorder.input("documents", documents)
-            if recorder and is_input
-            else documents.to(positions.device)
-        )
 
 
 def _is_noted(recorder: Recorder, mask: Any) -> bool:

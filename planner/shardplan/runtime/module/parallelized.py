@@ -21,7 +21,9 @@ from shardplan.frontend.recording.opaque.eager import Obstacle
 from shardplan.frontend.recording.opaque.snapshot import Snapshot
 from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.recording.towers.tower_recorder import has_towers
+from shardplan.frontend.scans.hf_scans import reads_document_ends
 from shardplan.frontend.tracebacks import model_line
+from shardplan.graph.ops.opaque_op import needs_the_model
 from shardplan.plans.nesting import fitted_to
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -221,6 +223,12 @@ class Runner:
             if part.get("position_ids") is None:
                 raise InputError(
                     "cu_seq_lens_q counts one rank's tokens, so shard_inputs needs position_ids too."
+                )
+            needs_ends = part.get("seq_idx") is None or needs_the_model(self.reading.graph)
+            if needs_ends and reads_document_ends(self.model):
+                raise InputError(
+                    "cu_seq_lens_q counts one rank's tokens, so shard_inputs cannot pass it to this model's linear "
+                    "attention. Pass seq_idx too (return_seq_idx=True in the collator); no module may be opaque."
                 )
             part = {
                 key: item for key, item in part.items() if not key.startswith(("cu_seq_lens_", "max_length_"))
