@@ -10,10 +10,11 @@ from torch import Tensor
 
 from shardplan.errors import InputError
 from shardplan.frontend.recording.towers.split_rows import SplitRows
-from shardplan.graph.analysis.slot_dims import has_slots
+from shardplan.graph.analysis.slot_dims import has_slots, slot_symbols
 from shardplan.plans.reading import Reading
 from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.together import gathered
+from shardplan.runtime.executor.batch_parts import has_batch
 
 _NOT_BY_IMAGE = re.compile(r"logits_to_keep|cache_position|cu_seq_lens_[qk]")
 _POSITIONS = "position_ids"
@@ -43,11 +44,18 @@ def joined_tower_inputs(
         shapes = ((theirs[path][0], theirs[tokens][0]) for theirs in everyone if path in theirs)
         return all(own[start : start + 2] == text[:2] for own, text in shapes)
 
+    def is_planned(path: str) -> bool:
+        """Whether it is what the plan takes it for: an input with a row for each sample, or one that all share."""
+        if path not in graph.by_name or has_slots(graph.by_name[path], graph):
+            return False
+        if not has_batch(reading, path):
+            return bool(slot_symbols(graph))
+        return all(path in theirs and theirs[path][0][0] == theirs[tokens][0][0] for theirs in everyone)
+
     whole: dict[str, Tensor] = {}
     for path in sorted({path for theirs in everyone for path, (shape, _) in theirs.items() if shape}):
-        is_planned = path in graph.by_name and not has_slots(graph.by_name[path], graph)
         dim = int(path.endswith(_POSITIONS) and is_by_token(path, 1) and not is_by_token(path))
-        if not dim and (is_planned or is_by_token(path) or _NOT_BY_IMAGE.search(path)):
+        if not dim and (is_planned(path) or is_by_token(path) or _NOT_BY_IMAGE.search(path)):
             continue
         parts = [theirs.get(path, ((0,), None)) for theirs in everyone]
         counts = [shape[dim] if shape[0] else 0 for shape, _ in parts]

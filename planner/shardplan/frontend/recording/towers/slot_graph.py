@@ -19,11 +19,23 @@ def slot_graph(graph: Graph, tape: Tape) -> Graph:
     is_guarded = any(mentions(guard, symbol) for guard in graph.guards for symbol in slot_symbols(graph))
     if is_guarded or not symbols <= graph.symbols.keys():
         raise NoGraphError("", "its code fixes the number or the size of its images")
+    graph = tidy(rewrite(graph, "expand repeats", _expanded))
     graph = tidy(rewrite(graph, "join permutes", _past_permute))
     graph = tidy(rewrite(graph, "cut fused projections", cut_fused_projection))
     if node := slot_mixer(graph):
         raise NoGraphError(node.module, f"{node.kind} mixes images")
     return graph.mapped(lambda n: n.with_attrs(range=tape.ranges[n.name]) if n.name in tape.ranges else n)
+
+
+def _expanded(editor: Editor, node: Node) -> Node | None:
+    """`queries.repeat(images, 1, 1)` copies a broadcast, which splits by images."""
+    if node.kind != "repeat":
+        return None
+    source = editor[node.inputs[0]]
+    if any(old not in (1, new) for old, new in zip(source.shape[::-1], node.shape[::-1], strict=False)):
+        return None
+    attrs = {"memory_format": "contiguous_format"}
+    return editor.add(node, "aten.clone", editor.add(node, "aten.expand", source), attrs=attrs)
 
 
 def _past_permute(editor: Editor, node: Node) -> Node | None:

@@ -23,9 +23,9 @@ def step_like(
     return TapeStep(entry, parts.numbers)
 
 
-def all_slots(rows: Tensor) -> Tensor:
+def all_slots(rows: Tensor, is_wrapped: bool) -> Tensor:
     """From `[batch, slots, k, ...]` to the rows that a tower takes."""
-    return rows.flatten(0, 2)
+    return rows.flatten(0, 2).unsqueeze(0) if is_wrapped else rows.flatten(0, 2)
 
 
 def batch_moved(table: Tensor, dim: int) -> Tensor:
@@ -51,6 +51,12 @@ def merged(tokens: Tensor, features: Tensor, index: Tensor, is_shared: bool, add
         taken = take_rows(features.reshape(batch, -1, width), index.clamp_min(0))
     taken = taken.to(tokens.dtype)
     return torch.where((index >= 0).unsqueeze(-1), tokens + taken if adds else taken, tokens)
+
+
+def with_padding(rows: Tensor, mask: Tensor) -> Tensor:
+    """`rows[mask]`, with ones in place of the rows that it drops."""
+    wide = mask[(..., *[None] * (rows.dim() - mask.dim()))]
+    return rows.masked_fill(~wide, 1).flatten(0, mask.dim() - 1)
 
 
 def reordered(rows: Tensor, index: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ class Slots:
     starts: Tensor
     """By sample, its first piece."""
     counts: Tensor
+    kept: Tensor | None = None
+    """Of an activation whose padded rows the model had dropped, the others."""
 
     @cached_property
     def size(self) -> int:
@@ -58,7 +60,8 @@ class Slots:
         places = torch.zeros(self.pieces, dtype=torch.int64).index_put_(
             (held[held >= 0],), (held >= 0).nonzero()[:, 0]
         )
-        return torch.unflatten(rows, 0, (len(held), -1))[places].flatten(0, 1)
+        rows = torch.unflatten(rows, 0, (len(held), -1))[places].flatten(0, 1)
+        return rows if self.kept is None else rows[self.kept]
 
 
 def assign_slots(

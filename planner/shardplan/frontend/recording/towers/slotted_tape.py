@@ -87,6 +87,10 @@ class _Tower:
     """By place, the index of each step that reorders its rows."""
     attentions: dict[int, Tensor] = field(default_factory=dict)
     """By place, the ends of the segments."""
+    pick: int | None = None
+    """The place of a step that drops padded rows by a mask. The graph keeps them, and no token reads them."""
+    picked: set[int] = field(default_factory=set)
+    """The values that are computed from the rows that it keeps."""
 
 
 class _Rewriter:
@@ -109,6 +113,9 @@ class _Rewriter:
         self._new = replace(old, metas=[*old.metas], storages=[*old.storages], depends={**old.depends})
         self._new.sources, self._new.open_dims, self._new.ranges = {}, {}, {}
         self._segments: dict[int, int] = {}
+        self._row_counts: dict[int, int] = {}
+        self._wrapped: set[int] = set()
+        """The towers' tables that have their rows in dimension 1, after one of size 1."""
 
     def rewritten(self, loss: int | None, wanted: Sequence[int]) -> SlottedTape:
         old, new = self._old, self._new
@@ -128,7 +135,7 @@ class _Rewriter:
             raise NoSlotsError
         for place in places:
             entry = new.steps[place].entry
-            if (bits := sum(map(side, entry.operands[:1]))) > _TEXT:
+            if (bits := max(map(side, entry.operands), default=0)) > _TEXT and place not in self._merges:
                 self._note_reach(towers[bits.bit_length() - 2], place, side)
             elif entry.function is patch_attention:
                 raise NoSlotsError
@@ -163,7 +170,8 @@ class _Rewriter:
                     steps += self._tower_inputs(towers[number], number, slots[number], places)
                 steps.append(self._tower_step(place, towers[number], number, slots[number]))
         new.steps = steps
-        of_bases = {v: slots[side(v).bit_length() - 2] if side(v) > _TEXT else None for v in bases}
+        numbers = {value: side(value).bit_length() - 2 for value in bases}
+        of_bases = {v: self._layout(v, towers[n], slots[n]) if n >= 0 else None for v, n in numbers.items()}
         first = torch.arange(self._batch) == 0
         of_bases |= dict.fromkeys(copies, Slots(1, first * 0, first.long()))
         filled = {slot_symbol(number): each.counts.tolist() for number, each in enumerate(slots)}
@@ -205,6 +213,12 @@ class _Rewriter:
         storages, sides = self._old.storages, dict.fromkeys(self._per_call, _TEXT)
         for number, tower in enumerate(towers):
             rows = {value: (self._old.metas[value].shape or (0,))[0] for value in tower.sources}
+            for value in [
+                value for value, count in rows.items() if count == 1 and not self._old.sources[value].name
+            ]:
+                if (second := (*self._old.metas[value].shape, 0)[1]) > 1 and second in rows.values():
+                    rows[value] = second
+                    self._wrapped.add(value)
             least = min(2, max(rows.values()))  # a table of one row serves all rows
             tower.sources = {value for value, count in rows.items() if count >= max(least, 1)}
             sides |= {value: 2 << number if value in tower.sources else 0 for value in rows}
@@ -232,24 +246,64 @@ class _Rewriter:
 
     def _note_reach(self, tower: _Tower, place: int, side: Callable[[int], int]) -> None:
         """Notes a step of the tower in which a row reads other rows."""
-        step, origins = self._old.steps[place], self._origins
+        step = self._old.steps[place]
         operands, metas = step.entry.operands, self._old.metas
-        if step.entry.function is patch_attention:
+        if tower.picked.intersection(operands) or self._recorder.masked.intersection(step.entry.results):
+            self._note_picked(tower, place, side)
+        elif step.entry.function is patch_attention:
             if metas[operands[0]].shape[0] != 1:
                 raise NoSlotsError
             tower.attentions[place] = self._table(operands[3], place)
-        elif origins.name(place) == "__getitem__" and len(operands) == 2 and side(operands[1]) > _TEXT:
-            key = arguments_of(step, [None, True])[0][1]
-            first, *rest = key if isinstance(key, tuple) else (key,)
-            is_index = len(metas[operands[1]].shape) == 1 and metas[operands[1]].dtype != torch.bool
-            if first is True and is_index and all(piece in (slice(None), ...) for piece in rest):
-                tower.orders[place] = self._table(operands[1], place)
+        elif len(operands) == 2 and min(map(side, operands)) > _TEXT and self._takes_rows(place):
+            tower.orders[place] = self._table(operands[1], place)
+
+    def _takes_rows(self, place: int) -> bool:
+        """Whether the step is `rows[index]`, for a list of row numbers."""
+        step, name = self._old.steps[place], self._origins.name(place)
+        index = self._old.metas[step.entry.operands[1]]
+        if name not in ("__getitem__", "index_select") or len(index.shape) != 1 or index.dtype == torch.bool:
+            return False
+        (_, *given), named = arguments_of(step, [None, True])
+        if name == "index_select":
+            return bool(named.get("dim", *given[:1]) == 0)
+        first, *rest = given[0] if isinstance(given[0], tuple) else given
+        return first is True and all(piece in (slice(None), ...) for piece in rest)
+
+    def _note_picked(self, tower: _Tower, place: int, side: Callable[[int], int]) -> None:
+        step, metas = self._old.steps[place], self._old.metas
+        entry = step.entry
+        if tower.pick is None and arguments_of(step, [None, True])[0][1] is True:
+            tower.pick = place
+        elif tower.pick is None or any(side(v) and v not in tower.picked for v in entry.operands):
+            raise NoSlotsError
+        count = metas[self._old.steps[tower.pick].entry.results[0]].shape[0]
+        if not count or any(metas[value].shape[:1] != (count,) for value in entry.results):
+            raise NoSlotsError
+        tower.picked.update(entry.results)
+
+    def _kept_rows(self, tower: _Tower) -> tuple[Tensor, int]:
+        """The rows that the tower's mask keeps, and of how many."""
+        assert tower.pick is not None
+        mask = self._table(self._old.steps[tower.pick].entry.operands[1], tower.pick).flatten()
+        return mask.nonzero()[:, 0], len(mask)
+
+    def _read_past_padding(self, tower: _Tower) -> None:
+        kept, total = self._kept_rows(tower)
+        for root in tower.roots & tower.picked:
+            size = self._rows(root) // len(kept)
+            self._row_counts[root] = total * size
+            for origin in (o for merge in self._merges.values() for o in merge.origins if o.root == root):
+                rows = origin.rows.clamp_min(0)
+                origin.rows.copy_(torch.where(origin.rows < 0, -1, kept[rows // size] * size + rows % size))
+
+    def _layout(self, value: int, tower: _Tower, slots: Slots) -> Slots:
+        return replace(slots, kept=self._kept_rows(tower)[0]) if value in tower.picked else slots
 
     def _table(self, value: int, place: int) -> Tensor:
         return self._origins.table(value, place).to("cpu", torch.int64)
 
     def _rows(self, value: int) -> int:
-        return math.prod(self._old.metas[value].shape[:-1])
+        return self._row_counts.get(value) or math.prod(self._old.metas[value].shape[:-1])
 
     def _read_sources(self, tower: _Tower, places: Iterable[int]) -> list[int]:
         """The tower's inputs that its steps still read once they have new tables for their orders."""
@@ -262,7 +316,12 @@ class _Rewriter:
     def _slots(self, tower: _Tower, places: Sequence[int], *, keeps_all: bool) -> Slots:
         steps, metas = self._old.steps, self._old.metas
         inputs = self._read_sources(tower, places)
-        lengths = [*(metas[value].shape[0] for value in inputs), *map(self._rows, tower.roots)]
+        if tower.pick is not None:
+            self._read_past_padding(tower)
+        lengths = [
+            *(metas[value].shape[value in self._wrapped] for value in inputs),
+            *map(self._rows, tower.roots),
+        ]
         if (
             not inputs
             or 0 in lengths
@@ -329,14 +388,16 @@ class _Rewriter:
                 part = tensor.in_slots(slots, self._samples)
             else:
                 rows = self._recorder.evaluate([value])[0] if isinstance(tensor, DTensor) else tensor.detach()
-                part = slots.filled(rows, slots.held[self._samples])
+                part = slots.filled(rows[0] if value in self._wrapped else rows, slots.held[self._samples])
             given = self._input(part, {1: slot_symbol(number)}, name)
-            steps.append(step_like(_AT_THE_TOP, slot_steps.all_slots, [given], value))
+            steps.append(step_like(_AT_THE_TOP, slot_steps.all_slots, [given], value, value in self._wrapped))
         return steps
 
     def _tower_step(self, place: int, tower: _Tower, number: int, slots: Slots) -> TapeStep:
         step, dims = self._old.steps[place], {1: slot_symbol(number)}
         entry = step.entry
+        if place == tower.pick:
+            return step_like(entry, slot_steps.with_padding, entry.operands, entry.results[0])
         if place in tower.orders:
             rows = self._old.metas[entry.operands[0]].shape[0]
             order = slots.order(tower.orders[place], rows)[self._samples]

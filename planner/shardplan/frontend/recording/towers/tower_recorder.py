@@ -5,6 +5,7 @@ has read an integer, those *tables* are computed at once, and reach the tape onl
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -20,6 +21,7 @@ from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.special_calls import SPECIAL_CALLS
 from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, TapeStep, tensors_in
+from shardplan.graph.analysis.structure import layer_of
 
 _INTEGER_READS = frozenset({"item", "tolist", "__int__", "__index__"})
 _NEVER_AT_ONCE = frozenset({"", *SPECIAL_CALLS, *READS}) - {
@@ -60,6 +62,25 @@ class TowerRecorder(Recorder):
         self._from_buffers: set[int] = set()
         self._input_views: dict[int, Tensor] = {}
 
+    def _is_reading(self) -> bool:
+        """Whether the running module has read an integer, or the tower has that it is a part of, outside its layers."""
+        path = self.modules[-1]
+        if path in self._reading or not self._reading or layer_of(path):
+            return path in self._reading
+        callers = (caller for caller in self.modules if caller in self._reading)
+        return any(
+            not any(f"{text}.".startswith(f"{c}.".lstrip(".")) for text in self._texts) for c in callers
+        )
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        """The paths of the language models."""
+        parts = hugging_face_parts(self.model)
+        configs = {id(part.config.get_text_config()) for part in parts if part.config.sub_configs}
+        return [
+            path for path, each in self.model.named_modules() if each in parts and id(each.config) in configs
+        ]
+
     def source_of(self, tensor: Tensor, otherwise: tuple[Kind, str] = (Kind.OUTSIDE, "")) -> int:
         if type(tensor) is Tensor and tensor.layout == torch.strided:
             self._writable.discard(tensor.untyped_storage())
@@ -72,7 +93,7 @@ class TowerRecorder(Recorder):
 
     def _describe(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Other modules get a table's sizes as they get an input's, so that those are not fixed."""
-        is_passed_on = self.eager is None and self.modules[-1] not in self._reading
+        is_passed_on = self.eager is None and not self._is_reading()
         if is_passed_on and name in ("shape", "size") and args[0] in self.tables:
             args = self.handle(self.source_of(args[0])), *args[1:]
         return super()._describe(function, name, args, kwargs)
@@ -85,7 +106,7 @@ class TowerRecorder(Recorder):
         return results, written, returned
 
     def record(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        may_run = self.modules[-1] in self._reading and name not in _NEVER_AT_ONCE and not name.endswith("=")
+        may_run = self._is_reading() and name not in _NEVER_AT_ONCE and not name.endswith("=")
         if may_run and (result := self._at_once(function, name, args, kwargs)) is not NotImplemented:
             return result
         steps = len(self.tape.steps)
