@@ -34,6 +34,7 @@ KNOWN_REQUIREMENTS = frozenset(
         "counting-forward",
         "multi-token-prediction",
         "mixed-cluster",
+        "split-tables",
     }
 )
 

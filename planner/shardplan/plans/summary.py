@@ -59,6 +59,8 @@ def summary(routes: Routes) -> str:
         phrases.append(f"{main} over {_group_name(mesh, tuple(axes))}{rest}")
     if splitting := expert_axes(routes):
         phrases.append(f"experts split over {_group_name(mesh, splitting)}")
+    if splitting := _table_axes(routes):
+        phrases.append(f"tables split over {_group_name(mesh, splitting)}")
     if pipeline := routes.config.pipeline:
         chunks = f" of {pipeline.interleave} chunks" * (pipeline.interleave > 1)
         within = f", each {phrases[0]}" if phrases else ""
@@ -83,6 +85,14 @@ def expert_axes(routes: Routes) -> tuple[int, ...]:
     return max(found, key=found.__getitem__, default=())
 
 
+def _table_axes(routes: Routes) -> tuple[int, ...]:
+    """The axes that split most elements of the tables that are never gathered."""
+    workload, found = routes.config.workload, Counter[tuple[int, ...]]()
+    for index in filter(routes.analysis.is_parameter, sorted(workload.table_nodes)):
+        found[tuple(sorted(routes.sharding.storage(index).layout.sharded))] += workload.elements(index)
+    return max(found, key=found.__getitem__, default=())
+
+
 def _group_name(mesh: Mesh, axes: tuple[int, ...]) -> str:
     """`8 nodes` if the group has one device in each, else `64 GPUs`."""
     levels = {name for axis in axes for name in mesh.level_names(axis)}
@@ -104,7 +114,7 @@ def _data_uses(routes: Routes, axis: int, among: Container[int] | None = None) -
     amounts: Counter[AxisUse] = Counter()
     analysis, split = routes.analysis, axis in expert_axes(routes)
     for index, copies in _decisions(routes):
-        if among is not None and index not in among:
+        if (among is not None and index not in among) or index in routes.config.workload.table_nodes:
             continue
         is_split_expert = split and len(analysis.nodes[index].shape) == 3
         if analysis.is_parameter(index) and analysis.readers[index] and not is_split_expert:

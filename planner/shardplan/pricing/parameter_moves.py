@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from shardplan.errors import InputError
 from shardplan.graph.analysis.layer_weights import own_weight
+from shardplan.graph.ops.bag_op import ID_BYTES, TABLE, id_count
 from shardplan.pricing.prices import Prices
 from shardplan.resharding import LOCAL_KINDS, Layout, PathTable, Step
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import Sharding
 from shardplan.sharding.launch import profile_for
+from shardplan.sharding.strategy import Strategy
 from shardplan.sharding.workload import Workload
 
 
@@ -53,6 +56,11 @@ def is_own_weight(prices: Prices, index: int) -> bool:
     return own_weight(prices.analysis, prices.analysis.readers[index][0][0]) == index
 
 
+def has_own_gradient(prices: Prices, index: int) -> bool:
+    """Whether its gradient arises in memory that nothing else shares, so that it can be kept without a copy."""
+    return is_own_weight(prices, index) or index in prices.workload.table_nodes
+
+
 def may_add_in_place(prices: Prices, index: int) -> bool:
     """Whether its layer adds the gradient to the sum over micro-batches, if that lies where the gradient arises."""
     return (
@@ -77,6 +85,16 @@ def gradient_traffic(prices: Prices, index: int, in_place: bool) -> tuple[float,
     if zeroed:
         return 0, master * (1 - later)
     return (0, master * later) if master == itemsize else (itemsize, master * (1 + later))
+
+
+def sparse_gradient_bytes(prices: Prices, lookup: int, strategy: Strategy) -> int:
+    """What a step's micro-batches leave of one lookup: for each id, its row's number and gradient."""
+    call, table = prices.local_call(lookup, strategy), prices.analysis.sources[lookup][TABLE]
+    return (
+        prices.config.passes
+        * id_count(call)
+        * (ID_BYTES + call.shape[-1] * prices.workload.master_itemsize(table))
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +143,13 @@ def movement(prices: Prices, sharding: Sharding, index: int) -> Movement:
     )
     if not analysis.facts[index].needs_gradient:
         return frozen
+    if index in prices.workload.sparse_shares:
+        lookups = {lookup: sharding.strategy(lookup) for lookup, _ in analysis.readers[index]}
+        if any(each.input_gradient(TABLE) != storage.layout for each in lookups.values()):
+            name = analysis.nodes[index].name
+            raise InputError(f"'{name}' has a sparse gradient, so its lookups must take it as it is stored.")
+        nbytes = sum(sparse_gradient_bytes(prices, *each) for each in lookups.items())
+        return replace(frozen, accumulator_bytes=nbytes, master_gradient_bytes=nbytes)
     gradient = strategy.input_gradient(slot)
     accumulator = storage.accumulator(gradient)
     first, second = prices.reduce_itemsizes(index)

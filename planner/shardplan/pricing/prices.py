@@ -9,6 +9,7 @@ from shardplan.graph.analysis.layer_weights import own_weight
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
+from shardplan.graph.ops.bag_op import TABLE, is_sparse_lookup, rows_bytes
 from shardplan.graph.ops.expert_loads import Load
 from shardplan.graph.ops.factors import Factoring
 from shardplan.graph.ops.operators import factoring_of
@@ -91,7 +92,8 @@ class Prices:
         """What a fused optimizer moves for each element: it reads the gradient, and rewrites the rest."""
         if not self.analysis.facts[index].needs_gradient:
             return 0
-        return 3 * self.workload.master_itemsize(index) + 2 * self.workload.state_itemsize(index)
+        each = 3 * self.workload.master_itemsize(index) + 2 * self.workload.state_itemsize(index)
+        return each * self.workload.sparse_shares.get(index, 1)
 
     def cast_bytes(self, index: int) -> int:
         """What converting one element between the master's type and the computing type moves."""
@@ -119,7 +121,7 @@ class Prices:
                 self.ways_of_experts(index, strategy, in_halves=_overlaps_dispatch(self.config)),
                 key=busy_seconds,
             )
-        call = self._local_call(index, strategy)
+        call = self.local_call(index, strategy)
         output = work.result_bytes(call)
         if node.is_source:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
@@ -133,6 +135,8 @@ class Prices:
         gradients = tuple(self._gradient_bytes(index, call, slot) for slot in range(len(call.shapes)))
         if node.op == FAN_OUT:
             forward, backward = NOTHING, self._summing(index, output)
+        elif is_sparse_lookup(node):  # its rows of the gradient are the parameter's cost
+            forward, backward = self.kernels.of(row, call, facts, (rows_bytes(call), *gradients[1:]))
         else:
             # An embedding adds only the rows that it read. What else a table's gradient takes is the parameter's cost.
             adds_rows = node.kind == "embedding" and self.workload.profile.adds_in_place
@@ -170,7 +174,7 @@ class Prices:
 
     def ways_of_experts(self, index: int, strategy: Strategy, *, in_halves: bool) -> list[OperatorCost]:
         """With all tokens together and, if allowed and rows travel, in halves."""
-        mesh, axes, call = self.config.mesh, self.routing_axes(strategy), self._local_call(index, strategy)
+        mesh, axes, call = self.config.mesh, self.routing_axes(strategy), self.local_call(index, strategy)
         needs, fused = self.analysis.facts[index].operand_gradients, bool(self.analysis.rows[index].fusion)
         is_own = self.workload.profile.is_own
         counts = (1, 2) if in_halves and axes else (1,)
@@ -190,7 +194,7 @@ class Prices:
             self.kernels, mesh, axes, load, Reach.of(self.call(index)), runs, facts.operand_gradients
         )
 
-    def _local_call(self, index: int, strategy: Strategy) -> Call:
+    def local_call(self, index: int, strategy: Strategy) -> Call:
         """With the fullest device's shapes."""
         whole = self.call(index)
         shapes = tuple(
@@ -219,6 +223,8 @@ class Prices:
 
     def _gradient_bytes(self, index: int, call: Call, slot: int) -> int | None:
         if not self.analysis.facts[index].operand_gradients[slot]:
+            return None
+        if slot == TABLE and is_sparse_lookup(self.analysis.nodes[index]):
             return None
         nbytes, row = work.operand_bytes(call, slot), self.analysis.rows[index]
         if row.fusion and row.kernel != "matmul":

@@ -62,7 +62,7 @@ def _bucketed(formulation: Formulation, choice: Sequence[int]) -> Sharding:
         for index in fresh:
             decision, ranks = structure.decision_of[index], []
             options = cast(list[Storage], formulation.options[decision])
-            if index in large or prices.config.recipe is not None:
+            if index in large or index in workload.table_nodes or prices.config.recipe is not None:
                 continue
             for storage in options:
                 choices[decision] = storage

@@ -15,6 +15,7 @@ from shardplan.graph.analysis.denoising import PROMPTING
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, structure
 from shardplan.graph.graph import Graph
+from shardplan.graph.ops.bag_op import BAG_LOOKUP
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -66,6 +67,8 @@ def refit(reading: Reading, graph: Graph, storages: Mapping[str, Storage]) -> Pl
         place: routes.sharding.strategy(index)
         for index, place in enumerate(_places(reading, reading.analysis))
         if reading.analysis.nodes[index].op not in ("parameter", OPAQUE, OPAQUE_RESULT)
+        and reading.analysis.nodes[index].kind
+        != BAG_LOOKUP  # it follows its table, which may have become sparse
     }
     carried = [planned.get(place) for place in _places(reading, analysis)]
     folded = structure(analysis, storages)

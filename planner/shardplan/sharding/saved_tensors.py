@@ -6,6 +6,7 @@ from functools import partial
 
 from shardplan.graph.analysis.fanout import RESULT
 from shardplan.graph.nodes import reachable
+from shardplan.graph.ops.bag_op import BAG_LOOKUP
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.sharding.caching import cached
 from shardplan.sharding.recompute import Recompute
@@ -112,4 +113,4 @@ def _is_repeatable(workload: Workload, index: int) -> bool:
     """Not an operator that may have an effect, or that keeps what its backward needs by itself."""
     row, kind = workload.analysis.rows[index], workload.analysis.nodes[index].kind
     is_special = row.kernel == "attention" or row.is_routed or row.is_loss or row.is_counted
-    return not is_special and kind not in ("batch_norm", "embedding")
+    return not is_special and kind not in ("batch_norm", "embedding", BAG_LOOKUP)

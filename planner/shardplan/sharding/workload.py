@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache, partial
 from shardplan.costs.launcher_profiles import OWN, LauncherProfile, profile_of
 from shardplan.errors import InputError, suggestion
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, with_sizes
+from shardplan.graph.analysis.bag_tables import bag_tables, settled_lookups, sparse_tables
 from shardplan.graph.analysis.chunks import Seams
 from shardplan.graph.analysis.denoising import PROMPTING, denoised_tokens
 from shardplan.graph.analysis.expert_weights import ExpertDims, expert_dims
@@ -19,6 +20,7 @@ from shardplan.graph.dtypes import HALF, ITEMSIZE
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.nodes import Node
+from shardplan.graph.ops.bag_op import id_count
 from shardplan.graph.ops.experts_op import expert_counts
 from shardplan.graph.passes.fusion import Chains, LossKernel, with_float8, with_fusion
 from shardplan.graph.passes.lora import with_lora
@@ -72,6 +74,23 @@ class Workload(CacheOwner):
         return expert_dims(self.analysis)
 
     @cached_property
+    def table_nodes(self) -> frozenset[int]:
+        """The tables that are never gathered, with their fan-outs and their lookups. Other launchers gather them."""
+        analysis, tables = self.analysis, bag_tables(self.graph) if self.profile.is_own else {}
+        lookups = (analysis.index[node.name] for readers in tables.values() for node in readers)
+        read = [analysis.index[name] for name in tables]
+        return frozenset({*lookups, *read, *(analysis.roots[index] for index in read)})
+
+    @cached_property
+    def sparse_shares(self) -> dict[int, float]:
+        """By table with a sparse gradient, the most of its rows that a step updates, as a share."""
+        graph, sizes, shares = self.graph, self.sizes(self.batch), {}
+        for name in sparse_tables(graph):
+            ids = sum(id_count(graph.call(node, sizes)) for node in graph.users[name])
+            shares[self.analysis.index[name]] = min(ids / max(int(graph.by_name[name].shape[0]), 1), 1.0)
+        return shares
+
+    @cached_property
     def tokens_per_sample(self) -> int | None:
         return denoised_tokens(self.graph) or _tokens(self.analysis, self.sizes(self.batch))
 
@@ -111,13 +130,15 @@ class Workload(CacheOwner):
         return sum(map(self.gradient_bytes_of, self.analysis.parameters))
 
     def gradient_bytes_of(self, index: int) -> int:
-        return self.analysis.facts[index].needs_gradient * self.elements(index) * self.master_itemsize(index)
+        """A sparse gradient's bytes depend on the ids, and count as none here."""
+        is_dense = self.analysis.facts[index].needs_gradient and index not in self.sparse_shares
+        return is_dense * self.elements(index) * self.master_itemsize(index)
 
     def elements(self, index: int) -> int:
         return math.prod(int(dim) for dim in self.analysis.nodes[index].shape)
 
     def state_bytes_of(self, index: int) -> int:
-        copies = 1 + self.analysis.facts[index].needs_gradient
+        copies = 1 + bool(self.gradient_bytes_of(index))
         return int(self.elements(index) * (copies * self.master_itemsize(index) + self.state_itemsize(index)))
 
 
@@ -226,7 +247,8 @@ def prepared(graph: Graph, options: Options) -> Graph:
         graph = simplify(graph)
     if options.inference:
         graph = for_inference(graph)
-    return at_precision(graph, options.precision)
+    graph = at_precision(graph, options.precision)
+    return settled_lookups(graph, options.batch, may_be_sparse=profile_of(options.launcher).is_own)
 
 
 class KernelName(StrEnum):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 from itertools import zip_longest
 
 from shardplan.costs.collective_time import collective_seconds
-from shardplan.pricing.parameter_moves import Movement, is_own_weight
+from shardplan.pricing.parameter_moves import Movement, has_own_gradient, is_own_weight
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import LOCAL_KINDS, Step
 from shardplan.step.autocast import autocasts
@@ -216,7 +216,7 @@ class Bucketing:
             path, has_sum = path_of(move, purpose), accumulated or index in self._later or not fresh
             adds_first = has_sum and not (fresh and move.each_pass)  # the sum lies where the gradient does
             if fresh and (
-                move.converts or not (path or adds_first or is_own_weight(self._routes.prices, index))
+                move.converts or not (path or adds_first or has_own_gradient(self._routes.prices, index))
             ):
                 (added if adds_first else held).nbytes += move.gradient_bytes
             if path:

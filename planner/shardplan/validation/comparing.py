@@ -18,6 +18,7 @@ from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.dtensors import own_slice
 from shardplan.runtime.executor.layers.layer_run import Observer
 from shardplan.runtime.module.parallelized import parallelize, runner_of
+from shardplan.runtime.parameters.sparse_gradients import densify
 from shardplan.runtime.weights.tensor_names import named_tensors
 from shardplan.validation.locating import first_difference, relative_error
 from shardplan.validation.rebuilding import built
@@ -96,6 +97,7 @@ def compare(case: Mapping[str, Any]) -> dict[str, Any]:
         routing = RouterObserver(runner.reading.graph)
         with runner.groups.recording() as log, following(expected, TOLERANCE):
             loss = trainee.step(routing)
+        densify(model)  # as the reference's are
         measure("loss", "the loss", loss.reshape(()), expected["loss"], 1e-6)
         if number == 0 and not case["model"]:
             stage, routed = runner.groups.stage, routing.rows()

@@ -22,6 +22,7 @@ from shardplan.graph.analysis.denoising import PROMPTING
 from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
+from shardplan.graph.ops.bag_op import RAGGED
 from shardplan.graph.ops.experts_op import expert_nodes
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.ops.scan_ops import has_scans
@@ -49,7 +50,7 @@ def built(source: str, graph: Graph) -> tuple[torch.nn.Module, Filling]:
     """Builds the model from CONFIG or `file.py:function`, in the graph's modes and with its frozen parameters."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model, filling = _from_config(graph) if source == CONFIG else _from_function(source)
+        model, filling = _from_config(graph) if source == CONFIG else _from_function(source, graph)
     if problem := mismatch(model, graph):
         raise InputError(problem)
     evaluating = set(graph.origin.get("evaluating", ()))
@@ -61,11 +62,13 @@ def built(source: str, graph: Graph) -> tuple[torch.nn.Module, Filling]:
     return model.float() if is_half else model, filling
 
 
-def _from_function(source: str) -> tuple[torch.nn.Module, Filling]:
+def _from_function(source: str, graph: Graph) -> tuple[torch.nn.Module, Filling]:
     if not (match := FILE_AND_FUNCTION.fullmatch(source)):
         raise InputError(f"The model to compare with is given as file.py:function, not '{source}'.")
     model, inputs = build_function(Path(match[1]), match[2])
     arguments = Arguments.bind(model.forward, *split_inputs(inputs))
+    if any(symbol.startswith(RAGGED) for symbol in graph.symbols):  # made-up offsets would not suit the ids
+        return model, lambda given: arguments.filled({})
     return model, lambda given: arguments.filled({n: t for n, t in given.items() if n in arguments.leaves})
 
 

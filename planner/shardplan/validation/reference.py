@@ -28,6 +28,7 @@ from shardplan.runtime.executor.batch_parts import has_batch
 from shardplan.runtime.module.agreement import with_models_scale
 from shardplan.runtime.module.memory_checks import mixes_in_micro_batches
 from shardplan.runtime.ops.randomness import is_random
+from shardplan.runtime.parameters.sparse_gradients import densify
 from shardplan.runtime.weights.tensor_names import named_tensors
 from shardplan.validation.rebuilding import CONFIG, Filling, built
 from shardplan.validation.stand_ins import GraphModule, expert_matrices, random_inputs, random_tensor
@@ -133,6 +134,7 @@ def _train(
             if value.requires_grad:
                 value.backward()
             total = total + value.detach().reshape(())
+        densify(model)  # for any optimizer
         if not total.isfinite():
             raise InputError(
                 "The unsharded loss is not finite on made-up weights and inputs. Try your own, with --model."

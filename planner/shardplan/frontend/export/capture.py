@@ -28,6 +28,7 @@ from shardplan.frontend.silence import quiet
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import SOURCES, Node
+from shardplan.graph.ops.bag_op import BAG_LOOKUP
 from shardplan.graph.passes.routers import has_experts
 from shardplan.graph.passes.simplify import simplify
 
@@ -161,6 +162,8 @@ def _with_ranges(graph: Graph) -> Graph:
         if node.kind in ("embedding", "cross_entropy_loss", "nll_loss_nd"):
             table = graph.by_name[node.operands[0]].shape
             limit, names = table[0 if node.kind == "embedding" or len(table) == 1 else 1], node.operands[1:2]
+        elif node.kind == BAG_LOOKUP:
+            limit, names = graph.by_name[node.operands[0]].shape[0], node.operands[1:2]
         elif node.name in picks_from and node.kind not in ("arange", "cumsum", "eq", "ne"):
             limit, names = picks_from[node.name], node.operands
         else:

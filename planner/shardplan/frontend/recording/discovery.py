@@ -19,6 +19,7 @@ from shardplan.frontend.export.capture import capture_module, origin_of
 from shardplan.frontend.export.plain_run import check_runs
 from shardplan.frontend.export.tracing import NoLossError, required_loss
 from shardplan.frontend.ops.attention import fused_attention
+from shardplan.frontend.ops.bags import bag_lookup
 from shardplan.frontend.recording.call_templates import decode
 from shardplan.frontend.recording.eager_graph import eager_graph
 from shardplan.frontend.recording.forward_pass import Owed, record
@@ -128,7 +129,8 @@ def _attempt(
             return with_document_length(graph, _document_length(recorder))
     script = Script.of(recorder.tape, loss, [*kept, *others], recorder.writes.statistics)
     direct = None
-    if not (kept or script.opaque):  # its own export also knows for which sizes its branches hold
+    has_bags = any(entry.function is bag_lookup for entry in script.entries)  # which only a tape makes
+    if not (kept or script.opaque or has_bags):  # its own export also knows for which sizes its branches hold
         with contextlib.suppress(NoGraphError), leaving_no_trace(model):
             direct = capture_module(model, replace(arguments, packed=recorder.packs), name)
     document_length = _document_length(recorder)

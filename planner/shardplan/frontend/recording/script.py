@@ -57,6 +57,7 @@ class Script:
         places = tape.needed([*wanted, *(value for norm in norms for value in norm.results)], sizes=True)
         entries = [tape.steps[place].entry for place in places]
         inputs = [value for value, source in tape.sources.items() if source.kind is Kind.INPUT]
+        inputs = [value for value in inputs if value not in tape.replaced]
         read = [value for entry in entries for value in (*entry.operands, *entry.sized())]
         first = [value for value in dict.fromkeys([*inputs, *read, *wanted]) if value in tape.sources]
         order = dict.fromkeys([*first, *(value for entry in entries for value in entry.results)])
@@ -130,7 +131,8 @@ class Script:
             if kind in _GRAPH_INPUTS
         }
         blanks = {its: _blank(meta) for its, (_, meta) in given.items()}
-        arguments = Arguments(blanks, pytree.tree_structure(((), blanks)))
+        ragged = {its: {0: symbol} for its, symbol in tape.ragged.items() if its in blanks}
+        arguments = Arguments(blanks, pytree.tree_structure(((), blanks)), opened=ragged)
         outside = frozenset(its for its, (kind, _) in given.items() if kind is Kind.OUTSIDE)
 
         def captured(fixed: frozenset[str]) -> Graph:

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardplan.compat import pytree
 from shardplan.compat.dispatch import AUTOGRAD_ATTRIBUTES
+from shardplan.frontend.recording.bag_calls import record_lookup
 from shardplan.frontend.recording.call_templates import Parts, UnrecordableError, decode
 from shardplan.frontend.recording.handles import Handle
 from shardplan.frontend.recording.opaque.opaque_call import OpaqueCall
@@ -127,7 +128,9 @@ def _requires_grad(recorder: "Recorder", function: Any, args: Any, kwargs: Any) 
 def _embedding(recorder: "Recorder", function: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("scale_grad_by_freq") or any(args[3:4]):
         raise UnrecordableError("scales gradients by how often each token occurs in the batch")
-    if kwargs.get("sparse"):  # a sharded gradient is dense
+    if (result := record_lookup(recorder, function, args, kwargs)) is not NotImplemented:
+        return result
+    if kwargs.get("sparse") and kwargs.get("max_norm") is not None:  # its sharded gradient is dense
         return recorder.record(function, "", args, kwargs | {"sparse": False})
     return NotImplemented
 

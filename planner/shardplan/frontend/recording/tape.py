@@ -89,6 +89,11 @@ class Tape:
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     """Of such a tape: by index among its inputs, values that are valid at any size."""
 
+    ragged: dict[str, str] = field(default_factory=dict)
+    """By input that has an entry for each id of a ragged bag lookup, the symbol of its length."""
+    replaced: set[int] = field(default_factory=set)
+    """The inputs from which such a lookup's own were worked out. A graph has them only if it reads them."""
+
     def add(self, meta: Meta, depends: int, view_of: int | None = None) -> int:
         value = len(self.metas)
         self.metas.append(meta)

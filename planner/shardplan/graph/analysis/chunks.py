@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph, Facts
+from shardplan.graph.analysis.bag_tables import sparse_tables
 from shardplan.graph.analysis.fanout import FAN_OUT, RESULT
 from shardplan.graph.analysis.structure import Structure, grouped
 from shardplan.graph.nodes import Node, reachable
@@ -67,6 +68,9 @@ class Seams:
         """Why there is no place to cut."""
         if len(self.structure.blocks) < 2:
             return "it does not have two or more numbered or repeated layers with weights and three or more operators"
+        for name in sorted(sparse_tables(self.analysis.graph)):
+            if self.analysis.index[name] in self.far_read:
+                return f"several of its layers read '{name}', whose gradient is sparse"
         for target, segments in self._updating.items():
             if len({min(max(segment, 1), len(self.places)) for segment in segments}) > 1:
                 return f"it updates '{target}', which several of its layers use"

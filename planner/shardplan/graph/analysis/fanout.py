@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import chain
 
+from shardplan.graph.analysis.bag_tables import sparse_tables
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
 
@@ -18,7 +19,7 @@ def with_fan_outs(graph: Graph) -> Graph:
     updated buffer get a result node, where they are whole on every device.
     """
     graph = _with_results(graph)
-    varying = graph.varying()
+    varying = graph.varying() - sparse_tables(graph)  # whose readers each hand their rows over
     readers = Counter(chain.from_iterable(node.inputs for node in graph.nodes))
     shared = {
         node.name: f"{node.name}:shared"

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shardplan.errors import InputError
 from shardplan.graph.nodes import Call, Node
+from shardplan.graph.ops import bag_op as bags
 from shardplan.graph.ops import experts_op as experts
 from shardplan.graph.ops import opaque_op as calls
 from shardplan.graph.ops import shape_rules as shapes
@@ -188,6 +189,14 @@ rule("opaque_result", calls.factors, moved_bytes=work.zero)
 # Lookups
 lookup = partial(rule, moved_bytes=work.lookup_bytes, saves=lambda needs: range(1, len(needs)))
 lookup("embedding", "v d, ... -> ... d")
+rule(
+    bags.BAG_LOOKUP,
+    bags.factors,
+    saves=bags.saves,
+    moved_bytes=bags.moved_bytes,
+    stash_bytes=bags.stash_bytes,
+    workspace_bytes=bags.workspace_bytes,
+)
 lookup("gather", shapes.gather)
 lookup("index_select", shapes.index_select)
 lookup("index", shapes.index)

@@ -8,6 +8,7 @@ from shardplan.graph.dtypes import FLOATING, HALF
 from shardplan.graph.garbage import seldom_collected
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
+from shardplan.graph.ops.bag_op import BAG_LOOKUP
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.graph.ops.operators import operator_of
 from shardplan.graph.passes.rewriting import Editor, rewrite
@@ -106,7 +107,7 @@ def _narrowed(graph: Graph, *, all_weights: bool) -> Graph:
 
 def _narrowed_operands(node: Node) -> dict[int, str]:
     """By slot, all but a batch norm's statistics and weights, and a scan's decays and state."""
-    slots = range(1 if node.kind == "batch_norm" else len(node.inputs))
+    slots = range(1 if node.kind in ("batch_norm", BAG_LOOKUP) else len(node.inputs))
     scan = operator_of(node).scan
     return {
         slot: name for slot in slots if (name := node.inputs[slot]) and (not scan or slot in scan.narrowed)

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from shardplan.pricing.parameter_moves import Movement, is_own_weight
+from shardplan.pricing.parameter_moves import Movement, has_own_gradient
 from shardplan.pricing.routes import Routes
 from shardplan.resharding import Layout
 from shardplan.runtime.ops.interpreter import torch_dtype
@@ -26,7 +26,7 @@ class LocalParameter:
     """Into `StepState.kept`."""
     sum_key: tuple[str, Layout]
     """Into `StepState.sums`."""
-    is_own_weight: bool
+    has_own_gradient: bool
 
     @classmethod
     def of(cls, routes: Routes, index: int) -> Self:
@@ -43,5 +43,5 @@ class LocalParameter:
             routes.movement(index),
             (node.name, strategy.input(slot)),
             (node.name, storage.accumulator(arising)),
-            is_own_weight(routes.prices, index),
+            has_own_gradient(routes.prices, index),
         )

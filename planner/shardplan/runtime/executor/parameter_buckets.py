@@ -90,7 +90,7 @@ class BucketRunner:
             rest = move.each_step if purpose is BucketPurpose.REDUCE else ()
             # A gradient that is kept as it is may be shared with another parameter, or be one number expanded.
             is_kept = not (move.each_pass or rest or key in self._step.sums)
-            copy = is_kept and not parameter.is_own_weight
+            copy = is_kept and not parameter.has_own_gradient
             local, dtype = self.gradients.pop(index), self._step.model.shards[parameter.name].dtype
             if copy or local.dtype != dtype:
                 local = local.to(dtype, copy=copy, memory_format=torch.contiguous_format)
@@ -118,8 +118,10 @@ def _add_up(step: StepState, key: tuple[str, Layout], purpose: BucketPurpose, gr
 
 
 def deliver_rest(routes: Routes, step: StepState, groups: Groups) -> None:
-    """At a step's end: the sums that micro-batches of another size have left in other layouts."""
+    """At a step's end: the sums that micro-batches of another size have left in other layouts, and sparse gradients."""
     step.kept.clear()
+    for name in list(step.rows):
+        step.model.deliver(name, step.rows.pop(name).tensor(step.model.shards[name].shape))
     for name, layout in list(step.sums):
         total, index = step.sums.pop((name, layout)), routes.analysis.index[name]
         shape, stored = routes.prices.call(index).shape, routes.sharding.storage(index).layout

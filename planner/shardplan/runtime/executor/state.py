@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from shardplan.resharding import Layout
+from shardplan.runtime.executor.sparse_rows import SparseRows
 from shardplan.runtime.ops.local_opaque import Calls
 
 
@@ -39,3 +40,5 @@ class StepState:
     """The gathered copies that last for the step."""
     sums: dict[tuple[str, Layout], Tensor] = field(default_factory=dict)
     """The gradients so far."""
+    rows: dict[str, SparseRows] = field(default_factory=dict)
+    """By table, its sparse gradient so far."""

@@ -30,6 +30,7 @@ def _norm(shards: Shards, norm_type: float) -> Tensor:
     if not isinstance(norm_type, int | float) or not norm_type > 0:
         raise InputError(f"norm_type must be above 0, such as 2 or math.inf, not {norm_type!r}.")
     counted = [local_shard(g) for name, g in _gradients(shards).items() if name in shards.first_copies]
+    counted = [shard.coalesce().values() if shard.is_sparse else shard for shard in counted]
     norms = [torch.zeros((), device=shards.device)]
     for shard in filter(Tensor.numel, counted):
         wide = torch.promote_types(shard.dtype, torch.float32)

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardplan.compat.dispatch import OpOverload, schema_of
 from shardplan.errors import InputError
 from shardplan.frontend.ops.attention import attend
+from shardplan.frontend.ops.bags import plain_lookup
 from shardplan.frontend.ops.experts import unsharded_experts
 from shardplan.frontend.ops.rows import plain_take_rows
 from shardplan.frontend.scans.scan_kernels import run_scan
@@ -81,6 +82,9 @@ _BY_SHAPE: dict[str, Callable[[Call, Operands, torch.device], Tensor]] = {
     "scaled_dot_product_attention": _attention,
     "cross_entropy_loss": _cross_entropy,
     "experts": lambda call, operands, device: unsharded_experts(call, operands),
+    "bag_lookup": lambda call, operands, device: plain_lookup(
+        *operands, mode=call.attrs["mode"], padding_idx=call.attrs["padding_idx"]
+    ),
     "ranking": _ranking,
     "put_along": _put_along,
     "take_rows": lambda call, operands, device: plain_take_rows(*operands),

@@ -17,6 +17,7 @@ from shardplan.runtime.comm.groups import Groups
 from shardplan.runtime.comm.reducing import reduce_local
 from shardplan.runtime.ops.interpreter import Operands, run_operator, torch_dtype
 from shardplan.runtime.ops.local_attention import attention
+from shardplan.runtime.ops.local_bags import bag_lookup
 from shardplan.runtime.ops.local_experts import experts
 from shardplan.runtime.ops.local_norm import batch_norm, rms_norm
 from shardplan.runtime.ops.local_operator import ROW_PIECES, LocalOperator
@@ -238,6 +239,7 @@ _ROWS: dict[str, LocalCode] = {
     "binary_cross_entropy binary_cross_entropy_with_logits": _elementwise_loss,
     "cross_entropy_loss nll_loss_nd": _class_loss,
     "embedding": _embedding,
+    "bag_lookup": lambda work, operands, count: bag_lookup(work, operands),
     "amax amin": _extreme,
     "prod": _product,
     "dropout": _dropout,

@@ -11,12 +11,15 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from shardplan.compat.autograd import after_backward
 from shardplan.compat.tensors import gradient_hooks
+from shardplan.runtime.parameters.sparse_gradients import dense, is_sparse
 
 
 def accumulate_gradient(parameter: Any, gradient: Tensor) -> None:
     before, after = gradient_hooks(parameter)
     for hook in list(before.values()):
         gradient = gradient if (changed := hook(gradient)) is None else changed
+    if parameter.grad is not None and is_sparse(parameter.grad) and not is_sparse(gradient):
+        parameter.grad = dense(parameter.grad)
     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
     for hook in list(after.values()):
         with implicit_replication():

@@ -23,6 +23,7 @@ from shardplan.frontend.recording.handles import become
 from shardplan.frontend.recording.recorder import recording
 from shardplan.runtime.dtensors import sets_to_itself
 from shardplan.runtime.executor.outputs import as_whole
+from shardplan.runtime.parameters.sparse_gradients import swap_in_shards, swap_out_shards
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged, is_staged
 from shardplan.runtime.parameters.stale_weights import note_alias
 
@@ -158,9 +159,11 @@ def _hook_optimizers() -> None:
 
     def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         """A fused step, or one through `.data`, does not count as a write, so a later backward would not see it."""
+        swap_out_shards(optimizer)
         given = (parameter for group in optimizer.param_groups for parameter in group["params"])
         torch.autograd.graph.increment_version([p for p in given if _is_sharded(p) and p.grad is not None])
 
     optimizers.register_optimizer_step_pre_hook(before_step)
+    optimizers.register_optimizer_step_pre_hook(swap_in_shards)
     optimizers.register_optimizer_step_post_hook(after_step)
     allow_foreach(ShardedParameter, StagedParameter)

@@ -27,6 +27,7 @@ from shardplan.runtime.parameters.dtensor_handlers import install_handlers
 from shardplan.runtime.parameters.origins import Origins
 from shardplan.runtime.parameters.parameter_hooks import DelayedHooks, accumulate_gradient
 from shardplan.runtime.parameters.sharded_parameter import shard
+from shardplan.runtime.parameters.sparse_gradients import SparseGradient
 from shardplan.runtime.parameters.staged_tensors import Holders, Staged
 from shardplan.runtime.parameters.stale_weights import OldViews
 from shardplan.runtime.weights.filling import Wanted, first_shards
@@ -180,16 +181,35 @@ class Shards:
         if not parameter.requires_grad:
             return
         if (key := (name, gradient.dtype)) not in self._blanks:
-            blank = gradient.new_empty(gradient.shape, device="meta")
+            blank = torch.empty(gradient.shape, dtype=gradient.dtype, device="meta")
             self._blanks[key] = as_dtensor(blank, parameter.shape, self.layouts[name], self.mesh)
-        sharded = sharded_like(self._blanks[key], gradient.contiguous())
+        sharded: Tensor
+        if gradient.is_sparse:
+            sharded = SparseGradient.of(gradient, self._blanks[key])
+        else:
+            sharded = sharded_like(self._blanks[key], gradient.contiguous())
         accumulate_gradient(parameter, Staged.of(sharded, holders) if holders else sharded)
 
     def deliver_whole(self, name: str, gradient: Tensor) -> None:
         self.hooks.until_backward_ends()
-        if self.is_held(name):
+        if self.is_held(name) and gradient.is_sparse and gradient.dim() == 2 == gradient.sparse_dim() + 1:
+            self.deliver(name, self._own_rows(name, gradient.coalesce()))
+        elif self.is_held(name):
             own = own_slice(gradient.to_dense(), self.layouts[name], self.groups)
             self.deliver(name, own.to(self._stored[name], copy=True))
+
+    def _own_rows(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of a sparse gradient."""
+        groups, rows = self.groups, whole.indices()
+        (top, bottom), (left, right) = shard_ranges(
+            whole.shape, self.layouts[name], groups.mesh_shape, groups.rank
+        )
+        is_here = (rows[0] >= top) & (rows[0] < bottom)
+        values, shape = (
+            whole.values()[is_here, left:right].to(self._stored[name]),
+            (bottom - top, right - left),
+        )
+        return torch.sparse_coo_tensor(rows[:, is_here] - top, values, shape, check_invariants=False)
 
     @torch.no_grad()
     def write(self, name: str, whole: Tensor) -> None:

@@ -10,7 +10,12 @@ from numpy.typing import NDArray
 
 from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.analysis.fanout import FAN_OUT
-from shardplan.pricing.parameter_moves import gradient_traffic, may_add_in_place, parameter_paths
+from shardplan.pricing.parameter_moves import (
+    gradient_traffic,
+    may_add_in_place,
+    parameter_paths,
+    sparse_gradient_bytes,
+)
 from shardplan.pricing.prices import COLLECTIVE_CALLS, Prices
 from shardplan.pricing.products import (
     PIECE_COUNTS,
@@ -112,6 +117,16 @@ class Amounts:
             self._weight(number, *key) if self.is_parameter[key[0]] else self._activation(number, *key)
             for number, key in enumerate(self.census.edges)
         ]
+        self._keep_tables_in_place()
+
+    def _keep_tables_in_place(self) -> None:
+        """A table is read as it is stored, unless a pin or an older plan has it where no lookup can read it."""
+        tables = self.prices.workload.table_nodes
+        for number, (maker, taker, slot) in enumerate(self.census.edges if tables else ()):
+            if slot == 0 and self._decisions[maker] in tables and self._decisions[taker] in tables:
+                self.forbidden.pop(number, None)
+                if not (differ := _differ(self._spread(maker, None), self._spread(taker, slot))).all():
+                    self.forbidden[number] = differ
 
     def _operator(self, decision: int) -> Floats:
         index, number, mesh = self._decisions[decision], self._kinds[decision], self.prices.config.mesh.shape
@@ -225,7 +240,14 @@ class Amounts:
             (COPY_EACH_BYTES, COPY_ONCE_BYTES, copy),
         ):
             amounts[..., each], amounts[..., once] = amount * each_use, amount * ~each_use
-        if self._analysis.facts[index].needs_gradient:
+        if index in prices.workload.sparse_shares:
+            lookup = self._analysis.readers[index][0][0]
+            amounts[..., ACCUMULATOR_BYTES] = [
+                sparse_gradient_bytes(prices, self._decisions[taker], each)
+                for each in self._strategies(taker)
+            ]
+            amounts *= prices.workload.structure.decision_of[lookup] == taker  # its later readers add nothing
+        elif self._analysis.facts[index].needs_gradient:
             gradients = self._spread(taker, slot, gradient=True)
             between = _accumulators(tuple(storages), tuple(gradients.layouts))
             first, second = prices.reduce_itemsizes(index)

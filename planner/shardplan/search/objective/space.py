@@ -14,6 +14,7 @@ from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.pricing.prices import Prices
 from shardplan.pricing.routes import may_regather
 from shardplan.resharding import Layout
+from shardplan.search.objective.table_options import table_storages, table_strategies, table_uses
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.launch import profile_for
@@ -42,7 +43,10 @@ def decision_options(prices: Prices) -> list[Choices]:
     options: list[Choices] = []
     for index in prices.workload.structure.decisions:
         if analysis.is_parameter(index):
-            options.append(_storages(prices, index))
+            options.append(table_storages(prices, index) or _storages(prices, index))
+            continue
+        if index in prices.workload.table_nodes:
+            options.append(table_strategies(prices, index))
             continue
         again = regathers and any(may_regather(config, index, slot) for slot, _ in analysis.edges(index))
         key = (
@@ -59,6 +63,8 @@ def decision_options(prices: Prices) -> list[Choices]:
 
 
 def node_strategies(prices: Prices, index: int) -> list[Strategy]:
+    if index in prices.workload.table_nodes:
+        return table_strategies(prices, index)
     config, factoring = prices.config, prices.factoring(index)
     idle = idle_uses(prices.analysis.facts[index].needs_gradient)
     wanted = [
@@ -91,6 +97,8 @@ def expert_factor(prices: Prices, index: int) -> str | None:
 
 def role_uses(prices: Prices, index: int, role: AxisRole) -> list[str]:
     """What an axis with this role may do in this node."""
+    if index in prices.workload.table_nodes:
+        return table_uses(prices, index, role)
     analysis, factoring = prices.analysis, prices.factoring(index)
     node, facts, row = analysis.nodes[index], analysis.facts[index], analysis.rows[index]
     factors, idle = factor_uses(factoring), idle_uses(facts.needs_gradient)

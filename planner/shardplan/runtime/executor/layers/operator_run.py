@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardplan.graph.analysis.pooling import reads_batch_size
+from shardplan.graph.ops.bag_op import is_sparse_lookup
 from shardplan.graph.ops.opaque_op import OPAQUE, OPAQUE_RESULT
 from shardplan.pricing.routes import Route
 from shardplan.resharding import Layout
@@ -71,6 +72,8 @@ class OperatorRun:
     def compute(self, work: LocalOperator, operands: list[Tensor | None]) -> Tensor:
         chunk, index = self._chunk, work.index
         run = self._in_pieces if index in chunk.piecewise else self._compute
+        if is_sparse_lookup(work.node):
+            return self._weights.sparse_lookup(work, operands, self._totals.micro_batches)
         if index in chunk.weights_apart and torch.is_grad_enabled():
             return self._weights.layer(work, partial(run, work, operands), operands)
         if index in chunk.piecewise and torch.is_grad_enabled():

@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardplan.graph.ops.bag_op import IDS, TABLE, id_count
 from shardplan.pricing.routes import WeightGradientTime
 from shardplan.runtime.comm.edges import apply
 from shardplan.runtime.executor.local_chunk import LocalChunk
+from shardplan.runtime.executor.sparse_rows import SparseRows
 from shardplan.runtime.executor.state import StepState
+from shardplan.runtime.ops.local_bags import bag_lookup
 from shardplan.runtime.ops.local_operator import LocalOperator
 
 Submit = Callable[[Tensor, Tensor], None]
@@ -28,6 +31,7 @@ class WeightGradients:
 
     def __init__(self, chunk: LocalChunk, step: StepState) -> None:
         self._chunk, self._sums, self._shards = chunk, step.sums, step.model.shards
+        self._rows = step.rows
         self._pending = defaultdict[int, list[tuple[LocalOperator, Tensor, Tensor]]](list)
         """By FSDP group."""
         self._fresh: dict[int, Tensor] = {}
@@ -37,6 +41,26 @@ class WeightGradients:
         function = _Linear if work.node.kind == "linear" else _Embedding
         result: Tensor = apply(function, work, compute, partial(self._submit, work), *operands)
         return result
+
+    def sparse_lookup(self, work: LocalOperator, operands: list[Any], micro_batches: int) -> Tensor:
+        """A bag lookup whose backward leaves its rows of the table's gradient with the step."""
+        chunk, parts = self._chunk, self._rows
+        table = chunk.analysis.sources[work.index][TABLE]
+        name, calls = (
+            chunk.name(table),
+            [chunk.works[lookup].call for lookup, _ in chunk.analysis.readers[table]],
+        )
+        dtype, room = self._shards[name].dtype, 0
+        if len(calls) * micro_batches > 1:  # ragged ids are the whole step's
+            room = sum(max(id_count(call) * micro_batches, math.prod(call.operand(IDS))) for call in calls)
+
+        def keep(rows: Tensor, values: Tensor) -> None:
+            if name in parts:
+                parts[name].add(rows, values)
+            else:
+                parts[name] = SparseRows(rows, values.to(dtype), room)
+
+        return bag_lookup(work, operands, keep)
 
     def run_pending(self, group: int) -> None:
         waiting = self._pending.pop(group, [])[::-1]
