@@ -28,6 +28,7 @@ from shardplan.frontend.recording.opaque.opaque_call import Profile
 from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
 from shardplan.frontend.recording.towers.replayed_layers import replayed_layers
 from shardplan.frontend.recording.towers.slot_graph import slot_graph
+from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
 
 OUTSIDE = "outside:"
@@ -141,7 +142,10 @@ class Script:
                 return capture_module(module, traced, name, layers=module.layers())
 
         if tape.open_dims:
-            return slot_graph(captured(outside), tape)
+            try:
+                return slot_graph(captured(outside), tape)
+            except CannotRunError as error:  # the model itself has just run
+                raise NoGraphError("", "its code fixes the number or the size of its images") from error
         try:
             graph = captured(outside)
         except InputError as error:
