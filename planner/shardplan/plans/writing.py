@@ -133,6 +133,7 @@ def _features(routes: Routes) -> list[str]:
         "mixed-cluster": config.cluster.pools,
         "counting-forward": config.counting_passes,
         "saved-tensors": config.saved,
+        "split-tables": config.workload.table_nodes,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),
         "attention-patterns": any(has_patterns(routes.prices.call(index)) for index in attention),
     }
