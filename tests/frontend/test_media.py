@@ -113,6 +113,12 @@ def test_a_config_that_names_the_language_model_builds_that_alone():
     assert type(alone).__name__ == "Qwen3_5ForCausalLM" and not sample_media(alone, Sample()).used
 
 
+def test_a_model_that_also_speaks_is_planned_as_its_thinker():
+    settings = transformers.Qwen2_5OmniConfig().to_dict()
+    assert type(weightless(settings)).__name__ == "Qwen2_5OmniThinkerForConditionalGeneration"
+    assert "Only the model's thinker has a loss" in check_config(settings)[0]
+
+
 def test_older_spellings_in_published_configs_are_accepted():
     vision = QWEN["vision_config"] | {"in_chans": 3, "spatial_patch_size": 2}
     assert check_config(FLAT_QWEN | {"vision_config": vision, "vocab_size": 152064}) == []
@@ -127,6 +133,8 @@ def test_older_spellings_in_published_configs_are_accepted():
         (LLAVA | {"vision_config": without(zoo.CLIP, "num_hidden_layers") | {"depth": 2}}, "no key 'depth'"),
         (LLAVA | {"text_config": {}, "hidden_size": 64}, "mean 'text_config.hidden_size'"),
         (without(LLAVA, "vision_config") | {"vision_confg": zoo.CLIP}, "no section 'vision_confg'"),
+        (QWEN | {"vision_config": {"depth": 100_000}}, "the limit is 1,024 layers"),
+        (LLAVA | {"text_config": zoo.TEXT | {"num_key_value_heads": 3}}, "must be a multiple"),
     ],
 )
 def test_a_nested_size_that_would_be_lost_is_refused(settings, message):

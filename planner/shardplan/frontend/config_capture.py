@@ -91,9 +91,9 @@ def _position_limit(model: Any) -> int | None:
     """Returns the length of a learned table of positions, since a trace cannot see a lookup past its end."""
     if not (positions := _context_length(model.config)):
         return None
-    words = model.get_input_embeddings().weight
     text = getattr(model.config, "text_config", None)
     language_model = next((part for part in hugging_face_parts(model) if part.config is text), model)
+    words = language_model.get_input_embeddings().weight
     for module in language_model.modules():
         learned = isinstance(module, torch.nn.Embedding) and module.weight is not words
         if learned and 0 <= module.num_embeddings - positions <= 2:

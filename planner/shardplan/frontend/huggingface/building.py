@@ -36,13 +36,16 @@ _TASKS = {
     "tokens": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     "text": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 }
+_THINKER = "thinker_config"
 
 
 def check_config(settings: Mapping[str, Any]) -> list[str]:
     """Raises if transformers would build another model than the config describes. Gives the warnings."""
     config, class_name = _config_and_class(settings)
     warnings = check_code(settings, class_name) + check_quantization(settings)
-    if assumed := check_sizes(settings, config):
+    if _THINKER in settings:
+        warnings.append(f"Only the model's thinker has a loss, so the plan is for that: {class_name}.")
+    if assumed := check_sizes(_trained_part(settings), config):
         sizes = ", ".join(assumed)
         warnings.append(f"The config leaves sizes out, so transformers' defaults were used: {sizes}.")
     return warnings
@@ -70,7 +73,15 @@ def fitted_media(model: Any, settings: Mapping[str, Any], sample: Sample) -> tup
     return media, warnings + idle_towers(model, media)
 
 
+def _trained_part(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A model that also speaks has no loss of its own. Its thinker reads and writes text, and has one."""
+    if not isinstance(thinker := settings.get(_THINKER), Mapping):
+        return settings
+    return {**thinker, "model_type": f"{settings['model_type']}_thinker"}
+
+
 def _config_and_class(settings: Mapping[str, Any]) -> tuple[Any, str]:
+    settings = _trained_part(settings)
     model_type, architectures = settings["model_type"], settings.get("architectures") or []
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(

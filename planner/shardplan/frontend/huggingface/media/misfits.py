@@ -68,9 +68,9 @@ def padded_media(model: Any, sample: Sample) -> tuple[Media, list[str]]:
 
 def _tower_of(model: Any, given: int, wanted: int) -> Any:
     for tower in hugging_face_parts(model):
-        if not tower.config.sub_configs and given in map(
-            vars(tower.config).get, ("out_hidden_size", "output_dim")
-        ):
+        sizes = vars(tower.config)
+        outputs = ("out_hidden_size", "output_dim", *(["hidden_size"] if "embed_dim" in sizes else []))
+        if not tower.config.sub_configs and given in map(sizes.get, outputs):
             return tower
     raise InputError(
         f"The tower gives {given:,} features a token, and the language model takes {wanted:,}. "
