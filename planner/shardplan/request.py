@@ -11,6 +11,7 @@ from shardplan.errors import InputError, NoFitError
 from shardplan.frontend.models import Config, preset
 from shardplan.graph.analysis.denoising import denoised_tokens
 from shardplan.graph.graph import Graph
+from shardplan.graph.prediction_layers import added_layers, with_prediction_layers
 from shardplan.home import code_digest
 from shardplan.plans.plan import Plan
 from shardplan.plans.plan_warnings import cut_short
@@ -123,14 +124,27 @@ def graph_for(
     model: Graph | Config, options: Options, progress: Progress, usual_batch: Callable[[int | None], int]
 ) -> Graph:
     """A config is captured. It has no batch of its own, so it gets the usual one for its sequence length."""
-    if not isinstance(model, Config):
-        return model
-    progress(Update(f"Capturing {model.name}"))
-    graph = model.graph(options.seq, options.sample)
-    if "batch" not in graph.symbols:
+    if isinstance(model, Config):
+        progress(Update(f"Capturing {model.name}"))
+    graph = model.graph(options.seq, options.sample) if isinstance(model, Config) else model
+    if _counts_prediction_layers(options):
+        graph = with_prediction_layers(graph)
+    if options.mtp and not added_layers(graph):
+        raise InputError(
+            f"--mtp adds the multi-token prediction layers that a config names and its class does not build, and "
+            f"{graph.name} has none such."
+        )
+    if not isinstance(model, Config) or "batch" not in graph.symbols:
         return graph
     seq = (options.seq or graph.symbols["seq"]) if "seq" in graph.symbols else None
     return replace(graph, symbols={**graph.symbols, "batch": usual_batch(denoised_tokens(graph) or seq)})
+
+
+def _counts_prediction_layers(options: Options) -> bool:
+    """By default, just where the launcher would train them."""
+    if options.mtp is not None:
+        return options.mtp
+    return profile_of(options.launcher).trains_prediction_layers and not (options.inference or options.lora)
 
 
 def planner_fingerprint() -> str:
@@ -154,6 +168,10 @@ def check_options(cluster: Cluster, options: Options, estimate: bool) -> None:
         )
     if options.inference and options.recompute not in ("auto", "none"):
         raise InputError("With --inference there is no backward pass, so there is nothing to recompute.")
+    if options.mtp and (options.inference or options.lora):
+        raise InputError(
+            "--mtp counts layers that are trained in full, so it goes with neither --inference nor --lora."
+        )
     if estimate and options.recipe is None:
         raise InputError(f"An estimate needs a recipe, such as shard={cluster.devices}.")
     _check_stages(cluster, options, estimate)

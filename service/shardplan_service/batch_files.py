@@ -20,8 +20,8 @@ MAX_FILE_BYTES = 32 << 20
 
 _FIELDS = tuple(RowRequest.model_fields)
 _ALIASES = {"pin": "pins", "batch_size": "batch", "seq_len": "seq", "microbatch": "micro_batch"}
-_SEARCHED_FLAGS = {"fused_loss"}
-"""Left out, or as `auto`, they are the search's to choose."""
+_SEARCHED_FLAGS = {"fused_loss", "mtp"}
+"""Left out, or as `auto`, they are the planner's to choose."""
 _FLAGS = {
     name for name, field in RowRequest.model_fields.items() if field.annotation is bool
 } | _SEARCHED_FLAGS

@@ -84,7 +84,9 @@ def place_and_route_as_planned(launcher, cases, folder):
     agree(plans, reports)
     for plan, report, (_, expected) in zip(plans, reports, routings, strict=True):
         assert report["chunks"] == chunk_layers(plan)
-        assert report["groups"] == {axis: groups(plan, axis) for axis in ("pp", "ep", "tp")}
+        # Megatron's reader gives the experts' tensor-parallel groups.
+        endings = {"pp": "pp", "ep": "ep", "tp": "tp" if launcher == "megatron" else ("tp", "tp_ep")}
+        assert report["groups"] == {axis: groups(plan, ending) for axis, ending in endings.items()}
         if expected:
             torch.testing.assert_close(torch.tensor(report["routing"]["weights"]), expected[0])
             assert report["routing"]["balancing"] == pytest.approx(expected[1], rel=1e-5)
@@ -101,7 +103,7 @@ def padding(plan, vocab):
 
 def has_the_planned_matrices(plans, reports):
     for plan, report in zip(plans, reports, strict=True):
-        shapes = [weight.shape for name, weight in plan.parameters.items() if "wpe" not in name]
+        shapes = [weight.shape for name, weight in plan.all_parameters().items() if "wpe" not in name]
         planned_elements = sum(math.prod(shape) for shape in shapes if len(shape) > 1)
         assert report["matrices"] == planned_elements + padding(plan, report["vocab"])
 
@@ -125,6 +127,9 @@ def test_torchtitan_cuts_and_routes_as_planned(tmp_path):
         ("shard=8,ep=4", "deepseek_v3", {}),
         ("shard=8", "deepseek_yarn", {}),
         ("shard=4,cp=2", "mixtral", {}),
+        ("pp=4,tp=2,sp=1,ep=2", "mixtral", {}),
+        ("shard=4,tp=2,ep=4,etp=1", "deepseek_v3", {}),
+        ("shard=2,cp=2,tp=2,sp=1,ep=8", "qwen3_moe", {}),
     ]
     plans, reports = place_and_route_as_planned("torchtitan", cases, tmp_path)
     has_the_planned_parameters(plans, reports)
@@ -142,6 +147,10 @@ def test_megatron_cuts_and_routes_as_planned(tmp_path):
         ("pp=2,shard=4,ep=4,zero=1", "qwen3_moe", {}),
         ("replicate=2,shard=4,ep=2,zero=1", "deepseek_v3", {}),
         ("pp=2,shard=2,ep=2,tp=2,sp=1,zero=1", "deepseek_yarn_query_rank", {}),
+        ("pp=4,tp=2,sp=1,ep=2", "mixtral", {}),
+        ("pp=2,shard=2,tp=2,sp=1,ep=4,zero=1", "deepseek_v3", {"interleave": 2, "mtp": False}),
+        ("pp=4,tp=2,sp=1,ep=2", "deepseek_v3", {"recompute": "full"}),
+        ("shard=2,cp=2,tp=2,sp=1,ep=4,etp=2,zero=1", "qwen3_moe", {}),
     ]
     has_the_planned_matrices(*place_and_route_as_planned("megatron", cases, tmp_path))
 

@@ -55,6 +55,8 @@ class LauncherProfile:
     """Replicas alone run under DistributedDataParallel, and not under FSDP."""
     even_stages: bool = False
     """Unless told otherwise it deals out a pipeline's layers evenly, whatever the embedding and the head weigh."""
+    trains_prediction_layers: bool = False
+    """It builds the multi-token prediction layers of a config, which transformers leaves out."""
     tuned_attention: float = 0.0
     """From 0 for the stock attention kernels to 1 for those made for the device."""
     streaming: float = 1.0
@@ -118,6 +120,7 @@ LAUNCHER_PROFILES = {
         may_block=True,
         regathers=True,
         even_stages=True,
+        trains_prediction_layers=True,
         tuned_attention=1.0,
         **FITTED["launchers"]["megatron"],
     ),

@@ -12,6 +12,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.ops.experts_op import expert_counts
 from shardplan.graph.passes.lora import lora_of
+from shardplan.graph.prediction_layers import BLOCK, added_layers
 from shardplan.launchers.mixture import MIXTURES, Latent, Mixture
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
@@ -61,8 +62,14 @@ class Architecture:
     def layers(self) -> list[str]:
         """The numbered modules that hold weights, in the order in which they run."""
         weighted = {layer_of(node.name.rpartition(".")[0]) for node in self.graph.sources("parameter")}
+        weighted -= {BLOCK} if self.prediction_layers else set()
         sizes = Counter(layer_of(node.module) for node in self.graph.nodes if not node.is_source)
         return [name for name, n in sizes.items() if name and name in weighted and n >= LEAST_BLOCK_NODES]
+
+    @property
+    def prediction_layers(self) -> int:
+        """Those of multi-token prediction that were planned. They are one more block, after the `layers`."""
+        return added_layers(self.graph)
 
     @cached_property
     def decoder(self) -> Decoder | None:

@@ -54,6 +54,7 @@ def planning_command(plan: Plan, model: Architecture, launcher: Launcher) -> str
             words += [f"--{key}", plan.options[key]]
     for flag, spelled in features_of(model, options).items():
         words += spelled if flag in launcher.features else []
+    words += ["--no-mtp"] * (options.mtp is False)
     if options.overlap != "auto":
         words += ["--overlap", options.overlap]
     words += spell_sample(replace(options.sample, document_length=None).given())  # that one is a feature

@@ -32,6 +32,7 @@ _JUDGED_ELSEWHERE = {
     "pipeline",
     "ring",
     "empty-chunks",
+    "multi-token-prediction",
     "mixed-cluster",
     *Schedule,
 }

@@ -89,6 +89,8 @@ class Launcher(ABC):
     def objection_to(self, job: TrainingJob) -> str | None:
         if len({pool.levels[-1].size for pool in job.cluster.pools}) > 1:
             return "its command starts as many ranks on every node, and the pools' nodes differ in size"
+        if job.model.prediction_layers and not LAUNCHER_PROFILES[self.name].trains_prediction_layers:
+            return "its export builds no multi-token prediction layers, which the plan counts"
         if self.runs_plan_itself(job):
             return None
         unasked = (departure.text for departure in self.departures(job) if not departure.asked)
@@ -144,7 +146,7 @@ class Launcher(ABC):
             yield f"it orders a mesh as {', '.join(ordered)}, not as {', '.join(job.roles)}"
         if any(role in SEQUENCE_ROLES for role in dropwhile(lambda role: role not in EXPERT_ROLES, ordered)):
             yield "it would spread the experts over the sequence's ranks first, as a recipe with etp does"
-        if job.pipeline and job.pipeline.blocks != len(job.model.layers):
+        if job.pipeline and job.pipeline.blocks != len(job.model.layers) + bool(job.model.prediction_layers):
             yield "it cuts a pipeline between numbered layers, and the plan's blocks are not those"
         if job.batch != job.micro_batch * job.micro_batches * job.data_ranks:
             yield (

@@ -224,6 +224,9 @@ class Plan(Part):
     block: BlockReport
     collectives: list[CollectiveReport]
     parameters: dict[str, ParameterPlan]
+    prediction_parameters: dict[str, ParameterPlan] = unless(
+        {}, "Of multi-token prediction layers that the plan counts and the model's class does not build"
+    )
     stages: list[Stage] = Field(min_length=1)
     pipeline: PipelineReport | None = unless(None, "Only if there are several stages")
     graph: dict[str, Any] = Field(repr=False)
@@ -251,6 +254,10 @@ class Plan(Part):
     def schedule(self) -> str:
         """As the option of that name spells it."""
         return self.pipeline.schedule.removeprefix("interleaved-") if self.pipeline else "1f1b"
+
+    def all_parameters(self) -> dict[str, ParameterPlan]:
+        """Those of the plan's graph: the model's own, and any of multi-token prediction."""
+        return self.parameters | self.prediction_parameters
 
     def data_shard(self, rank: int) -> DataShard:
         """Which part of each batch this rank loads. Ranks that differ only on other axes load the same."""

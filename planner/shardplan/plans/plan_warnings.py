@@ -9,6 +9,7 @@ from shardplan.graph.analysis.pooling import COUNTED_LOSSES
 from shardplan.graph.dtypes import FLOATING, HALF
 from shardplan.graph.ops.operators import NO_RULE
 from shardplan.graph.ops.work import skipped_share
+from shardplan.graph.prediction_layers import added_layers, added_parameters, describe_missing
 from shardplan.inputs.units import format_bytes, format_seconds
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements, spell
@@ -51,6 +52,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     wide = [node for node in products if node.dtype not in HALF]
     if wide and workload.options.precision != "fp32":
         yield f"{len(wide)} of {len(products)} products, such as '{wide[0].name}', are {wide[0].dtype} in the graph."
+    yield from _prediction_layers(workload)
     yield from _kernels(simulation)
     yield from _without_rules(simulation)
     yield from _repeated_products(simulation)
@@ -96,6 +98,20 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
         yield f"{min(fitting)[1]} would be faster than {asked}: {format_seconds(min(fitting)[0])} a step."
     if reasons := unchecked(simulation):
         yield f"Predictions were not checked against published runs for {'; '.join(reasons)}. The range is wider."
+
+
+def _prediction_layers(workload: Workload) -> Iterator[str]:
+    graph, options = workload.graph, workload.options
+    if count := added_layers(graph):
+        yield (
+            f"The plan counts the config's {count} multi-token prediction layer{'s' * (count > 1)}, with "
+            f"{sum(added_parameters(graph).values()):,} parameters and a loss through the head. transformers' class "
+            "trains without that: for it, plan with --no-mtp."
+        )
+    elif (
+        options.mtp is None and not (options.inference or options.lora) and (text := describe_missing(graph))
+    ):
+        yield f"The config has {text}, which transformers' class does not build. To count that, plan with --mtp."
 
 
 def _memory(simulation: Simulation) -> Iterator[str]:

@@ -42,9 +42,10 @@ class Reading:
         self.analysis = analysis = AnalyzedGraph(marked(self.graph, plan.requires))
         numbers, self._written = _operators(plan)
         self._decisions: list[Hashable] = []
+        self._parameters = stored = plan.all_parameters()
         for node in analysis.nodes:
-            if node.op == "parameter" and node.name in plan.parameters:
-                self._decisions.append((plan.parameters[node.name].layout, plan.parameters[node.name].zero))
+            if node.op == "parameter" and node.name in stored:
+                self._decisions.append((stored[node.name].layout, stored[node.name].zero))
             elif node.name in numbers:
                 self._decisions.append(numbers[node.name])
             else:
@@ -100,7 +101,7 @@ class Reading:
         return Routes(prices, Sharding(config, choices))
 
     def storage(self, name: str) -> Storage:
-        given = self.plan.parameters[name]
+        given = self._parameters[name]
         layout = Layout.parse(given.layout, len(self.graph.by_name[name].shape), len(self.mesh.shape))
         if layout.pending:
             raise InputError(f"The plan is damaged: '{name}' is stored with a pending reduction.")

@@ -13,6 +13,7 @@ from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.ops.visibility import has_patterns
 from shardplan.graph.passes.fusion import without_marks
 from shardplan.graph.passes.precision import native_dtype
+from shardplan.graph.prediction_layers import added_layers, added_parameters
 from shardplan.plans import plan as parts
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements
@@ -42,6 +43,7 @@ DECISIONS = (
     "prefetch",
     "reducing",
     "parameters",
+    "prediction_parameters",
     "stages",
 )
 """With the graph, the precision and the schedule, these fields make a plan's digest."""
@@ -63,6 +65,8 @@ def write_plan(
     dtype = "float8" if "float8" in requires else native_dtype(graph)
     peak_flops, roles = config.cluster.peak_flops(dtype), config.roles
     names = [f"{role}{axis}" if roles.count(role) > 1 else role.value for axis, role in enumerate(roles)]
+    parameters = _parameters(routes, holders)
+    predicting = {name: parameters.pop(name) for name in added_parameters(graph)}
     plan = Plan(
         id=identity,
         digest="",
@@ -111,7 +115,8 @@ def write_plan(
         warnings=list(cautions(simulation, baselines, solver)),
         block=_block(routes),
         collectives=_collectives(simulation),
-        parameters=_parameters(routes, holders),
+        parameters=parameters,
+        prediction_parameters=predicting,
         stages=_stages(routes, holders),
         pipeline=_pipeline_report(simulation, holders),
         graph=without_marks(graph).to_dict(),
@@ -132,6 +137,7 @@ def _features(routes: Routes) -> list[str]:
         "empty-chunks": pipeline and not all(pipeline.spans[:-1]),
         "mixed-cluster": config.cluster.pools,
         "counting-forward": config.counting_passes,
+        "multi-token-prediction": added_layers(analysis.graph),
         "saved-tensors": config.saved,
         "split-tables": config.workload.table_nodes,
         "ring": any(routes.sharding.strategy(index).routing_axes for index in attention),

@@ -11,6 +11,7 @@ from shardplan.cluster import Cluster
 from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.graph import Graph
 from shardplan.graph.passes.packing import document_length_of
+from shardplan.graph.prediction_layers import added_layers
 from shardplan.sharding.config import ParallelConfig
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline
@@ -69,6 +70,7 @@ class Launch:
         """
         recipe, options = self.recipe, self.options
         is_replayable = options.precision != "fp8" and not _settings(self.graph).get("attention_dropout")
+        is_replayable &= added_layers(self.graph) < 2  # it replays one multi-token prediction layer at most
         return (
             recipe.ep > 1
             and recipe.tp == 1

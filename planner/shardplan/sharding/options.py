@@ -121,6 +121,10 @@ class Options(BaseModel):
     fused_loss: StrictBool | None = Field(
         None, description="The loss never holds all the logits. By default `plan` takes that where it helps"
     )
+    mtp: StrictBool | None = Field(
+        None,
+        description="Count a config's multi-token prediction layers. By default, if the launcher trains them",
+    )
     launcher: Annotated[str | None, _optional(parse_launcher, str)] = Field(
         None, description="What will run the plan, if not shardplan's own runtime"
     )

@@ -106,10 +106,11 @@ class Pipeline:
     def held_at_first_backward(self, passes: int, stage: int) -> list[int]:
         return self.schedule.held_at_first_backward(self.stages, self.interleave, passes, stage)
 
-    def recomputing(self, recompute: Recompute, *, tapered: bool) -> Self:
+    def recomputing(self, recompute: Recompute, *, tapered: bool, spares_last: bool = False) -> Self:
         """A number holds in each chunk or, if `tapered`, in the one that keeps most blocks in flight.
 
-        The others then recompute just so much that they keep no more than it.
+        The others then recompute just so much that they keep no more than it. With `spares_last`, the model's last
+        block is recomputed only if all are, as Megatron's multi-token prediction layers are.
         """
         lengths = [len(span) for span in self.spans]
         if tapered:
@@ -120,6 +121,9 @@ class Pipeline:
             counts = [max(length - kept // passes, 0) for length, passes in pairs]
         else:
             counts = [min(recompute.blocks, length) for length in lengths]
+        if spares_last and counts != lengths:
+            last = max(chunk for chunk, length in enumerate(lengths) if length)
+            counts[last] = min(counts[last], lengths[last] - 1)
         each = tuple(Recompute(count, recompute.selective and count > 0) for count in counts)
         asked = replace(recompute, blocks=self.longest) if counts == lengths else recompute
         return replace(self, recompute=asked, recomputes=each)

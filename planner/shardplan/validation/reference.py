@@ -21,6 +21,7 @@ from shardplan.graph.ops.opaque_op import needs_the_model
 from shardplan.graph.passes.modes import without_dropout
 from shardplan.graph.passes.precision import widened
 from shardplan.graph.passes.routers import has_experts
+from shardplan.graph.prediction_layers import added_layers
 from shardplan.graph.sizes import bind_shape
 from shardplan.plans.plan import Plan
 from shardplan.plans.reading import Reading
@@ -65,7 +66,7 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
         )
     planned = with_models_scale(planned, real[0]) if real else planned
     has_python = needs_the_model(planned) or "opaque" in planned.origin or any(map(_is_noise, planned.nodes))
-    is_live = real is not None and has_python
+    is_live = real is not None and (has_python or added_layers(planned) > 0)  # which the model lacks
     graph, notes = (planned, [_LIVE]) if is_live else _deterministic(planned)
     if real is None:
         notes.append(_ONLY_THE_GRAPH)

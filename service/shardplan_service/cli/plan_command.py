@@ -71,6 +71,12 @@ def _command(name: str, description: str) -> Callable[..., None]:
                 "--fused-loss/--no-fused-loss", help="The logits are never all held. Default: if it helps."
             ),
         ] = None,
+        mtp: Annotated[
+            bool | None,
+            Option(
+                "--mtp/--no-mtp", help="Count multi-token prediction layers. Default: if they are trained."
+            ),
+        ] = None,
         launcher: Annotated[
             str | None,
             Option("--for", help="torch, torchtitan, accelerate, transformers, megatron or deepspeed."),

@@ -36,16 +36,19 @@ def matrices(model):
         attention += config.kv_lora_rank * heads * (config.qk_head_dim + config.v_head_dim)
     else:
         attention = hidden * config.kv_channels * 2 * (heads + config.num_query_groups)
-    experts, routed = config.num_moe_experts or 0, 0
+    experts, routed, predicting = config.num_moe_experts or 0, 0, config.mtp_num_layers or 0
+    layers = config.num_layers + predicting  # each is like the last, and has a product that joins two halves
     widths = 0
     if experts:
         routed = config.num_layers if config.moe_layer_freq == 1 else sum(config.moe_layer_freq)
+        routed += predicting
         widths = routed * (
             experts * config.moe_ffn_hidden_size + (config.moe_shared_expert_intermediate_size or 0)
         )
-    widths += (config.num_layers - routed) * config.ffn_hidden_size
+    widths += (layers - routed) * config.ffn_hidden_size
     tables = model.vocab_size * (2 - model.share_embeddings_and_output_weights) + routed * experts
-    return config.num_layers * attention + hidden * (widths * (2 + config.gated_linear_unit) + tables)
+    tables += predicting * 2 * hidden
+    return layers * attention + hidden * (widths * (2 + config.gated_linear_unit) + tables)
 
 
 def placement(ranks, config):

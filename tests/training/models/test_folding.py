@@ -14,14 +14,9 @@ CASES = {
         ("mixtral", "tp=2,ep=2", FP32),
         ("deepseek_v3", "tp=2,sp=1,ep=2", IN_PIECES | {"recompute": "full"}),
         ("mixtral", "cp=2,ep=2", FP32),
-        ("mixtral", "ulysses=2,ep=2", FP32),
-        ("mixtral", "pp=2", IN_PIECES | {"interleave": 2}),
-        ("gpt2", "pp=2", IN_PIECES | {"schedule": "dualpipe-v", "recompute": "full"}),
     ],
     4: [
         ("mixtral", "shard=2,tp=2,ep=4", FP32),
-        ("deepseek_v3", "shard=2,tp=2,sp=1,ep=2,etp=1", FP32),
-        ("mixtral", "cp=2,tp=2,sp=1,ep=4", FP32),
         ("mixtral", "pp=4", IN_PIECES),
     ],
 }

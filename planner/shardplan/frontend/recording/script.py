@@ -139,7 +139,7 @@ class Script:
         def captured(fixed: frozenset[str]) -> Graph:
             traced = replace(arguments, fixed=fixed, opened=tape.open_dims)
             with tracing_alone(), traceback.preserve_node_meta():
-                return capture_module(module, traced, name, layers=module.layers())
+                return capture_module(module, traced, name, layers=module._layer_states())
 
         if tape.open_dims:
             try:
@@ -205,7 +205,8 @@ class _Replay(nn.Module):
         for name, tensor in tensors.items():
             place_tensor(self, name, tensor)
 
-    def layers(self) -> list[LayerState]:
+    def _layer_states(self) -> list[LayerState]:
+        """Private, since the names of the model's submodules are attributes here too."""
         return [layer.state for layer in self._given()[2].values()]
 
     def forward(self, /, **inputs: Tensor) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import CHOSEN, WEIGHTS
 from shardplan.graph.ops.operators import Operator
 
+JOINING = ".eh_proj"
+"""Ends the module whose product begins the residual stream of a multi-token prediction layer."""
 _ROUTING, _ATTENTION, _HEADS, _OTHER = 1, 2, 4, 8
 """What a tensor reaches with no product in between, as bits. `_HEADS` is a product that makes attention's heads."""
 
@@ -36,6 +38,7 @@ def narrow_products(
         return bool(after & _ROUTING) or after & (_HEADS | _OTHER) == _HEADS
 
     weights = {weight for index, weight in weight_of.items() if is_narrow(reaches[index])}
+    weights |= {weight for index, weight in weight_of.items() if nodes[index].module.endswith(JOINING)}
     products = {index for index, weight in weight_of.items() if weight in weights}
     following = set(products)
     for index in range(min(products, default=len(nodes)), len(nodes)):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from shardplan.graph.prediction_layers import describe_missing
 from shardplan.launchers.architecture import FAMILIES, Architecture, Decoder
 from shardplan.launchers.job import TrainingJob
 from shardplan.launchers.launcher import Departure, Launcher, experts_within_shard
@@ -81,10 +82,14 @@ class Megatron(Launcher):
             yield "it trains experts under tensor parallelism only with sp=1"
         if job.stage and job.recipe.replicate > 1:
             yield from experts_within_shard(job)
+        if job.model.prediction_layers and job.pipeline and job.recipe.pp == 2 and not job.pipeline.spans[-1]:
+            yield "its first stage cannot hold multi-token prediction layers, so the head cannot be alone"
 
     def departures(self, job: TrainingJob) -> Iterator[Departure]:
-        pipeline = job.pipeline
-        if pipeline and pipeline != pipeline.recomputing(pipeline.recompute, tapered=False):
+        pipeline, spares = job.pipeline, bool(job.model.prediction_layers)
+        if pipeline and pipeline != pipeline.recomputing(
+            pipeline.recompute, tapered=False, spares_last=spares
+        ):
             text = f"it recomputes {job.recompute} in every chunk, also in the stages that have room to keep more"
             yield Departure(text, True)
 
@@ -132,6 +137,8 @@ class Megatron(Launcher):
                 "--overlap-moe-expert-parallel-comm keeps one more micro-batch in flight, for which the plan has "
                 "room. The prediction counts neither that nor the time that it gains."
             )
+        if job.options.mtp is None and (missing := describe_missing(job.model.graph)):
+            yield f"The config has {missing}, which the export has only if the plan is made --for megatron."
         if mixture := job.model.mixture:
             yield from mixture.notes("--moe-router-load-balancing-type aux_loss and --moe-aux-loss-coeff")
 
@@ -142,20 +149,25 @@ def _parallelism(job: TrainingJob) -> Flags:
     return {
         "tensor-model-parallel-size": recipe.tp,
         "pipeline-model-parallel-size": recipe.pp,
-        **(_stages(job.pipeline) if job.pipeline else {}),
+        **(_stages(job.pipeline, job.model.prediction_layers) if job.pipeline else {}),
         "context-parallel-size": recipe.cp * recipe.ulysses,
         "cp-comm-type": keys_and_values if recipe.cp > 1 else "a2a" if recipe.ulysses > 1 else None,
         "sequence-parallel": job.sequence_parallel,
     }
 
 
-def _stages(pipeline: Pipeline) -> Flags:
-    """Uneven chunks take a layout, in which E is the embedding, t a layer and L the head with the loss."""
-    lengths = [len(span) for span in pipeline.spans]
-    if len(set(lengths)) == 1:
+def _stages(pipeline: Pipeline, prediction_layers: int) -> Flags:
+    """Uneven chunks take a layout: E is the embedding, t a layer, m one of multi-token prediction, and L the head."""
+    layers = pipeline.blocks - bool(prediction_layers)
+    lengths = [len(span) - (layers in span) for span in pipeline.spans]
+    if len(set(lengths)) == 1 and not prediction_layers:
         interleaved = pipeline.interleave > 1
         return {"num-virtual-stages-per-pipeline-rank": pipeline.interleave if interleaved else None}
-    return {"pipeline-model-parallel-layout": f"E{'|'.join(f't*{n}' if n else '' for n in lengths)}L"}
+    chunks = (
+        f"t*{length}" * (length > 0) + "m" * prediction_layers * (layers in span)
+        for length, span in zip(lengths, pipeline.spans, strict=True)
+    )
+    return {"pipeline-model-parallel-layout": f"E{'|'.join(chunks)}L"}
 
 
 def _sharding(job: TrainingJob) -> Flags:
@@ -237,6 +249,7 @@ def _model(job: TrainingJob, decoder: Decoder) -> Flags:
     config, rope, seq = job.model.config, job.model.rope, job.seq or 0
     flags: Flags = {
         "num-layers": decoder.layers,
+        "mtp-num-layers": job.model.prediction_layers or None,
         "hidden-size": decoder.hidden,
         "ffn-hidden-size": decoder.ffn,
         "num-attention-heads": decoder.heads,

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 from shardplan.cluster import Cluster, Mesh
 from shardplan.errors import spell_choices
+from shardplan.graph.prediction_layers import added_layers
 from shardplan.launchers import Launcher
 from shardplan.search.candidates.meshes import all_meshes, level_sizes, likeness
 from shardplan.sharding.caching import cached
@@ -70,7 +71,10 @@ class Family:
 
     def pipeline_at(self, column: int) -> Pipeline | None:
         tapered = self.workload.profile.is_own  # other launchers take one number for all stages
-        return self.pipeline and _recomputing(self.pipeline, self.recompute_options[column], tapered)
+        spares_last = bool(added_layers(self.workload.graph))
+        return self.pipeline and _recomputing(
+            self.pipeline, self.recompute_options[column], tapered, spares_last
+        )
 
     def config(self, row: int, column: int) -> ParallelConfig:
         fixed = self.workload, self.mesh, self.roles, self.recipe, *self.micro_batches[row]
@@ -93,8 +97,8 @@ class Family:
 
 
 @lru_cache(maxsize=4096)
-def _recomputing(pipeline: Pipeline, recompute: Recompute, tapered: bool) -> Pipeline:
-    return pipeline.recomputing(recompute, tapered=tapered)
+def _recomputing(pipeline: Pipeline, recompute: Recompute, tapered: bool, spares_last: bool) -> Pipeline:
+    return pipeline.recomputing(recompute, tapered=tapered, spares_last=spares_last)
 
 
 @cached

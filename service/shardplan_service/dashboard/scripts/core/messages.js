@@ -20,6 +20,7 @@ const LABELS = {
   "--lora": "LoRA",
   "--memory-limit": "Memory limit",
   "--mesh": "Mesh",
+  "--mtp": "Multi-token prediction",
   "--micro-batch": "Micro-batch",
   "--offload": "Offload",
   "--optimizer": "Optimizer",
@@ -41,6 +42,7 @@ function labelled(text) {
     .replace("--recompute auto", "--recompute left to the search")
     .replace('{"config": {...}} or {"graph": {...}}', "upload a file")
     .replace("--no-fused-loss", "--fused-loss set to never")
+    .replace("--no-mtp", "--mtp left out")
     .replace("use --batch-tokens", "write it like 4M tokens")
     .replace(/(?<=^|\s)--[a-z-]+/g, (flag) => (LABELS[flag] ? `“${LABELS[flag]}”` : flag));
 }
