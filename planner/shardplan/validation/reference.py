@@ -14,6 +14,8 @@ from shardplan.errors import InputError
 from shardplan.frontend.export.tracing import required_loss
 from shardplan.frontend.huggingface.adapters import base_model, is_peft
 from shardplan.frontend.noise import FixedNoise
+from shardplan.graph.analysis.denoising import PROMPTING
+from shardplan.graph.analysis.slot_dims import slot_symbols
 from shardplan.graph.dtypes import FLOATING
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
@@ -76,6 +78,7 @@ def make_case(plan: Plan, steps: int, users_model: str | None) -> tuple[dict[str
         torch.manual_seed(0)
         sizes = dict(exact.symbols) if is_fixed else {**exact.symbols, "batch": batch}
         inputs = random_inputs(reading, sizes, plan.passes if is_fixed else 1)
+        inputs = _for_towers(real[0], source, exact, plan, inputs) if real else inputs
         model, loss, oracle = _for_model(*real, source, is_live) if real else _for_graph(exact, inputs)
     if plan.inference:
         model.eval()
@@ -110,6 +113,21 @@ def _real_model(graph: Graph, users_model: str | None) -> tuple[str, tuple[Modul
         if "config" in graph.origin:
             return CONFIG, built(CONFIG, graph)
     return "", None
+
+
+def _for_towers(
+    model: Module, source: str, graph: Graph, plan: Plan, inputs: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """A graph takes images by sample and slot, but the model takes them as its processor makes them."""
+    if source != CONFIG:
+        return {} if slot_symbols(graph) else inputs  # the function's own batch
+    if PROMPTING in graph.origin:
+        return inputs
+    from shardplan.validation.multimodal import media_batch, media_like  # slow to import
+
+    if not (media := media_like(model, graph)).attachments:
+        return inputs
+    return media_batch(model, graph, media, plan.workload.batch, inputs["labels"].shape[-1])
 
 
 def _for_ranks(plan: Plan, graph: Graph, precision: str, *, is_live: bool) -> str:
@@ -150,7 +168,11 @@ def _train(
 def micro_batches(inputs: Mapping[str, Tensor], reading: Reading) -> Parts:
     batch, size, parts = reading.plan.workload.batch, reading.analysis.example_batch, []
     for start in range(0, batch, size):
-        part = {n: t[start : start + size] if has_batch(reading, n) else t for n, t in inputs.items()}
+        part = dict(inputs)
+        for name, tensor in inputs.items():
+            if name not in reading.graph.by_name or has_batch(reading, name):
+                rows = len(tensor) // batch  # a sample may have several images
+                part[name] = tensor[start * rows : (start + size) * rows]
         parts.append((part, min(size, batch - start) / batch))
     return parts
 
