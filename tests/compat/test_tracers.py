@@ -82,3 +82,28 @@ def test_another_threads_compiled_function_runs_during_a_trace():
     with tracers.tracing_alone(), FakeTensorMode():
         make_fx(lambda fake: seen.append(elsewhere(lambda: float(compiled(x)))) or fake.sin())(torch.ones(2))
     assert seen == [1]
+
+
+def test_remembered_sizes_give_the_program_and_the_guards_of_a_plain_export():
+    class Learning(nn.Module):
+        """The same arithmetic comes before and after the trace learns that two sizes are equal."""
+
+        def forward(self, x, y):
+            before = y.reshape(-1)[: y.shape[0] * y.shape[1] // 2].sum() + x.T.contiguous().sum()
+            total = x + y
+            after = y.reshape(-1)[: y.shape[0] * y.shape[1] // 2].sum()
+            return (total.view(-1, 2) if y.shape[1] % 2 == 0 else total) * before * after
+
+    def exported():
+        dims = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+        program = torch.export.export(
+            Learning(), (torch.ones(3, 4), torch.ones(3, 4)), dynamic_shapes=(dims, dims)
+        )
+        values = [node.meta.get("val") for node in program.graph.nodes]
+        sizes = [(value.shape, value.stride()) for value in values if isinstance(value, torch.Tensor)]
+        guards = [guard.expr for guard in sizes[0][0][0].node.shape_env.guards]
+        return str(program.graph), str(sizes), guards
+
+    plain = exported()
+    with tracers.tracing_alone():
+        assert exported() == plain

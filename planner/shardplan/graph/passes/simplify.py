@@ -13,6 +13,7 @@ from shardplan.graph.ops.scan_ops import has_scans
 from shardplan.graph.passes.forms.complex_numbers import without_complex_numbers
 from shardplan.graph.passes.forms.dense_experts import route_dense_experts
 from shardplan.graph.passes.forms.expert_adapters import adapt_in_bodies
+from shardplan.graph.passes.forms.grouped_layers import unflatten_grouped_layers
 from shardplan.graph.passes.mixer_channels import cut_mixer_channels
 from shardplan.graph.passes.projections import cut_fused_projection, rejoin_slices, undo_flatten
 from shardplan.graph.passes.rewriting import Editor, counted, rewrite
@@ -33,7 +34,12 @@ def simplify(graph: Graph) -> Graph:
     """Every pass that needs no torch. The graph must be free of in-place updates."""
     graph = tidy(rewrite(graph, "unify spellings", _respell))
     graph = tidy(rewrite(graph, "make type promotion explicit", promote_types))
-    for recognise in (without_complex_numbers, route_dense_experts, adapt_in_bodies):
+    for recognise in (
+        without_complex_numbers,
+        route_dense_experts,
+        adapt_in_bodies,
+        unflatten_grouped_layers,
+    ):
         graph = graph if (changed := recognise(graph)) is graph else tidy(changed)
     if has_experts(graph):
         graph = tidy(rewrite(tidy(respell_routers(graph)), "count by token", count_by_token))
