@@ -17,6 +17,7 @@ Dims = Annotated[
     list[Count | StrictStr],
     Field(max_length=MAX_RANK, description="Numbers, or expressions over the symbols such as 'batch*seq'"),
 ]
+_ATTRS = "The other arguments, by their names in the ATen schema; for shardplan.experts, its 'body' or 'activation'"
 
 
 class _Fields(BaseModel):
@@ -44,7 +45,7 @@ class Constant(Tensor):
 class Operation(Tensor):
     op: Annotated[str, Field(pattern=r"^\w+(\.\w+){0,2}$", max_length=200, examples=["aten.add.Tensor"])]
     inputs: list[Name | None] = Field([], description="Tensor operands, in the order of the ATen schema")
-    attrs: dict[str, Any] = Field({}, description="The other arguments, by their names in the ATen schema")
+    attrs: dict[str, Any] = Field({}, description=_ATTRS)
     module: str = Field("", description="The path of the module that ran it")
 
 
