@@ -30,8 +30,16 @@ CONFIGS = {
     | {"pos_embed_max_size": 8, "qk_norm": "rms_norm"},
     "wan": {"_class_name": "WanTransformer3DModel", **HEADS, "num_layers": 2, "out_channels": 4}
     | {"text_dim": 10, "freq_dim": 8, "ffn_dim": 19, "rope_max_seq_len": 8},
+    "cogview4": {"_class_name": "CogView4Transformer2DModel", **HEADS, "num_layers": 2, "out_channels": 4}
+    | {
+        "text_embed_dim": 10,
+        "time_embed_dim": 14,
+        "condition_dim": 4,
+        "sample_size": 8,
+        "rope_axes_dim": [8, 8],
+    },
 }
-LATENTS = {"flux": (6, 10), "sd3": (6, 10), "wan": (3, 2, 10)}
+LATENTS = {"flux": (6, 10), "sd3": (6, 10), "wan": (3, 2, 10), "cogview4": (6, 10)}
 TEXT = 5
 
 

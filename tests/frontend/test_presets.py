@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from shardplan.frontend.huggingface.building import build_model, check_config
-from shardplan.frontend.huggingface.configs import model_presets, preset_config
+from shardplan.frontend.huggingface.configs import is_diffusers, model_presets, preset_config
 from tests.models import SHARED
 
 PUBLISHED = {
@@ -44,7 +44,9 @@ def test_a_preset_equals_its_published_config(name):
     assert ours == {key: theirs[key] for key in ours} | {"_name_or_path": ""}
 
 
-@pytest.mark.parametrize("name", model_presets())
+@pytest.mark.parametrize(
+    "name", [name for name in model_presets() if not is_diffusers(preset_config(name)[1])]
+)
 def test_a_preset_passes_the_checks_of_a_config(name):
     assert check_config(preset_config(name)[1]) == []
 

@@ -1,6 +1,7 @@
 """Captures one training step of the diffusion transformer that a diffusers config describes."""
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -32,6 +33,8 @@ from shardplan.sharding.sample import USUAL_SAMPLE, Sample
 EXAMPLE_BATCH = 2
 MOST_UNREACHED = 0.02
 """The share of the parameters that the example inputs may leave unused without a warning."""
+_NEEDS_DEVICE = re.compile("meta|unsupported scalarType", re.IGNORECASE)
+"""How torch says that the meta device has no values, or no autocast. Neither is a fault of the inputs."""
 
 
 def capture_denoiser(
@@ -123,7 +126,7 @@ def _working(model: Any, prompting: Prompting) -> Prompting:
                 return tried
             except Exception as error:  # the model's own code can raise anything
                 failures.append(error)
-                if "meta" not in str(error).lower():  # or else it only needs values
+                if not _NEEDS_DEVICE.search(str(error)):
                     continue
             return tried
     raise InputError(

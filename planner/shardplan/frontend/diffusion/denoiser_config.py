@@ -89,7 +89,8 @@ def _checked(parameter: inspect.Parameter, value: Any) -> Any:
     text = annotation.__name__ if type(annotation) is type else re.sub(r"\[.*?\]+", "", str(annotation))
     names = [name for name in _KINDS if name in re.findall(r"\w+", text)]
     if names:
-        names += [type(parameter.default).__name__] * (type(parameter.default).__name__ in _KINDS)
+        names += [name for name, (_, types) in _KINDS.items() if type(parameter.default) is types[-1]]
+        names += ["tuple"] * (type(parameter.default) is tuple)
         if type(value) is float and value.is_integer() and "float" not in names:
             value = int(value)
         if not any(type(value) in _KINDS[name][1] for name in names):
