@@ -133,11 +133,11 @@ class Script:
         }
         blanks = {its: _blank(meta) for its, (_, meta) in given.items()}
         ragged = {its: {0: symbol} for its, symbol in tape.ragged.items() if its in blanks}
-        arguments = Arguments(blanks, pytree.tree_structure(((), blanks)), opened=ragged)
+        arguments = Arguments(blanks, pytree.tree_structure(((), blanks)), opened=ragged | tape.open_dims)
         outside = frozenset(its for its, (kind, _) in given.items() if kind is Kind.OUTSIDE)
 
         def captured(fixed: frozenset[str]) -> Graph:
-            traced = replace(arguments, fixed=fixed, opened=tape.open_dims)
+            traced = replace(arguments, fixed=fixed)
             with tracing_alone(), traceback.preserve_node_meta():
                 return capture_module(module, traced, name, layers=module._layer_states())
 
