@@ -34,6 +34,8 @@ TOKENS_PER_DEVICE = 8192
 """With no batch given, a Hugging Face model gets at least this many tokens for each device."""
 SAMPLES_PER_DEVICE = 32
 """And one with no sequence, this many samples."""
+GRACE_SECONDS = 1
+"""For a search that reaches its time limit to write its plan."""
 
 
 @dataclass(frozen=True)
@@ -91,16 +93,22 @@ class Request:
     def _with_plain_loss(self, graph: Graph, fused: Plan, deadline: float) -> Plan:
         """The faster of the two. All meshes are searched again only if the plain loss wins on the plan's own."""
         plan, own_mesh = fused, {"mesh": tuple(fused.mesh.shape), "stages": len(fused.stages)}
+
+        def stop_when_late(_: Update) -> None:
+            """A search prices all its baselines however late it is, which only the first search must."""
+            if time.monotonic() > deadline + GRACE_SECONDS:
+                raise TimeoutError
+
         for options in (self.options.model_copy(update=own_mesh), self.options):
             if (seconds := deadline - time.monotonic()) <= 0:
                 return cut_short(fused, interrupted=False)
             try:
                 workload = make_workload(graph, options)
-                plan = find_plan(workload, self.cluster, self.id, silent, self._scope, None, seconds)
+                plan = find_plan(workload, self.cluster, self.id, stop_when_late, self._scope, None, seconds)
             except (InputError, NoFitError):
                 return fused
-            except KeyboardInterrupt:
-                return cut_short(fused, interrupted=True)
+            except (KeyboardInterrupt, TimeoutError) as stop:
+                return cut_short(fused, interrupted=isinstance(stop, KeyboardInterrupt))
             if options is self.options and is_faster(plan, fused):
                 break
             if plan.solver.interrupted or plan.solver.timed_out:

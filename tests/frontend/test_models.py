@@ -10,6 +10,8 @@ from shardplan.frontend import config_capture
 from shardplan.frontend.huggingface import building as huggingface
 from shardplan.frontend.huggingface.configs import model_presets, preset_config
 from shardplan.frontend.models import find_model
+from shardplan.sharding.sample import Sample
+from tests import multimodal_zoo
 from tests.frontend.test_presets import PUBLISHED
 from tests.models import ROOT, SHARED, llama_config
 
@@ -154,6 +156,16 @@ def test_a_makers_own_model_type_is_read_as_that_of_the_class_it_names():
 def test_a_sample_that_the_model_cannot_read_is_refused(option):
     with pytest.raises(InputError, match=rf"no such input, so --{next(iter(option)).replace('_', '-')} \d"):
         graph_of(CONFIG, **option)
+
+
+def test_the_graph_of_one_sample_is_not_planned_for_another():
+    config, options = multimodal_zoo.CONFIGS["qwen2_5_vl"], {"recipe": "shard=2"}
+    graph = find_model(config).graph(32, Sample(images=2, image_size=(9, 8)))
+    for size in ("9x8", "8x8"):  # as asked, and as the tower rounds it
+        assert shardplan.estimate(graph, "cpu:2", images=2, image_size=size, **options).fits
+    for other, message in [({"images": 1}, "with --images 2"), ({"image_size": 16}, "with --image-size 8x8")]:
+        with pytest.raises(InputError, match=f"captured {message}"):
+            shardplan.estimate(graph, "cpu:2", **options, **other)
 
 
 def test_the_presets_are_listed_in_the_docs():

@@ -14,6 +14,7 @@ from shardplan.cluster import load_cluster
 from shardplan.graph.passes.loss_heads import loss_heads
 from shardplan.plans.needs import priced_routes
 from shardplan.plans.reading import Reading
+from shardplan.search.progress import Update
 from shardplan.search.tuning.fused_loss import fused_loss_helps
 from shardplan.sharding.options import Options
 from shardplan.sharding.workload import prepared
@@ -109,7 +110,7 @@ def test_a_pipeline_gives_it_up_where_the_plain_loss_is_faster(pipelined):
 
 
 @pytest.mark.parametrize("search", [2, 3])
-@pytest.mark.parametrize("ending", ["raised", "interrupted", "timed_out", "late"])
+@pytest.mark.parametrize("ending", ["raised", "interrupted", "timed_out", "late", "overran"])
 def test_a_plan_says_that_the_search_for_the_plain_loss_was_cut_short(pipelined, monkeypatch, search, ending):
     graph, slow, options, fused, plain = pipelined
     searches, clock = [], SimpleNamespace(monotonic=time.monotonic)
@@ -122,6 +123,10 @@ def test_a_plan_says_that_the_search_for_the_plain_loss_was_cut_short(pipelined,
             return fused if len(searches) == 1 else plain
         if ending == "raised":
             raise KeyboardInterrupt
+        if ending == "overran":
+            clock.monotonic = lambda: time.monotonic() + 1000
+            given[3](Update("Searching"))
+            pytest.fail("The search went on.")
         unfinished = plain if search == 2 else fused
         return unfinished.model_copy(update={"solver": plain.solver.model_copy(update={ending: True})})
 

@@ -20,7 +20,7 @@ from shardplan.frontend.recording.discovery import capture_any
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
 from shardplan.graph.passes.packing import with_document_length
-from shardplan.sharding.sample import USUAL_SAMPLE, Sample
+from shardplan.sharding.sample import USUAL_SAMPLE, Sample, spell_sample
 
 EXAMPLE_BATCH = 2
 USUAL_SEQ = 4096
@@ -73,6 +73,8 @@ def capture_config(
         if asked and planned not in asked:
             warnings += (f"The config names {asked[0]}; {planned} was planned, which has a known loss.",)
         origin = {**graph.origin, "sample": dict(media.used)} if media.used else graph.origin
+        if sample.image_size:  # which the tower may round
+            origin = {**origin, "asked": " ".join(spell_sample({"image_size": sample.image_size}))}
         graph = replace(graph, guards=guards, origin=origin, warnings=(*warnings, *config_warnings, *misfits))
         return with_document_length(graph, sample.document_length)
 

@@ -33,7 +33,8 @@ MAX_SEQ = 1 << 24
 MAX_IMAGES = 1024
 MAX_SIDE = 16_384
 MAX_AUDIO_SECONDS = 36_000
-DEFAULT_TIME_LIMIT = 60.0
+DEFAULT_TIME_LIMIT = 45.0
+"""With the imports and the trace, a request then ends within a minute."""
 DEFAULT_IMBALANCE = 1.2
 
 

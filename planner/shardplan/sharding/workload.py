@@ -25,7 +25,7 @@ from shardplan.graph.ops.experts_op import expert_counts
 from shardplan.graph.passes.fusion import Chains, LossKernel, with_float8, with_fusion
 from shardplan.graph.passes.lora import with_lora
 from shardplan.graph.passes.modes import for_inference
-from shardplan.graph.passes.packing import with_document_length
+from shardplan.graph.passes.packing import DOCUMENT_LENGTH, with_document_length
 from shardplan.graph.passes.precision import at_precision
 from shardplan.graph.passes.simplify import simplify
 from shardplan.graph.sizes import bind_shape
@@ -224,6 +224,10 @@ def _check_sample(graph: Graph, sample: Sample) -> None:
         elif name not in captured and value:
             why = "takes no such input" if "config" in graph.origin else "has its own example inputs"
             raise InputError(f"{graph.name} {why}, so {asked} cannot hold for it.")
+        elif name in captured and name != DOCUMENT_LENGTH:
+            held = " ".join(spell_sample({name: captured[name]}))
+            if asked not in (held, graph.origin.get("asked")):
+                raise InputError(f"{graph.name} was captured with {held}. Capture it again for {asked}.")
 
 
 def prepared(graph: Graph, options: Options) -> Graph:
