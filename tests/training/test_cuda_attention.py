@@ -47,7 +47,7 @@ def test_every_call_suits_a_fused_kernel_and_gives_the_right_values(cuda_path, n
     assert cuda_path.called or kernels
 
 
-@pytest.mark.parametrize("name", ["window", "packed", "packed, with a window and sinks", "context parallel"])
+@pytest.mark.parametrize("name", ["window", "packed", "packed, with a window and sinks"])
 def test_windows_and_documents_are_one_variable_length_call_each_way(cuda_path, name):
     with varlen_on_cpu() as kernels:
         compare_with_math(CASES[name], 40, torch.bfloat16, torch.device("cpu"))

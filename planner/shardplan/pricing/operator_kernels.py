@@ -77,12 +77,24 @@ def _lacks_tiled_kernel(call: Call) -> bool:
     return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
 
 
+def _tile_workspace(call: Call) -> int:
+    """Split causal queries make the gradients of the keys that one run of them sees, and then add those to the rest."""
+    (samples, _, queries, _), length = call.shape, call.operand(1)[2]
+    if queries >= length:
+        return 0
+    keys = min((call.attrs.get("window") or length) + queries, length)
+    made = 2 * work.operand_bytes(call, 1) * keys // length + work.operand_bytes(call, 0) // 2
+    return made // max(samples, 1) if ITEMSIZE[call.dtype] == 2 else made
+
+
 def _block_workspace(call: Call) -> ExtraBytes:
     """What `runtime/ops/attention/blockwise.py` holds for one block of queries, were its segment the whole sequence."""
     reach, is_capped, has_sinks = Reach.of(call), bool(call.attrs.get("softcap")), has(call, SINKS)
     in_blocks = is_capped or _lacks_tiled_kernel(call) or (reach.is_causal and has(call, MASK))
-    if not in_blocks or call.attrs.get("unfused") or len(call.shape) != 4 or reach.tokens <= BLOCK:
+    if call.attrs.get("unfused") or len(call.shape) != 4 or reach.tokens <= BLOCK:
         return ExtraBytes()
+    if not in_blocks:
+        return ExtraBytes(backward_workspace=_tile_workspace(call)) if reach.is_causal else ExtraBytes()
     (samples, heads, queries, _), (_, key_heads, length, _) = call.shape, call.operand(1)
     window = (call.attrs.get("window") or reach.tokens) * (1 if reach.is_causal else 2)
     keys, itemsize = min(window + BLOCK - 1, reach.tokens) + length - reach.tokens, ITEMSIZE[call.dtype]

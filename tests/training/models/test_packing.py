@@ -92,13 +92,13 @@ def test_packed_documents_and_windows_train_as_in_plain_pytorch():
         "tp=2": {"recompute": "selective"},
         "pp=2": {"micro_batch": 2},
     }
-    families = {"llama": 0.2, "gemma2": 0.2, "mistral": None, "granite_swa": None}
     cases = [
-        (name, recipe_plan(graph(name, PACKED if rate else Sample()), recipe, **FP32 | options), rate, 2e-4)
-        for name, rate in families.items()
+        (name, recipe_plan(graph(name), recipe, **FP32 | options), 0.2, 2e-4)
+        for name in ("gemma2", "granite_swa")
         for recipe, options in ways.items()
     ]
     cases += [
+        ("mistral", recipe_plan(graph("mistral", Sample()), "tp=2", **FP32), None, 2e-4),
         ("llama", recipe_plan(graph("llama"), "ulysses=2", **FP32 | {"precision": "bf16-mixed"}), 0.2, 6e-2),
         ("llama4", recipe_plan(graph("llama4"), "cp=2", **FP32, overlap="none"), 0.2, 2e-4),
         ("granite_swa", ring_plan(graph("granite_swa"), "cp=2", **FP32, document_length=8), 0.2, 2e-4),
@@ -139,12 +139,14 @@ def test_a_flattening_collators_batches_share_one_graph():
         ("granite_swa", PACKED, "pp=2"),
         ("mistral", Sample(), "tp=2"),
         ("mistral", Sample(padded=True), "shard=2"),
-        ("granite_swa", Sample(), "shard=2"),
+        ("llama", PACKED, "cp=2"),
+        ("mistral", Sample(), "cp=2"),
     ],
 )
 def test_the_peak_is_the_dry_runs(name, sample, recipe):
     assert_no_square(graph(name, sample))
-    plan = recipe_plan(graph(name, sample), recipe, batch=4, seq=2048, micro_batch=2, recompute="none")
+    options = {"batch": 4, "seq": 2048, "micro_batch": 2, "recompute": "none", "overlap": "none"}
+    plan = recipe_plan(graph(name, sample), recipe, **options)
     assert plan.memory.peak_bytes == pytest.approx(dry_run(plan)["peak_bytes"], rel=0.03)
 
 

@@ -106,8 +106,9 @@ def _in_runs(sight: Sight, samples: range, pieces: list[tuple[range, range]]) ->
         if len(rows) == 1 and sight.window is None and (not is_causal or rows == keys):
             yield tile
             continue
-        queries, seen = (tuple(map(len, side)) * len(samples) for side in (rows, keys))
-        yield replace(tile, runs=Runs(queries, seen, behind, ahead))
+        runs = Runs(tuple(map(len, rows)), tuple(map(len, keys)), behind, ahead)
+        # Parts of several samples would have to be copied to lie one after another.
+        yield from (replace(tile, samples=range(sample, sample + 1), runs=runs) for sample in samples)
 
 
 def _in_rectangles(sight: Sight, samples: range, pieces: list[tuple[range, range]]) -> Iterator[Tile]:
