@@ -57,11 +57,8 @@ def test_hybrids_train_as_in_plain_pytorch():
         "tp=2,sp=1": {"recompute": "selective"},
         "pp=2": {"micro_batch": 2},
     }
-    cases = [(name, *way) for name in SCAN_OF for way in ways.items()]
-    cases += [
-        ("mamba2", "cp=2", {"precision": "bf16-mixed"}),
-        ("qwen3_5", "ulysses=2", {"precision": "bf16-mixed"}),
-    ]
+    cases = [(name, *way) for name in ("mamba2", "jamba") for way in ways.items()]
+    cases += [("kimi_linear", "tp=2", {}), ("qwen3_5", "ulysses=2", {"precision": "bf16-mixed"})]
     on_ranks(run_steps, 2, [(name, recipe_plan(graph(name), r, **FP32 | more)) for name, r, more in cases])
 
 
@@ -129,7 +126,7 @@ def sized(name):
 
 @pytest.mark.parametrize("name", SIZED)
 @pytest.mark.parametrize(("recipe", "moves"), [("tp=2", set()), ("cp=2", {"all_to_all"})])
-def test_a_mixer_is_split_by_heads_and_its_peak_is_the_predicted_one(name, recipe, moves):
+def test_a_mixer_is_split_by_heads(name, recipe, moves):
     """As in Megatron, tensor parallelism moves no activation between the two projections."""
     plan = recipe_plan(sized(name), recipe, batch=2, seq=1024, recompute="none")
     routes = Reading(plan).routes()
@@ -145,5 +142,11 @@ def test_a_mixer_is_split_by_heads_and_its_peak_is_the_predicted_one(name, recip
         for i, route in edges
         if i in scans and route.slot == 0 and "conv" not in analysis.nodes[i].op
     )
-    report = dry_run(plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("mamba2", "shard=2"), ("mamba2", "cp=2"), ("qwen3_5", "tp=2"), ("qwen3_5", "pp=2")]
+)
+def test_the_peak_is_the_dry_runs(name, recipe):
+    report = dry_run(recipe_plan(sized(name), recipe, batch=4, seq=1024, micro_batch=2, recompute="none"))
     assert report["peak_bytes"] == pytest.approx(report["predicted_peak_bytes"], rel=0.03)
