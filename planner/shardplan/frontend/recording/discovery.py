@@ -5,6 +5,7 @@ import gc
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -33,7 +34,7 @@ from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.script import Script
 from shardplan.frontend.recording.tape import PLAN, Kind, Source, Tape
 from shardplan.frontend.recording.towers.slotted_tape import slotted
-from shardplan.frontend.recording.towers.tower_recorder import recorder_class
+from shardplan.frontend.recording.towers.tower_recorder import TowerRecorder, recorder_class
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.frontend.silence import quiet
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
@@ -128,19 +129,25 @@ def _attempt(
             graph = _described(graph, model, len(set(kept) - towers.moved), opaque, notes)
             return with_document_length(graph, _document_length(recorder))
     script = Script.of(recorder.tape, loss, [*kept, *others], recorder.writes.statistics)
+
+    @cache
+    def taped() -> Graph:
+        graph = script.graph(recorder.tape, script.numbers(recorder.tape), model, {}, name)
+        return _described(graph, model, len(kept), opaque, _notes(recorder, recorder.tape, script))
+
+    if isinstance(recorder, TowerRecorder) and any(t.is_floating_point() for t in arguments.tensors.values()):
+        # A tape's equal layers are traced once, but the model's own export would trace them all.
+        with contextlib.suppress(NoGraphError):
+            if "batch" in taped().symbols:
+                return with_document_length(taped(), _document_length(recorder))
     direct = None
     has_bags = any(entry.function is bag_lookup for entry in script.entries)  # which only a tape makes
     if not (kept or script.opaque or has_bags):  # its own export also knows for which sizes its branches hold
         with contextlib.suppress(NoGraphError), leaving_no_trace(model):
             direct = capture_module(model, replace(arguments, packed=recorder.packs), name)
-    document_length = _document_length(recorder)
-    if direct and "batch" in direct.symbols:
-        return with_document_length(direct, document_length)
-    graph = script.graph(recorder.tape, script.numbers(recorder.tape), model, {}, name)
-    if direct and "batch" not in graph.symbols:
-        return with_document_length(direct, document_length)
-    graph = _described(graph, model, len(kept), opaque, _notes(recorder, recorder.tape, script))
-    return with_document_length(graph, document_length)
+    if direct and ("batch" in direct.symbols or "batch" not in taped().symbols):
+        return with_document_length(direct, _document_length(recorder))
+    return with_document_length(taped(), _document_length(recorder))
 
 
 def _document_length(recorder: Recorder) -> int | None:
