@@ -7,8 +7,9 @@ from torch import nn
 import shardplan
 from shardplan import InputError
 from shardplan.api import graph_of
+from shardplan.frontend import token_loops
 from shardplan.frontend.export import tracing
-from shardplan.frontend.recording import discovery
+from shardplan.frontend.recording import discovery, recorder
 
 
 class Model(nn.Module):
@@ -77,3 +78,11 @@ def test_code_that_only_a_trace_cannot_follow_is_opaque(middle, cause):
     graph = shardplan.capture(Model(middle(), 4), (torch.ones(2, 600, 4),))
     assert cause in graph.origin["opaque"]["middle"] and "test_failures.py, line" in graph.warnings[0]
     assert set(graph.symbols) == {"batch", "seq"}
+
+
+def test_a_configs_loop_over_tokens_is_opaque_and_never_unrolled(monkeypatch):
+    monkeypatch.setattr(token_loops, "MAX_PIECES", 16)
+    monkeypatch.setattr(recorder, "MAX_PIECES", 16)
+    config = {"model_type": "rwkv", "hidden_size": 8, "num_hidden_layers": 2, "vocab_size": 99}
+    graph = graph_of(config | {"attention_hidden_size": 8, "intermediate_size": 8}, seq=40)
+    assert "loops in Python" in graph.warnings[0] and set(graph.symbols) == {"batch", "seq"}

@@ -15,6 +15,7 @@ from shardplan.compat.modules import tensor_tables
 from shardplan.frontend.arguments import Arguments
 from shardplan.frontend.refusal import CannotRunError
 from shardplan.frontend.silence import quiet
+from shardplan.frontend.token_loops import StoppingLoops, TokenLoopError
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 
 MAX_CALLS = 20_000
@@ -59,7 +60,7 @@ def check_runs(model: torch.nn.Module, arguments: Arguments) -> None:
         given = arguments.tensors.items()
         args, kwargs = arguments.filled({path: torch.empty(t.shape, dtype=t.dtype) for path, t in given})
         try:
-            with contextlib.suppress(_Undecided), _Confirming():
+            with contextlib.suppress(_Undecided, TokenLoopError), _Confirming(), StoppingLoops():
                 model(*args, **kwargs)
         except Exception as error:  # the model's own code can raise anything
             if "fake" not in str(error).lower():  # as from a compiled kernel, which no function mode sees

@@ -1,6 +1,7 @@
 """Runs `torch.export` on a model without weights, with batch and sequence left open where it allows."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, cast
@@ -20,6 +21,7 @@ from shardplan.frontend.huggingface.hf_experts import whole_experts
 from shardplan.frontend.refusal import NoGraphError
 from shardplan.frontend.scans.hf_scans import whole_scans
 from shardplan.frontend.silence import quiet
+from shardplan.frontend.token_loops import StoppingLoops, TokenLoopError
 from shardplan.frontend.tracebacks import describe_failure, innermost_module
 
 PREFIX = "traced."
@@ -49,7 +51,9 @@ class _Flat(torch.nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.fill(tensors)
-        result = self.traced(*args, **kwargs)
+        # A config's model is traced before it is recorded. Any other's loops were judged by its recording.
+        with StoppingLoops() if self.traced in hugging_face_parts(self.traced) else nullcontext():
+            result = self.traced(*args, **kwargs)
         outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         loss = required_loss(result)
         if all(output is not loss for output in outputs):
@@ -100,6 +104,8 @@ def trace(model: torch.nn.Module, arguments: Arguments, layers: list[LayerState]
                 return _export_skipping(partial(_export, model, arguments, attempt, compact), layers, check)
             except ShardplanError:
                 raise
+            except TokenLoopError as error:
+                raise NoGraphError(innermost_module(model, error), str(error)) from error
             except Exception as error:  # the model's own code can raise anything
                 first_error = error if not any(attempt.values()) or first_error is None else first_error
                 if _reads_values(error):
@@ -133,7 +139,7 @@ def _export_skipping(
         try:
             return export(repeats)
         except Exception as error:  # the model's own code can raise anything
-            if _reads_values(error):
+            if _reads_values(error) or isinstance(error, TokenLoopError):
                 raise
         check()  # before the slow traces of all layers
         if not repeats.missed_weights:

@@ -32,6 +32,7 @@ from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.special_calls import SPECIAL_CALLS, read_values
 from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, Mode, Source, Tape, TapeStep
 from shardplan.frontend.recording.writes import Writes
+from shardplan.frontend.token_loops import CUTS, LOOPS, MAX_PIECES
 from shardplan.frontend.tracebacks import model_line
 
 _METADATA_NAMES = """
@@ -41,8 +42,6 @@ get_device result_type is_inference __hash__ is_signed shape size numel nelement
 """
 _METADATA = frozenset({*_METADATA_NAMES.split(), *BOOKKEEPING_CALLS})
 _SIZES = frozenset({"shape", "size", "numel", "nelement"})
-_CUTS = frozenset({"__getitem__", "select", "narrow"})
-MAX_PIECES = 512
 _mode = cache(Mode)
 _DEPENDS = {Kind.INPUT: INPUTS, Kind.PARAMETER: WEIGHTS, Kind.BUFFER: 0, Kind.OUTSIDE: 0}
 _THREAD = threading.local()
@@ -268,7 +267,7 @@ class Recorder(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         tape, parts = self.tape, Parts(self.tape.identity)
-        if name in _CUTS:
+        if name in CUTS:
             self._count_pieces(args[0] if args else None)
         template = parts.encode_call(args, kwargs)
         operands, mode = tuple(map(self.value_of, parts.tensors)), self.mode()
@@ -302,7 +301,7 @@ class Recorder(TorchFunctionMode):
         if type(whole) is Handle and self.tape.depends_of([whole.value]) & (INPUTS | PLAN):
             self._pieces[key := (self.modules[-1], whole.value)] += 1
             if self._pieces[key] > MAX_PIECES:
-                raise UnrecordableError(f"loops in Python over more than {MAX_PIECES} pieces of a tensor")
+                raise UnrecordableError(LOOPS)
 
     def _refuse_outside_gradients(self, operands: Sequence[int]) -> None:
         for value in operands if self.trains else ():
