@@ -1,12 +1,17 @@
+import json
+
 import pytest
 
+import shardplan
 from shardplan.errors import InputError
 from shardplan_workers.kinds.allowed import checked_graph
 from shardplan_workers.kinds.validation_jobs import Order, ValidationRequest, place, queues_for
 from shardplan_workers.settings import Settings
 from shardplan_workers.store.job_model import WorkerCard
 from shardplan_workers.store.job_store import ConflictError
+from tests import hybrid_zoo, zoo
 from tests.models import mlp_document
+from tests.recommenders import Ragged, recommender
 
 
 def with_activation(op, **attrs):
@@ -26,6 +31,17 @@ def test_no_attribute_vouches_for_an_operator(op, attrs):
 
 def test_harmless_operators_need_no_rule():
     assert checked_graph(with_activation("aten.sort", output=0), Settings())
+
+
+def test_graphs_with_scans_or_bags_may_be_uploaded():
+    model = recommender(Ragged, sparse=True)
+    graphs = {
+        "bag_lookup": shardplan.capture(model, model.batch(0)),
+        "ssd_scan": shardplan.capture(hybrid_zoo.model("mamba2"), zoo.inputs("mamba2")),
+    }
+    for kind, graph in graphs.items():
+        document = json.loads(json.dumps(graph.to_dict()))
+        assert kind in {node.kind for node in checked_graph(document, Settings()).nodes}
 
 
 def test_the_config_inside_a_graph_has_the_limits_of_any_other():

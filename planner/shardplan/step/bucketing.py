@@ -19,6 +19,7 @@ from shardplan.step.ir import (
     Buffer,
     Category,
     CollectiveCall,
+    Compute,
     Copy,
     Layer,
     Pack,
@@ -70,6 +71,12 @@ class Bucketing:
         self._late = {
             i for i in self._accumulators if routes.splits_backward and is_own_weight(routes.prices, i)
         }
+        self._reserved = {
+            index: routes.analysis.readers[index]
+            for index in self._accumulators.keys() & routes.config.workload.sparse_shares.keys()
+            if len(routes.analysis.readers[index]) * routes.config.passes > 1
+        }
+        """The tables whose sparse gradient comes in several parts, with their lookups."""
 
     def forward(self, *, first: bool) -> Body:
         """Copies below ZeRO-3 last for the step, so only its `first` forward gathers them."""
@@ -113,13 +120,24 @@ class Bucketing:
         return body
 
     def _starting_sums(self, layer: Layer, accumulated: bool) -> Layer:
-        """In the first micro-batch, a layer that adds its weight's gradient in place allocates the sum."""
-        if accumulated or not any(
-            self._moves[index].adds_in_place for index in self._parameters[layer.group]
-        ):
+        """In the first micro-batch, a layer that adds its weight's gradient in place allocates the sum.
+
+        So does the first of a table's sparse lookups, which makes room for all.
+        """
+        own = self._parameters[layer.group]
+        if accumulated or not any(self._moves[i].adds_in_place or i in self._reserved for i in own):
             return layer
+        computed = {each.node for each in layer.body if type(each) is Compute}
+        firsts = {
+            max(lookups): index
+            for index in own
+            if index not in self._later
+            and (lookups := [lookup for lookup, _ in self._reserved.get(index, ()) if lookup in computed])
+        }
         body: Body = []
         for each in layer.body:
+            if type(each) is Compute and each.node in firsts and not each.is_recompute:
+                body.append(Copy(writes=(self._accumulators[firsts.pop(each.node)],)))
             if isinstance(each, WeightGradient) and self._moves[each.parameter].adds_in_place:
                 body.append(Copy(writes=(self._accumulators[each.parameter],)))
             body.append(each)
@@ -210,7 +228,7 @@ class Bucketing:
         paths, arrivals = [], defaultdict[int, list[Buffer]](list)
         for index in trained:
             move, accumulator = self._moves[index], self._accumulators[index]
-            if move.in_place:
+            if move.in_place or index in self._reserved:
                 continue
             fresh = layer is not None and not move.adds_in_place
             path, has_sum = path_of(move, purpose), accumulated or index in self._later or not fresh

@@ -4,9 +4,12 @@ import copy
 import warnings
 from functools import cache
 
+import pytest
 import torch
 
 import shardplan
+from examples import recommender as example
+from shardplan.validation.full_size import dry_run
 from tests.ranks import on_ranks
 from tests.recommenders import Padded, Ragged, recommender
 from tests.training.oracle import recipe_plan, whole_tensors
@@ -72,3 +75,22 @@ def test_recommenders_train_as_in_plain_pytorch():
         case(Padded, True, "pp=2", "SGD", micro_batch=4),
     ]
     on_ranks(train, 2, cases)
+
+
+@pytest.mark.parametrize(("kind", "sparse"), [(Ragged, True), (Ragged, False), (Padded, True)])
+def test_a_recommenders_peak_is_the_predicted_one(kind, sparse):
+    model = recommender(kind, sparse, rows=20_011, width=64)
+    graph = shardplan.capture(model, model.batch(0, 512))
+    for recipe, options in {"shard=2": {}, "tp=2": {}, "pp=2": {"micro_batch": 2048}}.items():
+        report = dry_run(recipe_plan(graph, recipe, precision="fp32", batch=4096, **options))
+        assert report["peak_bytes"] == pytest.approx(report["predicted_peak_bytes"], rel=0.03), recipe
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_no_gpu_gathers_a_table(sparse):
+    with torch.device("meta"):
+        model = example.Recommender([40_000_000, 30_000], 128, 64, sparse=sparse)
+    graph = shardplan.capture(model, example.batch([40_000_000, 30_000], 16, 4))
+    plan = shardplan.estimate(graph, cluster="h100:8", recipe="shard=8", batch=1024, optimizer="sgd")
+    share = 40_030_000 * 128 * 4 / 8
+    assert plan.memory.peak_bytes == pytest.approx(share * (1 if sparse else 2), rel=0.02)
