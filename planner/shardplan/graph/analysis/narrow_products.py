@@ -8,6 +8,7 @@ from shardplan.graph.ops.operators import Operator
 
 JOINING = ".eh_proj"
 """Ends the module whose product begins the residual stream of a multi-token prediction layer."""
+LEAST_NARROWING = 128
 _ROUTING, _ATTENTION, _HEADS, _OTHER = 1, 2, 4, 8
 """What a tensor reaches with no product in between, as bits. `_HEADS` is a product that makes attention's heads."""
 
@@ -37,7 +38,23 @@ def narrow_products(
     def is_narrow(after: int) -> bool:
         return bool(after & _ROUTING) or after & (_HEADS | _OTHER) == _HEADS
 
+    def gives_coefficients(index: int) -> bool:
+        """A few numbers for each token that weigh what later products read, as a hyper-connection's do."""
+        source = operands[index][0]
+        if (
+            nodes[index].kind != "linear"
+            or source is None
+            or reaches[index] & _ATTENTION
+            or not reaches[index]
+        ):
+            return False
+        inputs, outputs = nodes[source].shape[-1], nodes[index].shape[-1]
+        return isinstance(inputs, int) and isinstance(outputs, int) and outputs * LEAST_NARROWING <= inputs
+
     weights = {weight for index, weight in weight_of.items() if is_narrow(reaches[index])}
+    weights |= set(weight_of.values()) - {
+        w for index, w in weight_of.items() if not gives_coefficients(index)
+    }
     weights |= {weight for index, weight in weight_of.items() if nodes[index].module.endswith(JOINING)}
     products = {index for index, weight in weight_of.items() if weight in weights}
     following = set(products)

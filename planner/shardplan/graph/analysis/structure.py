@@ -20,6 +20,8 @@ from shardplan.graph.sizes import bind_shape
 BUCKET_ELEMENTS = 4 << 20
 LEAST_GROUPS = 8
 LEAST_BLOCK_NODES = 3
+MANY_OPERATORS = 1000
+"""Where folding leaves more, layers that are unlike share the strategies of their equal modules."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ def structure(
     copies = _equal_layers(analysis) or _copies(analysis)
     spans = _module_blocks(analysis) or [range(copy[0], copy[-1] + 1) for run in copies for copy in run]
     blocks = [block for block in (trimmed(analysis, span) for span in spans) if _is_layer(analysis, block)]
+    operators = sum(analysis.nodes[index].op != FAN_OUT for index in analysis.operators)
+    if operators - sum(len(copy) for run in copies for copy in run[1:]) > MANY_OPERATORS:
+        copies += _equal_modules(analysis)
     return grouped(analysis, _decisions(analysis, copies if fold else [], labels or {}), blocks)
 
 
@@ -97,6 +102,24 @@ def _equal_layers(analysis: AnalyzedGraph) -> list[list[list[int]]]:
         nodes = [index for index in block if analysis.nodes[index].op != FAN_OUT]
         kinds.setdefault(tuple(id(analysis.facts[index]) for index in nodes), []).append(nodes)
     return [layers for layers in kinds.values() if len(layers) > 1]
+
+
+def _equal_modules(analysis: AnalyzedGraph) -> list[list[list[int]]]:
+    """For each kind of module directly in a layer, such as an attention, the nodes of each."""
+
+    def child(index: int) -> str:
+        path = analysis.nodes[index].module
+        return path.removeprefix(f"{layer_of(path)}").removeprefix(".").partition(".")[0]
+
+    kinds: dict[Hashable, list[list[int]]] = {}
+    for block in _module_blocks(analysis):
+        children: dict[str, list[int]] = {}
+        for index in block:
+            if analysis.nodes[index].op != FAN_OUT:
+                children.setdefault(child(index), []).append(index)
+        for name, nodes in children.items():
+            kinds.setdefault((name, *(id(analysis.facts[index]) for index in nodes)), []).append(nodes)
+    return [modules for modules in kinds.values() if len(modules) > 1]
 
 
 def _copies(analysis: AnalyzedGraph) -> list[list[list[int]]]:

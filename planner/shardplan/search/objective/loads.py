@@ -4,13 +4,14 @@ This is the one description of a step from which the lower bounds, a pipeline's 
 stages are all read. It holds for every strategy, since it takes all work and memory to be split evenly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from shardplan.cluster import Cluster, Device, Mesh
+from shardplan.graph.analysis.fanout import FAN_OUT
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.prices import OperatorCost, Prices
 from shardplan.search.objective.census import census_of
@@ -135,13 +136,33 @@ def loads_on(workload: Workload, mesh: Mesh, micro_batch: int, passes: int) -> L
     """On a mesh of two axes, of which the first splits the batch."""
     config = ParallelConfig(workload, mesh, (AxisRole.DATA, AxisRole.MODEL), None, micro_batch, passes)
     prices = Prices(config, Tables(mesh))
-    shares = np.array([_least_share(prices, index) for index in workload.structure.decisions])
+    distinct, places = _distinct_decisions(prices)
+    shares = np.array([_least_share(prices, index) for index in distinct])[places]
     forward, backward, nbytes = np.split(shares, [2, 4], axis=1)
     nodes, state, replays, holds = _running_counts(prices)
     both, held = forward + backward, np.einsum("kedhm,dh->kehm", holds, nbytes)
     return Loads(
         nodes @ both, nodes @ forward, census_of(prices).copies @ both, state, replays @ forward, held
     )
+
+
+@cached_by(lambda prices: (prices.workload,))
+def _distinct_decisions(prices: Prices) -> tuple[list[int], list[int]]:
+    """One node of each kind with equal shares, such as the steps of an iteration, and each decision node's kind."""
+    workload, analysis = prices.workload, prices.analysis
+    nodes, facts = analysis.nodes, analysis.facts
+
+    def kind(index: int) -> Hashable:
+        if facts[index].is_weight or any(facts[index].weight_operands) or index in workload.table_nodes:
+            return index  # its cost or its splits depend on how the weight is used
+        if nodes[index].op == FAN_OUT:
+            readers = ((id(facts[reader]), slot) for reader, slot in analysis.readers[index])
+            return id(facts[index]), id(facts[analysis.roots[index]]), *readers
+        return (id(facts[index]),)
+
+    kinds: dict[Hashable, tuple[int, int]] = {}
+    places = [kinds.setdefault(kind(index), (len(kinds), index))[0] for index in workload.structure.decisions]
+    return [index for _, index in kinds.values()], places
 
 
 @cached_by(lambda prices: (prices.workload,))

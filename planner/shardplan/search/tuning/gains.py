@@ -1,5 +1,6 @@
 """What each technique gained: the steps from the best plain recipe to the plan."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,7 +22,10 @@ def gains(searcher: Searcher, baselines: Sequence[Baseline]) -> list[Gain]:
     steps.append(
         ("schedule", min(each.step_seconds for each in baselines if each.fits and each.step_seconds))
     )
-    before = min(map(_without_overlap, plain))
+    before = math.inf
+    for each in sorted(plain, key=lambda each: each.step_seconds):
+        if each.step_seconds < before:  # no plan gets faster without overlap
+            before = min(before, _without_overlap(each))
     listed = [Gain(technique="best plain recipe", step_seconds=before, speedup=1)]
     for technique, seconds in steps + searcher.credits:
         if abs(before / seconds - 1) > NOTABLE:
