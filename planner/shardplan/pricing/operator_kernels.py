@@ -70,9 +70,10 @@ def _lacks_grouped_kernel(call: Call) -> bool:
 
 
 def _lacks_tiled_kernel(call: Call) -> bool:
-    """So do the runtime's windows, segments and sinks, beside anything that its fused kernels do not take."""
+    """So do the runtime's windows, segments, sinks and split queries, beside what its fused kernels do not take."""
     reach, key = Reach.of(call), call.operand(1)
     is_tiled = reach.window < reach.tokens or has(call, SEGMENTS) or has(call, SINKS)
+    is_tiled |= reach.is_causal and call.operand(0)[-2] < reach.tokens and key != call.operand(2)
     is_awkward = call.attrs.get("softcap") or call.attrs.get("dropout_p") or key != call.operand(2)
     return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
 
@@ -91,7 +92,8 @@ def _block_workspace(call: Call) -> ExtraBytes:
     """What `runtime/ops/attention/blockwise.py` holds for one block of queries, were its segment the whole sequence."""
     reach, is_capped, has_sinks = Reach.of(call), bool(call.attrs.get("softcap")), has(call, SINKS)
     in_blocks = is_capped or _lacks_tiled_kernel(call) or (reach.is_causal and has(call, MASK))
-    if call.attrs.get("unfused") or len(call.shape) != 4 or reach.tokens <= BLOCK:
+    is_short = reach.tokens <= BLOCK
+    if call.attrs.get("unfused") or len(call.shape) != 4 or (is_short and (is_capped or not in_blocks)):
         return ExtraBytes()
     if not in_blocks:
         return ExtraBytes(backward_workspace=_tile_workspace(call)) if reach.is_causal else ExtraBytes()
@@ -109,6 +111,8 @@ def _block_workspace(call: Call) -> ExtraBytes:
         forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
         return ExtraBytes(0, forward, forward + scores)
     bias = mask * group * itemsize  # a group's heads are rows of one head, each with its copy of the mask
+    if is_short and queries == reach.tokens and not _lacks_grouped_kernel(call):
+        return ExtraBytes(bias, visible + mask)  # it is one call, which keeps its mask for backward
     rows = work.result_bytes(call) * min(queries, BLOCK) // max(queries, 1)
     widening = 1 + HEAD_ALIGNMENT * has_sinks / call.shape[-1]  # sinks are a key with a feature of its own
     seen, rows = int(seen * widening), int(rows * widening * (1 + has_sinks + (group > 1)))

@@ -382,6 +382,10 @@ class _Lowering:
         )
         # In place, only a product in another type than the sum's needs a buffer.
         made = Buffer(0 if move.adds_in_place and not (linear and move.converts) else nbytes)
+        if move.adds_in_place and move.converts and not linear:  # an embedding's rows, in the sum's type
+            prices = self._routes.prices
+            widening = prices.workload.master_itemsize(route.source) // prices.itemsize(route.source)
+            made = Buffer(cost.output_bytes * widening)
         late = WeightGradient(
             index, seconds, host_seconds, parameter=route.source, reads=reads, writes=(made,)
         )

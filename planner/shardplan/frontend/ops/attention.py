@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
-from shardplan.compat.dispatch import FakeTensor, named_arguments
+from shardplan.compat.dispatch import EFFICIENT_ATTENTION, FakeTensor, named_arguments
 
 _ALIGNMENT = 8
 """Memory-efficient attention takes only heads whose width is a multiple of this."""
@@ -231,9 +231,17 @@ def _fused(
         )
     query, key, value = map(_for_kernel, (query, key, value))
     mask = None if mask is None else _for_kernel(mask)
-    result = functional.scaled_dot_product_attention(
-        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
-    )
+    result: Tensor
+    if isinstance(query, FakeTensor) and query.shape[-1] != value.shape[-1] and not grouped:
+        # A GPU's kernel for such heads. The CPU has none, and a dry run would count all the scores.
+        if mask is not None and not mask.is_floating_point():
+            mask = query.new_zeros(mask.shape)
+        bias = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
+        result = EFFICIENT_ATTENTION(query, key, value, bias, True, dropout_p, is_causal, scale=scale)[0]
+    else:
+        result = functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
+        )
     if result.shape[-1] > width:
         result = result[..., :width]
     return result.squeeze(tuple(range(added))) if added > 0 else result

@@ -118,11 +118,12 @@ def _add_rows(
         total = rows.new_zeros(work.call.operand(0), dtype=dtype)
     if not total.numel():
         return total
-    tokens, rows, padding = tokens.flatten(), rows.to(dtype), work.call.attrs.get("padding_idx", -1)
-    if padding >= 0 or work.axes_of("v"):
+    tokens, padding = tokens.flatten(), work.call.attrs.get("padding_idx", -1)
+    rows = rows.to(dtype, copy=(skips := padding >= 0 or bool(work.axes_of("v"))))
+    if skips:
         places = tokens - work.start(0, 0)
         skipped = (places < 0) | (places >= len(total)) | (tokens == padding)
-        tokens, rows = places.masked_fill(skipped, 0), rows.masked_fill(skipped.unsqueeze(-1), 0)
+        tokens, rows = places.masked_fill(skipped, 0), rows.masked_fill_(skipped.unsqueeze(-1), 0)
     if total.is_cpu:
         return total.index_add_(0, tokens, rows)
     return total.index_put_((tokens,), rows, accumulate=True)  # which adds in one order on every replica
