@@ -31,7 +31,12 @@ def added_layers(graph: Graph) -> int:
 def added_parameters(graph: Graph) -> dict[str, int]:
     """The size of each parameter that `with_prediction_layers` has added."""
     sizes = _sizes(graph) if added_layers(graph) else {}
-    return {name: size for name, size in sizes.items() if name.startswith(f"{BLOCK}.")}
+    return {name: size for name, size in sizes.items() if _is_added(graph, name)}
+
+
+def model_sources(graph: Graph, op: str) -> list[Node]:
+    """The parameters or the buffers that the model itself has."""
+    return [node for node in graph.sources(op) if not _is_added(graph, node.name)]
 
 
 def missing_layers(graph: Graph) -> list[list[str]]:
@@ -71,6 +76,10 @@ def describe_missing(graph: Graph) -> str | None:
     if not (count := len(missing_layers(graph))):
         return None
     return f"{count} multi-token prediction layer{'s' * (count > 1)} of about {missing_parameters(graph):,} parameters"
+
+
+def _is_added(graph: Graph, name: str) -> bool:
+    return _ADDED in graph.origin and name.startswith(f"{BLOCK}.")
 
 
 def _sizes(graph: Graph) -> dict[str, int]:

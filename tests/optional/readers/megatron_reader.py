@@ -15,6 +15,7 @@ from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.tensor_parallel import random
+from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
@@ -101,6 +102,9 @@ def set_up(run, groups):
         torch.nn, config.normalization
     )(hidden_size, eps)  # the original refuses sequence parallelism
     DotProductAttention.__init__ = lambda self, *_, **__: torch.nn.Module.__init__(self)  # it has no weights
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: (
+        False
+    )  # it needs Transformer Engine
     built = {}
     run.model.pre_wrap_hooks.append(
         lambda chunks: built.update(chunks[0].named_parameters()) or chunks,

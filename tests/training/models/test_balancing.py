@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -19,6 +20,7 @@ from shardplan.sharding.recipe import Recipe, parse_recipe
 from shardplan.sharding.workload import make_workload
 from shardplan.simulator.simulation import simulate
 from shardplan.solver import solve
+from shardplan.validation.full_size import dry_run
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import NO_SOLVER, assert_gradients_match, assert_step_matches
@@ -72,10 +74,11 @@ def with_dropout(tokens, plan):
     torch.testing.assert_close(sharded.shares, sharded.load / tokens.numel())
 
 
-def run(plans, noisy):
+def run(plans, other, noisy):
     with_dropout(*noisy)
     model, inputs = zoo.model("mixtral", **BALANCED), zoo.inputs("mixtral")
     unpadded = {"input_ids": inputs["input_ids"], "labels": inputs["input_ids"]}
+    assert_step_matches(zoo.model("qwen3_moe", **BALANCED), other, inputs)
     assert_step_matches(model, plans[0], unpadded)
     for plan in plans:
         assert_step_matches(model, plan, inputs)
@@ -95,4 +98,11 @@ def test_micro_batches_give_the_whole_batchs_loss_and_gradients():
     ]
     tokens = torch.randint(31, (6, 10), generator=torch.Generator().manual_seed(0))
     noisy = in_passes(shardplan.capture(Noisy(), (tokens, tokens)), "shard=2,ep=2,zero=1")
-    on_ranks(run, 2, plans, (tokens, noisy))
+    other = in_passes(graph_of(zoo.MIXTURES["qwen3_moe"] | BALANCED, batch=4, seq=12), "pp=2")
+    on_ranks(run, 2, plans, other, (tokens, noisy))
+
+
+def test_the_peak_is_the_dry_runs():
+    graph = graph_of(zoo.MIXTURES["mixtral"] | BALANCED, batch=4, seq=12)
+    plan = in_passes(graph, "shard=2,ep=2", seq=256, precision="bf16-mixed")
+    assert dry_run(plan)["peak_bytes"] == pytest.approx(plan.memory.peak_bytes, rel=0.03)

@@ -3,6 +3,7 @@
 import pytest
 
 import shardplan
+from shardplan.validation.full_size import dry_run
 from tests import zoo
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_step_matches, recipe_plan
@@ -14,6 +15,7 @@ CASES = {
         ("mixtral", "tp=2,ep=2", FP32),
         ("deepseek_v3", "tp=2,sp=1,ep=2", IN_PIECES | {"recompute": "full"}),
         ("mixtral", "cp=2,ep=2", FP32),
+        ("gpt2", "pp=2", IN_PIECES | {"schedule": "dualpipe-v", "recompute": "full"}),
     ],
     4: [
         ("mixtral", "shard=2,tp=2,ep=4", FP32),
@@ -42,3 +44,15 @@ def test_they_train_as_plain_pytorch_does(ranks):
             stacks = [each for key, each in plan.parameters.items() if ".experts." in key]
             assert {each.compute_layout for each in stacks} == {f"S{axes},R,R"}
     on_ranks(run, ranks, [(name, shardplan.Plan.from_dict(plan.to_dict())) for name, plan in cases])
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [("mixtral", "shard=2,tp=2,sp=1,ep=4"), ("deepseek_v3", "cp=2,tp=2,ep=4"), ("mixtral", "pp=4")],
+)
+def test_the_peak_is_the_dry_runs(name, recipe):
+    plan = recipe_plan(zoo.graph(name), recipe, batch=4, seq=256, micro_batch=1, recompute="none")
+    report = dry_run(plan)
+    assert report["peak_bytes"] == pytest.approx(plan.memory.peak_bytes, rel=0.03)
+    for stage in report.get("stages", ()):  # the token ids are 4% of the one with only this narrow embedding
+        assert stage["peak_bytes"] == pytest.approx(stage["predicted_peak_bytes"], rel=0.05)

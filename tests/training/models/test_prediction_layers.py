@@ -12,6 +12,8 @@ from shardplan import InputError
 from shardplan.cluster import load_cluster
 from shardplan.frontend.huggingface.building import build_model
 from shardplan.graph.prediction_layers import missing_layers, with_prediction_layers
+from shardplan.runtime.module.agreement import mismatch
+from shardplan.validation.full_size import dry_run
 from tests import zoo
 from tests.launchers.jobs import BATCH, CONFIGS, SEQ, graph, planned
 from tests.launchers.test_stages_and_experts import flags
@@ -101,3 +103,9 @@ def test_a_plan_that_counts_them_trains_the_model_that_lacks_them():
     )
     assert plan.pipeline.cuts == [0, 1, 2, 3, 4]  # so without them, a chunk only passes its input on
     on_ranks(run, 2, plan)
+
+
+def test_validation_takes_the_model_that_lacks_them_and_finds_the_planned_peak():
+    plan = planned("pp=2", "deepseek_v3", "h100:2", mtp=True, seq=256)
+    assert mismatch(build_model(SIZES, torch.float32), shardplan.Graph.from_dict(plan.graph)) is None
+    assert dry_run(plan)["peak_bytes"] == pytest.approx(plan.memory.peak_bytes, rel=0.03)

@@ -16,7 +16,7 @@ from shardplan.graph.analysis.structure import layer_of
 from shardplan.graph.graph import Graph
 from shardplan.graph.lora_settings import Lora
 from shardplan.graph.passes.lora import lora_of, with_scale
-from shardplan.graph.prediction_layers import added_parameters
+from shardplan.graph.prediction_layers import model_sources
 from shardplan.runtime.comm.together import gathered
 from shardplan.runtime.consensus import first_differing, on_any_rank
 from shardplan.runtime.weights.tensor_names import named_tensors
@@ -87,8 +87,7 @@ def _other_model(model: torch.nn.Module, graph: Graph) -> str | None:
     if planned_type and kind != planned_type:
         return f"it is a '{kind}', not a '{planned_type}'"
     ours = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    only_priced = added_parameters(graph)
-    theirs = {node.name: node.shape for node in graph.sources("parameter") if node.name not in only_priced}
+    theirs = {node.name: node.shape for node in model_sources(graph, "parameter")}
     missing = [name for name in theirs if name not in ours]
     reshaped = [name for name in theirs if ours.get(name, theirs[name]) != theirs[name]]
     layers = [{layer_of(name) for name in names} - {None} for names in (ours, theirs, reshaped)]
@@ -107,7 +106,7 @@ def _other_model(model: torch.nn.Module, graph: Graph) -> str | None:
 def _other_tensors(model: torch.nn.Module, graph: Graph) -> str | None:
     parameters = dict(model.named_parameters())
     for op, tensors in (("parameter", parameters), ("buffer", dict(model.named_buffers()))):
-        for node in graph.sources(op):
+        for node in model_sources(graph, op):
             if node.name not in tensors:
                 return f"it has no {op} '{node.name}'"
             if tuple(tensors[node.name].shape) != node.shape:
