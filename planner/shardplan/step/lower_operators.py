@@ -382,10 +382,8 @@ class _Lowering:
         )
         # In place, only a product in another type than the sum's needs a buffer.
         made = Buffer(0 if move.adds_in_place and not (linear and move.converts) else nbytes)
-        if move.adds_in_place and move.converts and not linear:  # an embedding's rows, in the sum's type
-            prices = self._routes.prices
-            widening = prices.workload.master_itemsize(route.source) // prices.itemsize(route.source)
-            made = Buffer(cost.output_bytes * widening)
+        if move.adds_in_place and not linear:
+            made = Buffer(self._copied_rows_bytes(index, route.source))
         late = WeightGradient(
             index, seconds, host_seconds, parameter=route.source, reads=reads, writes=(made,)
         )
@@ -393,6 +391,15 @@ class _Lowering:
         if time is WeightGradientTime.AT_ONCE:
             self._run_pending()
         self._pending[:0] = waiting
+
+    def _copied_rows_bytes(self, lookup: int, table: int) -> int:
+        """An embedding copies its rows' gradients to convert them, or to zero those of padding and of other ranks."""
+        routes = self._routes
+        skips = self._analysis.nodes[lookup].attrs.get("padding_idx", -1) >= 0
+        if not (skips or routes.movement(table).converts or routes.sharding.strategy(lookup).axes_of("v")):
+            return 0
+        itemsize = routes.prices.workload.master_itemsize(table)
+        return routes.cost(lookup).output_bytes * itemsize // routes.prices.itemsize(table)
 
     def _beside_weights(self, place: int, route: Route) -> None:
         """The weights' gradients that are pending run during the collective at this place."""
