@@ -36,12 +36,13 @@ def default_config(name):
         return json.loads(getattr(diffusers, name)().to_json_string())
 
 
-def library_count(settings):
+def library_count(file):
+    settings = json.loads(file.read_text())
     with torch.device("meta"):
         if "_class_name" in settings:
             return getattr(diffusers, settings["_class_name"]).from_config(settings).num_parameters()
         kind = getattr(transformers, settings["architectures"][0])
-        return kind(kind.config_class.from_dict(settings)).num_parameters()
+        return kind(kind.config_class.from_json_file(file)).num_parameters()
 
 
 def judge(file, count):
@@ -75,10 +76,7 @@ def main(folder, *names):
         for name in names or [*files, *FAMILIES.split()]:
             if (file := files.get(name)) is None:
                 (file := Path(scratch, f"{name}.json")).write_text(json.dumps(default_config(name)))
-            if name in listed:
-                count = int(listed[name].replace(",", ""))
-            else:
-                count = library_count(json.loads(file.read_text()))
+            count = int(listed[name].replace(",", "")) if name in listed else library_count(file)
             ok, text = judge(file, count)
             print(f"{'ok  ' if ok else 'FAIL'} {name:36} {text}", flush=True)
             failed |= not ok
