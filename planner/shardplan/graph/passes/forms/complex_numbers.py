@@ -16,11 +16,24 @@ def without_complex_numbers(graph: Graph) -> Graph:
     def change(editor: Editor, node: Node) -> Node | None:
         if node.kind == "view_as_real":
             return twins.get(node.operands[0])
+        for given in (editor[name] for name in node.operands if name not in twins):
+            if given.is_source and given.dtype in _REAL:  # a table that the model keeps as complex numbers
+                twins[given.name] = _pairs(editor, node, given)
         if node.dtype in _REAL and (twin := _twin(editor, node, twins)):
             twins[node.name] = twin
         return None
 
     return rewrite(graph, "spell complex numbers as real", change)
+
+
+def _pairs(editor: Editor, like: Node, source: Node) -> Node:
+    shape, dtype, rule = source.shape, _REAL[source.dtype], {"rule": ("... -> ...", "")}
+    parts = [
+        editor.add(like, op, source, shape=shape, dtype=dtype, attrs=rule)
+        for op in ("aten.real", "aten.imag")
+    ]
+    columns = (editor.view(like, part, (*shape, 1)) for part in parts)
+    return editor.add(like, "aten.cat", *columns, shape=(*shape, 2), dtype=dtype, attrs={"dim": -1})
 
 
 def _twin(editor: Editor, node: Node, twins: dict[str, Node]) -> Node | None:
