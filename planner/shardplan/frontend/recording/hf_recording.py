@@ -45,7 +45,7 @@ class Transformers:
 
     def call(self, module: Any, args: Any, kwargs: Any) -> Any:
         """Of transformers' implementations, only flash attention reads `cu_seq_lens_q`."""
-        is_flash = id(module) in self._parts and "flash" in self._implementations[id(module.config)]
+        is_flash = id(module) in self._parts and "flash" in self._implementations.get(id(module.config), "")
         if not is_flash or kwargs.get("cu_seq_lens_q") is None:
             return self._without_cache(module, args, kwargs)
         with replaced(self, "_document_ends", kwargs["cu_seq_lens_q"]):

@@ -17,6 +17,7 @@ from shardplan.frontend.ops.attention import fused_attention
 
 NAME = "shardplan_flash"
 """transformers' towers pass `cu_seqlens` on, and do not loop, if the implementation has `flash` in its name."""
+_OTHER_ATTENTION = "softcap", "sliding_window", "s_aux", "window_size"
 
 
 def patch_attention(
@@ -47,16 +48,30 @@ def _attention(
 
 
 @cache
-def _loops_over_segments(kind: Any) -> bool:
-    """Whether it is one of transformers' attention layers that has a variable-length kernel or else a loop."""
+def _words_of(kind: Any) -> frozenset[Any]:
+    """The constants, keywords and names in the `forward` of one of transformers' modules."""
     forward = inspect.unwrap(kind.forward)
     code = getattr(forward, "__code__", None)
     if code is None or not forward.__module__.startswith("transformers."):
-        return False
-    keywords = {name for each in code.co_consts for name in (each if type(each) is tuple else [each])}
-    is_plain = not keywords & {"softcap", "sliding_window", "s_aux", "window_size"}
-    chooses = {"is_flash_attention_requested", "ALL_ATTENTION_FUNCTIONS"} <= set(code.co_names)
-    return is_plain and chooses and "cu_seq_lens_q" in keywords
+        return frozenset()
+    keywords = (name for each in code.co_consts for name in (each if type(each) is tuple else [each]))
+    return frozenset((*keywords, *(name for name in code.co_names if name not in _OTHER_ATTENTION)))
+
+
+def _segment_readers(module: Any) -> list[Any]:
+    """The modules to switch, if this one has the segments for a variable-length kernel, and else a loop or a mask.
+
+    It is an attention layer, or a tower that hands the segments to its layers.
+    """
+    words = _words_of(type(module))
+    if not {"is_flash_attention_requested", "cu_seq_lens_q"} <= words:
+        return []
+    layers = [each for each in module.modules() if "ALL_ATTENTION_FUNCTIONS" in _words_of(type(each))]
+    is_plain = (
+        vars(layer).get("config") is module.config and _words_of(type(layer)).isdisjoint(_OTHER_ATTENTION)
+        for layer in layers
+    )
+    return list(dict.fromkeys([module, *layers])) if layers and all(is_plain) else []
 
 
 @contextmanager
@@ -66,7 +81,7 @@ def attending_by_segments(model: nn.Module) -> Iterator[None]:
         configs: dict[int, Any] = {}
         for module in model.modules():
             config = vars(module).get("config")
-            if config is None or not _loops_over_segments(type(module)):  # type: ignore[arg-type]
+            if config is None or not (readers := _segment_readers(module)):
                 continue
             if attention_implementation(config) in ("sdpa", "eager"):
                 if id(config) not in configs:  # a copy, since other layers may share the config
@@ -75,5 +90,6 @@ def attending_by_segments(model: nn.Module) -> Iterator[None]:
                     AttentionInterface.register(NAME, _attention)
                     configs[id(config)] = copy.copy(config)
                     stack.enter_context(using_attention(configs[id(config)], NAME))
-                stack.enter_context(replaced(module, "config", configs[id(config)]))
+                for reader in readers:
+                    stack.enter_context(replaced(reader, "config", configs[id(config)]))
         yield

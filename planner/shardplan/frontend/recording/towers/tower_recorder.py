@@ -4,6 +4,7 @@ Such a model's Python reads grids and lengths, and loops over them to make posit
 has read an integer, those *tables* are computed at once, and reach the tape only as tensors.
 """
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ from shardplan.frontend.recording.opaque.trials import READS
 from shardplan.frontend.recording.recorder import Recorder
 from shardplan.frontend.recording.special_calls import SPECIAL_CALLS
 from shardplan.frontend.recording.tape import INPUTS, PLAN, WEIGHTS, Entry, Kind, TapeStep, tensors_in
+from shardplan.frontend.recording.towers.joined_patches import JoinedPatches, joined_patches
 from shardplan.graph.analysis.structure import layer_of
 
 _INTEGER_READS = frozenset({"item", "tolist", "__int__", "__index__"})
@@ -109,6 +111,9 @@ class TowerRecorder(Recorder):
         may_run = self._is_reading() and name not in _NEVER_AT_ONCE and not name.endswith("=")
         if may_run and (result := self._at_once(function, name, args, kwargs)) is not NotImplemented:
             return result
+        if name == "cat" and (result := self._joined(*args, **kwargs)) is not None:
+            self._reading.add(self.modules[-1])  # its loop has used the images' sizes
+            return result
         steps = len(self.tape.steps)
         try:
             result = super().record(function, name, args, kwargs)
@@ -128,6 +133,8 @@ class TowerRecorder(Recorder):
 
     def _at_once(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Computes a call on tables and inputs. Returns NotImplemented if it must go on the tape."""
+        if self._keeps_rows(name, args, kwargs):
+            return NotImplemented
         parts = Parts(self.tape.identity)
         template = parts.encode_call(args, kwargs)
         if "out" in kwargs or kwargs.get("requires_grad") or not all(map(self._is_table, parts.tensors)):
@@ -143,6 +150,67 @@ class TowerRecorder(Recorder):
         if name not in READS:
             self._note_tables(tensors_in(result), tensors)
         return result
+
+    def _keeps_rows(self, name: str, args: Any, kwargs: Any) -> bool:
+        """Whether the call converts pixels, or reshapes each of their rows. On the tape, it needs no other rank's."""
+        if (
+            name not in ("view", "reshape", "to")
+            or type(args[0]) is not Handle
+            or not args[0].is_floating_point()
+        ):
+            return False
+        if name == "to":
+            given = (each for each in (*args[1:], *kwargs.values()) if isinstance(each, torch.dtype | Tensor))
+            return all(isinstance(each, torch.dtype) and each.is_floating_point for each in given)
+        sizes = args[1:]
+        is_plain = len(sizes) > 1 and all(type(size) is int for size in sizes) and sizes[0] == -1
+        return is_plain and math.prod(sizes[1:]) == math.prod(args[0].shape[1:])
+
+    def _joined(self, tensors: Any, dim: Any = 0, **rest: Any) -> Tensor | None:
+        """Notes a join of each image's patches as one lookup, if it is one. The loop's own steps are then dead."""
+        is_matrix = (
+            type(each) is Handle and each.dim() == 2 and each.is_floating_point() for each in tensors
+        )
+        if rest or dim != 0 or not all(is_matrix):
+            return None
+        if (found := joined_patches(self.tape, [self.value_of(each) for each in tensors])) is None:
+            return None
+        if found.convolution:
+            return self._embedded(found, found.convolution)
+        index, (_, width), merged = (
+            found.index.flatten(),
+            self.tape.metas[found.root].shape,
+            found.index.shape[1],
+        )
+        self.tables[index := index.to(self.device)] = None
+        rows = super().record(Tensor.__getitem__, "__getitem__", (self.handle(found.root), index), {})
+        rows = super().record(Tensor.reshape, "reshape", (rows, -1, merged, width), {})
+        rows = super().record(Tensor.transpose, "transpose", (rows, 1, 2), {})
+        return super().record(Tensor.flatten, "flatten", (rows, 1), {})  # type: ignore[no-any-return]
+
+    def _embedded(self, found: JoinedPatches, convolution: TapeStep) -> Tensor | None:
+        """Crops the pixels instead of the convolution's result, if each of its patches has pixels of its own."""
+        entry, tape = convolution.entry, self.tape
+        operands = list(map(self.handle, entry.operands))
+        (pixels, *others), kwargs = decode(
+            entry.template, operands, convolution.sizes, convolution.numbers, self.device
+        )
+        height, width = tape.metas[entry.operands[1]].shape[2:]
+        if (
+            kwargs
+            or others[2:5] != [(height, width), (0, 0), (1, 1)]
+            or entry.mode != self.mode()
+            or any(tape.storages[value] in tape.written for value in entry.operands)
+            or not self._is_table(pixels)
+        ):
+            return None
+        images, _, rows, columns = tape.metas[found.root].shape
+        patches = self._real(pixels).unfold(2, height, height).unfold(3, width, width).movedim(1, 3)
+        patches = patches[torch.unravel_index(found.index[:, 0], (images, rows, columns))].contiguous()
+        self.tables[patches] = None
+        embedded = super().record(entry.function, "conv2d", (patches, *others), {})
+        tape.steps[-1] = (step := tape.steps[-1])._replace(entry=step.entry._replace(module=entry.module))
+        return super().record(Tensor.flatten, "flatten", (embedded, 1), {})  # type: ignore[no-any-return]
 
     def _note_tables(self, made: list[Tensor], operands: list[Tensor]) -> None:
         given = [operand.untyped_storage() for operand in operands]
