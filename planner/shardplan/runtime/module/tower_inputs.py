@@ -18,6 +18,8 @@ from shardplan.runtime.executor.batch_parts import has_batch
 
 _NOT_BY_IMAGE = re.compile(r"logits_to_keep|cache_position|cu_seq_lens_[qk]")
 _POSITIONS = "position_ids"
+_EXTENTS = "_sizes", "_mask"
+"""How the names end of the inputs that tell a tower where its padding begins."""
 
 
 def all_gather_rows(local: Tensor, counts: Sequence[int], group: dist.ProcessGroup) -> Tensor:
@@ -26,6 +28,13 @@ def all_gather_rows(local: Tensor, counts: Sequence[int], group: dist.ProcessGro
     pieces = [torch.empty_like(padded) for _ in counts]
     dist.all_gather(pieces, padded, group)
     return torch.cat([part[:count] for part, count in zip(pieces, counts, strict=True)])
+
+
+def _padded(rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """Pads each row with zeros to this shape, as a processor does that is given the whole batch."""
+    ends = zip(shape[::-1], rows.shape[:0:-1], strict=True)
+    pads = [pad for wanted, size in ends for pad in (0, wanted - size)]
+    return torch.nn.functional.pad(rows, pads) if any(pads) else rows
 
 
 def joined_tower_inputs(
@@ -53,7 +62,9 @@ def joined_tower_inputs(
         return all(path in theirs and theirs[path][0][0] == theirs[tokens][0][0] for theirs in everyone)
 
     whole: dict[str, Tensor] = {}
-    for path in sorted({path for theirs in everyone for path, (shape, _) in theirs.items() if shape}):
+    paths = sorted({path for theirs in everyone for path, (shape, _) in theirs.items() if shape})
+    knows_padding = any(path.endswith(_EXTENTS) and not is_by_token(path) for path in paths)
+    for path in paths:
         dim = int(path.endswith(_POSITIONS) and is_by_token(path, 1) and not is_by_token(path))
         if not dim and (is_planned(path) or is_by_token(path) or _NOT_BY_IMAGE.search(path)):
             continue
@@ -63,17 +74,23 @@ def joined_tower_inputs(
         if first is None:  # as a collator gives that has met no image
             first = next(rank for rank, theirs in enumerate(everyone) if path in theirs)
         shape, dtype = parts[first]
+        pads = knows_padding and not dim and (dtype.is_floating_point or path.endswith("_mask"))
         for rank, (own, kind) in enumerate(parts):
             twin = holders[indices[rank]]
-            is_odd = counts[rank] and (own[dim + 1 :], kind) != (shape[dim + 1 :], dtype)
+            fits = len(own) == len(shape) if pads else own[dim + 1 :] == shape[dim + 1 :]
+            is_odd = counts[rank] and not (fits and kind == dtype)
             if is_odd or counts[rank] != counts[twin]:
                 other = first if is_odd else twin
                 raise InputError(
                     f"'{path}' is {kind} {list(own)} on rank {rank}, and {parts[other][1]} {list(parts[other][0])} on "
                     f"rank {other}. Only its number of rows may differ, and only between ranks of another data_shard."
                 )
+        if pads:
+            given = (own for (own, _), count in zip(parts, counts, strict=True) if count)
+            shape = tuple(map(max, zip(shape, *given, strict=True)))
         if counts[dist.get_rank()]:
             local = tensors[path].to(device).movedim(dim, 0)
+            local = _padded(local, shape[1:]) if pads else local
         else:
             local = torch.empty(0, *shape[1:], dtype=dtype, device=device)
         counts = [counts[rank] for rank in holders]
