@@ -7,6 +7,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from shardplan.graph.analysis.slot_dims import slot_symbols
 from shardplan.graph.dtypes import DIFFERENTIABLE
 from shardplan.graph.sizes import bind_shape
 from shardplan.launchers.job import TrainingJob
@@ -61,6 +62,9 @@ def as_json(document: Mapping[str, Any]) -> str:
 def _inputs(job: TrainingJob) -> dict[str, tuple[tuple[int, ...], int, int]]:
     """For each input, the shape of one sample and the range of its integers, which is empty for floats."""
     graph, inputs = job.model.graph, {}
+    sample = graph.origin.get("sample", {})
+    if slot_symbols(graph) or sample.get("images") or sample.get("audio_seconds"):
+        return {}  # random tokens would not agree with the images, and the graph's inputs are not the model's
     for node in graph.sources("input"):
         low, high = (0, 0) if node.dtype in DIFFERENTIABLE else node.attrs.get("range", (0, 2))
         low, high = (1, 2) if node.name.endswith("attention_mask") else (low, high)
