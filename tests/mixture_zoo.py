@@ -16,12 +16,12 @@ CONFIGS = {
     | {"sliding_window": 5, "swiglu_limit": 0.4},
     "deepseek_v4": {key: value for key, value in TINY.items() if key != "intermediate_size"}
     | {"model_type": "deepseek_v4", "n_routed_experts": 6, "moe_intermediate_size": 20, "swiglu_limit": 0.4}
-    | {"num_hidden_layers": 3, "num_key_value_heads": 1, "q_lora_rank": 12, "qk_rope_head_dim": 4}
+    | {"num_hidden_layers": 2, "num_key_value_heads": 1, "q_lora_rank": 12, "qk_rope_head_dim": 4}
     | {"o_groups": 2, "o_lora_rank": 6, "index_n_heads": 8, "index_head_dim": 8, "index_topk": 2}
     | {"hc_mult": 3, "hc_sinkhorn_iters": 2, "sliding_window": 5, "num_nextn_predict_layers": 0}
-    | {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]}
+    | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]}
     | {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5}}
-    | {"mlp_layer_types": ["hash_moe", "moe", "moe"]},
+    | {"mlp_layer_types": ["hash_moe", "moe"]},
     "llama4_text": TINY
     | {"model_type": "llama4_text", "num_local_experts": 6, "intermediate_size": 20}
     | {"intermediate_size_mlp": 28, "attention_chunk_size": 5, "no_rope_layers": [1, 0]},

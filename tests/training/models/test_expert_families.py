@@ -5,8 +5,11 @@ import torch
 from torch import nn
 
 import shardplan
+from shardplan.graph.analysis import structure
+from shardplan.graph.analysis.analyzed_graph import AnalyzedGraph
 from shardplan.graph.ops.experts_op import expert_nodes, flops
 from shardplan.graph.ops.operators import has_rule
+from shardplan.validation.full_size import dry_run
 from shardplan_workers.kinds.allowed import is_allowed
 from tests import mixture_zoo
 from tests.frontend.test_experts import assert_equals_model
@@ -35,6 +38,55 @@ def test_each_family_is_a_graph_with_rules_and_trains_as_its_own_code_does():
         options = {"precision": "fp32", "imbalance": 8, "recompute": "none"}
         cases += [(name, recipe_plan(graph, recipe, **options | more)) for recipe, more in recipes.items()]
     on_ranks(run, 2, cases)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("gpt_oss", "shard=2,ep=2"), ("llama4_text", "pp=2"), ("ergo", "tp=2")]
+)
+def test_a_familys_peak_is_its_dry_runs(name, recipe):
+    plan = recipe_plan(mixture_zoo.graph(name), recipe, batch=8, seq=64, micro_batch=2, precision="fp32")
+    assert dry_run(plan)["peak_bytes"] == pytest.approx(plan.memory.peak_bytes, rel=0.03)
+
+
+def test_deepseek_v4s_grouped_products_keep_their_batch_and_sequence():
+    nodes = mixture_zoo.graph("deepseek_v4").nodes
+    grouped = [node for node in nodes if node.module.endswith("o_a_proj") and node.kind in ("einsum", "bmm")]
+    assert [node.shape[:2] for node in grouped] == [("batch", "seq")] * 2
+
+
+def test_unlike_layers_that_share_their_equal_modules_strategies_cost_the_same(monkeypatch):
+    graph = mixture_zoo.graph("llama4_text")
+
+    def found():
+        plan = recipe_plan(graph, "tp=2,sp=1", recompute="full")
+        return (
+            len(structure.structure(AnalyzedGraph(graph)).decisions),
+            plan.step_seconds,
+            plan.memory.peak_bytes,
+        )
+
+    apart, *figures = found()
+    monkeypatch.setattr(structure, "MANY_OPERATORS", 0)
+    shared, *same = found()
+    assert shared < 0.9 * apart and same == pytest.approx(figures)
+
+
+class Streams(nn.Module):
+    """A hyper-connection: a few coefficients for each token mix its residual streams."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.head = nn.Linear(256, 2), nn.Linear(128, 32)
+
+    def forward(self, x):
+        mixed = (self.mix(x).sigmoid().unsqueeze(-1) * x.unflatten(-1, (2, 128))).sum(2)
+        return self.head(mixed).square().mean()
+
+
+def test_a_hyper_connection_is_no_part_of_a_tensor_parallel_pair():
+    plan = recipe_plan(shardplan.capture(Streams(), (torch.randn(2, 8, 256),)), "tp=2,sp=1")
+    layouts = {name: plan.parameters[f"{name}.weight"].compute_layout for name in ("mix", "head")}
+    assert layouts["mix"] == "R,R" and layouts["head"].startswith("S")
 
 
 def test_llama_4_is_priced_by_its_active_experts():

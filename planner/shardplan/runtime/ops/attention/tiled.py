@@ -98,7 +98,9 @@ def _tiled_result(operands: Tensors, tiles: Sequence[Tile], scale: float | None)
     """Every query lies in a tile, since it sees itself."""
     query = operands[0]
     if _is_whole(tiles, query):
-        return tile_result(operands, tiles[0], scale)
+        result, sums = tile_result(operands, tiles[0], scale)
+        # A kernel lays its result out as the query. Unless heads lie together, the next product keeps a copy.
+        return result.transpose(1, 2).contiguous().transpose(1, 2), sums
     batch, heads, length, width = query.shape
     # Heads lie next to each other, as a fused kernel writes them.
     result = query.new_empty(batch, length, heads, width).transpose(1, 2)
