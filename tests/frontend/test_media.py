@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from shardplan.errors import InputError
+from shardplan.frontend.config_capture import capture_config
 from shardplan.frontend.huggingface.building import build_model, check_config, example_inputs, fitted_media
 from shardplan.frontend.huggingface.configs import clean_config
 from shardplan.frontend.huggingface.media.sample_media import sample_media
+from shardplan.frontend.recording import discovery
 from shardplan.sharding.sample import Sample
 from tests import multimodal_zoo as zoo
 
@@ -140,3 +142,12 @@ def test_older_spellings_in_published_configs_are_accepted():
 def test_a_nested_size_that_would_be_lost_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         check_config(clean_config(settings))
+
+
+def test_a_tower_without_slots_is_captured_from_its_tape(monkeypatch):
+    """The model's own export would trace every layer, which takes minutes at full size."""
+    monkeypatch.setattr(discovery, "slotted", lambda *given: None)
+    monkeypatch.setattr(discovery, "capture_module", lambda *given: pytest.fail("it was exported"))
+    graph = capture_config(zoo.CONFIGS["gemma3"], "gemma3", 32)
+    assert graph.symbols == {"batch": 2, "seq": 32}
+    assert graph.parameter_count == weightless(zoo.CONFIGS["gemma3"]).num_parameters()

@@ -28,6 +28,7 @@ from shardplan.frontend.recording.opaque.opaque_call import Profile
 from shardplan.frontend.recording.tape import Entry, Kind, Tape, renumbered, run_step
 from shardplan.frontend.recording.towers.replayed_layers import replayed_layers
 from shardplan.frontend.recording.towers.slot_graph import slot_graph
+from shardplan.frontend.recording.towers.tower_recorder import has_towers
 from shardplan.frontend.refusal import CannotRunError, NoGraphError
 from shardplan.graph.graph import Graph
 
@@ -183,7 +184,7 @@ class _Replay(nn.Module):
         given = iter(numbers)
         by_entry = [[next(given) for _ in tape.steps[place].numbers] for place in script.places]
         layers = {}
-        if tape.open_dims:
+        if tape.open_dims or has_towers(state):
             weights = {
                 value: (name, tape.metas[on_tape])
                 for value, (kind, name, on_tape) in enumerate(script.sources)
