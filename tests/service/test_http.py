@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardplan
+from tests.denoisers import CONFIGS
 from tests.models import MLP, cluster, llama_config, mlp_document
 from tests.service.asking import held, quick
 from tests.workers.fixtures import any_backend
@@ -198,3 +199,9 @@ def test_a_body_that_is_broken_or_too_large_is_refused(service):
     assert (
         status(iter([b" " * (1 << 20)] * 33)) == status(gzip.compress(b" " * (33 << 20), 1), **zipped) == 413
     )
+
+
+def test_a_diffusers_config_is_planned_at_its_latent_size(service):
+    body = {"model": {"config": CONFIGS["wan"]}, "cluster": "h100:2", "recipe": "ulysses=2", "batch": 2}
+    plan = service.http.post("/v1/estimates?wait=120", json=body | {"latent_size": "3x4x10", "seq": 5}).json()
+    assert (plan["workload"]["model"], plan["workload"]["seq"]) == ("WanTransformer3DModel", 3 * 2 * 5)
