@@ -61,6 +61,9 @@ def _twin(editor: Editor, node: Node, twins: dict[str, Node]) -> Node | None:
         return None
     if node.kind in ("view", "expand", "to") or (node.kind == "mul" and len(given) == 1):
         return editor.add(node, node.op, *given, shape=paired, dtype=dtype, attrs=node.attrs)
+    if node.kind in ("slice", "cat"):
+        attrs = {**node.attrs, "dim": node.attrs.get("dim", 0) % len(node.shape)}
+        return editor.add(node, node.op, *given, shape=paired, dtype=dtype, attrs=attrs)
     if node.kind != "mul":
         return None
     (a, b), (c, d) = ((part(twin, 0), part(twin, 1)) for twin in given)
