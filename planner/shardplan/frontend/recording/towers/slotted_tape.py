@@ -311,7 +311,8 @@ class _Rewriter:
         for place in places:
             entry = self._new.steps[place].entry
             read.update(entry.operands[:1] if place in tower.orders else _reads(entry))
-        return [value for value in sorted(tower.sources) if value in read]
+        # By name, so that the order of the call's arguments does not count.
+        return sorted(tower.sources & read, key=lambda value: (self._old.sources[value].name, value))
 
     def _slots(self, tower: _Tower, places: Sequence[int], *, keeps_all: bool) -> Slots:
         steps, metas = self._old.steps, self._old.metas
