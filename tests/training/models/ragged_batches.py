@@ -25,7 +25,15 @@ def one_sample(model, count, size, seq=SEQ):
 
 def collated(samples):
     names = dict.fromkeys(name for sample in samples for name in sample)
-    return {name: torch.cat([sample[name] for sample in samples if name in sample]) for name in names}
+    return {name: padded_and_joined([sample[name] for sample in samples if name in sample]) for name in names}
+
+
+def padded_and_joined(parts):
+    largest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    wholes = [part.new_zeros(len(part), *largest) for part in parts]
+    for whole, part in zip(wholes, parts, strict=True):
+        whole[tuple(map(slice, part.shape))] = part
+    return torch.cat(wholes)
 
 
 def ragged_samples(model, forms, *, padded=False):
