@@ -12,9 +12,10 @@ from shardplan.frontend.diffusion.denoiser_capture import build_denoiser
 from shardplan.frontend.diffusion.denoiser_config import constructor_arguments, denoiser_class
 from shardplan.frontend.models import find_model
 from shardplan.graph.analysis.denoising import denoised_tokens
+from shardplan.graph.ops.operators import has_rule
 from shardplan.inputs.hub_ids import HubId
 from shardplan.sharding.sample import Sample
-from tests.denoisers import CONFIGS, TEXT, graph_of
+from tests.denoisers import CONFIGS, HEADS, TEXT, graph_of
 
 
 def test_the_preset_of_flux_has_its_published_parameter_count():
@@ -72,3 +73,9 @@ def test_what_a_denoiser_cannot_take_is_refused(name, changes, latent, message):
 def test_a_default_of_none_may_be_given_whatever_the_annotation_says():
     kind = denoiser_class("BriaTransformer2DModel")
     assert constructor_arguments(kind, {"pooled_projection_dim": None})[0] == {"pooled_projection_dim": None}
+
+
+def test_positions_that_are_cut_from_a_complex_table_leave_no_operator_without_a_rule():
+    config = {"_class_name": "QwenImageTransformer2DModel", **HEADS, "num_layers": 1, "out_channels": 1}
+    config |= {"joint_attention_dim": 10, "axes_dims_rope": [4, 4, 4]}
+    assert all(map(has_rule, find_model(config).graph(TEXT, Sample(latent_size=(6, 10))).nodes))

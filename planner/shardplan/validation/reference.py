@@ -203,7 +203,9 @@ def _for_model(model: Module, filling: Filling, source: str, is_live: bool) -> t
             return required_loss(model(*args, **kwargs))
 
     adapters = " with peft's adapters" if is_peft(model) else ""
-    name = f"transformers' {type(base_model(model)).__name__}{adapters}"
+    kind = type(base_model(model))
+    library = "diffusers" if kind.__module__.startswith("diffusers.") else "transformers"
+    name = f"{library}' {kind.__name__}{adapters}"
     return model, loss, name if source == CONFIG else "your module"
 
 

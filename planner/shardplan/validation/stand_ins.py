@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shardplan.compat.modules import place_tensor
+from shardplan.graph.analysis.denoising import PROMPTING
 from shardplan.graph.graph import Graph
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.experts_op import UP, expert_nodes
@@ -102,7 +103,10 @@ def random_inputs(reading: Reading, sizes: Mapping[str, int], repeats: int) -> d
     for node in graph.sources("input"):
         shape, dtype = list(bind_shape(node.shape, sizes)), torch_dtype(node.dtype)
         shape[:1] = [size * repeats if has_batch(reading, node.name) else size for size in shape[:1]]
-        if dtype.is_floating_point:
+        if dtype.is_floating_point and len(shape) == 1 and PROMPTING in graph.origin:
+            # Flux multiplies its timestep by 1,000 in half precision. Rounding that would change every sinusoid.
+            tensor = 0.5 ** torch.randint(8, shape)
+        elif dtype.is_floating_point:
             tensor = torch.rand(shape)
         elif node.name == "position_ids":
             tensor = _positions(shape, packed=is_packed(graph))

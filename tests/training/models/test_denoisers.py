@@ -6,8 +6,10 @@ import torch
 import shardplan
 from shardplan.frontend.models import find_model
 from shardplan.graph.ops.operators import has_rule
+from shardplan.plans.reading import Reading
 from shardplan.sharding.sample import Sample
 from shardplan.validation.full_size import dry_run
+from shardplan.validation.stand_ins import random_inputs
 from tests.denoisers import CONFIGS, LATENTS, FlowMatching, batch_for, denoiser, graph_of
 from tests.ranks import on_ranks
 from tests.training.oracle import assert_gradients_match, assert_step_matches, recipe_plan
@@ -64,3 +66,11 @@ def test_a_denoisers_peak_is_the_predicted_one(name):
     for recipe in RECIPES[name]:
         report = dry_run(recipe_plan(graph, recipe, batch=4, **WAYS[recipe]))
         assert report["peak_bytes"] == pytest.approx(report["predicted_peak_bytes"], rel=0.03), recipe
+
+
+def test_validation_makes_up_timesteps_that_half_precision_holds():
+    """Or the float32 reference would see other sinusoids than the plan."""
+    reading = Reading(recipe_plan(graph_of("flux"), "shard=2", batch=4))
+    inputs = random_inputs(reading, {"batch": 64}, 1)
+    for numbers in (inputs["timestep"].float(), inputs["guidance"].float()):
+        assert len(numbers.unique()) > 1 and torch.equal((numbers.bfloat16() * 1000).float(), numbers * 1000)
