@@ -34,6 +34,9 @@ TOKENS_PER_DEVICE = 8192
 """With no batch given, a Hugging Face model gets at least this many tokens for each device."""
 SAMPLES_PER_DEVICE = 32
 """And one with no sequence, this many samples."""
+USUAL_SECONDS = 50
+"""With no time limit, for the trace and the search together. The command then ends within a minute."""
+LEAST_SEARCH_SECONDS = 20
 GRACE_SECONDS = 1
 """For a search that reaches its time limit to write its plan."""
 
@@ -62,13 +65,14 @@ class Request:
         return Scope.ESTIMATE if self.estimate else Scope.RECIPES if self.recipes_only else Scope.EVERYTHING
 
     def run(self, progress: Progress = silent) -> Plan:
+        asked = time.monotonic()
         graph = graph_for(self.model, self.options, progress, self._usual_batch)
         progress(Update("Folding the graph"))
         unrestricted = None
         if self.options.launcher and self._scope is Scope.EVERYTHING:
             unrestricted = self._workload(graph, self.options.model_copy(update={"launcher": None}))
-        workload, limit = self._workload(graph, self.options), self.options.time_limit
-        started = time.monotonic()
+        workload, started = self._workload(graph, self.options), time.monotonic()
+        limit = self.options.time_limit or max(USUAL_SECONDS - (started - asked), LEAST_SEARCH_SECONDS)
         plan = find_plan(workload, self.cluster, self.id, progress, self._scope, unrestricted, limit)
         if not parts_head_from_loss(workload, plan):
             if self._scope is Scope.EVERYTHING and may_hinder_pipeline(plan, self.options):
@@ -82,7 +86,8 @@ class Request:
                 return plan.model_copy(update={"solver": solver})
             return plan
         plain = make_workload(graph, self.options.model_copy(update={"fused_loss": None}))
-        plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted, limit)
+        left = max(started + limit - time.monotonic(), limit / 3)
+        plan = find_plan(plain, self.cluster, self.id, progress, self._scope, unrestricted, left)
         if not self.options.fused_loss:
             return plan
         warning = "The loss is not fused, since the logits are resharded or leave their layer before it."

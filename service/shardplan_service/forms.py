@@ -135,8 +135,7 @@ class Checker:
 
     def request(self, fields: dict[str, Any], *, estimate: bool) -> Request:
         options = Options.read({name: fields[name] for name in Options.model_fields if name in fields})
-        if "time_limit" in fields:
-            seconds = options.time_limit
+        if seconds := options.time_limit:
             self.settings.check("max_job_seconds", seconds, f"time_limit: it is {seconds:g} s")
         return Request(self._model(fields["model"]), self.cluster(fields["cluster"]), options, estimate)
 

@@ -33,8 +33,6 @@ MAX_SEQ = 1 << 24
 MAX_IMAGES = 1024
 MAX_SIDE = 16_384
 MAX_AUDIO_SECONDS = 36_000
-DEFAULT_TIME_LIMIT = 45.0
-"""With the imports and the trace, a request then ends within a minute."""
 DEFAULT_IMBALANCE = 1.2
 
 
@@ -190,8 +188,11 @@ class Options(BaseModel):
     host_memory: Annotated[
         int | None, _optional(lambda v: parse_bytes(v, "the host's memory"), str | int)
     ] = Field(None, description="Of one node, in place of the cluster's own figure")
-    time_limit: Annotated[float, _typed(partial(parse_seconds, example="60 s"))] = Field(
-        DEFAULT_TIME_LIMIT, gt=0, le=86_400, description="Seconds for the search"
+    time_limit: Annotated[float | None, _typed(partial(parse_seconds, example="60 s"))] = Field(
+        None,
+        gt=0,
+        le=86_400,
+        description="Seconds for the search. By default the request takes under a minute",
     )
 
     @model_validator(mode="before")

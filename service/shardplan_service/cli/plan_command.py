@@ -121,7 +121,7 @@ def _command(name: str, description: str) -> Callable[..., None]:
         memory_limit: Annotated[str | None, Option(help="For each device, like 70GiB.")] = None,
         host_memory: Annotated[str | None, Option(help="Of one node, like 256GiB.")] = None,
         time_limit: Annotated[
-            str | None, Option(metavar="S", help="Seconds for the search. Default: 45.")
+            str | None, Option(metavar="S", help="Seconds for the search. Default: under a minute in all.")
         ] = None,
         server: Server = None,
         saved_as: Annotated[
