@@ -22,10 +22,11 @@ from shardplan.graph.lora_settings import Lora
 from shardplan.graph.nodes import Node
 from shardplan.graph.ops.bag_op import id_count
 from shardplan.graph.ops.experts_op import expert_counts
+from shardplan.graph.ops.visibility import DOCUMENT_LENGTH
 from shardplan.graph.passes.fusion import Chains, LossKernel, with_float8, with_fusion
 from shardplan.graph.passes.lora import with_lora
 from shardplan.graph.passes.modes import for_inference
-from shardplan.graph.passes.packing import DOCUMENT_LENGTH, with_document_length
+from shardplan.graph.passes.packing import with_document_length
 from shardplan.graph.passes.precision import at_precision
 from shardplan.graph.passes.simplify import simplify
 from shardplan.graph.sizes import bind_shape

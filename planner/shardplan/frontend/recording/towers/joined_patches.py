@@ -23,7 +23,7 @@ class JoinedPatches(NamedTuple):
     root: int
     """The value that has the patches: a convolution's result, or a matrix with a row for each."""
     convolution: TapeStep | None
-    index: Tensor
+    rows: Tensor
     """For each row of the join, the patches that it holds. Their features alternate, as `unfold` leaves them."""
 
 
@@ -93,4 +93,5 @@ def _index(tape: Tape, root: int, steps: Sequence[TapeStep], parts: Sequence[int
     left, right = torch.cat([numbers[part] for part in parts]).long().unflatten(1, (_ENDS, -1)).unbind(1)
     if (left % _ENDS).any() or (right != left + 1).any():
         raise ValueError
-    return left // _ENDS
+    patches: Tensor = left // _ENDS
+    return patches

@@ -63,12 +63,12 @@ def _segment_readers(module: Any) -> list[Any]:
 
     It is an attention layer, or a tower that hands the segments to its layers.
     """
-    words = _words_of(type(module))
+    words = _words_of(module.__class__)
     if not {"is_flash_attention_requested", "cu_seq_lens_q"} <= words:
         return []
-    layers = [each for each in module.modules() if "ALL_ATTENTION_FUNCTIONS" in _words_of(type(each))]
+    layers = [each for each in module.modules() if "ALL_ATTENTION_FUNCTIONS" in _words_of(each.__class__)]
     is_plain = (
-        vars(layer).get("config") is module.config and _words_of(type(layer)).isdisjoint(_OTHER_ATTENTION)
+        vars(layer).get("config") is module.config and _words_of(layer.__class__).isdisjoint(_OTHER_ATTENTION)
         for layer in layers
     )
     return list(dict.fromkeys([module, *layers])) if layers and all(is_plain) else []

@@ -178,9 +178,9 @@ class TowerRecorder(Recorder):
         if found.convolution:
             return self._embedded(found, found.convolution)
         index, (_, width), merged = (
-            found.index.flatten(),
+            found.rows.flatten(),
             self.tape.metas[found.root].shape,
-            found.index.shape[1],
+            found.rows.shape[1],
         )
         self.tables[index := index.to(self.device)] = None
         rows = super().record(Tensor.__getitem__, "__getitem__", (self.handle(found.root), index), {})
@@ -206,7 +206,7 @@ class TowerRecorder(Recorder):
             return None
         images, _, rows, columns = tape.metas[found.root].shape
         patches = self._real(pixels).unfold(2, height, height).unfold(3, width, width).movedim(1, 3)
-        patches = patches[torch.unravel_index(found.index[:, 0], (images, rows, columns))].contiguous()
+        patches = patches[torch.unravel_index(found.rows[:, 0], (images, rows, columns))].contiguous()
         self.tables[patches] = None
         embedded = super().record(entry.function, "conv2d", (patches, *others), {})
         tape.steps[-1] = (step := tape.steps[-1])._replace(entry=step.entry._replace(module=entry.module))
