@@ -9,8 +9,9 @@ SIZES = {
     r"(out|text|decoder|encoder|vision|image_text|projector|projection|merged|moe|downsample|subpatch)_hidden_size"
     r"|(image_token_)?embed_dim|(projection|output|projector_(in|out)put|projection_hidden|adapter_(in|out))_dim"
     r"|output_channels|pooler_output_size|adapter_input_size|post_conv_\w+_channels|ple_embed_dim": 32,
+    r"(ext_pw|depthwise_separable)_out_channel|nemo_conv_channels": 32,
     r"mlp_dim|share_expert_dim": 48,
-    r"image_size|max_image_size|window_size": 16,
+    r"image_size|max_image_size|crop_size|window_size": 16,
     r"patch_size": 4,
     r"depth|resampler_depth|conf_num_hidden_layers|decoder_num_layers|num_global_layers": 2,
     r"num_position_embeddings|num_patches|num_image_tokens|n_window|max_source_positions": 16,

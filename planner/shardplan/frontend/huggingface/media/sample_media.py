@@ -210,9 +210,8 @@ def _text_inputs(
 def _text_tokens(config: Any) -> Tensor:
     """Returns the tokens that mean nothing special to the model."""
     text = config.get_text_config()
-    named = (
-        value for part in (config, text) for key, value in vars(part).items() if SPECIAL_TOKEN.fullmatch(key)
-    )
+    parts = filter(None, (config, text, *(getattr(config, name, None) for name in config.sub_configs)))
+    named = (value for part in parts for key, value in vars(part).items() if SPECIAL_TOKEN.fullmatch(key))
     special = [token for value in named for token in (value if isinstance(value, list) else [value])]
     tokens = torch.arange(text.vocab_size)
     return tokens[~torch.isin(tokens, torch.tensor([-1, *(t for t in special if isinstance(t, int))]))]
