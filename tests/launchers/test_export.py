@@ -195,7 +195,7 @@ def test_a_departure_that_was_asked_for_is_exported_with_a_warning():
 
 def test_the_command_in_a_refusal_gives_a_plan_that_is_exported(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    graph("llama").save("llama")
+    graph("llama").save(graph("llama").name)
     with pytest.raises(InputError, match="no sequence parallelism") as refused:
         shardplan.export(planned("tp=2,sp=1", cluster="h100:2", recompute="selective"), "deepspeed")
     assert run(*shlex.split(str(refused.value).splitlines()[-1])[1:]) == 0

@@ -71,9 +71,9 @@ def assert_folding_changes_nothing(routes):
     (timings, peaks), (expected, expected_peaks) = simulate_program(folded), simulate_program(whole)
     assert [peak.nbytes for peak in peaks] == [peak.nbytes for peak in expected_peaks]
     assert [astuple(timing) for timing in timings] == [pytest.approx(astuple(t), rel=1e-9) for t in expected]
-    for stages in zip(folded.stages, whole.stages, strict=True):
+    for stage in range(len(whole.stages)):
         got, want = (
-            {k: (t.calls, t.nbytes) for k, t in stage_traffic(s, whole.micro_batches).items()} for s in stages
+            {k: (t.calls, t.nbytes) for k, t in stage_traffic(p, stage).items()} for p in (folded, whole)
         )
         assert got == want
     first = folded.stages[0]
@@ -116,7 +116,7 @@ def test_the_traces_spans_add_up_to_the_timing():
                 lanes[span.lane] += span.seconds * phase.repeats
         for lane in ("compute", "blocking", "exposed", "host", "optimizer"):
             assert lanes[lane] == pytest.approx(getattr(timing, f"{lane}_seconds"), rel=1e-9)
-        traffic = stage_traffic(lower(routes).stages[0], routes.config.passes)
+        traffic = stage_traffic(lower(routes), 0)
         assert lanes["background"] >= sum(t.seconds for key, t in traffic.items() if key[1] < 0) * (1 - 1e-9)
         assert max(sum(point.held) for point in traced.memory[0]) == peak.nbytes
 

@@ -253,6 +253,7 @@ def test_a_read_of_values_under_a_checkpoint_makes_only_its_own_module_opaque(wa
     in_the_middle(model, lambda x: way(lambda x: model.reader(x).tanh(), x))
     opaque = shardplan.capture(model, (WORDS, WORDS.clone())).origin["opaque"]
     assert list(opaque) == ["reader"] and "reads the values" in opaque["reader"]
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None and torch.is_grad_enabled()
 
 
 def test_a_capture_names_the_checkpoint():

@@ -22,28 +22,30 @@ MAX_CALLS = 20_000
 """Enough for a hundred layers. A loop over tokens would take minutes."""
 
 
-class _Undecided(BaseException):
-    """The run ends with no verdict. It must pass through the model's own `except Exception`."""
-
-
 class _Confirming(TorchFunctionMode):
-    """Lets a call's error through only if real tensors of those shapes meet one too."""
+    """Notes whether a call's error says nothing of the model, since real tensors of those shapes meet none.
 
-    calls = 0
+    It stops a run with plain exceptions only: after others, a checkpoint's hooks would stay on the thread.
+    """
+
+    calls, is_undecided = 0, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls += 1
-        if self.calls > MAX_CALLS:
-            raise _Undecided
+        if (
+            self.calls >= MAX_CALLS and args and isinstance(args[0], Tensor)
+        ):  # never a call that restores a mode
+            self.is_undecided = True
+            raise TimeoutError
         try:
             return function(*args, **(kwargs or {}))
         except Exception as error:  # any call may raise anything
-            if isinstance(error, NotImplementedError) or type(error).__module__ != "builtins":
-                raise _Undecided from error
-        with without_dispatch_modes():
-            args, kwargs = pytree.tree_map_only(Tensor, _blank, (args, kwargs or {}))
-            function(*args, **kwargs)
-        raise _Undecided
+            if type(error).__module__ == "builtins" and not isinstance(error, NotImplementedError):
+                with without_dispatch_modes():
+                    args, kwargs = pytree.tree_map_only(Tensor, _blank, (args, kwargs or {}))
+                    function(*args, **kwargs)
+            self.is_undecided = True
+            raise
 
 
 def _blank(fake: Tensor) -> Tensor:
@@ -57,13 +59,14 @@ def check_runs(model: torch.nn.Module, arguments: Arguments) -> None:
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         return
     with quiet(), without_weights(model) as mode, mode:
-        given = arguments.tensors.items()
+        given, confirming = arguments.tensors.items(), _Confirming()
         args, kwargs = arguments.filled({path: torch.empty(t.shape, dtype=t.dtype) for path, t in given})
         try:
-            with contextlib.suppress(_Undecided, TokenLoopError), _Confirming(), StoppingLoops():
+            with contextlib.suppress(TokenLoopError), confirming, StoppingLoops():
                 model(*args, **kwargs)
         except Exception as error:  # the model's own code can raise anything
-            if "fake" not in str(error).lower():  # as from a compiled kernel, which no function mode sees
+            # A compiled kernel, which no function mode sees, complains of fake tensors.
+            if not confirming.is_undecided and "fake" not in str(error).lower():
                 module = innermost_module(model, error)
                 raise CannotRunError(
                     f"Cannot run {type(model).__name__}{f', in {module!r}' * bool(module)}: {describe_failure(error)}\n"
