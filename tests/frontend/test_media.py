@@ -71,6 +71,8 @@ def test_what_a_model_cannot_take_is_refused_with_the_cause():
         sample_media(model, Sample(image_size=(16, 8)))
     with pytest.raises(InputError, match=r"takes 32 tokens .* Use --seq 38 or more"):
         example_inputs(model, 2, 37, sample_media(model, Sample(images=2)))
+    with pytest.raises(InputError, match="67,108,864 patches, and the limit is"):
+        sample_media(weightless(QWEN), Sample(image_size=(16384, 16384)))
     odd = {"model_type": "idefics3", "text_config": zoo.TEXT, "vision_config": zoo.VIT | {"image_size": 6}}
     with pytest.raises(InputError, match=r"(?s)cannot run on image input.*--images 0.*scale_factor"):
         sample_media(weightless(odd), Sample())

@@ -40,6 +40,9 @@ def _word(value: Any) -> Any:
     return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
+_NOUNS: dict[str | None, str] = {"images": "number of images", "audio_seconds": "audio's length"}
+
+
 def _typed(parse: Callable[[str, str], float]) -> BeforeValidator:
     """Text is read as people type it. Left to pydantic, `1.000` would be 1, and `1,024` and `1,5` errors."""
 
@@ -52,7 +55,7 @@ def _typed(parse: Callable[[str, str], float]) -> BeforeValidator:
             raise InputError(
                 f"The batch is a number of samples, not '{value[:60]}'. For tokens, use --batch-tokens."
             )
-        return parse(value, f"the {info.field_name}")
+        return parse(value, f"the {_NOUNS.get(info.field_name, info.field_name)}")
 
     return BeforeValidator(read)
 

@@ -224,6 +224,10 @@ def _check_sample(graph: Graph, sample: Sample) -> None:
                 )
         elif name not in captured and value:
             why = "takes no such input" if "config" in graph.origin else "has its own example inputs"
+            if name == "image_size" and "images" in captured:
+                why = "is planned without images"
+            elif name == DOCUMENT_LENGTH and "config" in graph.origin:
+                why = "has no attention that packing makes cheaper"
             raise InputError(f"{graph.name} {why}, so {asked} cannot hold for it.")
         elif name in captured and name != DOCUMENT_LENGTH:
             held = " ".join(spell_sample({name: captured[name]}))

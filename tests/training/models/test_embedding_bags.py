@@ -52,9 +52,17 @@ def train(cases):
             for optimizer in steps:
                 optimizer.step()
                 optimizer.zero_grad()
+        if kind is Ragged and plan.data_shard(0).count > 1:
+            with pytest.raises(shardplan.InputError, match="count one rank's ids"):
+                sharded.shard_inputs(batch)
         want = {key: parameter.detach() for key, parameter in plain.named_parameters()}
         torch.testing.assert_close(whole_tensors(sharded), want, atol=1e-4, rtol=1e-4, msg=label)
         assert sharded._runner.live.variants.traces == 1, label
+        if name == "SparseAdam":
+            scaler = torch.amp.GradScaler("cpu")
+            scaler.scale(shardplan.accumulate(sharded, batch))
+            with pytest.raises(shardplan.InputError, match="GradScaler"):
+                scaler.step(steps[2])
 
 
 def case(kind, sparse, recipe, optimizer, **options):

@@ -94,7 +94,9 @@ def test_adapted_experts_train_as_a_graph():
     """GPT-OSS has transposed stacks, which peft adapts only if they are named."""
     inputs, graph = mixture_zoo.inputs(), zoo.graph("mixtral")
     plans = [recipe_plan(graph, recipe, lora="r=2", **ANY_ROUTING) for recipe in ("shard=2,ep=2", "tp=2")]
-    cases = [("mixtral", {}, plan, zoo.inputs("mixtral")) for plan in plans]
+    cases = [
+        ("mixtral", {"use_rslora": bool(n)}, plan, zoo.inputs("mixtral")) for n, plan in enumerate(plans)
+    ]
     captured = shardplan.capture(adapted("gpt_oss", **STACKS), inputs)
     cases.append(
         ("gpt_oss", STACKS, recipe_plan(captured, "shard=2,ep=2", recompute="full", **ANY_ROUTING), inputs)

@@ -77,6 +77,8 @@ def run_packed(name, plan, by_rank):
         shardplan.accumulate(sharded, sharded.shard_inputs(batch) if by_rank else batch)
         assert_gradients_match(sharded, plain, label=f"{name}, {step}")
     assert_is_one_graph(sharded, name)
+    with pytest.raises(shardplan.InputError, match="pass use_cache=False"):
+        sharded(**collate([{"input_ids": document} for document in rows[0]]), use_cache=True)
     if by_rank and name == "qwen3_5":
         with pytest.raises(shardplan.InputError, match="Pass seq_idx"):
             sharded.shard_inputs(batch | {"seq_idx": None})

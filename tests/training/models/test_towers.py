@@ -14,6 +14,7 @@ import torch.distributed as dist
 import shardplan
 from shardplan.compat import pytree
 from shardplan.frontend.config_capture import capture_config
+from shardplan.frontend.huggingface.building import build_model
 from shardplan.frontend.recording.towers.slots import assign_slots
 from shardplan.graph.analysis.slot_dims import slot_symbols
 from shardplan.graph.ops.operators import has_rule, operator_of
@@ -197,3 +198,18 @@ def test_slots_hold_what_the_tokens_read(seed):
     torch.testing.assert_close(read[index >= 0], whole[index[index >= 0]])
     if seed % 2:
         torch.testing.assert_close(slots.unpacked(made.flatten()), whole)
+
+
+def train_with_a_silent_rank(config, plan):
+    torch.manual_seed(0)
+    plain = build_model(config, torch.float32)
+    samples = ragged_samples(plain, [(1, 0.24), (1, 0.24), (0, 0.24), (0, 0.24)])
+    model = shardplan.parallelize(copy.deepcopy(plain), plan)
+    assert_same_step(model, plain, collated(samples), model.shard_inputs(own_part(plan, samples)))
+
+
+def test_audio_with_the_shape_of_the_text_is_still_audio():
+    config = copy.deepcopy(CONFIGS["voxtral"])
+    config["audio_config"]["num_mel_bins"] = SEQ
+    captured = capture_config(config, "voxtral", SEQ, SAMPLES["voxtral"])
+    on_ranks(train_with_a_silent_rank, 2, config, recipe_plan(captured, "shard=2", precision="fp32", batch=4))

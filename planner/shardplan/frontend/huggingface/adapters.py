@@ -52,7 +52,11 @@ def plain_lora(model: Any) -> Lora | str:
     switches = {(each.disable_adapters, each.merged, tuple(each.active_adapters)) for each in layers.values()}
     if switches != {(False, False, ("default",))}:
         return "its adapters are merged or turned off"
-    scales = {layer.scaling["default"] for layer in layers.values()}
+    power = 0.5 if config.use_rslora else 0  # a fused adapter's higher rank then raises its scale
+    scales = {
+        round(layer.scaling["default"] * (config.r / layer.r["default"]) ** power, 12)
+        for layer in layers.values()
+    }
     if len(scales) > 1:
         return "its adapters differ in scale"
     ranks = {

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from shardplan.compat.huggingface import KernelFunction, kernel_functions
 from shardplan.compat.patches import patched
+from shardplan.errors import InputError
 from shardplan.frontend.scans.conventions import BY_ENDS, BY_NUMBERS, CONVENTIONS, WHOLE_MIXERS
 from shardplan.frontend.scans.recurrences import RECURRENCES
 from shardplan.frontend.scans.scan_markers import apply_scan
@@ -103,6 +104,8 @@ def _as_operator(kind: str, own: KernelFunction, numbering: Numbering, args: Any
     samples, length = data[0].shape[0], data[0].shape[scan.operands[0].index("s")]
     if length == 0 or (initial is not None and (documents is not None or ends is not None)):
         return None
+    if final and documents is not None:  # with a cache, transformers' attention would ignore the documents
+        raise InputError("Packed documents have no one state to cache. With seq_idx, pass use_cache=False.")
     if ends is not None:
         if final or samples != 1:  # the kernel has a state for each document, and takes one sample
             return None

@@ -34,6 +34,10 @@ def is_ragged(call: Call) -> bool:
     return len(call.shapes) > STARTS
 
 
+def takes_offsets(node: Node) -> bool:
+    return node.kind == BAG_LOOKUP and len(node.inputs) > STARTS
+
+
 def is_sparse_lookup(node: Node) -> bool:
     return node.kind == BAG_LOOKUP and bool(node.attrs.get("sparse"))
 

@@ -23,6 +23,7 @@ from shardplan.frontend.recording.recorder import recording
 from shardplan.frontend.recording.towers.tower_recorder import has_towers
 from shardplan.frontend.scans.hf_scans import reads_document_ends
 from shardplan.frontend.tracebacks import model_line
+from shardplan.graph.ops.bag_op import takes_offsets
 from shardplan.graph.ops.opaque_op import needs_the_model
 from shardplan.plans.nesting import fitted_to
 from shardplan.plans.plan import Plan
@@ -218,7 +219,16 @@ class Runner:
         rows = next((len(tensors[path]) for path in (*filter(seen.get, seen), *tensors)), 0)
         return {path: tensor for path, tensor in tensors.items() if seen.get(path, len(tensor) == rows)}
 
+    @functools.cached_property
+    def _has_offsets(self) -> bool:
+        return any(map(takes_offsets, self.reading.graph.nodes))
+
     def shard_inputs(self, part: Any) -> Any:
+        if self._has_offsets and self.plan.data_shard(0).count > 1:
+            raise InputError(
+                "This model's bags have offsets, which count one rank's ids, so shard_inputs cannot join the ranks' "
+                "parts. Give every rank the whole batch, or pad the bags to one length and set padding_idx."
+            )
         if isinstance(part, Mapping) and part.get("cu_seq_lens_q") is not None:
             if part.get("position_ids") is None:
                 raise InputError(

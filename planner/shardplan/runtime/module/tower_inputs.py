@@ -50,6 +50,8 @@ def joined_tower_inputs(
         return {}
 
     def is_by_token(path: str, start: int = 0) -> bool:
+        if path in graph.by_name and has_slots(graph.by_name[path], graph):  # its sizes may match by chance
+            return False
         shapes = ((theirs[path][0], theirs[tokens][0]) for theirs in everyone if path in theirs)
         return all(own[start : start + 2] == text[:2] for own, text in shapes)
 

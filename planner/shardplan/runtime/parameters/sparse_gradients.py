@@ -70,6 +70,11 @@ class SparseGradient(DTensorWrapper):
         ):
             function(own.entries, *map(_plain, args[1:]), **kwargs)
             return own
+        if name == "_values":
+            raise InputError(
+                "A sharded sparse gradient has no _values(), which GradScaler needs. Train in bfloat16, which needs "
+                "no scaler, or set sparse=False. to_local() has this rank's entries."
+            )
         if schema_of(function).is_mutable and any(type(each) is cls for each in pytree.tree_leaves(own)):
             raise InputError(f"A sparse gradient does not take {name}. Set it to its to_dense() first.")
         args, kwargs = pytree.tree_map_only(lambda t: type(t) is cls, cls.to_dense, (args, kwargs))

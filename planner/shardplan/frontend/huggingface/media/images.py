@@ -12,6 +12,7 @@ from transformers.image_processing_utils import select_best_resolution
 
 from shardplan.errors import InputError
 
+MAX_PATCHES = 1 << 19
 USUAL_SIDE = 448
 """Of an image, in pixels, if the config states no size."""
 _PIXELS = ("pixel_values_images", "pixel_values", "image_pixel_values", "flattened_patches")
@@ -306,4 +307,10 @@ def image_form(tower: VisionTower) -> ImageForm:
 def sized_images(tower: VisionTower, count: int, size: Size | None) -> Images:
     """Returns the images at the size that reaches the tower."""
     asked = size or tower.own_size or (USUAL_SIDE, USUAL_SIDE)
-    return Images(tower, count, image_form(tower).resize(tower, (asked[0], asked[1])))
+    images = Images(tower, count, image_form(tower).resize(tower, (asked[0], asked[1])))
+    if (patches := count * math.prod(images.grid)) > MAX_PATCHES:
+        raise InputError(
+            f"A sample's images have {patches:,} patches, and the limit is {MAX_PATCHES:,}. "
+            "Lower --images or --image-size."
+        )
+    return images
