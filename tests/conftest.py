@@ -6,6 +6,9 @@ import pytest
 
 pytest_plugins = ["tests.tiers"]
 
+# With every core busy, torch's threads spin while they wait for each other: a test of 2 s took 13.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 STARTUP = Path(__file__).parent / "startup"
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
