@@ -363,8 +363,8 @@ def test_a_pipeline_with_experts_from_the_form_to_its_views_a_what_if_and_a_repo
         ["Schedule", "interleaved-1f1b", "1f1b", ""]
     )
     expect(page.locator("#what-if tr", has_text="Imbalance").locator("td").nth(2)).to_have_text("1.2")
-    row = page.locator("#speed tr", has_text="baseline").filter(has_text="pp=")
     number = next(n for n, b in enumerate(plan["baselines"]) if "pp" in (b["recipe"] or {}))
+    row = page.locator("#speed tr", has=page.locator(f'[data-figure="baselines.{number}.step_seconds"]'))
     row.get_by_role("button").click()
     step = page.locator("#what-if tr", has_text=re.compile("^Step")).first.locator("data").last
     expect(step).to_have_attribute(

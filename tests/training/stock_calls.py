@@ -93,6 +93,15 @@ def scan_calls(scan, a, b, c, d):
     return [([*data, None, documents], {}, result), ([*data, initial], {"output": 1}, tuple(initial.shape))]
 
 
+def bag_calls(a, b, c, d):
+    """Bags of one length in each mode, and ragged ones with weights."""
+    table, ids, lengths = torch.rand(b, c).double(), torch.randint(b, (a, d)), torch.randint(1, 3, (a,))
+    usual, listed = {"padding_idx": 1, "sparse": False}, torch.randint(b, (int(lengths.sum()),))
+    ragged = [table, listed, torch.rand(len(listed)).double(), lengths.cumsum(0) - lengths, lengths]
+    calls = [(ragged, "sum"), *(([table, ids], mode) for mode in ("mean", "max"))]
+    return [(operands, usual | {"mode": mode}, (a, c)) for operands, mode in calls]
+
+
 def shaped(a, b, c, d):
     """The operators whose result is whatever shape or type their node says."""
     x, same = torch.rand(a, b, c).double(), (a, b, c)
@@ -112,6 +121,7 @@ def shaped(a, b, c, d):
         "kthvalue": [([x], each | {"k": 2}, (a, c))],
         "experts": [([x, chosen, weights, up, down], {"activation": "silu"}, same)],
         "ranking": [([x], {"dim": 2, "k": 2}, (a, b, 2)), ([x], {"dim": 1}, same)],
+        "bag_lookup": bag_calls(a, b, c, d),
         "take_rows": [([x, torch.randint(b, (a, d))], {}, (a, d, c))],
         "put_along": [
             ([x, chosen, weights], {"dim": 2, "add": True}, same),
@@ -128,7 +138,15 @@ def shaped(a, b, c, d):
 def examples(kind, sizes, most):
     """Each is a node, its operands and what plain PyTorch gives."""
     torch.manual_seed(0)
-    own = kind in ("scaled_dot_product_attention", "experts", "ranking", "put_along", "take_rows", *SCANS)
+    own = kind in (
+        "scaled_dot_product_attention",
+        "experts",
+        "ranking",
+        "put_along",
+        "take_rows",
+        "bag_lookup",
+        *SCANS,
+    )
     op = f"{'shardplan' if own else 'aten'}.{kind}"
     tries = shaped(*sizes).get(kind) or (
         (operands, attrs, None) for operands in stock_operands(*sizes) for attrs in variants(op, operands)
