@@ -21,6 +21,7 @@ CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 GROUPED_MM = torch.ops.aten._grouped_mm
 SCALED_MM = torch.ops.aten._scaled_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+SPARSE_VALUES = torch.ops.aten._values.default
 CDIST = torch.ops.aten._cdist_forward
 TRILINEAR = torch.ops.aten._trilinear
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

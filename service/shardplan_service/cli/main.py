@@ -1,5 +1,7 @@
 """The commands, and the exit status of each kind of error."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -55,6 +57,7 @@ def _common(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # the last collections would take seconds over torch and a large graph
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a terminal that lacks "×" still gets the plan
             stream.reconfigure(errors="replace")

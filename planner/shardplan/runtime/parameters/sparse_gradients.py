@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardplan.compat import pytree
-from shardplan.compat.dispatch import name_of, schema_of
+from shardplan.compat.dispatch import SPARSE_VALUES, name_of, schema_of
 from shardplan.compat.distributed import DTensorWrapper, local_shard, sharded_like
 from shardplan.compat.tensors import make_wrapper_subclass
 from shardplan.errors import InputError
@@ -70,7 +70,7 @@ class SparseGradient(DTensorWrapper):
         ):
             function(own.entries, *map(_plain, args[1:]), **kwargs)
             return own
-        if name == "_values":
+        if function is SPARSE_VALUES:
             raise InputError(
                 "A sharded sparse gradient has no _values(), which GradScaler needs. Train in bfloat16, which needs "
                 "no scaler, or set sparse=False. to_local() has this rank's entries."
