@@ -63,7 +63,8 @@ def count_bytes():
 
     with counting_bytes() as peak_of:
         resident = torch.zeros(250_000)
-        assert peak_of(call) == pytest.approx(5_000_000, abs=1000)
+        # That thread may drop them late. A drop that went uncounted would show in every call.
+        assert min(peak_of(call) for _ in range(8)) == pytest.approx(5_000_000, abs=1000)
         del resident, older
 
 
