@@ -139,7 +139,9 @@ def graph_for(
     """A config is captured. It has no batch of its own, so it gets the usual one for its sequence length."""
     if isinstance(model, Config):
         progress(Update(f"Capturing {model.name}"))
-    graph = model.graph(options.seq, options.sample) if isinstance(model, Config) else model
+        graph = model.graph(options.seq, options.sample)
+    else:
+        graph = model
     if _counts_prediction_layers(options):
         graph = with_prediction_layers(graph)
     if options.mtp and not added_layers(graph):

@@ -380,10 +380,11 @@ class _Lowering:
             backward.seconds - seconds,
             backward.host_seconds - host_seconds,
         )
-        # In place, only a product in another type than the sum's needs a buffer.
-        made = Buffer(0 if move.adds_in_place and not (linear and move.converts) else nbytes)
         if move.adds_in_place and not linear:
-            made = Buffer(self._copied_rows_bytes(index, route.source))
+            nbytes = self._copied_rows_bytes(index, route.source)
+        elif move.adds_in_place and not move.converts:
+            nbytes = 0  # only a product in another type than the sum's needs a buffer
+        made = Buffer(nbytes)
         late = WeightGradient(
             index, seconds, host_seconds, parameter=route.source, reads=reads, writes=(made,)
         )

@@ -49,22 +49,24 @@ def joined_tower_inputs(
     if tokens is None or any(tokens not in theirs for theirs in everyone):
         return {}
 
+    paths = sorted({path for theirs in everyone for path, (shape, _) in theirs.items() if shape})
+    in_slots = {path for path in paths if path in graph.by_name and has_slots(graph.by_name[path], graph)}
+
     def is_by_token(path: str, start: int = 0) -> bool:
-        if path in graph.by_name and has_slots(graph.by_name[path], graph):  # its sizes may match by chance
+        if path in in_slots:  # its sizes may match by chance
             return False
         shapes = ((theirs[path][0], theirs[tokens][0]) for theirs in everyone if path in theirs)
         return all(own[start : start + 2] == text[:2] for own, text in shapes)
 
     def is_planned(path: str) -> bool:
         """Whether it is what the plan takes it for: an input with a row for each sample, or one that all share."""
-        if path not in graph.by_name or has_slots(graph.by_name[path], graph):
+        if path not in graph.by_name or path in in_slots:
             return False
         if not has_batch(reading, path):
             return bool(slot_symbols(graph))
         return all(path in theirs and theirs[path][0][0] == theirs[tokens][0][0] for theirs in everyone)
 
     whole: dict[str, Tensor] = {}
-    paths = sorted({path for theirs in everyone for path, (shape, _) in theirs.items() if shape})
     knows_padding = any(path.endswith(_EXTENTS) and not is_by_token(path) for path in paths)
     for path in paths:
         dim = int(path.endswith(_POSITIONS) and is_by_token(path, 1) and not is_by_token(path))
