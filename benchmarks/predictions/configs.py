@@ -27,7 +27,7 @@ def config_of(row: Mapping[str, str]) -> dict:
     if row["gated_mlp"] == "true":
         kind = "qwen2" if row["family"] == "qwen2" else "llama"
         return {"model_type": kind, **shape, "tie_word_embeddings": row["tied_embeddings"] == "true"}
-    return _gpt(row)
+    return _gpt(row, shape)
 
 
 def _stored(path: str) -> dict:
@@ -49,9 +49,19 @@ def _latent_mixture(row: Mapping[str, str]) -> dict:
     return config if row["config"] else config | {"n_group": 1, "topk_group": 1}
 
 
-def _gpt(row: Mapping[str, str]) -> dict:
+def _gpt(row: Mapping[str, str], shape: dict) -> dict:
     """MPT and NeMo's GPT train without dropout, and Megatron's own default is 0.1."""
     dropout = 0.1 if row["source"].startswith("vtrain") or "default dropout" in row["notes"] else 0.0
+    if row["kv_heads"] != row["heads"]:  # StarCoder2 is a GPT with grouped keys, and rotary positions
+        rates = dict.fromkeys(("attention_dropout", "residual_dropout", "embedding_dropout"), dropout)
+        tied = row["tied_embeddings"] == "true"
+        return {
+            "model_type": "starcoder2",
+            **shape,
+            **rates,
+            "hidden_act": "gelu",
+            "tie_word_embeddings": tied,
+        }
     seq = int(row["seq"])
     return {
         "model_type": "gpt2",

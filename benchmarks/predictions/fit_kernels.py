@@ -43,7 +43,7 @@ Fitted = dict[str, dict[str, Constants]]
 
 
 def errors(name: str, constants: Constants, rows: Iterable[Timing]) -> np.ndarray:
-    """Predicted over measured, as logarithms. The timings are of tuned attention."""
+    """Predicted over measured, as logarithms."""
     backward = constants.get("attention", 1) * constants.get("backward", 1)
     bursts = Efficiency(1, constants.get("attention", 1), backward, 1, 1, 1, 1, 0, 0)
     bench = Bench(replace(preset(name).device, efficiency=bursts), constants)
@@ -104,7 +104,7 @@ def tables(found: Fitted) -> dict:
     own |= {name: own[source] for name, source in BORROWED.items()}
     return {
         "gpu": {"launch": training["launch"], "efficiency": usual},
-        "stock_attention": mean(ATTENTION_SHAPE, FLASH_ATTENTION_2),
+        "flash_attention_2": mean(ATTENTION_SHAPE, FLASH_ATTENTION_2),
         "devices": {name: {"efficiency": efficiency} for name, efficiency in own.items()},
     }
 

@@ -34,9 +34,7 @@ class Bench:
         self.device = replace(
             device, launch_seconds=constants["launch"], efficiency=device.efficiency._replace(**known)
         )
-        self.rates: Callable[[str, KernelKind], KernelRates] = cache(
-            partial(kernel_rates, self.device, tuned=1)
-        )
+        self.rates: Callable[[str, KernelKind], KernelRates] = cache(partial(kernel_rates, self.device))
 
     def beside(self, nbytes: float) -> float:
         return self.constants["other_seconds"] + nbytes * self.rates("float32", "memory").seconds_per_byte

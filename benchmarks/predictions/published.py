@@ -165,6 +165,7 @@ class Run:
     def options(self) -> dict:
         """Where a source says nothing of overlap, only NVIDIA's tuned runs are taken to have it."""
         row, notes = self.row, self.row["notes"]
+        without_headroom = self.cluster().device.memory_bytes
         return {
             "recipe": self.recipe,
             "interleave": self.interleave if self.is_pipelined else None,
@@ -172,9 +173,7 @@ class Run:
             "seq": self.count("seq"),
             "micro_batch": self.micro_batch,
             "recompute": row["recompute"] or "auto",
-            "memory_limit": None
-            if row["recompute"]
-            else self.cluster().device.memory_bytes,  # with no headroom
+            "memory_limit": None if row["recompute"] else without_headroom,
             "precision": row["precision"] if re.search("fp[48]", row["precision"]) else "bf16-mixed",
             "attention": "unfused" if row["attention"] not in ("flash", "") else "fused",
             "compile": row["compiled"] != "false" and self.launcher == "torchtitan",
@@ -196,7 +195,7 @@ class Run:
         machine = [
             self.row.get(key) for key in ("gpu", "gpus", "inter_node_gbps_per_node", "probe_all_reduce_gb_s")
         ]
-        return json.dumps([self.config, self.options, machine])
+        return json.dumps([self.config, self.options, self.source, machine])
 
     @property
     def config(self) -> dict:
@@ -208,7 +207,8 @@ class Run:
 
     def cluster(self, presets: Mapping[str, Preset] | None = None) -> Cluster:
         row, gpus, full = self.row, self.count("gpus"), self.count("gpus_per_node")
-        preset = (presets or all_presets())[preset_name(row["gpu"])]
+        presets, name = presets or all_presets(), preset_name(row["gpu"])
+        preset = presets.get(f"{self.source} {name}", presets[name])
         cluster = Cluster.of_preset(preset, (gpus,) if gpus <= full else (gpus // full, full))
         if gpus > full and row["inter_node_gbps_per_node"]:
             cluster = with_network(cluster, float(row["inter_node_gbps_per_node"]))

@@ -10,6 +10,7 @@ from shardplan.calibration.fitting.fit_kernels import fit_device
 from shardplan.calibration.timings import KernelTiming, Machine, Measurements
 from shardplan.cluster import load_cluster
 from shardplan.cluster.blending import fastest_device, slowest_device
+from shardplan.cluster.hardware import AttentionKernel
 from shardplan.cluster.presets import all_presets
 from shardplan.costs.kernel_time import Product, Scores, kernel_rates, kernel_seconds
 from shardplan.costs.launcher_profiles import OWN
@@ -32,9 +33,9 @@ def product_seconds(device, shape, narrow=""):
     return Kernels(device, OWN).product(shape, moved, "float16", narrow=narrow).seconds
 
 
-def attention_seconds(device, heads, seq, size=128, tuned=1):
+def attention_seconds(device, heads, seq, size=128, kernel=AttentionKernel.TUNED):
     shape = Scores(heads * seq, seq / 2, seq, size)
-    return kernel_rates(device, "float16", "attention", tuned).attention_seconds(
+    return kernel_rates(device, "float16", "attention", kernel).attention_seconds(
         shape, 8 * heads * seq * size
     )
 
@@ -94,7 +95,7 @@ def test_small_short_and_ragged_kernels_are_less_efficient(name):
     assert attention_seconds(device, 1, 8192) > usual / 64
     assert attention_seconds(device, 64 * 64, 1024) > usual
     assert attention_seconds(device, 128, 8192, size=64) > usual
-    assert attention_seconds(device, 64, 8192, tuned=0) >= usual
+    assert attention_seconds(device, 64, 8192, kernel=AttentionKernel.FLASH_2) >= usual
 
 
 def test_blackwell_ultra_gains_most_on_narrow_heads_whose_exponentials_dominate():
@@ -119,8 +120,8 @@ def test_a_narrow_type_helps_only_a_device_that_has_it():
 def test_the_power_limit_slows_only_the_kernels_that_would_exceed_it():
     shares = {"matmul": 0.8, "attention": 0.3, "tuned_attention": 2.5, "float8": 0.5, "sustained": 0.75}
     device = device_of({"preset": "h100", "efficiency": shares})
-    found = *map(device.product_share, ("bfloat16", "float8")), *map(device.attention_share, (0, 1))
-    assert found == pytest.approx((0.6, 0.4, 0.3, 0.6))
+    assert [*map(device.product_share, ("bfloat16", "float8"))] == pytest.approx([0.6, 0.4])
+    assert [*map(device.attention_share, AttentionKernel)] == pytest.approx([0.3, 0.6, 0.3])
 
 
 @pytest.mark.parametrize("fields", [BY_NUMBERS, "cpu", {"preset": "h100", "efficiency": 0.5}])
@@ -139,9 +140,9 @@ def test_blends_bracket_kernels_of_any_shape():
             np.array(
                 [product_seconds(device, shape) for shape in shapes]
                 + [
-                    attention_seconds(device, 8, 4096, size, tuned)
+                    attention_seconds(device, 8, 4096, size, kernel)
                     for size in (64, 256)
-                    for tuned in (0, 0.5, 1)
+                    for kernel in AttentionKernel
                 ]
             )
             for device in (fastest_device(pair), *pair, slowest_device(pair))
@@ -165,6 +166,8 @@ def test_calibration_tells_a_slow_device_from_what_small_shapes_lose():
             timings.append(KernelTiming(kind, "bfloat16", shape.flops, 1e6, seconds, shape))
     found, _ = fit_device(usual, Measurements(Machine("h100", 1, 1), tuple(timings), ()), has_datasheet=True)
     assert found.efficiency[:2] == pytest.approx((0.6, 0.15), rel=0.02)
+    tuned = found.efficiency.attention * found.efficiency.tuned_attention
+    assert tuned / 0.6 == pytest.approx(usual.efficiency.attention / usual.efficiency.matmul, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardplan.cluster.hardware import Device, Efficiency, Level
+from shardplan.cluster.hardware import AttentionKernel, Device, Efficiency, Level
 
 _LOSSES = [key for key in Efficiency._fields if key.endswith(("traffic", "startup", "tail"))]
 _MULTIPLES = ("eager", "head_64", "head_256", "scan")
@@ -15,7 +15,9 @@ def slowest_device(devices: Sequence[Device]) -> Device:
 
 
 def fastest_device(devices: Sequence[Device]) -> Device:
-    return _blended(devices, max, min)
+    """Devices differ in which calls fall back on FlashAttention-2, so here that is as fast as any kernel."""
+    blend = _blended(devices, max, min)
+    return replace(blend, efficiency=blend.efficiency._replace(flash_attention=blend.efficiency.attention))
 
 
 def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callable[..., Any]) -> Device:
@@ -27,6 +29,9 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
     def share(dtype: str, of: Callable[[Device], float]) -> float:
         best: float = rate(of(each) * each.peak_flops(dtype) / each.correction for each in devices)
         return best * blend.correction / blend.peak_flops(dtype)
+
+    def attention_share(kernel: AttentionKernel, *, backward: bool = False) -> float:
+        return share("bfloat16", lambda each: each.attention_share(kernel, backward=backward))
 
     lead: Device = rate(devices, key=speed)
     smallest = min(devices, key=lambda each: each.memory_bytes - each.reserve_bytes)
@@ -46,20 +51,21 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
         multiprocessors=delay(each.multiprocessors for each in devices),
     )
     matmul = share("bfloat16", lambda each: each.product_share("bfloat16"))
-    attention = share("bfloat16", lambda each: each.attention_share(0))
+    attention = attention_share(AttentionKernel.STOCK)
     streaming = rate(
         each.efficiency.memory * each.memory_bytes_per_second / each.correction for each in devices
     )
     efficiency = Efficiency(  # of the speeds that last, so that the power limit takes nothing more
         matmul=matmul,
         attention=attention,
-        attention_backward=share("bfloat16", lambda each: each.attention_share(0, backward=True)),
+        attention_backward=attention_share(AttentionKernel.STOCK, backward=True),
         memory=streaming * blend.correction / blend.memory_bytes_per_second,
         sustained=1,
         float8=share("float8", lambda each: each.product_share("float8")) / matmul,
         float4=share("float4", lambda each: each.product_share("float4")) / matmul,
         grouped=share("bfloat16", lambda each: each.product_share("bfloat16", grouped=True)) / matmul,
-        tuned_attention=share("bfloat16", lambda each: each.attention_share(1)) / attention,
+        tuned_attention=attention_share(AttentionKernel.TUNED) / attention,
+        flash_attention=attention_share(AttentionKernel.FLASH_2),
         **{key: delay(getattr(each.efficiency, key) for each in devices) for key in _LOSSES},
         **{key: rate(getattr(each.efficiency, key) for each in devices) for key in _MULTIPLES},
     )

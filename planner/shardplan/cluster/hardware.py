@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,6 +27,15 @@ def plausible_without_unit(amount: float, unit: str) -> bool:
 
 def _written(amount: float, unit: str) -> float | str:
     return amount if plausible_without_unit(amount, unit) else f"{amount!r} {unit}"
+
+
+class AttentionKernel(Enum):
+    STOCK = auto()
+    """The first choice of `scaled_dot_product_attention`: cuDNN's on Hopper and Blackwell."""
+    TUNED = auto()
+    """The best that a launcher brings: Transformer Engine's, or FlashAttention-3 or 4."""
+    FLASH_2 = auto()
+    """FlashAttention-2, which uses nothing that came after Ampere. It stands for FlexAttention too."""
 
 
 class Efficiency(NamedTuple):
@@ -60,9 +70,11 @@ class Efficiency(NamedTuple):
     """Attention's speed with heads of these sizes, as multiples of that with 128."""
     scan: float = 1.0
     """What a scan's kernels reach of the speed that their arithmetic and traffic allow."""
+    flash_attention: float = 1.0
+    """The share that FlashAttention-2 reaches, where that is less than `attention`."""
 
 
-USUAL_EFFICIENCY = Efficiency(0.782, 0.244, 0.229, 0.676, 0.823, 1.0, 2.64, 0.168, 0.959)
+USUAL_EFFICIENCY = Efficiency(0.782, 0.644, 0.605, 0.676, 0.823, 1.0, 1.0, 0.168, 0.959)
 """Of a device given only by its numbers: a mean of five GPUs, in which traffic stands for what tiles lose."""
 USUAL_OVERLAP = 0.244
 
@@ -110,14 +122,16 @@ class Device:
         narrow = {"float8": own.float8, "float4": own.float4}.get(dtype[:6], 1)
         return self._sustained(own.matmul * narrow * (own.grouped if grouped else 1))
 
-    def attention_share(self, tuned: float, *, backward: bool = False) -> float:
-        """That of attention on long sequences. `tuned` goes from 0 for the stock kernels to 1 for the device's own."""
+    def attention_share(self, kernel: AttentionKernel, *, backward: bool = False) -> float:
+        """That of attention on long sequences."""
         own = self.efficiency
-        # No attention kernel beats a plain product, however fast the stock one was measured to be.
-        best = min(own.attention * own.tuned_attention, max(own.attention, own.matmul))
-        stock = self._sustained(own.attention)
-        share: float = stock * (self._sustained(best) / stock) ** tuned
-        return share * own.attention_backward / own.attention if backward else share
+        burst = {
+            AttentionKernel.STOCK: own.attention,
+            # No attention kernel beats a plain product, however fast the stock one was measured to be.
+            AttentionKernel.TUNED: min(own.attention * own.tuned_attention, max(own.attention, own.matmul)),
+            AttentionKernel.FLASH_2: min(own.attention, own.flash_attention),
+        }[kernel]
+        return self._sustained(burst) * (own.attention_backward / own.attention if backward else 1)
 
     def _sustained(self, burst: float) -> float:
         """A GPU's power limit caps the share of the peak, so a kernel that stays below the cap keeps its speed."""

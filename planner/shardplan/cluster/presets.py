@@ -64,7 +64,6 @@ def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
             table = merged(table, fitted["gpu"]) | {"reserve": _reserve(stated["memory"], fitted)}
             for source in (stated.get("like"), name):
                 table = merged(table, fitted["devices"].get(source, {}))
-            table["efficiency"] = _with_stock_attention(table["efficiency"])
         table = merged(table, stated)
         table.pop("like", None)
         node = level_from(table.pop("node"), name, "gpus")
@@ -75,12 +74,6 @@ def presets_with(fitted: Mapping[str, Any]) -> dict[str, Preset]:
             device_from(table | {"name": name}, name), node, network, aliases, rack_devices
         )
     return presets
-
-
-def _with_stock_attention(efficiency: Mapping[str, float]) -> dict[str, float]:
-    """Kernel timings are of tuned attention. A device states the stock kernel's speed, which only steps show."""
-    keys = ("attention", "attention_backward")
-    return {**efficiency, **{key: efficiency[key] / efficiency["tuned_attention"] for key in keys}}
 
 
 def _reserve(memory: str, fitted: Mapping[str, Any]) -> int:

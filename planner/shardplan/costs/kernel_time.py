@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from shardplan.cluster.fitted import FITTED
-from shardplan.cluster.hardware import Device
+from shardplan.cluster.hardware import AttentionKernel, Device
 
 KernelKind = Literal["matmul", "grouped_matmul", "attention", "attention_backward", "memory"]
 
@@ -19,8 +19,12 @@ QUERY_TILE = 128
 """The queries that it takes at a time."""
 MOST_IDLE = 8
 """A product of few tiles splits `k`, so its multiprocessors idle at most so many times as long as they work."""
-STOCK_ATTENTION: dict[str, float] = FITTED["stock_attention"]
-"""What FlashAttention-2 loses to a call's shape. It is the stock kernel on any device."""
+FLASH_ATTENTION_2: dict[str, float] = FITTED["flash_attention_2"]
+"""What it loses to a call's shape, on any device."""
+ALIGNMENT = 8
+ODD_SLOWDOWN, EVEN_SLOWDOWN = 3.2, 2.0
+"""cuBLAS's fast kernels for half precision need rows of whole multiples of 8 elements. Its others take so many times
+as long, by the heads of vTrain's runs on one node, whose vocabularies were 50,257, 12,564 and 6,282."""
 MAPPED_BYTES = 32 << 20
 """On a CPU, glibc maps each allocation of this size or more anew, whatever it is told."""
 FAULTING_BYTES_PER_SECOND = 2.3e9
@@ -32,6 +36,12 @@ def page_fault_seconds(device: Device, allocations: Iterable[int]) -> float:
     if device.name != "cpu":
         return 0.0
     return sum(n for n in allocations if n >= MAPPED_BYTES) * device.correction / FAULTING_BYTES_PER_SECOND
+
+
+def misalignment_slowdown(*widths: float) -> float:
+    """Of a product in half precision whose matrices have rows of these widths."""
+    common = math.gcd(ALIGNMENT, *map(round, widths))
+    return 1.0 if common == ALIGNMENT else ODD_SLOWDOWN if common == 1 else EVEN_SLOWDOWN
 
 
 class Product(NamedTuple):
@@ -86,6 +96,9 @@ class KernelRates(NamedTuple):
     head_64: float = 1.0
     head_256: float = 1.0
 
+    def slowed(self, factor: float) -> "KernelRates":
+        return self if factor == 1 else self._replace(seconds_per_flop=self.seconds_per_flop * factor)
+
     def seconds(self, flops: float, moved_bytes: float, launches: float = 1) -> float:
         moving = moved_bytes * self.seconds_per_byte
         working = max(flops * self.seconds_per_flop + self.exposed * moving, moving)
@@ -136,8 +149,9 @@ def kernel_seconds(
     return rates.seconds(flops, moved_bytes)
 
 
-def kernel_rates(device: Device, dtype: str, kind: KernelKind, tuned: float = 0) -> KernelRates:
-    """`tuned` goes from 0 for the stock attention kernels to 1 for those made for the device."""
+def kernel_rates(
+    device: Device, dtype: str, kind: KernelKind, kernel: AttentionKernel = AttentionKernel.STOCK
+) -> KernelRates:
     efficiency, scale = device.efficiency, device.correction
     launch = device.launch_seconds * scale
     per_byte = scale / (device.memory_bytes_per_second * efficiency.memory)
@@ -151,18 +165,17 @@ def kernel_rates(device: Device, dtype: str, kind: KernelKind, tuned: float = 0)
         tail = efficiency.matmul_tail * device.multiprocessors * WAVE_TILE
         return KernelRates(launch, scale / (peak * share), per_byte, efficiency.matmul_traffic, startup, tail)
 
-    def of_kernel(key: str) -> float:
-        own: float = getattr(efficiency, key)
-        return own + (1 - tuned) * (STOCK_ATTENTION[key] - own) if efficiency.attention_startup else own
-
+    is_behind = kernel is AttentionKernel.FLASH_2 and efficiency.flash_attention < efficiency.attention
+    if is_behind and efficiency.attention_startup:
+        efficiency = efficiency._replace(**FLASH_ATTENTION_2)
     is_backward = kind == "attention_backward"
     return KernelRates(
         launch * ATTENTION_LAUNCHES,
-        scale / (peak * device.attention_share(tuned, backward=is_backward)),
+        scale / (peak * device.attention_share(kernel, backward=is_backward)),
         per_byte,
         efficiency.attention_traffic,
-        of_kernel("attention_startup"),
-        of_kernel("attention_tail") * device.multiprocessors * QUERY_TILE,
-        of_kernel("head_64"),
-        1.0 if is_backward else of_kernel("head_256"),  # a wide head's backward runs short of registers
+        efficiency.attention_startup,
+        efficiency.attention_tail * device.multiprocessors * QUERY_TILE,
+        efficiency.head_64,
+        1.0 if is_backward else efficiency.head_256,  # a wide head's backward runs short of registers
     )

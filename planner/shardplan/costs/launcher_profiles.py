@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from shardplan.cluster.fitted import FITTED
+from shardplan.cluster.hardware import AttentionKernel
 from shardplan.errors import InputError, suggestion
 
 
@@ -73,8 +74,15 @@ class LauncherProfile:
     """Asked to offload, it takes all that its first so many blocks save, and has the whole forward to copy that."""
     trains_prediction_layers: bool = False
     """It builds the multi-token prediction layers of a config, which transformers leaves out."""
-    tuned_attention: float = 0.0
-    """From 0 for the stock attention kernels to 1 for those made for the device."""
+    pads_vocabulary: bool = False
+    """So that each rank's part of the head suits cuBLAS's fast kernels."""
+    joins_projections: bool = False
+    """Linear layers that read one input are one product, which quantizes it once."""
+    attention: AttentionKernel = AttentionKernel.STOCK
+    split_attention: AttentionKernel = AttentionKernel.FLASH_2
+    """Its kernels for whole sequences, and for those whose queries context parallelism splits."""
+    split_speed: float = 1.0
+    """The share of its speed that the second keeps there."""
     streaming: float = 1.0
     """The memory bandwidth that its kernels reach, as a multiple of what eager PyTorch's do."""
     grouped: float = 1.0
@@ -125,6 +133,8 @@ LAUNCHER_PROFILES = {
         retains_graph=True,
         overlaps_products=True,
         shards_over_sequence=True,
+        joins_projections=True,
+        attention=AttentionKernel.TUNED,
         **FITTED["launchers"]["torchtitan"],
     ),
     "accelerate": LauncherProfile(
@@ -134,6 +144,10 @@ LAUNCHER_PROFILES = {
         splits_loss=False,
         autocast=True,
         ddp=True,
+        split_attention=AttentionKernel.STOCK,
+        split_speed=FITTED["launchers"]["torchtitan"][
+            "split_speed"
+        ],  # whose runs had the same code of torch's
     ),
     "transformers": LauncherProfile("transformers", splits_loss=False, autocast=True),
     "megatron": LauncherProfile(
@@ -153,7 +167,10 @@ LAUNCHER_PROFILES = {
         even_stages=True,
         offloads_blocks=True,
         trains_prediction_layers=True,
-        tuned_attention=1.0,
+        pads_vocabulary=True,
+        joins_projections=True,
+        attention=AttentionKernel.TUNED,
+        split_attention=AttentionKernel.TUNED,
         **FITTED["launchers"]["megatron"],
     ),
     "deepspeed": LauncherProfile(

@@ -43,11 +43,12 @@ def sent_itemsize(analysis: AnalyzedGraph, index: int) -> int:
     return max(int(kept_itemsize(analysis, index)), 1)
 
 
-def with_quantization(graph: Graph, number_format: NumberFormat, *, by_engine: bool) -> Graph:
+def with_quantization(graph: Graph, number_format: NumberFormat, *, by_engine: bool, joins: bool) -> Graph:
     """The products with sizes that the kernels take, but not the head.
 
     torchao converts linear layers. Transformer Engine also converts experts, though neither routers nor adapters, and
     keeps what only such products read in their format.
+    If a launcher `joins` the readers of an input, only the first converts it.
     """
     skipped = {chain[0].name for chain in head_chains(graph)} | (set(_routers(graph)) if by_engine else set())
     features: dict[str, int] = {}
@@ -66,7 +67,7 @@ def with_quantization(graph: Graph, number_format: NumberFormat, *, by_engine: b
         if node.name not in features:
             return node.with_attrs(**{KEPT_AS: number_format}) if node.name in kept else node
         source = _root(graph, node.operands[0])
-        converts = not by_engine or node.kind == "experts" or source not in converted
+        converts = not joins or node.kind == "experts" or source not in converted
         converted.update([source] * (node.kind == "linear"))
         return node.with_attrs(**{QUANTIZED: Quantized(number_format, features[node.name], converts)})
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from shardplan.costs.kernel_time import ALIGNMENT
 from shardplan.costs.number_formats import NVFP4, required_format
 from shardplan.graph.dtypes import HALF
 from shardplan.graph.ops.operators import NO_RULE
@@ -61,6 +62,7 @@ def cautions(simulation: Simulation, baselines: Sequence[Baseline], solver: Solv
     yield from _kernels(simulation)
     yield from _without_rules(simulation)
     yield from _repeated_products(simulation)
+    yield from _misaligned_products(simulation)
     yield from _memory(simulation)
     yield from _skipped_attention(simulation)
     ranks = config.mesh.size(config.data_axes)
@@ -206,4 +208,24 @@ def _repeated_products(simulation: Simulation) -> Iterator[str]:
         yield (
             f"{share:.0%} of the step is work that several devices repeat, "
             f"most of all {node.kind} in '{node.module or node.name}'."
+        )
+
+
+def _misaligned_products(simulation: Simulation) -> Iterator[str]:
+    routes, prices = simulation.routes, simulation.routes.prices
+    products: dict[int, float] = {}
+    for index, count in sorted(zip(routes.structure.decisions, routes.structure.copies, strict=True)):
+        if (row := routes.analysis.rows[index]).kernel == "matmul" and not row.is_routed:
+            call = prices.local_call(index, routes.sharding.strategy(index))
+            if prices.kernels.misalignment(row, call) > 1:
+                products[index] = count * (
+                    routes.cost(index).forward_seconds + routes.cost(index).backward_seconds
+                )
+    seconds = sum(products.values()) * routes.config.passes
+    if seconds > 2 * NOTABLE_WASTE * simulation.step_seconds:
+        node = routes.analysis.nodes[max(products, key=products.__getitem__)]
+        yield (
+            f"Products whose widths on a device are no multiples of {ALIGNMENT} take {format_seconds(seconds)} a step, "
+            f"most of all {node.kind} in '{node.module or node.name}'. "
+            "Padding the widths would make them up to three times as fast."
         )

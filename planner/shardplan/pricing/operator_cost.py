@@ -12,6 +12,14 @@ COLLECTIVE_CALLS = 2
 """The host's time to start a collective, in kernels: it also makes a buffer, and orders two streams."""
 
 
+class ExtraBytes(NamedTuple):
+    """What the runtime's kernel for an operator takes beyond the operator's row."""
+
+    stash: int = 0
+    forward_workspace: int = 0
+    backward_workspace: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class PricedCollective:
     kind: str

@@ -7,7 +7,15 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from shardplan.cluster import Device
-from shardplan.costs.kernel_time import KernelKind, KernelRates, Product, Scores, kernel_rates
+from shardplan.cluster.hardware import AttentionKernel
+from shardplan.costs.kernel_time import (
+    KernelKind,
+    KernelRates,
+    Product,
+    Scores,
+    kernel_rates,
+    misalignment_slowdown,
+)
 from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.costs.number_formats import NVFP4, NumberFormat
 from shardplan.graph.analysis.analyzed_graph import Facts
@@ -15,12 +23,19 @@ from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.operators import Fusion, Operator
-from shardplan.graph.ops.ring_steps import HEAD_ALIGNMENT
 from shardplan.graph.ops.scan_ops import Scan
-from shardplan.graph.ops.visibility import BLOCK, BLOCKS, MASK, SEGMENTS, SINKS, Reach, has
+from shardplan.graph.ops.visibility import BLOCK, Reach
 from shardplan.graph.passes.fusion import KEPT_AS, QUANTIZED
 from shardplan.graph.passes.loss_heads import FusedLossPart
 from shardplan.graph.quantization import Quantized, suits
+from shardplan.pricing.attention_calls import (
+    block_workspace,
+    kernel_for,
+    lacks_grouped_kernel,
+    lacks_tiled_kernel,
+    splits_queries,
+)
+from shardplan.pricing.operator_cost import ExtraBytes
 
 ATTENTION_BACKWARD = 2.5
 """A fused backward makes five products to forward's two, since it computes the scores again."""
@@ -36,6 +51,7 @@ LOSS_PASSES = 3
 """On a GPU, a cross-entropy's forward reads the logits for their maximum and sum, reads them again, and writes."""
 CPU_REWRITING = 0.7
 """On a CPU, the time of a pass in place as a share of one into another buffer: fitted to whole steps."""
+_CONVOLUTIONS = work.convolution_flops, work.transposed_convolution_flops
 
 
 class Run(NamedTuple):
@@ -50,14 +66,6 @@ Runs = tuple[Run, Run]
 """Forward and backward."""
 
 
-class ExtraBytes(NamedTuple):
-    """What the runtime's kernel for an operator takes beyond the operator's row."""
-
-    stash: int = 0
-    forward_workspace: int = 0
-    backward_workspace: int = 0
-
-
 def total(runs: Sequence[Run]) -> Run:
     return Run(sum(run.seconds for run in runs), sum(run.calls for run in runs))
 
@@ -68,69 +76,11 @@ def product_of(row: Operator, call: Call, chunks: int = 1) -> Product:
     if not flops or not elements:
         return Product(0, 0, 0)
     n, batch = call.shape[-1] if call.shape else 1, 1
-    if row.flops is work.convolution_flops or row.flops is work.transposed_convolution_flops:
+    if row.flops in _CONVOLUTIONS:
         n = call.shape[1]  # an implicit product, of positions by channels
     elif row.flops is work.matmul_flops and len(call.operand(1)) > 2:
         batch = math.prod(call.shape[:-2])
     return Product(elements / (n * batch * chunks), n, flops / (2 * elements), batch=batch)
-
-
-def _lacks_grouped_kernel(call: Call) -> bool:
-    """Flash attention takes no mask and no float32, so such grouped heads run in blocks that backward repeats."""
-    is_grouped = len(call.shape) == 4 and call.operand(0)[1] > call.operand(1)[1]
-    return is_grouped and (ITEMSIZE[call.dtype] > 2 or has(call, MASK))
-
-
-def _lacks_tiled_kernel(call: Call) -> bool:
-    """So do the runtime's windows, segments, sinks and split queries, beside what its fused kernels do not take."""
-    reach, key = Reach.of(call), call.operand(1)
-    is_tiled = reach.window < reach.tokens or has(call, SEGMENTS) or has(call, SINKS)
-    is_tiled |= reach.is_causal and call.operand(0)[-2] < reach.tokens and key != call.operand(2)
-    is_awkward = call.attrs.get("softcap") or call.attrs.get("dropout_p") or key != call.operand(2)
-    return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
-
-
-def _tile_workspace(call: Call) -> int:
-    """Split causal queries make the gradients of the keys that one run of them sees, and then add those to the rest."""
-    (samples, _, queries, _), length = call.shape, call.operand(1)[2]
-    if queries >= length:
-        return 0
-    keys = min((call.attrs.get("window") or length) + queries, length)
-    made = 2 * work.operand_bytes(call, 1) * keys // length + work.operand_bytes(call, 0) // 2
-    return made // max(samples, 1) if ITEMSIZE[call.dtype] == 2 else made
-
-
-def _block_workspace(call: Call) -> ExtraBytes:
-    """What `runtime/ops/attention/blockwise.py` holds for one block of queries, were its segment the whole sequence."""
-    reach, is_capped, has_sinks = Reach.of(call), bool(call.attrs.get("softcap")), has(call, SINKS)
-    in_blocks = is_capped or _lacks_tiled_kernel(call) or (reach.is_causal and has(call, MASK))
-    is_short = reach.tokens <= BLOCK
-    if call.attrs.get("unfused") or len(call.shape) != 4 or (is_short and (is_capped or not in_blocks)):
-        return ExtraBytes()
-    if not in_blocks:
-        return ExtraBytes(backward_workspace=_tile_workspace(call)) if reach.is_causal else ExtraBytes()
-    (samples, heads, queries, _), (_, key_heads, length, _) = call.shape, call.operand(1)
-    window = (call.attrs.get("window") or reach.tokens) * (1 if reach.is_causal else 2)
-    keys, itemsize = min(window + BLOCK - 1, reach.tokens) + length - reach.tokens, ITEMSIZE[call.dtype]
-    entries, group = min(queries, BLOCK) * keys, max(heads // max(key_heads, 1), 1)
-    visible = entries * (samples if has(call, SEGMENTS) or has(call, BLOCKS) else 1)
-    mask = entries * samples if has(call, MASK) else visible
-    seen = (work.operand_bytes(call, 1) + work.operand_bytes(call, 2)) * keys // length
-    if (
-        is_capped
-    ):  # the capped scores, the masked ones and their softmax; in backward, two gradients and two of those
-        scores = samples * heads * entries * itemsize
-        forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
-        return ExtraBytes(0, forward, forward + scores)
-    bias = mask * group * itemsize  # a group's heads are rows of one head, each with its copy of the mask
-    if is_short and queries == reach.tokens and not _lacks_grouped_kernel(call):
-        return ExtraBytes(bias, visible + mask)  # it is one call, which keeps its mask for backward
-    rows = work.result_bytes(call) * min(queries, BLOCK) // max(queries, 1)
-    widening = 1 + HEAD_ALIGNMENT * has_sinks / call.shape[-1]  # sinks are a key with a feature of its own
-    seen, rows = int(seen * widening), int(rows * widening * (1 + has_sinks + (group > 1)))
-    masks = (has(call, MASK) and (has_sinks or group == 1)) + has_sinks + group * (group > 1)
-    forward = visible + masks * mask + bias + rows + has_sinks * seen
-    return ExtraBytes(0, forward, max(forward, bias + rows + (1 + has_sinks) * seen))
 
 
 class Kernels:
@@ -139,12 +89,12 @@ class Kernels:
         share = min(usual * profile.streaming, max(usual, BEST_STREAMING))
         grouped = device.efficiency.grouped * profile.grouped
         device = replace(device, efficiency=device.efficiency._replace(memory=share, grouped=grouped))
-        self._rates: Callable[[KernelKind, str], KernelRates] = cache(
-            lambda kind, dtype: kernel_rates(device, dtype, kind, profile.tuned_attention)
+        self._rates: Callable[..., KernelRates] = cache(
+            lambda kind, dtype, *kernel: kernel_rates(device, dtype, kind, *kernel)
         )
         self.streaming = self._rates("memory", "float32")
         self.host_seconds = device.host_seconds * device.correction * profile.host
-        self._is_own, self._device = profile.is_own, device
+        self._profile, self._is_own, self._device = profile, profile.is_own, device
         self.keeps_quantized = profile.keeps_quantized
         self._is_gpu = device.name != "cpu"
         self._eager = device.efficiency.eager
@@ -157,14 +107,23 @@ class Kernels:
         """As `moving`, for operators that are each a kernel of their own."""
         return self.moving(nbytes / self._eager, calls)
 
-    def product(self, shape: Product, moved: float, dtype: str, *, narrow: str = "", calls: int = 1) -> Run:
+    def product(
+        self,
+        shape: Product,
+        moved: float,
+        dtype: str,
+        *,
+        narrow: str = "",
+        calls: int = 1,
+        slowdown: float = 1,
+    ) -> Run:
         """`calls` kernels of this shape, which move `moved` bytes in all.
 
         The factors are in the type `narrow`, float8 or float4, if the device multiplies that faster than bfloat16.
         """
         is_narrow = narrow and self._device.peak_flops(narrow) > self._device.peak_flops("bfloat16")
         dtype, moved, groups = narrow if is_narrow else dtype, moved / calls, max(shape.groups, 1)
-        rates = self._rates("matmul", dtype)
+        rates = self._rates("matmul", dtype).slowed(slowdown)
         if groups == 1:
             return Run(calls * rates.product_seconds(shape, moved), calls)
         # Large groups gain more from a plain product each than from sharing one kernel.
@@ -184,13 +143,24 @@ class Kernels:
         """The least that products of so many FLOPs take, whatever their shapes."""
         return flops * self._rates("matmul", dtype).seconds_per_flop
 
-    def attention_startup_seconds(self, call: Call, *, backward: bool) -> float:
+    def ring_startup_seconds(self, call: Call, *, backward: bool) -> float:
         """What these queries' tiles take to start and store, which they do again for each further block of keys."""
-        rates = self._rates("attention_backward" if backward else "attention", call.dtype)
+        kind = "attention_backward" if backward else "attention"
+        rates = self._rates(kind, call.dtype, self._profile.split_attention)
         scores = Scores(math.prod(call.shape[:-1]), 0, 0, call.shape[-1])
         return (
             rates.attention_seconds(scores, 0, ATTENTION_BACKWARD if backward else 1) - rates.launch_seconds
         )
+
+    def _attention_rates(self, kind: KernelKind, call: Call) -> KernelRates:
+        rates = self._rates(kind, call.dtype, kernel_for(call, self._profile, self._device))
+        return rates.slowed(1 / self._profile.split_speed) if splits_queries(call) else rates
+
+    def misalignment(self, row: Operator, call: Call) -> float:
+        """The widths of a layer are the rows of the matrices in all three of its products."""
+        is_cublas = self._has_multiprocessors and row.flops not in _CONVOLUTIONS and ITEMSIZE[call.dtype] == 2
+        _, n, k, *_ = product_of(row, call)
+        return misalignment_slowdown(n, k) if is_cublas and not self._profile.pads_vocabulary else 1.0
 
     def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> Runs:
         """`gradients` is the bytes that backward makes for each operand."""
@@ -223,7 +193,7 @@ class Kernels:
         if row.scan:
             return ExtraBytes(forward_workspace=row.scan.work(call).forward_workspace)
         if row.kernel == "attention" and self._is_own:
-            return _block_workspace(call)
+            return block_workspace(call)
         if row.kernel == "matmul" and isinstance(mark := row.fusion, FusedLossPart):
             made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
             itemsize, rows = ITEMSIZE[call.dtype], mark.chunk_rows(math.prod(call.shape[:-1]))[0]
@@ -250,7 +220,7 @@ class Kernels:
         convert, result = partial(self.quantizing, mark.format), work.result_bytes(call)
         given, weight = (work.operand_bytes(call, slot) for slot in (0, 1))
         if not self.keeps_quantized:  # torchao saves factors in float8 unconverted, and converts them again
-            factors = total([convert(given), convert(weight)])
+            factors = total([*[convert(given)] * mark.converts_input, convert(weight)])
             return factors, total([convert(result), *[factors] * (mark.format is not NVFP4)])
         # A layer that is split by inputs quantizes its own tokens' gradient, before that is gathered.
         gradient = convert(result * call.operand(1)[-1] / mark.features, None if gradients[1] else 1)
@@ -266,7 +236,8 @@ class Kernels:
         moved = row.moved_bytes(call) + (chunks - 1) * weight
         shape = product_of(row, call, chunks)
         shapes = [shape, *(shape.gradient(slot) for slot, need in enumerate(needs[:2]) if need)]
-        products = [self.product(each, moved, call.dtype, calls=chunks) for each in shapes]
+        slowdown = self.misalignment(row, call)
+        products = [self.product(each, moved, call.dtype, calls=chunks, slowdown=slowdown) for each in shapes]
         wide = math.prod(call.shape) * max(ITEMSIZE[call.dtype], 4)
         # The maximum, its subtraction, the exponential and the sum; then the gradient; then any scaling and cap.
         softmax = 2 * logits + 4 * wide + any(needs) * (wide + logits)
@@ -278,7 +249,8 @@ class Kernels:
 
     def _scan(self, scan: Scan, call: Call) -> Runs:
         """A scan's backward makes the states again, and then does twice the work. A convolution's is one pass."""
-        rates = self._rates("attention", call.dtype) if scan.has_products else self.streaming
+        kernel = AttentionKernel.TUNED if self._profile.fused_kernels else AttentionKernel.FLASH_2
+        rates = self._rates("attention", call.dtype, kernel) if scan.has_products else self.streaming
         flops, moved, times = scan.flops(call), scan.moved_bytes(call), 3 if scan.has_heads else 1.5
         flops *= SCALAR_SCAN_SLOWDOWN if scan.has_heads and not scan.has_products else 1
         least = (
@@ -294,7 +266,7 @@ class Kernels:
         return Run(forward / share, scan.kernels), Run(backward / share, 2 * scan.kernels)
 
     def _attention(self, row: Operator, call: Call) -> Runs:
-        density, in_blocks = work.attention_density(call), self._is_own and _lacks_tiled_kernel(call)
+        density, in_blocks = work.attention_density(call), self._is_own and lacks_tiled_kernel(call)
         reach = Reach.of(call)
         if in_blocks and reach.window < reach.tokens:
             # A block also computes the scores that only its other queries see.
@@ -302,10 +274,10 @@ class Kernels:
         keys, head_size = density * call.operand(1)[-2], (call.operand(0)[-1] + call.shape[-1]) / 2
         scores = Scores(math.prod(call.shape[:-1]), keys, reach.window, head_size)
         moved = row.moved_bytes(call)
-        forward = Run(self._rates("attention", call.dtype).attention_seconds(scores, moved), 2)
-        rates = self._rates("attention_backward", call.dtype)
+        forward = Run(self._attention_rates("attention", call).attention_seconds(scores, moved), 2)
+        rates = self._attention_rates("attention_backward", call)
         backward = Run(rates.attention_seconds(scores, 2 * moved, ATTENTION_BACKWARD), 2)
-        repeats = in_blocks or (self._is_gpu and _lacks_grouped_kernel(call))
+        repeats = in_blocks or (self._is_gpu and lacks_grouped_kernel(call))
         return forward, total([forward, backward]) if repeats else backward
 
     def _unfused_attention(self, call: Call) -> Runs:
@@ -334,7 +306,14 @@ class Kernels:
         if chunks > 1:  # each chunk reads the weight, and adds to its gradient
             moved += (chunks - 1) * work.operand_bytes(call, 1)
         shape = product_of(row, call, chunks)
-        product = partial(self.product, moved=moved, dtype=call.dtype, narrow=narrow, calls=chunks)
+        product = partial(
+            self.product,
+            moved=moved,
+            dtype=call.dtype,
+            narrow=narrow,
+            calls=chunks,
+            slowdown=self.misalignment(row, call),
+        )
         backward = [
             product(shape.gradient(slot)) if slot < 2 else self.moving(result)
             for slot, nbytes in enumerate(gradients)

@@ -18,6 +18,7 @@ from shardplan.graph.ops.operators import factoring_of
 from shardplan.graph.ops.ring_steps import Ring, RingLoad
 from shardplan.graph.ops.visibility import SEGMENT_LENGTHS, Reach
 from shardplan.graph.quantization import kept_itemsize
+from shardplan.pricing.attention_calls import IN_RING
 from shardplan.pricing.expert_costs import experts_cost, fastest_way
 from shardplan.pricing.expert_moves import RowMoves, routing_of
 from shardplan.pricing.mesh_tables import Tables
@@ -200,7 +201,9 @@ class Prices:
     def _ring(self, index: int, call: Call, axes: tuple[int, ...]) -> OperatorCost:
         mesh, row, facts = self.config.mesh, self.analysis.rows[index], self.analysis.facts[index]
         keys = (*call.operand(1)[:2], *self.call(index).operand(1)[2:])
-        attrs = {name: item for name, item in call.attrs.items() if name not in SEGMENT_LENGTHS}
+        attrs = {name: item for name, item in call.attrs.items() if name not in SEGMENT_LENGTHS} | {
+            IN_RING: True
+        }
         gathered = replace(call, shapes=(call.shapes[0], keys, keys), attrs=attrs)
         load = RingLoad(call, Ring(mesh.size(axes), bool(call.attrs.get("is_causal"))))
         runs = self.kernels.of(row, gathered, facts, ())

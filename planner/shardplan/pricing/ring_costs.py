@@ -107,7 +107,7 @@ class _Steps:
     ) -> tuple[list[Run], list[PricedCollective]]:
         """Keys travel beside every step but the last, and their gradients beside all but the first two."""
         members, runs, transfers = self._ring.members, [], list[PricedCollective]()
-        startup = self._kernels.attention_startup_seconds(self._load.call, backward=gradients) / self._parts
+        startup = self._kernels.ring_startup_seconds(self._load.call, backward=gradients) / self._parts
         changes = {0, 1, 2, members // 2, members // 2 + 1, members - 1, members}
         if shares := self._shares:
             changes |= {step for step in range(1, members) if shares.steps[step] != shares.steps[step - 1]}

@@ -292,7 +292,9 @@ def asked_for(options: Options) -> list[str]:
 def with_kernels(graph: Graph, names: Collection[str], profile: LauncherProfile) -> Graph:
     """Marked with the named kernels, in the form that this launcher has, and with those that it always brings."""
     if number_format := required_format(names):
-        graph = with_quantization(graph, number_format, by_engine=profile.keeps_quantized)
+        graph = with_quantization(
+            graph, number_format, by_engine=profile.keeps_quantized, joins=profile.joins_projections
+        )
     chains = Chains.FUSED if profile.fused_kernels else Chains.EAGER
     if KernelName.COMPILE in names:
         chains = Chains.COMPILED if profile.is_own else Chains.FUSED

@@ -1,0 +1,93 @@
+"""Which kernel a call of attention gets, and what the runtime's blocks and tiles hold beside it."""
+
+from shardplan.cluster.hardware import AttentionKernel, Device
+from shardplan.costs.launcher_profiles import LauncherProfile
+from shardplan.costs.number_formats import has_float4
+from shardplan.graph.dtypes import ITEMSIZE
+from shardplan.graph.nodes import Call
+from shardplan.graph.ops import work
+from shardplan.graph.ops.ring_steps import HEAD_ALIGNMENT
+from shardplan.graph.ops.visibility import BLOCK, BLOCKS, MASK, SEGMENTS, SINKS, Reach, has, has_patterns
+from shardplan.pricing.operator_cost import ExtraBytes
+
+IN_RING = "in_ring"
+"""The attribute of a call that stands for all the steps of a ring."""
+
+
+def splits_queries(call: Call) -> bool:
+    """Without a causal mask, gathered keys make a plain call of fewer queries."""
+    reach = Reach.of(call)
+    return IN_RING in call.attrs or (reach.is_causal and call.operand(0)[-2] < reach.tokens)
+
+
+def kernel_for(call: Call, profile: LauncherProfile, device: Device) -> AttentionKernel:
+    kernel = profile.split_attention if splits_queries(call) else profile.attention
+    if ITEMSIZE[call.dtype] > 2 or (kernel is AttentionKernel.STOCK and not _suits_cudnn(call, device)):
+        return AttentionKernel.FLASH_2
+    return kernel
+
+
+def _suits_cudnn(call: Call, device: Device) -> bool:
+    """Its limits in torch 2.13's sdp_utils.cpp. A call with a mask may reach it too, but no timing shows that."""
+    reach, widths = Reach.of(call), (call.operand(0)[-1], call.shape[-1])
+    is_masked = has(call, MASK) or has_patterns(call) or reach.window < reach.tokens
+    is_narrow = max(widths) <= (128 if has_float4(device) else 256) or widths == (192, 128)
+    return is_narrow and not is_masked and not call.attrs.get("softcap")
+
+
+def lacks_grouped_kernel(call: Call) -> bool:
+    """Flash attention takes no mask and no float32, so such grouped heads run in blocks that backward repeats."""
+    is_grouped = len(call.shape) == 4 and call.operand(0)[1] > call.operand(1)[1]
+    return is_grouped and (ITEMSIZE[call.dtype] > 2 or has(call, MASK))
+
+
+def lacks_tiled_kernel(call: Call) -> bool:
+    """So do the runtime's windows, segments, sinks and split queries, beside what its fused kernels do not take."""
+    reach, key = Reach.of(call), call.operand(1)
+    is_tiled = reach.window < reach.tokens or has(call, SEGMENTS) or has(call, SINKS)
+    is_tiled |= reach.is_causal and call.operand(0)[-2] < reach.tokens and key != call.operand(2)
+    is_awkward = call.attrs.get("softcap") or call.attrs.get("dropout_p") or key != call.operand(2)
+    return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
+
+
+def _tile_workspace(call: Call) -> int:
+    """Split causal queries make the gradients of the keys that one run of them sees, and then add those to the rest."""
+    (samples, _, queries, _), length = call.shape, call.operand(1)[2]
+    if queries >= length:
+        return 0
+    keys = min((call.attrs.get("window") or length) + queries, length)
+    made = 2 * work.operand_bytes(call, 1) * keys // length + work.operand_bytes(call, 0) // 2
+    return made // max(samples, 1) if ITEMSIZE[call.dtype] == 2 else made
+
+
+def block_workspace(call: Call) -> ExtraBytes:
+    """What `runtime/ops/attention/blockwise.py` holds for one block of queries, were its segment the whole sequence."""
+    reach, is_capped, has_sinks = Reach.of(call), bool(call.attrs.get("softcap")), has(call, SINKS)
+    in_blocks = is_capped or lacks_tiled_kernel(call) or (reach.is_causal and has(call, MASK))
+    is_short = reach.tokens <= BLOCK
+    if call.attrs.get("unfused") or len(call.shape) != 4 or (is_short and (is_capped or not in_blocks)):
+        return ExtraBytes()
+    if not in_blocks:
+        return ExtraBytes(backward_workspace=_tile_workspace(call)) if reach.is_causal else ExtraBytes()
+    (samples, heads, queries, _), (_, key_heads, length, _) = call.shape, call.operand(1)
+    window = (call.attrs.get("window") or reach.tokens) * (1 if reach.is_causal else 2)
+    keys, itemsize = min(window + BLOCK - 1, reach.tokens) + length - reach.tokens, ITEMSIZE[call.dtype]
+    entries, group = min(queries, BLOCK) * keys, max(heads // max(key_heads, 1), 1)
+    visible = entries * (samples if has(call, SEGMENTS) or has(call, BLOCKS) else 1)
+    mask = entries * samples if has(call, MASK) else visible
+    seen = (work.operand_bytes(call, 1) + work.operand_bytes(call, 2)) * keys // length
+    if (
+        is_capped
+    ):  # the capped scores, the masked ones and their softmax; in backward, two gradients and two of those
+        scores = samples * heads * entries * itemsize
+        forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
+        return ExtraBytes(0, forward, forward + scores)
+    bias = mask * group * itemsize  # a group's heads are rows of one head, each with its copy of the mask
+    if is_short and queries == reach.tokens and not lacks_grouped_kernel(call):
+        return ExtraBytes(bias, visible + mask)  # it is one call, which keeps its mask for backward
+    rows = work.result_bytes(call) * min(queries, BLOCK) // max(queries, 1)
+    widening = 1 + HEAD_ALIGNMENT * has_sinks / call.shape[-1]  # sinks are a key with a feature of its own
+    seen, rows = int(seen * widening), int(rows * widening * (1 + has_sinks + (group > 1)))
+    masks = (has(call, MASK) and (has_sinks or group == 1)) + has_sinks + group * (group > 1)
+    forward = visible + masks * mask + bias + rows + has_sinks * seen
+    return ExtraBytes(0, forward, max(forward, bias + rows + (1 + has_sinks) * seen))

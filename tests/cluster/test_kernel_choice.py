@@ -1,0 +1,119 @@
+"""Which attention kernel a call is priced with, and what a product loses to its widths."""
+
+import pytest
+
+import shardplan
+from shardplan.cluster.hardware import AttentionKernel
+from shardplan.cluster.presets import preset
+from shardplan.costs.launcher_profiles import profile_of
+from shardplan.costs.number_formats import MXFP8
+from shardplan.frontend.models import from_config
+from shardplan.graph.nodes import Call
+from shardplan.graph.ops.operators import OPERATORS
+from shardplan.graph.passes.fusion import QUANTIZED
+from shardplan.graph.passes.precision import at_precision
+from shardplan.pricing.attention_calls import IN_RING, kernel_for
+from shardplan.pricing.operator_kernels import Kernels
+from shardplan.sharding.workload import with_kernels
+
+STOCK, TUNED, FLASH_2 = AttentionKernel
+LONG = 131_072
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_attention_heads": 8,
+    "vocab_size": 1024,
+    "max_position_embeddings": LONG,
+}
+
+
+def attention(queries=4096, widths=(128, 128), dtype="bfloat16", **attrs):
+    shapes = (1, 8, queries, widths[0]), *((1, 8, 4096, width) for width in widths)
+    return Call(shapes, (dtype,) * 3, (1, 8, queries, widths[1]), dtype, {"is_causal": True} | attrs)
+
+
+@pytest.mark.parametrize(
+    ("call", "launcher", "device", "expected"),
+    [
+        (attention(), None, "h100", STOCK),
+        (attention(1024, is_causal=False), None, "h100", STOCK),
+        (attention(widths=(256, 256)), None, "h100", STOCK),
+        (attention(widths=(256, 256)), None, "b200", FLASH_2),
+        (attention(widths=(192, 128)), None, "b200", STOCK),
+        (attention(1024), None, "h100", FLASH_2),
+        (attention(is_causal=False, **{IN_RING: True}), None, "h100", FLASH_2),
+        (attention(window=512), None, "h100", FLASH_2),
+        (attention(document_length=512), None, "h100", FLASH_2),
+        (attention(document_length=512), "torchtitan", "h100", TUNED),
+        (attention(dtype="float32"), "torchtitan", "h100", FLASH_2),
+        (attention(1024), "torchtitan", "h100", FLASH_2),
+        (attention(1024), "accelerate", "h100", STOCK),
+        (attention(1024, window=512), "megatron", "h100", TUNED),
+    ],
+)
+def test_a_call_gets_the_kernel_that_its_launcher_would_run(call, launcher, device, expected):
+    assert kernel_for(call, profile_of(launcher), preset(device).device) is expected
+
+
+def long_step(cluster, recipe, **options):
+    return shardplan.estimate(LLAMA, cluster, recipe=recipe, batch=2, seq=LONG, **options)
+
+
+@pytest.mark.parametrize("launcher", [None, "torch", "torchtitan", "transformers", "deepspeed", "megatron"])
+def test_a_step_of_attention_on_hopper_beats_what_flash_attention_2_could_do(launcher):
+    """FlashAttention-2 reaches 35% of an H100's peak, and FlashAttention-3 at most 75% (Shah and others, 2024)."""
+    assert 0.4 < long_step("h100:2", "shard=2", launcher=launcher).causal_mfu < 0.75
+
+
+def test_the_runtime_splits_queries_with_flash_attention_2_which_only_newer_gpus_feel():
+    def loss(cluster):
+        return long_step(cluster, "cp=2").step_seconds / long_step(cluster, "ulysses=2").step_seconds
+
+    assert loss("a100-80gb:2") == pytest.approx(1, abs=0.05)
+    assert 1.5 < loss("h100:2") < loss("b200:2")
+
+
+def test_a_cluster_file_can_describe_an_older_torch():
+    def cluster(**shares):
+        return {
+            "device": {"preset": "h100", "efficiency": shares},
+            "levels": [{"size": 2, "bandwidth": "450 GB/s"}],
+        }
+
+    older = cluster(attention=0.3, attention_backward=0.27)
+    assert long_step(older, "shard=2").causal_mfu < 0.3
+    assert long_step(cluster(flash_attention=0.1), "cp=2").causal_mfu < 0.1
+
+
+def head_seconds(width, dtype="bfloat16", tokens=8192, device="a100-80gb", launcher=None):
+    call = Call(((tokens, 2048), (width, 2048)), (dtype,) * 2, (tokens, width), dtype, {})
+    kernels = Kernels(preset(device).device, profile_of(launcher))
+    return sum(run.seconds for run in kernels._product(OPERATORS["linear"], call, (1, 1)))
+
+
+def test_a_width_that_is_no_multiple_of_8_slows_a_product_in_half_precision_on_a_gpu():
+    assert head_seconds(50_257) > 1.5 * head_seconds(50_258) > 2.7 * head_seconds(50_264)
+    assert head_seconds(50_264, tokens=8191) <= head_seconds(50_264)
+    for unaffected in ({"dtype": "float32"}, {"device": "cpu"}, {"launcher": "megatron"}):
+        assert head_seconds(50_257, **unaffected) <= head_seconds(50_264, **unaffected)
+
+
+@pytest.mark.parametrize(("vocabulary", "warns"), [(50_257, True), (50_304, False)])
+def test_a_plan_names_a_head_that_padding_would_speed_up(vocabulary, warns):
+    plan = shardplan.estimate(
+        LLAMA | {"vocab_size": vocabulary}, "h100:2", recipe="shard=2", batch=16, seq=1024
+    )
+    assert any("no multiples of 8" in each and "'lm_head'" in each for each in plan.warnings) == warns
+
+
+def test_joined_projections_quantize_their_input_once():
+
+    graph = at_precision(from_config(LLAMA).graph(1024), "bf16-mixed")
+
+    def conversions(launcher):
+        marked = with_kernels(graph, [MXFP8.requirement], profile_of(launcher))
+        return sum(node.attrs[QUANTIZED].converts_input for node in marked.nodes if QUANTIZED in node.attrs)
+
+    assert (conversions(None), conversions("torchtitan")) == (2 * 7, 2 * 4)
