@@ -84,7 +84,7 @@ class LauncherProfile:
     split_speed: float = 1.0
     """The share of its speed that the second keeps there."""
     streaming: float = 1.0
-    """The memory bandwidth that its kernels reach, as a multiple of what eager PyTorch's do."""
+    """The memory bandwidth that its fused kernels reach, as a multiple of the device's usual share."""
     grouped: float = 1.0
     """The speed of its experts' products, as a multiple of that of the device's best grouped kernel."""
     host: float = 1.0

@@ -97,7 +97,7 @@ class Kernels:
         self._profile, self._is_own, self._device = profile, profile.is_own, device
         self.keeps_quantized = profile.keeps_quantized
         self._is_gpu = device.name != "cpu"
-        self._eager = device.efficiency.eager
+        self._eager = device.efficiency.eager * usual / share  # these are torch's kernels under any launcher
         self._has_multiprocessors = device.multiprocessors > 0
 
     def moving(self, nbytes: float, calls: float = 1) -> Run:
