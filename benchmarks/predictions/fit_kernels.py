@@ -101,6 +101,7 @@ def tables(found: Fitted) -> dict:
         [*PRODUCTS, "float8", "float4", "grouped", "attention", "attention_backward", *ATTENTION_SHAPE], own
     )
     usual |= {key: training[key] for key in OPERATORS} | {"matmul_traffic": 0, "attention_traffic": 0}
+    usual["tuned_attention"] = 1  # torch takes the kernels that were timed, or their like
     own |= {name: own[source] for name, source in BORROWED.items()}
     return {
         "gpu": {"launch": training["launch"], "efficiency": usual},

@@ -67,8 +67,12 @@ def solved(centre: Constants, errors: np.ndarray, slopes: np.ndarray, weights: n
 
 
 def corrected(slopes: np.ndarray, move: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Broyden's update. With stale slopes, a constant that has ceased to matter would be pushed on in every round."""
-    return slopes + np.outer(change - slopes @ move, move) / max(move @ move, NUDGE**2)
+    """Schubert's form of Broyden's update, in which a run gains no slope in a constant that it does not depend on.
+
+    With stale slopes, a constant that has ceased to matter would be pushed on in every round.
+    """
+    felt = move * (slopes != 0)
+    return slopes + felt * ((change - slopes @ move) / np.maximum(felt @ move, NUDGE**2))[:, None]
 
 
 def ranges(runs: Sequence[Run], kinds: Sequence[str], errors: np.ndarray) -> dict[str, dict[str, float]]:

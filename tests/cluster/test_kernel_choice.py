@@ -16,7 +16,7 @@ from shardplan.pricing.attention_calls import IN_RING, kernel_for
 from shardplan.pricing.operator_kernels import Kernels
 from shardplan.sharding.workload import with_kernels
 
-STOCK, TUNED, FLASH_2 = AttentionKernel
+STOCK, TUNED, FLASH_3, FLASH_2 = AttentionKernel
 LONG = 131_072
 LLAMA = {
     "model_type": "llama",
@@ -46,8 +46,9 @@ def attention(queries=4096, widths=(128, 128), dtype="bfloat16", **attrs):
         (attention(is_causal=False, **{IN_RING: True}), None, "h100", FLASH_2),
         (attention(window=512), None, "h100", FLASH_2),
         (attention(document_length=512), None, "h100", FLASH_2),
-        (attention(document_length=512), "torchtitan", "h100", TUNED),
-        (attention(dtype="float32"), "torchtitan", "h100", FLASH_2),
+        (attention(document_length=512), "torchtitan", "h100", FLASH_3),
+        (attention(document_length=4096), None, "h100", STOCK),
+        (attention(1024, dtype="float32"), None, "b200", STOCK),
         (attention(1024), "torchtitan", "h100", FLASH_2),
         (attention(1024), "accelerate", "h100", STOCK),
         (attention(1024, window=512), "megatron", "h100", TUNED),
@@ -57,8 +58,8 @@ def test_a_call_gets_the_kernel_that_its_launcher_would_run(call, launcher, devi
     assert kernel_for(call, profile_of(launcher), preset(device).device) is expected
 
 
-def long_step(cluster, recipe, **options):
-    return shardplan.estimate(LLAMA, cluster, recipe=recipe, batch=2, seq=LONG, **options)
+def long_step(cluster, recipe, model=LLAMA, **options):
+    return shardplan.estimate(model, cluster, recipe=recipe, batch=2, seq=LONG, **options)
 
 
 @pytest.mark.parametrize("launcher", [None, "torch", "torchtitan", "transformers", "deepspeed", "megatron"])
@@ -84,7 +85,34 @@ def test_a_cluster_file_can_describe_an_older_torch():
 
     older = cluster(attention=0.3, attention_backward=0.27)
     assert long_step(older, "shard=2").causal_mfu < 0.3
+    usual = long_step("h100:2", "shard=2", launcher="megatron").step_seconds
+    assert long_step(older, "shard=2", launcher="megatron").step_seconds == pytest.approx(usual, rel=0.02)
     assert long_step(cluster(flash_attention=0.1), "cp=2").causal_mfu < 0.1
+
+
+def test_torchtitan_has_no_kernel_of_its_own_on_amd():
+    own, titan = (
+        long_step("mi300x:2", "shard=2", launcher=each).step_seconds for each in (None, "torchtitan")
+    )
+    assert titan == pytest.approx(own, rel=0.05)
+
+
+def test_a_mixed_cluster_keeps_the_narrowest_limit_on_heads():
+    wide = LLAMA | {"num_attention_heads": 4}
+    mixed, slow = (long_step(each, "shard=2", wide).step_seconds for each in ("h100:1+b200:1", "b200:2"))
+    assert mixed >= 0.98 * slow
+
+
+def test_only_the_runtime_skips_the_scores_outside_a_window():
+    windowed = LLAMA | {"model_type": "mistral", "sliding_window": 4096}
+    causal = long_step("h100:2", "shard=2", launcher="transformers", recompute="none")
+    masked, skipping = (
+        long_step("h100:2", "shard=2", windowed, launcher=each, recompute="none")
+        for each in ("transformers", "torch")
+    )
+    assert skipping.step_seconds < causal.step_seconds / 2 < masked.step_seconds / 4
+    assert masked.memory.peak_bytes - causal.memory.peak_bytes >= 2 * 2 * LONG**2
+    assert "shardplan.parallelize" in shardplan.export(skipping, "torch").files["train.py"]
 
 
 def head_seconds(width, dtype="bfloat16", tokens=8192, device="a100-80gb", launcher=None):
@@ -96,7 +124,7 @@ def head_seconds(width, dtype="bfloat16", tokens=8192, device="a100-80gb", launc
 def test_a_width_that_is_no_multiple_of_8_slows_a_product_in_half_precision_on_a_gpu():
     assert head_seconds(50_257) > 1.5 * head_seconds(50_258) > 2.7 * head_seconds(50_264)
     assert head_seconds(50_264, tokens=8191) <= head_seconds(50_264)
-    for unaffected in ({"dtype": "float32"}, {"device": "cpu"}, {"launcher": "megatron"}):
+    for unaffected in ({"dtype": "float32"}, {"device": "cpu"}):
         assert head_seconds(50_257, **unaffected) <= head_seconds(50_264, **unaffected)
 
 
@@ -108,6 +136,21 @@ def test_a_plan_names_a_head_that_padding_would_speed_up(vocabulary, warns):
     assert any("no multiples of 8" in each and "'lm_head'" in each for each in plan.warnings) == warns
 
 
+def short_step(recipe="shard=2", launcher=None, **changes):
+    options = {"recipe": recipe, "launcher": launcher, "batch": 16, "seq": 1024}
+    return shardplan.estimate(LLAMA | {"vocab_size": 65_536} | changes, "h100:2", **options).step_seconds
+
+
+def test_the_rank_with_the_odd_part_of_a_head_sets_the_pace():
+    assert short_step("tp=2", vocab_size=65_535) > 1.3 * short_step("tp=2")
+
+
+def test_megatron_pads_its_vocabulary_and_no_other_width():
+    usual = short_step(launcher="megatron")
+    assert short_step(launcher="megatron", vocab_size=65_535) == pytest.approx(usual, rel=0.01)
+    assert short_step(launcher="megatron", intermediate_size=2047) > 1.1 * usual
+
+
 def test_joined_projections_quantize_their_input_once():
 
     graph = at_precision(from_config(LLAMA).graph(1024), "bf16-mixed")
@@ -117,3 +160,9 @@ def test_joined_projections_quantize_their_input_once():
         return sum(node.attrs[QUANTIZED].converts_input for node in marked.nodes if QUANTIZED in node.attrs)
 
     assert (conversions(None), conversions("torchtitan")) == (2 * 7, 2 * 4)
+
+
+@pytest.mark.parametrize("name", ["a100-40gb", "l40s", "rtx4090", "h100", "gb300", "cpu"])
+def test_torch_has_the_best_attention_of_a_timed_device(name):
+    device = preset(name).device
+    assert device.attention_share(TUNED) == device.attention_share(STOCK)

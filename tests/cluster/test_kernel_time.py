@@ -121,7 +121,7 @@ def test_the_power_limit_slows_only_the_kernels_that_would_exceed_it():
     shares = {"matmul": 0.8, "attention": 0.3, "tuned_attention": 2.5, "float8": 0.5, "sustained": 0.75}
     device = device_of({"preset": "h100", "efficiency": shares})
     assert [*map(device.product_share, ("bfloat16", "float8"))] == pytest.approx([0.6, 0.4])
-    assert [*map(device.attention_share, AttentionKernel)] == pytest.approx([0.3, 0.6, 0.3])
+    assert [*map(device.attention_share, AttentionKernel)] == pytest.approx([0.3, 0.6, 0.6, 0.3])
 
 
 @pytest.mark.parametrize("fields", [BY_NUMBERS, "cpu", {"preset": "h100", "efficiency": 0.5}])
@@ -174,7 +174,7 @@ def test_calibration_tells_a_slow_device_from_what_small_shapes_lose():
     "shares", [{"matmul_startup": -1}, {"attention_tail": 5}, {"head_64": 0}, {"eager": math.nan}]
 )
 def test_an_impossible_constant_is_refused_by_name(shares):
-    with pytest.raises(shardplan.InputError, match=next(iter(shares))):
+    with pytest.raises(shardplan.InputError, match=f"'{next(iter(shares))}'"):
         device_of({"preset": "h100", "efficiency": shares})
 
 

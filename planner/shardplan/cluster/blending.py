@@ -7,7 +7,7 @@ from typing import Any
 from shardplan.cluster.hardware import AttentionKernel, Device, Efficiency, Level
 
 _LOSSES = [key for key in Efficiency._fields if key.endswith(("traffic", "startup", "tail"))]
-_MULTIPLES = ("eager", "head_64", "head_256", "scan")
+_MULTIPLES = ("eager", "head_64", "head_256", "scan", "widest_head")
 
 
 def slowest_device(devices: Sequence[Device]) -> Device:
@@ -15,9 +15,7 @@ def slowest_device(devices: Sequence[Device]) -> Device:
 
 
 def fastest_device(devices: Sequence[Device]) -> Device:
-    """Devices differ in which calls fall back on FlashAttention-2, so here that is as fast as any kernel."""
-    blend = _blended(devices, max, min)
-    return replace(blend, efficiency=blend.efficiency._replace(flash_attention=blend.efficiency.attention))
+    return _blended(devices, max, min)
 
 
 def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callable[..., Any]) -> Device:
@@ -64,7 +62,8 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
         float8=share("float8", lambda each: each.product_share("float8")) / matmul,
         float4=share("float4", lambda each: each.product_share("float4")) / matmul,
         grouped=share("bfloat16", lambda each: each.product_share("bfloat16", grouped=True)) / matmul,
-        tuned_attention=attention_share(AttentionKernel.TUNED) / attention,
+        tuned_attention=rate(map(attention_share, (AttentionKernel.TUNED, AttentionKernel.FLASH_3)))
+        / attention,
         flash_attention=attention_share(AttentionKernel.FLASH_2),
         **{key: delay(getattr(each.efficiency, key) for each in devices) for key in _LOSSES},
         **{key: rate(getattr(each.efficiency, key) for each in devices) for key in _MULTIPLES},

@@ -106,11 +106,14 @@ def efficiency_from(value: object, where: str, usual: Efficiency = USUAL_EFFICIE
     if not isinstance(value, Mapping):
         share = _ratio(value, what, 0.001, 1)
         return Efficiency(share, share, share, share, 1, 1, 1, 0, 0)
-    shares = usual._asdict()
-    for key, item in keyed(value, what, Efficiency._fields).items():
+    shares, stated = usual._asdict(), keyed(value, what, Efficiency._fields)
+    for key, item in stated.items():
         least = 0 if key.endswith(("traffic", "startup", "tail")) else 0.001
-        shares[key] = _ratio(item, f"'{key}' in {what}", least, 10_000 if key.endswith("startup") else 4)
-    return Efficiency(**shares)
+        most = 10_000 if key.endswith(("startup", "head")) else 4
+        shares[key] = _ratio(item, f"the value of '{key}' in {what}", least, most)
+    efficiency = Efficiency(**shares)
+    is_implied = "attention" in stated and "tuned_attention" not in stated
+    return efficiency.with_tuned_as(usual) if is_implied else efficiency
 
 
 def level_from(value: object, where: str, default_name: str, usual: Sequence[Level] = ()) -> Level:

@@ -33,7 +33,9 @@ class AttentionKernel(Enum):
     STOCK = auto()
     """The first choice of `scaled_dot_product_attention`: cuDNN's on Hopper and Blackwell."""
     TUNED = auto()
-    """The best that a launcher brings: Transformer Engine's, or FlashAttention-3 or 4."""
+    """The best that there is for the device, which Transformer Engine brings."""
+    FLASH_3 = auto()
+    """Or 4. As fast as that on the devices that have outgrown FlashAttention-2, and the stock kernel on others."""
     FLASH_2 = auto()
     """FlashAttention-2, which uses nothing that came after Ampere. It stands for FlexAttention too."""
 
@@ -72,6 +74,13 @@ class Efficiency(NamedTuple):
     """What a scan's kernels reach of the speed that their arithmetic and traffic allow."""
     flash_attention: float = 1.0
     """The share that FlashAttention-2 reaches, where that is less than `attention`."""
+    widest_head: float = 256.0
+    """The widest values that the stock kernel takes. Wider ones get FlashAttention-2."""
+
+    def with_tuned_as(self, usual: "Efficiency") -> "Efficiency":
+        """A slow `attention` may be an older torch's, so the tuned kernel keeps the usual pace with products."""
+        tuned = usual.attention * usual.tuned_attention * (self.matmul / usual.matmul)
+        return self._replace(tuned_attention=min(max(tuned / self.attention, 1.0), 4.0))
 
 
 USUAL_EFFICIENCY = Efficiency(0.782, 0.644, 0.605, 0.676, 0.823, 1.0, 1.0, 0.168, 0.959)
@@ -122,13 +131,19 @@ class Device:
         narrow = {"float8": own.float8, "float4": own.float4}.get(dtype[:6], 1)
         return self._sustained(own.matmul * narrow * (own.grouped if grouped else 1))
 
+    @property
+    def has_flash_3(self) -> bool:
+        return self.efficiency.flash_attention < 1
+
     def attention_share(self, kernel: AttentionKernel, *, backward: bool = False) -> float:
         """That of attention on long sequences."""
         own = self.efficiency
+        # No attention kernel beats a plain product, however fast the stock one was measured to be.
+        tuned = min(own.attention * own.tuned_attention, max(own.attention, own.matmul))
         burst = {
             AttentionKernel.STOCK: own.attention,
-            # No attention kernel beats a plain product, however fast the stock one was measured to be.
-            AttentionKernel.TUNED: min(own.attention * own.tuned_attention, max(own.attention, own.matmul)),
+            AttentionKernel.TUNED: tuned,
+            AttentionKernel.FLASH_3: tuned if self.has_flash_3 else own.attention,
             AttentionKernel.FLASH_2: min(own.attention, own.flash_attention),
         }[kernel]
         return self._sustained(burst) * (own.attention_backward / own.attention if backward else 1)

@@ -77,7 +77,9 @@ class LauncherProfile:
     pads_vocabulary: bool = False
     """So that each rank's part of the head suits cuBLAS's fast kernels."""
     joins_projections: bool = False
-    """Linear layers that read one input are one product, which quantizes it once."""
+    """Linear layers that read one input share its quantized copy."""
+    masks_densely: bool = False
+    """It gives a window to the kernel as a mask of all scores, so that none is skipped."""
     attention: AttentionKernel = AttentionKernel.STOCK
     split_attention: AttentionKernel = AttentionKernel.FLASH_2
     """Its kernels for whole sequences, and for those whose queries context parallelism splits."""
@@ -134,7 +136,7 @@ LAUNCHER_PROFILES = {
         overlaps_products=True,
         shards_over_sequence=True,
         joins_projections=True,
-        attention=AttentionKernel.TUNED,
+        attention=AttentionKernel.FLASH_3,
         **FITTED["launchers"]["torchtitan"],
     ),
     "accelerate": LauncherProfile(
@@ -144,12 +146,13 @@ LAUNCHER_PROFILES = {
         splits_loss=False,
         autocast=True,
         ddp=True,
+        masks_densely=True,
         split_attention=AttentionKernel.STOCK,
         split_speed=FITTED["launchers"]["torchtitan"][
             "split_speed"
         ],  # whose runs had the same code of torch's
     ),
-    "transformers": LauncherProfile("transformers", splits_loss=False, autocast=True),
+    "transformers": LauncherProfile("transformers", splits_loss=False, autocast=True, masks_densely=True),
     "megatron": LauncherProfile(
         "megatron",
         overlaps_stages=True,
@@ -179,6 +182,7 @@ LAUNCHER_PROFILES = {
         all_reduces=True,
         whole_gradients=True,
         half_reductions="all",
+        masks_densely=True,
         splits_loss=False,
     ),
 }

@@ -127,7 +127,9 @@ class TrainingJob:
         tokens = group_tokens(self.recipe, self.micro_batch, self.seq)
         drops = self.recompute not in ("none", "selective") or SAVED_TENSORS in self.runtime_only
         drops |= bool(self.offloaded)
-        return Launch(*model, self.cluster, self.recipe, self.pipeline, self.micro_batches, tokens, drops)
+        return Launch(
+            *model, self.cluster, self.recipe, self.pipeline, self.micro_batches, self.seq or 0, tokens, drops
+        )
 
     def profile(self, launcher: str) -> LauncherProfile:
         """What that launcher's export turns on, which is what a plan for it is priced with."""

@@ -14,6 +14,7 @@ from shardplan.plans.error_range import unchecked
 from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements, spell
 from shardplan.plans.plan import Plan
+from shardplan.pricing.attention_calls import is_masked_densely
 from shardplan.sharding.headroom import FREE_SHARE, usual_headroom
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.workload import Workload, asked_for
@@ -184,6 +185,9 @@ def _skipped_attention(simulation: Simulation) -> Iterator[str]:
     for index, count in zip(routes.structure.decisions, routes.structure.copies, strict=True):
         if (row := routes.analysis.rows[index]).kernel == "attention" and not row.scan:
             call, trains = routes.prices.call(index), routes.analysis.facts[index].needs_gradient
+            if is_masked_densely(call, routes.profile):
+                yield "This launcher computes the scores outside a window too. With --for torch they are skipped."
+                return
             skipped += count * (3 if trains else 1) * row.flops(call) * skipped_share(call)
     skipped *= config.workload.batch / config.sizes.get("batch", routes.analysis.example_batch)
     if skipped and (share := skipped / simulation.model_flops) > NOTABLE_SKIPPING:
@@ -215,17 +219,18 @@ def _misaligned_products(simulation: Simulation) -> Iterator[str]:
     routes, prices = simulation.routes, simulation.routes.prices
     products: dict[int, float] = {}
     for index, count in sorted(zip(routes.structure.decisions, routes.structure.copies, strict=True)):
-        if (row := routes.analysis.rows[index]).kernel == "matmul" and not row.is_routed:
+        row, is_layer = routes.analysis.rows[index], any(routes.analysis.facts[index].weight_operands)
+        if row.kernel == "matmul" and is_layer and not row.is_routed:
             call = prices.local_call(index, routes.sharding.strategy(index))
             if prices.kernels.misalignment(row, call) > 1:
                 products[index] = count * (
                     routes.cost(index).forward_seconds + routes.cost(index).backward_seconds
                 )
-    seconds = sum(products.values()) * routes.config.passes
+    seconds = sum(products.values()) * routes.config.passes / routes.config.mesh.stages
     if seconds > 2 * NOTABLE_WASTE * simulation.step_seconds:
         node = routes.analysis.nodes[max(products, key=products.__getitem__)]
         yield (
-            f"Products whose widths on a device are no multiples of {ALIGNMENT} take {format_seconds(seconds)} a step, "
+            f"Layers whose widths on a device are no multiples of {ALIGNMENT} take {format_seconds(seconds)} a step, "
             f"most of all {node.kind} in '{node.module or node.name}'. "
             "Padding the widths would make them up to three times as fast."
         )

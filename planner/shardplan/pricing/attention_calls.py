@@ -2,12 +2,11 @@
 
 from shardplan.cluster.hardware import AttentionKernel, Device
 from shardplan.costs.launcher_profiles import LauncherProfile
-from shardplan.costs.number_formats import has_float4
 from shardplan.graph.dtypes import ITEMSIZE
 from shardplan.graph.nodes import Call
 from shardplan.graph.ops import work
 from shardplan.graph.ops.ring_steps import HEAD_ALIGNMENT
-from shardplan.graph.ops.visibility import BLOCK, BLOCKS, MASK, SEGMENTS, SINKS, Reach, has, has_patterns
+from shardplan.graph.ops.visibility import BLOCK, BLOCKS, MASK, SEGMENTS, SINKS, Reach, has
 from shardplan.pricing.operator_cost import ExtraBytes
 
 IN_RING = "in_ring"
@@ -21,21 +20,35 @@ def splits_queries(call: Call) -> bool:
 
 
 def kernel_for(call: Call, profile: LauncherProfile, device: Device) -> AttentionKernel:
+    """No flash kernel takes float32."""
+    if ITEMSIZE[call.dtype] > 2:
+        return AttentionKernel.STOCK
     kernel = profile.split_attention if splits_queries(call) else profile.attention
-    if ITEMSIZE[call.dtype] > 2 or (kernel is AttentionKernel.STOCK and not _suits_cudnn(call, device)):
-        return AttentionKernel.FLASH_2
-    return kernel
+    falls_back = kernel is AttentionKernel.STOCK and not _suits_cudnn(call, device)
+    return AttentionKernel.FLASH_2 if falls_back else kernel
 
 
 def _suits_cudnn(call: Call, device: Device) -> bool:
     """Its limits in torch 2.13's sdp_utils.cpp. A call with a mask may reach it too, but no timing shows that."""
     reach, widths = Reach.of(call), (call.operand(0)[-1], call.shape[-1])
-    is_masked = has(call, MASK) or has_patterns(call) or reach.window < reach.tokens
-    is_narrow = max(widths) <= (128 if has_float4(device) else 256) or widths == (192, 128)
+    is_masked = reach.window < reach.tokens or any(has(call, slot) for slot in (MASK, SINKS, BLOCKS))
+    is_narrow = max(widths) <= device.efficiency.widest_head or widths == (192, 128)
     return is_narrow and not is_masked and not call.attrs.get("softcap")
 
 
-def lacks_grouped_kernel(call: Call) -> bool:
+def is_masked_densely(call: Call, profile: LauncherProfile) -> bool:
+    reach = Reach.of(call)
+    return profile.masks_densely and reach.window < reach.tokens and not call.attrs.get("unfused")
+
+
+def dense_mask_bytes(call: Call) -> int:
+    """Each call saves its own additive copy of the mask, and transformers then repeats grouped keys and values."""
+    (samples, heads, queries, _), (_, key_heads, keys, _) = call.shape, call.operand(1)
+    repeated = (work.operand_bytes(call, 1) + work.operand_bytes(call, 2)) * (heads // max(key_heads, 1) - 1)
+    return samples * queries * keys * ITEMSIZE[call.dtype] + max(repeated, 0)
+
+
+def runs_groups_in_blocks(call: Call) -> bool:
     """Flash attention takes no mask and no float32, so such grouped heads run in blocks that backward repeats."""
     is_grouped = len(call.shape) == 4 and call.operand(0)[1] > call.operand(1)[1]
     return is_grouped and (ITEMSIZE[call.dtype] > 2 or has(call, MASK))
@@ -83,7 +96,7 @@ def block_workspace(call: Call) -> ExtraBytes:
         forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
         return ExtraBytes(0, forward, forward + scores)
     bias = mask * group * itemsize  # a group's heads are rows of one head, each with its copy of the mask
-    if is_short and queries == reach.tokens and not lacks_grouped_kernel(call):
+    if is_short and queries == reach.tokens and not runs_groups_in_blocks(call):
         return ExtraBytes(bias, visible + mask)  # it is one call, which keeps its mask for backward
     rows = work.result_bytes(call) * min(queries, BLOCK) // max(queries, 1)
     widening = 1 + HEAD_ALIGNMENT * has_sinks / call.shape[-1]  # sinks are a key with a feature of its own

@@ -30,9 +30,11 @@ from shardplan.graph.passes.loss_heads import FusedLossPart
 from shardplan.graph.quantization import Quantized, suits
 from shardplan.pricing.attention_calls import (
     block_workspace,
+    dense_mask_bytes,
+    is_masked_densely,
     kernel_for,
-    lacks_grouped_kernel,
     lacks_tiled_kernel,
+    runs_groups_in_blocks,
     splits_queries,
 )
 from shardplan.pricing.operator_cost import ExtraBytes
@@ -51,6 +53,8 @@ LOSS_PASSES = 3
 """On a GPU, a cross-entropy's forward reads the logits for their maximum and sum, reads them again, and writes."""
 CPU_REWRITING = 0.7
 """On a CPU, the time of a pass in place as a share of one into another buffer: fitted to whole steps."""
+WHOLE_WIDTHS = "whole_widths"
+"""The attribute of a rank's product that has `n` and `k` as they were before it was split."""
 _CONVOLUTIONS = work.convolution_flops, work.transposed_convolution_flops
 
 
@@ -157,10 +161,19 @@ class Kernels:
         return rates.slowed(1 / self._profile.split_speed) if splits_queries(call) else rates
 
     def misalignment(self, row: Operator, call: Call) -> float:
-        """The widths of a layer are the rows of the matrices in all three of its products."""
-        is_cublas = self._has_multiprocessors and row.flops not in _CONVOLUTIONS and ITEMSIZE[call.dtype] == 2
-        _, n, k, *_ = product_of(row, call)
-        return misalignment_slowdown(n, k) if is_cublas and not self._profile.pads_vocabulary else 1.0
+        """The widths of a layer are the rows of the matrices in all three of its products.
+
+        A `call` has the fullest rank's widths. If only the whole's are misaligned, another rank sets the pace.
+        """
+        is_padded = self._profile.pads_vocabulary and row.fusion  # of products, only a head shares a kernel
+        if (
+            is_padded
+            or not self._has_multiprocessors
+            or row.flops in _CONVOLUTIONS
+            or ITEMSIZE[call.dtype] != 2
+        ):
+            return 1.0
+        return misalignment_slowdown(*product_of(row, call)[1:3], *call.attrs.get(WHOLE_WIDTHS, ()))
 
     def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> Runs:
         """`gradients` is the bytes that backward makes for each operand."""
@@ -192,6 +205,8 @@ class Kernels:
         needs = facts.operand_gradients
         if row.scan:
             return ExtraBytes(forward_workspace=row.scan.work(call).forward_workspace)
+        if row.kernel == "attention" and is_masked_densely(call, self._profile):
+            return ExtraBytes(stash=dense_mask_bytes(call))
         if row.kernel == "attention" and self._is_own:
             return block_workspace(call)
         if row.kernel == "matmul" and isinstance(mark := row.fusion, FusedLossPart):
@@ -268,7 +283,9 @@ class Kernels:
     def _attention(self, row: Operator, call: Call) -> Runs:
         density, in_blocks = work.attention_density(call), self._is_own and lacks_tiled_kernel(call)
         reach = Reach.of(call)
-        if in_blocks and reach.window < reach.tokens:
+        if is_masked_densely(call, self._profile):
+            density = 1
+        elif in_blocks and reach.window < reach.tokens:
             # A block also computes the scores that only its other queries see.
             density = min(density + BLOCK / reach.tokens, 0.5 if reach.is_causal and density <= 0.5 else 1)
         keys, head_size = density * call.operand(1)[-2], (call.operand(0)[-1] + call.shape[-1]) / 2
@@ -277,7 +294,7 @@ class Kernels:
         forward = Run(self._attention_rates("attention", call).attention_seconds(scores, moved), 2)
         rates = self._attention_rates("attention_backward", call)
         backward = Run(rates.attention_seconds(scores, 2 * moved, ATTENTION_BACKWARD), 2)
-        repeats = in_blocks or (self._is_gpu and lacks_grouped_kernel(call))
+        repeats = in_blocks or (self._is_gpu and runs_groups_in_blocks(call))
         return forward, total([forward, backward]) if repeats else backward
 
     def _unfused_attention(self, call: Call) -> Runs:

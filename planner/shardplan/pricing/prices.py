@@ -24,7 +24,7 @@ from shardplan.pricing.expert_moves import RowMoves, routing_of
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.operator_cost import OperatorCost as OperatorCost
 from shardplan.pricing.operator_cost import PricedCollective as PricedCollective
-from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run
+from shardplan.pricing.operator_kernels import NOTHING, WHOLE_WIDTHS, Kernels, Run, product_of
 from shardplan.pricing.ring_costs import ring_cost
 from shardplan.resharding import Layout, PathTable
 from shardplan.sharding.caching import cached_by
@@ -218,7 +218,12 @@ class Prices:
             None if shape is None or layout is None else self.tables.shard(shape, layout)
             for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
         )
-        return replace(whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output))
+        row, attrs = self.analysis.rows[index], whole.attrs
+        if row.kernel == "matmul" and not row.is_routed:
+            attrs = {**attrs, WHOLE_WIDTHS: product_of(row, whole)[1:3]}
+        return replace(
+            whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output), attrs=attrs
+        )
 
     def routing_axes(self, strategy: Strategy) -> tuple[int, ...]:
         """Those over which rows really travel to their experts, or keys and values round a ring."""

@@ -38,6 +38,7 @@ class Launch:
     recipe: Recipe
     pipeline: Pipeline | None
     micro_batches: int
+    seq: int
     tokens: int
     """Of a micro-batch, in one tensor-parallel group."""
     drops_activations: bool
@@ -56,9 +57,10 @@ class Launch:
     def needs_runtime(self) -> bool:
         """Whether plain FSDP2 and DTensor cannot run it: they neither cut a model nor split or pad its experts.
 
-        Nor does transformers' own attention skip the scores between packed documents.
+        Nor does transformers' own attention skip the scores between packed documents, or outside a window.
         """
-        if document_length_of(self.graph):
+        reaches = (node.attrs.get(key) for node in self.graph.nodes for key in ("window", "segment_length"))
+        if document_length_of(self.graph) or any(each and each < self.seq for each in reaches):
             return True
         recipe = self.recipe
         ways = recipe.shard * (recipe.cp * recipe.ulysses if recipe.shard > 1 or recipe.zero < 3 else 1)
@@ -167,7 +169,9 @@ def profile_for(config: ParallelConfig) -> LauncherProfile:
     tokens = group_tokens(recipe, config.micro_batch, workload.seq)
     recompute = (config.pipeline or config).recompute
     drops = (recompute.blocks > 0 and not recompute.selective) or bool(config.saved)
-    launch = Launch(*model, config.cluster, recipe, config.pipeline, config.passes, tokens, drops)
+    launch = Launch(
+        *model, config.cluster, recipe, config.pipeline, config.passes, workload.seq or 0, tokens, drops
+    )
     return launch.narrowed(workload.profile)
 
 

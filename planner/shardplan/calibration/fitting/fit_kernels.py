@@ -9,7 +9,7 @@ import numpy as np
 from shardplan.calibration.fitting.least_squares import Times, fit_factors, median_error
 from shardplan.calibration.timings import Fit, KernelTiming, Measurements
 from shardplan.cluster import Device
-from shardplan.cluster.hardware import PRECISIONS, Efficiency
+from shardplan.cluster.hardware import PRECISIONS
 from shardplan.costs.kernel_time import kernel_seconds
 
 _KINDS = ("memory", "matmul", "attention", "attention_backward")  # each is also its efficiency's name
@@ -36,17 +36,10 @@ def fit_device(start: Device, measured: Measurements, *, has_datasheet: bool) ->
             before, after = (median_error(_predicted(each, timings), seconds) for each in (start, device))
             fits.append(Fit(f"{kind.replace('_', ' ')} kernels", len(timings), before, after))
     if has_datasheet:
-        device = _with_tuned_attention(device, start.efficiency)
+        device = replace(device, efficiency=device.efficiency.with_tuned_as(start.efficiency))
     if measured.launch_seconds is not None:  # only now, since the kernels were timed without autograd's work
         device = replace(device, launch_seconds=measured.launch_seconds)
     return device, fits
-
-
-def _with_tuned_attention(device: Device, usual: Efficiency) -> Device:
-    """An older torch may have timed a slower kernel than a launcher brings, so that one keeps pace with products."""
-    own = device.efficiency
-    tuned = usual.attention * usual.tuned_attention * (own.matmul / usual.matmul)
-    return replace(device, efficiency=own._replace(tuned_attention=min(max(tuned / own.attention, 1), 4)))
 
 
 def _with_peaks(device: Device, timings: Sequence[KernelTiming]) -> Device:

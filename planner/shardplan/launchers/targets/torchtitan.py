@@ -131,7 +131,7 @@ class Torchtitan(Launcher):
         )
         if (decoder := job.model.decoder) and (vocab := decoder.padded_vocab(job.recipe.tp)) > decoder.vocab:
             yield f"The vocabulary is padded from {decoder.vocab} to {vocab}, so that it splits evenly."
-        if kernel(job) == "Varlen":
+        if kernel(job) == "Varlen" and job.cluster.device.has_flash_3:
             yield "Its attention needs FlashAttention-3 on Hopper, and FlashAttention-4 on Blackwell."
         if job.options.number_format:
             yield f"Its {job.options.precision} layers need the nightly torchao that torchtitan's README names."
