@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.predictions import fitting, published
 from benchmarks.predictions.fitting import Constants, robust
-from benchmarks.predictions.linearised import NUDGE, Linearised, Simulators
+from benchmarks.predictions.linearised import Linearised, Simulators
 from benchmarks.predictions.published import GIB, Run
 from benchmarks.predictions.step_constants import FOLDS_FILE, MOST, PRIOR, tables
 from shardplan.cluster.fitted import merged
@@ -64,15 +64,6 @@ def moves(constants: Constants, centre: Constants) -> np.ndarray:
 
 def solved(centre: Constants, errors: np.ndarray, slopes: np.ndarray, weights: np.ndarray) -> Constants:
     return fitting.fit(lambda c: weights * robust(errors + slopes @ moves(c, centre)), PRIOR, MOST, PULL)
-
-
-def corrected(slopes: np.ndarray, move: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Schubert's form of Broyden's update, in which a run gains no slope in a constant that it does not depend on.
-
-    With stale slopes, a constant that has ceased to matter would be pushed on in every round.
-    """
-    felt = move * (slopes != 0)
-    return slopes + felt * ((change - slopes @ move) / np.maximum(felt @ move, NUDGE**2))[:, None]
 
 
 def ranges(runs: Sequence[Run], kinds: Sequence[str], errors: np.ndarray) -> dict[str, dict[str, float]]:
@@ -123,16 +114,14 @@ def fit(folder: Path) -> dict:
         first = simulators.linearised(constants, list(PRIOR))
         runs, found = ([each for each, it in zip(side, first, strict=True) if it] for side in (asked, first))
         slopes, weights = np.array([each.slopes for each in found]), weights_of(runs)
-        measured_logs = np.log([run.seconds for run in runs])
-        centre, errors = constants, np.array([each.log_seconds for each in found]) - measured_logs
-        for number in range(1, ROUNDS + 1):
+        for number in range(ROUNDS):
+            found = list(filter(None, simulators.linearised(constants, []))) if number else found
+            centre, errors = (
+                constants,
+                np.array([each.log_seconds for each in found]) - np.log([r.seconds for r in runs]),
+            )
             constants = solved(centre, errors, slopes, weights)
-            found = list(filter(None, simulators.linearised(constants, [])))
-            later = np.array([each.log_seconds for each in found]) - measured_logs
-            slopes = corrected(slopes, moves(constants, centre), later - errors)
-            centre, errors = constants, later
-            print(f"Round {number}: median error {np.median(abs(errors)):.1%}", file=sys.stderr)
-    constants = solved(centre, errors, slopes, weights)
+            print(f"Round {number + 1}: median error {np.median(abs(errors)):.1%}", file=sys.stderr)
     models, kinds = np.array([run.model for run in runs]), [each.kind for each in found]
     folds = {
         str(name): solved(centre, errors, slopes, weights * (models != name)) for name in sorted(set(models))

@@ -33,8 +33,13 @@ PRIOR |= {"foundry.ampere": 0.6, "foundry.hopper": 0.6}  # only to describe its 
 PRIOR |= {"torchtitan.split_speed": 0.9, "torchtitan.fused_hiding": 0.5}
 PRIOR |= {"megatron.host": 2.0, "megatron.streaming": 1.2, "megatron.held": 0.3}
 PRIOR |= {"megatron.fused_hiding": 0.7, "megatron.graphed_host": 0.2}
-PRIOR |= {"megatron.expert_launch": 0.25, "megatron.grouped": 0.8, "megatron.paired_hiding": 0.5}
-MOST = {"megatron.host": 10, "megatron.expert_launch": 4, "megatron.streaming": 2}
+PRIOR |= {"megatron.expert_launch": 0.25, "megatron.unfused_speed": 1.0, "megatron.paired_hiding": 0.5}
+MOST = {
+    "megatron.host": 10,
+    "megatron.expert_launch": 4,
+    "megatron.streaming": 2,
+    "megatron.unfused_speed": 2,
+}
 
 
 def tables(constants: Constants) -> dict:

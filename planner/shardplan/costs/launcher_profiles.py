@@ -89,6 +89,8 @@ class LauncherProfile:
     """The memory bandwidth that its fused kernels reach, as a multiple of the device's usual share."""
     grouped: float = 1.0
     """The speed of its experts' products, as a multiple of that of the device's best grouped kernel."""
+    unfused_speed: float = 1.0
+    """That of the strided and broadcast kernels for its experts' clamps and biases, as a share of other eager ones'."""
     host: float = 1.0
     """Its host time for a kernel, as a multiple of eager PyTorch's."""
     expert_launch: float = 0.0
@@ -171,6 +173,7 @@ LAUNCHER_PROFILES = {
         offloads_blocks=True,
         trains_prediction_layers=True,
         pads_vocabulary=True,
+        grouped=0.8,  # an estimate: a little lower, a product for each expert wins, so no fit can settle it
         joins_projections=True,
         attention=AttentionKernel.TUNED,
         split_attention=AttentionKernel.TUNED,

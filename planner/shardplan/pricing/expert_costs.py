@@ -213,14 +213,18 @@ def _clamped_bytes(tensors: RowTensors) -> int:
 def _megatron_unfused(kernels: Kernels, tensors: RowTensors) -> tuple[list[Run], list[Run]]:
     """Forward and backward, what its `TEGroupedMLP` leaves to eager PyTorch, counted in passes over each tensor."""
     forward, backward, load = [], [], tensors.load
+
+    def eager(nbytes: float, calls: float) -> Run:
+        return kernels.eager(nbytes / kernels.unfused_speed, calls)
+
     if clamped := _clamped_bytes(tensors):
         # Two clamps and a join; then their masks, their choices and a join.
-        forward.append(kernels.eager(4 * clamped, 3))
-        backward.append(kernels.eager(8 * clamped, 7))
+        forward.append(eager(4 * clamped, 3))
+        backward.append(eager(8 * clamped, 7))
     if (EXPERT, FEATURES) in tensors.program.body.weights.values():
         # Each expert's bias, times each row's score.
-        forward.append(kernels.eager(6 * load.rows_bytes, 2 * load.experts + 1))
-        backward.append(kernels.eager(8 * load.rows_bytes, 4 * load.experts + 2))
+        forward.append(eager(6 * load.rows_bytes, 2 * load.experts + 1))
+        backward.append(eager(8 * load.rows_bytes, 4 * load.experts + 2))
     return forward, backward
 
 

@@ -99,7 +99,7 @@ class Kernels:
         self.streaming = self._rates("memory", "float32")
         self.host_seconds = device.host_seconds * device.correction * profile.host
         self._profile, self._is_own, self._device = profile, profile.is_own, device
-        self.keeps_quantized = profile.keeps_quantized
+        self.keeps_quantized, self.unfused_speed = profile.keeps_quantized, profile.unfused_speed
         self._is_gpu = device.name != "cpu"
         self._eager = device.efficiency.eager * usual / share  # these are torch's kernels under any launcher
         self._has_multiprocessors = device.multiprocessors > 0
