@@ -278,7 +278,10 @@ def test_the_range_is_that_of_the_plans_kind(monkeypatch, kind, cluster, options
 @pytest.mark.skipif(not published.FOLDER.is_dir(), reason="needs the published measurements")
 def test_published_runs_fall_in_their_ranges_and_take_their_memory():
     older = [run for run in published.runs(published.FOLDER) if run.table == "older"]
+    outside = 0
     for run in [run for run in older if run.source == "simumax"][::5]:
         plan = shardplan.estimate(run.graph, run.cluster(), **run.options)
-        assert plan.step_seconds_range[0] < run.seconds < plan.step_seconds_range[1]
+        assert plan.step_seconds == pytest.approx(run.seconds, rel=0.08)
+        outside += not plan.step_seconds_range[0] < run.seconds < plan.step_seconds_range[1]
         assert plan.memory.peak_bytes / 2**30 == pytest.approx(float(run.row["peak_allocated_gib"]), rel=0.05)
+    assert outside <= 1  # a range is set to hold nine runs in ten

@@ -83,7 +83,7 @@ def test_the_leaner_plan_is_taken_where_the_times_are_within_a_hundredth(monkeyp
     """Keeping the weights gathered for a whole step gains little on fast links."""
     monkeypatch.setattr("shardplan.search.hedging.GAIN_FOR_MEMORY", 1)  # or a slower network would undo it
     hardware = load_cluster("h100:8x8").to_dict()
-    hardware["device"]["overlap"] = 0.24
+    hardware["device"]["overlap"] = 0.18
     request = {"cluster": hardware, "mesh": "64"}
     plan, fastest = (shardplan.plan("llama3-8b", **request, memory_limit=most) for most in (None, "75.1 GiB"))
     assert fastest.step_seconds < plan.step_seconds <= 1.01 * fastest.step_seconds

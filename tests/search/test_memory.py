@@ -152,14 +152,14 @@ def test_a_tight_job_beats_whole_blocks_within_both_limits():
     options = JOB | {"mesh": "4"}
     plan, on_device, on_a_small_host = (
         shardplan.plan(llama(8), "h100:4", **options | more)
-        for more in ({}, {"offload": "none"}, {"host_memory": "1 GiB"})
+        for more in ({}, {"offload": "none"}, {"host_memory": "512 MiB"})
     )
     plain = min(each.step_seconds for each in plan.baselines if each.fits)
     assert plan.solver.bound_seconds < plan.step_seconds <= on_device.step_seconds < 0.98 * plain
     assert plan.saved_tensors.offloaded
     assert on_device.saved_tensors.recomputed
     assert (on_device.saved_tensors.offloaded, on_device.memory.host_bytes) == ([], 0)
-    assert on_a_small_host.memory.host_bytes <= 2**28 < plan.memory.host_bytes
+    assert on_a_small_host.memory.host_bytes <= 2**27 < plan.memory.host_bytes
     assert all(each.fits for each in (plan, on_device, on_a_small_host))
     assert simulate_routes(Reading(plan).routes()).step_seconds == pytest.approx(plan.step_seconds)
     dry = shardplan.validate(plan, dry_run=True)
