@@ -4,6 +4,7 @@ import pytest
 
 import shardplan
 from shardplan.cluster.hardware import AttentionKernel
+from shardplan.cluster.loading import load_cluster
 from shardplan.cluster.presets import preset
 from shardplan.costs.launcher_profiles import profile_of
 from shardplan.costs.number_formats import MXFP8
@@ -16,7 +17,7 @@ from shardplan.pricing.attention_calls import IN_RING, kernel_for
 from shardplan.pricing.operator_kernels import Kernels
 from shardplan.sharding.workload import with_kernels
 
-STOCK, TUNED, FLASH_3, FLASH_2 = AttentionKernel
+STOCK, TUNED, FLASH_3, FLASH_2, FLEX = AttentionKernel
 LONG = 131_072
 LLAMA = {
     "model_type": "llama",
@@ -49,7 +50,7 @@ def attention(queries=4096, widths=(128, 128), dtype="bfloat16", **attrs):
         (attention(document_length=512), "torchtitan", "h100", FLASH_3),
         (attention(document_length=4096), None, "h100", STOCK),
         (attention(1024, dtype="float32"), None, "b200", STOCK),
-        (attention(1024), "torchtitan", "h100", FLASH_2),
+        (attention(1024), "torchtitan", "h100", FLEX),
         (attention(1024), "accelerate", "h100", STOCK),
         (attention(1024, window=512), "megatron", "h100", TUNED),
     ],
@@ -90,6 +91,47 @@ def test_a_cluster_file_can_describe_an_older_torch():
     assert long_step(cluster(flash_attention=0.1), "cp=2").causal_mfu < 0.1
 
 
+def by_numbers(compute, **more):
+    device = {"memory": "80 GiB", "compute": compute, "memory_bandwidth": "3.35 TB/s"} | more
+    return {"device": device, "levels": [{"size": 2, "bandwidth": "450 GB/s"}]}
+
+
+@pytest.mark.parametrize(("name", "compute"), [("a100-80gb", 312e12), ("h100", 989e12), ("b200", 2250e12)])
+def test_a_device_given_by_its_numbers_splits_queries_about_as_fast_as_its_preset(name, compute):
+    given, known = (long_step(each, "cp=2").step_seconds for each in (by_numbers(compute), f"{name}:2"))
+    assert given == pytest.approx(known, rel=0.15)
+
+
+@pytest.mark.parametrize("kernel", AttentionKernel)
+def test_more_compute_never_slows_attention(kernel):
+    devices = [load_cluster(by_numbers(100e12 * 1.1**n)).device for n in range(60)]
+    speeds = [round(each.attention_share(kernel) * each.peak_flops("bfloat16"), -6) for each in devices]
+    assert speeds == sorted(speeds)
+
+
+def test_torchtitan_compiles_its_split_attention_however_slow_the_stock_kernel_is():
+    """The release's plans describe an H100 so."""
+    slow = by_numbers(
+        989e12, efficiency={"attention": 0.19, "attention_backward": 0.18, "tuned_attention": 3.3}
+    )
+    given, known = (long_step(each, "cp=2", launcher="torchtitan").step_seconds for each in (slow, "h100:2"))
+    assert given == pytest.approx(known, rel=0.15)
+
+
+def test_odd_widths_slow_a_device_whose_numbers_show_tensor_cores():
+    def loss(compute):
+        odd, even = (
+            shardplan.estimate(
+                LLAMA | {"vocab_size": n}, by_numbers(compute), recipe="shard=2", batch=16, seq=1024
+            )
+            for n in (65_535, 65_536)
+        )
+        return odd.step_seconds / even.step_seconds
+
+    assert loss({"float32": 67e12, "bfloat16": 989e12}) > 1.3
+    assert loss(989e12) == pytest.approx(1, abs=0.01)
+
+
 def test_torchtitan_has_no_kernel_of_its_own_on_amd():
     own, titan = (
         long_step("mi300x:2", "shard=2", launcher=each).step_seconds for each in (None, "torchtitan")
@@ -118,7 +160,10 @@ def test_only_the_runtime_skips_the_scores_outside_a_window():
 def head_seconds(width, dtype="bfloat16", tokens=8192, device="a100-80gb", launcher=None):
     call = Call(((tokens, 2048), (width, 2048)), (dtype,) * 2, (tokens, width), dtype, {})
     kernels = Kernels(preset(device).device, profile_of(launcher))
-    return sum(run.seconds for run in kernels._product(OPERATORS["linear"], call, (1, 1)))
+    row = OPERATORS["linear"]
+    return sum(
+        run.seconds for run in kernels._product(row, call, (1, 1), kernels.misalignment(row, call, call))
+    )
 
 
 def test_a_width_that_is_no_multiple_of_8_slows_a_product_in_half_precision_on_a_gpu():
@@ -152,7 +197,6 @@ def test_megatron_pads_its_vocabulary_and_no_other_width():
 
 
 def test_joined_projections_quantize_their_input_once():
-
     graph = at_precision(from_config(LLAMA).graph(1024), "bf16-mixed")
 
     def conversions(launcher):

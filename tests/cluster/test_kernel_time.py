@@ -121,7 +121,7 @@ def test_the_power_limit_slows_only_the_kernels_that_would_exceed_it():
     shares = {"matmul": 0.8, "attention": 0.3, "tuned_attention": 2.5, "float8": 0.5, "sustained": 0.75}
     device = device_of({"preset": "h100", "efficiency": shares})
     assert [*map(device.product_share, ("bfloat16", "float8"))] == pytest.approx([0.6, 0.4])
-    assert [*map(device.attention_share, AttentionKernel)] == pytest.approx([0.3, 0.6, 0.6, 0.3])
+    assert [*map(device.attention_share, AttentionKernel)] == pytest.approx([0.3, 0.6, 0.6, 0.3, 0.35])
 
 
 @pytest.mark.parametrize("fields", [BY_NUMBERS, "cpu", {"preset": "h100", "efficiency": 0.5}])

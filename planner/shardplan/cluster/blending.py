@@ -50,6 +50,7 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
     )
     matmul = share("bfloat16", lambda each: each.product_share("bfloat16"))
     attention = attention_share(AttentionKernel.STOCK)
+    tuned = rate(map(attention_share, (AttentionKernel.TUNED, AttentionKernel.FLASH_3)))
     streaming = rate(
         each.efficiency.memory * each.memory_bytes_per_second / each.correction for each in devices
     )
@@ -62,9 +63,8 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
         float8=share("float8", lambda each: each.product_share("float8")) / matmul,
         float4=share("float4", lambda each: each.product_share("float4")) / matmul,
         grouped=share("bfloat16", lambda each: each.product_share("bfloat16", grouped=True)) / matmul,
-        tuned_attention=rate(map(attention_share, (AttentionKernel.TUNED, AttentionKernel.FLASH_3)))
-        / attention,
-        flash_attention=attention_share(AttentionKernel.FLASH_2),
+        tuned_attention=tuned / attention,
+        flash_attention=rate(map(attention_share, (AttentionKernel.FLASH_2, AttentionKernel.FLEX))),
         **{key: delay(getattr(each.efficiency, key) for each in devices) for key in _LOSSES},
         **{key: rate(getattr(each.efficiency, key) for each in devices) for key in _MULTIPLES},
     )

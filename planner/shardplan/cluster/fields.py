@@ -10,12 +10,12 @@ from shardplan.cluster.hardware import (
     LINK_KINDS,
     MOST_CROWDING,
     PRECISIONS,
-    USUAL_EFFICIENCY,
     USUAL_OVERLAP,
     Device,
     Efficiency,
     Level,
     plausible_without_unit,
+    usual_efficiency,
 )
 from shardplan.errors import InputError, suggestion
 from shardplan.inputs import units
@@ -74,6 +74,8 @@ def device_from(value: object, where: str) -> Device:
             f"The reserve of {where}, {units.format_bytes(reserve)}, leaves none of its "
             f"{units.format_bytes(memory)} of memory. State a smaller reserve."
         )
+    peaks = _peaks(fields["compute"], f"the compute of {where}")
+    usual = usual_efficiency(peaks[PRECISIONS.index("bfloat16")])
     return Device(
         name=_name(fields.get("name", "custom"), where),
         memory_bytes=memory,
@@ -82,8 +84,8 @@ def device_from(value: object, where: str) -> Device:
         memory_bytes_per_second=_amount(
             fields["memory_bandwidth"], "B/s", f"the memory bandwidth of {where}"
         ),
-        flops=_peaks(fields["compute"], f"the compute of {where}"),
-        efficiency=efficiency_from(fields.get("efficiency", {}), where),
+        flops=peaks,
+        efficiency=efficiency_from(fields.get("efficiency", {}), where, usual),
         host_seconds=_amount(fields.get("host", 0), "s", f"the host time of {where}", zero=True),
         stragglers=_ratio(fields.get("stragglers", 0), f"'stragglers' in {where}", 0, 1),
         overlap_slowdown=_ratio(fields.get("overlap", USUAL_OVERLAP), f"the overlap of {where}", 0, 1),
@@ -100,8 +102,8 @@ def device_from(value: object, where: str) -> Device:
     )
 
 
-def efficiency_from(value: object, where: str, usual: Efficiency = USUAL_EFFICIENCY) -> Efficiency:
-    """One number stands for products, attention and memory alike, and is all that is lost."""
+def efficiency_from(value: object, where: str, usual: Efficiency) -> Efficiency:
+    """One number stands for products, attention and memory alike, whatever their shapes."""
     what = f"the efficiency of {where}"
     if not isinstance(value, Mapping):
         share = _ratio(value, what, 0.001, 1)

@@ -37,7 +37,9 @@ class AttentionKernel(Enum):
     FLASH_3 = auto()
     """Or 4. As fast as that on the devices that have outgrown FlashAttention-2, and the stock kernel on others."""
     FLASH_2 = auto()
-    """FlashAttention-2, which uses nothing that came after Ampere. It stands for FlexAttention too."""
+    """FlashAttention-2, which uses nothing that came after Ampere."""
+    FLEX = auto()
+    """FlexAttention. It has FlashAttention-2's limit, but is compiled, so a slow stock kernel does not hold it back."""
 
 
 class Efficiency(NamedTuple):
@@ -86,6 +88,14 @@ class Efficiency(NamedTuple):
 USUAL_EFFICIENCY = Efficiency(0.782, 0.644, 0.605, 0.676, 0.823, 1.0, 1.0, 0.168, 0.959)
 """Of a device given only by its numbers: a mean of five GPUs, in which traffic stands for what tiles lose."""
 USUAL_OVERLAP = 0.244
+FLASH_2_FLOPS, FLASH_2_LEAST_SHARE = 346e12, 0.16
+"""What FlashAttention-2 keeps up on a Hopper, and its share of a Blackwell's peak."""
+
+
+def usual_efficiency(half_flops: float) -> Efficiency:
+    """Of a device with this peak in half precision. One that is fast enough has outgrown FlashAttention-2."""
+    share = max(FLASH_2_FLOPS / half_flops, FLASH_2_LEAST_SHARE) / USUAL_EFFICIENCY.sustained
+    return USUAL_EFFICIENCY._replace(flash_attention=share if share < USUAL_EFFICIENCY.attention else 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +142,10 @@ class Device:
         return self._sustained(own.matmul * narrow * (own.grouped if grouped else 1))
 
     @property
+    def has_tensor_cores(self) -> bool:
+        return self.peak_flops("float16") > self.peak_flops("float32")
+
+    @property
     def has_flash_3(self) -> bool:
         return self.efficiency.flash_attention < 1
 
@@ -140,11 +154,13 @@ class Device:
         own = self.efficiency
         # No attention kernel beats a plain product, however fast the stock one was measured to be.
         tuned = min(own.attention * own.tuned_attention, max(own.attention, own.matmul))
+        newest = tuned if self.has_flash_3 else own.attention
         burst = {
             AttentionKernel.STOCK: own.attention,
             AttentionKernel.TUNED: tuned,
-            AttentionKernel.FLASH_3: tuned if self.has_flash_3 else own.attention,
+            AttentionKernel.FLASH_3: newest,
             AttentionKernel.FLASH_2: min(own.attention, own.flash_attention),
+            AttentionKernel.FLEX: min(newest, own.flash_attention),
         }[kernel]
         return self._sustained(burst) * (own.attention_backward / own.attention if backward else 1)
 

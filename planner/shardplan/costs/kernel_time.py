@@ -165,8 +165,8 @@ def kernel_rates(
         tail = efficiency.matmul_tail * device.multiprocessors * WAVE_TILE
         return KernelRates(launch, scale / (peak * share), per_byte, efficiency.matmul_traffic, startup, tail)
 
-    is_behind = kernel is AttentionKernel.FLASH_2 and efficiency.flash_attention < efficiency.attention
-    if is_behind and efficiency.attention_startup:
+    is_limited = kernel in (AttentionKernel.FLASH_2, AttentionKernel.FLEX)
+    if is_limited and efficiency.flash_attention < efficiency.attention and efficiency.attention_startup:
         efficiency = efficiency._replace(**FLASH_ATTENTION_2)
     is_backward = kind == "attention_backward"
     return KernelRates(

@@ -139,6 +139,7 @@ LAUNCHER_PROFILES = {
         shards_over_sequence=True,
         joins_projections=True,
         attention=AttentionKernel.FLASH_3,
+        split_attention=AttentionKernel.FLEX,
         **FITTED["launchers"]["torchtitan"],
     ),
     "accelerate": LauncherProfile(
@@ -150,9 +151,8 @@ LAUNCHER_PROFILES = {
         ddp=True,
         masks_densely=True,
         split_attention=AttentionKernel.STOCK,
-        split_speed=FITTED["launchers"]["torchtitan"][
-            "split_speed"
-        ],  # whose runs had the same code of torch's
+        # torchtitan's published runs had the same code of torch's.
+        split_speed=FITTED["launchers"]["torchtitan"]["split_speed"],
     ),
     "transformers": LauncherProfile("transformers", splits_loss=False, autocast=True, masks_densely=True),
     "megatron": LauncherProfile(

@@ -1,5 +1,6 @@
 """A model's forward pass, ending in its loss."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -40,6 +41,12 @@ class Graph(Dataflow):
     def results(self) -> frozenset[str]:
         """Tensors that are seen from outside."""
         return frozenset({self.loss, *self.outputs, *self.updates.values()})
+
+    @cached_property
+    def shortest_reach(self) -> float:
+        """The narrowest window or chunk of its attention, in tokens. Infinite if it has none."""
+        reaches = (node.attrs.get(key) for node in self.nodes for key in ("window", "segment_length"))
+        return min(filter(None, reaches), default=math.inf)
 
     @property
     def kept(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from shardplan.plans.plan import Plan
 from shardplan.plans.reading import options_of, pipeline_of
 from shardplan.sharding.caching import cached
 from shardplan.sharding.config import ParallelConfig
-from shardplan.sharding.launch import Launch, group_tokens
+from shardplan.sharding.launch import Launch
 from shardplan.sharding.options import Options
 from shardplan.sharding.pipeline import Pipeline, Schedule
 from shardplan.sharding.recipe import Recipe, parse_recipe, roles_named
@@ -124,12 +124,10 @@ class TrainingJob:
     @property
     def launch(self) -> Launch:
         model = self.model.graph, self.model.expert_counts, self.options
-        tokens = group_tokens(self.recipe, self.micro_batch, self.seq)
+        sizes = self.micro_batches, self.micro_batch, self.seq or 0
         drops = self.recompute not in ("none", "selective") or SAVED_TENSORS in self.runtime_only
         drops |= bool(self.offloaded)
-        return Launch(
-            *model, self.cluster, self.recipe, self.pipeline, self.micro_batches, self.seq or 0, tokens, drops
-        )
+        return Launch(*model, self.cluster, self.recipe, self.pipeline, *sizes, drops)
 
     def profile(self, launcher: str) -> LauncherProfile:
         """What that launcher's export turns on, which is what a plan for it is priced with."""

@@ -15,6 +15,7 @@ from shardplan.plans.findings import Baseline, SolverReport
 from shardplan.plans.needs import requirements, spell
 from shardplan.plans.plan import Plan
 from shardplan.pricing.attention_calls import is_masked_densely
+from shardplan.pricing.routes import Routes
 from shardplan.sharding.headroom import FREE_SHARE, usual_headroom
 from shardplan.sharding.recompute import Recompute
 from shardplan.sharding.workload import Workload, asked_for
@@ -197,15 +198,22 @@ def _skipped_attention(simulation: Simulation) -> Iterator[str]:
         )
 
 
-def _repeated_products(simulation: Simulation) -> Iterator[str]:
-    routes, mesh = simulation.routes, simulation.config.mesh
-    wasted: dict[int, float] = {}
+def _product_seconds(routes: Routes) -> dict[int, float]:
+    """By decision node that multiplies: its time in a micro-batch, with that of all its copies."""
+    found = {}
     for index, count in sorted(zip(routes.structure.decisions, routes.structure.copies, strict=True)):
         row, is_operator = routes.analysis.rows[index], not routes.analysis.nodes[index].is_source
         if row.kernel in ("matmul", "attention") or (row.is_counted and is_operator):
-            splitting = routes.sharding.strategy(index).axes_of(*routes.prices.factoring(index).sizes)
-            seconds = routes.cost(index).forward_seconds + routes.cost(index).backward_seconds
-            wasted[index] = count * seconds * (1 - mesh.size(splitting) / mesh.devices)
+            found[index] = count * (routes.cost(index).forward_seconds + routes.cost(index).backward_seconds)
+    return found
+
+
+def _repeated_products(simulation: Simulation) -> Iterator[str]:
+    routes, mesh = simulation.routes, simulation.config.mesh
+    wasted: dict[int, float] = {}
+    for index, seconds in _product_seconds(routes).items():
+        splitting = routes.sharding.strategy(index).axes_of(*routes.prices.factoring(index).sizes)
+        wasted[index] = seconds * (1 - mesh.size(splitting) / mesh.devices)
     share = sum(wasted.values()) * routes.config.passes / simulation.step_seconds
     if share > NOTABLE_WASTE:
         node = routes.analysis.nodes[max(wasted, key=wasted.__getitem__)]
@@ -215,17 +223,19 @@ def _repeated_products(simulation: Simulation) -> Iterator[str]:
         )
 
 
+def _is_misaligned_layer(routes: Routes, index: int) -> bool:
+    row = routes.analysis.rows[index]
+    if row.kernel != "matmul" or row.is_routed or not any(routes.analysis.facts[index].weight_operands):
+        return False
+    call = routes.prices.local_call(index, routes.sharding.strategy(index))
+    return routes.prices.kernels.misalignment(row, call, routes.prices.call(index)) > 1
+
+
 def _misaligned_products(simulation: Simulation) -> Iterator[str]:
-    routes, prices = simulation.routes, simulation.routes.prices
-    products: dict[int, float] = {}
-    for index, count in sorted(zip(routes.structure.decisions, routes.structure.copies, strict=True)):
-        row, is_layer = routes.analysis.rows[index], any(routes.analysis.facts[index].weight_operands)
-        if row.kernel == "matmul" and is_layer and not row.is_routed:
-            call = prices.local_call(index, routes.sharding.strategy(index))
-            if prices.kernels.misalignment(row, call) > 1:
-                products[index] = count * (
-                    routes.cost(index).forward_seconds + routes.cost(index).backward_seconds
-                )
+    routes = simulation.routes
+    products = {
+        key: each for key, each in _product_seconds(routes).items() if _is_misaligned_layer(routes, key)
+    }
     seconds = sum(products.values()) * routes.config.passes / routes.config.mesh.stages
     if seconds > 2 * NOTABLE_WASTE * simulation.step_seconds:
         node = routes.analysis.nodes[max(products, key=products.__getitem__)]

@@ -15,8 +15,12 @@ IN_RING = "in_ring"
 
 def splits_queries(call: Call) -> bool:
     """Without a causal mask, gathered keys make a plain call of fewer queries."""
+    return IN_RING in call.attrs or _has_some_causal_queries(call)
+
+
+def _has_some_causal_queries(call: Call) -> bool:
     reach = Reach.of(call)
-    return IN_RING in call.attrs or (reach.is_causal and call.operand(0)[-2] < reach.tokens)
+    return reach.is_causal and call.operand(0)[-2] < reach.tokens
 
 
 def kernel_for(call: Call, profile: LauncherProfile, device: Device) -> AttentionKernel:
@@ -58,7 +62,7 @@ def lacks_tiled_kernel(call: Call) -> bool:
     """So do the runtime's windows, segments, sinks and split queries, beside what its fused kernels do not take."""
     reach, key = Reach.of(call), call.operand(1)
     is_tiled = reach.window < reach.tokens or has(call, SEGMENTS) or has(call, SINKS)
-    is_tiled |= reach.is_causal and call.operand(0)[-2] < reach.tokens and key != call.operand(2)
+    is_tiled |= _has_some_causal_queries(call) and key != call.operand(2)
     is_awkward = call.attrs.get("softcap") or call.attrs.get("dropout_p") or key != call.operand(2)
     return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
 
@@ -89,9 +93,8 @@ def block_workspace(call: Call) -> ExtraBytes:
     visible = entries * (samples if has(call, SEGMENTS) or has(call, BLOCKS) else 1)
     mask = entries * samples if has(call, MASK) else visible
     seen = (work.operand_bytes(call, 1) + work.operand_bytes(call, 2)) * keys // length
-    if (
-        is_capped
-    ):  # the capped scores, the masked ones and their softmax; in backward, two gradients and two of those
+    if is_capped:
+        # The capped scores, the masked ones and their softmax; in backward, two gradients and two of those.
         scores = samples * heads * entries * itemsize
         forward = (3 + bool(call.attrs.get("dropout_p"))) * scores + mask + seen * group * (group > 1)
         return ExtraBytes(0, forward, forward + scores)

@@ -215,7 +215,7 @@ def _megatron_unfused(kernels: Kernels, tensors: RowTensors) -> tuple[list[Run],
     forward, backward, load = [], [], tensors.load
 
     def eager(nbytes: float, calls: float) -> Run:
-        return kernels.eager(nbytes / kernels.unfused_speed, calls)
+        return kernels.eager(nbytes / kernels.profile.unfused_speed, calls)
 
     if clamped := _clamped_bytes(tensors):
         # Two clamps and a join; then their masks, their choices and a join.

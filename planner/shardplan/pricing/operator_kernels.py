@@ -1,7 +1,7 @@
 """The kernels that one operator runs on one device, forward and backward, and how long they take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from shardplan.graph.passes.fusion import KEPT_AS, QUANTIZED
 from shardplan.graph.passes.loss_heads import FusedLossPart
 from shardplan.graph.quantization import Quantized, suits
 from shardplan.pricing.attention_calls import (
+    IN_RING,
     block_workspace,
     dense_mask_bytes,
     is_masked_densely,
@@ -53,8 +54,6 @@ LOSS_PASSES = 3
 """On a GPU, a cross-entropy's forward reads the logits for their maximum and sum, reads them again, and writes."""
 CPU_REWRITING = 0.7
 """On a CPU, the time of a pass in place as a share of one into another buffer: fitted to whole steps."""
-WHOLE_WIDTHS = "whole_widths"
-"""The attribute of a rank's product that has `n` and `k` as they were before it was split."""
 _CONVOLUTIONS = work.convolution_flops, work.transposed_convolution_flops
 
 
@@ -93,16 +92,18 @@ class Kernels:
         share = min(usual * profile.streaming, max(usual, BEST_STREAMING))
         grouped = device.efficiency.grouped * profile.grouped
         device = replace(device, efficiency=device.efficiency._replace(memory=share, grouped=grouped))
-        self._rates: Callable[..., KernelRates] = cache(
-            lambda kind, dtype, *kernel: kernel_rates(device, dtype, kind, *kernel)
-        )
+        self.profile, self._device = profile, device
+        self._rates = cache(self._rates_of)
         self.streaming = self._rates("memory", "float32")
         self.host_seconds = device.host_seconds * device.correction * profile.host
-        self._profile, self._is_own, self._device = profile, profile.is_own, device
-        self.keeps_quantized, self.unfused_speed = profile.keeps_quantized, profile.unfused_speed
         self._is_gpu = device.name != "cpu"
         self._eager = device.efficiency.eager * usual / share  # these are torch's kernels under any launcher
         self._has_multiprocessors = device.multiprocessors > 0
+
+    def _rates_of(
+        self, kind: KernelKind, dtype: str, kernel: AttentionKernel = AttentionKernel.STOCK
+    ) -> KernelRates:
+        return kernel_rates(self._device, dtype, kind, kernel)
 
     def moving(self, nbytes: float, calls: float = 1) -> Run:
         return Run(self.streaming.seconds(0, nbytes, max(calls, 1)), calls)
@@ -139,7 +140,7 @@ class Kernels:
         self, number_format: NumberFormat, half_bytes: float, copies: int | None = None, *, scans: bool = True
     ) -> Run:
         """By default into the copies that training needs. Without `scans`, its largest entry is known already."""
-        copies = copies or (number_format.copies_on(self._device) if self.keeps_quantized else 2)
+        copies = copies or (number_format.copies_on(self._device) if self.profile.keeps_quantized else 2)
         scan = [self.moving(half_bytes)] * (scans and number_format.has_tensor_scale)
         return total([*scan, self.moving(number_format.cast_bytes(half_bytes, copies))])
 
@@ -149,42 +150,46 @@ class Kernels:
 
     def ring_startup_seconds(self, call: Call, *, backward: bool) -> float:
         """What these queries' tiles take to start and store, which they do again for each further block of keys."""
-        kind = "attention_backward" if backward else "attention"
-        rates = self._rates(kind, call.dtype, self._profile.split_attention)
+        in_ring = replace(call, attrs={**call.attrs, IN_RING: True})
+        rates = self._attention_rates("attention_backward" if backward else "attention", in_ring)
         scores = Scores(math.prod(call.shape[:-1]), 0, 0, call.shape[-1])
-        return (
-            rates.attention_seconds(scores, 0, ATTENTION_BACKWARD if backward else 1) - rates.launch_seconds
-        )
+        seconds = rates.attention_seconds(scores, 0, ATTENTION_BACKWARD if backward else 1)
+        return seconds - rates.launch_seconds
 
     def _attention_rates(self, kind: KernelKind, call: Call) -> KernelRates:
-        rates = self._rates(kind, call.dtype, kernel_for(call, self._profile, self._device))
-        return rates.slowed(1 / self._profile.split_speed) if splits_queries(call) else rates
+        rates = self._rates(kind, call.dtype, kernel_for(call, self.profile, self._device))
+        return rates.slowed(1 / self.profile.split_speed) if splits_queries(call) else rates
 
-    def misalignment(self, row: Operator, call: Call) -> float:
+    def misalignment(self, row: Operator, call: Call, whole: Call) -> float:
         """The widths of a layer are the rows of the matrices in all three of its products.
 
-        A `call` has the fullest rank's widths. If only the whole's are misaligned, another rank sets the pace.
+        A `call` has the fullest rank's widths. If only the `whole`'s are misaligned, another rank sets the pace.
         """
-        is_padded = self._profile.pads_vocabulary and row.fusion  # of products, only a head shares a kernel
-        if (
-            is_padded
-            or not self._has_multiprocessors
-            or row.flops in _CONVOLUTIONS
-            or ITEMSIZE[call.dtype] != 2
-        ):
+        is_padded = self.profile.pads_vocabulary and row.fusion  # of products, only a head shares a kernel
+        uses_tensor_cores = self._device.has_tensor_cores and ITEMSIZE[call.dtype] == 2
+        if is_padded or not uses_tensor_cores or row.flops in _CONVOLUTIONS:
             return 1.0
-        return misalignment_slowdown(*product_of(row, call)[1:3], *call.attrs.get(WHOLE_WIDTHS, ()))
+        return misalignment_slowdown(*product_of(row, call)[1:3], *product_of(row, whole)[1:3])
 
-    def of(self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None]) -> Runs:
-        """`gradients` is the bytes that backward makes for each operand."""
+    def of(
+        self,
+        row: Operator,
+        call: Call,
+        facts: Facts,
+        gradients: Sequence[int | None],
+        whole: Call | None = None,
+    ) -> Runs:
+        """`gradients` is the bytes that backward makes for each operand. `whole` is the call before it was split."""
         if row.scan:
             both = self._scan(row.scan, call)
         elif row.kernel == "attention":
             both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
-        elif row.kernel == "matmul" and isinstance(row.fusion, FusedLossPart):
-            both = self._fused_head(row, row.fusion, call, facts)
         elif row.kernel == "matmul":
-            both = self._product(row, call, gradients)
+            slowdown = self.misalignment(row, call, whole or call)
+            if isinstance(row.fusion, FusedLossPart):
+                both = self._fused_head(row, row.fusion, call, facts, slowdown)
+            else:
+                both = self._product(row, call, gradients, slowdown)
         elif row.is_counted and row.flops(call):
             both = self._counted(row, call, facts)
         elif row.fusion is None:
@@ -205,9 +210,9 @@ class Kernels:
         needs = facts.operand_gradients
         if row.scan:
             return ExtraBytes(forward_workspace=row.scan.work(call).forward_workspace)
-        if row.kernel == "attention" and is_masked_densely(call, self._profile):
+        if row.kernel == "attention" and is_masked_densely(call, self.profile):
             return ExtraBytes(stash=dense_mask_bytes(call))
-        if row.kernel == "attention" and self._is_own:
+        if row.kernel == "attention" and self.profile.is_own:
             return block_workspace(call)
         if row.kernel == "matmul" and isinstance(mark := row.fusion, FusedLossPart):
             made = sum(work.operand_bytes(call, slot) for slot, need in enumerate(needs) if need)
@@ -215,7 +220,7 @@ class Kernels:
             wide = max(itemsize, 4) * ((itemsize < 4) + mark.is_capped)
             # The gradients that backward is taken to allocate are the stash itself.
             return ExtraBytes(made, rows * call.shape[-1] * (itemsize + wide), -made)
-        if self._is_own and self._quantized(call):  # each product has its own copies of its factors
+        if self.profile.is_own and self._quantized(call):  # each product has its own copies of its factors
             given, weight = (work.operand_bytes(call, slot) // 2 for slot in (0, 1))
             gradient = work.result_bytes(call) // 2
             return ExtraBytes(
@@ -228,13 +233,15 @@ class Kernels:
     def _quantized(self, call: Call) -> Quantized | None:
         """The runtime multiplies a shard whose sizes the format's kernel does not take in half precision."""
         mark: Quantized | None = call.attrs.get(QUANTIZED)
-        return mark if mark and (not self._is_own or suits(mark.format, call.operand(1))) else None
+        return mark if mark and (not self.profile.is_own or suits(mark.format, call.operand(1))) else None
 
     def _conversions(self, mark: Quantized, call: Call, gradients: Sequence[int | None]) -> Runs:
         """Of a linear layer's factors forward, and of its result's gradient backward."""
         convert, result = partial(self.quantizing, mark.format), work.result_bytes(call)
         given, weight = (work.operand_bytes(call, slot) for slot in (0, 1))
-        if not self.keeps_quantized:  # torchao saves factors in float8 unconverted, and converts them again
+        if (
+            not self.profile.keeps_quantized
+        ):  # torchao saves factors in float8 unconverted, and converts them again
             factors = total([*[convert(given)] * mark.converts_input, convert(weight)])
             return factors, total([convert(result), *[factors] * (mark.format is not NVFP4)])
         # A layer that is split by inputs quantizes its own tokens' gradient, before that is gathered.
@@ -244,14 +251,15 @@ class Kernels:
         # Another operator saves the input in half precision, so backward quantizes that again.
         return convert(given, 1), total([gradient, *[convert(given, 1)] * bool(gradients[1])])
 
-    def _fused_head(self, row: Operator, mark: FusedLossPart, call: Call, facts: Facts) -> Runs:
+    def _fused_head(
+        self, row: Operator, mark: FusedLossPart, call: Call, facts: Facts, slowdown: float
+    ) -> Runs:
         """The head bears the whole kernel, whose forward also makes the gradients. Backward only scales them."""
         needs, chunks = facts.operand_gradients, len(mark.chunk_rows(math.prod(call.shape[:-1])))
         weight, logits = work.operand_bytes(call, 1), work.result_bytes(call)
         moved = row.moved_bytes(call) + (chunks - 1) * weight
         shape = product_of(row, call, chunks)
         shapes = [shape, *(shape.gradient(slot) for slot, need in enumerate(needs[:2]) if need)]
-        slowdown = self.misalignment(row, call)
         products = [self.product(each, moved, call.dtype, calls=chunks, slowdown=slowdown) for each in shapes]
         wide = math.prod(call.shape) * max(ITEMSIZE[call.dtype], 4)
         # The maximum, its subtraction, the exponential and the sum; then the gradient; then any scaling and cap.
@@ -264,7 +272,7 @@ class Kernels:
 
     def _scan(self, scan: Scan, call: Call) -> Runs:
         """A scan's backward makes the states again, and then does twice the work. A convolution's is one pass."""
-        kernel = AttentionKernel.TUNED if self._profile.fused_kernels else AttentionKernel.FLASH_2
+        kernel = AttentionKernel.TUNED if self.profile.fused_kernels else AttentionKernel.FLASH_2
         rates = self._rates("attention", call.dtype, kernel) if scan.has_products else self.streaming
         flops, moved, times = scan.flops(call), scan.moved_bytes(call), 3 if scan.has_heads else 1.5
         flops *= SCALAR_SCAN_SLOWDOWN if scan.has_heads and not scan.has_products else 1
@@ -281,9 +289,9 @@ class Kernels:
         return Run(forward / share, scan.kernels), Run(backward / share, 2 * scan.kernels)
 
     def _attention(self, row: Operator, call: Call) -> Runs:
-        density, in_blocks = work.attention_density(call), self._is_own and lacks_tiled_kernel(call)
+        density, in_blocks = work.attention_density(call), self.profile.is_own and lacks_tiled_kernel(call)
         reach = Reach.of(call)
-        if is_masked_densely(call, self._profile):
+        if is_masked_densely(call, self.profile):
             density = 1
         elif in_blocks and reach.window < reach.tokens:
             # A block also computes the scores that only its other queries see.
@@ -311,7 +319,7 @@ class Kernels:
             total([scoring, *[weighing] * 3, self.moving(2 * read + scores), *dropout]),
         )
 
-    def _product(self, row: Operator, call: Call, gradients: Sequence[int | None]) -> Runs:
+    def _product(self, row: Operator, call: Call, gradients: Sequence[int | None], slowdown: float) -> Runs:
         chunks = row.fusion.chunks if row.fusion else 1
         result, moved = work.result_bytes(call), row.moved_bytes(call)
         casts, narrow = (NOTHING, NOTHING), ""
@@ -324,12 +332,7 @@ class Kernels:
             moved += (chunks - 1) * work.operand_bytes(call, 1)
         shape = product_of(row, call, chunks)
         product = partial(
-            self.product,
-            moved=moved,
-            dtype=call.dtype,
-            narrow=narrow,
-            calls=chunks,
-            slowdown=self.misalignment(row, call),
+            self.product, moved=moved, dtype=call.dtype, narrow=narrow, calls=chunks, slowdown=slowdown
         )
         backward = [
             product(shape.gradient(slot)) if slot < 2 else self.moving(result)

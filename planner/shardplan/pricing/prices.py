@@ -24,7 +24,7 @@ from shardplan.pricing.expert_moves import RowMoves, routing_of
 from shardplan.pricing.mesh_tables import Tables
 from shardplan.pricing.operator_cost import OperatorCost as OperatorCost
 from shardplan.pricing.operator_cost import PricedCollective as PricedCollective
-from shardplan.pricing.operator_kernels import NOTHING, WHOLE_WIDTHS, Kernels, Run, product_of
+from shardplan.pricing.operator_kernels import NOTHING, Kernels, Run
 from shardplan.pricing.ring_costs import ring_cost
 from shardplan.resharding import Layout, PathTable
 from shardplan.sharding.caching import cached_by
@@ -138,19 +138,17 @@ class Prices:
         if node.op == FAN_OUT:
             forward, backward = NOTHING, self._summing(index, output)
         elif self._is_wide_router(index):  # bfloat16 factors forward, and backward TF32 at half that speed
-            forward, backward = self.kernels.of(row, replace(call, dtype="bfloat16"), facts, gradients)
+            forward, backward = self.kernels.of(
+                row, replace(call, dtype="bfloat16"), facts, gradients, self.call(index)
+            )
             backward = backward._replace(seconds=2 * backward.seconds)
         elif is_sparse_lookup(node):  # its rows of the gradient are the parameter's cost
             forward, backward = self.kernels.of(row, call, facts, (rows_bytes(call), *gradients[1:]))
         else:
             # An embedding adds only the rows that it read. What else a table's gradient takes is the parameter's cost.
             adds_rows = node.kind == "embedding" and self.workload.profile.adds_in_place
-            forward, backward = self.kernels.of(
-                row,
-                call,
-                facts,
-                (2 * output,) if adds_rows and own_weight(self.analysis, index) is not None else gradients,
-            )
+            made = (2 * output,) if adds_rows and own_weight(self.analysis, index) is not None else gradients
+            forward, backward = self.kernels.of(row, call, facts, made, self.call(index))
         counted_early = self.config.passes > 1 and index in self.workload.pooling.shares
         there, back = [], []
         for exchange in list(row.exchanges(call)) or self._inner_reduction(index, output):
@@ -201,10 +199,8 @@ class Prices:
     def _ring(self, index: int, call: Call, axes: tuple[int, ...]) -> OperatorCost:
         mesh, row, facts = self.config.mesh, self.analysis.rows[index], self.analysis.facts[index]
         keys = (*call.operand(1)[:2], *self.call(index).operand(1)[2:])
-        attrs = {name: item for name, item in call.attrs.items() if name not in SEGMENT_LENGTHS} | {
-            IN_RING: True
-        }
-        gathered = replace(call, shapes=(call.shapes[0], keys, keys), attrs=attrs)
+        attrs = {name: item for name, item in call.attrs.items() if name not in SEGMENT_LENGTHS}
+        gathered = replace(call, shapes=(call.shapes[0], keys, keys), attrs=attrs | {IN_RING: True})
         load = RingLoad(call, Ring(mesh.size(axes), bool(call.attrs.get("is_causal"))))
         runs = self.kernels.of(row, gathered, facts, ())
         return ring_cost(
@@ -218,12 +214,7 @@ class Prices:
             None if shape is None or layout is None else self.tables.shard(shape, layout)
             for shape, layout in zip(whole.shapes, strategy.inputs, strict=True)
         )
-        row, attrs = self.analysis.rows[index], whole.attrs
-        if row.kernel == "matmul" and not row.is_routed:
-            attrs = {**attrs, WHOLE_WIDTHS: product_of(row, whole)[1:3]}
-        return replace(
-            whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output), attrs=attrs
-        )
+        return replace(whole, shapes=shapes, shape=self.tables.shard(whole.shape, strategy.output))
 
     def routing_axes(self, strategy: Strategy) -> tuple[int, ...]:
         """Those over which rows really travel to their experts, or keys and values round a ring."""

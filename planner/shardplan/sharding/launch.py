@@ -38,9 +38,8 @@ class Launch:
     recipe: Recipe
     pipeline: Pipeline | None
     micro_batches: int
+    micro_batch: int
     seq: int
-    tokens: int
-    """Of a micro-batch, in one tensor-parallel group."""
     drops_activations: bool
     """It recomputes whole blocks, or offloads."""
 
@@ -48,6 +47,10 @@ class Launch:
         """The profile without what this run does not meet the conditions for."""
         narrow = _CONDITIONS.get(profile.name)
         return narrow(self, profile) if narrow and profile.is_conditional else profile
+
+    @property
+    def tokens(self) -> int:
+        return group_tokens(self.recipe, self.micro_batch, self.seq)
 
     @property
     def is_interleaved(self) -> bool:
@@ -59,8 +62,7 @@ class Launch:
 
         Nor does transformers' own attention skip the scores between packed documents, or outside a window.
         """
-        reaches = (node.attrs.get(key) for node in self.graph.nodes for key in ("window", "segment_length"))
-        if document_length_of(self.graph) or any(each and each < self.seq for each in reaches):
+        if document_length_of(self.graph) or self.graph.shortest_reach < self.seq:
             return True
         recipe = self.recipe
         ways = recipe.shard * (recipe.cp * recipe.ulysses if recipe.shard > 1 or recipe.zero < 3 else 1)
@@ -166,13 +168,10 @@ def profile_for(config: ParallelConfig) -> LauncherProfile:
     if recipe is None or workload.profile.name not in _CONDITIONS:
         return workload.profile
     model = workload.graph, workload.expert_counts, workload.options
-    tokens = group_tokens(recipe, config.micro_batch, workload.seq)
+    sizes = config.passes, config.micro_batch, workload.seq or 0
     recompute = (config.pipeline or config).recompute
     drops = (recompute.blocks > 0 and not recompute.selective) or bool(config.saved)
-    launch = Launch(
-        *model, config.cluster, recipe, config.pipeline, config.passes, workload.seq or 0, tokens, drops
-    )
-    return launch.narrowed(workload.profile)
+    return Launch(*model, config.cluster, recipe, config.pipeline, *sizes, drops).narrowed(workload.profile)
 
 
 def group_tokens(recipe: Recipe, micro_batch: int, seq: int | None) -> int:
