@@ -3,9 +3,10 @@
 import pytest
 
 import shardplan
+from shardplan.cluster.blending import fastest_device, slowest_device
 from shardplan.cluster.hardware import AttentionKernel
 from shardplan.cluster.loading import load_cluster
-from shardplan.cluster.presets import preset
+from shardplan.cluster.presets import all_presets, preset
 from shardplan.costs.launcher_profiles import profile_of
 from shardplan.costs.number_formats import MXFP8
 from shardplan.frontend.models import from_config
@@ -97,8 +98,11 @@ def by_numbers(compute, **more):
 
 
 @pytest.mark.parametrize(("name", "compute"), [("a100-80gb", 312e12), ("h100", 989e12), ("b200", 2250e12)])
-def test_a_device_given_by_its_numbers_splits_queries_about_as_fast_as_its_preset(name, compute):
-    given, known = (long_step(each, "cp=2").step_seconds for each in (by_numbers(compute), f"{name}:2"))
+@pytest.mark.parametrize("more", [{}, {"multiprocessors": 132}, {"efficiency": 0.55}])
+def test_a_device_given_by_its_numbers_splits_queries_about_as_fast_as_its_preset(name, compute, more):
+    given, known = (
+        long_step(each, "cp=2").step_seconds for each in (by_numbers(compute, **more), f"{name}:2")
+    )
     assert given == pytest.approx(known, rel=0.15)
 
 
@@ -137,6 +141,14 @@ def test_torchtitan_has_no_kernel_of_its_own_on_amd():
         long_step("mi300x:2", "shard=2", launcher=each).step_seconds for each in (None, "torchtitan")
     )
     assert titan == pytest.approx(own, rel=0.05)
+
+
+@pytest.mark.parametrize("name", all_presets())
+@pytest.mark.parametrize("blend", [slowest_device, fastest_device])
+def test_a_blend_of_equal_devices_has_their_attention(name, blend):
+    device = preset(name).device
+    shares = [[*map(each.attention_share, AttentionKernel)] for each in (blend([device] * 2), device)]
+    assert shares[0] == pytest.approx(shares[1])
 
 
 def test_a_mixed_cluster_keeps_the_narrowest_limit_on_heads():
@@ -210,3 +222,28 @@ def test_joined_projections_quantize_their_input_once():
 def test_torch_has_the_best_attention_of_a_timed_device(name):
     device = preset(name).device
     assert device.attention_share(TUNED) == device.attention_share(STOCK)
+
+
+@pytest.mark.parametrize("name", ["l40s", "rtx4090", "mi300x", "v100", "a100-80gb", "h100", "gb200"])
+@pytest.mark.parametrize("recipe", ["shard=8", "shard=4,tp=2,sp=1"])
+def test_a_faster_link_never_slows_a_step(name, recipe):
+    def step(share):
+        level = {"size": 8, "bandwidth": share * preset(name).node.bytes_per_second, "latency": "5 us"}
+        cluster = {"device": name, "levels": [level]}
+        return shardplan.estimate(
+            LLAMA, cluster, recipe=recipe, batch=8, seq=1024, recompute="none"
+        ).step_seconds
+
+    assert step(0.49) >= step(0.51) >= step(1)
+
+
+def test_a_preset_with_other_peaks_is_an_unchecked_device():
+    def warns(**changes):
+        cluster = {"device": {"preset": "b200"} | changes, "levels": [{"size": 2, "bandwidth": "900 GB/s"}]}
+        return any("the device b200" in each for each in long_step(cluster, "shard=2").warnings)
+
+    assert [warns(memory="100 GiB"), warns(compute=9e15), warns(memory_bandwidth="22 TB/s")] == [
+        False,
+        True,
+        True,
+    ]

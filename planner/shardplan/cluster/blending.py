@@ -50,7 +50,8 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
     )
     matmul = share("bfloat16", lambda each: each.product_share("bfloat16"))
     attention = attention_share(AttentionKernel.STOCK)
-    tuned = rate(map(attention_share, (AttentionKernel.TUNED, AttentionKernel.FLASH_3)))
+    flash = rate(map(attention_share, (AttentionKernel.FLASH_2, AttentionKernel.FLEX)))
+    has_flash_3 = rate(each.has_flash_3 for each in devices) or flash < attention
     streaming = rate(
         each.efficiency.memory * each.memory_bytes_per_second / each.correction for each in devices
     )
@@ -63,8 +64,8 @@ def _blended(devices: Sequence[Device], rate: Callable[..., Any], delay: Callabl
         float8=share("float8", lambda each: each.product_share("float8")) / matmul,
         float4=share("float4", lambda each: each.product_share("float4")) / matmul,
         grouped=share("bfloat16", lambda each: each.product_share("bfloat16", grouped=True)) / matmul,
-        tuned_attention=tuned / attention,
-        flash_attention=rate(map(attention_share, (AttentionKernel.FLASH_2, AttentionKernel.FLEX))),
+        tuned_attention=attention_share(AttentionKernel.TUNED) / attention,
+        flash_attention=flash if has_flash_3 else 1.0,
         **{key: delay(getattr(each.efficiency, key) for each in devices) for key in _LOSSES},
         **{key: rate(getattr(each.efficiency, key) for each in devices) for key in _MULTIPLES},
     )

@@ -107,7 +107,8 @@ def efficiency_from(value: object, where: str, usual: Efficiency) -> Efficiency:
     what = f"the efficiency of {where}"
     if not isinstance(value, Mapping):
         share = _ratio(value, what, 0.001, 1)
-        return Efficiency(share, share, share, share, 1, 1, 1, 0, 0)
+        limits = {"flash_attention": usual.flash_attention, "widest_head": usual.widest_head}
+        return Efficiency(share, share, share, share, 1, 1, 1, 0, 0, **limits)
     shares, stated = usual._asdict(), keyed(value, what, Efficiency._fields)
     for key, item in stated.items():
         least = 0 if key.endswith(("traffic", "startup", "tail")) else 0.001
@@ -119,12 +120,13 @@ def efficiency_from(value: object, where: str, usual: Efficiency) -> Efficiency:
 
 
 def level_from(value: object, where: str, default_name: str, usual: Sequence[Level] = ()) -> Level:
-    """A level that does not state its kind is like the first of `usual` that is at most twice as fast."""
+    """`usual` is a preset's network, after its node if the level is the innermost."""
     fields = keyed(value, where, LEVEL_KEYS, required=("size", "bandwidth"))
     size = units.parse_count(fields["size"], f"the size of {where}")
     if size < 1:
         raise InputError(f"The size of {where} is 0. It must be at least 1.")
     bandwidth = _amount(fields["bandwidth"], "B/s", f"the bandwidth of {where}")
+    name = _name(fields.get("name", default_name), where)
     if "kind" in fields:
         kind = str(fields["kind"]).strip().lower()
         if kind not in LINK_KINDS:
@@ -134,7 +136,7 @@ def level_from(value: object, where: str, default_name: str, usual: Sequence[Lev
             )
         like = next((level for level in usual if level.kind == kind), None)
     else:
-        like = next((level for level in usual[:-1] if level.bytes_per_second <= 2 * bandwidth), None)
+        like = next((level for level in usual[:-1] if _may_be_node(level, name, bandwidth)), None)
         like = like or (usual[-1] if usual else None)
         kind = like.kind if like else "network"
     shares = like.efficiency if like else (LINK_EFFICIENCY,) * len(COLLECTIVES)
@@ -147,7 +149,7 @@ def level_from(value: object, where: str, default_name: str, usual: Sequence[Lev
             f"The {size} devices of {where} do not fill nodes of {per_node}. Change one of the two."
         )
     return Level(
-        name=_name(fields.get("name", default_name), where),
+        name=name,
         size=size,
         bytes_per_second=bandwidth,
         latency_seconds=_amount(fields.get("latency", 0), "s", f"the latency of {where}", zero=True),
@@ -157,6 +159,13 @@ def level_from(value: object, where: str, default_name: str, usual: Sequence[Lev
         per_node=per_node,
         scaling=_scaling(fields.get("scaling", {}), f"the scaling of {where}"),
     )
+
+
+def _may_be_node(node: Level, name: str, bandwidth: float) -> bool:
+    """PCIe and direct links do worse than a network of their bandwidth, so a low one must not turn them into that."""
+    if node.kind in ("pcie", "direct"):
+        return name.lower() != "nodes"
+    return node.bytes_per_second <= 2 * bandwidth
 
 
 def _scaling(value: object, what: str) -> tuple[tuple[int, float], ...]:

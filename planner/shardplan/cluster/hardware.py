@@ -35,11 +35,15 @@ class AttentionKernel(Enum):
     TUNED = auto()
     """The best that there is for the device, which Transformer Engine brings."""
     FLASH_3 = auto()
-    """Or 4. As fast as that on the devices that have outgrown FlashAttention-2, and the stock kernel on others."""
+    """FlashAttention-3 or 4: as fast as that on the devices that have outgrown 2. Others get the stock kernel."""
     FLASH_2 = auto()
     """FlashAttention-2, which uses nothing that came after Ampere."""
     FLEX = auto()
     """FlexAttention. It has FlashAttention-2's limit, but is compiled, so a slow stock kernel does not hold it back."""
+
+    @property
+    def is_like_flash_2(self) -> bool:
+        return self in (AttentionKernel.FLASH_2, AttentionKernel.FLEX)
 
 
 class Efficiency(NamedTuple):
@@ -75,7 +79,7 @@ class Efficiency(NamedTuple):
     scan: float = 1.0
     """What a scan's kernels reach of the speed that their arithmetic and traffic allow."""
     flash_attention: float = 1.0
-    """The share that FlashAttention-2 reaches, where that is less than `attention`."""
+    """The most that FlashAttention-2 keeps up over a step. 1 on a device that has no newer kernel."""
     widest_head: float = 256.0
     """The widest values that the stock kernel takes. Wider ones get FlashAttention-2."""
 
@@ -88,13 +92,13 @@ class Efficiency(NamedTuple):
 USUAL_EFFICIENCY = Efficiency(0.782, 0.644, 0.605, 0.676, 0.823, 1.0, 1.0, 0.168, 0.959)
 """Of a device given only by its numbers: a mean of five GPUs, in which traffic stands for what tiles lose."""
 USUAL_OVERLAP = 0.244
-FLASH_2_FLOPS, FLASH_2_LEAST_SHARE = 346e12, 0.16
-"""What FlashAttention-2 keeps up on a Hopper, and its share of a Blackwell's peak."""
+FLASH_2_HOPPER_FLOPS, FLASH_2_BLACKWELL_SHARE = 346e12, 0.16
+"""What FlashAttention-2 keeps up, in FLOP/s and as a share of the peak."""
 
 
 def usual_efficiency(half_flops: float) -> Efficiency:
     """Of a device with this peak in half precision. One that is fast enough has outgrown FlashAttention-2."""
-    share = max(FLASH_2_FLOPS / half_flops, FLASH_2_LEAST_SHARE) / USUAL_EFFICIENCY.sustained
+    share = max(FLASH_2_HOPPER_FLOPS / half_flops, FLASH_2_BLACKWELL_SHARE)
     return USUAL_EFFICIENCY._replace(flash_attention=share if share < USUAL_EFFICIENCY.attention else 1.0)
 
 
@@ -156,13 +160,12 @@ class Device:
         tuned = min(own.attention * own.tuned_attention, max(own.attention, own.matmul))
         newest = tuned if self.has_flash_3 else own.attention
         burst = {
-            AttentionKernel.STOCK: own.attention,
             AttentionKernel.TUNED: tuned,
             AttentionKernel.FLASH_3: newest,
-            AttentionKernel.FLASH_2: min(own.attention, own.flash_attention),
-            AttentionKernel.FLEX: min(newest, own.flash_attention),
-        }[kernel]
-        return self._sustained(burst) * (own.attention_backward / own.attention if backward else 1)
+            AttentionKernel.FLEX: newest,
+        }.get(kernel, own.attention)
+        lasting = min(self._sustained(burst), own.flash_attention if kernel.is_like_flash_2 else math.inf)
+        return lasting * (own.attention_backward / own.attention if backward else 1)
 
     def _sustained(self, burst: float) -> float:
         """A GPU's power limit caps the share of the peak, so a kernel that stays below the cap keeps its speed."""

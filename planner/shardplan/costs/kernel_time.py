@@ -165,8 +165,7 @@ def kernel_rates(
         tail = efficiency.matmul_tail * device.multiprocessors * WAVE_TILE
         return KernelRates(launch, scale / (peak * share), per_byte, efficiency.matmul_traffic, startup, tail)
 
-    is_limited = kernel in (AttentionKernel.FLASH_2, AttentionKernel.FLEX)
-    if is_limited and efficiency.flash_attention < efficiency.attention and efficiency.attention_startup:
+    if kernel.is_like_flash_2 and device.has_flash_3 and efficiency.attention_startup:
         efficiency = efficiency._replace(**FLASH_ATTENTION_2)
     is_backward = kind == "attention_backward"
     return KernelRates(

@@ -123,11 +123,19 @@ class TrainingJob:
 
     @property
     def launch(self) -> Launch:
-        model = self.model.graph, self.model.expert_counts, self.options
-        sizes = self.micro_batches, self.micro_batch, self.seq or 0
-        drops = self.recompute not in ("none", "selective") or SAVED_TENSORS in self.runtime_only
-        drops |= bool(self.offloaded)
-        return Launch(*model, self.cluster, self.recipe, self.pipeline, *sizes, drops)
+        recomputes = self.recompute not in ("none", "selective") or SAVED_TENSORS in self.runtime_only
+        return Launch(
+            self.model.graph,
+            self.model.expert_counts,
+            self.options,
+            self.cluster,
+            self.recipe,
+            self.pipeline,
+            micro_batches=self.micro_batches,
+            micro_batch=self.micro_batch,
+            seq=self.seq or 0,
+            drops_activations=recomputes or bool(self.offloaded),
+        )
 
     def profile(self, launcher: str) -> LauncherProfile:
         """What that launcher's export turns on, which is what a plan for it is priced with."""

@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from shardplan.cluster.fitted import FITTED
+from shardplan.cluster.hardware import Device
 from shardplan.cluster.presets import find_preset
 from shardplan.costs.number_formats import has_float4
 from shardplan.graph.analysis.pooling import COUNTED_LOSSES
@@ -13,6 +14,8 @@ from shardplan.simulator.simulation import Simulation
 NOTABLE_WAITING = 0.2
 MOST_WAITING = 0.5
 """Shares of a step in which the device waits for the network or the host."""
+MOST_PEAK_RATIO = 1.5
+"""A published H100 has 1.4 times less memory bandwidth than the preset."""
 _LANGUAGE_PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "experts"})
 
 
@@ -67,10 +70,10 @@ def unchecked(simulation: Simulation) -> list[str]:
     """What about a prediction was never compared with a measured run."""
     config, checked = simulation.config, FITTED["checked"]
     workload, device = config.workload, config.mesh.cluster.device
-    options, known, tokens = workload.options, find_preset(device.name), workload.tokens_per_sample or 0
+    options, tokens = workload.options, workload.tokens_per_sample or 0
     waits = _waiting_share(simulation) > MOST_WAITING
     reasons = {
-        f"the device {device.name}": known is None or known.device.name not in checked["devices"],
+        f"the device {device.name}": not _is_checked(device),
         f"more than {checked['most_devices']:,} devices": config.devices > checked["most_devices"],
         f"more than {checked['most_stages']} stages": config.mesh.stages > checked["most_stages"],
         f"sequences over {checked['longest']:,} tokens": tokens > checked["longest"],
@@ -82,6 +85,18 @@ def unchecked(simulation: Simulation) -> list[str]:
         "steps that mostly wait for the network or the host": waits and kind_of(simulation) not in _MAY_WAIT,
     }
     return [reason for reason, holds in reasons.items() if holds]
+
+
+def _is_checked(device: Device) -> bool:
+    """Whether it is a preset with published runs, and still has about that one's peaks."""
+    known = find_preset(device.name)
+    if known is None or known.device.name not in FITTED["checked"]["devices"]:
+        return False
+    ratios = (
+        device.peak_flops("bfloat16") / known.device.peak_flops("bfloat16"),
+        device.memory_bytes_per_second / known.device.memory_bytes_per_second,
+    )
+    return all(1 / MOST_PEAK_RATIO <= ratio <= MOST_PEAK_RATIO for ratio in ratios)
 
 
 def _waiting_share(simulation: Simulation) -> float:

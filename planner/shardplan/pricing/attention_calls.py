@@ -1,5 +1,7 @@
 """Which kernel a call of attention gets, and what the runtime's blocks and tiles hold beside it."""
 
+from dataclasses import replace
+
 from shardplan.cluster.hardware import AttentionKernel, Device
 from shardplan.costs.launcher_profiles import LauncherProfile
 from shardplan.graph.dtypes import ITEMSIZE
@@ -13,18 +15,22 @@ IN_RING = "in_ring"
 """The attribute of a call that stands for all the steps of a ring."""
 
 
+def in_ring(call: Call) -> Call:
+    return replace(call, attrs={**call.attrs, IN_RING: True})
+
+
 def splits_queries(call: Call) -> bool:
-    """Without a causal mask, gathered keys make a plain call of fewer queries."""
-    return IN_RING in call.attrs or _has_some_causal_queries(call)
+    """Whether it needs the kernel for split sequences. Gathered keys with no causal mask make a plain call."""
+    return IN_RING in call.attrs or _splits_causal_queries(call)
 
 
-def _has_some_causal_queries(call: Call) -> bool:
+def _splits_causal_queries(call: Call) -> bool:
     reach = Reach.of(call)
     return reach.is_causal and call.operand(0)[-2] < reach.tokens
 
 
 def kernel_for(call: Call, profile: LauncherProfile, device: Device) -> AttentionKernel:
-    """No flash kernel takes float32."""
+    """The kernel that the launcher would run. No flash kernel takes float32."""
     if ITEMSIZE[call.dtype] > 2:
         return AttentionKernel.STOCK
     kernel = profile.split_attention if splits_queries(call) else profile.attention
@@ -59,10 +65,10 @@ def runs_groups_in_blocks(call: Call) -> bool:
 
 
 def lacks_tiled_kernel(call: Call) -> bool:
-    """So do the runtime's windows, segments, sinks and split queries, beside what its fused kernels do not take."""
+    """Whether the runtime computes it in blocks: it needs tiles, but has an option that their kernels refuse."""
     reach, key = Reach.of(call), call.operand(1)
     is_tiled = reach.window < reach.tokens or has(call, SEGMENTS) or has(call, SINKS)
-    is_tiled |= _has_some_causal_queries(call) and key != call.operand(2)
+    is_tiled |= _splits_causal_queries(call) and key != call.operand(2)
     is_awkward = call.attrs.get("softcap") or call.attrs.get("dropout_p") or key != call.operand(2)
     return has(call, BLOCKS) or (is_tiled and bool(is_awkward or has(call, MASK)))
 

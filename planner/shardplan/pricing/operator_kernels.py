@@ -29,9 +29,9 @@ from shardplan.graph.passes.fusion import KEPT_AS, QUANTIZED
 from shardplan.graph.passes.loss_heads import FusedLossPart
 from shardplan.graph.quantization import Quantized, suits
 from shardplan.pricing.attention_calls import (
-    IN_RING,
     block_workspace,
     dense_mask_bytes,
+    in_ring,
     is_masked_densely,
     kernel_for,
     lacks_tiled_kernel,
@@ -150,8 +150,7 @@ class Kernels:
 
     def ring_startup_seconds(self, call: Call, *, backward: bool) -> float:
         """What these queries' tiles take to start and store, which they do again for each further block of keys."""
-        in_ring = replace(call, attrs={**call.attrs, IN_RING: True})
-        rates = self._attention_rates("attention_backward" if backward else "attention", in_ring)
+        rates = self._attention_rates("attention_backward" if backward else "attention", in_ring(call))
         scores = Scores(math.prod(call.shape[:-1]), 0, 0, call.shape[-1])
         seconds = rates.attention_seconds(scores, 0, ATTENTION_BACKWARD if backward else 1)
         return seconds - rates.launch_seconds
@@ -177,7 +176,7 @@ class Kernels:
         call: Call,
         facts: Facts,
         gradients: Sequence[int | None],
-        whole: Call | None = None,
+        whole: Call,
     ) -> Runs:
         """`gradients` is the bytes that backward makes for each operand. `whole` is the call before it was split."""
         if row.scan:
@@ -185,7 +184,7 @@ class Kernels:
         elif row.kernel == "attention":
             both = self._unfused_attention(call) if call.attrs.get("unfused") else self._attention(row, call)
         elif row.kernel == "matmul":
-            slowdown = self.misalignment(row, call, whole or call)
+            slowdown = self.misalignment(row, call, whole)
             if isinstance(row.fusion, FusedLossPart):
                 both = self._fused_head(row, row.fusion, call, facts, slowdown)
             else:
@@ -239,9 +238,8 @@ class Kernels:
         """Of a linear layer's factors forward, and of its result's gradient backward."""
         convert, result = partial(self.quantizing, mark.format), work.result_bytes(call)
         given, weight = (work.operand_bytes(call, slot) for slot in (0, 1))
-        if (
-            not self.profile.keeps_quantized
-        ):  # torchao saves factors in float8 unconverted, and converts them again
+        if not self.profile.keeps_quantized:
+            # torchao saves factors in float8 unconverted, and converts them again.
             factors = total([*[convert(given)] * mark.converts_input, convert(weight)])
             return factors, total([convert(result), *[factors] * (mark.format is not NVFP4)])
         # A layer that is split by inputs quantizes its own tokens' gradient, before that is gathered.

@@ -18,7 +18,7 @@ from shardplan.graph.ops.operators import factoring_of
 from shardplan.graph.ops.ring_steps import Ring, RingLoad
 from shardplan.graph.ops.visibility import SEGMENT_LENGTHS, Reach
 from shardplan.graph.quantization import kept_itemsize
-from shardplan.pricing.attention_calls import IN_RING
+from shardplan.pricing.attention_calls import in_ring
 from shardplan.pricing.expert_costs import experts_cost, fastest_way
 from shardplan.pricing.expert_moves import RowMoves, routing_of
 from shardplan.pricing.mesh_tables import Tables
@@ -123,7 +123,7 @@ class Prices:
             return fastest_way(
                 self.ways_of_experts(index, strategy, in_halves=_overlaps_dispatch(self.config))
             )
-        call = self.local_call(index, strategy)
+        call, whole = self.local_call(index, strategy), self.call(index)
         output = work.result_bytes(call)
         if node.is_source:
             return OperatorCost(0, 0, (), (), output, 0, 0, ())
@@ -138,17 +138,15 @@ class Prices:
         if node.op == FAN_OUT:
             forward, backward = NOTHING, self._summing(index, output)
         elif self._is_wide_router(index):  # bfloat16 factors forward, and backward TF32 at half that speed
-            forward, backward = self.kernels.of(
-                row, replace(call, dtype="bfloat16"), facts, gradients, self.call(index)
-            )
+            forward, backward = self.kernels.of(row, replace(call, dtype="bfloat16"), facts, gradients, whole)
             backward = backward._replace(seconds=2 * backward.seconds)
         elif is_sparse_lookup(node):  # its rows of the gradient are the parameter's cost
-            forward, backward = self.kernels.of(row, call, facts, (rows_bytes(call), *gradients[1:]))
+            forward, backward = self.kernels.of(row, call, facts, (rows_bytes(call), *gradients[1:]), whole)
         else:
             # An embedding adds only the rows that it read. What else a table's gradient takes is the parameter's cost.
             adds_rows = node.kind == "embedding" and self.workload.profile.adds_in_place
             made = (2 * output,) if adds_rows and own_weight(self.analysis, index) is not None else gradients
-            forward, backward = self.kernels.of(row, call, facts, made, self.call(index))
+            forward, backward = self.kernels.of(row, call, facts, made, whole)
         counted_early = self.config.passes > 1 and index in self.workload.pooling.shares
         there, back = [], []
         for exchange in list(row.exchanges(call)) or self._inner_reduction(index, output):
@@ -200,9 +198,9 @@ class Prices:
         mesh, row, facts = self.config.mesh, self.analysis.rows[index], self.analysis.facts[index]
         keys = (*call.operand(1)[:2], *self.call(index).operand(1)[2:])
         attrs = {name: item for name, item in call.attrs.items() if name not in SEGMENT_LENGTHS}
-        gathered = replace(call, shapes=(call.shapes[0], keys, keys), attrs=attrs | {IN_RING: True})
+        gathered = in_ring(replace(call, shapes=(call.shapes[0], keys, keys), attrs=attrs))
         load = RingLoad(call, Ring(mesh.size(axes), bool(call.attrs.get("is_causal"))))
-        runs = self.kernels.of(row, gathered, facts, ())
+        runs = self.kernels.of(row, gathered, facts, (), self.call(index))
         return ring_cost(
             self.kernels, mesh, axes, load, Reach.of(self.call(index)), runs, facts.operand_gradients
         )

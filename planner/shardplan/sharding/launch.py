@@ -167,11 +167,19 @@ def profile_for(config: ParallelConfig) -> LauncherProfile:
     workload, recipe = config.workload, config.recipe or config.priced_recipe
     if recipe is None or workload.profile.name not in _CONDITIONS:
         return workload.profile
-    model = workload.graph, workload.expert_counts, workload.options
-    sizes = config.passes, config.micro_batch, workload.seq or 0
     recompute = (config.pipeline or config).recompute
-    drops = (recompute.blocks > 0 and not recompute.selective) or bool(config.saved)
-    return Launch(*model, config.cluster, recipe, config.pipeline, *sizes, drops).narrowed(workload.profile)
+    return Launch(
+        workload.graph,
+        workload.expert_counts,
+        workload.options,
+        config.cluster,
+        recipe,
+        config.pipeline,
+        micro_batches=config.passes,
+        micro_batch=config.micro_batch,
+        seq=workload.seq or 0,
+        drops_activations=(recompute.blocks > 0 and not recompute.selective) or bool(config.saved),
+    ).narrowed(workload.profile)
 
 
 def group_tokens(recipe: Recipe, micro_batch: int, seq: int | None) -> int:

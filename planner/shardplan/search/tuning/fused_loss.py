@@ -120,7 +120,7 @@ def _seconds(kernels: Kernels, analysis: AnalyzedGraph, sizes: Mapping[str, int]
         ]
         if row.hands_back and gradients[0] == work.result_bytes(call):
             gradients = [0]
-        seconds += sum(run.seconds for run in kernels.of(row, call, facts, gradients))
+        seconds += sum(run.seconds for run in kernels.of(row, call, facts, gradients, call))
         if (
             node.kind == "linear" and row.fusion and gradients[1]
         ):  # a plain layer adds to its gradient in place
