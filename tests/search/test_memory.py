@@ -234,8 +234,11 @@ def test_a_limit_that_equals_the_leanest_plans_peak_is_not_refused():
     assert again.fits and again.saved_tensors
 
 
-def test_the_plan_takes_single_tensors_where_a_recipe_with_them_would_beat_it():
-    limit = int(0.95 * load_cluster("h100:8x8").device.memory_bytes)
-    asked = {"batch": 128, "seq": 8192, "memory_limit": limit, "mesh": "64"}
-    free, recipe = (shardplan.plan("llama3-8b", "h100:8x8", recipe=each, **asked) for each in (None, {}))
+@pytest.mark.parametrize(
+    ("cluster", "options"),
+    [("h100:8x8", {"batch": 128, "mesh": "64"}), ("l40s:4", {"batch": 32, "fused_loss": True})],
+)
+def test_the_plan_takes_single_tensors_where_a_recipe_with_them_would_beat_it(cluster, options):
+    asked = {"seq": 8192, "memory_limit": int(0.95 * load_cluster(cluster).device.memory_bytes)} | options
+    free, recipe = (shardplan.plan("llama3-8b", cluster, recipe=each, **asked) for each in (None, {}))
     assert recipe.saved_tensors and free.step_seconds <= 1.005 * recipe.step_seconds

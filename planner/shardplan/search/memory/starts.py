@@ -114,6 +114,19 @@ def hopeful_cells(searcher: Searcher, best: Found, cutoff: float) -> HopefulCell
     return HopefulCells(own, near, sorted(promises, key=promises.__getitem__))
 
 
+def recipe_like(found: Found, cells: Sequence[Cell]) -> Cell | None:
+    """A recipe on a free plan's mesh and micro-batch. The solver may have bought speed with memory that is now dear."""
+    size = found.family.micro_batches[found.finding.row]
+    alike = (
+        (family, row)
+        for family, row in cells
+        if family.recipe
+        and (family.mesh, family.data_ranks) == (found.family.mesh, found.family.data_ranks)
+        and family.micro_batches[row] == size
+    )
+    return None if found.family.recipe else next(alike, None)
+
+
 def _saving(family: Family, row: int, column: int) -> float:
     seconds = lower_bounds(family, [row], communication=False)[0].seconds
     return (1 - COST_LEFT) * float(seconds[column] - seconds[0])

@@ -13,6 +13,7 @@ from shardplan.search.memory.starts import (
     Cell,
     HopefulCells,
     hopeful_cells,
+    recipe_like,
     solved_leanly,
     under_other_schedules,
     without_recompute,
@@ -74,8 +75,10 @@ def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Foun
     if widely and (leader := tuning.leader):
         tuning.solve_and_start((leader.family, leader.finding.row), CAUTIOUS_SHARES)
     if widely and (leader := tuning.leader):
-        for start in under_other_schedules(leader):
-            tuning.start_from(start)
+        twin = recipe_like(leader, cells.every)
+        for plan in filter(None, (leader, twin and tuning.solve_and_start(twin, DROPPED_SHARES))):
+            for start in under_other_schedules(plan):
+                tuning.start_from(start)
     return tuning.best
 
 
@@ -113,12 +116,12 @@ class _Tuning:
             else:
                 failed.add(family)
 
-    def solve_and_start(self, cell: Cell, shares: Sequence[float]) -> bool:
-        if self.is_late() or not (start := solved_leanly(self._searcher, cell, self.cutoff, shares)):
-            return False
-        self._kinds.add((start.family.mesh.stages, start.family.data_ranks))
-        self.start_from(without_recompute(start))
-        return True
+    def solve_and_start(self, cell: Cell, shares: Sequence[float]) -> Found | None:
+        if self.is_late() or not (solved := solved_leanly(self._searcher, cell, self.cutoff, shares)):
+            return None
+        self._kinds.add((solved.family.mesh.stages, solved.family.data_ranks))
+        self.start_from(start := without_recompute(solved))
+        return start
 
     def start_from(self, start: Found) -> None:
         sharding, cutoff = (
