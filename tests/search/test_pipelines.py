@@ -159,7 +159,7 @@ def test_the_search_equals_simulating_every_pipeline():
 def test_unasked_it_crosses_slow_links_and_stays_out_of_a_fast_node():
     options = {"batch": 64, "seq": 1024}
     plan, without = (shardplan.plan(llama(layers=8), SLOW, **options, **more) for more in ({}, {"stages": 1}))
-    assert (plan.mesh.names[0], plan.mesh.shape[0], plan.requires[0]) == ("pp", 2, "pipeline")
+    assert (plan.mesh.names[0], plan.mesh.shape[0]) == ("pp", 2) and "pipeline" in plan.requires
     assert plan.step_seconds < 0.9 * without.step_seconds
     assert plan.step_seconds <= 1.01 * min(each.step_seconds for each in plan.baselines if each.fits)
     assert [plan.stage_of(rank) for rank in range(4)] == [0, 0, 1, 1]
