@@ -93,17 +93,12 @@ class Kernels:
         grouped = device.efficiency.grouped * profile.grouped
         device = replace(device, efficiency=device.efficiency._replace(memory=share, grouped=grouped))
         self.profile, self._device = profile, device
-        self._rates = cache(self._rates_of)
-        self.streaming = self._rates("memory", "float32")
+        self._rates = cache(partial(kernel_rates, device))
+        self.streaming = self._rates("float32", "memory")
         self.host_seconds = device.host_seconds * device.correction * profile.host
         self._is_gpu = device.name != "cpu"
         self._eager = device.efficiency.eager * usual / share  # these are torch's kernels under any launcher
         self._has_multiprocessors = device.multiprocessors > 0
-
-    def _rates_of(
-        self, kind: KernelKind, dtype: str, kernel: AttentionKernel = AttentionKernel.STOCK
-    ) -> KernelRates:
-        return kernel_rates(self._device, dtype, kind, kernel)
 
     def moving(self, nbytes: float, calls: float = 1) -> Run:
         return Run(self.streaming.seconds(0, nbytes, max(calls, 1)), calls)
@@ -128,12 +123,12 @@ class Kernels:
         """
         is_narrow = narrow and self._device.peak_flops(narrow) > self._device.peak_flops("bfloat16")
         dtype, moved, groups = narrow if is_narrow else dtype, moved / calls, max(shape.groups, 1)
-        rates = self._rates("matmul", dtype).slowed(slowdown)
+        rates = self._rates(dtype, "matmul").slowed(slowdown)
         if groups == 1:
             return Run(calls * rates.product_seconds(shape, moved), calls)
         # Large groups gain more from a plain product each than from sharing one kernel.
         apart = groups * rates.product_seconds(shape._replace(groups=1), moved / groups)
-        together = self._rates("grouped_matmul", dtype).product_seconds(shape, moved)
+        together = self._rates(dtype, "grouped_matmul").product_seconds(shape, moved)
         return Run(calls * min(apart, together), calls)
 
     def quantizing(
@@ -146,7 +141,7 @@ class Kernels:
 
     def arithmetic_seconds(self, flops: float, dtype: str) -> float:
         """The least that products of so many FLOPs take, whatever their shapes."""
-        return flops * self._rates("matmul", dtype).seconds_per_flop
+        return flops * self._rates(dtype, "matmul").seconds_per_flop
 
     def ring_startup_seconds(self, call: Call, *, backward: bool) -> float:
         """What these queries' tiles take to start and store, which they do again for each further block of keys."""
@@ -156,7 +151,7 @@ class Kernels:
         return seconds - rates.launch_seconds
 
     def _attention_rates(self, kind: KernelKind, call: Call) -> KernelRates:
-        rates = self._rates(kind, call.dtype, kernel_for(call, self.profile, self._device))
+        rates = self._rates(call.dtype, kind, kernel_for(call, self.profile, self._device))
         return rates.slowed(1 / self.profile.split_speed) if splits_queries(call) else rates
 
     def misalignment(self, row: Operator, call: Call, whole: Call) -> float:
@@ -171,12 +166,7 @@ class Kernels:
         return misalignment_slowdown(*product_of(row, call)[1:3], *product_of(row, whole)[1:3])
 
     def of(
-        self,
-        row: Operator,
-        call: Call,
-        facts: Facts,
-        gradients: Sequence[int | None],
-        whole: Call,
+        self, row: Operator, call: Call, facts: Facts, gradients: Sequence[int | None], whole: Call
     ) -> Runs:
         """`gradients` is the bytes that backward makes for each operand. `whole` is the call before it was split."""
         if row.scan:
@@ -271,7 +261,7 @@ class Kernels:
     def _scan(self, scan: Scan, call: Call) -> Runs:
         """A scan's backward makes the states again, and then does twice the work. A convolution's is one pass."""
         kernel = AttentionKernel.TUNED if self.profile.fused_kernels else AttentionKernel.FLASH_2
-        rates = self._rates("attention", call.dtype, kernel) if scan.has_products else self.streaming
+        rates = self._rates(call.dtype, "attention", kernel) if scan.has_products else self.streaming
         flops, moved, times = scan.flops(call), scan.moved_bytes(call), 3 if scan.has_heads else 1.5
         flops *= SCALAR_SCAN_SLOWDOWN if scan.has_heads and not scan.has_products else 1
         least = (
@@ -342,7 +332,7 @@ class Kernels:
     def _counted(self, row: Operator, call: Call, facts: Facts) -> Runs:
         """Each product has two in backward, or one if no weight is trained."""
         dtype = "bfloat16" if call.attrs.get("autocast") else call.dtype
-        products = Run(self._rates("matmul", dtype).seconds(row.flops(call), 0), 1)
+        products = Run(self._rates(dtype, "matmul").seconds(row.flops(call), 0), 1)
         forward = total([products, self.moving(row.moved_bytes(call))])
         return forward, total([forward] * min(sum(facts.operand_gradients), 2))
 

@@ -75,8 +75,10 @@ def tune_memory(searcher: Searcher, best: Found, *, widely: bool = True) -> Foun
     if widely and (leader := tuning.leader):
         tuning.solve_and_start((leader.family, leader.finding.row), CAUTIOUS_SHARES)
     if widely and (leader := tuning.leader):
-        twin = recipe_like(leader, cells.every)
-        for plan in filter(None, (leader, twin and tuning.solve_and_start(twin, DROPPED_SHARES))):
+        plans, alike = [leader], recipe_like(leader, cells.every)
+        if alike and (by_recipe := tuning.solve_and_start(alike, DROPPED_SHARES)):
+            plans.append(by_recipe)
+        for plan in plans:
             for start in under_other_schedules(plan):
                 tuning.start_from(start)
     return tuning.best
